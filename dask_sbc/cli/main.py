@@ -1,0 +1,78 @@
+"""The commands on footage, and how errors become exit statuses."""
+
+from typing import Any
+
+import click
+
+import dask_sbc as sbc
+from dask_sbc.cli import options
+from dask_sbc.cli.terminal import Commands
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(sbc.__version__)
+def main() -> None:
+    """Compose videos and images from pieces of a reference, and find what is left over.
+
+    SRC is a file, a folder, a glob, a zarr array or a corpus. The exit status is 0 when all is done, 1 when some
+    items failed and the rest are done, and 2 for a wrong call or when nothing was usable.
+    """
+
+
+@main.command()
+@click.option("-o", "--output", default="dask-sbc-demo", show_default=True, metavar="DIR", help="The folder to fill.")
+@options.on_cluster
+def demo(output: str) -> None:
+    """Run the whole job on made-up footage."""
+    from dask_sbc.report.demo import run_demo
+
+    click.echo(run_demo(output))
+
+
+@main.command()
+@options.source_list
+@options.output("CORPUS.zarr", "The corpus to make or extend.")
+@options.size
+@options.reading
+@options.on_cluster
+def ingest(**arguments: Any) -> None:
+    """Decode sources into chunked zarr volumes."""
+    corpus = sbc.ingest(**arguments)
+    click.echo(f"{corpus.url}: {len(corpus)} items")
+
+
+@main.command()
+@options.source_list
+@options.output("REF.zarr", "The reference to write.")
+@click.option("--mirror", is_flag=True, help="Also compose from left-right mirror images.")
+@options.size
+@click.option("--fps", type=float, metavar="R", help="Cap the frame rate at R.  [default: 30]")
+@click.option("--overwrite", is_flag=True, help="Replace a reference of other sources or settings.")
+@options.reading
+@options.on_cluster
+def fit(**arguments: Any) -> None:
+    """Fit a reference to normal videos or images."""
+    reference = sbc.fit(**arguments)
+    click.echo(f"{reference.url}: {len(reference.items)} items")
+
+
+@main.command()
+@options.source_list
+@click.option("--reference", required=True, metavar="REF", help="A fitted reference, or a SRC to fit on the way.")
+@options.output("RESULTS", "The results to make or extend.")
+@options.reading
+@options.on_cluster
+def score(**arguments: Any) -> None:
+    """Compose sources from a reference, and score what is left over."""
+    results = sbc.score(**arguments)
+    click.echo(f"{results.url}/summary.csv: {len(results)} items")
+
+
+@main.command()
+@click.argument("store")
+def info(store: str) -> None:
+    """Describe any store."""
+    from dask_sbc.store.info import describe
+
+    for label, value in describe(store).items():
+        click.echo(f"{label + ':':<16}{value}")

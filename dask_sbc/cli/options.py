@@ -1,0 +1,46 @@
+"""Options that several commands share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Command = Callable[..., Any]
+
+
+def _together(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
+
+
+def output(metavar: str, text: str) -> Callable[[Command], Command]:
+    return click.option("-o", "--output", required=True, metavar=metavar, help=text)
+
+
+source_list = click.argument("sources", nargs=-1, required=True, metavar="SRC...")
+root = click.option("--root", metavar="DIR", help="Name items by their path below this folder.")
+size = click.option("--size", type=int, metavar="N", help="Cap the shorter side at N pixels.  [default: 256]")
+reading = _together(
+    root,
+    click.option("--frames", is_flag=True, help="Read each folder of images as one clip."),
+    click.option("--axes", metavar="tyxc", help="The axes of arrays, such as cyx."),
+    click.option("--value-range", type=(float, float), metavar="BLACK WHITE", help="The values of black and white."),
+    click.option("--source-fps", type=float, metavar="R", help="Frames a second of arrays and folders of frames."),
+)
+
+
+def on_cluster(command: Command) -> Command:
+    """Add --workers and --scheduler, which say where the command's work runs."""
+
+    @click.option("--workers", type=click.IntRange(min=1), metavar="N", help="Start N local worker processes.")
+    @click.option("--scheduler", metavar="ADDRESS", help="Join this Dask scheduler.")
+    @functools.wraps(command)
+    def wrapper(*, workers: int | None, scheduler: str | None, **options: Any) -> Any:
+        if workers and scheduler:
+            raise click.UsageError("--workers starts a local cluster and --scheduler joins one; choose one")
+        from dask_sbc.cluster.connect import cluster_choice
+
+        with cluster_choice(scheduler, workers):
+            return command(**options)
+
+    return wrapper

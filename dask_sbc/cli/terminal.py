@@ -1,0 +1,50 @@
+"""How messages reach the terminal, and how a command's end becomes its exit status."""
+
+import logging
+import sys
+from typing import Any
+
+import click
+
+from dask_sbc.errors import SbcError
+
+_INTERRUPTED = 130
+
+
+class _Messages(logging.Handler):
+    """Writes one line for each message, and counts the items that failed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.failures: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        if record.levelno >= logging.ERROR:
+            self.failures.append(record.getMessage())
+            prefix = "Failed: "
+        _say(prefix + record.getMessage())
+
+
+def _say(message: str) -> None:
+    # A file's name may hold line breaks or terminal escapes.
+    print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message), file=sys.stderr, flush=True)
+
+
+class Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        messages, logger = _Messages(), logging.getLogger("dask_sbc")
+        logger.addHandler(messages)
+        logger.setLevel(logging.INFO)
+        try:
+            super().invoke(context)
+        except SbcError as error:
+            if str(error) not in messages.failures:
+                _say(f"Error: {error}")
+            context.exit(2)
+        except KeyboardInterrupt:
+            _say("Interrupted. Run the command again to go on from here.")
+            context.exit(_INTERRUPTED)
+        finally:
+            logger.removeHandler(messages)
+        context.exit(1 if messages.failures else 0)

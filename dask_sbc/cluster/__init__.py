@@ -1,0 +1,1 @@
+"""Starting or joining a cluster, feeding it, and showing how a run goes."""

@@ -1,0 +1,78 @@
+"""The cluster that a run uses: the current one, a named one, or a local one on loopback."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import dask.config
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster
+from threadpoolctl import threadpool_limits
+
+from dask_sbc.config import setting
+from dask_sbc.errors import blaming
+
+logger = logging.getLogger(__name__)
+_LOCAL_CONFIGURATION = {
+    # Dask's 64 kB makes the allocator return every array to the system, and fault it in again.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**27,
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
+
+
+@contextmanager
+def cluster_choice(scheduler: str | None, workers: int | None) -> Iterator[None]:
+    """Say which cluster `connect` is to join or start. Nothing starts until there is work for it."""
+    choice = {"scheduler-address": scheduler, "sbc.workers": workers} if scheduler or workers else {}
+    with dask.config.set(choice):
+        yield
+
+
+@contextmanager
+def connect() -> Iterator[Client]:
+    """Yield a client, and close whatever had to be started for it.
+
+    A local cluster is `sbc.workers` processes, or by default threads of this process: the kernels release the GIL,
+    threads start at once and share one copy of the reference, and a script needs no `__main__` guard.
+    """
+    if (current := current_client()) is not None:
+        yield current
+        return
+    with ExitStack() as stack:
+        if scheduler := dask.config.get("scheduler-address", None):
+            with blaming(scheduler, "reach the scheduler", OSError, ValueError, RuntimeError, TypeError):
+                client = stack.enter_context(Client(scheduler))
+        else:
+            client = stack.enter_context(Client(_start_local(stack, setting("workers"))))
+        if client.dashboard_link:
+            logger.info("Dashboard: %s", client.dashboard_link)
+        yield client
+
+
+def current_client() -> Client | None:
+    try:
+        client: Client = Client.current()
+    except ValueError:
+        return None
+    return client
+
+
+def _start_local(stack: ExitStack, workers: int | None) -> LocalCluster:
+    stack.enter_context(dask.config.set(_LOCAL_CONFIGURATION))
+    stack.enter_context(threadpool_limits(1))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Port .* is already in use")  # another is taken, and its address is shown
+        cluster = LocalCluster(
+            n_workers=workers or 1,
+            threads_per_worker=1 if workers else CPU_COUNT,
+            processes=workers is not None,
+            host="127.0.0.1",
+            protocol="tcp://",
+            dashboard_address=setting("dashboard-address"),
+            worker_dashboard_address="127.0.0.1:0",
+            silence_logs=logging.CRITICAL,  # whatever fails comes back through its task
+        )
+    entered: LocalCluster = stack.enter_context(cluster)
+    return entered

@@ -1,0 +1,78 @@
+"""Separable filters on float32 planes, whose edges repeat. They are several times faster than SciPy's."""
+
+from functools import cache
+
+import numpy as np
+
+from dask_sbc.composition.descriptors import CELL
+from dask_sbc.jit import kernel
+
+LUMA = (0.299, 0.587, 0.114)
+
+
+@cache
+def gaussian_taps(sigma: float) -> np.ndarray:
+    radius = max(1, int(2.5 * sigma + 0.25))
+    taps = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    return (taps / taps.sum()).astype(np.float32)
+
+
+def blur(planes: np.ndarray, sigma: float) -> np.ndarray:
+    """A Gaussian blur of (..., y, x)."""
+    return _filter(planes, gaussian_taps(sigma), 1)
+
+
+def pool_to_cells(planes: np.ndarray, sigma: float) -> np.ndarray:
+    """The mean over each cell of (..., y, x), after a Gaussian blur. The sides must be whole cells."""
+    return _filter(planes, np.convolve(gaussian_taps(sigma), np.full(CELL, 1 / CELL, np.float32)), CELL)
+
+
+def _filter(planes: np.ndarray, taps: np.ndarray, stride: int) -> np.ndarray:
+    stack = np.ascontiguousarray(planes, np.float32).reshape(-1, *planes.shape[-2:])
+    filtered = np.empty((len(stack), stack.shape[1] // stride, stack.shape[2] // stride), np.float32)
+    _correlate(stack, taps, stride, filtered)
+    return filtered.reshape(*planes.shape[:-2], *filtered.shape[1:])
+
+
+@kernel
+def _correlate(planes: np.ndarray, taps: np.ndarray, stride: int, filtered: np.ndarray) -> None:
+    _, height, width = planes.shape
+    margin = (len(taps) - stride) // 2
+    row = np.empty(width + 2 * margin, np.float32)
+    # Unsigned indexes need no test for wrapping round, which would keep these loops from vectorising.
+    left, step = np.uint64(margin), np.uint64(stride)
+    for plane in range(len(planes)):
+        for y in range(filtered.shape[1]):
+            for x in range(len(row)):
+                row[x] = 0
+            for k in range(len(taps)):
+                source, weight = np.uint64(min(max(y * stride + k - margin, 0), height - 1)), taps[k]
+                for x in range(width):
+                    row[np.uint64(x) + left] += weight * planes[plane, source, x]
+            for x in range(margin):
+                row[x], row[margin + width + x] = row[margin], row[margin + width - 1]
+            for x in range(filtered.shape[2]):
+                filtered[plane, y, x] = 0
+            for k in range(len(taps)):
+                weight = taps[k]
+                for x in range(filtered.shape[2]):
+                    filtered[plane, y, x] += weight * row[np.uint64(x) * step + np.uint64(k)]
+
+
+def blur_along(plane: np.ndarray, step: tuple[int, int], sigma: float) -> np.ndarray:
+    """A Gaussian blur of (y, x) along the direction `step` (dy, dx) alone. `sigma` is in pixels."""
+    taps = gaussian_taps(sigma / float(np.hypot(*step)))
+    radius = len(taps) // 2
+    starts = radius + np.outer(np.arange(-radius, radius + 1), step)
+    blurred = np.zeros(plane.shape, np.float32)
+    _add_shifted(np.pad(plane, radius, "edge"), starts.astype(np.uint64), taps, blurred)
+    return blurred
+
+
+@kernel
+def _add_shifted(padded: np.ndarray, starts: np.ndarray, taps: np.ndarray, total: np.ndarray) -> None:
+    for y in range(total.shape[0]):
+        for k in range(len(taps)):
+            source, left, weight = np.uint64(y) + starts[k, 0], starts[k, 1], taps[k]
+            for x in range(total.shape[1]):
+                total[y, x] += weight * padded[source, np.uint64(x) + left]

@@ -1,0 +1,130 @@
+"""Growing regions from seeds: a flood fill over the cells that a shift explains better than any before."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.composition.evidence import Pairing, evidence_at, evidence_under
+from dask_sbc.composition.index import is_forbidden
+from dask_sbc.jit import inner, kernel
+
+NOBODY = -1
+STEPS = ((0, 0, 1), (0, 0, -1), (0, 1, 0), (0, -1, 0), (1, 0, 0), (-1, 0, 0))
+"""From a cell to those that share a face with it. The first four stay in the frame."""
+
+
+class Claims(NamedTuple):
+    """What the regions found so far give each cell of a block, as flat arrays.
+
+    A region's share for a cell is the cell's evidence scaled by LES / Σ e. The `owner` is the shift with
+    the best `share`, and `evidence` is the cell's under it. `pes` is the best LES / |R|.
+    """
+
+    owner: np.ndarray
+    share: np.ndarray
+    evidence: np.ndarray
+    pes: np.ndarray
+
+    @classmethod
+    def none(cls, cells: int) -> "Claims":
+        return cls(np.full(cells, NOBODY, np.int32), *(np.zeros(cells, np.float32) for _ in range(3)))
+
+
+class _Flood(NamedTuple):
+    visited: np.ndarray
+    places: np.ndarray
+    evidence: np.ndarray
+
+
+@kernel
+def grow_regions(
+    pairing: Pairing, seeds: np.ndarray, shifts: np.ndarray, first: int, shift_bits: float, claims: Claims
+) -> None:
+    """Grow one region from each seed (n, 3) under `shifts[first + i]`, in order, and record its claims."""
+    _, height, width = pairing.shape
+    count = len(claims.owner)
+    flood = _Flood(np.zeros(count, np.int32), np.empty((count + 1, 4), np.int32), np.empty(count + 1, np.float32))
+    for i in range(len(seeds)):
+        t, y, x = np.int64(seeds[i, 0]), np.int64(seeds[i, 1]), np.int64(seeds[i, 2])
+        seed = (t * height + y) * width + x
+        evidence = evidence_under(pairing, shifts, first + i, t, y, x)
+        if evidence <= claims.evidence[seed]:
+            continue
+        flood.places[0, 0], flood.places[0, 1], flood.places[0, 2], flood.places[0, 3] = t, y, x, seed
+        flood.evidence[0], flood.visited[seed] = evidence, i + 1
+        size = _fill(pairing, shifts, first + i, claims.share, flood, i + 1)
+        total = 0.0
+        for member in range(size):
+            total += flood.evidence[member]
+        les = total - shift_bits
+        if les <= 0:
+            continue
+        scale, saving = np.float32(les / total), np.float32(les / size)
+        for member in range(size):
+            cell, evidence = np.uint32(flood.places[member, 3]), flood.evidence[member]
+            claims.pes[cell] = max(claims.pes[cell], saving)
+            if evidence * scale > claims.share[cell]:
+                claims.owner[cell], claims.share[cell], claims.evidence[cell] = first + i, evidence * scale, evidence
+
+
+@inner
+def _fill(pairing: Pairing, shifts: np.ndarray, shift: int, share: np.ndarray, flood: _Flood, stamp: int) -> int:
+    """Extend the flood from its first cell while evidence beats `share`. Returns the region's size."""
+    depth, height, width = pairing.shape
+    segment = pairing.segments[shifts[shift, 0]]
+    references, kinds = pairing.reference_cells[segment.slot], pairing.reference_kinds[segment.slot]
+    dt, dy, dx = np.int64(shifts[shift, 1]), np.int64(shifts[shift, 2]), np.int64(shifts[shift, 3])
+    to_height, to_width = segment.height, segment.width
+    origin = segment.offset + (dt * to_height + dy) * to_width + dx
+    t0, t1 = max(0, -dt), min(depth, segment.depth - dt)
+    y0, y1 = max(0, -dy), min(height, to_height - dy)
+    x0, x1 = max(0, -dx), min(width, to_width - dx)
+    visited, places, found = flood
+    size, done = np.uint64(1), np.uint64(0)
+    while done < size:
+        for step_t, step_y, step_x in STEPS:
+            t, y, x = places[done, 0] + step_t, places[done, 1] + step_y, places[done, 2] + step_x
+            if not (t0 <= t < t1 and y0 <= y < y1 and x0 <= x < x1):
+                continue
+            cell = (t * height + y) * width + x
+            if visited[np.uint64(cell)] == stamp:
+                continue
+            visited[np.uint64(cell)] = stamp
+            evidence = evidence_at(pairing, cell, references, kinds, origin + (t * to_height + y) * to_width + x)
+            # Always written and only sometimes kept: a branch here would be mispredicted half of the time.
+            places[size, 0], places[size, 1], places[size, 2], places[size, 3], found[size] = t, y, x, cell, evidence
+            size += np.uint64(evidence > share[np.uint64(cell)])
+        done += np.uint64(1)
+    return np.int64(size)
+
+
+@kernel
+def nearby_shifts(
+    pairing: Pairing, seeds: np.ndarray, shifts: np.ndarray, forbidden: np.ndarray, claims: Claims, better: np.ndarray
+) -> None:
+    """For each seed, write to `better` the best of its neighbours' shifts and of its own moved by a cell.
+
+    The segment is NOBODY where none beats the seed's present evidence.
+    """
+    depth, height, width = pairing.shape
+    trial = np.empty((1, 4), np.int32)
+    for i in range(len(seeds)):
+        t, y, x = np.int64(seeds[i, 0]), np.int64(seeds[i, 1]), np.int64(seeds[i, 2])
+        seed = (t * height + y) * width + x
+        best, better[i, 0] = claims.evidence[seed], NOBODY
+        for step_t, step_y, step_x in STEPS:
+            for reach in (0, 1, 3):
+                at_t, at_y, at_x = t + reach * step_t, y + reach * step_y, x + reach * step_x
+                if not (0 <= at_t < depth and 0 <= at_y < height and 0 <= at_x < width):
+                    continue
+                owner = claims.owner[(at_t * height + at_y) * width + at_x]
+                if owner == NOBODY:
+                    continue
+                nudge = 1 if reach == 0 else 0
+                trial[0, 0], trial[0, 1] = shifts[owner, 0], shifts[owner, 1] + nudge * step_t
+                trial[0, 2], trial[0, 3] = shifts[owner, 2] + nudge * step_y, shifts[owner, 3] + nudge * step_x
+                evidence = evidence_under(pairing, trial, 0, t, y, x)
+                if evidence > best and not is_forbidden(forbidden, trial[0, 0], trial[0, 1], trial[0, 2], trial[0, 3]):
+                    best = evidence
+                    for column in range(4):
+                        better[i, column] = trial[0, column]

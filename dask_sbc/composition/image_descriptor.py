@@ -1,0 +1,87 @@
+"""Image cells of 4 x 4 pixels: colour, and the pooled strength of edges, ridges, long lines and spots."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from dask_sbc.composition.descriptors import CELL, Round
+from dask_sbc.composition.filters import LUMA, blur, blur_along, pool_to_cells
+from dask_sbc.composition.pooling import pool_frames
+
+_DIRECTIONS = ((0, 1), (1, 1), (1, 0), (1, -1))
+_POOL = 2.0
+_EDGE, _RIDGE, _LINE, _SPOTS = 0.5, 0.8, 1.2, (1.0, 2.0)  # scales in pixels
+_LINE_LENGTH, _LINE_WEIGHT = 5.0, 1.5
+_COLOUR_WEIGHTS = (0.15, 0.3, 0.3)
+_CONTRAST_CELLS = 4.0
+_USUAL_CONTRAST, _MIN_CONTRAST = 0.03, 0.01
+_NOISE, _STRENGTH_WEIGHT = 0.002, 0.45
+_SCORE_POOL = 0.8
+
+
+class ImageDescriptor:
+    temporal = False
+    dimensions = 32
+    frames_per_step = 1
+    halo = 0
+    taps = np.array([(0, y, x) for y in (-2, 0, 2) for x in (-2, 0, 2)], np.int32)
+    rounds: tuple[Round, ...] = (
+        Round((1, 8, 8), 1.0, 4, 2),
+        Round((1, 4, 4), 1.0, 4, 2),
+        Round((1, 2, 2), 0.5, 4, 2),
+        Round((1, 1, 1), 0.06, 8, 4),
+        Round((1, 1, 1), 0.015, 64, 16),
+    )
+    whitening = 0.5
+    work = 12
+
+    def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
+        return map(_features, frames)
+
+    def pool(self, surplus: np.ndarray) -> np.ndarray:
+        return pool_frames(surplus, _SCORE_POOL)
+
+
+def _features(frame: np.ndarray) -> np.ndarray:
+    rgb = np.pad(frame, [(0, -frame.shape[0] % CELL), (0, -frame.shape[1] % CELL), (0, 0)], "edge")
+    red, green, blue = (rgb[..., channel] * np.float32(1 / np.iinfo(rgb.dtype).max) for channel in range(3))
+    luma = LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue
+    colours = zip(_COLOUR_WEIGHTS, (luma, red - luma, blue - luma), strict=True)
+    planes = [weight * pool_to_cells(colour, _POOL) for weight, colour in colours]
+
+    halves = []
+    for response in _responses(luma):
+        # The two signs of a response are pooled apart, so that a dark line differs from a bright one.
+        signed, size = pool_to_cells(response, _POOL), pool_to_cells(np.abs(response), _POOL)
+        halves += [size + signed, size - signed]
+    strengths = np.maximum(np.stack(halves), 0) / 2
+    # Dividing by the root of the local contrast evens out the light, and still tells rough from smooth.
+    contrast = blur(strengths[: 2 * len(_DIRECTIONS)].mean(axis=0) * np.float32(np.pi / 2), _CONTRAST_CELLS)
+    gain = np.sqrt(_USUAL_CONTRAST / (contrast + _MIN_CONTRAST))
+    planes += list(_STRENGTH_WEIGHT * np.sqrt(strengths * gain + _NOISE))
+    planes.append(_STRENGTH_WEIGHT * np.sqrt(contrast + _NOISE) * _CONTRAST_WEIGHT)
+    return np.stack(planes, axis=-1)
+
+
+_CONTRAST_WEIGHT = 0.5
+
+
+def _responses(luma: np.ndarray) -> Iterator[np.ndarray]:
+    """Signed filter responses, edges first, each scaled to the contrast of what it answers."""
+    padded = np.pad(blur(luma, _EDGE), 1, "edge")
+    along_y, along_x = padded[2:, 1:-1] - padded[:-2, 1:-1], padded[1:-1, 2:] - padded[1:-1, :-2]
+    yield from (along_x, (along_x + along_y) * 0.5**0.5, along_y, (along_x - along_y) * 0.5**0.5)
+    yield from _curvatures(luma, _RIDGE)
+    for direction, curvature in zip(_DIRECTIONS, _curvatures(luma, _LINE), strict=True):
+        yield _LINE_WEIGHT * blur_along(curvature, direction, _LINE_LENGTH)
+    for sigma in _SPOTS:
+        yield blur(luma, sigma) - blur(luma, 3 * sigma)
+
+
+def _curvatures(luma: np.ndarray, sigma: float) -> Iterator[np.ndarray]:
+    """The second derivative across each of the directions."""
+    padded = np.pad(blur(luma, sigma) * (2 * sigma**2), 1, "edge")
+    twice = 2 * padded[1:-1, 1:-1]
+    yy, xx = padded[2:, 1:-1] + padded[:-2, 1:-1] - twice, padded[1:-1, 2:] + padded[1:-1, :-2] - twice
+    mean, xy = (xx + yy) / 2, (padded[2:, 2:] + padded[:-2, :-2] - padded[2:, :-2] - padded[:-2, 2:]) / 4
+    yield from (yy, mean - xy, xx, mean + xy)

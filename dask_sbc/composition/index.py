@@ -1,0 +1,164 @@
+"""A tree over keys. It splits at the median, so flat footage cannot unbalance it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.composition.distance import squared_distance
+from dask_sbc.jit import inner, kernel
+
+LEAF_SIZE = 48
+NOT_FOUND = np.iinfo(np.int32).max
+_SPLIT_SAMPLE = 64
+_FAR = 1 << 30
+
+
+class KeyIndex(NamedTuple):
+    """Keys (n, bytes) and their entries (n, 4) in tree order, and (axis, value) of each inner node.
+
+    Node 1 is the root, node i has the children 2i and 2i + 1, and each node halves its range of rows.
+    An entry is (segment, t, y, x), as uint16.
+    """
+
+    keys: np.ndarray
+    entries: np.ndarray
+    splits: np.ndarray
+
+
+class Neighbours(NamedTuple):
+    """For each key the closest entries so far, nearest first: distances (n, k) and entries (n, k, 4)."""
+
+    distances: np.ndarray
+    entries: np.ndarray
+
+    @classmethod
+    def none(cls, count: int, k: int) -> "Neighbours":
+        return cls(np.full((count, k), NOT_FOUND, np.int32), np.zeros((count, k, 4), np.int32))
+
+
+def build_index(keys: np.ndarray, entries: np.ndarray) -> KeyIndex:
+    leaves = 1
+    while leaves * LEAF_SIZE < len(keys):
+        leaves *= 2
+    order, splits = np.arange(len(keys), dtype=np.int32), np.zeros((leaves, 2), np.uint8)
+    _partition(np.ascontiguousarray(keys), order, splits)
+    return KeyIndex(keys.take(order, axis=0), entries.take(order, axis=0).astype(np.uint16), splits)
+
+
+def nothing_forbidden(segments: int) -> np.ndarray:
+    """The `forbidden` table of `look_up` that allows every shift."""
+    return np.zeros((segments, 3, 2), np.int32)
+
+
+@inner
+def is_forbidden(forbidden: np.ndarray, segment: int, dt: int, dy: int, dx: int) -> bool:
+    """Whether a shift lies in its segment's forbidden box: (segments, axis, (from, until))."""
+    return (
+        forbidden[segment, 0, 0] <= dt < forbidden[segment, 0, 1]
+        and forbidden[segment, 1, 0] <= dy < forbidden[segment, 1, 1]
+        and forbidden[segment, 2, 0] <= dx < forbidden[segment, 2, 1]
+    )
+
+
+@kernel
+def look_up(
+    index: KeyIndex,
+    first_segment: int,
+    keys: np.ndarray,
+    places: np.ndarray,
+    forbidden: np.ndarray,
+    leaves: int,
+    found: Neighbours,
+) -> None:
+    """Improve `found` from the `leaves` most promising leaves for each key.
+
+    `first_segment` is added to the entries' segments, so that several indexes can fill one result.
+    An entry is passed over if the shift to it from the key's place is forbidden.
+    """
+    splits, distances, entries = index.splits, found.distances, found.entries
+    last = distances.shape[1] - 1
+    branches = np.empty((32 * min(leaves, len(splits)), 4), np.int64)  # bound, node, first row, end row
+    for i in range(len(keys)):
+        waiting, bound, node, low, high = 0, 0, 1, 0, len(index.keys)
+        for _ in range(leaves):
+            while node < len(splits):
+                middle = (low + high) // 2
+                margin = np.int64(keys[i, splits[node, 0]]) - np.int64(splits[node, 1])
+                right = np.int64(margin > 0)
+                branches[waiting, 0] = bound + margin * margin
+                branches[waiting, 1] = 2 * node + 1 - right
+                branches[waiting, 2] = low if right else middle
+                branches[waiting, 3] = middle if right else high
+                waiting += 1
+                node, low, high = 2 * node + right, middle if right else low, high if right else middle
+            for row in range(low, high):
+                distance = squared_distance(keys, i, index.keys, row)
+                if distance >= distances[i, last]:
+                    continue
+                segment = index.entries[row, 0] + first_segment
+                t, y, x = (
+                    np.int32(index.entries[row, 1]),
+                    np.int32(index.entries[row, 2]),
+                    np.int32(index.entries[row, 3]),
+                )
+                if is_forbidden(forbidden, segment, t - places[i, 0], y - places[i, 1], x - places[i, 2]):
+                    continue
+                rank = last
+                while rank > 0 and distances[i, rank - 1] > distance:
+                    distances[i, rank] = distances[i, rank - 1]
+                    for column in range(4):
+                        entries[i, rank, column] = entries[i, rank - 1, column]
+                    rank -= 1
+                distances[i, rank] = distance
+                entries[i, rank, 0], entries[i, rank, 1], entries[i, rank, 2], entries[i, rank, 3] = segment, t, y, x
+            if waiting == 0:
+                break
+            best, bound = 0, _FAR
+            for branch in range(waiting):
+                if branches[branch, 0] < bound:
+                    best, bound = branch, branches[branch, 0]
+            node, low, high = branches[best, 1], branches[best, 2], branches[best, 3]
+            waiting -= 1
+            for column in range(4):
+                branches[best, column] = branches[waiting, column]
+
+
+@kernel
+def _partition(keys: np.ndarray, order: np.ndarray, splits: np.ndarray) -> None:
+    ranges = np.zeros((2 * len(splits), 2), np.int64)
+    ranges[1, 1] = len(keys)
+    values, moved = np.empty(len(keys), np.uint8), np.empty(len(keys), np.int32)
+    starts = np.empty(257, np.int64)
+    for node in range(1, len(splits)):
+        low, high = ranges[node, 0], ranges[node, 1]
+        middle = (low + high) // 2
+        ranges[2 * node, 0], ranges[2 * node, 1] = low, middle
+        ranges[2 * node + 1, 0], ranges[2 * node + 1, 1] = middle, high
+        axis = _widest_axis(keys, order, low, high)
+        # A counting sort: stable, and linear however many keys are equal.
+        for value in range(257):
+            starts[value] = 0
+        for row in range(low, high):
+            values[row] = keys[order[row], axis]
+            starts[np.int64(values[row]) + 1] += 1
+        for value in range(256):
+            starts[value + 1] += starts[value]
+        for row in range(low, high):
+            moved[low + starts[values[row]]] = order[row]
+            starts[values[row]] += 1
+        for row in range(low, high):
+            order[row] = moved[row]
+        splits[node, 0], splits[node, 1] = axis, keys[order[middle - 1], axis]
+
+
+@inner
+def _widest_axis(keys: np.ndarray, order: np.ndarray, low: int, high: int) -> int:
+    widest, widest_spread = 0, -1
+    for axis in range(keys.shape[1]):
+        count, total, squares = 0, 0, 0
+        for row in range(low, high, max(1, (high - low) // _SPLIT_SAMPLE)):
+            value = np.int64(keys[order[row], axis])
+            count, total, squares = count + 1, total + value, squares + value * value
+        if count * squares - total * total > widest_spread:
+            widest, widest_spread = axis, count * squares - total * total
+    return widest

@@ -1,0 +1,70 @@
+"""A reference as the search sees it, and the way from a window's cells to its composition."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from dask_sbc.composition.descriptors import Descriptor
+from dask_sbc.composition.gather import BlockFindings, Composition, gather, shift_bits
+from dask_sbc.composition.image_descriptor import ImageDescriptor
+from dask_sbc.composition.index import KeyIndex
+from dask_sbc.composition.model import Model
+from dask_sbc.composition.routing import choose_shards
+from dask_sbc.composition.search import Block, Exclusion, Terms, search_block
+from dask_sbc.composition.shape_codes import ShapeCode
+from dask_sbc.composition.shard import Shard
+from dask_sbc.composition.tidying import Prices
+from dask_sbc.composition.video_descriptor import VideoDescriptor
+
+Area = tuple[slice, slice, slice]
+
+
+def descriptor_for(temporal: bool) -> Descriptor:
+    return VideoDescriptor() if temporal else ImageDescriptor()
+
+
+def window_edges(steps: int, depth: int) -> list[int]:
+    """Where an item's windows begin, and its end. A short remainder joins the last window."""
+    return [*range(0, max(1, steps - depth // 4), depth), steps]
+
+
+def block_areas(shape: Sequence[int], block: Sequence[int]) -> list[Area]:
+    """The blocks that tile a window (t, y, x). Each spans the window's whole time."""
+    rows, columns = ([slice(at, min(at + block[i], shape[i])) for at in range(0, shape[i], block[i])] for i in (1, 2))
+    return [(slice(0, shape[0]), y, x) for y, x in product(rows, columns)]
+
+
+@dataclass(frozen=True)
+class Library:
+    """`volume_shapes` (n, 3) are the items that a shift may lead into. Few shards need no `router`."""
+
+    descriptor: Descriptor
+    model: Model
+    volume_shapes: np.ndarray
+    shard_count: int
+    shard: Callable[[int], Shard]
+    router: KeyIndex | None = None
+
+    def shards_for(self, cells: np.ndarray) -> list[Shard]:
+        if self.router is None:
+            return [self.shard(number) for number in range(self.shard_count)]
+        return [self.shard(number) for number in choose_shards(self.router, self.shard_count, self.model, cells)]
+
+    def search(self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None) -> BlockFindings:
+        window = block.cells.shape[:3]
+        bits = shift_bits(window, self.volume_shapes)
+        prices = Prices(code.face_bits, bits + math.log2(math.prod(window)) + 1, 6 if self.descriptor.temporal else 4)
+        terms = Terms(self.descriptor.rounds, bits, prices, exclusion)
+        return search_block(block, self.shards_for(block.cells[block.area]), self.model, terms)
+
+    def gather(self, blocks: Sequence[BlockFindings], start: int, code: ShapeCode) -> Composition:
+        return gather(blocks, start, self.volume_shapes, code)
+
+    def irregularity(self, remaining: np.ndarray) -> np.ndarray:
+        """The bits that remain of each cell, pooled over its neighbourhood, beyond what a good match leaves."""
+        usual = np.float32(self.model.null.weights @ self.model.typical_bits)
+        pooled = np.maximum(self.descriptor.pool(remaining - usual), 0)
+        return np.rint(pooled * 64) / np.float32(64)  # finer steps mean nothing, and do not compress

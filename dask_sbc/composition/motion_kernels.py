@@ -1,0 +1,118 @@
+"""The compiled steps from a video's pixels to its features."""
+
+import numpy as np
+
+from dask_sbc.jit import inner, kernel
+
+MOMENTS = 7
+"""Cell means of the products xx, xy, yy, xt, yt and tt of the derivatives, and of the brightness."""
+_DAMPING = np.float32(0.007**2)  # gradients weaker than this cannot show motion
+_HALF_SPEED = np.float32(0.7)  # pixels a frame at which compressed flow reaches 1/2
+_FLOW, _SPEED, _CHANGE = np.float32(0.7), np.float32(1.0), np.float32(2.0)  # weights beside the edges' 1
+_ZERO, _HALF, _NOISE = np.float32(0), np.float32(0.5), np.float32(1e-5)
+
+
+@kernel
+def half_luma(rgb: np.ndarray, weights: np.ndarray, fine: np.ndarray, coarse: np.ndarray) -> None:
+    """Weighted sums over 2 x 2 pixels of rows of interleaved RGB, and the means of 2 x 2 of those."""
+    red, green, blue = weights[0], weights[1], weights[2]
+    row = np.empty(rgb.shape[1], np.float32)
+    for y in range(fine.shape[0]):
+        for i in range(len(row)):
+            row[i] = np.float32(rgb[2 * y, i]) + np.float32(rgb[2 * y + 1, i])
+        for x in range(fine.shape[1]):
+            i = 6 * x
+            fine[y, x] = (
+                red * (row[i] + row[i + 3]) + green * (row[i + 1] + row[i + 4]) + blue * (row[i + 2] + row[i + 5])
+            )
+    for y in range(coarse.shape[0]):
+        for x in range(coarse.shape[1]):
+            upper, lower = (
+                fine[2 * y, 2 * x] + fine[2 * y, 2 * x + 1],
+                fine[2 * y + 1, 2 * x] + fine[2 * y + 1, 2 * x + 1],
+            )
+            coarse[y, x] = np.float32(0.25) * (upper + lower)
+
+
+@kernel
+def pair_moments(before: np.ndarray, after: np.ndarray, moments: np.ndarray) -> None:
+    """Fill `moments` (MOMENTS, y, x) from two frames of the same size, or of twice the size."""
+    height, width = before.shape
+    stride = height // moments.shape[1]
+    quarter = np.float32(0.25)
+    row, sums = np.empty(width + 2, np.float32), np.empty((MOMENTS, width), np.float32)
+    derivatives = np.empty((4, width), np.float32)
+    for cell_y in range(moments.shape[1]):
+        sums[:] = 0
+        for y in range(stride * cell_y, stride * (cell_y + 1)):
+            here, above, below = np.uint64(y), np.uint64(max(y - 1, 0)), np.uint64(min(y + 1, height - 1))
+            for x in range(width):
+                row[x + 1] = before[here, x] + after[here, x]
+            row[0], row[width + 1] = row[1], row[width]
+            for x in range(width):
+                derivatives[0, x] = quarter * (row[x + 2] - row[x])
+                derivatives[3, x] = _HALF * row[x + 1]
+            for x in range(width):
+                derivatives[1, x] = quarter * (before[below, x] + after[below, x] - before[above, x] - after[above, x])
+            for x in range(width):
+                derivatives[2, x] = after[here, x] - before[here, x]
+            for moment, (first, second) in enumerate(((0, 0), (0, 1), (1, 1), (0, 2), (1, 2), (2, 2))):
+                for x in range(width):
+                    sums[moment, x] += derivatives[first, x] * derivatives[second, x]
+            for x in range(width):
+                sums[6, x] += derivatives[3, x]
+        for moment in range(MOMENTS):
+            if stride == 1:
+                for x in range(width):
+                    moments[moment, cell_y, x] = sums[moment, x]
+            else:
+                for x in range(moments.shape[2]):
+                    moments[moment, cell_y, x] = quarter * (sums[moment, 2 * x] + sums[moment, 2 * x + 1])
+
+
+@inner
+def _strength(energy: np.float32) -> np.float32:
+    """The square root of a magnitude, given its square."""
+    return np.sqrt(np.sqrt(max(energy, _ZERO) + _NOISE))
+
+
+@inner
+def _motion(moments: np.ndarray, pixels: np.float32, planes: np.ndarray, first: int) -> None:
+    """Five planes: Lucas-Kanade flow along x and y, its size, the rate of change, and the change itself.
+
+    Speeds are compressed as f / (f0 + |f|), or fast normal motion would drown the rest.
+    """
+    for i in range(moments.shape[1]):
+        xx, xy, yy = moments[0, i] + _DAMPING, moments[1, i], moments[2, i] + _DAMPING
+        scale = pixels / max(xx * yy - xy * xy, _DAMPING * _DAMPING)
+        planes[first, i] = scale * (xy * moments[4, i] - yy * moments[3, i])
+        planes[first + 1, i] = scale * (xy * moments[3, i] - xx * moments[4, i])
+    for i in range(moments.shape[1]):
+        u, v = planes[first, i], planes[first + 1, i]
+        size = np.sqrt(u * u + v * v)
+        squeeze = _FLOW / (_HALF_SPEED + size)
+        planes[first, i], planes[first + 1, i], planes[first + 2, i] = u * squeeze, v * squeeze, size * squeeze
+    for i in range(moments.shape[1]):
+        rate = pixels * np.sqrt(moments[5, i] / (moments[0, i] + moments[2, i] + _DAMPING + _DAMPING))
+        planes[first + 3, i] = _SPEED * rate / (_HALF_SPEED + rate)
+        planes[first + 4, i] = _CHANGE * _strength(moments[5, i])
+
+
+@kernel
+def motion_features(fine: np.ndarray, coarse: np.ndarray, planes: np.ndarray) -> None:
+    """Fill 16 `planes` from the moments (MOMENTS, cells) at half of the working size and at a quarter.
+
+    They are five of motion at each scale, but for the fine flow's size, whose place the brightness takes; then
+    edges in four directions at the fine scale and in two at the coarse one.
+    """
+    _motion(fine, np.float32(2), planes, 0)
+    _motion(coarse, np.float32(4), planes, 5)
+    for i in range(planes.shape[1]):
+        planes[2, i] = fine[6, i]
+    for i in range(planes.shape[1]):
+        planes[10, i], planes[11, i] = _strength(fine[0, i]), _strength(fine[2, i])
+    for i in range(planes.shape[1]):
+        mean = _HALF * (fine[0, i] + fine[2, i])
+        planes[12, i], planes[13, i] = _strength(mean + fine[1, i]), _strength(mean - fine[1, i])
+    for i in range(planes.shape[1]):
+        planes[14, i], planes[15, i] = _strength(coarse[0, i]), _strength(coarse[2, i])

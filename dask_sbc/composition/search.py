@@ -1,0 +1,150 @@
+"""The lazy region search in one block: seed what is still unexplained, look it up, and grow."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.composition.descriptors import Round
+from dask_sbc.composition.evidence import Pairing, pair
+from dask_sbc.composition.gather import BlockFindings
+from dask_sbc.composition.growth import NOBODY, Claims, grow_regions, nearby_shifts
+from dask_sbc.composition.index import NOT_FOUND, Neighbours, look_up, nothing_forbidden
+from dask_sbc.composition.model import Model
+from dask_sbc.composition.shard import Shard
+from dask_sbc.composition.tidying import Prices, tidy
+from dask_sbc.jit import kernel
+
+ANY = 1 << 24
+"""A distance in cells that no shift reaches."""
+
+
+class Block(NamedTuple):
+    """The part `area` (t, y, x) of a window's `cells`. The window begins at time step `start` of its item."""
+
+    cells: np.ndarray
+    start: int
+    area: tuple[slice, slice, slice]
+
+    @property
+    def corner(self) -> tuple[int, int, int]:
+        return self.area[0].start, self.area[1].start, self.area[2].start
+
+
+class Exclusion(NamedTuple):
+    """Shifts into the reference item `item` must move at least `reach` (t, y, x) cells along some axis."""
+
+    item: int
+    reach: tuple[int, int, int]
+
+
+class Terms(NamedTuple):
+    """What a search is run with, besides its query and reference."""
+
+    rounds: Sequence[Round]
+    shift_bits: float
+    prices: Prices
+    exclusion: Exclusion | None = None
+
+
+def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Terms) -> BlockFindings:
+    cells = block.cells[block.area]
+    null_bits, kinds = model.null.evaluate(cells)
+    pairing = pair(cells, null_bits, model.match_bits, shards)
+    origin = np.add(block.corner, (block.start, 0, 0))
+    forbidden = forbidden_shifts(pairing.segments, origin, terms.exclusion)
+    claims = Claims.none(null_bits.size)
+    surplus = (null_bits - model.typical_bits[kinds]).ravel()
+    shifts = np.zeros((0, 4), np.int32)
+
+    def grow(seeds: np.ndarray, candidates: np.ndarray) -> None:
+        nonlocal shifts
+        first, shifts = len(shifts), np.concatenate([shifts, candidates])
+        grow_regions(pairing, seeds, shifts, first, terms.shift_bits, claims)
+
+    effort = np.zeros(null_bits.size, np.uint8)
+    for round_ in terms.rounds:
+        seeds = _choose_seeds(surplus - claims.share, effort, pairing.shape, round_)
+        keys = model.keys.keys(block.cells, seeds + block.corner)
+        found = nearest_entries(shards, keys, seeds, forbidden, round_)
+        rank, seed = np.nonzero(found.distances.T != NOT_FOUND)  # every seed's best before any runner-up
+        candidates = found.entries[seed, rank]
+        candidates[:, 1:] -= seeds[seed]
+        grow(seeds[seed], candidates)
+        better = np.empty((len(seeds), 4), np.int32)
+        nearby_shifts(pairing, seeds, shifts, forbidden, claims, better)
+        improved = better[:, 0] != NOBODY
+        grow(seeds[improved], better[improved])
+
+    remaining = null_bits - claims.share.reshape(pairing.shape)
+    shifts, owner = _owning_shifts(shifts, claims.owner.reshape(pairing.shape))
+    evidence = claims.evidence.reshape(pairing.shape)
+    tidy(pairing, shifts, owner, evidence, terms.prices)
+    between_items = _between_items(pairing, shifts, origin)
+    return BlockFindings(block.corner, between_items, owner, evidence, claims.pes.reshape(pairing.shape), remaining)
+
+
+def nearest_entries(
+    shards: Sequence[Shard], keys: np.ndarray, places: np.ndarray, forbidden: np.ndarray, round_: Round
+) -> Neighbours:
+    """Look keys up in every shard. Segments are numbered through all the shards."""
+    found, first_segment = Neighbours.none(len(keys), round_.candidates), 0
+    for shard in shards:
+        look_up(shard.tree, first_segment, keys, places, forbidden, round_.leaves, found)
+        first_segment += len(shard.segments)
+    return found
+
+
+def forbidden_shifts(segments: np.ndarray, origin: np.ndarray, exclusion: Exclusion | None) -> np.ndarray:
+    """An exclusion as a box of shifts for each segment, for a block whose corner is `origin` in its item."""
+    forbidden = nothing_forbidden(len(segments))
+    if exclusion is not None:
+        own = segments["item"] == exclusion.item
+        standing_still = origin - np.outer(segments["start"][own], (1, 0, 0))
+        forbidden[own, :, 0] = standing_still - exclusion.reach + 1
+        forbidden[own, :, 1] = standing_still + exclusion.reach
+        # A mirror image brings a cell's own neighbourhood anywhere along x.
+        forbidden[own & (segments["mirrored"] == 1), 2] = -ANY, ANY
+    return forbidden
+
+
+def _choose_seeds(need: np.ndarray, effort: np.ndarray, shape: tuple[int, int, int], round_: Round) -> np.ndarray:
+    """Places (n, 3) that need more bits than is typical, and have not been looked up this hard."""
+    worst = np.full([-(-size // group) for size, group in zip(shape, round_.group, strict=True)], -1, np.int64)
+    groups = [np.arange(size) // group for size, group in zip(shape, round_.group, strict=True)]
+    need[effort >= round_.leaves] = 0
+    _worst_of_groups(need, groups[0], groups[1], groups[2], worst)
+    seeds, budget = worst[worst >= 0], max(1, int(round_.share * worst.size))
+    if len(seeds) > budget:
+        seeds = seeds[need[seeds] >= np.partition(need[seeds], -budget)[-budget]][:budget]
+    effort[seeds] = round_.leaves
+    return np.stack(np.unravel_index(seeds, shape), axis=1).astype(np.int32)
+
+
+@kernel
+def _worst_of_groups(need: np.ndarray, of_t: np.ndarray, of_y: np.ndarray, of_x: np.ndarray, worst: np.ndarray) -> None:
+    cell = 0
+    for t in of_t:
+        for y in of_y:
+            for x in of_x:
+                if need[cell] > 0 and (worst[t, y, x] < 0 or need[cell] > need[worst[t, y, x]]):
+                    worst[t, y, x] = cell
+                cell += 1
+
+
+def _owning_shifts(shifts: np.ndarray, owner: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct shifts that own a cell, and `owner` numbered by them."""
+    in_use = np.zeros(len(shifts) + 1, np.bool_)
+    in_use[owner] = True
+    used = np.flatnonzero(in_use[:-1])
+    _, first, numbers = np.unique(shifts[used].view("V16").ravel(), return_index=True, return_inverse=True)
+    renumbered = np.full(len(shifts) + 1, NOBODY, np.int32)
+    renumbered[used] = numbers
+    return shifts[used[first]], renumbered[owner]
+
+
+def _between_items(pairing: Pairing, shifts: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    segments = pairing.segments[shifts[:, 0]]
+    moves = shifts[:, 1:] - origin
+    moves[:, 0] += segments["start"]
+    return np.column_stack([segments["item"], segments["mirrored"], moves])

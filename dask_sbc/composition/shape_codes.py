@@ -1,0 +1,122 @@
+"""length(s): real codes for a region's position and shape. docs/method.md says how each is decoded."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from dask_sbc.jit import inner, kernel
+
+
+class ShapeCode(Protocol):
+    """A code for connected regions in a grid, with Σ 2^−length ≤ 1 over all of them."""
+
+    @property
+    def face_bits(self) -> float:
+        """About what one more face of outline costs. It guides the search and enters no bound."""
+
+    def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        """Bits for the regions 1..n of `labels` (t, y, x), whose boxes are (n, axis, (from, until))."""
+
+
+@dataclass(frozen=True)
+class OutlineCode:
+    """The chain code of the perimeter in images, and the surface area in video.
+
+    Every outline, the outer one and that of each hole or cavity, pays for its position and for one bit
+    that says whether another follows. Each step of a chain turns left, right or not at all. Each edge of a
+    surface is convex, concave or flat, and a surface has two edges for each face.
+    """
+
+    temporal: bool
+
+    @property
+    def face_bits(self) -> float:
+        return math.log2(3) * (2 if self.temporal else 1)
+
+    def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        outlines = 1 + count_holes(labels, boxes, self.temporal)
+        return outlines * (math.log2(labels.size) + 1) + self.face_bits * count_faces(labels, len(boxes), self.temporal)
+
+
+def count_faces(labels: np.ndarray, regions: int, temporal: bool) -> np.ndarray:
+    """The perimeter, or with `temporal` the surface area, of the regions 1..n."""
+    faces = np.zeros(regions + 1, np.int64)
+    _count_faces(labels, 6 if temporal else 4, faces)
+    return faces[1:]
+
+
+def count_holes(labels: np.ndarray, boxes: np.ndarray, temporal: bool) -> np.ndarray:
+    """How many parts of its complement each region encloses. Those parts connect across edges too."""
+    steps = np.argwhere(np.ones((3, 3, 3))) - 1
+    steps = steps[np.isin(np.abs(steps).sum(axis=1), (1, 2)) & (temporal | (steps[:, 0] == 0))]
+    # The first cell of any hole has the region just before it on every axis.
+    above, left, here = labels[:, :-1, 1:], labels[:, 1:, :-1], labels[:, 1:, 1:]
+    is_corner = (above > 0) & (above == left) & (above != here)
+    if temporal:
+        is_corner[0] = False
+        is_corner[1:] &= above[1:] == here[:-1]
+    enclosing = above[is_corner]
+    order = np.argsort(enclosing, kind="stable")
+    corners = (np.argwhere(is_corner) + np.array([0, 1, 1]))[order]
+    holes = np.zeros(len(boxes), np.int64)
+    _count_enclosed(labels, boxes, np.ascontiguousarray(corners), enclosing[order], np.ascontiguousarray(steps), holes)
+    return holes
+
+
+@kernel
+def _count_faces(labels: np.ndarray, faces_per_cell: int, faces: np.ndarray) -> None:
+    depth, height, width = labels.shape
+    for t in range(depth):
+        for y in range(height):
+            for x in range(width):
+                label = labels[t, y, x]
+                joins = np.int64(x > 0 and labels[t, y, x - 1] == label)
+                joins += y > 0 and labels[t, y - 1, x] == label
+                joins += t > 0 and labels[t - 1, y, x] == label
+                faces[label] += faces_per_cell - 2 * joins
+
+
+@inner
+def _in_box(boxes: np.ndarray, region: int, t: int, y: int, x: int) -> bool:
+    return (
+        boxes[region, 0, 0] <= t < boxes[region, 0, 1]
+        and boxes[region, 1, 0] <= y < boxes[region, 1, 1]
+        and boxes[region, 2, 0] <= x < boxes[region, 2, 1]
+    )
+
+
+@kernel
+def _count_enclosed(
+    labels: np.ndarray,
+    boxes: np.ndarray,
+    corners: np.ndarray,
+    enclosing: np.ndarray,
+    steps: np.ndarray,
+    holes: np.ndarray,
+) -> None:
+    """Flood the complement from each corner. It is a hole unless it leaves the box or meets a flood that did."""
+    visited = np.full(labels.shape, -1, np.int32)
+    stack = np.empty((labels.size, 3), np.int32)
+    first = 0  # the first corner of the present region
+    for i in range(len(corners)):
+        label = enclosing[i]
+        if label != enclosing[first]:
+            first = i
+        t, y, x = corners[i, 0], corners[i, 1], corners[i, 2]
+        if visited[t, y, x] >= first:
+            continue
+        stack[0, 0], stack[0, 1], stack[0, 2], visited[t, y, x] = t, y, x, i
+        size, enclosed = 1, True
+        while size and enclosed:
+            size -= 1
+            from_t, from_y, from_x = stack[size, 0], stack[size, 1], stack[size, 2]
+            for step in range(len(steps)):
+                t, y, x = from_t + steps[step, 0], from_y + steps[step, 1], from_x + steps[step, 2]
+                if not _in_box(boxes, label - 1, t, y, x) or first <= visited[t, y, x] < i:
+                    enclosed = False
+                elif labels[t, y, x] != label and visited[t, y, x] != i:
+                    stack[size, 0], stack[size, 1], stack[size, 2], visited[t, y, x] = t, y, x, i
+                    size += 1
+        holes[label - 1] += enclosed

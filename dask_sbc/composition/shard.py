@@ -1,0 +1,84 @@
+"""A shard: some segments of the reference, with the index over their cells."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.composition.distance import squared_distance
+from dask_sbc.composition.index import KeyIndex, build_index
+from dask_sbc.composition.keys import KeyModel
+from dask_sbc.composition.null_model import NullModel
+from dask_sbc.jit import kernel
+
+SEGMENT = np.dtype(
+    [(name, np.int64) for name in ("item", "mirrored", "start", "depth", "height", "width", "offset", "slot")]
+)
+"""A stretch of one item: its first time step there, its shape, and its first row in the shard.
+
+`slot` is the shard's place among those of one search.
+"""
+_STILL = 12.0
+"""A cell is indexed again once its descriptor has moved this far, squared, for each dimension."""
+
+
+class Segment(NamedTuple):
+    """Cells (t, y, x, dimensions) of one reference item, from time step `start` on."""
+
+    item: int
+    mirrored: bool
+    start: int
+    cells: np.ndarray
+
+
+class Shard(NamedTuple):
+    """A table of SEGMENT rows, their descriptors (n, dimensions) and kinds (n,) end to end, and the index."""
+
+    segments: np.ndarray
+    cells: np.ndarray
+    kinds: np.ndarray
+    tree: KeyIndex
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (self.segments, self.cells, self.kinds, *self.tree))
+
+    def rows_of(self, entries: np.ndarray) -> np.ndarray:
+        """The rows of entries (n, 4)."""
+        segments, (t, y, x) = self.segments[entries[:, 0]], entries[:, 1:].T
+        return segments["offset"] + (t * segments["height"] + y) * segments["width"] + x
+
+
+def build_shard(segments: Sequence[Segment], null: NullModel | None, key_model: KeyModel) -> Shard:
+    """Lay segments end to end and index them. Without a null model all cells are of one kind."""
+    table = np.zeros(len(segments), SEGMENT)
+    keys, entries, offset = [], [], 0
+    for number, (item, mirrored, start, cells) in enumerate(segments):
+        table[number] = (item, mirrored, start, *cells.shape[:3], offset, 0)
+        offset += cells[..., 0].size
+        places = np.argwhere(worth_indexing(cells)).astype(np.int32)
+        keys.append(key_model.keys(cells, places))
+        entries.append(np.insert(places, 0, number, axis=1))
+    rows = np.concatenate([segment.cells.reshape(-1, segment.cells.shape[-1]) for segment in segments])
+    kinds = np.zeros(len(rows), np.uint8) if null is None else null.evaluate(rows)[1]
+    return Shard(table, rows, kinds, build_index(np.concatenate(keys), np.concatenate(entries)))
+
+
+def worth_indexing(cells: np.ndarray) -> np.ndarray:
+    """Which cells (t, y, x) get a key: those that have changed since their place was last indexed."""
+    chosen = np.ones(cells.shape[:3], np.bool_)
+    rows = np.ascontiguousarray(cells).reshape(-1, cells.shape[-1])
+    _drop_still(rows, int(_STILL * rows.shape[1]), chosen.reshape(len(cells), -1))
+    return chosen
+
+
+@kernel
+def _drop_still(rows: np.ndarray, tolerance: int, chosen: np.ndarray) -> None:
+    depth, area = chosen.shape
+    last_indexed = np.arange(area)
+    for t in range(1, depth):
+        for place in range(area):
+            if squared_distance(rows, t * area + place, rows, last_indexed[place]) > tolerance:
+                last_indexed[place] = t * area + place
+            else:
+                chosen[t, place] = False

@@ -1,0 +1,98 @@
+"""Video cells of 4 x 4 pixels and two frames: brightness, edges and motion, from structure tensors at two scales."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+
+from dask_sbc.composition.descriptors import Round, cell_grid
+from dask_sbc.composition.filters import LUMA, blur
+from dask_sbc.composition.motion_kernels import MOMENTS, half_luma, motion_features, pair_moments
+from dask_sbc.composition.pooling import pool_frames
+
+_PAIR_WEIGHTS = {-2: 1, -1: 2, 0: 2, 1: 2, 2: 1}
+"""A step averages the changes between frames, by their distance from its own."""
+_CUT_REACH = 3
+_CUT_RATIO = 2.0
+_CUT_FLOOR = 0.002
+_CONTRAST = 0.15  # every frame is scaled to this mean deviation, so exposure is of no account
+_MIN_CONTRAST = 0.02  # but the noise of a blank frame is not magnified
+
+
+class VideoDescriptor:
+    temporal = True
+    dimensions = 16
+    frames_per_step = 2
+    halo = max(_PAIR_WEIGHTS) + _CUT_REACH
+    taps = np.array([(0, 0, 0), (0, 2, 0), (0, -2, 0), (0, 0, 2), (0, 0, -2), (1, 0, 0), (-1, 0, 0)], np.int32)
+    rounds: tuple[Round, ...] = (
+        Round((32, 16, 16), 1.0, 2, 2),
+        Round((8, 8, 8), 1.0, 2, 2),
+        Round((4, 4, 4), 0.5, 2, 2),
+        Round((2, 2, 2), 0.1, 3, 2),
+        Round((1, 2, 2), 0.02, 8, 3),
+    )
+    whitening = 0.0
+    work = 1
+
+    def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
+        pairs = enumerate(_pairs(iter(frames)))  # pair i is the change from frame i to frame i + 1
+        moments: dict[int, np.ndarray] = {}
+        change: dict[int, float] = {}
+        reach = max(_PAIR_WEIGHTS) + _CUT_REACH
+        for own in range(lead, lead + 2 * steps, 2):
+            for number, pair in islice(pairs, own + reach - max(moments, default=-1)):
+                moments[number], change[number] = pair
+            weights = {own + offset: weight for offset, weight in _PAIR_WEIGHTS.items() if own + offset in moments}
+            steady = {number: weight for number, weight in weights.items() if not _is_cut(number, change)} or weights
+            total = sum(steady.values())
+            mean = sum(moments[number] * np.float32(weight / total) for number, weight in steady.items())
+            yield _features(np.asarray(mean))
+            for number in [number for number in moments if number < own - reach]:
+                del moments[number], change[number]
+
+    def pool(self, surplus: np.ndarray) -> np.ndarray:
+        return np.asarray(gaussian_filter1d(pool_frames(surplus, 2.0), 2.0, axis=0, truncate=2.5))
+
+
+def _is_cut(pair: int, change: dict[int, float]) -> bool:
+    """A cut or a key frame changes the whole picture far more than the pairs around it do. It is no motion."""
+    around = [change[n] for n in range(pair - _CUT_REACH, pair + _CUT_REACH + 1) if n != pair and n in change]
+    return bool(around) and change[pair] > _CUT_RATIO * max(around) + _CUT_FLOOR
+
+
+def _levels(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Normalised brightness at half of the working size, and at the size of the cells."""
+    height, width = cell_grid(frame.shape[:2])
+    if frame.shape[:2] != (4 * height, 4 * width):
+        frame = np.pad(frame, [(0, -frame.shape[0] % 4), (0, -frame.shape[1] % 4), (0, 0)], "edge")
+    fine, coarse = np.empty((2 * height, 2 * width), np.float32), np.empty((height, width), np.float32)
+    weights = np.array(LUMA, np.float32) / np.float32(4 * np.iinfo(frame.dtype).max)
+    half_luma(np.require(frame, requirements="CW").reshape(4 * height, -1), weights, fine, coarse)
+    mean = coarse.mean()
+    gain = np.float32(_CONTRAST / (np.abs(coarse - mean).mean() + _MIN_CONTRAST))
+    for level in fine, coarse:
+        level -= mean
+        level *= gain
+    return fine, blur(coarse, 0.6)
+
+
+def _pairs(frames: Iterator[np.ndarray]) -> Iterator[tuple[np.ndarray, float]]:
+    """The moments (scale, MOMENTS, y, x) of each two successive frames, and their mean change."""
+    levels = map(_levels, frames)
+    before = next(levels)
+    after: tuple[np.ndarray, np.ndarray] | None = next(levels, before)  # a lone frame stands still
+    while after is not None:
+        moments = np.empty((2, MOMENTS, *after[1].shape), np.float32)
+        for scale in range(2):
+            pair_moments(before[scale], after[scale], moments[scale])
+        yield moments, float(np.abs(after[1] - before[1]).mean())
+        before, after = after, next(levels, None)
+
+
+def _features(moments: np.ndarray) -> np.ndarray:
+    height, width = moments.shape[-2:]
+    planes = np.empty((VideoDescriptor.dimensions, height * width), np.float32)
+    motion_features(blur(moments[0], 0.65).reshape(MOMENTS, -1), blur(moments[1], 1.0).reshape(MOMENTS, -1), planes)
+    return planes.T.reshape(height, width, -1)

@@ -1,0 +1,28 @@
+"""The defaults, which live under `sbc` in Dask's configuration."""
+
+from typing import Any
+
+import dask.config
+
+dask.config.update_defaults(
+    {
+        "sbc": {
+            "size": 256,
+            "fps": 30,
+            "false-alarm-rate": 0.02,
+            "block": [32, 128, 128],
+            "shard-bytes": "32 MiB",
+            "tile-cells": 250_000,
+            "span-cells": 1_200_000,
+            "workers": None,
+            "cache": "400 MiB",
+            "dashboard-address": "127.0.0.1:8787",
+            "lease": "120s",
+        }
+    }
+)
+
+
+def setting(name: str, given: Any = None) -> Any:
+    """The value given, or else the configured one."""
+    return dask.config.get(f"sbc.{name}") if given is None else given

@@ -1,0 +1,20 @@
+"""The one error that users are meant to see."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class SbcError(ValueError):
+    """A wrong call, or an input or store that cannot be used. The message names the file and the cause."""
+
+
+@contextmanager
+def blaming(what: object, action: str, *causes: type[BaseException]) -> Iterator[None]:
+    """Turn a library's errors into one line that says what could not be done with which file."""
+    try:
+        yield
+    except SbcError:
+        raise
+    except causes as error:
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise SbcError(f"{what}: cannot {action}: {' '.join(reason.split())}") from error

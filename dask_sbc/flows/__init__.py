@@ -1,0 +1,1 @@
+"""The Dask graphs, which are the public functions."""

@@ -1,0 +1,131 @@
+"""Sources of every kind behind one way to probe them and one way to read them."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.cluster.jobs import Crash, run_jobs, submit
+from dask_sbc.cluster.run import Run
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media import arrays, images, videos
+from dask_sbc.media.source import Probe, Source, filesystem
+from dask_sbc.store.corpus import probe_volume, read_volume
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.records import Item
+
+_MODULES = {"image": images, "frames": images, "video": videos, "array": arrays, "memory": arrays}
+_IMAGES_PER_PROBE = 64
+_DIGEST_BYTES = 2**18
+
+
+class Footage(NamedTuple):
+    """A source that has been probed."""
+
+    source: Source
+    probe: Probe
+    digest: str
+
+    def times(self, fps: float) -> np.ndarray:
+        """The frames' times, at `fps` if the source has no clock."""
+        return np.arange(self.probe.frames + 1) / fps if self.probe.times is None else self.probe.times
+
+    def item(self, fps: float) -> Item:
+        return Item(self.source, self.digest, self.probe.size, self.probe.frames, float(self.times(fps)[-1]))
+
+
+class Excerpt(NamedTuple):
+    """Frames of a source at one size. The frame of each mark comes `repeats` times."""
+
+    source: Source
+    marks: np.ndarray
+    repeats: np.ndarray
+    size: tuple[int, int]
+
+    @classmethod
+    def of(cls, footage: Footage, frames: np.ndarray, size: tuple[int, int]) -> "Excerpt":
+        distinct, repeats = np.unique(frames, return_counts=True)
+        parts = tuple(footage.source.parts[frame] for frame in distinct) if footage.source.parts else ()
+        return cls(replace(footage.source, parts=parts), footage.probe.marks[distinct], repeats, size)
+
+    def read(self) -> Iterator[np.ndarray]:
+        reader = read_volume if self.source.kind == "volume" else _MODULES[self.source.kind].read
+        for frame, repeats in zip(reader(self.source, self.marks, self.size), self.repeats, strict=True):
+            for _ in range(repeats):
+                yield frame
+
+
+def probe(source: Source) -> Footage:
+    found = probe_volume(Folder(source.url)) if source.kind == "volume" else _MODULES[source.kind].probe(source)
+    if found.times is None and found.is_clip and source.hints.fps:
+        found = found._replace(times=np.arange(found.frames + 1) / source.hints.fps)
+    return Footage(source, found, content_digest(source))
+
+
+def probe_all(run: Run, sources: Iterable[Source]) -> Iterator[tuple[Source, Footage | SbcError]]:
+    """Probe on the workers, as the results are asked for, and in no fixed order."""
+    batches = run_jobs(
+        run.client,
+        _batches(sources),
+        lambda batch: submit(run.client, "probe", _probe_batch, batch),
+        lambda batch: [[source] for source in batch],
+    )
+    for batch, found in batches:
+        yield from zip(batch, [blame(batch[0], found)] if isinstance(found, Crash) else found, strict=True)
+
+
+def blame(source: Source, crash: Crash) -> SbcError:
+    return SbcError(f"{source.url}: {crash}")
+
+
+def content_digest(source: Source) -> str:
+    """A digest of a file's size, start, middle and end."""
+    if source.kind not in ("image", "video"):
+        return source.revision
+    fs, path = filesystem(source.url)
+    with blaming(source.url, "be read", OSError):
+        size = fs.size(path)
+        starts = range(0, size, _DIGEST_BYTES) if size <= 3 * _DIGEST_BYTES else (0, size // 2, size - _DIGEST_BYTES)
+        parts = [fs.cat_file(path, start, min(size, start + _DIGEST_BYTES)) for start in starts]
+    return hashlib.sha256(b"".join([str(size).encode(), *parts])).hexdigest()[:24]
+
+
+def check_names(sources: Iterable[Source], known: Mapping[str, Item], output: Folder) -> None:
+    """Refuse a source whose name another has taken. A file that has only moved keeps its name."""
+    for source in sources:
+        item = known.get(source.name)
+        if item is None or item.source.url == source.url or item.source.kind == source.kind == "memory":
+            continue
+        if item.source.kind == source.kind == "volume" and Folder(item.source.url).parent == Folder(source.url).parent:
+            continue  # the same corpus, after the item was ingested anew
+        if item.digest != content_digest(source):
+            raise SbcError(
+                f"{source.url}: its name {source.name} is taken in {output} by {item.source.url}; "
+                "tell them apart with --root, or use another output"
+            )
+
+
+def _batches(sources: Iterable[Source]) -> Iterator[list[Source]]:
+    batch: list[Source] = []
+    for source in sources:
+        if source.kind == "video":
+            yield [source]
+            continue
+        batch.append(source)
+        if len(batch) == _IMAGES_PER_PROBE:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _probe_batch(sources: Sequence[Source]) -> list[Footage | SbcError]:
+    found: list[Footage | SbcError] = []
+    for source in sources:
+        try:
+            found.append(probe(source))
+        except SbcError as error:
+            found.append(SbcError(str(error)))
+    return found

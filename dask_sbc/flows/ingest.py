@@ -1,0 +1,167 @@
+"""`ingest`: decode sources into a corpus of chunked zarr volumes."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_sbc.cluster.jobs import Crash, run_jobs, submit
+from dask_sbc.cluster.run import Run, running
+from dask_sbc.config import setting
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.checks import check_size, nothing_usable
+from dask_sbc.flows.footage import Excerpt, Footage, blame, check_names, probe_all
+from dask_sbc.flows.inputs import STAGED, Location, Reading, Sources, find_inputs
+from dask_sbc.flows.layout import batched_by_weight
+from dask_sbc.media.source import Source
+from dask_sbc.store.arrays import StoredArray, rows_per_chunk
+from dask_sbc.store.corpus import Corpus, CorpusManifest, Volume, write_probe
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.records import scaled_size
+from dask_sbc.store.writer import Writer, writing
+
+_TASK_FRAMES = 1024
+_IMAGE_FRAMES = 32  # opening and writing a file costs as much as this many frames
+
+
+class _Part(NamedTuple):
+    """Whole chunks of one volume, from frame `start` on."""
+
+    excerpt: Excerpt
+    volume: Folder
+    shape: tuple[int, ...]
+    rows: int
+    start: int
+
+
+def ingest(sources: Sources, output: Location, *, size: int | None = None, **reading: Any) -> Corpus:
+    """Decode videos, images and arrays into a corpus, which `fit` and `score` take as a source.
+
+    Items that the corpus already holds, unchanged, are skipped, and an interrupted item resumes.
+
+    Parameters
+    ----------
+    sources
+        Files, folders, globs or arrays, or a mapping from names to arrays.
+    output
+        The corpus to make or extend.
+    size
+        The cap on each item's shorter side. By default the corpus's own, or else `sbc.size`.
+    **reading
+        `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
+    """
+    folder = Folder.at(output)
+    inputs = find_inputs(sources, Reading(**reading), folder)
+    with writing(folder, CorpusManifest(check_size(setting("size", size)))) as writer:
+        manifest = writer.manifest
+        if size not in (None, manifest.size):
+            raise SbcError(f"{folder}: was ingested with --size {manifest.size}; use another output for --size {size}")
+        check_names(inputs.sources, {name: volume.item for name, volume in manifest.volumes.items()}, folder)
+        due = [s for s in inputs.sources if s.name in manifest.failed or _held_key(manifest, s) != _key(s, manifest)]
+        if due:
+            inputs.stage()
+            with running("ingest") as run:
+                run.figures.items_skipped = len(inputs.sources) - len(due)
+                try:
+                    _Ingestion(run, writer).ingest(due)
+                finally:
+                    writer.commit()
+            folder.remove(STAGED)
+        nothing_usable(inputs.sources, manifest.failed)
+    return Corpus(folder.url)
+
+
+def _key(source: Source, manifest: CorpusManifest) -> str:
+    return key_of(source.name, source.revision, source.hints, manifest.size)
+
+
+def _held_key(manifest: CorpusManifest, source: Source) -> str | None:
+    return manifest.volumes[source.name].key if source.name in manifest.volumes else None
+
+
+class _Ingestion:
+    def __init__(self, run: Run, writer: Writer[CorpusManifest]) -> None:
+        self._run, self._writer, self._manifest = run, writer, writer.manifest
+        self._open: dict[str, Footage] = {}
+        self._written: Counter[str] = Counter()
+
+    def ingest(self, sources: Sequence[Source]) -> None:
+        client = self._run.client
+        self._run.begin("Decoding", len(sources))
+        jobs = batched_by_weight(self._parts(sources), lambda p: max(len(p.excerpt.marks), _IMAGE_FRAMES), _TASK_FRAMES)
+        for job, errors in run_jobs(
+            client, jobs, lambda job: submit(client, "decode", _decode, job), lambda job: [[part] for part in job]
+        ):
+            for part, error in zip(job, [errors] if isinstance(errors, Crash) else errors, strict=True):
+                source = part.excerpt.source
+                if source.name not in self._open:
+                    continue
+                if error is None:
+                    self._count(part)
+                else:
+                    self._fail(source, blame(source, error) if isinstance(error, Crash) else error)
+            self._writer.commit_if_due()
+
+    def _parts(self, sources: Sequence[Source]) -> Iterator[_Part]:
+        for source, footage in probe_all(self._run, sources):
+            if isinstance(footage, SbcError):
+                self._fail(source, footage)
+                continue
+            self._open[source.name], probe = footage, footage.probe
+            size = scaled_size(probe.size, min(self._manifest.size, *probe.size))
+            shape = (probe.frames, *size, 3)
+            rows = rows_per_chunk(shape, np.dtype(np.uint8))
+            volume = self._writer.folder / "items" / _key(source, self._manifest)
+            length = rows * max(1, _TASK_FRAMES // rows)
+            for start in range(0, probe.frames, length):
+                frames = np.arange(start, min(start + length, probe.frames))
+                if source.name in self._open:
+                    yield _Part(Excerpt.of(footage, frames, size), volume, shape, rows, start)
+
+    def _count(self, part: _Part) -> None:
+        name, frames = part.excerpt.source.name, len(part.excerpt.marks)
+        footage = self._open[name]
+        self._written[name] += frames
+        self._run.figures.frames += frames
+        self._run.advance(frames / footage.probe.frames)
+        if self._written[name] == footage.probe.frames:
+            write_probe(part.volume, footage.probe)
+            self._manifest.volumes[name] = Volume(footage.item(setting("fps")), _key(footage.source, self._manifest))
+            self._manifest.failed.pop(name, None)
+            self._run.figures.items_done += 1
+            del self._open[name], self._written[name]
+
+    def _fail(self, source: Source, error: SbcError) -> None:
+        self._open.pop(source.name, None)
+        self._manifest.failed[source.name] = str(error)
+        self._run.fail(str(error))
+
+
+def _decode(parts: Sequence[_Part]) -> list[SbcError | None]:
+    return [_decode_part(part) for part in parts]
+
+
+def _decode_part(part: _Part) -> SbcError | None:
+    """Return the source's error. An error in writing is raised, since it is no fault of the item."""
+    is_long = len(part.excerpt.marks) < part.shape[0]
+    marker = f"written/{part.start}"
+    if is_long and part.volume.exists(marker):
+        return None
+    frames, pixels = part.excerpt.read(), None
+    for start in range(part.start, part.start + len(part.excerpt.marks), part.rows):
+        try:
+            chunk = list(islice(frames, part.rows))
+            if len({frame.dtype for frame in chunk} | ({pixels.dtype} if pixels else set())) > 1:
+                raise SbcError(f"{part.excerpt.source.url}: mixes frames of 8 and 16 bits; convert them to one depth")
+        except SbcError as error:
+            return SbcError(str(error))
+        pixels = StoredArray(part.volume / "pixels", part.shape, chunk[0].dtype, part.rows, tuple("tyxc"))
+        pixels.write_rows(start, np.stack(chunk))
+        if start == 0:
+            pixels.write_metadata()
+    if is_long:
+        part.volume.write(marker, b"")
+    return None

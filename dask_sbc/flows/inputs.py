@@ -1,0 +1,158 @@
+"""From whatever a user names to a list of sources with distinct names."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import zarr
+from dask.tokenize import tokenize
+
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.listing import MEDIA_SUFFIXES, Entry, join_frames, list_entries, media_source, revision_of
+from dask_sbc.media.source import MAX_NAME_LENGTH, Hints, Source, absolute_url
+from dask_sbc.store.arrays import StoredArray, rows_per_chunk
+from dask_sbc.store.corpus import Corpus, corpus_sources
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import kind_of
+
+Location = str | os.PathLike[str]
+Sources = Any
+"""A path, URL, glob, corpus or array; a mapping from names to arrays or paths; or a list of those."""
+STAGED = "arrays"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How sources are named and read. Every function that takes sources takes these as options.
+
+    Attributes
+    ----------
+    root
+        Name items by their path below this folder.
+    frames
+        Read each folder of images as one clip.
+    axes
+        The axes of arrays, such as "tyxc" or "cyx".
+    value_range
+        The values of black and white, for floats outside 0..1 or integers that fill part of their type.
+    source_fps
+        Frames a second of arrays and folders of frames. By default they run at the working rate.
+    """
+
+    root: Location | None = None
+    frames: bool = False
+    axes: str | None = None
+    value_range: tuple[float, float] | None = None
+    source_fps: float | None = None
+
+    @property
+    def hints(self) -> Hints:
+        limits = None if self.value_range is None else (float(self.value_range[0]), float(self.value_range[1]))
+        return Hints(self.axes, limits, None if self.source_fps is None else float(self.source_fps))
+
+
+@dataclass
+class Inputs:
+    """Sources, and the arrays among them that have yet to be copied to where workers can read them."""
+
+    sources: list[Source] = field(default_factory=list)
+    unstaged: dict[str, Any] = field(default_factory=dict)
+
+    def stage(self) -> None:
+        for url, array in self.unstaged.items():
+            if not Folder(url).exists("zarr.json"):
+                _stage(Folder(url), array)
+
+
+def find_inputs(given: Sources, reading: Reading, output: Folder) -> Inputs:
+    """List the sources. Nothing is written until `Inputs.stage`, which copies arrays below `output`."""
+    inputs = Inputs()
+    for name, thing in named_things(given):
+        if isinstance(thing, str):
+            found = _sources_at(absolute_url(thing), reading)
+            inputs.sources += [_renamed(source, name, len(found)) for source in found]
+            continue
+        if thing.dtype.kind not in "buif" or thing.ndim < 2 or 0 in thing.shape:
+            raise SbcError(f"{name or 'array'}: an array of {thing.dtype} and shape {thing.shape} holds no picture")
+        token = tokenize(thing)
+        inputs.unstaged[url := output.child(f"{STAGED}/{token}")] = thing
+        inputs.sources.append(Source(name or "array", "memory", url, token, reading.hints))
+    inputs.sources = _distinct(join_frames(inputs.sources) if reading.frames else inputs.sources)
+    return inputs
+
+
+def named_things(given: Sources) -> Iterator[tuple[str | None, Any]]:
+    """Flatten what was given into locations, as strings, and arrays, each with the name it was given under."""
+    if isinstance(given, Corpus):
+        yield None, given.url
+    elif isinstance(given, str | os.PathLike):
+        yield None, os.fspath(given)
+    elif isinstance(given, zarr.Array) and isinstance(given.store, zarr.storage.LocalStore):
+        yield None, str(given.store.root / given.path)
+    elif hasattr(given, "shape") and hasattr(given, "dtype"):
+        yield None, given
+    elif isinstance(given, Mapping):
+        yield from ((str(name), thing) for name, value in given.items() for _, thing in named_things(value))
+    elif isinstance(given, Iterable) and not isinstance(given, bytes):
+        yield from (named for part in given for named in named_things(part))
+    else:
+        raise SbcError(f"a source must be a path, an array, or a list or mapping of them, not {type(given).__name__}")
+
+
+def foreign_arrays(entry: Entry) -> list[Entry]:
+    """The arrays of a zarr store that another tool wrote."""
+    with blaming(entry.url, "be read as zarr", OSError, ValueError, KeyError, TypeError):
+        node = zarr.open(entry.url, mode="r")
+        if isinstance(node, zarr.Array):
+            paths = [""]
+        else:
+            members = node.members(max_depth=None)
+            paths = sorted(f"/{path}" for path, member in members if isinstance(member, zarr.Array) and member.ndim > 1)
+    return [Entry(entry.name + path, entry.url + path, revision_of(entry.url + path), True) for path in paths]
+
+
+def _sources_at(url: str, reading: Reading) -> list[Source]:
+    root = None if reading.root is None else absolute_url(reading.root)
+    sources = []
+    for entry in list_entries(url, root, MEDIA_SUFFIXES):
+        if not entry.is_zarr:
+            sources.append(media_source(entry, reading.hints))
+        elif kind_of(Folder(entry.url)) is None:
+            sources += [media_source(array, reading.hints) for array in foreign_arrays(entry)]
+        elif entry.url == url:  # our own stores count only when named: results often lie beside their sources
+            sources += corpus_sources(Folder(url))
+    if not sources:
+        raise SbcError(f"{url}: holds no videos, images or arrays")
+    return sources
+
+
+def _renamed(source: Source, name: str | None, siblings: int) -> Source:
+    if name is None:
+        return source
+    return replace(source, name=name if siblings == 1 else f"{name}/{source.name}")
+
+
+def _distinct(sources: list[Source]) -> list[Source]:
+    by_name: dict[str, Source] = {}
+    for source in sources:
+        if not 0 < len(source.name) <= MAX_NAME_LENGTH:
+            raise SbcError(f"{source.name[:60]!r}: a name must have 1 to {MAX_NAME_LENGTH} characters")
+        other = by_name.setdefault(source.name, source)
+        if other.url != source.url:
+            if source.kind == "memory":
+                raise SbcError(f"two sources are named {source.name}; pass arrays as a mapping from name to array")
+            raise SbcError(f"{other.url} and {source.url} are both named {source.name}; tell them apart with --root")
+    if not by_name:
+        raise SbcError("no sources were given")
+    return [by_name[name] for name in sorted(by_name)]
+
+
+def _stage(folder: Folder, array: Any) -> None:
+    dtype = np.dtype(array.dtype).newbyteorder("=")
+    stored = StoredArray(folder, tuple(array.shape), dtype, rows_per_chunk(array.shape, dtype))
+    batch = 8 * stored.rows_per_chunk
+    for start in range(0, array.shape[0], batch):
+        stored.write_rows(start, np.asarray(array[start : start + batch], dtype))
+    stored.write_metadata()

@@ -1,0 +1,55 @@
+"""What a worker keeps of references between tasks. All of it can be read again from the store."""
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from dask.utils import parse_bytes
+from zict import LRU
+
+from dask_sbc.composition.evidence import MAX_SHARDS
+from dask_sbc.composition.library import Library, descriptor_for
+from dask_sbc.composition.model import Model
+from dask_sbc.composition.routing import build_router
+from dask_sbc.config import setting
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.reference import State, load_model, load_routes, load_shard
+
+T = TypeVar("T")
+_lock = threading.RLock()  # threads that want the same shard wait for one read of it
+_large: LRU[Any, Any] = LRU(0, {}, weight=lambda _, value: value.nbytes)
+
+
+def cached(key: Any, load: Callable[[], T]) -> T:
+    """Keep something with `nbytes` in the cache that `sbc.cache` bounds."""
+    with _lock:
+        _large.n = parse_bytes(setting("cache"))
+        value: T | None = _large.get(key)
+        if value is None:
+            _large[key] = value = load()
+        return value
+
+
+@lru_cache(maxsize=8)
+def model_of(reference: Folder, key: str) -> Model:
+    return load_model(reference, key)
+
+
+def library_of(state: State) -> Library:
+    with _lock:
+        return _library_of(state)
+
+
+@lru_cache(maxsize=4)
+def _library_of(state: State) -> Library:
+    contents, folder = state.read(), state.folder
+    keys = [shard.key for shard in contents.shards]
+    return Library(
+        descriptor_for(contents.settings.temporal),
+        model_of(folder, contents.model),
+        contents.volume_shapes(),
+        len(keys),
+        lambda number: cached((folder, keys[number]), lambda: load_shard(folder, keys[number])),
+        build_router([load_routes(folder, key) for key in keys]) if len(keys) > MAX_SHARDS else None,
+    )

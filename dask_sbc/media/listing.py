@@ -1,0 +1,140 @@
+"""From files, folders and globs to named sources."""
+
+import glob
+import hashlib
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.source import Hints, Source, filesystem, is_local
+
+IMAGE_SUFFIXES = frozenset(
+    ".png .apng .jpg .jpeg .jpe .jfif .tif .tiff .bmp .gif .webp .avif .jp2 .pgm .ppm .pbm .pnm .tga".split()
+)
+VIDEO_SUFFIXES = frozenset(
+    ".mp4 .m4v .mov .mkv .webm .avi .ts .mts .m2ts .mpg .mpeg .vob .wmv .asf .flv .ogv .3gp .mxf .y4m .h264 .264"
+    " .h265 .hevc .dav .dv .mjpeg .mjpg".split()
+)
+MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy"}
+_ZARR_FILES = frozenset({"zarr.json", ".zarray", ".zgroup"})
+
+
+class Entry(NamedTuple):
+    """A file, or a zarr store, with the name that it would have as an item."""
+
+    name: str
+    url: str
+    revision: str
+    is_zarr: bool
+
+    @property
+    def suffix(self) -> str:
+        return posixpath.splitext(self.url)[1].lower()
+
+
+def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[Entry]:
+    """The file at `url`, or those with one of `suffixes` in the folder or glob that it names."""
+    fs, path = filesystem(url)
+    with blaming(url, "be listed", OSError):
+        if fs.exists(path):
+            top = fs.info(path)
+            found = list(_walk(fs, top, suffixes, ())) if top["type"] == "directory" else [top]
+            base = posixpath.dirname(path) if found == [top] else path
+        elif glob.has_magic(path):
+            base = posixpath.dirname(re.split(r"[*?\[]", path)[0])
+            found = _matches(fs, path, suffixes)
+        else:
+            raise SbcError(f"{url}: no such file or folder")
+        if not found:
+            raise SbcError(f"{url}: holds no file that can be used ({', '.join(sorted(suffixes)[:6])}, ...)")
+        if root is not None:
+            base = filesystem(root)[1]
+        return [_entry(fs, info, base, is_local(url)) for info in found]
+
+
+def media_source(entry: Entry, hints: Hints) -> Source:
+    """Pillow gets the suffixes of images. FFmpeg gets any other file that is named outright."""
+    if entry.is_zarr or entry.suffix == ".npy":
+        return Source(entry.name, "array", entry.url, entry.revision, hints)
+    return Source(entry.name, "image" if entry.suffix in IMAGE_SUFFIXES else "video", entry.url, entry.revision, hints)
+
+
+def join_frames(sources: Iterable[Source]) -> list[Source]:
+    """Make one clip of each folder's images."""
+    folders: dict[str, list[Source]] = {}
+    clips = []
+    for source in sources:
+        if source.kind == "image":
+            folders.setdefault(posixpath.dirname(source.url), []).append(source)
+        else:
+            clips.append(source)
+    for url, frames in folders.items():
+        name = posixpath.dirname(frames[0].name) or posixpath.basename(url)
+        frames.sort(key=lambda frame: natural_order(frame.url))
+        revision = digest_of(f"{posixpath.basename(frame.url)} {frame.revision}" for frame in frames)
+        clips.append(Source(name, "frames", url, revision, frames[0].hints, tuple(frame.url for frame in frames)))
+    return clips
+
+
+def natural_order(name: str) -> tuple[list[Any], str]:
+    """A sort key that puts 2.png before 10.png."""
+    return [int(part) if i % 2 else part.lower() for i, part in enumerate(re.split(r"([0-9]+)", name))], name
+
+
+def digest_of(lines: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode(errors="surrogateescape")).hexdigest()[:24]
+
+
+def _is_hidden(path: str) -> bool:
+    return posixpath.basename(path).startswith((".", "__MACOSX", "@eaDir"))
+
+
+def _matches(fs: Any, pattern: str, suffixes: frozenset[str]) -> list[dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for path, info in sorted(fs.glob(pattern, detail=True).items()):
+        if not _is_hidden(path):
+            found.update((inner["name"], inner) for inner in _walk(fs, info, suffixes, ()))
+    return list(found.values())
+
+
+def _walk(fs: Any, info: dict[str, Any], suffixes: frozenset[str], above: tuple[Any, ...]) -> Iterator[dict[str, Any]]:
+    if info["type"] != "directory":
+        if posixpath.splitext(info["name"])[1].lower() in suffixes:
+            yield info
+        return
+    identity = info.get("ino") or info["name"]
+    if identity in above:  # a link back to a folder above
+        return
+    children = [child for child in fs.ls(info["name"], detail=True) if child["name"].rstrip("/") != info["name"]]
+    if _ZARR_FILES & {posixpath.basename(child["name"]) for child in children}:
+        yield info
+        return
+    for child in sorted(children, key=lambda child: natural_order(child["name"])):
+        if not _is_hidden(child["name"]):
+            yield from _walk(fs, child, suffixes, (*above, identity))
+
+
+def _entry(fs: Any, info: dict[str, Any], base: str, local: bool) -> Entry:
+    path = info["name"].rstrip("/")
+    url = path if local else fs.unstrip_protocol(path)
+    if not path.startswith(base.rstrip("/") + "/"):
+        raise SbcError(f"{url}: is not below the root {base}")
+    is_zarr = info["type"] == "directory"
+    return Entry(posixpath.relpath(path, base), url, "" if is_zarr else _revision(info), is_zarr)
+
+
+def _revision(info: dict[str, Any]) -> str:
+    return f"{info.get('size')} {info.get('ETag') or info.get('mtime') or info.get('LastModified')}"
+
+
+def revision_of(url: str) -> str:
+    """The present revision of a file, or of all the files in a zarr store."""
+    fs, path = filesystem(url)
+    with blaming(url, "be read", OSError):
+        info = fs.info(path)
+        if info["type"] != "directory":
+            return _revision(info)
+        files = sorted(fs.find(path, detail=True).items())
+    return digest_of(f"{name.removeprefix(path)} {_revision(info)}" for name, info in files)

@@ -1,0 +1,64 @@
+"""Bringing pixels of any type and channel count to RGB at the working size."""
+
+import numpy as np
+from PIL import Image
+
+from dask_sbc.errors import SbcError
+
+_OVERSHOOT = 0.25  # filters and added noise leave floats a little outside 0..1
+
+
+def to_rgb(pixels: np.ndarray, value_range: tuple[float, float] | None, url: str) -> np.ndarray:
+    """(y, x) or (y, x, 1 to 4) as (y, x, 3). What is transparent is shown over black."""
+    pixels = _to_unsigned(pixels, value_range, url).reshape(*pixels.shape[:2], -1)
+    if pixels.shape[2] in (2, 4):
+        opacity = pixels[..., -1:] / np.float32(np.iinfo(pixels.dtype).max)
+        pixels = np.rint(pixels[..., :-1] * opacity).astype(pixels.dtype)
+    return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels
+
+
+def resize(rgb: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    if rgb.shape[:2] == size:
+        return rgb
+    if rgb.dtype == np.uint8:
+        return np.asarray(Image.fromarray(rgb).resize(size[::-1], Image.Resampling.BILINEAR))
+    planes = [
+        Image.fromarray(rgb[..., channel].astype(np.float32)).resize(size[::-1], Image.Resampling.BILINEAR)
+        for channel in range(3)
+    ]
+    return np.rint(np.dstack(planes)).astype(np.uint16)
+
+
+def to_bytes(rgb: np.ndarray) -> np.ndarray:
+    """A frame as uint8, for showing."""
+    return rgb if rgb.dtype == np.uint8 else (rgb >> 8).astype(np.uint8)
+
+
+def _to_unsigned(pixels: np.ndarray, value_range: tuple[float, float] | None, url: str) -> np.ndarray:
+    """Map one fixed range to uint8 or uint16, never each picture's own."""
+    kind, width = pixels.dtype.kind, pixels.dtype.itemsize
+    if kind not in "buif":
+        raise SbcError(f"{url}: holds {pixels.dtype}, and pixels must be real numbers")
+    if kind == "f" and not np.isfinite(pixels).all():
+        raise SbcError(f"{url}: holds NaN or infinite values; replace them first")
+    if value_range is None:
+        if kind == "u" and width <= 2:
+            return pixels.astype(f"u{width}", copy=False)
+        if kind == "b":
+            return np.where(pixels, np.uint8(255), np.uint8(0))
+        value_range = _usual_range(pixels, url)
+    low, high = value_range
+    scaled = (pixels.astype(np.float64) - low) * (65535 / (high - low))
+    return np.rint(np.clip(scaled, 0, 65535)).astype(np.uint16)
+
+
+def _usual_range(pixels: np.ndarray, url: str) -> tuple[float, float]:
+    if pixels.dtype.kind == "i" and pixels.dtype.itemsize <= 2:
+        return np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max
+    high, slack = (1, _OVERSHOOT) if pixels.dtype.kind == "f" else (255, 0)
+    if pixels.min() < -slack or pixels.max() > high + slack:
+        raise SbcError(
+            f"{url}: {pixels.dtype} values run from {pixels.min():g} to {pixels.max():g}, not from 0 to {high}; "
+            "name black and white with --value-range"
+        )
+    return 0, high

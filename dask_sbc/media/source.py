@@ -1,0 +1,102 @@
+"""What an item is read from, and what is known of it before it is decoded."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import fsspec
+import numpy as np
+from fsspec.core import split_protocol
+
+from dask_sbc.errors import SbcError
+
+MAX_PIXELS = 150_000_000
+MAX_FRAMES = 20_000_000
+MAX_NAME_LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a source may not say of itself: an array's axes, its black and white, and frames a second."""
+
+    axes: str | None = None
+    value_range: tuple[float, float] | None = None
+    fps: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.value_range is not None and not -np.inf < self.value_range[0] < self.value_range[1] < np.inf:
+            raise SbcError(f"--value-range needs the value of black and then that of white, not {self.value_range}")
+        if self.fps is not None and not 0 < self.fps < np.inf:
+            raise SbcError(f"--source-fps must be above 0, not {self.fps}")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One item. `revision` changes whenever its content may have. A folder of frames lists them in `parts`.
+
+    The kind "memory" is an array that was passed from Python and copied to `url`, and "volume" an item of a corpus.
+    """
+
+    name: str
+    kind: Literal["image", "video", "frames", "array", "memory", "volume"]
+    url: str
+    revision: str
+    hints: Hints = Hints()
+    parts: tuple[str, ...] = ()
+
+
+class Probe(NamedTuple):
+    """The size (y, x) at which a source is shown, and its frames.
+
+    `times` holds each frame's start in seconds and then the end, or is None if the source has no clock.
+    `marks` (frames, 2) is whatever the source's reader needs to find each frame.
+    """
+
+    size: tuple[int, int]
+    is_clip: bool
+    times: np.ndarray | None
+    marks: np.ndarray
+
+    @property
+    def frames(self) -> int:
+        return len(self.marks)
+
+
+def numbered(frames: int) -> np.ndarray:
+    """The marks of frames that are found by their number."""
+    return np.repeat(np.arange(frames)[:, None], 2, axis=1)
+
+
+def check_limits(url: str, size: tuple[int, int], frames: int) -> None:
+    if min(*size, frames) < 1:
+        raise SbcError(f"{url}: holds no pixels ({frames} frames of {size[1]}x{size[0]})")
+    if size[0] * size[1] > MAX_PIXELS:
+        raise SbcError(f"{url}: {size[1]}x{size[0]} is past the limit of {MAX_PIXELS:,} pixels a frame")
+    if frames > MAX_FRAMES:
+        raise SbcError(f"{url}: {frames:,} frames is past the limit of {MAX_FRAMES:,}; split it")
+
+
+def is_local(url: str) -> bool:
+    return split_protocol(url)[0] in (None, "file", "local")
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path in it. Credentials come from this process's environment."""
+    if is_local(url):
+        return fsspec.filesystem("file"), url
+    try:
+        # Other processes write here too, so a remembered listing would be wrong.
+        found: tuple[Any, str] = fsspec.url_to_fs(url, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise SbcError(f"{url}: {error}") from error
+    return found
+
+
+def absolute_url(location: str | os.PathLike[str]) -> str:
+    """A form of a path or URL that means the same on every worker."""
+    text = os.fspath(location)
+    if is_local(text):
+        return os.path.abspath(os.path.expanduser(split_protocol(text)[1]))
+    if "@" in text.partition("://")[2].partition("/")[0]:
+        raise SbcError("a URL holds a login, which would be stored; give it to each worker's environment instead")
+    return text.rstrip("/")

@@ -1,0 +1,172 @@
+"""Videos through PyAV: an index of their frames, and exact reading of any stretch.
+
+A frame's mark is (its stamp, the stamp of the key frame that decoding must start from). In MP4 and Matroska,
+where seeking is exact, the stamp is the timestamp. Elsewhere it is the number of the frame's packet, and the
+packets before the key frame are read but not decoded.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Probe, Source, check_limits, filesystem, is_local
+
+# No playlist or concat format is listed, so a file cannot make FFmpeg open another.
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,ivf,nut,dv,dhav,mjpeg"
+_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+_SEEKABLE = ("mov", "matroska")
+_FALLBACK_FPS = 25
+_SLACK_SECONDS = 0.25
+
+
+class _Index(NamedTuple):
+    """The frames in the order shown, and the time at which the file's last packet of any stream ends."""
+
+    seconds: np.ndarray
+    stamps: np.ndarray
+    is_key: np.ndarray
+    end: float
+
+
+@contextmanager
+def _open(url: str) -> Iterator[tuple[Any, Any]]:
+    fs, path = filesystem(url)
+    with blaming(url, "be decoded", av.FFmpegError, OSError), ExitStack() as stack:
+        file = f"file:{path}" if is_local(url) else stack.enter_context(fs.open(path, "rb"))
+        try:
+            container = stack.enter_context(av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore"))
+        except (av.error.InvalidDataError, av.error.ArgumentError, av.error.EOFError):
+            raise SbcError(f"{url}: is not a video, or is damaged or cut short") from None
+        streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+        if not streams or streams[0].codec_context is None:
+            raise SbcError(f"{url}: holds no video that can be decoded")
+        decoder = streams[0].codec_context
+        check_limits(url, (decoder.height, decoder.width), 1)
+        decoder.thread_count = 1  # threads hide decoding errors, and Dask already fills the cores
+        decoder.options = {"max_pixels": str(MAX_PIXELS)}
+        yield container, streams[0]
+
+
+def _is_seekable(container: Any) -> bool:
+    return bool(container.format.name.startswith(_SEEKABLE))
+
+
+def probe(source: Source) -> Probe:
+    with _open(source.url) as (container, stream):
+        first = next(container.decode(stream), None)
+        if first is None:
+            raise SbcError(f"{source.url}: holds no frames")
+        size = first.height, round(first.width * (stream.sample_aspect_ratio or 1))
+        size = size[::-1] if _quarter_turns(first) % 2 else size
+    with _open(source.url) as (container, stream):
+        index = (_index_by_timestamp if _is_seekable(container) else _index_by_decoding)(container, stream, source.url)
+        check_limits(source.url, size, len(index.stamps))
+        period = 1 / float(stream.guessed_rate or stream.average_rate or _FALLBACK_FPS)
+        steps = np.diff(index.seconds)
+        usual = float(np.median(steps[steps > 0])) if (steps > 0).any() else period
+        _check_whole(container, stream, index.end, usual, source.url)
+    # A clock that is missing, or runs backwards where recordings were joined, goes on at the usual pace.
+    times = np.append(0, np.cumsum(np.append(np.where(steps > 0, steps, usual), usual)))
+    entry = np.maximum.accumulate(np.where(index.is_key, np.arange(len(index.stamps)), 0))
+    return Probe(size, True, times.round(9), np.column_stack([index.stamps, index.stamps[entry]]))
+
+
+def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
+    scaler, stamps, done = VideoReformatter(), marks[:, 0].tolist(), 0
+    with _open(source.url) as (container, stream):
+        seekable = _is_seekable(container)
+        for frame in (_decode_from_time if seekable else _decode_from_packet)(container, stream, int(marks[0, 1])):
+            # A packet that shows no frame of its own, such as a second field, is served by the next frame.
+            while frame.pts == stamps[done] or (seekable and frame.pts > stamps[done]):
+                yield _rgb(frame, size, scaler)
+                done += 1
+                if done == len(stamps):
+                    return
+    raise SbcError(f"{source.url}: ends before its last frame; it is cut short or damaged")
+
+
+def _quarter_turns(frame: Any) -> int:
+    return int(round(frame.rotation / 90))
+
+
+def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter) -> np.ndarray:
+    turns = _quarter_turns(frame)
+    height, width = size[::-1] if turns % 2 else size
+    method = "AREA" if width < frame.width else "BILINEAR"
+    return np.rot90(scaler.reformat(frame, width, height, "rgb24", interpolation=method, threads=1).to_ndarray(), turns)
+
+
+def _packets(container: Any, stream: Any, url: str, ends: list[float]) -> Iterator[Any]:
+    """The video's packets. `ends[0]` follows the latest end of a packet, sound included."""
+    for number, packet in enumerate(container.demux()):
+        stamp = packet.dts if packet.pts is None else packet.pts
+        if stamp is not None:
+            ends[0] = max(ends[0], (stamp + (packet.duration or 0)) * float(packet.time_base))
+        if packet.stream.index == stream.index and packet.size:
+            if packet.is_corrupt and container.format.name != "mpegts":  # there it marks a mere gap in a counter
+                raise SbcError(f"{url}: is cut short or damaged at {ends[0]:.1f} s")
+            if number > 10 * MAX_FRAMES:
+                raise SbcError(f"{url}: is past the limit of {MAX_FRAMES:,} frames; split it")
+            yield packet
+
+
+def _index_by_timestamp(container: Any, stream: Any, url: str) -> _Index:
+    ends = [0.0]
+    packets = (
+        (p.pts, p.is_keyframe, p.is_discard) for p in _packets(container, stream, url, ends) if p.pts is not None
+    )
+    table = np.fromiter(packets, [("stamp", np.int64), ("is_key", np.bool_), ("hidden", np.bool_)])
+    table = table[np.argsort(table["stamp"], kind="stable")]
+    table = table[np.argmax(table["is_key"]) :] if len(table) else table
+    table = table[~table["hidden"]]
+    return _Index(table["stamp"] * float(stream.time_base), table["stamp"], table["is_key"], ends[0])
+
+
+def _index_by_decoding(container: Any, stream: Any, url: str) -> _Index:
+    ends = [0.0]
+    seconds, keys, shown = [], [], []
+    # AVI has no presentation times: its frames are shown at the times at which its packets are stored.
+    in_stored_order = container.format.name == "avi"
+    for number, packet in enumerate(_packets(container, stream, url, ends)):
+        stamp = packet.dts if in_stored_order or packet.pts is None else packet.pts
+        seconds.append(np.nan if stamp is None else stamp * float(stream.time_base))
+        keys.append(packet.is_keyframe)
+        packet.pts = packet.dts = number
+        if shown or any(keys):
+            shown += [frame.pts for frame in stream.decode(packet)]
+    stamps = np.array(shown + [frame.pts for frame in stream.decode(None)], np.int64)
+    return _Index(
+        np.array(seconds)[np.sort(stamps) if in_stored_order else stamps], stamps, np.array(keys)[stamps], ends[0]
+    )
+
+
+def _check_whole(container: Any, stream: Any, end: float, period: float, url: str) -> None:
+    """Most cut-off files decode without an error, so compare what was found with what the header promises."""
+    if container.format.name == "avi":
+        promised, slack = stream.frames * float(stream.time_base), 1.5 * period
+    elif container.format.name.startswith("mov"):
+        promised, slack = float((stream.duration or 0) * stream.time_base), max(_SLACK_SECONDS, 3 * period)
+    elif container.format.name.startswith(("matroska", "flv")):
+        promised, slack = (container.duration or 0) / av.time_base, max(_SLACK_SECONDS, 3 * period)
+    else:
+        return
+    if end < promised - slack:
+        raise SbcError(f"{url}: is cut short: it ends at {end:.2f} s, and its header promises {promised:.2f} s")
+
+
+def _decode_from_time(container: Any, stream: Any, key_stamp: int) -> Iterator[Any]:
+    container.seek(key_stamp, stream=stream)
+    yield from (frame for frame in container.decode(stream) if frame.pts is not None)
+
+
+def _decode_from_packet(container: Any, stream: Any, key_stamp: int) -> Iterator[Any]:
+    for number, packet in enumerate(packet for packet in container.demux(stream) if packet.size):
+        if number >= key_stamp:
+            packet.pts = packet.dts = number
+            yield from stream.decode(packet)
+    yield from stream.decode(None)

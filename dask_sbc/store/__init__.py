@@ -1,0 +1,1 @@
+"""The zarr stores and their versions. docs/formats.md describes each."""

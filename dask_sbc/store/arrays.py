@@ -1,0 +1,120 @@
+"""Zarr arrays in which a lost or damaged chunk is an error, and which many tasks can fill at once."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import zarr
+from dask.tokenize import tokenize
+from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore
+
+from dask_sbc.errors import blaming
+from dask_sbc.media.source import is_local
+from dask_sbc.store.folder import Folder
+
+_CHUNK_BYTES = 4 * 2**20
+
+
+class _Complete(WrapperStore[Any]):
+    """Zarr reads a missing chunk as the fill value. We write every chunk, so here it means loss."""
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        value = await self._store.get(key, prototype, byte_range)
+        if value is None:
+            raise FileNotFoundError(f"the chunk {key} is missing")
+        return value
+
+
+def _zarr_store(folder: Folder, read_only: bool) -> Any:
+    if is_local(folder.url):
+        return LocalStore(folder.url, read_only=read_only)
+    return FsspecStore.from_url(folder.url, read_only=read_only)
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array that is chunked along its first axis alone. It can be sliced, and sent to workers."""
+
+    folder: Folder
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    rows_per_chunk: int
+    axes: Sequence[str] | None = None
+    compressor: str = "lz4"
+
+    @classmethod
+    def open(cls, folder: Folder) -> "StoredArray":
+        with blaming(folder, "be read, it is damaged", ValueError, KeyError, TypeError, IndexError):
+            metadata = json.loads(folder.read("zarr.json"))
+            rows = metadata["chunk_grid"]["configuration"]["chunk_shape"][0]
+            return cls(folder, tuple(metadata["shape"]), np.dtype(metadata["data_type"]), rows)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape)) * self.dtype.itemsize
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        return self.rows_per_chunk, *(max(1, length) for length in self.shape[1:])
+
+    def write_metadata(self) -> None:
+        self.folder.write("zarr.json", json.dumps(self._metadata()).encode())
+
+    def write_rows(self, start: int, rows: np.ndarray) -> None:
+        """Write whole chunks, which no other task may share. The metadata need not exist yet."""
+        with blaming(self.folder, "be written", Exception):
+            array = zarr.Array.from_dict(StorePath(_zarr_store(self.folder, False)), self._metadata())
+            array.with_config({"write_empty_chunks": True})[start : start + len(rows)] = rows
+
+    def __getitem__(self, selection: Any) -> np.ndarray:
+        with blaming(self.folder, "be read", Exception):
+            array = zarr.Array.from_dict(StorePath(_Complete(_zarr_store(self.folder, True))), self._metadata())
+            return np.asarray(array[selection])
+
+    def lazy(self) -> da.Array:
+        meta = np.empty((0,) * self.ndim, self.dtype)
+        lazy: da.Array = da.from_array(self, self.chunks, name=f"sbc-read-{tokenize(self.folder.url)}", meta=meta)
+        return lazy
+
+    def _metadata(self) -> dict[str, Any]:
+        # Spelled out because zarr's own creation takes several round trips, and erases what others have written.
+        blosc = {"cname": self.compressor, "clevel": 1, "shuffle": "shuffle", "typesize": self.dtype.itemsize}
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": list(self.shape),
+            "data_type": self.dtype.name,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(self.chunks)}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": False if self.dtype == np.bool_ else 0,
+            "codecs": [
+                {"name": "bytes", "configuration": {"endian": "little"}},
+                {"name": "blosc", "configuration": {**blosc, "blocksize": 0}},
+                {"name": "crc32c"},
+            ],
+            "attributes": {},
+            **({"dimension_names": list(self.axes)} if self.axes else {}),
+        }
+
+
+def rows_per_chunk(shape: Sequence[int], dtype: np.dtype) -> int:
+    """Rows that make a chunk of a few megabytes."""
+    return max(1, min(shape[0], _CHUNK_BYTES // max(1, int(np.prod(shape[1:])) * dtype.itemsize)))
+
+
+def save_arrays(folder: Folder, **arrays: np.ndarray) -> None:
+    for name, values in arrays.items():
+        array = StoredArray(folder / name, values.shape, values.dtype, rows_per_chunk(values.shape, values.dtype))
+        array.write_rows(0, values)
+        array.write_metadata()
+
+
+def load_arrays(folder: Folder, *names: str) -> list[np.ndarray]:
+    return [np.ascontiguousarray(StoredArray.open(folder / name)[...]) for name in names]

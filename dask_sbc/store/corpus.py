@@ -1,0 +1,85 @@
+"""A corpus: decoded items as (t, y, x, c) volumes, with their timestamps and source sizes."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
+
+import dask.array as da
+import msgspec
+import numpy as np
+
+from dask_sbc.media import arrays
+from dask_sbc.media.pixels import resize
+from dask_sbc.media.source import Probe, Source, numbered
+from dask_sbc.store.arrays import StoredArray
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.records import Item, Positive
+
+
+class Volume(msgspec.Struct, frozen=True):
+    item: Item
+    key: str
+
+
+class CorpusManifest(msgspec.Struct):
+    KIND: ClassVar[str] = "corpus"
+    FORMAT_VERSION: ClassVar[int] = 1
+
+    size: Positive
+    volumes: dict[str, Volume] = {}
+    failed: dict[str, str] = {}
+
+
+class Corpus(Mapping[str, da.Array]):
+    """A mapping from item name to its pixels, (t, y, x, 3), read lazily. `failed` gives the cause of each failure."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self._folder = Folder.at(location)
+        self._manifest = read_manifest(self._folder, CorpusManifest)
+        self.url, self.failed = self._folder.url, dict(self._manifest.failed)
+
+    def __getitem__(self, name: str) -> da.Array:
+        return StoredArray.open(self._volume(name) / "pixels").lazy()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._manifest.volumes))
+
+    def __len__(self) -> int:
+        return len(self._manifest.volumes)
+
+    def __repr__(self) -> str:
+        return f"<Corpus of {len(self)} items at {self.url}>"
+
+    def timestamps(self, name: str) -> np.ndarray | None:
+        """The start of each frame in seconds, or None if the source had no clock."""
+        times = probe_volume(self._volume(name)).times
+        return None if times is None else times[:-1]
+
+    def source_size(self, name: str) -> tuple[int, int]:
+        """The item's (height, width) before it was scaled."""
+        return self._manifest.volumes[name].item.size
+
+    def _volume(self, name: str) -> Folder:
+        return self._folder / "items" / self._manifest.volumes[name].key
+
+
+def corpus_sources(folder: Folder) -> list[Source]:
+    volumes = read_manifest(folder, CorpusManifest).volumes
+    return [Source(name, "volume", (folder / "items" / v.key).url, v.key) for name, v in sorted(volumes.items())]
+
+
+def write_probe(volume: Folder, probe: Probe) -> None:
+    times = np.zeros(0) if probe.times is None else probe.times
+    volume.write_tables("source.npz", {"facts": np.array([*probe.size, probe.is_clip, probe.frames]), "times": times})
+
+
+def probe_volume(volume: Folder) -> Probe:
+    facts, times = volume.read_tables("source.npz", "facts", "times")
+    height, width, is_clip, frames = facts.tolist()
+    return Probe((height, width), bool(is_clip), times if len(times) else None, numbered(frames))
+
+
+def read_volume(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
+    pixels = StoredArray.open(Folder(source.url) / "pixels")
+    return (resize(frame, size) for frame in arrays.read_slices(pixels, "tyxc", marks[:, 0], source.url))

@@ -1,0 +1,114 @@
+"""A folder on disk or in object storage, and the few ways in which stores read and write it."""
+
+import io
+import os
+import posixpath
+import uuid
+import zipfile
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.source import absolute_url, filesystem, is_local
+
+PARTIAL = ".partial"
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Only the URL travels to workers, so no credential does."""
+
+    url: str
+
+    @classmethod
+    def at(cls, location: str | os.PathLike[str]) -> "Folder":
+        return cls(absolute_url(location))
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, key: str) -> "Folder":
+        return Folder(self.child(key))
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(posixpath.dirname(self.url))
+
+    def child(self, key: str) -> str:
+        if key.startswith("/") or "\\" in key or ".." in key.split("/"):
+            raise SbcError(f"{self.url}: is damaged: the key {key!r} leads outside it")
+        return f"{self.url}/{key}" if key else self.url
+
+    def exists(self, key: str = "") -> bool:
+        fs, path = filesystem(self.child(key))
+        with self._blaming(key, "be read"):
+            return bool(fs.exists(path))
+
+    def names(self) -> list[str]:
+        """What lies directly in the folder; nothing if it does not exist."""
+        fs, path = filesystem(self.url)
+        with self._blaming("", "be listed"), suppress(FileNotFoundError):
+            if fs.isfile(path):
+                raise SbcError(f"{self.url}: is a file, and a folder is needed")
+            return sorted(posixpath.basename(name.rstrip("/")) for name in fs.ls(path, detail=False))
+        return []
+
+    def read(self, key: str) -> bytes:
+        fs, path = filesystem(self.child(key))
+        with self._blaming(key, "be read"):
+            return bytes(fs.cat_file(path))
+
+    def write(self, key: str, data: bytes) -> None:
+        """A reader sees the old content or the new, never a part."""
+        with self._blaming(key, "be written"):
+            self._put(key, data, exclusive=False)
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write only if the key is free, and say whether it was."""
+        with self._blaming(key, "be written"), suppress(FileExistsError):
+            self._put(key, data, exclusive=True)
+            return True
+        return False
+
+    def remove(self, key: str = "") -> None:
+        fs, path = filesystem(self.child(key))
+        with self._blaming(key, "be removed"), suppress(FileNotFoundError):
+            fs.rm(path, recursive=True) if not is_local(self.url) or fs.isdir(path) else fs.rm_file(path)
+
+    def write_tables(self, key: str, tables: Mapping[str, np.ndarray]) -> None:
+        """Small arrays as one .npz file, which carries its own checksums."""
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **tables)
+        self.write(key, buffer.getvalue())
+
+    def read_tables(self, key: str, *names: str) -> list[np.ndarray]:
+        data = io.BytesIO(self.read(key))
+        with blaming(self.child(key), "be read, it is damaged", zipfile.BadZipFile, ValueError, KeyError, EOFError):
+            tables = np.load(data, allow_pickle=False)
+            return [tables[name] for name in names]
+
+    def _blaming(self, key: str, action: str) -> AbstractContextManager[None]:
+        # Each object store's client has errors of its own.
+        return blaming(self.child(key), action, OSError if is_local(self.url) else Exception)
+
+    def _put(self, key: str, data: bytes, exclusive: bool) -> None:
+        fs, path = filesystem(self.child(key))
+        if not is_local(self.url):
+            fs.pipe_file(path, data, mode="create" if exclusive else "overwrite")
+            return
+        target = Path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if exclusive:
+            with target.open("xb") as file:
+                file.write(data)
+            return
+        partial = target.with_name(uuid.uuid4().hex + PARTIAL)
+        try:
+            partial.write_bytes(data)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)

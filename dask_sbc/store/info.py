@@ -1,0 +1,78 @@
+"""A description of any store, for people."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dask_sbc.errors import SbcError
+from dask_sbc.store.corpus import CorpusManifest
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import kind_of, read_manifest
+from dask_sbc.store.records import Settings
+from dask_sbc.store.reference import ReferenceManifest, State
+from dask_sbc.store.results import ResultsManifest
+
+Facts = dict[str, object]
+
+
+def describe(location: str) -> Facts:
+    folder = Folder.at(location)
+    kind = kind_of(folder)
+    if kind not in _KINDS:
+        raise SbcError(f"{folder}: {'is no store of dask_sbc' if folder.exists() else 'no such file or folder'}")
+    manifest_type, facts = _KINDS[kind]
+    manifest = read_manifest(folder, manifest_type)
+    return {"kind": kind, "format version": manifest.FORMAT_VERSION, **facts(folder, manifest)}
+
+
+def _settings(settings: Settings) -> Facts:
+    rate = {"rate": f"{settings.fps:g} frames/s"} if settings.temporal else {}
+    return {
+        "material": "video" if settings.temporal else "images",
+        "shorter side": f"{settings.side} pixels",
+        **rate,
+        "mirrored": "yes" if settings.mirror else "no",
+        "block": "{} x {} x {} cells".format(*settings.block),
+    }
+
+
+def _corpus(_: Folder, manifest: CorpusManifest) -> Facts:
+    return {
+        "items": len(manifest.volumes),
+        "failed": len(manifest.failed),
+        "frames": sum(volume.item.frames for volume in manifest.volumes.values()),
+        "shorter side": f"at most {manifest.size} pixels",
+    }
+
+
+def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
+    if manifest.state is None:
+        return {"state": "unfinished; run the fit again"}
+    contents = State(folder, manifest.state).read()
+    return {
+        "state": manifest.state,
+        "items": len(contents.items),
+        "failed": len(manifest.failed),
+        "frames": sum(item.frames for item in contents.items),
+        **_settings(contents.settings),
+        "cells": int(contents.volume_shapes().prod(axis=1).sum()),
+        "shards": len(contents.shards),
+    }
+
+
+def _results(_: Folder, manifest: ResultsManifest) -> Facts:
+    scored = [scored for name, scored in manifest.scored.items() if name not in manifest.failed]
+    used = [manifest.scorings[key] for key in sorted({one.scoring for one in scored})]
+    return {
+        "items": len(scored),
+        "failed": len(manifest.failed),
+        "flagged": sum(one.flagged for one in scored),
+        "frames": sum(one.item.frames for one in scored),
+        "reference": ", ".join(f"{scoring.reference} (state {scoring.state})" for scoring in used[:5]),
+    }
+
+
+_KINDS: dict[str | None, tuple[Any, Callable[[Folder, Any], Facts]]] = {
+    "corpus": (CorpusManifest, _corpus),
+    "reference": (ReferenceManifest, _reference),
+    "results": (ResultsManifest, _results),
+}

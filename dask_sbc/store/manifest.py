@@ -1,0 +1,76 @@
+"""The manifest: the one document whose writing commits a store. It is the attributes of the root zarr group."""
+
+import hashlib
+import json
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import msgspec
+
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.store.folder import Folder
+
+MANIFEST = "zarr.json"
+_ATTRIBUTE = "dask_sbc"
+
+
+class Manifest(Protocol):
+    KIND: ClassVar[str]
+    FORMAT_VERSION: ClassVar[int]
+
+
+M = TypeVar("M", bound=Manifest)
+
+
+def key_of(*facts: Any) -> str:
+    """A name for data that is the same whenever the facts that decide the data are."""
+    return _checksum(msgspec.to_builtins(facts))
+
+
+def _checksum(plain: Any) -> str:
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def write_manifest(folder: Folder, manifest: Manifest, key: str = MANIFEST) -> None:
+    content = msgspec.to_builtins(manifest)
+    envelope = {
+        "kind": manifest.KIND,
+        "format_version": manifest.FORMAT_VERSION,
+        "checksum": _checksum(content),
+        "content": content,
+    }
+    folder.write(
+        key, json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {_ATTRIBUTE: envelope}}).encode()
+    )
+
+
+def _envelope(folder: Folder, key: str) -> dict[str, Any] | None:
+    if not folder.exists(key):
+        return None
+    with blaming(folder.child(key), "be read, it is damaged", ValueError, AttributeError, TypeError, RecursionError):
+        envelope = json.loads(folder.read(key)).get("attributes", {}).get(_ATTRIBUTE)
+        return None if envelope is None else dict(envelope)
+
+
+def kind_of(folder: Folder) -> str | None:
+    """Which of our stores this is, or None if it is none."""
+    envelope = _envelope(folder, MANIFEST)
+    return None if envelope is None else str(envelope.get("kind"))
+
+
+def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
+    envelope = _envelope(folder, key)
+    if envelope is None:
+        cause = f"is not a {expected.KIND} store" if folder.exists() else "no such file or folder"
+        raise SbcError(f"{folder}: {cause}")
+    if envelope.get("kind") != expected.KIND:
+        raise SbcError(f"{folder}: is a {envelope.get('kind')} store, and a {expected.KIND} store is needed")
+    version = envelope.get("format_version")
+    if isinstance(version, int) and version > expected.FORMAT_VERSION:
+        raise SbcError(
+            f"{folder}: has format version {version}, and this release reads up to {expected.FORMAT_VERSION}; "
+            "upgrade dask_sbc"
+        )
+    if version != expected.FORMAT_VERSION or envelope.get("checksum") != _checksum(envelope.get("content")):
+        raise SbcError(f"{folder.child(key)}: is damaged: it does not match its checksum or version")
+    with blaming(folder.child(key), "be read, it is damaged", msgspec.ValidationError):
+        return msgspec.convert(envelope["content"], expected)

@@ -1,0 +1,161 @@
+"""One item's result, in its source's pixels, frames and seconds."""
+
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from dask_sbc.composition.descriptors import CELL
+from dask_sbc.composition.gather import REGION
+from dask_sbc.composition.library import descriptor_for, window_edges
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.records import Item, Positive
+from dask_sbc.store.reference import Contents
+from dask_sbc.store.windows import STEP, ItemFiles
+
+if TYPE_CHECKING:
+    import dask.array as da
+    import pandas as pd
+
+
+class Scored(msgspec.Struct, frozen=True):
+    """An item's row in the manifest. Its files are under items/`key`."""
+
+    item: Item
+    key: str
+    scoring: str
+    grid: tuple[Positive, Positive, Positive]
+    lower: float
+    upper: float
+    log_n: float
+    score: float
+    threshold: float | None = None
+
+    @property
+    def flagged(self) -> bool:
+        return self.threshold is not None and self.score > self.threshold
+
+
+class Result:
+    """How one item is composed from the reference. All evidence is in bits.
+
+    Attributes
+    ----------
+    ges_lower, ges_upper
+        The bounds on the global evidence score.
+    log_n
+        The windows' log N terms together: `ges_lower` is Σ (les − length) over `regions()`, less this.
+    score, threshold, flagged
+        The peak of `frame_scores`, where higher is more irregular, and whether it is above the threshold.
+    reference_state
+        The state of the reference that the item was scored against.
+    """
+
+    def __init__(self, results: Folder, scored: Scored, reference: Contents) -> None:
+        self._scored, self._reference, self._settings = scored, reference, reference.settings
+        self._files = ItemFiles(results / "items" / scored.key, scored.grid, reference.settings.block[0])
+        self._edges = window_edges(scored.grid[0], self._files.depth)
+        self._step_seconds = descriptor_for(self._settings.temporal).frames_per_step / self._settings.fps
+        self.name, self.reference_state = scored.item.name, reference.key
+        self.ges_lower, self.ges_upper, self.log_n = scored.lower, scored.upper, scored.log_n
+        self.score, self.threshold, self.flagged = scored.score, scored.threshold, scored.flagged
+
+    def __repr__(self) -> str:
+        return (
+            f"<Result {self.name!r}: score {self.score:.1f}, GES {self.ges_lower:,.0f} to {self.ges_upper:,.0f} bits>"
+        )
+
+    @property
+    def pes(self) -> "da.Array":
+        """Each cell's point evidence score, (t, y, x). It sums to `ges_upper`."""
+        return self._files.map("pes").lazy()
+
+    @property
+    def irregularity(self) -> "da.Array":
+        """The bits that the best pieces leave unexplained around each cell, (t, y, x)."""
+        return self._files.map("irregularity").lazy()
+
+    @property
+    def pieces(self) -> "da.Array":
+        """Each cell's region, (t, y, x): the `piece` column of `regions()`, counted anew in each window, or 0."""
+        return self._files.map("pieces").lazy()
+
+    @cached_property
+    def frame_scores(self) -> np.ndarray:
+        """The peak irregularity of each source frame."""
+        counts = self._steps["end_frame"] - self._steps["start_frame"] + 1
+        frames = np.arange(counts.sum()) + np.repeat(self._steps["start_frame"] - (counts.cumsum() - counts), counts)
+        scores = np.zeros(self._scored.item.frames, np.float32)
+        np.maximum.at(scores, frames, np.repeat(self._steps["peak"], counts))
+        return scores
+
+    def regions(self, start: float | None = None, end: float | None = None) -> "pd.DataFrame":
+        """The lower bound's disjoint regions that overlap the time from `start` to `end`, in seconds.
+
+        A shift leads from the query to the reference item, mirrored if `mirrored`, in the query's frames and
+        pixels. The `reference_` columns give the piece's place in the reference's own seconds and pixels.
+        """
+        import pandas as pd
+
+        start, end = -np.inf if start is None else start, np.inf if end is None else end
+        margin = self._step_seconds + self._scored.item.seconds / self._scored.item.frames
+        windows = [
+            self._region_columns(first, *self._files.read_window(first, "regions", "steps"))
+            for first, last in pairwise(self._edges)
+            if first * self._step_seconds - margin < end and last * self._step_seconds + margin > start
+        ] or [self._region_columns(0, np.zeros(0, REGION), np.zeros(0, STEP))]
+        table = pd.DataFrame({name: np.concatenate([window[name] for window in windows]) for name in windows[0]})
+        return table[(table.start_seconds < end) & (table.end_seconds > start)].reset_index(drop=True)
+
+    @cached_property
+    def _steps(self) -> np.ndarray:
+        return np.concatenate([self._files.read_window(first, "steps")[0] for first in self._edges[:-1]])
+
+    def _region_columns(self, first: int, regions: np.ndarray, steps: np.ndarray) -> dict[str, Any]:
+        item, box, shift = self._scored.item, regions["box"], regions["shift"]
+        numbers, of_region = np.unique(regions["item"], return_inverse=True)
+        sources = [self._reference.items[number] for number in numbers]
+        sizes = np.array([source.size for source in sources], np.int64).reshape(-1, 2)[of_region]
+        source_box = box + shift[:, :, None]
+        in_source = cells_to_pixels(source_box[:, 1:], sizes, self._settings.side)
+        in_source[:, 1] = np.where(regions["mirrored"][:, None], sizes[:, 1:] - in_source[:, 1, ::-1], in_source[:, 1])
+        pixels_per_cell = CELL * min(item.size) / self._settings.side
+        return {
+            "reference": np.array([source.name for source in sources], object)[of_region],
+            **{name: regions[name] for name in ("mirrored", "cells", "les", "length")},
+            "shift_t": np.rint(shift[:, 0] * self._step_seconds * item.frames / item.seconds).astype(np.int64),
+            "shift_y": np.rint(shift[:, 1] * pixels_per_cell).astype(np.int64),
+            "shift_x": np.rint(shift[:, 2] * pixels_per_cell).astype(np.int64),
+            **extent_columns(box - np.array([[first], [0], [0]]), steps, item.size, self._settings.side),
+            "reference_start_seconds": source_box[:, 0, 0] * self._step_seconds,
+            "reference_end_seconds": source_box[:, 0, 1] * self._step_seconds,
+            **_box_columns(in_source, "reference_"),
+            "window": np.full(len(regions), first // self._files.depth),
+            "piece": np.arange(1, len(regions) + 1),
+        }
+
+
+def cells_to_pixels(boxes: np.ndarray, sizes: np.ndarray, side: int) -> np.ndarray:
+    """Boxes (n, (y, x), (from, until)) in the pixels of sources of `sizes` (n, 2)."""
+    working = np.rint(sizes * side / sizes.min(axis=1, keepdims=True))
+    pixels = boxes * CELL * (sizes / working)[:, :, None]
+    outward = np.stack([np.floor(pixels[..., 0] + 1e-6), np.ceil(pixels[..., 1] - 1e-6)], axis=-1)
+    return np.minimum(outward, sizes[:, :, None]).astype(np.int64)
+
+
+def extent_columns(boxes: np.ndarray, steps: np.ndarray, size: tuple[int, int], side: int) -> dict[str, np.ndarray]:
+    """The extent of boxes (n, (t, y, x), (from, until)), whose times are rows of `steps`."""
+    first, last = steps[boxes[:, 0, 0]], steps[boxes[:, 0, 1] - 1]
+    return {
+        "start_frame": first["start_frame"],
+        "end_frame": last["end_frame"],
+        "start_seconds": first["start_seconds"],
+        "end_seconds": last["end_seconds"],
+        **_box_columns(cells_to_pixels(boxes[:, 1:], np.array([size]), side), ""),
+    }
+
+
+def _box_columns(pixels: np.ndarray, prefix: str) -> dict[str, np.ndarray]:
+    return {f"{prefix}{axis}{end}": pixels[:, "yx".index(axis), end] for end in (0, 1) for axis in "xy"}

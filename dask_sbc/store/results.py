@@ -1,0 +1,92 @@
+"""Results: for each item its maps, and for each window its regions, bounds and frame scores."""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
+
+import msgspec
+
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.records import Settings
+from dask_sbc.store.reference import Contents, State
+from dask_sbc.store.result import Result, Scored
+from dask_sbc.store.tables import write_csv
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SUMMARY_COLUMNS = ["item", "status", "ges_lower", "ges_upper", "score", "threshold", "flagged", "message"]
+
+
+class Scoring(msgspec.Struct, frozen=True):
+    """What items were scored against. The results keep a copy of that state's description."""
+
+    settings: Settings
+    reference: str
+    state: str
+
+
+class ResultsManifest(msgspec.Struct):
+    KIND: ClassVar[str] = "results"
+    FORMAT_VERSION: ClassVar[int] = 1
+
+    scorings: dict[str, Scoring] = {}
+    scored: dict[str, Scored] = {}
+    failed: dict[str, str] = {}
+
+    def summary_rows(self) -> Iterator[list[object]]:
+        for name in sorted(self.scored.keys() | self.failed.keys()):
+            if name in self.failed:
+                yield [name, "failed", None, None, None, None, False, self.failed[name]]
+            else:
+                done = self.scored[name]
+                yield [name, "ok", done.lower, done.upper, done.score, done.threshold, done.flagged, ""]
+
+
+class Results(Mapping[str, Result]):
+    """A mapping from item name to result. `failed` gives the cause for each item that could not be scored."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self._folder = Folder.at(location)
+        self._manifest = read_manifest(self._folder, ResultsManifest)
+        self._references: dict[str, Contents] = {}
+        self.url, self.failed = self._folder.url, dict(self._manifest.failed)
+        self._names = dict.fromkeys(sorted(self._manifest.scored.keys() - self.failed.keys()))
+
+    def __getitem__(self, name: str) -> Result:
+        if name not in self._names:
+            raise KeyError(f"{name} failed: {self.failed[name]}" if name in self.failed else name)
+        scored = self._manifest.scored[name]
+        scoring = self._manifest.scorings[scored.scoring]
+        if scoring.state not in self._references:
+            self._references[scoring.state] = State(self._folder, scoring.state).read()
+        return Result(self._folder, scored, self._references[scoring.state])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @cached_property
+    def summary(self) -> "pd.DataFrame":
+        """One row for each item, as in summary.csv."""
+        import pandas as pd
+
+        table = pd.DataFrame(self._manifest.summary_rows(), columns=SUMMARY_COLUMNS)
+        return table.astype(dict.fromkeys(["ges_lower", "ges_upper", "score", "threshold"], float))
+
+    def __repr__(self) -> str:
+        return f"<Results of {len(self)} items at {self.url}>"
+
+
+def open_results(location: str | os.PathLike[str]) -> Results:
+    """Open what `score` wrote, as a mapping from item name to result."""
+    return Results(location)
+
+
+def write_tables(folder: Folder, manifest: ResultsManifest) -> None:
+    """The CSV files, which repeat the manifest for other programs."""
+    write_csv(folder, "summary.csv", SUMMARY_COLUMNS, manifest.summary_rows())

@@ -1,0 +1,71 @@
+"""The files of one scored item. Each window is written by one task, and its table last."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.composition.gather import Composition
+from dask_sbc.store.arrays import StoredArray
+from dask_sbc.store.folder import Folder
+
+STEP = np.dtype(
+    [
+        ("start_frame", np.int64),
+        ("end_frame", np.int64),
+        ("start_seconds", np.float64),
+        ("end_seconds", np.float64),
+        ("peak", np.float32),
+    ]
+)
+"""A time step of cells: the source frames that it covers, both ends included, and its peak irregularity."""
+_MAPS = {"pes": np.float32, "irregularity": np.float32, "pieces": np.int32}
+
+
+class Totals(NamedTuple):
+    """What windows add up to."""
+
+    lower: float
+    upper: float
+    log_n: float
+    peak: float
+
+
+@dataclass(frozen=True)
+class ItemFiles:
+    """An item of `grid` (t, y, x) cells, in windows of `depth` steps."""
+
+    folder: Folder
+    grid: tuple[int, int, int]
+    depth: int
+
+    def map(self, name: str) -> StoredArray:
+        rows = min(self.depth, self.grid[0])
+        return StoredArray(self.folder / name, self.grid, np.dtype(_MAPS[name]), rows, tuple("tyx"), "zstd")
+
+    def write_window(self, start: int, composed: Composition, irregularity: np.ndarray, steps: np.ndarray) -> Totals:
+        for name, values in zip(_MAPS, (composed.pes, irregularity, composed.pieces), strict=True):
+            self.map(name).write_rows(start, values)
+            if start == 0:
+                self.map(name).write_metadata()
+        steps = steps.copy()
+        steps["peak"] = irregularity.max(axis=(1, 2))
+        totals = Totals(composed.lower, composed.upper, composed.log_n, float(steps["peak"].max()))
+        tables = {"regions": composed.regions, "steps": steps, "totals": np.array(totals)}
+        self.folder.write_tables(self._table(start), tables)
+        return totals
+
+    def written_windows(self) -> set[int]:
+        """The first steps of the windows that are complete."""
+        stems = (name.removesuffix(".npz") for name in self.folder.names() if name.endswith(".npz"))
+        return {int(stem) for stem in stems if stem.isdecimal()}
+
+    def read_window(self, start: int, *tables: str) -> list[np.ndarray]:
+        return self.folder.read_tables(self._table(start), *tables)
+
+    def read_totals(self, start: int) -> Totals:
+        return Totals(*self.read_window(start, "totals")[0].tolist())
+
+    @staticmethod
+    def _table(start: int) -> str:
+        return f"{start}.npz"

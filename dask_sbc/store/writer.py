@@ -1,0 +1,130 @@
+"""The one writer of a store. It holds a lease, so a writer that dies leaves nothing to clean up."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Generic
+
+import msgspec
+import psutil
+from dask.utils import parse_timedelta
+
+from dask_sbc.config import setting
+from dask_sbc.errors import SbcError
+from dask_sbc.store.folder import PARTIAL, Folder
+from dask_sbc.store.manifest import M, kind_of, read_manifest, write_manifest
+
+LEASES = "leases"
+_COMMIT_SECONDS = 5.0
+_COMMIT_SHARE = 0.05  # of the run's time, however large the manifest has grown
+
+
+class _Holder(msgspec.Struct):
+    host: str
+    machine: str
+    pid: int
+    started: float
+    expires: float
+
+    @classmethod
+    def this_process(cls, seconds: float) -> "_Holder":
+        # Containers may share a host name and not their processes.
+        space = os.stat("/proc/self/ns/pid").st_ino if psutil.LINUX else 0
+        host = socket.gethostname()
+        return cls(host, f"{host} {space}", os.getpid(), psutil.Process().create_time(), time.time() + seconds)
+
+    def is_alive(self) -> bool:
+        if self.machine == _Holder.this_process(0).machine:
+            try:
+                process = psutil.Process(self.pid)
+                if process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - self.started) > 5:
+                    return False
+            except psutil.NoSuchProcess:
+                return False
+        return time.time() < self.expires
+
+
+class _Lease:
+    """Leases are numbered and the highest counts. Of two writers that race for a number, one can create it."""
+
+    def __init__(self, store: Folder) -> None:
+        self._store, self._folder = store, store / LEASES
+        self._seconds = float(parse_timedelta(setting("lease")))
+        self._released = threading.Event()
+        self._heartbeat = threading.Thread(target=self._renew, name="sbc-lease", daemon=True)
+        while True:
+            latest = self._latest()
+            if latest and (holder := self._holder(latest)) and holder.is_alive():
+                raise SbcError(f"{store}: is being written by process {holder.pid} on {holder.host}; wait for it")
+            self._number = latest + 1
+            if self._folder.create(str(self._number), self._claim()):
+                break
+        self._heartbeat.start()
+
+    def check(self) -> None:
+        if self._latest() != self._number:
+            raise SbcError(f"{self._store}: another writer took over after this one's lease ran out")
+
+    def release(self) -> None:
+        self._released.set()
+        self._heartbeat.join()
+        with suppress(SbcError):  # it then runs out by itself
+            if self._latest() == self._number:
+                for name in self._folder.names():
+                    self._folder.remove(name)
+
+    def _latest(self) -> int:
+        return max((int(name) for name in self._folder.names() if name.isdecimal()), default=0)
+
+    def _holder(self, number: int) -> _Holder | None:
+        for _ in range(3):  # a lease is empty for an instant after it is created
+            with suppress(msgspec.DecodeError, SbcError):
+                return msgspec.json.decode(self._folder.read(str(number)), type=_Holder)
+            time.sleep(0.2)
+        return None
+
+    def _claim(self) -> bytes:
+        return msgspec.json.encode(_Holder.this_process(self._seconds))
+
+    def _renew(self) -> None:
+        while not self._released.wait(self._seconds / 4):
+            with suppress(SbcError):  # `check` finds out if the lease was lost meanwhile
+                self.check()
+                self._folder.write(str(self._number), self._claim())
+
+
+class Writer(Generic[M]):
+    """Change `manifest`, then commit it."""
+
+    def __init__(self, folder: Folder, manifest: M, lease: _Lease) -> None:
+        self.folder, self.manifest, self._lease = folder, manifest, lease
+        self._next_commit = time.monotonic() + _COMMIT_SECONDS
+
+    def commit(self) -> None:
+        began = time.monotonic()
+        self._lease.check()
+        write_manifest(self.folder, self.manifest)
+        self._next_commit = time.monotonic() + max(_COMMIT_SECONDS, (time.monotonic() - began) / _COMMIT_SHARE)
+
+    def commit_if_due(self) -> None:
+        if time.monotonic() >= self._next_commit:
+            self.commit()
+
+
+@contextmanager
+def writing(folder: Folder, empty: M) -> Iterator[Writer[M]]:
+    """Open a store of the kind of `empty`, or start one. Any other folder that holds something is refused."""
+    if kind_of(folder) is not None:
+        read_manifest(folder, type(empty))
+    elif any(name not in (LEASES, "lost+found") and not name.endswith(PARTIAL) for name in folder.names()):
+        raise SbcError(f"{folder}: already holds files that are no {empty.KIND} store; name a new or empty folder")
+    lease = _Lease(folder)
+    try:
+        if kind_of(folder) is None:
+            write_manifest(folder, empty)
+        yield Writer(folder, read_manifest(folder, type(empty)), lease)
+    finally:
+        lease.release()
