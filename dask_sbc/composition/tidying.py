@@ -88,7 +88,7 @@ def _merge_regions(
     pairing: Pairing, shifts: np.ndarray, owner: np.ndarray, evidence: np.ndarray, unsettled: np.ndarray, prices: Prices
 ) -> None:
     """Hand whole regions to a neighbour's shift where that saves bits."""
-    depth, height, width = pairing.shape
+    _, height, width = pairing.shape
     visited = np.zeros(owner.shape, np.int32)
     members = np.empty((evidence.size, 3), np.int64)
     shared, rivals = np.zeros(len(shifts), np.int64), np.empty(len(shifts), np.int32)

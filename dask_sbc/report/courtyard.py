@@ -1,0 +1,49 @@
+"""Made-up footage for the demo: people walk across a courtyard, and in one clip a ball bounces through."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image, ImageDraw
+from skimage import data
+
+FPS = 25
+SIZE = (144, 256)
+_DRAWN = 2  # drawn this much larger, for smooth edges
+_WALKERS = 5
+_COATS = ((52, 70, 120), (140, 56, 48), (48, 96, 70), (60, 56, 62))
+
+
+def frames(seed: int, seconds: float, ball: tuple[float, float] | None = None) -> Iterator[np.ndarray]:
+    """RGB frames. The ball crosses between the two times given."""
+    rng = np.random.default_rng(seed)
+    height, width = SIZE
+    scenery = _scenery()
+    rows, starts = np.sort(rng.uniform(0.55, 0.95, _WALKERS)) * height, rng.uniform(0, width, _WALKERS)
+    speeds = rng.uniform(22, 30, _WALKERS) * np.resize([1, -1], _WALKERS)
+    for time in np.arange(round(seconds * FPS)) / FPS:
+        picture = scenery.copy()
+        draw = ImageDraw.Draw(picture)
+        for number, (y, start, speed) in enumerate(zip(rows, starts, speeds, strict=True)):
+            x = (start + speed * time) % (width + 30) - 15
+            _walker(draw, x * _DRAWN, y * _DRAWN, np.sin(x / 4.5), _COATS[number % len(_COATS)])
+        if ball and ball[0] <= time < ball[1]:
+            share = (time - ball[0]) / (ball[1] - ball[0])
+            centre = share * width * _DRAWN, (0.85 - 0.5 * abs(np.sin(share * 3 * np.pi))) * height * _DRAWN
+            draw.circle(centre, 8 * _DRAWN, fill=(250, 240, 215), outline=(90, 50, 20), width=_DRAWN)
+        noisy = np.asarray(picture.reduce(_DRAWN)) + rng.normal(0, 1.5, (height, width, 1))
+        yield np.clip(noisy, 0, 255).astype(np.uint8)
+
+
+def _scenery() -> Image.Image:
+    height, width = (side * _DRAWN for side in SIZE)
+    wall = data.brick()[:width, : height // 3].T[..., None] * np.array([1.25, 0.95, 0.8])
+    ground = 140 + data.gravel()[: height - height // 3, :width, None] * np.array([0.26, 0.25, 0.2])
+    return Image.fromarray(np.clip(np.vstack([wall, ground]), 0, 255).astype(np.uint8))
+
+
+def _walker(draw: ImageDraw.ImageDraw, x: float, y: float, swing: float, coat: tuple[int, int, int]) -> None:
+    for side in (-1, 1):
+        draw.line([(x, y - 30), (x + side * swing * 13, y)], fill=(35, 35, 45), width=7)
+        draw.line([(x, y - 56), (x - side * swing * 11, y - 32)], fill=coat, width=5)
+    draw.line([(x, y - 60), (x, y - 28)], fill=coat, width=14)
+    draw.circle((x, y - 68), 7, fill=(205, 160, 130))

@@ -1,0 +1,43 @@
+"""Sets of good and defective parts.
+
+- MVTec AD bottle and screw, scaled to 256 x 256. Bergmann, Fauser, Sattlegger and Steger, CVPR 2019; © MVTec,
+  CC BY-NC-SA 4.0 (https://www.mvtec.com/company/research/datasets/mvtec-ad). In the copy that was measured, a model
+  paired screw's masks with its images again.
+- KolektorSDD, scaled to 200 wide. Tabernik, Šela, Skvarč and Skočaj; Kolektor Group
+  (https://www.vicos.si/resources/kolektorsdd). The split is not the authors': 120 good images are the reference.
+
+Layout: SET/train/good/*.png, SET/test/KIND/*.png and SET/ground_truth/KIND/*_mask.png.
+
+Protocol: fit `train/good` and score `test`. The figures are the AUROC of `score` over images, and of
+`irregularity`, enlarged bilinearly, over all pixels pooled.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+SETS = {"bottle": "mvtec/bottle", "screw": "mvtec/screw", "kolektor": "kolektor"}
+
+
+class Inspection(NamedTuple):
+    """The folder of good images if there is one, the folder to inspect, and each image's defect by item name."""
+
+    reference: Path | None
+    queries: Path
+    masks: dict[str, np.ndarray]
+
+
+def read_mask(path: Path) -> np.ndarray:
+    with Image.open(path) as image:
+        return np.asarray(image.convert("L")) > 127
+
+
+def load(data: Path, name: str) -> Inspection:
+    folder, masks = data / SETS[name], {}
+    for path in sorted(folder.glob("test/*/*.png")):
+        kind = path.parent.name
+        mask = read_mask(path if kind == "good" else folder / "ground_truth" / kind / f"{path.stem}_mask.png")
+        masks[f"{kind}/{path.name}"] = mask & (kind != "good")
+    return Inspection(folder / "train/good", folder / "test", masks)
