@@ -3,8 +3,57 @@ import os
 import tempfile
 from pathlib import Path
 
-# Numba does not notice when a kernel's callee in another file changes, so each version of the kernels gets its own cache.
+# Numba does not notice when a kernel's callee in another file changes, so each version of the kernels has a cache.
 _PACKAGE = Path(__file__).parents[1] / "dask_sbc"
-_KERNELS = b"".join(text for path in sorted(_PACKAGE.rglob("*.py")) if b"numba" in (text := path.read_bytes()) or b".jit " in text)
+_KERNELS = b"".join(
+    text for path in sorted(_PACKAGE.rglob("*.py")) if b"numba" in (text := path.read_bytes()) or b".jit " in text
+)
 os.environ["NUMBA_CACHE_DIR"] = f"{tempfile.gettempdir()}/dask-sbc-tests-{hashlib.sha256(_KERNELS).hexdigest()[:12]}"
 os.environ["DASK_SBC__DASHBOARD_ADDRESS"] = "127.0.0.1:0"
+
+# The environment above must be set before numba and Dask are imported.
+from contextlib import contextmanager  # noqa: E402
+
+import pytest  # noqa: E402
+
+
+@contextmanager
+def _loopback_client(workers, threads, processes):
+    from distributed import Client, LocalCluster
+
+    with (
+        LocalCluster(
+            n_workers=workers,
+            threads_per_worker=threads,
+            processes=processes,
+            host="127.0.0.1",
+            protocol="tcp://",
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            memory_limit=0,
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@contextmanager
+def worker_processes(count):
+    """A current client of `count` real worker processes."""
+    with _loopback_client(count, 1, processes=True) as client, client.as_current():
+        yield client
+
+
+@pytest.fixture(scope="session")
+def session_client():
+    """Threads of this process. Fixtures that outlive a test use it `as_current()`."""
+    with _loopback_client(1, 2, processes=False) as client:
+        yield client
+
+
+@pytest.fixture
+def client(session_client):
+    """The session's client, current for one test."""
+    with session_client.as_current():
+        yield session_client

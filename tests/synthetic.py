@@ -1,0 +1,97 @@
+"""Seeded makers of small images, clips, video files and models."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+
+from dask_sbc.composition.keys import fit_key_model, neighbourhoods
+from dask_sbc.composition.library import Library, descriptor_for
+from dask_sbc.composition.match_model import WIDTHS
+from dask_sbc.composition.model import Encoder, Model
+from dask_sbc.composition.null_model import NullModel
+from dask_sbc.composition.shard import Segment, build_shard
+
+DIMENSIONS = 16
+
+
+def image(seed, height=48, width=64):
+    """A colour texture in which no two places look alike."""
+    noise = np.random.default_rng(seed).normal(size=(height, width, 3))
+    texture = ndimage.gaussian_filter(noise, (1.5, 1.5, 0.7)) + 2 * ndimage.gaussian_filter(noise, (4, 4, 0.7))
+    return np.clip(128 + 45 * texture / texture.std(), 0, 255).astype(np.uint8)
+
+
+def clip(seed, frames=16, height=32, width=48):
+    """A colour texture that keeps changing, so that no two moments look alike."""
+    noise = np.random.default_rng(seed).normal(size=(frames, height, width, 3))
+    texture = ndimage.gaussian_filter(noise, (1.5, 2, 2, 0.7))
+    return np.clip(128 + 45 * texture / texture.std(), 0, 255).astype(np.uint8)
+
+
+def write_image(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path)
+    return path
+
+
+def write_video(path, frames, fps=25, codec="libx264", options=None, container_options=None):
+    """Encode with a key frame every 8 frames, and B-frames between them. The codec ffv1 is lossless."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    usual = {"ffv1": {}, "libx264": {"g": "8", "bf": "2", "b_strategy": "0"}}.get(codec, {"g": "8", "bf": "2"})
+    with av.open(str(path), "w", container_options=container_options or {}) as container:
+        stream = container.add_stream(codec, Fraction(fps), options=usual | (options or {}))
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
+        stream.codec_context.thread_count = 1
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")))
+        container.mux(stream.encode(None))
+    return path
+
+
+def descriptors(rng, *shape):
+    return np.clip(rng.normal(128, 35, (*shape, DIMENSIONS)), 0, 255).astype(np.uint8)
+
+
+def noisy(rng, cells, sigma):
+    return np.clip(np.rint(cells + rng.normal(0, sigma, cells.shape)), 0, 255).astype(np.uint8)
+
+
+def model(temporal):
+    """A model of `descriptors`, with three kinds of cell."""
+    rng, taps = np.random.default_rng(0), descriptor_for(temporal).taps
+    sample = descriptors(rng, 6, 12, 12)
+    means, deviations = rng.normal(128, 10, (3, DIMENSIONS)), rng.uniform(30, 40, (3, DIMENSIONS))
+    return Model(
+        Encoder(np.eye(DIMENSIONS, dtype=np.float32), np.zeros(DIMENSIONS, np.float32)),
+        NullModel(np.array([0.5, 0.3, 0.2]), means, deviations**2),
+        fit_key_model(neighbourhoods(sample, np.argwhere(np.ones(sample.shape[:3])), taps), taps),
+        rng.dirichlet(np.full(len(WIDTHS), 3), 3),
+        np.full(3, 30, np.float32),
+    )
+
+
+def library(references, temporal):
+    """One shard for each volume of descriptors."""
+    made = model(temporal)
+    shards = [build_shard([Segment(i, False, 0, cells)], made.null, made.keys) for i, cells in enumerate(references)]
+    shapes = np.array([cells.shape[:3] for cells in references])
+    return Library(descriptor_for(temporal), made, shapes, len(shards), shards.__getitem__)
+
+
+def collage(rng, references, shape, pieces=6, sigma=3):
+    """Unrelated descriptors, over which noisy boxes of the references are pasted."""
+    query = descriptors(rng, *shape)
+    for _ in range(pieces):
+        source = references[rng.integers(len(references))]
+        largest = np.minimum(shape, source.shape[:3])
+        size = rng.integers((largest + 1) // 2, largest + 1)
+        to, of = (
+            tuple(map(slice, at := rng.integers(np.subtract(whole, size) + 1), at + size))
+            for whole in (shape, source.shape[:3])
+        )
+        query[to] = noisy(rng, source[of], sigma)
+    return query

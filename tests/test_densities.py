@@ -1,0 +1,43 @@
+"""Both densities are normalised, so evidence is a true log-likelihood ratio."""
+
+import math
+
+import numpy as np
+import pytest
+
+from dask_sbc.composition.match_model import WIDTHS, fit_width_weights, match_bits
+from dask_sbc.composition.null_model import NullModel, fit_null_model
+from tests import naive, synthetic
+
+
+@pytest.mark.parametrize("count", [1, 127, 128, 300])
+def test_the_null_model_equals_the_oracle(count):
+    null = synthetic.model(False).null
+    cells = np.random.default_rng(count).integers(0, 256, (count, synthetic.DIMENSIONS), np.uint8)
+    (bits, kinds), (true_bits, true_kinds) = null.evaluate(cells), naive.null_model(cells, *null)
+    np.testing.assert_allclose(bits, true_bits, rtol=1e-5)
+    np.testing.assert_array_equal(kinds, true_kinds)
+
+
+@pytest.mark.parametrize("spread", [0, 1, 15])
+def test_a_fitted_null_model_sums_to_one_over_all_descriptors(spread):
+    null = fit_null_model(np.random.default_rng(0).normal(128, spread, (400, 2)).astype(np.uint8))
+    every = np.indices((256, 256), np.uint8).transpose(1, 2, 0)
+    assert isinstance(null, NullModel)
+    assert np.exp2(-null.evaluate(every)[0].astype(float)).sum() == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("dimensions", [2, 16, 32, 48])
+def test_the_match_model_integrates_to_one(dimensions):
+    bits = match_bits(np.random.default_rng(0).dirichlet(np.ones(len(WIDTHS)), 4), dimensions).astype(float)
+    balls = math.pi ** (dimensions / 2) / math.gamma(dimensions / 2 + 1) * np.arange(bits.shape[1] + 1.0) ** dimensions
+    np.testing.assert_allclose(np.exp2(-bits) @ np.diff(balls), 1, rtol=1e-4)
+    assert bits.shape[1] > math.isqrt(255**2 * dimensions)  # the farthest pair of descriptors has a shell
+    assert (np.diff(bits) >= 0).all()
+
+
+def test_width_weights_are_distributions_that_follow_each_kinds_matches():
+    weights = fit_width_weights(np.repeat([4, 100], 50), np.repeat([0, 1], 50), 3, 16)
+    np.testing.assert_allclose(weights.sum(axis=1), 1)
+    assert (weights > 0).all()
+    assert weights[0] @ WIDTHS < weights[1] @ WIDTHS
