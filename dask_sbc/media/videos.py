@@ -22,6 +22,9 @@ _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
 _SEEKABLE = ("mov", "matroska")
 _FALLBACK_FPS = 25
 _SLACK_SECONDS = 0.25
+_LEADS = (0, 64, 1024)
+"""How many frames before a key frame to start. With intra refresh, a decoder shows nothing for a while after one."""
+_REORDERING = 32  # packets by which a frame can be stored out of its turn
 
 
 class _Index(NamedTuple):
@@ -78,20 +81,24 @@ def probe(source: Source) -> Probe:
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
     scaler, stamps, done = VideoReformatter(), marks[:, 0].tolist(), 0
-    with _open(source.url) as (container, stream):
-        seekable = _is_seekable(container)
-        for frame in (_decode_from_time if seekable else _decode_from_packet)(container, stream, int(marks[0, 1])):
-            # A packet that shows no frame of its own, such as a second field, is served by the next frame.
-            while frame.pts == stamps[done] or (seekable and frame.pts > stamps[done]):
-                yield _rgb(frame, size, scaler)
-                done += 1
-                if done == len(stamps):
-                    return
+    for lead in _LEADS:
+        with _open(source.url) as (container, stream):
+            seekable = _is_seekable(container)
+            decode = _decode_from_time if seekable else _decode_from_packet
+            for frame in decode(container, stream, int(marks[0, 1]), lead):
+                # A packet that shows no frame of its own, such as a second field, is served by the next frame.
+                while frame.pts == stamps[done] or (seekable and frame.pts > stamps[done]):
+                    yield _rgb(frame, size, scaler)
+                    done += 1
+                    if done == len(stamps):
+                        return
+        if done:
+            break
     raise SbcError(f"{source.url}: ends before its last frame; it is cut short or damaged")
 
 
 def _quarter_turns(frame: Any) -> int:
-    return int(round(frame.rotation / 90))
+    return round(float(frame.rotation) / 90)
 
 
 def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter) -> np.ndarray:
@@ -159,14 +166,33 @@ def _check_whole(container: Any, stream: Any, end: float, period: float, url: st
         raise SbcError(f"{url}: is cut short: it ends at {end:.2f} s, and its header promises {promised:.2f} s")
 
 
-def _decode_from_time(container: Any, stream: Any, key_stamp: int) -> Iterator[Any]:
-    container.seek(key_stamp, stream=stream)
-    yield from (frame for frame in container.decode(stream) if frame.pts is not None)
+def _decode_from_time(container: Any, stream: Any, key_stamp: int, lead: int) -> Iterator[Any]:
+    """The frames from a key frame on, or none if it takes a longer `lead` to show that frame."""
+    rate = stream.guessed_rate or stream.average_rate or _FALLBACK_FPS
+    container.seek(key_stamp - round(lead / rate / stream.time_base), stream=stream)
+    frames = (frame for frame in container.decode(stream) if frame.pts is not None and frame.pts >= key_stamp)
+    first = next(frames, None)
+    if first is not None and (first.pts == key_stamp or lead == _LEADS[-1]):
+        yield first
+        yield from frames
 
 
-def _decode_from_packet(container: Any, stream: Any, key_stamp: int) -> Iterator[Any]:
-    for number, packet in enumerate(packet for packet in container.demux(stream) if packet.size):
-        if number >= key_stamp:
-            packet.pts = packet.dts = number
-            yield from stream.decode(packet)
-    yield from stream.decode(None)
+def _decode_from_packet(container: Any, stream: Any, key_stamp: int, lead: int) -> Iterator[Any]:
+    """The frames from a key frame on, or none if it takes a longer `lead` to show that frame."""
+
+    def decoded() -> Iterator[Any]:
+        numbered = enumerate(packet for packet in container.demux(stream) if packet.size)
+        started = False
+        for number, packet in numbered:
+            if started := started or number >= key_stamp or (number >= key_stamp - lead and packet.is_keyframe):
+                packet.pts = packet.dts = number
+                yield from stream.decode(packet)
+        yield from stream.decode(None)
+
+    frames = decoded()
+    for frame in frames:
+        if frame.pts == key_stamp:
+            yield frame
+            yield from frames
+        elif frame.pts > key_stamp + _REORDERING:
+            return
