@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from dask_sbc.media.pixels import resize, to_rgb
 from dask_sbc.media.source import Probe, Source, check_limits, filesystem, is_local, numbered
 
 logger = logging.getLogger(__name__)
-ARRAY_ERRORS = (OSError, ValueError, KeyError, TypeError, RuntimeError, EOFError)
+ARRAY_ERRORS = (OSError, ValueError, LookupError, TypeError, RuntimeError, EOFError, SyntaxError, TokenError)
 _READ_BYTES = 32 * 2**20
 _AXIS_NAMES = {"t": "t", "time": "t", "frame": "t", "z": "t", "y": "y", "x": "x", "c": "c", "channel": "c"}
 
@@ -23,10 +24,10 @@ def open_array(url: str) -> Any:
         if not url.lower().endswith(".npy"):
             return zarr.open_array(url, mode="r")
         if is_local(url):
-            return np.load(url, mmap_mode="r", allow_pickle=False)
+            return np.lib.format.open_memmap(url, mode="r")
         fs, path = filesystem(url)
         with fs.open(path, "rb") as file:
-            return np.load(file, allow_pickle=False)
+            return np.lib.format.read_array(file, allow_pickle=False)
 
 
 def probe(source: Source) -> Probe:

@@ -14,7 +14,10 @@ from dask_sbc.media.source import Probe, Source, check_limits, filesystem, numbe
 
 # Some of Pillow's other formats start outside programs.
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
-_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, Image.DecompressionBombError)
+_ERRORS = (
+    *(OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, ArithmeticError, RuntimeError),
+    *(struct.error, Image.DecompressionBombError),
+)
 _TURNED = (5, 6, 7, 8)  # EXIF orientations that swap the sides
 
 

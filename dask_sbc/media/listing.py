@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
@@ -126,6 +127,9 @@ def _entry(fs: Any, info: dict[str, Any], base: str, local: bool) -> Entry:
 
 
 def _revision(info: dict[str, Any]) -> str:
+    if info.get("islink") and os.path.exists(info["name"]):  # fsspec gives the link's own time
+        target = os.stat(info["name"])
+        return f"{target.st_size} {target.st_mtime}"
     return f"{info.get('size')} {info.get('ETag') or info.get('mtime') or info.get('LastModified')}"
 
 
