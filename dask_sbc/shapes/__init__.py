@@ -1,0 +1,1 @@
+"""The weighted Bernoulli mixture over binary masks. Nothing here knows of Dask or of files."""
