@@ -44,9 +44,9 @@ def ingest(**arguments: Any) -> None:
 @main.command()
 @options.source_list
 @options.output("REF.zarr", "The reference to write.")
-@click.option("--mirror", is_flag=True, help="Also compose from left-right mirror images.")
-@options.size
-@click.option("--fps", type=float, metavar="R", help="Cap the frame rate at R.  [default: 30]")
+@options.settings
+@options.false_alarm_rate
+@click.option("--append", is_flag=True, help="Add the sources to an existing reference.")
 @click.option("--overwrite", is_flag=True, help="Replace a reference of other sources or settings.")
 @options.reading
 @options.on_cluster
@@ -58,14 +58,23 @@ def fit(**arguments: Any) -> None:
 
 @main.command()
 @options.source_list
-@click.option("--reference", required=True, metavar="REF", help="A fitted reference, or a SRC to fit on the way.")
+@click.option("--reference", metavar="REF", help="A fitted reference, or a SRC to fit on the way.")
+@click.option("--self", "from_itself", is_flag=True, help="Compose each part of an item from the rest of it.")
 @options.output("RESULTS", "The results to make or extend.")
+@click.option("--shape-prior", metavar="MODEL.zarr", help="Price the regions' shapes with this model.")
+@options.false_alarm_rate
+@options.settings
 @options.reading
 @options.on_cluster
-def score(**arguments: Any) -> None:
-    """Compose sources from a reference, and score what is left over."""
+def score(from_itself: bool, **arguments: Any) -> None:
+    """Compose sources from a reference, and score what is left over.
+
+    --mirror, --size, --fps and --ignore are for --self, and for a reference that is fitted on the way.
+    """
+    if from_itself == (arguments["reference"] is not None):
+        raise click.UsageError("give either --reference or --self")
     results = sbc.score(**arguments)
-    click.echo(f"{results.url}/summary.csv: {len(results)} items")
+    click.echo(f"{results.url}/summary.csv: {len(results)} items, {results.summary.flagged.sum()} flagged")
 
 
 @main.command()

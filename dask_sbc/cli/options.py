@@ -20,6 +20,18 @@ def output(metavar: str, text: str) -> Callable[[Command], Command]:
 source_list = click.argument("sources", nargs=-1, required=True, metavar="SRC...")
 root = click.option("--root", metavar="DIR", help="Name items by their path below this folder.")
 size = click.option("--size", type=int, metavar="N", help="Cap the shorter side at N pixels.  [default: 256]")
+settings = _together(
+    click.option("--mirror", is_flag=True, help="Also compose from left-right mirror images."),
+    size,
+    click.option("--fps", type=float, metavar="R", help="Cap the frame rate at R.  [default: 30]"),
+    click.option("--ignore", metavar="MASK.png", help="Leave out the area that is white in this picture."),
+)
+false_alarm_rate = click.option(
+    "--false-alarm-rate",
+    type=float,
+    metavar="P",
+    help="The share of normal images, or minutes of video, to flag.  [default: the reference's, at first 0.02]",
+)
 reading = _together(
     root,
     click.option("--frames", is_flag=True, help="Read each folder of images as one clip."),

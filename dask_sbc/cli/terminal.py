@@ -17,8 +17,13 @@ class _Messages(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.failures: list[str] = []
+        self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            if record.getMessage() in self._warned:
+                return
+            self._warned.add(record.getMessage())
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         if record.levelno >= logging.ERROR:
             self.failures.append(record.getMessage())

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 import dask.config
 from dask.system import CPU_COUNT
@@ -14,6 +15,7 @@ from dask_sbc.config import setting
 from dask_sbc.errors import blaming
 
 logger = logging.getLogger(__name__)
+_shared: ContextVar[ExitStack | None] = ContextVar("shared", default=None)
 _LOCAL_CONFIGURATION = {
     # Dask's 64 kB makes the allocator return every array to the system, and fault it in again.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**27,
@@ -31,6 +33,17 @@ def cluster_choice(scheduler: str | None, workers: int | None) -> Iterator[None]
 
 
 @contextmanager
+def sharing_a_cluster() -> Iterator[ExitStack]:
+    """Keep a cluster that `connect` starts inside this block until the outermost such block ends."""
+    if (outer := _shared.get()) is not None:
+        yield outer
+        return
+    with ExitStack() as stack:
+        stack.callback(_shared.reset, _shared.set(stack))
+        yield stack
+
+
+@contextmanager
 def connect() -> Iterator[Client]:
     """Yield a client, and close whatever had to be started for it.
 
@@ -40,7 +53,7 @@ def connect() -> Iterator[Client]:
     if (current := current_client()) is not None:
         yield current
         return
-    with ExitStack() as stack:
+    with sharing_a_cluster() as stack:
         if scheduler := dask.config.get("scheduler-address", None):
             with blaming(scheduler, "reach the scheduler", OSError, ValueError, RuntimeError, TypeError):
                 client = stack.enter_context(Client(scheduler))

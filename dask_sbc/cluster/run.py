@@ -32,6 +32,7 @@ class Figures:
     items_skipped: int = 0
     items_failed: int = 0
     frames: int = 0
+    likelihood: float | None = None
 
 
 class Run:

@@ -13,7 +13,7 @@ from dask_sbc.composition.image_descriptor import ImageDescriptor
 from dask_sbc.composition.index import KeyIndex
 from dask_sbc.composition.model import Model
 from dask_sbc.composition.routing import choose_shards
-from dask_sbc.composition.search import Block, Exclusion, Terms, search_block
+from dask_sbc.composition.search import IGNORED, Block, Exclusion, Terms, search_block
 from dask_sbc.composition.shape_codes import ShapeCode
 from dask_sbc.composition.shard import Shard
 from dask_sbc.composition.tidying import Prices
@@ -53,11 +53,18 @@ class Library:
             return [self.shard(number) for number in range(self.shard_count)]
         return [self.shard(number) for number in choose_shards(self.router, self.shard_count, self.model, cells)]
 
-    def search(self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None) -> BlockFindings:
+    def search(
+        self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None, outlines: bool = True
+    ) -> BlockFindings:
         window = block.cells.shape[:3]
         bits = shift_bits(window, self.volume_shapes)
         prices = Prices(code.face_bits, bits + math.log2(math.prod(window)) + 1, 6 if self.descriptor.temporal else 4)
-        terms = Terms(self.descriptor.rounds, bits, prices, exclusion)
+        others = [prices._replace(face=face) for face in code.other_face_bits]
+
+        def lower_bound(findings: BlockFindings) -> float:
+            return self.gather([findings._replace(corner=(0, 0, 0))], 0, code).lower
+
+        terms = Terms(self.descriptor.rounds, bits, prices if outlines else None, exclusion, others, lower_bound)
         return search_block(block, self.shards_for(block.cells[block.area]), self.model, terms)
 
     def gather(self, blocks: Sequence[BlockFindings], start: int, code: ShapeCode) -> Composition:
@@ -66,5 +73,6 @@ class Library:
     def irregularity(self, remaining: np.ndarray) -> np.ndarray:
         """The bits that remain of each cell, pooled over its neighbourhood, beyond what a good match leaves."""
         usual = np.float32(self.model.null.weights @ self.model.typical_bits)
-        pooled = np.maximum(self.descriptor.pool(remaining - usual), 0)
+        counted = remaining > IGNORED / 2
+        pooled = np.maximum(self.descriptor.pool((remaining - usual) * counted), 0) * counted
         return np.rint(pooled * 64) / np.float32(64)  # finer steps mean nothing, and do not compress

@@ -7,6 +7,7 @@ from dask_sbc.jit import inner, kernel
 MOMENTS = 7
 """Cell means of the products xx, xy, yy, xt, yt and tt of the derivatives, and of the brightness."""
 _DAMPING = np.float32(0.007**2)  # gradients weaker than this cannot show motion
+_FLICKER = np.float32(0.006**2)
 _HALF_SPEED = np.float32(0.7)  # pixels a frame at which compressed flow reaches 1/2
 _FLOW, _SPEED, _CHANGE = np.float32(0.7), np.float32(1.0), np.float32(2.0)  # weights beside the edges' 1
 _ZERO, _HALF, _NOISE = np.float32(0), np.float32(0.5), np.float32(1e-5)
@@ -77,6 +78,12 @@ def _strength(energy: np.float32) -> np.float32:
 
 
 @inner
+def _above_noise(change: np.float32) -> np.float32:
+    """Near 0 for the flicker of sensors and codecs and near 1 beyond it, so that what is still repeats closely."""
+    return change / (change + _FLICKER)
+
+
+@inner
 def _motion(moments: np.ndarray, pixels: np.float32, planes: np.ndarray, first: int) -> None:
     """Five planes: Lucas-Kanade flow along x and y, its size, the rate of change, and the change itself.
 
@@ -84,7 +91,7 @@ def _motion(moments: np.ndarray, pixels: np.float32, planes: np.ndarray, first: 
     """
     for i in range(moments.shape[1]):
         xx, xy, yy = moments[0, i] + _DAMPING, moments[1, i], moments[2, i] + _DAMPING
-        scale = pixels / max(xx * yy - xy * xy, _DAMPING * _DAMPING)
+        scale = pixels * _above_noise(moments[5, i]) / max(xx * yy - xy * xy, _DAMPING * _DAMPING)
         planes[first, i] = scale * (xy * moments[4, i] - yy * moments[3, i])
         planes[first + 1, i] = scale * (xy * moments[3, i] - xx * moments[4, i])
     for i in range(moments.shape[1]):
@@ -93,9 +100,10 @@ def _motion(moments: np.ndarray, pixels: np.float32, planes: np.ndarray, first: 
         squeeze = _FLOW / (_HALF_SPEED + size)
         planes[first, i], planes[first + 1, i], planes[first + 2, i] = u * squeeze, v * squeeze, size * squeeze
     for i in range(moments.shape[1]):
-        rate = pixels * np.sqrt(moments[5, i] / (moments[0, i] + moments[2, i] + _DAMPING + _DAMPING))
+        change = moments[5, i] * _above_noise(moments[5, i]) ** 2
+        rate = pixels * np.sqrt(change / (moments[0, i] + moments[2, i] + _DAMPING + _DAMPING))
         planes[first + 3, i] = _SPEED * rate / (_HALF_SPEED + rate)
-        planes[first + 4, i] = _CHANGE * _strength(moments[5, i])
+        planes[first + 4, i] = _CHANGE * _strength(change)
 
 
 @kernel

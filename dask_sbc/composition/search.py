@@ -1,6 +1,6 @@
 """The lazy region search in one block: seed what is still unexplained, look it up, and grow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +17,20 @@ from dask_sbc.jit import kernel
 
 ANY = 1 << 24
 """A distance in cells that no shift reaches."""
+IGNORED = np.float32(-1e6)
+"""The null cost of an ignored cell, which no match can beat."""
 
 
 class Block(NamedTuple):
-    """The part `area` (t, y, x) of a window's `cells`. The window begins at time step `start` of its item."""
+    """The part `area` (t, y, x) of a window's `cells`. The window begins at time step `start` of its item.
+
+    No region takes in a cell whose place (y, x) in the window is `ignored`.
+    """
 
     cells: np.ndarray
     start: int
     area: tuple[slice, slice, slice]
+    ignored: np.ndarray | None = None
 
     @property
     def corner(self) -> tuple[int, int, int]:
@@ -39,17 +45,25 @@ class Exclusion(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What a search is run with, besides its query and reference."""
+    """What a search is run with, besides its query and reference.
+
+    The regions are also tidied at each of `other_prices`, and the findings of the highest `worth` are kept.
+    Without `prices` no regions are kept, and only what remains of each cell is of use.
+    """
 
     rounds: Sequence[Round]
     shift_bits: float
-    prices: Prices
+    prices: Prices | None
     exclusion: Exclusion | None = None
+    other_prices: Sequence[Prices] = ()
+    worth: Callable[[BlockFindings], float] | None = None
 
 
 def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Terms) -> BlockFindings:
     cells = block.cells[block.area]
     null_bits, kinds = model.null.evaluate(cells)
+    if block.ignored is not None:
+        null_bits[:, block.ignored[block.area[1:]]] = IGNORED
     pairing = pair(cells, null_bits, model.match_bits, shards)
     origin = np.add(block.corner, (block.start, 0, 0))
     forbidden = forbidden_shifts(pairing.segments, origin, terms.exclusion)
@@ -77,11 +91,17 @@ def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Ter
         grow(seeds[improved], better[improved])
 
     remaining = null_bits - claims.share.reshape(pairing.shape)
+    if terms.prices is None:
+        claims.owner[:] = NOBODY
     shifts, owner = _owning_shifts(shifts, claims.owner.reshape(pairing.shape))
-    evidence = claims.evidence.reshape(pairing.shape)
-    tidy(pairing, shifts, owner, evidence, terms.prices)
-    between_items = _between_items(pairing, shifts, origin)
-    return BlockFindings(block.corner, between_items, owner, evidence, claims.pes.reshape(pairing.shape), remaining)
+    between_items, pes = _between_items(pairing, shifts, origin), claims.pes.reshape(pairing.shape)
+    trials = []
+    for prices in (terms.prices, *terms.other_prices):
+        tidied, evidence = owner.copy(), claims.evidence.reshape(pairing.shape).copy()
+        if prices is not None:
+            tidy(pairing, shifts, tidied, evidence, prices)
+        trials.append(BlockFindings(block.corner, between_items, tidied, evidence, pes, remaining))
+    return trials[0] if terms.worth is None or len(trials) == 1 else max(trials, key=terms.worth)
 
 
 def nearest_entries(

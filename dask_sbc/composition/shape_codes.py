@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from dask_sbc.jit import inner, kernel
+from dask_sbc.shapes.prior import ShapePrior
 
 
 class ShapeCode(Protocol):
@@ -15,6 +16,10 @@ class ShapeCode(Protocol):
     @property
     def face_bits(self) -> float:
         """About what one more face of outline costs. It guides the search and enters no bound."""
+
+    @property
+    def other_face_bits(self) -> tuple[float, ...]:
+        """Other such prices to try. The regions that are best under this code are kept."""
 
     def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """Bits for the regions 1..n of `labels` (t, y, x), whose boxes are (n, axis, (from, until))."""
@@ -30,6 +35,7 @@ class OutlineCode:
     """
 
     temporal: bool
+    other_face_bits = ()
 
     @property
     def face_bits(self) -> float:
@@ -38,6 +44,26 @@ class OutlineCode:
     def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         outlines = 1 + count_holes(labels, boxes, self.temporal)
         return outlines * (math.log2(labels.size) + 1) + self.face_bits * count_faces(labels, len(boxes), self.temporal)
+
+
+@dataclass(frozen=True)
+class PriorCode:
+    """A learned prior or the plain code, whichever is shorter, after one bit that says which."""
+
+    prior: ShapePrior
+    plain: OutlineCode
+
+    @property
+    def face_bits(self) -> float:
+        return self.plain.face_bits
+
+    @property
+    def other_face_bits(self) -> tuple[float, ...]:
+        """A prior pays for cells and not for faces, so it can afford rougher outlines."""
+        return self.face_bits / 2, self.face_bits / 5
+
+    def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        return 1 + np.minimum(self.prior.lengths(labels, boxes), self.plain.lengths(labels, boxes))
 
 
 def count_faces(labels: np.ndarray, regions: int, temporal: bool) -> np.ndarray:

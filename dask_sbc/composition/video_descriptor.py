@@ -13,7 +13,7 @@ from dask_sbc.composition.pooling import pool_frames
 
 _PAIR_WEIGHTS = {-2: 1, -1: 2, 0: 2, 1: 2, 2: 1}
 """A step averages the changes between frames, by their distance from its own."""
-_CUT_REACH = 3
+_CUT_REACH = 4
 _CUT_RATIO = 2.0
 _CUT_FLOOR = 0.002
 _CONTRAST = 0.15  # every frame is scaled to this mean deviation, so exposure is of no account
@@ -58,7 +58,8 @@ class VideoDescriptor:
 
 def _is_cut(pair: int, change: dict[int, float]) -> bool:
     """A cut or a key frame changes the whole picture far more than the pairs around it do. It is no motion."""
-    around = [change[n] for n in range(pair - _CUT_REACH, pair + _CUT_REACH + 1) if n != pair and n in change]
+    # The very next pairs are passed over, so that a single odd frame, which makes two such pairs, counts too.
+    around = [change[n] for n in range(pair - _CUT_REACH, pair + _CUT_REACH + 1) if abs(n - pair) > 1 and n in change]
     return bool(around) and change[pair] > _CUT_RATIO * max(around) + _CUT_FLOOR
 
 

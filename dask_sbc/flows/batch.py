@@ -11,8 +11,10 @@ from dask_sbc.cluster.jobs import Crash, run_jobs
 from dask_sbc.cluster.run import Run
 from dask_sbc.composition.gather import Composition
 from dask_sbc.composition.library import window_edges
+from dask_sbc.composition.search import Exclusion
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.footage import blame, probe_all
+from dask_sbc.flows.footage import Footage, blame, probe_all
+from dask_sbc.flows.grounds import Grounds
 from dask_sbc.flows.layout import Layout
 from dask_sbc.flows.spans import Composer, Part, runs_of_windows, spans_of, submit_span
 from dask_sbc.media.source import Source
@@ -47,13 +49,14 @@ class _WriteWindow(NamedTuple):
 @dataclass
 class _Underway:
     layout: Layout
+    state: str
     windows: int
     totals: list[Totals] = field(default_factory=list)
 
 
 class Batch:
-    def __init__(self, run: Run, writer: Writer[ResultsManifest], composer: Composer, scoring: str) -> None:
-        self._run, self._writer, self._composer, self._scoring = run, writer, composer, scoring
+    def __init__(self, run: Run, writer: Writer[ResultsManifest], grounds: Grounds) -> None:
+        self._run, self._writer, self._grounds, self._scoring = run, writer, grounds, grounds.key
         self._underway: dict[str, _Underway] = {}
 
     def score(self, sources: Sequence[Source]) -> None:
@@ -61,8 +64,8 @@ class Batch:
         self._run.begin("Composing", len(sources))
         for span, outcomes in run_jobs(
             client,
-            spans_of(self._parts(sources), self._composer),
-            lambda span: submit_span(client, span, self._composer),
+            spans_of(self._parts(sources)),
+            lambda span: submit_span(client, span),
             lambda span: [[part] for part in span],
         ):
             for part, outcome in zip(span, [outcomes] if isinstance(outcomes, Crash) else outcomes, strict=True):
@@ -77,29 +80,32 @@ class Batch:
                     self._add(item, outcome)
             self._writer.commit_if_due()
 
-    def _parts(self, sources: Sequence[Source]) -> Iterator[Part]:
+    def _footage(self, sources: Sequence[Source]) -> Iterator[Footage]:
         for source, footage in probe_all(self._run, sources):
-            try:
-                if isinstance(footage, SbcError):
-                    raise footage
-                layout = Layout(footage, self._composer.settings)
-            except SbcError as error:
-                self._fail(source, error)
+            if isinstance(footage, SbcError):
+                self._fail(source, footage)
             else:
-                yield from self._parts_of(layout)
+                yield footage
 
-    def _parts_of(self, layout: Layout) -> Iterator[Part]:
+    def _parts(self, sources: Sequence[Source]) -> Iterator[Part]:
+        for source, ready in self._grounds.prepare(self._run, self._footage(sources)):
+            if isinstance(ready, SbcError):
+                self._fail(source, ready)
+            else:
+                yield from self._parts_of(*ready)
+
+    def _parts_of(self, layout: Layout, composer: Composer, exclusion: Exclusion | None) -> Iterator[Part]:
         source, depth = layout.footage.source, layout.settings.block[0]
         files = ItemFiles(self._writer.folder / "items" / item_key(source, self._scoring), layout.grid, depth)
         edges = window_edges(layout.grid[0], depth)
-        item = self._underway[source.name] = _Underway(layout, len(edges) - 1)
+        item = self._underway[source.name] = _Underway(layout, composer.state.key, len(edges) - 1)
         written = files.written_windows() if item.windows > 1 else set()
         self._add(item, [files.read_totals(start) for start in written])
-        for run in runs_of_windows(edges, written, self._composer.work(layout.grid[1:])):
+        for run in runs_of_windows(edges, written, composer.work(layout.grid[1:])):
             if source.name not in self._underway:
                 return
             keep = _WriteWindow(files, run[0], layout.steps(run[0], run[-1]))
-            yield Part(source.name, layout.passage(run[0], run[-1]), run, keep)
+            yield Part(source.name, layout.passage(run[0], run[-1]), layout.size, run, composer, keep, exclusion)
 
     def _add(self, item: _Underway, totals: Sequence[Totals]) -> None:
         item.totals += totals
@@ -113,9 +119,11 @@ class Batch:
             layout.footage.item(layout.settings.fps),
             item_key(source, self._scoring),
             self._scoring,
+            item.state,
             layout.grid,
             *map(math.fsum, (lowers, uppers, log_ns)),  # exact, so the order in which windows finish is of no account
             max(peaks),
+            self._grounds.threshold,
         )
         manifest.failed.pop(source.name, None)
         self._run.figures.items_done += 1

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 from dask_sbc.composition.descriptors import CELL
+from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Source
 
@@ -12,6 +13,11 @@ def check_size(size: int) -> int:
     if not isinstance(size, Integral) or size < CELL:
         raise SbcError(f"--size must be a whole number of at least {CELL} pixels, not {size}")
     return int(size)
+
+
+def check_rate(rate: float | None) -> None:
+    if not 0 < setting("false-alarm-rate", rate) < 1:
+        raise SbcError(f"--false-alarm-rate must lie between 0 and 1, such as 0.02 for 2%, not {rate}")
 
 
 def nothing_usable(sources: Sequence[Source], failed: Mapping[str, str]) -> None:

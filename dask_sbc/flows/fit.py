@@ -1,56 +1,25 @@
-"""`fit`: describe and index normal material, so that queries can be composed from it."""
+"""`fit`: describe, index and calibrate normal material, so that queries can be composed from it."""
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from statistics import median_high
+from dataclasses import replace
 from typing import Any
 
 from dask_sbc.cluster.run import Run, running
-from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.checks import check_size, nothing_usable
-from dask_sbc.flows.footage import Footage, probe_all
-from dask_sbc.flows.inputs import Location, Reading, Sources, find_inputs
+from dask_sbc.flows.calibrating import calibrate
+from dask_sbc.flows.checks import check_rate, nothing_usable
+from dask_sbc.flows.footage import Footage, content_digest, probe_all
+from dask_sbc.flows.inputs import Inputs, Location, Reading, Sources, find_inputs
 from dask_sbc.flows.layout import Layout
 from dask_sbc.flows.sharding import Unreadable, build_shards, learn
+from dask_sbc.flows.wishes import Wishes
 from dask_sbc.media.source import Source
-from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of
-from dask_sbc.store.records import Settings
+from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Contents, Reference, ReferenceManifest, State
-from dask_sbc.store.writer import writing
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """The settings that were asked for. None leaves one open."""
-
-    size: int | None = None
-    fps: float | None = None
-    mirror: bool = False
-
-    def __post_init__(self) -> None:
-        check_size(setting("size", self.size))
-        if not 0 < setting("fps", self.fps) < float("inf"):
-            raise SbcError(f"--fps must be above 0, not {self.fps}")
-
-    def settings_for(self, footage: Sequence[Footage]) -> Settings:
-        """The scale and rate of the median item, within the caps."""
-        clips = [f for f in footage if f.probe.frames > 1]
-        stills = [f for f in footage if not f.probe.is_clip]
-        if clips and stills:
-            raise SbcError(
-                f"{stills[0].source.name} is an image and {clips[0].source.name} a clip, and a reference holds one "
-                "kind; choose with a glob such as '*.mp4', or read folders of images as clips with --frames"
-            )
-        side = min(setting("size", self.size), median_high(min(f.probe.size) for f in footage))
-        cap = float(setting("fps", self.fps))
-        rates = [frame_rate(f.probe.times) for f in footage if f.probe.times is not None]
-        depth, height, width = setting("block")
-        fps = min(cap, median_high(rates or [cap]))
-        return Settings(not stills, int(side), fps, bool(self.mirror), (depth, height, width))
+from dask_sbc.store.writer import Writer, writing
 
 
 def fit(
@@ -60,12 +29,16 @@ def fit(
     mirror: bool = False,
     size: int | None = None,
     fps: float | None = None,
+    ignore: Location | None = None,
+    false_alarm_rate: float | None = None,
+    append: bool = False,
     overwrite: bool = False,
     **reading: Any,
 ) -> Reference:
     """Fit a reference to normal videos, or to normal images.
 
-    Run again with the same sources and settings, it does only what an interrupted fit left undone.
+    Run again with the same sources, it does only what an interrupted fit left undone. That is also how to change
+    `false_alarm_rate`.
 
     Parameters
     ----------
@@ -79,40 +52,81 @@ def fit(
         The cap on the shorter side in pixels. Queries are brought to the reference's scale.
     fps
         The cap on frames a second. Queries are brought to the reference's rate.
+    ignore
+        A picture that is white where the reference and its queries are to be left out.
+    false_alarm_rate
+        The share of normal images, or of normal minutes of video, that may be flagged.
+    append
+        Add the sources to an existing reference, under its model and settings.
     overwrite
         Replace a reference that was fitted to other sources or settings.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
     """
-    folder, wishes = Folder.at(output), Wishes(size, fps, mirror)
+    check_rate(false_alarm_rate)
+    if append and overwrite:
+        raise SbcError("--append adds to a reference and --overwrite replaces it; choose one")
+    folder, wishes = Folder.at(output), Wishes.of(size, fps, mirror, ignore)
     inputs = find_inputs(sources, Reading(**reading), folder)
-    with writing(folder, ReferenceManifest()) as writer, running("fit") as run:
-        manifest = writer.manifest
-        inputs.stage()
-        failed: dict[str, str] = {}
-        footage = probe_usable(run, inputs.sources, failed)
-        if manifest.state is not None and not overwrite:
-            old = State(folder, manifest.state).read()
-            _check_same(old, [f for f in footage if f.source.name not in manifest.failed], wishes, folder)
-        contents = fit_contents(run, folder, footage, wishes, failed)
-        State(folder, contents.key).write(contents)
-        run.figures.items_done = len(contents.items)
-        run.figures.frames = sum(item.frames for item in contents.items)
-        manifest.state, manifest.failed = contents.key, failed
-        writer.commit()
-    return Reference(folder.url)
+    with writing(folder, ReferenceManifest()) as writer:
+        _fit(writer, inputs, wishes, "append" if append else "overwrite" if overwrite else "keep")
+        if false_alarm_rate not in (None, writer.manifest.false_alarm_rate):
+            writer.manifest.false_alarm_rate = false_alarm_rate
+            writer.commit()
+    reference = Reference(folder.url)
+    reference._threshold_at(None)
+    return reference
 
 
-def open_or_fit(reference: Reference | Sources, how: Reading, folder: Folder) -> Callable[[], Reference]:
+def open_or_fit(
+    reference: Reference | Sources, how: Reading, wishes: Wishes, folder: Folder, calibrated: bool = True
+) -> Callable[[], Reference]:
     """Check a reference now, and give it when called. Sources are fitted into `folder` at that point."""
-    if isinstance(reference, Reference):
-        return lambda: reference
     if isinstance(reference, str | os.PathLike) and kind_of(Folder.at(reference)) not in (None, "corpus"):
-        opened = Reference(reference)
-        return lambda: opened
-    how = replace(how, root=None)  # the root names the queries
-    find_inputs(reference, how, folder)
-    return lambda: fit(reference, folder.url, overwrite=True, **vars(how))
+        reference = Reference(reference)
+    if isinstance(reference, Reference):
+        if conflicts := wishes.conflicts(reference._contents.settings, reference._manifest.caps):
+            raise SbcError(f"{reference.url}: was not fitted with this {conflicts[0]}; fit it again with that option")
+        return lambda: reference
+    inputs = find_inputs(reference, replace(how, root=None), folder)  # the root names the queries
+
+    def fit_now() -> Reference:
+        with writing(folder, ReferenceManifest()) as writer:
+            _fit(writer, inputs, wishes, "overwrite", calibrated)
+        return Reference(folder.url)
+
+    return fit_now
+
+
+def _fit(writer: Writer[ReferenceManifest], inputs: Inputs, wishes: Wishes, mode: str, calibrated: bool = True) -> None:
+    folder, manifest = writer.folder, writer.manifest
+    old = None if manifest.state is None else State(folder, manifest.state).read()
+    sources, base = inputs.sources, None
+    if old is not None and mode == "append":
+        sources, base = _to_append(sources, old, wishes, writer), old
+        if not sources:
+            return
+    elif old is not None and (difference := _difference(sources, old, wishes, manifest)) is None:
+        if not manifest.failed:
+            return
+    elif old is not None and mode == "keep":
+        raise SbcError(f"{folder}: {difference}")
+
+    inputs.stage()
+    with running("fit") as run:
+        failed: dict[str, str] = {}
+        contents = _build(run, folder, probe_usable(run, sources, failed), wishes, base, failed)
+        state = State(folder, contents.key)
+        if state.key != manifest.state:
+            state.write(contents)
+            known, first = (manifest.held_out, len(base.items)) if base else ([], 0)
+            manifest.held_out = calibrate(run, state, contents, known, first) if calibrated else []
+        run.figures.items_done, run.figures.items_skipped = (
+            len(sources) - len(failed),
+            len(inputs.sources) - len(sources),
+        )
+        manifest.state, manifest.failed, manifest.caps = state.key, failed, manifest.caps if base else wishes.caps
+        writer.commit()
 
 
 def probe_usable(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list[Footage]:
@@ -131,41 +145,67 @@ def probe_usable(run: Run, sources: Sequence[Source], failed: dict[str, str]) ->
     return sorted(usable, key=lambda footage: footage.source.name)
 
 
-def fit_contents(
-    run: Run, folder: Folder, footage: Sequence[Footage], wishes: Wishes, failed: dict[str, str]
+def _build(
+    run: Run, folder: Folder, footage: Sequence[Footage], wishes: Wishes, base: Contents | None, failed: dict[str, str]
 ) -> Contents:
-    """Write a model and shards into `folder`. An item that fails on the way is left out, as if never given."""
-    sources = [f.source for f in footage]
+    """Write a model, or take that of `base`, and shards. An item that fails on the way is left out."""
     while True:
         usable = [f for f in footage if f.source.name not in failed]
-        settings = wishes.settings_for(usable)
+        settings = base.settings if base else wishes.settings_for(usable)
+        items, shards = (base.items, base.shards) if base else ([], [])
+        # An item of the wrong kind or aspect stops the fit: it is a mistake in the call, not a broken file.
+        layouts = [Layout(one, settings) for one in usable]
         try:
-            layouts = _lay_out(usable, settings)
-            model = learn(run, folder, layouts)
-            shards = build_shards(run, folder, model, layouts, 0)
-            return Contents(settings, model, [f.item(settings.fps) for f in usable], shards)
+            model = base.model if base else learn(run, folder, layouts)
+            shards = shards + build_shards(run, folder, model, layouts, len(items))
+            return Contents(settings, model, items + [f.item(settings.fps) for f in usable], shards)
         except Unreadable as unreadable:
             failed.update(unreadable.causes)
-            nothing_usable(sources, failed)
+            nothing_usable([f.source for f in footage], failed)
             for cause in unreadable.causes.values():
                 run.fail(cause)
 
 
-def _lay_out(footage: Sequence[Footage], settings: Settings) -> list[Layout]:
-    layouts, causes = [], {}
-    for one in footage:
-        try:
-            layouts.append(Layout(one, settings))
-        except SbcError as error:
-            causes[one.source.name] = str(error)
-    if causes:
-        raise Unreadable(causes)
-    return layouts
+def _is_held(source: Source, item: Item) -> bool:
+    """Whether a source is this item, perhaps moved or copied."""
+    unchanged = (source.url, source.revision) == (item.source.url, item.source.revision)
+    return unchanged or content_digest(source) == item.digest
 
 
-def _check_same(old: Contents, footage: Sequence[Footage], wishes: Wishes, folder: Folder) -> None:
-    held = {item.name: item.digest for item in old.items}
-    if not footage or held != {f.source.name: f.digest for f in footage}:
-        raise SbcError(f"{folder}: is a reference of other items; replace it with --overwrite")
-    if wishes.settings_for(footage) != old.settings:
-        raise SbcError(f"{folder}: was fitted with other settings; replace it with --overwrite")
+def _to_append(
+    sources: Sequence[Source], old: Contents, wishes: Wishes, writer: Writer[ReferenceManifest]
+) -> list[Source]:
+    if conflicts := wishes.conflicts(old.settings, writer.manifest.caps):
+        raise SbcError(f"{writer.folder}: was not fitted with this {conflicts[0]}; leave the option out to append")
+    held, digests = {item.name: item for item in old.items}, {item.digest for item in old.items}
+    for source in sources:
+        if source.name in held and not _is_held(source, held[source.name]):
+            raise SbcError(
+                f"{source.url}: its name {source.name} is taken in {writer.folder} by other content; "
+                "rename it, or tell them apart with --root"
+            )
+    return [source for source in sources if source.name not in held and not _is_copy(source, digests)]
+
+
+def _is_copy(source: Source, digests: set[str]) -> bool:
+    try:
+        return content_digest(source) in digests
+    except SbcError:  # its probe will say why
+        return False
+
+
+def _difference(sources: Sequence[Source], old: Contents, wishes: Wishes, manifest: ReferenceManifest) -> str | None:
+    """Why this call is not the one that made the reference, if it is not."""
+    held = {item.name: item for item in old.items}
+    given = {source.name: source for source in sources if source.name not in manifest.failed}
+    if given.keys() != held.keys() or not all(_is_held(given[name], held[name]) for name in held):
+        return "is a reference of other items; add to it with --append, or replace it with --overwrite"
+    settings = old.settings
+    same_hints = all(given[name].hints == held[name].source.hints for name in held)
+    if not same_hints or (wishes.caps, wishes.mirror, wishes.ignore) != (
+        manifest.caps,
+        settings.mirror,
+        settings.ignore,
+    ):
+        return "was fitted with other settings; replace it with --overwrite"
+    return None

@@ -1,5 +1,6 @@
 """An item on the working grid of cells, and the frames that a run of its time steps needs."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -10,32 +11,43 @@ from dask_sbc.composition.library import descriptor_for
 from dask_sbc.composition.model import Encoder
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.footage import Excerpt, Footage
+from dask_sbc.flows.ignoring import check_ignore_mask, paint_over
+from dask_sbc.media.fading import cross_fade, fade_positions
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
-from dask_sbc.media.timeline import Timeline
+from dask_sbc.media.timeline import Timeline, frame_rate
 from dask_sbc.store.records import Settings
 from dask_sbc.store.windows import STEP
 
 T = TypeVar("T")
+_SLOW = 0.9
 _MAX_SIDE = CELL * (2**16 - 1)  # index entries are uint16
 
 
 class Passage(NamedTuple):
-    """`steps` time steps of an item from `start` on. Its excerpt begins `lead` frames earlier."""
+    """`steps` time steps of an item from `start` on. Its frames begin `lead` frames earlier.
+
+    A source that is much slower than the work is cross-faded, since repeated frames would look like jerks.
+    `fades` then holds each working frame's position among the excerpt's frames.
+    """
 
     excerpt: Excerpt
-    temporal: bool
+    settings: Settings
     mirrored: bool
     start: int
     steps: int
     lead: int
+    fades: np.ndarray | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.steps, *cell_grid(self.excerpt.size)
 
     def features(self) -> Iterator[np.ndarray]:
-        frames = (frame[:, ::-1] if self.mirrored else frame for frame in self.excerpt.read())
-        return descriptor_for(self.temporal).describe(frames, self.lead, self.steps)
+        frames = self.excerpt.read() if self.fades is None else cross_fade(self.excerpt.read(), self.fades)
+        if (mask := self.settings.ignore) is not None:
+            frames = (paint_over(frame, mask) for frame in frames)
+        frames = (frame[:, ::-1] if self.mirrored else frame for frame in frames)
+        return descriptor_for(self.settings.temporal).describe(frames, self.lead, self.steps)
 
     def cells(self, encoder: Encoder) -> np.ndarray:
         """Descriptors (t, y, x, dimensions). One step is encoded at a time, so no passage changes a rounding."""
@@ -61,14 +73,22 @@ class Layout:
             raise SbcError(f"{label}: would be {self.size[1]}x{self.size[0]} at the working scale, which is too large")
         if self.timeline.working_frames > MAX_FRAMES:
             raise SbcError(f"{label}: its timestamps span {times[-1]:,.0f} s, past the limit of {MAX_FRAMES:,} frames")
+        if settings.ignore is not None:
+            check_ignore_mask(settings.ignore, probe.size, self.size, label)
+        self._is_slow = probe.frames > 1 and frame_rate(times) < _SLOW * settings.fps
         self.grid = -(-self.timeline.working_frames // self.descriptor.frames_per_step), *cell_grid(self.size)
 
     def passage(self, start: int, stop: int, mirrored: bool = False) -> Passage:
         """The one place where the halo is worked out."""
         per_step, halo = self.descriptor.frames_per_step, self.descriptor.halo
         first, end = max(0, start * per_step - halo), min(self.timeline.working_frames, stop * per_step + halo)
-        excerpt = Excerpt.of(self.footage, self.timeline.shown_at(np.arange(first, end)), self.size)
-        return Passage(excerpt, self.settings.temporal, mirrored, start, stop - start, start * per_step - first)
+        frames, fades = self.timeline.shown_at(np.arange(first, end)), None
+        if self._is_slow:
+            positions = fade_positions(self.timeline, np.arange(first, end))
+            frames = np.arange(int(positions[0]), math.ceil(positions[-1]) + 1)
+            fades = positions - frames[0]
+        excerpt = Excerpt.of(self.footage, frames, self.size)
+        return Passage(excerpt, self.settings, mirrored, start, stop - start, start * per_step - first, fades)
 
     def steps(self, start: int, stop: int) -> np.ndarray:
         """The STEP table of these time steps, without peaks."""

@@ -1,23 +1,38 @@
 """`score`: compose queries from a reference, and write what explains them and what is left over."""
 
+from collections.abc import Callable
 from typing import Any
 
-from dask_sbc.cluster.connect import connect
+from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.run import running
+from dask_sbc.errors import SbcError
 from dask_sbc.flows.batch import Batch, is_current
-from dask_sbc.flows.checks import nothing_usable
+from dask_sbc.flows.checks import check_rate, nothing_usable
 from dask_sbc.flows.fit import open_or_fit
 from dask_sbc.flows.footage import check_names
-from dask_sbc.flows.inputs import Location, Reading, Sources, find_inputs
-from dask_sbc.flows.spans import Composer
+from dask_sbc.flows.grounds import OWN_REFERENCES, FromItself, FromReference, Grounds, Prior
+from dask_sbc.flows.inputs import Inputs, Location, Reading, Sources, find_inputs
+from dask_sbc.flows.judging import add_events, awaiting_events, set_threshold
+from dask_sbc.flows.wishes import Wishes
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import key_of
-from dask_sbc.store.reference import Reference, State
-from dask_sbc.store.results import Results, ResultsManifest, Scoring, write_tables
-from dask_sbc.store.writer import writing
+from dask_sbc.store.reference import Reference
+from dask_sbc.store.results import Results, ResultsManifest, write_tables
+from dask_sbc.store.writer import Writer, writing
 
 
-def score(sources: Sources, reference: Reference | Sources, output: Location, **reading: Any) -> Results:
+def score(
+    sources: Sources,
+    reference: Reference | Sources | None,
+    output: Location,
+    *,
+    shape_prior: Location | None = None,
+    false_alarm_rate: float | None = None,
+    mirror: bool = False,
+    size: int | None = None,
+    fps: float | None = None,
+    ignore: Location | None = None,
+    **reading: Any,
+) -> Results:
     """Compose each source from the reference.
 
     Run again, it does only the items that are new, changed, failed, or scored against something else.
@@ -27,33 +42,54 @@ def score(sources: Sources, reference: Reference | Sources, output: Location, **
     sources
         Files, folders, globs, arrays or a corpus, or a mapping from names to arrays.
     reference
-        A fitted reference or its path. Any other source is fitted on the way, with default settings.
+        A fitted reference or its path. Any other source is fitted on the way. With None, each part of an item is
+        composed from the rest of that item.
     output
         The results to make or extend.
+    shape_prior
+        A model from `dask-sbc shapes fit`, which prices the regions' shapes.
+    false_alarm_rate
+        The share of normal images or minutes that may be flagged, if not the reference's. Changing it searches
+        nothing again.
+    mirror, size, fps, ignore
+        As in `fit`, for a reference that is fitted on the way and for None.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
     """
-    folder, how = Folder.at(output), Reading(**reading)
+    check_rate(false_alarm_rate)
+    folder, how, wishes = Folder.at(output), Reading(**reading), Wishes.of(size, fps, mirror, ignore)
     inputs = find_inputs(sources, how, folder)
-    fitted = open_or_fit(reference, how, folder / "reference")
-    with writing(folder, ResultsManifest()) as writer, connect():
-        manifest = writer.manifest
-        check_names(inputs.sources, {name: scored.item for name, scored in manifest.scored.items()}, folder)
-        against = fitted()
-        contents = against._contents
-        scoring = Scoring(contents.settings, against.url, against.state)
-        scoring_key = key_of(against.state)
-        if manifest.scorings.get(scoring_key) != scoring:
-            State(folder, against.state).write(contents)
-            manifest.scorings[scoring_key] = scoring
-        due = [source for source in inputs.sources if not is_current(manifest, source, scoring_key)]
+    prior = None if shape_prior is None else Prior.read(Folder.at(shape_prior))
+    fitted: Callable[[], Reference] | None = None
+    if reference is not None:
+        fitted = open_or_fit(reference, how, wishes, folder / "reference")
+    elif false_alarm_rate is not None:
+        raise SbcError("--false-alarm-rate needs a reference of normal material; --self has no threshold")
+    with writing(folder, ResultsManifest()) as writer, sharing_a_cluster():
+        check_names(inputs.sources, {name: scored.item for name, scored in writer.manifest.scored.items()}, folder)
+        grounds: Grounds = (
+            FromItself(folder, wishes, prior)
+            if fitted is None
+            else FromReference(folder, fitted(), false_alarm_rate, prior)
+        )
+        try:
+            _score(writer, inputs, grounds)
+        finally:
+            writer.commit()
+            write_tables(folder, writer.manifest)
+        folder.remove(OWN_REFERENCES)
+        nothing_usable(inputs.sources, writer.manifest.failed)
+    return Results(folder.url)
+
+
+def _score(writer: Writer[ResultsManifest], inputs: Inputs, grounds: Grounds) -> None:
+    manifest = writer.manifest
+    manifest.scorings[grounds.key] = grounds.scoring
+    set_threshold(manifest, grounds.key, grounds.threshold)
+    due = [source for source in inputs.sources if not is_current(manifest, source, grounds.key)]
+    if due or awaiting_events(manifest):
         inputs.stage()
         with running("score") as run:
             run.figures.items_skipped = len(inputs.sources) - len(due)
-            try:
-                Batch(run, writer, Composer(against._state, contents.settings), scoring_key).score(due)
-            finally:
-                writer.commit()
-                write_tables(folder, manifest)
-        nothing_usable(inputs.sources, manifest.failed)
-    return Results(folder.url)
+            Batch(run, writer, grounds).score(due)
+            add_events(run, writer)

@@ -20,7 +20,7 @@ from dask_sbc.flows.layout import Layout, Passage, batched_by_weight
 from dask_sbc.flows.worker_cache import model_of
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.reference import ShardRecord, Stretch, has_model, has_shard, save_model, save_shard
+from dask_sbc.store.reference import Contents, ShardRecord, State, Stretch, has_model, has_shard, save_model, save_shard
 
 _SEGMENT_STEPS = 256
 _MAX_SEGMENTS = 4096  # index entries are uint16, and every search copies the table
@@ -80,6 +80,23 @@ def build_shards(run: Run, folder: Folder, model: str, layouts: Sequence[Layout]
             )
         run.advance(_cells(plan.passages))
     return records
+
+
+def fit_alone(layout: Layout, folder: Folder) -> Contents:
+    """Fit a reference to one item within a single task, a shard at a time."""
+    windows = sample_windows([layout.grid])
+    model = key_of(layout.settings, _identity(layout))
+    if not has_model(folder, model):
+        features = _describe([layout.passage(start, stop) for _, start, stop in windows], None)
+        _learn([features], folder, model, layout.settings.temporal)
+    records = []
+    for record, passages in _plan_shards([layout], 0, model):
+        if not has_shard(folder, record.key):
+            _index([_describe(passages, (folder, model))], record, folder, model)
+        records.append(record)
+    contents = Contents(layout.settings, model, [layout.footage.item(layout.settings.fps)], records)
+    State(folder, contents.key).write(contents)
+    return contents
 
 
 def _identity(layout: Layout) -> tuple[object, ...]:

@@ -9,7 +9,7 @@ Blocks and windows are fixed by the reference. Spans and tiles only group them i
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -20,11 +20,13 @@ from dask_sbc.composition.gather import BlockFindings, Composition
 from dask_sbc.composition.library import Area, Library, block_areas, descriptor_for
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.search import Block, Exclusion
-from dask_sbc.composition.shape_codes import OutlineCode, ShapeCode
+from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
+from dask_sbc.flows.ignoring import ignored_cells
 from dask_sbc.flows.layout import batched_by_weight
 from dask_sbc.flows.worker_cache import library_of
+from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import State
 
@@ -38,8 +40,27 @@ class Query(Protocol):
     def cells(self, encoder: Encoder) -> np.ndarray: ...
 
 
+class Composer(NamedTuple):
+    """What spans are composed from, and how their regions are priced. Calibration needs no `outlines`."""
+
+    state: State
+    settings: Settings
+    prior: ShapePrior | None = None
+    outlines: bool = True
+
+    def library(self) -> Library:
+        return library_of(self.state)
+
+    def code(self) -> ShapeCode:
+        plain = OutlineCode(self.settings.temporal)
+        return plain if self.prior is None else PriorCode(self.prior, plain)
+
+    def work(self, shape: Sequence[int]) -> int:
+        return math.prod(shape) * descriptor_for(self.settings.temporal).work
+
+
 class Part(NamedTuple):
-    """Consecutive windows of one item, between the time steps `edges`.
+    """Consecutive windows of one item of the working `size`, between the time steps `edges`.
 
     `keep` runs on a worker with each window's first step, composition and irregularity. What it returns is sent
     to the client.
@@ -47,25 +68,11 @@ class Part(NamedTuple):
 
     name: str
     query: Query
+    size: tuple[int, int]
     edges: Sequence[int]
+    composer: Composer
     keep: Callable[[int, Composition, np.ndarray], Any]
     exclusion: Exclusion | None = None
-
-
-class Composer(NamedTuple):
-    """What spans are composed from, and how their regions are priced."""
-
-    state: State
-    settings: Settings
-
-    def library(self) -> Library:
-        return library_of(self.state)
-
-    def code(self) -> ShapeCode:
-        return OutlineCode(self.settings.temporal)
-
-    def work(self, shape: Sequence[int]) -> int:
-        return math.prod(shape) * descriptor_for(self.settings.temporal).work
 
 
 class _Target(NamedTuple):
@@ -75,6 +82,7 @@ class _Target(NamedTuple):
     rows: slice
     start: int
     area: Area
+    size: tuple[int, int]
     exclusion: Exclusion | None
 
 
@@ -91,16 +99,19 @@ def runs_of_windows(edges: Sequence[int], skip: set[int], work_per_step: int) ->
         yield run
 
 
-def spans_of(parts: Iterable[Part], composer: Composer) -> Iterator[list[Part]]:
+def spans_of(parts: Iterable[Part]) -> Iterator[list[Part]]:
+    """Group consecutive parts that share a composer."""
     limit = setting("span-cells")
-    return batched_by_weight(parts, lambda part: max(composer.work(part.query.shape), limit / 64), limit)
+    for _, alike in groupby(parts, lambda part: part.composer.state):
+        yield from batched_by_weight(alike, lambda part: max(part.composer.work(part.query.shape), limit / 64), limit)
 
 
-def submit_span(client: Client, span: Sequence[Part], composer: Composer) -> Future:
+def submit_span(client: Client, span: Sequence[Part]) -> Future:
     """A future of one outcome for each part: what `keep` returned for each window, or the source's error."""
+    composer = span[0].composer
     described = submit(client, "describe", _describe, [part.query for part in span], composer)
     targets = (
-        _Target(number, slice(start - part.edges[0], stop - part.edges[0]), start, area, part.exclusion)
+        _Target(number, slice(start - part.edges[0], stop - part.edges[0]), start, area, part.size, part.exclusion)
         for number, part in enumerate(span)
         for start, stop in pairwise(part.edges)
         for area in block_areas((stop - start, *part.query.shape[1:]), composer.settings.block)
@@ -128,13 +139,15 @@ _Found = tuple[int, int, BlockFindings | SbcError]
 
 def _search(described: Sequence[np.ndarray | SbcError], tile: Sequence[_Target], composer: Composer) -> list[_Found]:
     library, code = composer.library(), composer.code()
+    mask = composer.settings.ignore
     found: list[_Found] = []
-    for part, rows, start, area, exclusion in tile:
+    for part, rows, start, area, size, exclusion in tile:
         cells = described[part]
         if isinstance(cells, SbcError):
             found.append((part, start, cells))
         else:
-            found.append((part, start, library.search(Block(cells[rows], start, area), code, exclusion)))
+            block = Block(cells[rows], start, area, None if mask is None else ignored_cells(mask, size))
+            found.append((part, start, library.search(block, code, exclusion, composer.outlines)))
     return found
 
 

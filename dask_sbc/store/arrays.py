@@ -15,7 +15,7 @@ from dask_sbc.errors import blaming
 from dask_sbc.media.source import is_local
 from dask_sbc.store.folder import Folder
 
-_CHUNK_BYTES = 4 * 2**20
+_CHUNK_BYTES = 2 * 2**20
 
 
 class _Complete(WrapperStore[Any]):

@@ -8,7 +8,7 @@ from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.records import Settings
-from dask_sbc.store.reference import ReferenceManifest, State
+from dask_sbc.store.reference import Reference, ReferenceManifest
 from dask_sbc.store.results import ResultsManifest
 
 Facts = dict[str, object]
@@ -31,6 +31,7 @@ def _settings(settings: Settings) -> Facts:
         "shorter side": f"{settings.side} pixels",
         **rate,
         "mirrored": "yes" if settings.mirror else "no",
+        "ignore mask": "yes" if settings.ignore else "no",
         "block": "{} x {} x {} cells".format(*settings.block),
     }
 
@@ -47,7 +48,8 @@ def _corpus(_: Folder, manifest: CorpusManifest) -> Facts:
 def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
     if manifest.state is None:
         return {"state": "unfinished; run the fit again"}
-    contents = State(folder, manifest.state).read()
+    reference = Reference(folder.url)
+    contents, rate, threshold = reference._contents, reference.false_alarm_rate, reference.threshold
     return {
         "state": manifest.state,
         "items": len(contents.items),
@@ -56,18 +58,22 @@ def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
         **_settings(contents.settings),
         "cells": int(contents.volume_shapes().prod(axis=1).sum()),
         "shards": len(contents.shards),
+        "held out": f"{reference._units} {reference._unit}",
+        "threshold": "none" if threshold is None else f"{threshold:.2f} bits, for a false-alarm rate of {rate:g}",
     }
 
 
 def _results(_: Folder, manifest: ResultsManifest) -> Facts:
     scored = [scored for name, scored in manifest.scored.items() if name not in manifest.failed]
-    used = [manifest.scorings[key] for key in sorted({one.scoring for one in scored})]
+    used = {(manifest.scorings[one.scoring].reference, one.state) for one in scored}
+    against = sorted({f"{url} (state {state})" if url else "each item itself" for url, state in used})
     return {
         "items": len(scored),
         "failed": len(manifest.failed),
         "flagged": sum(one.flagged for one in scored),
+        "events": sum(len(one.events or ()) for one in scored),
         "frames": sum(one.item.frames for one in scored),
-        "reference": ", ".join(f"{scoring.reference} (state {scoring.state})" for scoring in used[:5]),
+        "reference": ", ".join(against),
     }
 
 

@@ -4,19 +4,29 @@ from typing import Annotated
 
 import msgspec
 
+from dask_sbc.composition.library import descriptor_for
 from dask_sbc.media.source import Source
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Settings(msgspec.Struct, frozen=True):
-    """The working scale: the shorter side in pixels, frames a second, and the block (t, y, x) in cells."""
+    """The working scale: the shorter side in pixels, frames a second, and the block (t, y, x) in cells.
+
+    `ignore` is a PNG file, white where items are left out.
+    """
 
     temporal: bool
     side: Positive
     fps: Annotated[float, msgspec.Meta(gt=0)]
     mirror: bool
     block: tuple[Positive, Positive, Positive]
+    ignore: bytes | None = None
+
+    @property
+    def step_seconds(self) -> float:
+        """The length of a time step of cells."""
+        return descriptor_for(self.temporal).frames_per_step / self.fps
 
     def working_size(self, size: tuple[int, int]) -> tuple[int, int]:
         return scaled_size(size, self.side)

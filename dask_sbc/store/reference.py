@@ -1,24 +1,31 @@
 """A reference: the model, and shards of descriptors with their indexes."""
 
+import logging
+import math
 import os
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Annotated, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
+from dask_sbc.composition.calibration import HeldOut, threshold_for, unit_scores, units_needed
 from dask_sbc.composition.index import KeyIndex
 from dask_sbc.composition.keys import KeyModel
 from dask_sbc.composition.model import Encoder, Model
 from dask_sbc.composition.null_model import NullModel
 from dask_sbc.composition.routing import route_keys
 from dask_sbc.composition.shard import SEGMENT, Shard
+from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
-from dask_sbc.store.arrays import load_arrays, save_arrays
+from dask_sbc.store.arrays import StoredArray, load_arrays, save_arrays
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest, write_manifest
 from dask_sbc.store.records import Item, Positive, Settings
 
+logger = logging.getLogger(__name__)
 _DONE = "done"
 
 
@@ -36,6 +43,14 @@ class ShardRecord(msgspec.Struct, frozen=True):
     segments: list[Stretch]
 
 
+class Placed(NamedTuple):
+    """A segment, with its shard's key and its first row there."""
+
+    stretch: Stretch
+    shard: str
+    offset: int
+
+
 class Contents(msgspec.Struct, frozen=True):
     """One state of a reference. It is stored under its own key as well, so that a reader never sees it change."""
 
@@ -50,6 +65,11 @@ class Contents(msgspec.Struct, frozen=True):
     @property
     def key(self) -> str:
         return key_of(self.settings, self.model, [shard.key for shard in self.shards])
+
+    def placed(self) -> Iterator[Placed]:
+        for shard in self.shards:
+            offsets = accumulate((math.prod(stretch.shape) for stretch in shard.segments), initial=0)
+            yield from (Placed(s, shard.key, offset) for s, offset in zip(shard.segments, offsets, strict=False))
 
     def volume_shapes(self) -> np.ndarray:
         """The (t, y, x) cells of every item, and of every mirrored item."""
@@ -67,6 +87,9 @@ class ReferenceManifest(msgspec.Struct):
 
     state: str | None = None
     failed: dict[str, str] = {}
+    caps: tuple[int, float] = (0, 0.0)
+    held_out: list[HeldOut] = []
+    false_alarm_rate: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None = None
 
 
 class State(NamedTuple):
@@ -86,6 +109,7 @@ class Reference:
     """A fitted reference, in the state that it had when it was opened.
 
     `items` lists the names that it holds, and `failed` gives the cause for each source that was left out.
+    `threshold` is the score above which items are flagged, or None if nothing could be held out.
     """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
@@ -98,6 +122,25 @@ class Reference:
         self.url, self.state = folder.url, self._manifest.state
         self.items = [item.name for item in self._contents.items]
         self.failed = dict(self._manifest.failed)
+        self.false_alarm_rate: float = setting("false-alarm-rate", self._manifest.false_alarm_rate)
+        settings = self._contents.settings
+        self._unit = "minutes" if settings.temporal else "images"
+        steps_per_unit = 60 / settings.step_seconds if settings.temporal else 1
+        self._scores, self._units = unit_scores(self._manifest.held_out, steps_per_unit)
+        self.threshold = threshold_for(self._scores, self._units, self.false_alarm_rate)
+
+    def _threshold_at(self, rate: float | None) -> float | None:
+        """The threshold for a rate, with a warning if the reference is too small to vouch for it."""
+        rate = self.false_alarm_rate if rate is None else rate
+        if not self._scores:
+            logger.warning("%s: nothing could be held out, so there is no threshold and nothing is flagged", self.url)
+        elif self._units < units_needed(rate):
+            logger.warning(
+                f"%s: a false-alarm rate of {rate:g} needs {units_needed(rate)} held-out {self._unit} and there are "
+                f"{self._units}, so the threshold is set above every held-out score and the true rate may be higher",
+                self.url,
+            )
+        return threshold_for(self._scores, self._units, rate)
 
     def __repr__(self) -> str:
         return f"<Reference of {len(self.items)} items at {self.url}>"
@@ -140,6 +183,14 @@ def load_shard(reference: Folder, key: str) -> Shard:
     folder = reference / "shards" / key
     segments, cells, kinds = load_arrays(folder, "segments", "cells", "kinds")
     return Shard(segments.view(SEGMENT).ravel(), cells, kinds, KeyIndex(*load_arrays(folder, *KeyIndex._fields)))
+
+
+def read_cells(reference: Folder, placed: Placed, start: int, stop: int) -> np.ndarray:
+    """The descriptors (t, y, x, dimensions) of an item's time steps within one segment."""
+    _, height, width = placed.stretch.shape
+    first, end = (placed.offset + (step - placed.stretch.start) * height * width for step in (start, stop))
+    rows = StoredArray.open(reference / "shards" / placed.shard / "cells")[first:end]
+    return rows.reshape(stop - start, height, width, -1)
 
 
 def load_routes(reference: Folder, key: str) -> np.ndarray:

@@ -1,15 +1,17 @@
 """One item's result, in its source's pixels, frames and seconds."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from dask_sbc.composition.descriptors import CELL
+from dask_sbc.composition.events import find_events
 from dask_sbc.composition.gather import REGION
-from dask_sbc.composition.library import descriptor_for, window_edges
+from dask_sbc.composition.library import window_edges
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item, Positive
 from dask_sbc.store.reference import Contents
@@ -20,18 +22,36 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+class Event(NamedTuple):
+    """When, where and how strong, in the source's frames, seconds and pixels. `end_frame` is included."""
+
+    peak_score: float
+    start_frame: int
+    end_frame: int
+    start_seconds: float
+    end_seconds: float
+    x0: int
+    y0: int
+    x1: int
+    y1: int
+    peak_frame: int
+    peak_seconds: float
+
+
 class Scored(msgspec.Struct, frozen=True):
-    """An item's row in the manifest. Its files are under items/`key`."""
+    """An item's row in the manifest. Its files are under items/`key`. `events` is None until they are found."""
 
     item: Item
     key: str
     scoring: str
+    state: str
     grid: tuple[Positive, Positive, Positive]
     lower: float
     upper: float
     log_n: float
     score: float
     threshold: float | None = None
+    events: list[Event] | None = None
 
     @property
     def flagged(self) -> bool:
@@ -57,7 +77,7 @@ class Result:
         self._scored, self._reference, self._settings = scored, reference, reference.settings
         self._files = ItemFiles(results / "items" / scored.key, scored.grid, reference.settings.block[0])
         self._edges = window_edges(scored.grid[0], self._files.depth)
-        self._step_seconds = descriptor_for(self._settings.temporal).frames_per_step / self._settings.fps
+        self._step_seconds = self._settings.step_seconds
         self.name, self.reference_state = scored.item.name, reference.key
         self.ges_lower, self.ges_upper, self.log_n = scored.lower, scored.upper, scored.log_n
         self.score, self.threshold, self.flagged = scored.score, scored.threshold, scored.flagged
@@ -91,6 +111,14 @@ class Result:
         np.maximum.at(scores, frames, np.repeat(self._steps["peak"], counts))
         return scores
 
+    @property
+    def events(self) -> "pd.DataFrame":
+        """What rose above the threshold: `peak_score`, the extent, and the time of the peak."""
+        import pandas as pd
+
+        events = self._find_events() if self._scored.events is None else self._scored.events
+        return pd.DataFrame(events, columns=list(Event._fields)).astype(Event.__annotations__)
+
     def regions(self, start: float | None = None, end: float | None = None) -> "pd.DataFrame":
         """The lower bound's disjoint regions that overlap the time from `start` to `end`, in seconds.
 
@@ -112,6 +140,24 @@ class Result:
     @cached_property
     def _steps(self) -> np.ndarray:
         return np.concatenate([self._files.read_window(first, "steps")[0] for first in self._edges[:-1]])
+
+    def _find_events(self) -> list[Event]:
+        if (threshold := self.threshold) is None or not self.flagged:
+            return []
+        events = []
+        for track in find_events(self._frames_above(threshold), threshold, self._step_seconds, self._scored.grid[0]):
+            extent = extent_columns(track.box[None], self._steps, self._scored.item.size, self._settings.side)
+            peak = self._steps[track.peak_cell[0]]
+            columns = {name: values.item() for name, values in extent.items()}
+            at = {"peak_frame": peak["start_frame"].item(), "peak_seconds": peak["start_seconds"].item()}
+            events.append(Event(track.peak, **columns, **at))
+        return events
+
+    def _frames_above(self, threshold: float) -> Iterator[tuple[int, np.ndarray]]:
+        for first, last in pairwise(self._edges):
+            if len(above := np.flatnonzero(self._steps["peak"][first:last] > threshold)):
+                window = self._files.map("irregularity")[first:last]
+                yield from ((first + int(step), window[step]) for step in above)
 
     def _region_columns(self, first: int, regions: np.ndarray, steps: np.ndarray) -> dict[str, Any]:
         item, box, shift = self._scored.item, regions["box"], regions["shift"]

@@ -9,9 +9,8 @@ import msgspec
 
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
-from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import Contents, State
-from dask_sbc.store.result import Result, Scored
+from dask_sbc.store.result import Event, Result, Scored
 from dask_sbc.store.tables import write_csv
 
 if TYPE_CHECKING:
@@ -21,11 +20,10 @@ SUMMARY_COLUMNS = ["item", "status", "ges_lower", "ges_upper", "score", "thresho
 
 
 class Scoring(msgspec.Struct, frozen=True):
-    """What items were scored against. The results keep a copy of that state's description."""
+    """What items were scored against: a reference's URL, or None for themselves; and a shape prior's URL."""
 
-    settings: Settings
-    reference: str
-    state: str
+    reference: str | None
+    shape_prior: str | None
 
 
 class ResultsManifest(msgspec.Struct):
@@ -44,6 +42,10 @@ class ResultsManifest(msgspec.Struct):
                 done = self.scored[name]
                 yield [name, "ok", done.lower, done.upper, done.score, done.threshold, done.flagged, ""]
 
+    def event_rows(self) -> Iterator[list[object]]:
+        for name in sorted(self.scored.keys() - self.failed.keys()):
+            yield from ([name, *event] for event in self.scored[name].events or ())
+
 
 class Results(Mapping[str, Result]):
     """A mapping from item name to result. `failed` gives the cause for each item that could not be scored."""
@@ -59,10 +61,9 @@ class Results(Mapping[str, Result]):
         if name not in self._names:
             raise KeyError(f"{name} failed: {self.failed[name]}" if name in self.failed else name)
         scored = self._manifest.scored[name]
-        scoring = self._manifest.scorings[scored.scoring]
-        if scoring.state not in self._references:
-            self._references[scoring.state] = State(self._folder, scoring.state).read()
-        return Result(self._folder, scored, self._references[scoring.state])
+        if scored.state not in self._references:
+            self._references[scored.state] = State(self._folder, scored.state).read()
+        return Result(self._folder, scored, self._references[scored.state])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -90,3 +91,4 @@ def open_results(location: str | os.PathLike[str]) -> Results:
 def write_tables(folder: Folder, manifest: ResultsManifest) -> None:
     """The CSV files, which repeat the manifest for other programs."""
     write_csv(folder, "summary.csv", SUMMARY_COLUMNS, manifest.summary_rows())
+    write_csv(folder, "events.csv", ["item", *Event._fields], manifest.event_rows())

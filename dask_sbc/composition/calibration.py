@@ -1,0 +1,68 @@
+"""Thresholds from the scores of normal material that was held out of the reference."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dask_sbc.composition.search import ANY
+
+_MARGIN_BITS = 0.5
+_WHOLE_ITEM_SECONDS, _FAR_SECONDS, _NEAR_SECONDS = 60.0, 30.0, 2.0
+_NEIGHBOURHOOD_CELLS = 12
+
+
+class HeldOut(NamedTuple):
+    """The peak score of a window of `steps` time steps of a reference item, composed from the rest."""
+
+    item: int
+    start: int
+    steps: int
+    peak: float
+
+
+def units_needed(rate: float) -> int:
+    """The fewest held-out images or minutes that can vouch for a false-alarm rate."""
+    return math.ceil(1 / rate - 1e-9) - 1
+
+
+def threshold_for(scores: Sequence[float], units: int, rate: float) -> float | None:
+    """A score that a new normal unit exceeds with a probability of at most `rate`.
+
+    The first `units` of `scores` are whole images or minutes. A new one is equally likely to take any rank among
+    them, so the threshold is the ⌈(n + 1)(1 − rate)⌉-th smallest. With too few it lies above every score.
+    """
+    if not scores:
+        return None
+    if units < units_needed(rate):
+        return max(scores) + _MARGIN_BITS
+    return sorted(scores[:units])[max(1, math.ceil((units + 1) * (1 - rate) - 1e-9)) - 1]
+
+
+def unit_scores(windows: Sequence[HeldOut], steps_per_unit: float) -> tuple[list[float], int]:
+    """The peak of each image or minute of windows, the last perhaps a part of one, and the count of whole ones."""
+    peaks: dict[int, float] = {}
+    steps = 0
+    for window in windows:
+        unit = int(steps / steps_per_unit)
+        peaks[unit] = max(window.peak, peaks.get(unit, 0.0))
+        steps += window.steps
+    return list(peaks.values()), min(len(peaks), int(steps / steps_per_unit))
+
+
+def held_out_reach(steps: int, step_seconds: float, alone: bool) -> tuple[int, int, int] | None:
+    """How much of its own item a held-out cell may not use; None if that would leave it nothing.
+
+    Short items are held out whole. A long one may be its camera's only footage, so its far parts stay.
+    """
+    if not alone and steps * step_seconds <= _WHOLE_ITEM_SECONDS:
+        return ANY, ANY, ANY
+    reach = min(steps // 3, math.ceil(_FAR_SECONDS / step_seconds))
+    return (reach, ANY, ANY) if reach * step_seconds >= _NEAR_SECONDS else None
+
+
+def own_neighbourhood(grid: tuple[int, int, int], step_seconds: float) -> tuple[int, int, int]:
+    """What a cell may not be composed from, when an item is composed from itself."""
+    if grid[0] >= 12:
+        return max(4, min(grid[0] // 3, math.ceil(_NEAR_SECONDS / step_seconds))), ANY, ANY
+    reach = max(1, min(_NEIGHBOURHOOD_CELLS, max(grid[1:]) // 3))
+    return ANY, reach, reach

@@ -1,0 +1,123 @@
+"""What the items of a batch are composed from: one reference, or each item itself."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+from dask_sbc.cluster.jobs import Crash, run_jobs, submit
+from dask_sbc.cluster.run import Run
+from dask_sbc.composition.calibration import own_neighbourhood
+from dask_sbc.composition.search import Exclusion
+from dask_sbc.config import setting
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.footage import Footage, blame
+from dask_sbc.flows.layout import Layout
+from dask_sbc.flows.sharding import Unreadable, fit_alone
+from dask_sbc.flows.spans import Composer
+from dask_sbc.flows.wishes import Wishes
+from dask_sbc.media.source import Source
+from dask_sbc.shapes.prior import ShapePrior
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.records import Settings
+from dask_sbc.store.reference import Reference, State
+from dask_sbc.store.results import Scoring
+
+OWN_REFERENCES = "self"
+
+
+class Prior(NamedTuple):
+    url: str
+    key: str
+    prior: ShapePrior
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Prior":
+        from dask_sbc.store.shape_model import read_prototypes
+
+        weights, means = read_prototypes(folder)
+        if means.ndim not in (3, 4):
+            raise SbcError(f"{folder}: its masks have the shape {means.shape[1:]}; a prior needs 2-D or 3-D masks")
+        key = key_of(means.shape, hashlib.sha256(weights.tobytes() + means.tobytes()).hexdigest())
+        return cls(folder.url, key, ShapePrior.of(weights, means))
+
+    def for_settings(self, settings: Settings) -> ShapePrior:
+        if not settings.temporal and not self.prior.by_slice:
+            raise SbcError(f"{self.url}: is a model of 3-D masks, and images need 2-D ones; fit one with --shape HxW")
+        return self.prior
+
+
+class Ready(NamedTuple):
+    """An item with what it is composed from."""
+
+    layout: Layout
+    composer: Composer
+    exclusion: Exclusion | None = None
+
+
+class Grounds(Protocol):
+    key: str
+    """Changes whenever an item's result would."""
+    scoring: Scoring
+    threshold: float | None
+
+    def prepare(self, run: Run, footage: Iterable[Footage]) -> Iterator[tuple[Source, Ready | SbcError]]:
+        """Get items ready as they are asked for, and copy the description of their reference into the results."""
+
+
+class FromReference:
+    def __init__(self, results: Folder, reference: Reference, rate: float | None, prior: Prior | None) -> None:
+        settings = reference._contents.settings
+        self._composer = Composer(reference._state, settings, prior.for_settings(settings) if prior else None)
+        self._results, self._contents = results, reference._contents
+        self.key = key_of(reference.state, prior and prior.key)
+        self.scoring, self.threshold = (
+            Scoring(reference.url, prior.url if prior else None),
+            reference._threshold_at(rate),
+        )
+
+    def prepare(self, run: Run, footage: Iterable[Footage]) -> Iterator[tuple[Source, Ready | SbcError]]:
+        State(self._results, self._contents.key).write(self._contents)
+        for one in footage:
+            try:
+                yield one.source, Ready(Layout(one, self._contents.settings), self._composer)
+            except SbcError as error:
+                yield one.source, error
+
+
+class FromItself:
+    """Each item gets a reference of its own, which is removed when the batch is done."""
+
+    threshold: float | None = None
+
+    def __init__(self, results: Folder, wishes: Wishes, prior: Prior | None) -> None:
+        self._results, self._wishes, self._prior = results, wishes, prior
+        self.key = key_of(wishes.caps, wishes.mirror, wishes.ignore, setting("block"), prior and prior.key)
+        self.scoring = Scoring(None, prior.url if prior else None)
+
+    def prepare(self, run: Run, footage: Iterable[Footage]) -> Iterator[tuple[Source, Ready | SbcError]]:
+        for one, fitted in run_jobs(
+            run.client, footage, lambda one: submit(run.client, "fit", _fit_own, one, self._wishes, self._results)
+        ):
+            if isinstance(fitted, SbcError):
+                yield one.source, blame(one.source, fitted) if isinstance(fitted, Crash) else fitted
+                continue
+            layout = Layout(one, settings := self._wishes.settings_for([one]))
+            composer = Composer(fitted, settings, self._prior.for_settings(settings) if self._prior else None)
+            yield (
+                one.source,
+                Ready(layout, composer, Exclusion(0, own_neighbourhood(layout.grid, settings.step_seconds))),
+            )
+
+
+def _fit_own(footage: Footage, wishes: Wishes, results: Folder) -> State | SbcError:
+    try:
+        layout = Layout(footage, wishes.settings_for([footage]))
+    except SbcError as error:
+        return error
+    try:
+        contents = fit_alone(layout, results / OWN_REFERENCES)
+    except Unreadable as unreadable:
+        return SbcError(unreadable.causes[footage.source.name])
+    State(results, contents.key).write(contents)
+    return State(results / OWN_REFERENCES, contents.key)

@@ -1,0 +1,45 @@
+"""Applying a threshold to scored items. It reads their maps, and searches nothing."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from dask_sbc.cluster.jobs import Crash, run_jobs, submit
+from dask_sbc.cluster.run import Run
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.layout import batched_by_weight
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.reference import State
+from dask_sbc.store.result import Event, Result, Scored
+from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.writer import Writer
+
+_TASK_STEPS = 64
+
+
+def set_threshold(manifest: ResultsManifest, scoring: str, threshold: float | None) -> None:
+    for name, scored in manifest.scored.items():
+        if scored.scoring == scoring and scored.threshold != threshold:
+            manifest.scored[name] = msgspec.structs.replace(scored, threshold=threshold, events=None)
+
+
+def awaiting_events(manifest: ResultsManifest) -> list[Scored]:
+    return [s for name, s in manifest.scored.items() if s.flagged and s.events is None and name not in manifest.failed]
+
+
+def add_events(run: Run, writer: Writer[ResultsManifest]) -> None:
+    waiting = awaiting_events(writer.manifest)
+    run.begin("Finding events", len(waiting))
+    jobs = batched_by_weight(waiting, lambda scored: scored.grid[0], _TASK_STEPS)
+    for job, found in run_jobs(run.client, jobs, lambda job: submit(run.client, "events", _events, writer.folder, job)):
+        if isinstance(found, Crash):
+            raise SbcError(f"{job[0].item.name}: its events could not be found: {found}")
+        for scored, events in zip(job, found, strict=True):
+            writer.manifest.scored[scored.item.name] = msgspec.structs.replace(scored, events=events)
+        run.advance(len(job))
+        writer.commit_if_due()
+
+
+def _events(results: Folder, batch: Sequence[Scored]) -> list[list[Event]]:
+    contents = {key: State(results, key).read() for key in {scored.state for scored in batch}}
+    return [Result(results, scored, contents[scored.state])._find_events() for scored in batch]
