@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-NAMES = ("bounds", "detection")
+NAMES = ("bounds", "detection", "shapes")
 
 
 @click.command()

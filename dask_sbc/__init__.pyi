@@ -1,8 +1,9 @@
 from .errors import SbcError
+from .flows.estimator import WeightedBernoulliMixture
 from .flows.fit import fit
 from .flows.ingest import ingest
 from .flows.score import score
 from .store.results import open_results
 
 __version__: str
-__all__ = ["SbcError", "fit", "ingest", "open_results", "score"]
+__all__ = ["SbcError", "WeightedBernoulliMixture", "fit", "ingest", "open_results", "score"]

@@ -6,6 +6,7 @@ import click
 
 import dask_sbc as sbc
 from dask_sbc.cli import options
+from dask_sbc.cli.shapes import masks, shapes
 from dask_sbc.cli.terminal import Commands
 
 
@@ -17,6 +18,10 @@ def main() -> None:
     SRC is a file, a folder, a glob, a zarr array or a corpus. The exit status is 0 when all is done, 1 when some
     items failed and the rest are done, and 2 for a wrong call or when nothing was usable.
     """
+
+
+main.add_command(masks)
+main.add_command(shapes)
 
 
 @main.command()

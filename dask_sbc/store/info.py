@@ -7,9 +7,11 @@ from dask_sbc.errors import SbcError
 from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest
+from dask_sbc.store.masks import MasksManifest, masks_facts
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import Reference, ReferenceManifest
 from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.shape_model import ShapeModelManifest, model_facts
 
 Facts = dict[str, object]
 
@@ -81,4 +83,6 @@ _KINDS: dict[str | None, tuple[Any, Callable[[Folder, Any], Facts]]] = {
     "corpus": (CorpusManifest, _corpus),
     "reference": (ReferenceManifest, _reference),
     "results": (ResultsManifest, _results),
+    "masks": (MasksManifest, masks_facts),
+    "shape model": (ShapeModelManifest, model_facts),
 }

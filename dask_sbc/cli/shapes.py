@@ -1,0 +1,107 @@
+"""The commands on masks and shape models."""
+
+import re
+from typing import Any
+
+import click
+
+from dask_sbc.cli import options
+
+_COUNT = click.IntRange(min=1)
+_overwrite = click.option("--overwrite", is_flag=True, help="Replace an output of other sources or settings.")
+_store = click.argument("masks", metavar="MASKS.zarr")
+
+
+def _grid(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[0-9]+(x[0-9]+){1,2}", text.lower()):
+        raise ValueError(f"{text!r} is not HxW or TxHxW, such as 32x32")
+    return tuple(map(int, text.lower().split("x")))
+
+
+def _announce(store: Any) -> None:
+    click.echo(f"{store.url}: {len(store)} masks of {'x'.join(map(str, store.shape[1:]))}")
+
+
+@click.group(context_settings={"show_default": True})
+def masks() -> None:
+    """Gather binary masks into a store."""
+
+
+@masks.command()
+@options.source_list
+@options.output("MASKS.zarr", "The store to write.")
+@click.option("--shape", type=_grid, metavar="[Tx]HxW", help="Crop to the foreground and resample, keeping the aspect.")
+@click.option("--threshold", type=float, metavar="V", help="Take values above V as foreground.")
+@click.option("--volumes", is_flag=True, help="Read a 3-D array or a file of several pages as one 3-D mask.")
+@options.root
+@_overwrite
+@options.on_cluster
+def ingest(**arguments: Any) -> None:
+    """Read mask images and .npy, .npz and zarr arrays."""
+    from dask_sbc.flows.mask_ingest import ingest_masks
+
+    _announce(ingest_masks(**arguments))
+
+
+@masks.command()
+@options.source_list
+@options.output("MASKS.zarr", "The store to write.")
+@click.option("--shape", type=_grid, default="32x32", metavar="[Tx]HxW", help="The masks' grid.")
+@click.option("--size", default=360, metavar="N", help="Cap a video's shorter side at N pixels.")
+@click.option("--threshold", default=30.0, metavar="V", help="Foreground differs from the background by V of 255.")
+@click.option("--min-area", default=0.001, metavar="SHARE", help="The smallest blob, as a share of the frame.")
+@click.option("--every", type=_COUNT, default=1, metavar="N", help="Take every Nth frame.")
+@_overwrite
+@options.reading
+@options.on_cluster
+def extract(**arguments: Any) -> None:
+    """Take the blobs of fixed-camera videos, or the regions of results."""
+    from dask_sbc.flows.mask_extract import extract_masks
+
+    _announce(extract_masks(**arguments))
+
+
+@click.group(context_settings={"show_default": True})
+def shapes() -> None:
+    """Learn shape prototypes from masks, and score masks by them."""
+
+
+@shapes.command()
+@_store
+@options.output("MODEL.zarr", "The model to write.")
+@click.option("-k", "components", type=_COUNT, metavar="K", help="Prototypes.  [default: by held-out code length]")
+@click.option(
+    "--pixel-weights",
+    type=click.Choice(["variance", "uniform"]),
+    default="variance",
+    help="How much each pixel counts.",
+)
+@click.option("--n-init", type=_COUNT, default=1, metavar="N", help="Keep the best of N starts.")
+@click.option("--max-iter", type=_COUNT, default=100, metavar="N", help="Stop after N iterations.")
+@click.option("--tol", type=click.FloatRange(min=0), default=1e-3, metavar="NATS", help="Stop at a smaller gain.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="Seeds the starts.")
+@_overwrite
+@options.on_cluster
+def fit(masks: str, output: str, overwrite: bool, **settings: Any) -> None:
+    """Fit a weighted Bernoulli mixture by EM, and draw it."""
+    from dask_sbc.flows.shape_models import fit_shapes
+    from dask_sbc.report.prototypes import draw_model
+    from dask_sbc.store.shape_model import Fitting
+
+    fitted = fit_shapes(masks, output, Fitting(**settings), overwrite=overwrite)
+    click.echo(
+        f"{draw_model(output)}: {fitted.components} prototypes of {fitted.masks} masks, "
+        f"log-likelihood {fitted.history[-1]:.3f} after {len(fitted.history)} iterations"
+    )
+
+
+@shapes.command()
+@_store
+@click.option("--model", required=True, metavar="MODEL.zarr", help="A fitted shape model.")
+@options.output("SCORES.csv", "The table to write.")
+@options.on_cluster
+def score(masks: str, model: str, output: str) -> None:
+    """Give each mask's component, probability, log-likelihood and bits."""
+    from dask_sbc.flows.shape_models import score_shapes
+
+    click.echo(f"{output}: {score_shapes(masks, model, output)} masks")

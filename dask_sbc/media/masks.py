@@ -1,0 +1,106 @@
+"""Images and arrays as binary masks."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+from PIL import Image, ImageOps
+
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.arrays import ARRAY_ERRORS
+from dask_sbc.media.images import open_image, page_numbers
+from dask_sbc.media.source import check_limits, filesystem
+
+_WHITES = (0, 1, 255, 65535)
+_FLAG = "say where foreground starts with --threshold"
+
+
+def binary(values: np.ndarray, label: str, threshold: float | None = None, remedy: str = _FLAG) -> np.ndarray:
+    """Masks (n, ...) as booleans. Without a threshold, each may hold only 0 and one of 1, 255 and 65535."""
+    if values.dtype.kind not in "buif":
+        raise SbcError(f"{label}: holds {values.dtype}, which is no mask; give booleans or numbers")
+    if values.dtype == np.bool_ or not values.size:
+        return values.astype(np.bool_, copy=False)
+    axes = tuple(range(1, values.ndim))
+    whites = values.max(axis=axes, keepdims=True)
+    if np.isnan(whites).any():
+        raise SbcError(f"{label}: holds NaN; replace it with 0 or 1")
+    if threshold is not None:
+        return values > threshold
+    on = values != 0
+    is_plain = values.dtype.kind == "u" and whites.max() <= 1
+    if not is_plain and not (np.isin(whites, _WHITES).all() and np.array_equal(on, (values == whites) & on)):
+        raise SbcError(
+            f"{label}: is no mask: it has values from {values.min():g} to {values.max():g} that are not just "
+            f"0 and 1, or 0 and 255; {remedy}"
+        )
+    return np.asarray(on)
+
+
+def read_pages(url: str, threshold: float | None) -> np.ndarray:
+    """The masks (pages, y, x) of an image file."""
+    pages = []
+    with open_image(url) as image:
+        for page in page_numbers(image):
+            image.seek(page)
+            check_limits(url, image.size[::-1], 1)
+            pages.append(_foreground(ImageOps.exif_transpose(image), url, threshold))
+    if len({page.shape for page in pages}) > 1:
+        raise SbcError(f"{url}: has pages of several sizes; save each as a file of its own")
+    return np.stack(pages)
+
+
+def _foreground(image: Image.Image, url: str, threshold: float | None) -> np.ndarray:
+    if image.has_transparency_data:
+        alpha = np.asarray(image.convert("RGBA"))[..., 3]
+        if alpha.min() < 255:
+            return alpha > (127 if threshold is None else threshold)
+    if image.mode.startswith(("I", "F")) or image.mode == "L":
+        return np.asarray(binary(np.asarray(image)[None], url, threshold)[0])
+    rgb = np.asarray(image.convert("RGB"))
+    brightest = rgb.max(axis=2)
+    if threshold is None and (brightest != rgb.min(axis=2)).any():
+        if image.mode == "P":  # a label image, whose first colour is the background
+            return np.asarray(image) != 0
+        if not np.ptp(rgb[brightest > 0], axis=0).any():  # one colour on black
+            return np.asarray(brightest > 0)
+        raise SbcError(f"{url}: is no mask: it has several colours; {_FLAG}")
+    return np.asarray(binary(brightest[None], url, threshold)[0])
+
+
+@contextmanager
+def _archive(url: str) -> Iterator[zipfile.ZipFile]:
+    fs, path = filesystem(url)
+    errors = (*ARRAY_ERRORS, zipfile.BadZipFile, zlib.error)
+    with blaming(url, "be read as .npz", *errors), fs.open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+        yield archive
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
+
+
+def archive_shapes(url: str) -> dict[str, tuple[int, ...]]:
+    """The shape of each array in an .npz file."""
+    with _archive(url) as archive:
+        keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        return {key: _header(archive.open(f"{key}.npy"))[0] for key in keys}
+
+
+def archive_rows(url: str, key: str, rows: int) -> Iterator[np.ndarray]:
+    """An array of an .npz file, `rows` at a time: unpacked, it may not fit in memory."""
+    with _archive(url) as archive, archive.open(f"{key}.npy") as file:
+        shape, by_column, dtype = _header(file)
+        if dtype.kind not in "buif":
+            raise SbcError(f"{url}: {key} holds {dtype}, which is no mask; give booleans or numbers")
+        if by_column:
+            yield np.frombuffer(file.read(), dtype).reshape(shape, order="F")
+            return
+        for start in range(0, shape[0], rows):
+            part = (min(rows, shape[0] - start), *shape[1:])
+            yield np.frombuffer(file.read(math.prod(part) * dtype.itemsize), dtype).reshape(part)

@@ -1,0 +1,39 @@
+"""Bringing masks of any size and number of axes to the model's grid."""
+
+from functools import lru_cache
+
+import numpy as np
+
+
+def stretch(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Resample by area, each axis on its own. A shape too thin to half fill any cell keeps its fullest cells."""
+    cover = mask.astype(np.float64)
+    for length in shape:  # each product moves its axis to the end
+        cover = np.tensordot(cover, _overlaps(len(cover), length), (0, 0))
+    enough = mask.size if 2 * cover.max() >= mask.size else max(1, cover.max())
+    return np.asarray(2 * cover >= enough)
+
+
+def centre(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Crop to the foreground, and make that as large as fits in the middle of the grid, keeping its aspect."""
+    grid = np.zeros(shape, np.bool_)
+    if mask.any():
+        cropped = mask[bounding_box(mask)]
+        scale = min(np.divide(shape, cropped.shape))
+        size = tuple(max(1, round(length * scale)) for length in cropped.shape)
+        place = tuple(slice((room - used) // 2, (room + used) // 2) for room, used in zip(shape, size, strict=True))
+        grid[place] = stretch(cropped, size)
+    return grid
+
+
+def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
+    axes = range(mask.ndim)
+    filled = (np.flatnonzero(mask.any(axis=tuple(other for other in axes if other != axis))) for axis in axes)
+    return tuple(slice(int(where[0]), int(where[-1]) + 1) if len(where) else slice(0, 0) for where in filled)
+
+
+@lru_cache(maxsize=256)
+def _overlaps(old: int, new: int) -> np.ndarray:
+    """The overlap of each old cell with each new one, in whole units so that ties fall the same way everywhere."""
+    olds, news = np.arange(old + 1)[:, None] * new, np.arange(new + 1) * old
+    return np.maximum(np.minimum(olds[1:], news[1:]) - np.maximum(olds[:-1], news[:-1]), 0).astype(np.float64)

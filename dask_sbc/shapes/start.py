@@ -1,0 +1,79 @@
+"""The one pass before EM, and the start that is drawn from it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dask_sbc.shapes.mixture import SMOOTHING, Mixture
+from dask_sbc.shapes.packed import Projection, hashes, pixel_sums, unpack
+
+_SAMPLE_MASKS, _SAMPLE_PIXELS = 2048, 2**25
+_ROUNDS = 3
+_TRUST = 0.5  # of a cluster's mean; sharper starts freeze EM in its first assignment
+
+
+@dataclass(frozen=True)
+class Survey:
+    """How often each pixel is on, and a sample: the `room` distinct masks of lowest hash, with their counts.
+
+    That sample is the same however the masks are split, and holds every distinct mask if there is room.
+    """
+
+    masks: int
+    on: np.ndarray
+    room: int
+    keys: np.ndarray
+    counts: np.ndarray
+    sample: np.ndarray
+
+    @classmethod
+    def of(cls, words: np.ndarray, pixels: int, components: int) -> "Survey":
+        room = max(components, min(_SAMPLE_MASKS, _SAMPLE_PIXELS // pixels))
+        on = pixel_sums(words, np.ones((words.shape[1], 1), np.int32))[0, :pixels]
+        keys, first, counts = (a[:room] for a in np.unique(hashes(words), return_index=True, return_counts=True))
+        return cls(words.shape[1], on, room, keys, counts, words.take(first, axis=1))
+
+    def __add__(self, other: "Survey") -> "Survey":
+        keys, first, place = np.unique(np.append(self.keys, other.keys), return_index=True, return_inverse=True)
+        counts, kept = np.bincount(place, np.append(self.counts, other.counts)).astype(np.int64), slice(self.room)
+        sample = np.hstack([self.sample, other.sample]).take(first[kept], axis=1)
+        return Survey(self.masks + other.masks, self.on + other.on, self.room, keys[kept], counts[kept], sample)
+
+    @property
+    def variances(self) -> np.ndarray:
+        return np.asarray(self.on / self.masks * (1 - self.on / self.masks))
+
+
+def start(survey: Survey, components: int, pixel_weights: np.ndarray, rng: np.random.Generator) -> Mixture:
+    """Greedy k-means++ and a few rounds of k-means on the sample, blended with the mean of all masks."""
+    # Every pixel counts a little, so that distinct masks are never at distance 0.
+    metric = pixel_weights / (pixel_weights.max() or 1) + 1e-3
+    centres = _seeds(survey, components, metric, rng)
+    for _ in range(_ROUNDS):
+        nearest = _distances(survey.sample, centres, metric).argmin(axis=1)
+        members = (nearest[:, None] == np.arange(components)).astype(np.int32)
+        sums, sizes = pixel_sums(survey.sample, members)[:, : len(metric)], members.sum(axis=0)[:, None]
+        centres = np.where(sizes > 0, sums / np.maximum(sizes, 1), centres)
+    overall = (survey.on + SMOOTHING) / (survey.masks + 2 * SMOOTHING)
+    return Mixture(np.full(components, 1 / components), _TRUST * centres + (1 - _TRUST) * overall, pixel_weights)
+
+
+def _distances(words: np.ndarray, centres: np.ndarray, metric: np.ndarray) -> np.ndarray:
+    """Σ metric · (x − centre)², which is linear in x since x² = x."""
+    return np.maximum(Projection(metric * (1 - 2 * centres), (metric * centres**2).sum(axis=1))(words), 0)
+
+
+def _seeds(survey: Survey, components: int, metric: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    chosen: list[int] = []
+    nearest = np.full(len(survey.keys), metric.sum())
+    for _ in range(components):
+        odds = survey.counts * (nearest + 1e-9)
+        odds[chosen] = 0
+        tried = rng.choice(len(odds), 4 + int(2 * math.log(components)) if chosen else 1, p=odds / odds.sum())
+        distances = _distances(survey.sample, unpack(survey.sample[:, tried], len(metric)).astype(float), metric)
+        left = np.minimum(nearest[:, None], distances)
+        best = (survey.counts[:, None] * left).sum(axis=0).argmin()
+        chosen.append(int(tried[best]))
+        nearest = left[:, best]
+    return unpack(survey.sample[:, chosen], len(metric)).astype(float)

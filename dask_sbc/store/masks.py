@@ -1,0 +1,110 @@
+"""A store of masks: one boolean array (n, ...), and where each mask came from."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import msgspec
+import numpy as np
+
+from dask_sbc.errors import SbcError
+from dask_sbc.store.arrays import StoredArray, rows_per_chunk
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.records import Positive
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_ROWS = 16384
+
+
+class Origin(NamedTuple):
+    """A mask's name, and its place in its source's frames and pixels. `x1` and `y1` are not included."""
+
+    name: str
+    source: str
+    frame: int
+    x0: int
+    y0: int
+    x1: int
+    y1: int
+
+
+class Collection(msgspec.Struct, frozen=True):
+    """`key` names the sources and settings that made it."""
+
+    key: str
+    count: Positive
+    shape: tuple[Positive, ...]
+
+
+class MasksManifest(msgspec.Struct):
+    KIND: ClassVar[str] = "masks"
+    FORMAT_VERSION: ClassVar[int] = 1
+
+    collection: Collection | None = None
+    failed: dict[str, str] = {}
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def mask_array(folder: Folder, collection: Collection) -> StoredArray:
+    shape, dtype = (collection.count, *collection.shape), np.dtype(np.bool_)
+    axes = ("mask", *"tyx"[-len(collection.shape) :])
+    return StoredArray(folder / "masks", shape, dtype, min(_MOST_ROWS, rows_per_chunk(shape, dtype)), axes, "zstd")
+
+
+def origin_tables(origins: Sequence[Origin]) -> dict[str, np.ndarray]:
+    texts = np.array([[text.encode(errors="backslashreplace") for text in origin[:2]] for origin in origins])
+    return {"texts": texts, "places": np.array([origin[2:] for origin in origins], np.int32)}
+
+
+def read_origins(folder: Folder, key: str, rows: list[int] | slice = slice(None)) -> list[Origin]:
+    texts, places = (table[rows].tolist() for table in folder.read_tables(key, "texts", "places"))
+    return [Origin(name.decode(), source.decode(), *place) for (name, source), place in zip(texts, places, strict=True)]
+
+
+class Masks:
+    """A store of masks. It slices like an array (n, ...), and `failed` gives the cause for each unusable source."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self._folder = Folder.at(location)
+        manifest = read_manifest(self._folder, MasksManifest)
+        if manifest.collection is None:
+            raise SbcError(f"{self._folder}: is unfinished; run the command that makes it again")
+        self.url, self.key, self.failed = self._folder.url, manifest.collection.key, dict(manifest.failed)
+        self.array = mask_array(self._folder, manifest.collection)
+        self.shape, self.dtype = self.array.shape, self.array.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, selection: Any) -> np.ndarray:
+        return self.array[selection]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.array[...], dtype)
+
+    def __repr__(self) -> str:
+        return f"<Masks: {len(self)} of {shape_text(self.shape[1:])} at {self.url}>"
+
+    def chunk_origins(self, start: int) -> list[Origin]:
+        """The origins of the chunk whose first mask is `start`."""
+        return read_origins(self._folder, f"origins/{start}.npz")
+
+    def origins(self) -> "pd.DataFrame":
+        """One row for each mask: name, source, frame, x0, y0, x1, y1."""
+        import pandas as pd
+
+        starts = range(0, len(self), self.array.rows_per_chunk)
+        return pd.concat([pd.DataFrame(self.chunk_origins(start)) for start in starts], ignore_index=True)
+
+
+def masks_facts(_: Folder, manifest: MasksManifest) -> dict[str, object]:
+    found = manifest.collection
+    if found is None:
+        return {"state": "unfinished; run the command again"}
+    return {"masks": found.count, "shape": shape_text(found.shape), "failed": len(manifest.failed)}
