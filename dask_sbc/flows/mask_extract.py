@@ -197,7 +197,7 @@ def _windows(store: Folder, shape: tuple[int, ...], name_store: bool) -> Iterato
     manifest = read_manifest(store, ResultsManifest)
     for item, result in Results(store.url).items():
         scored, name = manifest.scored[item], f"{store.url}/{item}" if name_store else item
-        (steps, *frame), depth = scored.grid, result.pieces.chunksize[0]
+        (steps, *frame), depth = scored.grid, int(result.pieces.chunksize[0])
         step_seconds = scored.item.seconds / steps
         for number, (start, stop) in enumerate(pairwise(window_edges(steps, depth))):
             key = key_of(name, scored.key, shape, number)
