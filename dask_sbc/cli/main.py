@@ -83,6 +83,15 @@ def score(from_itself: bool, **arguments: Any) -> None:
 
 
 @main.command()
+@click.argument("results")
+@click.option("--top", default=50, show_default=True, metavar="N", help="Make pictures and clips for the top N items.")
+@options.on_cluster
+def report(results: str, top: int) -> None:
+    """Write RESULTS/report.html, a page that opens offline."""
+    click.echo(sbc.write_report(results, top=top))
+
+
+@main.command()
 @click.argument("store")
 def info(store: str) -> None:
     """Describe any store."""

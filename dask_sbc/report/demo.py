@@ -1,14 +1,22 @@
 """The whole job, on made-up footage."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 import dask_sbc as sbc
 from dask_sbc.cluster.connect import connect
 from dask_sbc.errors import SbcError
 from dask_sbc.media.encoding import clip_bytes, picture_bytes
+from dask_sbc.media.pixels import resize
 from dask_sbc.report import courtyard
-from dask_sbc.report.painting import heat_overlay, piece_overlay, side_by_side
+from dask_sbc.report.painting import Scale, heat_overlay, piece_overlay, side_by_side
+from dask_sbc.report.results import write_report
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.reference import Reference
+from dask_sbc.store.result import Result
 
 _MARKER = ".dask-sbc-demo"
 _CLIPS = {
@@ -16,10 +24,14 @@ _CLIPS = {
     "new/quiet.mp4": (5, 5, None),
     "new/ball.mp4": (6, 5, (1.5, 3.5)),
 }
+_CAVEAT = (
+    "Half a minute of normal footage is too little to vouch for a false-alarm rate, "
+    "so the threshold lies just above its highest score."
+)
 
 
 def run_demo(location: str) -> str:
-    """Fill a folder with footage, a reference, results and a picture, and say where to look."""
+    """Fill a folder with footage, a reference, results and their report, and say where to look."""
     folder = Folder.at(location)
     if folder.names() and not folder.exists(_MARKER):
         raise SbcError(f"{folder}: already holds files that are not the demo's; name a new or empty folder")
@@ -27,17 +39,40 @@ def run_demo(location: str) -> str:
     for name, recipe in _CLIPS.items():
         if not folder.exists(name):
             folder.write(name, clip_bytes(courtyard.frames(*recipe), courtyard.FPS))
-    with connect():
+    with connect(), _without_the_rate_warning():
         reference = sbc.fit(folder.child("normal"), folder.child("reference.zarr"), overwrite=True)
         results = sbc.score(folder.child("new"), reference, folder.child("results"))
-    ball = results["ball.mp4"]
-    peak = int(ball.frame_scores.argmax())
-    frame = list(courtyard.frames(*_CLIPS["new/ball.mp4"]))[peak]
-    panels = {
-        "New footage": frame,
-        "Pieces of normal footage": piece_overlay(frame, np.asarray(ball.pieces[peak // 2])),
-        "What is left unexplained": heat_overlay(frame, np.asarray(ball.irregularity[peak // 2]), ball.score),
-    }
-    folder.write("demo.png", picture_bytes(side_by_side(panels), "PNG"))
-    table = results.summary[["item", "ges_lower", "ges_upper", "score"]].round(1).to_string(index=False)
-    return f"{table}\n\nPicture: {folder.child('demo.png')}"
+        page = write_report(results)
+    folder.write("demo.png", picture_bytes(_picture(results["ball.mp4"]), "PNG"))
+    table = results.summary[["item", "score", "threshold", "flagged"]].round(1).to_string(index=False)
+    return f"{table}\n\n{_CAVEAT}\n\nPicture: {folder.child('demo.png')}\nReport:  {page}"
+
+
+@contextmanager
+def _without_the_rate_warning() -> Iterator[None]:
+    """The demo says the same in its own words."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "false-alarm rate" not in record.getMessage()
+
+    logger = logging.getLogger(Reference.__module__)
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+
+
+def _picture(ball: Result) -> np.ndarray:
+    step = int(ball._steps["peak"].argmax())
+    frame = list(courtyard.frames(*_CLIPS["new/ball.mp4"]))[ball._steps["start_frame"][step]]
+    frame = resize(frame, (2 * frame.shape[0], 2 * frame.shape[1]))
+    pieces, irregularity = ball._files.map("pieces")[step], ball._files.map("irregularity")[step]
+    cell = frame.shape[0] // pieces.shape[0]
+    return side_by_side(
+        {
+            "New footage": frame,
+            "Composed from pieces of normal footage": piece_overlay(frame, pieces, cell),
+            "What is left unexplained": heat_overlay(frame, irregularity, Scale.of([ball.score], ball.threshold), cell),
+        }
+    )

@@ -1,6 +1,7 @@
 """Maps of cells painted over frames."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -9,39 +10,64 @@ from skimage.segmentation import find_boundaries
 
 from dask_sbc.composition.descriptors import CELL
 
-HEAT = ((0.0, (60, 20, 140)), (0.5, (215, 40, 90)), (0.8, (255, 140, 20)), (1.0, (255, 245, 120)))
-"""The colour scale: shares of its top, and their colours."""
-_LABEL_HEIGHT, _GAP = 22, 4
+_HEAT = ((255, 225, 90, 0), (255, 205, 50, 150), (245, 110, 30, 180), (200, 20, 80, 200))
+_FOOT = 0.9  # normal footage often reaches 80 to 90% of the threshold
+_TOPS = (1.25, 1.5, 2.0, 3.0)  # few choices, so that new items seldom change the scale and outdate every picture
+_LABEL_HEIGHT, _GAP = 40, 8
 
 
-def to_pixels(cells: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    return cells.repeat(CELL, axis=0).repeat(CELL, axis=1)[: size[0], : size[1]]
+class Scale(NamedTuple):
+    """The colour scale, in bits: clear up to `foot`, yellow at `alarm`, and crimson from `top` on."""
+
+    foot: float
+    alarm: float
+    top: float
+
+    @classmethod
+    def of(cls, scores: Sequence[float], threshold: float | None) -> "Scale":
+        highest = max(max(scores, default=0), 1.0)
+        if not threshold:
+            usual = max(float(np.median(scores or [0])), 1.0)
+            return cls(0.5 * usual, 0.7 * usual, highest)
+        top = next((share for share in _TOPS if share * threshold >= highest), _TOPS[-1])
+        return cls(_FOOT * threshold, threshold, top * threshold)
+
+    def stops(self) -> list[tuple[float, tuple[int, int, int, int]]]:
+        """Bits, and their RGBA colours."""
+        return list(zip((self.foot, self.alarm, (self.alarm + self.top) / 2, self.top), _HEAT, strict=True))
 
 
-def heat_overlay(frame: np.ndarray, irregularity: np.ndarray, top: float) -> np.ndarray:
-    """A grey frame, coloured where it is irregular. `top` is the end of the scale, in bits."""
+def to_pixels(cells: np.ndarray, size: tuple[int, ...], cell: int = CELL) -> np.ndarray:
+    return cells.repeat(cell, axis=0).repeat(cell, axis=1)[: size[0], : size[1]]
+
+
+def heat_overlay(frame: np.ndarray, irregularity: np.ndarray, scale: Scale, cell: int = CELL) -> np.ndarray:
+    """A grey frame, coloured where it is irregular."""
     height, width = irregularity.shape
-    smooth = Image.fromarray(irregularity).resize((width * CELL, height * CELL), Image.Resampling.BILINEAR)
-    level = np.clip(np.asarray(smooth)[: frame.shape[0], : frame.shape[1]] / top, 0, 1)
-    stops, colours = zip(*HEAT, strict=True)
-    heat = np.dstack([np.interp(level, stops, channel) for channel in zip(*colours, strict=True)])
-    opacity = 0.85 * np.clip((level[..., None] - 0.3) / 0.45, 0, 1)
-    return ((1 - opacity) * 0.8 * frame.mean(axis=2, keepdims=True) + opacity * heat).astype(np.uint8)
+    smooth = Image.fromarray(irregularity).resize((width * cell, height * cell), Image.Resampling.BILINEAR)
+    levels = np.clip(np.asarray(smooth)[: frame.shape[0], : frame.shape[1]] * (255 / scale.top), 0, 255)
+    bits, colours = zip(*scale.stops(), strict=True)
+    palette = np.column_stack([np.interp(np.linspace(0, scale.top, 256), bits, c) for c in np.transpose(colours)])
+    heat = Image.fromarray(palette.astype(np.uint8)[levels.astype(np.uint8)])
+    grey = Image.fromarray(frame).convert("L").convert("RGB")
+    grey.paste(heat, mask=heat)
+    return np.asarray(grey)
 
 
-def piece_overlay(frame: np.ndarray, pieces: np.ndarray) -> np.ndarray:
+def piece_overlay(frame: np.ndarray, pieces: np.ndarray, cell: int = CELL) -> np.ndarray:
     """Each piece in a tint of its own, and what no piece covers dark."""
-    labels = to_pixels(pieces, frame.shape)
-    tints = 255 * hsv2rgb(np.dstack([labels * 0.618034 % 1, np.full(labels.shape, 0.65), np.ones(labels.shape)]))
-    painted = np.where(labels[..., None] > 0, 0.6 * frame + 0.4 * tints, 0.45 * frame)
-    return np.where(find_boundaries(labels, mode="inner")[..., None], 0.5 * painted, painted).astype(np.uint8)
+    labels = to_pixels(pieces, frame.shape, cell)
+    tints = 255 * hsv2rgb(np.dstack([labels * 0.618034 % 1, np.full(labels.shape, 0.6), np.ones(labels.shape)]))
+    painted = np.where(labels[..., None] > 0, 0.68 * frame + 0.32 * tints, 0.35 * frame)
+    return np.where(find_boundaries(labels, mode="inner")[..., None], 0.5 * painted + 120, painted).astype(np.uint8)
 
 
 def side_by_side(panels: Mapping[str, np.ndarray]) -> np.ndarray:
     """Pictures of one size in a row, each under its title."""
     height, width = next(iter(panels.values())).shape[:2]
-    sheet = Image.new("RGB", (len(panels) * (width + _GAP) - _GAP, height + _LABEL_HEIGHT), (24, 26, 30))
+    sheet = Image.new("RGB", (len(panels) * (width + _GAP) + _GAP, height + _LABEL_HEIGHT + _GAP), (24, 26, 30))
     for column, (title, panel) in enumerate(panels.items()):
-        sheet.paste(Image.fromarray(panel), (column * (width + _GAP), _LABEL_HEIGHT))
-        ImageDraw.Draw(sheet).text((column * (width + _GAP) + 5, 3), title, font=ImageFont.load_default(13))
+        left = _GAP + column * (width + _GAP)
+        sheet.paste(Image.fromarray(panel), (left, _LABEL_HEIGHT))
+        ImageDraw.Draw(sheet).text((left + 2, 8), title, font=ImageFont.load_default(21))
     return np.asarray(sheet)

@@ -1,0 +1,75 @@
+"""The moments of an item that get pictures: its strongest events, or else its peak."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from dask_sbc.composition.descriptors import CELL
+from dask_sbc.composition.library import Area
+from dask_sbc.store.arrays import StoredArray
+from dask_sbc.store.records import Settings
+from dask_sbc.store.result import Event, Scored
+
+MAX_EVENTS = 6
+_CLIP_SECONDS, _LEAD_SECONDS = 4.0, 0.5
+_PEAK_SKIRT = 0.75
+
+
+class Moment(NamedTuple):
+    """A box of cells, cut to the time steps of its `clip`, and the `step` of its peak.
+
+    `event` is its number among the item's events, if it is one.
+    """
+
+    event: int | None
+    score: float
+    step: int
+    area: Area
+    clip: range
+
+    def surroundings(self, cells: int, grid: tuple[int, int, int]) -> Area:
+        t, y, x = self.area
+        return t, _widened(y, cells, grid[1]), _widened(x, cells, grid[2])
+
+
+def moments_of(scored: Scored, steps: np.ndarray, irregularity: StoredArray, settings: Settings) -> list[Moment]:
+    """The strongest first. `steps` is the item's STEP table."""
+    strongest = sorted(enumerate(scored.events or ()), key=lambda numbered: -numbered[1].peak_score)[:MAX_EVENTS]
+    if strongest:
+        return [_of_event(number, event, scored, steps, settings) for number, event in strongest]
+    step = int(steps["peak"].argmax())
+    values = irregularity[step]
+    labels, _ = ndimage.label(values >= _PEAK_SKIRT * values.max())
+    y, x = ndimage.find_objects(labels)[labels.flat[values.argmax()] - 1]
+    during = _widened(slice(step, step + 1), round(_LEAD_SECONDS / settings.step_seconds), len(steps))
+    return [_with_clip(None, scored.score, step, (during, y, x), len(steps), settings)]
+
+
+def _of_event(number: int, event: Event, scored: Scored, steps: np.ndarray, settings: Settings) -> Moment:
+    during = np.flatnonzero((steps["start_frame"] >= event.start_frame) & (steps["end_frame"] <= event.end_frame))
+    at_peak = during[steps["start_frame"][during] == event.peak_frame]  # a slow source's frame lasts several steps
+    step = int(at_peak[np.abs(steps["peak"][at_peak] - event.peak_score).argmin()])
+    down, across = np.divide(settings.working_size(scored.item.size), scored.item.size) / CELL
+    y, x = (
+        slice(start := min(round(low * cells), limit - 1), min(max(round(high * cells), start + 1), limit))
+        for low, high, cells, limit in (
+            (event.y0, event.y1, down, scored.grid[1]),
+            (event.x0, event.x1, across, scored.grid[2]),
+        )
+    )
+    area = slice(int(during[0]), int(during[-1]) + 1), y, x
+    return _with_clip(number, event.peak_score, step, area, len(steps), settings)
+
+
+def _with_clip(event: int | None, score: float, step: int, area: Area, steps: int, settings: Settings) -> Moment:
+    during, y, x = area
+    whole = _widened(during, round(_LEAD_SECONDS / settings.step_seconds), steps)
+    length = min(whole.stop - whole.start, max(1, round(_CLIP_SECONDS / settings.step_seconds)))
+    start = min(max(step - length // 2, whole.start), whole.stop - length)
+    during = slice(max(during.start, start), min(during.stop, start + length))
+    return Moment(event, score, step, (during, y, x), range(start, start + length))
+
+
+def _widened(span: slice, margin: int, limit: int) -> slice:
+    return slice(max(0, span.start - margin), min(limit, span.stop + margin))

@@ -1,0 +1,106 @@
+"""One time step of a query, rebuilt from the reference pixels of its pieces."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from dask_sbc.composition.closest import Shift
+from dask_sbc.composition.descriptors import CELL
+from dask_sbc.composition.library import descriptor_for, window_edges
+from dask_sbc.report.painting import to_pixels
+from dask_sbc.report.reel import Reel
+from dask_sbc.report.site import Assets, Json
+from dask_sbc.store.records import Item, Settings
+from dask_sbc.store.reference import Contents
+from dask_sbc.store.result import cells_to_pixels
+from dask_sbc.store.windows import ItemFiles
+
+_CHECKS = np.array([(196, 198, 203), (226, 227, 231)], np.uint8)  # any one colour could be taken for footage
+
+
+class Pieces(NamedTuple):
+    """The map (y, x) of a time step, and its window's REGION table. Label n is row n − 1, and 0 is no piece."""
+
+    step: int
+    labels: np.ndarray
+    regions: np.ndarray
+
+    @classmethod
+    def read(cls, files: ItemFiles, step: int) -> "Pieces":
+        edges = window_edges(files.grid[0], files.depth)
+        return cls(step, files.map("pieces")[step], *files.read_window(edges[bisect_right(edges, step) - 1], "regions"))
+
+    def shift(self, label: int) -> Shift:
+        region = self.regions[label - 1]
+        return Shift(int(region["item"]), bool(region["mirrored"]), tuple(region["shift"].tolist()))
+
+    def around(self, y: slice, x: slice) -> Shift | None:
+        """The shift of the piece that is nearest to most of a box's cells."""
+        if not self.labels.any():
+            return None
+        nearest = ndimage.distance_transform_edt(self.labels == 0, return_distances=False, return_indices=True)
+        return self.shift(int(np.bincount(self.labels[tuple(nearest)][y, x].ravel()).argmax()))
+
+
+def reel_of(item: Item, settings: Settings) -> Reel:
+    """An item as the search saw it."""
+    return Reel(item, settings.working_size(item.size), settings.fps)
+
+
+def outline(y: slice, x: slice, size: tuple[int, int]) -> list[float]:
+    """A box of cells as shares (left, top, right, bottom) of a picture."""
+    shares = np.array([x.start, y.start, x.stop, y.stop]) * CELL / np.tile(size[::-1], 2)
+    return list(np.clip(shares, 0, 1).round(4).tolist())
+
+
+def origin(reference: Contents, shift: Shift, step: int, y: slice, x: slice) -> Json:
+    """Where a shift takes a box: the item, the time, and the place in that item's own pixels."""
+    item, settings, (dt, dy, dx) = reference.items[shift.item], reference.settings, shift.move
+    y, x = slice(y.start + dy, y.stop + dy), slice(x.start + dx, x.stop + dx)
+    cells = np.array([[(y.start, y.stop), (x.start, x.stop)]]).clip(0)
+    (y0, y1), (x0, x1) = cells_to_pixels(cells, np.array([item.size]), settings.side)[0].tolist()
+    return {
+        "name": item.name,
+        "mirrored": shift.mirrored,
+        "seconds": min(max(step + dt, 0) * settings.step_seconds, item.seconds) if settings.temporal else None,
+        "place": [item.size[1] - x1, y0, item.size[1] - x0, y1] if shift.mirrored else [x0, y0, x1, y1],
+        "box": outline(y, x, settings.working_size(item.size)),
+    }
+
+
+def rebuild(pieces: Pieces, size: tuple[int, int], reference: Contents, assets: Assets) -> Json:
+    """The rebuilt picture, its map of labels, and each piece's source. Each source frame is read once."""
+    per_step = descriptor_for(reference.settings.temporal).frames_per_step
+    described: dict[int, Json] = {}
+    wanted: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for label, box in enumerate(ndimage.find_objects(pieces.labels), 1):
+        if box is not None:
+            shift = pieces.shift(label)
+            les = float(pieces.regions["les"][label - 1])
+            described[label] = origin(reference, shift, pieces.step, *box) | {"les": round(les)}
+            wanted[shift.item][pieces.step + shift.move[0]].append(label)
+
+    rebuilt = _CHECKS[(np.indices(size) // CELL).sum(axis=0) % 2]
+    labels = to_pixels(pieces.labels, size)
+    for number, labels_at in wanted.items():
+        with assets.showing("a source of pieces"):
+            steps = sorted(labels_at)
+            frames = reel_of(reference.items[number], reference.settings).frames(np.array(steps) * per_step)
+            for step, frame in zip(steps, frames, strict=True):
+                picture = assets.picture(frame)
+                for label in labels_at[step]:
+                    _paste(rebuilt, labels == label, frame, pieces.shift(label))
+                    described[label]["picture"] = picture
+    return {"picture": assets.picture(rebuilt), "cell": CELL, "labels": pieces.labels.tolist(), "pieces": described}
+
+
+def _paste(rebuilt: np.ndarray, mask: np.ndarray, frame: np.ndarray, shift: Shift) -> None:
+    frame = frame[:, ::-1] if shift.mirrored else frame
+    y, x = np.nonzero(mask)
+    # The last row and column of cells may hang over a frame's edge.
+    rows = np.minimum(y + shift.move[1] * CELL, frame.shape[0] - 1)
+    columns = np.minimum(x + shift.move[2] * CELL, frame.shape[1] - 1)
+    rebuilt[y, x] = frame[rows, columns]

@@ -1,0 +1,64 @@
+"""An item's frames, read again from its source for showing."""
+
+import posixpath
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.footage import Excerpt, Footage, content_digest, probe
+from dask_sbc.flows.worker_cache import cached
+from dask_sbc.media.listing import digest_of, revision_of
+from dask_sbc.media.pixels import to_bytes
+from dask_sbc.media.timeline import Timeline
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.records import Item
+
+_SEEK_FRAMES = 16  # a shorter gap is decoded faster than a file is opened
+
+
+def check_unchanged(item: Item) -> None:
+    """Raise if the source has gone, or no longer holds what was composed. A file that was only touched is fine."""
+    source = item.source
+    if not Folder(source.url).exists():
+        raise SbcError(f"{source.url}: has gone")
+    if source.kind in ("memory", "volume"):  # these are named by their content
+        return
+    if source.kind == "frames":
+        revision = digest_of(f"{posixpath.basename(url)} {revision_of(url)}" for url in source.parts)
+    else:
+        revision = revision_of(source.url)
+    if revision != source.revision and (source.kind not in ("image", "video") or content_digest(source) != item.digest):
+        raise SbcError(f"{source.url}: has changed since it was composed")
+
+
+@lru_cache(maxsize=16)
+def _footage(item: Item) -> Footage:
+    return probe(item.source)
+
+
+class Reel:
+    """An item at `size` (y, x) and `fps`. A source with no clock runs at the rate that it was composed at."""
+
+    def __init__(self, item: Item, size: tuple[int, int], fps: float) -> None:
+        check_unchanged(item)
+        self.item, self.size, self.footage = item, size, _footage(item)
+        self._timeline = Timeline(self.footage.times(item.frames / item.seconds), fps)
+
+    def frames(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
+        """The frames with these ascending numbers at `fps`. Beyond either end, the frame at that end is held."""
+        shown = self._timeline.shown_at(np.clip(numbers, 0, self._timeline.working_frames - 1))
+        if self.item.frames == 1:  # an image lends pieces to many queries
+            yield from [cached((self.item, self.size), lambda: next(self._read(shown[:1])))] * len(shown)
+            return
+        stamps, keys = self.footage.probe.marks[shown].T
+        worth_seeking = (keys[1:] > stamps[:-1]) & (np.diff(shown) > _SEEK_FRAMES)
+        for run in np.split(shown, np.flatnonzero(worth_seeking) + 1):
+            yield from self._read(run)
+
+    def frame(self, number: int) -> np.ndarray:
+        return next(self.frames(np.array([number])))
+
+    def _read(self, frames: np.ndarray) -> Iterator[np.ndarray]:
+        return (np.ascontiguousarray(to_bytes(frame)) for frame in Excerpt.of(self.footage, frames, self.size).read())

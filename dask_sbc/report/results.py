@@ -1,0 +1,67 @@
+"""`report`: the page of a results store."""
+
+import posixpath
+import statistics
+from functools import partial
+
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.inputs import Location
+from dask_sbc.report.detail import item_view
+from dask_sbc.report.painting import Scale
+from dask_sbc.report.reel import check_unchanged
+from dask_sbc.report.site import Json, Maker, Site, check_top, view_key
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.result import Scored
+from dask_sbc.store.results import Results, ResultsManifest
+
+
+def write_report(results: Results | Location, *, top: int = 50) -> str:
+    """Write `report.html` and the folder `report` into the results, and return the page's path.
+
+    The page opens offline, from disk. Pictures that an earlier run made are kept if they still hold.
+
+    Parameters
+    ----------
+    results
+        What `score` returned, or its path.
+    top
+        How many items get pictures and clips: the flagged ones first, then by score. Every item is listed.
+    """
+    check_top(top)
+    folder = Folder.at(results.url if isinstance(results, Results) else results)
+    manifest = read_manifest(folder, ResultsManifest)
+    site = Site(folder / "report.html", folder / "report")
+    ranked = sorted(
+        (scored for name, scored in manifest.scored.items() if name not in manifest.failed),
+        key=lambda scored: (not scored.flagged, -scored.score, scored.item.name),
+    )
+    thresholds = [scored.threshold for scored in ranked if scored.threshold is not None]
+    scale = Scale.of([scored.score for scored in ranked], statistics.median_low(thresholds) if thresholds else None)
+    rows = [_row(scored, manifest) for scored in ranked]
+    makers: dict[str, Maker] = {}
+    for row, scored in zip(rows[:top], ranked, strict=False):
+        row["key"] = key = view_key(scored, scale)
+        makers[key] = partial(item_view, folder, scored, manifest.scorings[scored.scoring].reference, scale)
+    kept = site.make(makers)
+    for row, scored in zip(rows[:top], ranked, strict=False):
+        if row["key"] in kept:
+            try:
+                check_unchanged(scored.item)
+            except SbcError as error:
+                row["note"] = f"{error}. The pictures were made before that, and show what was scored."
+    failed = [{"name": name, "failed": cause} for name, cause in sorted(manifest.failed.items())]
+    data = {"rows": rows + failed, "top": len(makers), "stops": scale.stops(), "thresholds": sorted(set(thresholds))}
+    return site.publish("results.js", posixpath.basename(folder.url), data)
+
+
+def _row(scored: Scored, manifest: ResultsManifest) -> Json:
+    return {
+        "name": scored.item.name,
+        "score": round(scored.score, 3),
+        "threshold": scored.threshold,
+        "flagged": scored.flagged,
+        "events": None if scored.events is None else len(scored.events),
+        "ges": [round(scored.lower), round(scored.upper)],
+        "self": manifest.scorings[scored.scoring].reference is None,
+    }

@@ -1,0 +1,150 @@
+"""A page that opens from disk, and its folder of assets. Assets are named by their content, and kept between runs."""
+
+import hashlib
+import json
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from numbers import Integral
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+import msgspec
+import numpy as np
+
+from dask_sbc import __version__
+from dask_sbc.cluster.jobs import Crash, run_jobs, submit
+from dask_sbc.cluster.run import running
+from dask_sbc.errors import SbcError
+from dask_sbc.media.encoding import clip_bytes, picture_bytes
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of
+
+Json = dict[str, Any]
+_LEDGER = "dask-sbc-assets.json"
+_SIGNATURE = b'<meta name="generator" content="dask-sbc">'
+_ASSET = re.compile(r"[0-9a-f]{24}\.(jpg|mp4|js)")
+
+
+class Assets:
+    """What one detailed view writes, and `notes` on what it cannot show."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self.files: set[str] = set()
+        self.notes: list[str] = []
+
+    def picture(self, rgb: np.ndarray) -> str:
+        return self._add(picture_bytes(rgb, "JPEG"), "jpg")
+
+    def clip(self, frames: Iterable[np.ndarray], fps: float) -> str:
+        return self._add(clip_bytes(frames, fps), "mp4")
+
+    @contextmanager
+    def showing(self, what: str) -> Iterator[None]:
+        """Turn a failure into a note, so that the rest of the view is still made."""
+        try:
+            yield
+        except SbcError as error:
+            self.note(f"Cannot show {what}. {error}")
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def finish(self, key: str, view: Json) -> list[str]:
+        """Write the view as a script, since a page on disk may not fetch. Return its files."""
+        self._folder.write(f"{key}.js", f'loaded("{key}", {json.dumps(view | {"notes": self.notes})});'.encode())
+        return sorted({*self.files, f"{key}.js"})
+
+    def _add(self, data: bytes, suffix: str) -> str:
+        name = f"{hashlib.sha256(data).hexdigest()[:24]}.{suffix}"
+        if name not in self.files and not self._folder.exists(name):
+            self._folder.write(name, data)
+        self.files.add(name)
+        return name
+
+
+Maker = Callable[[Assets], Json]
+
+
+class _Made(msgspec.Struct):
+    files: list[str]
+    complete: bool
+
+
+def view_key(*facts: Any) -> str:
+    """The name of a detailed view, from all that decides it."""
+    return key_of(__version__, *facts)
+
+
+def check_top(top: int) -> None:
+    if not isinstance(top, Integral) or top < 0:
+        raise SbcError(f"--top must be a whole number, 0 or more, not {top}")
+
+
+class Site:
+    """A page and a folder beside it. Either is refused if something else wrote it."""
+
+    def __init__(self, page: Folder, assets: Folder) -> None:
+        self._page, self._assets = page, assets
+        if page.exists() and _SIGNATURE not in page.read("")[:512]:
+            raise SbcError(f"{page}: was not written by dask-sbc, and is not overwritten; move it away")
+        self._present = set(assets.names())
+        if self._present and _LEDGER not in self._present:
+            raise SbcError(f"{assets}: holds files that dask-sbc did not write, and is not overwritten; move it away")
+        self._made: dict[str, _Made] = {}
+        if self._present:
+            with suppress(msgspec.DecodeError):  # everything is then made again
+                self._made = msgspec.json.decode(assets.read(_LEDGER), type=dict[str, _Made])
+
+    def make(self, makers: Mapping[str, Maker]) -> set[str]:
+        """Make the views on the workers, and return the keys of those that were kept from an earlier run."""
+        self._made = {
+            key: made
+            for key, made in self._made.items()
+            if key in makers and made.complete and self._present.issuperset(made.files)
+        }
+        kept = set(self._made)
+        self._write_ledger()  # claims the folder before anything else is in it
+        if due := [key for key in makers if key not in kept]:
+            with running("report") as run:
+                run.begin("Drawing", len(due))
+                try:
+                    for key, made in run_jobs(
+                        run.client, due, lambda key: submit(run.client, "draw", _make, self._assets, key, makers[key])
+                    ):
+                        self._made[key] = _apology(self._assets, key, made) if isinstance(made, Crash) else made
+                        run.advance()
+                finally:
+                    self._write_ledger()
+        return kept
+
+    def publish(self, script: str, title: str, data: Json) -> str:
+        """Write the page, remove the assets that it no longer uses, and return its path."""
+        templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "page"), autoescape=True)
+        base = quote(posixpath.basename(self._assets.url), errors="surrogateescape")
+        page = templates.get_template("page.html").render(script=script, title=title, data=data | {"assets": base})
+        self._page.write("", page.encode(errors="replace"))
+        for name in self._present.difference(*(made.files for made in self._made.values())):
+            if _ASSET.fullmatch(name):
+                self._assets.remove(name)
+        return self._page.url
+
+    def _write_ledger(self) -> None:
+        self._assets.write(_LEDGER, msgspec.json.encode(self._made))
+
+
+def _make(folder: Folder, key: str, maker: Maker) -> _Made:
+    assets, view = Assets(folder), {}
+    with assets.showing("the details"):
+        view = maker(assets)
+    return _Made(assets.finish(key, view), complete=not assets.notes)
+
+
+def _apology(folder: Folder, key: str, crash: Crash) -> _Made:
+    assets = Assets(folder)
+    assets.note(f"Cannot show the details: {crash}")
+    return _Made(assets.finish(key, {}), complete=False)
