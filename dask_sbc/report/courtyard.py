@@ -10,6 +10,7 @@ FPS = 25
 SIZE = (144, 256)
 _DRAWN = 2  # drawn this much larger, for smooth edges
 _WALKERS = 5
+_BALL = 15  # its radius
 _COATS = ((52, 70, 120), (140, 56, 48), (48, 96, 70), (60, 56, 62))
 
 
@@ -28,8 +29,8 @@ def frames(seed: int, seconds: float, ball: tuple[float, float] | None = None) -
             _walker(draw, x * _DRAWN, y * _DRAWN, np.sin(x / 4.5), _COATS[number % len(_COATS)])
         if ball and ball[0] <= time < ball[1]:
             share = (time - ball[0]) / (ball[1] - ball[0])
-            centre = share * width * _DRAWN, (0.85 - 0.5 * abs(np.sin(share * 3 * np.pi))) * height * _DRAWN
-            draw.circle(centre, 8 * _DRAWN, fill=(250, 240, 215), outline=(90, 50, 20), width=_DRAWN)
+            y = (0.62 - 0.3 * abs(np.sin(share * 3 * np.pi))) * height
+            _ball(draw, (share * (width + 2 * _BALL) - _BALL) * _DRAWN, y * _DRAWN, 900 * share)
         noisy = np.asarray(picture.reduce(_DRAWN)) + rng.normal(0, 1.5, (height, width, 1))
         yield np.clip(noisy, 0, 255).astype(np.uint8)
 
@@ -47,3 +48,11 @@ def _walker(draw: ImageDraw.ImageDraw, x: float, y: float, swing: float, coat: t
         draw.line([(x, y - 56), (x - side * swing * 11, y - 32)], fill=coat, width=5)
     draw.line([(x, y - 60), (x, y - 28)], fill=coat, width=14)
     draw.circle((x, y - 68), 7, fill=(205, 160, 130))
+
+
+def _ball(draw: ImageDraw.ImageDraw, x: float, y: float, degrees: float) -> None:
+    radius = _BALL * _DRAWN
+    for sector, colour in enumerate([(215, 40, 40), (250, 248, 240), (25, 60, 170), (250, 248, 240)] * 2):
+        start = degrees + 45 * sector
+        draw.pieslice((x - radius, y - radius, x + radius, y + radius), start, start + 45, fill=colour)
+    draw.circle((x, y), radius, outline=(40, 40, 50), width=_DRAWN)

@@ -22,7 +22,7 @@ _MARKER = ".dask-sbc-demo"
 _CLIPS = {
     **{f"normal/day{seed}.mp4": (seed, 8, None) for seed in (1, 2, 3, 4)},
     "new/quiet.mp4": (5, 5, None),
-    "new/ball.mp4": (6, 5, (1.5, 3.5)),
+    "new/ball.mp4": (6, 5, (1.0, 4.2)),
 }
 _CAVEAT = (
     "Half a minute of normal footage is too little to vouch for a false-alarm rate, "

@@ -48,9 +48,10 @@ class _Detail:
         }
         return view | {"timeline": self._timeline(), "strip": self._strip()} if len(self._steps) > 1 else view
 
-    def _peaks(self, parts: int) -> np.ndarray:
-        """The highest step of each equal part of the item, so that no spike is thinned away."""
+    def _peaks(self, parts: int, margin: float = 0.0) -> np.ndarray:
+        """The highest step of each equal part of the item, leaving out a share `margin` at both ends of each."""
         runs = np.array_split(np.arange(len(self._steps)), min(parts, len(self._steps)))
+        runs = [run[(cut := int(margin * len(run))) : len(run) - cut] for run in runs]
         return np.array([run[self._steps["peak"][run].argmax()] for run in runs])
 
     def _timeline(self) -> Json:
@@ -59,7 +60,7 @@ class _Detail:
         return {"seconds": self._scored.item.seconds, "points": points.round(3).tolist()}
 
     def _strip(self) -> list[Json]:
-        strip, steps = [], self._peaks(_STRIP_FRAMES)
+        strip, steps = [], self._peaks(_STRIP_FRAMES, margin=0.25)  # or two parts would show one spike
         if self._reel is not None:
             with self._assets.showing("this item's pictures"):
                 for step, frame in zip(steps, self._reel.frames(steps * self._per_step), strict=True):

@@ -58,7 +58,7 @@ def piece_overlay(frame: np.ndarray, pieces: np.ndarray, cell: int = CELL) -> np
     """Each piece in a tint of its own, and what no piece covers dark."""
     labels = to_pixels(pieces, frame.shape, cell)
     tints = 255 * hsv2rgb(np.dstack([labels * 0.618034 % 1, np.full(labels.shape, 0.6), np.ones(labels.shape)]))
-    painted = np.where(labels[..., None] > 0, 0.68 * frame + 0.32 * tints, 0.35 * frame)
+    painted = np.where(labels[..., None] > 0, 0.68 * frame + 0.32 * tints, 0.6 * frame)
     return np.where(find_boundaries(labels, mode="inner")[..., None], 0.5 * painted + 120, painted).astype(np.uint8)
 
 

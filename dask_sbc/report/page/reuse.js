@@ -43,7 +43,7 @@ async function spanCard(row, span) {
 }
 
 browse({
-  summary: `${count(spanCount, "reused span")} in ${count(data.rows.length, "query", "queries")}`,
+  summary: `${count(spanCount, "reused span")} · ${count(data.rows.length, "query", "queries")}`,
   filters: { "With reuse": (row) => row.matches.length },
   cells: (row) => [
     html("span", { class: "quiet" }, row.matches.length ? count(row.matches.length, "span") : "none"),
