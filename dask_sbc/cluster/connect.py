@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from weakref import WeakSet
 
 import dask.config
 from dask.system import CPU_COUNT
@@ -16,6 +17,7 @@ from dask_sbc.errors import blaming
 
 logger = logging.getLogger(__name__)
 _shared: ContextVar[ExitStack | None] = ContextVar("shared", default=None)
+_ours: WeakSet[Client] = WeakSet()
 _LOCAL_CONFIGURATION = {
     # Dask's 64 kB makes the allocator return every array to the system, and fault it in again.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**27,
@@ -59,9 +61,15 @@ def connect() -> Iterator[Client]:
                 client = stack.enter_context(Client(scheduler))
         else:
             client = stack.enter_context(Client(_start_local(stack, setting("workers"))))
+            _ours.add(client)
         if client.dashboard_link:
             logger.info("Dashboard: %s", client.dashboard_link)
         yield client
+
+
+def is_ours(client: Client) -> bool:
+    """Whether `connect` started this client's cluster."""
+    return client in _ours
 
 
 def current_client() -> Client | None:

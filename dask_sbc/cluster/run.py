@@ -2,66 +2,114 @@
 
 import logging
 import sys
+import threading
 import time
-import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from distributed import Client, span
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from dask_sbc.cluster.connect import connect
+from dask_sbc.cluster.connect import connect, is_ours
+from dask_sbc.cluster.figures import TOPIC, Figures, clock
+from dask_sbc.cluster.record import concluding, recording, write_record
+from dask_sbc.cluster.workers import check_workers, require_memory
+from dask_sbc.store.folder import Folder
 
 logger = logging.getLogger(__name__)
+_PUBLISH_SECONDS = 1.0
 _LOG_SECONDS = 10.0
-
-
-@dataclass
-class Figures:
-    """`done` of `total` is the progress of the present stage."""
-
-    command: str
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
-    started: float = field(default_factory=time.time)
-    stage: str = ""
-    done: float = 0
-    total: float = 0
-    items_done: int = 0
-    items_skipped: int = 0
-    items_failed: int = 0
-    frames: int = 0
-    likelihood: float | None = None
+_LATEST = 10
 
 
 class Run:
     """Shows a bar on a terminal, and writes log lines elsewhere."""
 
-    def __init__(self, command: str, client: Client, bar: Progress) -> None:
-        self.client, self.figures, self._bar = client, Figures(command), bar
-        self._task, self._logged = bar.add_task(command, total=None), time.monotonic()
+    def __init__(self, figures: Figures, client: Client, bar: Progress) -> None:
+        self.client, self.figures, self._bar = client, figures, bar
+        self._task, self._note = bar.add_task(figures.command, total=None), ""
 
     def begin(self, stage: str, total: float) -> None:
-        self.figures.stage, self.figures.done, self.figures.total = stage, 0, total
+        self.figures.close_stage()
+        self.figures.stage, self.figures.done, self.figures.total, self._note = stage, 0, total, ""
         self._bar.reset(self._task, total=total, description=stage)
 
     def advance(self, amount: float = 1, note: str = "") -> None:
-        figures = self.figures
-        figures.done += amount
-        self._bar.update(self._task, completed=figures.done, description=f"{figures.stage} {note}")
-        if self._bar.disable and time.monotonic() - self._logged > _LOG_SECONDS:
-            self._logged = time.monotonic()
-            logger.info("%s: %.0f%% %s", figures.stage, 100 * figures.done / max(figures.total, 1), note)
+        self.figures.done += amount
+        self._note = note
+        self._bar.update(self._task, completed=self.figures.done, description=f"{self.figures.stage} {note}")
 
     def fail(self, message: str) -> None:
         self.figures.items_failed += 1
+        self.figures.latest_failures = (message, *self.figures.latest_failures)[:_LATEST]
         logger.error("%s", message)
+
+    def flag(self, name: str, score: float) -> None:
+        self.figures.items_flagged += 1
+        self.figures.latest_flagged = ((name, score), *self.figures.latest_flagged)[:_LATEST]
+
+    def require_memory(self, what: str, nbytes: int) -> None:
+        """Refuse a task that needs more than a thread's share of the smallest worker. This asks the scheduler."""
+        require_memory(self.client, what, nbytes)
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Report by the clock: often enough while one task takes long, and no more often while many are quick."""
+        ended = threading.Event()
+        reporter = threading.Thread(target=self._report, args=(ended,), name="sbc-figures", daemon=True)
+        reporter.start()
+        try:
+            with concluding(self.figures):
+                yield
+        finally:
+            ended.set()
+            reporter.join(_LOG_SECONDS)  # a scheduler that hangs must not keep the run from ending
+
+    def _report(self, ended: threading.Event) -> None:
+        logged = time.monotonic()
+        self._publish()
+        while not ended.wait(_PUBLISH_SECONDS):
+            if self._bar.disable and time.monotonic() - logged >= _LOG_SECONDS:
+                logged = time.monotonic()
+                logger.info("%s", self._line())
+            self._publish()
+        self._publish()
+
+    def _publish(self) -> None:
+        message = self.figures.snapshot() | {"client": self.client.id}
+        if self.client.status == "running":
+            with suppress(Exception):  # a lost scheduler is reported by the work itself
+                self.client.log_event(TOPIC, message)
+
+    def _line(self) -> str:
+        now = self.figures.snapshot()
+        parts = [
+            f"{now['stage'] or now['command']}: {now['progress']:.0%}",
+            self._note,
+            *(f"{now[f'items_{kind}']} {kind}" for kind in ("done", "failed", "flagged") if now[f"items_{kind}"]),
+            f"{now['frames_per_second']:.0f} frames/s" if now["frames"] else "",
+            "" if now["seconds_left"] is None else f"{clock(now['seconds_left'])} left",
+        ]
+        return ", ".join(filter(None, parts))
 
 
 @contextmanager
-def running(command: str) -> Iterator[Run]:
-    with ExitStack() as stack:
+def running(
+    command: str,
+    *,
+    output: Folder | None = None,
+    settings: Mapping[str, Any] | None = None,
+    sees: Sequence[str] = (),
+) -> Iterator[Run]:
+    """Join or start a cluster, and report on the work that is done in the block.
+
+    The run's record goes into `output` with its `settings`. Workers that we did not start must have our version
+    and see the URLs in `sees`; of many, the first ones and a sample of the rest are tried.
+    """
+    figures = Figures(command, str(output or ""))
+    with recording(figures, output, settings), ExitStack() as stack:
         client = stack.enter_context(connect())
         stack.enter_context(span(f"sbc {command}"))
         columns = (
@@ -72,4 +120,15 @@ def running(command: str) -> Iterator[Run]:
         )
         console = Console(stderr=True, force_jupyter=False)
         bar = Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
-        yield Run(command, client, bar if bar.disable else stack.enter_context(bar))
+        run = Run(figures, client, bar if bar.disable else stack.enter_context(bar))
+        stack.enter_context(run.reporting())
+        if not is_ours(client):
+            run.begin("Checking workers", 1)
+            check_workers(client, sees)
+            run.advance()
+        yield run
+
+
+def record_idle_run(command: str, output: Folder, settings: Mapping[str, Any] | None, skipped: int) -> None:
+    """Leave the record of a run that found nothing to do, and so needed no cluster."""
+    write_record(Figures(command, str(output), outcome="nothing to do", items_skipped=skipped), output, settings)
