@@ -1,12 +1,13 @@
 """Print the figures: `python -m benchmarks DATA [NAME...]`. The modules in datasets/ give DATA's layout."""
 
 import importlib
+import logging
 import tempfile
 from pathlib import Path
 
 import click
 
-NAMES = ("bounds", "detection", "shapes")
+NAMES = ("bounds", "detection", "archive", "shapes")
 
 
 @click.command()
@@ -15,6 +16,7 @@ NAMES = ("bounds", "detection", "shapes")
 @click.option("--only", multiple=True, help="Run only the cases whose names contain this.")
 def main(data: Path, names: tuple[str, ...], only: tuple[str, ...]) -> None:
     """Run the named benchmarks, or all of them, on the public sets in DATA."""
+    logging.getLogger("dask_sbc").setLevel(logging.ERROR)  # most of these references are too small to vouch for a rate
     for name in names or NAMES:
         print(f"\n== {name}", flush=True)
         for case, measure in importlib.import_module(f"benchmarks.{name}").CASES.items():

@@ -1,6 +1,6 @@
 """Detection accuracy with default settings."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +9,8 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import dask_sbc as sbc
-from datasets import inspection, umn
+from benchmarks.baselines import frame_differences, nearest_neighbours
+from datasets import fabric, inspection, umn, weizmann
 
 
 def frame_auroc(scores: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray]) -> float:
@@ -28,20 +29,56 @@ def pixel_auroc(maps: Iterable[np.ndarray], masks: Iterable[np.ndarray]) -> floa
 
 def inspect(name: str, data: Path, scratch: Path) -> Iterator[str]:
     images = inspection.load(data, name)
-    results = sbc.score(images.queries, sbc.fit(images.reference, scratch / "ref.zarr"), scratch / "results")
-    defective = [mask.any() for mask in images.masks.values()]
-    maps = [np.asarray(results[item].irregularity) for item in images.masks]
-    image = roc_auc_score(defective, [results[item].score for item in images.masks])
-    yield f"image AUROC {image:.3f}, pixel AUROC {pixel_auroc(maps, images.masks.values()):.3f}"
+    reference = sbc.fit(images.reference, scratch / "ref.zarr")
+    results = sbc.score(images.queries, reference, scratch / "results")
+    defective = np.array([mask.any() for mask in images.masks.values()])
+    for method, maps in {
+        "composition": [np.asarray(results[item].irregularity) for item in images.masks],
+        "nearest neighbours": [nearest_neighbours(images.queries / item, reference) for item in images.masks],
+    }.items():
+        image = roc_auc_score(defective, [cells.max() for cells in maps])
+        yield f"{method:<20}image AUROC {image:.3f}, pixel AUROC {pixel_auroc(maps, images.masks.values()):.3f}"
+    flagged = np.array([results[item].flagged for item in images.masks])
+    yield f"flagged: {flagged[~defective].mean():.1%} of good images, {flagged[defective].mean():.1%} of defective ones"
 
 
-def escape(scene: str, data: Path, scratch: Path) -> Iterator[str]:
-    footage = umn.load(data, scene)
-    results = sbc.score(footage.queries, sbc.fit(footage.reference, scratch / "ref.zarr"), scratch / "results")
-    yield f"frame AUROC {frame_auroc({name: r.frame_scores for name, r in results.items()}, footage.labels):.3f}"
+def alone(data: Path, scratch: Path) -> Iterator[str]:
+    images = fabric.load(data)
+    results = sbc.score(images.queries, None, scratch / "results")
+    masks = {item: mask for item, mask in images.masks.items() if mask.any()}
+    ours = [pixel_auroc([np.asarray(results[item].irregularity)], [mask]) for item, mask in masks.items()]
+    yield f"{'composition':<20}mean pixel AUROC {np.mean(ours):.3f} over {len(ours)} images"
+    plain = []
+    for number, (item, mask) in enumerate(masks.items()):
+        own = sbc.fit(images.queries / item, scratch / f"{number}.zarr")
+        plain.append(pixel_auroc([nearest_neighbours(images.queries / item, own, from_itself=True)], [mask]))
+    yield f"{'nearest neighbours':<20}mean pixel AUROC {np.mean(plain):.3f}"
+
+
+def watch(load: Callable[[Path], umn.Footage], data: Path, scratch: Path) -> Iterator[str]:
+    footage = load(data)
+    reference = sbc.fit(footage.reference, scratch / "ref.zarr", mirror=footage.mirror)
+    results = sbc.score(footage.queries, reference, scratch / "results")
+    for method, scores in {
+        "composition": lambda path: results[path.name].frame_scores,
+        "nearest neighbours": lambda path: nearest_neighbours(path, reference).max(axis=(1, 2)).repeat(2),
+        "frame differences": frame_differences,
+    }.items():
+        by_name = {path.name: scores(path)[: len(footage.labels[path.name])] for path in footage.queries}
+        yield f"{method:<20}frame AUROC {frame_auroc(by_name, footage.labels):.3f}"
+    met, alarms = [], []
+    for name, labels in footage.labels.items():
+        inside = np.zeros(len(labels), bool)
+        for event in results[name].events.itertuples():
+            inside[event.start_frame : event.end_frame + 1] = True
+        alarms.append(inside[labels == umn.NORMAL])
+        met += [inside[labels == umn.UNUSUAL].any()] * bool((labels == umn.UNUSUAL).any())
+    yield f"events meet {sum(met)} of {len(met)} unusual clips, and hold {np.concatenate(alarms).mean():.1%} of normal frames"
 
 
 CASES = {
     **{name: partial(inspect, name) for name in inspection.SETS},
-    **{f"umn {scene}": partial(escape, scene) for scene in umn.SCENES},
+    "fabric": alone,
+    **{f"umn {scene}": partial(watch, partial(umn.load, scene=scene)) for scene in umn.SCENES},
+    "unusual action": partial(watch, weizmann.unusual_action),
 }

@@ -14,6 +14,8 @@ dask.config.update_defaults(
             "shard-bytes": "32 MiB",
             "tile-cells": 250_000,
             "span-cells": 1_200_000,
+            "scratch": None,
+            "settle": "1s",
             "workers": None,
             "cache": "400 MiB",
             "dashboard-address": "127.0.0.1:8787",

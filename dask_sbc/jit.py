@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numba.extending
 
 F = TypeVar("F", bound=Callable[..., Any])
+intrinsic: Any = numba.extending.intrinsic  # its own type counts the typing context as an argument
 
 
 def kernel(function: F, **options: Any) -> F:
@@ -22,7 +24,5 @@ def inner(function: F) -> F:
 
     Without numba's runtime, passing an array costs no atomic reference count.
     """
-    compiled = numba.njit(
-        error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
-    )
-    return cast(F, compiled(function))
+    internal: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, numba.njit(error_model="numpy", forceinline=True, **internal)(function))

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import dask_sbc as sbc
-from dask_sbc.cli import options
+from dask_sbc.cli import archive, options
 from dask_sbc.cli.shapes import masks, shapes
 from dask_sbc.cli.terminal import Commands
 
@@ -68,6 +68,7 @@ def fit(**arguments: Any) -> None:
 @options.output("RESULTS", "The results to make or extend.")
 @click.option("--shape-prior", metavar="MODEL.zarr", help="Price the regions' shapes with this model.")
 @options.false_alarm_rate
+@click.option("--again", is_flag=True, help="Score these sources anew, even if their results are current.")
 @options.settings
 @options.reading
 @options.on_cluster
@@ -91,6 +92,10 @@ def report(results: str, top: int) -> None:
     click.echo(sbc.write_report(results, top=top))
 
 
+main.add_command(archive.rank)
+main.add_command(archive.reuse)
+
+
 @main.command()
 @click.argument("store")
 def info(store: str) -> None:
@@ -99,3 +104,18 @@ def info(store: str) -> None:
 
     for label, value in describe(store).items():
         click.echo(f"{label + ':':<16}{value}")
+
+
+@main.command()
+@click.argument("store")
+def reclaim(store: str) -> None:
+    """Delete a store's superseded and unfinished data.
+
+    Do not reclaim a reference while an earlier state of it is being scored against.
+    """
+    from dask.utils import format_bytes
+
+    from dask_sbc.store.folder import Folder
+    from dask_sbc.store.reclaim import reclaim
+
+    click.echo(f"{store}: {format_bytes(reclaim(Folder.at(store)))} freed")

@@ -9,7 +9,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+
+from dask_sbc.jit import intrinsic
 
 LANES = 16
 """Rows must be a multiple of this many bytes."""

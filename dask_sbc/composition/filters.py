@@ -60,12 +60,15 @@ def _correlate(planes: np.ndarray, taps: np.ndarray, stride: int, filtered: np.n
 
 
 def blur_along(plane: np.ndarray, step: tuple[int, int], sigma: float) -> np.ndarray:
-    """A Gaussian blur of (y, x) along the direction `step` (dy, dx) alone. `sigma` is in pixels."""
+    """A Gaussian blur of (y, x) along the direction `step` (dy, dx) alone. `sigma` is in pixels.
+
+    Beyond the edges it takes zeros: a repeated edge would draw lines that are not there.
+    """
     taps = gaussian_taps(sigma / float(np.hypot(*step)))
     radius = len(taps) // 2
     starts = radius + np.outer(np.arange(-radius, radius + 1), step)
     blurred = np.zeros(plane.shape, np.float32)
-    _add_shifted(np.pad(plane, radius, "edge"), starts.astype(np.uint64), taps, blurred)
+    _add_shifted(np.pad(plane, radius), starts.astype(np.uint64), taps, blurred)
     return blurred
 
 

@@ -9,6 +9,8 @@ from dask_sbc.composition.index import is_forbidden
 from dask_sbc.jit import inner, kernel
 
 NOBODY = -1
+_MARGIN = np.float32(0.85)
+"""A region takes a cell only if this share of its evidence still wins, or a still background is flooded for ever."""
 STEPS = ((0, 0, 1), (0, 0, -1), (0, 1, 0), (0, -1, 0), (1, 0, 0), (-1, 0, 0))
 """From a cell to those that share a face with it. The first four stay in the frame."""
 
@@ -48,7 +50,7 @@ def grow_regions(
         t, y, x = np.int64(seeds[i, 0]), np.int64(seeds[i, 1]), np.int64(seeds[i, 2])
         seed = (t * height + y) * width + x
         evidence = evidence_under(pairing, shifts, first + i, t, y, x)
-        if evidence <= claims.evidence[seed]:
+        if evidence * _MARGIN <= claims.evidence[seed]:
             continue
         flood.places[0, 0], flood.places[0, 1], flood.places[0, 2], flood.places[0, 3] = t, y, x, seed
         flood.evidence[0], flood.visited[seed] = evidence, i + 1
@@ -69,7 +71,7 @@ def grow_regions(
 
 @inner
 def _fill(pairing: Pairing, shifts: np.ndarray, shift: int, share: np.ndarray, flood: _Flood, stamp: int) -> int:
-    """Extend the flood from its first cell while evidence beats `share`. Returns the region's size."""
+    """Extend the flood from its first cell while evidence clearly beats `share`. Returns the region's size."""
     depth, height, width = pairing.shape
     segment = pairing.segments[shifts[shift, 0]]
     references, kinds = pairing.reference_cells[segment.slot], pairing.reference_kinds[segment.slot]
@@ -93,7 +95,7 @@ def _fill(pairing: Pairing, shifts: np.ndarray, shift: int, share: np.ndarray, f
             evidence = evidence_at(pairing, cell, references, kinds, origin + (t * to_height + y) * to_width + x)
             # Always written and only sometimes kept: a branch here would be mispredicted half of the time.
             places[size, 0], places[size, 1], places[size, 2], places[size, 3], found[size] = t, y, x, cell, evidence
-            size += np.uint64(evidence > share[np.uint64(cell)])
+            size += np.uint64(evidence * _MARGIN > share[np.uint64(cell)])
         done += np.uint64(1)
     return np.int64(size)
 

@@ -6,17 +6,18 @@ import numpy as np
 
 from dask_sbc.composition.descriptors import CELL, Round
 from dask_sbc.composition.filters import LUMA, blur, blur_along, pool_to_cells
+from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.pooling import pool_frames
 
 _DIRECTIONS = ((0, 1), (1, 1), (1, 0), (1, -1))
-_POOL = 2.0
-_EDGE, _RIDGE, _LINE, _SPOTS = 0.5, 0.8, 1.2, (1.0, 2.0)  # scales in pixels
+_POOL = 2.2
+_EDGE, _RIDGE, _LINE, _SPOTS = 0.5, 0.7, 1.0, (1.0, 2.0)  # scales in pixels
 _LINE_LENGTH, _LINE_WEIGHT = 5.0, 1.5
-_COLOUR_WEIGHTS = (0.15, 0.3, 0.3)
-_CONTRAST_CELLS = 4.0
-_USUAL_CONTRAST, _MIN_CONTRAST = 0.03, 0.01
+_COLOUR_WEIGHTS = (0.3, 0.8, 0.8)
+_CONTRAST_CELLS, _CONTRAST_WEIGHT = 5.0, 0.2
+_USUAL_CONTRAST, _MIN_CONTRAST = 0.03, 0.003
 _NOISE, _STRENGTH_WEIGHT = 0.002, 0.45
-_SCORE_POOL = 0.8
+_SCORE_ACROSS, _SCORE_ALONG = 0.5, 1.1  # in cells
 
 
 class ImageDescriptor:
@@ -32,14 +33,20 @@ class ImageDescriptor:
         Round((1, 1, 1), 0.06, 8, 4),
         Round((1, 1, 1), 0.015, 64, 16),
     )
-    whitening = 0.5
+    whitening = 0.2
+    overlap = 9
     work = 12
 
     def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
         return map(_features, frames)
 
+    def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
+        return np.zeros(cells.shape[:3], np.bool_)
+
     def pool(self, surplus: np.ndarray) -> np.ndarray:
-        return pool_frames(surplus, _SCORE_POOL)
+        """The best of four elongated averages, since cracks and scratches are thin."""
+        plane = pool_frames(surplus, _SCORE_ACROSS)[0]
+        return np.stack([blur_along(plane, direction, _SCORE_ALONG) for direction in _DIRECTIONS]).max(axis=0)[None]
 
 
 def _features(frame: np.ndarray) -> np.ndarray:
@@ -61,9 +68,6 @@ def _features(frame: np.ndarray) -> np.ndarray:
     planes += list(_STRENGTH_WEIGHT * np.sqrt(strengths * gain + _NOISE))
     planes.append(_STRENGTH_WEIGHT * np.sqrt(contrast + _NOISE) * _CONTRAST_WEIGHT)
     return np.stack(planes, axis=-1)
-
-
-_CONTRAST_WEIGHT = 0.5
 
 
 def _responses(luma: np.ndarray) -> Iterator[np.ndarray]:

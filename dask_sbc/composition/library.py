@@ -39,7 +39,10 @@ def block_areas(shape: Sequence[int], block: Sequence[int]) -> list[Area]:
 
 @dataclass(frozen=True)
 class Library:
-    """`volume_shapes` (n, 3) are the items that a shift may lead into. Few shards need no `router`."""
+    """`volume_shapes` (n, 3) are the items that a shift may lead into. Few shards need no `router`.
+
+    A region is grown only if it pays for its shift `shift_weight` times over. The bounds charge it once.
+    """
 
     descriptor: Descriptor
     model: Model
@@ -47,17 +50,20 @@ class Library:
     shard_count: int
     shard: Callable[[int], Shard]
     router: KeyIndex | None = None
+    shift_weight: int = 1
 
-    def shards_for(self, cells: np.ndarray) -> list[Shard]:
+    def shards_for(self, cells: np.ndarray, left_out: np.ndarray | None = None) -> list[Shard]:
         if self.router is None:
             return [self.shard(number) for number in range(self.shard_count)]
-        return [self.shard(number) for number in choose_shards(self.router, self.shard_count, self.model, cells)]
+        return [
+            self.shard(number) for number in choose_shards(self.router, self.shard_count, self.model, cells, left_out)
+        ]
 
     def search(
         self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None, outlines: bool = True
     ) -> BlockFindings:
         window = block.cells.shape[:3]
-        bits = shift_bits(window, self.volume_shapes)
+        bits = self.shift_weight * shift_bits(window, self.volume_shapes)
         prices = Prices(code.face_bits, bits + math.log2(math.prod(window)) + 1, 6 if self.descriptor.temporal else 4)
         others = [prices._replace(face=face) for face in code.other_face_bits]
 
@@ -65,7 +71,7 @@ class Library:
             return self.gather([findings._replace(corner=(0, 0, 0))], 0, code).lower
 
         terms = Terms(self.descriptor.rounds, bits, prices if outlines else None, exclusion, others, lower_bound)
-        return search_block(block, self.shards_for(block.cells[block.area]), self.model, terms)
+        return search_block(block, self.shards_for(block.cells[block.area], block.left_out), self.model, terms)
 
     def gather(self, blocks: Sequence[BlockFindings], start: int, code: ShapeCode) -> Composition:
         return gather(blocks, start, self.volume_shapes, code)

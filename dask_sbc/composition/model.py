@@ -23,6 +23,11 @@ class Encoder(NamedTuple):
         values += self.offset
         return np.clip(values, 0, 255, out=values).astype(np.uint8).reshape(*features.shape[:-1], -1)
 
+    def decode(self, cells: np.ndarray, feature: int) -> np.ndarray:
+        """One feature of descriptors (..., dimensions), up to their rounding."""
+        column = np.linalg.inv(self.matrix)[:, feature]
+        return np.asarray(cells @ column + (0.5 - self.offset) @ column)
+
 
 @dataclass(frozen=True)
 class Model:

@@ -8,9 +8,15 @@ MOMENTS = 7
 """Cell means of the products xx, xy, yy, xt, yt and tt of the derivatives, and of the brightness."""
 _DAMPING = np.float32(0.007**2)  # gradients weaker than this cannot show motion
 _FLICKER = np.float32(0.006**2)
-_HALF_SPEED = np.float32(0.7)  # pixels a frame at which compressed flow reaches 1/2
-_FLOW, _SPEED, _CHANGE = np.float32(0.7), np.float32(1.0), np.float32(2.0)  # weights beside the edges' 1
+_HALF_SPEED = np.float32(0.5)  # pixels a frame at which compressed flow reaches 1/2
+_FLOW, _SPEED, _CHANGE = np.float32(0.7), np.float32(1.0), np.float32(1.25)  # weights beside the edges' 1
 _ZERO, _HALF, _NOISE = np.float32(0), np.float32(0.5), np.float32(1e-5)
+CHANGE_PLANE = 4
+
+
+def change_feature(change: float) -> float:
+    """The value in CHANGE_PLANE of a cell whose brightness changes by this much, well above the flicker."""
+    return float(_CHANGE * change**0.5)
 
 
 @kernel

@@ -28,7 +28,8 @@ class NullModel(NamedTuple):
         curvature = 0.5 / math.log(2) / self.variances
         rows = np.ascontiguousarray(cells).reshape(-1, cells.shape[-1])
         bits, kinds = np.empty(len(rows), np.float32), np.empty(len(rows), np.uint8)
-        _mixture_bits(rows, *(a.astype(np.float32) for a in (peak_bits, self.means, curvature)), bits, kinds)
+        peak_bits, means, curvature = (a.astype(np.float32) for a in (peak_bits, self.means, curvature))
+        _mixture_bits(rows, peak_bits, means, curvature, bits, kinds)
         return bits.reshape(cells.shape[:-1]), kinds.reshape(cells.shape[:-1])
 
 

@@ -9,8 +9,8 @@ from dask_sbc.composition.index import NOT_FOUND, KeyIndex, Neighbours, build_in
 from dask_sbc.composition.model import Model
 from dask_sbc.composition.shard import Shard, worth_indexing
 
-_KEYS_PER_SHARD = 4096
-_VOTERS = 384
+_KEYS_PER_SHARD = 8192
+_MIN_VOTERS, _CELLS_PER_VOTER = 256, 128
 _NEIGHBOURS = 12
 
 
@@ -27,10 +27,16 @@ def build_router(routes: Sequence[np.ndarray]) -> KeyIndex:
     return build_index(np.concatenate(routes), entries)
 
 
-def choose_shards(router: KeyIndex, shard_count: int, model: Model, cells: np.ndarray) -> list[int]:
+def choose_shards(
+    router: KeyIndex, shard_count: int, model: Model, cells: np.ndarray, left_out: np.ndarray | None = None
+) -> list[int]:
     """The shards that together come closest to a sample of the cells (t, y, x, dimensions), taken greedily."""
-    places = np.argwhere(worth_indexing(cells)).astype(np.int32)
-    places = places[np.linspace(0, len(places) - 1, min(len(places), _VOTERS)).astype(np.intp)]
+    voting = worth_indexing(cells)
+    if left_out is not None and (voting & ~left_out).any():
+        voting &= ~left_out
+    places = np.argwhere(voting).astype(np.int32)
+    voters = min(len(places), max(_MIN_VOTERS, voting.size // _CELLS_PER_VOTER))
+    places = places[np.linspace(0, len(places) - 1, voters).astype(np.intp)]
     found = Neighbours.none(len(places), _NEIGHBOURS)
     look_up(router, 0, model.keys.keys(cells, places), places, nothing_forbidden(shard_count), 8, found)
     log_distance = np.log1p(found.distances.astype(np.float64))

@@ -24,13 +24,18 @@ IGNORED = np.float32(-1e6)
 class Block(NamedTuple):
     """The part `area` (t, y, x) of a window's `cells`. The window begins at time step `start` of its item.
 
-    No region takes in a cell whose place (y, x) in the window is `ignored`.
+    No region takes in a cell that is `ignored`, which is (y, x) or (t, y, x) over the window.
     """
 
     cells: np.ndarray
     start: int
     area: tuple[slice, slice, slice]
     ignored: np.ndarray | None = None
+
+    @property
+    def left_out(self) -> np.ndarray:
+        """The block's ignored cells."""
+        return np.broadcast_to(False if self.ignored is None else self.ignored, self.cells.shape[:3])[self.area]
 
     @property
     def corner(self) -> tuple[int, int, int]:
@@ -63,7 +68,7 @@ def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Ter
     cells = block.cells[block.area]
     null_bits, kinds = model.null.evaluate(cells)
     if block.ignored is not None:
-        null_bits[:, block.ignored[block.area[1:]]] = IGNORED
+        null_bits[block.left_out] = IGNORED
     pairing = pair(cells, null_bits, model.match_bits, shards)
     origin = np.add(block.corner, (block.start, 0, 0))
     forbidden = forbidden_shifts(pairing.segments, origin, terms.exclusion)

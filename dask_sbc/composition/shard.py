@@ -1,5 +1,6 @@
 """A shard: some segments of the reference, with the index over their cells."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,6 +43,13 @@ class Shard(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in (self.segments, self.cells, self.kinds, *self.tree))
+
+    def volumes(self) -> list[Segment]:
+        """The segments, as views of the shard's cells."""
+        return [
+            Segment(item, bool(mirrored), start, self.cells[offset : offset + math.prod(shape)].reshape(*shape, -1))
+            for item, mirrored, start, *shape, offset, _ in self.segments.tolist()
+        ]
 
     def rows_of(self, entries: np.ndarray) -> np.ndarray:
         """The rows of entries (n, 4)."""

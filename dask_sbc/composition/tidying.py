@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.evidence import Pairing, evidence_under
-from dask_sbc.composition.growth import NOBODY, STEPS
+from dask_sbc.composition.growth import NOBODY
 from dask_sbc.jit import inner, kernel
 
 _SWEEPS = 3
 _RIVALS = 3  # how many of a region's neighbours may bid for it
+_LARGEST_MERGED = 1024  # a larger region's outline is too small a share of it for a merger to pay
 _OUTSIDE = -2
 
 
@@ -25,100 +26,121 @@ class Prices(NamedTuple):
     faces_per_cell: int
 
 
+class _Grid(NamedTuple):
+    """Flat arrays over the block and a border that nobody can own, which spares the kernels their bounds checks."""
+
+    owner: np.ndarray
+    evidence: np.ndarray
+    unsettled: np.ndarray
+    row: int
+    frame: int
+
+
 def tidy(pairing: Pairing, shifts: np.ndarray, owner: np.ndarray, evidence: np.ndarray, prices: Prices) -> None:
     """Reassign cells in place. `owner` and `evidence` are (t, y, x), and no shift is listed twice."""
-    # A border of cells that nobody can own spares the kernels their bounds checks.
-    padded, inside = np.pad(owner, 1, constant_values=_OUTSIDE), (slice(1, -1),) * 3
-    unsettled = np.ones(padded.shape, np.bool_)
+    owners, evidences = np.pad(owner, 1, constant_values=_OUTSIDE), np.pad(evidence, 1)
+    grid = _Grid(owners.ravel(), evidences.ravel(), owners.ravel() != _OUTSIDE, owners.shape[2], owners[0].size)
     for _ in range(2):
-        _move_borders(pairing, shifts, padded, evidence, unsettled, prices)
-        _merge_regions(pairing, shifts, padded, evidence, unsettled, prices)
-    _move_borders(pairing, shifts, padded, evidence, unsettled, prices)
-    owner[...] = padded[inside]
+        _merge_regions(pairing, shifts, grid, prices)
+        _move_borders(pairing, shifts, grid, prices)
+    owner[...], evidence[...] = owners[1:-1, 1:-1, 1:-1], evidences[1:-1, 1:-1, 1:-1]
 
 
 @inner
-def _unsettle(unsettled: np.ndarray, t: int, y: int, x: int) -> None:
-    unsettled[t + 1, y + 1, x + 1] = True
-    for step_t, step_y, step_x in STEPS:
-        unsettled[t + 1 + step_t, y + 1 + step_y, x + 1 + step_x] = True
+def _sides(grid: _Grid) -> tuple[int, ...]:
+    return 1, -1, grid.row, -grid.row, grid.frame, -grid.frame
+
+
+@inner
+def _offer(pairing: Pairing, shifts: np.ndarray, shift: int, grid: _Grid, cell: int) -> np.float32:
+    t, within = divmod(np.uint32(cell), np.uint32(grid.frame))
+    y, x = divmod(within, np.uint32(grid.row))
+    return evidence_under(pairing, shifts, shift, np.int64(t) - 1, np.int64(y) - 1, np.int64(x) - 1)
+
+
+@inner
+def _hand_over(grid: _Grid, cell: int, shift: int, evidence: np.float32) -> None:
+    grid.owner[np.uint64(cell)], grid.evidence[np.uint64(cell)], grid.unsettled[np.uint64(cell)] = shift, evidence, True
+    for side in _sides(grid):
+        grid.unsettled[np.uint64(cell + side)] = True
 
 
 @kernel
-def _move_borders(
-    pairing: Pairing, shifts: np.ndarray, owner: np.ndarray, evidence: np.ndarray, unsettled: np.ndarray, prices: Prices
-) -> None:
+def _move_borders(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Prices) -> None:
     """Give single cells to a neighbour's shift, or to nobody, where that saves bits."""
-    depth, height, width = pairing.shape
+    owner, unsettled = grid.owner, grid.unsettled
     around = np.empty(6, np.int32)
     for _ in range(_SWEEPS):
-        for t in range(depth):
-            for y in range(height):
-                for x in range(width):
-                    if not unsettled[t + 1, y + 1, x + 1]:
+        for cell in range(len(owner)):
+            if not unsettled[cell] or owner[cell] == _OUTSIDE:
+                continue
+            own, agreeing = owner[cell], 0
+            for number, side in enumerate(_sides(grid)):
+                around[number] = owner[np.uint64(cell + side)]
+                agreeing += around[number] == own
+            if agreeing < prices.faces_per_cell:
+                # A face shared with the same shift spares both cells their side of it.
+                best, best_evidence = own, grid.evidence[cell]
+                best_value = best_evidence + prices.face * (2 * agreeing - prices.faces_per_cell)
+                if own == NOBODY or best_value < 0:
+                    best, best_evidence, best_value = np.int32(NOBODY), np.float32(0), 0.0
+                for number in range(prices.faces_per_cell):
+                    rival, agreeing = around[number], 0
+                    if rival < 0 or rival == own:
                         continue
-                    own, agreeing = owner[t + 1, y + 1, x + 1], 0
-                    for side, (step_t, step_y, step_x) in enumerate(STEPS):
-                        around[side] = owner[t + 1 + step_t, y + 1 + step_y, x + 1 + step_x]
-                        agreeing += around[side] == own
-                    # A face shared with the same shift spares both cells their side of it.
-                    value = evidence[t, y, x] + prices.face * (2 * agreeing - prices.faces_per_cell)
-                    best, best_evidence, best_value = own, evidence[t, y, x], value
-                    if own == NOBODY or value < 0:
-                        best, best_evidence, best_value = np.int32(NOBODY), np.float32(0), 0.0
-                    for side in range(prices.faces_per_cell):
-                        rival, agreeing = around[side], 1
-                        if rival < 0 or rival == own:
-                            continue
-                        for later in range(side + 1, prices.faces_per_cell):
-                            if around[later] == rival:
-                                around[later], agreeing = _OUTSIDE, agreeing + 1
-                        offer = evidence_under(pairing, shifts, rival, t, y, x)
-                        value = offer + prices.face * (2 * agreeing - prices.faces_per_cell)
-                        if value > best_value:
-                            best, best_evidence, best_value = rival, offer, value
-                    if best != own:
-                        owner[t + 1, y + 1, x + 1], evidence[t, y, x] = best, best_evidence
-                        _unsettle(unsettled, t, y, x)
-                    unsettled[t + 1, y + 1, x + 1] = False
+                    for other in range(6):
+                        agreeing += around[other] == rival
+                        around[other] = _OUTSIDE if around[other] == rival else around[other]
+                    offer = _offer(pairing, shifts, rival, grid, cell)
+                    value = offer + prices.face * (2 * agreeing - prices.faces_per_cell)
+                    if value > best_value:
+                        best, best_evidence, best_value = rival, offer, value
+                if best != own:
+                    _hand_over(grid, cell, best, best_evidence)
+            unsettled[cell] = False
+
+
+@inner
+def _collect(grid: _Grid, start: int, visited: np.ndarray, members: np.ndarray) -> tuple[int, bool]:
+    """List the region of a cell. Say its size, and whether it touches cells of its shift that were listed before."""
+    own, size, done, joined = grid.owner[start], np.uint64(1), np.uint64(0), False
+    members[0], visited[start] = start, start
+    while done < size:
+        for side in _sides(grid):
+            cell = np.uint64(members[done] + side)
+            if grid.owner[cell] == own:
+                if visited[cell] == 0:
+                    members[size], visited[cell] = cell, start
+                    size += np.uint64(1)
+                joined |= visited[cell] != start
+        done += np.uint64(1)
+    return np.int64(size), joined
 
 
 @kernel
-def _merge_regions(
-    pairing: Pairing, shifts: np.ndarray, owner: np.ndarray, evidence: np.ndarray, unsettled: np.ndarray, prices: Prices
-) -> None:
+def _merge_regions(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Prices) -> None:
     """Hand whole regions to a neighbour's shift where that saves bits."""
-    _, height, width = pairing.shape
-    visited = np.zeros(owner.shape, np.int32)
-    members = np.empty((evidence.size, 3), np.int64)
+    owner = grid.owner
+    visited, members = np.zeros(len(owner), np.int32), np.empty(len(owner), np.int32)
     shared, rivals = np.zeros(len(shifts), np.int64), np.empty(len(shifts), np.int32)
-    stamp = 0
-    for start in range(evidence.size):
-        t, y, x = start // (height * width), start // width % height, start % width
-        own = owner[t + 1, y + 1, x + 1]
-        if own == NOBODY or visited[t + 1, y + 1, x + 1]:
+    for start in range(len(owner)):
+        own = owner[start]
+        if own < 0 or visited[start]:
             continue
-        stamp += 1
-        members[0, 0], members[0, 1], members[0, 2], visited[t + 1, y + 1, x + 1] = t, y, x, stamp
-        size, done, rival_count, faces, total = 1, 0, 0, 0, 0.0
-        while done < size:
-            total += evidence[members[done, 0], members[done, 1], members[done, 2]]
-            faces += prices.faces_per_cell
-            for step_t, step_y, step_x in STEPS:
-                t, y, x = members[done, 0] + step_t, members[done, 1] + step_y, members[done, 2] + step_x
-                other = owner[t + 1, y + 1, x + 1]
-                if other == own:
-                    faces -= 1
-                    if visited[t + 1, y + 1, x + 1] != stamp:
-                        members[size, 0], members[size, 1], members[size, 2] = t, y, x
-                        visited[t + 1, y + 1, x + 1] = stamp
-                        size += 1
-                elif other >= 0:
+        size, joined = _collect(grid, start, visited, members)
+        if joined or size > _LARGEST_MERGED:
+            continue
+        rival_count, faces, total = 0, size * prices.faces_per_cell, 0.0
+        for i in range(size):
+            total += grid.evidence[np.uint64(members[i])]
+            for side in _sides(grid):
+                other = owner[np.uint64(members[i] + side)]
+                faces -= other == own
+                if other >= 0 and other != own:
                     if shared[other] == 0:
                         rivals[rival_count] = other
                         rival_count += 1
                     shared[other] += 1
-            done += 1
 
         best, best_value = own, max(0.0, total - prices.region - prices.face * faces)
         for _ in range(min(_RIVALS, rival_count)):
@@ -126,9 +148,11 @@ def _merge_regions(
             for i in range(rival_count):
                 if shared[rivals[i]] > shared[rival]:
                     rival = rivals[i]
-            value = prices.face * (2 * shared[rival] - faces)
+            value = total + prices.face * (2 * shared[rival] - faces)
             for i in range(size):
-                value += evidence_under(pairing, shifts, rival, members[i, 0], members[i, 1], members[i, 2])
+                value += _offer(pairing, shifts, rival, grid, members[i]) - grid.evidence[np.uint64(members[i])]
+                if value <= best_value - prices.region:  # the cells were mostly their owner's by merit
+                    break
             shared[rival] = 0
             if value > best_value:
                 best, best_value = rival, value
@@ -136,6 +160,4 @@ def _merge_regions(
             shared[rivals[i]] = 0
         if best != own:
             for i in range(size):
-                t, y, x = members[i, 0], members[i, 1], members[i, 2]
-                owner[t + 1, y + 1, x + 1], evidence[t, y, x] = best, evidence_under(pairing, shifts, best, t, y, x)
-                _unsettle(unsettled, t, y, x)
+                _hand_over(grid, members[i], best, _offer(pairing, shifts, best, grid, members[i]))

@@ -8,7 +8,15 @@ from scipy.ndimage import gaussian_filter1d
 
 from dask_sbc.composition.descriptors import Round, cell_grid
 from dask_sbc.composition.filters import LUMA, blur
-from dask_sbc.composition.motion_kernels import MOMENTS, half_luma, motion_features, pair_moments
+from dask_sbc.composition.model import Encoder
+from dask_sbc.composition.motion_kernels import (
+    CHANGE_PLANE,
+    MOMENTS,
+    change_feature,
+    half_luma,
+    motion_features,
+    pair_moments,
+)
 from dask_sbc.composition.pooling import pool_frames
 
 _PAIR_WEIGHTS = {-2: 1, -1: 2, 0: 2, 1: 2, 2: 1}
@@ -16,6 +24,7 @@ _PAIR_WEIGHTS = {-2: 1, -1: 2, 0: 2, 1: 2, 2: 1}
 _CUT_REACH = 4
 _CUT_RATIO = 2.0
 _CUT_FLOOR = 0.002
+_MOVING = 0.012  # a change of brightness from frame to frame that is more than noise
 _CONTRAST = 0.15  # every frame is scaled to this mean deviation, so exposure is of no account
 _MIN_CONTRAST = 0.02  # but the noise of a blank frame is not magnified
 
@@ -34,6 +43,7 @@ class VideoDescriptor:
         Round((1, 2, 2), 0.02, 8, 3),
     )
     whitening = 0.0
+    overlap = 27
     work = 1
 
     def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
@@ -51,6 +61,9 @@ class VideoDescriptor:
             yield _features(np.asarray(mean))
             for number in [number for number in moments if number < own - reach]:
                 del moments[number], change[number]
+
+    def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
+        return encoder.decode(cells, CHANGE_PLANE) > change_feature(_MOVING)
 
     def pool(self, surplus: np.ndarray) -> np.ndarray:
         return np.asarray(gaussian_filter1d(pool_frames(surplus, 2.0), 2.0, axis=0, truncate=2.5))
@@ -70,7 +83,7 @@ def _levels(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         frame = np.pad(frame, [(0, -frame.shape[0] % 4), (0, -frame.shape[1] % 4), (0, 0)], "edge")
     fine, coarse = np.empty((2 * height, 2 * width), np.float32), np.empty((height, width), np.float32)
     weights = np.array(LUMA, np.float32) / np.float32(4 * np.iinfo(frame.dtype).max)
-    half_luma(np.require(frame, requirements="CW").reshape(4 * height, -1), weights, fine, coarse)
+    half_luma(np.require(frame, requirements=["C", "W"]).reshape(4 * height, -1), weights, fine, coarse)
     mean = coarse.mean()
     gain = np.float32(_CONTRAST / (np.abs(coarse - mean).mean() + _MIN_CONTRAST))
     for level in fine, coarse:

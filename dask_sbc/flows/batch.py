@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from dask_sbc.errors import SbcError
 from dask_sbc.flows.footage import Footage, blame, probe_all
 from dask_sbc.flows.grounds import Grounds
 from dask_sbc.flows.layout import Layout
+from dask_sbc.flows.settling import has_changed, leave
 from dask_sbc.flows.spans import Composer, Part, runs_of_windows, spans_of, submit_span
 from dask_sbc.media.source import Source
 from dask_sbc.store.manifest import key_of
@@ -34,7 +34,8 @@ def is_current(manifest: ResultsManifest, source: Source, scoring: str) -> bool:
     return source.name not in manifest.failed and scored is not None and scored.key == item_key(source, scoring)
 
 
-class _WriteWindow(NamedTuple):
+@dataclass(frozen=True)
+class _WriteWindow:
     """Writes the windows of a part whose STEP table `steps` begins at the time step `first`."""
 
     files: ItemFiles
@@ -89,8 +90,12 @@ class Batch:
 
     def _parts(self, sources: Sequence[Source]) -> Iterator[Part]:
         for source, ready in self._grounds.prepare(self._run, self._footage(sources)):
-            if isinstance(ready, SbcError):
-                self._fail(source, ready)
+            try:
+                if isinstance(ready, SbcError):
+                    raise ready
+                self._run.require_memory(source.url, ready.layout.task_bytes())
+            except SbcError as error:
+                self._fail(source, error)
             else:
                 yield from self._parts_of(*ready)
 
@@ -114,6 +119,8 @@ class Batch:
             return
         layout, manifest = item.layout, self._writer.manifest
         source = layout.footage.source
+        if self._left_for_later(source):
+            return
         lowers, uppers, log_ns, peaks = zip(*item.totals, strict=True)
         manifest.scored[source.name] = Scored(
             layout.footage.item(layout.settings.fps),
@@ -121,15 +128,29 @@ class Batch:
             self._scoring,
             item.state,
             layout.grid,
-            *map(math.fsum, (lowers, uppers, log_ns)),  # exact, so the order in which windows finish is of no account
+            math.fsum(lowers),  # exact, so the order in which windows finish is of no account
+            math.fsum(uppers),
+            math.fsum(log_ns),
             max(peaks),
             self._grounds.threshold,
         )
         manifest.failed.pop(source.name, None)
         self._run.figures.items_done += 1
+        if manifest.scored[source.name].flagged:
+            self._run.flag(source.name, max(peaks))
         del self._underway[source.name]
 
+    def _left_for_later(self, source: Source) -> bool:
+        """A recorder that writes in bursts shows itself by a change while its file is read."""
+        if source.kind != "video" or not has_changed(source.url, source.revision):
+            return False
+        self._underway.pop(source.name, None)
+        leave(source.url)
+        return True
+
     def _fail(self, source: Source, error: SbcError) -> None:
+        if self._left_for_later(source):
+            return
         item = self._underway.pop(source.name, None)
         self._writer.manifest.failed[source.name] = str(error)
         self._run.fail(str(error))

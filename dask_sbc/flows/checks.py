@@ -22,6 +22,6 @@ def check_rate(rate: float | None) -> None:
 
 def nothing_usable(sources: Sequence[Source], failed: Mapping[str, str]) -> None:
     """Raise if every source has failed."""
-    if all(source.name in failed for source in sources):
+    if sources and all(source.name in failed for source in sources):
         first = failed[sources[0].name]
         raise SbcError(first if len(sources) == 1 else f"none of the {len(sources)} sources could be used: {first}")

@@ -112,8 +112,10 @@ def _fit(writer: Writer[ReferenceManifest], inputs: Inputs, wishes: Wishes, mode
     elif old is not None and mode == "keep":
         raise SbcError(f"{folder}: {difference}")
 
+    if not sources:
+        raise SbcError(f"{folder}: every source is still being written")
     inputs.stage()
-    with running("fit") as run:
+    with running("fit", output=folder, settings=wishes.record(), sees=inputs.samples()) as run:
         failed: dict[str, str] = {}
         contents = _build(run, folder, probe_usable(run, sources, failed), wishes, base, failed)
         state = State(folder, contents.key)
@@ -155,6 +157,8 @@ def _build(
         items, shards = (base.items, base.shards) if base else ([], [])
         # An item of the wrong kind or aspect stops the fit: it is a mistake in the call, not a broken file.
         layouts = [Layout(one, settings) for one in usable]
+        largest = max(layouts, key=Layout.task_bytes)
+        run.require_memory(largest.footage.source.url, largest.task_bytes())
         try:
             model = base.model if base else learn(run, folder, layouts)
             shards = shards + build_shards(run, folder, model, layouts, len(items))

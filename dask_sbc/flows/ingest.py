@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_sbc.cluster.jobs import Crash, run_jobs, submit
-from dask_sbc.cluster.run import Run, running
+from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.checks import check_size, nothing_usable
@@ -63,13 +63,15 @@ def ingest(sources: Sources, output: Location, *, size: int | None = None, **rea
         due = [s for s in inputs.sources if s.name in manifest.failed or _held_key(manifest, s) != _key(s, manifest)]
         if due:
             inputs.stage()
-            with running("ingest") as run:
+            with running("ingest", output=folder, settings={"size": manifest.size}, sees=inputs.samples()) as run:
                 run.figures.items_skipped = len(inputs.sources) - len(due)
                 try:
                     _Ingestion(run, writer).ingest(due)
                 finally:
                     writer.commit()
             folder.remove(STAGED)
+        else:
+            record_idle_run("ingest", folder, {"size": manifest.size}, len(inputs.sources))
         nothing_usable(inputs.sources, manifest.failed)
     return Corpus(folder.url)
 

@@ -10,6 +10,7 @@ import zarr
 from dask.tokenize import tokenize
 
 from dask_sbc.errors import SbcError, blaming
+from dask_sbc.flows.settling import unsettled
 from dask_sbc.media.listing import MEDIA_SUFFIXES, Entry, join_frames, list_entries, media_source, revision_of
 from dask_sbc.media.source import MAX_NAME_LENGTH, Hints, Source, absolute_url
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
@@ -60,6 +61,10 @@ class Inputs:
     sources: list[Source] = field(default_factory=list)
     unstaged: dict[str, Any] = field(default_factory=dict)
 
+    def samples(self) -> list[str]:
+        """A few sources' URLs, by which to tell whether a worker can see them."""
+        return list(dict.fromkeys(source.url for source in self.sources[:1] + self.sources[-1:]))
+
     def stage(self) -> None:
         for url, array in self.unstaged.items():
             if not Folder(url).exists("zarr.json"):
@@ -68,10 +73,12 @@ class Inputs:
 
 def find_inputs(given: Sources, reading: Reading, output: Folder) -> Inputs:
     """List the sources. Nothing is written until `Inputs.stage`, which copies arrays below `output`."""
-    inputs = Inputs()
+    inputs, entries = Inputs(), []
     for name, thing in named_things(given):
         if isinstance(thing, str):
-            found = _sources_at(absolute_url(thing), reading)
+            root = None if reading.root is None else absolute_url(reading.root)
+            entries += (listed := list_entries(url := absolute_url(thing), root, MEDIA_SUFFIXES))
+            found = _sources_at(url, listed, reading)
             inputs.sources += [_renamed(source, name, len(found)) for source in found]
             continue
         if thing.dtype.kind not in "buif" or thing.ndim < 2 or 0 in thing.shape:
@@ -80,6 +87,8 @@ def find_inputs(given: Sources, reading: Reading, output: Folder) -> Inputs:
         inputs.unstaged[url := output.child(f"{STAGED}/{token}")] = thing
         inputs.sources.append(Source(name or "array", "memory", url, token, reading.hints))
     inputs.sources = _distinct(join_frames(inputs.sources) if reading.frames else inputs.sources)
+    left = unsettled(entries)
+    inputs.sources = [source for source in inputs.sources if left.isdisjoint((source.url, *source.parts))]
     return inputs
 
 
@@ -113,10 +122,9 @@ def foreign_arrays(entry: Entry) -> list[Entry]:
     return [Entry(entry.name + path, entry.url + path, revision_of(entry.url + path), True) for path in paths]
 
 
-def _sources_at(url: str, reading: Reading) -> list[Source]:
-    root = None if reading.root is None else absolute_url(reading.root)
+def _sources_at(url: str, entries: Iterable[Entry], reading: Reading) -> list[Source]:
     sources = []
-    for entry in list_entries(url, root, MEDIA_SUFFIXES):
+    for entry in entries:
         if not entry.is_zarr:
             sources.append(media_source(entry, reading.hints))
         elif kind_of(Folder(entry.url)) is None:

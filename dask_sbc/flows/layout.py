@@ -19,6 +19,7 @@ from dask_sbc.store.records import Settings
 from dask_sbc.store.windows import STEP
 
 T = TypeVar("T")
+_DECODED_BYTES_PER_PIXEL, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL, _BYTES_PER_CELL = 16, 80, 100, 80
 _SLOW = 0.9
 _MAX_SIDE = CELL * (2**16 - 1)  # index entries are uint16
 
@@ -42,19 +43,20 @@ class Passage(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         return self.steps, *cell_grid(self.excerpt.size)
 
-    def features(self) -> Iterator[np.ndarray]:
-        frames = self.excerpt.read() if self.fades is None else cross_fade(self.excerpt.read(), self.fades)
+    def frames(self) -> Iterator[np.ndarray]:
+        return self.excerpt.read() if self.fades is None else cross_fade(self.excerpt.read(), self.fades)
+
+    def features(self, frames: Iterable[np.ndarray] | None = None) -> Iterator[np.ndarray]:
+        """The features of each time step, from the passage's own frames or from a rework of them."""
+        frames = self.frames() if frames is None else frames
         if (mask := self.settings.ignore) is not None:
             frames = (paint_over(frame, mask) for frame in frames)
         frames = (frame[:, ::-1] if self.mirrored else frame for frame in frames)
         return descriptor_for(self.settings.temporal).describe(frames, self.lead, self.steps)
 
-    def cells(self, encoder: Encoder) -> np.ndarray:
+    def cells(self, encoder: Encoder, frames: Iterable[np.ndarray] | None = None) -> np.ndarray:
         """Descriptors (t, y, x, dimensions). One step is encoded at a time, so no passage changes a rounding."""
-        cells = np.empty((*self.shape, encoder.matrix.shape[1]), np.uint8)
-        for step, features in enumerate(self.features()):
-            cells[step] = encoder.encode(features)
-        return cells
+        return np.stack([encoder.encode(features) for features in self.features(frames)])
 
 
 class Layout:
@@ -89,6 +91,14 @@ class Layout:
             fades = positions - frames[0]
         excerpt = Excerpt.of(self.footage, frames, self.size)
         return Passage(excerpt, self.settings, mirrored, start, stop - start, start * per_step - first, fades)
+
+    def task_bytes(self) -> int:
+        """About the memory that the largest task on this item needs, beside the worker's cache."""
+        depth = self.settings.block[0]
+        cells = min(self.grid[0], depth + depth // 4) * self.grid[1] * self.grid[2]
+        per_pixel = _VIDEO_BYTES_PER_PIXEL if self.settings.temporal else _IMAGE_BYTES_PER_PIXEL
+        describing = math.prod(self.footage.probe.size) * _DECODED_BYTES_PER_PIXEL + math.prod(self.size) * per_pixel
+        return max(describing, cells * _BYTES_PER_CELL) + 2 * cells * self.descriptor.dimensions
 
     def steps(self, start: int, stop: int) -> np.ndarray:
         """The STEP table of these time steps, without peaks."""

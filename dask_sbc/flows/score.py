@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from dask_sbc.cluster.connect import sharing_a_cluster
-from dask_sbc.cluster.run import running
+from dask_sbc.cluster.run import record_idle_run, running
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.batch import Batch, is_current
+from dask_sbc.flows.batch import Batch, is_current, item_key
 from dask_sbc.flows.checks import check_rate, nothing_usable
 from dask_sbc.flows.fit import open_or_fit
 from dask_sbc.flows.footage import check_names
@@ -27,6 +29,7 @@ def score(
     *,
     shape_prior: Location | None = None,
     false_alarm_rate: float | None = None,
+    again: bool = False,
     mirror: bool = False,
     size: int | None = None,
     fps: float | None = None,
@@ -51,6 +54,8 @@ def score(
     false_alarm_rate
         The share of normal images or minutes that may be flagged, if not the reference's. Changing it searches
         nothing again.
+    again
+        Discard these sources' results and score them anew, for instance after a file of theirs was lost.
     mirror, size, fps, ignore
         As in `fit`, for a reference that is fitted on the way and for None.
     **reading
@@ -72,6 +77,8 @@ def score(
             if fitted is None
             else FromReference(folder, fitted(), false_alarm_rate, prior)
         )
+        if again:
+            _discard(writer, inputs, grounds)
         try:
             _score(writer, inputs, grounds)
         finally:
@@ -82,14 +89,26 @@ def score(
     return Results(folder.url)
 
 
+def _discard(writer: Writer[ResultsManifest], inputs: Inputs, grounds: Grounds) -> None:
+    for source in inputs.sources:
+        writer.manifest.scored.pop(source.name, None)
+    writer.commit()  # first, so that the manifest never names what has gone
+    for source in inputs.sources:
+        writer.folder.remove(f"items/{item_key(source, grounds.key)}")
+
+
 def _score(writer: Writer[ResultsManifest], inputs: Inputs, grounds: Grounds) -> None:
     manifest = writer.manifest
     manifest.scorings[grounds.key] = grounds.scoring
     set_threshold(manifest, grounds.key, grounds.threshold)
     due = [source for source in inputs.sources if not is_current(manifest, source, grounds.key)]
-    if due or awaiting_events(manifest):
-        inputs.stage()
-        with running("score") as run:
-            run.figures.items_skipped = len(inputs.sources) - len(due)
-            Batch(run, writer, grounds).score(due)
-            add_events(run, writer)
+    settings = {**msgspec.structs.asdict(grounds.scoring), "scoring": grounds.key, "threshold": grounds.threshold}
+    if not due and not awaiting_events(manifest):
+        record_idle_run("score", writer.folder, settings, len(inputs.sources))
+        return
+    inputs.stage()
+    sees = [*inputs.samples(), *filter(None, [grounds.scoring.reference])]
+    with running("score", output=writer.folder, settings=settings, sees=sees) as run:
+        run.figures.items_skipped = len(inputs.sources) - len(due)
+        Batch(run, writer, grounds).score(due)
+        add_events(run, writer)

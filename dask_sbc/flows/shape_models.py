@@ -21,7 +21,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.masks import Masks, Origin, shape_text
 from dask_sbc.store.shape_model import Fitted, Fitting, ShapeModelManifest, read_prototypes
-from dask_sbc.store.tables import csv_bytes
+from dask_sbc.store.tables import check_own_table, csv_bytes
 from dask_sbc.store.writer import Writer, writing
 
 SCORE_COLUMNS = ("mask", "component", "probability", "log_likelihood", "bits", *Origin._fields[1:])
@@ -100,8 +100,7 @@ def score_shapes(masks: Location, model: Location, output: Location) -> int:
     mixture = Mixture(weights, means.reshape(len(weights), -1), load_arrays(folder, "pixel_weights")[0].ravel())
     fs, path = filesystem(target.url)
     with blaming(target, "be written", OSError):
-        if fs.isdir(path):
-            raise SbcError(f"{target}: is a folder; name a CSV file")
+        check_own_table(target, SCORE_COLUMNS)
         if is_local(target.url):
             fs.makedirs(target.parent.url, exist_ok=True)
     # The rows stream to a file that takes the output's place only when it is whole.

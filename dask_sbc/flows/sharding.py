@@ -10,9 +10,11 @@ from distributed import Future
 
 from dask_sbc.cluster.jobs import Crash, result_of, run_jobs, submit
 from dask_sbc.cluster.run import Run
+from dask_sbc.composition.descriptors import telling_cells
 from dask_sbc.composition.learning import learn_model, sample_windows
 from dask_sbc.composition.library import descriptor_for
 from dask_sbc.composition.shard import Segment, build_shard
+from dask_sbc.composition.shortlist import sample_keys
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.footage import blame
@@ -70,7 +72,7 @@ def build_shards(run: Run, folder: Folder, model: str, layouts: Sequence[Layout]
 
     def start(plan: _ShardPlan) -> Future:
         described = _described(run, plan.passages, (folder, model))
-        return submit(run.client, "index", _index, described, plan.record, folder, model)
+        return submit(run.client, "index", _index, described, plan.record, folder, model, layouts[0].settings.temporal)
 
     run.begin("Indexing", sum(math.prod(layout.grid) for layout in layouts) * (1 + layouts[0].settings.mirror))
     for plan, crash in run_jobs(run.client, missing(), start):
@@ -92,7 +94,7 @@ def fit_alone(layout: Layout, folder: Folder) -> Contents:
     records = []
     for record, passages in _plan_shards([layout], 0, model):
         if not has_shard(folder, record.key):
-            _index([_describe(passages, (folder, model))], record, folder, model)
+            _index([_describe(passages, (folder, model))], record, folder, model, layout.settings.temporal)
         records.append(record)
     contents = Contents(layout.settings, model, [layout.footage.item(layout.settings.fps)], records)
     State(folder, contents.key).write(contents)
@@ -165,8 +167,12 @@ def _learn(batches: Sequence[Sequence[np.ndarray]], folder: Folder, key: str, te
     save_model(folder, key, learn_model([piece for batch in batches for piece in batch], descriptor_for(temporal)))
 
 
-def _index(batches: Sequence[Sequence[np.ndarray]], record: ShardRecord, folder: Folder, model_key: str) -> None:
+def _index(
+    batches: Sequence[Sequence[np.ndarray]], record: ShardRecord, folder: Folder, model_key: str, temporal: bool
+) -> None:
     volumes = [cells for batch in batches for cells in batch]
     segments = [Segment(s.item, s.mirrored, s.start, cells) for s, cells in zip(record.segments, volumes, strict=True)]
     model = model_of(folder, model_key)
-    save_shard(folder, record.key, build_shard(segments, model.null, model.keys))
+    descriptor = descriptor_for(temporal)
+    samples = [sample_keys(cells, telling_cells(descriptor, cells, model.encoder), model.keys) for cells in volumes]
+    save_shard(folder, record.key, build_shard(segments, model.null, model.keys), np.stack(samples))

@@ -86,11 +86,13 @@ class _Target(NamedTuple):
     exclusion: Exclusion | None
 
 
-def runs_of_windows(edges: Sequence[int], skip: set[int], work_per_step: int) -> Iterator[list[int]]:
+def runs_of_windows(
+    edges: Sequence[int], skip: set[int], work_per_step: int, limit: int | None = None
+) -> Iterator[list[int]]:
     """The edges of runs of consecutive windows that each fit a span, leaving out the windows that start in `skip`."""
     run: list[int] = []
     for start, stop in pairwise(edges):
-        if run and (start in skip or (stop - run[0]) * work_per_step > setting("span-cells")):
+        if run and (start in skip or (stop - run[0]) * work_per_step > setting("span-cells", limit)):
             yield run
             run = []
         if start not in skip:

@@ -47,6 +47,10 @@ class Wishes:
     def caps(self) -> tuple[int, float]:
         return int(setting("size", self.size)), float(setting("fps", self.fps))
 
+    def record(self) -> dict[str, object]:
+        """For a run's record."""
+        return {"size": self.caps[0], "fps": self.caps[1], "mirror": self.mirror, "ignore": self.ignore is not None}
+
     def settings_for(self, footage: Sequence[Footage]) -> Settings:
         """The scale and rate of the median item, within the caps."""
         clips = [f for f in footage if f.probe.frames > 1]

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import Any, TypeVar, cast
 
 from dask.utils import parse_bytes
 from zict import LRU
@@ -18,16 +19,17 @@ from dask_sbc.store.reference import State, load_model, load_routes, load_shard
 
 T = TypeVar("T")
 _lock = threading.RLock()  # threads that want the same shard wait for one read of it
-_large: LRU[Any, Any] = LRU(0, {}, weight=lambda _, value: value.nbytes)
+_large: LRU[Any, Any] = LRU(0, {}, weight=lambda _, entry: entry[1])
 
 
-def cached(key: Any, load: Callable[[], T]) -> T:
-    """Keep something with `nbytes` in the cache that `sbc.cache` bounds."""
+def cached(key: Any, load: Callable[[], T], size: Callable[[Any], int] = attrgetter("nbytes")) -> T:
+    """Keep something in the cache that `sbc.cache` bounds."""
     with _lock:
         _large.n = parse_bytes(setting("cache"))
-        value: T | None = _large.get(key)
-        if value is None:
-            _large[key] = value = load()
+        if key in _large:
+            return cast(T, _large[key][0])
+        value = load()
+        _large[key] = value, size(value)
         return value
 
 

@@ -29,6 +29,7 @@ class Entry(NamedTuple):
     url: str
     revision: str
     is_zarr: bool
+    modified: float | None = None
 
     @property
     def suffix(self) -> str:
@@ -122,8 +123,9 @@ def _entry(fs: Any, info: dict[str, Any], base: str, local: bool) -> Entry:
     url = path if local else fs.unstrip_protocol(path)
     if not path.startswith(base.rstrip("/") + "/"):
         raise SbcError(f"{url}: is not below the root {base}")
+    modified = info.get("mtime") if info["type"] != "directory" else None  # an object appears whole or not at all
     is_zarr = info["type"] == "directory"
-    return Entry(posixpath.relpath(path, base), url, "" if is_zarr else _revision(info), is_zarr)
+    return Entry(posixpath.relpath(path, base), url, "" if is_zarr else _revision(info), is_zarr, modified)
 
 
 def _revision(info: dict[str, Any]) -> str:

@@ -26,7 +26,7 @@ def resize(rgb: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         Image.fromarray(rgb[..., channel].astype(np.float32)).resize(size[::-1], Image.Resampling.BILINEAR)
         for channel in range(3)
     ]
-    return np.rint(np.dstack(planes)).astype(np.uint16)
+    return np.rint(np.dstack([np.asarray(plane) for plane in planes])).astype(np.uint16)
 
 
 def to_bytes(rgb: np.ndarray) -> np.ndarray:

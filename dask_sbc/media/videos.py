@@ -136,7 +136,8 @@ def _index_by_timestamp(container: Any, stream: Any, url: str) -> _Index:
 
 def _index_by_decoding(container: Any, stream: Any, url: str) -> _Index:
     ends = [0.0]
-    seconds, keys, shown = [], [], []
+    seconds, keys = [], []
+    shown: list[int] = []
     # AVI has no presentation times: its frames are shown at the times at which its packets are stored.
     in_stored_order = container.format.name == "avi"
     for number, packet in enumerate(_packets(container, stream, url, ends)):

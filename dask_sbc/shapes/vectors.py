@@ -6,13 +6,14 @@ Left to itself, numba widens every integer to 64 bits and keeps neither loop in 
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 from numba.core import cgutils
+
+from dask_sbc.jit import intrinsic
 
 LANES = 16
 """The components that one look-up serves."""
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_intrinsic: Any = extending.intrinsic  # its own type counts the typing context as an argument
 
 
 def _pointers(context: Any, builder: Any, signature: Any, arguments: Any, count: int) -> list[Any]:
@@ -35,7 +36,7 @@ def _repeat(builder: Any, value: Any, count: int) -> Any:
     return builder.shuffle_vector(first, first, ir.Constant(vector, None))
 
 
-@_intrinsic
+@intrinsic
 def add_looked_up(_: Any, totals: Any, table: Any, row: Any, word: Any) -> Any:
     """totals[row] += Σ table[b, byte b of word], for totals (n, LANES) and a table (8, 256, LANES)."""
     if not _are((totals, table), (types.int64, types.int32)):
@@ -54,7 +55,7 @@ def add_looked_up(_: Any, totals: Any, table: Any, row: Any, word: Any) -> Any:
     return types.void(totals, table, types.int64, types.uint64), generate
 
 
-@_intrinsic
+@intrinsic
 def add_set_bits(_: Any, totals: Any, words: Any, members: Any, shares: Any, start: Any, stop: Any) -> Any:
     """totals[d] += Σ shares[i] · (bit d of words[members[i]]) for i from start to stop. The sum must fit an int32."""
     if not _are((totals, words, members, shares), (types.int64, types.uint64, types.int32, types.int32)):

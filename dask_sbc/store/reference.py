@@ -171,11 +171,11 @@ def has_shard(reference: Folder, key: str) -> bool:
     return (reference / "shards" / key).exists(_DONE)
 
 
-def save_shard(reference: Folder, key: str, shard: Shard) -> None:
+def save_shard(reference: Folder, key: str, shard: Shard, samples: np.ndarray) -> None:
     folder = reference / "shards" / key
     segments = structured_to_unstructured(shard.segments)
     parts = {"segments": segments, "cells": shard.cells, "kinds": shard.kinds, **shard.tree._asdict()}
-    save_arrays(folder, **parts, routes=route_keys(shard))
+    save_arrays(folder, **parts, routes=route_keys(shard), samples=samples)
     folder.write(_DONE, b"")
 
 
@@ -191,6 +191,10 @@ def read_cells(reference: Folder, placed: Placed, start: int, stop: int) -> np.n
     first, end = (placed.offset + (step - placed.stretch.start) * height * width for step in (start, stop))
     rows = StoredArray.open(reference / "shards" / placed.shard / "cells")[first:end]
     return rows.reshape(stop - start, height, width, -1)
+
+
+def load_samples(reference: Folder, key: str) -> np.ndarray:
+    return load_arrays(reference / "shards" / key, "samples")[0]
 
 
 def load_routes(reference: Folder, key: str) -> np.ndarray:

@@ -99,7 +99,7 @@ class Result:
 
     @property
     def pieces(self) -> "da.Array":
-        """Each cell's region, (t, y, x): the `piece` column of `regions()`, counted anew in each window, or 0."""
+        """Each cell's region, (t, y, x): the `piece` column of `regions()`, or 0. Each `window` of time counts anew."""
         return self._files.map("pieces").lazy()
 
     @cached_property

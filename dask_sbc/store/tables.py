@@ -4,6 +4,8 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.source import filesystem
 from dask_sbc.store.folder import Folder
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -25,3 +27,14 @@ def write_csv(folder: Folder, key: str, columns: Sequence[str], rows: Iterable[I
     data = csv_bytes([columns]) + csv_bytes(rows)
     if not folder.exists(key) or folder.read(key) != data:
         folder.write(key, data)
+
+
+def check_own_table(file: Folder, columns: Sequence[str]) -> None:
+    """A table may replace an earlier one of its kind, and no other file."""
+    fs, path = filesystem(file.url)
+    header = csv_bytes([columns]).rstrip()
+    with blaming(file, "be written", OSError):
+        if fs.isdir(path):
+            raise SbcError(f"{file}: is a folder; name a CSV file")
+        if fs.exists(path) and fs.size(path) and fs.cat_file(path, 0, len(header)) != header:
+            raise SbcError(f"{file}: exists and is no table of this kind; name another file")

@@ -15,7 +15,7 @@ from dask.utils import parse_timedelta
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import PARTIAL, Folder
-from dask_sbc.store.manifest import M, kind_of, read_manifest, write_manifest
+from dask_sbc.store.manifest import M, key_of, kind_of, read_manifest, write_manifest
 
 LEASES = "leases"
 _COMMIT_SECONDS = 5.0
@@ -101,12 +101,14 @@ class Writer(Generic[M]):
 
     def __init__(self, folder: Folder, manifest: M, lease: _Lease) -> None:
         self.folder, self.manifest, self._lease = folder, manifest, lease
-        self._next_commit = time.monotonic() + _COMMIT_SECONDS
+        self._committed, self._next_commit = key_of(manifest), time.monotonic() + _COMMIT_SECONDS
 
     def commit(self) -> None:
         began = time.monotonic()
-        self._lease.check()
-        write_manifest(self.folder, self.manifest)
+        if (content := key_of(self.manifest)) != self._committed:
+            self._lease.check()
+            write_manifest(self.folder, self.manifest)
+            self._committed = content
         self._next_commit = time.monotonic() + max(_COMMIT_SECONDS, (time.monotonic() - began) / _COMMIT_SHARE)
 
     def commit_if_due(self) -> None:

@@ -1,0 +1,102 @@
+"""Retrieval, reuse and appending."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import av
+import numpy as np
+import pandas as pd
+from sklearn.metrics import roc_auc_score
+
+import dask_sbc as sbc
+from dask_sbc.cluster.connect import connect
+from datasets import inspection, splices, weizmann
+
+
+def retrieval(data: Path, scratch: Path) -> Iterator[str]:
+    clips = weizmann.clips(data)
+    ranks = sbc.rank(clips, sbc.fit(clips, scratch / "ref.zarr", mirror=True), top=20)
+    right = 0
+    for query, matches in ranks.groupby("query"):
+        person, action = weizmann.person_and_action(query)
+        others = [theirs for who, theirs in map(weizmann.person_and_action, matches.reference) if who != person]
+        right += others[:1] == [action]
+    yield f"{right} of {len(clips)} best matches by another person show the same action"
+
+
+def judge_spans(spans: pd.DataFrame, copies: list[splices.Copy]) -> str:
+    found, overlaps, offsets = set(), [], []
+    for copy in copies:
+        for row in spans[(spans["query"] == copy.query) & (spans.reference == copy.reference)].itertuples():
+            offset = abs((row.reference_start - row.query_start) - (copy.reference_start - copy.start))
+            shared = min(row.query_end, copy.end) - max(row.query_start, copy.start)
+            overlap = shared / (max(row.query_end, copy.end) - min(row.query_start, copy.start))
+            if offset <= 0.2 and overlap >= 0.7:
+                found.add(row.Index)
+                overlaps.append(overlap)
+                offsets.append(offset)
+    return (
+        f"{len(found)} of {len(copies)} found, {len(spans) - len(found)} false; least overlap {min(overlaps):.2f}, "
+        f"largest offset {max(offsets):.2f} s, least evidence {spans.evidence[sorted(found)].min():.0f} bits"
+    )
+
+
+def reuse(data: Path, scratch: Path) -> Iterator[str]:
+    copies = splices.make(data, scratch, seed=1)
+    yield judge_spans(sbc.reuse(scratch / "queries", scratch / "reference"), copies)
+
+
+def _excerpts(data: Path) -> dict[str, np.ndarray]:
+    """Ten distinct 16-frame excerpts of each Weizmann clip, each with its own start, crop and side."""
+    rng, excerpts = np.random.default_rng(0), {}
+    for path in weizmann.clips(data):
+        with av.open(path) as container:
+            frames = np.stack([frame.to_ndarray(format="gray") for frame in container.decode(video=0)])
+        for number, start in enumerate(np.linspace(0, len(frames) - 16, 10).astype(int)):
+            y, x = rng.integers(16, size=2)
+            excerpts[f"{path.stem}/{number}"] = frames[start : start + 16, y : y + 128, x : x + 160][
+                ..., :: (-1) ** number
+            ]
+    return excerpts
+
+
+def rank_scaling(data: Path, scratch: Path) -> Iterator[str]:
+    """The queries are of a person whom the reference lacks, so that no match is a near copy."""
+    excerpts = _excerpts(data)
+    held = sorted(name for name in excerpts if not name.startswith("shahar"))
+    queries = {name: excerpts[name] for name in sorted(excerpts.keys() - held)[::2]}
+    seconds = []
+    with connect():
+        for size, names in enumerate((held[::10], held)):
+            reference = sbc.fit({name: excerpts[name] for name in names}, scratch / f"{size}.zarr")
+            sbc.rank(dict(list(queries.items())[:1]), reference)
+            began = time.process_time()
+            ranks = sbc.rank(queries, reference)
+            seconds.append(time.process_time() - began)
+        yield f"{len(held)} items against {len(held[::10])}: {seconds[1] / seconds[0]:.2f}x the CPU time for each query"
+        every = sbc.rank(queries, reference, top=1, shortlist=len(held))
+    same = (ranks[ranks["rank"] == 1].reference.to_numpy() == every.reference.to_numpy()).sum()
+    yield f"the same best match as composing all {len(held)} pairs for {same} of {len(queries)} queries"
+
+
+def append(data: Path, scratch: Path) -> Iterator[str]:
+    images = inspection.load(data, "bottle")
+    paths = sorted(images.reference.glob("*.png"))
+    old, new = paths[: len(paths) * 10 // 11], paths[len(paths) * 10 // 11 :]
+    seconds, aurocs = [], []
+    with connect():
+        sbc.fit(old, scratch / "grown.zarr")
+        for name, sources, options in ("grown", new, {"append": True}), ("full", paths, {}):
+            began = time.process_time()
+            reference = sbc.fit(sources, scratch / f"{name}.zarr", **options)
+            seconds.append(time.process_time() - began)
+            results = sbc.score(images.queries, reference, scratch / name)
+            aurocs.append(
+                roc_auc_score([m.any() for m in images.masks.values()], [results[n].score for n in images.masks])
+            )
+    yield f"{len(new)} bottles onto {len(old)}: {seconds[0] / seconds[1]:.2f} of a full fit's CPU time"
+    yield f"image AUROC {aurocs[0]:.3f} appended, {aurocs[1]:.3f} fitted whole"
+
+
+CASES = {"retrieval": retrieval, "reuse": reuse, "rank scaling": rank_scaling, "append": append}

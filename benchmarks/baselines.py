@@ -1,0 +1,41 @@
+"""Simpler detectors, to put beside ours."""
+
+from pathlib import Path
+
+import av
+import numpy as np
+
+from dask_sbc.composition.calibration import own_neighbourhood
+from dask_sbc.composition.descriptors import Round
+from dask_sbc.composition.search import Exclusion, forbidden_shifts, nearest_entries
+from dask_sbc.flows.footage import probe
+from dask_sbc.flows.layout import Layout
+from dask_sbc.flows.worker_cache import library_of
+from dask_sbc.media.source import Source
+from dask_sbc.store.reference import Reference
+
+_EVERY_CELL = Round((1, 1, 1), 1.0, leaves=8, candidates=1)
+
+
+def nearest_neighbours(path: Path, reference: Reference, from_itself: bool = False) -> np.ndarray:
+    """Each cell's distance to the nearest key in the reference, (t, y, x), pooled as our irregularity is.
+
+    It has our descriptors, their context and our index, and no regions or densities.
+    """
+    library, settings = library_of(reference._state), reference._contents.settings
+    layout = Layout(probe(Source(path.name, "video" if settings.temporal else "image", str(path), "")), settings)
+    cells = layout.passage(0, layout.grid[0]).cells(library.model.encoder)
+    shards = [library.shard(number) for number in range(library.shard_count)]
+    places = np.ascontiguousarray(np.argwhere(np.ones(layout.grid, bool)), np.int32)
+    exclusion = Exclusion(0, own_neighbourhood(layout.grid, settings.step_seconds)) if from_itself else None
+    forbidden = forbidden_shifts(np.concatenate([shard.segments for shard in shards]), np.zeros(3, int), exclusion)
+    found = nearest_entries(shards, library.model.keys.keys(cells, places), places, forbidden, _EVERY_CELL)
+    return library.descriptor.pool(np.sqrt(found.distances[:, 0]).astype(np.float32).reshape(layout.grid))
+
+
+def frame_differences(path: Path) -> np.ndarray:
+    """Each frame's mean absolute change from the one before."""
+    with av.open(path) as container:
+        frames = np.stack([frame.to_ndarray(format="gray") for frame in container.decode(video=0)]).astype(np.int16)
+    changes = np.abs(np.diff(frames, axis=0)).mean(axis=(1, 2))
+    return np.append(changes[0], changes)

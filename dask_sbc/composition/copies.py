@@ -1,0 +1,114 @@
+"""Copied spans: a region that fills the frame, under a shift in time alone, judged by what changes in it.
+
+A background proves nothing, since every take from one camera shares it. Nor does a mere likeness, since people
+walk alike. So only cells that change count, and only for the bits that they save beyond a typical look-alike.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.composition.library import Library
+
+_ALIGNMENTS_PER_WINDOW = 4
+_MAX_LOSS_BITS = 12.0  # of one cell, so that a logo or a caption cannot veto a copy
+_SAME_ALIGNMENT_FRAMES, _BRIDGED_STEPS = 4, 16
+
+
+class Alignment(NamedTuple):
+    """Working frame f of the query shows frame f + `shift` of a reference item."""
+
+    item: int
+    mirrored: bool
+    shift: int
+
+
+class Span(NamedTuple):
+    """The query's time steps from `start` until `stop`, and the bits in favour of their being a copy."""
+
+    alignment: Alignment
+    start: int
+    stop: int
+    evidence: float
+
+
+def default_threshold(query_steps: int, reference_steps: int) -> float:
+    """The bits that name where a span starts in query and reference, and 20 more.
+
+    A chance run saves k bits with a probability of at most 2^−k, which leaves one in a million for any false span.
+    """
+    return math.log2(query_steps * reference_steps) + 20
+
+
+def propose_alignments(regions: np.ndarray, frames_per_step: int) -> list[Alignment]:
+    """The shifts in time under which a window's regions have the most evidence, and stay in place."""
+    totals: dict[Alignment, float] = {}
+    for region in regions[~regions["shift"][:, 1:].any(axis=1)]:
+        alignment = Alignment(int(region["item"]), bool(region["mirrored"]), int(region["shift"][0]) * frames_per_step)
+        totals[alignment] = totals.get(alignment, 0.0) + float(region["les"])
+    return sorted(totals, key=lambda alignment: -totals[alignment])[:_ALIGNMENTS_PER_WINDOW]
+
+
+def copy_evidence(query: np.ndarray, source: np.ndarray, library: Library) -> np.ndarray:
+    """For each time step of two aligned volumes (t, y, x, dimensions), the bits in favour of a copy."""
+    model, descriptor = library.model, library.descriptor
+    changing = descriptor.changing(query, model.encoder) | descriptor.changing(source, model.encoder)
+    shown, held = query[changing], source[changing]
+    shells = np.linalg.norm(shown.astype(np.float32) - held, axis=1).astype(np.intp)
+    look_alike = model.typical_bits[model.null.evaluate(shown)[1]]
+    saved = np.maximum(look_alike - model.match_bits[model.null.evaluate(held)[1], shells], -_MAX_LOSS_BITS)
+    return np.bincount(np.nonzero(changing)[0], saved, len(query)) / descriptor.overlap
+
+
+def find_spans(evidence: Mapping[Alignment, Mapping[int, float]], threshold: float) -> list[Span]:
+    """Disjoint spans in order of time, from each alignment's bits at the time steps where it was tried."""
+    runs = [run for alignment, steps in evidence.items() for run in _best_runs(alignment, steps, threshold)]
+    kept: list[Span] = []
+    while runs:
+        best = max(runs, key=lambda span: (span.evidence, span))
+        runs.remove(best)
+        kept.append(best)
+        for rival in [run for run in runs if run.start < best.stop and best.start < run.stop]:
+            runs.remove(rival)
+            steps = evidence[rival.alignment]
+            rest = {step: steps[step] for step in range(rival.start, rival.stop) if not best.start <= step < best.stop}
+            runs += _best_runs(rival.alignment, rest, threshold)
+    return list(_joined(sorted(kept, key=lambda span: span.start)))
+
+
+def _best_runs(alignment: Alignment, steps: Mapping[int, float], threshold: float) -> Iterator[Span]:
+    """Runs of consecutive steps that sum to the threshold. A run ends where its sum peaks, once half is lost again."""
+    start, stop, total, peak = 0, 0, 0.0, 0.0
+    for step in sorted(steps):
+        if total <= 0:
+            start, total = step, 0.0
+        total += steps[step]
+        if total > peak:
+            stop, peak = step + 1, total
+        if total <= peak / 2 or step + 1 not in steps:
+            if peak >= threshold:
+                yield Span(alignment, start, stop, peak)
+            total = peak = 0.0
+
+
+def _joined(spans: Iterable[Span]) -> Iterator[Span]:
+    """Rounding and drifting clocks move one copy between neighbouring shifts. It is still one span."""
+    open_span, shift = None, 0
+    for span in spans:
+        if (
+            open_span is not None
+            and span.alignment[:2] == open_span.alignment[:2]
+            and abs(span.alignment.shift - shift) <= _SAME_ALIGNMENT_FRAMES
+            and span.start - open_span.stop <= _BRIDGED_STEPS
+        ):
+            stronger = max(open_span, span, key=lambda one: one.evidence)
+            open_span = Span(stronger.alignment, open_span.start, span.stop, open_span.evidence + span.evidence)
+        else:
+            if open_span is not None:
+                yield open_span
+            open_span = span
+        shift = span.alignment.shift
+    if open_span is not None:
+        yield open_span

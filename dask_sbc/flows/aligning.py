@@ -1,0 +1,106 @@
+"""The task of `reuse`: compose what changes in a passage, and follow up the shifts that look like a copy."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.composition.copies import Alignment, copy_evidence, propose_alignments
+from dask_sbc.composition.library import window_edges
+from dask_sbc.composition.shard import Segment
+from dask_sbc.composition.similarity import compose_windows
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.layout import Passage
+from dask_sbc.flows.worker_cache import library_of
+from dask_sbc.media.framing import even_out, framings
+from dask_sbc.media.pixels import resize, to_bytes
+from dask_sbc.store.records import scaled_size
+from dask_sbc.store.reference import Placed, State, read_cells
+
+_MAX_SIZES = 6
+_HEADROOM = 4 / 3  # a picture between bars is still at the working scale once they are cut off
+
+
+class Tried(NamedTuple):
+    """The bits in favour of an alignment at consecutive time steps of the query, from `first` on."""
+
+    alignment: Alignment
+    first: int
+    bits: np.ndarray
+
+
+class _Holdings(NamedTuple):
+    """The reference's segments by item and pose, and its working sizes with the most common first."""
+
+    segments: dict[tuple[int, bool], list[Placed]]
+    sizes: list[tuple[int, int]]
+
+
+def align(passage: Passage, source_size: tuple[int, int], state: State) -> list[Tried] | SbcError:
+    library, settings, sizes = library_of(state), passage.settings, _holdings(state).sizes
+    side = min(*source_size, round(settings.side * _HEADROOM))
+    sharp = passage._replace(excerpt=passage.excerpt._replace(size=scaled_size(source_size, side)))
+    try:
+        frames = even_out([to_bytes(frame) for frame in sharp.frames()])
+    except SbcError as error:
+        return SbcError(str(error))
+    own_aspect = min(sizes, key=lambda size: abs(np.log(size[1] / size[0] * source_size[0] / source_size[1])))
+    tried: list[Tried] = []
+    for box, size in framings(frames, dict.fromkeys([own_aspect, *sizes[:_MAX_SIZES]]), least=round(settings.fps)):
+        pictures = [resize(frame[box.top : box.bottom, box.left : box.right], size) for frame in frames]
+        # A copy may start on any frame of a cell, so the query is described from each.
+        phases = [
+            passage._replace(lead=passage.lead + phase).cells(library.model.encoder, pictures)
+            for phase in range(library.descriptor.frames_per_step)
+        ]
+        tried += _follow_up(phases, passage.start, state, settings.block)
+    return tried
+
+
+def _follow_up(phases: Sequence[np.ndarray], start: int, state: State, block: Sequence[int]) -> Iterator[Tried]:
+    """Try each window's proposals; and around one that shows promise, the next shifts and the next windows."""
+    library = library_of(state)
+    still = ~library.descriptor.changing(phases[0], library.model.encoder)
+    edges = window_edges(len(still), block[0])
+    waiting = [
+        (alignment._replace(shift=alignment.shift + frames), number)
+        for number, window in enumerate(compose_windows(library, Segment(0, False, start, phases[0]), block, still))
+        for alignment in propose_alignments(window.regions, len(phases))
+        for frames in (0, -1, 1)
+    ]
+    seen = set()
+    while waiting:
+        alignment, number = place = waiting.pop(0)
+        if place in seen or not 0 <= number < len(edges) - 1:
+            continue
+        seen.add(place)
+        cells = phases[-alignment.shift % len(phases)][edges[number] : edges[number + 1]]
+        for tried in _try(cells, start + edges[number], alignment, state):
+            if (tried.bits > 0).any():
+                yield tried
+                waiting += [(alignment._replace(shift=alignment.shift + step), number) for step in (-1, 1)]
+                waiting += [(alignment, number + step) for step in (-1, 1)]
+
+
+def _try(cells: np.ndarray, start: int, alignment: Alignment, state: State) -> Iterator[Tried]:
+    library = library_of(state)
+    steps = -(-alignment.shift // library.descriptor.frames_per_step)
+    begin = start + steps
+    for placed in _holdings(state).segments[alignment.item, alignment.mirrored]:
+        _, _, held_from, shape = placed.stretch
+        first, last = max(begin, held_from), min(begin + len(cells), held_from + shape[0])
+        if first < last and shape[1:] == cells.shape[1:3]:
+            source = read_cells(state.folder, placed, first, last)
+            yield Tried(alignment, first - steps, copy_evidence(cells[first - begin : last - begin], source, library))
+
+
+@lru_cache(maxsize=2)
+def _holdings(state: State) -> _Holdings:
+    contents = state.read()
+    segments: dict[tuple[int, bool], list[Placed]] = {}
+    for placed in contents.placed():
+        segments.setdefault(placed.stretch[:2], []).append(placed)
+    sizes = Counter(contents.settings.working_size(item.size) for item in contents.items)
+    return _Holdings(segments, [size for size, _ in sizes.most_common()])

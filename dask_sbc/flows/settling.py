@@ -1,0 +1,37 @@
+"""Leaving files that are still being written for the next run."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from dask.utils import parse_timedelta
+
+from dask_sbc.config import setting
+from dask_sbc.errors import SbcError
+from dask_sbc.media.listing import Entry, revision_of
+
+logger = logging.getLogger(__name__)
+_LONGEST_WAIT = 5.0
+
+
+def unsettled(entries: Sequence[Entry]) -> set[str]:
+    """The URLs of files that have not stayed the same for `sbc.settle`. A short time is waited out."""
+    settle, now = float(parse_timedelta(setting("settle"))), time.time()
+    fresh = [entry for entry in entries if entry.modified is not None and abs(now - entry.modified) < settle]
+    if fresh and settle <= _LONGEST_WAIT:
+        time.sleep(min(settle, max(entry.modified or 0 for entry in fresh) + settle - now))
+        fresh = [entry for entry in fresh if has_changed(entry.url, entry.revision)]
+    for entry in fresh:
+        leave(entry.url)
+    return {entry.url for entry in fresh}
+
+
+def has_changed(url: str, revision: str) -> bool:
+    try:
+        return revision_of(url) != revision
+    except SbcError:  # it has gone; whatever was read of it stands
+        return False
+
+
+def leave(url: str) -> None:
+    logger.info("%s: is still being written, and is left for the next run", url)
