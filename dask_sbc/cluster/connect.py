@@ -83,6 +83,7 @@ def current_client() -> Client | None:
 def _start_local(stack: ExitStack, workers: int | None) -> LocalCluster:
     stack.enter_context(dask.config.set(_LOCAL_CONFIGURATION))
     stack.enter_context(threadpool_limits(1))
+    preloads = [*dask.config.get("distributed.scheduler.preload"), "dask_sbc.cluster.dashboard"]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Port .* is already in use")  # another is taken, and its address is shown
         cluster = LocalCluster(
@@ -93,6 +94,7 @@ def _start_local(stack: ExitStack, workers: int | None) -> LocalCluster:
             protocol="tcp://",
             dashboard_address=setting("dashboard-address"),
             worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"preload": preloads},
             silence_logs=logging.CRITICAL,  # whatever fails comes back through its task
         )
     entered: LocalCluster = stack.enter_context(cluster)

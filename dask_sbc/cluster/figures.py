@@ -47,6 +47,12 @@ class Figures:
             self.stage_seconds = self.stage_seconds | {self.stage: spent}
         self.stage_started = now
 
+    def end(self, outcome: str, error: str | None = None) -> None:
+        """The first outcome stands: what goes wrong while the cluster closes does not undo the work."""
+        if self.outcome == "running":
+            self.close_stage()
+            self.outcome, self.error = outcome, error
+
     def snapshot(self) -> dict[str, Any]:
         """The figures and the rates that follow from them, fit to be shown and stored."""
         now, done, total = time.time(), self.done, self.total

@@ -36,16 +36,13 @@ def concluding(figures: Figures) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        figures.outcome = "interrupted"
+        figures.end("interrupted")
         raise
     except BaseException as error:
         # Only our own messages are known to hold nothing private.
-        figures.outcome, figures.error = "error", str(error) if isinstance(error, SbcError) else type(error).__name__
+        figures.end("error", str(error) if isinstance(error, SbcError) else type(error).__name__)
         raise
-    else:
-        figures.outcome = "items failed" if figures.items_failed else "done"
-    finally:
-        figures.close_stage()
+    figures.end("items failed" if figures.items_failed else "done")
 
 
 def write_record(figures: Figures, output: Folder | None, settings: Mapping[str, Any] | None) -> None:

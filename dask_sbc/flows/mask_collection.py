@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from dask_sbc.cluster.jobs import Crash, run_jobs, submit
-from dask_sbc.cluster.run import Run, running
+from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.shapes.packed import pack, unpack
 from dask_sbc.store.arrays import StoredArray
@@ -70,12 +70,17 @@ class _Harvest(msgspec.Struct):
 
 
 class Order(NamedTuple):
-    """What to collect. `jobs` may note failed sources in the dict it gets; `if_empty` is said if nothing is found."""
+    """What to collect. `jobs` may note failed sources in the dict it gets; `if_empty` is said if nothing is found.
+
+    `settings` go into the run's record, and `sees` are the sources' URLs.
+    """
 
     command: str
     key: str
     jobs: Callable[[Run, dict[str, str]], Iterable[Job]]
     if_empty: str
+    settings: dict[str, object]
+    sees: Sequence[str]
 
 
 def check_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -91,7 +96,7 @@ def collect(order: Order, folder: Folder, overwrite: bool) -> Masks:
         if held is not None and held.key != order.key and not overwrite:
             raise SbcError(f"{folder}: holds masks of other sources or settings; pass --overwrite, or another output")
         if held is None or held.key != order.key or writer.manifest.failed:
-            with running(order.command) as run:
+            with running(order.command, output=folder, settings=order.settings, sees=[folder.url, *order.sees]) as run:
                 failed: dict[str, str] = {}
                 stretches = _harvest_all(run, list(order.jobs(run, failed)), folder / _PARTS, failed)
                 for cause in failed.values():
@@ -99,8 +104,11 @@ def collect(order: Order, folder: Folder, overwrite: bool) -> Masks:
                 if not stretches:
                     raise SbcError(next(iter(failed.values()), order.if_empty))
                 _assemble(run, writer, Collection(order.key, *_extent(stretches)), stretches)
+                run.figures.items_done = len({stretch.source for stretch in stretches})
             writer.manifest.failed = failed
             writer.commit()
+        else:
+            record_idle_run(order.command, folder, order.settings, len(set(order.sees)))
         folder.remove(_PARTS)
     return Masks(folder.url)
 

@@ -154,7 +154,8 @@ def extract_masks(
     else:
         if_empty = f"{stores[0]}: holds no regions; score items that resemble the reference"
     key = key_of(videos, rules, [window.key for window in windows])
-    masks = collect(Order("masks extract", key, jobs, if_empty), folder, overwrite)
+    sees = [store.url for store in stores] + [video.url for video in videos]
+    masks = collect(Order("masks extract", key, jobs, if_empty, {"rules": rules}, sees), folder, overwrite)
     folder.remove(STAGED)
     return masks
 

@@ -129,6 +129,8 @@ def ingest_masks(
         key_of(entries, rules),
         lambda _, failed: _jobs(entries, rules, failed),
         f"{entries[0].url}: holds no masks; give arrays of shape (n, H, W) or (n, T, H, W)",
+        {"rules": rules},
+        [entry.url for entry in entries],
     )
     return collect(order, Folder.at(output), overwrite)
 

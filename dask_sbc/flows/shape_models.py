@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from dask_sbc.cluster.jobs import Crash, run_jobs, submit
-from dask_sbc.cluster.run import Run, running
+from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.flows.em import Climb, Plan, choose_components, fit_mixture
 from dask_sbc.flows.estimator import seed_of
@@ -54,12 +54,13 @@ def fit_shapes(masks: Location, output: Location, fitting: Fitting, *, overwrite
     """Fit a mixture to a masks store. An interrupted fit resumes from its last iteration."""
     store, folder = Masks(masks), Folder.at(output)
     key = key_of(store.key, store.shape, fitting)
+    settings = {"masks": store.url, **msgspec.structs.asdict(fitting)}
     with writing(folder, ShapeModelManifest()) as writer:
         fitted = writer.manifest.fitted
         if fitted is not None and fitted.key != key and not overwrite:
             raise SbcError(f"{folder}: was fitted to other masks or settings; pass --overwrite, or another output")
         if fitted is None or fitted.key != key:
-            with running("shapes fit") as run:
+            with running("shapes fit", output=folder, settings=settings, sees=[store.url]) as run:
                 journal = _Checkpoints(folder / _PROGRESS / key, run, fitting.max_iter)
                 parts, components, bits = Parts.of(store.array).held(), fitting.components, dict[int, float]()
                 if components is None:
@@ -68,6 +69,8 @@ def fit_shapes(masks: Location, output: Location, fitting: Fitting, *, overwrite
             history, tried = list(climb.history), list(bits.items())
             fitted = Fitted(key, fitting, len(store), parts.shape, components, climb.converged, history, tried)
             _save(writer, fitted, climb.mixture)
+        else:
+            record_idle_run("shapes fit", folder, settings, len(store))
         folder.remove(_PROGRESS)
     return fitted
 
@@ -104,7 +107,7 @@ def score_shapes(masks: Location, model: Location, output: Location) -> int:
         if is_local(target.url):
             fs.makedirs(target.parent.url, exist_ok=True)
     # The rows stream to a file that takes the output's place only when it is whole.
-    with running("shapes score") as run, blaming(target, "be written", OSError):
+    with running("shapes score", sees=[store.url]) as run, blaming(target, "be written", OSError):
         file = fs.open(path, "wb", autocommit=False)
         try:
             with file:
@@ -131,6 +134,7 @@ def _write_scores(run: Run, store: Masks, mixture: Mixture, file: Any) -> None:
         while due in early:
             file.write(early.pop(due))
             due += size
+        run.figures.items_done += min(size, len(store) - start)
         run.advance(min(size, len(store) - start))
 
 
