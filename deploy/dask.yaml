@@ -1,0 +1,17 @@
+# Dask's configuration for scheduler, workers and client alike. DASK_CONFIG names this file.
+distributed:
+  comm:
+    require-encryption: true
+    default-scheme: tls
+    # A container has its own role's folder from make-certificates at /etc/dask-sbc/tls.
+    tls:
+      ca-file: /etc/dask-sbc/tls/ca.pem
+      scheduler: {cert: /etc/dask-sbc/tls/cert.pem, key: /etc/dask-sbc/tls/key.pem}
+      worker: {cert: /etc/dask-sbc/tls/cert.pem, key: /etc/dask-sbc/tls/key.pem}
+      client: {cert: /etc/dask-sbc/tls/cert.pem, key: /etc/dask-sbc/tls/key.pem}
+  scheduler:
+    preload: [dask_sbc.cluster.dashboard]
+  nanny:
+    pre-spawn-environ:
+      # Dask's 64 kB makes the allocator return every array to the system, and fault it in again.
+      MALLOC_TRIM_THRESHOLD_: 134217728

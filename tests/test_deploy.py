@@ -1,0 +1,175 @@
+"""What can be run of deploy/, as separate processes on loopback, and the check of a cluster that is not ours."""
+
+import os
+import shlex
+import socket
+import ssl
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from string import Template
+from urllib.request import urlopen
+
+import numpy as np
+import psutil
+import pytest
+from distributed import Client, Security
+
+from dask_sbc import SbcError
+from dask_sbc.cluster.run import running
+from dask_sbc.flows.mask_ingest import ingest_masks
+from tests.test_monitoring import records, until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="deploy/ is for Linux")
+DEPLOY = Path(__file__).parents[1] / "deploy"
+
+
+def make_certificates(folder):
+    return subprocess.run([DEPLOY / "make-certificates", folder], capture_output=True).returncode
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def listening(process):
+    family = [process, *process.children(recursive=True)]
+    return [c.laddr for member in family for c in member.net_connections() if c.status == psutil.CONN_LISTEN]
+
+
+@contextmanager
+def started(command, **options):
+    process = psutil.Popen(command, **options)
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for member in process, *process.children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+        process.wait()
+
+
+def service(name, role, tls, settings):
+    """Start a systemd unit's command in the unit's environment, with the paths of this checkout."""
+    text = (DEPLOY / f"systemd/dask-sbc-{name}.service").read_text().replace("\\\n", "")
+    text = text.replace("%d/tls_", f"{tls}/{role}/").replace("127.0.0.1:8787", "127.0.0.1:0")
+    lines = [line.split("=", 1) for line in text.splitlines() if "=" in line]
+    environment = dict(value.split("=") for key, value in lines if key == "Environment" and "%C" not in value)
+    defaults = (DEPLOY / "systemd/environment").read_text().splitlines()
+    environment |= dict(line.split("=") for line in defaults if "=" in line) | settings
+    program, *arguments = shlex.split(Template(dict(lines)["ExecStart"]).substitute(environment))
+    return started([Path(sys.executable).with_name(Path(program).name), *arguments], env=os.environ | environment)
+
+
+@pytest.fixture(scope="module")
+def tls(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deploy") / "tls"
+    assert make_certificates(folder) == 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def deployed(tls):
+    """A client of the scheduler's and the workers' units, and their processes."""
+    address = f"tls://127.0.0.1:{free_port()}"
+    settings = {"DASK_CONFIG": str(DEPLOY / "dask.yaml"), "DASK_SCHEDULER_ADDRESS": address, "SBC_WORKERS": "1"}
+    files = {"tls_ca_file": "ca.pem", "tls_client_cert": "cert.pem", "tls_client_key": "key.pem"}
+    security = Security(**{option: str(tls / "client" / name) for option, name in files.items()})
+    with ExitStack() as stack:
+        processes = [stack.enter_context(service(role, role, tls, settings)) for role in ("scheduler", "worker")]
+        client = stack.enter_context(Client(address, security=security, set_as_default=False, timeout=120))
+        client.wait_for_workers(1, timeout=120)
+        yield client, processes, settings
+
+
+def test_keys_are_private_and_never_overwritten(tls):
+    keys = {path: path.read_bytes() for path in tls.rglob("key.pem")}
+    assert len(set(keys.values())) == 3 and all(path.stat().st_mode & 0o077 == 0 for path in keys)
+    assert make_certificates(tls) == 2 and all(path.read_bytes() == key for path, key in keys.items())
+
+
+def test_the_units_do_work_over_tls(deployed, tmp_path):
+    client, processes, _ = deployed
+    np.save(tmp_path / "a.npy", np.ones((3, 4, 4), bool))
+    with client.as_current():
+        assert len(ingest_masks(tmp_path / "a.npy", tmp_path / "masks")) == 3
+    with urlopen(client.dashboard_link.replace("/status", "/composition")) as response:
+        assert b"masks ingest" in response.read()
+    assert client.submit(os.getenv, "MALLOC_TRIM_THRESHOLD_").result() == str(2**27)
+    assert {address.ip for process in processes for address in listening(process)} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("certificate", ["ours", "none", "of another authority"])
+def test_only_our_certificates_are_let_in(deployed, tls, tmp_path, certificate):
+    context = ssl.create_default_context(cafile=tls / "client/ca.pem")
+    context.check_hostname = False
+    if certificate != "none":
+        folder = tls if certificate == "ours" else tmp_path
+        assert folder is tls or make_certificates(folder) == 0
+        context.load_cert_chain(folder / "client/cert.pem", folder / "client/key.pem")
+    port, greeting = int(deployed[0].scheduler.address.rpartition(":")[2]), b""
+    with (
+        suppress(ssl.SSLError, ConnectionError),
+        socket.create_connection(("127.0.0.1", port), timeout=60) as plain,
+        context.wrap_socket(plain) as connection,
+    ):
+        greeting = connection.recv(1)
+    assert bool(greeting) == (certificate == "ours")
+
+
+def test_a_worker_that_is_unfit_is_named(deployed, tmp_path):
+    client = deployed[0]
+    [worker] = client.nthreads()
+
+    def refusal(*sees):
+        with client.as_current(), pytest.raises(SbcError) as raised, running("score", sees=sees):
+            pass
+        assert str(raised.value).startswith(f"worker {worker} ") and "\n" not in str(raised.value)
+        return str(raised.value)
+
+    with (tmp_path / "held").open("w") as held:
+        os.dup2(held.fileno(), 999)
+        only_here = "/proc/self/fd/999"
+        assert f"cannot see {only_here}" in refusal(str(tmp_path), str(tmp_path / "not yet made"), only_here)
+        os.close(999)
+    client.run(exec, "import sys, dask_sbc; dask_sbc.kept, dask_sbc.__version__ = dask_sbc.__version__, '0.0.1'", {})
+    assert "has dask_sbc 0.0.1" in refusal()
+    client.run(exec, "import dask_sbc; dask_sbc.__version__ = dask_sbc.kept", {})
+    hide = (
+        "import sys; sys.kept = dict(sys.modules); sys.modules.update({n: None for n in sys.kept if 'dask_sbc' in n})"
+    )
+    client.run(exec, hide, {})
+    assert "lacks dask_sbc" in refusal()
+    client.run(exec, "import sys; sys.modules.update(sys.kept)", {})
+
+
+def test_the_nightly_unit_joins_the_cluster(deployed, tls, tmp_path):
+    """The sources are damaged, so that the run reaches the workers and compiles nothing."""
+    (tmp_path / "a.png").write_text("No image.")
+    paths = {"SBC_SOURCES": tmp_path / "a.png", "SBC_REFERENCE": tmp_path / "a.png", "SBC_RESULTS": tmp_path / "out"}
+    with service("nightly", "client", tls, deployed[2] | {name: str(path) for name, path in paths.items()}) as process:
+        assert process.wait(120) == 2
+    assert "a.png" in deployed[0].get_events("sbc")[-1][1]["error"]
+
+
+def test_the_slurm_job_script_starts_a_worker_that_does_the_work(tls, tmp_path):
+    """There is no Slurm here: `sbatch` keeps the job script, and the test runs it."""
+    for name, body in ("sbatch", 'cp "$1" part && mv part job.sh && echo 1'), ("scancel", 'echo "$1" > cancelled'):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    np.save(tmp_path / "a.npy", np.ones((3, 4, 4), bool))
+    arguments = f"--tls {tls} --interface lo --jobs 1 --cores 1 --memory 2GiB -- masks ingest a.npy -o masks".split()
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}}
+    with started([sys.executable, DEPLOY / "slurm/launch.py", *arguments], **options) as launcher:
+        until((tmp_path / "job.sh").exists)
+        assert {address.ip for address in listening(launcher)} == {"127.0.0.1"}
+        with started(["bash", "job.sh"], **options):
+            assert launcher.wait(120) == 0
+    script = (tmp_path / "job.sh").read_text()
+    for part in "#SBATCH --mem=2G", "tls://127.0.0.1:", f"{tls}/worker/key.pem", f"MALLOC_TRIM_THRESHOLD_={2**27}":
+        assert part in script
+    assert "--interface lo" in script and "--dashboard-address 127.0.0.1:0" in script
+    assert records(tmp_path / "masks")[0]["outcome"] == "done" and (tmp_path / "cancelled").read_text() == "1\n"
