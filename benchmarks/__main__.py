@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-NAMES = ("bounds", "detection", "archive", "shapes")
+NAMES = ("bounds", "detection", "archive", "speed", "shapes", "operations")
 
 
 @click.command()

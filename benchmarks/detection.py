@@ -73,7 +73,8 @@ def watch(load: Callable[[Path], umn.Footage], data: Path, scratch: Path) -> Ite
             inside[event.start_frame : event.end_frame + 1] = True
         alarms.append(inside[labels == umn.NORMAL])
         met += [inside[labels == umn.UNUSUAL].any()] * bool((labels == umn.UNUSUAL).any())
-    yield f"events meet {sum(met)} of {len(met)} unusual clips, and hold {np.concatenate(alarms).mean():.1%} of normal frames"
+    false = np.concatenate(alarms).mean()
+    yield f"events meet {sum(met)} of {len(met)} unusual clips, and hold {false:.1%} of normal frames"
 
 
 CASES = {

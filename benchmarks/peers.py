@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 REQUIREMENTS = {
+    "farneback": ["opencv-python-headless"],
+    "patchcore": ["anomalib", "timm", "torch==2.14.1", "torchvision==0.29.1", "opencv-python-headless"],
     "stepmix": ["stepmix"],
 }
 

@@ -13,6 +13,7 @@ import numpy as np
 from dask_sbc.composition.library import Library
 
 _ALIGNMENTS_PER_WINDOW = 4
+_WEAR_BITS = 3.0  # a typical look-alike is matched cell by cell, which no rigid alignment of one can equal
 _MAX_LOSS_BITS = 12.0  # of one cell, so that a logo or a caption cannot veto a copy
 _SAME_ALIGNMENT_FRAMES, _BRIDGED_STEPS = 4, 16
 
@@ -57,13 +58,14 @@ def copy_evidence(query: np.ndarray, source: np.ndarray, library: Library) -> np
     changing = descriptor.changing(query, model.encoder) | descriptor.changing(source, model.encoder)
     shown, held = query[changing], source[changing]
     shells = np.linalg.norm(shown.astype(np.float32) - held, axis=1).astype(np.intp)
-    look_alike = model.typical_bits[model.null.evaluate(shown)[1]]
+    look_alike = model.typical_bits[model.null.evaluate(shown)[1]] + _WEAR_BITS
     saved = np.maximum(look_alike - model.match_bits[model.null.evaluate(held)[1], shells], -_MAX_LOSS_BITS)
     return np.bincount(np.nonzero(changing)[0], saved, len(query)) / descriptor.overlap
 
 
 def find_spans(evidence: Mapping[Alignment, Mapping[int, float]], threshold: float) -> list[Span]:
     """Disjoint spans in order of time, from each alignment's bits at the time steps where it was tried."""
+    evidence = {alignment: _with_jitter(alignment, evidence) for alignment in evidence}
     runs = [run for alignment, steps in evidence.items() for run in _best_runs(alignment, steps, threshold)]
     kept: list[Span] = []
     while runs:
@@ -76,6 +78,16 @@ def find_spans(evidence: Mapping[Alignment, Mapping[int, float]], threshold: flo
             rest = {step: steps[step] for step in range(rival.start, rival.stop) if not best.start <= step < best.stop}
             runs += _best_runs(rival.alignment, rest, threshold)
     return list(_joined(sorted(kept, key=lambda span: span.start)))
+
+
+def _with_jitter(alignment: Alignment, evidence: Mapping[Alignment, Mapping[int, float]]) -> dict[int, float]:
+    """A change of rate shows some frames one early or late. A step may say so, at the price of a choice of three."""
+    steps = dict(evidence[alignment])
+    for shift in alignment.shift - 1, alignment.shift + 1:
+        for step, bits in evidence.get(alignment._replace(shift=shift), {}).items():
+            if step in steps:
+                steps[step] = max(steps[step], bits - math.log2(3))
+    return steps
 
 
 def _best_runs(alignment: Alignment, steps: Mapping[int, float], threshold: float) -> Iterator[Span]:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 GAP_SECONDS = 1.0
-FLICKER_SECONDS = 0.25
+FLICKER_SECONDS = 0.2
 _SKIRT = 0.85  # a box takes in what stays above this share of the threshold
 _NEAR_CELLS = 8
 

@@ -1,7 +1,6 @@
 """The null model p0(d): a mixture of Gaussians with diagonal covariance. Its components are the kinds of cell."""
 
 import math
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -35,16 +34,19 @@ class NullModel(NamedTuple):
 
 def fit_null_model(cells: np.ndarray) -> NullModel:
     """Fit to a sample of descriptors, (n, dimensions)."""
-    from sklearn.exceptions import ConvergenceWarning
     from sklearn.mixture import GaussianMixture
 
     kinds = min(KINDS, len(np.unique(cells, axis=0)))
     mixture = GaussianMixture(
-        kinds, covariance_type="diag", reg_covar=MIN_VARIANCE, max_iter=20, init_params="k-means++", random_state=0
+        kinds,
+        covariance_type="diag",
+        reg_covar=MIN_VARIANCE,
+        tol=0.05,
+        max_iter=500,
+        init_params="k-means++",
+        random_state=0,
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # any mixture is a valid null model
-        mixture.fit(np.resize(cells, (max(len(cells), 2), cells.shape[1])).astype(np.float64))
+    mixture.fit(np.resize(cells, (max(len(cells), 2), cells.shape[1])).astype(np.float64))
     return NullModel(mixture.weights_, mixture.means_, mixture.covariances_)
 
 

@@ -21,12 +21,13 @@ from dask_sbc.composition.pooling import pool_frames
 
 _PAIR_WEIGHTS = {-2: 1, -1: 2, 0: 2, 1: 2, 2: 1}
 """A step averages the changes between frames, by their distance from its own."""
+_POOL_CELLS, _POOL_STEPS, _LEANING_BITS = 2.75, 1.5, 32
 _CUT_REACH = 4
 _CUT_RATIO = 2.0
 _CUT_FLOOR = 0.002
 _MOVING = 0.012  # a change of brightness from frame to frame that is more than noise
-_CONTRAST = 0.15  # every frame is scaled to this mean deviation, so exposure is of no account
-_MIN_CONTRAST = 0.02  # but the noise of a blank frame is not magnified
+_CONTRAST = 0.13  # every frame is scaled to this mean deviation, so exposure is of no account
+_MIN_CONTRAST = 0.03  # but the noise of a blank frame is not magnified
 
 
 class VideoDescriptor:
@@ -66,7 +67,13 @@ class VideoDescriptor:
         return encoder.decode(cells, CHANGE_PLANE) > change_feature(_MOVING)
 
     def pool(self, surplus: np.ndarray) -> np.ndarray:
-        return np.asarray(gaussian_filter1d(pool_frames(surplus, 2.0), 2.0, axis=0, truncate=2.5))
+        """A mean that leans to the worst cells, so that a figure is not lost in the still background around it."""
+        spread = pool_frames(np.exp2(surplus / _LEANING_BITS) - 1, _POOL_CELLS)
+        pooled = gaussian_filter1d(spread, _POOL_STEPS, axis=0, truncate=2.5)
+        # A window's outermost steps have too few neighbours, and would give most false alarms.
+        margin = min(2, (len(pooled) - 1) // 2)
+        inner = np.clip(np.arange(len(pooled)), margin, len(pooled) - 1 - margin)
+        return np.asarray(_LEANING_BITS * np.log2(np.maximum(1 + pooled[inner], 1e-6)))
 
 
 def _is_cut(pair: int, change: dict[int, float]) -> bool:
@@ -85,7 +92,7 @@ def _levels(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     weights = np.array(LUMA, np.float32) / np.float32(4 * np.iinfo(frame.dtype).max)
     half_luma(np.require(frame, requirements=["C", "W"]).reshape(4 * height, -1), weights, fine, coarse)
     mean = coarse.mean()
-    gain = np.float32(_CONTRAST / (np.abs(coarse - mean).mean() + _MIN_CONTRAST))
+    gain = np.float32(_CONTRAST / max(np.abs(coarse - mean).mean(), _MIN_CONTRAST))
     for level in fine, coarse:
         level -= mean
         level *= gain

@@ -19,6 +19,8 @@ VIDEO_SUFFIXES = frozenset(
     " .h265 .hevc .dav .dv .mjpeg .mjpg".split()
 )
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy"}
+ASSETS_MARKER = "dask-sbc-assets.json"
+"""Marks a folder of a page's pictures, which are no sources."""
 _ZARR_FILES = frozenset({"zarr.json", ".zarray", ".zgroup"})
 
 
@@ -110,7 +112,10 @@ def _walk(fs: Any, info: dict[str, Any], suffixes: frozenset[str], above: tuple[
     if identity in above:  # a link back to a folder above
         return
     children = [child for child in fs.ls(info["name"], detail=True) if child["name"].rstrip("/") != info["name"]]
-    if _ZARR_FILES & {posixpath.basename(child["name"]) for child in children}:
+    names = {posixpath.basename(child["name"]) for child in children}
+    if ASSETS_MARKER in names:
+        return
+    if _ZARR_FILES & names:
         yield info
         return
     for child in sorted(children, key=lambda child: natural_order(child["name"])):

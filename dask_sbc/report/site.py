@@ -19,11 +19,11 @@ from dask_sbc.cluster.jobs import Crash, run_jobs, submit
 from dask_sbc.cluster.run import running
 from dask_sbc.errors import SbcError
 from dask_sbc.media.encoding import clip_bytes, picture_bytes
+from dask_sbc.media.listing import ASSETS_MARKER
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 
 Json = dict[str, Any]
-_LEDGER = "dask-sbc-assets.json"
 _SIGNATURE = b'<meta name="generator" content="dask-sbc">'
 _ASSET = re.compile(r"[0-9a-f]{24}\.(jpg|mp4|js)")
 
@@ -93,12 +93,12 @@ class Site:
         if page.exists() and _SIGNATURE not in page.read("")[:512]:
             raise SbcError(f"{page}: was not written by dask-sbc, and is not overwritten; move it away")
         self._present = set(assets.names())
-        if self._present and _LEDGER not in self._present:
+        if self._present and ASSETS_MARKER not in self._present:
             raise SbcError(f"{assets}: holds files that dask-sbc did not write, and is not overwritten; move it away")
         self._made: dict[str, _Made] = {}
         if self._present:
             with suppress(msgspec.DecodeError):  # everything is then made again
-                self._made = msgspec.json.decode(assets.read(_LEDGER), type=dict[str, _Made])
+                self._made = msgspec.json.decode(assets.read(ASSETS_MARKER), type=dict[str, _Made])
 
     def make(self, makers: Mapping[str, Maker]) -> set[str]:
         """Make the views on the workers, and return the keys of those that were kept from an earlier run."""
@@ -134,7 +134,7 @@ class Site:
         return self._page.url
 
     def _write_ledger(self) -> None:
-        self._assets.write(_LEDGER, msgspec.json.encode(self._made))
+        self._assets.write(ASSETS_MARKER, msgspec.json.encode(self._made))
 
 
 def _make(folder: Folder, key: str, maker: Maker) -> _Made:

@@ -1,0 +1,163 @@
+"""Speed beside the peers. Every command is pinned to the same core, and timed by the CPU that all its processes use."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
+
+import dask_sbc as sbc
+from benchmarks import peers
+from benchmarks.timing import Usage, measure, sbc_command, spread
+from dask_sbc.cluster.connect import connect
+from dask_sbc.media.encoding import clip_bytes
+from datasets import inspection, umn
+
+REPEATS = 3
+_HERE = Path(__file__).parent
+
+
+def decoded(path: Path, form: str = "rgb24", **size: int) -> Iterator[np.ndarray]:
+    with av.open(path) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        yield from (frame.to_ndarray(format=form, **size) for frame in container.decode(video=0))
+
+
+def copies(paths: Sequence[Path], folder: Path, count: int) -> Path:
+    folder.mkdir()
+    for number in range(count):
+        for index, path in enumerate(paths):
+            (folder / f"{number}-{index}{path.suffix}").symlink_to(path)
+    return folder
+
+
+def further(few: Path, many: Path, reference: Path, output: Path) -> tuple[float, Usage]:
+    """The CPU seconds that `many` takes beyond `few`, which leaves out the start of a run."""
+    short, long = (
+        sbc_command("score", sources, "--reference", reference, "-o", output / sources.name, "--again")
+        for sources in (few, many)
+    )
+    return long.cpu - short.cpu, long
+
+
+def by_stage(sources: Path, reference: Path, scratch: Path, count: int, unit: str) -> str:
+    stages = json.loads(
+        measure(sys.executable, "-m", "benchmarks.stages", sources, reference, scratch / "stages").output
+    )
+    return f"ms for each {unit}: " + ", ".join(f"{stage} {1000 * s / count:.2f}" for stage, s in stages.items())
+
+
+def video(data: Path, scratch: Path) -> Iterator[str]:
+    footage, reference = umn.load(data, "scene2"), scratch / "ref.zarr"
+    sbc.score(footage.queries[0], sbc.fit(footage.reference, reference), scratch / "compiled")
+    few, many = copies(footage.queries, scratch / "few", 1), copies(footage.queries, scratch / "many", 3)
+    frames = sum(map(len, footage.labels.values()))
+    np.save(scratch / "grey.npy", np.stack(list(decoded(footage.queries[1], "gray")))[200:400])
+    ours, flows, decodes = [], [], []
+    for _ in range(REPEATS):
+        seconds, usage = further(few, many, reference, scratch / "results")
+        ours.append(seconds / (2 * frames))
+        flows.append(float(measure(peers.python("farneback"), _HERE / "run_farneback.py", scratch / "grey.npy").output))
+        began = time.process_time()
+        decodes.append(
+            sum(1 for path in footage.queries for _ in decoded(path, "yuv420p")) ** -1 * (time.process_time() - began)
+        )
+    yield f"score {spread(1 / np.array(ours), ' frames/s', 0)}, peak {usage.megabytes:.0f} MB"
+    yield f"Farnebäck {spread(1 / np.array(flows), ' frames/s', 0)}; we are {spread(np.divide(flows, ours))} as fast"
+    yield f"decoding {spread(1 / np.array(decodes), ' frames/s', 0)}; we are {spread(np.divide(decodes, ours), digits=2)} as fast"
+    yield by_stage(few, reference, scratch, frames, "frame")
+
+
+def images(data: Path, scratch: Path) -> Iterator[str]:
+    bottles, reference = inspection.load(data, "bottle"), scratch / "ref.zarr"
+    paths = sorted(bottles.queries.glob("*/*.png"))
+    sbc.score(paths[0], paths[1:3], scratch / "compiled")
+    few, many = copies(paths[:1], scratch / "few", 1), copies(paths, scratch / "many", 2)
+    fits = [sbc_command("fit", bottles.reference, "-o", scratch / f"{number}.zarr") for number in range(REPEATS)]
+    (scratch / "0.zarr").rename(reference)
+    runs = [further(few, many, reference, scratch / "results") for _ in range(REPEATS)]
+    ours = np.array([seconds / (2 * len(paths) - 1) for seconds, _ in runs])
+    peer = measure(peers.python("patchcore"), _HERE / "run_patchcore.py", bottles.reference, *paths[::8])
+    theirs = json.loads(peer.output.splitlines()[-1])
+    yield f"PatchCore: fit {theirs['fit']:.0f} s, of which coreset {theirs['coreset']:.0f} s; {1000 * theirs['image']:.0f} ms an image; peak {peer.megabytes:.0f} MB"
+    cpu = np.array([fit.cpu for fit in fits])
+    yield f"fit {spread(cpu, ' s')}, start-up included: {spread(theirs['fit'] / cpu)} as fast; peak {fits[0].megabytes:.0f} MB"
+    yield f"score {spread(1000 * ours, ' ms')} an image: {spread(theirs['image'] / ours)} as fast; peak {runs[0][1].megabytes:.0f} MB"
+    yield by_stage(bottles.queries, reference, scratch, len(paths), "image")
+
+
+def larger_reference(data: Path, scratch: Path) -> Iterator[str]:
+    hall, lawn = umn.load(data, "scene2"), umn.load(data, "scene1")
+    distinct = [*hall.reference, *hall.queries[::2], *lawn.reference, *lawn.queries, data / "pets09/vtest.avi"]
+    small, large = sbc.fit(hall.reference[1], scratch / "small"), sbc.fit(distinct, scratch / "large", root=data)
+    times = large._contents.volume_shapes().prod(axis=1).sum() / small._contents.volume_shapes().prod(axis=1).sum()
+    few, many = copies(hall.queries[1:2], scratch / "few", 1), copies(hall.queries[1:2], scratch / "many", 4)
+    ratios = [
+        np.divide(*(further(few, many, scratch / name, scratch / "results")[0] for name in ("large", "small")))
+        for _ in range(REPEATS)
+    ]
+    yield f"{times:.1f}x the cells, in {len(large._contents.shards)} shards: {spread(ratios, digits=2)} the time for each frame"
+
+
+def worst_cases(data: Path, scratch: Path) -> Iterator[str]:
+    footage = umn.load(data, "scene2")
+    usual = np.stack(list(decoded(footage.queries[1]))[:512])
+    queries = {
+        "usual": usual,
+        "noise": np.random.default_rng(0).integers(256, size=usual.shape, dtype=np.uint8),
+        "another scene": np.stack(list(decoded(data / "pets09/vtest.avi", width=320, height=208))[:512]),
+    }
+    reference, seconds = sbc.fit(footage.reference, scratch / "ref.zarr"), {}
+    with connect():
+        for name, frames in [("warming up", usual[:64]), *queries.items()]:
+            np.save(scratch / f"{name}.npy", frames)
+            began = time.process_time()
+            sbc.score(scratch / f"{name}.npy", reference, scratch / "results")
+            seconds[name] = time.process_time() - began
+    yield ", ".join(f"{name} {seconds[name] / seconds['usual']:.2f}x the usual time" for name in list(queries)[1:])
+
+
+def full_hd(data: Path, scratch: Path) -> Iterator[str]:
+    frames = (
+        frame for frame, _ in zip(decoded(data / "pets09/vtest.avi", width=1920, height=1080), range(500), strict=False)
+    )
+    (scratch / "hd.mp4").write_bytes(clip_bytes(frames, 30))
+    fit = sbc_command("fit", scratch / "hd.mp4", "-o", scratch / "ref.zarr")
+    score = sbc_command("score", scratch / "hd.mp4", "--reference", scratch / "ref.zarr", "-o", scratch / "results")
+    yield f"peak of worker, scheduler and client in one process: fit {fit.megabytes:.0f} MB, score {score.megabytes:.0f} MB"
+
+
+_BARE_CLUSTER = """
+import av, dask.array, distributed, numba, pandas, scipy.ndimage, skimage.measure, zarr
+with distributed.LocalCluster(processes=False, host="127.0.0.1", protocol="tcp://", dashboard_address="127.0.0.1:0") as cluster:
+    distributed.Client(cluster).close()
+"""
+
+
+def start_up(_: Path, scratch: Path) -> Iterator[str]:
+    for name, seed in ("a", 0), ("b", 1):
+        Image.fromarray(np.random.default_rng(seed).integers(256, size=(64, 64), dtype=np.uint8)).save(
+            scratch / f"{name}.png"
+        )
+    sbc.score(scratch / "b.png", sbc.fit(scratch / "a.png", scratch / "ref.zarr"), scratch / "results")
+    helps = [sbc_command("--help").wall - measure(sys.executable, "-c", "").wall for _ in range(REPEATS)]
+    yield f"--help takes {spread(helps, ' s', 2)} more than a bare interpreter"
+    one = ("score", scratch / "b.png", "--reference", scratch / "ref.zarr", "-o", scratch / "results", "--again")
+    runs = np.array(
+        [(sbc_command(*one).wall, measure(sys.executable, "-c", _BARE_CLUSTER).wall) for _ in range(REPEATS)]
+    )
+    yield f"one small image takes {spread(runs[:, 0], ' s')}: {spread(runs[:, 0] / runs[:, 1], digits=2)} the imports and a bare cluster"
+
+
+CASES = {
+    "video": video,
+    "images": images,
+    "larger reference": larger_reference,
+    "worst cases": worst_cases,
+    "1080p": full_hd,
+    "start-up": start_up,
+}
