@@ -4,11 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from skimage import data as photographs
 from skimage.transform import resize
 
 import dask_sbc as sbc
-from datasets import umn
+from dask_sbc.flows.mask_extract import extract_masks
+from dask_sbc.flows.shape_models import fit_shapes
+from dask_sbc.store.shape_model import Fitting
+from datasets import inspection, umn
 
 
 def identities(data: Path, scratch: Path) -> Iterator[str]:
@@ -46,4 +50,25 @@ def arrangement(_: Path, scratch: Path) -> Iterator[str]:
         )
 
 
-CASES = {"identities": identities, "arrangement": arrangement}
+def prior(data: Path, scratch: Path) -> Iterator[str]:
+    """A prior learned from the regions of some queries, used on the others."""
+    hall, bottles = umn.load(data, "scene2"), inspection.load(data, "bottle")
+    pictures = sorted(bottles.queries.glob("good/*.png"))
+    for name, normal, seen, unseen in (
+        ("UMN scene 2", hall.reference, hall.queries[:1], hall.queries[2:]),
+        ("bottle", bottles.reference, pictures[:10], pictures[10:]),
+    ):
+        folder = scratch / name
+        reference = sbc.fit(normal, folder / "ref")
+        extract_masks(sbc.score(seen, reference, folder / "seen").url, folder / "masks", shape=(16, 16))
+        fit_shapes(folder / "masks", folder / "model", Fitting(32, "variance", 1, 100, 1e-3, 0))
+        for code, model in ("plain", None), ("prior", folder / "model"):
+            results = sbc.score(unseen, reference, folder / code, shape_prior=model)
+            regions = pd.concat([result.regions() for result in results.values()])
+            yield (
+                f"{name:<13}{code}: {regions.length.mean():.0f} shape bits a region, "
+                f"{regions.length.sum() / regions.cells.sum():.2f} a cell; lower {results.summary.ges_lower.sum():,.0f}"
+            )
+
+
+CASES = {"identities": identities, "arrangement": arrangement, "prior": prior}

@@ -63,12 +63,12 @@ def video(data: Path, scratch: Path) -> Iterator[str]:
         ours.append(seconds / (2 * frames))
         flows.append(float(measure(peers.python("farneback"), _HERE / "run_farneback.py", scratch / "grey.npy").output))
         began = time.process_time()
-        decodes.append(
-            sum(1 for path in footage.queries for _ in decoded(path, "yuv420p")) ** -1 * (time.process_time() - began)
-        )
+        count = sum(1 for path in footage.queries for _ in decoded(path, "yuv420p"))
+        decodes.append((time.process_time() - began) / count)
     yield f"score {spread(1 / np.array(ours), ' frames/s', 0)}, peak {usage.megabytes:.0f} MB"
     yield f"Farnebäck {spread(1 / np.array(flows), ' frames/s', 0)}; we are {spread(np.divide(flows, ours))} as fast"
-    yield f"decoding {spread(1 / np.array(decodes), ' frames/s', 0)}; we are {spread(np.divide(decodes, ours), digits=2)} as fast"
+    share = spread(np.divide(decodes, ours), digits=2)
+    yield f"decoding {spread(1 / np.array(decodes), ' frames/s', 0)}; we are {share} as fast"
     yield by_stage(few, reference, scratch, frames, "frame")
 
 
@@ -83,10 +83,12 @@ def images(data: Path, scratch: Path) -> Iterator[str]:
     ours = np.array([seconds / (2 * len(paths) - 1) for seconds, _ in runs])
     peer = measure(peers.python("patchcore"), _HERE / "run_patchcore.py", bottles.reference, *paths[::8])
     theirs = json.loads(peer.output.splitlines()[-1])
-    yield f"PatchCore: fit {theirs['fit']:.0f} s, of which coreset {theirs['coreset']:.0f} s; {1000 * theirs['image']:.0f} ms an image; peak {peer.megabytes:.0f} MB"
+    yield f"PatchCore: fit {theirs['fit']:.0f} s, of which the coreset of 1% takes {theirs['coreset']:.0f} s"
+    yield f"PatchCore: {1000 * theirs['image']:.0f} ms an image; peak {peer.megabytes:.0f} MB"
+    yield f"our peak: fit {fits[0].megabytes:.0f} MB, score {runs[0][1].megabytes:.0f} MB"
     cpu = np.array([fit.cpu for fit in fits])
-    yield f"fit {spread(cpu, ' s')}, start-up included: {spread(theirs['fit'] / cpu)} as fast; peak {fits[0].megabytes:.0f} MB"
-    yield f"score {spread(1000 * ours, ' ms')} an image: {spread(theirs['image'] / ours)} as fast; peak {runs[0][1].megabytes:.0f} MB"
+    yield f"fit {spread(cpu, ' s')}, start-up included: {spread(theirs['fit'] / cpu)} as fast"
+    yield f"score {spread(1000 * ours, ' ms')} an image: {spread(theirs['image'] / ours)} as fast"
     yield by_stage(bottles.queries, reference, scratch, len(paths), "image")
 
 
@@ -100,7 +102,8 @@ def larger_reference(data: Path, scratch: Path) -> Iterator[str]:
         np.divide(*(further(few, many, scratch / name, scratch / "results")[0] for name in ("large", "small")))
         for _ in range(REPEATS)
     ]
-    yield f"{times:.1f}x the cells, in {len(large._contents.shards)} shards: {spread(ratios, digits=2)} the time for each frame"
+    shards = len(large._contents.shards)
+    yield f"{times:.1f}x the cells, in {shards} shards: {spread(ratios, digits=2)} the time for each frame"
 
 
 def worst_cases(data: Path, scratch: Path) -> Iterator[str]:
@@ -128,12 +131,13 @@ def full_hd(data: Path, scratch: Path) -> Iterator[str]:
     (scratch / "hd.mp4").write_bytes(clip_bytes(frames, 30))
     fit = sbc_command("fit", scratch / "hd.mp4", "-o", scratch / "ref.zarr")
     score = sbc_command("score", scratch / "hd.mp4", "--reference", scratch / "ref.zarr", "-o", scratch / "results")
-    yield f"peak of worker, scheduler and client in one process: fit {fit.megabytes:.0f} MB, score {score.megabytes:.0f} MB"
+    yield f"worker, scheduler and client peak at: fit {fit.megabytes:.0f} MB, score {score.megabytes:.0f} MB"
 
 
 _BARE_CLUSTER = """
 import av, dask.array, distributed, numba, pandas, scipy.ndimage, skimage.measure, zarr
-with distributed.LocalCluster(processes=False, host="127.0.0.1", protocol="tcp://", dashboard_address="127.0.0.1:0") as cluster:
+loopback = dict(host="127.0.0.1", protocol="tcp://", dashboard_address="127.0.0.1:0")
+with distributed.LocalCluster(processes=False, **loopback) as cluster:
     distributed.Client(cluster).close()
 """
 
@@ -150,7 +154,8 @@ def start_up(_: Path, scratch: Path) -> Iterator[str]:
     runs = np.array(
         [(sbc_command(*one).wall, measure(sys.executable, "-c", _BARE_CLUSTER).wall) for _ in range(REPEATS)]
     )
-    yield f"one small image takes {spread(runs[:, 0], ' s')}: {spread(runs[:, 0] / runs[:, 1], digits=2)} the imports and a bare cluster"
+    ratio = spread(runs[:, 0] / runs[:, 1], digits=2)
+    yield f"one small image takes {spread(runs[:, 0], ' s')}: {ratio} the imports and a bare cluster"
 
 
 CASES = {

@@ -56,6 +56,26 @@ def pair_moments(before, after, side):
     return block_means(np.stack([x * x, x * y, y * y, x * t, y * t, t * t, mean]), side)
 
 
+def motion_features(fine, coarse, damping, flicker, half_speed, flow, speed, change, noise):
+    """One cell's 16 features from its moments at two scales."""
+
+    def strength(energy):
+        return (max(energy, 0) + noise) ** 0.25
+
+    def motion(moments, pixels):
+        xx, xy, yy, xt, yt, tt, _ = moments
+        real = tt / (tt + flicker)
+        u, v = -pixels * real * np.linalg.solve([[xx + damping, xy], [xy, yy + damping]], [xt, yt])
+        rate = pixels * real * (tt / (xx + yy + 2 * damping)) ** 0.5
+        squeezed = flow * np.array([u, v, np.hypot(u, v)]) / (half_speed + np.hypot(u, v))
+        return [*squeezed, speed * rate / (half_speed + rate), change * strength(tt * real**2)]
+
+    xx, xy, yy = fine[:3]
+    edges = xx, yy, (xx + yy) / 2 + xy, (xx + yy) / 2 - xy, coarse[0], coarse[2]
+    near = motion(fine, 2)
+    return [*near[:2], fine[6], *near[3:], *motion(coarse, 4), *map(strength, edges)]
+
+
 def moved(cell, step):
     return tuple(int(a + b) for a, b in zip(cell, step, strict=True))
 

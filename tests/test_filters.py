@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from dask_sbc.composition import motion_kernels
 from dask_sbc.composition.descriptors import CELL, cell_grid
 from dask_sbc.composition.filters import blur, blur_along, gaussian_taps, pool_to_cells
 from dask_sbc.composition.library import descriptor_for
@@ -86,3 +87,23 @@ def test_video_features_tell_directions_of_motion_apart():
     across, along = right - left, down - up
     assert min(np.linalg.norm(across), np.linalg.norm(along)) > 5 * np.linalg.norm(right + left - down - up)
     assert abs(across @ along) < 0.3 * np.linalg.norm(across) * np.linalg.norm(along)
+
+
+def test_motion_features_equal_the_oracle():
+    rng = np.random.default_rng(0)
+    frames = ndimage.gaussian_filter(rng.normal(0, 0.3, (2, 24, 24)), (0.7, 1, 1))
+    fine, coarse = (naive.pair_moments(*frames[:, :side, :side], side // 6).reshape(MOMENTS, -1) for side in (12, 24))
+    planes = np.empty((16, 36), np.float32)
+    motion_kernels.motion_features(fine.astype(np.float32), coarse.astype(np.float32), planes)
+    names = "damping flicker half_speed flow speed change noise".split()
+    constants = {name: float(getattr(motion_kernels, f"_{name.upper()}")) for name in names}
+    expected = [naive.motion_features(*cell, **constants) for cell in zip(fine.T, coarse.T, strict=True)]
+    np.testing.assert_allclose(planes.T, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("spread", [0.001, 0.2])
+def test_normalising_equals_the_oracle(spread):
+    fine, coarse = (np.random.default_rng(n).normal(0.4, spread, n).astype(np.float32) for n in (200, 50))
+    expected = (fine - coarse.mean()) * 0.1 / max(np.abs(coarse - coarse.mean()).mean(), 0.03)
+    motion_kernels.normalise(fine, coarse, 0.1, 0.03)
+    np.testing.assert_allclose(fine, expected, atol=1e-5)

@@ -33,7 +33,7 @@ class ImageDescriptor:
         Round((1, 1, 1), 0.06, 8, 4),
         Round((1, 1, 1), 0.015, 64, 16),
     )
-    whitening = 0.2
+    whitening = 0.125
     overlap = 9
     work = 12
 

@@ -9,7 +9,7 @@ MOMENTS = 7
 _DAMPING = np.float32(0.007**2)  # gradients weaker than this cannot show motion
 _FLICKER = np.float32(0.006**2)
 _HALF_SPEED = np.float32(0.5)  # pixels a frame at which compressed flow reaches 1/2
-_FLOW, _SPEED, _CHANGE = np.float32(0.7), np.float32(1.0), np.float32(1.25)  # weights beside the edges' 1
+_FLOW, _SPEED, _CHANGE = np.float32(0.7), np.float32(1.5), np.float32(1.0)  # weights beside the edges' 1
 _ZERO, _HALF, _NOISE = np.float32(0), np.float32(0.5), np.float32(1e-5)
 CHANGE_PLANE = 4
 
@@ -39,6 +39,27 @@ def half_luma(rgb: np.ndarray, weights: np.ndarray, fine: np.ndarray, coarse: np
                 fine[2 * y + 1, 2 * x] + fine[2 * y + 1, 2 * x + 1],
             )
             coarse[y, x] = np.float32(0.25) * (upper + lower)
+
+
+@kernel
+def normalise(fine: np.ndarray, coarse: np.ndarray, contrast: float, min_contrast: float) -> None:
+    """Shift and scale two flat levels alike, so that the coarse one has mean 0 and this mean deviation."""
+    total = deviation = 0.0
+    for i in range(len(coarse)):
+        total += coarse[i]
+    mean = np.float32(total / len(coarse))
+    for i in range(len(coarse)):
+        deviation += abs(coarse[i] - mean)
+    gain = np.float32(contrast / max(deviation / len(coarse), min_contrast))
+    for level in fine, coarse:
+        for i in range(len(level)):
+            level[i] = (level[i] - mean) * gain
+
+
+@kernel
+def add_scaled(values: np.ndarray, weight: np.float32, total: np.ndarray) -> None:
+    for i in range(len(total)):
+        total[i] += weight * values[i]
 
 
 @kernel

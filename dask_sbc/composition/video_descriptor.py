@@ -12,9 +12,11 @@ from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.motion_kernels import (
     CHANGE_PLANE,
     MOMENTS,
+    add_scaled,
     change_feature,
     half_luma,
     motion_features,
+    normalise,
     pair_moments,
 )
 from dask_sbc.composition.pooling import pool_frames
@@ -57,9 +59,10 @@ class VideoDescriptor:
                 moments[number], change[number] = pair
             weights = {own + offset: weight for offset, weight in _PAIR_WEIGHTS.items() if own + offset in moments}
             steady = {number: weight for number, weight in weights.items() if not _is_cut(number, change)} or weights
-            total = sum(steady.values())
-            mean = sum(moments[number] * np.float32(weight / total) for number, weight in steady.items())
-            yield _features(np.asarray(mean))
+            total, mean = sum(steady.values()), np.zeros_like(moments[min(steady)])
+            for number, weight in steady.items():
+                add_scaled(moments[number].ravel(), np.float32(weight / total), mean.ravel())
+            yield _features(mean)
             for number in [number for number in moments if number < own - reach]:
                 del moments[number], change[number]
 
@@ -91,11 +94,7 @@ def _levels(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     fine, coarse = np.empty((2 * height, 2 * width), np.float32), np.empty((height, width), np.float32)
     weights = np.array(LUMA, np.float32) / np.float32(4 * np.iinfo(frame.dtype).max)
     half_luma(np.require(frame, requirements=["C", "W"]).reshape(4 * height, -1), weights, fine, coarse)
-    mean = coarse.mean()
-    gain = np.float32(_CONTRAST / max(np.abs(coarse - mean).mean(), _MIN_CONTRAST))
-    for level in fine, coarse:
-        level -= mean
-        level *= gain
+    normalise(fine.ravel(), coarse.ravel(), _CONTRAST, _MIN_CONTRAST)
     return fine, blur(coarse, 0.6)
 
 

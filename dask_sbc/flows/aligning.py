@@ -20,6 +20,7 @@ from dask_sbc.store.records import scaled_size
 from dask_sbc.store.reference import Placed, State, read_cells
 
 _MAX_SIZES = 6
+_PROMISING_BITS = 4.0
 _HEADROOM = 4 / 3  # a picture between bars is still at the working scale once they are cut off
 
 
@@ -65,23 +66,25 @@ def _follow_up(phases: Sequence[np.ndarray], start: int, state: State, block: Se
     still = ~library.descriptor.changing(phases[0], library.model.encoder)
     edges = window_edges(len(still), block[0])
     waiting = [
-        (alignment._replace(shift=alignment.shift + frames), number)
+        (alignment._replace(shift=alignment.shift + frames), number, 0.0)
         for number, window in enumerate(compose_windows(library, Segment(0, False, start, phases[0]), block, still))
         for alignment in propose_alignments(window.regions, len(phases))
         for frames in (0, -1, 1)
     ]
     seen = set()
     while waiting:
-        alignment, number = place = waiting.pop(0)
-        if place in seen or not 0 <= number < len(edges) - 1:
+        alignment, number, to_beat = waiting.pop(0)
+        if (alignment, number) in seen or not 0 <= number < len(edges) - 1:
             continue
-        seen.add(place)
+        seen.add((alignment, number))
         cells = phases[-alignment.shift % len(phases)][edges[number] : edges[number + 1]]
         for tried in _try(cells, start + edges[number], alignment, state):
-            if (tried.bits > 0).any():
+            promise = float(np.maximum(tried.bits, 0).sum())
+            if promise > 0:
                 yield tried
-                waiting += [(alignment._replace(shift=alignment.shift + step), number) for step in (-1, 1)]
-                waiting += [(alignment, number + step) for step in (-1, 1)]
+            if promise > max(to_beat, _PROMISING_BITS):
+                waiting += [(alignment._replace(shift=alignment.shift + step), number, promise) for step in (-1, 1)]
+                waiting += [(alignment, number + step, 0.0) for step in (-1, 1)]
 
 
 def _try(cells: np.ndarray, start: int, alignment: Alignment, state: State) -> Iterator[Tried]:
