@@ -15,6 +15,10 @@ def blaming(what: object, action: str, *causes: type[BaseException]) -> Iterator
         yield
     except SbcError:
         raise
-    except causes as error:
+    except BaseException as error:
+        # S3's client has errors of its own for what would be an OSError on a disk.
+        is_remote = OSError in causes and type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
+        if not (is_remote or isinstance(error, causes)):
+            raise
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise SbcError(f"{what}: cannot {action}: {' '.join(reason.split())}") from error

@@ -36,5 +36,5 @@ def check_own_table(file: Folder, columns: Sequence[str]) -> None:
     with blaming(file, "be written", OSError):
         if fs.isdir(path):
             raise SbcError(f"{file}: is a folder; name a CSV file")
-        if fs.exists(path) and fs.size(path) and fs.cat_file(path, 0, len(header)) != header:
+        if fs.exists(path) and fs.size(path) and fs.cat_file(path, start=0, end=len(header)) != header:
             raise SbcError(f"{file}: exists and is no table of this kind; name another file")
