@@ -11,13 +11,13 @@ dask.config.update_defaults(
             "fps": 30,
             "false-alarm-rate": 0.02,
             "block": [32, 128, 128],
-            "shard-bytes": "32 MiB",
+            "shard-bytes": "20 MiB",  # of descriptors; with its index a shard is up to 3.6 times this
             "tile-cells": 250_000,
             "span-cells": 1_200_000,
             "scratch": None,
             "settle": "1s",
             "workers": None,
-            "cache": "400 MiB",
+            "cache": "300 MiB",  # it must hold the four shards of one block
             "dashboard-address": "127.0.0.1:8787",
             "lease": "120s",
         }

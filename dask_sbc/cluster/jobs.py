@@ -4,9 +4,12 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any, TypeVar
 
 from distributed import Client, Future, KilledWorker, as_completed
+from distributed.comm import CommClosedError
 
 from dask_sbc.errors import SbcError
 
@@ -21,57 +24,65 @@ class Crash(SbcError):
 
 def submit(client: Client, name: str, function: Callable[..., Any], *arguments: Any) -> Future:
     """One task, shown as `sbc-<name>` on the dashboard. Tasks are idempotent, so a fault gets a second try."""
-    future: Future = client.submit(function, *arguments, key=f"sbc-{name}-{uuid.uuid4().hex}", retries=1)
+    # The scheduler keeps a record of each group of tasks for good, and a plain string is a group of its own.
+    key = f"sbc-{name}-{client.id[-12:]}", uuid.uuid4().hex
+    with _needing_the_scheduler(client):
+        future: Future = client.submit(function, *arguments, key=key, retries=1)
     return future
 
 
 def result_of(future: Future) -> Any:
     try:
-        return future.result()
+        with _needing_the_scheduler(future.client):
+            return future.result()
     except KilledWorker as error:
         raise Crash("it killed its worker each time; a decoder crashed or memory ran out") from error
     except MemoryError as error:
         raise Crash("it ran its worker out of memory") from error
-    except CancelledError as error:
-        raise SbcError("the scheduler was lost or cancelled the work; run the command again to resume") from error
 
 
 def run_jobs(
     client: Client,
     jobs: Iterable[J],
     start: Callable[[J], Future],
-    split: Callable[[J], list[J]] = lambda job: [job],
+    split: Callable[[J], Iterable[J]] = lambda job: [job],
 ) -> Iterator[tuple[J, Any]]:
     """Yield each job with its result, or with a Crash, as they finish. `jobs` is drawn only as there is room.
 
-    Jobs that crash may only have shared a worker with the culprit. So they are `split`, and run again at the end
-    one at a time.
+    Jobs that crash may only have shared a worker with the culprit. So they are `split` and run again one at a
+    time. That comes before any new job, so that the caller can drop what is left of an item that has failed.
     """
-    suspects = []
-    for job, future in _finish(client, iter(jobs), start):
-        try:
-            yield job, result_of(future)
-        except Crash:
-            suspects += split(job)
-    for job in suspects:
-        try:
-            yield job, result_of(start(job))
-        except Crash as crash:
-            yield job, crash
+    remaining = iter(jobs)
+    suspects: list[J] = []
+    while True:
+        for job, future in _finish(client, lambda: None if suspects else next(remaining, None), start):
+            try:
+                yield job, result_of(future)
+            except Crash:
+                suspects.append(job)
+        if not suspects:
+            return
+        for job in chain.from_iterable(map(split, suspects)):
+            try:
+                yield job, result_of(start(job))
+            except Crash as crash:
+                yield job, crash
+        suspects.clear()
 
 
-def _finish(client: Client, jobs: Iterator[J], start: Callable[[J], Future]) -> Iterator[tuple[J, Future]]:
+def _finish(client: Client, draw: Callable[[], J | None], start: Callable[[J], Future]) -> Iterator[tuple[J, Future]]:
     running: dict[Future, J] = {}
     finished = as_completed(loop=client.loop, raise_errors=False)
     room, counted = 1, -_RECOUNT_SECONDS
     try:
         while True:
-            if time.monotonic() - counted >= _RECOUNT_SECONDS:  # workers join and leave
-                room, counted = _JOBS_PER_THREAD * max(1, _threads(client)), time.monotonic()
-            while len(running) < room and (job := next(jobs, None)) is not None:
-                future = start(job)
-                running[future] = job
-                finished.add(future)
+            with _needing_the_scheduler(client):
+                if time.monotonic() - counted >= _RECOUNT_SECONDS:  # workers join and leave
+                    room, counted = _JOBS_PER_THREAD * max(1, sum(client.nthreads().values())), time.monotonic()
+                while len(running) < room and (job := draw()) is not None:
+                    future = start(job)
+                    running[future] = job
+                    finished.add(future)
             if not running:
                 return
             future = next(finished)
@@ -81,7 +92,14 @@ def _finish(client: Client, jobs: Iterator[J], start: Callable[[J], Future]) -> 
             future.release()
 
 
-def _threads(client: Client) -> int:
-    if client.status != "running":
-        raise SbcError("the scheduler was lost; run the command again to resume")
-    return sum(client.nthreads().values())
+@contextmanager
+def _needing_the_scheduler(client: Client) -> Iterator[None]:
+    """Dask has a different error for each moment at which the scheduler may go."""
+    try:
+        yield
+    except SbcError:
+        raise
+    except Exception as error:
+        if client.status == "running" and not isinstance(error, CancelledError | CommClosedError):
+            raise
+        raise SbcError("the scheduler was lost or cancelled the work; run the command again to resume") from error

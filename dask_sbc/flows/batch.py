@@ -15,7 +15,7 @@ from dask_sbc.errors import SbcError
 from dask_sbc.flows.footage import Footage, blame, probe_all
 from dask_sbc.flows.grounds import Grounds
 from dask_sbc.flows.layout import Layout
-from dask_sbc.flows.settling import has_changed, leave
+from dask_sbc.flows.settling import changed_while_read
 from dask_sbc.flows.spans import Composer, Part, runs_of_windows, spans_of, submit_span
 from dask_sbc.media.source import Source
 from dask_sbc.store.manifest import key_of
@@ -67,7 +67,7 @@ class Batch:
             client,
             spans_of(self._parts(sources)),
             lambda span: submit_span(client, span),
-            lambda span: [[part] for part in span],
+            lambda span: ([part] for part in span if part.name in self._underway),
         ):
             for part, outcome in zip(span, [outcomes] if isinstance(outcomes, Crash) else outcomes, strict=True):
                 if (item := self._underway.get(part.name)) is None:  # another of its parts has failed
@@ -89,11 +89,14 @@ class Batch:
                 yield footage
 
     def _parts(self, sources: Sequence[Source]) -> Iterator[Part]:
+        fitting = 0
         for source, ready in self._grounds.prepare(self._run, self._footage(sources)):
             try:
                 if isinstance(ready, SbcError):
                     raise ready
-                self._run.require_memory(source.url, ready.layout.task_bytes())
+                if (needed := ready.layout.task_bytes()) > fitting:  # the scheduler is not asked for every item
+                    self._run.require_memory(source.url, needed)
+                    fitting = needed
             except SbcError as error:
                 self._fail(source, error)
             else:
@@ -104,9 +107,9 @@ class Batch:
         files = ItemFiles(self._writer.folder / "items" / item_key(source, self._scoring), layout.grid, depth)
         edges = window_edges(layout.grid[0], depth)
         item = self._underway[source.name] = _Underway(layout, composer.state.key, len(edges) - 1)
-        written = files.written_windows() if item.windows > 1 else set()
-        self._add(item, [files.read_totals(start) for start in written])
-        for run in runs_of_windows(edges, written, composer.work(layout.grid[1:])):
+        written = files.written_windows() if item.windows > 1 else {}
+        self._add(item, list(written.values()))
+        for run in runs_of_windows(edges, set(written), composer.work(layout.grid[1:])):
             if source.name not in self._underway:
                 return
             keep = _WriteWindow(files, run[0], layout.steps(run[0], run[-1]))
@@ -141,11 +144,9 @@ class Batch:
         del self._underway[source.name]
 
     def _left_for_later(self, source: Source) -> bool:
-        """A recorder that writes in bursts shows itself by a change while its file is read."""
-        if source.kind != "video" or not has_changed(source.url, source.revision):
+        if not changed_while_read(source):
             return False
         self._underway.pop(source.name, None)
-        leave(source.url)
         return True
 
     def _fail(self, source: Source, error: SbcError) -> None:

@@ -15,6 +15,7 @@ from dask_sbc.flows.checks import check_size, nothing_usable
 from dask_sbc.flows.footage import Excerpt, Footage, blame, check_names, probe_all
 from dask_sbc.flows.inputs import STAGED, Location, Reading, Sources, find_inputs
 from dask_sbc.flows.layout import batched_by_weight
+from dask_sbc.flows.settling import changed_while_read
 from dask_sbc.media.source import Source
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.corpus import Corpus, CorpusManifest, Volume, write_probe
@@ -95,7 +96,10 @@ class _Ingestion:
         self._run.begin("Decoding", len(sources))
         jobs = batched_by_weight(self._parts(sources), lambda p: max(len(p.excerpt.marks), _IMAGE_FRAMES), _TASK_FRAMES)
         for job, errors in run_jobs(
-            client, jobs, lambda job: submit(client, "decode", _decode, job), lambda job: [[part] for part in job]
+            client,
+            jobs,
+            lambda job: submit(client, "decode", _decode, job),
+            lambda job: ([part] for part in job if part.excerpt.source.name in self._open),
         ):
             for part, error in zip(job, [errors] if isinstance(errors, Crash) else errors, strict=True):
                 source = part.excerpt.source
@@ -129,17 +133,20 @@ class _Ingestion:
         self._written[name] += frames
         self._run.figures.frames += frames
         self._run.advance(frames / footage.probe.frames)
-        if self._written[name] == footage.probe.frames:
+        if self._written[name] < footage.probe.frames:
+            return
+        del self._open[name], self._written[name]
+        if not changed_while_read(footage.source):
             write_probe(part.volume, footage.probe)
             self._manifest.volumes[name] = Volume(footage.item(setting("fps")), _key(footage.source, self._manifest))
             self._manifest.failed.pop(name, None)
             self._run.figures.items_done += 1
-            del self._open[name], self._written[name]
 
     def _fail(self, source: Source, error: SbcError) -> None:
         self._open.pop(source.name, None)
-        self._manifest.failed[source.name] = str(error)
-        self._run.fail(str(error))
+        if not changed_while_read(source):
+            self._manifest.failed[source.name] = str(error)
+            self._run.fail(str(error))
 
 
 def _decode(parts: Sequence[_Part]) -> list[SbcError | None]:
@@ -149,7 +156,7 @@ def _decode(parts: Sequence[_Part]) -> list[SbcError | None]:
 def _decode_part(part: _Part) -> SbcError | None:
     """Return the source's error. An error in writing is raised, since it is no fault of the item."""
     is_long = len(part.excerpt.marks) < part.shape[0]
-    marker = f"written/{part.start}"
+    marker = f"{part.start}.done"
     if is_long and part.volume.exists(marker):
         return None
     frames, pixels = part.excerpt.read(), None

@@ -35,11 +35,20 @@ def add_events(run: Run, writer: Writer[ResultsManifest]) -> None:
         if isinstance(found, Crash):
             raise SbcError(f"{job[0].item.name}: its events could not be found: {found}")
         for scored, events in zip(job, found, strict=True):
-            writer.manifest.scored[scored.item.name] = msgspec.structs.replace(scored, events=events)
+            if isinstance(events, SbcError):
+                run.fail(f"{scored.item.name}: {events}; score it with --again")
+            else:
+                writer.manifest.scored[scored.item.name] = msgspec.structs.replace(scored, events=events)
         run.advance(len(job))
         writer.commit_if_due()
 
 
-def _events(results: Folder, batch: Sequence[Scored]) -> list[list[Event]]:
+def _events(results: Folder, batch: Sequence[Scored]) -> list[list[Event] | SbcError]:
     contents = {key: State(results, key).read() for key in {scored.state for scored in batch}}
-    return [Result(results, scored, contents[scored.state])._find_events() for scored in batch]
+    found: list[list[Event] | SbcError] = []
+    for scored in batch:
+        try:
+            found.append(Result(results, scored, contents[scored.state])._find_events())
+        except SbcError as error:  # one item's damaged map must not stop every later run
+            found.append(SbcError(str(error)))
+    return found

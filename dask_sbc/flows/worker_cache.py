@@ -1,7 +1,8 @@
 """What a worker keeps of references between tasks. All of it can be read again from the store."""
 
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -10,6 +11,7 @@ from dask.utils import parse_bytes
 from zict import LRU
 
 from dask_sbc.composition.evidence import MAX_SHARDS
+from dask_sbc.composition.index import KeyIndex
 from dask_sbc.composition.library import Library, descriptor_for
 from dask_sbc.composition.model import Model
 from dask_sbc.composition.routing import build_router
@@ -18,6 +20,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.reference import State, load_model, load_routes, load_shard
 
 T = TypeVar("T")
+_ROUTER_KEYS = 2**20
 _lock = threading.RLock()  # threads that want the same shard wait for one read of it
 _large: LRU[Any, Any] = LRU(0, {}, weight=lambda _, entry: entry[1])
 
@@ -28,6 +31,8 @@ def cached(key: Any, load: Callable[[], T], size: Callable[[Any], int] = attrget
         _large.n = parse_bytes(setting("cache"))
         if key in _large:
             return cast(T, _large[key][0])
+        # Room is made first, or a full cache and the newcomer would be in memory together.
+        _large.evict_until_below_target(max(0, _large.n - max(_large.weights.values(), default=0)))
         value = load()
         _large[key] = value, size(value)
         return value
@@ -53,5 +58,12 @@ def _library_of(state: State) -> Library:
         contents.volume_shapes(),
         len(keys),
         lambda number: cached((folder, keys[number]), lambda: load_shard(folder, keys[number])),
-        build_router([load_routes(folder, key) for key in keys]) if len(keys) > MAX_SHARDS else None,
+        _router(folder, keys) if len(keys) > MAX_SHARDS else None,
     )
+
+
+def _router(folder: Folder, shards: Sequence[str]) -> KeyIndex:
+    """Many shards get fewer keys each, so that the router does not grow with the reference."""
+    share = max(1, _ROUTER_KEYS // len(shards))
+    routes = (load_routes(folder, key) for key in shards)
+    return build_router([keys[:: math.ceil(len(keys) / share)].copy() for keys in routes])

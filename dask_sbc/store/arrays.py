@@ -1,6 +1,7 @@
 """Zarr arrays in which a lost or damaged chunk is an error, and which many tasks can fill at once."""
 
 import json
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +51,10 @@ class StoredArray:
         with blaming(folder, "be read, it is damaged", ValueError, KeyError, TypeError, IndexError):
             metadata = json.loads(folder.read("zarr.json"))
             rows = metadata["chunk_grid"]["configuration"]["chunk_shape"][0]
-            return cls(folder, tuple(metadata["shape"]), np.dtype(metadata["data_type"]), rows)
+            array = cls(folder, tuple(metadata["shape"]), np.dtype(metadata["data_type"]), rows)
+            if dict(metadata["attributes"]).get("checksum", array._checksum()) != array._checksum():
+                raise ValueError("its shape or type does not match its checksum")
+            return array
 
     @property
     def ndim(self) -> int:
@@ -83,6 +87,10 @@ class StoredArray:
         lazy: da.Array = da.from_array(self, self.chunks, name=f"sbc-read-{tokenize(self.folder.url)}", meta=meta)
         return lazy
 
+    def _checksum(self) -> int:
+        """Chunks have their own. Without this one, a changed digit would make a shorter array."""
+        return zlib.crc32(json.dumps([self.shape, self.dtype.name, self.rows_per_chunk]).encode())
+
     def _metadata(self) -> dict[str, Any]:
         # Spelled out because zarr's own creation takes several round trips, and erases what others have written.
         blosc = {"cname": self.compressor, "clevel": 1, "shuffle": "shuffle", "typesize": self.dtype.itemsize}
@@ -99,7 +107,7 @@ class StoredArray:
                 {"name": "blosc", "configuration": {**blosc, "blocksize": 0}},
                 {"name": "crc32c"},
             ],
-            "attributes": {},
+            "attributes": {"checksum": self._checksum()},
             **({"dimension_names": list(self.axes)} if self.axes else {}),
         }
 

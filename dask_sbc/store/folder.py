@@ -3,11 +3,13 @@
 import io
 import os
 import posixpath
+import shutil
 import uuid
 import zipfile
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -45,8 +47,10 @@ class Folder:
 
     def exists(self, key: str = "") -> bool:
         fs, path = filesystem(self.child(key))
-        with self._blaming(key, "be read"):
-            return bool(fs.exists(path))
+        with self._blaming(key, "be read"), suppress(FileNotFoundError, NotADirectoryError):
+            # fsspec takes any error of a disk for absence, and a store with no manifest is started anew.
+            return bool(os.stat(path) if is_local(self.url) else fs.exists(path))
+        return False
 
     def names(self) -> list[str]:
         """What lies directly in the folder; nothing if it does not exist."""
@@ -75,9 +79,16 @@ class Folder:
         return False
 
     def remove(self, key: str = "") -> None:
+        """A removal that is cut short leaves no file that vouches for data that has gone."""
         fs, path = filesystem(self.child(key))
         with self._blaming(key, "be removed"), suppress(FileNotFoundError):
-            fs.rm(path, recursive=True) if not is_local(self.url) or fs.isdir(path) else fs.rm_file(path)
+            if not is_local(self.url):
+                for _, files in groupby(sorted(fs.find(path), key=_removal_order), _removal_order):
+                    fs.rm(list(files))
+            elif os.path.isdir(path) and not os.path.islink(path):
+                shutil.rmtree(Path(path).rename(Path(path).with_name(uuid.uuid4().hex + PARTIAL)))
+            else:
+                os.remove(path)
 
     def write_tables(self, key: str, tables: Mapping[str, np.ndarray]) -> None:
         """Small arrays as one .npz file, which carries its own checksums."""
@@ -87,7 +98,11 @@ class Folder:
 
     def read_tables(self, key: str, *names: str) -> list[np.ndarray]:
         data = io.BytesIO(self.read(key))
-        with blaming(self.child(key), "be read, it is damaged", zipfile.BadZipFile, ValueError, KeyError, EOFError):
+        with blaming(self.child(key), "be read, it is damaged", Exception):  # each flipped field has its own error
+            # NumPy reads only as far as a header says, and a checksum is compared only at the end.
+            if (damaged := zipfile.ZipFile(data).testzip()) is not None:
+                raise ValueError(f"{damaged} does not match its checksum")
+            data.seek(0)
             tables = np.load(data, allow_pickle=False)
             return [tables[name] for name in names]
 
@@ -112,3 +127,8 @@ class Folder:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _removal_order(path: str) -> tuple[int, bool]:
+    """What marks data as complete lies above it, or is the metadata beside its chunks."""
+    return path.count("/"), not path.endswith("/zarr.json")

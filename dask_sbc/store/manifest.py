@@ -38,9 +38,8 @@ def write_manifest(folder: Folder, manifest: Manifest, key: str = MANIFEST) -> N
         "checksum": _checksum(content),
         "content": content,
     }
-    folder.write(
-        key, json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {_ATTRIBUTE: envelope}}).encode()
-    )
+    group = {"zarr_format": 3, "node_type": "group", "attributes": {_ATTRIBUTE: envelope}}
+    folder.write(key, json.dumps(group, sort_keys=True).encode())  # so the order in which items finish leaves no trace
 
 
 def _envelope(folder: Folder, key: str) -> dict[str, Any] | None:

@@ -1,11 +1,13 @@
 """The files of one scored item. Each window is written by one task, and its table last."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_sbc.composition.gather import Composition
+from dask_sbc.errors import SbcError
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder
 
@@ -55,16 +57,17 @@ class ItemFiles:
         self.folder.write_tables(self._table(start), tables)
         return totals
 
-    def written_windows(self) -> set[int]:
-        """The first steps of the windows that are complete."""
-        stems = (name.removesuffix(".npz") for name in self.folder.names() if name.endswith(".npz"))
-        return {int(stem) for stem in stems if stem.isdecimal()}
+    def written_windows(self) -> dict[int, Totals]:
+        """The windows that are complete, by their first steps."""
+        written = {}
+        for stem in (name.removesuffix(".npz") for name in self.folder.names() if name.endswith(".npz")):
+            if stem.isdecimal():
+                with suppress(SbcError):  # a table that cannot be read is written again
+                    written[int(stem)] = Totals(*self.read_window(int(stem), "totals")[0].tolist())
+        return written
 
     def read_window(self, start: int, *tables: str) -> list[np.ndarray]:
         return self.folder.read_tables(self._table(start), *tables)
-
-    def read_totals(self, start: int) -> Totals:
-        return Totals(*self.read_window(start, "totals")[0].tolist())
 
     @staticmethod
     def _table(start: int) -> str:

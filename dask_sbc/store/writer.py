@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic
@@ -28,16 +29,17 @@ class _Holder(msgspec.Struct):
     pid: int
     started: float
     expires: float
+    token: str
 
     @classmethod
-    def this_process(cls, seconds: float) -> "_Holder":
+    def this_process(cls, seconds: float = 0, token: str = "") -> "_Holder":
         # Containers may share a host name and not their processes.
         space = os.stat("/proc/self/ns/pid").st_ino if psutil.LINUX else 0
         host = socket.gethostname()
-        return cls(host, f"{host} {space}", os.getpid(), psutil.Process().create_time(), time.time() + seconds)
+        return cls(host, f"{host} {space}", os.getpid(), psutil.Process().create_time(), time.time() + seconds, token)
 
     def is_alive(self) -> bool:
-        if self.machine == _Holder.this_process(0).machine:
+        if self.machine == _Holder.this_process().machine:
             try:
                 process = psutil.Process(self.pid)
                 if process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - self.started) > 5:
@@ -48,46 +50,57 @@ class _Holder(msgspec.Struct):
 
 
 class _Lease:
-    """Leases are numbered and the highest counts. Of two writers that race for a number, one can create it."""
+    """Leases are numbered and the highest counts. Of two writers that race for a number, one can create it.
+
+    Numbers start anew after a release, so a writer knows its own lease by a token.
+    """
 
     def __init__(self, store: Folder) -> None:
         self._store, self._folder = store, store / LEASES
         self._seconds = float(parse_timedelta(setting("lease")))
-        self._released = threading.Event()
+        self._token, self._released = uuid.uuid4().hex, threading.Event()
         self._heartbeat = threading.Thread(target=self._renew, name="sbc-lease", daemon=True)
         while True:
             latest = self._latest()
             if latest and (holder := self._holder(latest)) and holder.is_alive():
                 raise SbcError(f"{store}: is being written by process {holder.pid} on {holder.host}; wait for it")
             self._number = latest + 1
-            if self._folder.create(str(self._number), self._claim()):
+            if self._folder.create(str(self._number), self._claim()) or self._is_held():  # a retry finds its own
                 break
         self._heartbeat.start()
 
     def check(self) -> None:
-        if self._latest() != self._number:
+        if not self._is_held():
             raise SbcError(f"{self._store}: another writer took over after this one's lease ran out")
 
     def release(self) -> None:
         self._released.set()
         self._heartbeat.join()
         with suppress(SbcError):  # it then runs out by itself
-            if self._latest() == self._number:
+            if self._is_held():
                 for name in self._folder.names():
                     self._folder.remove(name)
+
+    def _is_held(self) -> bool:
+        holder = self._holder(self._number) if self._latest() == self._number else None
+        return holder is not None and holder.token == self._token
 
     def _latest(self) -> int:
         return max((int(name) for name in self._folder.names() if name.isdecimal()), default=0)
 
     def _holder(self, number: int) -> _Holder | None:
         for _ in range(3):  # a lease is empty for an instant after it is created
-            with suppress(msgspec.DecodeError, SbcError):
+            try:
                 return msgspec.json.decode(self._folder.read(str(number)), type=_Holder)
-            time.sleep(0.2)
+            except msgspec.DecodeError:
+                time.sleep(0.2)
+            except SbcError:
+                if str(number) in self._folder.names():  # a lease that cannot be read may well be alive
+                    raise
         return None
 
     def _claim(self) -> bytes:
-        return msgspec.json.encode(_Holder.this_process(self._seconds))
+        return msgspec.json.encode(_Holder.this_process(self._seconds, self._token))
 
     def _renew(self) -> None:
         while not self._released.wait(self._seconds / 4):
