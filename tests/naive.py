@@ -183,14 +183,16 @@ def exhaustive_search(evidence, temporal, log_n):
     return np.logaddexp2.reduce(terms), pes, {region: shift[region] for region in every[terms.argmax()]}
 
 
-def grow_regions(evidence, seeds, shifts):
+def grow_regions(evidence, seeds, shifts, margin):
     """Each cell's owner, share, evidence and PES after growing one region from each seed."""
     owner = np.full(evidence.shape, -1)
     share, held, pes = np.zeros((3, *evidence.shape))
     for number, (seed, shift) in enumerate(zip(map(tuple, seeds.tolist()), shifts.tolist(), strict=True)):
-        if evidence.at(seed, shift) <= held[seed] + 1e-6:
+        if margin * evidence.at(seed, shift) <= held[seed] + 1e-6:
             continue
-        region = flood(seed, {cell for cell in np.ndindex(evidence.shape) if evidence.at(cell, shift) > share[cell]})
+        region = flood(
+            seed, {cell for cell in np.ndindex(evidence.shape) if margin * evidence.at(cell, shift) > share[cell]}
+        )
         les = evidence.les(region, shift)
         for cell in region if les > 0 else ():
             pes[cell] = max(pes[cell], les / len(region))

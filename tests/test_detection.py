@@ -32,9 +32,10 @@ def walking(seed, frames=100, intruder=None):
     """A square crosses a fixed scene. The intruder flashes and jumps about at x = 60..80."""
     rng = np.random.default_rng(seed)
     clip = np.repeat(synthetic.image(0, 48, 96)[None] // 2 + 40, frames, axis=0).astype(float)
+    speed = rng.uniform(1.6, 2.2)
     for t in range(frames):
-        x = (t + 7 * seed) % 50 * 2 - 8
-        clip[t, 34:44, max(x, 0) : max(x + 8, 0)] = 230
+        x, y = int(t * speed + 14 * seed) % 104 - 8, 32 + seed % 4
+        clip[t, y : y + 10, max(x, 0) : max(x + 8, 0)] = 230
         if intruder and intruder[0] <= t < intruder[1]:
             y, x = rng.integers(4, 12), rng.integers(60, 70)
             clip[t, y : y + 10, x : x + 10] = 255 * (t % 2)

@@ -36,7 +36,7 @@ def test_blurring_along_a_direction_equals_the_oracle(step):
     weights, radius = np.zeros((len(taps), len(taps))), len(taps) // 2
     for offset, tap in enumerate(taps, -radius):
         weights[radius + offset * step[0], radius + offset * step[1]] = tap
-    true = ndimage.correlate(planes(19, 22), weights, mode="nearest")
+    true = ndimage.correlate(planes(19, 22), weights, mode="constant")
     np.testing.assert_allclose(blur_along(planes(19, 22), step, 3), true, atol=1e-5)
 
 
@@ -104,6 +104,8 @@ def test_motion_features_equal_the_oracle():
 @pytest.mark.parametrize("spread", [0.001, 0.2])
 def test_normalising_equals_the_oracle(spread):
     fine, coarse = (np.random.default_rng(n).normal(0.4, spread, n).astype(np.float32) for n in (200, 50))
-    expected = (fine - coarse.mean()) * 0.1 / max(np.abs(coarse - coarse.mean()).mean(), 0.03)
+    reach = 2 * np.abs(coarse - coarse.mean()).mean()
+    mean = coarse.clip(coarse.mean() - reach, coarse.mean() + reach).mean()
+    expected = (fine - mean) * 0.1 / max(np.abs(coarse - mean).clip(0, reach).mean(), 0.03)
     motion_kernels.normalise(fine, coarse, 0.1, 0.03)
     np.testing.assert_allclose(fine, expected, atol=1e-5)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dask_sbc.composition import growth
 from dask_sbc.composition.evidence import pair
 from dask_sbc.composition.growth import NOBODY, Claims, grow_regions, nearby_shifts
 from dask_sbc.composition.index import nothing_forbidden
@@ -46,7 +47,7 @@ def test_growth_equals_the_oracle(scene):
     owned = [naive.cells_of(scene.evidence_of(np.full(scene.shape, number)) > 10) for number in range(2)]
     seeds = np.array([max(owned[0]), min(owned[1]), (0, 5, 5), (0, 11, 0)], np.int32)
     grow_regions(scene.pairing, seeds, scene.shifts, 0, scene.oracle.shift_bits, claims)
-    owner, share, evidence, pes = naive.grow_regions(scene.oracle, seeds, scene.shifts)
+    owner, share, evidence, pes = naive.grow_regions(scene.oracle, seeds, scene.shifts, float(growth._MARGIN))
     assert (owner >= 0).any()
     np.testing.assert_array_equal(claims.owner, owner.ravel())
     for found, true in (claims.share, share), (claims.evidence, evidence), (claims.pes, pes):

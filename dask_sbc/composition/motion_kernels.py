@@ -11,6 +11,7 @@ _FLICKER = np.float32(0.006**2)
 _HALF_SPEED = np.float32(0.5)  # pixels a frame at which compressed flow reaches 1/2
 _FLOW, _SPEED, _CHANGE = np.float32(0.7), np.float32(1.5), np.float32(1.0)  # weights beside the edges' 1
 _ZERO, _HALF, _NOISE = np.float32(0), np.float32(0.5), np.float32(1e-5)
+_OUTLIER = 2.0  # mean deviations
 CHANGE_PLANE = 4
 
 
@@ -43,13 +44,20 @@ def half_luma(rgb: np.ndarray, weights: np.ndarray, fine: np.ndarray, coarse: np
 
 @kernel
 def normalise(fine: np.ndarray, coarse: np.ndarray, contrast: float, min_contrast: float) -> None:
-    """Shift and scale two flat levels alike, so that the coarse one has mean 0 and this mean deviation."""
-    total = deviation = 0.0
-    for i in range(len(coarse)):
-        total += coarse[i]
-    mean = np.float32(total / len(coarse))
-    for i in range(len(coarse)):
-        deviation += abs(coarse[i] - mean)
+    """Shift and scale two flat levels alike, so that the coarse one has mean 0 and this mean deviation.
+
+    Both are estimated twice, the second time with outliers pulled in. Otherwise a bright newcomer would change
+    every cell of the frame.
+    """
+    mean, reach = np.float32(0), np.float32(np.inf)
+    for _ in range(2):
+        total = deviation = 0.0
+        for i in range(len(coarse)):
+            total += min(max(coarse[i] - mean, -reach), reach)
+        mean += np.float32(total / len(coarse))
+        for i in range(len(coarse)):
+            deviation += min(abs(coarse[i] - mean), reach)
+        reach = np.float32(_OUTLIER * deviation / len(coarse))
     gain = np.float32(contrast / max(deviation / len(coarse), min_contrast))
     for level in fine, coarse:
         for i in range(len(level)):

@@ -28,7 +28,7 @@ _CUT_REACH = 4
 _CUT_RATIO = 2.0
 _CUT_FLOOR = 0.002
 _MOVING = 0.012  # a change of brightness from frame to frame that is more than noise
-_CONTRAST = 0.13  # every frame is scaled to this mean deviation, so exposure is of no account
+_CONTRAST = 0.12  # every frame is scaled to this mean deviation, so exposure is of no account
 _MIN_CONTRAST = 0.03  # but the noise of a blank frame is not magnified
 
 
