@@ -1,6 +1,7 @@
 """Sources of every kind behind one way to probe them and one way to read them."""
 
 import hashlib
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from dask_sbc.store.corpus import probe_volume, read_volume
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 
+logger = logging.getLogger(__name__)
 _MODULES = {"image": images, "frames": images, "video": videos, "array": arrays, "memory": arrays}
 _IMAGES_PER_PROBE = 64
 _DIGEST_BYTES = 2**18
@@ -72,8 +74,13 @@ def probe_all(run: Run, sources: Iterable[Source]) -> Iterator[tuple[Source, Foo
         lambda batch: submit(run.client, "probe", _probe_batch, batch),
         lambda batch: [[source] for source in batch],
     )
+    doubts: set[str | None] = {None}
     for batch, found in batches:
-        yield from zip(batch, [blame(batch[0], found)] if isinstance(found, Crash) else found, strict=True)
+        for source, footage in zip(batch, [blame(batch[0], found)] if isinstance(found, Crash) else found, strict=True):
+            if isinstance(footage, Footage) and footage.probe.doubt not in doubts:  # once, however many share it
+                doubts.add(footage.probe.doubt)
+                logger.warning("%s: %s", source.name, footage.probe.doubt)
+            yield source, footage
 
 
 def blame(source: Source, crash: Crash) -> SbcError:
@@ -88,7 +95,7 @@ def content_digest(source: Source) -> str:
     with blaming(source.url, "be read", OSError):
         size = fs.size(path)
         starts = range(0, size, _DIGEST_BYTES) if size <= 3 * _DIGEST_BYTES else (0, size // 2, size - _DIGEST_BYTES)
-        parts = [fs.cat_file(path, start, min(size, start + _DIGEST_BYTES)) for start in starts]
+        parts = [fs.cat_file(path, start=at, end=min(size, at + _DIGEST_BYTES)) for at in starts]
     return hashlib.sha256(b"".join([str(size).encode(), *parts])).hexdigest()[:24]
 
 

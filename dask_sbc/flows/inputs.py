@@ -9,10 +9,12 @@ import numpy as np
 import zarr
 from dask.tokenize import tokenize
 
-from dask_sbc.errors import SbcError, blaming
+from dask_sbc.errors import SbcError
 from dask_sbc.flows.settling import unsettled
+from dask_sbc.media.arrays import array_paths, checked_extent
+from dask_sbc.media.axes import find_axes
 from dask_sbc.media.listing import MEDIA_SUFFIXES, Entry, join_frames, list_entries, media_source, revision_of
-from dask_sbc.media.source import MAX_NAME_LENGTH, Hints, Source, absolute_url
+from dask_sbc.media.source import MAX_NAME_LENGTH, Hints, Source, absolute_url, check_chunks
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.corpus import Corpus, corpus_sources
 from dask_sbc.store.folder import Folder
@@ -81,8 +83,7 @@ def find_inputs(given: Sources, reading: Reading, output: Folder) -> Inputs:
             found = _sources_at(url, listed, reading)
             inputs.sources += [_renamed(source, name, len(found)) for source in found]
             continue
-        if thing.dtype.kind not in "buif" or thing.ndim < 2 or 0 in thing.shape:
-            raise SbcError(f"{name or 'array'}: an array of {thing.dtype} and shape {thing.shape} holds no picture")
+        _check_array(thing, name or "array", reading)
         token = tokenize(thing)
         inputs.unstaged[url := output.child(f"{STAGED}/{token}")] = thing
         inputs.sources.append(Source(name or "array", "memory", url, token, reading.hints))
@@ -112,25 +113,24 @@ def named_things(given: Sources) -> Iterator[tuple[str | None, Any]]:
 
 def foreign_arrays(entry: Entry) -> list[Entry]:
     """The arrays of a zarr store that another tool wrote."""
-    with blaming(entry.url, "be read as zarr", OSError, ValueError, KeyError, TypeError):
-        node = zarr.open(entry.url, mode="r")
-        if isinstance(node, zarr.Array):
-            paths = [""]
-        else:
-            members = node.members(max_depth=None)
-            paths = sorted(f"/{path}" for path, member in members if isinstance(member, zarr.Array) and member.ndim > 1)
+    paths = array_paths(entry.url)
     return [Entry(entry.name + path, entry.url + path, revision_of(entry.url + path), True) for path in paths]
 
 
 def _sources_at(url: str, entries: Iterable[Entry], reading: Reading) -> list[Source]:
     sources = []
     for entry in entries:
-        if not entry.is_zarr:
-            sources.append(media_source(entry, reading.hints))
-        elif kind_of(Folder(entry.url)) is None:
-            sources += [media_source(array, reading.hints) for array in foreign_arrays(entry)]
-        elif entry.url == url:  # our own stores count only when named: results often lie beside their sources
-            sources += corpus_sources(Folder(url))
+        try:
+            if not entry.is_zarr:
+                sources.append(media_source(entry, reading.hints))
+            elif kind_of(Folder(entry.url)) is None:
+                sources += [media_source(array, reading.hints) for array in foreign_arrays(entry)]
+            elif entry.url == url:  # our own stores count only when named: results often lie beside their sources
+                sources += corpus_sources(Folder(url))
+        except SbcError:
+            if entry.url == url:
+                raise
+            sources.append(media_source(entry, reading.hints))  # it fails as an item, and the rest are done
     if not sources:
         raise SbcError(f"{url}: holds no videos, images or arrays")
     return sources
@@ -157,9 +157,24 @@ def _distinct(sources: list[Source]) -> list[Source]:
     return [by_name[name] for name in sorted(by_name)]
 
 
+def _check_array(array: Any, name: str, reading: Reading) -> None:
+    """Before it is copied, since a lazy array may be of any size."""
+    is_sized = all(isinstance(length, int | np.integer) and length > 0 for length in array.shape)
+    if getattr(array.dtype, "kind", "O") not in "buif" or len(array.shape) < 2 or not is_sized:
+        raise SbcError(f"{name}: an array of {array.dtype} and shape {array.shape} holds no picture")
+    checked_extent(array.shape, find_axes(array.shape, reading.axes, _dimensions(array), name), name)
+    check_chunks(name, (1, *array.shape[1:]), array.dtype.itemsize)
+
+
+def _dimensions(array: Any) -> tuple[str, ...]:
+    """The names that xarray or zarr gives the axes."""
+    names = getattr(array.metadata, "dimension_names", None) if isinstance(array, zarr.Array) else None
+    return tuple(map(str, array.dims if hasattr(array, "coords") else names or ()))
+
+
 def _stage(folder: Folder, array: Any) -> None:
     dtype = np.dtype(array.dtype).newbyteorder("=")
-    stored = StoredArray(folder, tuple(array.shape), dtype, rows_per_chunk(array.shape, dtype))
+    stored = StoredArray(folder, tuple(array.shape), dtype, rows_per_chunk(array.shape, dtype), _dimensions(array))
     batch = 8 * stored.rows_per_chunk
     for start in range(0, array.shape[0], batch):
         stored.write_rows(start, np.asarray(array[start : start + batch], dtype))

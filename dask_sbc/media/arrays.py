@@ -1,28 +1,30 @@
 """Zarr arrays and .npy files as images and clips."""
 
-import logging
-from collections.abc import Iterator
-from tokenize import TokenError
+import math
+import posixpath
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import zarr
 
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.media.pixels import resize, to_rgb
-from dask_sbc.media.source import Probe, Source, check_limits, filesystem, is_local, numbered
+from dask_sbc.media.axes import UNUSED, find_axes, named_axes
+from dask_sbc.media.pixels import range_doubt, resize, to_rgb
+from dask_sbc.media.source import Probe, Source, check_chunks, check_limits, filesystem, is_local, numbered
 
-logger = logging.getLogger(__name__)
-ARRAY_ERRORS = (OSError, ValueError, LookupError, TypeError, RuntimeError, EOFError, SyntaxError, TokenError)
+ARRAY_ERRORS = (Exception,)  # each codec and each object store has errors of its own
 _READ_BYTES = 32 * 2**20
-_AXIS_NAMES = {"t": "t", "time": "t", "frame": "t", "z": "t", "y": "y", "x": "x", "c": "c", "channel": "c"}
+_ZARR_REMARKS = "Object at .* is not recognized|Numcodecs codecs are not in|Both zarr.json"
 
 
 def open_array(url: str) -> Any:
     """An array that reads only what is sliced from it, but for a remote .npy file."""
     with blaming(url, "be read as an array", *ARRAY_ERRORS):
         if not url.lower().endswith(".npy"):
-            return zarr.open_array(url, mode="r")
+            return _open_zarr(url)
         if is_local(url):
             return np.lib.format.open_memmap(url, mode="r")
         fs, path = filesystem(url)
@@ -30,56 +32,95 @@ def open_array(url: str) -> Any:
             return np.lib.format.read_array(file, allow_pickle=False)
 
 
+def array_paths(url: str) -> list[str]:
+    """What to add to the URL of another tool's zarr store to reach each picture. A pyramid gives its finest level."""
+    warnings.filterwarnings("ignore", _ZARR_REMARKS)
+    with blaming(url, "be read as zarr", *ARRAY_ERRORS):
+        root = zarr.open(url, mode="r")
+        if isinstance(root, zarr.Array):
+            return [""]
+        nodes = {"": root, **{f"/{path}": node for path, node in root.members(max_depth=None)}}
+        coarser = {
+            f"{path}/{level['path']}"
+            for path, node in nodes.items()
+            for pyramid in _pyramids(node)
+            for level in pyramid["datasets"][1:]
+        }
+        return sorted({path for path, node in nodes.items() if getattr(node, "ndim", 0) > 1} - coarser)
+
+
 def probe(source: Source) -> Probe:
-    array = open_array(source.url)
-    axes = _axes(array, source)
-    if axes == "tyx" and array.shape[0] == 3 and not (source.hints.axes or _named_axes(array)):
-        logger.warning("%s: read as three grey frames; for one colour image pass --axes cyx", source.name)
-    lengths = dict(zip(axes, array.shape, strict=True))
+    array, label = open_array(source.url), _label(source)
+    names = _axis_names(array, source.url)
+    axes = find_axes(array.shape, source.hints.axes, names, label)
+    size, frames = checked_extent(array.shape, axes, label)
+    doubt = None
+    if frames == 3 and "c" not in axes and not (source.hints.axes or named_axes(array.shape, names)):
+        doubt = "read as three grey frames; for one colour image pass --axes cyx"
+    elif "c" in axes and array.shape[axes.index("c")] == 2:
+        doubt = "its two channels are read as grey and opacity; if they are not, pass one of them alone"
+    elif array.dtype.itemsize == 2 and source.hints.value_range is None:
+        doubt = range_doubt(next(read_slices(array, axes, np.array([frames // 2]), source.url)))
+    return Probe(size, "t" in axes, None, numbered(frames), doubt)
+
+
+def checked_extent(shape: Sequence[int], axes: str, label: str) -> tuple[tuple[int, int], int]:
+    """The size (y, x) and the count of frames, if they are within the limits."""
+    lengths = dict(zip(axes, shape, strict=True))
     size, frames = (lengths["y"], lengths["x"]), lengths.get("t", 1)
-    check_limits(_label(source), size, frames)
-    return Probe(size, "t" in axes, None, numbered(frames))
+    check_limits(label, size, frames)
+    return size, frames
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
-    array = open_array(source.url)
-    for frame in read_slices(array, _axes(array, source), marks[:, 0], source.url):
-        yield resize(to_rgb(frame, source.hints.value_range, _label(source)), size)
+    array, label = open_array(source.url), _label(source)
+    axes = find_axes(array.shape, source.hints.axes, _axis_names(array, source.url), label)
+    for frame in read_slices(array, axes, marks[:, 0], source.url):
+        yield resize(to_rgb(frame, source.hints.value_range, label), size)
 
 
 def read_slices(array: Any, axes: str, frames: np.ndarray, url: str) -> Iterator[np.ndarray]:
     """The ascending `frames` of an array as (y, x[, c]), a bounded number at a time."""
-    order = [axes.index(axis) for axis in "tyxc" if axis in axes]
+    order = [axes.replace(UNUSED, "").index(axis) for axis in "tyxc" if axis in axes]
+
+    def sliced(times: slice) -> np.ndarray:
+        selection = tuple({"t": times, UNUSED: 0}.get(axis, slice(None)) for axis in axes)
+        return np.asarray(array[selection]).transpose(order)
+
     with blaming(url, "be read", *ARRAY_ERRORS):
         if "t" not in axes:
-            yield np.asarray(array[...]).transpose(order)
+            yield sliced(slice(None))
             return
-        step = max(1, _READ_BYTES * array.shape[order[0]] // array.nbytes)
+        step = max(1, _READ_BYTES * array.shape[axes.index("t")] // (math.prod(array.shape) * array.dtype.itemsize))
         for run in np.split(frames, np.flatnonzero(np.diff(frames // step)) + 1):
-            selection = (slice(None),) * order[0] + (slice(int(run[0]), int(run[-1]) + 1),)
-            batch = np.asarray(array[selection]).transpose(order)
+            batch = sliced(slice(int(run[0]), int(run[-1]) + 1))
             yield from (batch[frame - run[0]] for frame in run)
+
+
+def _open_zarr(url: str) -> zarr.Array:
+    warnings.filterwarnings("ignore", _ZARR_REMARKS)
+    array = zarr.open_array(url, mode="r")
+    if any(getattr(codec, "codec_id", None) == "pickle" for codec in (*array.filters, *array.compressors)):
+        raise SbcError(f"{url}: holds pickles, which could run code; save it with another codec")
+    check_chunks(url, array.chunks, array.dtype.itemsize)
+    return array
 
 
 def _label(source: Source) -> str:
     return source.name if source.kind == "memory" else source.url
 
 
-def _named_axes(array: Any) -> str | None:
+def _pyramids(node: Any) -> Any:
+    """The OME-Zarr images of a group."""
+    return node.attrs.get("ome", node.attrs).get("multiscales", ())
+
+
+def _axis_names(array: Any, url: str) -> Sequence[object]:
     if not isinstance(array, zarr.Array):
-        return None
-    names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS") or ()
-    axes = "".join(_AXIS_NAMES.get(str(name).lower(), "") for name in names)
-    return axes if len(axes) == array.ndim else None
-
-
-def _axes(array: Any, source: Source) -> str:
-    usual = {2: "yx", 3: "yxc" if array.shape[-1:] <= (4,) else "tyx", 4: "tyxc"}
-    axes = source.hints.axes or _named_axes(array) or usual.get(array.ndim, "")
-    well_formed = {"y", "x"} <= set(axes) <= set("tyxc") and len(set(axes)) == len(axes) == array.ndim
-    if not well_formed or ("c" in axes and not 1 <= array.shape[axes.index("c")] <= 4):
-        raise SbcError(
-            f"{_label(source)}: cannot read the shape {array.shape} as {axes or 'a picture'}; name its axes with "
-            "--axes, from t, y, x and c (1 to 4 channels)"
-        )
-    return axes
+        return ()
+    names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
+    if not names:
+        with suppress(*ARRAY_ERRORS):  # most arrays lie in no OME-Zarr group
+            axes = _pyramids(zarr.open_group(posixpath.dirname(url), mode="r"))[0]["axes"]
+            names = [axis["name"] if isinstance(axis, dict) else axis for axis in axes]
+    return names if isinstance(names, list | tuple) else ()

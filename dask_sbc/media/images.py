@@ -1,38 +1,51 @@
-"""Images, files of several pages and folders of frames, through Pillow."""
+"""Images, files of several pages and folders of frames, through Pillow.
 
-import struct
+A frame's mark is (its page, the bits of the first frame), so that all the frames of a clip come at one depth.
+"""
+
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.media.pixels import resize, to_rgb
-from dask_sbc.media.source import Probe, Source, check_limits, filesystem, numbered
+from dask_sbc.media.deep_colour import decode_deep_colour, is_deep_colour
+from dask_sbc.media.orientation import Orientation
+from dask_sbc.media.pixels import at_depth, range_doubt, resize, to_rgb
+from dask_sbc.media.source import MAX_PIXELS, Probe, Source, check_limits, filesystem, numbered
 
 # Some of Pillow's other formats start outside programs.
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
-_ERRORS = (
-    *(OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, ArithmeticError, RuntimeError),
-    *(struct.error, Image.DecompressionBombError),
-)
-_TURNED = (5, 6, 7, 8)  # EXIF orientations that swap the sides
+_ASPECT_SLACK = 0.05
 
 
 @contextmanager
 def open_image(url: str) -> Iterator[Image.Image]:
     fs, path = filesystem(url)
     Image.init()
-    with blaming(url, "be read as an image", *_ERRORS), fs.open(path, "rb") as file:
-        warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # check_limits decides
+    # Pillow remarks on damaged tags and on large sizes. Whatever matters is an error here.
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    # Each decoder has errors of its own.
+    with blaming(url, "be read as an image", Exception), fs.open(path, "rb") as file:
         try:
             image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
         except Image.UnidentifiedImageError:
-            raise SbcError(f"{url}: is not an image, or is damaged") from None
+            raise SbcError(f"{url}: is not an image of a kind that can be read, or is damaged") from None
+        except Image.DecompressionBombError:
+            limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
+            raise SbcError(f"{url}: is past the limit of {limit:,} pixels a frame") from None
         check_limits(url, image.size[::-1], 1)
         yield image
+
+
+def is_image(url: str) -> bool:
+    """Whether Pillow knows the content. TGA has no signature, so other files can pass for it."""
+    with suppress(SbcError), open_image(url) as image:
+        return image.format != "TGA"
+    return False
 
 
 def page_numbers(image: Image.Image) -> list[int]:
@@ -54,26 +67,33 @@ def probe(source: Source) -> Probe:
     with open_image(source.parts[0] if source.parts else source.url) as image:
         pages = page_numbers(image)
         image.seek(pages[0])
-        # Pillow turns a TIFF itself. The base method reads the tag without decoding a PNG.
-        turned = image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _TURNED
-        size = image.size if turned else image.size[::-1]
+        orientation = _orientation(image)
+        size = image.size[::-1] if image.format == "TIFF" else orientation.size(image.size[::-1])
         check_limits(source.url, size, len(source.parts or pages))
+        is_deep, is_ranged = _is_deep(image), source.hints.value_range is not None
+        doubt = range_doubt(_pixels(image, orientation)) if is_deep and not is_ranged else None
+        marks = numbered(len(source.parts)) if source.parts else numbered(pages[-1] + 1)[pages]
+        marks[:, 1] = 16 if is_deep or is_ranged else 8
         if source.kind == "frames":
-            return Probe(size, True, None, numbered(len(source.parts)))
-        return Probe(size, len(pages) > 1, _animation_times(image, pages), numbered(pages[-1] + 1)[pages])
+            return Probe(size, True, None, marks, doubt)
+        return Probe(size, len(pages) > 1, _animation_times(image, pages), marks, doubt)
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
-    if source.kind == "frames":
-        for url in source.parts:
-            with open_image(url) as image:
-                yield resize(_rgb(image, source, url), size)
-        return
-    with open_image(source.url) as image:
-        for page in marks[:, 0]:
-            image.seek(int(page))
-            check_limits(source.url, image.size[::-1], 1)
-            yield resize(_rgb(image, source, source.url), size)
+    for url, pixels in _pages(source, marks[:, 0].tolist()):
+        height, width = pixels.shape[:2]
+        if abs(height * size[1] - width * size[0]) > _ASPECT_SLACK * width * size[0] + max(height, width):
+            raise SbcError(f"{url}: a frame of {width}x{height} has another shape than the first of its clip")
+        yield resize(at_depth(to_rgb(pixels, source.hints.value_range, url), marks[0, 1]), size)
+
+
+def _pages(source: Source, pages: list[int]) -> Iterator[tuple[str, np.ndarray]]:
+    for url in source.parts or [source.url]:
+        with open_image(url) as image:
+            for page in [0] if source.parts else pages:
+                image.seek(page)
+                check_limits(url, image.size[::-1], 1)
+                yield url, _pixels(image, _orientation(image))
 
 
 def _animation_times(image: Image.Image, pages: list[int]) -> np.ndarray | None:
@@ -87,10 +107,20 @@ def _animation_times(image: Image.Image, pages: list[int]) -> np.ndarray | None:
     return np.append(0, np.cumsum(milliseconds)) / 1000 if min(milliseconds) > 0 else None
 
 
-def _rgb(image: Image.Image, source: Source, url: str) -> np.ndarray:
-    sixteen_bit_pnm = image.format == "PPM" and image.mode == "I"
-    image = ImageOps.exif_transpose(image)
-    if not image.mode.startswith(("I", "F")):
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    pixels = np.asarray(image)
-    return to_rgb(pixels.astype(np.uint16) if sixteen_bit_pnm else pixels, source.hints.value_range, url)
+def _orientation(image: Image.Image) -> Orientation:
+    """The base method reads the header alone, as browsers do, and does not decode a PNG to look behind its pixels."""
+    return Orientation.of_exif(Image.Image.getexif(image).get(ExifTags.Base.Orientation))
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F")) or is_deep_colour(image)
+
+
+def _pixels(image: Image.Image, orientation: Orientation) -> np.ndarray:
+    if is_deep_colour(image):
+        return orientation.apply(decode_deep_colour(image))
+    if not _is_deep(image):
+        pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+    else:
+        pixels = np.asarray(image, np.uint16 if (image.format, image.mode) == ("PPM", "I") else None)
+    return pixels if image.format == "TIFF" else orientation.apply(pixels)  # Pillow turns a TIFF itself

@@ -6,9 +6,11 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.images import is_image
 from dask_sbc.media.source import Hints, Source, filesystem, is_local
 
 IMAGE_SUFFIXES = frozenset(
@@ -47,8 +49,8 @@ def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[E
             found = list(_walk(fs, top, suffixes, ())) if top["type"] == "directory" else [top]
             base = posixpath.dirname(path) if found == [top] else path
         elif glob.has_magic(path):
-            base = posixpath.dirname(re.split(r"[*?\[]", path)[0])
-            found = _matches(fs, path, suffixes)
+            base = _fixed_part(fs, path)
+            found = _matches(fs, base, path.removeprefix(base), suffixes)
         else:
             raise SbcError(f"{url}: no such file or folder")
         if not found:
@@ -59,10 +61,11 @@ def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[E
 
 
 def media_source(entry: Entry, hints: Hints) -> Source:
-    """Pillow gets the suffixes of images. FFmpeg gets any other file that is named outright."""
+    """The suffix chooses the library. A file of any other name goes to Pillow if that knows it, else to FFmpeg."""
     if entry.is_zarr or entry.suffix == ".npy":
         return Source(entry.name, "array", entry.url, entry.revision, hints)
-    return Source(entry.name, "image" if entry.suffix in IMAGE_SUFFIXES else "video", entry.url, entry.revision, hints)
+    for_pillow = entry.suffix in IMAGE_SUFFIXES or (entry.suffix not in VIDEO_SUFFIXES and is_image(entry.url))
+    return Source(entry.name, "image" if for_pillow else "video", entry.url, entry.revision, hints)
 
 
 def join_frames(sources: Iterable[Source]) -> list[Source]:
@@ -92,26 +95,40 @@ def digest_of(lines: Iterable[str]) -> str:
 
 
 def _is_hidden(path: str) -> bool:
-    return posixpath.basename(path).startswith((".", "__MACOSX", "@eaDir"))
+    return posixpath.basename(path).startswith((".", "__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN"))
 
 
-def _matches(fs: Any, pattern: str, suffixes: frozenset[str]) -> list[dict[str, Any]]:
+def _fixed_part(fs: Any, pattern: str) -> str:
+    """The folder that a glob starts from. Brackets in the name of a folder that exists are no pattern."""
+    base = posixpath.dirname(pattern)
+    while glob.has_magic(base) and not fs.isdir(base):
+        base = posixpath.dirname(base)
+    return base
+
+
+def _matches(fs: Any, base: str, rest: str, suffixes: frozenset[str]) -> list[dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    for path, info in sorted(fs.glob(pattern, detail=True).items()):
-        if not _is_hidden(path):
+    for path, info in sorted(fs.glob(glob.escape(base) + rest, detail=True).items()):
+        if not any(map(_is_hidden, path.removeprefix(base).split("/"))):
             found.update((inner["name"], inner) for inner in _walk(fs, info, suffixes, ()))
     return list(found.values())
 
 
 def _walk(fs: Any, info: dict[str, Any], suffixes: frozenset[str], above: tuple[Any, ...]) -> Iterator[dict[str, Any]]:
     if info["type"] != "directory":
-        if posixpath.splitext(info["name"])[1].lower() in suffixes:
+        if info["type"] != "other" and posixpath.splitext(info["name"])[1].lower() in suffixes:  # a pipe would block
             yield info
         return
     identity = info.get("ino") or info["name"]
     if identity in above:  # a link back to a folder above
         return
-    children = [child for child in fs.ls(info["name"], detail=True) if child["name"].rstrip("/") != info["name"]]
+    try:
+        children = _children(fs, info["name"])
+    except PermissionError:
+        if not above:
+            raise
+        yield info  # it fails as an item, and the rest are done
+        return
     names = {posixpath.basename(child["name"]) for child in children}
     if ASSETS_MARKER in names:
         return
@@ -121,6 +138,17 @@ def _walk(fs: Any, info: dict[str, Any], suffixes: frozenset[str], above: tuple[
     for child in sorted(children, key=lambda child: natural_order(child["name"])):
         if not _is_hidden(child["name"]):
             yield from _walk(fs, child, suffixes, (*above, identity))
+
+
+def _children(fs: Any, folder: str) -> list[dict[str, Any]]:
+    if "file" not in fs.protocol:
+        return [child for child in fs.ls(folder, detail=True) if child["name"].rstrip("/") != folder]
+    # fsspec passes over a broken link in silence, and gives up on the folder at one that loops.
+    children = [{"name": posixpath.join(folder, name), "type": "file"} for name in os.listdir(folder)]
+    for child in children:
+        with suppress(OSError):
+            child.update(fs.info(child["name"]))
+    return children
 
 
 def _entry(fs: Any, info: dict[str, Any], base: str, local: bool) -> Entry:

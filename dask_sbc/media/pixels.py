@@ -6,15 +6,33 @@ from PIL import Image
 from dask_sbc.errors import SbcError
 
 _OVERSHOOT = 0.25  # filters and added noise leave floats a little outside 0..1
+_TWELVE_BITS = 4096
 
 
 def to_rgb(pixels: np.ndarray, value_range: tuple[float, float] | None, url: str) -> np.ndarray:
     """(y, x) or (y, x, 1 to 4) as (y, x, 3). What is transparent is shown over black."""
-    pixels = _to_unsigned(pixels, value_range, url).reshape(*pixels.shape[:2], -1)
+    stored = pixels.reshape(*pixels.shape[:2], -1)
+    pixels = _to_unsigned(stored, value_range, url)
     if pixels.shape[2] in (2, 4):
-        opacity = pixels[..., -1:] / np.float32(np.iinfo(pixels.dtype).max)
-        pixels = np.rint(pixels[..., :-1] * opacity).astype(pixels.dtype)
+        alpha = (stored if stored.dtype.kind == "u" and stored.itemsize <= 2 else pixels)[..., -1:]
+        pixels = np.rint(pixels[..., :-1] * (alpha / np.float32(np.iinfo(alpha.dtype).max))).astype(pixels.dtype)
     return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels
+
+
+def range_doubt(pixels: np.ndarray) -> str | None:
+    """A camera's 10 or 12 bits in a 16-bit type cannot be told from a very dark picture."""
+    if pixels.dtype.kind in "ui" and pixels.itemsize == 2 and 0 < pixels.max() < _TWELVE_BITS:
+        return (
+            f"fills little of its 16 bits, and is read from {np.iinfo(pixels.dtype).min} to "
+            f"{np.iinfo(pixels.dtype).max}; for 12-bit data pass --value-range 0 4095"
+        )
+    return None
+
+
+def at_depth(rgb: np.ndarray, bits: int) -> np.ndarray:
+    if 8 * rgb.itemsize == bits:
+        return rgb
+    return rgb * np.uint16(257) if bits == 16 else to_bytes(rgb)
 
 
 def resize(rgb: np.ndarray, size: tuple[int, int]) -> np.ndarray:
@@ -30,7 +48,7 @@ def resize(rgb: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def to_bytes(rgb: np.ndarray) -> np.ndarray:
-    """A frame as uint8, for showing."""
+    """A frame as uint8."""
     return rgb if rgb.dtype == np.uint8 else (rgb >> 8).astype(np.uint8)
 
 

@@ -1,6 +1,8 @@
 """What an item is read from, and what is known of it before it is decoded."""
 
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +15,7 @@ from dask_sbc.errors import SbcError
 MAX_PIXELS = 150_000_000
 MAX_FRAMES = 20_000_000
 MAX_NAME_LENGTH = 1024
+MAX_CHUNK_BYTES = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,14 @@ class Probe(NamedTuple):
 
     `times` holds each frame's start in seconds and then the end, or is None if the source has no clock.
     `marks` (frames, 2) is whatever the source's reader needs to find each frame.
+    `doubt` tells the user of a guess that may be wrong, and of the option that settles it.
     """
 
     size: tuple[int, int]
     is_clip: bool
     times: np.ndarray | None
     marks: np.ndarray
+    doubt: str | None = None
 
     @property
     def frames(self) -> int:
@@ -74,6 +79,12 @@ def check_limits(url: str, size: tuple[int, int], frames: int) -> None:
         raise SbcError(f"{url}: {size[1]}x{size[0]} is past the limit of {MAX_PIXELS:,} pixels a frame")
     if frames > MAX_FRAMES:
         raise SbcError(f"{url}: {frames:,} frames is past the limit of {MAX_FRAMES:,}; split it")
+
+
+def check_chunks(url: str, chunks: Sequence[int], itemsize: int) -> None:
+    """A chunk is decoded whole, however little of it is wanted."""
+    if math.prod(chunks) * itemsize > MAX_CHUNK_BYTES:
+        raise SbcError(f"{url}: a chunk of {tuple(chunks)} is past the limit of {MAX_CHUNK_BYTES:,} bytes; rechunk it")
 
 
 def is_local(url: str) -> bool:

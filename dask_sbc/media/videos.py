@@ -14,12 +14,15 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.orientation import Orientation
+from dask_sbc.media.pixels import range_doubt, to_rgb
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Probe, Source, check_limits, filesystem, is_local
 
 # No playlist or concat format is listed, so a file cannot make FFmpeg open another.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,ivf,nut,dv,dhav,mjpeg"
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
 _SEEKABLE = ("mov", "matroska")
+_READ_AHEAD = 2**22  # s3fs would fetch 50 MB at every seek
 _FALLBACK_FPS = 25
 _SLACK_SECONDS = 0.25
 _LEADS = (0, 64, 1024)
@@ -40,7 +43,7 @@ class _Index(NamedTuple):
 def _open(url: str) -> Iterator[tuple[Any, Any]]:
     fs, path = filesystem(url)
     with blaming(url, "be decoded", av.FFmpegError, OSError), ExitStack() as stack:
-        file = f"file:{path}" if is_local(url) else stack.enter_context(fs.open(path, "rb"))
+        file = f"file:{path}" if is_local(url) else stack.enter_context(fs.open(path, "rb", block_size=_READ_AHEAD))
         try:
             container = stack.enter_context(av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore"))
         except (av.error.InvalidDataError, av.error.ArgumentError, av.error.EOFError):
@@ -64,8 +67,10 @@ def probe(source: Source) -> Probe:
         first = next(container.decode(stream), None)
         if first is None:
             raise SbcError(f"{source.url}: holds no frames")
-        size = first.height, round(first.width * (stream.sample_aspect_ratio or 1))
-        size = size[::-1] if _quarter_turns(first) % 2 else size
+        size = _orientation(first).size((first.height, round(first.width * (stream.sample_aspect_ratio or 1))))
+        check_limits(source.url, size, 1)
+        is_unranged = _is_deep(first) and source.hints.value_range is None
+        doubt = range_doubt(first.to_ndarray(format="rgb48le")) if is_unranged else None
     with _open(source.url) as (container, stream):
         index = (_index_by_timestamp if _is_seekable(container) else _index_by_decoding)(container, stream, source.url)
         check_limits(source.url, size, len(index.stamps))
@@ -76,11 +81,12 @@ def probe(source: Source) -> Probe:
     # A clock that is missing, or runs backwards where recordings were joined, goes on at the usual pace.
     times = np.append(0, np.cumsum(np.append(np.where(steps > 0, steps, usual), usual)))
     entry = np.maximum.accumulate(np.where(index.is_key, np.arange(len(index.stamps)), 0))
-    return Probe(size, True, times.round(9), np.column_stack([index.stamps, index.stamps[entry]]))
+    return Probe(size, True, times.round(9), np.column_stack([index.stamps, index.stamps[entry]]), doubt)
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
     scaler, stamps, done = VideoReformatter(), marks[:, 0].tolist(), 0
+    orientation = None
     for lead in _LEADS:
         with _open(source.url) as (container, stream):
             seekable = _is_seekable(container)
@@ -88,7 +94,8 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[n
             for frame in decode(container, stream, int(marks[0, 1]), lead):
                 # A packet that shows no frame of its own, such as a second field, is served by the next frame.
                 while frame.pts == stamps[done] or (seekable and frame.pts > stamps[done]):
-                    yield _rgb(frame, size, scaler)
+                    orientation = orientation or _orientation(frame)
+                    yield orientation.apply(_rgb(frame, orientation.size(size), scaler, source))
                     done += 1
                     if done == len(stamps):
                         return
@@ -97,15 +104,21 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[n
     raise SbcError(f"{source.url}: ends before its last frame; it is cut short or damaged")
 
 
-def _quarter_turns(frame: Any) -> int:
-    return round(float(frame.rotation) / 90)
+def _orientation(frame: Any) -> Orientation:
+    """`frame.rotation` would take a mirror image for a half turn."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    return Orientation() if matrix is None else Orientation.of_matrix(np.frombuffer(bytes(matrix), np.int32))
 
 
-def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter) -> np.ndarray:
-    turns = _quarter_turns(frame)
-    height, width = size[::-1] if turns % 2 else size
-    method = "AREA" if width < frame.width else "BILINEAR"
-    return np.rot90(scaler.reformat(frame, width, height, "rgb24", interpolation=method, threads=1).to_ndarray(), turns)
+def _is_deep(frame: Any) -> bool:
+    """Scientific cameras store raw counts in 16 bits. Video of 10 or 12 bits fills its range, and 8 bits serve it."""
+    return bool(frame.format.components[0].bits == 16)
+
+
+def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter, source: Source) -> np.ndarray:
+    method, layout = "AREA" if size[1] < frame.width else "BILINEAR", "rgb48le" if _is_deep(frame) else "rgb24"
+    rgb = scaler.reformat(frame, size[1], size[0], layout, interpolation=method, threads=1).to_ndarray()
+    return to_rgb(rgb, source.hints.value_range, source.url) if _is_deep(frame) else rgb
 
 
 def _packets(container: Any, stream: Any, url: str, ends: list[float]) -> Iterator[Any]:
@@ -137,7 +150,7 @@ def _index_by_timestamp(container: Any, stream: Any, url: str) -> _Index:
 def _index_by_decoding(container: Any, stream: Any, url: str) -> _Index:
     ends = [0.0]
     seconds, keys = [], []
-    shown: list[int] = []
+    shown: list[tuple[int, bool]] = []
     # AVI has no presentation times: its frames are shown at the times at which its packets are stored.
     in_stored_order = container.format.name == "avi"
     for number, packet in enumerate(_packets(container, stream, url, ends)):
@@ -146,8 +159,11 @@ def _index_by_decoding(container: Any, stream: Any, url: str) -> _Index:
         keys.append(packet.is_keyframe)
         packet.pts = packet.dts = number
         if shown or any(keys):
-            shown += [frame.pts for frame in stream.decode(packet)]
-    stamps = np.array(shown + [frame.pts for frame in stream.decode(None)], np.int64)
+            shown += [(frame.pts, frame.is_corrupt) for frame in stream.decode(packet)]
+    shown += [(frame.pts, frame.is_corrupt) for frame in stream.decode(None)]
+    if shown and max(shown)[1]:  # a stream has no header to promise its length
+        raise SbcError(f"{url}: is cut short: its last frame, at {ends[0]:.2f} s, is incomplete")
+    stamps = np.array([stamp for stamp, _ in shown], np.int64)
     return _Index(
         np.array(seconds)[np.sort(stamps) if in_stored_order else stamps], stamps, np.array(keys)[stamps], ends[0]
     )
@@ -158,6 +174,9 @@ def _check_whole(container: Any, stream: Any, end: float, period: float, url: st
     if container.format.name == "avi":
         promised, slack = stream.frames * float(stream.time_base), 1.5 * period
     elif container.format.name.startswith("mov"):
+        entries = stream.index_entries
+        if len(entries) and (last := entries[len(entries) - 1]).pos + last.size > container.size > 0:
+            raise SbcError(f"{url}: is cut short: its header lists frames that lie past its end")
         promised, slack = float((stream.duration or 0) * stream.time_base), max(_SLACK_SECONDS, 3 * period)
     elif container.format.name.startswith(("matroska", "flv")):
         promised, slack = (container.duration or 0) / av.time_base, max(_SLACK_SECONDS, 3 * period)
