@@ -12,14 +12,15 @@ from dask_sbc.media import arrays
 from dask_sbc.media.pixels import resize
 from dask_sbc.media.source import Probe, Source, numbered
 from dask_sbc.store.arrays import StoredArray
+from dask_sbc.store.display import items_table
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
-from dask_sbc.store.records import Item, Positive
+from dask_sbc.store.records import Item, Key, Positive
 
 
 class Volume(msgspec.Struct, frozen=True):
     item: Item
-    key: str
+    key: Key
 
 
 class CorpusManifest(msgspec.Struct):
@@ -50,6 +51,9 @@ class Corpus(Mapping[str, da.Array]):
 
     def __repr__(self) -> str:
         return f"<Corpus of {len(self)} items at {self.url}>"
+
+    def _repr_html_(self) -> str:
+        return items_table(repr(self)[1:-1], [self._manifest.volumes[name].item for name in self], self.failed)
 
     def timestamps(self, name: str) -> np.ndarray | None:
         """The start of each frame in seconds, or None if the source had no clock."""

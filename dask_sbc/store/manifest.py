@@ -62,7 +62,8 @@ def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
         cause = f"is not a {expected.KIND} store" if folder.exists() else "no such file or folder"
         raise SbcError(f"{folder}: {cause}")
     if envelope.get("kind") != expected.KIND:
-        raise SbcError(f"{folder}: is a {envelope.get('kind')} store, and a {expected.KIND} store is needed")
+        kind = " ".join(str(envelope.get("kind")).split())[:40]
+        raise SbcError(f"{folder}: is a {kind} store, and a {expected.KIND} store is needed")
     version = envelope.get("format_version")
     if isinstance(version, int) and version > expected.FORMAT_VERSION:
         raise SbcError(
@@ -71,5 +72,5 @@ def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
         )
     if version != expected.FORMAT_VERSION or envelope.get("checksum") != _checksum(envelope.get("content")):
         raise SbcError(f"{folder.child(key)}: is damaged: it does not match its checksum or version")
-    with blaming(folder.child(key), "be read, it is damaged", msgspec.ValidationError):
+    with blaming(folder.child(key), "be read, it is damaged", msgspec.ValidationError, UnicodeError):
         return msgspec.convert(envelope["content"], expected)

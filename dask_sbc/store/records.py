@@ -5,9 +5,16 @@ from typing import Annotated
 import msgspec
 
 from dask_sbc.composition.library import descriptor_for
-from dask_sbc.media.source import Source
+from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source
 
-Positive = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Frames = Annotated[int, msgspec.Meta(gt=0, le=MAX_FRAMES)]
+Side = Annotated[int, msgspec.Meta(gt=0, le=MAX_PIXELS)]
+Measure = Annotated[float, msgspec.Meta(ge=1e-9, le=1e12)]
+"""A rate or a length of time, by which it is safe to divide."""
+Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{24}\Z")]
+"""What `key_of` gives. Files are named by keys, never by items' names."""
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -17,8 +24,8 @@ class Settings(msgspec.Struct, frozen=True):
     """
 
     temporal: bool
-    side: Positive
-    fps: Annotated[float, msgspec.Meta(gt=0)]
+    side: Side
+    fps: Measure
     mirror: bool
     block: tuple[Positive, Positive, Positive]
     ignore: bytes | None = None
@@ -37,9 +44,9 @@ class Item(msgspec.Struct, frozen=True):
 
     source: Source
     digest: str
-    size: tuple[Positive, Positive]
-    frames: Positive
-    seconds: float
+    size: tuple[Side, Side]
+    frames: Frames
+    seconds: Measure
 
     @property
     def name(self) -> str:

@@ -20,10 +20,12 @@ from dask_sbc.composition.routing import route_keys
 from dask_sbc.composition.shard import SEGMENT, Shard
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
+from dask_sbc.media.source import MAX_FRAMES
 from dask_sbc.store.arrays import StoredArray, load_arrays, save_arrays
+from dask_sbc.store.display import items_table
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest, write_manifest
-from dask_sbc.store.records import Item, Positive, Settings
+from dask_sbc.store.records import Count, Frames, Item, Key, Positive, Settings
 
 logger = logging.getLogger(__name__)
 _DONE = "done"
@@ -32,15 +34,15 @@ _DONE = "done"
 class Stretch(NamedTuple):
     """A segment: cells of the given shape from time step `start` of item number `item`."""
 
-    item: int
+    item: Count
     mirrored: bool
-    start: int
-    shape: tuple[Positive, Positive, Positive]
+    start: Count
+    shape: tuple[Frames, Positive, Positive]
 
 
 class ShardRecord(msgspec.Struct, frozen=True):
-    key: str
-    segments: list[Stretch]
+    key: Key
+    segments: Annotated[list[Stretch], msgspec.Meta(min_length=1)]
 
 
 class Placed(NamedTuple):
@@ -58,7 +60,7 @@ class Contents(msgspec.Struct, frozen=True):
     FORMAT_VERSION: ClassVar[int] = 1
 
     settings: Settings
-    model: str
+    model: Key
     items: list[Item]
     shards: list[ShardRecord]
 
@@ -85,11 +87,15 @@ class ReferenceManifest(msgspec.Struct):
     KIND: ClassVar[str] = "reference"
     FORMAT_VERSION: ClassVar[int] = 1
 
-    state: str | None = None
+    state: Key | None = None
     failed: dict[str, str] = {}
     caps: tuple[int, float] = (0, 0.0)
     held_out: list[HeldOut] = []
-    false_alarm_rate: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None = None
+    false_alarm_rate: Annotated[float, msgspec.Meta(ge=1e-12, lt=1)] | None = None
+
+    def __post_init__(self) -> None:
+        if not all(0 < window.steps <= MAX_FRAMES and math.isfinite(window.peak) for window in self.held_out):
+            raise ValueError("a held-out window has no length or no score")
 
 
 class State(NamedTuple):
@@ -99,7 +105,11 @@ class State(NamedTuple):
     key: str
 
     def read(self) -> Contents:
-        return read_manifest(self.folder, Contents, f"states/{self.key}.json")
+        contents = read_manifest(self.folder, Contents, f"states/{self.key}.json")
+        held = {segment.item for shard in contents.shards for segment in shard.segments}
+        if not held or held != set(range(len(contents.items))):
+            raise SbcError(f"{self.folder}: is damaged: the shards of state {self.key} do not hold its items")
+        return contents
 
     def write(self, contents: Contents) -> None:
         write_manifest(self.folder, contents, f"states/{self.key}.json")
@@ -144,6 +154,10 @@ class Reference:
 
     def __repr__(self) -> str:
         return f"<Reference of {len(self.items)} items at {self.url}>"
+
+    def _repr_html_(self) -> str:
+        threshold = "no threshold" if self.threshold is None else f"threshold {self.threshold:.2f} bits"
+        return items_table(f"{repr(self)[1:-1]}, {threshold}", self._contents.items, self.failed)
 
 
 def has_model(reference: Folder, key: str) -> bool:

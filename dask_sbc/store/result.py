@@ -1,9 +1,10 @@
 """One item's result, in its source's pixels, frames and seconds."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 
 import msgspec
 import numpy as np
@@ -12,8 +13,10 @@ from dask_sbc.composition.descriptors import CELL
 from dask_sbc.composition.events import find_events
 from dask_sbc.composition.gather import REGION
 from dask_sbc.composition.library import window_edges
+from dask_sbc.errors import blaming
+from dask_sbc.store import display
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.records import Item, Positive
+from dask_sbc.store.records import Count, Frames, Item, Key
 from dask_sbc.store.reference import Contents
 from dask_sbc.store.windows import STEP, ItemFiles
 
@@ -21,31 +24,36 @@ if TYPE_CHECKING:
     import dask.array as da
     import pandas as pd
 
+_Cells = Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
+
 
 class Event(NamedTuple):
     """When, where and how strong, in the source's frames, seconds and pixels. `end_frame` is included."""
 
     peak_score: float
-    start_frame: int
-    end_frame: int
+    start_frame: Count
+    end_frame: Count
     start_seconds: float
     end_seconds: float
-    x0: int
-    y0: int
-    x1: int
-    y1: int
-    peak_frame: int
+    x0: Count
+    y0: Count
+    x1: Count
+    y1: Count
+    peak_frame: Count
     peak_seconds: float
+
+
+_EVENT_TYPES = get_type_hints(Event)
 
 
 class Scored(msgspec.Struct, frozen=True):
     """An item's row in the manifest. Its files are under items/`key`. `events` is None until they are found."""
 
     item: Item
-    key: str
-    scoring: str
-    state: str
-    grid: tuple[Positive, Positive, Positive]
+    key: Key
+    scoring: Key
+    state: Key
+    grid: tuple[Frames, _Cells, _Cells]
     lower: float
     upper: float
     log_n: float
@@ -87,6 +95,13 @@ class Result:
             f"<Result {self.name!r}: score {self.score:.1f}, GES {self.ges_lower:,.0f} to {self.ges_upper:,.0f} bits>"
         )
 
+    def _repr_html_(self) -> str:
+        columns = ["ges_lower", "ges_upper", "score", "threshold", "flagged"]
+        step = int(self._steps["peak"].argmax())
+        peak_map, frame = self._files.map("irregularity")[step], int(self._steps["start_frame"][step])
+        picture = display.peak_picture(peak_map, frame, self.frame_scores, self.threshold)
+        return display.table(self.name, columns, [[getattr(self, column) for column in columns]]) + picture
+
     @property
     def pes(self) -> "da.Array":
         """Each cell's point evidence score, (t, y, x). It sums to `ges_upper`."""
@@ -108,7 +123,8 @@ class Result:
         counts = self._steps["end_frame"] - self._steps["start_frame"] + 1
         frames = np.arange(counts.sum()) + np.repeat(self._steps["start_frame"] - (counts.cumsum() - counts), counts)
         scores = np.zeros(self._scored.item.frames, np.float32)
-        np.maximum.at(scores, frames, np.repeat(self._steps["peak"], counts))
+        with self._blaming():
+            np.maximum.at(scores, frames, np.repeat(self._steps["peak"], counts))
         return scores
 
     @property
@@ -117,7 +133,7 @@ class Result:
         import pandas as pd
 
         events = self._find_events() if self._scored.events is None else self._scored.events
-        return pd.DataFrame(events, columns=list(Event._fields)).astype(Event.__annotations__)
+        return pd.DataFrame(events, columns=list(Event._fields)).astype(_EVENT_TYPES)
 
     def regions(self, start: float | None = None, end: float | None = None) -> "pd.DataFrame":
         """The lower bound's disjoint regions that overlap the time from `start` to `end`, in seconds.
@@ -129,13 +145,18 @@ class Result:
 
         start, end = -np.inf if start is None else start, np.inf if end is None else end
         margin = self._step_seconds + self._scored.item.seconds / self._scored.item.frames
-        windows = [
-            self._region_columns(first, *self._files.read_window(first, "regions", "steps"))
-            for first, last in pairwise(self._edges)
-            if first * self._step_seconds - margin < end and last * self._step_seconds + margin > start
-        ] or [self._region_columns(0, np.zeros(0, REGION), np.zeros(0, STEP))]
+        with self._blaming():
+            windows = [
+                self._region_columns(first, *self._files.read_window(first, "regions", "steps"))
+                for first, last in pairwise(self._edges)
+                if first * self._step_seconds - margin < end and last * self._step_seconds + margin > start
+            ] or [self._region_columns(0, np.zeros(0, REGION), np.zeros(0, STEP))]
         table = pd.DataFrame({name: np.concatenate([window[name] for window in windows]) for name in windows[0]})
         return table[(table.start_seconds < end) & (table.end_seconds > start)].reset_index(drop=True)
+
+    def _blaming(self) -> AbstractContextManager[None]:
+        """For where the item's files point into the manifest's lists and lengths."""
+        return blaming(self._files.folder, "be read, it does not match its manifest", IndexError)
 
     @cached_property
     def _steps(self) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
 
+from dask_sbc.store.display import table
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.reference import Contents, State
@@ -33,6 +34,10 @@ class ResultsManifest(msgspec.Struct):
     scorings: dict[str, Scoring] = {}
     scored: dict[str, Scored] = {}
     failed: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        if not {scored.scoring for scored in self.scored.values()} <= self.scorings.keys():
+            raise ValueError("an item names a scoring that is not listed")
 
     def summary_rows(self) -> Iterator[list[object]]:
         for name in sorted(self.scored.keys() | self.failed.keys()):
@@ -76,11 +81,17 @@ class Results(Mapping[str, Result]):
         """One row for each item, as in summary.csv."""
         import pandas as pd
 
-        table = pd.DataFrame(self._manifest.summary_rows(), columns=SUMMARY_COLUMNS)
-        return table.astype(dict.fromkeys(["ges_lower", "ges_upper", "score", "threshold"], float))
+        rows = pd.DataFrame(self._manifest.summary_rows(), columns=SUMMARY_COLUMNS)
+        return rows.astype(dict.fromkeys(["ges_lower", "ges_upper", "score", "threshold"], float))
 
     def __repr__(self) -> str:
         return f"<Results of {len(self)} items at {self.url}>"
+
+    def _repr_html_(self) -> str:
+        """Failures first, then the most irregular."""
+        scores = {name: self._manifest.scored[name].score for name in self}
+        rows = sorted(self._manifest.summary_rows(), key=lambda row: -scores.get(str(row[0]), float("inf")))
+        return table(repr(self)[1:-1], SUMMARY_COLUMNS, rows, len(rows))
 
 
 def open_results(location: str | os.PathLike[str]) -> Results:
