@@ -6,9 +6,8 @@ from typing import Any
 
 import click
 
+from dask_sbc.cli.interrupt import FAREWELL, INTERRUPTED, interruptible
 from dask_sbc.errors import SbcError
-
-_INTERRUPTED = 130
 
 
 class _Messages(logging.Handler):
@@ -42,14 +41,15 @@ class Commands(click.Group):
         logger.addHandler(messages)
         logger.setLevel(logging.INFO)
         try:
-            super().invoke(context)
+            with interruptible():
+                super().invoke(context)
         except SbcError as error:
             if str(error) not in messages.failures:
                 _say(f"Error: {error}")
             context.exit(2)
         except KeyboardInterrupt:
-            _say("Interrupted. Run the command again to go on from here.")
-            context.exit(_INTERRUPTED)
+            _say(FAREWELL)
+            context.exit(INTERRUPTED)
         finally:
             logger.removeHandler(messages)
         context.exit(1 if messages.failures else 0)

@@ -1,10 +1,12 @@
 """The cluster that a run uses: the current one, a named one, or a local one on loopback."""
 
 import logging
+import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from multiprocessing import resource_tracker
 from weakref import WeakSet
 
 import dask.config
@@ -84,7 +86,7 @@ def _start_local(stack: ExitStack, workers: int | None) -> LocalCluster:
     stack.enter_context(dask.config.set(_LOCAL_CONFIGURATION))
     stack.enter_context(threadpool_limits(1))
     preloads = [*dask.config.get("distributed.scheduler.preload"), "dask_sbc.cluster.dashboard"]
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _shielding_children(workers):
         warnings.filterwarnings("ignore", "Port .* is already in use")  # another is taken, and its address is shown
         cluster = LocalCluster(
             n_workers=workers or 1,
@@ -99,3 +101,17 @@ def _start_local(stack: ExitStack, workers: int | None) -> LocalCluster:
         )
     entered: LocalCluster = stack.enter_context(cluster)
     return entered
+
+
+@contextmanager
+def _shielding_children(workers: int | None) -> Iterator[None]:
+    """Ctrl-C reaches the whole process group. Workers started here inherit a block on it, and we end them."""
+    if workers is None or not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it later would lift the block
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

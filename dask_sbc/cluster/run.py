@@ -12,7 +12,7 @@ from distributed import Client, span
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from dask_sbc.cluster.connect import connect, is_ours
+from dask_sbc.cluster.connect import connect, is_ours, sharing_a_cluster
 from dask_sbc.cluster.figures import TOPIC, Figures, clock
 from dask_sbc.cluster.record import concluding, recording, write_record
 from dask_sbc.cluster.workers import check_workers, require_memory
@@ -109,7 +109,8 @@ def running(
     and see the URLs in `sees`; of many, the first ones and a sample of the rest are tried.
     """
     figures = Figures(command, str(output or ""))
-    with recording(figures, output, settings), ExitStack() as stack:
+    # The record is written before the cluster is closed, which waits for running tasks.
+    with sharing_a_cluster(), recording(figures, output, settings), ExitStack() as stack:
         client = stack.enter_context(connect())
         stack.enter_context(span(f"sbc {command}"))
         columns = (
