@@ -26,6 +26,19 @@ with distributed.Client(sys.argv[1]) as client:
     client.wait_for_workers(2, 300)
     print("tasks", *client.run(lambda dask_worker: dask_worker.state.executed_count).values())
 """
+# Dask's own client would give up before it asks, so it could not show that the scheduler refuses.
+_GREETING = """
+import socket, ssl, sys
+host, folder, *signed = sys.argv[1:]
+context = ssl.create_default_context(cafile=f"{folder}/ca.pem")
+context.check_hostname = False
+if signed:
+    context.load_cert_chain(f"{folder}/cert.pem", f"{folder}/key.pem")
+try:
+    print("greeted" if context.wrap_socket(socket.create_connection((host, 8786), 60)).recv(1) else "closed")
+except (ssl.SSLError, ConnectionResetError) as error:
+    print("refused:", error)
+"""
 
 
 def _space(host: str) -> str:
@@ -103,6 +116,9 @@ def on_three_hosts(scratch: Path) -> Iterator[str]:
         hosts.run("client", *score("s3://bucket/new", "s3://bucket/results"))
         hosts.run("client", sys.executable, "-c", _DOWNLOAD, scratch / "results")
         same = stores.findings(sbc.open_results(scratch / "results")) == stores.findings(sbc.open_results(local))
-        yield f"identical to a local run: {same}; by worker, {hosts.run('client', sys.executable, '-c', _TASKS, _SCHEDULER)}"
+        tasks = hosts.run("client", sys.executable, "-c", _TASKS, _SCHEDULER)
+        yield f"identical to a local run: {same}; each worker's {tasks}"
         yield "a file of the head's: " + hosts.run("client", *score(material / "new", "s3://bucket/other"), status=2)
-        yield "no certificate: " + hosts.run("stranger", *score("s3://bucket/new", "s3://bucket/other"), status=2)
+        greet = sys.executable, "-c", _GREETING, _HEAD, scratch / "tls/client"
+        yield "with a certificate: " + hosts.run("stranger", *greet, "signed")
+        yield "with none: " + hosts.run("stranger", *greet)
