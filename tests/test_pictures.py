@@ -91,6 +91,11 @@ def test_the_pages_of_a_tiff_are_a_clip(tmp_path, pages):
     np.testing.assert_array_equal(read(tmp_path / "stack.tif"), read(tmp_path / "twin.npy"))
 
 
+def test_a_deep_tiff_in_which_white_is_zero(tmp_path):
+    tifffile.imwrite(tmp_path / "scan.tif", 65535 - DEEP[..., 0], photometric="miniswhite")
+    np.testing.assert_array_equal(read(tmp_path / "scan.tif")[0, ..., 0], DEEP[..., 0] / 65535)
+
+
 @pytest.mark.parametrize("tag", range(1, 9))
 @pytest.mark.parametrize("suffix", ["png", "tif", "webp", "jpg"])
 def test_a_turned_photograph_is_shown_upright(tmp_path, suffix, tag):
@@ -172,11 +177,11 @@ def test_an_ome_pyramid_is_one_item_at_its_finest_level(tmp_path, version):
         ({"shape": (10**6, 10**6), "chunks": (10, 10)}, "pixels a frame"),
         ({"shape": (10**12, 8, 8), "chunks": (1, 8, 8)}, "frames is past"),
         ({"shape": (8, 8), "chunks": (10**6, 10**6)}, "a chunk of"),
-        ({"shape": (8, 8), "zarr_format": 2, "compressors": numcodecs.Pickle()}, "pickle"),
+        ({"shape": (8, 8), "dtype": str, "zarr_format": 2, "compressors": numcodecs.Pickle()}, "holds pickles"),
     ],
 )
 def test_what_a_tiny_zarr_array_declares_is_refused_unread(tmp_path, options, cause):
-    zarr.create_array(tmp_path, dtype="u1", **options)
+    zarr.create_array(tmp_path, **{"dtype": "u1"} | options)
     with pytest.raises(SbcError, match=cause):
         footage_at(tmp_path)
 

@@ -107,6 +107,12 @@ def test_ranges_and_colour_spaces(tmp_path, levels, space, code):
     assert_shows(record(tmp_path / "a.mkv", codec="ffv1", colour=colour, tune=tag), CLIP)
 
 
+def test_a_title_that_is_not_utf_8(tmp_path):
+    path = record(tmp_path / "a.mp4", tune=lambda stream: stream.container.metadata.update(title="cafe"))
+    path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
+    assert_shows(path, CLIP)
+
+
 def test_wide_pixels_are_made_square(tmp_path):
     path = record(tmp_path / "a.mp4", tune=lambda stream: setattr(stream.codec_context, "sample_aspect_ratio", 2))
     assert footage_at(path).probe.size == (32, 96)

@@ -123,4 +123,6 @@ def _pixels(image: Image.Image, orientation: Orientation) -> np.ndarray:
         pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
     else:
         pixels = np.asarray(image, np.uint16 if (image.format, image.mode) == ("PPM", "I") else None)
+    if image.mode.startswith("I;16") and getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        pixels = ~pixels  # white is zero, which Pillow heeds only up to 8 bits
     return pixels if image.format == "TIFF" else orientation.apply(pixels)  # Pillow turns a TIFF itself

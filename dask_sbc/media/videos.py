@@ -21,6 +21,8 @@ from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Probe, Source, check_l
 # No playlist or concat format is listed, so a file cannot make FFmpeg open another.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,ivf,nut,dv,dhav,mjpeg"
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+# Before PyAV 19, a title that is not UTF-8 is an error unless this is asked for.
+_LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 _SEEKABLE = ("mov", "matroska")
 _READ_AHEAD = 2**22  # s3fs would fetch 50 MB at every seek
 _FALLBACK_FPS = 25
@@ -45,7 +47,7 @@ def _open(url: str) -> Iterator[tuple[Any, Any]]:
     with blaming(url, "be decoded", av.FFmpegError, OSError), ExitStack() as stack:
         file = f"file:{path}" if is_local(url) else stack.enter_context(fs.open(path, "rb", block_size=_READ_AHEAD))
         try:
-            container = stack.enter_context(av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore"))
+            container = stack.enter_context(av.open(file, "r", container_options=_OPTIONS, **_LENIENT))
         except (av.error.InvalidDataError, av.error.ArgumentError, av.error.EOFError):
             raise SbcError(f"{url}: is not a video, or is damaged or cut short") from None
         streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
