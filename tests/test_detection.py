@@ -131,7 +131,7 @@ def test_an_event_is_in_the_sources_seconds_and_pixels(tmp_path):
     event = events.loc[events.peak_score.idxmax()]
     assert event.start_frame == pytest.approx(40, abs=10) and event.end_frame == pytest.approx(70, abs=10)
     assert event.start_seconds == pytest.approx(event.start_frame / 30)
-    assert 70 <= event.x0 <= 130 and event.x1 >= 150 and event.y0 <= 20
+    assert 80 <= event.x0 <= 130 and event.x1 >= 150 and event.y0 <= 20
 
 
 def test_cuts_flashes_and_exposure_are_no_events(scene, tmp_path):

@@ -105,9 +105,13 @@ def _pairs(frames: Iterator[np.ndarray]) -> Iterator[tuple[np.ndarray, float]]:
     after: tuple[np.ndarray, np.ndarray] | None = next(levels, before)  # a lone frame stands still
     while after is not None:
         moments = np.empty((2, MOMENTS, *after[1].shape), np.float32)
+        change = after[1] - before[1]
+        # A blinking light moves the frame's mean, and with it all that is still. The median change undoes that.
+        sample = change[::2, ::2].ravel()
+        drift = np.partition(sample, len(sample) // 2)[len(sample) // 2]
         for scale in range(2):
-            pair_moments(before[scale], after[scale], moments[scale])
-        yield moments, float(np.abs(after[1] - before[1]).mean())
+            pair_moments(before[scale], after[scale] - drift, moments[scale])
+        yield moments, float(np.abs(change).mean())
         before, after = after, next(levels, None)
 
 
