@@ -38,9 +38,10 @@ def _filter(planes: np.ndarray, taps: np.ndarray, stride: int) -> np.ndarray:
 def _correlate(planes: np.ndarray, taps: np.ndarray, stride: int, filtered: np.ndarray) -> None:
     _, height, width = planes.shape
     margin = (len(taps) - stride) // 2
-    row = np.empty(width + 2 * margin, np.float32)
+    row = np.empty(-(-(width + 2 * margin) // stride) * stride, np.float32)
+    phases = row.reshape(1, -1) if stride == 1 else np.empty((stride, len(row) // stride), np.float32)
     # Unsigned indexes need no test for wrapping round, which would keep these loops from vectorising.
-    left, step = np.uint64(margin), np.uint64(stride)
+    left = np.uint64(margin)
     for plane in range(len(planes)):
         for y in range(filtered.shape[1]):
             for x in range(len(row)):
@@ -53,10 +54,14 @@ def _correlate(planes: np.ndarray, taps: np.ndarray, stride: int, filtered: np.n
                 row[x], row[margin + width + x] = row[margin], row[margin + width - 1]
             for x in range(filtered.shape[2]):
                 filtered[plane, y, x] = 0
+            if stride > 1:  # dealt into phases, the pixels under one tap lie side by side
+                for phase in range(stride):
+                    for x in range(len(row) // stride):
+                        phases[phase, x] = row[np.uint64(x * stride + phase)]
             for k in range(len(taps)):
-                weight = taps[k]
+                weight, phase, ahead = taps[k], k % stride, np.uint64(k // stride)
                 for x in range(filtered.shape[2]):
-                    filtered[plane, y, x] += weight * row[np.uint64(x) * step + np.uint64(k)]
+                    filtered[plane, y, x] += weight * phases[phase, np.uint64(x) + ahead]
 
 
 def blur_along(plane: np.ndarray, step: tuple[int, int], sigma: float) -> np.ndarray:

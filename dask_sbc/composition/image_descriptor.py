@@ -1,6 +1,7 @@
 """Image cells of 4 x 4 pixels: colour, and the pooled strength of edges, ridges, long lines and spots."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache, partial
 
 import numpy as np
 
@@ -75,16 +76,17 @@ def _responses(luma: np.ndarray) -> Iterator[np.ndarray]:
     padded = np.pad(blur(luma, _EDGE), 1, "edge")
     along_y, along_x = padded[2:, 1:-1] - padded[:-2, 1:-1], padded[1:-1, 2:] - padded[1:-1, :-2]
     yield from (along_x, (along_x + along_y) * 0.5**0.5, along_y, (along_x - along_y) * 0.5**0.5)
-    yield from _curvatures(luma, _RIDGE)
-    for direction, curvature in zip(_DIRECTIONS, _curvatures(luma, _LINE), strict=True):
+    blurred = cache(partial(blur, luma))
+    yield from _curvatures(blurred(_RIDGE), _RIDGE)
+    for direction, curvature in zip(_DIRECTIONS, _curvatures(blurred(_LINE), _LINE), strict=True):
         yield _LINE_WEIGHT * blur_along(curvature, direction, _LINE_LENGTH)
     for sigma in _SPOTS:
-        yield blur(luma, sigma) - blur(luma, 3 * sigma)
+        yield blurred(sigma) - blurred(3 * sigma)
 
 
-def _curvatures(luma: np.ndarray, sigma: float) -> Iterator[np.ndarray]:
+def _curvatures(blurred: np.ndarray, sigma: float) -> Iterator[np.ndarray]:
     """The second derivative across each of the directions."""
-    padded = np.pad(blur(luma, sigma) * (2 * sigma**2), 1, "edge")
+    padded = np.pad(blurred * (2 * sigma**2), 1, "edge")
     twice = 2 * padded[1:-1, 1:-1]
     yy, xx = padded[2:, 1:-1] + padded[:-2, 1:-1] - twice, padded[1:-1, 2:] + padded[1:-1, :-2] - twice
     mean, xy = (xx + yy) / 2, (padded[2:, 2:] + padded[:-2, :-2] - padded[2:, :-2] - padded[:-2, 2:]) / 4

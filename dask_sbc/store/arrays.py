@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import dask.array as da
+import google_crc32c
 import numpy as np
 import zarr
 from dask.tokenize import tokenize
+from numcodecs import Blosc
 from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore
 
 from dask_sbc.errors import blaming
@@ -29,10 +31,10 @@ class _Complete(WrapperStore[Any]):
         return value
 
 
-def _zarr_store(folder: Folder, read_only: bool) -> Any:
+def _zarr_store(folder: Folder) -> Any:
     if is_local(folder.url):
-        return LocalStore(folder.url, read_only=read_only)
-    return FsspecStore.from_url(folder.url, read_only=read_only)
+        return LocalStore(folder.url, read_only=True)
+    return FsspecStore.from_url(folder.url, read_only=True)
 
 
 @dataclass(frozen=True)
@@ -73,13 +75,20 @@ class StoredArray:
 
     def write_rows(self, start: int, rows: np.ndarray) -> None:
         """Write whole chunks, which no other task may share. The metadata need not exist yet."""
-        with blaming(self.folder, "be written", Exception):
-            array = zarr.Array.from_dict(StorePath(_zarr_store(self.folder, False)), self._metadata())
-            array.with_config({"write_empty_chunks": True})[start : start + len(rows)] = rows
+        # Zarr's own writing costs milliseconds a call, which would be a fifth of the time for an image.
+        blosc = Blosc(self.compressor, clevel=1, shuffle=Blosc.SHUFFLE)
+        if start % self.rows_per_chunk or (len(rows) % self.rows_per_chunk and start + len(rows) != self.shape[0]):
+            raise AssertionError(f"{self.folder}: rows {start} to {start + len(rows)} are not whole chunks")
+        for first in range(0, len(rows), self.rows_per_chunk):
+            part, chunk = rows[first : first + self.rows_per_chunk], np.zeros(self.chunks, self.dtype.newbyteorder("<"))
+            chunk[: len(part)] = part
+            packed = blosc.encode(chunk)
+            key = f"c.{(start + first) // self.rows_per_chunk}" + ".0" * (self.ndim - 1)
+            self.folder.write(key, packed + google_crc32c.value(packed).to_bytes(4, "little"))
 
     def __getitem__(self, selection: Any) -> np.ndarray:
         with blaming(self.folder, "be read", Exception):
-            array = zarr.Array.from_dict(StorePath(_Complete(_zarr_store(self.folder, True))), self._metadata())
+            array = zarr.Array.from_dict(StorePath(_Complete(_zarr_store(self.folder))), self._metadata())
             return np.asarray(array[selection])
 
     def lazy(self) -> da.Array:
