@@ -1,0 +1,158 @@
+"""Sources, reference and results in S3, with credentials in each process's environment and nowhere else."""
+
+import json
+import pickle
+
+import dask.config
+import pytest
+import s3fs
+
+import dask_sbc as sbc
+from dask_sbc.errors import SbcError
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.reclaim import reclaim
+from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.writer import writing
+from tests import object_store, stores, synthetic
+from tests.processes import Cluster, Process, free_port, listens, wait_until
+
+
+class Bucket:
+    def __init__(self, folder):
+        self.port, self._faults = free_port(), folder / "faults.json"
+        self.environment = object_store.environment(f"http://127.0.0.1:{self.port}")
+        self.server = Process(
+            folder / "s3.log", self.environment, object_store.serve, "127.0.0.1", self.port, self._faults
+        )
+
+    def fail(self, pattern, every, status, code):
+        self._faults.write_text(json.dumps([pattern, every, status, code]))
+
+    def mend(self):
+        self._faults.unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    bucket = Bucket(tmp_path_factory.mktemp("s3"))
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in bucket.environment.items():
+                patch.setenv(name, value)
+            wait_until(lambda: listens(bucket.port))
+            bucket.files = s3fs.S3FileSystem(use_listings_cache=False)
+            bucket.files.mkdir("bucket")
+            yield bucket
+    finally:
+        bucket.server.kill()
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory, bucket, session_client):
+    """The findings of a local run. Its sources are then moved to S3."""
+    folder = tmp_path_factory.mktemp("local")
+    for seed in range(4):
+        synthetic.write_video(folder / f"{'normal' if seed < 2 else 'new'}/{seed}.mp4", synthetic.clip(seed % 3))
+    with session_client.as_current(), dask.config.set({"sbc.block": [4, 8, 8]}):
+        found = stores.findings(sbc.score(folder / "new", folder / "normal", folder / "results"))
+    for path in list(folder.glob("n*/*.mp4")):
+        bucket.files.pipe(f"bucket/{path.relative_to(folder)}", path.read_bytes())
+        path.unlink()
+    return found
+
+
+def _keep_tasks(dask_scheduler, file):
+    from distributed import SchedulerPlugin
+
+    class Keeper(SchedulerPlugin):
+        def update_graph(self, scheduler, *, tasks, **_):
+            with open(file, "ab") as kept:
+                kept.write(pickle.dumps([scheduler.tasks[key].run_spec for key in tasks]))
+
+    dask_scheduler.add_plugin(Keeper(), name="keeper")
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, bucket, expected):
+    settings = bucket.environment | {"DASK_SBC__BLOCK": "[4, 8, 8]"}
+    with Cluster(tmp_path_factory.mktemp("cluster"), settings) as cluster:
+        with cluster.client() as client:
+            client.run_on_scheduler(_keep_tasks, file=cluster.folder / "tasks.pickle")
+        cluster.run("fit", "s3://bucket/normal", "-o", "s3://bucket/reference")
+        yield cluster
+
+
+@pytest.fixture
+def output(request, bucket):
+    yield f"s3://bucket/{request.node.originalname}-{id(request)}"
+    bucket.mend()
+
+
+def score(output, sources="s3://bucket/new"):
+    return "score", sources, "--reference", "s3://bucket/reference", "-o", output
+
+
+def test_a_run_on_s3_equals_a_local_one_and_leaks_no_credential(cluster, bucket, expected, output):
+    cluster.run("ingest", "s3://bucket/new", "-o", "s3://bucket/corpus")
+    cluster.run(*score(output, "s3://bucket/corpus"))
+    assert stores.findings(sbc.open_results(output)) == expected
+    stored = bucket.files.cat(bucket.files.find("bucket"))
+    local = {path.name: path.read_bytes() for path in cluster.folder.iterdir() if path.is_file()}
+    assert b"s3://bucket/reference" in local["tasks.pickle"]
+    secrets = object_store.ACCESS_KEY.encode(), object_store.SECRET.encode()
+    assert not [name for name, data in (stored | local).items() if any(secret in data for secret in secrets)]
+
+
+def test_passing_errors_are_retried(cluster, bucket, expected, output):
+    bucket.fail("", 29, 503, "SlowDown")
+    cluster.run(*score(output))
+    bucket.mend()
+    assert bucket.server.log.read_text().count("refused 503") > 2
+    assert stores.findings(sbc.open_results(output)) == expected
+
+
+@pytest.mark.parametrize("requests", ["PUT .*/pieces/", "GET .*/new/3.mp4"])
+def test_a_lasting_error_is_named_and_a_rerun_finishes(cluster, bucket, expected, output, requests):
+    cluster.run(*score(output, "s3://bucket/new/2.mp4"))
+    bucket.fail(requests, 1, 403, "AccessDenied")
+    client = cluster.command(*score(output))
+    assert client.wait() == (2 if requests.startswith("PUT") else 1)
+    log = client.log.read_text()
+    assert "s3://bucket/" in log and "AccessDenied" in log and "Traceback" not in log
+    assert dict(sbc.open_results(output)).keys() == {"2.mp4"}
+    bucket.mend()
+    cluster.run(*score(output))
+    assert stores.findings(sbc.open_results(output)) == expected
+
+
+def test_a_worker_with_the_wrong_credentials_is_named(cluster, output):
+    stranger = cluster.add_worker({"AWS_ACCESS_KEY_ID": "DUMMYSTRANGER"})
+    client = cluster.command(*score(output))
+    status = client.wait()
+    stranger.kill()
+    assert status == 2 and "cannot see s3://bucket/" in client.log.read_text()
+
+
+def test_a_manifest_that_cannot_be_reached_is_not_taken_for_missing(bucket, output):
+    bucket.fail("HEAD .*/zarr.json", 1, 403, "AccessDenied")
+    with pytest.raises(SbcError, match="json: cannot be read"), writing(Folder.at(output), ResultsManifest()):
+        pass
+
+
+def test_one_writer_at_a_time_and_reclaiming(bucket, output):
+    folder = Folder.at(output)
+    with writing(folder, ResultsManifest()):
+        assert not folder.create("leases/1", b"")
+        with pytest.raises(SbcError, match="is being written by process"):
+            reclaim(folder)
+        for key in "items/old/0.npz", "items/old/pes/zarr.json", "items/old/pes/c.0.0.0":
+            folder.write(key, bytes(100))
+    assert reclaim(folder) == 300
+    assert folder.names() == ["zarr.json"]
+
+
+def test_a_store_that_has_gone_is_one_line(cluster, output):
+    closed = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
+    client = cluster.command(*score(output), environment=closed)
+    assert client.wait() == 2, client.log.read_text()
+    assert client.log.read_text().startswith("Error: s3://bucket/new: cannot be listed")
