@@ -43,9 +43,10 @@ def write_video(path, frames, fps=25, codec="libx264", options=None, container_o
     usual = {"ffv1": {}, "libx264": {"g": "8", "bf": "2", "b_strategy": "0"}}.get(codec, {"g": "8", "bf": "2"})
     with av.open(str(path), "w", container_options=container_options or {}) as container:
         stream = container.add_stream(codec, Fraction(fps), options=usual | (options or {}))
-        stream.height, stream.width = frames.shape[1:3]
-        stream.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
-        stream.codec_context.thread_count = 1
+        encoder = stream.codec_context
+        encoder.height, encoder.width = frames.shape[1:3]
+        encoder.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
+        encoder.thread_count = 1
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")))
         container.mux(stream.encode(None))

@@ -35,7 +35,8 @@ def record(path, frames=CLIP, *, codec="libx264", layout="yuv444p", ticks=None, 
     }
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, 25, options=options.get(codec, {}))
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], layout
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = *frames.shape[1:3], layout
         audio = container.add_stream("aac", 8000, layout="mono") if sound else None
         if tune:
             tune(stream)

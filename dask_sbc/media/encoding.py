@@ -25,7 +25,8 @@ def clip_bytes(frames: Iterable[np.ndarray], fps: float) -> bytes:
         for number, rgb in enumerate(frames):
             even = np.pad(rgb, [(0, rgb.shape[0] % 2), (0, rgb.shape[1] % 2), (0, 0)], "edge")
             if number == 0:
-                stream.height, stream.width, stream.pix_fmt = *even.shape[:2], "yuv420p"
+                encoder = stream.codec_context
+                encoder.height, encoder.width, encoder.pix_fmt = *even.shape[:2], "yuv420p"
             container.mux(stream.encode(av.VideoFrame.from_ndarray(even, format="rgb24")))
         container.mux(stream.encode(None))
     return file.getvalue()
