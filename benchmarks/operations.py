@@ -21,7 +21,7 @@ from tests import stores
 from tests.processes import Cluster
 
 _KILLS = 20
-_SPEEDUP_SECONDS = 1200
+_SPEEDUP_SECONDS = 900
 _PANS, _PAN_FRAMES = 41, 312  # a clip and its mirror image fill a shard
 
 

@@ -9,4 +9,14 @@ from .report.results import write_report
 from .store.results import open_results
 
 __version__: str
-__all__ = ["SbcError", "WeightedBernoulliMixture", "fit", "ingest", "open_results", "rank", "reuse", "score", "write_report"]
+__all__ = [
+    "SbcError",
+    "WeightedBernoulliMixture",
+    "fit",
+    "ingest",
+    "open_results",
+    "rank",
+    "reuse",
+    "score",
+    "write_report",
+]

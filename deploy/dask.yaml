@@ -1,5 +1,8 @@
 # Dask's configuration for scheduler, workers and client alike. DASK_CONFIG names this file.
 distributed:
+  admin:
+    # By default the last 1,000 messages to each worker are kept, tasks and all.
+    low-level-log-length: 10
   comm:
     require-encryption: true
     default-scheme: tls

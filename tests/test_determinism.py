@@ -3,6 +3,7 @@
 import dask.config
 import numpy as np
 import pytest
+from distributed import get_task_stream
 
 import dask_sbc as sbc
 from tests import synthetic
@@ -57,9 +58,15 @@ def case(request, expected, client):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_any_number_of_worker_processes(expected, tmp_path, workers):
-    with worker_processes(workers), dask.config.set({"sbc.tile-cells": 500}):
+    with (
+        worker_processes(workers) as client,
+        dask.config.set({"sbc.tile-cells": 500}),
+        get_task_stream(client) as stream,
+    ):
         for kind, (folder, prints) in expected.items():
             assert fit_and_score(folder, tmp_path / kind) == prints
+
+    assert len({task["worker"] for task in stream.data if "sbc-search" in str(task["key"])}) == workers
 
 
 @pytest.mark.parametrize(("tile", "span"), [(1, 1), (333, 1100), (10**9, 1), (1, 10**9)])

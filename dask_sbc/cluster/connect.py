@@ -23,6 +23,7 @@ _ours: WeakSet[Client] = WeakSet()
 _LOCAL_CONFIGURATION = {
     # Dask's 64 kB makes the allocator return every array to the system, and fault it in again.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**27,
+    "distributed.admin.low-level-log-length": 10,  # by default the last 1,000 messages are kept, tasks and all
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }

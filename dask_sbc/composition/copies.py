@@ -58,7 +58,8 @@ def copy_evidence(query: np.ndarray, source: np.ndarray, library: Library) -> np
     changing = descriptor.changing(query, model.encoder) | descriptor.changing(source, model.encoder)
     shown, held = query[changing], source[changing]
     shells = np.linalg.norm(shown.astype(np.float32) - held, axis=1).astype(np.intp)
-    look_alike = model.typical_bits[model.null.evaluate(shown)[1]] + _WEAR_BITS
+    null_bits, kinds = model.null.evaluate(shown)
+    look_alike = np.minimum(model.typical_bits[kinds] + _WEAR_BITS, null_bits)
     saved = np.maximum(look_alike - model.match_bits[model.null.evaluate(held)[1], shells], -_MAX_LOSS_BITS)
     return np.bincount(np.nonzero(changing)[0], saved, len(query)) / descriptor.overlap
 

@@ -73,7 +73,8 @@ def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Ter
     origin = np.add(block.corner, (block.start, 0, 0))
     forbidden = forbidden_shifts(pairing.segments, origin, terms.exclusion)
     claims = Claims.none(null_bits.size)
-    surplus = (null_bits - model.typical_bits[kinds]).ravel()
+    # Where a typical match is no better than the null model, a cell still needs a region: there may be a copy.
+    surplus = np.maximum(null_bits - model.typical_bits[kinds], np.float32(0.5) * (null_bits > IGNORED)).ravel()
     shifts = np.zeros((0, 4), np.int32)
 
     def grow(seeds: np.ndarray, candidates: np.ndarray) -> None:

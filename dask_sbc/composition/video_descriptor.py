@@ -21,13 +21,13 @@ from dask_sbc.composition.motion_kernels import (
 )
 from dask_sbc.composition.pooling import pool_frames
 
-_PAIR_WEIGHTS = {-2: 1, -1: 2, 0: 2, 1: 2, 2: 1}
-"""A step averages the changes between frames, by their distance from its own."""
+_PAIR_WEIGHTS = {-1: 1, 0: 2, 1: 1}
+"""A step averages the changes between frames, by their distance from its own. More would blur a gait."""
 _POOL_CELLS, _POOL_STEPS, _LEANING_BITS = 2.75, 1.5, 32
 _CUT_REACH = 4
 _CUT_RATIO = 2.0
 _CUT_FLOOR = 0.002
-_MOVING = 0.012  # a change of brightness from frame to frame that is more than noise
+_MOVING = 0.008  # a change of brightness from frame to frame that is more than noise
 _CONTRAST = 0.12  # every frame is scaled to this mean deviation, so exposure is of no account
 _MIN_CONTRAST = 0.03  # but the noise of a blank frame is not magnified
 

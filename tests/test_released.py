@@ -1,0 +1,99 @@
+"""Stores that a release wrote must open in every later one. Never regenerate tests/released/1; add a folder.
+
+`python -m tests.test_released FOLDER` writes a set in the present formats.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import dask.config
+import numpy as np
+import pytest
+
+import dask_sbc as sbc
+from dask_sbc.flows.mask_ingest import ingest_masks
+from dask_sbc.flows.shape_models import fit_shapes
+from dask_sbc.store.corpus import Corpus
+from dask_sbc.store.info import describe
+from dask_sbc.store.masks import Masks
+from dask_sbc.store.reference import Reference
+from dask_sbc.store.shape_model import Fitting
+from tests import synthetic
+
+STORES = Path(__file__).parent / "released"
+
+
+def masks():
+    return np.tril(np.ones((8, 6, 6), bool)) ^ (np.arange(8) % 2 == 0)[:, None, None]
+
+
+def write(folder):
+    folder.mkdir()
+    clips = {name: synthetic.clip(seed, 8, 16, 24) for seed, name in enumerate("ab")}
+    sbc.ingest(clips, folder / "corpus", source_fps=10)
+    pictures = {name: synthetic.image(seed, 24, 32) for seed, name in enumerate("ab")}
+    np.save(folder / "query.npy", np.hstack([pictures["a"][:, :16], pictures["b"][:, 16:]]))
+    figures = {}
+    for kind, held, query in ("video", clips, folder / "corpus"), ("images", pictures, folder / "query.npy"):
+        reference = sbc.fit(held, folder / f"reference-{kind}", mirror=kind == "images")
+        results = sbc.score(query, reference, folder / f"results-{kind}")
+        figures[kind] = {name: observed(result) for name, result in results.items()}
+    np.save(folder / "masks.npy", masks())
+    ingest_masks(folder / "masks.npy", folder / "masks")
+    fit_shapes(folder / "masks", folder / "model", Fitting(2, "uniform", 1, 20, 1e-3, 0))
+    (folder / "figures.json").write_text(json.dumps(figures, indent=1) + "\n")
+    for unwanted in [*folder.glob("*/runs"), *folder.glob("*/leases"), *folder.glob("*/arrays")]:
+        shutil.rmtree(unwanted)
+    (folder / "masks.npy").unlink()
+
+
+def observed(result):
+    regions = result.regions()
+    return [
+        *(result.ges_lower, result.ges_upper, result.score, result.threshold, len(result.events)),
+        *(float(np.sum(cells)) for cells in (result.pes, result.irregularity, result.pieces, result.frame_scores)),
+        *(float(regions[column].sum()) for column in ("les", "length", "x1", "reference_x1", "end_seconds")),
+    ]
+
+
+@pytest.fixture(params=sorted(path.name for path in STORES.glob("*")))
+def stored(request, tmp_path, client):
+    return shutil.copytree(STORES / request.param, tmp_path / "stored")
+
+
+def test_each_kind_is_kept(stored):
+    kinds = {describe(str(path))["kind"] for path in stored.iterdir() if path.is_dir()}
+    assert len(kinds) == 5
+
+
+def test_a_corpus_holds_its_pixels_and_times(stored):
+    corpus = Corpus(stored / "corpus")
+    assert list(corpus) == ["a", "b"] and corpus.source_size("a") == (16, 24)
+    np.testing.assert_allclose(corpus["b"], synthetic.clip(1, 8, 16, 24), atol=1)
+    np.testing.assert_allclose(corpus.timestamps("b"), np.arange(8) / 10)
+
+
+@pytest.mark.parametrize(("kind", "query"), [("video", "corpus"), ("images", "query.npy")])
+def test_results_hold_their_values_and_the_reference_still_gives_them(stored, kind, query):
+    figures = json.loads((stored / "figures.json").read_text())[kind]
+    results, reference = sbc.open_results(stored / f"results-{kind}"), Reference(stored / f"reference-{kind}")
+    anew = sbc.score(stored / query, reference, stored / "anew")
+    assert list(results) == list(figures) and reference.items == ["a", "b"]
+    for name, values in figures.items():
+        assert observed(results[name]) == pytest.approx(values, rel=1e-5)
+        assert anew[name].ges_lower == pytest.approx(results[name].ges_lower, rel=0.05)
+    assert len(sbc.rank(stored / query, reference, top=1)) == len(figures)
+
+
+def test_masks_and_their_model(stored):
+    np.testing.assert_array_equal(Masks(stored / "masks")[:], masks())
+    model = sbc.WeightedBernoulliMixture.load(stored / "model")
+    np.testing.assert_allclose(model.weights_, 0.5)
+    np.testing.assert_array_equal(model.means_[model.predict(masks())] > 0.5, masks())
+
+
+if __name__ == "__main__":
+    with dask.config.set({"sbc.settle": "0s"}):
+        write(Path(sys.argv[1]))
