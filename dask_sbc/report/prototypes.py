@@ -1,44 +1,28 @@
 """The picture of a shape model: its prototypes, their weights, the pixel weights and the convergence."""
 
-import io
-import math
-from typing import Any
-
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from PIL import Image
 
+from dask_sbc.media.charts import arranged, chart, grey_panel
+from dask_sbc.media.encoding import picture_bytes
 from dask_sbc.store.arrays import load_arrays
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.masks import shape_text
 from dask_sbc.store.shape_model import Fitted, read_fitted, read_prototypes
 
 PICTURE = "prototypes.png"
-_MOST_SHOWN, _SLICES, _INCHES = 64, 4, 11
+_MOST_SHOWN, _SLICES, _WIDTH = 64, 4, 1120
 
 
 def draw_model(location: str) -> str:
     """Write the picture into the model's store, and return its URL."""
     folder = Folder.at(location)
     fitted, (weights, means) = read_fitted(folder), read_prototypes(folder)
-    shown = [_flat(mean) for mean in means[:_MOST_SHOWN]]
-    aspect = float(np.clip(shown[0].shape[0] / shown[0].shape[1], 0.2, 3))
-    columns = min(max(2, round(8 * math.sqrt(aspect))), max(4, len(shown)))
-    rows = -(-len(shown) // columns)
-    heights = [rows * (min(2.5, _INCHES / columns * aspect) + 0.3) + 0.4, 2.6]
-    figure = Figure((_INCHES, sum(heights)), layout="constrained")
-    grid = figure.add_gridspec(2, height_ratios=heights)
-    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
-    top.suptitle(f"{len(weights)} prototypes of {fitted.masks:,} masks of {shape_text(fitted.shape)}")
-    for k, axes in enumerate(top.subplots(rows, columns, squeeze=False).flat):
-        axes.set_axis_off()
-        if k < len(shown):
-            axes.imshow(shown[k], cmap="gray", vmin=0, vmax=1)
-            axes.set_title(f"{k}: {weights[k]:.1%}", fontsize=9)
-    _draw_charts(bottom, fitted, weights, load_arrays(folder, "pixel_weights")[0])
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=100)
-    folder.write(PICTURE, buffer.getvalue())
+    columns = 8 if means.ndim == 3 else 3
+    size = _WIDTH // columns, 164
+    shown = [grey_panel(f"{k}: {weights[k]:.1%}", _flat(mean), 1, size) for k, mean in enumerate(means[:_MOST_SHOWN])]
+    rows = [shown[start : start + columns] for start in range(0, len(shown), columns)]
+    charts = _charts(fitted, weights, load_arrays(folder, "pixel_weights")[0])
+    folder.write(PICTURE, picture_bytes(arranged([*rows, charts]), "PNG"))
     return folder.child(PICTURE)
 
 
@@ -49,17 +33,13 @@ def _flat(values: np.ndarray) -> np.ndarray:
     return np.hstack(list(values[np.unique(np.linspace(0, len(values) - 1, _SLICES).round().astype(int))]))
 
 
-def _draw_charts(figure: Any, fitted: Fitted, weights: np.ndarray, pixel_weights: np.ndarray) -> None:
-    pixels, shares, climb, *choice = figure.subplots(1, 4 if fitted.held_out_bits else 3)
-    figure.colorbar(pixels.imshow(_flat(pixel_weights), cmap="magma", vmin=0))
-    pixels.set(title="Pixel weights", xticks=[], yticks=[])
-    shares.bar(range(len(weights)), weights)
-    shares.set(title="Weights", xlabel="component")
-    climb.plot(range(1, len(fitted.history) + 1), fitted.history, marker=".")
-    climb.set(title="Mean log-likelihood", xlabel="iteration" if fitted.converged else "iteration (not converged)")
-    for axes in choice:
-        axes.plot(*zip(*fitted.held_out_bits, strict=True), marker=".")
-        axes.axvline(fitted.components, color="grey", linestyle=":")
-        axes.set(title="Held-out bits", xlabel="K")
-    for axes in (shares, climb, *choice):
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+def _charts(fitted: Fitted, weights: np.ndarray, pixel_weights: np.ndarray) -> list[Image.Image]:
+    iteration = "iteration" if fitted.converged else "iteration (not converged)"
+    charts = [
+        grey_panel(f"Pixel weights, 0 to {pixel_weights.max():.2f}", _flat(pixel_weights), pixel_weights.max()),
+        chart("Weights", "component", list(enumerate(weights)), bars=True),
+        chart(f"Mean log-likelihood of {fitted.masks:,} masks", iteration, list(enumerate(fitted.history, 1))),
+    ]
+    if fitted.held_out_bits:
+        charts.append(chart("Held-out bits", f"K (chosen: {fitted.components})", fitted.held_out_bits))
+    return charts

@@ -2,12 +2,13 @@
 
 import base64
 import html
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
 
+from dask_sbc.media.charts import arranged, chart, grey_panel
+from dask_sbc.media.encoding import picture_bytes
 from dask_sbc.store.records import Item
 
 _ROWS = 20
@@ -33,23 +34,14 @@ def items_table(title: str, items: Sequence[Item], failed: Mapping[str, str]) ->
 
 def peak_picture(peak_map: np.ndarray, frame: int, scores: np.ndarray, threshold: float | None) -> str:
     """The irregularity at the peak and, for a clip, the frames' scores."""
-    from matplotlib.figure import Figure
-
-    is_clip = len(scores) > 1
-    figure = Figure((8 if is_clip else 4, 2.6), dpi=80, layout="constrained")
-    axes = figure.subplots(1, 1 + is_clip, squeeze=False)[0]
-    shown = axes[0].imshow(peak_map, cmap="inferno", vmin=0, vmax=max(peak_map.max(), threshold or 0, 1))
-    axes[0].set(title=f"irregularity at frame {frame}" if is_clip else "irregularity", xticks=[], yticks=[])
-    figure.colorbar(shown, label="bits")
-    if is_clip:
-        axes[1].plot(scores)
-        axes[1].set(title="frame scores", xlabel="frame", ylim=(0, 1.1 * max(scores.max(), threshold or 0, 1)))
-        if threshold is not None:
-            axes[1].axhline(threshold, color="grey", linestyle="--")
-    figure.savefig(file := io.BytesIO(), format="png")
-    return (
-        f'<img alt="irregularity at the peak" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">'
-    )
+    top = max(float(peak_map.max()), threshold or 0, 1)
+    panels = [grey_panel(f"Irregularity, 0 to {top:.0f} bits", peak_map, top)]
+    if len(scores) > 1:
+        starts = np.arange(0, len(scores), 1 + len(scores) // 500)
+        points = list(zip(starts.tolist(), np.maximum.reduceat(scores, starts), strict=True))
+        panels.append(chart(f"Frame scores; the map is of frame {frame}", "frame", points, level=threshold))
+    data = base64.b64encode(picture_bytes(arranged([panels]), "PNG")).decode()
+    return f'<img alt="irregularity at the peak" src="data:image/png;base64,{data}">'
 
 
 def _text(value: object) -> str:
