@@ -14,6 +14,9 @@ distributed:
       client: {cert: /etc/dask-sbc/tls/cert.pem, key: /etc/dask-sbc/tls/key.pem}
   scheduler:
     preload: [dask_sbc.cluster.dashboard]
+  worker:
+    # The profiler's sys._current_frames() can deadlock a worker under Python 3.11.7.
+    profile: {enabled: false}
   nanny:
     pre-spawn-environ:
       # Dask's 64 kB makes the allocator return every array to the system, and fault it in again.

@@ -9,6 +9,7 @@ _KERNELS = b"".join(
     text for path in sorted(_PACKAGE.rglob("*.py")) if b"numba" in (text := path.read_bytes()) or b".jit " in text
 )
 os.environ["NUMBA_CACHE_DIR"] = f"{tempfile.gettempdir()}/dask-sbc-tests-{hashlib.sha256(_KERNELS).hexdigest()[:12]}"
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"  # see cluster/connect.py
 os.environ["DASK_SBC__SETTLE"] = "0s"
 os.environ["DASK_SBC__DASHBOARD_ADDRESS"] = "127.0.0.1:0"
 

@@ -24,7 +24,7 @@ _LOCAL_CONFIGURATION = {
     # Dask's 64 kB makes the allocator return every array to the system, and fault it in again.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**27,
     "distributed.admin.low-level-log-length": 10,  # by default the last 1,000 messages are kept, tasks and all
-    "distributed.worker.profile.enabled": False,
+    "distributed.worker.profile.enabled": False,  # its sys._current_frames() can deadlock Python 3.11.7
     "distributed.admin.system-monitor.gil.enabled": False,
 }
 
@@ -86,6 +86,7 @@ def current_client() -> Client | None:
 def _start_local(stack: ExitStack, workers: int | None) -> LocalCluster:
     stack.enter_context(dask.config.set(_LOCAL_CONFIGURATION))
     stack.enter_context(threadpool_limits(1))
+    logging.getLogger("asyncio").addFilter(_is_no_stray_timeout)
     preloads = [*dask.config.get("distributed.scheduler.preload"), "dask_sbc.cluster.dashboard"]
     with warnings.catch_warnings(), _shielding_children(workers):
         warnings.filterwarnings("ignore", "Port .* is already in use")  # another is taken, and its address is shown
@@ -102,6 +103,12 @@ def _start_local(stack: ExitStack, workers: int | None) -> LocalCluster:
         )
     entered: LocalCluster = stack.enter_context(cluster)
     return entered
+
+
+def _is_no_stray_timeout(record: logging.LogRecord) -> bool:
+    """A closing cluster may drop a Tornado timer that has just fired. Asyncio reports that whenever it is collected."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, TimeoutError) and error.args == ("Timeout",) and "never retrieved" in str(record.msg))
 
 
 @contextmanager

@@ -57,7 +57,8 @@ class VideoDescriptor:
         for own in range(lead, lead + 2 * steps, 2):
             for number, pair in islice(pairs, own + reach - max(moments, default=-1)):
                 moments[number], change[number] = pair
-            weights = {own + offset: weight for offset, weight in _PAIR_WEIGHTS.items() if own + offset in moments}
+            centre = min(own, max(moments) + 1)  # a step may begin past the last frame
+            weights = {centre + step: weight for step, weight in _PAIR_WEIGHTS.items() if centre + step in moments}
             steady = {number: weight for number, weight in weights.items() if not _is_cut(number, change)} or weights
             total, mean = sum(steady.values()), np.zeros_like(moments[min(steady)])
             for number, weight in steady.items():
