@@ -184,7 +184,7 @@ def test_a_page_without_its_folder_says_so(results, page):
 
 def test_flicker_and_damage_leave_the_rest(results, page):
     edit(results, "flawed.png", events=[])
-    edit(results, "mirror.png", key="lost")
+    edit(results, "mirror.png", key="0" * 24)
     sbc.write_report(results)
     text = show(page, results)
     assert "too briefly" in text and "The peak" in text and "Closest normal footage" in text
