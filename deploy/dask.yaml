@@ -21,3 +21,4 @@ distributed:
     pre-spawn-environ:
       # Dask's 64 kB makes the allocator return every array to the system, and fault it in again.
       MALLOC_TRIM_THRESHOLD_: 134217728
+      MALLOC_MMAP_THRESHOLD_: 33554432

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from dask_sbc.composition import motion_kernels
+from dask_sbc.composition import image_descriptor, motion_kernels
 from dask_sbc.composition.descriptors import CELL, cell_grid
 from dask_sbc.composition.filters import blur, blur_along, gaussian_taps, pool_to_cells
 from dask_sbc.composition.library import descriptor_for
@@ -109,3 +109,11 @@ def test_normalising_equals_the_oracle(spread):
     expected = (fine - mean) * 0.1 / max(np.abs(coarse - mean).clip(0, reach).mean(), 0.03)
     motion_kernels.normalise(fine, coarse, 0.1, 0.03)
     np.testing.assert_allclose(fine, expected, atol=1e-5)
+
+
+def test_curvatures_are_the_second_derivatives_across_each_direction():
+    y, x = np.mgrid[:6, :20].astype(np.float32)
+    curvatures = image_descriptor._curvatures(3 * y * y + 5 * x * y - x * x, 0.5**0.5)
+    for (dy, dx), curvature in zip(image_descriptor._DIRECTIONS, curvatures, strict=True):
+        across = np.array([dx, -dy]) / np.hypot(dy, dx)
+        np.testing.assert_allclose(curvature[1:-1, 1:-1], across @ [[6, 5], [5, -2]] @ across, atol=1e-3)

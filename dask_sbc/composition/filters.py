@@ -24,7 +24,12 @@ def blur(planes: np.ndarray, sigma: float) -> np.ndarray:
 
 def pool_to_cells(planes: np.ndarray, sigma: float) -> np.ndarray:
     """The mean over each cell of (..., y, x), after a Gaussian blur. The sides must be whole cells."""
-    return _filter(planes, np.convolve(gaussian_taps(sigma), np.full(CELL, 1 / CELL, np.float32)), CELL)
+    return _filter(planes, _cell_taps(sigma), CELL)
+
+
+@cache
+def _cell_taps(sigma: float) -> np.ndarray:
+    return np.convolve(gaussian_taps(sigma), np.full(CELL, 1 / CELL, np.float32))
 
 
 def _filter(planes: np.ndarray, taps: np.ndarray, stride: int) -> np.ndarray:
@@ -70,17 +75,18 @@ def blur_along(plane: np.ndarray, step: tuple[int, int], sigma: float) -> np.nda
     Beyond the edges it takes zeros: a repeated edge would draw lines that are not there.
     """
     taps = gaussian_taps(sigma / float(np.hypot(*step)))
-    radius = len(taps) // 2
-    starts = radius + np.outer(np.arange(-radius, radius + 1), step)
     blurred = np.zeros(plane.shape, np.float32)
-    _add_shifted(np.pad(plane, radius), starts.astype(np.uint64), taps, blurred)
+    _add_shifted(np.ascontiguousarray(plane, np.float32), step[0], step[1], taps, blurred)
     return blurred
 
 
 @kernel
-def _add_shifted(padded: np.ndarray, starts: np.ndarray, taps: np.ndarray, total: np.ndarray) -> None:
-    for y in range(total.shape[0]):
+def _add_shifted(plane: np.ndarray, step_y: int, step_x: int, taps: np.ndarray, total: np.ndarray) -> None:
+    height, width = plane.shape
+    for y in range(height):
         for k in range(len(taps)):
-            source, left, weight = np.uint64(y) + starts[k, 0], starts[k, 1], taps[k]
-            for x in range(total.shape[1]):
-                total[y, x] += weight * padded[source, np.uint64(x) + left]
+            source, dx = y + (k - len(taps) // 2) * step_y, (k - len(taps) // 2) * step_x
+            if 0 <= source < height:
+                into, out_of, weight = total[y, max(0, -dx) :], plane[source, max(0, dx) :], taps[k]
+                for x in range(width - abs(dx)):
+                    into[x] += weight * out_of[x]

@@ -9,6 +9,7 @@ from dask_sbc.composition.descriptors import CELL, Round
 from dask_sbc.composition.filters import LUMA, blur, blur_along, pool_to_cells
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.pooling import pool_frames
+from dask_sbc.jit import kernel
 
 _DIRECTIONS = ((0, 1), (1, 1), (1, 0), (1, -1))
 _POOL = 2.2
@@ -51,8 +52,10 @@ class ImageDescriptor:
 
 
 def _features(frame: np.ndarray) -> np.ndarray:
-    rgb = np.pad(frame, [(0, -frame.shape[0] % CELL), (0, -frame.shape[1] % CELL), (0, 0)], "edge")
-    red, green, blue = (rgb[..., channel] * np.float32(1 / np.iinfo(rgb.dtype).max) for channel in range(3))
+    channels = np.ascontiguousarray(frame.transpose(2, 0, 1))
+    if frame.shape[0] % CELL or frame.shape[1] % CELL:
+        channels = np.pad(channels, [(0, 0), (0, -frame.shape[0] % CELL), (0, -frame.shape[1] % CELL)], "edge")
+    red, green, blue = channels * np.float32(1 / np.iinfo(frame.dtype).max)
     luma = LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue
     colours = zip(_COLOUR_WEIGHTS, (luma, red - luma, blue - luma), strict=True)
     planes = [weight * pool_to_cells(colour, _POOL) for weight, colour in colours]
@@ -84,10 +87,23 @@ def _responses(luma: np.ndarray) -> Iterator[np.ndarray]:
         yield blurred(sigma) - blurred(3 * sigma)
 
 
-def _curvatures(blurred: np.ndarray, sigma: float) -> Iterator[np.ndarray]:
+def _curvatures(blurred: np.ndarray, sigma: float) -> np.ndarray:
     """The second derivative across each of the directions."""
-    padded = np.pad(blurred * (2 * sigma**2), 1, "edge")
-    twice = 2 * padded[1:-1, 1:-1]
-    yy, xx = padded[2:, 1:-1] + padded[:-2, 1:-1] - twice, padded[1:-1, 2:] + padded[1:-1, :-2] - twice
-    mean, xy = (xx + yy) / 2, (padded[2:, 2:] + padded[:-2, :-2] - padded[2:, :-2] - padded[:-2, 2:]) / 4
-    yield from (yy, mean - xy, xx, mean + xy)
+    curvatures = np.empty((len(_DIRECTIONS), *blurred.shape), np.float32)
+    _second_derivatives(np.pad(blurred * (2 * sigma**2), 1, "edge"), curvatures)
+    return curvatures
+
+
+@kernel
+def _second_derivatives(padded: np.ndarray, curvatures: np.ndarray) -> None:
+    two, half, quarter = np.float32(2), np.float32(0.5), np.float32(0.25)
+    for y in range(curvatures.shape[1]):
+        for x in range(curvatures.shape[2]):
+            curvatures[0, y, x] = padded[y + 2, x + 1] + padded[y, x + 1] - two * padded[y + 1, x + 1]
+        for x in range(curvatures.shape[2]):
+            curvatures[2, y, x] = padded[y + 1, x + 2] + padded[y + 1, x] - two * padded[y + 1, x + 1]
+        for x in range(curvatures.shape[2]):
+            curvatures[3, y, x] = quarter * (padded[y + 2, x + 2] + padded[y, x] - padded[y + 2, x] - padded[y, x + 2])
+        for x in range(curvatures.shape[2]):
+            mean, xy = half * (curvatures[2, y, x] + curvatures[0, y, x]), curvatures[3, y, x]
+            curvatures[1, y, x], curvatures[3, y, x] = mean - xy, mean + xy

@@ -77,23 +77,25 @@ def look_up(
     """
     splits, distances, entries = index.splits, found.distances, found.entries
     last = distances.shape[1] - 1
-    branches = np.empty((32 * min(leaves, len(splits)), 4), np.int64)  # bound, node, first row, end row
+    bounds = np.empty(32 * min(leaves, len(splits)), np.int32)  # of the branches not yet taken
+    branches = np.empty((len(bounds), 3), np.int32)  # node, first row, end row
     for i in range(len(keys)):
         waiting, bound, node, low, high = 0, 0, 1, 0, len(index.keys)
+        worst = distances[i, last]
         for _ in range(leaves):
             while node < len(splits):
                 middle = (low + high) // 2
                 margin = np.int64(keys[i, splits[node, 0]]) - np.int64(splits[node, 1])
                 right = np.int64(margin > 0)
-                branches[waiting, 0] = bound + margin * margin
-                branches[waiting, 1] = 2 * node + 1 - right
-                branches[waiting, 2] = low if right else middle
-                branches[waiting, 3] = middle if right else high
+                bounds[waiting] = bound + margin * margin
+                branches[waiting, 0] = 2 * node + 1 - right
+                branches[waiting, 1] = low if right else middle
+                branches[waiting, 2] = middle if right else high
                 waiting += 1
                 node, low, high = 2 * node + right, middle if right else low, high if right else middle
-            for row in range(low, high):
+            for row in range(np.uint64(low), np.uint64(high)):
                 distance = squared_distance(keys, i, index.keys, row)
-                if distance >= distances[i, last]:
+                if distance >= worst:
                     continue
                 segment = index.entries[row, 0] + first_segment
                 t, y, x = (
@@ -110,16 +112,19 @@ def look_up(
                         entries[i, rank, column] = entries[i, rank - 1, column]
                     rank -= 1
                 distances[i, rank] = distance
+                worst = distances[i, last]
                 entries[i, rank, 0], entries[i, rank, 1], entries[i, rank, 2], entries[i, rank, 3] = segment, t, y, x
             if waiting == 0:
                 break
-            best, bound = 0, _FAR
+            # The bound and the place in one word, so that finding the best is one vectorised minimum.
+            least = np.int64(_FAR) << 32
             for branch in range(waiting):
-                if branches[branch, 0] < bound:
-                    best, bound = branch, branches[branch, 0]
-            node, low, high = branches[best, 1], branches[best, 2], branches[best, 3]
+                least = min(least, (np.int64(bounds[branch]) << 32) | branch)
+            bound, best = least >> 32, least & 0xFFFFFFFF
+            node, low, high = branches[best, 0], branches[best, 1], branches[best, 2]
             waiting -= 1
-            for column in range(4):
+            bounds[best] = bounds[waiting]
+            for column in range(3):
                 branches[best, column] = branches[waiting, column]
 
 
