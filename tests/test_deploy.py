@@ -61,7 +61,9 @@ def service(name, role, tls, settings):
     defaults = (DEPLOY / "systemd/environment").read_text().splitlines()
     environment |= dict(line.split("=") for line in defaults if "=" in line) | settings
     program, *arguments = shlex.split(Template(dict(lines)["ExecStart"]).substitute(environment))
-    return started([Path(sys.executable).with_name(Path(program).name), *arguments], env=os.environ | environment)
+    # A nanny of an earlier test leaves Dask's allocator settings in this process, and they would win.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    return started([Path(sys.executable).with_name(Path(program).name), *arguments], env=inherited | environment)
 
 
 @pytest.fixture(scope="module")
