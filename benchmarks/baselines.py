@@ -12,7 +12,7 @@ from dask_sbc.flows.footage import probe
 from dask_sbc.flows.layout import Layout
 from dask_sbc.flows.worker_cache import library_of
 from dask_sbc.media.source import Source
-from dask_sbc.store.reference import Reference
+from dask_sbc.store.reference import Reference, snapshot_of
 
 _EVERY_CELL = Round((1, 1, 1), 1.0, leaves=8, candidates=1)
 
@@ -22,7 +22,8 @@ def nearest_neighbours(path: Path, reference: Reference, from_itself: bool = Fal
 
     It has our descriptors, their context and our index, and no regions or densities.
     """
-    library, settings = library_of(reference._state), reference._contents.settings
+    state, contents, _ = snapshot_of(reference)
+    library, settings = library_of(state), contents.settings
     layout = Layout(probe(Source(path.name, "video" if settings.temporal else "image", str(path), "")), settings)
     cells = layout.passage(0, layout.grid[0]).cells(library.model.encoder)
     shards = [library.shard(number) for number in range(library.shard_count)]

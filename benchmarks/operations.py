@@ -16,6 +16,7 @@ from benchmarks.metering import Cost, metered
 from dask_sbc.cluster.jobs import run_jobs, submit
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.reference import snapshot_of
 from datasets import umn
 from tests import stores
 from tests.processes import Cluster
@@ -135,7 +136,7 @@ def storage(data: Path, scratch: Path) -> Iterator[str]:
         results = sbc.score(footage.queries, reference, folder / "results")
         sbc.ingest(footage.queries, folder / "corpus")
         asked = sum(len(result.frame_scores) for result in results.values())
-        held = sum(item.frames for item in reference._contents.items)
+        held = sum(item.frames for item in snapshot_of(reference).contents.items)
         parts = {"results": ("results/items", asked), "corpus": ("corpus/items", asked)}
         parts["reference"] = "reference/shards", held
         yield f"{scene}, for 90,000 frames of 320x208: " + "; ".join(

@@ -15,6 +15,7 @@ from benchmarks import peers
 from benchmarks.timing import Usage, measure, sbc_command, spread
 from dask_sbc.cluster.connect import connect
 from dask_sbc.media.encoding import clip_bytes
+from dask_sbc.store.reference import snapshot_of
 from datasets import inspection, umn
 
 REPEATS = 3
@@ -95,15 +96,15 @@ def images(data: Path, scratch: Path) -> Iterator[str]:
 def larger_reference(data: Path, scratch: Path) -> Iterator[str]:
     hall, lawn = umn.load(data, "scene2"), umn.load(data, "scene1")
     distinct = [*hall.reference, *hall.queries[::2], *lawn.reference, *lawn.queries, data / "pets09/vtest.avi"]
-    small, large = sbc.fit(hall.reference[1], scratch / "small"), sbc.fit(distinct, scratch / "large", root=data)
-    times = large._contents.volume_shapes().prod(axis=1).sum() / small._contents.volume_shapes().prod(axis=1).sum()
+    small = snapshot_of(sbc.fit(hall.reference[1], scratch / "small")).contents
+    large = snapshot_of(sbc.fit(distinct, scratch / "large", root=data)).contents
+    times = large.volume_shapes().prod(axis=1).sum() / small.volume_shapes().prod(axis=1).sum()
     few, many = copies(hall.queries[1:2], scratch / "few", 1), copies(hall.queries[1:2], scratch / "many", 4)
     ratios = [
         np.divide(*(further(few, many, scratch / name, scratch / "results")[0] for name in ("large", "small")))
         for _ in range(REPEATS)
     ]
-    shards = len(large._contents.shards)
-    yield f"{times:.1f}x the cells, in {shards} shards: {spread(ratios, digits=2)} the time for each frame"
+    yield f"{times:.1f}x the cells, in {len(large.shards)} shards: {spread(ratios, digits=2)} the time for each frame"
 
 
 def worst_cases(data: Path, scratch: Path) -> Iterator[str]:

@@ -5,6 +5,7 @@ import numpy as np
 from dask_sbc.flows.footage import Excerpt, probe
 from dask_sbc.flows.inputs import Reading, find_inputs
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.reference import Reference, Snapshot
 
 
 def footage_at(path, **reading):
@@ -18,3 +19,7 @@ def read(path, **reading):
     frames = list(Excerpt.of(footage, np.arange(footage.probe.frames), footage.probe.size).read())
     (dtype,) = {frame.dtype for frame in frames}
     return np.stack(frames) / np.iinfo(dtype).max
+
+
+def open_reference(path):
+    return Reference(Snapshot.read(Folder.at(path)))

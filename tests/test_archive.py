@@ -15,9 +15,10 @@ from dask_sbc.composition.copies import Alignment, find_spans
 from dask_sbc.composition.shortlist import SAMPLE_KEYS, SegmentIndex
 from dask_sbc.flows import sharding
 from dask_sbc.media.framing import Box, even_out, picture_box
-from dask_sbc.store.reference import Reference
+from dask_sbc.store.reference import snapshot_of
 from tests import synthetic
 from tests.conftest import worker_processes
+from tests.reading import open_reference
 
 pytestmark = pytest.mark.usefixtures("client")
 FPS = 25
@@ -176,7 +177,7 @@ def test_appending_adds_only_the_new_items_and_keeps_the_old_state(tmp_path, mon
         )
         new = sbc.fit(images(range(8)), tmp_path / "ref", append=True)
     assert sorted(described) == ["a/6", "b/7"]
-    assert new.items == [*old.items, "a/6", "b/7"] and new._units == old._units + 2
+    assert new.items == [*old.items, "a/6", "b/7"] and snapshot_of(new).held_out()[1] == 8
     after = sbc.score(query, new, tmp_path / "results")["q"]
     assert (before.reference_state, after.reference_state) == (old.state, new.state)
     assert after.score < before.score and after.regions().sort_values("cells").reference.iloc[-1] == "a/6"
@@ -197,7 +198,7 @@ def test_a_bad_append_leaves_the_reference_as_it_was(tmp_path, sources, options,
     old = sbc.fit(images(range(3)), tmp_path / "ref")
     with pytest.raises(sbc.SbcError, match=cause):
         sbc.fit(sources, tmp_path / "ref", append=True, **options)
-    now = Reference(tmp_path / "ref")
+    now = open_reference(tmp_path / "ref")
     assert (now.state, now.items) == (old.state, old.items) and math.isclose(now.threshold, old.threshold)
 
 
@@ -210,5 +211,5 @@ def test_an_append_that_dies_before_its_commit_changes_nothing(tmp_path, monkeyp
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("dask_sbc.flows.fit.calibrate", die)
         sbc.fit(images([3]), tmp_path / "ref", append=True)
-    assert Reference(tmp_path / "ref").state == old.state
+    assert open_reference(tmp_path / "ref").state == old.state
     assert len(sbc.fit(images([3]), tmp_path / "ref", append=True).items) == 4

@@ -15,9 +15,9 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
 from dask_sbc.store.manifest import _checksum
 from dask_sbc.store.masks import Masks
-from dask_sbc.store.reference import Reference
 from dask_sbc.store.shape_model import Fitting, read_prototypes
 from tests import synthetic
+from tests.reading import open_reference
 
 TRIALS = 150
 NUMBERS = [0, 1, -1, 3, 1000, 2**31 - 1, 2**63, 10**400, 0.5, 1e-320, 1e308, float("nan"), float("inf")]
@@ -38,7 +38,7 @@ def use_results(path):
 
 READERS = {
     "corpus": use_corpus,
-    "reference": lambda path: Reference(path)._repr_html_(),
+    "reference": lambda path: open_reference(path)._repr_html_(),
     "results": use_results,
     "masks": lambda path: (Masks(path)[:2], Masks(path).origins()),
     "model": lambda path: read_prototypes(Folder.at(path)),

@@ -18,9 +18,9 @@ from dask_sbc.flows.shape_models import fit_shapes
 from dask_sbc.store.corpus import Corpus
 from dask_sbc.store.info import describe
 from dask_sbc.store.masks import Masks
-from dask_sbc.store.reference import Reference
 from dask_sbc.store.shape_model import Fitting
 from tests import synthetic
+from tests.reading import open_reference
 
 STORES = Path(__file__).parent / "released"
 
@@ -78,7 +78,7 @@ def test_a_corpus_holds_its_pixels_and_times(stored):
 @pytest.mark.parametrize(("kind", "query"), [("video", "corpus"), ("images", "query.npy")])
 def test_results_hold_their_values_and_the_reference_still_gives_them(stored, kind, query):
     figures = json.loads((stored / "figures.json").read_text())[kind]
-    results, reference = sbc.open_results(stored / f"results-{kind}"), Reference(stored / f"reference-{kind}")
+    results, reference = sbc.open_results(stored / f"results-{kind}"), open_reference(stored / f"reference-{kind}")
     anew = sbc.score(stored / query, reference, stored / "anew")
     assert list(results) == list(figures) and reference.items == ["a", "b"]
     for name, values in figures.items():

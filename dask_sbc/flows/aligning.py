@@ -16,8 +16,9 @@ from dask_sbc.flows.layout import Passage
 from dask_sbc.flows.worker_cache import library_of
 from dask_sbc.media.framing import even_out, framings
 from dask_sbc.media.pixels import resize, to_bytes
+from dask_sbc.store.contents import Placed, State
 from dask_sbc.store.records import scaled_size
-from dask_sbc.store.reference import Placed, State, read_cells
+from dask_sbc.store.shards import read_cells
 
 _MAX_SIZES = 6
 _PROMISING_BITS = 4.0

@@ -9,10 +9,9 @@ import numpy as np
 from dask_sbc.cluster.jobs import Crash, run_jobs
 from dask_sbc.cluster.run import Run
 from dask_sbc.composition.gather import Composition
-from dask_sbc.composition.library import window_edges
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.footage import Footage, blame, probe_all
+from dask_sbc.flows.footage import blame, probe_all
 from dask_sbc.flows.grounds import Grounds
 from dask_sbc.flows.layout import Layout
 from dask_sbc.flows.settling import changed_while_read
@@ -74,27 +73,19 @@ class Batch:
                     continue
                 source = item.layout.footage.source
                 if isinstance(outcome, SbcError):
-                    self._fail(source, blame(source, outcome) if isinstance(outcome, Crash) else outcome)
+                    self._fail(source, blame(source, outcome))
                 else:
                     share = (part.edges[-1] - part.edges[0]) / item.layout.grid[0]
                     self._run.figures.frames += round(share * item.layout.footage.probe.frames)
                     self._add(item, outcome)
             self._writer.commit_if_due()
 
-    def _footage(self, sources: Sequence[Source]) -> Iterator[Footage]:
-        for source, footage in probe_all(self._run, sources):
-            if isinstance(footage, SbcError):
-                self._fail(source, footage)
-            else:
-                yield footage
-
     def _parts(self, sources: Sequence[Source]) -> Iterator[Part]:
         fitting = 0
-        for source, ready in self._grounds.prepare(self._run, self._footage(sources)):
+        for ready in self._grounds.prepare(self._run, probe_all(self._run, sources, self._fail), self._fail):
+            source, needed = ready.layout.footage.source, ready.layout.task_bytes()
             try:
-                if isinstance(ready, SbcError):
-                    raise ready
-                if (needed := ready.layout.task_bytes()) > fitting:  # the scheduler is not asked for every item
+                if needed > fitting:  # the scheduler is not asked for every item
                     self._run.require_memory(source.url, needed)
                     fitting = needed
             except SbcError as error:
@@ -103,13 +94,12 @@ class Batch:
                 yield from self._parts_of(*ready)
 
     def _parts_of(self, layout: Layout, composer: Composer, exclusion: Exclusion | None) -> Iterator[Part]:
-        source, depth = layout.footage.source, layout.settings.block[0]
-        files = ItemFiles(self._writer.folder / "items" / item_key(source, self._scoring), layout.grid, depth)
-        edges = window_edges(layout.grid[0], depth)
-        item = self._underway[source.name] = _Underway(layout, composer.state.key, len(edges) - 1)
+        source = layout.footage.source
+        files = ItemFiles.at(self._writer.folder, item_key(source, self._scoring), layout.grid, layout.settings)
+        item = self._underway[source.name] = _Underway(layout, composer.state.key, len(files.edges) - 1)
         written = files.written_windows() if item.windows > 1 else {}
         self._add(item, list(written.values()))
-        for run in runs_of_windows(edges, set(written), composer.work(layout.grid[1:])):
+        for run in runs_of_windows(files.edges, set(written), composer.work(layout.grid[1:])):
             if source.name not in self._underway:
                 return
             keep = _WriteWindow(files, run[0], layout.steps(run[0], run[-1]))

@@ -17,8 +17,9 @@ from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.spans import Composer, Part, runs_of_windows, spans_of, submit_span
+from dask_sbc.store.contents import Contents, Placed, State
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import Contents, Placed, State, read_cells
+from dask_sbc.store.shards import read_cells
 
 MAX_IMAGES = 1000
 MAX_SECONDS = 2 * 3600
@@ -87,10 +88,10 @@ def _parts(
 ) -> Iterator[Part]:
     settings = contents.settings
     copies = Counter(item.digest for item in contents.items)
-    steps = {one.stretch.item: one.stretch.start + one.stretch.shape[0] for one in placed}
+    grids = contents.grids()
     for one in placed:
         number, item = one.stretch.item, contents.items[one.stretch.item]
-        reach = held_out_reach(steps[number], settings.step_seconds, alone=len(steps) == 1)
+        reach = held_out_reach(grids[number][0], settings.step_seconds, alone=len(grids) == 1)
         if reach is None or copies[item.digest] > 1:  # a copy would explain its twin perfectly
             continue
         skip = {start for key, start in _windows(one, contents) if (key, start) not in due}

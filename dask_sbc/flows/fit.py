@@ -9,16 +9,17 @@ from dask_sbc.cluster.run import Run, running
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.calibrating import calibrate
 from dask_sbc.flows.checks import check_rate, nothing_usable
-from dask_sbc.flows.footage import Footage, content_digest, probe_all
+from dask_sbc.flows.footage import Footage, content_digest, noting_in, probe_all
 from dask_sbc.flows.inputs import Inputs, Location, Reading, Sources, find_inputs
 from dask_sbc.flows.layout import Layout
 from dask_sbc.flows.sharding import Unreadable, build_shards, learn
 from dask_sbc.flows.wishes import Wishes
 from dask_sbc.media.source import Source
+from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of
 from dask_sbc.store.records import Item
-from dask_sbc.store.reference import Contents, Reference, ReferenceManifest, State
+from dask_sbc.store.reference import Reference, ReferenceManifest, Snapshot, snapshot_of
 from dask_sbc.store.writer import Writer, writing
 
 
@@ -73,27 +74,28 @@ def fit(
         if false_alarm_rate not in (None, writer.manifest.false_alarm_rate):
             writer.manifest.false_alarm_rate = false_alarm_rate
             writer.commit()
-    reference = Reference(folder.url)
-    reference._threshold_at(None)
-    return reference
+    fitted = Snapshot.read(folder)
+    fitted.warn_if_too_small()
+    return Reference(fitted)
 
 
 def open_or_fit(
     reference: Reference | Sources, how: Reading, wishes: Wishes, folder: Folder, calibrated: bool = True
-) -> Callable[[], Reference]:
+) -> Callable[[], Snapshot]:
     """Check a reference now, and give it when called. Sources are fitted into `folder` at that point."""
     if isinstance(reference, str | os.PathLike) and kind_of(Folder.at(reference)) not in (None, "corpus"):
-        reference = Reference(reference)
+        reference = Reference(Snapshot.read(Folder.at(reference)))
     if isinstance(reference, Reference):
-        if conflicts := wishes.conflicts(reference._contents.settings, reference._manifest.caps):
+        snapshot = snapshot_of(reference)
+        if conflicts := wishes.conflicts(snapshot.contents.settings, snapshot.manifest.caps):
             raise SbcError(f"{reference.url}: was not fitted with this {conflicts[0]}; fit it again with that option")
-        return lambda: reference
+        return lambda: snapshot
     inputs = find_inputs(reference, replace(how, root=None), folder)  # the root names the queries
 
-    def fit_now() -> Reference:
+    def fit_now() -> Snapshot:
         with writing(folder, ReferenceManifest()) as writer:
             _fit(writer, inputs, wishes, "overwrite", calibrated)
-        return Reference(folder.url)
+        return Snapshot.read(folder)
 
     return fit_now
 
@@ -117,7 +119,7 @@ def _fit(writer: Writer[ReferenceManifest], inputs: Inputs, wishes: Wishes, mode
     inputs.stage()
     with running("fit", output=folder, settings=wishes.record(), sees=inputs.samples()) as run:
         failed: dict[str, str] = {}
-        contents = _build(run, folder, probe_usable(run, sources, failed), wishes, base, failed)
+        contents = _build(run, folder, _usable(run, sources, failed), wishes, base, failed)
         state = State(folder, contents.key)
         if state.key != manifest.state:
             state.write(contents)
@@ -131,15 +133,12 @@ def _fit(writer: Writer[ReferenceManifest], inputs: Inputs, wishes: Wishes, mode
         writer.commit()
 
 
-def probe_usable(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list[Footage]:
+def _usable(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list[Footage]:
     """The sources that can be opened, by name. The causes of the others go into `failed`."""
     run.begin("Reading headers", len(sources))
     usable = []
-    for source, footage in probe_all(run, sources):
-        if isinstance(footage, SbcError):
-            failed[source.name] = str(footage)
-        else:
-            usable.append(footage)
+    for footage in probe_all(run, sources, noting_in(failed)):
+        usable.append(footage)
         run.advance()
     nothing_usable(sources, failed)
     for cause in failed.values():

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 _MODULES = {"image": images, "frames": images, "video": videos, "array": arrays, "memory": arrays}
 _IMAGES_PER_PROBE = 64
 _DIGEST_BYTES = 2**18
+Fail = Callable[[Source, SbcError], None]
+"""Told of each source that has to be left out."""
 
 
 class Footage(NamedTuple):
@@ -66,7 +68,7 @@ def probe(source: Source) -> Footage:
     return Footage(source, found, content_digest(source))
 
 
-def probe_all(run: Run, sources: Iterable[Source]) -> Iterator[tuple[Source, Footage | SbcError]]:
+def probe_all(run: Run, sources: Iterable[Source], fail: Fail) -> Iterator[Footage]:
     """Probe on the workers, as the results are asked for, and in no fixed order."""
     batches = run_jobs(
         run.client,
@@ -77,14 +79,22 @@ def probe_all(run: Run, sources: Iterable[Source]) -> Iterator[tuple[Source, Foo
     doubts: set[str | None] = {None}
     for batch, found in batches:
         for source, footage in zip(batch, [blame(batch[0], found)] if isinstance(found, Crash) else found, strict=True):
-            if isinstance(footage, Footage) and footage.probe.doubt not in doubts:  # once, however many share it
+            if isinstance(footage, SbcError):
+                fail(source, footage)
+                continue
+            if footage.probe.doubt not in doubts:  # once, however many share it
                 doubts.add(footage.probe.doubt)
                 logger.warning("%s: %s", source.name, footage.probe.doubt)
-            yield source, footage
+            yield footage
 
 
-def blame(source: Source, crash: Crash) -> SbcError:
-    return SbcError(f"{source.url}: {crash}")
+def noting_in(causes: dict[str, str]) -> Fail:
+    return lambda source, error: causes.update({source.name: str(error)})
+
+
+def blame(source: Source, error: SbcError) -> SbcError:
+    """A crash does not know its source. Any other error names it already."""
+    return SbcError(f"{source.url}: {error}") if isinstance(error, Crash) else error
 
 
 def content_digest(source: Source) -> str:

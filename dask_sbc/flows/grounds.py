@@ -4,23 +4,23 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
-from dask_sbc.cluster.jobs import Crash, run_jobs, submit
+from dask_sbc.cluster.jobs import run_jobs, submit
 from dask_sbc.cluster.run import Run
 from dask_sbc.composition.calibration import own_neighbourhood
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.footage import Footage, blame
-from dask_sbc.flows.layout import Layout
+from dask_sbc.flows.footage import Fail, Footage, blame
+from dask_sbc.flows.layout import Layout, layouts_of
 from dask_sbc.flows.sharding import Unreadable, fit_alone
 from dask_sbc.flows.spans import Composer
 from dask_sbc.flows.wishes import Wishes
-from dask_sbc.media.source import Source
 from dask_sbc.shapes.prior import ShapePrior
+from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Settings
-from dask_sbc.store.reference import Reference, State
+from dask_sbc.store.reference import Snapshot
 from dask_sbc.store.results import Scoring
 
 OWN_REFERENCES = "self"
@@ -61,28 +61,23 @@ class Grounds(Protocol):
     scoring: Scoring
     threshold: float | None
 
-    def prepare(self, run: Run, footage: Iterable[Footage]) -> Iterator[tuple[Source, Ready | SbcError]]:
+    def prepare(self, run: Run, footage: Iterable[Footage], fail: Fail) -> Iterator[Ready]:
         """Get items ready as they are asked for, and copy the description of their reference into the results."""
 
 
 class FromReference:
-    def __init__(self, results: Folder, reference: Reference, rate: float | None, prior: Prior | None) -> None:
-        settings = reference._contents.settings
-        self._composer = Composer(reference._state, settings, prior.for_settings(settings) if prior else None)
-        self._results, self._contents = results, reference._contents
-        self.key = key_of(reference.state, prior and prior.key)
-        self.scoring, self.threshold = (
-            Scoring(reference.url, prior.url if prior else None),
-            reference._threshold_at(rate),
-        )
+    def __init__(self, results: Folder, reference: Snapshot, rate: float | None, prior: Prior | None) -> None:
+        settings = reference.contents.settings
+        self._composer = Composer(reference.state, settings, prior.for_settings(settings) if prior else None)
+        self._results, self._contents = results, reference.contents
+        self.key = key_of(reference.state.key, prior and prior.key)
+        self.scoring = Scoring(reference.state.folder.url, prior.url if prior else None)
+        self.threshold = reference.threshold(rate)
+        reference.warn_if_too_small(rate)
 
-    def prepare(self, run: Run, footage: Iterable[Footage]) -> Iterator[tuple[Source, Ready | SbcError]]:
+    def prepare(self, run: Run, footage: Iterable[Footage], fail: Fail) -> Iterator[Ready]:
         State(self._results, self._contents.key).write(self._contents)
-        for one in footage:
-            try:
-                yield one.source, Ready(Layout(one, self._contents.settings), self._composer)
-            except SbcError as error:
-                yield one.source, error
+        return (Ready(layout, self._composer) for layout in layouts_of(footage, self._contents.settings, fail))
 
 
 class FromItself:
@@ -95,19 +90,16 @@ class FromItself:
         self.key = key_of(wishes.caps, wishes.mirror, wishes.ignore, setting("block"), prior and prior.key)
         self.scoring = Scoring(None, prior.url if prior else None)
 
-    def prepare(self, run: Run, footage: Iterable[Footage]) -> Iterator[tuple[Source, Ready | SbcError]]:
+    def prepare(self, run: Run, footage: Iterable[Footage], fail: Fail) -> Iterator[Ready]:
         for one, fitted in run_jobs(
             run.client, footage, lambda one: submit(run.client, "fit", _fit_own, one, self._wishes, self._results)
         ):
             if isinstance(fitted, SbcError):
-                yield one.source, blame(one.source, fitted) if isinstance(fitted, Crash) else fitted
+                fail(one.source, blame(one.source, fitted))
                 continue
             layout = Layout(one, settings := self._wishes.settings_for([one]))
             composer = Composer(fitted, settings, self._prior.for_settings(settings) if self._prior else None)
-            yield (
-                one.source,
-                Ready(layout, composer, Exclusion(0, own_neighbourhood(layout.grid, settings.step_seconds))),
-            )
+            yield Ready(layout, composer, Exclusion(0, own_neighbourhood(layout.grid, settings.step_seconds)))
 
 
 def _fit_own(footage: Footage, wishes: Wishes, results: Folder) -> State | SbcError:

@@ -108,15 +108,13 @@ class _Ingestion:
                 if error is None:
                     self._count(part)
                 else:
-                    self._fail(source, blame(source, error) if isinstance(error, Crash) else error)
+                    self._fail(source, blame(source, error))
             self._writer.commit_if_due()
 
     def _parts(self, sources: Sequence[Source]) -> Iterator[_Part]:
-        for source, footage in probe_all(self._run, sources):
-            if isinstance(footage, SbcError):
-                self._fail(source, footage)
-                continue
-            self._open[source.name], probe = footage, footage.probe
+        for footage in probe_all(self._run, sources, self._fail):
+            source, probe = footage.source, footage.probe
+            self._open[source.name] = footage
             size = scaled_size(probe.size, min(self._manifest.size, *probe.size))
             shape = (probe.frames, *size, 3)
             rows = rows_per_chunk(shape, np.dtype(np.uint8))

@@ -8,9 +8,10 @@ from dask_sbc.cluster.jobs import Crash, run_jobs, submit
 from dask_sbc.cluster.run import Run
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.layout import batched_by_weight
+from dask_sbc.store.contents import State
+from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import State
-from dask_sbc.store.result import Event, Result, Scored
+from dask_sbc.store.result import Scored
 from dask_sbc.store.results import ResultsManifest
 from dask_sbc.store.writer import Writer
 
@@ -44,11 +45,11 @@ def add_events(run: Run, writer: Writer[ResultsManifest]) -> None:
 
 
 def _events(results: Folder, batch: Sequence[Scored]) -> list[list[Event] | SbcError]:
-    contents = {key: State(results, key).read() for key in {scored.state for scored in batch}}
+    settings = {key: State(results, key).read().settings for key in {scored.state for scored in batch}}
     found: list[list[Event] | SbcError] = []
     for scored in batch:
         try:
-            found.append(Result(results, scored, contents[scored.state])._find_events())
+            found.append(scored.find_events(scored.files(results, settings[scored.state]), settings[scored.state]))
         except SbcError as error:  # one item's damaged map must not stop every later run
             found.append(SbcError(str(error)))
     return found

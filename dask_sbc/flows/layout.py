@@ -10,7 +10,7 @@ from dask_sbc.composition.descriptors import CELL, cell_grid
 from dask_sbc.composition.library import descriptor_for
 from dask_sbc.composition.model import Encoder
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.footage import Excerpt, Footage
+from dask_sbc.flows.footage import Excerpt, Fail, Footage
 from dask_sbc.flows.ignoring import check_ignore_mask, paint_over
 from dask_sbc.media.fading import cross_fade, fade_positions
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
@@ -107,6 +107,15 @@ class Layout:
         steps["start_frame"], steps["end_frame"] = first, last
         steps["start_seconds"], steps["end_seconds"] = self.timeline.times[first], self.timeline.times[last + 1]
         return steps
+
+
+def layouts_of(footage: Iterable[Footage], settings: Settings, fail: Fail) -> Iterator[Layout]:
+    """The items that suit a reference of these settings, as they are asked for."""
+    for one in footage:
+        try:
+            yield Layout(one, settings)
+        except SbcError as error:
+            fail(one.source, error)
 
 
 def batched_by_weight(things: Iterable[T], weight: Callable[[T], float], limit: float) -> Iterator[list[T]]:

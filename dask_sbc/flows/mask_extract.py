@@ -13,7 +13,7 @@ from dask_sbc.cluster.run import Run
 from dask_sbc.composition.library import window_edges
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.checks import check_size
-from dask_sbc.flows.footage import Excerpt, Footage, probe_all
+from dask_sbc.flows.footage import Excerpt, Footage, noting_in, probe_all
 from dask_sbc.flows.inputs import STAGED, Location, Reading, Sources, find_inputs, named_things
 from dask_sbc.flows.layout import batched_by_weight
 from dask_sbc.flows.mask_collection import Job, Order, check_shape, collect
@@ -169,12 +169,9 @@ def _depth(box: tuple[slice, ...]) -> int:
 
 
 def _video_jobs(run: Run, sources: list[Source], rules: _Rules, failed: dict[str, str]) -> Iterator[Job]:
-    probed = {source.name: footage for source, footage in probe_all(run, sources)}
-    for source in sources:
-        footage = probed[source.name]
-        if isinstance(footage, SbcError):
-            failed[source.name] = str(footage)
-        elif footage.probe.frames < 3:
+    for footage in sorted(probe_all(run, sources, noting_in(failed)), key=lambda footage: footage.source.name):
+        source = footage.source
+        if footage.probe.frames < 3:
             failed[source.name] = (
                 f"{source.url}: has too few frames to show a background; read folders of frames with --frames, "
                 "and mask images with `masks ingest`"

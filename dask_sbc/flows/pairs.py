@@ -14,7 +14,8 @@ from dask_sbc.composition.similarity import Saving, compose_windows, saving, sma
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.layout import Passage
 from dask_sbc.flows.worker_cache import cached, library_of
-from dask_sbc.store.reference import Placed, State, load_samples, read_cells
+from dask_sbc.store.contents import Placed, State
+from dask_sbc.store.shards import load_samples, read_cells
 
 _PAIR_CELLS = 2_000_000
 """How much of a long reference item one pair uses: its closest segments, up to this many cells."""

@@ -85,7 +85,7 @@ def rank_items(
         passages: dict[str, list[Passage]] = {}
         best = _most_similar(search, passages, length, top)
         bounds = _bounds(search, passages, best)
-        rows, names = [], search.reference.items
+        rows, names = [], [item.name for item in search.reference.contents.items]
         for query in sorted(best.keys() - search.failed.keys()):
             classes = [posixpath.dirname(names[pose.item]) for pose in best[query]]
             for place, (pose, value) in enumerate(best[query].items()):
@@ -106,8 +106,8 @@ def _most_similar(
     search: Search, passages: dict[str, list[Passage]], length: int, top: int
 ) -> dict[str, dict[Pose, float]]:
     """For each query, the similarity of its best items in order. Fills `passages` on the way."""
-    client, state = search.run.client, search.reference._state
-    tasks = math.ceil(min(length, len(search.reference.items)) / _PAIRS_PER_TASK)
+    client, state = search.run.client, search.reference.state
+    tasks = math.ceil(min(length, len(search.reference.contents.items)) / _PAIRS_PER_TASK)
 
     def all_passages() -> Iterator[Passage]:
         for layout in search.layouts():
@@ -149,7 +149,7 @@ def _over_passages(likenesses: Sequence[pairs.Likeness], cells: int) -> tuple[Po
 def _bounds(
     search: Search, passages: dict[str, list[Passage]], best: dict[str, dict[Pose, float]]
 ) -> dict[tuple[str, Pose], list[pairs.Bounds]]:
-    client, state = search.run.client, search.reference._state
+    client, state = search.run.client, search.reference.state
 
     def start(passage: Passage) -> Future:
         query, items = (

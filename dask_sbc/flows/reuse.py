@@ -72,7 +72,7 @@ def reused_spans(
     if min_evidence is not None and not 0 < min_evidence < math.inf:
         raise SbcError(f"--min-evidence must be a number of bits above 0, not {min_evidence}")
     with searching("reuse", sources, reference, Reading(**reading), Wishes(mirror=mirror)) as search:
-        client, state, contents = search.run.client, search.reference._state, search.reference._contents
+        client, state, contents = search.run.client, search.reference.state, search.reference.contents
         if not contents.settings.temporal:
             raise SbcError("the reference is images, and reuse finds spans of video; look for images with rank")
         steps: dict[str, int] = {}

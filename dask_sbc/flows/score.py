@@ -17,7 +17,7 @@ from dask_sbc.flows.inputs import Inputs, Location, Reading, Sources, find_input
 from dask_sbc.flows.judging import add_events, awaiting_events, set_threshold
 from dask_sbc.flows.wishes import Wishes
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import Reference
+from dask_sbc.store.reference import Reference, Snapshot
 from dask_sbc.store.results import Results, ResultsManifest, write_tables
 from dask_sbc.store.writer import Writer, writing
 
@@ -65,7 +65,7 @@ def score(
     folder, how, wishes = Folder.at(output), Reading(**reading), Wishes.of(size, fps, mirror, ignore)
     inputs = find_inputs(sources, how, folder)
     prior = None if shape_prior is None else Prior.read(Folder.at(shape_prior))
-    fitted: Callable[[], Reference] | None = None
+    fitted: Callable[[], Snapshot] | None = None
     if reference is not None:
         fitted = open_or_fit(reference, how, wishes, folder / "reference")
     elif false_alarm_rate is not None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from distributed import Future
 
 from dask_sbc.cluster.connect import sharing_a_cluster
-from dask_sbc.cluster.jobs import Crash, run_jobs
+from dask_sbc.cluster.jobs import run_jobs
 from dask_sbc.cluster.run import Run, running
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
@@ -18,12 +18,12 @@ from dask_sbc.flows.checks import nothing_usable
 from dask_sbc.flows.fit import open_or_fit
 from dask_sbc.flows.footage import blame, probe_all
 from dask_sbc.flows.inputs import Reading, Sources, find_inputs
-from dask_sbc.flows.layout import Layout, Passage
+from dask_sbc.flows.layout import Layout, Passage, layouts_of
 from dask_sbc.flows.wishes import Wishes
 from dask_sbc.media.source import Source
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
-from dask_sbc.store.reference import Reference
+from dask_sbc.store.reference import Reference, Snapshot
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,32 +42,29 @@ class Search:
     """One search under way."""
 
     run: Run
-    reference: Reference
+    reference: Snapshot
     sources: Sequence[Source]
     queries: dict[str, Item] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
 
     def layouts(self) -> Iterator[Layout]:
         """The queries that can be used, as they are asked for."""
-        settings = self.reference._contents.settings
-        for source, footage in probe_all(self.run, self.sources):
-            try:
-                if isinstance(footage, SbcError):
-                    raise footage
-                layout = Layout(footage, settings)
-            except SbcError as error:
-                self._fail(source, error)
-                self.run.advance()
-            else:
-                self.queries[source.name] = footage.item(settings.fps)
-                yield layout
+        settings = self.reference.contents.settings
+
+        def skip(source: Source, error: SbcError) -> None:
+            self._fail(source, error)
+            self.run.advance()
+
+        for layout in layouts_of(probe_all(self.run, self.sources, skip), settings, skip):
+            self.queries[layout.footage.source.name] = layout.footage.item(settings.fps)
+            yield layout
 
     def over(self, passages: Iterator[Passage], start: Callable[[Passage], Future]) -> Iterator[tuple[Passage, Any]]:
         """Each passage with its task's result. A task returns the error of a source that it cannot read."""
         for passage, outcome in run_jobs(self.run.client, passages, start):
             source = passage.excerpt.source
             if isinstance(outcome, SbcError):
-                self._fail(source, blame(source, outcome) if isinstance(outcome, Crash) else outcome)
+                self._fail(source, blame(source, outcome))
             else:
                 yield passage, outcome
 
@@ -78,7 +75,7 @@ class Search:
         self.run.figures.items_done = len(self.sources) - len(self.failed)
         table = pd.DataFrame([row for row in rows if row[0] not in self.failed], columns=list(columns)).astype(columns)
         table.attrs["failed"] = self.failed
-        return Matches(table, self.queries, {item.name: item for item in self.reference._contents.items})
+        return Matches(table, self.queries, {item.name: item for item in self.reference.contents.items})
 
     def _fail(self, source: Source, error: SbcError) -> None:
         if source.name not in self.failed:
@@ -98,7 +95,7 @@ def searching(
         with sharing_a_cluster():
             opened = fitted()
             inputs.stage()
-            with running(command, sees=[opened.url, *inputs.samples()]) as run:
+            with running(command, sees=[opened.state.folder.url, *inputs.samples()]) as run:
                 yield Search(run, opened, inputs.sources)
     finally:
         scratch.remove()

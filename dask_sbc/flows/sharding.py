@@ -20,9 +20,10 @@ from dask_sbc.errors import SbcError
 from dask_sbc.flows.footage import blame
 from dask_sbc.flows.layout import Layout, Passage, batched_by_weight
 from dask_sbc.flows.worker_cache import model_of
+from dask_sbc.store.contents import Contents, ShardRecord, State, Stretch
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.reference import Contents, ShardRecord, State, Stretch, has_model, has_shard, save_model, save_shard
+from dask_sbc.store.shards import has_model, has_shard, save_model, save_shard
 
 _SEGMENT_STEPS = 256
 _MAX_SEGMENTS = 4096  # index entries are uint16, and every search copies the table

@@ -27,8 +27,8 @@ from dask_sbc.flows.ignoring import ignored_cells
 from dask_sbc.flows.layout import batched_by_weight
 from dask_sbc.flows.worker_cache import library_of
 from dask_sbc.shapes.prior import ShapePrior
+from dask_sbc.store.contents import State
 from dask_sbc.store.records import Settings
-from dask_sbc.store.reference import State
 
 
 class Query(Protocol):

@@ -16,8 +16,9 @@ from dask_sbc.composition.library import Library, descriptor_for
 from dask_sbc.composition.model import Model
 from dask_sbc.composition.routing import build_router
 from dask_sbc.config import setting
+from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import State, load_model, load_routes, load_shard
+from dask_sbc.store.shards import load_model, load_routes, load_shard
 
 T = TypeVar("T")
 _ROUTER_KEYS = 2**20

@@ -8,6 +8,7 @@ import numpy as np
 
 import dask_sbc as sbc
 from dask_sbc.cluster.connect import connect
+from dask_sbc.composition.video_descriptor import VideoDescriptor
 from dask_sbc.errors import SbcError
 from dask_sbc.media.encoding import clip_bytes, picture_bytes
 from dask_sbc.media.pixels import resize
@@ -64,10 +65,10 @@ def _without_the_rate_warning() -> Iterator[None]:
 
 
 def _picture(ball: Result) -> np.ndarray:
-    step = int(ball._steps["peak"].argmax())
-    frame = list(courtyard.frames(*_CLIPS["new/ball.mp4"]))[ball._steps["start_frame"][step]]
+    number = int(ball.frame_scores.argmax())
+    step, frame = number // VideoDescriptor.frames_per_step, list(courtyard.frames(*_CLIPS["new/ball.mp4"]))[number]
     frame = resize(frame, (2 * frame.shape[0], 2 * frame.shape[1]))
-    pieces, irregularity = ball._files.map("pieces")[step], ball._files.map("irregularity")[step]
+    pieces, irregularity = (cells[step].compute(scheduler="synchronous") for cells in (ball.pieces, ball.irregularity))
     cell = frame.shape[0] // pieces.shape[0]
     return side_by_side(
         {

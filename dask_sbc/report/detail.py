@@ -13,9 +13,9 @@ from dask_sbc.report.painting import Scale, heat_overlay
 from dask_sbc.report.pieces import Pieces, origin, outline, rebuild, reel_of
 from dask_sbc.report.reel import Reel
 from dask_sbc.report.site import Assets, Json
+from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import State
-from dask_sbc.store.result import Result, Scored
+from dask_sbc.store.result import Scored
 
 _TIMELINE_POINTS, _STRIP_FRAMES = 1000, 6
 _CONTEXT_CELLS = 4  # an event alone matches whatever looks like it, and its surroundings say where it belongs
@@ -30,9 +30,9 @@ class _Detail:
     def __init__(self, results: Folder, scored: Scored, reference: str | None, scale: Scale, assets: Assets) -> None:
         self._scored, self._reference, self._scale, self._assets = scored, reference, scale, assets
         self._contents = State(results, scored.state).read()
-        result = Result(results, scored, self._contents)
-        self._files, self._steps, self._settings = result._files, result._steps, self._contents.settings
-        self._irregularity = self._files.map("irregularity")
+        self._settings = self._contents.settings
+        self._files = scored.files(results, self._settings)
+        self._steps, self._irregularity = self._files.steps, self._files.map("irregularity")
         self._size = self._settings.working_size(scored.item.size)
         self._per_step = descriptor_for(self._settings.temporal).frames_per_step
         self._reel: Reel | None = None

@@ -8,8 +8,9 @@ from scipy import ndimage
 from dask_sbc.composition.descriptors import CELL
 from dask_sbc.composition.library import Area
 from dask_sbc.store.arrays import StoredArray
+from dask_sbc.store.extents import Event
 from dask_sbc.store.records import Settings
-from dask_sbc.store.result import Event, Scored
+from dask_sbc.store.result import Scored
 
 MAX_EVENTS = 6
 _CLIP_SECONDS, _LEAD_SECONDS = 4.0, 0.5

@@ -13,9 +13,9 @@ from dask_sbc.composition.library import descriptor_for, window_edges
 from dask_sbc.report.painting import to_pixels
 from dask_sbc.report.reel import Reel
 from dask_sbc.report.site import Assets, Json
+from dask_sbc.store.contents import Contents
+from dask_sbc.store.extents import cells_to_pixels
 from dask_sbc.store.records import Item, Settings
-from dask_sbc.store.reference import Contents
-from dask_sbc.store.result import cells_to_pixels
 from dask_sbc.store.windows import ItemFiles
 
 _CHECKS = np.array([(196, 198, 203), (226, 227, 231)], np.uint8)  # any one colour could be taken for footage

@@ -9,7 +9,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.masks import MasksManifest, masks_facts
 from dask_sbc.store.records import Settings
-from dask_sbc.store.reference import Reference, ReferenceManifest
+from dask_sbc.store.reference import ReferenceManifest, Snapshot
 from dask_sbc.store.results import ResultsManifest
 from dask_sbc.store.shape_model import ShapeModelManifest, model_facts
 
@@ -50,8 +50,8 @@ def _corpus(_: Folder, manifest: CorpusManifest) -> Facts:
 def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
     if manifest.state is None:
         return {"state": "unfinished; run the fit again"}
-    reference = Reference(folder.url)
-    contents, rate, threshold = reference._contents, reference.false_alarm_rate, reference.threshold
+    reference = Snapshot.read(folder)
+    contents, rate, threshold = reference.contents, reference.false_alarm_rate, reference.threshold()
     return {
         "state": manifest.state,
         "items": len(contents.items),
@@ -60,7 +60,7 @@ def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
         **_settings(contents.settings),
         "cells": int(contents.volume_shapes().prod(axis=1).sum()),
         "shards": len(contents.shards),
-        "held out": f"{reference._units} {reference._unit}",
+        "held out": f"{reference.held_out()[1]} {reference.unit}",
         "threshold": "none" if threshold is None else f"{threshold:.2f} bits, for a false-alarm rate of {rate:g}",
     }
 

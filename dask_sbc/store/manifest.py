@@ -31,6 +31,10 @@ def _checksum(plain: Any) -> str:
 
 
 def write_manifest(folder: Folder, manifest: Manifest, key: str = MANIFEST) -> None:
+    folder.write(key, manifest_bytes(manifest))
+
+
+def manifest_bytes(manifest: Manifest) -> bytes:
     content = msgspec.to_builtins(manifest)
     envelope = {
         "kind": manifest.KIND,
@@ -39,7 +43,7 @@ def write_manifest(folder: Folder, manifest: Manifest, key: str = MANIFEST) -> N
         "content": content,
     }
     group = {"zarr_format": 3, "node_type": "group", "attributes": {_ATTRIBUTE: envelope}}
-    folder.write(key, json.dumps(group, sort_keys=True).encode())  # so the order in which items finish leaves no trace
+    return json.dumps(group, sort_keys=True).encode()  # so the order in which items finish leaves no trace
 
 
 def _envelope(folder: Folder, key: str) -> dict[str, Any] | None:

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Source, filesystem
+from dask_sbc.store.contents import State
 from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.folder import PARTIAL, Folder
 from dask_sbc.store.manifest import kind_of, read_manifest
-from dask_sbc.store.reference import ReferenceManifest, State
+from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.results import ResultsManifest
 from dask_sbc.store.writer import writing
 

@@ -1,23 +1,21 @@
 """One item's result, in its source's pixels, frames and seconds."""
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import msgspec
 import numpy as np
 
 from dask_sbc.composition.descriptors import CELL
-from dask_sbc.composition.events import find_events
 from dask_sbc.composition.gather import REGION
-from dask_sbc.composition.library import window_edges
 from dask_sbc.errors import blaming
 from dask_sbc.store import display
+from dask_sbc.store.contents import Contents
+from dask_sbc.store.extents import Event, box_columns, cells_to_pixels, events_above, extent_columns
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.records import Count, Frames, Item, Key
-from dask_sbc.store.reference import Contents
+from dask_sbc.store.records import Frames, Item, Key, Settings
 from dask_sbc.store.windows import STEP, ItemFiles
 
 if TYPE_CHECKING:
@@ -25,22 +23,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _Cells = Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
-
-
-class Event(NamedTuple):
-    """When, where and how strong, in the source's frames, seconds and pixels. `end_frame` is included."""
-
-    peak_score: float
-    start_frame: Count
-    end_frame: Count
-    start_seconds: float
-    end_seconds: float
-    x0: Count
-    y0: Count
-    x1: Count
-    y1: Count
-    peak_frame: Count
-    peak_seconds: float
 
 
 _EVENT_TYPES = get_type_hints(Event)
@@ -65,6 +47,14 @@ class Scored(msgspec.Struct, frozen=True):
     def flagged(self) -> bool:
         return self.threshold is not None and self.score > self.threshold
 
+    def files(self, results: Folder, settings: Settings) -> ItemFiles:
+        return ItemFiles.at(results, self.key, self.grid, settings)
+
+    def find_events(self, files: ItemFiles, settings: Settings) -> list[Event]:
+        if self.threshold is None or not self.flagged:
+            return []
+        return events_above(self.threshold, files, self.item.size, settings)
+
 
 class Result:
     """How one item is composed from the reference. All evidence is in bits.
@@ -83,8 +73,7 @@ class Result:
 
     def __init__(self, results: Folder, scored: Scored, reference: Contents) -> None:
         self._scored, self._reference, self._settings = scored, reference, reference.settings
-        self._files = ItemFiles(results / "items" / scored.key, scored.grid, reference.settings.block[0])
-        self._edges = window_edges(scored.grid[0], self._files.depth)
+        self._files = scored.files(results, reference.settings)
         self._step_seconds = self._settings.step_seconds
         self.name, self.reference_state = scored.item.name, reference.key
         self.ges_lower, self.ges_upper, self.log_n = scored.lower, scored.upper, scored.log_n
@@ -97,8 +86,8 @@ class Result:
 
     def _repr_html_(self) -> str:
         columns = ["ges_lower", "ges_upper", "score", "threshold", "flagged"]
-        step = int(self._steps["peak"].argmax())
-        peak_map, frame = self._files.map("irregularity")[step], int(self._steps["start_frame"][step])
+        step = int(self._files.steps["peak"].argmax())
+        peak_map, frame = self._files.map("irregularity")[step], int(self._files.steps["start_frame"][step])
         picture = display.peak_picture(peak_map, frame, self.frame_scores, self.threshold)
         return display.table(self.name, columns, [[getattr(self, column) for column in columns]]) + picture
 
@@ -120,11 +109,12 @@ class Result:
     @cached_property
     def frame_scores(self) -> np.ndarray:
         """The peak irregularity of each source frame."""
-        counts = self._steps["end_frame"] - self._steps["start_frame"] + 1
-        frames = np.arange(counts.sum()) + np.repeat(self._steps["start_frame"] - (counts.cumsum() - counts), counts)
+        steps = self._files.steps
+        counts = steps["end_frame"] - steps["start_frame"] + 1
+        frames = np.arange(counts.sum()) + np.repeat(steps["start_frame"] - (counts.cumsum() - counts), counts)
         scores = np.zeros(self._scored.item.frames, np.float32)
         with self._blaming():
-            np.maximum.at(scores, frames, np.repeat(self._steps["peak"], counts))
+            np.maximum.at(scores, frames, np.repeat(steps["peak"], counts))
         return scores
 
     @property
@@ -132,7 +122,8 @@ class Result:
         """What rose above the threshold: `peak_score`, the extent, and the time of the peak."""
         import pandas as pd
 
-        events = self._find_events() if self._scored.events is None else self._scored.events
+        if (events := self._scored.events) is None:
+            events = self._scored.find_events(self._files, self._settings)
         return pd.DataFrame(events, columns=list(Event._fields)).astype(_EVENT_TYPES)
 
     def regions(self, start: float | None = None, end: float | None = None) -> "pd.DataFrame":
@@ -148,7 +139,7 @@ class Result:
         with self._blaming():
             windows = [
                 self._region_columns(first, *self._files.read_window(first, "regions", "steps"))
-                for first, last in pairwise(self._edges)
+                for first, last in pairwise(self._files.edges)
                 if first * self._step_seconds - margin < end and last * self._step_seconds + margin > start
             ] or [self._region_columns(0, np.zeros(0, REGION), np.zeros(0, STEP))]
         table = pd.DataFrame({name: np.concatenate([window[name] for window in windows]) for name in windows[0]})
@@ -157,28 +148,6 @@ class Result:
     def _blaming(self) -> AbstractContextManager[None]:
         """For where the item's files point into the manifest's lists and lengths."""
         return blaming(self._files.folder, "be read, it does not match its manifest", IndexError)
-
-    @cached_property
-    def _steps(self) -> np.ndarray:
-        return np.concatenate([self._files.read_window(first, "steps")[0] for first in self._edges[:-1]])
-
-    def _find_events(self) -> list[Event]:
-        if (threshold := self.threshold) is None or not self.flagged:
-            return []
-        events = []
-        for track in find_events(self._frames_above(threshold), threshold, self._step_seconds, self._scored.grid[0]):
-            extent = extent_columns(track.box[None], self._steps, self._scored.item.size, self._settings.side)
-            peak = self._steps[track.peak_cell[0]]
-            columns = {name: values.item() for name, values in extent.items()}
-            at = {"peak_frame": peak["start_frame"].item(), "peak_seconds": peak["start_seconds"].item()}
-            events.append(Event(track.peak, **columns, **at))
-        return events
-
-    def _frames_above(self, threshold: float) -> Iterator[tuple[int, np.ndarray]]:
-        for first, last in pairwise(self._edges):
-            if len(above := np.flatnonzero(self._steps["peak"][first:last] > threshold)):
-                window = self._files.map("irregularity")[first:last]
-                yield from ((first + int(step), window[step]) for step in above)
 
     def _region_columns(self, first: int, regions: np.ndarray, steps: np.ndarray) -> dict[str, Any]:
         item, box, shift = self._scored.item, regions["box"], regions["shift"]
@@ -198,31 +167,7 @@ class Result:
             **extent_columns(box - np.array([[first], [0], [0]]), steps, item.size, self._settings.side),
             "reference_start_seconds": source_box[:, 0, 0] * self._step_seconds,
             "reference_end_seconds": source_box[:, 0, 1] * self._step_seconds,
-            **_box_columns(in_source, "reference_"),
+            **box_columns(in_source, "reference_"),
             "window": np.full(len(regions), first // self._files.depth),
             "piece": np.arange(1, len(regions) + 1),
         }
-
-
-def cells_to_pixels(boxes: np.ndarray, sizes: np.ndarray, side: int) -> np.ndarray:
-    """Boxes (n, (y, x), (from, until)) in the pixels of sources of `sizes` (n, 2)."""
-    working = np.rint(sizes * side / sizes.min(axis=1, keepdims=True))
-    pixels = boxes * CELL * (sizes / working)[:, :, None]
-    outward = np.stack([np.floor(pixels[..., 0] + 1e-6), np.ceil(pixels[..., 1] - 1e-6)], axis=-1)
-    return np.minimum(outward, sizes[:, :, None]).astype(np.int64)
-
-
-def extent_columns(boxes: np.ndarray, steps: np.ndarray, size: tuple[int, int], side: int) -> dict[str, np.ndarray]:
-    """The extent of boxes (n, (t, y, x), (from, until)), whose times are rows of `steps`."""
-    first, last = steps[boxes[:, 0, 0]], steps[boxes[:, 0, 1] - 1]
-    return {
-        "start_frame": first["start_frame"],
-        "end_frame": last["end_frame"],
-        "start_seconds": first["start_seconds"],
-        "end_seconds": last["end_seconds"],
-        **_box_columns(cells_to_pixels(boxes[:, 1:], np.array([size]), side), ""),
-    }
-
-
-def _box_columns(pixels: np.ndarray, prefix: str) -> dict[str, np.ndarray]:
-    return {f"{prefix}{axis}{end}": pixels[:, "yx".index(axis), end] for end in (0, 1) for axis in "xy"}

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
 
+from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.display import table
+from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
-from dask_sbc.store.reference import Contents, State
-from dask_sbc.store.result import Event, Result, Scored
+from dask_sbc.store.result import Result, Scored
 from dask_sbc.store.tables import write_csv
 
 if TYPE_CHECKING:

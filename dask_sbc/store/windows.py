@@ -2,14 +2,17 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_sbc.composition.gather import Composition
+from dask_sbc.composition.library import window_edges
 from dask_sbc.errors import SbcError
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.records import Settings
 
 STEP = np.dtype(
     [
@@ -40,6 +43,19 @@ class ItemFiles:
     folder: Folder
     grid: tuple[int, int, int]
     depth: int
+
+    @classmethod
+    def at(cls, results: Folder, key: str, grid: tuple[int, int, int], settings: Settings) -> "ItemFiles":
+        return cls(results / "items" / key, grid, settings.block[0])
+
+    @property
+    def edges(self) -> list[int]:
+        return window_edges(self.grid[0], self.depth)
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """The STEP table of the whole item."""
+        return np.concatenate([self.read_window(first, "steps")[0] for first in self.edges[:-1]])
 
     def map(self, name: str) -> StoredArray:
         rows = min(self.depth, self.grid[0])

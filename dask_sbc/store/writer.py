@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from typing import Generic
 
 import msgspec
@@ -16,7 +17,7 @@ from dask.utils import parse_timedelta
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import PARTIAL, Folder
-from dask_sbc.store.manifest import M, key_of, kind_of, read_manifest, write_manifest
+from dask_sbc.store.manifest import MANIFEST, M, kind_of, manifest_bytes, read_manifest, write_manifest
 
 LEASES = "leases"
 _COMMIT_SECONDS = 5.0
@@ -114,14 +115,15 @@ class Writer(Generic[M]):
 
     def __init__(self, folder: Folder, manifest: M, lease: _Lease) -> None:
         self.folder, self.manifest, self._lease = folder, manifest, lease
-        self._committed, self._next_commit = key_of(manifest), time.monotonic() + _COMMIT_SECONDS
+        self._committed = sha256(manifest_bytes(manifest)).digest()
+        self._next_commit = time.monotonic() + _COMMIT_SECONDS
 
     def commit(self) -> None:
-        began = time.monotonic()
-        if (content := key_of(self.manifest)) != self._committed:
+        began, content = time.monotonic(), manifest_bytes(self.manifest)
+        if (digest := sha256(content).digest()) != self._committed:
             self._lease.check()
-            write_manifest(self.folder, self.manifest)
-            self._committed = content
+            self.folder.write(MANIFEST, content)
+            self._committed = digest
         self._next_commit = time.monotonic() + max(_COMMIT_SECONDS, (time.monotonic() - began) / _COMMIT_SHARE)
 
     def commit_if_due(self) -> None:

@@ -1,0 +1,85 @@
+"""What one state of a reference holds: its settings, its items, and where their cells lie."""
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Annotated, ClassVar, NamedTuple
+
+import msgspec
+import numpy as np
+
+from dask_sbc.errors import SbcError
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of, read_manifest, write_manifest
+from dask_sbc.store.records import Count, Frames, Item, Key, Positive, Settings
+
+
+class Stretch(NamedTuple):
+    """A segment: cells of the given shape from time step `start` of item number `item`."""
+
+    item: Count
+    mirrored: bool
+    start: Count
+    shape: tuple[Frames, Positive, Positive]
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.shape[0]
+
+
+class ShardRecord(msgspec.Struct, frozen=True):
+    key: Key
+    segments: Annotated[list[Stretch], msgspec.Meta(min_length=1)]
+
+
+class Placed(NamedTuple):
+    """A segment, with its shard's key and its first row there."""
+
+    stretch: Stretch
+    shard: str
+    offset: int
+
+
+class Contents(msgspec.Struct, frozen=True):
+    """One state of a reference. It is stored under its own key as well, so that a reader never sees it change."""
+
+    KIND: ClassVar[str] = "reference state"
+    FORMAT_VERSION: ClassVar[int] = 1
+
+    settings: Settings
+    model: Key
+    items: list[Item]
+    shards: list[ShardRecord]
+
+    @property
+    def key(self) -> str:
+        return key_of(self.settings, self.model, [shard.key for shard in self.shards])
+
+    def placed(self) -> Iterator[Placed]:
+        for shard in self.shards:
+            offsets = accumulate((math.prod(stretch.shape) for stretch in shard.segments), initial=0)
+            yield from (Placed(s, shard.key, offset) for s, offset in zip(shard.segments, offsets, strict=False))
+
+    def grids(self) -> dict[int, tuple[int, int, int]]:
+        """The (t, y, x) cells of each item, by its number."""
+        return {one.item: (one.stop, *one.shape[1:]) for shard in self.shards for one in shard.segments}
+
+    def volume_shapes(self) -> np.ndarray:
+        """The grid of every item, and of every mirrored item."""
+        return np.repeat(list(self.grids().values()), 1 + self.settings.mirror, axis=0)
+
+
+class State(NamedTuple):
+    """All that a task needs to find one state of a reference."""
+
+    folder: Folder
+    key: str
+
+    def read(self) -> Contents:
+        contents = read_manifest(self.folder, Contents, f"states/{self.key}.json")
+        if not contents.items or contents.grids().keys() != set(range(len(contents.items))):
+            raise SbcError(f"{self.folder}: is damaged: the shards of state {self.key} do not hold its items")
+        return contents
+
+    def write(self, contents: Contents) -> None:
+        write_manifest(self.folder, contents, f"states/{self.key}.json")
