@@ -17,8 +17,6 @@ DASK = (sys.executable, "-m", "dask")
 SBC = (sys.executable, "-m", "dask_sbc")
 ENVIRONMENT = {
     "DASK_SBC__SETTLE": "0s",
-    "DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_TRIM_THRESHOLD_": str(2**27),
-    "DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_MMAP_THRESHOLD_": str(2**25),
     "DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH": "10",  # each connection keeps this many batches of whole tasks
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
     "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__GIL__ENABLED": "False",

@@ -18,6 +18,7 @@ dask.config.update_defaults(
             "settle": "1s",
             "workers": None,
             "cache": "300 MiB",  # it must hold the four shards of one block
+            "keep-freed": "128 MiB",
             "dashboard-address": "127.0.0.1:8787",
             "lease": "120s",
         }

@@ -17,8 +17,3 @@ distributed:
   worker:
     # The profiler's sys._current_frames() can deadlock a worker under Python 3.11.7.
     profile: {enabled: false}
-  nanny:
-    pre-spawn-environ:
-      # Dask's 64 kB makes the allocator return every array to the system, and fault it in again.
-      MALLOC_TRIM_THRESHOLD_: 134217728
-      MALLOC_MMAP_THRESHOLD_: 33554432

@@ -1,5 +1,6 @@
 """Ranking, reused spans, and appending to a reference."""
 
+import json
 import math
 
 import dask.config
@@ -147,9 +148,13 @@ def test_the_commands_report_a_broken_query_and_do_the_rest(archive, tmp_path, m
     ran = run("rank", "ranks.csv")
     assert ran.exit_code == 1 and "broken.mp4" in ran.stderr
     assert "other.mp4" in set(pd.read_csv("ranks.csv")["query"])
+    record = json.loads((tmp_path / "ranks.csv.run.json").read_text())
+    assert (record["outcome"], record["items_done"], record["settings"]["state"]) == ("items failed", 2, archive.state)
     assert run("rank", "spans.csv").exit_code == 2
     assert {path.name for path in tmp_path.iterdir() if path.is_file()} == {
         "spans.csv",
+        "spans.csv.run.json",
+        "ranks.csv.run.json",
         "spans.html",
         "ranks.csv",
         "ranks.html",
@@ -183,6 +188,15 @@ def test_appending_adds_only_the_new_items_and_keeps_the_old_state(tmp_path, mon
     assert after.score < before.score and after.regions().sort_values("cells").reference.iloc[-1] == "a/6"
     assert sbc.score(query, old, tmp_path / "again")["q"].ges_lower == before.ges_lower
     assert sbc.fit(images([6]), tmp_path / "ref", append=True).state == new.state
+
+
+def test_many_small_appends_leave_few_shards_and_every_item_in_reach(tmp_path):
+    sbc.fit(images(range(2)), tmp_path / "ref")
+    for seed in range(2, 10):
+        grown = sbc.fit(images([seed]), tmp_path / "ref", append=True)
+    assert [len(shard.segments) for shard in snapshot_of(grown).contents.shards] == [10]
+    mosaic = np.concatenate([synthetic.image(seed) for seed in range(10)], axis=1)
+    assert set(sbc.score({"q": mosaic}, grown, tmp_path / "results")["q"].regions().reference) == set(grown.items)
 
 
 @pytest.mark.parametrize(

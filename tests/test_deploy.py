@@ -1,6 +1,7 @@
 """What can be run of deploy/, as separate processes on loopback, and the check of a cluster that is not ours."""
 
 import os
+import resource
 import shlex
 import socket
 import ssl
@@ -17,6 +18,7 @@ import pytest
 from distributed import Client, Security
 
 from dask_sbc import SbcError
+from dask_sbc.cluster.jobs import result_of, submit
 from dask_sbc.cluster.run import running
 from dask_sbc.flows.mask_ingest import ingest_masks
 from tests.test_monitoring import records, until
@@ -61,9 +63,7 @@ def service(name, role, tls, settings):
     defaults = (DEPLOY / "systemd/environment").read_text().splitlines()
     environment |= dict(line.split("=") for line in defaults if "=" in line) | settings
     program, *arguments = shlex.split(Template(dict(lines)["ExecStart"]).substitute(environment))
-    # A nanny of an earlier test leaves Dask's allocator settings in this process, and they would win.
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
-    return started([Path(sys.executable).with_name(Path(program).name), *arguments], env=inherited | environment)
+    return started([Path(sys.executable).with_name(Path(program).name), *arguments], env=os.environ | environment)
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,6 @@ def test_the_units_do_work_over_tls(deployed, tmp_path):
         assert len(ingest_masks(tmp_path / "a.npy", tmp_path / "masks")) == 3
     with urlopen(client.dashboard_link.replace("/status", "/composition")) as response:
         assert b"masks ingest" in response.read()
-    assert client.submit(os.getenv, "MALLOC_TRIM_THRESHOLD_").result() == str(2**27)
     assert {address.ip for process in processes for address in listening(process)} == {"127.0.0.1"}
 
 
@@ -139,6 +138,8 @@ def test_a_worker_that_is_unfit_is_named(deployed, tmp_path):
         os.close(999)
     client.run(exec, "import sys, dask_sbc; dask_sbc.kept, dask_sbc.__version__ = dask_sbc.__version__, '0.0.1'", {})
     assert "has dask_sbc 0.0.1" in refusal()
+    with pytest.raises(SbcError, match=r"has dask_sbc 0\.0\.1"):  # as if it had joined after the check
+        result_of(submit(client, "late", int))
     client.run(exec, "import dask_sbc; dask_sbc.__version__ = dask_sbc.kept", {})
     hide = (
         "import sys; sys.kept = dict(sys.modules); sys.modules.update({n: None for n in sys.kept if 'dask_sbc' in n})"
@@ -146,6 +147,17 @@ def test_a_worker_that_is_unfit_is_named(deployed, tmp_path):
     client.run(exec, hide, {})
     assert "lacks dask_sbc" in refusal()
     client.run(exec, "import sys; sys.modules.update(sys.kept)", {})
+
+
+def test_a_worker_reuses_freed_arrays_without_faulting_them_in_again(deployed):
+    def faults():
+        for _ in range(2):
+            before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+            for _ in range(50):
+                np.ones(2**20, np.uint8)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    assert result_of(submit(deployed[0], "allocate", faults)) < 2**20 / resource.getpagesize()
 
 
 def test_the_nightly_unit_joins_the_cluster(deployed, tls, tmp_path):
@@ -171,7 +183,7 @@ def test_the_slurm_job_script_starts_a_worker_that_does_the_work(tls, tmp_path):
         with started(["bash", "job.sh"], **options):
             assert launcher.wait(120) == 0
     script = (tmp_path / "job.sh").read_text()
-    for part in "#SBATCH --mem=2G", "tls://127.0.0.1:", f"{tls}/worker/key.pem", f"MALLOC_TRIM_THRESHOLD_={2**27}":
+    for part in "#SBATCH --mem=2G", "tls://127.0.0.1:", f"{tls}/worker/key.pem":
         assert part in script
     assert "--interface lo" in script and "--dashboard-address 127.0.0.1:0" in script
     assert records(tmp_path / "masks")[0]["outcome"] == "done" and (tmp_path / "cancelled").read_text() == "1\n"

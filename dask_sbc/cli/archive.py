@@ -25,11 +25,11 @@ _view = click.option("--view/--no-view", default=True, show_default=True, help="
 @_view
 @options.reading
 @options.on_cluster
-def rank(output: str, view: bool, **arguments: Any) -> None:
+def rank(**arguments: Any) -> None:
     """Find the reference items that are most like each query."""
     from dask_sbc.report.searches import write_ranks
 
-    click.echo(write_ranks(output, view, arguments))
+    click.echo(write_ranks(**arguments))
 
 
 @click.command()
@@ -41,8 +41,8 @@ def rank(output: str, view: bool, **arguments: Any) -> None:
 @_view
 @options.reading
 @options.on_cluster
-def reuse(output: str, view: bool, **arguments: Any) -> None:
+def reuse(**arguments: Any) -> None:
     """Find the spans of each query that were copied from the reference."""
     from dask_sbc.report.searches import write_spans
 
-    click.echo(write_spans(output, view, arguments))
+    click.echo(write_spans(**arguments))

@@ -21,9 +21,6 @@ logger = logging.getLogger(__name__)
 _shared: ContextVar[ExitStack | None] = ContextVar("shared", default=None)
 _ours: WeakSet[Client] = WeakSet()
 _LOCAL_CONFIGURATION = {
-    # Dask's 64 kB makes the allocator return every array to the system, and fault it in again.
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**27,
-    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
     "distributed.admin.low-level-log-length": 10,  # by default the last 1,000 messages are kept, tasks and all
     "distributed.worker.profile.enabled": False,  # its sys._current_frames() can deadlock Python 3.11.7
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -87,7 +84,6 @@ def current_client() -> Client | None:
 def _start_local(stack: ExitStack, workers: int | None) -> LocalCluster:
     stack.enter_context(dask.config.set(_LOCAL_CONFIGURATION))
     stack.enter_context(threadpool_limits(1))
-    bytes(31 << 20)  # freeing one large block raises glibc's own thresholds, as the settings above do for processes
     logging.getLogger("asyncio").addFilter(_is_no_stray_timeout)
     preloads = [*dask.config.get("distributed.scheduler.preload"), "dask_sbc.cluster.dashboard"]
     with warnings.catch_warnings(), _shielding_children(workers):

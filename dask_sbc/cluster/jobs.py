@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 from distributed import Client, Future, KilledWorker, as_completed
 from distributed.comm import CommClosedError
 
+from dask_sbc import __version__
+from dask_sbc.cluster.task import run_task
 from dask_sbc.errors import SbcError
 
 J = TypeVar("J")
@@ -27,7 +29,7 @@ def submit(client: Client, name: str, function: Callable[..., Any], *arguments: 
     # The scheduler keeps a record of each group of tasks for good, and a plain string is a group of its own.
     key = f"sbc-{name}-{client.id[-12:]}", uuid.uuid4().hex
     with _needing_the_scheduler(client):
-        future: Future = client.submit(function, *arguments, key=key, retries=1)
+        future: Future = client.submit(run_task, __version__, function, *arguments, key=key, retries=1)
     return future
 
 

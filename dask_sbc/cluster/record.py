@@ -1,4 +1,4 @@
-"""The JSON record that a run leaves in its output."""
+"""The JSON record that a run leaves in its store, or beside its table."""
 
 import logging
 import socket
@@ -20,14 +20,14 @@ _PASSING = ("stage_started", "done", "total", "seconds_left")
 
 
 @contextmanager
-def recording(figures: Figures, output: Folder | None, settings: Mapping[str, Any] | None) -> Iterator[None]:
+def recording(figures: Figures, file: Folder | None, settings: Mapping[str, Any] | None) -> Iterator[None]:
     """The record is also written at the start, so that a run that is killed leaves one that says "running"."""
-    write_record(figures, output, settings)
+    write_record(figures, file, settings)
     try:
         with concluding(figures):
             yield
     finally:
-        write_record(figures, output, settings)
+        write_record(figures, file, settings)
 
 
 @contextmanager
@@ -45,12 +45,20 @@ def concluding(figures: Figures) -> Iterator[None]:
     figures.end("items failed" if figures.items_failed else "done")
 
 
-def write_record(figures: Figures, output: Folder | None, settings: Mapping[str, Any] | None) -> None:
-    if output is None:
+def record_in(store: Folder, figures: Figures) -> Folder:
+    return store / f"{RUNS}/{datetime.fromtimestamp(figures.started, UTC):%Y%m%dT%H%M%SZ}-{figures.id}.json"
+
+
+def record_beside(table: Folder) -> Folder:
+    """Like the table, it is replaced by the next run."""
+    return Folder(f"{table.url}.run.json")
+
+
+def write_record(figures: Figures, file: Folder | None, settings: Mapping[str, Any] | None) -> None:
+    if file is None:
         return
-    started = datetime.fromtimestamp(figures.started, UTC)
     record = {name: value for name, value in figures.snapshot().items() if name not in _PASSING} | {
-        "started": started,
+        "started": datetime.fromtimestamp(figures.started, UTC),
         "ended": None if figures.outcome == "running" else datetime.now(UTC),
         "version": dask_sbc.__version__,
         "host": socket.gethostname(),
@@ -58,6 +66,6 @@ def write_record(figures: Figures, output: Folder | None, settings: Mapping[str,
     }
     text = msgspec.json.format(msgspec.json.encode(record)) + b"\n"
     try:
-        output.write(f"{RUNS}/{started:%Y%m%dT%H%M%SZ}-{figures.id}.json", text)
+        file.write("", text)
     except SbcError as error:  # it must not hide the run's own error, nor undo its success
         logger.warning("the run's record is not up to date: %s", error)

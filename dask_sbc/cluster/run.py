@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from dask_sbc.cluster.connect import connect, is_ours, sharing_a_cluster
 from dask_sbc.cluster.figures import TOPIC, Figures, clock
-from dask_sbc.cluster.record import concluding, recording, write_record
+from dask_sbc.cluster.record import concluding, record_beside, record_in, recording, write_record
 from dask_sbc.cluster.workers import check_workers, require_memory
 from dask_sbc.store.folder import Folder
 
@@ -92,6 +92,8 @@ class Run:
             f"{now['frames_per_second']:.0f} frames/s" if now["frames"] else "",
             "" if now["seconds_left"] is None else f"{clock(now['seconds_left'])} left",
         ]
+        with suppress(Exception):  # a lost scheduler is reported by the work itself
+            parts.append("" if self.client.nthreads() else "waiting for a worker")
         return ", ".join(filter(None, parts))
 
 
@@ -100,17 +102,19 @@ def running(
     command: str,
     *,
     output: Folder | None = None,
+    table: Folder | None = None,
     settings: Mapping[str, Any] | None = None,
     sees: Sequence[str] = (),
 ) -> Iterator[Run]:
     """Join or start a cluster, and report on the work that is done in the block.
 
-    The run's record goes into `output` with its `settings`. Workers that we did not start must have our version
-    and see the URLs in `sees`; of many, the first ones and a sample of the rest are tried.
+    The run's record goes with its `settings` into the store `output`, or beside the file `table`. Workers that we
+    did not start must have our version and see the URLs in `sees`; of many, the first ones and a sample are tried.
     """
-    figures = Figures(command, str(output or ""))
+    figures = Figures(command, str(output or table or ""))
+    record = record_in(output, figures) if output else record_beside(table) if table else None
     # The record is written before the cluster is closed, which waits for running tasks.
-    with sharing_a_cluster(), recording(figures, output, settings), ExitStack() as stack:
+    with sharing_a_cluster(), recording(figures, record, settings), ExitStack() as stack:
         client = stack.enter_context(connect())
         stack.enter_context(span(f"sbc {command}"))
         columns = (
@@ -132,4 +136,5 @@ def running(
 
 def record_idle_run(command: str, output: Folder, settings: Mapping[str, Any] | None, skipped: int) -> None:
     """Leave the record of a run that found nothing to do, and so needed no cluster."""
-    write_record(Figures(command, str(output), outcome="nothing to do", items_skipped=skipped), output, settings)
+    figures = Figures(command, str(output), outcome="nothing to do", items_skipped=skipped)
+    write_record(figures, record_in(output, figures), settings)

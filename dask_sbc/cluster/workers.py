@@ -8,7 +8,7 @@ from dask.utils import format_bytes
 from distributed import Client
 
 import dask_sbc
-from dask_sbc.cluster.jobs import result_of, submit
+from dask_sbc.cluster.jobs import result_of
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import MANIFEST
@@ -28,7 +28,7 @@ def check_workers(client: Client, sees: Sequence[str]) -> None:
             raise SbcError(f"the scheduler {fault}")
         if not client.nthreads():
             logger.info("No worker has joined the scheduler yet; waiting for one.")
-            result_of(submit(client, "first-worker", int))  # an adaptive cluster grows only for a task
+            result_of(client.submit(int, pure=False))  # an adaptive cluster grows only for a task
         answers = client.run(probe, version, landmarks, _PATIENCE_SECONDS, on_error="return")
         workers = client.scheduler_info(n_workers=-1)["workers"]
     at_fault = defaultdict(list)

@@ -13,7 +13,7 @@ from dask_sbc.composition.image_descriptor import ImageDescriptor
 from dask_sbc.composition.index import KeyIndex
 from dask_sbc.composition.model import Model
 from dask_sbc.composition.routing import choose_shards
-from dask_sbc.composition.search import IGNORED, Block, Exclusion, Terms, search_block
+from dask_sbc.composition.search import IGNORED, Block, Exclusion, Grown, Terms, search_block
 from dask_sbc.composition.shape_codes import ShapeCode
 from dask_sbc.composition.shard import Shard
 from dask_sbc.composition.tidying import Prices
@@ -59,19 +59,22 @@ class Library:
             self.shard(number) for number in choose_shards(self.router, self.shard_count, self.model, cells, left_out)
         ]
 
-    def search(
-        self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None, outlines: bool = True
-    ) -> BlockFindings:
-        window = block.cells.shape[:3]
-        bits = self.shift_weight * shift_bits(window, self.volume_shapes)
-        prices = Prices(code.face_bits, bits + math.log2(math.prod(window)) + 1, 6 if self.descriptor.temporal else 4)
-        others = [prices._replace(face=face) for face in code.other_face_bits]
-
-        def lower_bound(findings: BlockFindings) -> float:
-            return self.gather([findings._replace(corner=(0, 0, 0))], 0, code).lower
-
-        terms = Terms(self.descriptor.rounds, bits, prices if outlines else None, exclusion, others, lower_bound)
+    def grow(self, block: Block, exclusion: Exclusion | None = None) -> Grown:
+        terms = Terms(self.descriptor.rounds, self._shift_bits(block), exclusion)
         return search_block(block, self.shards_for(block.cells[block.area], block.left_out), self.model, terms)
+
+    def search(self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None) -> BlockFindings:
+        """Grow regions, and tidy them at whichever of the code's prices for a face gives the best lower bound."""
+        grown = self.grow(block, exclusion)
+        region_bits = self._shift_bits(block) + math.log2(math.prod(block.cells.shape[:3])) + 1
+        faces = 6 if self.descriptor.temporal else 4
+        trials = [grown.tidied(Prices(face, region_bits, faces)) for face in (code.face_bits, *code.other_face_bits)]
+        if len(trials) == 1:
+            return trials[0]
+        return max(trials, key=lambda findings: self.gather([findings._replace(corner=(0, 0, 0))], 0, code).lower)
+
+    def _shift_bits(self, block: Block) -> float:
+        return self.shift_weight * shift_bits(block.cells.shape[:3], self.volume_shapes)
 
     def gather(self, blocks: Sequence[BlockFindings], start: int, code: ShapeCode) -> Composition:
         return gather(blocks, start, self.volume_shapes, code)

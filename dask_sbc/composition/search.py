@@ -1,6 +1,6 @@
 """The lazy region search in one block: seed what is still unexplained, look it up, and grow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,21 +50,42 @@ class Exclusion(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What a search is run with, besides its query and reference.
-
-    The regions are also tidied at each of `other_prices`, and the findings of the highest `worth` are kept.
-    Without `prices` no regions are kept, and only what remains of each cell is of use.
-    """
+    """What a search is run with, besides its query and reference."""
 
     rounds: Sequence[Round]
     shift_bits: float
-    prices: Prices | None
     exclusion: Exclusion | None = None
-    other_prices: Sequence[Prices] = ()
-    worth: Callable[[BlockFindings], float] | None = None
 
 
-def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Terms) -> BlockFindings:
+class Grown(NamedTuple):
+    """The regions grown in a block whose corner is `corner` in its window and `origin` in its item."""
+
+    corner: tuple[int, int, int]
+    origin: np.ndarray
+    pairing: Pairing
+    shifts: np.ndarray
+    claims: Claims
+
+    @property
+    def remaining(self) -> np.ndarray:
+        """The bits that the best region leaves unexplained of each cell (t, y, x)."""
+        return (self.pairing.null_bits - self.claims.share).reshape(self.pairing.shape)
+
+    def tidied(self, prices: Prices) -> BlockFindings:
+        owner, _, evidence, pes = (flat.reshape(self.pairing.shape) for flat in self.claims)
+        (shifts, owner), evidence = _owning_shifts(self.shifts, owner), evidence.copy()
+        tidy(self.pairing, shifts, owner, evidence, prices)
+        between_items = _between_items(self.pairing, shifts, self.origin)
+        return BlockFindings(self.corner, between_items, owner, evidence, pes, self.remaining)
+
+    def without_regions(self) -> BlockFindings:
+        """For when only what remains of each cell is of use."""
+        owner, _, evidence, pes = (flat.reshape(self.pairing.shape) for flat in self.claims)
+        no_shifts = np.zeros((0, 5), np.int64)
+        return BlockFindings(self.corner, no_shifts, np.full_like(owner, NOBODY), evidence, pes, self.remaining)
+
+
+def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Terms) -> Grown:
     cells = block.cells[block.area]
     null_bits, kinds = model.null.evaluate(cells)
     if block.ignored is not None:
@@ -95,19 +116,7 @@ def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Ter
         nearby_shifts(pairing, seeds, shifts, forbidden, claims, better)
         improved = better[:, 0] != NOBODY
         grow(seeds[improved], better[improved])
-
-    remaining = null_bits - claims.share.reshape(pairing.shape)
-    if terms.prices is None:
-        claims.owner[:] = NOBODY
-    shifts, owner = _owning_shifts(shifts, claims.owner.reshape(pairing.shape))
-    between_items, pes = _between_items(pairing, shifts, origin), claims.pes.reshape(pairing.shape)
-    trials = []
-    for prices in (terms.prices, *terms.other_prices):
-        tidied, evidence = owner.copy(), claims.evidence.reshape(pairing.shape).copy()
-        if prices is not None:
-            tidy(pairing, shifts, tidied, evidence, prices)
-        trials.append(BlockFindings(block.corner, between_items, tidied, evidence, pes, remaining))
-    return trials[0] if terms.worth is None or len(trials) == 1 else max(trials, key=terms.worth)
+    return Grown(block.corner, origin, pairing, shifts, claims)
 
 
 def nearest_entries(

@@ -1,5 +1,6 @@
 """The similarity of two items: the bits that each saves of the other, for each cell that tells anything."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -28,16 +29,19 @@ def small_library(segments: Sequence[Segment], like: Library, volume_shapes: np.
     return Library(like.descriptor, like.model, shapes, 1, shards.__getitem__)
 
 
+def _windows(segment: Segment, block: Sequence[int], ignored: np.ndarray | None) -> Iterator[list[Block]]:
+    for first, last in pairwise(window_edges(len(segment.cells), block[0])):
+        cells, left_out = segment.cells[first:last], None if ignored is None else ignored[first:last]
+        yield [Block(cells, segment.start + first, area, left_out) for area in block_areas(cells.shape[:3], block)]
+
+
 def compose_windows(
-    library: Library, segment: Segment, block: Sequence[int], ignored: np.ndarray | None = None, outlines: bool = True
+    library: Library, segment: Segment, block: Sequence[int], ignored: np.ndarray | None = None
 ) -> Iterator[Composition]:
     """Compose a volume window by window within one task. `ignored` is (t, y, x)."""
     code = OutlineCode(library.descriptor.temporal)
-    for first, last in pairwise(window_edges(len(segment.cells), block[0])):
-        cells, start = segment.cells[first:last], segment.start + first
-        left_out = None if ignored is None else ignored[first:last]
-        blocks = [Block(cells, start, area, left_out) for area in block_areas(cells.shape[:3], block)]
-        yield library.gather([library.search(one, code, outlines=outlines) for one in blocks], start, code)
+    for blocks in _windows(segment, block, ignored):
+        yield library.gather([library.search(one, code) for one in blocks], blocks[0].start, code)
 
 
 def saving(library: Library, segment: Segment, telling: np.ndarray, block: Sequence[int]) -> Saving:
@@ -47,10 +51,8 @@ def saving(library: Library, segment: Segment, telling: np.ndarray, block: Seque
     advantage of large pieces, which is what tells a skip from a run.
     """
     library = replace(library, shift_weight=library.descriptor.overlap)
-    windows = compose_windows(library, segment, block, ~telling, outlines=False)
-    remaining = np.concatenate([window.remaining for window in windows])[telling]
-    null_bits, _ = library.model.null.evaluate(segment.cells[telling])
-    return Saving(float((null_bits - remaining).sum(dtype=np.float64)), len(remaining))
+    shares = (library.grow(one).claims.share for blocks in _windows(segment, block, ~telling) for one in blocks)
+    return Saving(math.fsum(share.sum(dtype=np.float64) for share in shares), int(telling.sum()))
 
 
 def similarity(forward: Saving, backward: Saving) -> float:

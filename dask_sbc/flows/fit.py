@@ -153,15 +153,14 @@ def _build(
     while True:
         usable = [f for f in footage if f.source.name not in failed]
         settings = base.settings if base else wishes.settings_for(usable)
-        items, shards = (base.items, base.shards) if base else ([], [])
+        items = [*(base.items if base else ()), *(one.item(settings.fps) for one in usable)]
         # An item of the wrong kind or aspect stops the fit: it is a mistake in the call, not a broken file.
         layouts = [Layout(one, settings) for one in usable]
         largest = max(layouts, key=Layout.task_bytes)
         run.require_memory(largest.footage.source.url, largest.task_bytes())
         try:
             model = base.model if base else learn(run, folder, layouts)
-            shards = shards + build_shards(run, folder, model, layouts, len(items))
-            return Contents(settings, model, items + [f.item(settings.fps) for f in usable], shards)
+            return Contents(settings, model, items, build_shards(run, folder, model, layouts, base))
         except Unreadable as unreadable:
             failed.update(unreadable.causes)
             nothing_usable([f.source for f in footage], failed)

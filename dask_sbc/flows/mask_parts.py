@@ -18,8 +18,10 @@ from dask.system import CPU_COUNT
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
+from dask_sbc import __version__
 from dask_sbc.cluster.connect import current_client
 from dask_sbc.cluster.jobs import result_of
+from dask_sbc.cluster.task import run_task
 from dask_sbc.errors import SbcError
 from dask_sbc.media.masks import binary
 from dask_sbc.shapes.packed import pack
@@ -116,7 +118,8 @@ class Parts:
 
 
 def _task(name: str, function: Callable[..., Any], *arguments: Any) -> Delayed:
-    task: Delayed = dask.delayed(function)(*arguments, dask_key_name=f"sbc-{name}-{uuid.uuid4().hex}")
+    key = f"sbc-{name}-{uuid.uuid4().hex}"
+    task: Delayed = dask.delayed(run_task)(__version__, function, *arguments, dask_key_name=key)
     return task
 
 

@@ -16,9 +16,8 @@ from dask_sbc.flows import pairs
 from dask_sbc.flows.inputs import Reading, Sources
 from dask_sbc.flows.layout import Layout, Passage
 from dask_sbc.flows.pairs import Pose
-from dask_sbc.flows.searching import Matches, Search, searching
+from dask_sbc.flows.searching import Call, Matches, Search, searching
 from dask_sbc.flows.spans import runs_of_windows
-from dask_sbc.flows.wishes import Wishes
 from dask_sbc.store.reference import Reference
 
 if TYPE_CHECKING:
@@ -72,16 +71,14 @@ def rank(
         item's folder) and query_class (that of the query's best match). `attrs["failed"]` gives the cause for each
         query that could not be read.
     """
-    return rank_items(sources, reference, top=top, shortlist=shortlist, mirror=mirror, **reading).table
+    return rank_items(Call(sources, reference, mirror, Reading(**reading)), top, shortlist).table
 
 
-def rank_items(
-    sources: Sources, reference: Reference | Sources, *, top: int, shortlist: int | None, mirror: bool, **reading: Any
-) -> Matches:
+def rank_items(call: Call, top: int, shortlist: int | None) -> Matches:
     length = top + _SHORTLIST_MARGIN if shortlist is None else shortlist
     if not 1 <= top <= length:
         raise SbcError(f"--top must be at least 1 and at most --shortlist, not {top}")
-    with searching("rank", sources, reference, Reading(**reading), Wishes(mirror=mirror)) as search:
+    with searching("rank", call, {"top": top, "shortlist": length}) as search:
         passages: dict[str, list[Passage]] = {}
         best = _most_similar(search, passages, length, top)
         bounds = _bounds(search, passages, best)

@@ -13,8 +13,7 @@ from dask_sbc.errors import SbcError
 from dask_sbc.flows.aligning import align
 from dask_sbc.flows.inputs import Reading, Sources
 from dask_sbc.flows.layout import Passage
-from dask_sbc.flows.searching import Matches, searching
-from dask_sbc.flows.wishes import Wishes
+from dask_sbc.flows.searching import Call, Matches, searching
 from dask_sbc.store.reference import Reference
 
 if TYPE_CHECKING:
@@ -63,15 +62,13 @@ def reuse(
         query, query_start, query_end, reference, reference_start, reference_end (seconds), evidence (bits) and
         mirrored. `attrs["failed"]` gives the cause for each query that could not be read.
     """
-    return reused_spans(sources, reference, min_evidence=min_evidence, mirror=mirror, **reading).table
+    return reused_spans(Call(sources, reference, mirror, Reading(**reading)), min_evidence).table
 
 
-def reused_spans(
-    sources: Sources, reference: Reference | Sources, *, min_evidence: float | None, mirror: bool, **reading: Any
-) -> Matches:
+def reused_spans(call: Call, min_evidence: float | None) -> Matches:
     if min_evidence is not None and not 0 < min_evidence < math.inf:
         raise SbcError(f"--min-evidence must be a number of bits above 0, not {min_evidence}")
-    with searching("reuse", sources, reference, Reading(**reading), Wishes(mirror=mirror)) as search:
+    with searching("reuse", call, {"min_evidence": min_evidence}) as search:
         client, state, contents = search.run.client, search.reference.state, search.reference.contents
         if not contents.settings.temporal:
             raise SbcError("the reference is images, and reuse finds spans of video; look for images with rank")

@@ -29,6 +29,16 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+class Call(NamedTuple):
+    """What either search is asked. `table` is the file that a command will write."""
+
+    sources: Sources
+    reference: Reference | Sources
+    mirror: bool
+    reading: Reading
+    table: Folder | None = None
+
+
 class Matches(NamedTuple):
     """A search's table, with the items that it names. `table.attrs["failed"]` gives the cause of each failure."""
 
@@ -84,18 +94,21 @@ class Search:
 
 
 @contextmanager
-def searching(
-    command: str, sources: Sources, reference: Reference | Sources, how: Reading, wishes: Wishes
-) -> Iterator[Search]:
+def searching(command: str, call: Call, settings: dict[str, object]) -> Iterator[Search]:
     """Arrays, and a reference that is fitted on the way, lie below `sbc.scratch` until the search ends."""
-    scratch = Folder.at(setting("scratch") or tempfile.gettempdir()) / f"dask-sbc-{uuid.uuid4().hex}"
-    inputs = find_inputs(sources, how, scratch)
-    fitted = open_or_fit(reference, how, wishes, scratch / "reference", calibrated=False)
+    # Workers that can be told where to put the table can see that place.
+    place = setting("scratch") or (call.table.parent.url if call.table else tempfile.gettempdir())
+    scratch = Folder.at(place) / f"dask-sbc-{uuid.uuid4().hex}"
+    inputs = find_inputs(call.sources, call.reading, scratch)
+    wishes = Wishes(mirror=call.mirror)
+    fitted = open_or_fit(call.reference, call.reading, wishes, scratch / "reference", calibrated=False)
     try:
         with sharing_a_cluster():
             opened = fitted()
             inputs.stage()
-            with running(command, sees=[opened.state.folder.url, *inputs.samples()]) as run:
+            url = opened.state.folder.url
+            settings = settings | {"reference": url, "state": opened.state.key}
+            with running(command, table=call.table, settings=settings, sees=[url, *inputs.samples()]) as run:
                 yield Search(run, opened, inputs.sources)
     finally:
         scratch.remove()

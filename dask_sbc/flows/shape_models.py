@@ -107,7 +107,12 @@ def score_shapes(masks: Location, model: Location, output: Location) -> int:
         if is_local(target.url):
             fs.makedirs(target.parent.url, exist_ok=True)
     # The rows stream to a file that takes the output's place only when it is whole.
-    with running("shapes score", sees=[store.url]) as run, blaming(target, "be written", OSError):
+    with (
+        running(
+            "shapes score", table=target, settings={"masks": store.url, "model": folder.url}, sees=[store.url]
+        ) as run,
+        blaming(target, "be written", OSError),
+    ):
         file = fs.open(path, "wb", autocommit=False)
         try:
             with file:

@@ -23,11 +23,12 @@ from dask_sbc.flows.worker_cache import model_of
 from dask_sbc.store.contents import Contents, ShardRecord, State, Stretch
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.shards import has_model, has_shard, save_model, save_shard
+from dask_sbc.store.shards import has_model, has_shard, load_shard, save_model, save_shard
 
 _SEGMENT_STEPS = 256
 _MAX_SEGMENTS = 4096  # index entries are uint16, and every search copies the table
 _TASK_CELLS = 100_000
+_ABSORBS = 4  # times its own size: few shards are then left part full, and no cell is indexed again often
 
 
 class Unreadable(Exception):
@@ -41,6 +42,8 @@ class Unreadable(Exception):
 class _ShardPlan(NamedTuple):
     record: ShardRecord
     passages: list[Passage]
+    absorbed: Sequence[str] = ()
+    """The keys of earlier shards, whose cells come before those of the passages."""
 
 
 def learn(run: Run, folder: Folder, layouts: Sequence[Layout]) -> str:
@@ -59,12 +62,17 @@ def learn(run: Run, folder: Folder, layouts: Sequence[Layout]) -> str:
     return key
 
 
-def build_shards(run: Run, folder: Folder, model: str, layouts: Sequence[Layout], first_item: int) -> list[ShardRecord]:
-    """Store the shards of items that are numbered from `first_item`. Shards that exist are kept."""
-    records: list[ShardRecord] = []
+def build_shards(
+    run: Run, folder: Folder, model: str, layouts: Sequence[Layout], base: Contents | None
+) -> list[ShardRecord]:
+    """Store the shards of items that follow those of `base`, and return all shards. Those that exist are kept."""
+    records, first_item = (list(base.shards), len(base.items)) if base else ([], 0)
 
     def missing() -> Iterator[_ShardPlan]:
-        for plan in _plan_shards(layouts, first_item, model):
+        for number, plan in enumerate(_plan_shards(layouts, first_item, model)):
+            if number == 0:
+                plan = _absorbing(plan, records, _capacity(layouts[0]))
+                del records[len(records) - len(plan.absorbed) :]
             records.append(plan.record)
             if has_shard(folder, plan.record.key):
                 run.advance(_cells(plan.passages))
@@ -73,7 +81,8 @@ def build_shards(run: Run, folder: Folder, model: str, layouts: Sequence[Layout]
 
     def start(plan: _ShardPlan) -> Future:
         described = _described(run, plan.passages, (folder, model))
-        return submit(run.client, "index", _index, described, plan.record, folder, model, layouts[0].settings.temporal)
+        temporal = layouts[0].settings.temporal
+        return submit(run.client, "index", _index, described, plan.record, plan.absorbed, folder, model, temporal)
 
     run.begin("Indexing", sum(math.prod(layout.grid) for layout in layouts) * (1 + layouts[0].settings.mirror))
     for plan, crash in run_jobs(run.client, missing(), start):
@@ -93,9 +102,9 @@ def fit_alone(layout: Layout, folder: Folder) -> Contents:
         features = _describe([layout.passage(start, stop) for _, start, stop in windows], None)
         _learn([features], folder, model, layout.settings.temporal)
     records = []
-    for record, passages in _plan_shards([layout], 0, model):
+    for record, passages, _ in _plan_shards([layout], 0, model):
         if not has_shard(folder, record.key):
-            _index([_describe(passages, (folder, model))], record, folder, model, layout.settings.temporal)
+            _index([_describe(passages, (folder, model))], record, (), folder, model, layout.settings.temporal)
         records.append(record)
     contents = Contents(layout.settings, model, [layout.footage.item(layout.settings.fps)], records)
     State(folder, contents.key).write(contents)
@@ -111,8 +120,28 @@ def _cells(passages: Sequence[Passage]) -> int:
     return sum(math.prod(passage.shape) for passage in passages)
 
 
+def _capacity(layout: Layout) -> int:
+    """The cells of a full shard."""
+    return int(parse_bytes(setting("shard-bytes")) // layout.descriptor.dimensions)
+
+
+def _weight(stretches: Sequence[Stretch], capacity: int) -> float:
+    return sum(max(math.prod(stretch.shape), capacity / _MAX_SEGMENTS) for stretch in stretches)
+
+
+def _absorbing(plan: _ShardPlan, earlier: Sequence[ShardRecord], capacity: int) -> _ShardPlan:
+    """Take in the last shards while they are small. A block uses few shards, so many small ones would go unused."""
+    for last in reversed(earlier):
+        ours, theirs = _weight(plan.record.segments, capacity), _weight(last.segments, capacity)
+        if theirs > _ABSORBS * ours or ours + theirs > capacity:
+            break
+        record = ShardRecord(key_of(last.key, plan.record.key), last.segments + plan.record.segments)
+        plan = _ShardPlan(record, plan.passages, [last.key, *plan.absorbed])
+    return plan
+
+
 def _plan_shards(layouts: Sequence[Layout], first_item: int, model: str) -> Iterator[_ShardPlan]:
-    capacity = parse_bytes(setting("shard-bytes")) // layouts[0].descriptor.dimensions
+    capacity = _capacity(layouts[0])
 
     def stretches() -> Iterator[Stretch]:
         for number, layout in enumerate(layouts, first_item):
@@ -123,12 +152,10 @@ def _plan_shards(layouts: Sequence[Layout], first_item: int, model: str) -> Iter
                 for mirrored in (False, True)[: 1 + layout.settings.mirror]:
                     yield Stretch(number, mirrored, start, (stop - start, frame[0], frame[1]))
 
-    for batch in batched_by_weight(stretches(), lambda s: max(math.prod(s.shape), capacity / _MAX_SEGMENTS), capacity):
+    for batch in batched_by_weight(stretches(), lambda stretch: _weight([stretch], capacity), capacity):
         owners = [layouts[stretch.item - first_item] for stretch in batch]
         record = ShardRecord(key_of(model, batch, [_identity(layout) for layout in owners]), batch)
-        yield _ShardPlan(
-            record, [o.passage(s.start, s.start + s.shape[0], s.mirrored) for o, s in zip(owners, batch, strict=True)]
-        )
+        yield _ShardPlan(record, [o.passage(s.start, s.stop, s.mirrored) for o, s in zip(owners, batch, strict=True)])
 
 
 def _described(run: Run, passages: Sequence[Passage], model: tuple[Folder, str] | None) -> list[Future]:
@@ -169,9 +196,15 @@ def _learn(batches: Sequence[Sequence[np.ndarray]], folder: Folder, key: str, te
 
 
 def _index(
-    batches: Sequence[Sequence[np.ndarray]], record: ShardRecord, folder: Folder, model_key: str, temporal: bool
+    batches: Sequence[Sequence[np.ndarray]],
+    record: ShardRecord,
+    absorbed: Sequence[str],
+    folder: Folder,
+    model_key: str,
+    temporal: bool,
 ) -> None:
-    volumes = [cells for batch in batches for cells in batch]
+    volumes = [segment.cells for key in absorbed for segment in load_shard(folder, key).volumes()]
+    volumes += [cells for batch in batches for cells in batch]
     segments = [Segment(s.item, s.mirrored, s.start, cells) for s, cells in zip(record.segments, volumes, strict=True)]
     model = model_of(folder, model_key)
     descriptor = descriptor_for(temporal)

@@ -55,6 +55,11 @@ class Composer(NamedTuple):
         plain = OutlineCode(self.settings.temporal)
         return plain if self.prior is None else PriorCode(self.prior, plain)
 
+    def search(self, block: Block, exclusion: Exclusion | None) -> BlockFindings:
+        if not self.outlines:
+            return self.library().grow(block, exclusion).without_regions()
+        return self.library().search(block, self.code(), exclusion)
+
     def work(self, shape: Sequence[int]) -> int:
         return math.prod(shape) * descriptor_for(self.settings.temporal).work
 
@@ -140,7 +145,6 @@ _Found = tuple[int, int, BlockFindings | SbcError]
 
 
 def _search(described: Sequence[np.ndarray | SbcError], tile: Sequence[_Target], composer: Composer) -> list[_Found]:
-    library, code = composer.library(), composer.code()
     mask = composer.settings.ignore
     found: list[_Found] = []
     for part, rows, start, area, size, exclusion in tile:
@@ -149,7 +153,7 @@ def _search(described: Sequence[np.ndarray | SbcError], tile: Sequence[_Target],
             found.append((part, start, cells))
         else:
             block = Block(cells[rows], start, area, None if mask is None else ignored_cells(mask, size))
-            found.append((part, start, library.search(block, code, exclusion, composer.outlines)))
+            found.append((part, start, composer.search(block, exclusion)))
     return found
 
 

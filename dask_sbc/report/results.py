@@ -43,7 +43,7 @@ def write_report(results: Results | Location, *, top: int = 50) -> str:
     for row, scored in zip(rows[:top], ranked, strict=False):
         row["key"] = key = view_key(scored, scale)
         makers[key] = partial(item_view, folder, scored, manifest.scorings[scored.scoring].reference, scale)
-    kept = site.make(makers)
+    kept = site.make(makers, folder)
     for row, scored in zip(rows[:top], ranked, strict=False):
         if row["key"] in kept:
             try:

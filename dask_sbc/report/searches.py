@@ -2,37 +2,46 @@
 
 import posixpath
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import dask.config
-
 from dask_sbc.cluster.connect import sharing_a_cluster
-from dask_sbc.config import setting
 from dask_sbc.flows import rank, reuse
-from dask_sbc.flows.searching import Matches
+from dask_sbc.flows.inputs import Reading, Sources
+from dask_sbc.flows.searching import Call, Matches
 from dask_sbc.report.matches import site_at, write_rank_view, write_reuse_view
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.tables import check_own_table, write_csv
 
 
-def write_ranks(output: str, view: bool, arguments: dict[str, Any]) -> str:
-    return _write(output, list(rank.COLUMNS), lambda: rank.rank_items(**arguments), write_rank_view if view else None)
+def write_ranks(top: int, shortlist: int | None, **common: Any) -> str:
+    return _write(partial(rank.rank_items, top=top, shortlist=shortlist), list(rank.COLUMNS), write_rank_view, **common)
 
 
-def write_spans(output: str, view: bool, arguments: dict[str, Any]) -> str:
+def write_spans(min_evidence: float | None, **common: Any) -> str:
     return _write(
-        output, list(reuse.COLUMNS), lambda: reuse.reused_spans(**arguments), write_reuse_view if view else None
+        partial(reuse.reused_spans, min_evidence=min_evidence), list(reuse.COLUMNS), write_reuse_view, **common
     )
 
 
-def _write(output: str, columns: Sequence[str], search: Callable[[], Matches], view: Callable[..., str] | None) -> str:
+def _write(
+    search: Callable[[Call], Matches],
+    columns: Sequence[str],
+    draw: Callable[..., str],
+    *,
+    sources: Sources,
+    reference: str,
+    output: str,
+    mirror: bool,
+    view: bool,
+    **reading: Any,
+) -> str:
     file = Folder.at(output)
     page = posixpath.splitext(file.url)[0] + ".html"
     check_own_table(file, columns)
     if view:
         site_at(page)
-    # Workers that can be told where to put the output can see that place.
-    with dask.config.set({"sbc.scratch": setting("scratch") or file.parent.url}), sharing_a_cluster():
-        found = search()
+    with sharing_a_cluster():
+        found = search(Call(sources, reference, mirror, Reading(**reading), file))
         write_csv(file.parent, posixpath.basename(file.url), columns, found.table.itertuples(index=False))
-        return f"{file}: {len(found.table)} rows" + (f"\nView: {view(*found, page)}" if view else "")
+        return f"{file}: {len(found.table)} rows" + (f"\nView: {draw(*found, page)}" if view else "")

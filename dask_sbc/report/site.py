@@ -100,8 +100,11 @@ class Site:
             with suppress(msgspec.DecodeError):  # everything is then made again
                 self._made = msgspec.json.decode(assets.read(ASSETS_MARKER), type=dict[str, _Made])
 
-    def make(self, makers: Mapping[str, Maker]) -> set[str]:
-        """Make the views on the workers, and return the keys of those that were kept from an earlier run."""
+    def make(self, makers: Mapping[str, Maker], store: Folder | None = None) -> set[str]:
+        """Make the views on the workers, and return the keys of those that were kept from an earlier run.
+
+        The run's record goes into `store`.
+        """
         self._made = {
             key: made
             for key, made in self._made.items()
@@ -110,13 +113,15 @@ class Site:
         kept = set(self._made)
         self._write_ledger()  # claims the folder before anything else is in it
         if due := [key for key in makers if key not in kept]:
-            with running("report") as run:
+            with running("report", output=store, settings={"views": len(makers)}) as run:
+                run.figures.items_skipped = len(kept)
                 run.begin("Drawing", len(due))
                 try:
                     for key, made in run_jobs(
                         run.client, due, lambda key: submit(run.client, "draw", _make, self._assets, key, makers[key])
                     ):
                         self._made[key] = _apology(self._assets, key, made) if isinstance(made, Crash) else made
+                        run.figures.items_done += 1
                         run.advance()
                 finally:
                     self._write_ledger()

@@ -39,8 +39,6 @@ def launch(tls: Path, interface: str, jobs: int, cores: int, memory: str, wallti
         # Dashboards have no login, and other users share the network.
         scheduler_options={"dashboard_address": "127.0.0.1:0", "preload": ["dask_sbc.cluster.dashboard"]},
         worker_extra_args=["--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
-        # Dask's 64 kB makes the allocator return every array to the system, and fault it in again.
-        job_script_prologue=[f"export MALLOC_TRIM_THRESHOLD_={2**27} MALLOC_MMAP_THRESHOLD_={2**25}"],
     )
     with cluster, Client(cluster):
         click.echo(f"Dashboard: http://127.0.0.1:{cluster.scheduler.http_server.port}/composition", err=True)
