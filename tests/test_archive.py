@@ -17,7 +17,7 @@ from dask_sbc.composition.shortlist import SAMPLE_KEYS, SegmentIndex
 from dask_sbc.flows import sharding
 from dask_sbc.media.framing import Box, even_out, picture_box
 from dask_sbc.store.reference import snapshot_of
-from tests import synthetic
+from tests import naive, synthetic
 from tests.conftest import worker_processes
 from tests.reading import open_reference
 
@@ -52,14 +52,22 @@ def archive(tmp_path_factory, session_client):
         return sbc.fit(folder / "takes", folder / "ref", mirror=True)
 
 
-def test_two_way_distances_equal_their_oracle_and_the_tree_finds_the_closest():
+def test_closeness_equals_its_oracle_and_the_tree_finds_the_closest():
     samples = np.random.default_rng(0).integers(256, size=(40, SAMPLE_KEYS, 32), dtype=np.uint8)
-    query = samples[17] ^ 1
-    segments, distances = SegmentIndex.of(samples).closest(query, 3)
-    assert segments[distances.argmin()] == 17
-    for segment, distance in zip(segments, distances, strict=True):
-        logs = np.log1p(((query[:, None].astype(int) - samples[segment]) ** 2).sum(axis=2))
-        assert distance == pytest.approx((logs.min(axis=0).mean() + logs.min(axis=1).mean()) / 2)
+    query, index = samples[17] ^ 1, SegmentIndex.of(samples)
+    segments = index.closest(query, 11)
+    assert len(segments) == 11 and segments[0] == 17
+    logs = np.log1p([naive.squared_distances(query, samples[segment]).min(axis=1) for segment in segments])
+    second_best = np.sort(logs, axis=0)[1]
+    np.testing.assert_allclose(index.closeness(query, segments), (second_best - logs).clip(0).mean(axis=1))
+
+
+def test_a_segment_that_holds_part_of_the_query_beats_those_that_are_all_a_little_like_it():
+    rng = np.random.default_rng(0)
+    query = rng.integers(30, 226, size=(SAMPLE_KEYS, 32))
+    samples = query + rng.integers(-20, 21, size=(40, *query.shape))
+    samples[5, :64], samples[5, 64:] = query[:64] + 3, 0
+    assert SegmentIndex.of(samples.astype(np.uint8)).closest(query.astype(np.uint8), 40)[0] == 5
 
 
 def test_rank_finds_the_source_its_class_and_its_side_through_a_shortlist(tmp_path):

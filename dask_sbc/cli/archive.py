@@ -20,7 +20,7 @@ _view = click.option("--view/--no-view", default=True, show_default=True, help="
 @_reference
 @options.output("RANKS.csv", "The table to write.")
 @click.option("--top", type=int, default=5, show_default=True, metavar="K", help="Items to give for each query.")
-@click.option("--shortlist", type=int, metavar="N", help="Items to compose each query with.  [default: K + 16]")
+@click.option("--shortlist", type=int, metavar="N", help="Items to compose each query with.  [default: K + 24]")
 @_mirror
 @_view
 @options.reading

@@ -1,4 +1,4 @@
-"""Squared distance between rows of bytes, as generic LLVM vectors.
+"""Comparing rows of bytes: their squared distance as generic LLVM vectors, and fetching them in time.
 
 Numba widens integer sums to 64 bits, which keeps LLVM from using its multiply-add instructions.
 The vectors here name no instruction set, so the code is right on any processor.
@@ -14,6 +14,7 @@ from dask_sbc.jit import intrinsic
 
 LANES = 16
 """Rows must be a multiple of this many bytes."""
+_CACHE_LINE = 64
 
 
 @intrinsic
@@ -54,3 +55,22 @@ def squared_distance(_: Any, left: Any, left_row: Any, right: Any, right_row: An
         return builder.call(reduce, [lanes])
 
     return types.int32(left, types.intp, right, types.intp), generate
+
+
+@intrinsic
+def prefetch_rows(_: Any, matrix: Any, first: Any, end: Any) -> Any:
+    """Tell the processor that matrix[first:end], which is C-ordered, is soon to be read."""
+    if matrix.ndim != 2 or matrix.layout != "C":
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        array, word = context.make_array(matrix)(context, builder, arguments[0]), ir.IntType(32)
+        start, stride = builder.bitcast(array.data, cgutils.voidptr_t), builder.extract_value(array.strides, 0)
+        prefetch = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(ir.VoidType(), [start.type, word, word, word]), "llvm.prefetch.p0"
+        )
+        low, high = (builder.mul(row, stride) for row in arguments[1:])
+        with cgutils.for_range_slice(builder, low, high, stride.type(_CACHE_LINE)) as (offset, _):
+            builder.call(prefetch, [builder.gep(start, [offset]), word(0), word(3), word(1)])  # read, keep, data
+
+    return types.void(matrix, types.intp, types.intp), generate

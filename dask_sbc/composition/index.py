@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.distance import squared_distance
+from dask_sbc.composition.distance import prefetch_rows, squared_distance
 from dask_sbc.jit import inner, kernel
 
 LEAF_SIZE = 48
 NOT_FOUND = np.iinfo(np.int32).max
 _SPLIT_SAMPLE = 64
 _FAR = 1 << 30
+_FETCHED_AHEAD = 2
 
 
 class KeyIndex(NamedTuple):
@@ -75,14 +76,44 @@ def look_up(
     `first_segment` is added to the entries' segments, so that several indexes can fill one result.
     An entry is passed over if the shift to it from the key's place is forbidden.
     """
-    splits, distances, entries = index.splits, found.distances, found.entries
-    last = distances.shape[1] - 1
-    bounds = np.empty(32 * min(leaves, len(splits)), np.int32)  # of the branches not yet taken
+    # The leaves are all chosen first, so that each can be fetched from memory while those before it are compared.
+    leaves = min(leaves, len(index.splits))
+    rows = _promising_leaves(index, keys, leaves)
+    distances, entries, last = found.distances, found.entries, found.distances.shape[1] - 1
+    for visit in range(len(rows)):
+        ahead = min(visit + _FETCHED_AHEAD, len(rows) - 1)
+        prefetch_rows(index.keys, rows[ahead, 0], rows[ahead, 1])
+        prefetch_rows(index.entries, rows[ahead, 0], rows[ahead, 1])
+        i = visit // leaves
+        worst = distances[i, last]
+        for row in range(np.uint64(rows[visit, 0]), np.uint64(rows[visit, 1])):
+            distance = squared_distance(keys, i, index.keys, row)
+            if distance >= worst:
+                continue
+            segment = index.entries[row, 0] + first_segment
+            t, y, x = np.int32(index.entries[row, 1]), np.int32(index.entries[row, 2]), np.int32(index.entries[row, 3])
+            if is_forbidden(forbidden, segment, t - places[i, 0], y - places[i, 1], x - places[i, 2]):
+                continue
+            rank = last
+            while rank > 0 and distances[i, rank - 1] > distance:
+                distances[i, rank] = distances[i, rank - 1]
+                for column in range(4):
+                    entries[i, rank, column] = entries[i, rank - 1, column]
+                rank -= 1
+            distances[i, rank] = distance
+            worst = distances[i, last]
+            entries[i, rank, 0], entries[i, rank, 1], entries[i, rank, 2], entries[i, rank, 3] = segment, t, y, x
+
+
+@kernel
+def _promising_leaves(index: KeyIndex, keys: np.ndarray, leaves: int) -> np.ndarray:
+    """The (first, end) rows of so many leaves for each key in turn, by the least distance that the splits allow."""
+    splits, rows = index.splits, np.empty((len(keys) * leaves, 2), np.int32)
+    bounds = np.empty(32 * leaves, np.int32)  # of the branches not yet taken
     branches = np.empty((len(bounds), 3), np.int32)  # node, first row, end row
     for i in range(len(keys)):
         waiting, bound, node, low, high = 0, 0, 1, 0, len(index.keys)
-        worst = distances[i, last]
-        for _ in range(leaves):
+        for visit in range(i * leaves, (i + 1) * leaves):
             while node < len(splits):
                 middle = (low + high) // 2
                 margin = np.int64(keys[i, splits[node, 0]]) - np.int64(splits[node, 1])
@@ -93,27 +124,7 @@ def look_up(
                 branches[waiting, 2] = middle if right else high
                 waiting += 1
                 node, low, high = 2 * node + right, middle if right else low, high if right else middle
-            for row in range(np.uint64(low), np.uint64(high)):
-                distance = squared_distance(keys, i, index.keys, row)
-                if distance >= worst:
-                    continue
-                segment = index.entries[row, 0] + first_segment
-                t, y, x = (
-                    np.int32(index.entries[row, 1]),
-                    np.int32(index.entries[row, 2]),
-                    np.int32(index.entries[row, 3]),
-                )
-                if is_forbidden(forbidden, segment, t - places[i, 0], y - places[i, 1], x - places[i, 2]):
-                    continue
-                rank = last
-                while rank > 0 and distances[i, rank - 1] > distance:
-                    distances[i, rank] = distances[i, rank - 1]
-                    for column in range(4):
-                        entries[i, rank, column] = entries[i, rank - 1, column]
-                    rank -= 1
-                distances[i, rank] = distance
-                worst = distances[i, last]
-                entries[i, rank, 0], entries[i, rank, 1], entries[i, rank, 2], entries[i, rank, 3] = segment, t, y, x
+            rows[visit, 0], rows[visit, 1] = low, high
             if waiting == 0:
                 break
             # The bound and the place in one word, so that finding the best is one vectorised minimum.
@@ -126,6 +137,7 @@ def look_up(
             bounds[best] = bounds[waiting]
             for column in range(3):
                 branches[best, column] = branches[waiting, column]
+    return rows
 
 
 @kernel

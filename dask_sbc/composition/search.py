@@ -87,9 +87,15 @@ class Grown(NamedTuple):
 
 def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Terms) -> Grown:
     cells = block.cells[block.area]
-    null_bits, kinds = model.null.evaluate(cells)
-    if block.ignored is not None:
-        null_bits[block.left_out] = IGNORED
+    if block.ignored is None:
+        null_bits, kinds = model.null.evaluate(cells)
+    else:
+        null_bits, kinds, counted = (
+            np.full(cells.shape[:3], IGNORED),
+            np.zeros(cells.shape[:3], np.uint8),
+            ~block.left_out,
+        )
+        null_bits[counted], kinds[counted] = model.null.evaluate(cells[counted])
     pairing = pair(cells, null_bits, model.match_bits, shards)
     origin = np.add(block.corner, (block.start, 0, 0))
     forbidden = forbidden_shifts(pairing.segments, origin, terms.exclusion)

@@ -11,6 +11,7 @@ from dask_sbc.jit import kernel
 
 SAMPLE_KEYS = 256
 _NEIGHBOURS, _LEAVES = 48, 16
+_RIVALS = 0.1
 _SEGMENT_BITS = 16  # an entry's columns are uint16, so a segment's number takes two
 
 
@@ -37,37 +38,36 @@ class SegmentIndex(NamedTuple):
     def nbytes(self) -> int:
         return sum(array.nbytes for array in (self.samples, *self.tree))
 
-    def closest(self, sample: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """At most `count` segments that the tree votes for, and their two-way distances to a query's sample."""
-        segments = np.arange(len(self.samples))
-        if len(segments) > count:
-            found = Neighbours.none(len(sample), _NEIGHBOURS)
-            look_up(self.tree, 0, sample, np.zeros((len(sample), 3), np.int32), nothing_forbidden(1), _LEAVES, found)
-            voted = (found.entries[..., 1] << _SEGMENT_BITS) + found.entries[..., 2]
-            weights = (found.distances != NOT_FOUND) / np.sqrt(np.arange(1, _NEIGHBOURS + 1))
-            votes = np.bincount(voted.ravel(), weights.ravel(), len(segments))
-            segments = np.argsort(-votes, kind="stable")[:count]
-        return segments, self.distances(sample, segments)
+    def closest(self, sample: np.ndarray, count: int) -> np.ndarray:
+        """At most `count` segments that the tree votes for, the closest to a query's sample first."""
+        found = Neighbours.none(len(sample), _NEIGHBOURS)
+        look_up(self.tree, 0, sample, np.zeros((len(sample), 3), np.int32), nothing_forbidden(1), _LEAVES, found)
+        voted = (found.entries[..., 1] << _SEGMENT_BITS) + found.entries[..., 2]
+        weights = (found.distances != NOT_FOUND) / np.sqrt(np.arange(1, _NEIGHBOURS + 1))
+        votes = np.bincount(voted.ravel(), weights.ravel(), len(self.samples))
+        return self.in_order(sample, np.argsort(-votes, kind="stable")[:count])
 
-    def distances(self, sample: np.ndarray, segments: np.ndarray) -> np.ndarray:
-        distances = np.empty(len(segments))
-        _two_way_distances(sample, self.samples, np.ascontiguousarray(segments), distances)
-        return distances
+    def in_order(self, sample: np.ndarray, segments: np.ndarray) -> np.ndarray:
+        """The segments by falling `closeness`. Ties keep their order."""
+        return segments[np.argsort(-self.closeness(sample, segments), kind="stable")]
+
+    def closeness(self, sample: np.ndarray, segments: np.ndarray) -> np.ndarray:
+        """By how much each segment beats its better rivals, in mean log distance from the query's keys.
+
+        As with evidence, a key that a segment matches badly counts as 0 and no less.
+        """
+        nearest = np.empty((len(segments), len(sample)), np.int32)
+        _nearest_distances(sample, self.samples, np.ascontiguousarray(segments), nearest)
+        logs = np.log1p(nearest, dtype=np.float64)
+        return np.asarray(np.maximum(np.quantile(logs, _RIVALS, axis=0) - logs, 0).mean(axis=1))
 
 
 @kernel
-def _two_way_distances(sample: np.ndarray, samples: np.ndarray, segments: np.ndarray, distances: np.ndarray) -> None:
-    """The mean log distance from each key to the nearest of the other side, averaged over both sides."""
-    back = np.empty(samples.shape[1], np.int32)
+def _nearest_distances(sample: np.ndarray, samples: np.ndarray, segments: np.ndarray, nearest: np.ndarray) -> None:
     for number in range(len(segments)):
-        other, total = samples[segments[number]], 0.0
-        back[:] = NOT_FOUND
+        other = samples[segments[number]]
         for i in range(len(sample)):
-            nearest = np.int32(NOT_FOUND)
+            least = np.int32(NOT_FOUND)
             for j in range(len(other)):
-                distance = squared_distance(sample, i, other, j)
-                nearest, back[j] = min(nearest, distance), min(back[j], distance)
-            total += np.log1p(nearest) / len(sample)
-        for j in range(len(other)):
-            total += np.log1p(back[j]) / len(other)
-        distances[number] = total / 2
+                least = min(least, squared_distance(sample, i, other, j))
+            nearest[number, i] = least

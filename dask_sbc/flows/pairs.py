@@ -19,7 +19,7 @@ from dask_sbc.store.shards import load_samples, read_cells
 
 _PAIR_CELLS = 2_000_000
 """How much of a long reference item one pair uses: its closest segments, up to this many cells."""
-_VOTED_PER_PLACE = 10
+_VOTED_PER_PLACE = 8
 
 
 class Pose(NamedTuple):
@@ -75,8 +75,8 @@ def shortlist(query: Described | SbcError, state: State, length: int) -> list[in
     if isinstance(query, SbcError):
         return []
     catalogue = _catalogue(state)
-    segments, distances = catalogue.segments.closest(query.sample, length * len(catalogue.poses(0)) * _VOTED_PER_PLACE)
-    items = (catalogue.placed[segment].stretch.item for segment in segments[np.argsort(distances, kind="stable")])
+    segments = catalogue.segments.closest(query.sample, length * len(catalogue.poses(0)) * _VOTED_PER_PLACE)
+    items = (catalogue.placed[segment].stretch.item for segment in segments)
     return list(dict.fromkeys(items))[:length]
 
 
@@ -131,15 +131,14 @@ def _library_of_pose(pose: Pose, query: Described, state: State) -> Library:
     numbers = np.array(catalogue.by_pose[pose])
     last = catalogue.placed[numbers[-1]].stretch
     if len(numbers) > (count := max(1, _PAIR_CELLS // math.prod(last.shape))):
-        distances = catalogue.segments.distances(query.sample, numbers)
-        numbers = np.sort(numbers[np.argsort(distances, kind="stable")[:count]])
+        numbers = np.sort(catalogue.segments.in_order(query.sample, numbers)[:count])
 
     def load() -> Library:
         segments = []
         for placed in (catalogue.placed[number] for number in numbers):
-            _, _, start, shape = placed.stretch
-            segments.append(Segment(*pose, start, read_cells(state.folder, placed, start, start + shape[0])))
-        shapes = [(last.start + last.shape[0], *last.shape[1:])] * len(catalogue.poses(pose.item))
+            start, stop = placed.stretch.start, placed.stretch.stop
+            segments.append(Segment(*pose, start, read_cells(state.folder, placed, start, stop)))
+        shapes = [(last.stop, *last.shape[1:])] * len(catalogue.poses(pose.item))
         return small_library(segments, whole, np.array(shapes))
 
     return cached((state, *numbers.tolist()), load, lambda library: library.shard(0).nbytes)

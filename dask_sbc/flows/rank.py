@@ -34,7 +34,7 @@ COLUMNS: dict[str, type] = {
     "class": str,
     "query_class": str,
 }
-_SHORTLIST_MARGIN = 16
+_SHORTLIST_MARGIN = 24
 _PAIRS_PER_TASK = 8
 
 
@@ -58,7 +58,7 @@ def rank(
     top
         How many items to give for each query.
     shortlist
-        How many items to compose each query with. By default 16 more than `top`.
+        How many items to compose each query with. By default 24 more than `top`.
     mirror
         As in `fit`, for a reference that is fitted on the way.
     **reading
@@ -146,6 +146,7 @@ def _over_passages(likenesses: Sequence[pairs.Likeness], cells: int) -> tuple[Po
 def _bounds(
     search: Search, passages: dict[str, list[Passage]], best: dict[str, dict[Pose, float]]
 ) -> dict[tuple[str, Pose], list[pairs.Bounds]]:
+    """Each passage is described again. Keeping them all until the best items are known would have no bound."""
     client, state = search.run.client, search.reference.state
 
     def start(passage: Passage) -> Future:

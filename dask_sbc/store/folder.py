@@ -111,22 +111,26 @@ class Folder:
         return blaming(self.child(key), action, OSError if is_local(self.url) else Exception)
 
     def _put(self, key: str, data: bytes, exclusive: bool) -> None:
-        fs, path = filesystem(self.child(key))
+        url = self.child(key)
         if not is_local(self.url):
+            fs, path = filesystem(url)
             fs.pipe_file(path, data, mode="create" if exclusive else "overwrite")
             return
-        target = Path(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
+        if not os.path.isdir(parent := os.path.dirname(url)):
+            os.makedirs(parent, exist_ok=True)
         if exclusive:
-            with target.open("xb") as file:
+            with open(url, "xb") as file:
                 file.write(data)
             return
-        partial = target.with_name(uuid.uuid4().hex + PARTIAL)
+        partial = os.path.join(parent, uuid.uuid4().hex + PARTIAL)
         try:
-            partial.write_bytes(data)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+            with open(partial, "wb") as file:
+                file.write(data)
+            os.replace(partial, url)
+        except BaseException:
+            with suppress(OSError):
+                os.remove(partial)
+            raise
 
 
 def _removal_order(path: str) -> tuple[int, bool]:
