@@ -11,7 +11,7 @@ dask.config.update_defaults(
             "fps": 30,
             "false-alarm-rate": 0.02,
             "block": [32, 128, 128],
-            "shard-bytes": "20 MiB",  # of descriptors; with its index a shard is up to 3.6 times this
+            "shard-bytes": "72 MiB",
             "tile-cells": 600_000,
             "span-cells": 1_200_000,
             "scratch": None,

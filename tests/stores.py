@@ -9,7 +9,7 @@ from dask_sbc.store.manifest import kind_of
 from tests import synthetic
 
 COMMANDS = "score", "fit", "ingest"
-SMALL = {"sbc.block": [4, 8, 8], "sbc.shard-bytes": "16 kB", "sbc.span-cells": 1, "sbc.tile-cells": 1}
+SMALL = {"sbc.block": [4, 8, 8], "sbc.shard-bytes": "57 kB", "sbc.span-cells": 1, "sbc.tile-cells": 1}
 SMALL_TASKS = {f"DASK_SBC__{key[4:].upper().replace('-', '_')}": repr(value) for key, value in SMALL.items()}
 
 

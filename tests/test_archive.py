@@ -71,7 +71,7 @@ def test_a_segment_that_holds_part_of_the_query_beats_those_that_are_all_a_littl
 
 
 def test_rank_finds_the_source_its_class_and_its_side_through_a_shortlist(tmp_path):
-    with dask.config.set({"sbc.shard-bytes": "60 kB"}):
+    with dask.config.set({"sbc.shard-bytes": "137 kB"}):
         reference = sbc.fit(images(range(30)), tmp_path / "ref", mirror=True)
     queries = {"plain": synthetic.image(7) // 8 * 8, "flipped": synthetic.image(12)[:, ::-1]}
     ranks = sbc.rank(queries, reference, top=2, shortlist=2)
@@ -202,7 +202,7 @@ def test_many_small_appends_leave_few_shards_and_every_item_in_reach(tmp_path):
     sbc.fit(images(range(2)), tmp_path / "ref")
     for seed in range(2, 10):
         grown = sbc.fit(images([seed]), tmp_path / "ref", append=True)
-    assert [len(shard.segments) for shard in snapshot_of(grown).contents.shards] == [10]
+    assert [len(shard.segments) for shard in snapshot_of(grown).contents.shards] == [9, 1]
     mosaic = np.concatenate([synthetic.image(seed) for seed in range(10)], axis=1)
     assert set(sbc.score({"q": mosaic}, grown, tmp_path / "results")["q"].regions().reference) == set(grown.items)
 

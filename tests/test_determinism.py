@@ -9,7 +9,7 @@ import dask_sbc as sbc
 from tests import synthetic
 from tests.conftest import worker_processes
 
-SMALL = {"sbc.block": [4, 5, 7], "sbc.shard-bytes": "16 kB"}  # many windows, blocks and shards
+SMALL = {"sbc.block": [4, 5, 7], "sbc.shard-bytes": "50 kB"}  # many windows, blocks and shards
 
 
 def fingerprint(result):

@@ -23,6 +23,7 @@ _ours: WeakSet[Client] = WeakSet()
 _LOCAL_CONFIGURATION = {
     "distributed.admin.low-level-log-length": 10,  # by default the last 1,000 messages are kept, tasks and all
     "distributed.worker.profile.enabled": False,  # its sys._current_frames() can deadlock Python 3.11.7
+    "distributed.admin.tick.interval": "500ms",  # waking every 20 ms costs a few hundredths of a core
     "distributed.admin.system-monitor.gil.enabled": False,
 }
 

@@ -5,14 +5,13 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, TypeVar
 
 from distributed import Client, Future, KilledWorker, as_completed
 from distributed.comm import CommClosedError
 
-from dask_sbc import __version__
-from dask_sbc.cluster.task import run_task
+from dask_sbc.cluster.task import Task
 from dask_sbc.errors import SbcError
 
 J = TypeVar("J")
@@ -25,12 +24,20 @@ class Crash(SbcError):
 
 
 def submit(client: Client, name: str, function: Callable[..., Any], *arguments: Any) -> Future:
-    """One task, shown as `sbc-<name>` on the dashboard. Tasks are idempotent, so a fault gets a second try."""
+    """One task, shown as `sbc-<name>` on the dashboard. Tasks are idempotent, so a fault gets a second try.
+
+    Futures, and lists of futures, must be the first arguments.
+    """
+    inputs = list(takewhile(_is_awaited, arguments))
     # The scheduler keeps a record of each group of tasks for good, and a plain string is a group of its own.
     key = f"sbc-{name}-{client.id[-12:]}", uuid.uuid4().hex
     with _needing_the_scheduler(client):
-        future: Future = client.submit(run_task, __version__, function, *arguments, key=key, retries=1)
+        future: Future = client.submit(Task(function, *arguments[len(inputs) :]), *inputs, key=key, retries=1)
     return future
+
+
+def _is_awaited(argument: Any) -> bool:
+    return isinstance(argument[0] if isinstance(argument, list) and argument else argument, Future)
 
 
 def result_of(future: Future) -> Any:

@@ -17,15 +17,20 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _LARGEST_MMAP_THRESHOLD = 2**25
 
 
-def run_task(version: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call the function for a client of this version. Another version's results might differ silently."""
-    if version != dask_sbc.__version__:
-        raise SbcError(
-            f"a worker on {socket.gethostname()} has dask_sbc {dask_sbc.__version__}, and this is {version}: "
-            "install the same there, and run the command again"
-        )
-    _keep_freed_memory()
-    return function(*arguments)
+class Task:
+    """A function with its last arguments. Dask would search those for futures, and rebuild every tuple in them."""
+
+    def __init__(self, function: Callable[..., Any], *last: Any) -> None:
+        self._function, self._last, self._version = function, last, dask_sbc.__version__
+
+    def __call__(self, *first: Any) -> Any:
+        if self._version != dask_sbc.__version__:  # its results might differ silently
+            raise SbcError(
+                f"a worker on {socket.gethostname()} has dask_sbc {dask_sbc.__version__}, and this is {self._version}: "
+                "install the same there, and run the command again"
+            )
+        _keep_freed_memory()
+        return self._function(*first, *self._last)
 
 
 @cache

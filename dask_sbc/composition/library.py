@@ -20,6 +20,7 @@ from dask_sbc.composition.tidying import Prices
 from dask_sbc.composition.video_descriptor import VideoDescriptor
 
 Area = tuple[slice, slice, slice]
+_FLOOR_BITS = 2
 
 
 def descriptor_for(temporal: bool) -> Descriptor:
@@ -80,8 +81,12 @@ class Library:
         return gather(blocks, start, self.volume_shapes, code)
 
     def irregularity(self, remaining: np.ndarray) -> np.ndarray:
-        """The bits that remain of each cell, pooled over its neighbourhood, beyond what a good match leaves."""
+        """The bits that remain of each cell, pooled over its neighbourhood, beyond what a good match leaves.
+
+        The floor at 0 is soft, so that the faint rim of a defect still ranks above the background.
+        """
         usual = np.float32(self.model.null.weights @ self.model.typical_bits)
         counted = remaining > IGNORED / 2
-        pooled = np.maximum(self.descriptor.pool((remaining - usual) * counted), 0) * counted
-        return np.rint(pooled * 64) / np.float32(64)  # finer steps mean nothing, and do not compress
+        pooled = self.descriptor.pool((remaining - usual) * counted)
+        floored = np.maximum(pooled, 0) + _FLOOR_BITS * np.log2(1 + np.exp2(-np.abs(pooled) / _FLOOR_BITS))
+        return np.rint(floored * counted * 64) / np.float32(64)  # finer steps mean nothing, and do not compress

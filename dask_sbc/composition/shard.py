@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_sbc.composition.distance import squared_distance
 from dask_sbc.composition.index import KeyIndex, build_index
-from dask_sbc.composition.keys import KeyModel
+from dask_sbc.composition.keys import KEY_BYTES, KeyModel
 from dask_sbc.composition.null_model import NullModel
 from dask_sbc.jit import kernel
 
@@ -55,6 +55,11 @@ class Shard(NamedTuple):
         """The rows of entries (n, 4)."""
         segments, (t, y, x) = self.segments[entries[:, 0]], entries[:, 1:].T
         return segments["offset"] + (t * segments["height"] + y) * segments["width"] + x
+
+
+def cell_bytes(dimensions: int) -> int:
+    """The most that a cell adds to a shard: its descriptor, kind, key and entry."""
+    return dimensions + 1 + KEY_BYTES + 8
 
 
 def build_shard(segments: Sequence[Segment], null: NullModel | None, key_model: KeyModel) -> Shard:

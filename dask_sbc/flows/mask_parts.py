@@ -18,10 +18,9 @@ from dask.system import CPU_COUNT
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
-from dask_sbc import __version__
 from dask_sbc.cluster.connect import current_client
 from dask_sbc.cluster.jobs import result_of
-from dask_sbc.cluster.task import run_task
+from dask_sbc.cluster.task import Task
 from dask_sbc.errors import SbcError
 from dask_sbc.media.masks import binary
 from dask_sbc.shapes.packed import pack
@@ -119,7 +118,7 @@ class Parts:
 
 def _task(name: str, function: Callable[..., Any], *arguments: Any) -> Delayed:
     key = f"sbc-{name}-{uuid.uuid4().hex}"
-    task: Delayed = dask.delayed(run_task)(__version__, function, *arguments, dask_key_name=key)
+    task: Delayed = dask.delayed(Task(function))(*arguments, dask_key_name=key)
     return task
 
 

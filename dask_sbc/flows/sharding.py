@@ -13,7 +13,7 @@ from dask_sbc.cluster.run import Run
 from dask_sbc.composition.descriptors import telling_cells
 from dask_sbc.composition.learning import learn_model, sample_windows
 from dask_sbc.composition.library import descriptor_for
-from dask_sbc.composition.shard import Segment, build_shard
+from dask_sbc.composition.shard import Segment, build_shard, cell_bytes
 from dask_sbc.composition.shortlist import sample_keys
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
@@ -122,7 +122,7 @@ def _cells(passages: Sequence[Passage]) -> int:
 
 def _capacity(layout: Layout) -> int:
     """The cells of a full shard."""
-    return int(parse_bytes(setting("shard-bytes")) // layout.descriptor.dimensions)
+    return int(parse_bytes(setting("shard-bytes")) // cell_bytes(layout.descriptor.dimensions))
 
 
 def _weight(stretches: Sequence[Stretch], capacity: int) -> float:
