@@ -1,4 +1,4 @@
-"""Run in anomalib's environment: fit PatchCore to a folder, score some images, and print CPU seconds as JSON.
+"""Run in anomalib's environment: `run_patchcore.py fit|score BANK.npy IMAGE...` prints CPU seconds as JSON.
 
 The backbone is timm's ResNet-50, at 256 x 256. The coreset is 1% of the patches, chosen greedily on anomalib's random
 projection, but by matrix-vector products, which are faster than its own loop. Imports are not timed.
@@ -33,17 +33,26 @@ def coreset(patches: torch.Tensor, share: float) -> torch.Tensor:
     return patches[chosen]
 
 
+def fit(model: PatchcoreModel, bank: str, paths: list[Path]) -> dict[str, float]:
+    began = time.process_time()
+    model.training = True  # gives the patches, and leaves the backbone's normalisation fixed
+    patches = torch.vstack([model(tensor(path)) for path in paths])
+    model.embedding_store.clear()
+    embedded = time.process_time()
+    np.save(bank, coreset(patches, 0.01).numpy())
+    return {"fit": time.process_time() - began, "coreset": time.process_time() - embedded}
+
+
+def score(model: PatchcoreModel, bank: str, paths: list[Path]) -> dict[str, float]:
+    model.memory_bank = torch.from_numpy(np.load(bank))
+    model(tensor(paths[0]))  # the first call is slower
+    began = time.process_time()
+    for path in paths:
+        model(tensor(path))
+    return {"image": (time.process_time() - began) / len(paths)}
+
+
 torch.set_num_threads(1)
 torch.set_grad_enabled(False)
-model = PatchcoreModel(["layer2", "layer3"], backbone="resnet50").eval()
-began = time.process_time()
-model.training = True  # gives the patches, and leaves the backbone's normalisation fixed
-patches = torch.vstack([model(tensor(path)) for path in sorted(Path(sys.argv[1]).glob("*.png"))])
-model.embedding_store.clear()
-embedded = time.process_time()
-model.memory_bank, model.training = coreset(patches, 0.01), False
-fitted = time.process_time()
-for name in sys.argv[2:]:
-    model(tensor(Path(name)))
-image = (time.process_time() - fitted) / len(sys.argv[2:])
-print(json.dumps({"fit": fitted - began, "coreset": fitted - embedded, "image": image}))
+step, patchcore = {"fit": fit, "score": score}[sys.argv[1]], PatchcoreModel(["layer2", "layer3"], backbone="resnet50")
+print(json.dumps(step(patchcore.eval(), sys.argv[2], [Path(name) for name in sys.argv[3:]])))

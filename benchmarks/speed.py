@@ -80,16 +80,21 @@ def images(data: Path, scratch: Path) -> Iterator[str]:
     few, many = copies(paths[:1], scratch / "few", 1), copies(paths, scratch / "many", 2)
     fits = [sbc_command("fit", bottles.reference, "-o", scratch / f"{number}.zarr") for number in range(REPEATS)]
     (scratch / "0.zarr").rename(reference)
-    runs = [further(few, many, reference, scratch / "results") for _ in range(REPEATS)]
-    ours = np.array([seconds / (2 * len(paths) - 1) for seconds, _ in runs])
-    peer = measure(peers.python("patchcore"), _HERE / "run_patchcore.py", bottles.reference, *paths[::8])
-    theirs = json.loads(peer.output.splitlines()[-1])
-    yield f"PatchCore: fit {theirs['fit']:.0f} s, of which the coreset of 1% takes {theirs['coreset']:.0f} s"
-    yield f"PatchCore: {1000 * theirs['image']:.0f} ms an image; peak {peer.megabytes:.0f} MB"
-    yield f"our peak: fit {fits[0].megabytes:.0f} MB, score {runs[0][1].megabytes:.0f} MB"
+    patchcore = peers.python("patchcore"), _HERE / "run_patchcore.py"
+    peer = measure(*patchcore, "fit", scratch / "bank.npy", *sorted(bottles.reference.glob("*.png")))
+    fitted, ours, theirs = json.loads(peer.output.splitlines()[-1]), [], []
+    for _ in range(2 * REPEATS - 1):  # in turns, since a shared machine's speed drifts
+        seconds, usage = further(few, many, reference, scratch / "results")
+        ours.append(1000 * seconds / (2 * len(paths) - 1))
+        scored = measure(*patchcore, "score", scratch / "bank.npy", *paths[::6])
+        theirs.append(1000 * json.loads(scored.output.splitlines()[-1])["image"])
     cpu = np.array([fit.cpu for fit in fits])
-    yield f"fit {spread(cpu, ' s')}, start-up included: {spread(theirs['fit'] / cpu)} as fast"
-    yield f"score {spread(1000 * ours, ' ms')} an image: {spread(theirs['image'] / ours)} as fast"
+    yield f"PatchCore: fit {fitted['fit']:.0f} s, of which the coreset of 1% takes {fitted['coreset']:.0f} s"
+    yield f"PatchCore: {spread(theirs, ' ms', 0)} an image"
+    yield f"PatchCore's peaks: fit {peer.megabytes:.0f} MB, score {scored.megabytes:.0f} MB"
+    yield f"our peaks: fit {fits[0].megabytes:.0f} MB, score {usage.megabytes:.0f} MB"
+    yield f"fit {spread(cpu, ' s')}, start-up included: {spread(fitted['fit'] / cpu)} as fast"
+    yield f"score {spread(ours, ' ms')} an image: {spread(np.divide(theirs, ours))} as fast"
     yield by_stage(bottles.queries, reference, scratch, len(paths), "image")
 
 

@@ -186,7 +186,7 @@ def test_an_image_composed_from_itself_shows_its_defect(tmp_path):
 
 
 def test_a_clip_composed_from_itself_shows_its_odd_moment(tmp_path):
-    with dask.config.set({"sbc.shard-bytes": "200 kB"}):
+    with dask.config.set({"sbc.shard-bytes": "712 kB"}):
         result = sbc.score({"q": walking(0, 200, intruder=(90, 110))}, None, tmp_path)["q"]
     assert 85 <= result.frame_scores.argmax() <= 115
     assert (result.regions().shift_t.abs() >= 60).all()

@@ -186,7 +186,7 @@ def test_the_cache_makes_room_before_it_loads():
 
 def test_the_router_does_not_grow_with_the_reference(client, tmp_path, monkeypatch):
     monkeypatch.setattr(worker_cache, "_ROUTER_KEYS", 600)
-    with dask.config.set({"sbc.shard-bytes": "8 kB"}):
+    with dask.config.set({"sbc.shard-bytes": "18 kB"}):
         reference = sbc.fit({str(seed): synthetic.image(seed) for seed in range(8)}, tmp_path)
     router = worker_cache.library_of(snapshot_of(reference).state).router
     assert len(router.keys) <= 600 and set(router.entries[:, 0]) == set(range(8))

@@ -176,7 +176,7 @@ def test_odd_references(tmp_path, normal, query):
 
 def test_routing_finds_the_right_item_among_many_shards(tmp_path):
     normal = {str(seed): synthetic.image(seed) for seed in range(12)}
-    with dask.config.set({"sbc.shard-bytes": "8 kB"}):
+    with dask.config.set({"sbc.shard-bytes": "18 kB"}):
         reference = sbc.fit(normal, tmp_path / "ref.zarr")
     assert describe(reference.url)["shards"] > 2 * MAX_SHARDS
     results = sbc.score(normal, reference, tmp_path / "results")
@@ -184,7 +184,7 @@ def test_routing_finds_the_right_item_among_many_shards(tmp_path):
 
 
 def test_a_region_runs_on_across_the_shards_of_one_clip(tmp_path):
-    with dask.config.set({"sbc.shard-bytes": "30 kB"}):
+    with dask.config.set({"sbc.shard-bytes": "107 kB"}):
         reference = sbc.fit({"a": CLIP}, tmp_path / "ref.zarr")
     assert 1 < describe(reference.url)["shards"] <= MAX_SHARDS
     result = sbc.score({"copy": CLIP}, reference, tmp_path / "results")["copy"]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 from skimage.measure import label as label_connected
 
 from dask_sbc.composition.shape_codes import ShapeCode
+from dask_sbc.jit import kernel
 
 MIN_REGION_COUNTS = 1000
 REGION = np.dtype(
@@ -66,33 +66,35 @@ def shift_bits(query_shape: Sequence[int], reference_shapes: np.ndarray) -> floa
     return math.log2((reference_shapes + np.array(query_shape) - 1).astype(np.float64).prod(axis=1).sum())
 
 
+def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, and each row's number among them. Comparing bytes is far faster than `axis=0`."""
+    rows = np.ascontiguousarray(table).view(f"V{table.shape[1] * table.itemsize}").ravel()
+    _, first, numbers = np.unique(rows, return_index=True, return_inverse=True)
+    return table[first], numbers
+
+
 def gather(blocks: Sequence[BlockFindings], start: int, reference_shapes: np.ndarray, code: ShapeCode) -> Composition:
     """Compose the window that `blocks` tile, which begins at time step `start` of its item."""
     shape = tuple(np.max([np.add(block.corner, block.owner.shape) for block in blocks], axis=0))
-    shifts, numbers = np.unique(np.concatenate([block.shifts for block in blocks]), axis=0, return_inverse=True)
+    shifts, numbers = distinct_rows(np.concatenate([block.shifts for block in blocks]))
     owner = np.zeros(shape, np.int32)
     evidence, pes, remaining = (np.zeros(shape, np.float32) for _ in range(3))
     first = 0
     for block in blocks:
         area = tuple(slice(at, at + size) for at, size in zip(block.corner, block.owner.shape, strict=True))
-        owner[area] = np.append(numbers.ravel()[first : first + len(block.shifts)] + 1, 0)[block.owner]
+        owner[area] = np.append(numbers[first : first + len(block.shifts)] + 1, 0)[block.owner]
         evidence[area], pes[area], remaining[area] = block.evidence, block.pes, block.remaining
         first += len(block.shifts)
 
     # Equal shifts now share a number, so labelling joins pieces across the edges of blocks.
     labels, count = label_connected(owner, background=0, connectivity=1, return_num=True)
     labels = labels.astype(np.int32, order="C")
-    region_shift = np.zeros(count + 1, np.int32)
-    region_shift[labels] = owner
-    boxes = np.array([[(s.start, s.stop) for s in box] for box in ndimage.find_objects(labels)], np.int64)
-    boxes = boxes.reshape(count, 3, 2)
+    shift_numbers, cells, total_evidence, boxes = _survey(labels, count, owner, evidence)
 
     regions = np.zeros(count, REGION)
-    chosen = shifts[region_shift[1:] - 1]
+    chosen = shifts[shift_numbers - 1]
     regions["item"], regions["mirrored"], regions["shift"] = chosen[:, 0], chosen[:, 1], chosen[:, 2:]
-    regions["cells"] = np.bincount(labels.ravel(), minlength=count + 1)[1:]
-    regions["les"] = np.bincount(labels.ravel(), evidence.ravel(), count + 1)[1:]
-    regions["les"] -= shift_bits(shape, reference_shapes)
+    regions["cells"], regions["les"] = cells, total_evidence - shift_bits(shape, reference_shapes)
     regions["length"] = code.lengths(labels, boxes)
     regions["box"] = boxes
     regions["box"][:, 0] += start
@@ -103,3 +105,23 @@ def gather(blocks: Sequence[BlockFindings], start: int, reference_shapes: np.nda
     pays = regions["les"] > regions["length"]
     pieces = np.append(0, np.cumsum(pays) * pays).astype(np.int32)[labels]
     return Composition(regions[pays], pieces, pes, remaining, math.log2(max(MIN_REGION_COUNTS, labels.size + 1)))
+
+
+@kernel
+def _survey(labels: np.ndarray, count: int, owner: np.ndarray, evidence: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The owner, number of cells, total evidence and box of each of the regions 1..count."""
+    owners, cells, totals = np.zeros(count, np.int64), np.zeros(count, np.int64), np.zeros(count)
+    boxes = np.zeros((count, 3, 2), np.int64)
+    boxes[:, :, 0] = labels.size
+    for t in range(labels.shape[0]):
+        for y in range(labels.shape[1]):
+            for x in range(labels.shape[2]):
+                region = labels[t, y, x] - 1
+                if region >= 0:
+                    owners[region] = owner[t, y, x]
+                    cells[region] += 1
+                    totals[region] += evidence[t, y, x]
+                    for axis, at in enumerate((t, y, x)):
+                        boxes[region, axis, 0] = min(boxes[region, axis, 0], at)
+                        boxes[region, axis, 1] = max(boxes[region, axis, 1], at + 1)
+    return owners, cells, totals, boxes

@@ -33,7 +33,8 @@ class ImageDescriptor:
         Round((1, 4, 4), 1.0, 4, 2),
         Round((1, 2, 2), 0.5, 4, 2),
         Round((1, 1, 1), 0.06, 8, 4),
-        Round((1, 1, 1), 0.015, 64, 16),
+        Round((1, 1, 1), 0.015, 48, 16),
+        Round((1, 1, 1), 0.003, 256, 32),  # the score is a peak, so a miss here is a false alarm
     )
     whitening = 0.125
     overlap = 9

@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_sbc.composition.descriptors import Round
 from dask_sbc.composition.evidence import Pairing, pair
-from dask_sbc.composition.gather import BlockFindings
+from dask_sbc.composition.gather import BlockFindings, distinct_rows
 from dask_sbc.composition.growth import NOBODY, Claims, grow_regions, nearby_shifts
 from dask_sbc.composition.index import NOT_FOUND, Neighbours, look_up, nothing_forbidden
 from dask_sbc.composition.model import Model
@@ -109,7 +109,7 @@ def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Ter
         first, shifts = len(shifts), np.concatenate([shifts, candidates])
         grow_regions(pairing, seeds, shifts, first, terms.shift_bits, claims)
 
-    effort = np.zeros(null_bits.size, np.uint8)
+    effort = np.zeros(null_bits.size, np.uint16)
     for round_ in terms.rounds:
         seeds = _choose_seeds(surplus - claims.share, effort, pairing.shape, round_)
         keys = model.keys.keys(block.cells, seeds + block.corner)
@@ -178,10 +178,10 @@ def _owning_shifts(shifts: np.ndarray, owner: np.ndarray) -> tuple[np.ndarray, n
     in_use = np.zeros(len(shifts) + 1, np.bool_)
     in_use[owner] = True
     used = np.flatnonzero(in_use[:-1])
-    _, first, numbers = np.unique(shifts[used].view("V16").ravel(), return_index=True, return_inverse=True)
+    distinct, numbers = distinct_rows(shifts[used])
     renumbered = np.full(len(shifts) + 1, NOBODY, np.int32)
     renumbered[used] = numbers
-    return shifts[used[first]], renumbered[owner]
+    return distinct, renumbered[owner]
 
 
 def _between_items(pairing: Pairing, shifts: np.ndarray, origin: np.ndarray) -> np.ndarray:
