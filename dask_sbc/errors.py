@@ -1,11 +1,22 @@
 """The one error that users are meant to see."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class SbcError(ValueError):
     """A wrong call, or an input or store that cannot be used. The message names the file and the cause."""
+
+
+def attempt(function: Callable[..., T], *arguments: Any) -> T | SbcError:
+    """The result, or the error without its traceback, so that a task fails one item and does the others."""
+    try:
+        return function(*arguments)
+    except SbcError as error:
+        return SbcError(str(error))
 
 
 @contextmanager

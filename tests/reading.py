@@ -1,6 +1,7 @@
 """One source, found and decoded as the flows do it, without a cluster."""
 
 import numpy as np
+import pandas as pd
 
 from dask_sbc.flows.footage import Excerpt, probe
 from dask_sbc.flows.inputs import Reading, find_inputs
@@ -23,3 +24,8 @@ def read(path, **reading):
 
 def open_reference(path):
     return Reference(Snapshot.read(Folder.at(path)))
+
+
+def origins_of(masks):
+    starts = range(0, len(masks), masks.array.rows_per_chunk)
+    return pd.concat([pd.DataFrame(masks.chunk_origins(start)) for start in starts], ignore_index=True)

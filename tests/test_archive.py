@@ -52,9 +52,16 @@ def archive(tmp_path_factory, session_client):
         return sbc.fit(folder / "takes", folder / "ref", mirror=True)
 
 
-def test_closeness_equals_its_oracle_and_the_tree_finds_the_closest():
+def indexed(samples):
+    return SegmentIndex.of(np.array_split(samples, 3), len(samples), samples.__getitem__)
+
+
+@pytest.mark.parametrize("tree_keys", [2**21, 1000])
+def test_closeness_equals_its_oracle_and_the_tree_finds_the_closest(monkeypatch, tree_keys):
+    monkeypatch.setattr("dask_sbc.composition.shortlist._TREE_KEYS", tree_keys)
     samples = np.random.default_rng(0).integers(256, size=(40, SAMPLE_KEYS, 32), dtype=np.uint8)
-    query, index = samples[17] ^ 1, SegmentIndex.of(samples)
+    query, index = samples[17] ^ 1, indexed(samples)
+    assert len(index.tree.keys) <= tree_keys
     segments = index.closest(query, 11)
     assert len(segments) == 11 and segments[0] == 17
     logs = np.log1p([naive.squared_distances(query, samples[segment]).min(axis=1) for segment in segments])
@@ -67,7 +74,7 @@ def test_a_segment_that_holds_part_of_the_query_beats_those_that_are_all_a_littl
     query = rng.integers(30, 226, size=(SAMPLE_KEYS, 32))
     samples = query + rng.integers(-20, 21, size=(40, *query.shape))
     samples[5, :64], samples[5, 64:] = query[:64] + 3, 0
-    assert SegmentIndex.of(samples.astype(np.uint8)).closest(query.astype(np.uint8), 40)[0] == 5
+    assert indexed(samples.astype(np.uint8)).closest(query.astype(np.uint8), 40)[0] == 5
 
 
 def test_rank_finds_the_source_its_class_and_its_side_through_a_shortlist(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import dask_sbc as sbc
 from dask_sbc.flows.mask_ingest import ingest_masks
 from dask_sbc.flows.shape_models import fit_shapes
+from dask_sbc.media.source import Hints
 from dask_sbc.store.corpus import Corpus, corpus_sources
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
@@ -17,7 +18,7 @@ from dask_sbc.store.manifest import _checksum
 from dask_sbc.store.masks import Masks
 from dask_sbc.store.shape_model import Fitting, read_prototypes
 from tests import synthetic
-from tests.reading import open_reference
+from tests.reading import open_reference, origins_of
 
 TRIALS = 150
 NUMBERS = [0, 1, -1, 3, 1000, 2**31 - 1, 2**63, 10**400, 0.5, 1e-320, 1e308, float("nan"), float("inf")]
@@ -27,7 +28,11 @@ OTHERS = [None, True, [], {}, [[]], {"a": 1}]
 
 def use_corpus(path):
     corpus = Corpus(path)
-    return corpus_sources(Folder.at(path)), corpus._repr_html_(), [(corpus[n], corpus.timestamps(n)) for n in corpus]
+    return (
+        corpus_sources(Folder.at(path), Hints()),
+        corpus._repr_html_(),
+        [(corpus[n], corpus.timestamps(n)) for n in corpus],
+    )
 
 
 def use_results(path):
@@ -40,7 +45,7 @@ READERS = {
     "corpus": use_corpus,
     "reference": lambda path: open_reference(path)._repr_html_(),
     "results": use_results,
-    "masks": lambda path: (Masks(path)[:2], Masks(path).origins()),
+    "masks": lambda path: (Masks(path)[:2], origins_of(Masks(path))),
     "model": lambda path: read_prototypes(Folder.at(path)),
 }
 

@@ -205,3 +205,10 @@ def test_names_stay_text_in_spreadsheets(cloth, tmp_path):
     assert sorted(results) == sorted(names)
     for table in "summary.csv", "events.csv":
         assert set(pd.read_csv(tmp_path / table).item) == {"'" + names[0], names[1]}
+
+
+def test_an_items_own_reference_is_removed_as_soon_as_it_is_done(tmp_path, monkeypatch):
+    left = []
+    monkeypatch.setattr("dask_sbc.flows.score.add_events", lambda *_: left.append(list(tmp_path.glob("self/*"))))
+    assert len(sbc.score({str(seed): synthetic.image(seed) for seed in range(2)}, None, tmp_path)) == 2
+    assert left == [[]]

@@ -89,3 +89,12 @@ def test_a_corpus_gives_the_same_as_its_sources(case, tmp_path):
     for part in "normal", "new":
         sbc.ingest(folder / part, tmp_path / part)
     assert fit_and_score(tmp_path, tmp_path) == prints
+
+
+def test_composing_from_itself_follows_the_clients_settings_and_not_the_workers(tmp_path, client):
+    query, found = {"q": synthetic.image(0, 96, 128)}, []
+    with worker_processes(1), dask.config.set({"sbc.size": 48, "sbc.block": [4, 5, 7]}):
+        found.append(sbc.score(query, None, tmp_path / "there")["q"])
+    with dask.config.set({"sbc.size": 48, "sbc.block": [4, 5, 7]}):
+        found.append(sbc.score(query, None, tmp_path / "here")["q"])
+    assert (found[0].score, found[0].ges_lower) == (found[1].score, found[1].ges_lower)

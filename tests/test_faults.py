@@ -188,5 +188,5 @@ def test_the_router_does_not_grow_with_the_reference(client, tmp_path, monkeypat
     monkeypatch.setattr(worker_cache, "_ROUTER_KEYS", 600)
     with dask.config.set({"sbc.shard-bytes": "18 kB"}):
         reference = sbc.fit({str(seed): synthetic.image(seed) for seed in range(8)}, tmp_path)
-    router = worker_cache.library_of(snapshot_of(reference).state).router
+    router = worker_cache.library_of(snapshot_of(reference).state).router.tree
     assert len(router.keys) <= 600 and set(router.entries[:, 0]) == set(range(8))

@@ -8,7 +8,8 @@ from dask_sbc.composition.distance import squared_distance
 from dask_sbc.composition.evidence import MAX_SHARDS
 from dask_sbc.composition.index import NOT_FOUND, Neighbours, build_index, look_up, nothing_forbidden
 from dask_sbc.composition.keys import KEY_BYTES, neighbourhoods
-from dask_sbc.composition.routing import build_router, choose_shards, route_keys
+from dask_sbc.composition.routing import Router, route_keys
+from dask_sbc.composition.search import ANY, Block, Exclusion
 from dask_sbc.composition.shard import _STILL, Segment, build_shard, worth_indexing
 from tests import naive, synthetic
 
@@ -96,12 +97,31 @@ def test_a_shards_entries_lead_to_their_cells_and_still_cells_are_indexed_once()
     np.testing.assert_array_equal(shard.cells[shard.rows_of(entries)], [volumes[s][t, y, x] for s, t, y, x in entries])
 
 
-@pytest.mark.parametrize("sources", [(9,), (2, 7), (5, 6, 8)])
-def test_routing_chooses_the_shards_that_hold_the_query(sources):
+def routed(sources, exclusion=None):
+    """The shards for a query of time step 5 that shows these of ten shards. Shard n holds step n of item 0."""
     rng = np.random.default_rng(0)
     references = [synthetic.descriptors(rng, 1, 12, 12) for _ in range(10)]
-    library = synthetic.library(references, False)
-    router = build_router([route_keys(library.shard(number)) for number in range(10)])
-    chosen = choose_shards(router, 10, library.model, np.concatenate([references[i] for i in sources], axis=2))
+    library, cells = synthetic.library(references, False), np.concatenate([references[i] for i in sources], axis=2)
+    extents = np.array([[(0, 0), (step, step)] for step in range(10)])
+    router = Router.of([route_keys(library.shard(number)) for number in range(10)], extents)
+    return router.choose_shards(Block(cells, 5, tuple(slice(0, n) for n in cells.shape[:3])), library.model, exclusion)
+
+
+@pytest.mark.parametrize("sources", [(9,), (2, 7), (5, 6, 8)])
+def test_routing_chooses_the_shards_that_hold_the_query(sources):
+    chosen = routed(sources)
     assert set(sources) <= set(chosen)
     assert len(set(chosen)) == len(chosen) <= MAX_SHARDS
+
+
+@pytest.mark.parametrize(
+    ("exclusion", "usable"),
+    [
+        (Exclusion(0, (2, ANY, ANY)), {3, 7}),
+        (Exclusion(1, (2, ANY, ANY)), {3, 5, 6, 7}),
+        (Exclusion(0, (ANY, 2, 2)), {3, 5, 6, 7}),
+    ],
+)
+def test_routing_spends_no_place_on_a_shard_that_is_held_out(exclusion, usable):
+    chosen = set(routed((3, 5, 6, 7), exclusion))
+    assert len(chosen) == MAX_SHARDS and chosen & {3, 5, 6, 7} == usable

@@ -12,6 +12,7 @@ from dask_sbc.flows.mask_ingest import ingest_masks
 from dask_sbc.shapes.grid import centre, stretch
 from dask_sbc.store import masks as masks_store
 from tests.naive_mixture import planted
+from tests.reading import origins_of
 
 pytestmark = pytest.mark.usefixtures("client")
 MASKS = planted(50)[0]
@@ -33,7 +34,7 @@ def test_every_kind_of_image_gives_the_same_mask(tmp_path):
     for name, pixels in pictures.items():
         Image.fromarray(pixels).save(tmp_path / f"{name}.png")
     store = ingest_masks(tmp_path, tmp_path / "masks.zarr")
-    assert list(store.origins().name) == sorted(f"{name}.png" for name in [*pictures, "palette"])
+    assert list(origins_of(store).name) == sorted(f"{name}.png" for name in [*pictures, "palette"])
     assert_array_equal(zarr.open_array(tmp_path / "masks.zarr/masks", mode="r"), MASKS[[0] * 7])
     assert ingest_masks(tmp_path, tmp_path / "masks.zarr").key == store.key
 
@@ -48,7 +49,7 @@ def test_arrays_keep_their_order_across_jobs_parts_and_chunks(tmp_path, monkeypa
     zarr.create_array(tmp_path / "d.zarr", data=BYTES[40:, ..., None] * 255)
     store = ingest_masks(tmp_path, tmp_path / "out.zarr")
     assert_array_equal(store, MASKS)
-    assert list(store.origins().name[[19, 20, 38, 39, 49]]) == [
+    assert list(origins_of(store).name[[19, 20, 38, 39, 49]]) == [
         "a.npy/19",
         "b.npz/x/0",
         "b.npz/y/8",
@@ -63,7 +64,7 @@ def test_a_shape_crops_and_keeps_the_aspect(tmp_path):
     np.save(tmp_path / "a.npy", masks)
     store = ingest_masks(tmp_path / "a.npy", tmp_path / "flat", shape=(8, 8))
     assert_array_equal(store, [np.tile([0, 0, 1, 1, 1, 1, 0, 0], (8, 1)), np.zeros((8, 8))])
-    assert store.origins().loc[0, ["x0", "y0", "x1", "y1"]].tolist() == [10, 5, 30, 45]
+    assert origins_of(store).loc[0, ["x0", "y0", "x1", "y1"]].tolist() == [10, 5, 30, 45]
     assert ingest_masks(tmp_path / "a.npy", tmp_path / "solid", shape=(2, 8, 8))[...].sum() == 8 * 4
     assert_array_equal(ingest_masks(tmp_path / "a.npy", tmp_path / "whole", volumes=True), masks[None])
 
@@ -113,7 +114,7 @@ def test_blobs_keep_their_frame_box_and_aspect(tmp_path):
     for frame in range(20):
         clip[frame, 20:44, 8 + 5 * frame : 18 + 5 * frame] = 220
     store = extract_masks({"clip": clip}, tmp_path / "out.zarr", shape=(16, 16), every=2)
-    origins = store.origins()
+    origins = origins_of(store)
     assert list(origins.frame) == list(range(0, 20, 2))
     assert set(origins.source) == {"clip"}
     assert_array_equal(origins.x0, 8 + 5 * origins.frame)
@@ -133,7 +134,7 @@ def test_regions_are_stretched_from_their_boxes(tmp_path, monkeypatch):
         boxes.append(cells[tuple(slice(where.min(), where.max() + 1) for where in np.nonzero(cells))])
     solid = extract_masks(results, tmp_path / "solid", shape=(4, 8, 8))
     assert_array_equal(solid, [stretch(box, (4, 8, 8)) for box in boxes])
-    assert_array_equal(solid.origins()[["frame", "x0", "y1"]], regions[["start_frame", "x0", "y1"]])
+    assert_array_equal(origins_of(solid)[["frame", "x0", "y1"]], regions[["start_frame", "x0", "y1"]])
     flat = extract_masks(tmp_path / "results", tmp_path / "flat", shape=(8, 8))
     assert_array_equal(flat, [stretch(cells, (8, 8)) for box in boxes for cells in box])
     monkeypatch.setattr(mask_extract, "MASKS_PER_WINDOW", 2)

@@ -19,7 +19,7 @@ browser, page = chromium.browser, chromium.page
 
 RANKS = pd.DataFrame(
     [("<i>copy.mp4", 2, "still.png", 0.2, 10, 20, True, None), ("<i>copy.mp4", 1, "film.mp4", 0.9, 50, 60, False, "x")],
-    columns=["query", "rank", "reference", "similarity", "ges_lower", "ges_upper", "mirrored", "class"],
+    columns=["query", "rank", "reference", "similarity", "ges_lower", "ges_upper", "mirrored", "reference_class"],
 )
 SPANS = pd.DataFrame(
     [("<i>copy.mp4", 0.4, 1.6, "film.mp4", 1.6, 2.8, 1234.0, False)],

@@ -52,7 +52,7 @@ def ingest(**arguments: Any) -> None:
 @options.settings
 @options.false_alarm_rate
 @click.option("--append", is_flag=True, help="Add the sources to an existing reference.")
-@click.option("--overwrite", is_flag=True, help="Replace a reference of other sources or settings.")
+@click.option("--overwrite", is_flag=True, help="Fit anew, and replace whatever reference is there.")
 @options.reading
 @options.on_cluster
 def fit(**arguments: Any) -> None:

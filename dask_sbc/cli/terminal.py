@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -40,6 +41,7 @@ class Commands(click.Group):
         messages, logger = _Messages(), logging.getLogger("dask_sbc")
         logger.addHandler(messages)
         logger.setLevel(logging.INFO)
+        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; we refuse at a limit of our own
         try:
             with interruptible():
                 super().invoke(context)

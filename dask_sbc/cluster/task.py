@@ -1,20 +1,19 @@
 """What every task does first on its worker, whoever started that worker and whenever it joined."""
 
 import ctypes
+import os
 import platform
 import socket
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from dask.utils import parse_bytes
-
 import dask_sbc
-from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-_LARGEST_MMAP_THRESHOLD = 2**25
+_NANNYS_TRIM_THRESHOLD = "65536"
+_REUSED_BYTES = 2**23  # the arrays of a block, and not those of a shard
 
 
 class Task:
@@ -35,8 +34,10 @@ class Task:
 
 @cache
 def _keep_freed_memory() -> None:
-    """Dask's nanny has glibc return every freed array to the system, so that the next one is faulted in anew."""
-    if platform.libc_ver()[0] == "glibc" and (kept := parse_bytes(setting("keep-freed"))):
+    """Keep glibc from returning each freed array to the system, which would fault the next one in anew."""
+    if platform.libc_ver()[0] == "glibc" and os.environ.get("MALLOC_TRIM_THRESHOLD_") == _NANNYS_TRIM_THRESHOLD:
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, min(kept, 2**31 - 1))
-        mallopt(_M_MMAP_THRESHOLD, min(kept, _LARGEST_MMAP_THRESHOLD))
+        mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 4 * _REUSED_BYTES)
+    else:
+        bytes(_REUSED_BYTES)  # left to itself, glibc raises both thresholds when a block of this size is freed

@@ -33,7 +33,7 @@ def closest_shift(library: Library, block: Block) -> Shift:
     The index proposes shifts, a sample of the cells ranks them, and the best few climb to a local maximum.
     """
     cells, model = block.cells[block.area], library.model
-    shards = library.shards_for(cells)
+    shards = library.shards_for(block)
     pairing = pair(cells, model.null.evaluate(cells)[0], model.match_bits, shards)
     places = np.ascontiguousarray(np.argwhere(np.ones(pairing.shape, np.bool_)), np.int32)
     sample = np.random.default_rng(0).permutation(places)[:_SAMPLE]

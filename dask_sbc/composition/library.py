@@ -10,9 +10,8 @@ import numpy as np
 from dask_sbc.composition.descriptors import Descriptor
 from dask_sbc.composition.gather import BlockFindings, Composition, gather, shift_bits
 from dask_sbc.composition.image_descriptor import ImageDescriptor
-from dask_sbc.composition.index import KeyIndex
 from dask_sbc.composition.model import Model
-from dask_sbc.composition.routing import choose_shards
+from dask_sbc.composition.routing import Router
 from dask_sbc.composition.search import IGNORED, Block, Exclusion, Grown, Terms, search_block
 from dask_sbc.composition.shape_codes import ShapeCode
 from dask_sbc.composition.shard import Shard
@@ -50,19 +49,16 @@ class Library:
     volume_shapes: np.ndarray
     shard_count: int
     shard: Callable[[int], Shard]
-    router: KeyIndex | None = None
+    router: Router | None = None
     shift_weight: int = 1
 
-    def shards_for(self, cells: np.ndarray, left_out: np.ndarray | None = None) -> list[Shard]:
-        if self.router is None:
-            return [self.shard(number) for number in range(self.shard_count)]
-        return [
-            self.shard(number) for number in choose_shards(self.router, self.shard_count, self.model, cells, left_out)
-        ]
+    def shards_for(self, block: Block, exclusion: Exclusion | None = None) -> list[Shard]:
+        numbers = self.router.choose_shards(block, self.model, exclusion) if self.router else range(self.shard_count)
+        return [self.shard(number) for number in numbers]
 
     def grow(self, block: Block, exclusion: Exclusion | None = None) -> Grown:
         terms = Terms(self.descriptor.rounds, self._shift_bits(block), exclusion)
-        return search_block(block, self.shards_for(block.cells[block.area], block.left_out), self.model, terms)
+        return search_block(block, self.shards_for(block, exclusion), self.model, terms)
 
     def search(self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None) -> BlockFindings:
         """Grow regions, and tidy them at whichever of the code's prices for a face gives the best lower bound."""

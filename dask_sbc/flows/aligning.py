@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from dask_sbc.composition.shard import Segment
 from dask_sbc.composition.similarity import compose_windows
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.layout import Passage
-from dask_sbc.flows.worker_cache import library_of
+from dask_sbc.flows.worker_cache import library_of, once_for_all_threads
 from dask_sbc.media.framing import even_out, framings
 from dask_sbc.media.pixels import resize, to_bytes
 from dask_sbc.store.contents import Placed, State
@@ -100,7 +99,7 @@ def _try(cells: np.ndarray, start: int, alignment: Alignment, state: State) -> I
             yield Tried(alignment, first - steps, copy_evidence(cells[first - begin : last - begin], source, library))
 
 
-@lru_cache(maxsize=2)
+@once_for_all_threads
 def _holdings(state: State) -> _Holdings:
     contents = state.read()
     segments: dict[tuple[int, bool], list[Placed]] = {}

@@ -17,6 +17,7 @@ from dask_sbc.flows.layout import Layout
 from dask_sbc.flows.settling import changed_while_read
 from dask_sbc.flows.spans import Composer, Part, runs_of_windows, spans_of, submit_span
 from dask_sbc.media.source import Source
+from dask_sbc.store.contents import State
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.result import Scored
 from dask_sbc.store.results import ResultsManifest
@@ -49,7 +50,7 @@ class _WriteWindow:
 @dataclass
 class _Underway:
     layout: Layout
-    state: str
+    state: State
     windows: int
     totals: list[Totals] = field(default_factory=list)
 
@@ -96,7 +97,7 @@ class Batch:
     def _parts_of(self, layout: Layout, composer: Composer, exclusion: Exclusion | None) -> Iterator[Part]:
         source = layout.footage.source
         files = ItemFiles.at(self._writer.folder, item_key(source, self._scoring), layout.grid, layout.settings)
-        item = self._underway[source.name] = _Underway(layout, composer.state.key, len(files.edges) - 1)
+        item = self._underway[source.name] = _Underway(layout, composer.state, len(files.edges) - 1)
         written = files.written_windows() if item.windows > 1 else {}
         self._add(item, list(written.values()))
         for run in runs_of_windows(files.edges, set(written), composer.work(layout.grid[1:])):
@@ -119,7 +120,7 @@ class Batch:
             layout.footage.item(layout.settings.fps),
             item_key(source, self._scoring),
             self._scoring,
-            item.state,
+            item.state.key,
             layout.grid,
             math.fsum(lowers),  # exact, so the order in which windows finish is of no account
             math.fsum(uppers),
@@ -132,6 +133,7 @@ class Batch:
         if manifest.scored[source.name].flagged:
             self._run.flag(source.name, max(peaks))
         del self._underway[source.name]
+        self._grounds.release(item.state)
 
     def _left_for_later(self, source: Source) -> bool:
         if not changed_while_read(source):

@@ -1,19 +1,21 @@
 """`fit`: describe, index and calibrate normal material, so that queries can be composed from it."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Literal, Unpack
 
-from dask_sbc.cluster.run import Run, running
+from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.calibrating import calibrate
 from dask_sbc.flows.checks import check_rate, nothing_usable
-from dask_sbc.flows.footage import Footage, content_digest, noting_in, probe_all
-from dask_sbc.flows.inputs import Inputs, Location, Reading, Sources, find_inputs
+from dask_sbc.flows.footage import Footage, noting_in, probe_all
+from dask_sbc.flows.inputs import Inputs, Location, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.layout import Layout
-from dask_sbc.flows.sharding import Unreadable, build_shards, learn
+from dask_sbc.flows.sharding import Unreadable, build_shards, find_unreadable, learn
 from dask_sbc.flows.wishes import Wishes
+from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Source
 from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.folder import Folder
@@ -21,6 +23,10 @@ from dask_sbc.store.manifest import kind_of
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference, ReferenceManifest, Snapshot, snapshot_of
 from dask_sbc.store.writer import Writer, writing
+
+logger = logging.getLogger(__name__)
+_Mode = Literal["keep", "append", "overwrite", "refresh"]
+"""What to do with a reference that exists. "refresh" replaces it only if the call differs."""
 
 
 def fit(
@@ -34,7 +40,7 @@ def fit(
     false_alarm_rate: float | None = None,
     append: bool = False,
     overwrite: bool = False,
-    **reading: Any,
+    **reading: Unpack[ReadingOptions],
 ) -> Reference:
     """Fit a reference to normal videos, or to normal images.
 
@@ -60,7 +66,7 @@ def fit(
     append
         Add the sources to an existing reference, under its model and settings.
     overwrite
-        Replace a reference that was fitted to other sources or settings.
+        Fit anew, and replace whatever reference is there.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
     """
@@ -83,89 +89,90 @@ def open_or_fit(
     reference: Reference | Sources, how: Reading, wishes: Wishes, folder: Folder, calibrated: bool = True
 ) -> Callable[[], Snapshot]:
     """Check a reference now, and give it when called. Sources are fitted into `folder` at that point."""
-    if isinstance(reference, str | os.PathLike) and kind_of(Folder.at(reference)) not in (None, "corpus"):
-        reference = Reference(Snapshot.read(Folder.at(reference)))
-    if isinstance(reference, Reference):
-        snapshot = snapshot_of(reference)
+    is_stored = isinstance(reference, str | os.PathLike) and kind_of(Folder.at(reference)) not in (None, "corpus")
+    if is_stored or isinstance(reference, Reference):
+        snapshot = snapshot_of(reference) if isinstance(reference, Reference) else Snapshot.read(Folder.at(reference))
         if conflicts := wishes.conflicts(snapshot.contents.settings, snapshot.manifest.caps):
-            raise SbcError(f"{reference.url}: was not fitted with this {conflicts[0]}; fit it again with that option")
+            url = snapshot.state.folder
+            raise SbcError(f"{url}: was not fitted with this {conflicts[0]}; fit it again with that option")
         return lambda: snapshot
     inputs = find_inputs(reference, replace(how, root=None), folder)  # the root names the queries
 
     def fit_now() -> Snapshot:
         with writing(folder, ReferenceManifest()) as writer:
-            _fit(writer, inputs, wishes, "overwrite", calibrated)
+            _fit(writer, inputs, wishes, "refresh", calibrated)
         return Snapshot.read(folder)
 
     return fit_now
 
 
-def _fit(writer: Writer[ReferenceManifest], inputs: Inputs, wishes: Wishes, mode: str, calibrated: bool = True) -> None:
+def _fit(
+    writer: Writer[ReferenceManifest], inputs: Inputs, wishes: Wishes, mode: _Mode, calibrated: bool = True
+) -> None:
     folder, manifest = writer.folder, writer.manifest
-    old = None if manifest.state is None else State(folder, manifest.state).read()
+    old = None if manifest.state is None or mode == "overwrite" else State(folder, manifest.state).read()
     sources, base = inputs.sources, None
     if old is not None and mode == "append":
         sources, base = _to_append(sources, old, wishes, writer), old
-        if not sources:
-            return
+    elif not sources:
+        raise SbcError(f"{folder}: every source is still being written")
     elif old is not None and (difference := _difference(sources, old, wishes, manifest)) is None:
-        if not manifest.failed:
-            return
+        sources = sources if manifest.failed else []
     elif old is not None and mode == "keep":
         raise SbcError(f"{folder}: {difference}")
-
     if not sources:
-        raise SbcError(f"{folder}: every source is still being written")
+        record_idle_run("fit", folder, wishes.record(), len(inputs.sources))
+        return
+
     inputs.stage()
     with running("fit", output=folder, settings=wishes.record(), sees=inputs.samples()) as run:
         failed: dict[str, str] = {}
-        contents = _build(run, folder, _usable(run, sources, failed), wishes, base, failed)
+        contents = _build(run, folder, _probed(run, sources, failed), wishes, base, failed)
+        nothing_usable(inputs.sources, failed)
+        assert contents is not None
+        for name in sorted(failed):
+            run.fail(failed[name])
         state = State(folder, contents.key)
+        state.write(contents)  # even under the same key, since sources may have moved
         if state.key != manifest.state:
-            state.write(contents)
             known, first = (manifest.held_out, len(base.items)) if base else ([], 0)
             manifest.held_out = calibrate(run, state, contents, known, first) if calibrated else []
-        run.figures.items_done, run.figures.items_skipped = (
-            len(sources) - len(failed),
-            len(inputs.sources) - len(sources),
-        )
+        run.figures.items_done = len(sources) - len(failed)
+        run.figures.items_skipped = len(inputs.sources) - len(sources)
         manifest.state, manifest.failed, manifest.caps = state.key, failed, manifest.caps if base else wishes.caps
         writer.commit()
 
 
-def _usable(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list[Footage]:
+def _probed(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list[Footage]:
     """The sources that can be opened, by name. The causes of the others go into `failed`."""
     run.begin("Reading headers", len(sources))
     usable = []
     for footage in probe_all(run, sources, noting_in(failed)):
         usable.append(footage)
         run.advance()
-    nothing_usable(sources, failed)
-    for cause in failed.values():
-        run.fail(cause)
     return sorted(usable, key=lambda footage: footage.source.name)
 
 
 def _build(
     run: Run, folder: Folder, footage: Sequence[Footage], wishes: Wishes, base: Contents | None, failed: dict[str, str]
-) -> Contents:
+) -> Contents | None:
     """Write a model, or take that of `base`, and shards. An item that fails on the way is left out."""
-    while True:
-        usable = [f for f in footage if f.source.name not in failed]
-        settings = base.settings if base else wishes.settings_for(usable)
-        items = [*(base.items if base else ()), *(one.item(settings.fps) for one in usable)]
+    while footage:
+        settings = base.settings if base else wishes.settings_for(footage)
+        items = [*(base.items if base else ()), *(one.item(settings.fps) for one in footage)]
         # An item of the wrong kind or aspect stops the fit: it is a mistake in the call, not a broken file.
-        layouts = [Layout(one, settings) for one in usable]
+        layouts = [Layout(one, settings) for one in footage]
         largest = max(layouts, key=Layout.task_bytes)
         run.require_memory(largest.footage.source.url, largest.task_bytes())
         try:
             model = base.model if base else learn(run, folder, layouts)
             return Contents(settings, model, items, build_shards(run, folder, model, layouts, base))
-        except Unreadable as unreadable:
-            failed.update(unreadable.causes)
-            nothing_usable([f.source for f in footage], failed)
-            for cause in unreadable.causes.values():
-                run.fail(cause)
+        except Unreadable:
+            if not (broken := find_unreadable(run, layouts)):
+                raise
+            failed.update({name: str(error) for name, error in broken.items()})
+            footage = [one for one in footage if one.source.name not in broken]
+    return base
 
 
 def _is_held(source: Source, item: Item) -> bool:
@@ -179,21 +186,24 @@ def _to_append(
 ) -> list[Source]:
     if conflicts := wishes.conflicts(old.settings, writer.manifest.caps):
         raise SbcError(f"{writer.folder}: was not fitted with this {conflicts[0]}; leave the option out to append")
-    held, digests = {item.name: item for item in old.items}, {item.digest for item in old.items}
+    held, names = {item.name: item for item in old.items}, {item.digest: item.name for item in old.items}
     for source in sources:
         if source.name in held and not _is_held(source, held[source.name]):
             raise SbcError(
                 f"{source.url}: its name {source.name} is taken in {writer.folder} by other content; "
                 "rename it, or tell them apart with --root"
             )
-    return [source for source in sources if source.name not in held and not _is_copy(source, digests)]
+    return [source for source in sources if source.name not in held and not _is_copy(source, names)]
 
 
-def _is_copy(source: Source, digests: set[str]) -> bool:
+def _is_copy(source: Source, names: dict[str, str]) -> bool:
     try:
-        return content_digest(source) in digests
+        twin = names.get(content_digest(source))
     except SbcError:  # its probe will say why
         return False
+    if twin is not None:
+        logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin)
+    return twin is not None
 
 
 def _difference(sources: Sequence[Source], old: Contents, wishes: Wishes, manifest: ReferenceManifest) -> str | None:

@@ -1,6 +1,5 @@
 """Sources of every kind behind one way to probe them and one way to read them."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,9 +9,10 @@ import numpy as np
 
 from dask_sbc.cluster.jobs import Crash, run_jobs, submit
 from dask_sbc.cluster.run import Run
-from dask_sbc.errors import SbcError, blaming
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media import arrays, images, videos
-from dask_sbc.media.source import Probe, Source, filesystem
+from dask_sbc.media.digests import content_digest
+from dask_sbc.media.source import Probe, Source
 from dask_sbc.store.corpus import probe_volume, read_volume
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
@@ -20,7 +20,6 @@ from dask_sbc.store.records import Item
 logger = logging.getLogger(__name__)
 _MODULES = {"image": images, "frames": images, "video": videos, "array": arrays, "memory": arrays}
 _IMAGES_PER_PROBE = 64
-_DIGEST_BYTES = 2**18
 Fail = Callable[[Source, SbcError], None]
 """Told of each source that has to be left out."""
 
@@ -97,18 +96,6 @@ def blame(source: Source, error: SbcError) -> SbcError:
     return SbcError(f"{source.url}: {error}") if isinstance(error, Crash) else error
 
 
-def content_digest(source: Source) -> str:
-    """A digest of a file's size, start, middle and end."""
-    if source.kind not in ("image", "video"):
-        return source.revision
-    fs, path = filesystem(source.url)
-    with blaming(source.url, "be read", OSError):
-        size = fs.size(path)
-        starts = range(0, size, _DIGEST_BYTES) if size <= 3 * _DIGEST_BYTES else (0, size // 2, size - _DIGEST_BYTES)
-        parts = [fs.cat_file(path, start=at, end=min(size, at + _DIGEST_BYTES)) for at in starts]
-    return hashlib.sha256(b"".join([str(size).encode(), *parts])).hexdigest()[:24]
-
-
 def check_names(sources: Iterable[Source], known: Mapping[str, Item], output: Folder) -> None:
     """Refuse a source whose name another has taken. A file that has only moved keeps its name."""
     for source in sources:
@@ -139,10 +126,4 @@ def _batches(sources: Iterable[Source]) -> Iterator[list[Source]]:
 
 
 def _probe_batch(sources: Sequence[Source]) -> list[Footage | SbcError]:
-    found: list[Footage | SbcError] = []
-    for source in sources:
-        try:
-            found.append(probe(source))
-        except SbcError as error:
-            found.append(SbcError(str(error)))
-    return found
+    return [attempt(probe, source) for source in sources]

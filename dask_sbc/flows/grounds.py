@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
+from distributed import Future
+
 from dask_sbc.cluster.jobs import run_jobs, submit
 from dask_sbc.cluster.run import Run
 from dask_sbc.composition.calibration import own_neighbourhood
@@ -12,6 +14,7 @@ from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.footage import Fail, Footage, blame
 from dask_sbc.flows.layout import Layout, layouts_of
+from dask_sbc.flows.shard_plans import identity, shard_capacity
 from dask_sbc.flows.sharding import Unreadable, fit_alone
 from dask_sbc.flows.spans import Composer
 from dask_sbc.flows.wishes import Wishes
@@ -64,6 +67,9 @@ class Grounds(Protocol):
     def prepare(self, run: Run, footage: Iterable[Footage], fail: Fail) -> Iterator[Ready]:
         """Get items ready as they are asked for, and copy the description of their reference into the results."""
 
+    def release(self, state: State) -> None:
+        """An item that was composed from this state is done."""
+
 
 class FromReference:
     def __init__(self, results: Folder, reference: Snapshot, rate: float | None, prior: Prior | None) -> None:
@@ -79,9 +85,12 @@ class FromReference:
         State(self._results, self._contents.key).write(self._contents)
         return (Ready(layout, self._composer) for layout in layouts_of(footage, self._contents.settings, fail))
 
+    def release(self, state: State) -> None:
+        pass
+
 
 class FromItself:
-    """Each item gets a reference of its own, which is removed when the batch is done."""
+    """Each item gets a reference of its own, which is removed when the item is done."""
 
     threshold: float | None = None
 
@@ -91,25 +100,30 @@ class FromItself:
         self.scoring = Scoring(None, prior.url if prior else None)
 
     def prepare(self, run: Run, footage: Iterable[Footage], fail: Fail) -> Iterator[Ready]:
-        for one, fitted in run_jobs(
-            run.client, footage, lambda one: submit(run.client, "fit", _fit_own, one, self._wishes, self._results)
-        ):
+        def layouts() -> Iterator[Layout]:
+            for one in footage:
+                yield from layouts_of([one], self._wishes.settings_for([one]), fail)
+
+        def start(layout: Layout) -> Future:
+            return submit(run.client, "fit", _fit_own, layout, shard_capacity(layout), self._results)
+
+        for layout, fitted in run_jobs(run.client, layouts(), start):
+            settings, source = layout.settings, layout.footage.source
             if isinstance(fitted, SbcError):
-                fail(one.source, blame(one.source, fitted))
+                fail(source, blame(source, fitted))
                 continue
-            layout = Layout(one, settings := self._wishes.settings_for([one]))
             composer = Composer(fitted, settings, self._prior.for_settings(settings) if self._prior else None)
             yield Ready(layout, composer, Exclusion(0, own_neighbourhood(layout.grid, settings.step_seconds)))
 
+    def release(self, state: State) -> None:
+        state.folder.remove()
 
-def _fit_own(footage: Footage, wishes: Wishes, results: Folder) -> State | SbcError:
+
+def _fit_own(layout: Layout, capacity: int, results: Folder) -> State | SbcError:
+    folder = results / OWN_REFERENCES / key_of(identity(layout))
     try:
-        layout = Layout(footage, wishes.settings_for([footage]))
-    except SbcError as error:
-        return error
-    try:
-        contents = fit_alone(layout, results / OWN_REFERENCES)
-    except Unreadable as unreadable:
-        return SbcError(unreadable.causes[footage.source.name])
+        contents = fit_alone(layout, folder, capacity)
+    except Unreadable as error:
+        return SbcError(str(error))
     State(results, contents.key).write(contents)
-    return State(results / OWN_REFERENCES, contents.key)
+    return State(folder, contents.key)

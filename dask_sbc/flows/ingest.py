@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.checks import check_size, nothing_usable
 from dask_sbc.flows.footage import Excerpt, Footage, blame, check_names, probe_all
-from dask_sbc.flows.inputs import STAGED, Location, Reading, Sources, find_inputs
+from dask_sbc.flows.inputs import STAGED, Location, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.layout import batched_by_weight
 from dask_sbc.flows.settling import changed_while_read
 from dask_sbc.media.source import Source
@@ -38,7 +38,7 @@ class _Part(NamedTuple):
     start: int
 
 
-def ingest(sources: Sources, output: Location, *, size: int | None = None, **reading: Any) -> Corpus:
+def ingest(sources: Sources, output: Location, *, size: int | None = None, **reading: Unpack[ReadingOptions]) -> Corpus:
     """Decode videos, images and arrays into a corpus, which `fit` and `score` take as a source.
 
     Items that the corpus already holds, unchanged, are skipped, and an interrupted item resumes.

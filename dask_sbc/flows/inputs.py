@@ -1,13 +1,13 @@
 """From whatever a user names to a list of sources with distinct names."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import zarr
-from dask.tokenize import tokenize
 
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.settling import unsettled
@@ -18,7 +18,7 @@ from dask_sbc.media.source import MAX_NAME_LENGTH, Hints, Source, absolute_url, 
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.corpus import Corpus, corpus_sources
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import kind_of
+from dask_sbc.store.manifest import key_of, kind_of
 
 Location = str | os.PathLike[str]
 Sources = Any
@@ -56,11 +56,25 @@ class Reading:
         return Hints(self.axes, limits, None if self.source_fps is None else float(self.source_fps))
 
 
+class ReadingOptions(TypedDict, total=False):
+    """`Reading`, as the keyword arguments of a public function."""
+
+    root: Location | None
+    frames: bool
+    axes: str | None
+    value_range: tuple[float, float] | None
+    source_fps: float | None
+
+
 @dataclass
 class Inputs:
-    """Sources, and the arrays among them that have yet to be copied to where workers can read them."""
+    """Sources, and the arrays among them that have yet to be copied to where workers can read them.
+
+    Those that are still being written are listed apart, as `unsettled`.
+    """
 
     sources: list[Source] = field(default_factory=list)
+    unsettled: list[Source] = field(default_factory=list)
     unstaged: dict[str, Any] = field(default_factory=dict)
 
     def samples(self) -> list[str]:
@@ -84,11 +98,12 @@ def find_inputs(given: Sources, reading: Reading, output: Folder) -> Inputs:
             inputs.sources += [_renamed(source, name, len(found)) for source in found]
             continue
         _check_array(thing, name or "array", reading)
-        token = tokenize(thing)
+        token = _digest(thing)
         inputs.unstaged[url := output.child(f"{STAGED}/{token}")] = thing
         inputs.sources.append(Source(name or "array", "memory", url, token, reading.hints))
     inputs.sources = _distinct(join_frames(inputs.sources) if reading.frames else inputs.sources)
     left = unsettled(entries)
+    inputs.unsettled = [source for source in inputs.sources if not left.isdisjoint((source.url, *source.parts))]
     inputs.sources = [source for source in inputs.sources if left.isdisjoint((source.url, *source.parts))]
     return inputs
 
@@ -126,7 +141,7 @@ def _sources_at(url: str, entries: Iterable[Entry], reading: Reading) -> list[So
             elif kind_of(Folder(entry.url)) is None:
                 sources += [media_source(array, reading.hints) for array in foreign_arrays(entry)]
             elif entry.url == url:  # our own stores count only when named: results often lie beside their sources
-                sources += corpus_sources(Folder(url))
+                sources += corpus_sources(Folder(url), Hints(fps=reading.hints.fps))
         except SbcError:
             if entry.url == url:
                 raise
@@ -172,10 +187,25 @@ def _dimensions(array: Any) -> tuple[str, ...]:
     return tuple(map(str, array.dims if hasattr(array, "coords") else names or ()))
 
 
+def _batches(array: Any) -> Iterator[tuple[int, np.ndarray]]:
+    """Whole chunks of rows, each with its first row."""
+    dtype = np.dtype(array.dtype).newbyteorder("=")
+    rows = 8 * rows_per_chunk(array.shape, dtype)
+    for start in range(0, array.shape[0], rows):
+        yield start, np.ascontiguousarray(array[start : start + rows], dtype)
+
+
+def _digest(array: Any) -> str:
+    """Of the values themselves: a lazy array keeps its token when the data behind it changes."""
+    values = hashlib.sha256()
+    for _, rows in _batches(array):
+        values.update(rows.data)
+    return key_of([*map(int, array.shape)], np.dtype(array.dtype).name, _dimensions(array), values.hexdigest())
+
+
 def _stage(folder: Folder, array: Any) -> None:
     dtype = np.dtype(array.dtype).newbyteorder("=")
     stored = StoredArray(folder, tuple(array.shape), dtype, rows_per_chunk(array.shape, dtype), _dimensions(array))
-    batch = 8 * stored.rows_per_chunk
-    for start in range(0, array.shape[0], batch):
-        stored.write_rows(start, np.asarray(array[start : start + batch], dtype))
+    for start, rows in _batches(array):
+        stored.write_rows(start, rows)
     stored.write_metadata()

@@ -6,7 +6,7 @@ import msgspec
 
 from dask_sbc.cluster.jobs import Crash, run_jobs, submit
 from dask_sbc.cluster.run import Run
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.layout import batched_by_weight
 from dask_sbc.store.contents import State
 from dask_sbc.store.extents import Event
@@ -46,10 +46,5 @@ def add_events(run: Run, writer: Writer[ResultsManifest]) -> None:
 
 def _events(results: Folder, batch: Sequence[Scored]) -> list[list[Event] | SbcError]:
     settings = {key: State(results, key).read().settings for key in {scored.state for scored in batch}}
-    found: list[list[Event] | SbcError] = []
-    for scored in batch:
-        try:
-            found.append(scored.find_events(scored.files(results, settings[scored.state]), settings[scored.state]))
-        except SbcError as error:  # one item's damaged map must not stop every later run
-            found.append(SbcError(str(error)))
-    return found
+    # One item's damaged map must not stop every later run.
+    return [attempt(one.find_events, one.files(results, settings[one.state]), settings[one.state]) for one in batch]

@@ -1,5 +1,6 @@
 """An item on the working grid of cells, and the frames that a run of its time steps needs."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
@@ -18,6 +19,7 @@ from dask_sbc.media.timeline import Timeline, frame_rate
 from dask_sbc.store.records import Settings
 from dask_sbc.store.windows import STEP
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _DECODED_BYTES_PER_PIXEL, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL, _BYTES_PER_CELL = 16, 80, 100, 80
 _SLOW = 0.9
@@ -111,7 +113,14 @@ class Layout:
 
 def layouts_of(footage: Iterable[Footage], settings: Settings, fail: Fail) -> Iterator[Layout]:
     """The items that suit a reference of these settings, as they are asked for."""
+    warned = False
     for one in footage:
+        if not warned and (warned := one.probe.side < min(settings.side, *one.probe.size)):
+            logger.warning(
+                "%s: its corpus holds it at --size %d, and the reference works at %d, so it will look blurred; "
+                "ingest it at that size",
+                *(one.source.name, one.probe.side, settings.side),
+            )
         try:
             yield Layout(one, settings)
         except SbcError as error:

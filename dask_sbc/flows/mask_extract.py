@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from scipy import ndimage
@@ -14,7 +14,7 @@ from dask_sbc.composition.library import window_edges
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.checks import check_size
 from dask_sbc.flows.footage import Excerpt, Footage, noting_in, probe_all
-from dask_sbc.flows.inputs import STAGED, Location, Reading, Sources, find_inputs, named_things
+from dask_sbc.flows.inputs import STAGED, Location, Reading, ReadingOptions, Sources, find_inputs, named_things
 from dask_sbc.flows.layout import batched_by_weight
 from dask_sbc.flows.mask_collection import Job, Order, check_shape, collect
 from dask_sbc.media.blobs import background_of, find_blobs
@@ -107,7 +107,7 @@ def extract_masks(
     min_area: float = 0.001,
     every: int = 1,
     overwrite: bool = False,
-    **reading: Any,
+    **reading: Unpack[ReadingOptions],
 ) -> Masks:
     """Make a store of masks from what moves in fixed-camera videos, or from the regions of results stores.
 
@@ -139,6 +139,8 @@ def extract_masks(
             footage.append(thing if name is None else {name: thing})
     inputs = find_inputs(footage, Reading(**reading), folder) if footage or not stores else None
     videos = [] if inputs is None else inputs.sources
+    if not videos and not stores:
+        raise SbcError(f"{folder}: every source is still being written")
     if videos and len(rules.shape) == 3:
         raise SbcError(f"{videos[0].url}: blobs are 2-D, and only regions can be 3-D; pass --shape HxW")
     windows = [window for store in stores for window in _windows(store, rules.shape, len(stores) > 1)]

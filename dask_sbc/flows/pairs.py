@@ -11,9 +11,9 @@ from dask_sbc.composition.library import Library
 from dask_sbc.composition.shard import Segment
 from dask_sbc.composition.shortlist import SegmentIndex, sample_keys
 from dask_sbc.composition.similarity import Saving, compose_windows, saving, small_library
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.layout import Passage
-from dask_sbc.flows.worker_cache import cached, library_of
+from dask_sbc.flows.worker_cache import cached, library_of, once_for_all_threads
 from dask_sbc.store.contents import Placed, State
 from dask_sbc.store.shards import load_samples, read_cells
 
@@ -61,10 +61,8 @@ class _Catalogue(NamedTuple):
 
 def describe(passage: Passage, state: State) -> Described | SbcError:
     library = library_of(state)
-    try:
-        cells = passage.cells(library.model.encoder)
-    except SbcError as error:
-        return SbcError(str(error))
+    if isinstance(cells := attempt(passage.cells, library.model.encoder), SbcError):
+        return cells
     telling = telling_cells(library.descriptor, cells, library.model.encoder)
     sample = sample_keys(cells, telling, library.model.keys)
     return Described(Segment(0, False, passage.start, cells), telling, sample, passage.settings.block)
@@ -113,17 +111,21 @@ def bound(query: Described | SbcError, poses: Sequence[Pose], state: State) -> l
     return found
 
 
+@once_for_all_threads
 def _catalogue(state: State) -> _Catalogue:
-    def load() -> _Catalogue:
-        contents = state.read()
-        placed = list(contents.placed())
-        by_pose: dict[Pose, list[int]] = {}
-        for number, one in enumerate(placed):
-            by_pose.setdefault(Pose(*one.stretch[:2]), []).append(number)
-        samples = np.concatenate([load_samples(state.folder, shard.key) for shard in contents.shards])
-        return _Catalogue(placed, by_pose, SegmentIndex.of(samples))
+    contents = state.read()
+    placed = list(contents.placed())
+    by_pose: dict[Pose, list[int]] = {}
+    for number, one in enumerate(placed):
+        by_pose.setdefault(Pose(*one.stretch[:2]), []).append(number)
+    rows = [row for shard in contents.shards for row in range(len(shard.segments))]
 
-    return cached((state, "catalogue"), load, lambda catalogue: catalogue.segments.nbytes)
+    def samples_of(shard: str) -> np.ndarray:
+        return cached((state.folder, shard, "samples"), lambda: load_samples(state.folder, shard))
+
+    batches = (samples_of(shard.key) for shard in contents.shards)
+    index = SegmentIndex.of(batches, len(placed), lambda number: samples_of(placed[number].shard)[rows[number]])
+    return _Catalogue(placed, by_pose, index)
 
 
 def _library_of_pose(pose: Pose, query: Described, state: State) -> Library:

@@ -4,7 +4,7 @@ import math
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from distributed import Future
 
@@ -13,7 +13,7 @@ from dask_sbc.composition.library import window_edges
 from dask_sbc.composition.similarity import Saving, similarity
 from dask_sbc.errors import SbcError
 from dask_sbc.flows import pairs
-from dask_sbc.flows.inputs import Reading, Sources
+from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources
 from dask_sbc.flows.layout import Layout, Passage
 from dask_sbc.flows.pairs import Pose
 from dask_sbc.flows.searching import Call, Matches, Search, searching
@@ -31,7 +31,7 @@ COLUMNS: dict[str, type] = {
     "ges_lower": float,
     "ges_upper": float,
     "mirrored": bool,
-    "class": str,
+    "reference_class": str,
     "query_class": str,
 }
 _SHORTLIST_MARGIN = 24
@@ -45,7 +45,7 @@ def rank(
     top: int = 5,
     shortlist: int | None = None,
     mirror: bool = False,
-    **reading: Any,
+    **reading: Unpack[ReadingOptions],
 ) -> "pd.DataFrame":
     """Find the reference items that are most like each query.
 
@@ -67,7 +67,7 @@ def rank(
     Returns
     -------
     DataFrame
-        query, rank, reference, similarity (bits a cell), ges_lower, ges_upper, mirrored, class (the reference
+        query, rank, reference, similarity (bits a cell), ges_lower, ges_upper, mirrored, reference_class (that
         item's folder) and query_class (that of the query's best match). `attrs["failed"]` gives the cause for each
         query that could not be read.
     """

@@ -4,14 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from dask_sbc.cluster.jobs import submit
 from dask_sbc.composition.copies import Alignment, default_threshold, find_spans
 from dask_sbc.composition.library import window_edges
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.aligning import align
-from dask_sbc.flows.inputs import Reading, Sources
+from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources
 from dask_sbc.flows.layout import Passage
 from dask_sbc.flows.searching import Call, Matches, searching
 from dask_sbc.store.reference import Reference
@@ -39,7 +39,7 @@ def reuse(
     *,
     min_evidence: float | None = None,
     mirror: bool = False,
-    **reading: Any,
+    **reading: Unpack[ReadingOptions],
 ) -> "pd.DataFrame":
     """Find the spans of each query that were copied from the reference's videos.
 

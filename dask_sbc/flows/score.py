@@ -1,7 +1,7 @@
 """`score`: compose queries from a reference, and write what explains them and what is left over."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Unpack
 
 import msgspec
 
@@ -13,7 +13,7 @@ from dask_sbc.flows.checks import check_rate, nothing_usable
 from dask_sbc.flows.fit import open_or_fit
 from dask_sbc.flows.footage import check_names
 from dask_sbc.flows.grounds import OWN_REFERENCES, FromItself, FromReference, Grounds, Prior
-from dask_sbc.flows.inputs import Inputs, Location, Reading, Sources, find_inputs
+from dask_sbc.flows.inputs import Inputs, Location, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.judging import add_events, awaiting_events, set_threshold
 from dask_sbc.flows.wishes import Wishes
 from dask_sbc.store.folder import Folder
@@ -34,7 +34,7 @@ def score(
     size: int | None = None,
     fps: float | None = None,
     ignore: Location | None = None,
-    **reading: Any,
+    **reading: Unpack[ReadingOptions],
 ) -> Results:
     """Compose each source from the reference.
 

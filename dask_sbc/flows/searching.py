@@ -54,6 +54,7 @@ class Search:
     run: Run
     reference: Snapshot
     sources: Sequence[Source]
+    unsettled: Sequence[Source]
     queries: dict[str, Item] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
 
@@ -81,8 +82,10 @@ class Search:
     def finish(self, rows: Sequence[Sequence[object]], columns: dict[str, type]) -> Matches:
         import pandas as pd
 
-        nothing_usable(self.sources, self.failed)
         self.run.figures.items_done = len(self.sources) - len(self.failed)
+        for source in self.unsettled:  # to have no rows would say that it has no match
+            self._fail(source, SbcError(f"{source.url}: is still being written"))
+        nothing_usable([*self.sources, *self.unsettled], self.failed)
         table = pd.DataFrame([row for row in rows if row[0] not in self.failed], columns=list(columns)).astype(columns)
         table.attrs["failed"] = self.failed
         return Matches(table, self.queries, {item.name: item for item in self.reference.contents.items})
@@ -109,6 +112,6 @@ def searching(command: str, call: Call, settings: dict[str, object]) -> Iterator
             url = opened.state.folder.url
             settings = settings | {"reference": url, "state": opened.state.key}
             with running(command, table=call.table, settings=settings, sees=[url, *inputs.samples()]) as run:
-                yield Search(run, opened, inputs.sources)
+                yield Search(run, opened, inputs.sources, inputs.unsettled)
     finally:
         scratch.remove()

@@ -22,7 +22,7 @@ from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
 from dask_sbc.config import setting
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.ignoring import ignored_cells
 from dask_sbc.flows.layout import batched_by_weight
 from dask_sbc.flows.worker_cache import library_of
@@ -132,13 +132,7 @@ def submit_span(client: Client, span: Sequence[Part]) -> Future:
 
 def _describe(queries: Sequence[Query], composer: Composer) -> list[np.ndarray | SbcError]:
     encoder = composer.library().model.encoder
-    described: list[np.ndarray | SbcError] = []
-    for query in queries:
-        try:
-            described.append(query.cells(encoder))
-        except SbcError as error:
-            described.append(SbcError(str(error)))
-    return described
+    return [attempt(query.cells, encoder) for query in queries]
 
 
 _Found = tuple[int, int, BlockFindings | SbcError]

@@ -60,7 +60,7 @@ class Wishes:
                 f"{stills[0].source.name} is an image and {clips[0].source.name} a clip, and a reference holds one "
                 "kind; choose with a glob such as '*.mp4', or read folders of images as clips with --frames"
             )
-        side = min(setting("size", self.size), median_high(min(f.probe.size) for f in footage))
+        side = min(setting("size", self.size), median_high(f.probe.side for f in footage))
         cap = float(setting("fps", self.fps))
         rates = [frame_rate(f.probe.times) for f in footage if f.probe.times is not None]
         depth, height, width = setting("block")

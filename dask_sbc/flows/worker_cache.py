@@ -7,16 +7,16 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
+import numpy as np
 from dask.utils import parse_bytes
 from zict import LRU
 
 from dask_sbc.composition.evidence import MAX_SHARDS
-from dask_sbc.composition.index import KeyIndex
 from dask_sbc.composition.library import Library, descriptor_for
 from dask_sbc.composition.model import Model
-from dask_sbc.composition.routing import build_router
+from dask_sbc.composition.routing import Router
 from dask_sbc.config import setting
-from dask_sbc.store.contents import State
+from dask_sbc.store.contents import ShardRecord, State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.shards import load_model, load_routes, load_shard
 
@@ -44,13 +44,19 @@ def model_of(reference: Folder, key: str) -> Model:
     return load_model(reference, key)
 
 
+def once_for_all_threads(load: Callable[[State], T]) -> Callable[[State], T]:
+    """Keep what is loaded for the latest few states. It lies outside the cache, since every task needs it."""
+    remembered = lru_cache(maxsize=4)(load)
+
+    def locked(state: State) -> T:
+        with _lock:
+            return remembered(state)
+
+    return locked
+
+
+@once_for_all_threads
 def library_of(state: State) -> Library:
-    with _lock:
-        return _library_of(state)
-
-
-@lru_cache(maxsize=4)
-def _library_of(state: State) -> Library:
     contents, folder = state.read(), state.folder
     keys = [shard.key for shard in contents.shards]
     return Library(
@@ -59,12 +65,13 @@ def _library_of(state: State) -> Library:
         contents.volume_shapes(),
         len(keys),
         lambda number: cached((folder, keys[number]), lambda: load_shard(folder, keys[number])),
-        _router(folder, keys) if len(keys) > MAX_SHARDS else None,
+        _router(folder, contents.shards) if len(keys) > MAX_SHARDS else None,
     )
 
 
-def _router(folder: Folder, shards: Sequence[str]) -> KeyIndex:
+def _router(folder: Folder, shards: Sequence[ShardRecord]) -> Router:
     """Many shards get fewer keys each, so that the router does not grow with the reference."""
     share = max(1, _ROUTER_KEYS // len(shards))
-    routes = (load_routes(folder, key) for key in shards)
-    return build_router([keys[:: math.ceil(len(keys) / share)].copy() for keys in routes])
+    routes = (load_routes(folder, shard.key) for shard in shards)
+    extents = np.array([shard.extent for shard in shards])
+    return Router.of([keys[:: math.ceil(len(keys) / share)].copy() for keys in routes], extents)

@@ -25,9 +25,8 @@ _ASPECT_SLACK = 0.05
 def open_image(url: str) -> Iterator[Image.Image]:
     fs, path = filesystem(url)
     Image.init()
-    # Pillow remarks on damaged tags and on large sizes. Whatever matters is an error here.
+    # Pillow remarks on damaged tags. Whatever matters is an error here.
     warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     # Each decoder has errors of its own.
     with blaming(url, "be read as an image", Exception), fs.open(path, "rb") as file:
         try:

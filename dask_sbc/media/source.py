@@ -54,6 +54,7 @@ class Probe(NamedTuple):
     `times` holds each frame's start in seconds and then the end, or is None if the source has no clock.
     `marks` (frames, 2) is whatever the source's reader needs to find each frame.
     `doubt` tells the user of a guess that may be wrong, and of the option that settles it.
+    `reduced_side` is the shorter side at which a corpus holds the pixels.
     """
 
     size: tuple[int, int]
@@ -61,6 +62,12 @@ class Probe(NamedTuple):
     times: np.ndarray | None
     marks: np.ndarray
     doubt: str | None = None
+    reduced_side: int | None = None
+
+    @property
+    def side(self) -> int:
+        """The shorter side of the pixels that can be read."""
+        return self.reduced_side or min(self.size)
 
     @property
     def frames(self) -> int:

@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from dask_sbc.composition.closest import Shift
 from dask_sbc.composition.descriptors import CELL
-from dask_sbc.composition.library import descriptor_for, window_edges
+from dask_sbc.composition.library import descriptor_for
 from dask_sbc.report.painting import to_pixels
 from dask_sbc.report.reel import Reel
 from dask_sbc.report.site import Assets, Json
@@ -30,7 +30,7 @@ class Pieces(NamedTuple):
 
     @classmethod
     def read(cls, files: ItemFiles, step: int) -> "Pieces":
-        edges = window_edges(files.grid[0], files.depth)
+        edges = files.edges
         return cls(step, files.map("pieces")[step], *files.read_window(edges[bisect_right(edges, step) - 1], "regions"))
 
     def shift(self, label: int) -> Shift:

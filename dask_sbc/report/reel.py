@@ -2,13 +2,15 @@
 
 import posixpath
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.footage import Excerpt, Footage, content_digest, probe
+from dask_sbc.flows.footage import Excerpt, Footage, probe
 from dask_sbc.flows.worker_cache import cached
+from dask_sbc.media.digests import content_digest
 from dask_sbc.media.listing import digest_of, revision_of
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.media.timeline import Timeline
@@ -29,7 +31,7 @@ def check_unchanged(item: Item) -> None:
         revision = digest_of(f"{posixpath.basename(url)} {revision_of(url)}" for url in source.parts)
     else:
         revision = revision_of(source.url)
-    if revision != source.revision and (source.kind not in ("image", "video") or content_digest(source) != item.digest):
+    if revision != source.revision and content_digest(replace(source, revision=revision)) != item.digest:
         raise SbcError(f"{source.url}: has changed since it was composed")
 
 
@@ -56,9 +58,6 @@ class Reel:
         worth_seeking = (keys[1:] > stamps[:-1]) & (np.diff(shown) > _SEEK_FRAMES)
         for run in np.split(shown, np.flatnonzero(worth_seeking) + 1):
             yield from self._read(run)
-
-    def frame(self, number: int) -> np.ndarray:
-        return next(self.frames(np.array([number])))
 
     def _read(self, frames: np.ndarray) -> Iterator[np.ndarray]:
         return (np.ascontiguousarray(to_bytes(frame)) for frame in Excerpt.of(self.footage, frames, self.size).read())

@@ -31,6 +31,12 @@ class ShardRecord(msgspec.Struct, frozen=True):
     key: Key
     segments: Annotated[list[Stretch], msgspec.Meta(min_length=1)]
 
+    @property
+    def extent(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Its first and last item, and the first and last time step of those."""
+        first, last = self.segments[0], self.segments[-1]
+        return (first.item, last.item), (first.start, last.stop - 1)
+
 
 class Placed(NamedTuple):
     """A segment, with its shard's key and its first row there."""

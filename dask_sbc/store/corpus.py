@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_sbc.media import arrays
 from dask_sbc.media.pixels import resize
-from dask_sbc.media.source import Probe, Source, numbered
+from dask_sbc.media.source import Hints, Probe, Source, numbered
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.display import items_table
 from dask_sbc.store.folder import Folder
@@ -68,9 +68,9 @@ class Corpus(Mapping[str, da.Array]):
         return self._folder / "items" / self._manifest.volumes[name].key
 
 
-def corpus_sources(folder: Folder) -> list[Source]:
+def corpus_sources(folder: Folder, hints: Hints) -> list[Source]:
     volumes = read_manifest(folder, CorpusManifest).volumes
-    return [Source(name, "volume", (folder / "items" / v.key).url, v.key) for name, v in sorted(volumes.items())]
+    return [Source(name, "volume", (folder / "items" / v.key).url, v.key, hints) for name, v in sorted(volumes.items())]
 
 
 def write_probe(volume: Folder, probe: Probe) -> None:
@@ -81,7 +81,8 @@ def write_probe(volume: Folder, probe: Probe) -> None:
 def probe_volume(volume: Folder) -> Probe:
     facts, times = volume.read_tables("source.npz", "facts", "times")
     height, width, is_clip, frames = facts.tolist()
-    return Probe((height, width), bool(is_clip), times if len(times) else None, numbered(frames))
+    held = min(StoredArray.open(volume / "pixels").shape[1:3])
+    return Probe((height, width), bool(is_clip), times if len(times) else None, numbered(frames), reduced_side=held)
 
 
 def read_volume(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:

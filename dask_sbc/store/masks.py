@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,9 +12,6 @@ from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Positive
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _MOST_ROWS = 16384
 
@@ -94,13 +91,6 @@ class Masks:
     def chunk_origins(self, start: int) -> list[Origin]:
         """The origins of the chunk whose first mask is `start`."""
         return read_origins(self._folder, f"origins/{start}.npz")
-
-    def origins(self) -> "pd.DataFrame":
-        """One row for each mask: name, source, frame, x0, y0, x1, y1."""
-        import pandas as pd
-
-        starts = range(0, len(self), self.array.rows_per_chunk)
-        return pd.concat([pd.DataFrame(self.chunk_origins(start)) for start in starts], ignore_index=True)
 
 
 def masks_facts(_: Folder, manifest: MasksManifest) -> dict[str, object]:

@@ -2,7 +2,8 @@
 const similarity = (match) => match.similarity?.toPrecision(3) ?? "–";
 
 function matchFigure(match, preview) {
-  const facts = present([`similarity ${similarity(match)}`, match.class && `class ${match.class}`, match.mirrored && "mirrored"]);
+  const kind = match.reference_class && `class ${match.reference_class}`;
+  const facts = present([`similarity ${similarity(match)}`, kind, match.mirrored && "mirrored"]);
   const evidence = html("div", {}, `GES ${whole(match.ges_lower)} to ${whole(match.ges_upper)} bits`);
   const picture = match.key && frame({ ...preview, mirrored: match.mirrored });
   return figure(picture, `${match.rank}. ${match.reference}`, facts.join(", "), evidence);
