@@ -1,4 +1,4 @@
-"""The one error that users are meant to see."""
+"""The one error that users are meant to see, and the making of messages."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +9,10 @@ T = TypeVar("T")
 
 class SbcError(ValueError):
     """A wrong call, or an input or store that cannot be used. The message names the file and the cause."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def attempt(function: Callable[..., T], *arguments: Any) -> T | SbcError:

@@ -20,10 +20,16 @@ def squared_distances(left, right):
     return ((left[:, None].astype(np.int64) - right[None]) ** 2).sum(axis=2)
 
 
-def null_model(cells, weights, means, variances):
-    """−log2 p0, and the most probable component."""
+def null_model(cells, weights, means, variances, tail_share=0.04):
+    """−log2 p0, and the most probable Gaussian."""
     terms = np.log(weights) + norm.logpdf(cells[..., None, :], means, np.sqrt(variances)).sum(axis=-1)
-    return -logsumexp(terms, axis=-1) / math.log(2), terms.argmax(axis=-1)
+    dimensions = cells.shape[-1]
+    radii = np.arange(math.isqrt(255**2 * dimensions) + 2.0)
+    volumes = np.diff(math.pi ** (dimensions / 2) / math.gamma(dimensions / 2 + 1) * radii**dimensions)
+    profiles = [np.exp(-0.5 * ((radii[:-1] + 0.5) / 2**power) ** 2) for power in np.arange(3, 6.1, 0.5)]
+    loose = np.mean([profile / (profile @ volumes) for profile in profiles], axis=0)
+    tail = loose[np.linalg.norm(cells[..., None, :] - np.rint(means), axis=-1).astype(int)].mean(axis=-1)
+    return -np.log2((1 - tail_share) * np.exp(logsumexp(terms, axis=-1)) + tail_share * tail), terms.argmax(axis=-1)
 
 
 def neighbourhood(cells, place, taps):

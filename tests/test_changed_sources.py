@@ -19,6 +19,7 @@ from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Source
 from dask_sbc.store.reference import snapshot_of
 from tests import synthetic
+from tests.conftest import worker_processes
 
 pytestmark = pytest.mark.usefixtures("client")
 
@@ -138,3 +139,21 @@ print(setting("size"))
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=clean).stdout == "64\n256\n"
     )
+
+
+def test_masks_opened_by_a_relative_path_reach_a_worker_in_another_folder(tmp_path, monkeypatch):
+    masks = np.random.default_rng(0).random((40, 6, 6)) < 0.5
+    model = sbc.WeightedBernoulliMixture(2).fit(masks)
+    expected = model.code_length(masks)
+    with worker_processes(1):
+        monkeypatch.chdir(tmp_path)
+        np.testing.assert_array_equal(model.code_length(zarr.create_array("masks.zarr", data=masks)), expected)
+
+
+def test_an_append_warns_once_the_reference_has_outgrown_its_model(tmp_path, caplog):
+    paths, warned = pictures(tmp_path / "normal", range(6)), []
+    for count, options in (1, {}), (6, {"append": True}), (5, {"overwrite": True}), (6, {"append": True}):
+        caplog.clear()
+        sbc.fit(paths[:count], tmp_path / "ref", **options)
+        warned.append("--overwrite" in caplog.text)
+    assert warned == [False, True, False, False]

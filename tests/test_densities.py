@@ -4,16 +4,20 @@ import math
 
 import numpy as np
 import pytest
+from scipy.stats import norm
 
 from dask_sbc.composition.match_model import WIDTHS, fit_width_weights, match_bits
-from dask_sbc.composition.null_model import NullModel, fit_null_model
+from dask_sbc.composition.null_model import fit_null_model
 from tests import naive, synthetic
 
 
 @pytest.mark.parametrize("count", [1, 127, 128, 300])
-def test_the_null_model_equals_the_oracle(count):
+@pytest.mark.parametrize("sharpness", [1, 100])
+def test_the_null_model_equals_the_oracle(count, sharpness):
     null = synthetic.model(False).null
+    null = null._replace(variances=null.variances / sharpness)
     cells = np.random.default_rng(count).integers(0, 256, (count, synthetic.DIMENSIONS), np.uint8)
+    cells[::2] = synthetic.descriptors(np.random.default_rng(0), len(cells[::2]))
     (bits, kinds), (true_bits, true_kinds) = null.evaluate(cells), naive.null_model(cells, *null)
     np.testing.assert_allclose(bits, true_bits, rtol=1e-5)
     np.testing.assert_array_equal(kinds, true_kinds)
@@ -21,10 +25,19 @@ def test_the_null_model_equals_the_oracle(count):
 
 @pytest.mark.parametrize("spread", [0, 1, 15])
 def test_a_fitted_null_model_sums_to_one_over_all_descriptors(spread):
-    null = fit_null_model(np.random.default_rng(0).normal(128, spread, (400, 2)).astype(np.uint8))
-    every = np.indices((256, 256), np.uint8).transpose(1, 2, 0)
-    assert isinstance(null, NullModel)
-    assert np.exp2(-null.evaluate(every)[0].astype(float)).sum() == pytest.approx(1, abs=1e-3)
+    """By importance sampling from Gaussians of many widths. The tail loses a little beyond the range of a byte."""
+    rng, widths = np.random.default_rng(0), 2.0 ** np.arange(0, 6.1, 0.25)
+    null = fit_null_model(rng.normal(128, spread, (400, 16)).astype(np.uint8))
+    means = np.vstack([null.means.repeat(2, axis=0), np.full((len(widths), 16), 128)])
+    deviations = np.vstack([np.sqrt(null.variances).repeat(2, axis=0), np.outer(widths, np.ones(16))])
+    chosen = rng.integers(len(means), size=20_000)
+    drawn = np.rint(rng.normal(means[chosen], deviations[chosen]))
+    inside = drawn[((drawn >= 0) & (drawn <= 255)).all(axis=1)]
+    upper, lower = (norm.cdf(inside[:, None] + half, means, deviations) for half in (0.5, -0.5))
+    ratios = np.exp2(-null.evaluate(inside.astype(np.uint8))[0].astype(float)) / (upper - lower).prod(axis=2).mean(
+        axis=1
+    )
+    assert ratios.sum() / len(drawn) == pytest.approx(1, abs=0.025)
 
 
 @pytest.mark.parametrize("dimensions", [2, 16, 32, 48])

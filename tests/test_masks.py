@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tifffile
 import zarr
 from numpy.testing import assert_array_equal
 from PIL import Image
@@ -139,3 +140,14 @@ def test_regions_are_stretched_from_their_boxes(tmp_path, monkeypatch):
     assert_array_equal(flat, [stretch(cells, (8, 8)) for box in boxes for cells in box])
     monkeypatch.setattr(mask_extract, "MASKS_PER_WINDOW", 2)
     assert len(extract_masks(results, tmp_path / "few")) == 2 * regions.window.nunique()
+
+
+def test_one_mask_in_odd_forms_equals_its_twin(tmp_path):
+    mask = np.tri(9, 12, dtype=bool)
+    np.save(tmp_path / "channel.npy", mask[..., None])
+    tifffile.imwrite(tmp_path / "float.tif", mask * np.float32(255), byteorder=">", compression="zlib")
+    Image.fromarray(mask.astype(np.uint8)).save(tmp_path / "ones.png")
+    assert_array_equal(ingest_masks(tmp_path, tmp_path / "masks", threshold=128)[:], [mask] * 3)
+    np.save(tmp_path / "colour.npy", np.dstack([mask] * 3))
+    with pytest.raises(sbc.SbcError, match="colour picture"):
+        ingest_masks(tmp_path / "colour.npy", tmp_path / "other")

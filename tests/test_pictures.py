@@ -57,6 +57,20 @@ def test_colour_modes(tmp_path, mode, name):
     np.testing.assert_array_equal(read(tmp_path / name), [np.asarray(image.convert("RGB")) / 255])
 
 
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(
+    "pixels",
+    [GREY / np.float32(255), GREY.astype(np.int32), (GREY ^ 128).view(np.int8), DEEP[..., 0].view(np.int16)],
+    ids=lambda pixels: pixels.dtype.name,
+)
+def test_a_tiff_of_signed_values_reads_as_its_array_does(tmp_path, pixels, order, compression):
+    pages = np.stack([pixels, pixels[::-1]])
+    tifffile.imwrite(tmp_path / "a.tif", pages, byteorder=order, compression=compression, photometric="minisblack")
+    np.save(tmp_path / "a.npy", pages)
+    np.testing.assert_array_equal(read(tmp_path / "a.tif"), read(tmp_path / "a.npy"))
+
+
 DEEP_WRITERS = {
     "a.png": write_deep,
     "a.ppm": write_deep,

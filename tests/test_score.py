@@ -198,3 +198,19 @@ def test_a_corpus_keeps_pixels_timestamps_and_source_sizes(tmp_path):
     assert small["clip.mkv"].shape == (48, 24, 32, 3)
     assert small.source_size("clip.mkv") == (48, 64)
     np.testing.assert_allclose(small.timestamps("clip.mkv"), np.arange(48) / 20)
+
+
+@pytest.mark.parametrize("make", [synthetic.image, synthetic.clip])
+def test_what_is_unlike_the_whole_reference_has_next_to_no_evidence(tmp_path, make):
+    held, rng = make(0) // 4 + 96, np.random.default_rng(0)
+    queries = {
+        "copy": held,
+        "noise": rng.integers(256, size=held.shape, dtype=np.uint8),
+        "green": np.zeros_like(held) + np.uint8([0, 255, 0]),
+    }
+    reference = sbc.fit({"a": held, "b": make(1) // 4 + 96}, tmp_path / "ref.zarr")
+    results, similarities = sbc.score(queries, reference, tmp_path / "results"), sbc.rank(queries, reference)
+    best = similarities.groupby("query").similarity.max()
+    for name in "noise", "green":
+        assert results[name].ges_lower < 0.1 * results["copy"].ges_lower
+        assert best.get(name, 0) < 0.1 * best["copy"]

@@ -8,6 +8,7 @@ import dask_sbc as sbc
 from dask_sbc.cli import archive, options
 from dask_sbc.cli.shapes import masks, shapes
 from dask_sbc.cli.terminal import Commands
+from dask_sbc.errors import counted
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -43,7 +44,7 @@ def demo(output: str) -> None:
 def ingest(**arguments: Any) -> None:
     """Decode sources into chunked zarr volumes."""
     corpus = sbc.ingest(**arguments)
-    click.echo(f"{corpus.url}: {len(corpus)} items")
+    click.echo(f"{corpus.url}: {counted(len(corpus), 'item')}")
 
 
 @main.command()
@@ -58,7 +59,7 @@ def ingest(**arguments: Any) -> None:
 def fit(**arguments: Any) -> None:
     """Fit a reference to normal videos or images."""
     reference = sbc.fit(**arguments)
-    click.echo(f"{reference.url}: {len(reference.items)} items")
+    click.echo(f"{reference.url}: {counted(len(reference.items), 'item')}")
 
 
 @main.command()
@@ -80,7 +81,7 @@ def score(from_itself: bool, **arguments: Any) -> None:
     if from_itself == (arguments["reference"] is not None):
         raise click.UsageError("give either --reference or --self")
     results = sbc.score(**arguments)
-    click.echo(f"{results.url}/summary.csv: {len(results)} items, {results.summary.flagged.sum()} flagged")
+    click.echo(f"{results.url}/summary.csv: {counted(len(results), 'item')}, {results.summary.flagged.sum()} flagged")
 
 
 @main.command()

@@ -17,6 +17,7 @@ from dask_sbc.composition.shard import Segment, build_shard, worth_indexing
 
 _PIECE_STEPS = 6
 _MAX_PIECES = 32
+_OUTGROWN = 4
 _LEARNING_CELLS = 300_000
 _SAMPLE_CELLS = 12_000
 _MATCH_STEPS = 6.0  # how many descriptor steps a usual mismatch spans, if the range allows
@@ -47,6 +48,11 @@ def sample_windows(grids: Sequence[tuple[int, int, int]]) -> list[tuple[int, int
     cells = max(min(steps, _PIECE_STEPS) * height * width for steps, height, width in grids)
     count = min(len(pieces), _MAX_PIECES, max(2, _LEARNING_CELLS // cells))
     return [pieces[(2 * i + 1) * len(pieces) // (2 * count)] for i in range(count)]
+
+
+def is_outgrown(grids: Sequence[tuple[int, int, int]], learned_items: int) -> bool:
+    """Whether a model of all these items would have a far larger sample than that of the first ones."""
+    return len(sample_windows(grids)) >= _OUTGROWN * len(sample_windows(grids[:learned_items] or grids))
 
 
 def learn_model(pieces: Sequence[np.ndarray], descriptor: Descriptor) -> Model:

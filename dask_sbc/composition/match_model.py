@@ -6,12 +6,14 @@ loosely, and an exact copy earns more than either.
 """
 
 import math
+from functools import cache
 
 import numpy as np
 from scipy.special import gammaln, logsumexp
 
 WIDTHS = 2.0 ** np.arange(-0.5, 6.1, 0.5)
 """Standard deviations in descriptor steps, from a near-exact copy to no likeness."""
+_LOOSE = 8
 _SMOOTHING = 0.02  # share of each kind's weight that is spread over all widths
 
 
@@ -33,6 +35,13 @@ def match_bits(weights: np.ndarray, dimensions: int) -> np.ndarray:
     """The table of −log2 p1, (kinds, shells), for weights (kinds, widths) whose rows sum to 1."""
     log_density = logsumexp(np.log(weights)[:, :, None] + _log_profiles(dimensions), axis=1)
     return (-log_density / math.log(2)).astype(np.float32)
+
+
+@cache
+def loose_match_bits(dimensions: int) -> np.ndarray:
+    """−log2 of an even mixture of the wide profiles, for each shell."""
+    wide = _log_profiles(dimensions)[WIDTHS >= _LOOSE]
+    return np.asarray((logsumexp(wide, axis=0) - math.log(len(wide))) / -math.log(2))
 
 
 def fit_width_weights(shells: np.ndarray, kinds: np.ndarray, kind_count: int, dimensions: int) -> np.ndarray:

@@ -1,15 +1,22 @@
-"""The null model p0(d): a mixture of Gaussians with diagonal covariance. Its components are the kinds of cell."""
+"""The null model p0(d): a mixture of Gaussians with diagonal covariance. Its components are the kinds of cell.
+
+A small share of it is a loose match to one of their means. Without that tail, a cell unlike the whole reference would
+be so improbable that any piece at all explained it better, and noise would have more evidence than a true match.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from dask_sbc.composition.distance import squared_distance
+from dask_sbc.composition.match_model import loose_match_bits
 from dask_sbc.jit import kernel
 
 KINDS = 16
 MIN_VARIANCE = 1.0
 """Descriptors are whole numbers, so no density may be sharper than their spacing."""
+TAIL_SHARE = 0.04
 _BATCH = 128
 _NEGLIGIBLE_BITS = 24  # a term this far below the largest is lost in float32
 
@@ -23,12 +30,14 @@ class NullModel(NamedTuple):
 
     def evaluate(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return −log2 p0 and the most probable kind of each descriptor in (..., dimensions)."""
-        peak_bits = 0.5 * np.log2(2 * np.pi * self.variances).sum(axis=1) - np.log2(self.weights)
+        peak_bits = 0.5 * np.log2(2 * np.pi * self.variances).sum(axis=1) - np.log2((1 - TAIL_SHARE) * self.weights)
         curvature = 0.5 / math.log(2) / self.variances
         rows = np.ascontiguousarray(cells).reshape(-1, cells.shape[-1])
         bits, kinds = np.empty(len(rows), np.float32), np.empty(len(rows), np.uint8)
         peak_bits, means, curvature = (a.astype(np.float32) for a in (peak_bits, self.means, curvature))
         _mixture_bits(rows, peak_bits, means, curvature, bits, kinds)
+        tail = TAIL_SHARE / len(means) * np.exp2(-loose_match_bits(rows.shape[1]))
+        _add_tail(rows, np.rint(self.means).clip(0, 255).astype(np.uint8, order="C"), tail, bits)
         return bits.reshape(cells.shape[:-1]), kinds.reshape(cells.shape[:-1])
 
 
@@ -87,3 +96,15 @@ def _mixture_bits(
                     total += np.exp2(least - costs[k, i])
             bits[start + i] = least - np.log2(total)
             kinds[start + i] = best
+
+
+@kernel
+def _add_tail(cells: np.ndarray, centres: np.ndarray, tail: np.ndarray, bits: np.ndarray) -> None:
+    """`tail` is the density that each centre adds on each shell around it."""
+    felt_from = -np.log2(tail[0] * len(centres)) - _NEGLIGIBLE_BITS
+    for i in range(len(cells)):
+        if bits[i] > felt_from:
+            density = np.exp2(-np.float64(bits[i]))
+            for k in range(len(centres)):
+                density += tail[np.uint32(np.sqrt(np.float32(squared_distance(cells, i, centres, k))))]
+            bits[i] = -np.log2(density)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal, Unpack
 
 from dask_sbc.cluster.run import Run, record_idle_run, running
+from dask_sbc.composition.learning import is_outgrown
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.calibrating import calibrate
 from dask_sbc.flows.checks import check_rate, nothing_usable
@@ -139,8 +140,16 @@ def _fit(
             manifest.held_out = calibrate(run, state, contents, known, first) if calibrated else []
         run.figures.items_done = len(sources) - len(failed)
         run.figures.items_skipped = len(inputs.sources) - len(sources)
-        manifest.state, manifest.failed, manifest.caps = state.key, failed, manifest.caps if base else wishes.caps
+        manifest.state, manifest.failed = state.key, failed
+        if base is None:
+            manifest.caps, manifest.learned_items = wishes.caps, len(contents.items)
         writer.commit()
+    if is_outgrown(list(contents.grids().values()), manifest.learned_items):
+        logger.warning(
+            "%s: its model was learned from too little of what it now holds, and may miss defects; "
+            "fit all the sources again with --overwrite",
+            folder,
+        )
 
 
 def _probed(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list[Footage]:

@@ -11,7 +11,7 @@ import zarr
 
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.settling import unsettled
-from dask_sbc.media.arrays import array_paths, checked_extent
+from dask_sbc.media.arrays import array_paths, checked_extent, path_of
 from dask_sbc.media.axes import find_axes
 from dask_sbc.media.listing import MEDIA_SUFFIXES, Entry, join_frames, list_entries, media_source, revision_of
 from dask_sbc.media.source import MAX_NAME_LENGTH, Hints, Source, absolute_url, check_chunks
@@ -114,8 +114,8 @@ def named_things(given: Sources) -> Iterator[tuple[str | None, Any]]:
         yield None, given.url
     elif isinstance(given, str | os.PathLike):
         yield None, os.fspath(given)
-    elif isinstance(given, zarr.Array) and isinstance(given.store, zarr.storage.LocalStore):
-        yield None, str(given.store.root / given.path)
+    elif path := path_of(given):
+        yield None, path
     elif hasattr(given, "shape") and hasattr(given, "dtype"):
         yield None, given
     elif isinstance(given, Mapping):

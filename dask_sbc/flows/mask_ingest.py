@@ -22,6 +22,7 @@ from dask_sbc.store.masks import Masks, Origin, shape_text
 
 _SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}
 _IMAGES_PER_JOB = 128
+_PICTURE_SIDE = 8  # from here on, (H, W, channels) is likelier than a stack of masks so thin
 _READ_PIXELS, _JOB_READS = 2**22, 8
 
 
@@ -34,7 +35,10 @@ class _Rules:
     def stacked(self, shape: tuple[int, ...], label: str) -> tuple[int, ...]:
         """An array's shape as (n, *mask shape)."""
         axes = len(self.shape) if self.shape else 3 if self.volumes else None
-        kept = shape[:-1] if len(shape) == 4 and shape[-1] == 1 else shape  # one channel
+        is_picture = len(shape) == 3 and axes != 3 and min(shape[:2]) >= _PICTURE_SIDE
+        if is_picture and shape[-1] == 3:
+            raise SbcError(f"{label}: an array of shape {shape} is a colour picture; give one of its channels")
+        kept = shape[:-1] if (is_picture or len(shape) == 4) and shape[-1] == 1 else shape  # one channel
         axes = axes or min(3, max(2, len(kept) - 1))
         if len(kept) - axes not in (0, 1) or 0 in shape:
             raise SbcError(f"{label}: an array of shape {shape} is neither a {axes}-D mask nor a stack of them")

@@ -22,6 +22,7 @@ from dask_sbc.cluster.connect import current_client
 from dask_sbc.cluster.jobs import result_of
 from dask_sbc.cluster.task import Task
 from dask_sbc.errors import SbcError
+from dask_sbc.media.arrays import open_array, path_of
 from dask_sbc.media.masks import binary
 from dask_sbc.shapes.packed import pack
 from dask_sbc.store.masks import Masks
@@ -145,7 +146,11 @@ def _chunk_rows(masks: Any) -> int:
 
 
 def _read(masks: Any, start: int = 0, stop: int | None = None) -> np.ndarray:
-    """Pack a few chunks at a time, so that a part is never unpacked as a whole."""
+    """Pack a few chunks at a time, so that a part is never unpacked as a whole.
+
+    An array on disk is opened anew. If it were sent, a worker that could not see it would read it as empty.
+    """
+    masks = open_array(masks) if isinstance(masks, str) else masks
     stop, rows = masks.shape[0] if stop is None else stop, _chunk_rows(masks)
     step = rows * max(1, _READ_PIXELS // (rows * math.prod(masks.shape[1:])))
     pieces = (np.asarray(masks[first : min(first + step, stop)]) for first in range(start, stop, step))
@@ -159,7 +164,7 @@ def _join(*pieces: np.ndarray) -> np.ndarray:
 def _slices(masks: Any, size: int, client: Client | None) -> Iterator[tuple[Delayed, int]]:
     size = _chunk_rows(masks) * max(1, size // _chunk_rows(masks))
     is_here = isinstance(masks, np.ndarray) or isinstance(getattr(masks, "store", None), zarr.storage.MemoryStore)
-    source = _node("masks", masks)
+    source = _node("masks", path_of(masks) or masks)
     for start in range(0, masks.shape[0], size):
         stop = min(start + size, masks.shape[0])
         if is_here and client is not None:

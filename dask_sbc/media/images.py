@@ -6,6 +6,7 @@ A frame's mark is (its page, the bits of the first frame), so that all the frame
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -19,6 +20,8 @@ from dask_sbc.media.source import MAX_PIXELS, Probe, Source, check_limits, files
 # Some of Pillow's other formats start outside programs.
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
 _ASPECT_SLACK = 0.05
+_NATIVE = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
+"""Libtiff gives values in this machine's byte order, and for these types Pillow would swap them once more."""
 
 
 @contextmanager
@@ -112,7 +115,22 @@ def _orientation(image: Image.Image) -> Orientation:
 
 
 def _is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F")) or is_deep_colour(image)
+    return image.mode.startswith(("I", "F")) or is_deep_colour(image) or _signed_type(image) is not None
+
+
+def _signed_type(image: Image.Image) -> str | None:
+    """Pillow reads a TIFF's signed bytes as unsigned, and widens its signed 16 bits."""
+    tags = getattr(image, "tag_v2", {})
+    is_signed = image.mode in ("L", "I") and tags.get(ExifTags.Base.SampleFormat) == (2,)
+    return f"int{tags[ExifTags.Base.BitsPerSample][0]}" if is_signed else None
+
+
+def grey_values(image: Any) -> np.ndarray:
+    """The present page of one channel, in the type that the file has."""
+    if image.tile and (tile := image.tile[0]).codec_name == "libtiff" and tile.args[0] in _NATIVE:
+        image.tile = [tile._replace(args=(_NATIVE[tile.args[0]], *tile.args[1:]))]
+    stored = "uint16" if (image.format, image.mode) == ("PPM", "I") else _signed_type(image)
+    return np.asarray(image) if stored is None else np.asarray(image).astype(stored)
 
 
 def _pixels(image: Image.Image, orientation: Orientation) -> np.ndarray:
@@ -121,7 +139,7 @@ def _pixels(image: Image.Image, orientation: Orientation) -> np.ndarray:
     if not _is_deep(image):
         pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
     else:
-        pixels = np.asarray(image, np.uint16 if (image.format, image.mode) == ("PPM", "I") else None)
+        pixels = grey_values(image)
     if image.mode.startswith("I;16") and getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
         pixels = ~pixels  # white is zero, which Pillow heeds only up to 8 bits
     return pixels if image.format == "TIFF" else orientation.apply(pixels)  # Pillow turns a TIFF itself

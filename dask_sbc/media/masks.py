@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.arrays import ARRAY_ERRORS
-from dask_sbc.media.images import open_image, page_numbers
+from dask_sbc.media.images import grey_values, open_image, page_numbers
 from dask_sbc.media.source import check_limits, filesystem
 
 _WHITES = (0, 1, 255, 65535)
@@ -49,19 +49,22 @@ def read_pages(url: str, threshold: float | None) -> np.ndarray:
         for page in page_numbers(image):
             image.seek(page)
             check_limits(url, image.size[::-1], 1)
-            pages.append(_foreground(ImageOps.exif_transpose(image), url, threshold))
+            pages.append(_foreground(image, url, threshold))
     if len({page.shape for page in pages}) > 1:
         raise SbcError(f"{url}: has pages of several sizes; save each as a file of its own")
     return np.stack(pages)
 
 
 def _foreground(image: Image.Image, url: str, threshold: float | None) -> np.ndarray:
+    if image.format == "TIFF" and image.mode in ("L", "I", "F"):  # Pillow turns a TIFF itself
+        return _of_grey(grey_values(image), url, threshold)
+    image = ImageOps.exif_transpose(image)
     if image.has_transparency_data:
         alpha = np.asarray(image.convert("RGBA"))[..., 3]
         if alpha.min() < 255:
             return alpha > (127 if threshold is None else threshold)
     if image.mode.startswith(("I", "F")) or image.mode == "L":
-        return np.asarray(binary(np.asarray(image)[None], url, threshold)[0])
+        return _of_grey(np.asarray(image), url, threshold)
     rgb = np.asarray(image.convert("RGB"))
     brightest = rgb.max(axis=2)
     if threshold is None and (brightest != rgb.min(axis=2)).any():
@@ -70,7 +73,13 @@ def _foreground(image: Image.Image, url: str, threshold: float | None) -> np.nda
         if not np.ptp(rgb[brightest > 0], axis=0).any():  # one colour on black
             return np.asarray(brightest > 0)
         raise SbcError(f"{url}: is no mask: it has several colours; {_FLAG}")
-    return np.asarray(binary(brightest[None], url, threshold)[0])
+    return _of_grey(brightest, url, threshold)
+
+
+def _of_grey(values: np.ndarray, url: str, threshold: float | None) -> np.ndarray:
+    """A picture of 0 and 1 may lie among JPEG files, whose threshold would leave nothing of it."""
+    is_plain = values.dtype.kind == "u" and values.max() <= 1
+    return np.asarray(binary(values[None], url, None if is_plain else threshold)[0])
 
 
 @contextmanager

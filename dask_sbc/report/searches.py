@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from dask_sbc.cluster.connect import sharing_a_cluster
+from dask_sbc.errors import SbcError, counted
 from dask_sbc.flows import rank, reuse
 from dask_sbc.flows.inputs import Reading, Sources
 from dask_sbc.flows.searching import Call, Matches
@@ -39,9 +40,11 @@ def _write(
     file = Folder.at(output)
     page = posixpath.splitext(file.url)[0] + ".html"
     check_own_table(file, columns)
+    if view and page == file.url:
+        raise SbcError(f"{file}: the table is a CSV file, and its page goes beside it; name it .csv")
     if view:
         site_at(page)
     with sharing_a_cluster():
         found = search(Call(sources, reference, mirror, Reading(**reading), file))
         write_csv(file.parent, posixpath.basename(file.url), columns, found.table.itertuples(index=False))
-        return f"{file}: {len(found.table)} rows" + (f"\nView: {draw(*found, page)}" if view else "")
+        return f"{file}: {counted(len(found.table), 'row')}" + (f"\nView: {draw(*found, page)}" if view else "")

@@ -10,7 +10,7 @@ import numpy as np
 from dask_sbc.errors import SbcError
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.records import Positive
 
 _MOST_ROWS = 16384
@@ -69,6 +69,8 @@ class Masks:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self._folder = Folder.at(location)
+        if self._folder.exists() and kind_of(self._folder) is None:
+            raise SbcError(f"{self._folder}: is not a masks store; make one of it with `dask-sbc masks ingest`")
         manifest = read_manifest(self._folder, MasksManifest)
         if manifest.collection is None:
             raise SbcError(f"{self._folder}: is unfinished; run the command that makes it again")

@@ -14,7 +14,7 @@ from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.display import items_table
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
-from dask_sbc.store.records import Key
+from dask_sbc.store.records import Count, Key
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ class ReferenceManifest(msgspec.Struct):
     state: Key | None = None
     failed: dict[str, str] = {}
     caps: tuple[int, float] = (0, 0.0)
+    learned_items: Count = 0
     held_out: list[HeldOut] = []
     false_alarm_rate: Annotated[float, msgspec.Meta(ge=1e-12, lt=1)] | None = None
 
@@ -62,6 +63,10 @@ class Snapshot(NamedTuple):
         settings = self.contents.settings
         return unit_scores(self.manifest.held_out, 60 / settings.step_seconds if settings.temporal else 1)
 
+    def amount_held_out(self) -> str:
+        steps, settings = sum(window.steps for window in self.manifest.held_out), self.contents.settings
+        return f"{steps * settings.step_seconds / 60:.2f}" if settings.temporal else str(steps)
+
     def threshold(self, rate: float | None = None) -> float | None:
         return threshold_for(*self.held_out(), rate or self.false_alarm_rate)
 
@@ -72,8 +77,9 @@ class Snapshot(NamedTuple):
             logger.warning("%s: nothing could be held out, so there is no threshold and nothing is flagged", folder)
         elif units < units_needed(rate):
             logger.warning(
-                f"%s: a false-alarm rate of {rate:g} needs {units_needed(rate)} held-out {self.unit} and there are "
-                f"{units}, so the threshold is set above every held-out score and the true rate may be higher",
+                f"%s: a false-alarm rate of {rate:g} needs {units_needed(rate)} held-out {self.unit}, and the "
+                f"reference has {self.amount_held_out()}, so the threshold is set above every held-out score and the "
+                "true rate may be higher",
                 folder,
             )
 
