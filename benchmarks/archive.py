@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import av
-import dask.config
 import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
@@ -76,8 +75,7 @@ def rank_scaling(data: Path, scratch: Path) -> Iterator[str]:
             ranks = sbc.rank(queries, reference)
             seconds.append(time.process_time() - began)
         yield f"{len(held)} items against {len(held[::10])}: {seconds[1] / seconds[0]:.2f}x the CPU time for each query"
-        with dask.config.set({"sbc.cache": "2 GiB"}):  # or each query would index every item anew
-            every = sbc.rank(queries, reference, top=1, shortlist=len(held))
+        every = sbc.rank(queries, reference, top=1, shortlist=len(held))
     same = (ranks[ranks["rank"] == 1].reference.to_numpy() == every.reference.to_numpy()).sum()
     yield f"the same best match as composing all {len(held)} pairs for {same} of {len(queries)} queries"
 

@@ -51,7 +51,7 @@ def crops(folder: Path, count: int, side: int, seed: int) -> Path:
 
 
 def pans(folder: Path, count: int, frames: int, seed: int) -> list[Path]:
-    """Grey clips of 320x208 that pan over one texture. Every cell changes, so every cell is indexed."""
+    """Grey clips of 320x208 that pan over one texture. Every cell changes, so the index is at its largest."""
     folder.mkdir()
     texture = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(1024, 1024)), 2, mode="wrap")
     texture = np.tile(np.clip(128 + 45 * texture / texture.std(), 0, 255).astype(np.uint8), (2, 2))

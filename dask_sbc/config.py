@@ -10,13 +10,13 @@ _DEFAULTS = {
     "fps": 30,
     "false-alarm-rate": 0.02,
     "block": [32, 128, 128],
-    "shard-bytes": "72 MiB",
+    "shard-bytes": "64 MiB",
     "tile-cells": 600_000,
     "span-cells": 1_200_000,
     "scratch": None,
     "settle": "1s",
     "workers": None,
-    "cache": "300 MiB",  # it must hold the four shards of one block
+    "cache": None,
     "dashboard-address": "127.0.0.1:8787",
     "lease": "120s",
 }

@@ -97,6 +97,16 @@ def test_a_shards_entries_lead_to_their_cells_and_still_cells_are_indexed_once()
     np.testing.assert_array_equal(shard.cells[shard.rows_of(entries)], [volumes[s][t, y, x] for s, t, y, x in entries])
 
 
+def test_a_shard_in_which_everything_moves_has_a_bounded_index(monkeypatch):
+    monkeypatch.setattr("dask_sbc.composition.shard._MAX_CHANGES", 100)
+    rng, model = np.random.default_rng(0), synthetic.model(True)
+    moving, still = (
+        build_shard([Segment(0, False, 0, synthetic.descriptors(rng, *shape))], model.null, model.keys).tree
+        for shape in ((9, 5, 5), (1, 15, 15))
+    )
+    assert (len(moving.keys), len(still.keys)) == (113, 225) and set(moving.entries[:, 1]) == set(range(9))
+
+
 def routed(sources, exclusion=None):
     """The shards for a query of time step 5 that shows these of ten shards. Shard n holds step n of item 0."""
     rng = np.random.default_rng(0)

@@ -200,6 +200,7 @@ def test_what_a_tiny_zarr_array_declares_is_refused_unread(tmp_path, options, ca
         footage_at(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [12_500, 100_000], ids=["our limit", "Pillow's limit"])
 def test_an_outsized_image_is_refused_by_its_header(tmp_path, side):
     data = (path := synthetic.write_image(tmp_path / "huge.png", GREY)).read_bytes()

@@ -21,6 +21,8 @@ SEGMENT = np.dtype(
 """
 _STILL = 12.0
 """A cell is indexed again once its descriptor has moved this far, squared, for each dimension."""
+_MAX_CHANGES = 600_000
+"""Where the whole picture moves, a large shard indexes only every nth cell. Neighbours share most of their keys."""
 
 
 class Segment(NamedTuple):
@@ -66,10 +68,12 @@ def build_shard(segments: Sequence[Segment], null: NullModel | None, key_model: 
     """Lay segments end to end and index them. Without a null model all cells are of one kind."""
     table = np.zeros(len(segments), SEGMENT)
     keys, entries, offset = [], [], 0
+    changed = [worth_indexing(segment.cells) for segment in segments]
+    step = max(1, math.ceil(sum(chosen[1:].sum() for chosen in changed) / _MAX_CHANGES))
     for number, (item, mirrored, start, cells) in enumerate(segments):
         table[number] = (item, mirrored, start, *cells.shape[:3], offset, 0)
         offset += cells[..., 0].size
-        places = np.argwhere(worth_indexing(cells)).astype(np.int32)
+        places = np.argwhere(changed[number])[::step].astype(np.int32)
         keys.append(key_model.keys(cells, places))
         entries.append(np.insert(places, 0, number, axis=1))
     rows = np.concatenate([segment.cells.reshape(-1, segment.cells.shape[-1]) for segment in segments])

@@ -2,15 +2,19 @@
 
 import math
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from dask.utils import parse_bytes
-from zict import LRU
+from distributed import get_worker
+from distributed.system import MEMORY_LIMIT
 
+from dask_sbc.cluster.allocator import REUSED_BYTES, return_freed_memory
 from dask_sbc.composition.evidence import MAX_SHARDS
 from dask_sbc.composition.library import Library, descriptor_for
 from dask_sbc.composition.model import Model
@@ -23,20 +27,34 @@ from dask_sbc.store.shards import load_model, load_routes, load_shard
 T = TypeVar("T")
 _ROUTER_KEYS = 2**20
 _lock = threading.RLock()  # threads that want the same shard wait for one read of it
-_large: LRU[Any, Any] = LRU(0, {}, weight=lambda _, entry: entry[1])
+_MEMORY_SHARE = 0.2
+_large: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
 
 
 def cached(key: Any, load: Callable[[], T], size: Callable[[Any], int] = attrgetter("nbytes")) -> T:
-    """Keep something in the cache that `sbc.cache` bounds."""
+    """Keep something in the cache that `sbc.cache` bounds. The shards of one block stay, however small that is."""
     with _lock:
-        _large.n = parse_bytes(setting("cache"))
-        if key in _large:
-            return cast(T, _large[key][0])
-        # Room is made first, or a full cache and the newcomer would be in memory together.
-        _large.evict_until_below_target(max(0, _large.n - max(_large.weights.values(), default=0)))
-        value = load()
-        _large[key] = value, size(value)
-        return value
+        if key not in _large:
+            # Room is made first, or a full cache and the newcomer would be in memory together.
+            sizes = [nbytes for _, nbytes in _large.values()]
+            excess = sum(sizes) + max(sizes, default=0) - _capacity()
+            while excess > 0 and len(_large) >= MAX_SHARDS:
+                excess -= _large.popitem(last=False)[1][1]
+            value = load()
+            _large[key] = value, size(value)
+            if size(value) > REUSED_BYTES:
+                return_freed_memory()
+        _large.move_to_end(key)
+        return cast(T, _large[key][0])
+
+
+def _capacity() -> int:
+    if (configured := setting("cache")) is not None:
+        return int(parse_bytes(configured))
+    limit = None
+    with suppress(ValueError):  # outside a task
+        limit = get_worker().memory_manager.memory_limit
+    return int(_MEMORY_SHARE * (limit or MEMORY_LIMIT))
 
 
 @lru_cache(maxsize=8)
