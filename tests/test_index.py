@@ -128,10 +128,10 @@ def test_routing_chooses_the_shards_that_hold_the_query(sources):
     ("exclusion", "usable"),
     [
         (Exclusion(0, (2, ANY, ANY)), {3, 7}),
-        (Exclusion(1, (2, ANY, ANY)), {3, 5, 6, 7}),
-        (Exclusion(0, (ANY, 2, 2)), {3, 5, 6, 7}),
+        (Exclusion(1, (2, ANY, ANY)), {3, 6, 7}),
+        (Exclusion(0, (ANY, 2, 2)), {3, 6, 7}),
     ],
 )
 def test_routing_spends_no_place_on_a_shard_that_is_held_out(exclusion, usable):
-    chosen = set(routed((3, 5, 6, 7), exclusion))
-    assert len(chosen) == MAX_SHARDS and chosen & {3, 5, 6, 7} == usable
+    chosen = set(routed((3, 6, 7), exclusion))
+    assert len(chosen) == MAX_SHARDS and chosen & {3, 6, 7} == usable

@@ -9,8 +9,8 @@ from dask_sbc.composition.distance import squared_distance
 from dask_sbc.composition.shard import Shard
 from dask_sbc.jit import inner
 
-MAX_SHARDS = 4
-"""How many shards one block is composed from."""
+MAX_SHARDS = 3
+"""How many shards one block is composed from. With one more, full shards of images would not fit a worker of 1 GB."""
 IMPOSSIBLE = np.float32(-1e9)
 """The evidence of a cell that a shift takes out of its segment."""
 
