@@ -23,7 +23,7 @@ from tests.processes import Cluster
 
 _KILLS = 20
 _SPEEDUP_SECONDS = 900
-_PANS, _PAN_FRAMES = 70, 280  # a clip and its mirror image fill a shard
+_PANS, _PAN_FRAMES = 71, 280  # a clip and its mirror image fill a shard
 
 
 def _bytes_in(folder: Path) -> int:
