@@ -77,7 +77,7 @@ def images(data: Path, scratch: Path) -> Iterator[str]:
     bottles, reference = inspection.load(data, "bottle"), scratch / "ref.zarr"
     paths = sorted(bottles.queries.glob("*/*.png"))
     sbc.score(paths[0], paths[1:3], scratch / "compiled")
-    few, many = copies(paths[:1], scratch / "few", 1), copies(paths, scratch / "many", 2)
+    few, many = copies(paths[:1], scratch / "few", 1), copies(paths, scratch / "many", 4)
     fits = [sbc_command("fit", bottles.reference, "-o", scratch / f"{number}.zarr") for number in range(REPEATS)]
     (scratch / "0.zarr").rename(reference)
     patchcore = peers.python("patchcore"), _HERE / "run_patchcore.py"
@@ -85,7 +85,7 @@ def images(data: Path, scratch: Path) -> Iterator[str]:
     fitted, ours, theirs = json.loads(peer.output.splitlines()[-1]), [], []
     for _ in range(2 * REPEATS - 1):  # in turns, since a shared machine's speed drifts
         seconds, usage = further(few, many, reference, scratch / "results")
-        ours.append(1000 * seconds / (2 * len(paths) - 1))
+        ours.append(1000 * seconds / (4 * len(paths) - 1))
         scored = measure(*patchcore, "score", scratch / "bank.npy", *paths[::6])
         theirs.append(1000 * json.loads(scored.output.splitlines()[-1])["image"])
     cpu = np.array([fit.cpu for fit in fits])
