@@ -43,8 +43,9 @@ def judge_spans(spans: pd.DataFrame, copies: list[splices.Copy]) -> str:
 
 
 def reuse(data: Path, scratch: Path) -> Iterator[str]:
-    copies = splices.make(data, scratch, seed=1)
-    yield judge_spans(sbc.reuse(scratch / "queries", scratch / "reference"), copies)
+    for seed in 1, 2:
+        copies = splices.make(data, folder := scratch / str(seed), seed)
+        yield judge_spans(sbc.reuse(folder / "queries", folder / "reference"), copies)
 
 
 def _excerpts(data: Path) -> dict[str, np.ndarray]:

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
-from dask_sbc.composition.copies import Alignment, find_spans
+from dask_sbc.composition.copies import MIN_STEPS, Alignment, find_spans
 from dask_sbc.composition.shortlist import SAMPLE_KEYS, SegmentIndex
 from dask_sbc.flows import sharding
 from dask_sbc.media.framing import Box, even_out, picture_box
@@ -129,7 +129,26 @@ def test_a_long_copy_is_one_span(tmp_path):
     assert (span.query_start, span.query_end, span.reference_start) == pytest.approx((0, 607 / 30, 1.1), abs=0.2)
 
 
-def test_spans_are_disjoint_and_end_where_the_evidence_does():
+def test_a_single_pose_is_no_span():
+    for steps, spans in (MIN_STEPS - 1, 0), (MIN_STEPS, 1):
+        assert len(find_spans({Alignment(0, False, 0): dict.fromkeys(range(steps), 100)}, 20)) == spans
+
+
+@pytest.mark.parametrize("start", [20, 21])
+def test_a_small_fast_figure_is_found_from_either_frame_of_a_cell(start):
+    def runner(seed):
+        clip, figure = np.repeat(synthetic.image(0, 64, 240)[None], 56, axis=0), synthetic.clip(seed, 56, 12, 8)
+        for t in range(56):
+            clip[t, 26:38, 4 * t : 4 * t + 8] = figure[t]
+        return clip
+
+    spans = sbc.reuse({"q": runner(1)[start:]}, {str(seed): runner(seed) for seed in (1, 2)})
+    assert spans.reference.tolist() == ["1"]
+    assert (spans.reference_start - spans.query_start)[0] == pytest.approx(start / 30, abs=0.01)
+
+
+def test_spans_are_disjoint_and_end_where_the_evidence_does(monkeypatch):
+    monkeypatch.setattr("dask_sbc.composition.copies.MIN_STEPS", 1)
     first, second = Alignment(0, False, 0), Alignment(1, False, 8)
     evidence = {
         first: dict(enumerate([-9, 9, 9, -1, 9, 9, -50, 1, -9, -9])),

@@ -11,7 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.library import Library
+from dask_sbc.composition.search import Grown
 
+MIN_STEPS = 6
+"""A shorter span is a single pose, which a repeated movement shows again almost exactly."""
 _ALIGNMENTS_PER_WINDOW = 4
 _WEAR_BITS = 3.0  # a typical look-alike is matched cell by cell, which no rigid alignment of one can equal
 _MAX_LOSS_BITS = 12.0  # of one cell, so that a logo or a caption cannot veto a copy
@@ -43,12 +46,18 @@ def default_threshold(query_steps: int, reference_steps: int) -> float:
     return math.log2(query_steps * reference_steps) + 20
 
 
-def propose_alignments(regions: np.ndarray, frames_per_step: int) -> list[Alignment]:
-    """The shifts in time under which a window's regions have the most evidence, and stay in place."""
+def propose_alignments(window: Iterable[Grown], frames_per_step: int, phase: int) -> list[Alignment]:
+    """The shifts in time that save the most of a window's cells, and stay in place.
+
+    The cells were described from `phase` frames on. A small figure need not pay for its outline to propose a shift.
+    """
     totals: dict[Alignment, float] = {}
-    for region in regions[~regions["shift"][:, 1:].any(axis=1)]:
-        alignment = Alignment(int(region["item"]), bool(region["mirrored"]), int(region["shift"][0]) * frames_per_step)
-        totals[alignment] = totals.get(alignment, 0.0) + float(region["les"])
+    for block in window:
+        shifts, savings = block.savings()
+        for (item, mirrored, dt, dy, dx), saved in zip(shifts.tolist(), savings.tolist(), strict=True):
+            if dy == dx == 0:
+                alignment = Alignment(item, bool(mirrored), dt * frames_per_step - phase)
+                totals[alignment] = totals.get(alignment, 0.0) + saved
     return sorted(totals, key=lambda alignment: -totals[alignment])[:_ALIGNMENTS_PER_WINDOW]
 
 
@@ -78,7 +87,7 @@ def find_spans(evidence: Mapping[Alignment, Mapping[int, float]], threshold: flo
             steps = evidence[rival.alignment]
             rest = {step: steps[step] for step in range(rival.start, rival.stop) if not best.start <= step < best.stop}
             runs += _best_runs(rival.alignment, rest, threshold)
-    return list(_joined(sorted(kept, key=lambda span: span.start)))
+    return [span for span in _joined(sorted(kept, key=lambda span: span.start)) if span.stop - span.start >= MIN_STEPS]
 
 
 def _with_jitter(alignment: Alignment, evidence: Mapping[Alignment, Mapping[int, float]]) -> dict[int, float]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_sbc.composition.gather import Composition
 from dask_sbc.composition.library import Library, block_areas, window_edges
-from dask_sbc.composition.search import Block
+from dask_sbc.composition.search import Block, Grown
 from dask_sbc.composition.shape_codes import OutlineCode
 from dask_sbc.composition.shard import Segment, build_shard
 
@@ -35,12 +35,17 @@ def _windows(segment: Segment, block: Sequence[int], ignored: np.ndarray | None)
         yield [Block(cells, segment.start + first, area, left_out) for area in block_areas(cells.shape[:3], block)]
 
 
-def compose_windows(
-    library: Library, segment: Segment, block: Sequence[int], ignored: np.ndarray | None = None
-) -> Iterator[Composition]:
-    """Compose a volume window by window within one task. `ignored` is (t, y, x)."""
+def grow_windows(
+    library: Library, segment: Segment, block: Sequence[int], ignored: np.ndarray
+) -> Iterator[list[Grown]]:
+    """The regions in each block of each window of a volume, within one task. `ignored` is (t, y, x)."""
+    return ([library.grow(one) for one in blocks] for blocks in _windows(segment, block, ignored))
+
+
+def compose_windows(library: Library, segment: Segment, block: Sequence[int]) -> Iterator[Composition]:
+    """Compose a whole volume window by window within one task."""
     code = OutlineCode(library.descriptor.temporal)
-    for blocks in _windows(segment, block, ignored):
+    for blocks in _windows(segment, block, None):
         yield library.gather([library.search(one, code) for one in blocks], blocks[0].start, code)
 
 
@@ -51,7 +56,7 @@ def saving(library: Library, segment: Segment, telling: np.ndarray, block: Seque
     advantage of large pieces, which is what tells a skip from a run.
     """
     library = replace(library, shift_weight=library.descriptor.overlap)
-    shares = (library.grow(one).claims.share for blocks in _windows(segment, block, ~telling) for one in blocks)
+    shares = (one.claims.share for window in grow_windows(library, segment, block, ~telling) for one in window)
     return Saving(math.fsum(share.sum(dtype=np.float64) for share in shares), int(telling.sum()))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from dask_sbc.composition.copies import Alignment, copy_evidence, propose_alignments
 from dask_sbc.composition.library import window_edges
 from dask_sbc.composition.shard import Segment
-from dask_sbc.composition.similarity import compose_windows
+from dask_sbc.composition.similarity import grow_windows
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.layout import Passage
 from dask_sbc.flows.worker_cache import library_of, once_for_all_threads
@@ -63,14 +63,13 @@ def align(passage: Passage, source_size: tuple[int, int], state: State) -> list[
 def _follow_up(phases: Sequence[np.ndarray], start: int, state: State, block: Sequence[int]) -> Iterator[Tried]:
     """Try each window's proposals; and around one that shows promise, the next shifts and the next windows."""
     library = library_of(state)
-    still = ~library.descriptor.changing(phases[0], library.model.encoder)
-    edges = window_edges(len(still), block[0])
-    waiting = [
-        (alignment._replace(shift=alignment.shift + frames), number, 0.0)
-        for number, window in enumerate(compose_windows(library, Segment(0, False, start, phases[0]), block, still))
-        for alignment in propose_alignments(window.regions, len(phases))
-        for frames in (0, -1, 1)
-    ]
+    edges = window_edges(len(phases[0]), block[0])
+    waiting = []
+    for phase, cells in enumerate(phases):  # one frame out of step, a fast figure matches only when moved
+        still = ~library.descriptor.changing(cells, library.model.encoder)
+        for number, window in enumerate(grow_windows(library, Segment(0, False, start, cells), block, still)):
+            proposed = propose_alignments(window, len(phases), phase)
+            waiting += [(one._replace(shift=one.shift + off), number, 0.0) for one in proposed for off in (0, -1, 1)]
     seen = set()
     while waiting:
         alignment, number, to_beat = waiting.pop(0)
