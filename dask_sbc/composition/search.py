@@ -96,11 +96,8 @@ def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Ter
     if block.ignored is None:
         null_bits, kinds = model.null.evaluate(cells)
     else:
-        null_bits, kinds, counted = (
-            np.full(cells.shape[:3], IGNORED),
-            np.zeros(cells.shape[:3], np.uint8),
-            ~block.left_out,
-        )
+        counted = ~block.left_out
+        null_bits, kinds = np.full(counted.shape, IGNORED), np.zeros(counted.shape, np.uint8)
         null_bits[counted], kinds[counted] = model.null.evaluate(cells[counted])
     pairing = pair(cells, null_bits, model.match_bits, shards)
     origin = np.add(block.corner, (block.start, 0, 0))

@@ -13,16 +13,7 @@ import zarr
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.axes import UNUSED, find_axes, named_axes
 from dask_sbc.media.pixels import range_doubt, resize, to_rgb
-from dask_sbc.media.source import (
-    Probe,
-    Source,
-    absolute_url,
-    check_chunks,
-    check_limits,
-    filesystem,
-    is_local,
-    numbered,
-)
+from dask_sbc.media.source import Probe, Source, check_chunks, check_limits, filesystem, is_local, numbered
 
 ARRAY_ERRORS = (Exception,)  # each codec and each object store has errors of its own
 _READ_BYTES = 32 * 2**20
@@ -44,7 +35,7 @@ def open_array(url: str) -> Any:
 def path_of(array: Any) -> str | None:
     """Where a zarr array lies on disk. The array itself may know that only relative to this process's folder."""
     if isinstance(array, zarr.Array) and isinstance(array.store, zarr.storage.LocalStore):
-        return absolute_url(array.store.root / array.path)
+        return str((array.store.root / array.path).absolute())
     return None
 
 
