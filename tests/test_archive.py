@@ -12,7 +12,9 @@ from PIL import Image, ImageOps
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
-from dask_sbc.composition.copies import MIN_STEPS, Alignment, find_spans
+from dask_sbc.composition.copies import MIN_STEPS, Alignment, find_spans, propose_alignments
+from dask_sbc.composition.search import Block
+from dask_sbc.composition.shape_codes import OutlineCode
 from dask_sbc.composition.shortlist import SAMPLE_KEYS, SegmentIndex
 from dask_sbc.flows import sharding
 from dask_sbc.media.framing import Box, even_out, picture_box
@@ -127,6 +129,18 @@ def test_a_long_copy_is_one_span(tmp_path):
     long = take(0, 700)
     (span,) = sbc.reuse({"q": long[33:640]}, {"long": long, "other": take(1)}).itertuples()
     assert (span.query_start, span.query_end, span.reference_start) == pytest.approx((0, 607 / 30, 1.1), abs=0.2)
+
+
+@pytest.mark.parametrize("phase", [0, 1])
+def test_a_figure_too_thin_to_pay_for_its_outline_proposes_its_shift(phase):
+    rng = np.random.default_rng(0)
+    held = synthetic.descriptors(rng, 9, 8, 8)
+    library, still = synthetic.library([held], True), np.ones((6, 8, 8), bool)
+    still[:, 4, 4] = False
+    block = Block(synthetic.noisy(rng, held[3:], 24), 0, tuple(slice(0, side) for side in still.shape), still)
+    code = OutlineCode(temporal=True)
+    assert len(library.gather([library.search(block, code)], 0, code).regions) == 0
+    assert propose_alignments([library.grow(block)], 2, phase)[0] == Alignment(0, False, 6 - phase)
 
 
 def test_a_single_pose_is_no_span():
