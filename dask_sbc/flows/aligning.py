@@ -10,7 +10,7 @@ from dask_sbc.composition.copies import Alignment, copy_evidence, propose_alignm
 from dask_sbc.composition.library import window_edges
 from dask_sbc.composition.shard import Segment
 from dask_sbc.composition.similarity import grow_windows
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.layout import Passage
 from dask_sbc.flows.worker_cache import library_of, once_for_all_threads
 from dask_sbc.media.framing import even_out, framings
@@ -43,10 +43,9 @@ def align(passage: Passage, source_size: tuple[int, int], state: State) -> list[
     library, settings, sizes = library_of(state), passage.settings, _holdings(state).sizes
     side = min(*source_size, round(settings.side * _HEADROOM))
     sharp = passage._replace(excerpt=passage.excerpt._replace(size=scaled_size(source_size, side)))
-    try:
-        frames = even_out([to_bytes(frame) for frame in sharp.frames()])
-    except SbcError as error:
-        return SbcError(str(error))
+    frames = attempt(lambda: even_out([to_bytes(frame) for frame in sharp.frames()]))
+    if isinstance(frames, SbcError):
+        return frames
     own_aspect = min(sizes, key=lambda size: abs(np.log(size[1] / size[0] * source_size[0] / source_size[1])))
     tried: list[Tried] = []
     for box, size in framings(frames, dict.fromkeys([own_aspect, *sizes[:_MAX_SIZES]]), least=round(settings.fps)):
@@ -91,9 +90,8 @@ def _try(cells: np.ndarray, start: int, alignment: Alignment, state: State) -> I
     steps = -(-alignment.shift // library.descriptor.frames_per_step)
     begin = start + steps
     for placed in _holdings(state).segments[alignment.item, alignment.mirrored]:
-        _, _, held_from, shape = placed.stretch
-        first, last = max(begin, held_from), min(begin + len(cells), held_from + shape[0])
-        if first < last and shape[1:] == cells.shape[1:3]:
+        first, last = max(begin, placed.stretch.start), min(begin + len(cells), placed.stretch.stop)
+        if first < last and placed.stretch.shape[1:] == cells.shape[1:3]:
             source = read_cells(state.folder, placed, first, last)
             yield Tried(alignment, first - steps, copy_evidence(cells[first - begin : last - begin], source, library))
 

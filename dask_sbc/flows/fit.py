@@ -90,9 +90,7 @@ def open_or_fit(
     reference: Reference | Sources, how: Reading, wishes: Wishes, folder: Folder, calibrated: bool = True
 ) -> Callable[[], Snapshot]:
     """Check a reference now, and give it when called. Sources are fitted into `folder` at that point."""
-    is_stored = isinstance(reference, str | os.PathLike) and kind_of(Folder.at(reference)) not in (None, "corpus")
-    if is_stored or isinstance(reference, Reference):
-        snapshot = snapshot_of(reference) if isinstance(reference, Reference) else Snapshot.read(Folder.at(reference))
+    if (snapshot := _fitted(reference)) is not None:
         if conflicts := wishes.conflicts(snapshot.contents.settings, snapshot.manifest.caps):
             url = snapshot.state.folder
             raise SbcError(f"{url}: was not fitted with this {conflicts[0]}; fit it again with that option")
@@ -105,6 +103,15 @@ def open_or_fit(
         return Snapshot.read(folder)
 
     return fit_now
+
+
+def _fitted(reference: Reference | Sources) -> Snapshot | None:
+    """The reference that is named, or None for sources."""
+    if isinstance(reference, Reference):
+        return snapshot_of(reference)
+    if isinstance(reference, str | os.PathLike) and kind_of(Folder.at(reference)) not in (None, "corpus"):
+        return Snapshot.read(Folder.at(reference))
+    return None
 
 
 def _fit(
