@@ -5,12 +5,12 @@ from pathlib import Path
 import av
 import numpy as np
 
-from dask_sbc.composition.calibration import own_neighbourhood
-from dask_sbc.composition.descriptors import Round
+from dask_sbc.composition.features.descriptor import Round
 from dask_sbc.composition.search import Exclusion, forbidden_shifts, nearest_entries
-from dask_sbc.flows.footage import probe
-from dask_sbc.flows.layout import Layout
-from dask_sbc.flows.worker_cache import library_of
+from dask_sbc.detection.calibration import own_neighbourhood
+from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.sources import probe
+from dask_sbc.flows.reference.worker_cache import index_of
 from dask_sbc.media.source import Source
 from dask_sbc.store.reference import Reference, snapshot_of
 
@@ -23,15 +23,15 @@ def nearest_neighbours(path: Path, reference: Reference, from_itself: bool = Fal
     It has our descriptors, their context and our index, and no regions or densities.
     """
     state, contents, _ = snapshot_of(reference)
-    library, settings = library_of(state), contents.settings
-    layout = Layout(probe(Source(path.name, "video" if settings.temporal else "image", str(path), "")), settings)
-    cells = layout.passage(0, layout.grid[0]).cells(library.model.encoder)
-    shards = [library.shard(number) for number in range(library.shard_count)]
-    places = np.ascontiguousarray(np.argwhere(np.ones(layout.grid, bool)), np.int32)
-    exclusion = Exclusion(0, own_neighbourhood(layout.grid, settings.step_seconds)) if from_itself else None
+    index, settings = index_of(state), contents.settings
+    grid = CellGrid(probe(Source(path.name, "video" if settings.temporal else "image", str(path), "")), settings)
+    cells = grid.chunk(0, grid.shape[0]).cells(index.model.encoder)
+    shards = [index.shard(number) for number in range(index.shard_count)]
+    places = np.ascontiguousarray(np.argwhere(np.ones(grid.shape, bool)), np.int32)
+    exclusion = Exclusion(0, own_neighbourhood(grid.shape, settings.step_seconds)) if from_itself else None
     forbidden = forbidden_shifts(np.concatenate([shard.segments for shard in shards]), np.zeros(3, int), exclusion)
-    found = nearest_entries(shards, library.model.keys.keys(cells, places), places, forbidden, _EVERY_CELL)
-    return library.descriptor.pool(np.sqrt(found.distances[:, 0]).astype(np.float32).reshape(layout.grid))
+    found = nearest_entries(shards, index.model.keys.keys(cells, places), places, forbidden, _EVERY_CELL)
+    return index.descriptor.pool(np.sqrt(found.distances[:, 0]).astype(np.float32).reshape(grid.shape))
 
 
 def frame_differences(path: Path) -> np.ndarray:

@@ -9,8 +9,8 @@ from skimage import data as photographs
 from skimage.transform import resize
 
 import dask_sbc as sbc
-from dask_sbc.flows.mask_extract import extract_masks
-from dask_sbc.flows.shape_models import fit_shapes
+from dask_sbc.flows.masks.extract import extract_masks
+from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.store.shape_model import Fitting
 from datasets import inspection, umn
 

@@ -13,7 +13,7 @@ import dask_sbc as sbc
 from benchmarks import workloads
 from benchmarks.hosts import on_three_hosts
 from benchmarks.metering import Cost, metered
-from dask_sbc.cluster.jobs import run_jobs, submit
+from dask_sbc.cluster.jobs import graph_of, map_items, submit
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reference import snapshot_of
@@ -119,7 +119,7 @@ def scheduler(data: Path, scratch: Path) -> Iterator[str]:
         for spans in 200, 2000:
             before, own = cluster.usage()["scheduler"], time.process_time()
             with span("sbc score"):
-                tasks = 10 * sum(1 for _ in run_jobs(cluster.client, range(spans), start))
+                tasks = 10 * sum(1 for _ in map_items(cluster.client, graph_of(start), range(spans)))
             after, own = cluster.usage()["scheduler"], (time.process_time() - own) / tasks
             each = (after.cpu_seconds - before.cpu_seconds) / tasks
             yield (

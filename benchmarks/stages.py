@@ -10,8 +10,11 @@ from typing import Any
 
 import dask_sbc as sbc
 from dask_sbc.cluster.connect import connect
-from dask_sbc.composition import library, search
-from dask_sbc.flows import footage, layout
+from dask_sbc.composition import reference_index as index
+from dask_sbc.composition import search
+from dask_sbc.engine import grid
+from dask_sbc.engine import sources as engine_sources
+from dask_sbc.flows.inputs import probing
 from dask_sbc.store.windows import ItemFiles
 
 seconds: Counter[str] = Counter()
@@ -37,21 +40,21 @@ def timed(
 
 
 def main(sources: str, reference: str, output: str) -> None:
-    read = footage.Excerpt.read
+    read = engine_sources.FrameSelection.read
 
-    def timed_read(excerpt: footage.Excerpt) -> Iterator[Any]:
-        frames, step = read(excerpt), timed("decode", next)
+    def timed_read(selection: engine_sources.FrameSelection) -> Iterator[Any]:
+        frames, step = read(selection), timed("decode", next)
         while (frame := step(frames, None)) is not None:
             yield frame
 
-    footage.Excerpt.read = timed_read
+    engine_sources.FrameSelection.read = timed_read
     for stage, owner, names in (
-        ("decode", footage, ["probe"]),
-        ("describe", layout.Passage, ["cells"]),
-        ("look up", library.Library, ["search"]),  # with the null model, and choosing the seeds
+        ("decode", probing, ["probe"]),
+        ("describe", grid.Chunk, ["cells"]),
+        ("look up", index.ReferenceIndex, ["search"]),  # with the null model, and choosing the seeds
         ("grow", search, ["grow_regions", "nearby_shifts"]),
-        ("gather", search, ["tidy"]),
-        ("gather", library.Library, ["gather", "irregularity"]),
+        ("gather", search, ["refine"]),
+        ("gather", index.ReferenceIndex, ["gather", "irregularity"]),
     ):
         for name in names:
             setattr(owner, name, timed(stage, getattr(owner, name)))

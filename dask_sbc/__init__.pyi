@@ -1,10 +1,10 @@
 from .errors import SbcError
-from .flows.estimator import WeightedBernoulliMixture
-from .flows.fit import fit
-from .flows.ingest import ingest
-from .flows.rank import rank
-from .flows.reuse import reuse
-from .flows.score import score
+from .flows.archive.rank import rank
+from .flows.archive.reuse import reuse
+from .flows.inputs.ingest import ingest
+from .flows.mixture.estimator import WeightedBernoulliMixture
+from .flows.reference.fit import fit
+from .flows.scoring.score import score
 from .report.results import write_report
 from .store.results import open_results
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from dask_sbc.flows.footage import Excerpt, probe
-from dask_sbc.flows.inputs import Reading, find_inputs
+from dask_sbc.engine.sources import FrameSelection, probe
+from dask_sbc.flows.inputs.finding import Reading, find_inputs
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reference import Reference, Snapshot
 
@@ -17,7 +17,7 @@ def footage_at(path, **reading):
 def read(path, **reading):
     """Every frame at its own size, from 0 to 1."""
     footage = footage_at(path, **reading)
-    frames = list(Excerpt.of(footage, np.arange(footage.probe.frames), footage.probe.size).read())
+    frames = list(FrameSelection.of(footage, np.arange(footage.probe.frames), footage.probe.size).read())
     (dtype,) = {frame.dtype for frame in frames}
     return np.stack(frames) / np.iinfo(dtype).max
 

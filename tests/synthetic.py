@@ -7,11 +7,9 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from dask_sbc.composition.keys import fit_key_model, neighbourhoods
-from dask_sbc.composition.library import Library, descriptor_for
-from dask_sbc.composition.match_model import WIDTHS
-from dask_sbc.composition.model import Encoder, Model
-from dask_sbc.composition.null_model import NullModel
+from dask_sbc.composition.index import fit_key_model, neighbourhoods
+from dask_sbc.composition.model import WIDTHS, Encoder, Model, NullModel
+from dask_sbc.composition.reference_index import ReferenceIndex, descriptor_for
 from dask_sbc.composition.shard import Segment, build_shard
 
 DIMENSIONS = 16
@@ -75,12 +73,12 @@ def model(temporal):
     )
 
 
-def library(references, temporal):
+def index(references, temporal):
     """One shard for each volume of descriptors."""
     made = model(temporal)
     shards = [build_shard([Segment(i, False, 0, cells)], made.null, made.keys) for i, cells in enumerate(references)]
     shapes = np.array([cells.shape[:3] for cells in references])
-    return Library(descriptor_for(temporal), made, shapes, len(shards), shards.__getitem__)
+    return ReferenceIndex(descriptor_for(temporal), made, shapes, len(shards), shards.__getitem__)
 
 
 def collage(rng, references, shape, pieces=6, sigma=3):

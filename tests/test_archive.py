@@ -12,12 +12,12 @@ from PIL import Image, ImageOps
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
-from dask_sbc.composition.copies import MIN_STEPS, Alignment, find_spans, propose_alignments
 from dask_sbc.composition.search import Block
 from dask_sbc.composition.shape_codes import OutlineCode
-from dask_sbc.composition.shortlist import SAMPLE_KEYS, SegmentIndex
-from dask_sbc.flows import sharding
+from dask_sbc.flows.reference import shards as sharding
 from dask_sbc.media.framing import Box, even_out, picture_box
+from dask_sbc.retrieval.copies import MIN_STEPS, Alignment, find_spans, propose_alignments
+from dask_sbc.retrieval.shortlist import SAMPLE_KEYS, SegmentIndex
 from dask_sbc.store.reference import snapshot_of
 from tests import naive, synthetic
 from tests.conftest import worker_processes
@@ -60,7 +60,7 @@ def indexed(samples):
 
 @pytest.mark.parametrize("tree_keys", [2**21, 1000])
 def test_closeness_equals_its_oracle_and_the_tree_finds_the_closest(monkeypatch, tree_keys):
-    monkeypatch.setattr("dask_sbc.composition.shortlist._TREE_KEYS", tree_keys)
+    monkeypatch.setattr("dask_sbc.retrieval.shortlist._TREE_KEYS", tree_keys)
     samples = np.random.default_rng(0).integers(256, size=(40, SAMPLE_KEYS, 32), dtype=np.uint8)
     query, index = samples[17] ^ 1, indexed(samples)
     assert len(index.tree.keys) <= tree_keys
@@ -135,12 +135,12 @@ def test_a_long_copy_is_one_span(tmp_path):
 def test_a_figure_too_thin_to_pay_for_its_outline_proposes_its_shift(phase):
     rng = np.random.default_rng(0)
     held = synthetic.descriptors(rng, 9, 8, 8)
-    library, still = synthetic.library([held], True), np.ones((6, 8, 8), bool)
+    index, still = synthetic.index([held], True), np.ones((6, 8, 8), bool)
     still[:, 4, 4] = False
     block = Block(synthetic.noisy(rng, held[3:], 24), 0, tuple(slice(0, side) for side in still.shape), still)
     code = OutlineCode(temporal=True)
-    assert len(library.gather([library.search(block, code)], 0, code).regions) == 0
-    assert propose_alignments([library.grow(block)], 2, phase)[0] == Alignment(0, False, 6 - phase)
+    assert len(index.gather([index.search(block, code)], 0, code).regions) == 0
+    assert propose_alignments([index.grow(block)], 2, phase)[0] == Alignment(0, False, 6 - phase)
 
 
 def test_a_single_pose_is_no_span():
@@ -162,7 +162,7 @@ def test_a_small_fast_figure_is_found_from_either_frame_of_a_cell(start):
 
 
 def test_spans_are_disjoint_and_end_where_the_evidence_does(monkeypatch):
-    monkeypatch.setattr("dask_sbc.composition.copies.MIN_STEPS", 1)
+    monkeypatch.setattr("dask_sbc.retrieval.copies.MIN_STEPS", 1)
     first, second = Alignment(0, False, 0), Alignment(1, False, 8)
     evidence = {
         first: dict(enumerate([-9, 9, 9, -1, 9, 9, -50, 1, -9, -9])),
@@ -223,10 +223,10 @@ def test_appending_adds_only_the_new_items_and_keeps_the_old_state(tmp_path, mon
     old = sbc.fit(images(range(6)), tmp_path / "ref")
     query = {"q": synthetic.image(6)}
     before = sbc.score(query, old, tmp_path / "results")["q"]
-    described, describe = [], sharding.Passage.features
+    described, describe = [], sharding.Chunk.features
     with monkeypatch.context() as patch:
         patch.setattr(
-            sharding.Passage, "features", lambda p, *a: described.append(p.excerpt.source.name) or describe(p, *a)
+            sharding.Chunk, "features", lambda p, *a: described.append(p.selection.source.name) or describe(p, *a)
         )
         new = sbc.fit(images(range(8)), tmp_path / "ref", append=True)
     assert sorted(described) == ["a/6", "b/7"]
@@ -271,7 +271,7 @@ def test_an_append_that_dies_before_its_commit_changes_nothing(tmp_path, monkeyp
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("dask_sbc.flows.fit.calibrate", die)
+        patch.setattr("dask_sbc.flows.reference.fit.calibrate", die)
         sbc.fit(images([3]), tmp_path / "ref", append=True)
     assert open_reference(tmp_path / "ref").state == old.state
     assert len(sbc.fit(images([3]), tmp_path / "ref", append=True).items) == 4

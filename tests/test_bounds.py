@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dask_sbc.composition.gather import BlockFindings
-from dask_sbc.composition.library import block_areas
+from dask_sbc.composition.reference_index import block_areas
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode
 from tests import naive, synthetic
@@ -15,26 +15,26 @@ TINY = [(1, 1, 1), (1, 2, 3), (1, 2, 4), (2, 2, 2)]
 def scene(seed, shape, reference_shape, **how):
     rng = np.random.default_rng(seed)
     references = [synthetic.descriptors(rng, *reference_shape) for _ in range(2)]
-    library = synthetic.library(references, temporal=reference_shape[0] > 1)
+    index = synthetic.index(references, temporal=reference_shape[0] > 1)
     query = synthetic.collage(rng, references, shape, **how)
-    return library, naive.Evidence(query, references, library.model.null, library.model.match_bits)
+    return index, naive.Evidence(query, references, index.model.null, index.model.match_bits)
 
 
 def tiny_scene(shape, sigma):
     return scene(sigma, shape, (2 * shape[0] - 1, 3, 4), pieces=2, sigma=sigma)
 
 
-def compose(library, query, block=(99, 99, 99), start=0, exclusion=None):
-    code = OutlineCode(library.descriptor.temporal)
-    found = [library.search(Block(query, start, area), code, exclusion) for area in block_areas(query.shape[:3], block)]
-    return library.gather(found, start, code)
+def compose(index, query, block=(99, 99, 99), start=0, exclusion=None):
+    code = OutlineCode(index.descriptor.temporal)
+    found = [index.search(Block(query, start, area), code, exclusion) for area in block_areas(query.shape[:3], block)]
+    return index.gather(found, start, code)
 
 
 @pytest.mark.parametrize("sigma", [0, 6, 20, 80])
 @pytest.mark.parametrize("shape", TINY)
 def test_an_exhaustive_search_brackets_the_true_ges(shape, sigma):
-    library, evidence = tiny_scene(shape, sigma)
-    temporal = library.descriptor.temporal
+    index, evidence = tiny_scene(shape, sigma)
+    temporal = index.descriptor.temporal
     ges, pes, best = naive.exhaustive_search(evidence, temporal, log_n=np.log2(1000))
     owner, held = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
     for number, (region, shift) in enumerate(best.items()):
@@ -43,7 +43,7 @@ def test_an_exhaustive_search_brackets_the_true_ges(shape, sigma):
     shifts = np.array([(item, 0, *move) for item, *move in best.values()], np.int64).reshape(-1, 5)
     findings = BlockFindings((0, 0, 0), shifts, owner, held, pes.astype(np.float32), np.zeros_like(held))
 
-    composed = library.gather([findings], 0, OutlineCode(temporal))
+    composed = index.gather([findings], 0, OutlineCode(temporal))
 
     assert composed.lower - 1e-3 <= ges <= composed.upper
     assert composed.upper == pytest.approx(pes.sum(), abs=1e-3)
@@ -54,9 +54,9 @@ def test_an_exhaustive_search_brackets_the_true_ges(shape, sigma):
 @pytest.mark.parametrize("sigma", [0, 6, 20, 80])
 @pytest.mark.parametrize("shape", TINY)
 def test_the_real_search_stays_below_the_true_ges(shape, sigma):
-    library, evidence = tiny_scene(shape, sigma)
-    composed = compose(library, evidence.query)
-    ges, pes, _ = naive.exhaustive_search(evidence, library.descriptor.temporal, composed.log_n)
+    index, evidence = tiny_scene(shape, sigma)
+    composed = compose(index, evidence.query)
+    ges, pes, _ = naive.exhaustive_search(evidence, index.descriptor.temporal, composed.log_n)
     assert composed.lower <= ges + 1e-3
     assert composed.lower <= composed.upper
     assert (composed.pes <= pes + 1e-3).all()
@@ -66,9 +66,9 @@ def test_the_real_search_stays_below_the_true_ges(shape, sigma):
 @pytest.mark.parametrize(("shape", "reference_shape"), [((1, 19, 23), (1, 14, 16)), ((5, 11, 13), (7, 9, 8))])
 @pytest.mark.parametrize("sigma", [2, 12])
 def test_regions_are_what_the_table_says(shape, reference_shape, block, sigma):
-    library, evidence = scene(1, shape, reference_shape, sigma=sigma)
-    start = 64 * library.descriptor.temporal
-    composed = compose(library, evidence.query, block, start)
+    index, evidence = scene(1, shape, reference_shape, sigma=sigma)
+    start = 64 * index.descriptor.temporal
+    composed = compose(index, evidence.query, block, start)
 
     assert 0 < composed.lower <= composed.upper
     assert composed.pieces.max() == len(composed.regions)  # one number a cell, so the regions are disjoint
@@ -79,7 +79,7 @@ def test_regions_are_what_the_table_says(shape, reference_shape, block, sigma):
         assert naive.is_connected(region)
         assert row["cells"] == len(region)
         assert row["les"] == pytest.approx(evidence.les(region, shift), rel=1e-4)
-        assert row["length"] == pytest.approx(naive.outline_length(region, shape, library.descriptor.temporal))
+        assert row["length"] == pytest.approx(naive.outline_length(region, shape, index.descriptor.temporal))
         assert row["les"] > row["length"]
         assert (composed.pes[tuple(cells.T)] >= row["les"] / len(region) - 1e-3).all()
         np.testing.assert_array_equal(row["box"].T - (start, 0, 0), [cells.min(axis=0), cells.max(axis=0) + 1])
@@ -88,7 +88,7 @@ def test_regions_are_what_the_table_says(shape, reference_shape, block, sigma):
 @pytest.mark.parametrize("depth", [1, 4])
 def test_a_copy_is_stitched_into_one_region_across_blocks(depth):
     reference = synthetic.descriptors(np.random.default_rng(2), depth, 30, 34)
-    composed = compose(synthetic.library([reference], depth > 1), reference[:, 3:27, 2:32].copy(), (99, 12, 10))
+    composed = compose(synthetic.index([reference], depth > 1), reference[:, 3:27, 2:32].copy(), (99, 12, 10))
     (region,) = composed.regions
     assert region["cells"] == depth * 24 * 30
     assert region["shift"].tolist() == [0, 3, 2]
@@ -97,5 +97,5 @@ def test_a_copy_is_stitched_into_one_region_across_blocks(depth):
 def test_an_exclusion_keeps_an_item_from_explaining_itself():
     reference = synthetic.descriptors(np.random.default_rng(3), 1, 16, 32)
     reference[:, :, 16:] = reference[:, :, :16]
-    composed = compose(synthetic.library([reference], False), reference, exclusion=Exclusion(0, (1, 4, 4)))
+    composed = compose(synthetic.index([reference], False), reference, exclusion=Exclusion(0, (1, 4, 4)))
     assert sorted(composed.regions["shift"].tolist()) == [[0, 0, -16], [0, 0, 16]]

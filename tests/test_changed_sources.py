@@ -13,8 +13,8 @@ import pytest
 import zarr
 
 import dask_sbc as sbc
-from dask_sbc.flows import fit as fitting
-from dask_sbc.flows.mask_extract import extract_masks
+from dask_sbc.flows.masks.extract import extract_masks
+from dask_sbc.flows.reference import fit as fitting
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Source
 from dask_sbc.store.reference import snapshot_of
@@ -87,7 +87,7 @@ def test_a_fit_starts_over_once_however_many_files_break_late(tmp_path, monkeypa
     paths, starts, learn = pictures(tmp_path / "normal", range(10, 22)), [], fitting.learn
     for path in paths[::3]:
         path.write_bytes(path.read_bytes()[:700])
-    monkeypatch.setattr("dask_sbc.flows.sharding._TASK_CELLS", 1)
+    monkeypatch.setattr("dask_sbc.flows.reference.shards._TASK_CELLS", 1)
     monkeypatch.setattr(fitting, "learn", lambda *arguments: starts.append(1) or learn(*arguments))
     reference = sbc.fit(paths, tmp_path / "ref")
     assert len(starts) == 2 and list(reference.failed) == [path.name for path in paths[::3]]

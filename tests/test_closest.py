@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from dask_sbc.composition.closest import Shift, closest_shift
 from dask_sbc.composition.search import Block
+from dask_sbc.retrieval.closest import Shift, closest_shift
 from tests import synthetic
 
 
@@ -20,21 +20,21 @@ def test_it_is_the_best_of_all_shifts(depth):
     query = synthetic.descriptors(rng, depth, 16, 18)
     query[:, 5:13, 7:17] = synthetic.noisy(rng, references[2][-depth:, 1:9, 3:13], 4)
     query[:, 5:13, 7:10] = references[0][:depth, :8, :3]  # a perfect match, but of a smaller part
-    library, box = synthetic.library(references, depth > 1), (slice(0, depth), slice(5, 13), slice(7, 17))
+    index, box = synthetic.index(references, depth > 1), (slice(0, depth), slice(5, 13), slice(7, 17))
     totals = {
         Shift(item, False, (t - 40, y - 5, x - 7)): total_evidence(
-            library.model, query[box], np.ascontiguousarray(cells[t : t + depth, y : y + 8, x : x + 10])
+            index.model, query[box], np.ascontiguousarray(cells[t : t + depth, y : y + 8, x : x + 10])
         )
         for item, cells in enumerate(references)
         for t, y, x in np.ndindex(depth, 7, 5)
     }
-    found = closest_shift(library, Block(query, 40, box))
+    found = closest_shift(index, Block(query, 40, box))
     assert found == max(totals, key=totals.get) == Shift(2, False, (depth - 41, -4, -4))
 
 
 def test_a_box_larger_than_the_reference_covers_it():
     rng = np.random.default_rng(0)
     query = synthetic.descriptors(rng, 6, 12, 12)
-    library = synthetic.library([query[2:5, 1:9, 3:11].copy()], True)
-    found = closest_shift(library, Block(query, 0, (slice(0, 6), slice(0, 12), slice(0, 12))))
+    index = synthetic.index([query[2:5, 1:9, 3:11].copy()], True)
+    found = closest_shift(index, Block(query, 0, (slice(0, 6), slice(0, 12), slice(0, 12))))
     assert found == Shift(0, False, (-2, -1, -3))

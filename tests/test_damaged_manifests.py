@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.flows.mask_ingest import ingest_masks
-from dask_sbc.flows.shape_models import fit_shapes
+from dask_sbc.flows.masks.ingest import ingest_masks
+from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.media.source import Hints
 from dask_sbc.store.corpus import Corpus, corpus_sources
 from dask_sbc.store.folder import Folder

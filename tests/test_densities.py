@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from dask_sbc.composition.match_model import WIDTHS, fit_width_weights, match_bits
-from dask_sbc.composition.null_model import fit_null_model
+from dask_sbc.composition.model import WIDTHS, fit_null_model, fit_width_weights, match_bits
 from tests import naive, synthetic
 
 

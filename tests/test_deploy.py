@@ -19,8 +19,8 @@ from distributed import Client, Security
 
 from dask_sbc import SbcError
 from dask_sbc.cluster.jobs import result_of, submit
-from dask_sbc.cluster.run import running
-from dask_sbc.flows.mask_ingest import ingest_masks
+from dask_sbc.flows.masks.ingest import ingest_masks
+from dask_sbc.monitoring.run import running
 from tests.test_monitoring import records, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="deploy/ is for Linux")

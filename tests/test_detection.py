@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.composition.calibration import HeldOut, held_out_reach, threshold_for, unit_scores, units_needed
-from dask_sbc.composition.events import find_events
 from dask_sbc.composition.search import ANY
-from dask_sbc.flows import spans
+from dask_sbc.detection.calibration import HeldOut, held_out_reach, threshold_for, unit_scores, units_needed
+from dask_sbc.detection.events import find_events
+from dask_sbc.flows.scoring import graph as spans
 from tests import synthetic
 
 pytestmark = pytest.mark.usefixtures("client")
@@ -107,7 +107,7 @@ def test_a_defect_is_flagged_where_it_is(cloth, tmp_path):
 def test_the_rate_changes_without_a_search(cloth, tmp_path, monkeypatch):
     queries = {f"{i}": weave(60 + i) for i in range(8)}
     strict = sbc.score(queries, cloth, tmp_path).summary
-    monkeypatch.setattr(spans.Library, "search", None)
+    monkeypatch.setattr(spans.ReferenceIndex, "search", None)
     loose = sbc.score(queries, cloth, tmp_path, false_alarm_rate=0.9)
     assert (loose.summary.threshold < strict.threshold).all()
     assert loose.summary.flagged.sum() > strict.flagged.sum()
@@ -209,6 +209,8 @@ def test_names_stay_text_in_spreadsheets(cloth, tmp_path):
 
 def test_an_items_own_reference_is_removed_as_soon_as_it_is_done(tmp_path, monkeypatch):
     left = []
-    monkeypatch.setattr("dask_sbc.flows.score.add_events", lambda *_: left.append(list(tmp_path.glob("self/*"))))
+    monkeypatch.setattr(
+        "dask_sbc.flows.scoring.score.add_events", lambda *_: left.append(list(tmp_path.glob("self/*")))
+    )
     assert len(sbc.score({str(seed): synthetic.image(seed) for seed in range(2)}, None, tmp_path)) == 2
     assert left == [[]]

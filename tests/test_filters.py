@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from dask_sbc.composition import image_descriptor, motion_kernels
-from dask_sbc.composition.descriptors import CELL, cell_grid
-from dask_sbc.composition.filters import blur, blur_along, gaussian_taps, pool_to_cells
-from dask_sbc.composition.library import descriptor_for
-from dask_sbc.composition.motion_kernels import MOMENTS, half_luma, pair_moments
+from dask_sbc.composition.features import image, video
+from dask_sbc.composition.features.descriptor import CELL, cell_grid
+from dask_sbc.composition.features.filters import blur, blur_along, gaussian_taps, pool_to_cells
+from dask_sbc.composition.features.video import MOMENTS, half_luma, pair_moments
+from dask_sbc.composition.reference_index import descriptor_for
 from tests import naive, synthetic
 
 
@@ -94,9 +94,9 @@ def test_motion_features_equal_the_oracle():
     frames = ndimage.gaussian_filter(rng.normal(0, 0.3, (2, 24, 24)), (0.7, 1, 1))
     fine, coarse = (naive.pair_moments(*frames[:, :side, :side], side // 6).reshape(MOMENTS, -1) for side in (12, 24))
     planes = np.empty((16, 36), np.float32)
-    motion_kernels.motion_features(fine.astype(np.float32), coarse.astype(np.float32), planes)
+    video.motion_features(fine.astype(np.float32), coarse.astype(np.float32), planes)
     names = "damping flicker half_speed flow speed change noise".split()
-    constants = {name: float(getattr(motion_kernels, f"_{name.upper()}")) for name in names}
+    constants = {name: float(getattr(video, f"_{name.upper()}")) for name in names}
     expected = [naive.motion_features(*cell, **constants) for cell in zip(fine.T, coarse.T, strict=True)]
     np.testing.assert_allclose(planes.T, expected, atol=1e-4)
 
@@ -107,13 +107,13 @@ def test_normalising_equals_the_oracle(spread):
     reach = 2 * np.abs(coarse - coarse.mean()).mean()
     mean = coarse.clip(coarse.mean() - reach, coarse.mean() + reach).mean()
     expected = (fine - mean) * 0.1 / max(np.abs(coarse - mean).clip(0, reach).mean(), 0.03)
-    motion_kernels.normalise(fine, coarse, 0.1, 0.03)
+    video.normalise(fine, coarse, 0.1, 0.03)
     np.testing.assert_allclose(fine, expected, atol=1e-5)
 
 
 def test_curvatures_are_the_second_derivatives_across_each_direction():
     y, x = np.mgrid[:6, :20].astype(np.float32)
-    curvatures = image_descriptor._curvatures(3 * y * y + 5 * x * y - x * x, 0.5**0.5)
-    for (dy, dx), curvature in zip(image_descriptor._DIRECTIONS, curvatures, strict=True):
+    curvatures = image._curvatures(3 * y * y + 5 * x * y - x * x, 0.5**0.5)
+    for (dy, dx), curvature in zip(image._DIRECTIONS, curvatures, strict=True):
         across = np.array([dx, -dy]) / np.hypot(dy, dx)
         np.testing.assert_allclose(curvature[1:-1, 1:-1], across @ [[6, 5], [5, -2]] @ across, atol=1e-3)

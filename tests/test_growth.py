@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from dask_sbc.composition import growth
-from dask_sbc.composition.evidence import pair
-from dask_sbc.composition.growth import NOBODY, Claims, grow_regions, nearby_shifts
+from dask_sbc.composition.growth import NOBODY, Claims, grow_regions, nearby_shifts, pair
 from dask_sbc.composition.index import nothing_forbidden
-from dask_sbc.composition.tidying import Prices, tidy
+from dask_sbc.composition.refine import Prices, refine
 from tests import naive, synthetic
 
 
@@ -19,8 +18,8 @@ class Scene:
         base = synthetic.descriptors(rng, depth, 12, 13)
         references = [synthetic.noisy(rng, base, 6), synthetic.noisy(rng, base[:, 2:, 1:], 6)]
         query = synthetic.noisy(rng, base, rng.choice([3, 15, 60], (depth, 12, 13, 1)))
-        library = synthetic.library(references, self.temporal)
-        model, shards = library.model, [library.shard(0), library.shard(1)]
+        index = synthetic.index(references, self.temporal)
+        model, shards = index.model, [index.shard(0), index.shard(1)]
         self.oracle = naive.Evidence(query, references, model.null, model.match_bits)
         self.pairing = pair(query, model.null.evaluate(query)[0], model.match_bits, shards)
         self.shifts = np.array([(1, 0, -2, -1), (0, 0, 0, 0), (0, 0, 1, 0), (1, 1, 5, -4)], np.int32)
@@ -73,6 +72,6 @@ def test_tidying_raises_its_objective_and_keeps_the_evidence_right(scene, face, 
     evidence = scene.evidence_of(owner)
     for least_gain in (1, -1e-2) if region == 0 else (1,):  # single cells move without regard to a region's price
         before = naive.tidiness(owner, evidence, face, region, scene.temporal)
-        tidy(scene.pairing, scene.shifts, owner, evidence, Prices(face, region, 6 if scene.temporal else 4))
+        refine(scene.pairing, scene.shifts, owner, evidence, Prices(face, region, 6 if scene.temporal else 4))
         assert naive.tidiness(owner, evidence, face, region, scene.temporal) > before + least_gain
         np.testing.assert_allclose(evidence, scene.evidence_of(owner), atol=1e-3)

@@ -5,10 +5,17 @@ import numpy as np
 import pytest
 
 from dask_sbc.composition.distance import squared_distance
-from dask_sbc.composition.evidence import MAX_SHARDS
-from dask_sbc.composition.index import NOT_FOUND, Neighbours, build_index, look_up, nothing_forbidden
-from dask_sbc.composition.keys import KEY_BYTES, neighbourhoods
-from dask_sbc.composition.routing import Router, route_keys
+from dask_sbc.composition.growth import MAX_SHARDS
+from dask_sbc.composition.index import (
+    KEY_BYTES,
+    NOT_FOUND,
+    Neighbours,
+    build_index,
+    look_up,
+    neighbourhoods,
+    nothing_forbidden,
+)
+from dask_sbc.composition.reference_index import Router, route_keys
 from dask_sbc.composition.search import ANY, Block, Exclusion
 from dask_sbc.composition.shard import _STILL, Segment, build_shard, worth_indexing
 from tests import naive, synthetic
@@ -111,10 +118,10 @@ def routed(sources, exclusion=None):
     """The shards for a query of time step 5 that shows these of ten shards. Shard n holds step n of item 0."""
     rng = np.random.default_rng(0)
     references = [synthetic.descriptors(rng, 1, 12, 12) for _ in range(10)]
-    library, cells = synthetic.library(references, False), np.concatenate([references[i] for i in sources], axis=2)
+    index, cells = synthetic.index(references, False), np.concatenate([references[i] for i in sources], axis=2)
     extents = np.array([[(0, 0), (step, step)] for step in range(10)])
-    router = Router.of([route_keys(library.shard(number)) for number in range(10)], extents)
-    return router.choose_shards(Block(cells, 5, tuple(slice(0, n) for n in cells.shape[:3])), library.model, exclusion)
+    router = Router.of([route_keys(index.shard(number)) for number in range(10)], extents)
+    return router.choose_shards(Block(cells, 5, tuple(slice(0, n) for n in cells.shape[:3])), index.model, exclusion)
 
 
 @pytest.mark.parametrize("sources", [(9,), (2, 7), (5, 6, 8)])

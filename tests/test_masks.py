@@ -7,9 +7,11 @@ from PIL import Image
 from skimage import data
 
 import dask_sbc as sbc
-from dask_sbc.flows import mask_collection, mask_extract, mask_ingest
-from dask_sbc.flows.mask_extract import extract_masks
-from dask_sbc.flows.mask_ingest import ingest_masks
+from dask_sbc.flows.masks import collection as mask_collection
+from dask_sbc.flows.masks import extract as mask_extract
+from dask_sbc.flows.masks import ingest as mask_ingest
+from dask_sbc.flows.masks.extract import extract_masks
+from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.shapes.grid import centre, stretch
 from dask_sbc.store import masks as masks_store
 from tests.naive_mixture import planted

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from dask_sbc import SbcError
-from dask_sbc.flows.footage import probe
-from dask_sbc.flows.inputs import Reading, find_inputs
+from dask_sbc.engine.sources import probe
+from dask_sbc.flows.inputs.finding import Reading, find_inputs
 from dask_sbc.report.matches import write_rank_view, write_reuse_view
 from dask_sbc.store.folder import Folder
 from tests import browser as chromium

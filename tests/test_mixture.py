@@ -15,10 +15,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Binarizer
 
 from dask_sbc import SbcError, WeightedBernoulliMixture
-from dask_sbc.flows import mask_parts
-from dask_sbc.flows.em import Plan, fit_mixture
-from dask_sbc.flows.estimator import seed_of
-from dask_sbc.flows.mask_parts import Parts
+from dask_sbc.flows.mixture import partitions as mask_parts
+from dask_sbc.flows.mixture.em import Plan, fit_mixture
+from dask_sbc.flows.mixture.estimator import seed_of
+from dask_sbc.flows.mixture.partitions import Partitions
 from dask_sbc.shapes.mixture import SMOOTHING, Mixture, expect, maximise, posterior
 from dask_sbc.shapes.packed import WHOLE, Projection, pack, pixel_sums
 from tests import naive_mixture as naive
@@ -123,8 +123,8 @@ def test_workers_and_their_death_change_nothing():
         def resume(self, name):
             return None
 
-        def record(self, name, climb):
-            if len(climb.history) == 2:
+        def record(self, name, em_state):
+            if len(em_state.history) == 2:
                 pid = next(iter(client.run(os.getpid).values()))
                 os.kill(pid, 9)
 
@@ -132,8 +132,8 @@ def test_workers_and_their_death_change_nothing():
         with get_task_stream(client) as stream:
             assert_array_equal(fitted(MASKS).means_, expected.means_)
         assert len({task["worker"] for task in stream.data if str(task["key"]).startswith("sbc-em")}) == 2
-        climb = fit_mixture(Parts.of(MASKS).held(), Plan(4, "variance", 1, 5, 0, seed_of(0)), Killer())
-        assert_array_equal(climb.history, expected.history_)
+        em_state = fit_mixture(Partitions.of(MASKS).held(), Plan(4, "variance", 1, 5, 0, seed_of(0)), Killer())
+        assert_array_equal(em_state.history, expected.history_)
         client.wait_for_workers(2)
         client.retire_workers(list(client.nthreads())[:1], close_workers=True)
         assert len(client.nthreads()) == 1

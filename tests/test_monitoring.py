@@ -14,12 +14,12 @@ from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from dask_sbc import SbcError
-from dask_sbc.cluster import run as run_module
 from dask_sbc.cluster.connect import connect
-from dask_sbc.cluster.figures import TOPIC, Figures
-from dask_sbc.cluster.run import running
-from dask_sbc.flows.mask_ingest import ingest_masks
-from dask_sbc.flows.shape_models import fit_shapes
+from dask_sbc.flows.masks.ingest import ingest_masks
+from dask_sbc.flows.mixture.models import fit_shapes
+from dask_sbc.monitoring import run as run_module
+from dask_sbc.monitoring.metrics import TOPIC, Metrics
+from dask_sbc.monitoring.run import running
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.shape_model import Fitting
 from tests.browser import browser, page  # noqa: F401
@@ -87,7 +87,7 @@ def test_a_record_that_cannot_be_written_costs_only_a_warning(client, tmp_path, 
     (tmp_path / "runs").touch()
     with running("score", output=Folder.at(tmp_path)) as run:
         pass
-    assert run.figures.outcome == "done" and "record is not up to date" in caplog.text
+    assert run.metrics.outcome == "done" and "record is not up to date" in caplog.text
 
 
 def test_figures_are_published_by_the_clock_and_not_for_each_step(client, monkeypatch):
@@ -96,7 +96,7 @@ def test_figures_are_published_by_the_clock_and_not_for_each_step(client, monkey
         run.begin("Composing", 500)
         for _ in range(500):
             run.advance()
-    events = [event for _, event in client.get_events(TOPIC) if event["id"] == run.figures.id]
+    events = [event for _, event in client.get_events(TOPIC) if event["id"] == run.metrics.id]
     assert len(events) == 2 and events[-1]["progress"] == 1
 
 
@@ -105,17 +105,17 @@ def test_without_a_terminal_there_are_log_lines(client, monkeypatch, caplog):
     monkeypatch.setattr(run_module, "_LOG_SECONDS", 0.05)
     with caplog.at_level(logging.INFO, "dask_sbc"), running("score") as run:
         run.begin("Composing", 4)
-        run.figures.items_done, run.figures.frames = 1, 100
+        run.metrics.items_done, run.metrics.frames = 1, 100
         run.advance()
         until(lambda: "Composing: 25%, 1 done, " in caplog.text)
     assert " frames/s, 0:" in caplog.messages[-1] and caplog.messages[-1].endswith(" left")
 
 
 def test_rates_follow_from_the_figures(monkeypatch):
-    figures = Figures("score", started=0, stage_started=60, done=1, total=4, frames=500)
+    metrics = Metrics("score", started=0, stage_started=60, done=1, total=4, frames=500)
     with monkeypatch.context() as patch:
-        patch.setattr("dask_sbc.cluster.figures.time", type("Clock", (), {"time": lambda: 100}))
-        now = figures.snapshot()
+        patch.setattr("dask_sbc.monitoring.metrics.time", type("Clock", (), {"time": lambda: 100}))
+        now = metrics.snapshot()
     assert (now["frames_per_second"], now["seconds_left"]) == (5, 120)
 
 
@@ -156,7 +156,7 @@ def test_the_page_and_the_metrics_follow_a_run(page, monkeypatch):  # noqa: F811
         expect(page.locator("main")).to_contain_text("No dask-sbc command has run")
         with running("score") as run:
             run.begin("Composing", 8)
-            run.figures.items_done, run.figures.frames = 1234, 500
+            run.metrics.items_done, run.metrics.frames = 1234, 500
             run.flag(name, 7.5)
             run.fail(f"{name}: is damaged")
             run.advance(2)
@@ -168,9 +168,9 @@ def test_the_page_and_the_metrics_follow_a_run(page, monkeypatch):  # noqa: F811
             assert now["running"] == 1 and now["sbc_frames_per_second"] > 0 and now["sbc_remaining_seconds"] > 0
         assert metrics(local, "score")["items failed"] == 1
         with Client(local.scheduler.address, set_as_default=False) as doomed:
-            figures = Figures("shapes fit", done=1, total=9)
-            for figures.likelihood in -30.0, -20.0, -20.0, -17.5:
-                doomed.log_event(TOPIC, figures.snapshot() | {"client": doomed.id})
+            sent = Metrics("shapes fit", done=1, total=9)
+            for sent.likelihood in -30.0, -20.0, -20.0, -17.5:
+                doomed.log_event(TOPIC, sent.snapshot() | {"client": doomed.id})
         expect(page.locator(".outcome").first).to_have_text("lost", timeout=30_000)
         assert page.locator("polyline").get_attribute("points") == "0.0,100.0 50.0,20.0 100.0,0.0"
         assert metrics(local, "shapes fit")["sbc_em_log_likelihood"] == -17.5

@@ -8,8 +8,8 @@ from scipy import ndimage
 
 import dask_sbc as sbc
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode
-from dask_sbc.flows.mask_extract import extract_masks
-from dask_sbc.flows.shape_models import Fitting, fit_shapes
+from dask_sbc.flows.masks.extract import extract_masks
+from dask_sbc.flows.mixture.models import Fitting, fit_shapes
 from dask_sbc.shapes.prior import ShapePrior
 from tests import synthetic
 

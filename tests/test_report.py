@@ -14,8 +14,8 @@ from PIL import Image
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
-from dask_sbc.flows.footage import probe
-from dask_sbc.flows.inputs import Reading, find_inputs
+from dask_sbc.engine.sources import probe
+from dask_sbc.flows.inputs.finding import Reading, find_inputs
 from dask_sbc.media import videos
 from dask_sbc.report import demo
 from dask_sbc.report.painting import Scale, heat_overlay

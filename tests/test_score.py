@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.composition.evidence import MAX_SHARDS
+from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.store.info import describe
 from tests import synthetic
 

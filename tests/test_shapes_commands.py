@@ -7,7 +7,7 @@ from PIL import Image
 
 from dask_sbc import SbcError, WeightedBernoulliMixture
 from dask_sbc.cli.main import main
-from dask_sbc.flows import em
+from dask_sbc.flows.mixture import em
 from dask_sbc.store import masks as masks_store
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.shape_model import read_prototypes
@@ -49,11 +49,11 @@ def test_the_commands_agree_with_the_estimator():
 def test_an_interrupted_fit_resumes_from_its_last_iteration(monkeypatch):
     iterate, done = em._iterate, []
 
-    def interrupted_once(parts, climb, tol):
-        done.append(len(climb.history))
+    def interrupted_once(parts, em_state, tol):
+        done.append(len(em_state.history))
         if done == [0, 1, 2, 3]:
             raise KeyboardInterrupt
-        return iterate(parts, climb, tol)
+        return iterate(parts, em_state, tol)
 
     monkeypatch.setattr(em, "_iterate", interrupted_once)
     line = "shapes fit masks.zarr -o model.zarr -k 6 --tol 0 --max-iter 6"

@@ -12,7 +12,8 @@ import pytest
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
 
-LAYERS = ["cli", "report", "flows", "cluster", "store", "media", "composition", "shapes"]
+LAYERS = ["cli", "report", "flows", "monitoring", "cluster", "engine", "store", "media"]
+LAYERS += ["detection", "retrieval", "composition", "shapes"]
 PACKAGE = Path(sbc.__file__).parent
 READING = "--root --frames --axes --value-range --source-fps"
 CLUSTER = "--workers --scheduler"
@@ -77,8 +78,9 @@ def test_the_commands_and_their_options():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
     above = LAYERS[: LAYERS.index(layer)]
-    outside = {"dask", "distributed", "zarr", "fsspec", "av", "pathlib", "os"} if layer in LAYERS[-2:] else set()
-    paths = list((PACKAGE / layer).rglob("*.py"))
+    outside = {"dask", "distributed", "zarr", "fsspec", "av", "pathlib", "os"} if layer in LAYERS[-4:] else set()
+    outside |= {"distributed"} if layer in LAYERS[LAYERS.index("engine") :] else set()
+    paths = set((PACKAGE / layer).rglob("*.py")) - {PACKAGE / "cluster/dashboard.py"}  # only a released name
     assert paths
     for path in paths:
         for module in imports(path):

@@ -38,7 +38,7 @@ def masks() -> None:
 @options.on_cluster
 def ingest(**arguments: Any) -> None:
     """Read mask images and .npy, .npz and zarr arrays."""
-    from dask_sbc.flows.mask_ingest import ingest_masks
+    from dask_sbc.flows.masks.ingest import ingest_masks
 
     _announce(ingest_masks(**arguments))
 
@@ -56,7 +56,7 @@ def ingest(**arguments: Any) -> None:
 @options.on_cluster
 def extract(**arguments: Any) -> None:
     """Take the blobs of fixed-camera videos, or the regions of results."""
-    from dask_sbc.flows.mask_extract import extract_masks
+    from dask_sbc.flows.masks.extract import extract_masks
 
     _announce(extract_masks(**arguments))
 
@@ -84,7 +84,7 @@ def shapes() -> None:
 @options.on_cluster
 def fit(masks: str, output: str, overwrite: bool, **settings: Any) -> None:
     """Fit a weighted Bernoulli mixture by EM, and draw it."""
-    from dask_sbc.flows.shape_models import fit_shapes
+    from dask_sbc.flows.mixture.models import fit_shapes
     from dask_sbc.report.prototypes import draw_model
     from dask_sbc.store.shape_model import Fitting
 
@@ -102,6 +102,6 @@ def fit(masks: str, output: str, overwrite: bool, **settings: Any) -> None:
 @options.on_cluster
 def score(masks: str, model: str, output: str) -> None:
     """Give each mask's component, probability, log-likelihood and bits."""
-    from dask_sbc.flows.shape_models import score_shapes
+    from dask_sbc.flows.mixture.models import score_shapes
 
     click.echo(f"{output}: {score_shapes(masks, model, output)} masks")

@@ -5,8 +5,9 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from itertools import chain, takewhile
-from typing import Any, TypeVar
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple, TypeVar
 
 from distributed import Client, Future, KilledWorker, as_completed
 from distributed.comm import CommClosedError
@@ -14,7 +15,7 @@ from distributed.comm import CommClosedError
 from dask_sbc.cluster.task import Task
 from dask_sbc.errors import SbcError
 
-J = TypeVar("J")
+T = TypeVar("T")
 _JOBS_PER_THREAD = 2
 _RECOUNT_SECONDS = 2.0
 
@@ -50,37 +51,100 @@ def result_of(future: Future) -> Any:
         raise Crash("it ran its worker out of memory") from error
 
 
-def run_jobs(
-    client: Client,
-    jobs: Iterable[J],
-    start: Callable[[J], Future],
-    split: Callable[[J], Iterable[J]] = lambda job: [job],
-) -> Iterator[tuple[J, Any]]:
-    """Yield each job with its result, or with a Crash, as they finish. `jobs` is drawn only as there is room.
+class Work(NamedTuple):
+    """What `map_items` runs. `start` submits the tasks of one batch of items, and returns the last one's future.
 
-    Jobs that crash may only have shared a worker with the culprit. So they are `split` and run again one at a
-    time. That comes before any new job, so that the caller can drop what is left of an item that has failed.
+    That future holds a list with an outcome for each item, or with `lone` the outcome of the batch's only item.
     """
-    remaining = iter(jobs)
-    suspects: list[J] = []
-    while True:
-        for job, future in _finish(client, lambda: None if suspects else next(remaining, None), start):
-            try:
-                yield job, result_of(future)
-            except Crash:
-                suspects.append(job)
-        if not suspects:
-            return
-        for job in chain.from_iterable(map(split, suspects)):
-            try:
-                yield job, result_of(start(job))
-            except Crash as crash:
-                yield job, crash
-        suspects.clear()
+
+    start: Callable[[Client, list[Any]], Future]
+    lone: bool = False
 
 
-def _finish(client: Client, draw: Callable[[], J | None], start: Callable[[J], Future]) -> Iterator[tuple[J, Future]]:
-    running: dict[Future, J] = {}
+def each(name: str, function: Callable[..., Any], *arguments: Any) -> Work:
+    """One task for each batch, which calls `function(item, *arguments)` on its items in turn."""
+    return Work(lambda client, batch: submit(client, name, _call_on_each, batch, function, arguments))
+
+
+def graph_of(start: Callable[[Any], Future]) -> Work:
+    """Several tasks for each item, which `start(item)` submits."""
+    return Work(lambda _, batch: start(*batch), lone=True)
+
+
+def _call_on_each(batch: list[Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
+    return [function(item, *arguments) for item in batch]
+
+
+def _one_by_one(items: Iterable[T]) -> Iterator[list[T]]:
+    return ([item] for item in items)
+
+
+def _raise(_: object, error: SbcError) -> None:
+    raise error
+
+
+def map_items(
+    client: Client,
+    work: Work,
+    items: Iterable[T],
+    *,
+    batches: Callable[[Iterable[T]], Iterable[list[T]]] = _one_by_one,
+    blame: Callable[[T], object] | None = None,
+    on_error: Callable[[T, SbcError], None] = _raise,
+    wanted: Callable[[T], bool] = lambda item: True,
+) -> Iterator[tuple[T, Any]]:
+    """Run `work` on the cluster, and yield each item with its result as they finish.
+
+    `items` is drawn only as there is room. A task fails one item by *returning* an SbcError as its outcome; an error
+    that it raises ends the run. The items of a batch that kills its worker may only have shared it with the culprit,
+    so they are run again one at a time, before any new batch.
+
+    Parameters
+    ----------
+    batches
+        Groups the items into the lists that make one job. By default each is alone.
+    blame
+        What to name in the message when an item crashes its worker.
+    on_error
+        Called with each item that fails, and its error. By default the error is raised.
+    wanted
+        Items for which this has become false are neither retried nor yielded.
+    """
+    remaining = iter(batches(items))
+    suspects: list[T] = []
+
+    def outcomes() -> Iterator[tuple[T, Any]]:
+        while True:
+            for batch, future in _finish(
+                client, lambda: None if suspects else next(remaining, None), partial(work.start, client)
+            ):
+                try:
+                    yield from results(batch, future)
+                except Crash:
+                    suspects.extend(batch)
+            if not suspects:
+                return
+            for item in filter(wanted, suspects):
+                try:
+                    yield from results([item], work.start(client, [item]))
+                except Crash as crash:
+                    yield item, Crash(f"{blame(item)}: {crash}") if blame else crash
+            suspects.clear()
+
+    def results(batch: list[T], future: Future) -> Iterable[tuple[T, Any]]:
+        return zip(batch, [result_of(future)] if work.lone else result_of(future), strict=True)
+
+    for item, outcome in outcomes():
+        if not wanted(item):
+            continue
+        if isinstance(outcome, SbcError):
+            on_error(item, outcome)
+        else:
+            yield item, outcome
+
+
+def _finish(client: Client, draw: Callable[[], T | None], start: Callable[[T], Future]) -> Iterator[tuple[T, Future]]:
+    running: dict[Future, T] = {}
     finished = as_completed(loop=client.loop, raise_errors=False)
     room, counted = 1, -_RECOUNT_SECONDS
     try:

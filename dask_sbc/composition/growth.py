@@ -1,12 +1,71 @@
 """Growing regions from seeds: a flood fill over the cells that a shift explains better than any before."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.evidence import Pairing, evidence_at, evidence_under
+from dask_sbc.composition.distance import squared_distance
 from dask_sbc.composition.index import is_forbidden
+from dask_sbc.composition.shard import Shard
 from dask_sbc.jit import inner, kernel
+
+MAX_SHARDS = 3
+"""How many shards one block is composed from. With one more, full shards of images would not fit a worker of 1 GB."""
+IMPOSSIBLE = np.float32(-1e9)
+"""The evidence of a cell that a shift takes out of its segment."""
+
+
+class Pairing(NamedTuple):
+    """A block of the query beside the shards that may explain it.
+
+    A shift is (segment, dt, dy, dx), from the block's coordinates to that segment's.
+    """
+
+    shape: tuple[int, int, int]
+    cells: np.ndarray
+    null_bits: np.ndarray
+    match_bits: np.ndarray
+    segments: np.ndarray
+    reference_cells: tuple[np.ndarray, ...]
+    reference_components: tuple[np.ndarray, ...]
+
+
+def pair(cells: np.ndarray, null_bits: np.ndarray, match_bits: np.ndarray, shards: Sequence[Shard]) -> Pairing:
+    segments = np.concatenate([shard.segments for shard in shards])
+    segments["slot"] = np.repeat(np.arange(len(shards)), [len(shard.segments) for shard in shards])
+    slots = [*shards, *[shards[0]] * (MAX_SHARDS - len(shards))]  # one tuple length, so one compilation
+    return Pairing(
+        cells.shape[:3],
+        np.array(cells, order="C").reshape(-1, cells.shape[-1]),
+        null_bits.flatten(),
+        match_bits,
+        segments,
+        tuple(shard.cells for shard in slots),
+        tuple(shard.components for shard in slots),
+    )
+
+
+@inner
+def evidence_at(pairing: Pairing, cell: int, references: np.ndarray, components: np.ndarray, row: int) -> np.float32:
+    """The evidence of a block's cell given one row of a shard."""
+    shell = np.uint32(np.sqrt(np.float32(squared_distance(pairing.cells, cell, references, row))))
+    return pairing.null_bits[np.uint64(cell)] - pairing.match_bits[components[np.uint64(row)], shell]
+
+
+@inner
+def evidence_under(pairing: Pairing, shifts: np.ndarray, shift: int, t: int, y: int, x: int) -> np.float32:
+    """The evidence of the cell at (t, y, x) under `shifts[shift]`."""
+    segment = pairing.segments[shifts[shift, 0]]
+    to_t, to_y, to_x = t + shifts[shift, 1], y + shifts[shift, 2], x + shifts[shift, 3]
+    if not (0 <= to_t < segment.depth and 0 <= to_y < segment.height and 0 <= to_x < segment.width):
+        return IMPOSSIBLE
+    cell = (t * pairing.shape[1] + y) * pairing.shape[2] + x
+    row = segment.offset + (to_t * segment.height + to_y) * segment.width + to_x
+    return evidence_at(
+        pairing, cell, pairing.reference_cells[segment.slot], pairing.reference_components[segment.slot], row
+    )
+
 
 NOBODY = -1
 _MARGIN = np.float32(0.85)
@@ -74,7 +133,7 @@ def _fill(pairing: Pairing, shifts: np.ndarray, shift: int, share: np.ndarray, f
     """Extend the flood from its first cell while evidence clearly beats `share`. Returns the region's size."""
     depth, height, width = pairing.shape
     segment = pairing.segments[shifts[shift, 0]]
-    references, kinds = pairing.reference_cells[segment.slot], pairing.reference_kinds[segment.slot]
+    references, components = pairing.reference_cells[segment.slot], pairing.reference_components[segment.slot]
     dt, dy, dx = np.int64(shifts[shift, 1]), np.int64(shifts[shift, 2]), np.int64(shifts[shift, 3])
     to_height, to_width = segment.height, segment.width
     origin = segment.offset + (dt * to_height + dy) * to_width + dx
@@ -92,7 +151,7 @@ def _fill(pairing: Pairing, shifts: np.ndarray, shift: int, share: np.ndarray, f
             if visited[np.uint64(cell)] == stamp:
                 continue
             visited[np.uint64(cell)] = stamp
-            evidence = evidence_at(pairing, cell, references, kinds, origin + (t * to_height + y) * to_width + x)
+            evidence = evidence_at(pairing, cell, references, components, origin + (t * to_height + y) * to_width + x)
             # Always written and only sometimes kept: a branch here would be mispredicted half of the time.
             places[size, 0], places[size, 1], places[size, 2], places[size, 3], found[size] = t, y, x, cell, evidence
             size += np.uint64(evidence * _MARGIN > share[np.uint64(cell)])

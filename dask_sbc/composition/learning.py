@@ -6,12 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from dask_sbc.composition.descriptors import Descriptor, Round
-from dask_sbc.composition.index import NOT_FOUND
-from dask_sbc.composition.keys import KeyModel, fit_key_model, neighbourhoods
-from dask_sbc.composition.match_model import fit_width_weights, match_bits
-from dask_sbc.composition.model import Encoder, Model
-from dask_sbc.composition.null_model import NullModel, fit_null_model
+from dask_sbc.composition.features.descriptor import Descriptor, Round
+from dask_sbc.composition.index import NOT_FOUND, KeyModel, fit_key_model, neighbourhoods
+from dask_sbc.composition.model import Encoder, Model, NullModel, fit_null_model, fit_width_weights, match_bits
 from dask_sbc.composition.search import ANY, Exclusion, forbidden_shifts, nearest_entries
 from dask_sbc.composition.shard import Segment, build_shard, worth_indexing
 
@@ -109,8 +106,8 @@ def _match(pieces: Sequence[np.ndarray], encoder: Encoder, taps: np.ndarray, rng
 def _match_model(matches: _Matches, null: NullModel) -> tuple[np.ndarray, np.ndarray]:
     query, match = matches.cells[matches.query], matches.cells[matches.match]
     shells = np.linalg.norm(query.astype(np.float64) - match, axis=1).astype(np.intp)
-    query_kinds, match_kinds = null.evaluate(query)[1], null.evaluate(match)[1]
-    weights = fit_width_weights(shells, match_kinds, len(null.weights), query.shape[1])
-    bits = match_bits(weights, query.shape[1])[match_kinds, shells]
-    of_kind = [bits[query_kinds == kind] for kind in range(len(null.weights))]
-    return weights, np.array([np.quantile(b, _TYPICAL_QUANTILE) if len(b) else 0 for b in of_kind], np.float32)
+    query_components, match_components = null.evaluate(query)[1], null.evaluate(match)[1]
+    weights = fit_width_weights(shells, match_components, len(null.weights), query.shape[1])
+    bits = match_bits(weights, query.shape[1])[match_components, shells]
+    of_component = [bits[query_components == kind] for kind in range(len(null.weights))]
+    return weights, np.array([np.quantile(b, _TYPICAL_QUANTILE) if len(b) else 0 for b in of_component], np.float32)

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.descriptors import Round
-from dask_sbc.composition.evidence import Pairing, pair
+from dask_sbc.composition.features.descriptor import Round
 from dask_sbc.composition.gather import BlockFindings, distinct_rows
-from dask_sbc.composition.growth import NOBODY, Claims, grow_regions, nearby_shifts
+from dask_sbc.composition.growth import NOBODY, Claims, Pairing, grow_regions, nearby_shifts, pair
 from dask_sbc.composition.index import NOT_FOUND, Neighbours, look_up, nothing_forbidden
 from dask_sbc.composition.model import Model
+from dask_sbc.composition.refine import Prices, refine
 from dask_sbc.composition.shard import Shard
-from dask_sbc.composition.tidying import Prices, tidy
 from dask_sbc.jit import kernel
 
 ANY = 1 << 24
@@ -77,10 +76,10 @@ class Grown(NamedTuple):
         saved = np.bincount(owner - NOBODY, self.claims.share, len(shifts) + 1)[1:]
         return _between_items(self.pairing, shifts, self.origin), saved
 
-    def tidied(self, prices: Prices) -> BlockFindings:
+    def refined(self, prices: Prices) -> BlockFindings:
         owner, _, evidence, pes = (flat.reshape(self.pairing.shape) for flat in self.claims)
         (shifts, owner), evidence = _owning_shifts(self.shifts, owner), evidence.copy()
-        tidy(self.pairing, shifts, owner, evidence, prices)
+        refine(self.pairing, shifts, owner, evidence, prices)
         between_items = _between_items(self.pairing, shifts, self.origin)
         return BlockFindings(self.corner, between_items, owner, evidence, pes, self.remaining)
 
@@ -94,17 +93,17 @@ class Grown(NamedTuple):
 def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Terms) -> Grown:
     cells = block.cells[block.area]
     if block.ignored is None:
-        null_bits, kinds = model.null.evaluate(cells)
+        null_bits, components = model.null.evaluate(cells)
     else:
         counted = ~block.left_out
-        null_bits, kinds = np.full(counted.shape, IGNORED), np.zeros(counted.shape, np.uint8)
-        null_bits[counted], kinds[counted] = model.null.evaluate(cells[counted])
+        null_bits, components = np.full(counted.shape, IGNORED), np.zeros(counted.shape, np.uint8)
+        null_bits[counted], components[counted] = model.null.evaluate(cells[counted])
     pairing = pair(cells, null_bits, model.match_bits, shards)
     origin = np.add(block.corner, (block.start, 0, 0))
     forbidden = forbidden_shifts(pairing.segments, origin, terms.exclusion)
     claims = Claims.none(null_bits.size)
     # Where a typical match is no better than the null model, a cell still needs a region: there may be a copy.
-    surplus = np.maximum(null_bits - model.typical_bits[kinds], np.float32(0.5) * (null_bits > IGNORED)).ravel()
+    surplus = np.maximum(null_bits - model.typical_bits[components], np.float32(0.5) * (null_bits > IGNORED)).ravel()
     shifts = np.zeros((0, 4), np.int32)
 
     def grow(seeds: np.ndarray, candidates: np.ndarray) -> None:

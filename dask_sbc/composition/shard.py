@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.distance import squared_distance
-from dask_sbc.composition.index import KeyIndex, build_index
-from dask_sbc.composition.keys import KEY_BYTES, KeyModel
-from dask_sbc.composition.null_model import NullModel
+from dask_sbc.composition.index import KEY_BYTES, KeyIndex, KeyModel, build_index
+from dask_sbc.composition.model import NullModel
 from dask_sbc.jit import kernel
 
 SEGMENT = np.dtype(
@@ -39,12 +38,12 @@ class Shard(NamedTuple):
 
     segments: np.ndarray
     cells: np.ndarray
-    kinds: np.ndarray
+    components: np.ndarray
     tree: KeyIndex
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (self.segments, self.cells, self.kinds, *self.tree))
+        return sum(array.nbytes for array in (self.segments, self.cells, self.components, *self.tree))
 
     def volumes(self) -> list[Segment]:
         """The segments, as views of the shard's cells."""
@@ -77,8 +76,8 @@ def build_shard(segments: Sequence[Segment], null: NullModel | None, key_model: 
         keys.append(key_model.keys(cells, places))
         entries.append(np.insert(places, 0, number, axis=1))
     rows = np.concatenate([segment.cells.reshape(-1, segment.cells.shape[-1]) for segment in segments])
-    kinds = np.zeros(len(rows), np.uint8) if null is None else null.evaluate(rows)[1]
-    return Shard(table, rows, kinds, build_index(np.concatenate(keys), np.concatenate(entries)))
+    components = np.zeros(len(rows), np.uint8) if null is None else null.evaluate(rows)[1]
+    return Shard(table, rows, components, build_index(np.concatenate(keys), np.concatenate(entries)))
 
 
 def worth_indexing(cells: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.ndimage import maximum_filter1d
 
-from dask_sbc.media.fading import cross_fade
+from dask_sbc.media.timeline import cross_fade
 
 _DARK = 72  # black that has been brightened is still a bar
 _FLAT = 6

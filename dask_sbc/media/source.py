@@ -12,6 +12,7 @@ from fsspec.core import split_protocol
 
 from dask_sbc.errors import SbcError
 
+Location = str | os.PathLike[str]
 MAX_PIXELS = 150_000_000
 MAX_FRAMES = 20_000_000
 MAX_NAME_LENGTH = 1024

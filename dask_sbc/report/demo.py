@@ -8,7 +8,7 @@ import numpy as np
 
 import dask_sbc as sbc
 from dask_sbc.cluster.connect import connect
-from dask_sbc.composition.video_descriptor import VideoDescriptor
+from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.errors import SbcError
 from dask_sbc.media.encoding import clip_bytes, picture_bytes
 from dask_sbc.media.pixels import resize

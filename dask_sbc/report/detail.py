@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from dask_sbc.composition.closest import Shift, closest_shift
-from dask_sbc.composition.library import descriptor_for
+from dask_sbc.composition.reference_index import descriptor_for
 from dask_sbc.composition.search import Block
+from dask_sbc.engine.grid import CellGrid
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.layout import Layout
-from dask_sbc.flows.worker_cache import library_of
+from dask_sbc.flows.reference.worker_cache import index_of
 from dask_sbc.report.moments import Moment, moments_of
 from dask_sbc.report.painting import Scale, heat_overlay
 from dask_sbc.report.pieces import Pieces, origin, outline, rebuild, reel_of
 from dask_sbc.report.reel import Reel
 from dask_sbc.report.site import Assets, Json
+from dask_sbc.retrieval.closest import Shift, closest_shift
 from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.result import Scored
@@ -116,10 +116,10 @@ class _Detail:
         try:
             if not state.folder.exists(f"states/{state.key}.json"):
                 raise SbcError(f"{state.folder}: has gone, or has changed since this item was scored")
-            library = library_of(state)
-            passage = Layout(self._reel.footage, self._settings).passage(during.start, during.stop)
-            cells = passage.cells(library.model.encoder)
-            return closest_shift(library, Block(cells, during.start, (slice(0, len(cells)), y, x)))
+            index = index_of(state)
+            chunk = CellGrid(self._reel.probed, self._settings).chunk(during.start, during.stop)
+            cells = chunk.cells(index.model.encoder)
+            return closest_shift(index, Block(cells, during.start, (slice(0, len(cells)), y, x)))
         except SbcError as error:
             self._assets.note(f"Cannot search for the closest footage, so a neighbouring piece stands in. {error}")
             return None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dask_sbc.flows.inputs import Location
+from dask_sbc.media.source import Location
 from dask_sbc.report.reel import Reel
 from dask_sbc.report.site import Assets, Json, Maker, Site, check_top, view_key
 from dask_sbc.store.folder import Folder

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.composition.descriptors import CELL
-from dask_sbc.composition.library import Area
+from dask_sbc.composition.features.descriptor import CELL
+from dask_sbc.composition.reference_index import Area
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.extents import Event
 from dask_sbc.store.records import Settings

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 from skimage.color import hsv2rgb
 from skimage.segmentation import find_boundaries
 
-from dask_sbc.composition.descriptors import CELL
+from dask_sbc.composition.features.descriptor import CELL
 
 _HEAT = ((255, 225, 90, 0), (255, 205, 50, 150), (245, 110, 30, 180), (200, 20, 80, 200))
 _FOOT = 0.9  # normal footage often reaches 80 to 90% of the threshold

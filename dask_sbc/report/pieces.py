@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.composition.closest import Shift
-from dask_sbc.composition.descriptors import CELL
-from dask_sbc.composition.library import descriptor_for
+from dask_sbc.composition.features.descriptor import CELL
+from dask_sbc.composition.reference_index import descriptor_for
 from dask_sbc.report.painting import to_pixels
 from dask_sbc.report.reel import Reel
 from dask_sbc.report.site import Assets, Json
+from dask_sbc.retrieval.closest import Shift
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.extents import cells_to_pixels
 from dask_sbc.store.records import Item, Settings

@@ -7,9 +7,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from dask_sbc.engine.sources import FrameSelection, ProbedSource, probe
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.footage import Excerpt, Footage, probe
-from dask_sbc.flows.worker_cache import cached
+from dask_sbc.flows.reference.worker_cache import cached
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.listing import digest_of, revision_of
 from dask_sbc.media.pixels import to_bytes
@@ -36,7 +36,7 @@ def check_unchanged(item: Item) -> None:
 
 
 @lru_cache(maxsize=16)
-def _footage(item: Item) -> Footage:
+def _probed(item: Item) -> ProbedSource:
     return probe(item.source)
 
 
@@ -45,8 +45,8 @@ class Reel:
 
     def __init__(self, item: Item, size: tuple[int, int], fps: float) -> None:
         check_unchanged(item)
-        self.item, self.size, self.footage = item, size, _footage(item)
-        self._timeline = Timeline(self.footage.times(item.frames / item.seconds), fps)
+        self.item, self.size, self.probed = item, size, _probed(item)
+        self._timeline = Timeline(self.probed.times(item.frames / item.seconds), fps)
 
     def frames(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
         """The frames with these ascending numbers at `fps`. Beyond either end, the frame at that end is held."""
@@ -54,10 +54,12 @@ class Reel:
         if self.item.frames == 1:  # an image lends pieces to many queries
             yield from [cached((self.item, self.size), lambda: next(self._read(shown[:1])))] * len(shown)
             return
-        stamps, keys = self.footage.probe.marks[shown].T
+        stamps, keys = self.probed.probe.marks[shown].T
         worth_seeking = (keys[1:] > stamps[:-1]) & (np.diff(shown) > _SEEK_FRAMES)
         for run in np.split(shown, np.flatnonzero(worth_seeking) + 1):
             yield from self._read(run)
 
     def _read(self, frames: np.ndarray) -> Iterator[np.ndarray]:
-        return (np.ascontiguousarray(to_bytes(frame)) for frame in Excerpt.of(self.footage, frames, self.size).read())
+        return (
+            np.ascontiguousarray(to_bytes(frame)) for frame in FrameSelection.of(self.probed, frames, self.size).read()
+        )

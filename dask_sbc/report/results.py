@@ -5,7 +5,7 @@ import statistics
 from functools import partial
 
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.inputs import Location
+from dask_sbc.media.source import Location
 from dask_sbc.report.detail import item_view
 from dask_sbc.report.painting import Scale
 from dask_sbc.report.reel import check_unchanged

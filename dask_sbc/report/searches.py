@@ -7,9 +7,9 @@ from typing import Any
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.errors import SbcError, counted
-from dask_sbc.flows import rank, reuse
-from dask_sbc.flows.inputs import Reading, Sources
-from dask_sbc.flows.searching import Call, Matches
+from dask_sbc.flows.archive import rank, reuse
+from dask_sbc.flows.archive.queries import Call, Matches
+from dask_sbc.flows.inputs.finding import Reading, Sources
 from dask_sbc.report.matches import site_at, write_rank_view, write_reuse_view
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.tables import check_own_table, write_csv

@@ -15,11 +15,11 @@ import msgspec
 import numpy as np
 
 from dask_sbc import __version__
-from dask_sbc.cluster.jobs import Crash, run_jobs, submit
-from dask_sbc.cluster.run import running
+from dask_sbc.cluster.jobs import graph_of, map_items, submit
 from dask_sbc.errors import SbcError
 from dask_sbc.media.encoding import clip_bytes, picture_bytes
 from dask_sbc.media.listing import ASSETS_MARKER
+from dask_sbc.monitoring.run import running
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 
@@ -114,15 +114,22 @@ class Site:
         self._write_ledger()  # claims the folder before anything else is in it
         if due := [key for key in makers if key not in kept]:
             with running("report", output=store, settings={"views": len(makers)}) as run:
-                run.figures.items_skipped = len(kept)
+                run.metrics.items_skipped = len(kept)
                 run.begin("Drawing", len(due))
+
+                def record(key: str, made: _Made) -> None:
+                    self._made[key] = made
+                    run.metrics.items_done += 1
+                    run.advance()
+
                 try:
-                    for key, made in run_jobs(
-                        run.client, due, lambda key: submit(run.client, "draw", _make, self._assets, key, makers[key])
+                    for key, made in map_items(
+                        run.client,
+                        graph_of(lambda key: submit(run.client, "draw", _make, self._assets, key, makers[key])),
+                        due,
+                        on_error=lambda key, crash: record(key, _apology(self._assets, key, crash)),
                     ):
-                        self._made[key] = _apology(self._assets, key, made) if isinstance(made, Crash) else made
-                        run.figures.items_done += 1
-                        run.advance()
+                        record(key, made)
                 finally:
                     self._write_ledger()
         return kept
@@ -149,7 +156,7 @@ def _make(folder: Folder, key: str, maker: Maker) -> _Made:
     return _Made(assets.finish(key, view), complete=not assets.notes)
 
 
-def _apology(folder: Folder, key: str, crash: Crash) -> _Made:
+def _apology(folder: Folder, key: str, crash: SbcError) -> _Made:
     assets = Assets(folder)
     assets.note(f"Cannot show the details: {crash}")
     return _Made(assets.finish(key, {}), complete=False)

@@ -14,7 +14,7 @@ _TRUST = 0.5  # of a cluster's mean; sharper starts freeze EM in its first assig
 
 
 @dataclass(frozen=True)
-class Survey:
+class InitialStatistics:
     """How often each pixel is on, and a sample: the `room` distinct masks of lowest hash, with their counts.
 
     That sample is the same however the masks are split, and holds every distinct mask if there is room.
@@ -28,34 +28,36 @@ class Survey:
     sample: np.ndarray
 
     @classmethod
-    def of(cls, words: np.ndarray, pixels: int, components: int) -> "Survey":
+    def of(cls, words: np.ndarray, pixels: int, components: int) -> "InitialStatistics":
         room = max(components, min(_SAMPLE_MASKS, _SAMPLE_PIXELS // pixels))
         on = pixel_sums(words, np.ones((words.shape[1], 1), np.int32))[0, :pixels]
         keys, first, counts = (a[:room] for a in np.unique(hashes(words), return_index=True, return_counts=True))
         return cls(words.shape[1], on, room, keys, counts, words.take(first, axis=1))
 
-    def __add__(self, other: "Survey") -> "Survey":
+    def __add__(self, other: "InitialStatistics") -> "InitialStatistics":
         keys, first, place = np.unique(np.append(self.keys, other.keys), return_index=True, return_inverse=True)
         counts, kept = np.bincount(place, np.append(self.counts, other.counts)).astype(np.int64), slice(self.room)
         sample = np.hstack([self.sample, other.sample]).take(first[kept], axis=1)
-        return Survey(self.masks + other.masks, self.on + other.on, self.room, keys[kept], counts[kept], sample)
+        return InitialStatistics(
+            self.masks + other.masks, self.on + other.on, self.room, keys[kept], counts[kept], sample
+        )
 
     @property
     def variances(self) -> np.ndarray:
         return np.asarray(self.on / self.masks * (1 - self.on / self.masks))
 
 
-def start(survey: Survey, components: int, pixel_weights: np.ndarray, rng: np.random.Generator) -> Mixture:
+def start(initial: InitialStatistics, components: int, pixel_weights: np.ndarray, rng: np.random.Generator) -> Mixture:
     """Greedy k-means++ and a few rounds of k-means on the sample, blended with the mean of all masks."""
     # Every pixel counts a little, so that distinct masks are never at distance 0.
     metric = pixel_weights / (pixel_weights.max() or 1) + 1e-3
-    centres = _seeds(survey, components, metric, rng)
+    centres = _seeds(initial, components, metric, rng)
     for _ in range(_ROUNDS):
-        nearest = _distances(survey.sample, centres, metric).argmin(axis=1)
+        nearest = _distances(initial.sample, centres, metric).argmin(axis=1)
         members = (nearest[:, None] == np.arange(components)).astype(np.int32)
-        sums, sizes = pixel_sums(survey.sample, members)[:, : len(metric)], members.sum(axis=0)[:, None]
+        sums, sizes = pixel_sums(initial.sample, members)[:, : len(metric)], members.sum(axis=0)[:, None]
         centres = np.where(sizes > 0, sums / np.maximum(sizes, 1), centres)
-    overall = (survey.on + SMOOTHING) / (survey.masks + 2 * SMOOTHING)
+    overall = (initial.on + SMOOTHING) / (initial.masks + 2 * SMOOTHING)
     return Mixture(np.full(components, 1 / components), _TRUST * centres + (1 - _TRUST) * overall, pixel_weights)
 
 
@@ -64,16 +66,16 @@ def _distances(words: np.ndarray, centres: np.ndarray, metric: np.ndarray) -> np
     return np.maximum(Projection(metric * (1 - 2 * centres), (metric * centres**2).sum(axis=1))(words), 0)
 
 
-def _seeds(survey: Survey, components: int, metric: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _seeds(initial: InitialStatistics, components: int, metric: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     chosen: list[int] = []
-    nearest = np.full(len(survey.keys), metric.sum())
+    nearest = np.full(len(initial.keys), metric.sum())
     for _ in range(components):
-        odds = survey.counts * (nearest + 1e-9)
+        odds = initial.counts * (nearest + 1e-9)
         odds[chosen] = 0
         tried = rng.choice(len(odds), 4 + int(2 * math.log(components)) if chosen else 1, p=odds / odds.sum())
-        distances = _distances(survey.sample, unpack(survey.sample[:, tried], len(metric)).astype(float), metric)
+        distances = _distances(initial.sample, unpack(initial.sample[:, tried], len(metric)).astype(float), metric)
         left = np.minimum(nearest[:, None], distances)
-        best = (survey.counts[:, None] * left).sum(axis=0).argmin()
+        best = (initial.counts[:, None] * left).sum(axis=0).argmin()
         chosen.append(int(tried[best]))
         nearest = left[:, best]
-    return unpack(survey.sample[:, chosen], len(metric)).astype(float)
+    return unpack(initial.sample[:, chosen], len(metric)).astype(float)

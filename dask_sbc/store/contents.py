@@ -14,7 +14,7 @@ from dask_sbc.store.manifest import key_of, read_manifest, write_manifest
 from dask_sbc.store.records import Count, Frames, Item, Key, Positive, Settings
 
 
-class Stretch(NamedTuple):
+class SegmentRecord(NamedTuple):
     """A segment: cells of the given shape from time step `start` of item number `item`."""
 
     item: Count
@@ -29,7 +29,7 @@ class Stretch(NamedTuple):
 
 class ShardRecord(msgspec.Struct, frozen=True):
     key: Key
-    segments: Annotated[list[Stretch], msgspec.Meta(min_length=1)]
+    segments: Annotated[list[SegmentRecord], msgspec.Meta(min_length=1)]
 
     @property
     def extent(self) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -41,7 +41,7 @@ class ShardRecord(msgspec.Struct, frozen=True):
 class Placed(NamedTuple):
     """A segment, with its shard's key and its first row there."""
 
-    stretch: Stretch
+    stretch: SegmentRecord
     shard: str
     offset: int
 

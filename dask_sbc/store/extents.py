@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.descriptors import CELL
-from dask_sbc.composition.events import find_events
+from dask_sbc.composition.features.descriptor import CELL
+from dask_sbc.detection.events import find_events
 from dask_sbc.store.records import Count, Settings
 from dask_sbc.store.windows import ItemFiles
 

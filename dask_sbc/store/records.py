@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from dask_sbc.composition.library import descriptor_for
+from dask_sbc.composition.reference_index import descriptor_for
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source
 
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, NamedTuple
 
 import msgspec
 
-from dask_sbc.composition.calibration import HeldOut, threshold_for, unit_scores, units_needed
 from dask_sbc.config import setting
+from dask_sbc.detection.calibration import HeldOut, threshold_for, unit_scores, units_needed
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import MAX_FRAMES
 from dask_sbc.store.contents import Contents, State

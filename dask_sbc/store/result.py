@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 import msgspec
 import numpy as np
 
-from dask_sbc.composition.descriptors import CELL
+from dask_sbc.composition.features.descriptor import CELL
 from dask_sbc.composition.gather import REGION
 from dask_sbc.errors import blaming
 from dask_sbc.store import display

@@ -3,11 +3,9 @@
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from dask_sbc.composition.index import KeyIndex
-from dask_sbc.composition.keys import KeyModel
-from dask_sbc.composition.model import Encoder, Model
-from dask_sbc.composition.null_model import NullModel
-from dask_sbc.composition.routing import route_keys
+from dask_sbc.composition.index import KeyIndex, KeyModel
+from dask_sbc.composition.model import Encoder, Model, NullModel
+from dask_sbc.composition.reference_index import route_keys
 from dask_sbc.composition.shard import SEGMENT, Shard
 from dask_sbc.store.arrays import StoredArray, load_arrays, save_arrays
 from dask_sbc.store.contents import Placed
@@ -44,15 +42,15 @@ def has_shard(reference: Folder, key: str) -> bool:
 def save_shard(reference: Folder, key: str, shard: Shard, samples: np.ndarray) -> None:
     folder = reference / "shards" / key
     segments = structured_to_unstructured(shard.segments)
-    parts = {"segments": segments, "cells": shard.cells, "kinds": shard.kinds, **shard.tree._asdict()}
+    parts = {"segments": segments, "cells": shard.cells, "kinds": shard.components, **shard.tree._asdict()}
     save_arrays(folder, **parts, routes=route_keys(shard), samples=samples)
     folder.write(_DONE, b"")
 
 
 def load_shard(reference: Folder, key: str) -> Shard:
     folder = reference / "shards" / key
-    segments, cells, kinds = load_arrays(folder, "segments", "cells", "kinds")
-    return Shard(segments.view(SEGMENT).ravel(), cells, kinds, KeyIndex(*load_arrays(folder, *KeyIndex._fields)))
+    segments, cells, components = load_arrays(folder, "segments", "cells", "kinds")
+    return Shard(segments.view(SEGMENT).ravel(), cells, components, KeyIndex(*load_arrays(folder, *KeyIndex._fields)))
 
 
 def read_cells(reference: Folder, placed: Placed, start: int, stop: int) -> np.ndarray:

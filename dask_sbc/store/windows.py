@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.gather import Composition
-from dask_sbc.composition.library import window_edges
+from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.errors import SbcError
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder

@@ -1,0 +1,1 @@
+"""Descriptors: from frames to the features of each cell."""

@@ -1,0 +1,270 @@
+"""Video cells of 4 x 4 pixels and two frames: brightness, edges and motion, from structure tensors at two scales."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+
+from dask_sbc.composition.features.descriptor import Round, cell_grid
+from dask_sbc.composition.features.filters import LUMA, blur, pool_frames
+from dask_sbc.composition.model import Encoder
+from dask_sbc.jit import inner, kernel
+
+_PAIR_WEIGHTS = {-1: 1, 0: 2, 1: 1}
+"""A step averages the changes between frames, by their distance from its own. More would blur a gait."""
+_POOL_CELLS, _POOL_STEPS, _LEANING_BITS = 2.75, 1.5, 32
+_CUT_REACH = 4
+_CUT_RATIO = 2.0
+_CUT_FLOOR = 0.002
+_MOVING = 0.008  # a change of brightness from frame to frame that is more than noise
+_CONTRAST = 0.12  # every frame is scaled to this mean deviation, so exposure is of no account
+_MIN_CONTRAST = 0.03  # but the noise of a blank frame is not magnified
+
+
+class VideoDescriptor:
+    temporal = True
+    dimensions = 16
+    frames_per_step = 2
+    halo = max(_PAIR_WEIGHTS) + _CUT_REACH
+    taps = np.array([(0, 0, 0), (0, 2, 0), (0, -2, 0), (0, 0, 2), (0, 0, -2), (1, 0, 0), (-1, 0, 0)], np.int32)
+    rounds: tuple[Round, ...] = (
+        Round((32, 16, 16), 1.0, 2, 2),
+        Round((8, 8, 8), 1.0, 2, 2),
+        Round((4, 4, 4), 0.5, 2, 2),
+        Round((2, 2, 2), 0.1, 3, 2),
+        Round((1, 2, 2), 0.02, 8, 3),
+    )
+    whitening = 0.0
+    overlap = 27
+    work = 1
+
+    def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
+        pairs = enumerate(_pairs(iter(frames)))  # pair i is the change from frame i to frame i + 1
+        moments: dict[int, np.ndarray] = {}
+        change: dict[int, float] = {}
+        reach = max(_PAIR_WEIGHTS) + _CUT_REACH
+        for own in range(lead, lead + 2 * steps, 2):
+            for number, pair in islice(pairs, own + reach - max(moments, default=-1)):
+                moments[number], change[number] = pair
+            centre = min(own, max(moments) + 1)  # a step may begin past the last frame
+            weights = {centre + step: weight for step, weight in _PAIR_WEIGHTS.items() if centre + step in moments}
+            steady = {number: weight for number, weight in weights.items() if not _is_cut(number, change)} or weights
+            total, mean = sum(steady.values()), np.zeros_like(moments[min(steady)])
+            for number, weight in steady.items():
+                add_scaled(moments[number].ravel(), np.float32(weight / total), mean.ravel())
+            yield _features(mean)
+            for number in [number for number in moments if number < own - reach]:
+                del moments[number], change[number]
+
+    def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
+        return encoder.decode(cells, CHANGE_PLANE) > change_feature(_MOVING)
+
+    def pool(self, surplus: np.ndarray) -> np.ndarray:
+        """A mean that leans to the worst cells, so that a figure is not lost in the still background around it."""
+        spread = pool_frames(np.exp2(surplus / _LEANING_BITS) - 1, _POOL_CELLS)
+        pooled = gaussian_filter1d(spread, _POOL_STEPS, axis=0, truncate=2.5)
+        # A window's outermost steps have too few neighbours, and would give most false alarms.
+        margin = min(2, (len(pooled) - 1) // 2)
+        inner = np.clip(np.arange(len(pooled)), margin, len(pooled) - 1 - margin)
+        return np.asarray(_LEANING_BITS * np.log2(np.maximum(1 + pooled[inner], 1e-6)))
+
+
+def _is_cut(pair: int, change: dict[int, float]) -> bool:
+    """A cut or a key frame changes the whole picture far more than the pairs around it do. It is no motion."""
+    # The very next pairs are passed over, so that a single odd frame, which makes two such pairs, counts too.
+    around = [change[n] for n in range(pair - _CUT_REACH, pair + _CUT_REACH + 1) if abs(n - pair) > 1 and n in change]
+    return bool(around) and change[pair] > _CUT_RATIO * max(around) + _CUT_FLOOR
+
+
+def _levels(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Normalised brightness at half of the working size, and at the size of the cells."""
+    height, width = cell_grid(frame.shape[:2])
+    if frame.shape[:2] != (4 * height, 4 * width):
+        frame = np.pad(frame, [(0, -frame.shape[0] % 4), (0, -frame.shape[1] % 4), (0, 0)], "edge")
+    fine, coarse = np.empty((2 * height, 2 * width), np.float32), np.empty((height, width), np.float32)
+    weights = np.array(LUMA, np.float32) / np.float32(4 * np.iinfo(frame.dtype).max)
+    half_luma(np.require(frame, requirements=["C", "W"]).reshape(4 * height, -1), weights, fine, coarse)
+    normalise(fine.ravel(), coarse.ravel(), _CONTRAST, _MIN_CONTRAST)
+    return fine, blur(coarse, 0.6)
+
+
+def _pairs(frames: Iterator[np.ndarray]) -> Iterator[tuple[np.ndarray, float]]:
+    """The moments (scale, MOMENTS, y, x) of each two successive frames, and their mean change."""
+    levels = map(_levels, frames)
+    before = next(levels)
+    after: tuple[np.ndarray, np.ndarray] | None = next(levels, before)  # a lone frame stands still
+    while after is not None:
+        moments = np.empty((2, MOMENTS, *after[1].shape), np.float32)
+        change = after[1] - before[1]
+        # A blinking light moves the frame's mean, and with it all that is still. The median change undoes that.
+        sample = change[::2, ::2].ravel()
+        drift = np.partition(sample, len(sample) // 2)[len(sample) // 2]
+        for scale in range(2):
+            pair_moments(before[scale], after[scale] - drift, moments[scale])
+        yield moments, float(np.abs(change).mean())
+        before, after = after, next(levels, None)
+
+
+def _features(moments: np.ndarray) -> np.ndarray:
+    height, width = moments.shape[-2:]
+    planes = np.empty((VideoDescriptor.dimensions, height * width), np.float32)
+    motion_features(blur(moments[0], 0.65).reshape(MOMENTS, -1), blur(moments[1], 1.0).reshape(MOMENTS, -1), planes)
+    return planes.T.reshape(height, width, -1)
+
+
+MOMENTS = 7
+"""Cell means of the products xx, xy, yy, xt, yt and tt of the derivatives, and of the brightness."""
+_DAMPING = np.float32(0.007**2)  # gradients weaker than this cannot show motion
+_FLICKER = np.float32(0.006**2)
+_HALF_SPEED = np.float32(0.5)  # pixels a frame at which compressed flow reaches 1/2
+_FLOW, _SPEED, _CHANGE = np.float32(0.7), np.float32(1.5), np.float32(1.0)  # weights beside the edges' 1
+_ZERO, _HALF, _NOISE = np.float32(0), np.float32(0.5), np.float32(1e-5)
+_OUTLIER = 2.0  # mean deviations
+CHANGE_PLANE = 4
+
+
+def change_feature(change: float) -> float:
+    """The value in CHANGE_PLANE of a cell whose brightness changes by this much, well above the flicker."""
+    return float(_CHANGE * change**0.5)
+
+
+@kernel
+def half_luma(rgb: np.ndarray, weights: np.ndarray, fine: np.ndarray, coarse: np.ndarray) -> None:
+    """Weighted sums over 2 x 2 pixels of rows of interleaved RGB, and the means of 2 x 2 of those."""
+    red, green, blue = weights[0], weights[1], weights[2]
+    row = np.empty(rgb.shape[1], np.float32)
+    for y in range(fine.shape[0]):
+        for i in range(len(row)):
+            row[i] = np.float32(rgb[2 * y, i]) + np.float32(rgb[2 * y + 1, i])
+        for x in range(fine.shape[1]):
+            i = 6 * x
+            fine[y, x] = (
+                red * (row[i] + row[i + 3]) + green * (row[i + 1] + row[i + 4]) + blue * (row[i + 2] + row[i + 5])
+            )
+    for y in range(coarse.shape[0]):
+        for x in range(coarse.shape[1]):
+            upper, lower = (
+                fine[2 * y, 2 * x] + fine[2 * y, 2 * x + 1],
+                fine[2 * y + 1, 2 * x] + fine[2 * y + 1, 2 * x + 1],
+            )
+            coarse[y, x] = np.float32(0.25) * (upper + lower)
+
+
+@kernel
+def normalise(fine: np.ndarray, coarse: np.ndarray, contrast: float, min_contrast: float) -> None:
+    """Shift and scale two flat levels alike, so that the coarse one has mean 0 and this mean deviation.
+
+    Both are estimated twice, the second time with outliers pulled in. Otherwise a bright newcomer would change
+    every cell of the frame.
+    """
+    mean, reach = np.float32(0), np.float32(np.inf)
+    for _ in range(2):
+        total = deviation = 0.0
+        for i in range(len(coarse)):
+            total += min(max(coarse[i] - mean, -reach), reach)
+        mean += np.float32(total / len(coarse))
+        for i in range(len(coarse)):
+            deviation += min(abs(coarse[i] - mean), reach)
+        reach = np.float32(_OUTLIER * deviation / len(coarse))
+    gain = np.float32(contrast / max(deviation / len(coarse), min_contrast))
+    for level in fine, coarse:
+        for i in range(len(level)):
+            level[i] = (level[i] - mean) * gain
+
+
+@kernel
+def add_scaled(values: np.ndarray, weight: np.float32, total: np.ndarray) -> None:
+    for i in range(len(total)):
+        total[i] += weight * values[i]
+
+
+@kernel
+def pair_moments(before: np.ndarray, after: np.ndarray, moments: np.ndarray) -> None:
+    """Fill `moments` (MOMENTS, y, x) from two frames of the same size, or of twice the size."""
+    height, width = before.shape
+    stride = height // moments.shape[1]
+    quarter = np.float32(0.25)
+    row, sums = np.empty(width + 2, np.float32), np.empty((MOMENTS, width), np.float32)
+    derivatives = np.empty((4, width), np.float32)
+    for cell_y in range(moments.shape[1]):
+        sums[:] = 0
+        for y in range(stride * cell_y, stride * (cell_y + 1)):
+            here, above, below = np.uint64(y), np.uint64(max(y - 1, 0)), np.uint64(min(y + 1, height - 1))
+            for x in range(width):
+                row[x + 1] = before[here, x] + after[here, x]
+            row[0], row[width + 1] = row[1], row[width]
+            for x in range(width):
+                derivatives[0, x] = quarter * (row[x + 2] - row[x])
+                derivatives[3, x] = _HALF * row[x + 1]
+            for x in range(width):
+                derivatives[1, x] = quarter * (before[below, x] + after[below, x] - before[above, x] - after[above, x])
+            for x in range(width):
+                derivatives[2, x] = after[here, x] - before[here, x]
+            for moment, (first, second) in enumerate(((0, 0), (0, 1), (1, 1), (0, 2), (1, 2), (2, 2))):
+                for x in range(width):
+                    sums[moment, x] += derivatives[first, x] * derivatives[second, x]
+            for x in range(width):
+                sums[6, x] += derivatives[3, x]
+        for moment in range(MOMENTS):
+            if stride == 1:
+                for x in range(width):
+                    moments[moment, cell_y, x] = sums[moment, x]
+            else:
+                for x in range(moments.shape[2]):
+                    moments[moment, cell_y, x] = quarter * (sums[moment, 2 * x] + sums[moment, 2 * x + 1])
+
+
+@inner
+def _strength(energy: np.float32) -> np.float32:
+    """The square root of a magnitude, given its square."""
+    return np.sqrt(np.sqrt(max(energy, _ZERO) + _NOISE))
+
+
+@inner
+def _above_noise(change: np.float32) -> np.float32:
+    """Near 0 for the flicker of sensors and codecs and near 1 beyond it, so that what is still repeats closely."""
+    return change / (change + _FLICKER)
+
+
+@inner
+def _motion(moments: np.ndarray, pixels: np.float32, planes: np.ndarray, first: int) -> None:
+    """Five planes: Lucas-Kanade flow along x and y, its size, the rate of change, and the change itself.
+
+    Speeds are compressed as f / (f0 + |f|), or fast normal motion would drown the rest.
+    """
+    for i in range(moments.shape[1]):
+        xx, xy, yy = moments[0, i] + _DAMPING, moments[1, i], moments[2, i] + _DAMPING
+        scale = pixels * _above_noise(moments[5, i]) / max(xx * yy - xy * xy, _DAMPING * _DAMPING)
+        planes[first, i] = scale * (xy * moments[4, i] - yy * moments[3, i])
+        planes[first + 1, i] = scale * (xy * moments[3, i] - xx * moments[4, i])
+    for i in range(moments.shape[1]):
+        u, v = planes[first, i], planes[first + 1, i]
+        size = np.sqrt(u * u + v * v)
+        squeeze = _FLOW / (_HALF_SPEED + size)
+        planes[first, i], planes[first + 1, i], planes[first + 2, i] = u * squeeze, v * squeeze, size * squeeze
+    for i in range(moments.shape[1]):
+        change = moments[5, i] * _above_noise(moments[5, i]) ** 2
+        rate = pixels * np.sqrt(change / (moments[0, i] + moments[2, i] + _DAMPING + _DAMPING))
+        planes[first + 3, i] = _SPEED * rate / (_HALF_SPEED + rate)
+        planes[first + 4, i] = _CHANGE * _strength(change)
+
+
+@kernel
+def motion_features(fine: np.ndarray, coarse: np.ndarray, planes: np.ndarray) -> None:
+    """Fill 16 `planes` from the moments (MOMENTS, cells) at half of the working size and at a quarter.
+
+    They are five of motion at each scale, but for the fine flow's size, whose place the brightness takes; then
+    edges in four directions at the fine scale and in two at the coarse one.
+    """
+    _motion(fine, np.float32(2), planes, 0)
+    _motion(coarse, np.float32(4), planes, 5)
+    for i in range(planes.shape[1]):
+        planes[2, i] = fine[6, i]
+    for i in range(planes.shape[1]):
+        planes[10, i], planes[11, i] = _strength(fine[0, i]), _strength(fine[2, i])
+    for i in range(planes.shape[1]):
+        mean = _HALF * (fine[0, i] + fine[2, i])
+        planes[12, i], planes[13, i] = _strength(mean + fine[1, i]), _strength(mean - fine[1, i])
+    for i in range(planes.shape[1]):
+        planes[14, i], planes[15, i] = _strength(coarse[0, i]), _strength(coarse[2, i])

@@ -1,0 +1,162 @@
+"""Turning each cell's best shift into regions that are worth their outlines.
+
+Both moves raise Σ (LES − length), with length taken as a price for each face and one for each region.
+The gather prices the result exactly, so no bound rests on that estimate.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.composition.growth import NOBODY, Pairing, evidence_under
+from dask_sbc.jit import inner, kernel
+
+_SWEEPS = 3
+_RIVALS = 3  # how many of a region's neighbours may bid for it
+_LARGEST_MERGED = 1024  # a larger region's outline is too small a share of it for a merger to pay
+_OUTSIDE = -2
+
+
+class Prices(NamedTuple):
+    """Bits for a face of an outline and for a region's shift and position, and a cell's count of faces."""
+
+    face: float
+    region: float
+    faces_per_cell: int
+
+
+class _Grid(NamedTuple):
+    """Flat arrays over the block and a border that nobody can own, which spares the kernels their bounds checks."""
+
+    owner: np.ndarray
+    evidence: np.ndarray
+    unsettled: np.ndarray
+    row: int
+    frame: int
+
+
+def refine(pairing: Pairing, shifts: np.ndarray, owner: np.ndarray, evidence: np.ndarray, prices: Prices) -> None:
+    """Reassign cells in place. `owner` and `evidence` are (t, y, x), and no shift is listed twice."""
+    owners, evidences = np.pad(owner, 1, constant_values=_OUTSIDE), np.pad(evidence, 1)
+    grid = _Grid(owners.ravel(), evidences.ravel(), owners.ravel() != _OUTSIDE, owners.shape[2], owners[0].size)
+    for _ in range(2):
+        _merge_regions(pairing, shifts, grid, prices)
+        _move_borders(pairing, shifts, grid, prices)
+    owner[...], evidence[...] = owners[1:-1, 1:-1, 1:-1], evidences[1:-1, 1:-1, 1:-1]
+
+
+@inner
+def _sides(grid: _Grid) -> tuple[int, ...]:
+    return 1, -1, grid.row, -grid.row, grid.frame, -grid.frame
+
+
+@inner
+def _offer(pairing: Pairing, shifts: np.ndarray, shift: int, grid: _Grid, cell: int) -> np.float32:
+    t, within = divmod(np.uint32(cell), np.uint32(grid.frame))
+    y, x = divmod(within, np.uint32(grid.row))
+    return evidence_under(pairing, shifts, shift, np.int64(t) - 1, np.int64(y) - 1, np.int64(x) - 1)
+
+
+@inner
+def _hand_over(grid: _Grid, cell: int, shift: int, evidence: np.float32) -> None:
+    grid.owner[np.uint64(cell)], grid.evidence[np.uint64(cell)], grid.unsettled[np.uint64(cell)] = shift, evidence, True
+    for side in _sides(grid):
+        grid.unsettled[np.uint64(cell + side)] = True
+
+
+@kernel
+def _move_borders(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Prices) -> None:
+    """Give single cells to a neighbour's shift, or to nobody, where that saves bits."""
+    owner, unsettled = grid.owner, grid.unsettled
+    around = np.empty(6, np.int32)
+    for _ in range(_SWEEPS):
+        for cell in range(len(owner)):
+            if not unsettled[cell] or owner[cell] == _OUTSIDE:
+                continue
+            own, agreeing = owner[cell], 0
+            for number, side in enumerate(_sides(grid)):
+                around[number] = owner[np.uint64(cell + side)]
+                agreeing += around[number] == own
+            if agreeing < prices.faces_per_cell:
+                # A face shared with the same shift spares both cells their side of it.
+                best, best_evidence = own, grid.evidence[cell]
+                best_value = best_evidence + prices.face * (2 * agreeing - prices.faces_per_cell)
+                if own == NOBODY or best_value < 0:
+                    best, best_evidence, best_value = np.int32(NOBODY), np.float32(0), 0.0
+                for number in range(prices.faces_per_cell):
+                    rival, agreeing = around[number], 0
+                    if rival < 0 or rival == own:
+                        continue
+                    for other in range(6):
+                        agreeing += around[other] == rival
+                        around[other] = _OUTSIDE if around[other] == rival else around[other]
+                    offer = _offer(pairing, shifts, rival, grid, cell)
+                    value = offer + prices.face * (2 * agreeing - prices.faces_per_cell)
+                    if value > best_value:
+                        best, best_evidence, best_value = rival, offer, value
+                if best != own:
+                    _hand_over(grid, cell, best, best_evidence)
+            unsettled[cell] = False
+
+
+@inner
+def _collect(grid: _Grid, start: int, visited: np.ndarray, members: np.ndarray) -> tuple[int, bool]:
+    """List the region of a cell. Say its size, and whether it touches cells of its shift that were listed before."""
+    own, size, done, joined = grid.owner[start], np.uint64(1), np.uint64(0), False
+    members[0], visited[start] = start, start
+    while done < size:
+        for side in _sides(grid):
+            cell = np.uint64(members[done] + side)
+            if grid.owner[cell] == own:
+                if visited[cell] == 0:
+                    members[size], visited[cell] = cell, start
+                    size += np.uint64(1)
+                joined |= visited[cell] != start
+        done += np.uint64(1)
+    return np.int64(size), joined
+
+
+@kernel
+def _merge_regions(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Prices) -> None:
+    """Hand whole regions to a neighbour's shift where that saves bits."""
+    owner = grid.owner
+    visited, members = np.zeros(len(owner), np.int32), np.empty(len(owner), np.int32)
+    shared, rivals = np.zeros(len(shifts), np.int64), np.empty(len(shifts), np.int32)
+    for start in range(len(owner)):
+        own = owner[start]
+        if own < 0 or visited[start]:
+            continue
+        size, joined = _collect(grid, start, visited, members)
+        if joined or size > _LARGEST_MERGED:
+            continue
+        rival_count, faces, total = 0, size * prices.faces_per_cell, 0.0
+        for i in range(size):
+            total += grid.evidence[np.uint64(members[i])]
+            for side in _sides(grid):
+                other = owner[np.uint64(members[i] + side)]
+                faces -= other == own
+                if other >= 0 and other != own:
+                    if shared[other] == 0:
+                        rivals[rival_count] = other
+                        rival_count += 1
+                    shared[other] += 1
+
+        best, best_value = own, max(0.0, total - prices.region - prices.face * faces)
+        for _ in range(min(_RIVALS, rival_count)):
+            rival = rivals[0]
+            for i in range(rival_count):
+                if shared[rivals[i]] > shared[rival]:
+                    rival = rivals[i]
+            value = total + prices.face * (2 * shared[rival] - faces)
+            for i in range(size):
+                value += _offer(pairing, shifts, rival, grid, members[i]) - grid.evidence[np.uint64(members[i])]
+                if value <= best_value - prices.region:  # the cells were mostly their owner's by merit
+                    break
+            shared[rival] = 0
+            if value > best_value:
+                best, best_value = rival, value
+        for i in range(rival_count):
+            shared[rivals[i]] = 0
+        if best != own:
+            for i in range(size):
+                _hand_over(grid, members[i], best, _offer(pairing, shifts, best, grid, members[i]))

@@ -1,0 +1,1 @@
+"""From what a composition leaves unexplained to scores, thresholds and events."""

@@ -1,0 +1,39 @@
+"""A cache of large objects that threads share."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+from weakref import WeakValueDictionary
+
+from zict import LRU
+
+T = TypeVar("T")
+
+
+class Cache:
+    """Keeps what was used last, up to `capacity` bytes, and always the last `least` entries.
+
+    Threads that want the same key wait for one load of it. A load blocks no other key.
+    """
+
+    def __init__(self, capacity: int, least: int = 1) -> None:
+        # No entry weighs more than this share, which is what lets the last few stay however large they are.
+        share = max(1, capacity // least)
+        self._entries: LRU[Hashable, tuple[Any, int]] = LRU(share * least, {}, weight=lambda _, e: min(e[1], share))
+        self._loading: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, load: Callable[[], T], size: Callable[[T], int] = lambda _: 1) -> T:
+        """The value under `key`, which is loaded if it is not held. `size` gives its bytes."""
+        with self._lock:
+            loading = self._loading.setdefault(key, threading.RLock())
+        with loading:
+            with self._lock:
+                if key in self._entries:
+                    return cast(T, self._entries[key][0])
+                # Room is made first, or a full cache and the newcomer would be in memory together.
+                self._entries.evict_until_below_target(self._entries.n - max(self._entries.weights.values(), default=0))
+            value = load()
+            with self._lock:
+                self._entries[key] = value, size(value)
+            return value

@@ -1,0 +1,125 @@
+"""An item on the working grid of cells, and the frames that a run of its time steps needs."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.composition.features.descriptor import CELL, cell_grid
+from dask_sbc.composition.model import Encoder
+from dask_sbc.composition.reference_index import descriptor_for
+from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
+from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
+from dask_sbc.errors import SbcError
+from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
+from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate
+from dask_sbc.store.records import Settings
+from dask_sbc.store.windows import STEP
+
+logger = logging.getLogger(__name__)
+_DECODED_BYTES_PER_PIXEL, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL, _BYTES_PER_CELL = 16, 80, 100, 80
+_SLOW = 0.9
+_MAX_SIDE = CELL * (2**16 - 1)  # index entries are uint16
+
+
+class Chunk(NamedTuple):
+    """`steps` time steps of an item from `start` on. Its frames begin `lead` frames earlier.
+
+    A source that is much slower than the work is cross-faded, since repeated frames would look like jerks.
+    `fades` then holds each working frame's position among the excerpt's frames.
+    """
+
+    selection: FrameSelection
+    settings: Settings
+    mirrored: bool
+    start: int
+    steps: int
+    lead: int
+    fades: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.steps, *cell_grid(self.selection.size)
+
+    def frames(self) -> Iterator[np.ndarray]:
+        return self.selection.read() if self.fades is None else cross_fade(self.selection.read(), self.fades)
+
+    def features(self, frames: Iterable[np.ndarray] | None = None) -> Iterator[np.ndarray]:
+        """The features of each time step, from the passage's own frames or from a rework of them."""
+        frames = self.frames() if frames is None else frames
+        if (mask := self.settings.ignore) is not None:
+            frames = (paint_over(frame, mask) for frame in frames)
+        frames = (frame[:, ::-1] if self.mirrored else frame for frame in frames)
+        return descriptor_for(self.settings.temporal).describe(frames, self.lead, self.steps)
+
+    def cells(self, encoder: Encoder, frames: Iterable[np.ndarray] | None = None) -> np.ndarray:
+        """Descriptors (t, y, x, dimensions). One step is encoded at a time, so no passage changes a rounding."""
+        return np.stack([encoder.encode(features) for features in self.features(frames)])
+
+
+class CellGrid:
+    def __init__(self, probed: ProbedSource, settings: Settings) -> None:
+        source, probe = probed.source, probed.probe
+        label = source.name if source.kind == "memory" else source.url
+        if settings.temporal and not probe.is_clip:
+            raise SbcError(f"{label}: is an image, and the reference is video; read a folder as one clip with --frames")
+        if not settings.temporal and probe.frames > 1:
+            raise SbcError(f"{label}: is a clip of {probe.frames} frames, and the reference is images")
+        self.probed, self.settings, self.descriptor = probed, settings, descriptor_for(settings.temporal)
+        self.size = settings.working_size(probe.size)
+        times = probed.times(settings.fps) if settings.temporal else np.array([0, 1 / settings.fps])
+        self.timeline = Timeline(times, settings.fps)
+        if max(self.size) > _MAX_SIDE or self.size[0] * self.size[1] > MAX_PIXELS:
+            raise SbcError(f"{label}: would be {self.size[1]}x{self.size[0]} at the working scale, which is too large")
+        if self.timeline.working_frames > MAX_FRAMES:
+            raise SbcError(f"{label}: its timestamps span {times[-1]:,.0f} s, past the limit of {MAX_FRAMES:,} frames")
+        if settings.ignore is not None:
+            check_ignore_mask(settings.ignore, probe.size, self.size, label)
+        self._is_slow = probe.frames > 1 and frame_rate(times) < _SLOW * settings.fps
+        self.shape = -(-self.timeline.working_frames // self.descriptor.frames_per_step), *cell_grid(self.size)
+
+    def chunk(self, start: int, stop: int, mirrored: bool = False) -> Chunk:
+        """The one place where the halo is worked out."""
+        per_step, halo = self.descriptor.frames_per_step, self.descriptor.halo
+        first, end = max(0, start * per_step - halo), min(self.timeline.working_frames, stop * per_step + halo)
+        frames, fades = self.timeline.shown_at(np.arange(first, end)), None
+        if self._is_slow:
+            positions = fade_positions(self.timeline, np.arange(first, end))
+            frames = np.arange(int(positions[0]), math.ceil(positions[-1]) + 1)
+            fades = positions - frames[0]
+        selection = FrameSelection.of(self.probed, frames, self.size)
+        return Chunk(selection, self.settings, mirrored, start, stop - start, start * per_step - first, fades)
+
+    def task_bytes(self) -> int:
+        """About the memory that the largest task on this item needs, beside the worker's cache."""
+        depth = self.settings.block[0]
+        cells = min(self.shape[0], depth + depth // 4) * self.shape[1] * self.shape[2]
+        per_pixel = _VIDEO_BYTES_PER_PIXEL if self.settings.temporal else _IMAGE_BYTES_PER_PIXEL
+        describing = math.prod(self.probed.probe.size) * _DECODED_BYTES_PER_PIXEL + math.prod(self.size) * per_pixel
+        return max(describing, cells * _BYTES_PER_CELL) + 2 * cells * self.descriptor.dimensions
+
+    def steps(self, start: int, stop: int) -> np.ndarray:
+        """The STEP table of these time steps, without peaks."""
+        first, last = self.timeline.covered(np.arange(start, stop + 1) * self.descriptor.frames_per_step)
+        steps = np.zeros(stop - start, STEP)
+        steps["start_frame"], steps["end_frame"] = first, last
+        steps["start_seconds"], steps["end_seconds"] = self.timeline.times[first], self.timeline.times[last + 1]
+        return steps
+
+
+def grids_of(probed: Iterable[ProbedSource], settings: Settings, fail: Fail) -> Iterator[CellGrid]:
+    """The items that suit a reference of these settings, as they are asked for."""
+    warned = False
+    for one in probed:
+        if not warned and (warned := one.probe.side < min(settings.side, *one.probe.size)):
+            logger.warning(
+                "%s: its corpus holds it at --size %d, and the reference works at %d, so it will look blurred; "
+                "ingest it at that size",
+                *(one.source.name, one.probe.side, settings.side),
+            )
+        try:
+            yield CellGrid(one, settings)
+        except SbcError as error:
+            fail(one.source, error)

@@ -1,0 +1,60 @@
+"""The area that `--ignore` leaves out. It is painted over before anything is measured, so it has no effect at all."""
+
+import io
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image
+from scipy.ndimage import binary_dilation
+from skimage.measure import block_reduce
+
+from dask_sbc.composition.features.descriptor import CELL
+from dask_sbc.errors import SbcError
+from dask_sbc.media import images
+from dask_sbc.media.encoding import picture_bytes
+from dask_sbc.media.source import Source
+from dask_sbc.store.records import scaled_size
+
+_ASPECT_TOLERANCE = 0.02
+_MAX_SIDE = 1024
+
+
+def read_ignore_mask(url: str) -> bytes:
+    """The mask as a small PNG, which the settings carry. What is bright and opaque is ignored."""
+    source = Source(url, "image", url, "")
+    probe = images.probe(source)
+    size = scaled_size(probe.size, min(_MAX_SIDE, *probe.size))
+    level = next(images.read(source, probe.marks[:1], size)).max(axis=2)
+    mask = level > level.max() // 2  # white may be 1, 255 or 65535
+    if mask.all():
+        raise SbcError(f"{url}: covers everything; the area to ignore is white and the rest black")
+    if not mask.any():
+        raise SbcError(f"{url}: covers nothing; the area to ignore is white and the rest black")
+    return picture_bytes(mask, "PNG")
+
+
+def check_ignore_mask(mask: bytes, size: tuple[int, int], working_size: tuple[int, int], label: str) -> None:
+    width, height = Image.open(io.BytesIO(mask)).size
+    if abs(np.log(width / height * size[0] / size[1])) > _ASPECT_TOLERANCE:
+        raise SbcError(
+            f"{label}: the ignore mask has another aspect ({width}x{height}) than this item ({size[1]}x{size[0]})"
+        )
+    if ignored_cells(mask, working_size).all():
+        raise SbcError(f"{label}: the ignore mask covers everything at the working scale")
+
+
+@lru_cache(maxsize=8)
+def ignored_pixels(mask: bytes, size: tuple[int, int]) -> np.ndarray:
+    """Every working pixel that the mask touches."""
+    picture = Image.open(io.BytesIO(mask)).convert("L")
+    return np.asarray(picture.resize(size[::-1], Image.Resampling.BILINEAR)) > 0
+
+
+def ignored_cells(mask: bytes, size: tuple[int, int]) -> np.ndarray:
+    """The painted cells and those beside them, which see the paint's edge."""
+    return np.asarray(binary_dilation(block_reduce(ignored_pixels(mask, size), CELL, np.any), np.ones((3, 3))))
+
+
+def paint_over(frame: np.ndarray, mask: bytes) -> np.ndarray:
+    grey = frame.dtype.type(np.iinfo(frame.dtype).max // 255 * 128)
+    return np.where(ignored_pixels(mask, frame.shape[:2])[..., None], grey, frame)

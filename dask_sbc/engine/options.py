@@ -1,0 +1,79 @@
+"""From the settings that were asked for to those that the footage allows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from statistics import median_high
+
+from dask_sbc.composition.features.descriptor import CELL
+from dask_sbc.config import setting
+from dask_sbc.engine.ignoring import read_ignore_mask
+from dask_sbc.engine.sources import ProbedSource
+from dask_sbc.errors import SbcError
+from dask_sbc.media.source import Location, absolute_url
+from dask_sbc.media.timeline import frame_rate
+from dask_sbc.store.records import Settings
+
+
+def check_size(size: int) -> int:
+    if not isinstance(size, Integral) or size < CELL:
+        raise SbcError(f"--size must be a whole number of at least {CELL} pixels, not {size}")
+    return int(size)
+
+
+def check_rate(rate: float | None) -> None:
+    if not 0 < setting("false-alarm-rate", rate) < 1:
+        raise SbcError(f"--false-alarm-rate must lie between 0 and 1, such as 0.02 for 2%, not {rate}")
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """The settings that were asked for. None leaves one open."""
+
+    size: int | None = None
+    fps: float | None = None
+    mirror: bool = False
+    ignore: bytes | None = None
+
+    def __post_init__(self) -> None:
+        check_size(setting("size", self.size))
+        if not 0 < setting("fps", self.fps) < float("inf"):
+            raise SbcError(f"--fps must be above 0, not {self.fps}")
+
+    @classmethod
+    def of(cls, size: int | None, fps: float | None, mirror: bool, ignore: Location | None) -> "FitOptions":
+        return cls(size, fps, mirror, None if ignore is None else read_ignore_mask(absolute_url(ignore)))
+
+    def conflicts(self, settings: Settings, caps: tuple[int, float]) -> list[str]:
+        """The options that a reference of these settings, fitted under these caps, does not meet."""
+        unmet = {
+            "--size": self.size not in (None, settings.side, caps[0]),
+            "--fps": self.fps not in (None, settings.fps, caps[1]),
+            "--mirror": self.mirror and not settings.mirror,
+            "--ignore": self.ignore not in (None, settings.ignore),
+        }
+        return [option for option, is_unmet in unmet.items() if is_unmet]
+
+    @property
+    def caps(self) -> tuple[int, float]:
+        return int(setting("size", self.size)), float(setting("fps", self.fps))
+
+    def record(self) -> dict[str, object]:
+        """For a run's record."""
+        return {"size": self.caps[0], "fps": self.caps[1], "mirror": self.mirror, "ignore": self.ignore is not None}
+
+    def settings_for(self, probed: Sequence[ProbedSource]) -> Settings:
+        """The scale and rate of the median item, within the caps."""
+        clips = [f for f in probed if f.probe.frames > 1]
+        stills = [f for f in probed if not f.probe.is_clip]
+        if clips and stills:
+            raise SbcError(
+                f"{stills[0].source.name} is an image and {clips[0].source.name} a clip, and a reference holds one "
+                "kind; choose with a glob such as '*.mp4', or read folders of images as clips with --frames"
+            )
+        side = min(setting("size", self.size), median_high(f.probe.side for f in probed))
+        cap = float(setting("fps", self.fps))
+        rates = [frame_rate(f.probe.times) for f in probed if f.probe.times is not None]
+        depth, height, width = setting("block")
+        fps = min(cap, median_high(rates or [cap]))
+        return Settings(not stills, int(side), fps, bool(self.mirror), (depth, height, width), self.ignore)

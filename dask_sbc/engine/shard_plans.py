@@ -1,0 +1,72 @@
+"""Which stretches of which items go into each shard of a reference."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dask.utils import parse_bytes
+
+from dask_sbc.batching import batched_by_weight
+from dask_sbc.composition.shard import cell_bytes
+from dask_sbc.config import setting
+from dask_sbc.engine.grid import CellGrid, Chunk
+from dask_sbc.store.contents import SegmentRecord, ShardRecord
+from dask_sbc.store.manifest import key_of
+
+_SEGMENT_STEPS = 256
+_MAX_SEGMENTS = 4096  # index entries are uint16, and every search copies the table
+_ABSORBS = 4  # times its own size: few shards are then left part full, and no cell is indexed again often
+
+
+class ShardPlan(NamedTuple):
+    """`absorbed` are the keys of earlier shards, whose cells come before those of the passages."""
+
+    record: ShardRecord
+    chunks: list[Chunk]
+    absorbed: Sequence[str] = ()
+
+    @property
+    def new_cells(self) -> int:
+        return sum(math.prod(chunk.shape) for chunk in self.chunks)
+
+
+def shard_capacity(grid: CellGrid) -> int:
+    """The cells of a full shard."""
+    return int(parse_bytes(setting("shard-bytes")) // cell_bytes(grid.descriptor.dimensions))
+
+
+def identity(grid: CellGrid) -> tuple[object, ...]:
+    """All that decides an item's cells, beside the model."""
+    source = grid.probed.source
+    return source.name, source.revision, source.hints, grid.probed.digest
+
+
+def plan_shards(grids: Sequence[CellGrid], first_item: int, model: str, capacity: int) -> Iterator[ShardPlan]:
+    def stretches() -> Iterator[SegmentRecord]:
+        for number, grid in enumerate(grids, first_item):
+            steps, *frame = grid.shape
+            count = math.ceil(steps / max(1, min(_SEGMENT_STEPS, capacity // math.prod(frame))))
+            for part in range(count):
+                start, stop = steps * part // count, steps * (part + 1) // count
+                for mirrored in (False, True)[: 1 + grid.settings.mirror]:
+                    yield SegmentRecord(number, mirrored, start, (stop - start, frame[0], frame[1]))
+
+    for batch in batched_by_weight(stretches(), lambda stretch: _weight([stretch], capacity), capacity):
+        owners = [grids[stretch.item - first_item] for stretch in batch]
+        record = ShardRecord(key_of(model, batch, [identity(grid) for grid in owners]), batch)
+        yield ShardPlan(record, [o.chunk(s.start, s.stop, s.mirrored) for o, s in zip(owners, batch, strict=True)])
+
+
+def absorbing(plan: ShardPlan, earlier: Sequence[ShardRecord], capacity: int) -> ShardPlan:
+    """Take in the last shards while they are small. A block uses few shards, so many small ones would go unused."""
+    for last in reversed(earlier):
+        ours, theirs = _weight(plan.record.segments, capacity), _weight(last.segments, capacity)
+        if theirs > _ABSORBS * ours or ours + theirs > capacity:
+            break
+        record = ShardRecord(key_of(last.key, plan.record.key), last.segments + plan.record.segments)
+        plan = ShardPlan(record, plan.chunks, [last.key, *plan.absorbed])
+    return plan
+
+
+def _weight(stretches: Sequence[SegmentRecord], capacity: int) -> float:
+    return sum(max(math.prod(stretch.shape), capacity / _MAX_SEGMENTS) for stretch in stretches)

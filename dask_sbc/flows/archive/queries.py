@@ -1,0 +1,118 @@
+"""What `rank` and `reuse` share: the reference, the queries, and a table at the end."""
+
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from distributed import Future
+
+from dask_sbc.cluster.connect import sharing_a_cluster
+from dask_sbc.cluster.jobs import graph_of, map_items
+from dask_sbc.config import setting
+from dask_sbc.engine.grid import CellGrid, Chunk, grids_of
+from dask_sbc.engine.options import FitOptions
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.inputs.checks import nothing_usable
+from dask_sbc.flows.inputs.finding import Reading, Sources, find_inputs
+from dask_sbc.flows.inputs.probing import probe_all
+from dask_sbc.flows.reference.fit import open_or_fit
+from dask_sbc.media.source import Source
+from dask_sbc.monitoring.run import Run, running
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.records import Item
+from dask_sbc.store.reference import Reference, Snapshot
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Call(NamedTuple):
+    """What either search is asked. `table` is the file that a command will write."""
+
+    sources: Sources
+    reference: Reference | Sources
+    mirror: bool
+    reading: Reading
+    table: Folder | None = None
+
+
+class Matches(NamedTuple):
+    """A search's table, with the items that it names. `table.attrs["failed"]` gives the cause of each failure."""
+
+    table: "pd.DataFrame"
+    queries: dict[str, Item]
+    references: dict[str, Item]
+
+
+@dataclass
+class Search:
+    """One search under way."""
+
+    run: Run
+    reference: Snapshot
+    sources: Sequence[Source]
+    unsettled: Sequence[Source]
+    queries: dict[str, Item] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+
+    def grids(self) -> Iterator[CellGrid]:
+        """The queries that can be used, as they are asked for."""
+        settings = self.reference.contents.settings
+
+        def skip(source: Source, error: SbcError) -> None:
+            self._fail(source, error)
+            self.run.advance()
+
+        for grid in grids_of(probe_all(self.run, self.sources, skip), settings, skip):
+            self.queries[grid.probed.source.name] = grid.probed.item(settings.fps)
+            yield grid
+
+    def over(self, chunks: Iterator[Chunk], start: Callable[[Chunk], Future]) -> Iterator[tuple[Chunk, Any]]:
+        """Each passage with its task's result. A task returns the error of a source that it cannot read."""
+        return map_items(
+            self.run.client,
+            graph_of(start),
+            chunks,
+            blame=lambda chunk: chunk.selection.source.url,
+            on_error=lambda chunk, error: self._fail(chunk.selection.source, error),
+        )
+
+    def finish(self, rows: Sequence[Sequence[object]], columns: dict[str, type]) -> Matches:
+        import pandas as pd
+
+        self.run.metrics.items_done = len(self.sources) - len(self.failed)
+        for source in self.unsettled:  # to have no rows would say that it has no match
+            self._fail(source, SbcError(f"{source.url}: is still being written"))
+        nothing_usable([*self.sources, *self.unsettled], self.failed)
+        table = pd.DataFrame([row for row in rows if row[0] not in self.failed], columns=list(columns)).astype(columns)
+        table.attrs["failed"] = self.failed
+        return Matches(table, self.queries, {item.name: item for item in self.reference.contents.items})
+
+    def _fail(self, source: Source, error: SbcError) -> None:
+        if source.name not in self.failed:
+            self.failed[source.name] = str(error)
+            self.run.fail(str(error))
+
+
+@contextmanager
+def searching(command: str, call: Call, settings: dict[str, object]) -> Iterator[Search]:
+    """Arrays, and a reference that is fitted on the way, lie below `sbc.scratch` until the search ends."""
+    # Workers that can be told where to put the table can see that place.
+    place = setting("scratch") or (call.table.parent.url if call.table else tempfile.gettempdir())
+    scratch = Folder.at(place) / f"dask-sbc-{uuid.uuid4().hex}"
+    inputs = find_inputs(call.sources, call.reading, scratch)
+    options = FitOptions(mirror=call.mirror)
+    fitted = open_or_fit(call.reference, call.reading, options, scratch / "reference", calibrated=False)
+    try:
+        with sharing_a_cluster():
+            opened = fitted()
+            inputs.stage()
+            url = opened.state.folder.url
+            settings = settings | {"reference": url, "state": opened.state.key}
+            with running(command, table=call.table, settings=settings, sees=[url, *inputs.samples()]) as run:
+                yield Search(run, opened, inputs.sources, inputs.unsettled)
+    finally:
+        scratch.remove()

@@ -1,0 +1,105 @@
+"""`reuse`: the spans of each query that were copied from the reference."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Unpack
+
+from dask_sbc.cluster.jobs import submit
+from dask_sbc.composition.reference_index import window_edges
+from dask_sbc.engine.grid import Chunk
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.archive.aligning import align
+from dask_sbc.flows.archive.queries import Call, Matches, searching
+from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources
+from dask_sbc.retrieval.copies import Alignment, default_threshold, find_spans
+from dask_sbc.store.reference import Reference
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+COLUMNS: dict[str, type] = {
+    "query": str,
+    "query_start": float,
+    "query_end": float,
+    "reference": str,
+    "reference_start": float,
+    "reference_end": float,
+    "evidence": float,
+    "mirrored": bool,
+}
+_CHUNK_STEPS = 112
+_OVERLAP_STEPS = 16  # so that a copy's first or last steps are never all that a passage sees of it
+
+
+def reuse(
+    sources: Sources,
+    reference: Reference | Sources,
+    *,
+    min_evidence: float | None = None,
+    mirror: bool = False,
+    **reading: Unpack[ReadingOptions],
+) -> "pd.DataFrame":
+    """Find the spans of each query that were copied from the reference's videos.
+
+    Parameters
+    ----------
+    sources
+        Files, folders, globs, arrays or a corpus, or a mapping from names to arrays.
+    reference
+        A fitted reference or its path. Any other source is fitted on the way.
+    min_evidence
+        The bits that a span needs. By default 20 more than it takes to name one alignment of query and reference.
+    mirror
+        As in `fit`, for a reference that is fitted on the way.
+    **reading
+        `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
+
+    Returns
+    -------
+    DataFrame
+        query, query_start, query_end, reference, reference_start, reference_end (seconds), evidence (bits) and
+        mirrored. `attrs["failed"]` gives the cause for each query that could not be read.
+    """
+    return reused_spans(Call(sources, reference, mirror, Reading(**reading)), min_evidence).table
+
+
+def reused_spans(call: Call, min_evidence: float | None) -> Matches:
+    if min_evidence is not None and not 0 < min_evidence < math.inf:
+        raise SbcError(f"--min-evidence must be a number of bits above 0, not {min_evidence}")
+    with searching("reuse", call, {"min_evidence": min_evidence}) as search:
+        client, state, contents = search.run.client, search.reference.state, search.reference.contents
+        if not contents.settings.temporal:
+            raise SbcError("the reference is images, and reuse finds spans of video; look for images with rank")
+        steps: dict[str, int] = {}
+
+        def chunks() -> Iterator[Chunk]:
+            for grid in search.grids():
+                steps[grid.probed.source.name] = grid.shape[0]
+                for start, stop in pairwise(window_edges(grid.shape[0], _CHUNK_STEPS)):
+                    yield grid.chunk(max(0, start - _OVERLAP_STEPS), stop)
+
+        def start(chunk: Chunk) -> Any:
+            size = search.queries[chunk.selection.source.name].size
+            return submit(client, "align", align, chunk, size, state)
+
+        search.run.begin("Aligning", len(search.sources))
+        evidence: dict[str, dict[Alignment, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+        for chunk, tried in search.over(chunks(), start):
+            name = chunk.selection.source.name
+            for alignment, first, bits in tried:
+                known = evidence[name][alignment]
+                known.update({t: max(b, known.get(t, b)) for t, b in enumerate(bits.tolist(), first)})
+            search.run.advance((chunk.steps - min(chunk.start, _OVERLAP_STEPS)) / steps[name])
+
+        rows, step = [], contents.settings.step_seconds
+        reference_steps = int(contents.volume_shapes()[:, 0].sum())
+        for name in sorted(evidence):
+            for span in find_spans(evidence[name], min_evidence or default_threshold(steps[name], reference_steps)):
+                source, offset = contents.items[span.alignment.item], span.alignment.shift / contents.settings.fps
+                first = max(span.start * step, -offset)
+                last = min(span.stop * step, search.queries[name].seconds, source.seconds - offset)
+                times = [round(seconds, 3) for seconds in (first, last, first + offset, last + offset)]
+                rows.append([name, *times[:2], source.name, *times[2:], span.evidence, span.alignment.mirrored])
+        return search.finish(rows, COLUMNS)

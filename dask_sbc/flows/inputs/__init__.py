@@ -1,0 +1,1 @@
+"""Finding and probing sources, and `ingest`."""

@@ -1,0 +1,166 @@
+"""`ingest`: decode sources into a corpus of chunked zarr volumes."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from dask_sbc.batching import up_to
+from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.config import setting
+from dask_sbc.engine.options import check_size
+from dask_sbc.engine.sources import FrameSelection, ProbedSource
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.inputs.checks import nothing_usable
+from dask_sbc.flows.inputs.finding import STAGED, Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.flows.inputs.probing import check_names, probe_all
+from dask_sbc.flows.inputs.stability import changed_while_read
+from dask_sbc.media.source import Location, Source
+from dask_sbc.monitoring.run import Run, record_idle_run, running
+from dask_sbc.store.arrays import StoredArray, rows_per_chunk
+from dask_sbc.store.corpus import Corpus, CorpusManifest, Volume, write_probe
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.records import scaled_size
+from dask_sbc.store.writer import Writer, writing
+
+_TASK_FRAMES = 1024
+_IMAGE_FRAMES = 32  # opening and writing a file costs as much as this many frames
+
+
+class _FrameRun(NamedTuple):
+    """Whole chunks of one volume, from frame `start` on."""
+
+    selection: FrameSelection
+    volume: Folder
+    shape: tuple[int, ...]
+    rows: int
+    start: int
+
+
+def ingest(sources: Sources, output: Location, *, size: int | None = None, **reading: Unpack[ReadingOptions]) -> Corpus:
+    """Decode videos, images and arrays into a corpus, which `fit` and `score` take as a source.
+
+    Items that the corpus already holds, unchanged, are skipped, and an interrupted item resumes.
+
+    Parameters
+    ----------
+    sources
+        Files, folders, globs or arrays, or a mapping from names to arrays.
+    output
+        The corpus to make or extend.
+    size
+        The cap on each item's shorter side. By default the corpus's own, or else `sbc.size`.
+    **reading
+        `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
+    """
+    folder = Folder.at(output)
+    inputs = find_inputs(sources, Reading(**reading), folder)
+    with writing(folder, CorpusManifest(check_size(setting("size", size)))) as writer:
+        manifest = writer.manifest
+        if size not in (None, manifest.size):
+            raise SbcError(f"{folder}: was ingested with --size {manifest.size}; use another output for --size {size}")
+        check_names(inputs.sources, {name: volume.item for name, volume in manifest.volumes.items()}, folder)
+        due = [s for s in inputs.sources if s.name in manifest.failed or _held_key(manifest, s) != _key(s, manifest)]
+        if due:
+            inputs.stage()
+            with running("ingest", output=folder, settings={"size": manifest.size}, sees=inputs.samples()) as run:
+                run.metrics.items_skipped = len(inputs.sources) - len(due)
+                try:
+                    _Ingestion(run, writer).ingest(due)
+                finally:
+                    writer.commit()
+            folder.remove(STAGED)
+        else:
+            record_idle_run("ingest", folder, {"size": manifest.size}, len(inputs.sources))
+        nothing_usable(inputs.sources, manifest.failed)
+    return Corpus(folder.url)
+
+
+def _key(source: Source, manifest: CorpusManifest) -> str:
+    return key_of(source.name, source.revision, source.hints, manifest.size)
+
+
+def _held_key(manifest: CorpusManifest, source: Source) -> str | None:
+    return manifest.volumes[source.name].key if source.name in manifest.volumes else None
+
+
+class _Ingestion:
+    def __init__(self, run: Run, writer: Writer[CorpusManifest]) -> None:
+        self._run, self._writer, self._manifest = run, writer, writer.manifest
+        self._open: dict[str, ProbedSource] = {}
+        self._written: Counter[str] = Counter()
+
+    def ingest(self, sources: Sequence[Source]) -> None:
+        self._run.begin("Decoding", len(sources))
+        for frames, _ in map_items(
+            self._run.client,
+            each("decode", _decode),
+            self._frame_runs(sources),
+            batches=up_to(_TASK_FRAMES, lambda frames: max(len(frames.selection.marks), _IMAGE_FRAMES)),
+            blame=lambda frames: frames.selection.source.url,
+            on_error=lambda frames, error: self._fail(frames.selection.source, error),
+            wanted=lambda frames: frames.selection.source.name in self._open,
+        ):
+            self._count(frames)
+            self._writer.commit_if_due()
+
+    def _frame_runs(self, sources: Sequence[Source]) -> Iterator[_FrameRun]:
+        for probed in probe_all(self._run, sources, self._fail):
+            source, probe = probed.source, probed.probe
+            self._open[source.name] = probed
+            size = scaled_size(probe.size, min(self._manifest.size, *probe.size))
+            shape = (probe.frames, *size, 3)
+            rows = rows_per_chunk(shape, np.dtype(np.uint8))
+            volume = self._writer.folder / "items" / _key(source, self._manifest)
+            length = rows * max(1, _TASK_FRAMES // rows)
+            for start in range(0, probe.frames, length):
+                frames = np.arange(start, min(start + length, probe.frames))
+                if source.name in self._open:
+                    yield _FrameRun(FrameSelection.of(probed, frames, size), volume, shape, rows, start)
+
+    def _count(self, part: _FrameRun) -> None:
+        name, frames = part.selection.source.name, len(part.selection.marks)
+        probed = self._open[name]
+        self._written[name] += frames
+        self._run.metrics.frames += frames
+        self._run.advance(frames / probed.probe.frames)
+        if self._written[name] < probed.probe.frames:
+            return
+        del self._open[name], self._written[name]
+        if not changed_while_read(probed.source):
+            write_probe(part.volume, probed.probe)
+            self._manifest.volumes[name] = Volume(probed.item(setting("fps")), _key(probed.source, self._manifest))
+            self._manifest.failed.pop(name, None)
+            self._run.metrics.items_done += 1
+
+    def _fail(self, source: Source, error: SbcError) -> None:
+        self._open.pop(source.name, None)
+        if not changed_while_read(source):
+            self._manifest.failed[source.name] = str(error)
+            self._run.fail(str(error))
+
+
+def _decode(part: _FrameRun) -> SbcError | None:
+    """Return the source's error. An error in writing is raised, since it is no fault of the item."""
+    is_long = len(part.selection.marks) < part.shape[0]
+    marker = f"{part.start}.done"
+    if is_long and part.volume.exists(marker):
+        return None
+    frames, pixels = part.selection.read(), None
+    for start in range(part.start, part.start + len(part.selection.marks), part.rows):
+        try:
+            chunk = list(islice(frames, part.rows))
+            if len({frame.dtype for frame in chunk} | ({pixels.dtype} if pixels else set())) > 1:
+                raise SbcError(f"{part.selection.source.url}: mixes frames of 8 and 16 bits; convert them to one depth")
+        except SbcError as error:
+            return SbcError(str(error))
+        pixels = StoredArray(part.volume / "pixels", part.shape, chunk[0].dtype, part.rows, tuple("tyxc"))
+        pixels.write_rows(start, np.stack(chunk))
+        if start == 0:
+            pixels.write_metadata()
+    if is_long:
+        part.volume.write(marker, b"")
+    return None

@@ -1,0 +1,67 @@
+"""Reading the sources' headers on the cluster."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
+
+from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.engine.sources import Fail, ProbedSource, probe
+from dask_sbc.errors import SbcError, attempt
+from dask_sbc.media.digests import content_digest
+from dask_sbc.media.source import Source
+from dask_sbc.monitoring.run import Run
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.records import Item
+
+logger = logging.getLogger(__name__)
+_IMAGES_PER_PROBE = 64
+
+
+def probe_all(run: Run, sources: Iterable[Source], fail: Fail) -> Iterator[ProbedSource]:
+    """Probe on the workers, as the results are asked for, and in no fixed order."""
+    doubts: set[str | None] = {None}
+    work = each("probe", _probe)
+    for source, probed in map_items(
+        run.client, work, sources, batches=_batches, blame=attrgetter("url"), on_error=fail
+    ):
+        if probed.probe.doubt not in doubts:  # once, however many share it
+            doubts.add(probed.probe.doubt)
+            logger.warning("%s: %s", source.name, probed.probe.doubt)
+        yield probed
+
+
+def noting_in(causes: dict[str, str]) -> Fail:
+    return lambda source, error: causes.update({source.name: str(error)})
+
+
+def check_names(sources: Iterable[Source], known: Mapping[str, Item], output: Folder) -> None:
+    """Refuse a source whose name another has taken. A file that has only moved keeps its name."""
+    for source in sources:
+        item = known.get(source.name)
+        if item is None or item.source.url == source.url or item.source.kind == source.kind == "memory":
+            continue
+        if item.source.kind == source.kind == "volume" and Folder(item.source.url).parent == Folder(source.url).parent:
+            continue  # the same corpus, after the item was ingested anew
+        if item.digest != content_digest(source):
+            raise SbcError(
+                f"{source.url}: its name {source.name} is taken in {output} by {item.source.url}; "
+                "tell them apart with --root, or use another output"
+            )
+
+
+def _batches(sources: Iterable[Source]) -> Iterator[list[Source]]:
+    batch: list[Source] = []
+    for source in sources:
+        if source.kind == "video":
+            yield [source]
+            continue
+        batch.append(source)
+        if len(batch) == _IMAGES_PER_PROBE:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _probe(source: Source) -> ProbedSource | SbcError:
+    return attempt(probe, source)

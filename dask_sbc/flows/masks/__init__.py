@@ -1,0 +1,1 @@
+"""`masks ingest` and `masks extract`."""

@@ -1,0 +1,1 @@
+"""Fitting the mixture by distributed EM, and scoring masks with it."""

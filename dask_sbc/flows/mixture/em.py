@@ -1,0 +1,145 @@
+"""EM over parts: each gives its statistics on a worker, and only the parameters travel."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any, Protocol
+
+import numpy as np
+
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.mixture.partitions import Partitions
+from dask_sbc.shapes.mixture import Mixture, expect, maximise, total_likelihood
+from dask_sbc.shapes.packed import WHOLE
+from dask_sbc.shapes.start import InitialStatistics, start
+from dask_sbc.store.masks import shape_text
+
+logger = logging.getLogger(__name__)
+MOST_COMPONENTS = 64
+_LADDER = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, MOST_COMPONENTS)
+_HELD_OUT = 0.2
+_WORTHWHILE = 0.002  # of the code length
+_PATIENCE = 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    components: int
+    pixel_weights: Any
+    n_init: int
+    max_iter: int
+    tol: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name, value in ("n_components", self.components), ("n_init", self.n_init), ("max_iter", self.max_iter):
+            if not isinstance(value, Integral) or value < 1:
+                raise SbcError(f"{name} must be a whole number of at least 1, not {value!r}")
+        if not isinstance(self.tol, Real) or not self.tol >= 0:
+            raise SbcError(f"tol must be 0 or more, not {self.tol!r}")
+        if isinstance(self.pixel_weights, str) and self.pixel_weights not in ("variance", "uniform"):
+            raise SbcError(f"pixel_weights must be 'variance', 'uniform' or an array, not {self.pixel_weights!r}")
+
+
+@dataclass(frozen=True)
+class EMState:
+    """One start as far as it has come. `history` has each iteration's mean smoothed log-likelihood."""
+
+    mixture: Mixture
+    history: tuple[float, ...] = ()
+    converged: bool = False
+
+
+class Checkpoint(Protocol):
+    """Where climbs are kept from one run to the next."""
+
+    def resume(self, name: str) -> EMState | None: ...
+
+    def record(self, name: str, em_state: EMState) -> None: ...
+
+
+def initial_statistics(parts: Partitions, components: int) -> InitialStatistics:
+    initial: InitialStatistics = parts.sum("survey", InitialStatistics.of, parts.pixels, components)
+    return initial
+
+
+def fit_mixture(parts: Partitions, plan: Plan, checkpoint: Checkpoint | None = None, label: str = "masks") -> EMState:
+    """The best of the plan's starts, with its components in falling order of weight."""
+    initial = initial_statistics(parts, plan.components)
+    if plan.components > len(initial.keys):
+        raise SbcError(
+            f"{label}: {plan.components} components need as many distinct masks, and there are {len(initial.keys)}; "
+            "ask for fewer components, or add masks"
+        )
+    best = _best_start(parts, initial, plan, checkpoint, "fit")
+    order = np.argsort(-best.mixture.weights, kind="stable")
+    mixture = replace(best.mixture, weights=best.mixture.weights[order], means=best.mixture.means[order])
+    if len(redundant := np.flatnonzero(mixture.redundant(initial.masks))):
+        logger.warning("components %s are empty or repeat another; fewer would do", ", ".join(map(str, redundant)))
+    if not best.converged and plan.tol > 0:
+        logger.warning("EM has not converged after %d iterations; allow more, or raise the tolerance", plan.max_iter)
+    return replace(best, mixture=mixture)
+
+
+def choose_components(parts: Partitions, plan: Plan, checkpoint: Checkpoint) -> tuple[int, dict[int, float]]:
+    """The K beyond which held-out masks get no shorter, and the mean bits of each K that was tried."""
+    training, held_out = parts.split(_HELD_OUT)
+    chosen, bits = 1, dict[int, float]()
+    if not sum(held_out.sizes):
+        return chosen, bits
+    initial = initial_statistics(training, MOST_COMPONENTS)
+    for components in _LADDER:
+        if components > len(initial.keys) or sum(tried > chosen for tried in bits) == _PATIENCE:
+            break
+        em_state = _best_start(training, initial, replace(plan, components=components), checkpoint, "trial")
+        nats = held_out.sum("code", total_likelihood, em_state.mixture.plain().log_joint()) / WHOLE
+        bits[components] = -nats / math.log(2) / sum(held_out.sizes)
+        logger.info("K = %d: %.1f bits a held-out mask", components, bits[components])
+        if bits[components] < (1 - _WORTHWHILE) * bits[chosen]:
+            chosen = components
+    if chosen == MOST_COMPONENTS:
+        logger.warning("held-out masks were still getting shorter at K = %d; ask for more with -k", chosen)
+    return chosen, bits
+
+
+def _best_start(
+    parts: Partitions, initial: InitialStatistics, plan: Plan, checkpoint: Checkpoint | None, stage: str
+) -> EMState:
+    pixel_weights, best = _pixel_weights(plan.pixel_weights, initial, parts.shape), None
+    for attempt in range(plan.n_init):
+        name, rng = f"{stage}-k{plan.components}-start{attempt + 1}", np.random.default_rng([plan.seed, attempt])
+        em_state = (checkpoint and checkpoint.resume(name)) or EMState(
+            start(initial, plan.components, pixel_weights, rng)
+        )
+        while not em_state.converged and len(em_state.history) < plan.max_iter:
+            em_state = _iterate(parts, em_state, plan.tol)
+            if checkpoint:
+                checkpoint.record(name, em_state)
+        if best is None or em_state.history[-1] > best.history[-1]:
+            best = em_state
+    assert best is not None
+    return best
+
+
+def _iterate(parts: Partitions, em_state: EMState, tol: float) -> EMState:
+    statistics = parts.sum("em", expect, em_state.mixture.log_joint())
+    likelihood = (statistics.likelihood / WHOLE + em_state.mixture.smoothing_term()) / sum(parts.sizes)
+    converged = bool(em_state.history) and abs(likelihood - em_state.history[-1]) < tol
+    return EMState(maximise(statistics, em_state.mixture.pixel_weights), (*em_state.history, likelihood), converged)
+
+
+def _pixel_weights(choice: Any, initial: InitialStatistics, shape: tuple[int, ...]) -> np.ndarray:
+    if isinstance(choice, str):
+        return initial.variances if choice == "variance" else np.ones(len(initial.on))
+    weights = np.array(choice, np.float64)
+    if weights.shape not in (shape, initial.on.shape):
+        raise SbcError(
+            f"pixel_weights: has shape {weights.shape}, and the masks are {shape_text(shape)}; give one for each pixel"
+        )
+    if not np.isfinite(weights).all() or weights.min() < 0 or not weights.any():
+        raise SbcError(
+            f"pixel_weights: runs from {weights.min():g} to {weights.max():g}; "
+            "give finite weights, none negative and not all 0"
+        )
+    return weights.ravel()

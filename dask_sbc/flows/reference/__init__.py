@@ -1,0 +1,1 @@
+"""`fit`, and what workers keep of a reference."""

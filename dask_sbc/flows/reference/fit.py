@@ -1,0 +1,247 @@
+"""`fit`: describe, index and calibrate normal material, so that queries can be composed from it."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal, Unpack
+
+from dask_sbc.composition.learning import is_outgrown
+from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.options import FitOptions, check_rate
+from dask_sbc.engine.sources import ProbedSource
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.inputs.checks import nothing_usable
+from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.flows.inputs.probing import noting_in, probe_all
+from dask_sbc.flows.reference.calibration import calibrate
+from dask_sbc.flows.reference.shards import Unreadable, build_shards, find_unreadable, learn
+from dask_sbc.media.digests import content_digest
+from dask_sbc.media.source import Location, Source
+from dask_sbc.monitoring.run import Run, record_idle_run, running
+from dask_sbc.store.contents import Contents, State
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import kind_of
+from dask_sbc.store.records import Item
+from dask_sbc.store.reference import Reference, ReferenceManifest, Snapshot, snapshot_of
+from dask_sbc.store.writer import Writer, writing
+
+logger = logging.getLogger(__name__)
+_Mode = Literal["keep", "append", "overwrite", "refresh"]
+"""What to do with a reference that exists. "refresh" replaces it only if the call differs."""
+
+
+def fit(
+    sources: Sources,
+    output: Location,
+    *,
+    mirror: bool = False,
+    size: int | None = None,
+    fps: float | None = None,
+    ignore: Location | None = None,
+    false_alarm_rate: float | None = None,
+    append: bool = False,
+    overwrite: bool = False,
+    **reading: Unpack[ReadingOptions],
+) -> Reference:
+    """Fit a reference to normal videos, or to normal images.
+
+    Run again with the same sources, it does only what an interrupted fit left undone. That is also how to change
+    `false_alarm_rate`.
+
+    Parameters
+    ----------
+    sources
+        Files, folders, globs, arrays or a corpus, or a mapping from names to arrays.
+    output
+        The reference to write.
+    mirror
+        Let pieces come from the items' left-right mirror images too.
+    size
+        The cap on the shorter side in pixels. Queries are brought to the reference's scale.
+    fps
+        The cap on frames a second. Queries are brought to the reference's rate.
+    ignore
+        A picture that is white where the reference and its queries are to be left out.
+    false_alarm_rate
+        The share of normal images, or of normal minutes of video, that may be flagged.
+    append
+        Add the sources to an existing reference, under its model and settings.
+    overwrite
+        Fit anew, and replace whatever reference is there.
+    **reading
+        `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
+    """
+    check_rate(false_alarm_rate)
+    if append and overwrite:
+        raise SbcError("--append adds to a reference and --overwrite replaces it; choose one")
+    folder, options = Folder.at(output), FitOptions.of(size, fps, mirror, ignore)
+    inputs = find_inputs(sources, Reading(**reading), folder)
+    with writing(folder, ReferenceManifest()) as writer:
+        _fit(writer, inputs, options, "append" if append else "overwrite" if overwrite else "keep")
+        if false_alarm_rate not in (None, writer.manifest.false_alarm_rate):
+            writer.manifest.false_alarm_rate = false_alarm_rate
+            writer.commit()
+    fitted = Snapshot.read(folder)
+    fitted.warn_if_too_small()
+    return Reference(fitted)
+
+
+def open_or_fit(
+    reference: Reference | Sources, how: Reading, options: FitOptions, folder: Folder, calibrated: bool = True
+) -> Callable[[], Snapshot]:
+    """Check a reference now, and give it when called. Sources are fitted into `folder` at that point."""
+    if (snapshot := _fitted(reference)) is not None:
+        if conflicts := options.conflicts(snapshot.contents.settings, snapshot.manifest.caps):
+            url = snapshot.state.folder
+            raise SbcError(f"{url}: was not fitted with this {conflicts[0]}; fit it again with that option")
+        return lambda: snapshot
+    inputs = find_inputs(reference, replace(how, root=None), folder)  # the root names the queries
+
+    def fit_now() -> Snapshot:
+        with writing(folder, ReferenceManifest()) as writer:
+            _fit(writer, inputs, options, "refresh", calibrated)
+        return Snapshot.read(folder)
+
+    return fit_now
+
+
+def _fitted(reference: Reference | Sources) -> Snapshot | None:
+    """The reference that is named, or None for sources."""
+    if isinstance(reference, Reference):
+        return snapshot_of(reference)
+    if isinstance(reference, str | os.PathLike) and kind_of(Folder.at(reference)) not in (None, "corpus"):
+        return Snapshot.read(Folder.at(reference))
+    return None
+
+
+def _fit(
+    writer: Writer[ReferenceManifest], inputs: Inputs, options: FitOptions, mode: _Mode, calibrated: bool = True
+) -> None:
+    folder, manifest = writer.folder, writer.manifest
+    old = None if manifest.state is None or mode == "overwrite" else State(folder, manifest.state).read()
+    sources, base = inputs.sources, None
+    if old is not None and mode == "append":
+        sources, base = _to_append(sources, old, options, writer), old
+    elif not sources:
+        raise SbcError(f"{folder}: every source is still being written")
+    elif old is not None and (difference := _difference(sources, old, options, manifest)) is None:
+        sources = sources if manifest.failed else []
+    elif old is not None and mode == "keep":
+        raise SbcError(f"{folder}: {difference}")
+    if not sources:
+        record_idle_run("fit", folder, options.record(), len(inputs.sources))
+        return
+
+    inputs.stage()
+    with running("fit", output=folder, settings=options.record(), sees=inputs.samples()) as run:
+        failed: dict[str, str] = {}
+        contents = _build(run, folder, _probed(run, sources, failed), options, base, failed)
+        nothing_usable(inputs.sources, failed)
+        assert contents is not None
+        for name in sorted(failed):
+            run.fail(failed[name])
+        state = State(folder, contents.key)
+        state.write(contents)  # even under the same key, since sources may have moved
+        if state.key != manifest.state:
+            known, first = (manifest.held_out, len(base.items)) if base else ([], 0)
+            manifest.held_out = calibrate(run, state, contents, known, first) if calibrated else []
+        run.metrics.items_done = len(sources) - len(failed)
+        run.metrics.items_skipped = len(inputs.sources) - len(sources)
+        manifest.state, manifest.failed = state.key, failed
+        if base is None:
+            manifest.caps, manifest.learned_items = options.caps, len(contents.items)
+        writer.commit()
+    if is_outgrown(list(contents.grids().values()), manifest.learned_items):
+        logger.warning(
+            "%s: its model was learned from too little of what it now holds, and may miss defects; "
+            "fit all the sources again with --overwrite",
+            folder,
+        )
+
+
+def _probed(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list[ProbedSource]:
+    """The sources that can be opened, by name. The causes of the others go into `failed`."""
+    run.begin("Reading headers", len(sources))
+    usable = []
+    for probed in probe_all(run, sources, noting_in(failed)):
+        usable.append(probed)
+        run.advance()
+    return sorted(usable, key=lambda probed: probed.source.name)
+
+
+def _build(
+    run: Run,
+    folder: Folder,
+    probed: Sequence[ProbedSource],
+    options: FitOptions,
+    base: Contents | None,
+    failed: dict[str, str],
+) -> Contents | None:
+    """Write a model, or take that of `base`, and shards. An item that fails on the way is left out."""
+    while probed:
+        settings = base.settings if base else options.settings_for(probed)
+        items = [*(base.items if base else ()), *(one.item(settings.fps) for one in probed)]
+        # An item of the wrong kind or aspect stops the fit: it is a mistake in the call, not a broken file.
+        grids = [CellGrid(one, settings) for one in probed]
+        largest = max(grids, key=CellGrid.task_bytes)
+        run.require_memory(largest.probed.source.url, largest.task_bytes())
+        try:
+            model = base.model if base else learn(run, folder, grids)
+            return Contents(settings, model, items, build_shards(run, folder, model, grids, base))
+        except Unreadable:
+            if not (broken := find_unreadable(run, grids)):
+                raise
+            failed.update({name: str(error) for name, error in broken.items()})
+            probed = [one for one in probed if one.source.name not in broken]
+    return base
+
+
+def _is_held(source: Source, item: Item) -> bool:
+    """Whether a source is this item, perhaps moved or copied."""
+    unchanged = (source.url, source.revision) == (item.source.url, item.source.revision)
+    return unchanged or content_digest(source) == item.digest
+
+
+def _to_append(
+    sources: Sequence[Source], old: Contents, options: FitOptions, writer: Writer[ReferenceManifest]
+) -> list[Source]:
+    if conflicts := options.conflicts(old.settings, writer.manifest.caps):
+        raise SbcError(f"{writer.folder}: was not fitted with this {conflicts[0]}; leave the option out to append")
+    held, names = {item.name: item for item in old.items}, {item.digest: item.name for item in old.items}
+    for source in sources:
+        if source.name in held and not _is_held(source, held[source.name]):
+            raise SbcError(
+                f"{source.url}: its name {source.name} is taken in {writer.folder} by other content; "
+                "rename it, or tell them apart with --root"
+            )
+    return [source for source in sources if source.name not in held and not _is_copy(source, names)]
+
+
+def _is_copy(source: Source, names: dict[str, str]) -> bool:
+    try:
+        twin = names.get(content_digest(source))
+    except SbcError:  # its probe will say why
+        return False
+    if twin is not None:
+        logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin)
+    return twin is not None
+
+
+def _difference(
+    sources: Sequence[Source], old: Contents, options: FitOptions, manifest: ReferenceManifest
+) -> str | None:
+    """Why this call is not the one that made the reference, if it is not."""
+    held = {item.name: item for item in old.items}
+    given = {source.name: source for source in sources if source.name not in manifest.failed}
+    if given.keys() != held.keys() or not all(_is_held(given[name], held[name]) for name in held):
+        return "is a reference of other items; add to it with --append, or replace it with --overwrite"
+    settings = old.settings
+    same_hints = all(given[name].hints == held[name].source.hints for name in held)
+    if not same_hints or (options.caps, options.mirror, options.ignore) != (
+        manifest.caps,
+        settings.mirror,
+        settings.ignore,
+    ):
+        return "was fitted with other settings; replace it with --overwrite"
+    return None

@@ -1,0 +1,75 @@
+"""What a worker keeps of references between tasks. All of it can be read again from the store."""
+
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import wraps
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from dask.utils import parse_bytes
+from distributed import get_worker
+from distributed.system import MEMORY_LIMIT
+
+from dask_sbc.cluster.allocator import REUSED_BYTES, return_freed_memory
+from dask_sbc.composition.growth import MAX_SHARDS
+from dask_sbc.composition.model import Model
+from dask_sbc.composition.reference_index import ReferenceIndex
+from dask_sbc.config import setting
+from dask_sbc.engine.cache import Cache
+from dask_sbc.engine.stored import open_index
+from dask_sbc.store.contents import State
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.shards import load_model, load_shard
+
+T = TypeVar("T")
+_MEMORY_SHARE = 0.2
+_SMALL_ENTRIES = 12
+_caches: dict[str, Cache] = {}
+
+
+def cached(key: Hashable, load: Callable[[], T], size: Callable[[Any], int] = attrgetter("nbytes")) -> T:
+    """Keep something in the cache that `sbc.cache` bounds. The shards of one block stay, however small that is."""
+
+    def load_and_trim() -> T:
+        if size(value := load()) > REUSED_BYTES:
+            return_freed_memory()
+        return value
+
+    cache = _caches.get("large") or _caches.setdefault("large", Cache(_capacity(), MAX_SHARDS))
+    return cache.get(key, load_and_trim, size)
+
+
+def remembered(load: Callable[..., T]) -> Callable[..., T]:
+    """Keep a function's latest few results. They lie outside the bounded cache, since every task needs them."""
+
+    @wraps(load)
+    def once(*arguments: Hashable) -> T:
+        cache = _caches.get("small") or _caches.setdefault("small", Cache(_SMALL_ENTRIES))
+        return cache.get((load, arguments), lambda: load(*arguments))
+
+    return once
+
+
+def clear_caches() -> None:
+    """Drop all that this process keeps. A task that is running keeps what it uses."""
+    _caches.clear()
+
+
+def _capacity() -> int:
+    if (configured := setting("cache")) is not None:
+        return int(parse_bytes(configured))
+    limit = None
+    with suppress(ValueError):  # outside a task
+        limit = get_worker().memory_manager.memory_limit
+    return int(_MEMORY_SHARE * (limit or MEMORY_LIMIT))
+
+
+@remembered
+def model_of(reference: Folder, key: str) -> Model:
+    return load_model(reference, key)
+
+
+@remembered
+def index_of(state: State) -> ReferenceIndex:
+    folder = state.folder
+    return open_index(folder, state.read(), lambda key: cached((folder, key), lambda: load_shard(folder, key)))

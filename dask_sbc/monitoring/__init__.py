@@ -1,0 +1,1 @@
+"""A run's metrics, its record, and the dashboard page."""

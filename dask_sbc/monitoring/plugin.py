@@ -1,0 +1,76 @@
+"""On the scheduler: the latest figures of each command and output, and their Prometheus metrics."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from distributed import Scheduler, SchedulerPlugin
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from dask_sbc.monitoring.metrics import TOPIC
+
+_MOST_RUNS = 100
+_TRACE_POINTS = 300
+_OUTCOMES = ("running", "done", "items failed", "error", "interrupted", "lost")
+# Each figure's metric. They are gauges, since every run starts from nothing.
+_METRICS = {
+    "items_done": ("items_done", "Items that the run has finished"),
+    "items_failed": ("items_failed", "Items that have failed"),
+    "items_skipped": ("items_skipped", "Items that were up to date"),
+    "items_flagged": ("items_flagged", "Items that the run has flagged"),
+    "frames": ("frames", "Frames that the run has finished"),
+    "frames_per_second": ("frames_per_second", "Frames over the time since the run began"),
+    "progress": ("progress_ratio", "The share of the present stage that is done"),
+    "seconds_left": ("remaining_seconds", "The time that the present stage still needs, at its pace so far"),
+    "seconds": ("duration_seconds", "The time that the run has taken"),
+    "started": ("start_time_seconds", "When the run began, since 1970"),
+    "likelihood": ("em_log_likelihood", "EM's mean log-likelihood, in nats a mask"),
+}
+
+
+class MetricsPlugin(SchedulerPlugin):
+    """Both a plugin of the scheduler and a collector for Prometheus."""
+
+    name = "sbc-board"
+
+    def __init__(self) -> None:
+        self._runs: dict[tuple[str, str], dict[str, Any]] = {}
+
+    @property
+    def runs(self) -> list[dict[str, Any]]:
+        """Those under way, and then the others, the newest first."""
+        return sorted(self._runs.values(), key=lambda run: (run["outcome"] != "running", -run["started"]))
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic != TOPIC:
+            return
+        key = msg["command"], msg["output"]
+        before = self._runs.pop(key, {})
+        trace = before["trace"] if (before.get("id"), before.get("stage")) == (msg["id"], msg["stage"]) else []
+        # Until its first iteration, a start still carries the likelihood of the one before.
+        if msg["done"] and msg["likelihood"] is not None and [msg["likelihood"]] != trace[-1:]:
+            trace = [*trace, msg["likelihood"]][-_TRACE_POINTS:]
+        self._runs[key] = msg | {"trace": trace}
+        if len(self._runs) > _MOST_RUNS:
+            del self._runs[next(iter(self._runs))]
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        for run in self._runs.values():
+            if run["client"] == client and run["outcome"] == "running":
+                run.update(outcome="lost", seconds_left=None)
+
+    def describe(self) -> list[Metric]:
+        """Claim no names, so that several schedulers may share a process."""
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        for figure, (name, meaning) in _METRICS.items():
+            gauge = GaugeMetricFamily(f"sbc_{name}", meaning, labels=["command", "output"])
+            for labels, run in self._runs.items():
+                if run[figure] is not None:
+                    gauge.add_metric(labels, run[figure])
+            yield gauge
+        gauge = GaugeMetricFamily("sbc_outcome", "1 for the run's outcome", labels=["command", "output", "outcome"])
+        for labels, run in self._runs.items():
+            for outcome in _OUTCOMES:
+                gauge.add_metric([*labels, outcome], run["outcome"] == outcome)
+        yield gauge

@@ -1,0 +1,1 @@
+"""Similarity between items, shortlists, and copied spans."""
