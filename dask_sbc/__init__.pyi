@@ -1,3 +1,5 @@
+from .engine.compose import compose
+from .engine.detector import Detector
 from .errors import SbcError
 from .flows.archive.rank import rank
 from .flows.archive.reuse import reuse
@@ -10,8 +12,10 @@ from .store.results import open_results
 
 __version__: str
 __all__ = [
+    "Detector",
     "SbcError",
     "WeightedBernoulliMixture",
+    "compose",
     "fit",
     "ingest",
     "open_results",

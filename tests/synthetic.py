@@ -7,9 +7,10 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
+from dask_sbc.composition.features import DESCRIPTORS
 from dask_sbc.composition.index import fit_key_model, neighbourhoods
 from dask_sbc.composition.model import WIDTHS, Encoder, Model, NullModel
-from dask_sbc.composition.reference_index import ReferenceIndex, descriptor_for
+from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.composition.shard import Segment, build_shard
 
 DIMENSIONS = 16
@@ -27,6 +28,31 @@ def clip(seed, frames=16, height=32, width=48):
     noise = np.random.default_rng(seed).normal(size=(frames, height, width, 3))
     texture = ndimage.gaussian_filter(noise, (1.5, 2, 2, 0.7))
     return np.clip(128 + 45 * texture / texture.std(), 0, 255).astype(np.uint8)
+
+
+def weave(seed, defect=False):
+    """One pattern under fresh noise."""
+    y, x = np.mgrid[:64, :96]
+    picture = (
+        128 + 40 * np.sin(x * np.pi / 4) * np.sin(y * np.pi / 4) + np.random.default_rng(seed).normal(0, 4, x.shape)
+    )
+    if defect:
+        picture[20:28, 60:76] = 20
+    return picture.astype(np.uint8)
+
+
+def walking(seed, frames=100, intruder=None):
+    """A square crosses a fixed scene. The intruder flashes and jumps about at x = 60..80."""
+    rng = np.random.default_rng(seed)
+    clip = np.repeat(image(0, 48, 96)[None] // 2 + 40, frames, axis=0).astype(float)
+    speed = rng.uniform(1.6, 2.2)
+    for t in range(frames):
+        x, y = int(t * speed + 14 * seed) % 104 - 8, 32 + seed % 4
+        clip[t, y : y + 10, max(x, 0) : max(x + 8, 0)] = 230
+        if intruder and intruder[0] <= t < intruder[1]:
+            y, x = rng.integers(4, 12), rng.integers(60, 70)
+            clip[t, y : y + 10, x : x + 10] = 255 * (t % 2)
+    return np.clip(clip + rng.normal(0, 1, clip.shape), 0, 255).astype(np.uint8)
 
 
 def write_image(path, pixels):
@@ -57,6 +83,10 @@ def descriptors(rng, *shape):
 
 def noisy(rng, cells, sigma):
     return np.clip(np.rint(cells + rng.normal(0, sigma, cells.shape)), 0, 255).astype(np.uint8)
+
+
+def descriptor_for(temporal):
+    return DESCRIPTORS["video" if temporal else "image"]
 
 
 def model(temporal):

@@ -230,7 +230,7 @@ def test_appending_adds_only_the_new_items_and_keeps_the_old_state(tmp_path, mon
         )
         new = sbc.fit(images(range(8)), tmp_path / "ref", append=True)
     assert sorted(described) == ["a/6", "b/7"]
-    assert new.items == [*old.items, "a/6", "b/7"] and snapshot_of(new).held_out()[1] == 8
+    assert new.items == [*old.items, "a/6", "b/7"] and snapshot_of(new).calibration.units()[1] == 8
     after = sbc.score(query, new, tmp_path / "results")["q"]
     assert (before.reference_state, after.reference_state) == (old.state, new.state)
     assert after.score < before.score and after.regions().sort_values("cells").reference.iloc[-1] == "a/6"

@@ -13,33 +13,9 @@ from dask_sbc.detection.calibration import HeldOut, held_out_reach, threshold_fo
 from dask_sbc.detection.events import find_events
 from dask_sbc.flows.scoring import graph as spans
 from tests import synthetic
+from tests.synthetic import walking, weave
 
 pytestmark = pytest.mark.usefixtures("client")
-
-
-def weave(seed, defect=False):
-    """One pattern under fresh noise."""
-    y, x = np.mgrid[:64, :96]
-    picture = (
-        128 + 40 * np.sin(x * np.pi / 4) * np.sin(y * np.pi / 4) + np.random.default_rng(seed).normal(0, 4, x.shape)
-    )
-    if defect:
-        picture[20:28, 60:76] = 20
-    return picture.astype(np.uint8)
-
-
-def walking(seed, frames=100, intruder=None):
-    """A square crosses a fixed scene. The intruder flashes and jumps about at x = 60..80."""
-    rng = np.random.default_rng(seed)
-    clip = np.repeat(synthetic.image(0, 48, 96)[None] // 2 + 40, frames, axis=0).astype(float)
-    speed = rng.uniform(1.6, 2.2)
-    for t in range(frames):
-        x, y = int(t * speed + 14 * seed) % 104 - 8, 32 + seed % 4
-        clip[t, y : y + 10, max(x, 0) : max(x + 8, 0)] = 230
-        if intruder and intruder[0] <= t < intruder[1]:
-            y, x = rng.integers(4, 12), rng.integers(60, 70)
-            clip[t, y : y + 10, x : x + 10] = 255 * (t % 2)
-    return np.clip(clip + rng.normal(0, 1, clip.shape), 0, 255).astype(np.uint8)
 
 
 @pytest.fixture(scope="module")

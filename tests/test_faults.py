@@ -4,8 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import weakref
-from functools import partial
 
 import dask.config
 import numpy as np
@@ -170,22 +168,8 @@ def test_a_task_that_cannot_fit_is_refused_with_both_numbers(material, client, t
     assert re.search(numbers, results.failed["large.mp4"])
 
 
-def test_the_cache_makes_room_before_it_loads():
-    alive, counts = weakref.WeakValueDictionary(), []
-
-    def load(key):
-        alive[key] = value = np.zeros(1000, np.uint8)
-        counts.append(len(alive))
-        return value
-
-    with dask.config.set({"sbc.cache": "4 kB"}):
-        for key in [*range(8), *range(4, 8)]:
-            worker_cache.cached(("test", key), partial(load, key))
-    assert (max(counts), len(counts)) == (4, 8)
-
-
 def test_the_router_does_not_grow_with_the_reference(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker_cache, "_ROUTER_KEYS", 600)
+    monkeypatch.setattr("dask_sbc.composition.reference_index._ROUTER_KEYS", 600)
     with dask.config.set({"sbc.shard-bytes": "18 kB"}):
         reference = sbc.fit({str(seed): synthetic.image(seed) for seed in range(8)}, tmp_path)
     router = worker_cache.index_of(snapshot_of(reference).state).router.tree

@@ -5,11 +5,11 @@ import pytest
 from scipy import ndimage
 
 from dask_sbc.composition.features import image, video
-from dask_sbc.composition.features.descriptor import CELL, cell_grid
+from dask_sbc.composition.features.descriptor import cell_grid
 from dask_sbc.composition.features.filters import blur, blur_along, gaussian_taps, pool_to_cells
 from dask_sbc.composition.features.video import MOMENTS, half_luma, pair_moments
-from dask_sbc.composition.reference_index import descriptor_for
 from tests import naive, synthetic
+from tests.synthetic import descriptor_for
 
 
 def planes(*shape):
@@ -26,8 +26,8 @@ def test_blur_equals_the_oracle(shape, sigma):
 @pytest.mark.parametrize("sigma", [0.5, 2.0])
 @pytest.mark.parametrize("shape", [(4, 4), (12, 36)])
 def test_pooling_to_cells_equals_the_oracle(shape, sigma):
-    true = naive.block_means(naive.correlate(planes(*shape), gaussian_taps(sigma)), CELL)
-    np.testing.assert_allclose(pool_to_cells(planes(*shape), sigma), true, atol=1e-5)
+    true = naive.block_means(naive.correlate(planes(*shape), gaussian_taps(sigma)), 4)
+    np.testing.assert_allclose(pool_to_cells(planes(*shape), sigma, 4), true, atol=1e-5)
 
 
 @pytest.mark.parametrize("step", [(0, 1), (1, 1), (1, 0), (1, -1)])
@@ -68,7 +68,7 @@ def described(frames, temporal):
 def test_features_are_finite_and_cover_the_frame(size, temporal):
     for frames in synthetic.clip(0, 1, *size), np.zeros((1, *size, 3), np.uint8):
         features = described(frames, temporal)
-        assert features.shape == (1, *cell_grid(size), descriptor_for(temporal).dimensions)
+        assert features.shape == (1, *cell_grid(size, 4), descriptor_for(temporal).dimensions)
         assert np.isfinite(features).all()
 
 

@@ -37,13 +37,14 @@ def material(tmp_path, monkeypatch, client):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{p}.md" for p in ("footage", "inspection", "archive", "shapes"))]
+    "page", ["README.md", *(f"docs/{p}.md" for p in ("footage", "arrays", "inspection", "archive", "shapes"))]
 )
 def test_the_examples_run(page, material):
     ran = 0
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S):
         if language == "python":
             exec(block, material)
+            ran += 1
         for words in (shlex.split(line, comments=True) for line in block.splitlines() if line.startswith("dask-sbc ")):
             outcome = CliRunner().invoke(main, words[1:], catch_exceptions=False)
             assert outcome.exit_code == 0, outcome.output

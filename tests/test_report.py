@@ -259,7 +259,7 @@ def test_a_wrong_call_gets_one_line(results, monkeypatch, theirs, arguments, cau
 
 def test_normal_levels_get_no_colour():
     levels = np.repeat(np.array([[[0, 89, 100, 500]]], np.float32), 4, axis=2)[0]
-    painted = heat_overlay(np.full((4, 64, 3), 90, np.uint8), levels, Scale.of([120], 100))
+    painted = heat_overlay(np.full((4, 64, 3), 90, np.uint8), levels, Scale.of([120], 100), 4)
     assert (np.ptp(painted[0, 8::16], axis=1) > 0).tolist() == [False, False, True, True]
 
 

@@ -18,6 +18,7 @@ PACKAGE = Path(sbc.__file__).parent
 READING = "--root --frames --axes --value-range --source-fps"
 CLUSTER = "--workers --scheduler"
 FUNCTIONS = {
+    "compose": "query reference * mirror size fps reading",
     "ingest": "sources output * size reading",
     "fit": "sources output * mirror size fps ignore false_alarm_rate append overwrite reading",
     "score": "sources reference output * shape_prior false_alarm_rate again mirror size fps ignore reading",
@@ -61,7 +62,7 @@ def imports(path):
 
 
 def test_the_public_names():
-    assert sorted(sbc.__all__) == sorted([*FUNCTIONS, "SbcError", "WeightedBernoulliMixture"])
+    assert sorted(sbc.__all__) == sorted([*FUNCTIONS, "Detector", "SbcError", "WeightedBernoulliMixture"])
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -57,18 +57,28 @@ def learn_model(pieces: Sequence[np.ndarray], descriptor: Descriptor) -> Model:
     with threadpool_limits(1):  # sums must not depend on the number of threads
         rng = np.random.default_rng(0)
         features = np.concatenate([piece.reshape(-1, piece.shape[-1]) for piece in pieces])
-        encoder = _encoder(features, np.eye(descriptor.dimensions), _MAX_GAIN)
+        basis = _basis(features, descriptor.dimensions)
+        encoder = _encoder(features, basis, _MAX_GAIN)
         matches = _match(pieces, encoder, descriptor.taps, rng)
         if descriptor.whitening and len(matches.query) > descriptor.dimensions:
-            residuals = (features[matches.query] - features[matches.match]).astype(np.float64)
+            residuals = (features[matches.query] - features[matches.match]).astype(np.float64) @ basis
             variances, axes = np.linalg.eigh(residuals.T @ residuals / len(residuals))
             variances = variances + _RIDGE * variances.mean() + (_MATCH_STEPS / _MAX_GAIN) ** 2
             whitener = (axes * (variances / variances.mean()) ** -descriptor.whitening) @ axes.T
-            encoder = _encoder(features, whitener, _MATCH_STEPS / np.sqrt(variances.mean()))
+            encoder = _encoder(features, basis @ whitener, _MATCH_STEPS / np.sqrt(variances.mean()))
             matches = _match(pieces, encoder, descriptor.taps, rng)
         rows = np.concatenate([matches.query, rng.integers(len(features), size=min(len(features), _SAMPLE_CELLS))])
         null = fit_null_model(matches.cells[rng.permutation(rows)[: _SAMPLE_CELLS // 2]])
         return Model(encoder, null, matches.keys, *_match_model(matches, null))
+
+
+def _basis(features: np.ndarray, dimensions: int) -> np.ndarray:
+    """The axes (features, dimensions) that are kept: all, or else the principal ones."""
+    if features.shape[1] == dimensions:
+        return np.eye(dimensions)
+    sample = features[:: 1 + len(features) // (8 * _SAMPLE_CELLS)].astype(np.float64)
+    sample -= sample.mean(axis=0)
+    return np.linalg.eigh(sample.T @ sample)[1][:, ::-1][:, :dimensions]
 
 
 def _encoder(features: np.ndarray, whitener: np.ndarray, wanted_gain: float) -> Encoder:
@@ -109,5 +119,5 @@ def _match_model(matches: _Matches, null: NullModel) -> tuple[np.ndarray, np.nda
     query_components, match_components = null.evaluate(query)[1], null.evaluate(match)[1]
     weights = fit_width_weights(shells, match_components, len(null.weights), query.shape[1])
     bits = match_bits(weights, query.shape[1])[match_components, shells]
-    of_component = [bits[query_components == kind] for kind in range(len(null.weights))]
+    of_component = [bits[query_components == k] for k in range(len(null.weights))]
     return weights, np.array([np.quantile(b, _TYPICAL_QUANTILE) if len(b) else 0 for b in of_component], np.float32)

@@ -1,4 +1,8 @@
-"""Everything that is learned from a reference, apart from its cells."""
+"""What is learned from a reference: the encoder, the match model p1(d | r) and the null model p0(d).
+
+p1 is a mixture of round Gaussian profiles around the reference's descriptor r. It is tabulated by *shell*, the whole
+part of the distance between d and r. p0 is a Gaussian mixture with a wide tail around each component.
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +19,7 @@ from dask_sbc.jit import kernel
 WIDTHS = 2.0 ** np.arange(-0.5, 6.1, 0.5)
 """Standard deviations in descriptor steps, from a near-exact copy to no likeness."""
 _LOOSE = 8
-_SMOOTHING = 0.02  # share of each kind's weight that is spread over all widths
+_SMOOTHING = 0.02  # share of each component's weight that is spread over all widths
 
 
 def log_shell_volumes(dimensions: int) -> np.ndarray:
@@ -33,7 +37,16 @@ def _log_profiles(dimensions: int) -> np.ndarray:
 
 
 def match_bits(weights: np.ndarray, dimensions: int) -> np.ndarray:
-    """The table of −log2 p1, (kinds, shells), for weights (kinds, widths) whose rows sum to 1."""
+    """The table of −log2 p1, (components, shells), for weights (components, widths) whose rows sum to 1.
+
+    Examples
+    --------
+    A near-exact copy costs fewer bits than a distant match.
+
+    >>> table = match_bits(np.full((1, len(WIDTHS)), 1 / len(WIDTHS)), dimensions=16)
+    >>> bool(table[0, 1] < table[0, 100])
+    True
+    """
     log_density = logsumexp(np.log(weights)[:, :, None] + _log_profiles(dimensions), axis=1)
     return (-log_density / math.log(2)).astype(np.float32)
 
@@ -46,7 +59,7 @@ def loose_match_bits(dimensions: int) -> np.ndarray:
 
 
 def fit_width_weights(shells: np.ndarray, components: np.ndarray, component_count: int, dimensions: int) -> np.ndarray:
-    """Weights (kinds, widths) from the shells of held-out matches and their reference cells' kinds."""
+    """Weights (components, widths) from the shells of held-out matches and their reference cells' components."""
     profiles = _log_profiles(dimensions)
     responsibility = np.exp(profiles - logsumexp(profiles, axis=0))
     counts = np.zeros((component_count, profiles.shape[1]))
@@ -64,22 +77,22 @@ _NEGLIGIBLE_BITS = 24  # a term this far below the largest is lost in float32
 
 
 class NullModel(NamedTuple):
-    """Weights (kinds,), means and variances (kinds, dimensions)."""
+    """Weights (components,), means and variances (components, dimensions)."""
 
     weights: np.ndarray
     means: np.ndarray
     variances: np.ndarray
 
     def evaluate(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return −log2 p0 and the most probable kind of each descriptor in (..., dimensions)."""
+        """Return −log2 p0 and the most probable component of each descriptor in (..., dimensions)."""
         peak_bits = 0.5 * np.log2(2 * np.pi * self.variances).sum(axis=1) - np.log2((1 - TAIL_SHARE) * self.weights)
         curvature = 0.5 / math.log(2) / self.variances
         rows = np.ascontiguousarray(cells).reshape(-1, cells.shape[-1])
         bits, components = np.empty(len(rows), np.float32), np.empty(len(rows), np.uint8)
         peak_bits, means, curvature = (a.astype(np.float32) for a in (peak_bits, self.means, curvature))
         _mixture_bits(rows, peak_bits, means, curvature, bits, components)
-        tail = TAIL_SHARE / len(means) * np.exp2(-loose_match_bits(rows.shape[1]))
-        _add_tail(rows, np.rint(self.means).clip(0, 255).astype(np.uint8, order="C"), tail, bits)
+        tail_bits = loose_match_bits(rows.shape[1]) - math.log2(TAIL_SHARE / len(means))
+        _add_tail(rows, np.rint(self.means).clip(0, 255).astype(np.uint8, order="C"), tail_bits, bits)
         return bits.reshape(cells.shape[:-1]), components.reshape(cells.shape[:-1])
 
 
@@ -141,19 +154,27 @@ def _mixture_bits(
 
 
 @kernel
-def _add_tail(cells: np.ndarray, centres: np.ndarray, tail: np.ndarray, bits: np.ndarray) -> None:
-    """`tail` is the density that each centre adds on each shell around it."""
-    felt_from = -np.log2(tail[0] * len(centres)) - _NEGLIGIBLE_BITS
+def _add_tail(cells: np.ndarray, centres: np.ndarray, tail_bits: np.ndarray, bits: np.ndarray) -> None:
+    """Add to the densities 2^−bits what each centre adds on the cell's shell around it, 2^−tail_bits.
+
+    The sum is taken relative to its largest term: with many dimensions the densities themselves underflow.
+    """
+    felt_from = tail_bits[0] - np.log2(len(centres)) - _NEGLIGIBLE_BITS
+    terms = np.empty(len(centres) + 1)
     for i in range(len(cells)):
         if bits[i] > felt_from:
-            density = np.exp2(-np.float64(bits[i]))
+            terms[-1] = least = np.float64(bits[i])
             for k in range(len(centres)):
-                density += tail[np.uint32(np.sqrt(np.float32(squared_distance(cells, i, centres, k))))]
-            bits[i] = -np.log2(density)
+                terms[k] = tail_bits[np.uint32(np.sqrt(np.float32(squared_distance(cells, i, centres, k))))]
+                least = min(least, terms[k])
+            total = 0.0
+            for term in terms:
+                total += np.exp2(least - term)
+            bits[i] = least - np.log2(total)
 
 
 class Encoder(NamedTuple):
-    """An affine map from features to descriptors of one byte a dimension."""
+    """An affine map from features to descriptors of one byte a dimension. `matrix` is (features, dimensions)."""
 
     matrix: np.ndarray
     offset: np.ndarray
@@ -165,8 +186,9 @@ class Encoder(NamedTuple):
         return np.clip(values, 0, 255, out=values).astype(np.uint8).reshape(*features.shape[:-1], -1)
 
     def decode(self, cells: np.ndarray, feature: int) -> np.ndarray:
-        """One feature of descriptors (..., dimensions), up to their rounding."""
-        column = np.linalg.inv(self.matrix)[:, feature]
+        """One feature of descriptors (..., dimensions), up to their rounding and to what a reduction dropped."""
+        is_square = self.matrix.shape[0] == self.matrix.shape[1]
+        column = (np.linalg.inv(self.matrix) if is_square else np.linalg.pinv(self.matrix))[:, feature]
         return np.asarray(cells @ column + (0.5 - self.offset) @ column)
 
 
@@ -174,8 +196,8 @@ class Encoder(NamedTuple):
 class Model:
     """The encoder, both densities and the keys.
 
-    `width_weights` (kinds, widths) is the match model. `typical_bits` (kinds,) is what a held-out match
-    usually leaves unexplained of a cell of each kind.
+    `width_weights` (components, widths) is the match model. `typical_bits` (components,) is what a held-out match
+    usually leaves unexplained of a cell of each component.
     """
 
     encoder: Encoder

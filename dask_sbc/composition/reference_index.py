@@ -1,7 +1,7 @@
 """A reference as the search sees it, and the way from a window's cells to its composition."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.features.descriptor import Descriptor
-from dask_sbc.composition.features.image import ImageDescriptor
-from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.composition.gather import BlockFindings, Composition, gather, shift_bits
 from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.composition.index import NOT_FOUND, KeyIndex, Neighbours, build_index, look_up, nothing_forbidden
@@ -20,7 +18,7 @@ from dask_sbc.composition.search import ANY, IGNORED, Block, Exclusion, Grown, T
 from dask_sbc.composition.shape_codes import ShapeCode
 from dask_sbc.composition.shard import Shard, worth_indexing
 
-_KEYS_PER_SHARD = 8192
+_KEYS_PER_SHARD, _ROUTER_KEYS = 8192, 2**20
 _MIN_VOTERS, _CELLS_PER_VOTER = 256, 128
 _NEIGHBOURS = 12
 
@@ -38,7 +36,10 @@ class Router(NamedTuple):
     extents: np.ndarray
 
     @classmethod
-    def of(cls, routes: Sequence[np.ndarray], extents: np.ndarray) -> "Router":
+    def of(cls, shard_keys: Iterable[np.ndarray], extents: np.ndarray) -> "Router":
+        """From each shard's `route_keys`. Many shards keep fewer each, so that the router does not grow with them."""
+        share = max(1, _ROUTER_KEYS // len(extents))
+        routes = [keys[:: math.ceil(len(keys) / share)].copy() for keys in shard_keys]
         entries = np.zeros((sum(map(len, routes)), 4), np.uint16)
         entries[:, 0] = np.repeat(np.arange(len(routes)), [len(keys) for keys in routes])
         return cls(build_index(np.concatenate(routes), entries), extents)
@@ -81,10 +82,6 @@ Area = tuple[slice, slice, slice]
 _FLOOR_BITS = 2
 
 
-def descriptor_for(temporal: bool) -> Descriptor:
-    return VideoDescriptor() if temporal else ImageDescriptor()
-
-
 def window_edges(steps: int, depth: int) -> list[int]:
     """Where an item's windows begin, and its end. A short remainder joins the last window."""
     return [*range(0, max(1, steps - depth // 4), depth), steps]
@@ -98,7 +95,9 @@ def block_areas(shape: Sequence[int], block: Sequence[int]) -> list[Area]:
 
 @dataclass(frozen=True)
 class ReferenceIndex:
-    """`volume_shapes` (n, 3) are the items that a shift may lead into. Few shards need no `router`.
+    """A reference's model and shards, ready to be searched.
+
+    `volume_shapes` (n, 3) are the items that a shift may lead into. Few shards need no `router`.
 
     A region is grown only if it pays for its shift `shift_weight` times over. The bounds charge it once.
     """
@@ -120,7 +119,7 @@ class ReferenceIndex:
         return search_block(block, self.shards_for(block, exclusion), self.model, terms)
 
     def search(self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None) -> BlockFindings:
-        """Grow regions, and tidy them at whichever of the code's prices for a face gives the best lower bound."""
+        """Grow regions, and refine them at whichever of the code's prices for a face gives the best lower bound."""
         grown = self.grow(block, exclusion)
         region_bits = self._shift_bits(block) + math.log2(math.prod(block.cells.shape[:3])) + 1
         faces = 6 if self.descriptor.temporal else 4

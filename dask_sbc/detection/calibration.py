@@ -20,6 +20,37 @@ class HeldOut(NamedTuple):
     peak: float
 
 
+class Calibration(NamedTuple):
+    """The held-out windows of a reference. `step_seconds` is None for images."""
+
+    windows: Sequence[HeldOut]
+    step_seconds: float | None
+
+    def units(self) -> tuple[list[float], int]:
+        """The peak score of each held-out image or minute, and the count of whole ones."""
+        return unit_scores(self.windows, 60 / self.step_seconds if self.step_seconds else 1)
+
+    def amount(self) -> str:
+        """How much was held out, with its unit."""
+        steps = sum(window.steps for window in self.windows)
+        return f"{steps * self.step_seconds / 60:.2f} minutes" if self.step_seconds else f"{steps} images"
+
+    def threshold(self, rate: float) -> float | None:
+        return threshold_for(*self.units(), rate)
+
+    def shortfall(self, rate: float) -> str | None:
+        """A warning, if too little was held out to vouch for the rate."""
+        if not self.windows:
+            return "nothing could be held out, so there is no threshold and nothing is flagged"
+        if self.units()[1] >= units_needed(rate):
+            return None
+        amount, unit = self.amount().split()
+        return (
+            f"a false-alarm rate of {rate:g} needs {units_needed(rate)} held-out {unit}, and the reference has "
+            f"{amount}, so the threshold is set above every held-out score and the true rate may be higher"
+        )
+
+
 def units_needed(rate: float) -> int:
     """The fewest held-out images or minutes that can vouch for a false-alarm rate."""
     return math.ceil(1 / rate - 1e-9) - 1

@@ -13,6 +13,7 @@ _SKIRT = 0.85
 _CORE = 0.65
 """A box leaves out what is below this share of its peak, since pooling spreads a strong spot far."""
 _NEAR_CELLS = 8
+_MANY_STEPS = 1000
 
 
 class Track(NamedTuple):
@@ -22,15 +23,35 @@ class Track(NamedTuple):
     peak: float
     peak_cell: tuple[int, int, int]
 
+    @property
+    def moments(self) -> list[int]:
+        """Its first, peak and last time step."""
+        return [int(self.box[0, 0]), self.peak_cell[0], int(self.box[0, 1]) - 1]
 
-class _Trail:
-    """The spots of one event so far. Only its latest place attracts more, or a long path would swallow the picture."""
 
-    def __init__(self, spots: list[Track], latest: np.ndarray) -> None:
-        self.spots, self.latest = spots, latest
+class Trail:
+    """The spots of one event so far. Only its latest place attracts more, or a long path would swallow the picture.
 
-    def absorb(self, other: "_Trail") -> None:
-        self.spots += other.spots
+    Its size does not grow with its length: spots of one strength share a box, and strengths are quantised.
+    """
+
+    def __init__(self, spot: Track) -> None:
+        self.latest, self.first = spot.box, spot.peak_cell[0]
+        self.merged_into: Trail | None = None
+        self._strongest, self._boxes, self._steps = spot, {spot.peak: spot.box}, {self.first}
+
+    @property
+    def steps(self) -> int:
+        """In how many time steps it was seen, up to a count that is beyond any flicker."""
+        return len(self._steps)
+
+    def absorb(self, other: "Trail") -> None:
+        other.merged_into, self.first = self, min(self.first, other.first)
+        self._strongest = max(self._strongest, other._strongest, key=lambda spot: spot.peak)
+        for peak, box in other._boxes.items():
+            self._boxes[peak] = _union([box, self._boxes.get(peak, box)])
+        if len(self._steps) < _MANY_STEPS:
+            self._steps |= other._steps
         end = max(self.latest[0, 1], other.latest[0, 1])
         self.latest = _union([box for box in (self.latest, other.latest) if box[0, 1] == end])
 
@@ -39,29 +60,43 @@ class _Trail:
         return bool((gaps <= _NEAR_CELLS).all())
 
     def track(self) -> Track:
-        strongest = max(self.spots, key=lambda spot: spot.peak)
-        box = _union([spot.box for spot in self.spots if spot.peak >= _CORE * strongest.peak])
-        box[0] = _union([spot.box for spot in self.spots])[0]
-        return strongest._replace(box=box)
+        box = _union([box for peak, box in self._boxes.items() if peak >= _CORE * self._strongest.peak])
+        box[0] = self.first, self.latest[0, 1]
+        return self._strongest._replace(box=box)
+
+
+class Tracker:
+    """Follows what rises above a threshold, one time step after another. `live` holds the trails that may go on."""
+
+    def __init__(self, threshold: float, step_seconds: float) -> None:
+        self._threshold, self._step_seconds = threshold, step_seconds
+        self.live: list[Trail] = []
+
+    def add(self, step: int, irregularity: np.ndarray) -> list[Trail]:
+        """Take in the map (y, x) of a later time step, and return the trails that ended before it."""
+        ended = [trail for trail in self.live if (step - trail.latest[0, 1]) * self._step_seconds > GAP_SECONDS]
+        self.live = [trail for trail in self.live if trail not in ended]
+        if irregularity.max() > self._threshold:
+            for spot in _spots(step, irregularity, self._threshold):
+                first, *others = [*(trail for trail in self.live if trail.is_near(spot)), Trail(spot)]
+                for other in others:
+                    first.absorb(other)
+                self.live = [*(trail for trail in self.live if trail is not first and trail not in others), first]
+        return ended
+
+    def is_established(self, trail: Trail, item_steps: int) -> bool:
+        """Whether a trail has lasted too long to be flicker, in an item of so many time steps."""
+        return trail.steps >= min(FLICKER_SECONDS / self._step_seconds, item_steps / 2) - 1e-9
 
 
 def find_events(
     frames: Iterable[tuple[int, np.ndarray]], threshold: float, step_seconds: float, item_steps: int
 ) -> list[Track]:
     """Events in order of time, from (time step, irregularity (y, x)) in order. Calm steps may be left out."""
-    ended: list[_Trail] = []
-    live: list[_Trail] = []
-    for step, irregularity in frames:
-        ended += [trail for trail in live if (step - trail.latest[0, 1]) * step_seconds > GAP_SECONDS]
-        live = [trail for trail in live if (step - trail.latest[0, 1]) * step_seconds <= GAP_SECONDS]
-        for spot in _spots(step, irregularity, threshold):
-            first, *others = [*(trail for trail in live if trail.is_near(spot)), _Trail([spot], spot.box)]
-            for other in others:
-                first.absorb(other)
-            live = [*(trail for trail in live if trail is not first and trail not in others), first]
-    shortest = min(FLICKER_SECONDS / step_seconds, item_steps / 2) - 1e-9
-    lasting = (trail for trail in ended + live if len({spot.peak_cell[0] for spot in trail.spots}) >= shortest)
-    return sorted((trail.track() for trail in lasting), key=lambda track: track.box[:, 0].tolist())
+    tracker = Tracker(threshold, step_seconds)
+    trails = [trail for step, irregularity in frames for trail in tracker.add(step, irregularity)] + tracker.live
+    tracks = (trail.track() for trail in trails if tracker.is_established(trail, item_steps))
+    return sorted(tracks, key=lambda track: track.box[:, 0].tolist())
 
 
 def _spots(step: int, irregularity: np.ndarray, threshold: float) -> Iterator[Track]:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.features.descriptor import CELL, cell_grid
+from dask_sbc.composition.features.descriptor import cell_grid
 from dask_sbc.composition.model import Encoder
-from dask_sbc.composition.reference_index import descriptor_for
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
@@ -21,14 +20,14 @@ from dask_sbc.store.windows import STEP
 logger = logging.getLogger(__name__)
 _DECODED_BYTES_PER_PIXEL, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL, _BYTES_PER_CELL = 16, 80, 100, 80
 _SLOW = 0.9
-_MAX_SIDE = CELL * (2**16 - 1)  # index entries are uint16
+_MAX_CELLS = 2**16 - 1  # index entries are uint16
 
 
 class Chunk(NamedTuple):
     """`steps` time steps of an item from `start` on. Its frames begin `lead` frames earlier.
 
     A source that is much slower than the work is cross-faded, since repeated frames would look like jerks.
-    `fades` then holds each working frame's position among the excerpt's frames.
+    `fades` then holds each working frame's position among the selection's frames.
     """
 
     selection: FrameSelection
@@ -41,25 +40,27 @@ class Chunk(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.steps, *cell_grid(self.selection.size)
+        return self.steps, *cell_grid(self.selection.size, self.settings.descriptor.stride)
 
     def frames(self) -> Iterator[np.ndarray]:
         return self.selection.read() if self.fades is None else cross_fade(self.selection.read(), self.fades)
 
     def features(self, frames: Iterable[np.ndarray] | None = None) -> Iterator[np.ndarray]:
-        """The features of each time step, from the passage's own frames or from a rework of them."""
+        """The features of each time step, from the chunk's own frames or from a rework of them."""
         frames = self.frames() if frames is None else frames
         if (mask := self.settings.ignore) is not None:
             frames = (paint_over(frame, mask) for frame in frames)
         frames = (frame[:, ::-1] if self.mirrored else frame for frame in frames)
-        return descriptor_for(self.settings.temporal).describe(frames, self.lead, self.steps)
+        return self.settings.descriptor.describe(frames, self.lead, self.steps)
 
     def cells(self, encoder: Encoder, frames: Iterable[np.ndarray] | None = None) -> np.ndarray:
-        """Descriptors (t, y, x, dimensions). One step is encoded at a time, so no passage changes a rounding."""
+        """Descriptors (t, y, x, dimensions). One step is encoded at a time, so chunking changes no rounding."""
         return np.stack([encoder.encode(features) for features in self.features(frames)])
 
 
 class CellGrid:
+    """An item under a reference's settings: its working `size` in pixels, and its `shape` (t, y, x) in cells."""
+
     def __init__(self, probed: ProbedSource, settings: Settings) -> None:
         source, probe = probed.source, probed.probe
         label = source.name if source.kind == "memory" else source.url
@@ -67,21 +68,21 @@ class CellGrid:
             raise SbcError(f"{label}: is an image, and the reference is video; read a folder as one clip with --frames")
         if not settings.temporal and probe.frames > 1:
             raise SbcError(f"{label}: is a clip of {probe.frames} frames, and the reference is images")
-        self.probed, self.settings, self.descriptor = probed, settings, descriptor_for(settings.temporal)
+        self.probed, self.settings, self.descriptor = probed, settings, settings.descriptor
         self.size = settings.working_size(probe.size)
         times = probed.times(settings.fps) if settings.temporal else np.array([0, 1 / settings.fps])
-        self.timeline = Timeline(times, settings.fps)
-        if max(self.size) > _MAX_SIDE or self.size[0] * self.size[1] > MAX_PIXELS:
+        self.timeline = Timeline(times, settings.fps, probed.first)
+        if max(self.size) > _MAX_CELLS * self.descriptor.stride or self.size[0] * self.size[1] > MAX_PIXELS:
             raise SbcError(f"{label}: would be {self.size[1]}x{self.size[0]} at the working scale, which is too large")
-        if self.timeline.working_frames > MAX_FRAMES:
+        if round((times[-1] - times[0]) * settings.fps) > MAX_FRAMES:
             raise SbcError(f"{label}: its timestamps span {times[-1]:,.0f} s, past the limit of {MAX_FRAMES:,} frames")
-        if settings.ignore is not None:
-            check_ignore_mask(settings.ignore, probe.size, self.size, label)
+        check_ignore_mask(settings, probe.size, label)
         self._is_slow = probe.frames > 1 and frame_rate(times) < _SLOW * settings.fps
-        self.shape = -(-self.timeline.working_frames // self.descriptor.frames_per_step), *cell_grid(self.size)
+        steps = -(-self.timeline.working_frames // self.descriptor.frames_per_step)
+        self.shape = steps, *cell_grid(self.size, self.descriptor.stride)
 
     def chunk(self, start: int, stop: int, mirrored: bool = False) -> Chunk:
-        """The one place where the halo is worked out."""
+        """The time steps from `start` to `stop`, with the halo of frames that their features depend on."""
         per_step, halo = self.descriptor.frames_per_step, self.descriptor.halo
         first, end = max(0, start * per_step - halo), min(self.timeline.working_frames, stop * per_step + halo)
         frames, fades = self.timeline.shown_at(np.arange(first, end)), None
@@ -105,7 +106,9 @@ class CellGrid:
         first, last = self.timeline.covered(np.arange(start, stop + 1) * self.descriptor.frames_per_step)
         steps = np.zeros(stop - start, STEP)
         steps["start_frame"], steps["end_frame"] = first, last
-        steps["start_seconds"], steps["end_seconds"] = self.timeline.times[first], self.timeline.times[last + 1]
+        steps["start_seconds"], steps["end_seconds"] = self.timeline.times[
+            np.array([first, last + 1]) - self.timeline.first
+        ]
         return steps
 
 

@@ -8,12 +8,11 @@ from PIL import Image
 from scipy.ndimage import binary_dilation
 from skimage.measure import block_reduce
 
-from dask_sbc.composition.features.descriptor import CELL
 from dask_sbc.errors import SbcError
 from dask_sbc.media import images
 from dask_sbc.media.encoding import picture_bytes
 from dask_sbc.media.source import Source
-from dask_sbc.store.records import scaled_size
+from dask_sbc.store.records import Settings, scaled_size
 
 _ASPECT_TOLERANCE = 0.02
 _MAX_SIDE = 1024
@@ -33,13 +32,16 @@ def read_ignore_mask(url: str) -> bytes:
     return picture_bytes(mask, "PNG")
 
 
-def check_ignore_mask(mask: bytes, size: tuple[int, int], working_size: tuple[int, int], label: str) -> None:
+def check_ignore_mask(settings: Settings, size: tuple[int, int], label: str) -> None:
+    """Refuse a source of this size if the settings' mask does not fit it."""
+    if (mask := settings.ignore) is None:
+        return
     width, height = Image.open(io.BytesIO(mask)).size
     if abs(np.log(width / height * size[0] / size[1])) > _ASPECT_TOLERANCE:
         raise SbcError(
             f"{label}: the ignore mask has another aspect ({width}x{height}) than this item ({size[1]}x{size[0]})"
         )
-    if ignored_cells(mask, working_size).all():
+    if ignored_cells(mask, settings.working_size(size), settings.descriptor.stride).all():
         raise SbcError(f"{label}: the ignore mask covers everything at the working scale")
 
 
@@ -50,9 +52,9 @@ def ignored_pixels(mask: bytes, size: tuple[int, int]) -> np.ndarray:
     return np.asarray(picture.resize(size[::-1], Image.Resampling.BILINEAR)) > 0
 
 
-def ignored_cells(mask: bytes, size: tuple[int, int]) -> np.ndarray:
+def ignored_cells(mask: bytes, size: tuple[int, int], stride: int) -> np.ndarray:
     """The painted cells and those beside them, which see the paint's edge."""
-    return np.asarray(binary_dilation(block_reduce(ignored_pixels(mask, size), CELL, np.any), np.ones((3, 3))))
+    return np.asarray(binary_dilation(block_reduce(ignored_pixels(mask, size), stride, np.any), np.ones((3, 3))))
 
 
 def paint_over(frame: np.ndarray, mask: bytes) -> np.ndarray:

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 from numbers import Integral
 from statistics import median_high
 
-from dask_sbc.composition.features.descriptor import CELL
 from dask_sbc.config import setting
 from dask_sbc.engine.ignoring import read_ignore_mask
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Location, absolute_url
 from dask_sbc.media.timeline import frame_rate
-from dask_sbc.store.records import Settings
+from dask_sbc.store.records import Settings, built_in_features
+
+_MIN_SIZE = 4
 
 
 def check_size(size: int) -> int:
-    if not isinstance(size, Integral) or size < CELL:
-        raise SbcError(f"--size must be a whole number of at least {CELL} pixels, not {size}")
+    if not isinstance(size, Integral) or size < _MIN_SIZE:
+        raise SbcError(f"--size must be a whole number of at least {_MIN_SIZE} pixels, not {size}")
     return int(size)
 
 
@@ -76,4 +77,5 @@ class FitOptions:
         rates = [frame_rate(f.probe.times) for f in probed if f.probe.times is not None]
         depth, height, width = setting("block")
         fps = min(cap, median_high(rates or [cap]))
-        return Settings(not stills, int(side), fps, bool(self.mirror), (depth, height, width), self.ignore)
+        block, features = (depth, height, width), built_in_features(temporal=not stills)
+        return Settings(not stills, int(side), fps, bool(self.mirror), block, self.ignore, features)

@@ -1,4 +1,4 @@
-"""Which stretches of which items go into each shard of a reference."""
+"""Which time steps of which items go into each shard of a reference."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ _ABSORBS = 4  # times its own size: few shards are then left part full, and no c
 
 
 class ShardPlan(NamedTuple):
-    """`absorbed` are the keys of earlier shards, whose cells come before those of the passages."""
+    """`absorbed` are the keys of earlier shards, whose cells come before those of the chunks."""
 
     record: ShardRecord
     chunks: list[Chunk]
@@ -42,7 +42,7 @@ def identity(grid: CellGrid) -> tuple[object, ...]:
 
 
 def plan_shards(grids: Sequence[CellGrid], first_item: int, model: str, capacity: int) -> Iterator[ShardPlan]:
-    def stretches() -> Iterator[SegmentRecord]:
+    def segments() -> Iterator[SegmentRecord]:
         for number, grid in enumerate(grids, first_item):
             steps, *frame = grid.shape
             count = math.ceil(steps / max(1, min(_SEGMENT_STEPS, capacity // math.prod(frame))))
@@ -51,8 +51,8 @@ def plan_shards(grids: Sequence[CellGrid], first_item: int, model: str, capacity
                 for mirrored in (False, True)[: 1 + grid.settings.mirror]:
                     yield SegmentRecord(number, mirrored, start, (stop - start, frame[0], frame[1]))
 
-    for batch in batched_by_weight(stretches(), lambda stretch: _weight([stretch], capacity), capacity):
-        owners = [grids[stretch.item - first_item] for stretch in batch]
+    for batch in batched_by_weight(segments(), lambda segment: _weight([segment], capacity), capacity):
+        owners = [grids[segment.item - first_item] for segment in batch]
         record = ShardRecord(key_of(model, batch, [identity(grid) for grid in owners]), batch)
         yield ShardPlan(record, [o.chunk(s.start, s.stop, s.mirrored) for o, s in zip(owners, batch, strict=True)])
 
@@ -68,5 +68,5 @@ def absorbing(plan: ShardPlan, earlier: Sequence[ShardRecord], capacity: int) ->
     return plan
 
 
-def _weight(stretches: Sequence[SegmentRecord], capacity: int) -> float:
-    return sum(max(math.prod(stretch.shape), capacity / _MAX_SEGMENTS) for stretch in stretches)
+def _weight(segments: Sequence[SegmentRecord], capacity: int) -> float:
+    return sum(max(math.prod(segment.shape), capacity / _MAX_SEGMENTS) for segment in segments)

@@ -1,6 +1,6 @@
 """Sources of every kind behind one way to probe them and one way to read them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from dask_sbc.errors import SbcError
 from dask_sbc.media import arrays, images, videos
 from dask_sbc.media.digests import content_digest
+from dask_sbc.media.pixels import resize, to_rgb
 from dask_sbc.media.source import Probe, Source
 from dask_sbc.store.corpus import probe_volume, read_volume
 from dask_sbc.store.folder import Folder
@@ -20,11 +21,17 @@ Fail = Callable[[Source, SbcError], None]
 
 
 class ProbedSource(NamedTuple):
-    """A source that has been probed."""
+    """A source whose size and frames are known. `digest` recognises its content at another URL.
+
+    One that lies in memory has its frames (y, x[, c]) in `pixels`. Of a stream only the frames from number `first`
+    on are held, and `probe` lists those.
+    """
 
     source: Source
     probe: Probe
     digest: str
+    pixels: Sequence[np.ndarray] | np.ndarray | None = None
+    first: int = 0
 
     def times(self, fps: float) -> np.ndarray:
         """The frames' times, at `fps` if the source has no clock."""
@@ -41,18 +48,28 @@ class FrameSelection(NamedTuple):
     marks: np.ndarray
     repeats: np.ndarray
     size: tuple[int, int]
+    pixels: Sequence[np.ndarray] | None = None
 
     @classmethod
     def of(cls, probed: ProbedSource, frames: np.ndarray, size: tuple[int, int]) -> "FrameSelection":
-        distinct, repeats = np.unique(frames, return_counts=True)
+        distinct, repeats = np.unique(frames - probed.first, return_counts=True)
         parts = tuple(probed.source.parts[frame] for frame in distinct) if probed.source.parts else ()
-        return cls(replace(probed.source, parts=parts), probed.probe.marks[distinct], repeats, size)
+        pixels = None if probed.pixels is None else [probed.pixels[frame] for frame in distinct]
+        return cls(replace(probed.source, parts=parts), probed.probe.marks[distinct], repeats, size, pixels)
 
     def read(self) -> Iterator[np.ndarray]:
-        reader = read_volume if self.source.kind == "volume" else _MODULES[self.source.kind].read
-        for frame, repeats in zip(reader(self.source, self.marks, self.size), self.repeats, strict=True):
+        """The frames in order, as RGB (y, x, 3) of uint8 or uint16."""
+        for frame, repeats in zip(self._distinct(), self.repeats, strict=True):
             for _ in range(repeats):
                 yield frame
+
+    def _distinct(self) -> Iterator[np.ndarray]:
+        source = self.source
+        if self.pixels is not None:
+            return (resize(to_rgb(frame, source.hints.value_range, source.name), self.size) for frame in self.pixels)
+        reader = read_volume if source.kind == "volume" else _MODULES[source.kind].read
+        frames: Iterator[np.ndarray] = reader(source, self.marks, self.size)
+        return frames
 
 
 def probe(source: Source) -> ProbedSource:

@@ -1,36 +1,53 @@
-"""Opening the index of a stored reference. Its shards are read when a search first needs them."""
+"""Opening the index of a stored reference."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from operator import attrgetter
 
 import numpy as np
+import psutil
+from dask.utils import parse_bytes
 
 from dask_sbc.composition.growth import MAX_SHARDS
-from dask_sbc.composition.reference_index import ReferenceIndex, Router, descriptor_for
+from dask_sbc.composition.reference_index import ReferenceIndex, Router
 from dask_sbc.composition.shard import Shard
-from dask_sbc.store.contents import Contents, ShardRecord
+from dask_sbc.config import setting
+from dask_sbc.engine.cache import Cache
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.shards import load_model, load_routes
+from dask_sbc.store.shards import load_model, load_routes, load_shard
 
-_ROUTER_KEYS = 2**20
+_MEMORY_SHARE = 0.2
 
 
-def open_index(folder: Folder, contents: Contents, shard: Callable[[str], Shard]) -> ReferenceIndex:
-    """`shard` gives the shard of a key, from the caller's cache."""
-    keys = [record.key for record in contents.shards]
-    return ReferenceIndex(
-        descriptor_for(contents.settings.temporal),
-        load_model(folder, contents.model),
-        contents.volume_shapes(),
-        len(keys),
-        lambda number: shard(keys[number]),
-        _router(folder, contents.shards) if len(keys) > MAX_SHARDS else None,
+def shard_cache(memory: int) -> Cache:
+    """A cache of `sbc.cache` bytes, or of a share of `memory`. The shards of one block stay, however small it is."""
+    return Cache(
+        int(parse_bytes(setting("cache") if setting("cache") is not None else _MEMORY_SHARE * memory)), MAX_SHARDS
     )
 
 
-def _router(folder: Folder, shards: Sequence[ShardRecord]) -> Router:
-    """Many shards get fewer keys each, so that the router does not grow with the reference."""
-    share = max(1, _ROUTER_KEYS // len(shards))
-    routes = (load_routes(folder, shard.key) for shard in shards)
-    extents = np.array([shard.extent for shard in shards])
-    return Router.of([keys[:: math.ceil(len(keys) / share)].copy() for keys in routes], extents)
+def open_index(folder: Folder, contents: Contents, shard: Callable[[int], Shard]) -> ReferenceIndex:
+    """`shard` gives the shard of a number, from the caller's cache."""
+    records, router = contents.shards, None
+    if len(records) > MAX_SHARDS:
+        router = Router.of((load_routes(folder, one.key) for one in records), np.array([one.extent for one in records]))
+    model = load_model(folder, contents.model)
+    return ReferenceIndex(contents.settings.descriptor, model, contents.volume_shapes(), len(records), shard, router)
+
+
+def open_index_here(folder: Folder, contents: Contents) -> ReferenceIndex:
+    """An index with a cache of its own. Few shards are read at once; many, as a search needs them."""
+    if len(contents.shards) <= MAX_SHARDS:
+        return open_index(folder, contents, [load_shard(folder, record.key) for record in contents.shards].__getitem__)
+    return open_index(folder, contents, _CachedShards(folder, [record.key for record in contents.shards]))
+
+
+class _CachedShards:
+    def __init__(self, folder: Folder, keys: list[str]) -> None:
+        self._folder, self._keys, self._cache = folder, keys, shard_cache(psutil.virtual_memory().total)
+
+    def __call__(self, number: int) -> Shard:
+        return self._cache.get(number, lambda: load_shard(self._folder, self._keys[number]), attrgetter("nbytes"))
+
+    def __reduce__(self) -> tuple[type, tuple[Folder, list[str]]]:
+        return _CachedShards, (self._folder, self._keys)

@@ -2,6 +2,8 @@
 
 import hashlib
 
+import numpy as np
+
 from dask_sbc.errors import blaming
 from dask_sbc.media.listing import digest_of
 from dask_sbc.media.source import Source, filesystem
@@ -31,3 +33,11 @@ def _sampled(url: str) -> str:
     starts = range(0, size, _SAMPLE_BYTES) if size <= 3 * _SAMPLE_BYTES else (0, size // 2, size - _SAMPLE_BYTES)
     parts = [fs.cat_file(path, start=at, end=min(size, at + _SAMPLE_BYTES)) for at in starts]
     return hashlib.sha256(b"".join([str(size).encode(), *parts])).hexdigest()[:24]
+
+
+def array_digest(frames: np.ndarray) -> str:
+    """Recognises the values of an array in memory."""
+    digest = hashlib.sha256(f"{frames.shape} {frames.dtype}".encode())
+    for frame in frames:
+        digest.update(np.ascontiguousarray(frame).data)
+    return digest.hexdigest()

@@ -113,6 +113,8 @@ def filesystem(url: str) -> tuple[Any, str]:
 
 def absolute_url(location: str | os.PathLike[str]) -> str:
     """A form of a path or URL that means the same on every worker."""
+    if not isinstance(location, str | os.PathLike):
+        raise SbcError(f"a path or URL is needed here, not {type(location).__name__}")
     text = os.fspath(location)
     if is_local(text):
         return os.path.abspath(os.path.expanduser(split_protocol(text)[1]))

@@ -10,10 +10,14 @@ _SNAP = 4e-3  # containers round timestamps to milliseconds
 
 @dataclass(frozen=True)
 class Timeline:
-    """A source's frames, which start at `times` (and end at the last of them), seen at `fps`."""
+    """A source's frames, which start at `times` (and end at the last of them), seen at `fps`.
+
+    The first of them has the number `first`, which is above 0 where a stream has dropped its past.
+    """
 
     times: np.ndarray
     fps: float
+    first: int = 0
 
     @property
     def working_frames(self) -> int:
@@ -27,11 +31,11 @@ class Timeline:
         earlier = np.maximum(later - 1, 0)
         # Across a long gap the earlier frame is held until the later one is due.
         reach = np.minimum(self.times[later] - self.times[earlier], self.times[later + 1] - self.times[later]) / 2
-        return np.where(self.times[later] - seconds > reach, earlier, later)
+        return self.first + np.where(self.times[later] - seconds > reach, earlier, later)
 
     def covered(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The first and last source frame of each run of working frames between consecutive `edges`."""
-        starts = np.where(edges < self.working_frames, self.shown_at(edges), len(self.times) - 1)
+        starts = np.where(edges < self.working_frames, self.shown_at(edges), self.first + len(self.times) - 1)
         return starts[:-1], np.maximum(starts[1:] - 1, self.shown_at(np.minimum(edges[1:], self.working_frames) - 1))
 
 
@@ -48,7 +52,7 @@ def frame_rate(times: np.ndarray) -> float:
 def fade_positions(timeline: Timeline, working: np.ndarray) -> np.ndarray:
     """Where each working frame lies among the source's frames, in 256ths so that sums with it are exact."""
     starts = timeline.times[:-1]
-    return np.rint(np.interp(working / timeline.fps, starts, np.arange(len(starts))) * 256) / 256
+    return timeline.first + np.rint(np.interp(working / timeline.fps, starts, np.arange(len(starts))) * 256) / 256
 
 
 def cross_fade(frames: Iterator[np.ndarray], positions: np.ndarray) -> Iterator[np.ndarray]:

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from dask_sbc.composition.reference_index import descriptor_for
 from dask_sbc.composition.search import Block
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.errors import SbcError
@@ -34,7 +33,7 @@ class _Detail:
         self._files = scored.files(results, self._settings)
         self._steps, self._irregularity = self._files.steps, self._files.map("irregularity")
         self._size = self._settings.working_size(scored.item.size)
-        self._per_step = descriptor_for(self._settings.temporal).frames_per_step
+        self._per_step, self._stride = self._settings.descriptor.frames_per_step, self._settings.descriptor.stride
         self._reel: Reel | None = None
         with assets.showing("this item's pictures"):
             self._reel = reel_of(scored.item, self._settings)
@@ -64,7 +63,9 @@ class _Detail:
         if self._reel is not None:
             with self._assets.showing("this item's pictures"):
                 for step, frame in zip(steps, self._reel.frames(steps * self._per_step), strict=True):
-                    picture = self._assets.picture(heat_overlay(frame, self._irregularity[int(step)], self._scale))
+                    picture = self._assets.picture(
+                        heat_overlay(frame, self._irregularity[int(step)], self._scale, self._stride)
+                    )
                     strip.append({"picture": picture, "seconds": float(self._steps["start_seconds"][step])})
         return strip
 
@@ -74,7 +75,7 @@ class _Detail:
             "event": moment.event,
             "score": moment.score,
             "seconds": float(self._steps["start_seconds"][moment.step]) if self._settings.temporal else None,
-            "box": outline(*moment.area[1:], self._size),
+            "box": outline(*moment.area[1:], self._size, self._stride),
             "rebuilt": rebuild(pieces, self._size, self._contents, self._assets),
         }
         if len(moment.clip) > 1:
@@ -88,7 +89,7 @@ class _Detail:
             with self._assets.showing("this item's pictures"):
                 frames = self._frames(self._reel, moment, 0)
                 maps = self._irregularity[moment.clip.start : moment.clip.stop].repeat(self._per_step, axis=0)
-                painted = [heat_overlay(*pair, self._scale) for pair in zip(frames, maps, strict=True)]
+                painted = [heat_overlay(*pair, self._scale, self._stride) for pair in zip(frames, maps, strict=True)]
                 view["query"], view["overlay"] = self._footage(frames, moment), self._footage(painted, moment)
         searched = self._search(moment)
         if shift := searched or pieces.around(*moment.area[1:]):

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.composition.features.descriptor import CELL
 from dask_sbc.composition.reference_index import Area
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.extents import Event
@@ -51,7 +50,7 @@ def _of_event(number: int, event: Event, scored: Scored, steps: np.ndarray, sett
     during = np.flatnonzero((steps["start_frame"] >= event.start_frame) & (steps["end_frame"] <= event.end_frame))
     at_peak = during[steps["start_frame"][during] == event.peak_frame]  # a slow source's frame lasts several steps
     step = int(at_peak[np.abs(steps["peak"][at_peak] - event.peak_score).argmin()])
-    down, across = np.divide(settings.working_size(scored.item.size), scored.item.size) / CELL
+    down, across = np.divide(settings.working_size(scored.item.size), scored.item.size) / settings.descriptor.stride
     y, x = (
         slice(start := min(round(low * cells), limit - 1), min(max(round(high * cells), start + 1), limit))
         for low, high, cells, limit in (

@@ -8,8 +8,6 @@ from PIL import Image, ImageDraw, ImageFont
 from skimage.color import hsv2rgb
 from skimage.segmentation import find_boundaries
 
-from dask_sbc.composition.features.descriptor import CELL
-
 _HEAT = ((255, 225, 90, 0), (255, 205, 50, 150), (245, 110, 30, 180), (200, 20, 80, 200))
 _FOOT = 0.9  # normal footage often reaches 80 to 90% of the threshold
 _TOPS = (1.25, 1.5, 2.0, 3.0)  # few choices, so that new items seldom change the scale and outdate every picture
@@ -37,11 +35,11 @@ class Scale(NamedTuple):
         return list(zip((self.foot, self.alarm, (self.alarm + self.top) / 2, self.top), _HEAT, strict=True))
 
 
-def to_pixels(cells: np.ndarray, size: tuple[int, ...], cell: int = CELL) -> np.ndarray:
+def to_pixels(cells: np.ndarray, size: tuple[int, ...], cell: int) -> np.ndarray:
     return cells.repeat(cell, axis=0).repeat(cell, axis=1)[: size[0], : size[1]]
 
 
-def heat_overlay(frame: np.ndarray, irregularity: np.ndarray, scale: Scale, cell: int = CELL) -> np.ndarray:
+def heat_overlay(frame: np.ndarray, irregularity: np.ndarray, scale: Scale, cell: int) -> np.ndarray:
     """A grey frame, coloured where it is irregular."""
     height, width = irregularity.shape
     smooth = Image.fromarray(irregularity).resize((width * cell, height * cell), Image.Resampling.BILINEAR)
@@ -54,7 +52,7 @@ def heat_overlay(frame: np.ndarray, irregularity: np.ndarray, scale: Scale, cell
     return np.asarray(grey)
 
 
-def piece_overlay(frame: np.ndarray, pieces: np.ndarray, cell: int = CELL) -> np.ndarray:
+def piece_overlay(frame: np.ndarray, pieces: np.ndarray, cell: int) -> np.ndarray:
     """Each piece in a tint of its own, and what no piece covers dark."""
     labels = to_pixels(pieces, frame.shape, cell)
     tints = 255 * hsv2rgb(np.dstack([labels * 0.618034 % 1, np.full(labels.shape, 0.6), np.ones(labels.shape)]))

@@ -7,8 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.composition.features.descriptor import CELL
-from dask_sbc.composition.reference_index import descriptor_for
 from dask_sbc.report.painting import to_pixels
 from dask_sbc.report.reel import Reel
 from dask_sbc.report.site import Assets, Json
@@ -50,9 +48,9 @@ def reel_of(item: Item, settings: Settings) -> Reel:
     return Reel(item, settings.working_size(item.size), settings.fps)
 
 
-def outline(y: slice, x: slice, size: tuple[int, int]) -> list[float]:
+def outline(y: slice, x: slice, size: tuple[int, int], stride: int) -> list[float]:
     """A box of cells as shares (left, top, right, bottom) of a picture."""
-    shares = np.array([x.start, y.start, x.stop, y.stop]) * CELL / np.tile(size[::-1], 2)
+    shares = np.array([x.start, y.start, x.stop, y.stop]) * stride / np.tile(size[::-1], 2)
     return list(np.clip(shares, 0, 1).round(4).tolist())
 
 
@@ -61,19 +59,19 @@ def origin(reference: Contents, shift: Shift, step: int, y: slice, x: slice) -> 
     item, settings, (dt, dy, dx) = reference.items[shift.item], reference.settings, shift.move
     y, x = slice(y.start + dy, y.stop + dy), slice(x.start + dx, x.stop + dx)
     cells = np.array([[(y.start, y.stop), (x.start, x.stop)]]).clip(0)
-    (y0, y1), (x0, x1) = cells_to_pixels(cells, np.array([item.size]), settings.side)[0].tolist()
+    (y0, y1), (x0, x1) = cells_to_pixels(cells, np.array([item.size]), settings)[0].tolist()
     return {
         "name": item.name,
         "mirrored": shift.mirrored,
         "seconds": min(max(step + dt, 0) * settings.step_seconds, item.seconds) if settings.temporal else None,
         "place": [item.size[1] - x1, y0, item.size[1] - x0, y1] if shift.mirrored else [x0, y0, x1, y1],
-        "box": outline(y, x, settings.working_size(item.size)),
+        "box": outline(y, x, settings.working_size(item.size), settings.descriptor.stride),
     }
 
 
 def rebuild(pieces: Pieces, size: tuple[int, int], reference: Contents, assets: Assets) -> Json:
     """The rebuilt picture, its map of labels, and each piece's source. Each source frame is read once."""
-    per_step = descriptor_for(reference.settings.temporal).frames_per_step
+    per_step, stride = reference.settings.descriptor.frames_per_step, reference.settings.descriptor.stride
     described: dict[int, Json] = {}
     wanted: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for label, box in enumerate(ndimage.find_objects(pieces.labels), 1):
@@ -83,8 +81,8 @@ def rebuild(pieces: Pieces, size: tuple[int, int], reference: Contents, assets: 
             described[label] = origin(reference, shift, pieces.step, *box) | {"les": round(les)}
             wanted[shift.item][pieces.step + shift.move[0]].append(label)
 
-    rebuilt = _CHECKS[(np.indices(size) // CELL).sum(axis=0) % 2]
-    labels = to_pixels(pieces.labels, size)
+    rebuilt = _CHECKS[(np.indices(size) // stride).sum(axis=0) % 2]
+    labels = to_pixels(pieces.labels, size, stride)
     for number, labels_at in wanted.items():
         with assets.showing("a source of pieces"):
             steps = sorted(labels_at)
@@ -92,15 +90,15 @@ def rebuild(pieces: Pieces, size: tuple[int, int], reference: Contents, assets: 
             for step, frame in zip(steps, frames, strict=True):
                 picture = assets.picture(frame)
                 for label in labels_at[step]:
-                    _paste(rebuilt, labels == label, frame, pieces.shift(label))
+                    _paste(rebuilt, labels == label, frame, pieces.shift(label), stride)
                     described[label]["picture"] = picture
-    return {"picture": assets.picture(rebuilt), "cell": CELL, "labels": pieces.labels.tolist(), "pieces": described}
+    return {"picture": assets.picture(rebuilt), "cell": stride, "labels": pieces.labels.tolist(), "pieces": described}
 
 
-def _paste(rebuilt: np.ndarray, mask: np.ndarray, frame: np.ndarray, shift: Shift) -> None:
+def _paste(rebuilt: np.ndarray, mask: np.ndarray, frame: np.ndarray, shift: Shift, stride: int) -> None:
     frame = frame[:, ::-1] if shift.mirrored else frame
     y, x = np.nonzero(mask)
     # The last row and column of cells may hang over a frame's edge.
-    rows = np.minimum(y + shift.move[1] * CELL, frame.shape[0] - 1)
-    columns = np.minimum(x + shift.move[2] * CELL, frame.shape[1] - 1)
+    rows = np.minimum(y + shift.move[1] * stride, frame.shape[0] - 1)
+    columns = np.minimum(x + shift.move[2] * stride, frame.shape[1] - 1)
     rebuilt[y, x] = frame[rows, columns]

@@ -41,9 +41,14 @@ class ShardRecord(msgspec.Struct, frozen=True):
 class Placed(NamedTuple):
     """A segment, with its shard's key and its first row there."""
 
-    stretch: SegmentRecord
+    segment: SegmentRecord
     shard: str
     offset: int
+
+    def rows(self, start: int, stop: int) -> slice:
+        """The rows of the shard that hold these time steps of the item."""
+        area = math.prod(self.segment.shape[1:])
+        return slice(*(self.offset + (step - self.segment.start) * area for step in (start, stop)))
 
 
 class Contents(msgspec.Struct, frozen=True):
@@ -57,13 +62,13 @@ class Contents(msgspec.Struct, frozen=True):
     items: list[Item]
     shards: list[ShardRecord]
 
-    @property
-    def key(self) -> str:
+    def new_key(self) -> str:
+        """The key under which to store a new state. One that is stored keeps its key, whatever this would give."""
         return key_of(self.settings, self.model, [shard.key for shard in self.shards])
 
     def placed(self) -> Iterator[Placed]:
         for shard in self.shards:
-            offsets = accumulate((math.prod(stretch.shape) for stretch in shard.segments), initial=0)
+            offsets = accumulate((math.prod(segment.shape) for segment in shard.segments), initial=0)
             yield from (Placed(s, shard.key, offset) for s, offset in zip(shard.segments, offsets, strict=False))
 
     def grids(self) -> dict[int, tuple[int, int, int]]:

@@ -1,15 +1,18 @@
 """From boxes of cells to the source's own pixels, frames and seconds, for regions and for events."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 import numpy as np
 
-from dask_sbc.composition.features.descriptor import CELL
-from dask_sbc.detection.events import find_events
-from dask_sbc.store.records import Count, Settings
+from dask_sbc.detection.events import Track, find_events
+from dask_sbc.store.contents import Contents
+from dask_sbc.store.records import Count, Item, Settings
 from dask_sbc.store.windows import ItemFiles
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Event(NamedTuple):
@@ -28,16 +31,23 @@ class Event(NamedTuple):
     peak_seconds: float
 
 
+def event_of(track: Track, steps: np.ndarray, size: tuple[int, int], settings: Settings) -> Event:
+    """A track in a source of this size. `steps` holds the STEP rows of its first, peak and last time step."""
+    extent = extent_columns(np.array([[(0, 3), *track.box[1:]]]), steps, size, settings)
+    peak = {"peak_frame": steps["start_frame"][1].item(), "peak_seconds": steps["start_seconds"][1].item()}
+    return Event(track.peak, **{name: values.item() for name, values in extent.items()}, **peak)
+
+
+def event_table(events: Sequence[Event]) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame(events, columns=list(Event._fields)).astype(get_type_hints(Event))
+
+
 def events_above(threshold: float, files: ItemFiles, size: tuple[int, int], settings: Settings) -> list[Event]:
-    """The events of an item whose source has this size. Only windows that rise above the threshold are read."""
-    events = []
-    for track in find_events(_maps_above(threshold, files), threshold, settings.step_seconds, files.grid[0]):
-        extent = extent_columns(track.box[None], files.steps, size, settings.side)
-        peak = files.steps[track.peak_cell[0]]
-        columns = {name: values.item() for name, values in extent.items()}
-        at = {"peak_frame": peak["start_frame"].item(), "peak_seconds": peak["start_seconds"].item()}
-        events.append(Event(track.peak, **columns, **at))
-    return events
+    """The events of a stored item. Only windows that rise above the threshold are read."""
+    tracks = find_events(_maps_above(threshold, files), threshold, settings.step_seconds, files.grid[0])
+    return [event_of(track, files.steps[track.moments], size, settings) for track in tracks]
 
 
 def _maps_above(threshold: float, files: ItemFiles) -> Iterator[tuple[int, np.ndarray]]:
@@ -47,15 +57,17 @@ def _maps_above(threshold: float, files: ItemFiles) -> Iterator[tuple[int, np.nd
             yield from ((first + int(step), window[step]) for step in above)
 
 
-def cells_to_pixels(boxes: np.ndarray, sizes: np.ndarray, side: int) -> np.ndarray:
+def cells_to_pixels(boxes: np.ndarray, sizes: np.ndarray, settings: Settings) -> np.ndarray:
     """Boxes (n, (y, x), (from, until)) in the pixels of sources of `sizes` (n, 2)."""
-    working = np.rint(sizes * side / sizes.min(axis=1, keepdims=True))
-    pixels = boxes * CELL * (sizes / working)[:, :, None]
+    working = np.rint(sizes * settings.side / sizes.min(axis=1, keepdims=True))
+    pixels = boxes * settings.descriptor.stride * (sizes / working)[:, :, None]
     outward = np.stack([np.floor(pixels[..., 0] + 1e-6), np.ceil(pixels[..., 1] - 1e-6)], axis=-1)
     return np.minimum(outward, sizes[:, :, None]).astype(np.int64)
 
 
-def extent_columns(boxes: np.ndarray, steps: np.ndarray, size: tuple[int, int], side: int) -> dict[str, np.ndarray]:
+def extent_columns(
+    boxes: np.ndarray, steps: np.ndarray, size: tuple[int, int], settings: Settings
+) -> dict[str, np.ndarray]:
     """The extent of boxes (n, (t, y, x), (from, until)), whose times are rows of `steps`."""
     first, last = steps[boxes[:, 0, 0]], steps[boxes[:, 0, 1] - 1]
     return {
@@ -63,9 +75,53 @@ def extent_columns(boxes: np.ndarray, steps: np.ndarray, size: tuple[int, int], 
         "end_frame": last["end_frame"],
         "start_seconds": first["start_seconds"],
         "end_seconds": last["end_seconds"],
-        **box_columns(cells_to_pixels(boxes[:, 1:], np.array([size]), side), ""),
+        **box_columns(cells_to_pixels(boxes[:, 1:], np.array([size]), settings), ""),
     }
 
 
 def box_columns(pixels: np.ndarray, prefix: str) -> dict[str, np.ndarray]:
     return {f"{prefix}{axis}{end}": pixels[:, "yx".index(axis), end] for end in (0, 1) for axis in "xy"}
+
+
+def region_columns(
+    first: int, regions: np.ndarray, steps: np.ndarray, item: Item, reference: Contents
+) -> dict[str, Any]:
+    """The table of one window's REGION rows. The window begins at time step `first`, and `steps` is its STEP table."""
+    settings, box, shift = reference.settings, regions["box"], regions["shift"]
+    numbers, of_region = np.unique(regions["item"], return_inverse=True)
+    sources = [reference.items[number] for number in numbers]
+    sizes = np.array([source.size for source in sources], np.int64).reshape(-1, 2)[of_region]
+    source_box = box + shift[:, :, None]
+    in_source = cells_to_pixels(source_box[:, 1:], sizes, settings)
+    in_source[:, 1] = np.where(regions["mirrored"][:, None], sizes[:, 1:] - in_source[:, 1, ::-1], in_source[:, 1])
+    pixels_per_cell = settings.descriptor.stride * min(item.size) / settings.side
+    return {
+        "reference": np.array([source.name for source in sources], object)[of_region],
+        **{name: regions[name] for name in ("mirrored", "cells", "les", "length")},
+        "shift_t": np.rint(shift[:, 0] * settings.step_seconds * item.frames / item.seconds).astype(np.int64),
+        "shift_y": np.rint(shift[:, 1] * pixels_per_cell).astype(np.int64),
+        "shift_x": np.rint(shift[:, 2] * pixels_per_cell).astype(np.int64),
+        **extent_columns(box - np.array([[first], [0], [0]]), steps, item.size, settings),
+        "reference_start_seconds": source_box[:, 0, 0] * settings.step_seconds,
+        "reference_end_seconds": source_box[:, 0, 1] * settings.step_seconds,
+        **box_columns(in_source, "reference_"),
+        "window": np.full(len(regions), first // settings.block[0]),
+        "piece": np.arange(1, len(regions) + 1),
+    }
+
+
+def region_table(windows: Sequence[dict[str, Any]], start: float, end: float) -> "pd.DataFrame":
+    """The rows of the windows' `region_columns` that overlap the seconds from `start` to `end`."""
+    import pandas as pd
+
+    table = pd.DataFrame({name: np.concatenate([window[name] for window in windows]) for name in windows[0]})
+    return table[(table.start_seconds < end) & (table.end_seconds > start)].reset_index(drop=True)
+
+
+def frame_scores(steps: np.ndarray, frames: int) -> np.ndarray:
+    """For each source frame, the highest peak of the rows of a STEP table that cover it."""
+    counts = steps["end_frame"] - steps["start_frame"] + 1
+    covered = np.arange(counts.sum()) + np.repeat(steps["start_frame"] - (counts.cumsum() - counts), counts)
+    scores = np.zeros(frames, np.float32)
+    np.maximum.at(scores, covered, np.repeat(steps["peak"], counts))
+    return scores

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import msgspec
 
-from dask_sbc.composition.reference_index import descriptor_for
+from dask_sbc.composition.features import DESCRIPTORS
+from dask_sbc.composition.features.descriptor import Descriptor
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source
 
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
@@ -20,7 +21,8 @@ Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{24}\Z")]
 class Settings(msgspec.Struct, frozen=True):
     """The working scale: the shorter side in pixels, frames a second, and the block (t, y, x) in cells.
 
-    `ignore` is a PNG file, white where items are left out.
+    `ignore` is a PNG file, white where items are left out. `features` names the descriptor. Stores that lack the
+    name were made with the built-in one.
     """
 
     temporal: bool
@@ -29,11 +31,25 @@ class Settings(msgspec.Struct, frozen=True):
     mirror: bool
     block: tuple[Positive, Positive, Positive]
     ignore: bytes | None = None
+    features: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.features is not None and self.features not in DESCRIPTORS:
+            raise ValueError(f"it needs the descriptor {self.features!r}, which this release lacks")
+
+    @property
+    def descriptor(self) -> Descriptor:
+        return DESCRIPTORS[self.features or built_in_features(self.temporal)]
 
     @property
     def step_seconds(self) -> float:
         """The length of a time step of cells."""
-        return descriptor_for(self.temporal).frames_per_step / self.fps
+        return self.descriptor.frames_per_step / self.fps
+
+    @property
+    def halo(self) -> int:
+        """How many working frames before and after its own a time step depends on."""
+        return self.descriptor.halo
 
     def working_size(self, size: tuple[int, int]) -> tuple[int, int]:
         return scaled_size(size, self.side)
@@ -51,6 +67,10 @@ class Item(msgspec.Struct, frozen=True):
     @property
     def name(self) -> str:
         return self.source.name
+
+
+def built_in_features(temporal: bool) -> str:
+    return "video" if temporal else "image"
 
 
 def scaled_size(size: tuple[int, int], side: int) -> tuple[int, int]:

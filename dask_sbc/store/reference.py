@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, NamedTuple
 import msgspec
 
 from dask_sbc.config import setting
-from dask_sbc.detection.calibration import HeldOut, threshold_for, unit_scores, units_needed
+from dask_sbc.detection.calibration import Calibration, HeldOut
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import MAX_FRAMES
 from dask_sbc.store.contents import Contents, State
@@ -55,33 +55,16 @@ class Snapshot(NamedTuple):
         return float(setting("false-alarm-rate", self.manifest.false_alarm_rate))
 
     @property
-    def unit(self) -> str:
-        return "minutes" if self.contents.settings.temporal else "images"
-
-    def held_out(self) -> tuple[list[float], int]:
-        """The peak score of each held-out unit, and the count of whole ones."""
+    def calibration(self) -> Calibration:
         settings = self.contents.settings
-        return unit_scores(self.manifest.held_out, 60 / settings.step_seconds if settings.temporal else 1)
-
-    def amount_held_out(self) -> str:
-        steps, settings = sum(window.steps for window in self.manifest.held_out), self.contents.settings
-        return f"{steps * settings.step_seconds / 60:.2f}" if settings.temporal else str(steps)
+        return Calibration(self.manifest.held_out, settings.step_seconds if settings.temporal else None)
 
     def threshold(self, rate: float | None = None) -> float | None:
-        return threshold_for(*self.held_out(), rate or self.false_alarm_rate)
+        return self.calibration.threshold(rate or self.false_alarm_rate)
 
     def warn_if_too_small(self, rate: float | None = None) -> None:
-        """Say so if too little was held out to vouch for the rate."""
-        (scores, units), rate, folder = self.held_out(), rate or self.false_alarm_rate, self.state.folder
-        if not scores:
-            logger.warning("%s: nothing could be held out, so there is no threshold and nothing is flagged", folder)
-        elif units < units_needed(rate):
-            logger.warning(
-                f"%s: a false-alarm rate of {rate:g} needs {units_needed(rate)} held-out {self.unit}, and the "
-                f"reference has {self.amount_held_out()}, so the threshold is set above every held-out score and the "
-                "true rate may be higher",
-                folder,
-            )
+        if shortfall := self.calibration.shortfall(rate or self.false_alarm_rate):
+            logger.warning("%s: %s", self.state.folder, shortfall)
 
 
 class Reference:

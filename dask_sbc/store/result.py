@@ -3,17 +3,23 @@
 from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import numpy as np
 
-from dask_sbc.composition.features.descriptor import CELL
 from dask_sbc.composition.gather import REGION
 from dask_sbc.errors import blaming
 from dask_sbc.store import display
 from dask_sbc.store.contents import Contents
-from dask_sbc.store.extents import Event, box_columns, cells_to_pixels, events_above, extent_columns
+from dask_sbc.store.extents import (
+    Event,
+    event_table,
+    events_above,
+    frame_scores,
+    region_columns,
+    region_table,
+)
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Frames, Item, Key, Settings
 from dask_sbc.store.windows import STEP, ItemFiles
@@ -23,9 +29,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _Cells = Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
-
-
-_EVENT_TYPES = get_type_hints(Event)
 
 
 class Scored(msgspec.Struct, frozen=True):
@@ -62,7 +65,8 @@ class Result:
     Attributes
     ----------
     ges_lower, ges_upper
-        The bounds on the global evidence score.
+        The bounds on the global evidence score. The lower one holds whatever the search misses. The upper one
+        bounds only the compositions of the regions that were found: a fuller search may exceed it.
     log_n
         The windows' log N terms together: `ges_lower` is Σ (les − length) over `regions()`, less this.
     score, threshold, flagged
@@ -75,7 +79,7 @@ class Result:
         self._scored, self._reference, self._settings = scored, reference, reference.settings
         self._files = scored.files(results, reference.settings)
         self._step_seconds = self._settings.step_seconds
-        self.name, self.reference_state = scored.item.name, reference.key
+        self.name, self.reference_state = scored.item.name, scored.state
         self.ges_lower, self.ges_upper, self.log_n = scored.lower, scored.upper, scored.log_n
         self.score, self.threshold, self.flagged = scored.score, scored.threshold, scored.flagged
 
@@ -109,22 +113,15 @@ class Result:
     @cached_property
     def frame_scores(self) -> np.ndarray:
         """The peak irregularity of each source frame."""
-        steps = self._files.steps
-        counts = steps["end_frame"] - steps["start_frame"] + 1
-        frames = np.arange(counts.sum()) + np.repeat(steps["start_frame"] - (counts.cumsum() - counts), counts)
-        scores = np.zeros(self._scored.item.frames, np.float32)
         with self._blaming():
-            np.maximum.at(scores, frames, np.repeat(steps["peak"], counts))
-        return scores
+            return frame_scores(self._files.steps, self._scored.item.frames)
 
     @property
     def events(self) -> "pd.DataFrame":
         """What rose above the threshold: `peak_score`, the extent, and the time of the peak."""
-        import pandas as pd
-
         if (events := self._scored.events) is None:
             events = self._scored.find_events(self._files, self._settings)
-        return pd.DataFrame(events, columns=list(Event._fields)).astype(_EVENT_TYPES)
+        return event_table(events)
 
     def regions(self, start: float | None = None, end: float | None = None) -> "pd.DataFrame":
         """The lower bound's disjoint regions that overlap the time from `start` to `end`, in seconds.
@@ -132,42 +129,18 @@ class Result:
         A shift leads from the query to the reference item, mirrored if `mirrored`, in the query's frames and
         pixels. The `reference_` columns give the piece's place in the reference's own seconds and pixels.
         """
-        import pandas as pd
-
         start, end = -np.inf if start is None else start, np.inf if end is None else end
         margin = self._step_seconds + self._scored.item.seconds / self._scored.item.frames
         with self._blaming():
-            windows = [
-                self._region_columns(first, *self._files.read_window(first, "regions", "steps"))
+            windows: list[Any] = [
+                (first, *self._files.read_window(first, "regions", "steps"))
                 for first, last in pairwise(self._files.edges)
                 if first * self._step_seconds - margin < end and last * self._step_seconds + margin > start
-            ] or [self._region_columns(0, np.zeros(0, REGION), np.zeros(0, STEP))]
-        table = pd.DataFrame({name: np.concatenate([window[name] for window in windows]) for name in windows[0]})
-        return table[(table.start_seconds < end) & (table.end_seconds > start)].reset_index(drop=True)
+            ] or [(0, np.zeros(0, REGION), np.zeros(0, STEP))]
+            item, reference = self._scored.item, self._reference
+            columns = [region_columns(first, regions, steps, item, reference) for first, regions, steps in windows]
+        return region_table(columns, start, end)
 
     def _blaming(self) -> AbstractContextManager[None]:
         """For where the item's files point into the manifest's lists and lengths."""
         return blaming(self._files.folder, "be read, it does not match its manifest", IndexError)
-
-    def _region_columns(self, first: int, regions: np.ndarray, steps: np.ndarray) -> dict[str, Any]:
-        item, box, shift = self._scored.item, regions["box"], regions["shift"]
-        numbers, of_region = np.unique(regions["item"], return_inverse=True)
-        sources = [self._reference.items[number] for number in numbers]
-        sizes = np.array([source.size for source in sources], np.int64).reshape(-1, 2)[of_region]
-        source_box = box + shift[:, :, None]
-        in_source = cells_to_pixels(source_box[:, 1:], sizes, self._settings.side)
-        in_source[:, 1] = np.where(regions["mirrored"][:, None], sizes[:, 1:] - in_source[:, 1, ::-1], in_source[:, 1])
-        pixels_per_cell = CELL * min(item.size) / self._settings.side
-        return {
-            "reference": np.array([source.name for source in sources], object)[of_region],
-            **{name: regions[name] for name in ("mirrored", "cells", "les", "length")},
-            "shift_t": np.rint(shift[:, 0] * self._step_seconds * item.frames / item.seconds).astype(np.int64),
-            "shift_y": np.rint(shift[:, 1] * pixels_per_cell).astype(np.int64),
-            "shift_x": np.rint(shift[:, 2] * pixels_per_cell).astype(np.int64),
-            **extent_columns(box - np.array([[first], [0], [0]]), steps, item.size, self._settings.side),
-            "reference_start_seconds": source_box[:, 0, 0] * self._step_seconds,
-            "reference_end_seconds": source_box[:, 0, 1] * self._step_seconds,
-            **box_columns(in_source, "reference_"),
-            "window": np.full(len(regions), first // self._files.depth),
-            "piece": np.arange(1, len(regions) + 1),
-        }

@@ -55,10 +55,8 @@ def load_shard(reference: Folder, key: str) -> Shard:
 
 def read_cells(reference: Folder, placed: Placed, start: int, stop: int) -> np.ndarray:
     """The descriptors (t, y, x, dimensions) of an item's time steps within one segment."""
-    _, height, width = placed.stretch.shape
-    first, end = (placed.offset + (step - placed.stretch.start) * height * width for step in (start, stop))
-    rows = StoredArray.open(reference / "shards" / placed.shard / "cells")[first:end]
-    return rows.reshape(stop - start, height, width, -1)
+    rows = StoredArray.open(reference / "shards" / placed.shard / "cells")[placed.rows(start, stop)]
+    return rows.reshape(stop - start, *placed.segment.shape[1:], -1)
 
 
 def load_samples(reference: Folder, key: str) -> np.ndarray:

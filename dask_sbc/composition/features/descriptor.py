@@ -1,4 +1,4 @@
-"""What the engine needs to know of a kind of descriptor."""
+"""The interface of a descriptor: what the engine needs to know of it."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
@@ -7,8 +7,6 @@ import numpy as np
 
 from dask_sbc.composition.model import Encoder
 
-CELL = 4
-"""A cell's side in working pixels."""
 _MIN_CHANGING = 0.001
 
 
@@ -29,8 +27,11 @@ class Descriptor(Protocol):
     """Turns frames into features, and says how their cells are best searched and scored."""
 
     temporal: bool
+    """Whether it describes video. Otherwise it describes single images."""
+    stride: int
+    """A cell's side in working pixels."""
     dimensions: int
-    """Features of a cell: a multiple of 16."""
+    """The bytes kept of each cell, a multiple of 16. More features are reduced to their principal components."""
     frames_per_step: int
     halo: int
     """How many frames before and after its own a time step depends on."""
@@ -45,7 +46,7 @@ class Descriptor(Protocol):
     """The cost of searching a cell, relative to a cell of video."""
 
     def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
-        """Features (y, x, dimensions) for each of `steps` time steps, the first of which starts after `lead` frames."""
+        """Features (y, x, n) for each of `steps` time steps, the first of which starts after `lead` frames."""
 
     def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
         """Which of the cells (t, y, x, dimensions) show a change in time."""
@@ -60,6 +61,6 @@ def informative_cells(descriptor: Descriptor, cells: np.ndarray, encoder: Encode
     return changing if changing.mean() >= _MIN_CHANGING else np.ones_like(changing)
 
 
-def cell_grid(size: tuple[int, int]) -> tuple[int, int]:
-    """Cells (y, x) that cover a working size."""
-    return -(-size[0] // CELL), -(-size[1] // CELL)
+def cell_grid(size: tuple[int, int], stride: int) -> tuple[int, int]:
+    """How many cells (y, x) cover a working size. The last ones may hang over its edge."""
+    return -(-size[0] // stride), -(-size[1] // stride)

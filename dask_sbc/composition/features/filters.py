@@ -4,7 +4,6 @@ from functools import cache
 
 import numpy as np
 
-from dask_sbc.composition.features.descriptor import CELL
 from dask_sbc.jit import kernel
 
 LUMA = (0.299, 0.587, 0.114)
@@ -22,14 +21,14 @@ def blur(planes: np.ndarray, sigma: float) -> np.ndarray:
     return _filter(planes, gaussian_taps(sigma), 1)
 
 
-def pool_to_cells(planes: np.ndarray, sigma: float) -> np.ndarray:
+def pool_to_cells(planes: np.ndarray, sigma: float, stride: int) -> np.ndarray:
     """The mean over each cell of (..., y, x), after a Gaussian blur. The sides must be whole cells."""
-    return _filter(planes, _cell_taps(sigma), CELL)
+    return _filter(planes, _cell_taps(sigma, stride), stride)
 
 
 @cache
-def _cell_taps(sigma: float) -> np.ndarray:
-    return np.convolve(gaussian_taps(sigma), np.full(CELL, 1 / CELL, np.float32))
+def _cell_taps(sigma: float, stride: int) -> np.ndarray:
+    return np.convolve(gaussian_taps(sigma), np.full(stride, 1 / stride, np.float32))
 
 
 def _filter(planes: np.ndarray, taps: np.ndarray, stride: int) -> np.ndarray:

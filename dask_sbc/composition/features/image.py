@@ -5,11 +5,12 @@ from functools import cache, partial
 
 import numpy as np
 
-from dask_sbc.composition.features.descriptor import CELL, Round
+from dask_sbc.composition.features.descriptor import Round
 from dask_sbc.composition.features.filters import LUMA, blur, blur_along, pool_frames, pool_to_cells
 from dask_sbc.composition.model import Encoder
 from dask_sbc.jit import kernel
 
+_STRIDE = 4
 _DIRECTIONS = ((0, 1), (1, 1), (1, 0), (1, -1))
 _POOL = 2.2
 _EDGE, _RIDGE, _LINE, _SPOTS = 0.5, 0.7, 1.0, (1.0, 2.0)  # scales in pixels
@@ -23,6 +24,7 @@ _SCORE_ACROSS, _SCORE_ALONG = 0.5, 1.1  # in cells
 
 class ImageDescriptor:
     temporal = False
+    stride = _STRIDE
     dimensions = 32
     frames_per_step = 1
     halo = 0
@@ -53,17 +55,17 @@ class ImageDescriptor:
 
 def _features(frame: np.ndarray) -> np.ndarray:
     channels = np.ascontiguousarray(frame.transpose(2, 0, 1))
-    if frame.shape[0] % CELL or frame.shape[1] % CELL:
-        channels = np.pad(channels, [(0, 0), (0, -frame.shape[0] % CELL), (0, -frame.shape[1] % CELL)], "edge")
+    if frame.shape[0] % _STRIDE or frame.shape[1] % _STRIDE:
+        channels = np.pad(channels, [(0, 0), (0, -frame.shape[0] % _STRIDE), (0, -frame.shape[1] % _STRIDE)], "edge")
     red, green, blue = channels * np.float32(1 / np.iinfo(frame.dtype).max)
     luma = LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue
     colours = zip(_COLOUR_WEIGHTS, (luma, red - luma, blue - luma), strict=True)
-    planes = [weight * pool_to_cells(colour, _POOL) for weight, colour in colours]
+    planes = [weight * pool_to_cells(colour, _POOL, _STRIDE) for weight, colour in colours]
 
     halves = []
     for response in _responses(luma):
         # The two signs of a response are pooled apart, so that a dark line differs from a bright one.
-        signed, size = pool_to_cells(response, _POOL), pool_to_cells(np.abs(response), _POOL)
+        signed, size = pool_to_cells(response, _POOL, _STRIDE), pool_to_cells(np.abs(response), _POOL, _STRIDE)
         halves += [size + signed, size - signed]
     strengths = np.maximum(np.stack(halves), 0) / 2
     # Dividing by the root of the local contrast evens out the light, and still tells rough from smooth.

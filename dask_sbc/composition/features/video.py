@@ -24,6 +24,7 @@ _MIN_CONTRAST = 0.03  # but the noise of a blank frame is not magnified
 
 class VideoDescriptor:
     temporal = True
+    stride = 4
     dimensions = 16
     frames_per_step = 2
     halo = max(_PAIR_WEIGHTS) + _CUT_REACH
@@ -79,7 +80,7 @@ def _is_cut(pair: int, change: dict[int, float]) -> bool:
 
 def _levels(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Normalised brightness at half of the working size, and at the size of the cells."""
-    height, width = cell_grid(frame.shape[:2])
+    height, width = cell_grid(frame.shape[:2], VideoDescriptor.stride)
     if frame.shape[:2] != (4 * height, 4 * width):
         frame = np.pad(frame, [(0, -frame.shape[0] % 4), (0, -frame.shape[1] % 4), (0, 0)], "edge")
     fine, coarse = np.empty((2 * height, 2 * width), np.float32), np.empty((height, width), np.float32)

@@ -90,8 +90,8 @@ def _try(cells: np.ndarray, start: int, alignment: Alignment, state: State) -> I
     steps = -(-alignment.shift // index.descriptor.frames_per_step)
     begin = start + steps
     for placed in _holdings(state).segments[alignment.item, alignment.mirrored]:
-        first, last = max(begin, placed.stretch.start), min(begin + len(cells), placed.stretch.stop)
-        if first < last and placed.stretch.shape[1:] == cells.shape[1:3]:
+        first, last = max(begin, placed.segment.start), min(begin + len(cells), placed.segment.stop)
+        if first < last and placed.segment.shape[1:] == cells.shape[1:3]:
             source = read_cells(state.folder, placed, first, last)
             yield Tried(alignment, first - steps, copy_evidence(cells[first - begin : last - begin], source, index))
 
@@ -101,6 +101,6 @@ def _holdings(state: State) -> _Holdings:
     contents = state.read()
     segments: dict[tuple[int, bool], list[Placed]] = {}
     for placed in contents.placed():
-        segments.setdefault(placed.stretch[:2], []).append(placed)
+        segments.setdefault(placed.segment[:2], []).append(placed)
     sizes = Counter(contents.settings.working_size(item.size) for item in contents.items)
     return _Holdings(segments, [size for size, _ in sizes.most_common()])

@@ -74,7 +74,7 @@ def shortlist(query: Described | SbcError, state: State, length: int) -> list[in
         return []
     catalogue = _catalogue(state)
     segments = catalogue.segments.closest(query.sample, length * len(catalogue.poses(0)) * _VOTED_PER_PLACE)
-    items = (catalogue.placed[segment].stretch.item for segment in segments)
+    items = (catalogue.placed[segment].segment.item for segment in segments)
     return list(dict.fromkeys(items))[:length]
 
 
@@ -120,7 +120,7 @@ def _catalogue(state: State) -> _Catalogue:
     placed = list(contents.placed())
     by_pose: dict[Pose, list[int]] = {}
     for number, one in enumerate(placed):
-        by_pose.setdefault(Pose(*one.stretch[:2]), []).append(number)
+        by_pose.setdefault(Pose(*one.segment[:2]), []).append(number)
     rows = [row for shard in contents.shards for row in range(len(shard.segments))]
 
     def samples_of(shard: str) -> np.ndarray:
@@ -134,14 +134,14 @@ def _catalogue(state: State) -> _Catalogue:
 def _index_of_pose(pose: Pose, query: Described, state: State) -> ReferenceIndex:
     catalogue, whole = _catalogue(state), index_of(state)
     numbers = np.array(catalogue.by_pose[pose])
-    last = catalogue.placed[numbers[-1]].stretch
+    last = catalogue.placed[numbers[-1]].segment
     if len(numbers) > (count := max(1, _PAIR_CELLS // math.prod(last.shape))):
         numbers = np.sort(catalogue.segments.in_order(query.sample, numbers)[:count])
 
     def load() -> ReferenceIndex:
         segments = []
         for placed in (catalogue.placed[number] for number in numbers):
-            start, stop = placed.stretch.start, placed.stretch.stop
+            start, stop = placed.segment.start, placed.segment.stop
             segments.append(Segment(*pose, start, read_cells(state.folder, placed, start, stop)))
         shapes = [(last.stop, *last.shape[1:])] * len(catalogue.poses(pose.item))
         return index_of_segments(segments, whole, np.array(shapes))

@@ -71,7 +71,22 @@ def fit(
         Fit anew, and replace whatever reference is there.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
+
+    Returns
+    -------
+    reference
+        With `items`, `threshold`, `false_alarm_rate`, `state`, `failed` and `url`.
+
+    Examples
+    --------
+    >>> import dask_sbc as sbc
+    >>> from skimage import data
+    >>> gravel = data.gravel()
+    >>> sbc.fit({"left": gravel[:64, :64], "right": gravel[:64, 64:128]}, "gravel.zarr").items
+    ['left', 'right']
     """
+    if output is None:
+        raise SbcError("output must be a path or URL, not None; to work in memory, use Detector.fit")
     check_rate(false_alarm_rate)
     if append and overwrite:
         raise SbcError("--append adds to a reference and --overwrite replaces it; choose one")
@@ -141,7 +156,7 @@ def _fit(
         assert contents is not None
         for name in sorted(failed):
             run.fail(failed[name])
-        state = State(folder, contents.key)
+        state = State(folder, manifest.state if manifest.state and contents is base else contents.new_key())
         state.write(contents)  # even under the same key, since sources may have moved
         if state.key != manifest.state:
             known, first = (manifest.held_out, len(base.items)) if base else ([], 0)

@@ -10,18 +10,17 @@ from distributed import Future
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.cluster.jobs import Crash, each, graph_of, map_items, result_of, submit
 from dask_sbc.composition.features.descriptor import informative_cells
-from dask_sbc.composition.learning import learn_model, sample_windows
-from dask_sbc.composition.reference_index import descriptor_for
-from dask_sbc.composition.shard import Segment, build_shard
+from dask_sbc.composition.learning import learn_model
+from dask_sbc.engine.fitting import index_segments, learning_sample
 from dask_sbc.engine.grid import CellGrid, Chunk
-from dask_sbc.engine.shard_plans import ShardPlan, absorbing, identity, plan_shards, shard_capacity
+from dask_sbc.engine.shard_plans import ShardPlan, absorbing, plan_shards, shard_capacity
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.reference.worker_cache import model_of
 from dask_sbc.monitoring.run import Run
 from dask_sbc.retrieval.shortlist import sample_keys
 from dask_sbc.store.contents import Contents, ShardRecord, State
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import key_of
+from dask_sbc.store.records import Settings
 from dask_sbc.store.shards import has_model, has_shard, load_shard, save_model, save_shard
 
 _TASK_CELLS = 100_000
@@ -33,12 +32,12 @@ class Unreadable(SbcError):
 
 def learn(run: Run, folder: Folder, grids: Sequence[CellGrid]) -> str:
     """Store the model, unless an interrupted fit already has, and return its key."""
-    key, chunks = _sample(grids)
+    key, chunks = learning_sample(grids)
     if not has_model(folder, key):
         run.begin("Learning the model", 1)
         features = _described(run, chunks, None)
         try:
-            result_of(submit(run.client, "learn", _learn, features, folder, key, grids[0].settings.temporal))
+            result_of(submit(run.client, "learn", _learn, features, folder, key, grids[0].settings))
         except Crash as crash:
             raise Unreadable(f"{folder}: {crash}; lower --size") from crash
         run.advance()
@@ -65,9 +64,7 @@ def build_shards(
 
     def start(plan: ShardPlan) -> Future:
         described = _described(run, plan.chunks, (folder, model))
-        return submit(
-            run.client, "index", _index, described, plan.record, plan.absorbed, folder, model, settings.temporal
-        )
+        return submit(run.client, "index", _index, described, plan.record, plan.absorbed, folder, model, settings)
 
     run.begin("Indexing", sum(math.prod(grid.shape) for grid in grids) * (1 + settings.mirror))
 
@@ -98,26 +95,20 @@ def find_unreadable(run: Run, grids: Sequence[CellGrid]) -> dict[str, SbcError]:
     return {chunk.selection.source.name: error for chunk, error in sorted(faults, key=lambda fault: -fault[0].start)}
 
 
-def fit_alone(grid: CellGrid, folder: Folder, capacity: int) -> Contents:
+def fit_alone(grid: CellGrid, folder: Folder, capacity: int) -> tuple[State, Contents]:
     """Fit a reference to one item within a single task, a shard at a time."""
-    (model, chunks), temporal = _sample([grid]), grid.settings.temporal
+    (model, chunks), settings = learning_sample([grid]), grid.settings
     if not has_model(folder, model):
-        _learn([_describe(chunks, None)], folder, model, temporal)
+        _learn([_describe(chunks, None)], folder, model, settings)
     records = []
     for record, chunks, _ in plan_shards([grid], 0, model, capacity):
         if not has_shard(folder, record.key):
-            _index([_describe(chunks, (folder, model))], record, (), folder, model, temporal)
+            _index([_describe(chunks, (folder, model))], record, (), folder, model, settings)
         records.append(record)
     contents = Contents(grid.settings, model, [grid.probed.item(grid.settings.fps)], records)
-    State(folder, contents.key).write(contents)
-    return contents
-
-
-def _sample(grids: Sequence[CellGrid]) -> tuple[str, list[Chunk]]:
-    """The key of the model of these items, and what it is learned from."""
-    windows = sample_windows([grid.shape for grid in grids])
-    key = key_of(grids[0].settings, [(identity(grids[item]), start, stop) for item, start, stop in windows])
-    return key, [grids[item].chunk(start, stop) for item, start, stop in windows]
+    state = State(folder, contents.new_key())
+    state.write(contents)
+    return state, contents
 
 
 def _batches(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
@@ -145,8 +136,8 @@ def _read_through(chunk: Chunk) -> None:
     deque(chunk.features(), maxlen=0)
 
 
-def _learn(batches: Sequence[Sequence[np.ndarray]], folder: Folder, key: str, temporal: bool) -> None:
-    save_model(folder, key, learn_model([piece for batch in batches for piece in batch], descriptor_for(temporal)))
+def _learn(batches: Sequence[Sequence[np.ndarray]], folder: Folder, key: str, settings: Settings) -> None:
+    save_model(folder, key, learn_model([piece for batch in batches for piece in batch], settings.descriptor))
 
 
 def _index(
@@ -155,11 +146,10 @@ def _index(
     absorbed: Sequence[str],
     folder: Folder,
     model_key: str,
-    temporal: bool,
+    settings: Settings,
 ) -> None:
     volumes = [segment.cells for key in absorbed for segment in load_shard(folder, key).volumes()]
     volumes += [cells for batch in batches for cells in batch]
-    segments = [Segment(s.item, s.mirrored, s.start, cells) for s, cells in zip(record.segments, volumes, strict=True)]
-    model, descriptor = model_of(folder, model_key), descriptor_for(temporal)
+    model, descriptor = model_of(folder, model_key), settings.descriptor
     samples = [sample_keys(cells, informative_cells(descriptor, cells, model.encoder), model.keys) for cells in volumes]
-    save_shard(folder, record.key, build_shard(segments, model.null, model.keys), np.stack(samples))
+    save_shard(folder, record.key, index_segments(record, volumes, model), np.stack(samples))

@@ -6,23 +6,19 @@ from functools import wraps
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from dask.utils import parse_bytes
 from distributed import get_worker
 from distributed.system import MEMORY_LIMIT
 
 from dask_sbc.cluster.allocator import REUSED_BYTES, return_freed_memory
-from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.composition.model import Model
 from dask_sbc.composition.reference_index import ReferenceIndex
-from dask_sbc.config import setting
 from dask_sbc.engine.cache import Cache
-from dask_sbc.engine.stored import open_index
+from dask_sbc.engine.stored import open_index, shard_cache
 from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.shards import load_model, load_shard
 
 T = TypeVar("T")
-_MEMORY_SHARE = 0.2
 _SMALL_ENTRIES = 12
 _caches: dict[str, Cache] = {}
 
@@ -35,7 +31,7 @@ def cached(key: Hashable, load: Callable[[], T], size: Callable[[Any], int] = at
             return_freed_memory()
         return value
 
-    cache = _caches.get("large") or _caches.setdefault("large", Cache(_capacity(), MAX_SHARDS))
+    cache = _caches.get("large") or _caches.setdefault("large", shard_cache(_memory()))
     return cache.get(key, load_and_trim, size)
 
 
@@ -55,13 +51,11 @@ def clear_caches() -> None:
     _caches.clear()
 
 
-def _capacity() -> int:
-    if (configured := setting("cache")) is not None:
-        return int(parse_bytes(configured))
+def _memory() -> int:
     limit = None
     with suppress(ValueError):  # outside a task
         limit = get_worker().memory_manager.memory_limit
-    return int(_MEMORY_SHARE * (limit or MEMORY_LIMIT))
+    return int(limit or MEMORY_LIMIT)
 
 
 @remembered
@@ -71,5 +65,6 @@ def model_of(reference: Folder, key: str) -> Model:
 
 @remembered
 def index_of(state: State) -> ReferenceIndex:
-    folder = state.folder
-    return open_index(folder, state.read(), lambda key: cached((folder, key), lambda: load_shard(folder, key)))
+    folder, contents = state.folder, state.read()
+    keys = [record.key for record in contents.shards]
+    return open_index(folder, contents, lambda n: cached((folder, keys[n]), lambda: load_shard(folder, keys[n])))

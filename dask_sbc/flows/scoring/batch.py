@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dask_sbc.cluster.jobs import map_items
-from dask_sbc.composition.gather import Composition
 from dask_sbc.composition.search import Exclusion
+from dask_sbc.engine.composer import Composed, search_work
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.inputs.probing import probe_all
 from dask_sbc.flows.inputs.stability import changed_while_read
-from dask_sbc.flows.scoring.graph import COMPOSE, Composer, WindowRun, runs_of_windows, spans_of
+from dask_sbc.flows.scoring.graph import COMPOSE, Recipe, WindowRun, runs_of_windows, spans_of
 from dask_sbc.flows.scoring.providers import ReferenceProvider
 from dask_sbc.media.source import Source
 from dask_sbc.monitoring.run import Run
@@ -36,15 +36,15 @@ def is_current(manifest: ResultsManifest, source: Source, scoring: str) -> bool:
 
 @dataclass(frozen=True)
 class _WriteWindow:
-    """Writes the windows of a part whose STEP table `steps` begins at the time step `first`."""
+    """Writes the windows of a run whose STEP table `steps` begins at the time step `first`."""
 
     files: ItemFiles
     first: int
     steps: np.ndarray
 
-    def __call__(self, start: int, composed: Composition, irregularity: np.ndarray) -> Totals:
-        steps = self.steps[start - self.first :][: len(irregularity)]
-        return self.files.write_window(start, composed, irregularity, steps)
+    def __call__(self, window: Composed) -> Totals:
+        steps = self.steps[window.start - self.first :][: len(window.irregularity)]
+        return self.files.write_window(*window, steps)
 
 
 @dataclass
@@ -56,6 +56,8 @@ class _Underway:
 
 
 class Batch:
+    """Scores sources on the cluster, and enters each in the manifest when its last window is written."""
+
     def __init__(self, run: Run, writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
         self._run, self._writer, self._provider, self._scoring = run, writer, provider, provider.key
         self._underway: dict[str, _Underway] = {}
@@ -68,7 +70,7 @@ class Batch:
         for windows, totals in map_items(
             self._run.client,
             COMPOSE,
-            self._parts(sources),
+            self._runs(sources),
             batches=spans_of,
             blame=lambda windows: source_of(windows).url,
             on_error=lambda windows, error: self._fail(source_of(windows), error),
@@ -80,7 +82,7 @@ class Batch:
             self._add(item, totals)
             self._writer.commit_if_due()
 
-    def _parts(self, sources: Sequence[Source]) -> Iterator[WindowRun]:
+    def _runs(self, sources: Sequence[Source]) -> Iterator[WindowRun]:
         fitting = 0
         for ready in self._provider.prepare(self._run, probe_all(self._run, sources, self._fail), self._fail):
             source, needed = ready.grid.probed.source, ready.grid.task_bytes()
@@ -91,19 +93,19 @@ class Batch:
             except SbcError as error:
                 self._fail(source, error)
             else:
-                yield from self._parts_of(*ready)
+                yield from self._runs_of(*ready)
 
-    def _parts_of(self, grid: CellGrid, composer: Composer, exclusion: Exclusion | None) -> Iterator[WindowRun]:
+    def _runs_of(self, grid: CellGrid, recipe: Recipe, exclusion: Exclusion | None) -> Iterator[WindowRun]:
         source = grid.probed.source
         files = ItemFiles.at(self._writer.folder, item_key(source, self._scoring), grid.shape, grid.settings)
-        item = self._underway[source.name] = _Underway(grid, composer.state, len(files.edges) - 1)
+        item = self._underway[source.name] = _Underway(grid, recipe.state, len(files.edges) - 1)
         written = files.written_windows() if item.windows > 1 else {}
         self._add(item, list(written.values()))
-        for run in runs_of_windows(files.edges, set(written), composer.work(grid.shape[1:])):
+        for run in runs_of_windows(files.edges, set(written), search_work(grid.shape[1:], grid.settings)):
             if source.name not in self._underway:
                 return
             keep = _WriteWindow(files, run[0], grid.steps(run[0], run[-1]))
-            yield WindowRun(source.name, grid.chunk(run[0], run[-1]), grid.size, run, composer, keep, exclusion)
+            yield WindowRun(source.name, grid.chunk(run[0], run[-1]), grid.size, run, recipe, keep, exclusion)
 
     def _add(self, item: _Underway, totals: Sequence[Totals]) -> None:
         item.totals += totals

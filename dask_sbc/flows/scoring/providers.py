@@ -16,7 +16,7 @@ from dask_sbc.engine.shard_plans import identity, shard_capacity
 from dask_sbc.engine.sources import Fail, ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.reference.shards import Unreadable, fit_alone
-from dask_sbc.flows.scoring.graph import Composer
+from dask_sbc.flows.scoring.graph import Recipe
 from dask_sbc.monitoring.run import Run
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.contents import State
@@ -30,6 +30,8 @@ OWN_REFERENCES = "self"
 
 
 class Prior(NamedTuple):
+    """A stored shape model, read for pricing regions. `key` changes with its values."""
+
     url: str
     key: str
     prior: ShapePrior
@@ -54,7 +56,7 @@ class Ready(NamedTuple):
     """An item with what it is composed from."""
 
     grid: CellGrid
-    composer: Composer
+    recipe: Recipe
     exclusion: Exclusion | None = None
 
 
@@ -72,9 +74,11 @@ class ReferenceProvider(Protocol):
 
 
 class FromReference:
+    """Every item is composed from one fitted reference."""
+
     def __init__(self, results: Folder, reference: Snapshot, rate: float | None, prior: Prior | None) -> None:
         settings = reference.contents.settings
-        self._composer = Composer(reference.state, settings, prior.for_settings(settings) if prior else None)
+        self._recipe = Recipe(reference.state, settings, prior.for_settings(settings) if prior else None)
         self._results, self._contents = results, reference.contents
         self.key = key_of(reference.state.key, prior and prior.key)
         self.scoring = Scoring(reference.state.folder.url, prior.url if prior else None)
@@ -82,8 +86,8 @@ class FromReference:
         reference.warn_if_too_small(rate)
 
     def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[Ready]:
-        State(self._results, self._contents.key).write(self._contents)
-        return (Ready(grid, self._composer) for grid in grids_of(probed, self._contents.settings, fail))
+        State(self._results, self._recipe.state.key).write(self._contents)
+        return (Ready(grid, self._recipe) for grid in grids_of(probed, self._contents.settings, fail))
 
     def release(self, state: State) -> None:
         pass
@@ -115,8 +119,8 @@ class FromItself:
             on_error=lambda grid, error: fail(grid.probed.source, error),
         ):
             settings = grid.settings
-            composer = Composer(fitted, settings, self._prior.for_settings(settings) if self._prior else None)
-            yield Ready(grid, composer, Exclusion(0, own_neighbourhood(grid.shape, settings.step_seconds)))
+            recipe = Recipe(fitted, settings, self._prior.for_settings(settings) if self._prior else None)
+            yield Ready(grid, recipe, Exclusion(0, own_neighbourhood(grid.shape, settings.step_seconds)))
 
     def release(self, state: State) -> None:
         state.folder.remove()
@@ -125,8 +129,8 @@ class FromItself:
 def _fit_own(grid: CellGrid, capacity: int, results: Folder) -> State | SbcError:
     folder = results / OWN_REFERENCES / key_of(identity(grid))
     try:
-        contents = fit_alone(grid, folder, capacity)
+        state, contents = fit_alone(grid, folder, capacity)
     except Unreadable as error:
         return SbcError(str(error))
-    State(results, contents.key).write(contents)
-    return State(folder, contents.key)
+    State(results, state.key).write(contents)
+    return state

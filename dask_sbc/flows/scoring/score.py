@@ -61,7 +61,24 @@ def score(
         As in `fit`, for a reference that is fitted on the way and for None.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
+
+    Returns
+    -------
+    results
+        A mapping from item name to result, with `summary`, `failed` and `url`.
+
+    Examples
+    --------
+    >>> import dask_sbc as sbc
+    >>> from skimage import data
+    >>> gravel = data.gravel()
+    >>> good = {"left": gravel[:64, :64], "right": gravel[:64, 64:128]}
+    >>> results = sbc.score({"copy": gravel[:64, :64], "brick": data.brick()[:64, :64]}, good, "scored")
+    >>> results["copy"].ges_lower > results["brick"].ges_lower
+    True
     """
+    if output is None:
+        raise SbcError("output must be a path or URL, not None; to work in memory, use compose or Detector.predict")
     check_rate(false_alarm_rate)
     folder, how, options = Folder.at(output), Reading(**reading), FitOptions.of(size, fps, mirror, ignore)
     inputs = find_inputs(sources, how, folder)

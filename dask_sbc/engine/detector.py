@@ -1,0 +1,174 @@
+"""`Detector`: a reference and its threshold in this process, for one picture at a time or a live camera."""
+
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator
+from numbers import Real
+from typing import Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dask_sbc.composition.reference_index import ReferenceIndex, window_edges
+from dask_sbc.config import setting
+from dask_sbc.detection.calibration import Calibration
+from dask_sbc.engine.arrays import ArrayOptions, Arrays, hints_of, probe_array, probe_arrays
+from dask_sbc.engine.composer import Composer
+from dask_sbc.engine.fitting import calibrate_in_memory, fit_in_memory
+from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.options import FitOptions, check_rate
+from dask_sbc.engine.prediction import Prediction
+from dask_sbc.engine.stored import open_index_here
+from dask_sbc.engine.stream import LiveEvent, stream_events
+from dask_sbc.errors import SbcError
+from dask_sbc.media.source import Location
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.records import Settings
+from dask_sbc.store.reference import Reference, Snapshot, snapshot_of
+
+logger = logging.getLogger(__name__)
+
+
+class Detector:
+    """Finds what is irregular in arrays, with the values that `score` gives for them.
+
+    It starts no cluster and writes no file. Threads may share one, and it can be pickled.
+
+    Parameters
+    ----------
+    reference : path or reference
+        What `dask_sbc.fit` wrote or returned. `Detector.fit` needs no store.
+    false_alarm_rate : float, optional
+        The share of normal images, or of normal minutes of video, that may be flagged. By default the reference's.
+
+    Attributes
+    ----------
+    threshold : float or None
+        The score above which an item is flagged. It is None if nothing could be held out, and may be set.
+
+    Examples
+    --------
+    >>> import dask_sbc as sbc
+    >>> from skimage import data
+    >>> gravel = data.gravel()
+    >>> detector = sbc.Detector.fit([gravel[top : top + 64, :64] for top in range(0, 448, 64)])
+    >>> spoilt = gravel[:64, 64:128].copy()
+    >>> spoilt[24:40:2, 24:40] = 255
+    >>> prediction = detector.predict(spoilt)
+    >>> prediction.flagged, prediction.mask.shape, bool(prediction.mask[32, 32])
+    (True, (64, 64), True)
+    """
+
+    def __init__(self, reference: Reference | Location, *, false_alarm_rate: float | None = None) -> None:
+        check_rate(false_alarm_rate)
+        if not isinstance(reference, Reference | str | os.PathLike):
+            raise SbcError(f"a Detector opens a fitted reference, not {type(reference).__name__}; try Detector.fit")
+        stored = snapshot_of(reference) if isinstance(reference, Reference) else Snapshot.read(Folder.at(reference))
+        index = open_index_here(stored.state.folder, stored.contents)
+        self._set_up(index, stored.contents.settings, stored.calibration, false_alarm_rate or stored.false_alarm_rate)
+
+    @classmethod
+    def fit(
+        cls,
+        arrays: Arrays,
+        *,
+        mirror: bool = False,
+        size: int | None = None,
+        fps: float | None = None,
+        ignore: Location | None = None,
+        false_alarm_rate: float | None = None,
+        **reading: Unpack[ArrayOptions],
+    ) -> "Detector":
+        """Fit a reference in memory.
+
+        Parameters
+        ----------
+        arrays : array, list of arrays or mapping from names to arrays
+            Normal images (y, x[, c]), or normal clips (t, y, x[, c]). A stack is one clip; for the images in it,
+            pass `list(stack)`.
+        mirror, size, fps, ignore, false_alarm_rate
+            As in `dask_sbc.fit`.
+        **reading
+            `axes`, `value_range` and `source_fps`: how the arrays are read.
+
+        Returns
+        -------
+        Detector
+        """
+        check_rate(false_alarm_rate)
+        options = FitOptions.of(size, fps, mirror, ignore)
+        contents, index = fit_in_memory(probe_arrays(arrays, hints_of(**reading)), options)
+        settings, detector = contents.settings, cls.__new__(cls)
+        calibration = Calibration(
+            calibrate_in_memory(contents, index), settings.step_seconds if settings.temporal else None
+        )
+        detector._set_up(index, settings, calibration, setting("false-alarm-rate", false_alarm_rate))
+        return detector
+
+    def _set_up(self, index: ReferenceIndex, settings: Settings, calibration: Calibration, rate: float) -> None:
+        self._composer = Composer(index, settings, outlines=False)
+        self.threshold = calibration.threshold(rate)
+        if shortfall := calibration.shortfall(rate):
+            logger.warning("%s", shortfall)
+
+    def __repr__(self) -> str:
+        threshold = "no threshold" if self.threshold is None else f"threshold {self.threshold:.2f}"
+        return f"<Detector of {'video' if self._composer.settings.temporal else 'images'}, {threshold}>"
+
+    def predict(self, array: ArrayLike, **reading: Unpack[ArrayOptions]) -> Prediction:
+        """Score one image, or one clip.
+
+        Parameters
+        ----------
+        array : array
+            An image (y, x[, c]) or a clip (t, y, x[, c]). Integers fill their type, and floats run from 0 to 1.
+        **reading
+            `axes`, `value_range` and `source_fps`. Without `source_fps` a clip runs at the reference's rate.
+
+        Returns
+        -------
+        prediction
+            With `score`, `threshold`, `flagged`, `irregularity`, `frame_scores`, `events` and `mask`.
+        """
+        settings = self._composer.settings
+        grid = CellGrid(probe_array(array, "query", hints_of(**reading)), settings)
+        windows = self._composer.compose_windows(grid, window_edges(grid.shape[0], settings.block[0]))
+        return Prediction(grid, np.concatenate([window.irregularity for window in windows]), self.threshold)
+
+    def stream(
+        self,
+        frames: Iterable[ArrayLike],
+        fps: float | None = None,
+        *,
+        axes: str | None = None,
+        value_range: tuple[float, float] | None = None,
+    ) -> Iterator[LiveEvent]:
+        """Watch frames, without end if need be, and yield each event once it is established.
+
+        Parameters
+        ----------
+        frames : iterable of arrays
+            Each (y, x[, c]), all of one size. They are drawn only as the events are asked for.
+        fps : float, optional
+            The rate at which they were filmed. By default the reference's.
+        axes, value_range
+            How each frame is read.
+
+        Returns
+        -------
+        events : iterator
+            Each has the columns of a prediction's `events` as attributes. One whose `status` is "open" is still
+            going on, and the stream keeps its end, box and peak up to date.
+        """
+        settings = self._composer.settings
+        if not settings.temporal:
+            raise SbcError("the reference is images, and a stream needs video; call predict on each picture")
+        if fps is not None and not (isinstance(fps, Real) and 0 < fps < math.inf):
+            raise SbcError(f"fps must be above 0, not {fps!r}")
+        if not isinstance(frames, Iterable) or isinstance(frames, str | bytes):
+            raise SbcError(f"frames must be an iterable of arrays, not {type(frames).__name__}")
+        if self.threshold is None:
+            raise SbcError("the reference is too short to have a threshold, so no event could be raised; set one")
+        hints = hints_of(axes, value_range)
+        return stream_events(frames, float(fps or settings.fps), hints, self._composer, self.threshold)

@@ -1,0 +1,61 @@
+"""The steps of fitting a reference, and all of them in one process for arrays in memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dask_sbc.composition.growth import MAX_SHARDS
+from dask_sbc.composition.learning import learn_model, sample_windows
+from dask_sbc.composition.model import Model
+from dask_sbc.composition.reference_index import ReferenceIndex, Router, route_keys
+from dask_sbc.composition.shard import Segment, Shard, build_shard
+from dask_sbc.detection.calibration import HeldOut
+from dask_sbc.engine.composer import Composer, Window
+from dask_sbc.engine.grid import CellGrid, Chunk
+from dask_sbc.engine.holdout import windows_to_hold_out
+from dask_sbc.engine.options import FitOptions
+from dask_sbc.engine.shard_plans import identity, plan_shards, shard_capacity
+from dask_sbc.engine.sources import ProbedSource
+from dask_sbc.store.contents import Contents, ShardRecord
+from dask_sbc.store.manifest import key_of
+
+
+def learning_sample(grids: Sequence[CellGrid]) -> tuple[str, list[Chunk]]:
+    """The key of the model of these items, and the chunks that it is learned from."""
+    windows = sample_windows([grid.shape for grid in grids])
+    key = key_of(grids[0].settings, [(identity(grids[item]), start, stop) for item, start, stop in windows])
+    return key, [grids[item].chunk(start, stop) for item, start, stop in windows]
+
+
+def index_segments(record: ShardRecord, volumes: Sequence[np.ndarray], model: Model) -> Shard:
+    """The shard that holds these cells, one volume for each of the record's segments."""
+    segments = [Segment(s.item, s.mirrored, s.start, cells) for s, cells in zip(record.segments, volumes, strict=True)]
+    return build_shard(segments, model.null, model.keys)
+
+
+def fit_in_memory(probed: Sequence[ProbedSource], options: FitOptions) -> tuple[Contents, ReferenceIndex]:
+    settings = options.settings_for(probed)
+    grids = [CellGrid(one, settings) for one in probed]
+    key, sample = learning_sample(grids)
+    model = learn_model([np.stack(list(chunk.features())) for chunk in sample], settings.descriptor)
+    plans = list(plan_shards(grids, 0, key, shard_capacity(grids[0])))
+    shards = [index_segments(p.record, [chunk.cells(model.encoder) for chunk in p.chunks], model) for p in plans]
+    contents = Contents(settings, key, [one.item(settings.fps) for one in probed], [plan.record for plan in plans])
+    extents = np.array([record.extent for record in contents.shards])
+    router = Router.of(map(route_keys, shards), extents) if len(shards) > MAX_SHARDS else None
+    index = ReferenceIndex(
+        settings.descriptor, model, contents.volume_shapes(), len(shards), shards.__getitem__, router
+    )
+    return contents, index
+
+
+def calibrate_in_memory(contents: Contents, index: ReferenceIndex) -> list[HeldOut]:
+    """Compose windows of the reference from the rest of it."""
+    composer = Composer(index, contents.settings, outlines=False)
+    numbers = {record.key: number for number, record in enumerate(contents.shards)}
+    held_out = []
+    for window in windows_to_hold_out(contents, [], 0):
+        cells = index.shard(numbers[window.placed.shard]).cells[window.rows].reshape(*window.shape, -1)
+        composed = composer.compose(Window(cells, window.start, window.size, window.exclusion))
+        held_out.append(window.scored(composed.irregularity))
+    return sorted(held_out)

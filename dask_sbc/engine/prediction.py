@@ -1,0 +1,62 @@
+"""What a detector says of one image or clip."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dask_sbc.detection.events import find_events
+from dask_sbc.engine.grid import CellGrid
+from dask_sbc.store.extents import event_of, event_table, frame_scores
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Prediction:
+    """The same values that `score` stores for an item, in memory.
+
+    Attributes
+    ----------
+    score, threshold, flagged
+        The peak of `frame_scores`, where higher is more irregular, and whether it is above the threshold.
+    irregularity : ndarray
+        The score of each cell, (t, y, x).
+    frame_scores : ndarray
+        The peak irregularity of each source frame.
+    """
+
+    def __init__(self, grid: CellGrid, irregularity: np.ndarray, threshold: float | None) -> None:
+        self._settings, self._working_size = grid.settings, grid.size
+        self._size, self._is_clip = grid.probed.probe.size, grid.probed.probe.is_clip
+        self._steps = grid.steps(0, len(irregularity))
+        self._steps["peak"] = irregularity.max(axis=(1, 2))
+        self.irregularity, self.frame_scores = irregularity, frame_scores(self._steps, grid.probed.probe.frames)
+        self.score, self.threshold = float(irregularity.max()), threshold
+        self.flagged = threshold is not None and self.score > threshold
+
+    def __repr__(self) -> str:
+        return f"<Prediction: score {self.score:.1f}, {'flagged' if self.flagged else 'not flagged'}>"
+
+    @cached_property
+    def events(self) -> "pd.DataFrame":
+        """What rose above the threshold: `peak_score`, the extent, and the time of the peak."""
+        if self.threshold is None or not self.flagged:
+            return event_table([])
+        settings = self._settings
+        tracks = find_events(enumerate(self.irregularity), self.threshold, settings.step_seconds, len(self._steps))
+        return event_table([event_of(track, self._steps[track.moments], self._size, settings) for track in tracks])
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        """Which of the source's pixels lie in a cell above the threshold: (y, x), or (t, y, x) for a clip."""
+        above = self.irregularity > (np.inf if self.threshold is None else self.threshold)
+        by_frame = np.zeros((len(self.frame_scores), *above.shape[1:]), np.bool_)
+        for step, cells in zip(self._steps, above, strict=True):
+            by_frame[step["start_frame"] : step["end_frame"] + 1] |= cells
+        rows, columns = (
+            ((np.arange(length) + 0.5) * working / length // self._settings.descriptor.stride).astype(np.intp)
+            for length, working in zip(self._size, self._working_size, strict=True)
+        )
+        mask = by_frame.take(rows, axis=1).take(columns, axis=2)
+        return mask if self._is_clip else mask[0]
