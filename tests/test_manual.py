@@ -3,6 +3,7 @@
 import importlib
 import re
 import shlex
+import sys
 from functools import reduce
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import dask_sbc as sbc
 from dask_sbc.cli.main import main
 from dask_sbc.report import courtyard
 from tests import synthetic
@@ -69,3 +71,27 @@ def test_equations_point_to_functions_that_exist(page, package):
     assert len(names) > 5
     for module, name in names:
         reduce(getattr, name.split("."), importlib.import_module(f"dask_sbc.{package}.{module}"))
+
+
+def test_the_way_from_a_frame_to_its_score_is_listed_whole():
+    section = (ROOT / "docs/architecture.md").read_text().split("## From a frame to its score")[1].split("\n## ")[0]
+    listed, handed = set(re.findall(r"`([\w/]+\.py)`", section)), set()
+
+    def trace(frame, event, value):
+        path = Path(frame.f_code.co_filename)
+        if path.is_relative_to(ROOT / "dask_sbc") and any(np.ndim(v) > 2 for v in arrays_in(frame.f_locals.values())):
+            handed.add(str(path.relative_to(ROOT / "dask_sbc")))
+
+    def arrays_in(values):
+        for value in values:
+            yield from arrays_in(value) if isinstance(value, tuple) else [value] * isinstance(value, np.ndarray)
+
+    for items in [synthetic.walking(seed) for seed in range(3)], [synthetic.image(seed) for seed in range(3)]:
+        detector = sbc.Detector.fit(items[1:])
+        sys.setprofile(trace)
+        try:
+            detector.predict(items[0])
+        finally:
+            sys.setprofile(None)
+    assert len(handed) > 10 and handed <= listed and len(listed) <= 20
+    assert all((ROOT / "dask_sbc" / name).exists() for name in listed)

@@ -13,7 +13,6 @@ _SKIRT = 0.85
 _CORE = 0.65
 """A box leaves out what is below this share of its peak, since pooling spreads a strong spot far."""
 _NEAR_CELLS = 8
-_MANY_STEPS = 1000
 
 
 class Track(NamedTuple):
@@ -35,7 +34,8 @@ class Trail:
     Its size does not grow with its length: spots of one strength share a box, and strengths are quantised.
     """
 
-    def __init__(self, spot: Track) -> None:
+    def __init__(self, spot: Track, flicker_steps: float) -> None:
+        self._flicker_steps = flicker_steps
         self.latest, self.first = spot.box, spot.peak_cell[0]
         self.merged_into: Trail | None = None
         self._strongest, self._boxes, self._steps = spot, {spot.peak: spot.box}, {self.first}
@@ -50,7 +50,7 @@ class Trail:
         self._strongest = max(self._strongest, other._strongest, key=lambda spot: spot.peak)
         for peak, box in other._boxes.items():
             self._boxes[peak] = _union([box, self._boxes.get(peak, box)])
-        if len(self._steps) < _MANY_STEPS:
+        if len(self._steps) < self._flicker_steps:
             self._steps |= other._steps
         end = max(self.latest[0, 1], other.latest[0, 1])
         self.latest = _union([box for box in (self.latest, other.latest) if box[0, 1] == end])
@@ -70,6 +70,7 @@ class Tracker:
 
     def __init__(self, threshold: float, step_seconds: float) -> None:
         self._threshold, self._step_seconds = threshold, step_seconds
+        self._flicker_steps = FLICKER_SECONDS / step_seconds
         self.live: list[Trail] = []
 
     def add(self, step: int, irregularity: np.ndarray) -> list[Trail]:
@@ -78,7 +79,10 @@ class Tracker:
         self.live = [trail for trail in self.live if trail not in ended]
         if irregularity.max() > self._threshold:
             for spot in _spots(step, irregularity, self._threshold):
-                first, *others = [*(trail for trail in self.live if trail.is_near(spot)), Trail(spot)]
+                first, *others = [
+                    *(trail for trail in self.live if trail.is_near(spot)),
+                    Trail(spot, self._flicker_steps),
+                ]
                 for other in others:
                     first.absorb(other)
                 self.live = [*(trail for trail in self.live if trail is not first and trail not in others), first]
@@ -86,7 +90,7 @@ class Tracker:
 
     def is_established(self, trail: Trail, item_steps: int) -> bool:
         """Whether a trail has lasted too long to be flicker, in an item of so many time steps."""
-        return trail.steps >= min(FLICKER_SECONDS / self._step_seconds, item_steps / 2) - 1e-9
+        return trail.steps >= min(self._flicker_steps, item_steps / 2) - 1e-9
 
 
 def find_events(
