@@ -1,12 +1,16 @@
-"""The outline code is a real code, and counts faces and holes as the oracle does."""
+"""Each shape code can be decoded at the length that it charges, and counts faces and holes as the oracle does."""
 
 import numpy as np
 import pytest
 from scipy import ndimage
 from skimage.measure import label
 
-from dask_sbc.composition.shape_codes import OutlineCode, count_faces, count_holes
+from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, count_faces, count_holes
+from dask_sbc.shapes.prior import ShapePrior
 from tests import naive
+from tests.shape_coders import MixtureCoder, OutlineCoder, Reader, ShorterCoder, mask_of
+
+WINDOWS = [((1, 17, 19), False), ((1, 6, 7), True), ((6, 7, 8), True)]
 
 
 def boxes_of(labels):
@@ -14,9 +18,78 @@ def boxes_of(labels):
 
 
 def length_of(region, shape, temporal):
-    labels = np.zeros(shape, np.int32)
-    labels[tuple(np.array(list(region)).T)] = 1
+    labels = mask_of(region, shape)
     return OutlineCode(temporal).lengths(labels, boxes_of(labels))[0]
+
+
+def random_labels(shape):
+    """From specks to sponges, whose holes touch each other and hold other regions."""
+    rng = np.random.default_rng(0)
+    for shares in [(0.4, 0.3, 0.3), (0.4, 0.6, 0), (0.15, 0.75, 0.1), (0.05, 0.85, 0.1), (0.02, 0.96, 0.02)] * 2:
+        yield label(rng.choice(3, shape, p=shares), connectivity=1).astype(np.int32)
+
+
+def assert_round_trip(code, coder, labels):
+    """All regions go into one message, so the decoder has to find where each ends. Returns their own messages."""
+    regions = [naive.cells_of(labels == number) for number in range(1, labels.max() + 1)]
+    messages = [coder.encode(region) for region in regions]
+    reader = Reader(symbol for message in messages for symbol in message)
+    for region, charged in zip(regions, code.lengths(labels, boxes_of(labels)), strict=True):
+        reader.bits = 0
+        assert coder.decode(reader) == region
+        assert reader.bits == pytest.approx(charged, rel=1e-9)
+    assert not reader.symbols
+    return messages
+
+
+@pytest.mark.parametrize(("shape", "temporal"), WINDOWS)
+def test_outlines_are_decoded_at_the_length_charged(shape, temporal):
+    most_holes = 0
+    for labels in random_labels(shape):
+        assert_round_trip(OutlineCode(temporal), OutlineCoder(shape, temporal), labels)
+        most_holes = max(most_holes, count_holes(labels, boxes_of(labels), temporal).max())
+    assert most_holes > 3 or (temporal and shape[0] == 1)
+
+
+@pytest.mark.parametrize(
+    ("depth", "missing", "holes"),
+    [
+        pytest.param(1, [(0, 1, 1), (0, 2, 2)], 1, id="holes that share a corner"),
+        pytest.param(1, [(0, 0, 0), (0, 1, 1)], 0, id="a hole that shares a corner with the outside"),
+        pytest.param(4, [(1, 1, 1), (1, 2, 2)], 1, id="cavities that share an edge"),
+        pytest.param(4, [(1, 1, 1), (2, 2, 2)], 2, id="cavities that share a corner"),
+        pytest.param(4, [(0, 0, 1), (1, 1, 1)], 0, id="a cavity that shares an edge with the outside"),
+        pytest.param(4, [(0, 0, 0), (1, 1, 1)], 1, id="a cavity that shares a corner with the outside"),
+        pytest.param(4, [(t, 1, 1) for t in range(4)], 0, id="a tunnel"),
+        pytest.param(3, [(1, y, x) for y in (1, 2, 3) for x in (1, 2, 3) if (y, x) != (2, 2)], 1, id="a ring"),
+    ],
+)
+def test_outlines_that_touch_are_decoded_at_the_length_charged(depth, missing, holes):
+    labels, temporal = np.ones((depth, 5, 5), np.int32), depth > 1
+    labels[tuple(np.transpose(missing))] = 0
+    assert count_holes(labels, boxes_of(labels), temporal) == [holes]
+    assert_round_trip(OutlineCode(temporal), OutlineCoder(labels.shape, temporal), labels)
+
+
+@pytest.mark.parametrize("prototype", [(4, 5), (3, 4, 5)])
+@pytest.mark.parametrize(("shape", "temporal"), WINDOWS)
+def test_regions_under_a_prior_are_decoded_at_the_length_charged(shape, temporal, prototype):
+    rng = np.random.default_rng(1)
+    weights, means = rng.dirichlet(np.ones(3)), rng.beta(0.3, 0.6, (3, *prototype))
+    prior, mixture = ShapePrior.of(weights, means), MixtureCoder(shape, weights, means)
+    code, coder = PriorCode(prior, OutlineCode(temporal)), ShorterCoder(mixture, OutlineCoder(shape, temporal))
+    for labels in random_labels(shape):
+        assert_round_trip(prior, mixture, labels)
+        assert_round_trip(code, coder, labels)
+
+
+@pytest.mark.parametrize(("shape", "temporal"), [((1, 12, 12), False), ((8, 8, 8), True)])
+def test_the_decoder_is_told_which_code_was_shorter(shape, temporal):
+    weights, means, labels = np.ones(1), np.full((1, 2, 2), 0.15), np.ones(shape, np.int32)
+    labels[0, 0, 0] = 2
+    code = PriorCode(ShapePrior.of(weights, means), OutlineCode(temporal))
+    coder = ShorterCoder(MixtureCoder(shape, weights, means), OutlineCoder(shape, temporal))
+    assert [message[0] for message in assert_round_trip(code, coder, labels)] == [1, 0]
 
 
 @pytest.mark.parametrize(
