@@ -30,21 +30,33 @@ def compose(index, query, block=(99, 99, 99), start=0, exclusion=None):
     return index.gather(found, start, code)
 
 
+def gathered(index, evidence, shift_of, pes):
+    """The product's composition from disjoint regions, each under its shift, given the PES of earlier ones."""
+    owner, held = np.full(evidence.shape, -1, np.int32), np.zeros(evidence.shape, np.float32)
+    for number, (region, shift) in enumerate(shift_of.items()):
+        for cell in region:
+            owner[cell], held[cell] = number, evidence.at(cell, shift)
+    shifts = np.array([(item, 0, *move) for item, *move in shift_of.values()], np.int64).reshape(-1, 5)
+    findings = BlockFindings((0, 0, 0), shifts, owner, held, pes, np.zeros_like(held))
+    return index.gather([findings], 0, OutlineCode(index.descriptor.temporal))
+
+
 @pytest.mark.parametrize("sigma", [0, 6, 20, 80])
 @pytest.mark.parametrize("shape", TINY)
 def test_an_exhaustive_search_brackets_the_true_ges(shape, sigma):
+    """The product is shown every region, and works out PES and both bounds itself."""
     index, evidence = tiny_scene(shape, sigma)
     temporal = index.descriptor.temporal
     ges, pes, best = naive.exhaustive_search(evidence, temporal, log_n=np.log2(1000))
-    owner, held = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
-    for number, (region, shift) in enumerate(best.items()):
-        for cell in region:
-            owner[cell], held[cell] = number, evidence.at(cell, shift)
-    shifts = np.array([(item, 0, *move) for item, *move in best.values()], np.int64).reshape(-1, 5)
-    findings = BlockFindings((0, 0, 0), shifts, owner, held, pes.astype(np.float32), np.zeros_like(held))
+    table = {cell: np.array([evidence.at(cell, shift) for shift in evidence.shifts]) for cell in np.ndindex(shape)}
+    found = np.zeros(shape, np.float32)
+    for region in naive.all_regions(shape):
+        shift = evidence.shifts[sum(table[cell] for cell in region).argmax()]
+        found = gathered(index, evidence, {region: shift}, found).pes
 
-    composed = index.gather([findings], 0, OutlineCode(temporal))
+    composed = gathered(index, evidence, best, found)
 
+    np.testing.assert_allclose(composed.pes, pes, atol=1e-3)
     assert composed.lower - 1e-3 <= ges <= composed.upper
     assert composed.upper == pytest.approx(pes.sum(), abs=1e-3)
     worth = sum(evidence.les(r, shift) - naive.outline_length(r, shape, temporal) for r, shift in best.items())
@@ -60,6 +72,19 @@ def test_the_real_search_stays_below_the_true_ges(shape, sigma):
     assert composed.lower <= ges + 1e-3
     assert composed.lower <= composed.upper
     assert (composed.pes <= pes + 1e-3).all()
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 4), (2, 2, 2)])
+def test_the_real_search_gives_each_cell_of_a_copy_the_mean_les(shape):
+    reference = synthetic.descriptors(np.random.default_rng(4), shape[0], 3, 5)
+    index = synthetic.index([reference], temporal=shape[0] > 1)
+    query = reference[:, 1:, 1 : 1 + shape[2]].copy()
+    evidence = naive.Evidence(query, [reference], index.model.null, index.model.match_bits)
+    les = evidence.les(naive.cells_of(np.ones(shape)), (0, 0, 1, 1))
+    np.testing.assert_allclose(index.grow(Block(query, 0, *block_areas(shape, shape))).claims.pes, les / 8, rtol=1e-4)
+    composed = compose(index, query)
+    assert composed.upper == pytest.approx(les, rel=1e-4)
+    assert naive.exhaustive_search(evidence, index.descriptor.temporal, composed.log_n)[0] <= composed.upper
 
 
 @pytest.mark.parametrize("block", [(99, 99, 99), (99, 5, 7)])
