@@ -4,13 +4,17 @@
 """
 
 import json
+import pickle
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
 import dask.config
 import numpy as np
 import pytest
+from sklearn.base import clone
+from sklearn.exceptions import InconsistentVersionWarning
 
 import dask_sbc as sbc
 from dask_sbc.flows.masks.ingest import ingest_masks
@@ -58,7 +62,7 @@ def observed(result):
     ]
 
 
-@pytest.fixture(params=sorted(path.name for path in STORES.glob("*")))
+@pytest.fixture(params=sorted(path.name for path in STORES.glob("[0-9]*")))
 def stored(request, tmp_path, client):
     return shutil.copytree(STORES / request.param, tmp_path / "stored")
 
@@ -92,6 +96,19 @@ def test_masks_and_their_model(stored):
     model = sbc.WeightedBernoulliMixture.load(stored / "model")
     np.testing.assert_allclose(model.weights_, 0.5)
     np.testing.assert_array_equal(model.means_[model.predict(masks())] > 0.5, masks())
+
+
+def test_a_pickled_estimator_loads_and_predicts_the_same(client):
+    """Release 0.1 fitted it to `masks`, and wrote the answers of its methods beside it."""
+    pickled = (STORES / "pickles/mixture-0.1.pickle").read_bytes()
+    assert b"dask_sbc.flows.estimator" in pickled
+    with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):  # of scikit-learn's version
+        model = pickle.loads(pickled)
+    assert type(model) is sbc.WeightedBernoulliMixture
+    with np.load(STORES / "pickles/mixture-0.1.npz") as released:
+        for method in "predict", "predict_proba", "score_samples", "code_length":
+            np.testing.assert_allclose(getattr(model, method)(released["masks"]), released[method], rtol=1e-6)
+        np.testing.assert_allclose(clone(model).fit(released["masks"]).means_, model.means_, rtol=1e-6)
 
 
 if __name__ == "__main__":
