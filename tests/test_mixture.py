@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Binarizer
 
 from dask_sbc import SbcError, WeightedBernoulliMixture
-from dask_sbc.flows.mixture import partitions as mask_parts
+from dask_sbc.flows.mixture import partitions as mask_partitions
 from dask_sbc.flows.mixture.em import Plan, fit_mixture
 from dask_sbc.flows.mixture.estimator import seed_of
 from dask_sbc.flows.mixture.partitions import Partitions
@@ -101,8 +101,8 @@ def test_restarts_keep_the_most_likely():
 @pytest.mark.parametrize("kind", ["dask", "ragged", "filtered", "zarr", "bytes", "unheld"])
 def test_chunked_equals_whole(kind, monkeypatch):
     whole = fitted(MASKS)
-    monkeypatch.setattr(mask_parts, "_PART_MASKS", 290)
-    monkeypatch.setattr(mask_parts, "_MEMORY_SHARE", 0 if kind == "unheld" else 0.3)
+    monkeypatch.setattr(mask_partitions, "_PARTITION_MASKS", 290)
+    monkeypatch.setattr(mask_partitions, "_MEMORY_SHARE", 0 if kind == "unheld" else 0.3)
     masks = {
         "ragged": lambda: da.from_array(MASKS, ((1, 0, 2999), 5, 4)),
         "filtered": lambda: da.from_array(MASKS, 700)[da.ones(3000, chunks=700, dtype=bool)],
@@ -132,7 +132,7 @@ def test_workers_and_their_death_change_nothing():
         with get_task_stream(client) as stream:
             assert_array_equal(fitted(MASKS).means_, expected.means_)
         assert len({task["worker"] for task in stream.data if str(task["key"]).startswith("sbc-em")}) == 2
-        em_state = fit_mixture(Partitions.of(MASKS).held(), Plan(4, "variance", 1, 5, 0, seed_of(0)), Killer())
+        em_state = fit_mixture(Partitions.of(MASKS).persisted(), Plan(4, "variance", 1, 5, 0, seed_of(0)), Killer())
         assert_array_equal(em_state.history, expected.history_)
         client.wait_for_workers(2)
         client.retire_workers(list(client.nthreads())[:1], close_workers=True)

@@ -1,4 +1,4 @@
-"""Comparing rows of bytes: their squared distance as generic LLVM vectors, and fetching them in time.
+"""Squared distances between rows of bytes, and prefetching of those rows, as LLVM intrinsics for the kernels.
 
 Numba widens integer sums to 64 bits, which keeps LLVM from using its multiply-add instructions.
 The vectors here name no instruction set, so the code is right on any processor.

@@ -1,4 +1,4 @@
-"""The gather: stitch a window's blocks into regions, select them, and give PES and both GES bounds."""
+"""Joining a window's blocks into regions, selecting those worth their length, and computing PES and both bounds."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ REGION = np.dtype(
         ("length", np.float64),
     ]
 )
-"""A region of the lower bound. Its box is (axis, (from, until)) in the query item's cells."""
+"""A region of the lower bound. Its box is (axis, (start, stop)) in the query item's cells."""
 
 
 class BlockFindings(NamedTuple):
@@ -42,7 +42,10 @@ class BlockFindings(NamedTuple):
 
 
 class Composition(NamedTuple):
-    """One window, composed. `pieces` holds each cell's row in `regions` plus one, or 0."""
+    """The regions, PES and unexplained bits of one window.
+
+    `regions` is a REGION table. `pieces` (t, y, x) holds each cell's row in it plus one, or 0 outside all regions.
+    """
 
     regions: np.ndarray
     pieces: np.ndarray
@@ -52,17 +55,35 @@ class Composition(NamedTuple):
 
     @property
     def lower(self) -> float:
-        """Σ [LES(R) − length(s)] − log N."""
+        """The lower bound of GES in bits: Σ [LES(R) − length(s)] − log N."""
         return float((self.regions["les"] - self.regions["length"]).sum() - self.log_n)
 
     @property
     def upper(self) -> float:
-        """Σ PES(q)."""
+        """The upper bound of GES in bits: Σ PES(q)."""
         return float(self.pes.sum(dtype=np.float64))
 
 
 def shift_bits(query_shape: Sequence[int], reference_shapes: np.ndarray) -> float:
-    """log2 of the number of shifts that make a window overlap one of the volumes (n, 3)."""
+    """Cost of coding one shift, uniformly among those under which the window overlaps a reference item.
+
+    Parameters
+    ----------
+    query_shape : (3,) sequence of int
+        Window size in cells, as (t, y, x).
+    reference_shapes : (n, 3) ndarray of int
+        Size in cells of each reference item. A mirror image has a row of its own.
+
+    Returns
+    -------
+    bits : float
+        −log2 P(shift), subtracted once in each region's LES.
+
+    Examples
+    --------
+    >>> shift_bits((1, 1, 1), np.array([[1, 4, 4]]))
+    4.0
+    """
     return math.log2((reference_shapes + np.array(query_shape) - 1).astype(np.float64).prod(axis=1).sum())
 
 
@@ -74,7 +95,35 @@ def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def gather(blocks: Sequence[BlockFindings], start: int, reference_shapes: np.ndarray, code: ShapeCode) -> Composition:
-    """Compose the window that `blocks` tile, which begins at time step `start` of its item."""
+    """Join the blocks of one window into regions, and compute LES, PES and the bounds of GES.
+
+    Parameters
+    ----------
+    blocks : sequence of BlockFindings
+        They tile the window.
+    start : int
+        The window's first time step in its item.
+    reference_shapes : (n, 3) ndarray of int
+        As in `shift_bits`.
+    code : ShapeCode
+        Gives length(s).
+
+    Returns
+    -------
+    Composition
+        Only regions whose LES exceeds their length are listed. All values are in bits.
+
+    Examples
+    --------
+    Four cells have 10 bits of evidence each under one shift, which is one of 16.
+
+    >>> from dask_sbc.composition.shape_codes import OutlineCode
+    >>> owner, zeros = np.zeros((1, 2, 2), np.int32), np.zeros((1, 2, 2), np.float32)
+    >>> block = BlockFindings((0, 0, 0), np.zeros((1, 5), np.int64), owner, zeros + 10, zeros, zeros)
+    >>> window = gather([block], 0, np.array([[1, 3, 3]]), OutlineCode(temporal=False))
+    >>> window.regions["les"], round(window.lower, 2), window.upper
+    (array([36.]), 10.35, 36.0)
+    """
     shape = tuple(np.max([np.add(block.corner, block.owner.shape) for block in blocks], axis=0))
     shifts, numbers = distinct_rows(np.concatenate([block.shifts for block in blocks]))
     owner = np.zeros(shape, np.int32)
@@ -89,7 +138,7 @@ def gather(blocks: Sequence[BlockFindings], start: int, reference_shapes: np.nda
     # Equal shifts now share a number, so labelling joins pieces across the edges of blocks.
     labels, count = label_connected(owner, background=0, connectivity=1, return_num=True)
     labels = labels.astype(np.int32, order="C")
-    shift_numbers, cells, total_evidence, boxes = _survey(labels, count, owner, evidence)
+    shift_numbers, cells, total_evidence, boxes = _measure_regions(labels, count, owner, evidence)
 
     regions = np.zeros(count, REGION)
     chosen = shifts[shift_numbers - 1]
@@ -108,7 +157,7 @@ def gather(blocks: Sequence[BlockFindings], start: int, reference_shapes: np.nda
 
 
 @kernel
-def _survey(labels: np.ndarray, count: int, owner: np.ndarray, evidence: np.ndarray) -> tuple[np.ndarray, ...]:
+def _measure_regions(labels: np.ndarray, count: int, owner: np.ndarray, evidence: np.ndarray) -> tuple[np.ndarray, ...]:
     """The owner, number of cells, total evidence and box of each of the regions 1..count."""
     owners, cells, totals = np.zeros(count, np.int64), np.zeros(count, np.int64), np.zeros(count)
     boxes = np.zeros((count, 3, 2), np.int64)

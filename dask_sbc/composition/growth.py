@@ -1,4 +1,4 @@
-"""Growing regions from seeds: a flood fill over the cells that a shift explains better than any before."""
+"""Growing regions from seeds: a flood fill over the cells that a shift explains better than earlier regions do."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,11 +13,11 @@ from dask_sbc.jit import inner, kernel
 MAX_SHARDS = 3
 """How many shards one block is composed from. With one more, full shards of images would not fit a worker of 1 GB."""
 IMPOSSIBLE = np.float32(-1e9)
-"""The evidence of a cell that a shift takes out of its segment."""
+"""The evidence of a cell that a shift moves outside its reference segment."""
 
 
 class Pairing(NamedTuple):
-    """A block of the query beside the shards that may explain it.
+    """A block of the query and the reference shards to match it with, as flat arrays for the kernels.
 
     A shift is (segment, dt, dy, dx), from the block's coordinates to that segment's.
     """
@@ -32,6 +32,7 @@ class Pairing(NamedTuple):
 
 
 def pair(cells: np.ndarray, null_bits: np.ndarray, match_bits: np.ndarray, shards: Sequence[Shard]) -> Pairing:
+    """Build the `Pairing` of a block's descriptors (t, y, x, dimensions) and −log2 p0 (t, y, x) with some shards."""
     segments = np.concatenate([shard.segments for shard in shards])
     segments["slot"] = np.repeat(np.arange(len(shards)), [len(shard.segments) for shard in shards])
     slots = [*shards, *[shards[0]] * (MAX_SHARDS - len(shards))]  # one tuple length, so one compilation
@@ -48,14 +49,14 @@ def pair(cells: np.ndarray, null_bits: np.ndarray, match_bits: np.ndarray, shard
 
 @inner
 def evidence_at(pairing: Pairing, cell: int, references: np.ndarray, components: np.ndarray, row: int) -> np.float32:
-    """The evidence of a block's cell given one row of a shard."""
+    """e = log2 p1(d | r) − log2 p0(d) in bits, for the block's flat `cell` and the shard's `row`."""
     shell = np.uint32(np.sqrt(np.float32(squared_distance(pairing.cells, cell, references, row))))
     return pairing.null_bits[np.uint64(cell)] - pairing.match_bits[components[np.uint64(row)], shell]
 
 
 @inner
 def evidence_under(pairing: Pairing, shifts: np.ndarray, shift: int, t: int, y: int, x: int) -> np.float32:
-    """The evidence of the cell at (t, y, x) under `shifts[shift]`."""
+    """e(q, τ) in bits for the cell q = (t, y, x) and τ = `shifts[shift]`, or IMPOSSIBLE. Only kernels can call it."""
     segment = pairing.segments[shifts[shift, 0]]
     to_t, to_y, to_x = t + shifts[shift, 1], y + shifts[shift, 2], x + shifts[shift, 3]
     if not (0 <= to_t < segment.depth and 0 <= to_y < segment.height and 0 <= to_x < segment.width):
@@ -69,13 +70,13 @@ def evidence_under(pairing: Pairing, shifts: np.ndarray, shift: int, t: int, y: 
 
 NOBODY = -1
 _MARGIN = np.float32(0.85)
-"""A region takes a cell only if this share of its evidence still wins, or a still background is flooded for ever."""
+"""Evidence is scaled by this before it competes for a cell. Otherwise every shift would refill a still background."""
 STEPS = ((0, 0, 1), (0, 0, -1), (0, 1, 0), (0, -1, 0), (1, 0, 0), (-1, 0, 0))
 """From a cell to those that share a face with it. The first four stay in the frame."""
 
 
 class Claims(NamedTuple):
-    """What the regions found so far give each cell of a block, as flat arrays.
+    """The best that the regions found so far offer each cell of a block, as flat arrays.
 
     A region's share for a cell is the cell's evidence scaled by LES / Σ e. The `owner` is the shift with
     the best `share`, and `evidence` is the cell's under it. `pes` is the best LES / |R|.
@@ -101,7 +102,35 @@ class _Flood(NamedTuple):
 def grow_regions(
     pairing: Pairing, seeds: np.ndarray, shifts: np.ndarray, first: int, shift_bits: float, claims: Claims
 ) -> None:
-    """Grow one region from each seed (n, 3) under `shifts[first + i]`, in order, and record its claims."""
+    """Grow one region from each seed in turn, and record its LES / |R| and its shares in `claims`.
+
+    Parameters
+    ----------
+    pairing : Pairing
+    seeds : (n, 3) ndarray of int32
+        Cells of the block, as (t, y, x).
+    shifts : (m, 4) ndarray of int32
+        Rows of (segment, dt, dy, dx).
+    first : int
+        Seed i grows under `shifts[first + i]`.
+    shift_bits : float
+        The cost of a shift: LES = Σ e − `shift_bits`.
+    claims : Claims
+        Updated in place, in bits, by each region whose LES is positive. Nothing is returned.
+
+    Examples
+    --------
+    Four cells cost 12 bits each under the null model and 2 given their match, so LES = 4 · 10 − 8.
+
+    >>> from dask_sbc.composition.shard import SEGMENT
+    >>> cells, segments = np.zeros((1, 2, 2, 16), np.uint8), np.array([(0, 0, 0, 1, 2, 2, 0, 0)], SEGMENT)
+    >>> shard = Shard(segments, cells.reshape(4, 16), np.zeros(4, np.uint8), tree=None)
+    >>> pairing = pair(cells, np.full(4, 12, np.float32), np.full((1, 1), 2, np.float32), [shard])
+    >>> claims = Claims.none(4)
+    >>> grow_regions(pairing, np.zeros((1, 3), np.int32), np.zeros((1, 4), np.int32), 0, 8.0, claims)
+    >>> claims.pes
+    array([8., 8., 8., 8.], dtype=float32)
+    """
     _, height, width = pairing.shape
     count = len(claims.owner)
     flood = _Flood(np.zeros(count, np.int32), np.empty((count + 1, 4), np.int32), np.empty(count + 1, np.float32))
@@ -163,9 +192,10 @@ def _fill(pairing: Pairing, shifts: np.ndarray, shift: int, share: np.ndarray, f
 def nearby_shifts(
     pairing: Pairing, seeds: np.ndarray, shifts: np.ndarray, forbidden: np.ndarray, claims: Claims, better: np.ndarray
 ) -> None:
-    """For each seed, write to `better` the best of its neighbours' shifts and of its own moved by a cell.
+    """Write to `better` (n, 4) the best local alternative to each seed's shift.
 
-    The segment is NOBODY where none beats the seed's present evidence.
+    The candidates are the shifts of nearby cells, and the seed's own shift moved by one cell. The segment is NOBODY
+    where none beats the seed's present evidence.
     """
     depth, height, width = pairing.shape
     trial = np.empty((1, 4), np.int32)

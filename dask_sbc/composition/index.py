@@ -1,4 +1,7 @@
-"""A tree over keys. It splits at the median, so flat footage cannot unbalance it."""
+"""A k-d tree for approximate nearest neighbours among keys, the PCA projections of cells' neighbourhoods.
+
+It splits at the median, so flat footage cannot unbalance it.
+"""
 
 from typing import NamedTuple
 
@@ -13,7 +16,7 @@ _KEY_BATCH = 2048
 
 
 class KeyModel(NamedTuple):
-    """Offsets of the neighbourhood (taps, 3), and its principal axes and mean.
+    """The map from a cell to its key: the offsets (n, 3) of its neighbourhood, their principal axes and mean.
 
     The projection holds small whole numbers, so its float32 sums are exact in any order and on any BLAS.
     """
@@ -36,7 +39,7 @@ class KeyModel(NamedTuple):
 
 
 def fit_key_model(sample: np.ndarray, taps: np.ndarray) -> KeyModel:
-    """Fit to a sample of `neighbourhoods`."""
+    """Fit the principal axes to `sample`, which is what `neighbourhoods` returns for these `taps`."""
     mean = sample.mean(axis=0, dtype=np.float64)
     centred = sample - mean
     _, axes = np.linalg.eigh(centred.T @ centred)
@@ -45,7 +48,7 @@ def fit_key_model(sample: np.ndarray, taps: np.ndarray) -> KeyModel:
 
 
 def neighbourhoods(cells: np.ndarray, places: np.ndarray, taps: np.ndarray) -> np.ndarray:
-    """The descriptors around each place side by side, as float32. The volume's edge repeats."""
+    """The descriptors at the offsets `taps` from each place, as (n, taps · dimensions) float32. Edges repeat."""
     rows = np.empty((len(places), len(taps)), np.int64)
     _neighbour_rows(cells.shape[:3], np.ascontiguousarray(places, np.int32), taps, rows)
     return cells.reshape(-1, cells.shape[-1]).take(rows, axis=0).reshape(len(places), -1).astype(np.float32)
@@ -92,6 +95,7 @@ class Neighbours(NamedTuple):
 
 
 def build_index(keys: np.ndarray, entries: np.ndarray) -> KeyIndex:
+    """Build the tree over keys (n, bytes), each with its entry (n, 4)."""
     leaves = 1
     while leaves * LEAF_SIZE < len(keys):
         leaves *= 2
@@ -107,7 +111,7 @@ def nothing_forbidden(segments: int) -> np.ndarray:
 
 @inner
 def is_forbidden(forbidden: np.ndarray, segment: int, dt: int, dy: int, dx: int) -> bool:
-    """Whether a shift lies in its segment's forbidden box: (segments, axis, (from, until))."""
+    """Whether a shift lies in its segment's box of `forbidden`, which is (segments, axis, (start, stop))."""
     return (
         forbidden[segment, 0, 0] <= dt < forbidden[segment, 0, 1]
         and forbidden[segment, 1, 0] <= dy < forbidden[segment, 1, 1]
@@ -125,7 +129,7 @@ def look_up(
     leaves: int,
     found: Neighbours,
 ) -> None:
-    """Improve `found` from the `leaves` most promising leaves for each key.
+    """Update the nearest neighbours in `found` by searching the `leaves` closest leaves for each key.
 
     `first_segment` is added to the entries' segments, so that several indexes can fill one result.
     An entry is passed over if the shift to it from the key's place is forbidden.
@@ -161,7 +165,7 @@ def look_up(
 
 @kernel
 def _promising_leaves(index: KeyIndex, keys: np.ndarray, leaves: int) -> np.ndarray:
-    """The (first, end) rows of so many leaves for each key in turn, by the least distance that the splits allow."""
+    """The (start, stop) rows of `leaves` leaves for each key in turn, in best-bin-first order."""
     splits, rows = index.splits, np.empty((len(keys) * leaves, 2), np.int32)
     bounds = np.empty(32 * leaves, np.int32)  # of the branches not yet taken
     branches = np.empty((len(bounds), 3), np.int32)  # node, first row, end row

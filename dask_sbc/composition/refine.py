@@ -1,7 +1,7 @@
-"""Turning each cell's best shift into regions that are worth their outlines.
+"""Refining regions by moving their borders and merging them, so that their outlines cost fewer bits.
 
-Both moves raise Σ (LES − length), with length taken as a price for each face and one for each region.
-The gather prices the result exactly, so no bound rests on that estimate.
+Both moves raise Σ (LES − length), with length estimated as a price for each face and one for each region.
+`gather` computes the exact lengths afterwards, so no bound rests on that estimate.
 """
 
 from typing import NamedTuple
@@ -12,13 +12,13 @@ from dask_sbc.composition.growth import NOBODY, Pairing, evidence_under
 from dask_sbc.jit import inner, kernel
 
 _SWEEPS = 3
-_RIVALS = 3  # how many of a region's neighbours may bid for it
+_RIVALS = 3  # how many neighbouring shifts a region is tried under
 _LARGEST_MERGED = 1024  # a larger region's outline is too small a share of it for a merger to pay
 _OUTSIDE = -2
 
 
 class Prices(NamedTuple):
-    """Bits for a face of an outline and for a region's shift and position, and a cell's count of faces."""
+    """The estimate of a region's cost: bits for each face, bits for its shift and position, and 4 or 6 faces a cell."""
 
     face: float
     region: float
@@ -26,11 +26,14 @@ class Prices(NamedTuple):
 
 
 class _Grid(NamedTuple):
-    """Flat arrays over the block and a border that nobody can own, which spares the kernels their bounds checks."""
+    """The block as flat arrays, padded by one cell so that the kernels need no bounds checks.
+
+    `pending` marks the cells whose neighbours have changed. `row` and `frame` are the strides of y and t.
+    """
 
     owner: np.ndarray
     evidence: np.ndarray
-    unsettled: np.ndarray
+    pending: np.ndarray
     row: int
     frame: int
 
@@ -51,27 +54,27 @@ def _sides(grid: _Grid) -> tuple[int, ...]:
 
 
 @inner
-def _offer(pairing: Pairing, shifts: np.ndarray, shift: int, grid: _Grid, cell: int) -> np.float32:
+def _evidence_of(pairing: Pairing, shifts: np.ndarray, shift: int, grid: _Grid, cell: int) -> np.float32:
     t, within = divmod(np.uint32(cell), np.uint32(grid.frame))
     y, x = divmod(within, np.uint32(grid.row))
     return evidence_under(pairing, shifts, shift, np.int64(t) - 1, np.int64(y) - 1, np.int64(x) - 1)
 
 
 @inner
-def _hand_over(grid: _Grid, cell: int, shift: int, evidence: np.float32) -> None:
-    grid.owner[np.uint64(cell)], grid.evidence[np.uint64(cell)], grid.unsettled[np.uint64(cell)] = shift, evidence, True
+def _reassign(grid: _Grid, cell: int, shift: int, evidence: np.float32) -> None:
+    grid.owner[np.uint64(cell)], grid.evidence[np.uint64(cell)], grid.pending[np.uint64(cell)] = shift, evidence, True
     for side in _sides(grid):
-        grid.unsettled[np.uint64(cell + side)] = True
+        grid.pending[np.uint64(cell + side)] = True
 
 
 @kernel
 def _move_borders(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Prices) -> None:
-    """Give single cells to a neighbour's shift, or to nobody, where that saves bits."""
-    owner, unsettled = grid.owner, grid.unsettled
+    """Move single cells to a neighbour's shift, or out of all regions, where that saves bits."""
+    owner, pending = grid.owner, grid.pending
     around = np.empty(6, np.int32)
     for _ in range(_SWEEPS):
         for cell in range(len(owner)):
-            if not unsettled[cell] or owner[cell] == _OUTSIDE:
+            if not pending[cell] or owner[cell] == _OUTSIDE:
                 continue
             own, agreeing = owner[cell], 0
             for number, side in enumerate(_sides(grid)):
@@ -90,18 +93,21 @@ def _move_borders(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Pri
                     for other in range(6):
                         agreeing += around[other] == rival
                         around[other] = _OUTSIDE if around[other] == rival else around[other]
-                    offer = _offer(pairing, shifts, rival, grid, cell)
+                    offer = _evidence_of(pairing, shifts, rival, grid, cell)
                     value = offer + prices.face * (2 * agreeing - prices.faces_per_cell)
                     if value > best_value:
                         best, best_evidence, best_value = rival, offer, value
                 if best != own:
-                    _hand_over(grid, cell, best, best_evidence)
-            unsettled[cell] = False
+                    _reassign(grid, cell, best, best_evidence)
+            pending[cell] = False
 
 
 @inner
 def _collect(grid: _Grid, start: int, visited: np.ndarray, members: np.ndarray) -> tuple[int, bool]:
-    """List the region of a cell. Say its size, and whether it touches cells of its shift that were listed before."""
+    """Fill `members` with the connected region of the cell `start`.
+
+    Returns its size, and whether it touches cells of the same shift that an earlier call has listed.
+    """
     own, size, done, joined = grid.owner[start], np.uint64(1), np.uint64(0), False
     members[0], visited[start] = start, start
     while done < size:
@@ -118,7 +124,7 @@ def _collect(grid: _Grid, start: int, visited: np.ndarray, members: np.ndarray) 
 
 @kernel
 def _merge_regions(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Prices) -> None:
-    """Hand whole regions to a neighbour's shift where that saves bits."""
+    """Move whole regions to a neighbour's shift where that saves bits."""
     owner = grid.owner
     visited, members = np.zeros(len(owner), np.int32), np.empty(len(owner), np.int32)
     shared, rivals = np.zeros(len(shifts), np.int64), np.empty(len(shifts), np.int32)
@@ -149,8 +155,8 @@ def _merge_regions(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Pr
                     rival = rivals[i]
             value = total + prices.face * (2 * shared[rival] - faces)
             for i in range(size):
-                value += _offer(pairing, shifts, rival, grid, members[i]) - grid.evidence[np.uint64(members[i])]
-                if value <= best_value - prices.region:  # the cells were mostly their owner's by merit
+                value += _evidence_of(pairing, shifts, rival, grid, members[i]) - grid.evidence[np.uint64(members[i])]
+                if value <= best_value - prices.region:  # the remaining cells are unlikely to make that up
                     break
             shared[rival] = 0
             if value > best_value:
@@ -159,4 +165,4 @@ def _merge_regions(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Pr
             shared[rivals[i]] = 0
         if best != own:
             for i in range(size):
-                _hand_over(grid, members[i], best, _offer(pairing, shifts, best, grid, members[i]))
+                _reassign(grid, members[i], best, _evidence_of(pairing, shifts, best, grid, members[i]))

@@ -15,14 +15,14 @@ class ShapeCode(Protocol):
 
     @property
     def face_bits(self) -> float:
-        """About what one more face of outline costs. It guides the search and enters no bound."""
+        """Approximate bits for one more face of outline. It guides the search and enters no bound."""
 
     @property
     def other_face_bits(self) -> tuple[float, ...]:
-        """Other such prices to try. The regions that are best under this code are kept."""
+        """Other prices for a face at which to refine regions. The result with the best lower bound is kept."""
 
     def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-        """Bits for the regions 1..n of `labels` (t, y, x), whose boxes are (n, axis, (from, until))."""
+        """length(s) in bits of the regions 1..n of `labels` (t, y, x). `boxes` is (n, axis, (start, stop))."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,28 @@ class OutlineCode:
         return math.log2(3) * (2 if self.temporal else 1)
 
     def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        """length(s) of each region: its outlines' positions, and their faces.
+
+        Parameters
+        ----------
+        labels : (t, y, x) ndarray of int32
+            A window of cells, with connected regions numbered 1..n and 0 elsewhere.
+        boxes : (n, 3, 2) ndarray of int
+            Each region's (start, stop) along t, y and x.
+
+        Returns
+        -------
+        bits : (n,) ndarray
+
+        Examples
+        --------
+        One cell among 16 costs 4 bits for its position, 1 for "no hole follows" and 4 log2(3) for its edges.
+
+        >>> labels = np.zeros((1, 4, 4), np.int32)
+        >>> labels[0, 1, 2] = 1
+        >>> OutlineCode(temporal=False).lengths(labels, np.array([[(0, 1), (1, 2), (2, 3)]])).round(2)
+        array([11.34])
+        """
         outlines = 1 + count_holes(labels, boxes, self.temporal)
         return outlines * (math.log2(labels.size) + 1) + self.face_bits * count_faces(labels, len(boxes), self.temporal)
 
@@ -63,6 +85,7 @@ class PriorCode:
         return self.face_bits / 2, self.face_bits / 5
 
     def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        """length(s) in bits, (n,). The arguments are those of `OutlineCode.lengths`."""
         return 1 + np.minimum(self.prior.lengths(labels, boxes), self.plain.lengths(labels, boxes))
 
 
@@ -74,7 +97,7 @@ def count_faces(labels: np.ndarray, regions: int, temporal: bool) -> np.ndarray:
 
 
 def count_holes(labels: np.ndarray, boxes: np.ndarray, temporal: bool) -> np.ndarray:
-    """How many parts of its complement each region encloses. Those parts connect across edges too."""
+    """The number of holes or cavities in each of the regions 1..n. Empty cells that share an edge are one hole."""
     steps = np.argwhere(np.ones((3, 3, 3))) - 1
     steps = steps[np.isin(np.abs(steps).sum(axis=1), (1, 2)) & (temporal | (steps[:, 0] == 0))]
     # The first cell of any hole has the region just before it on every axis.
@@ -122,7 +145,10 @@ def _count_enclosed(
     steps: np.ndarray,
     holes: np.ndarray,
 ) -> None:
-    """Flood the complement from each corner. It is a hole unless it leaves the box or meets a flood that did."""
+    """Count holes by flood fill from each possible first cell of one.
+
+    A fill is no hole if it leaves the region's box, or meets an earlier fill that did.
+    """
     visited = np.full(labels.shape, -1, np.int32)
     stack = np.empty((labels.size, 3), np.int32)
     first = 0  # the first corner of the present region

@@ -14,9 +14,9 @@ from dask_sbc.jit import kernel
 SEGMENT = np.dtype(
     [(name, np.int64) for name in ("item", "mirrored", "start", "depth", "height", "width", "offset", "slot")]
 )
-"""A stretch of one item: its first time step there, its shape, and its first row in the shard.
+"""A segment, which is consecutive time steps of one item: its first step there, its shape and its first row here.
 
-`slot` is the shard's place among those of one search.
+`slot` is the shard's position among those of one search.
 """
 _STILL = 12.0
 """A cell is indexed again once its descriptor has moved this far, squared, for each dimension."""
@@ -34,7 +34,7 @@ class Segment(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """A table of SEGMENT rows, their descriptors (n, dimensions) and kinds (n,) end to end, and the index."""
+    """A SEGMENT table, its cells' descriptors (n, dimensions) and null-model components (n,), and their index."""
 
     segments: np.ndarray
     cells: np.ndarray
@@ -53,18 +53,18 @@ class Shard(NamedTuple):
         ]
 
     def rows_of(self, entries: np.ndarray) -> np.ndarray:
-        """The rows of entries (n, 4)."""
+        """The row in `cells` of each index entry (segment, t, y, x)."""
         segments, (t, y, x) = self.segments[entries[:, 0]], entries[:, 1:].T
         return segments["offset"] + (t * segments["height"] + y) * segments["width"] + x
 
 
 def cell_bytes(dimensions: int) -> int:
-    """The most that a cell adds to a shard: its descriptor, kind, key and entry."""
+    """The most bytes that a cell adds to a shard: its descriptor, component, key and entry."""
     return dimensions + 1 + KEY_BYTES + 8
 
 
 def build_shard(segments: Sequence[Segment], null: NullModel | None, key_model: KeyModel) -> Shard:
-    """Lay segments end to end and index them. Without a null model all cells are of one kind."""
+    """Concatenate segments and index their cells. Without a null model, every cell has component 0."""
     table = np.zeros(len(segments), SEGMENT)
     keys, entries, offset = [], [], 0
     changed = [worth_indexing(segment.cells) for segment in segments]
@@ -81,7 +81,7 @@ def build_shard(segments: Sequence[Segment], null: NullModel | None, key_model: 
 
 
 def worth_indexing(cells: np.ndarray) -> np.ndarray:
-    """Which cells (t, y, x) get a key: those that have changed since their place was last indexed."""
+    """Which cells (t, y, x) get a key: those that differ from the last indexed cell at the same (y, x)."""
     chosen = np.ones(cells.shape[:3], np.bool_)
     rows = np.ascontiguousarray(cells).reshape(-1, cells.shape[-1])
     _drop_still(rows, int(_STILL * rows.shape[1]), chosen.reshape(len(cells), -1))

@@ -15,7 +15,10 @@ _LETTERS = {
 
 
 def named_axes(shape: Sequence[int], names: Sequence[object]) -> str | None:
-    """The letters of named axes, if those make a picture. The names may leave out the axes of length 1."""
+    """Translate axis names to a string such as "tyxc", or None if they describe no image or video.
+
+    The names may leave out the axes of length 1.
+    """
     if len(names) == sum(length != 1 for length in shape):
         remaining = iter(names)
         names = [UNUSED if length == 1 else next(remaining) for length in shape]

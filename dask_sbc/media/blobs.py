@@ -12,7 +12,7 @@ _BRUSH = 3  # pixels; narrower gaps are closed, and narrower specks and wires re
 
 
 def background_of(frames: Iterable[np.ndarray]) -> np.ndarray:
-    """Each pixel's median, which is the empty scene wherever that shows more than half of the time."""
+    """Each pixel's median over the frames, which is the background wherever that shows more than half of the time."""
     stack = np.stack([to_bytes(frame) for frame in frames], axis=-1)
     stack.sort(axis=-1, kind="stable")
     return stack[..., stack.shape[-1] // 2].copy()

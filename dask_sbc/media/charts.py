@@ -1,4 +1,4 @@
-"""The few small charts that we draw. Matplotlib would take the installation past a gigabyte."""
+"""Small charts drawn with Pillow. Matplotlib would take the installation past a gigabyte."""
 
 from collections.abc import Sequence
 

@@ -9,7 +9,7 @@ from PIL import ExifTags
 
 
 def is_deep_colour(image: Any) -> bool:
-    """Whether Pillow's present page is one. Ask before it is loaded."""
+    """Whether the current page of a Pillow image has 16-bit colour. Call it before the page is loaded."""
     if image.mode not in ("RGB", "RGBA"):
         return False
     if image.format == "TIFF":

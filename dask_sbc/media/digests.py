@@ -1,4 +1,4 @@
-"""Recognising a source's content at another URL, and telling sources apart that merely look alike from outside."""
+"""Hashes of sources' content, to recognise a moved source and to tell apart files of equal size and time."""
 
 import hashlib
 
@@ -10,7 +10,11 @@ _SAMPLE_BYTES = 2**18
 
 
 def content_digest(source: Source) -> str:
-    """An image or .npy file is read whole, and a video in samples. A folder gives its revision and three files."""
+    """A hash of a source's content.
+
+    An image or .npy file is read whole, and a video in samples. For a folder, its revision and samples of three of its
+    files are hashed.
+    """
     if source.kind in ("memory", "volume"):  # these are named by their content
         return source.revision
     fs, path = filesystem(source.url)
@@ -25,7 +29,7 @@ def content_digest(source: Source) -> str:
 
 
 def _sampled(url: str) -> str:
-    """A file's size, start, middle and end. In compressed video, any change moves these."""
+    """A hash of a file's size, start, middle and end. In compressed video, any edit changes these."""
     fs, path = filesystem(url)
     size = fs.size(path)
     starts = range(0, size, _SAMPLE_BYTES) if size <= 3 * _SAMPLE_BYTES else (0, size // 2, size - _SAMPLE_BYTES)

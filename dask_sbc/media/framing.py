@@ -29,6 +29,7 @@ class Box(NamedTuple):
         return (self.right - self.left) / (self.bottom - self.top)
 
     def holds(self, other: "Box", slack: int) -> bool:
+        """Whether this box contains `other`, to within `slack` pixels."""
         return (
             max(self.top - other.top, other.bottom - self.bottom, self.left - other.left, other.right - self.right)
             <= slack
@@ -36,7 +37,7 @@ class Box(NamedTuple):
 
 
 def picture_box(frame: np.ndarray) -> Box:
-    """What is left of a uint8 frame without its dark, flat bars."""
+    """The box of a uint8 frame that lies inside its dark, flat letterbox bars."""
     grey = frame[..., 1].astype(np.int16)
     level = np.median(grey[[0, 0, -1, -1], [0, -1, 0, -1]])
     is_bar = (np.abs(grey - level) <= _FLAT) & (level < _DARK)
@@ -58,7 +59,10 @@ def centred_box(size: Sequence[int], aspect: float) -> Box:
 def framings(
     frames: Sequence[np.ndarray], sizes: Iterable[tuple[int, int]], least: int
 ) -> list[tuple[Box, tuple[int, int]]]:
-    """The ways in which pictures of the given sizes may lie in these frames, each for `least` frames or more."""
+    """Candidate (box, size) pairs: where in these frames a reference picture of each of the `sizes` may lie.
+
+    The whole frame is always a candidate. A box between bars is one if the bars show in about `least` frames or more.
+    """
     height, width = frames[0].shape[:2]
     whole, slack = Box(0, height, 0, width), max(2, height // 80)
     seen = Counter(picture_box(frame) for frame in frames[::4])
@@ -74,7 +78,7 @@ def framings(
 
 
 def even_out(frames: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Replace frames that only repeat the one before by blends, as if the slower source had been read itself."""
+    """Replace repeated frames by blends of their neighbours, as resampling the slower original would have done."""
     small = np.stack([frame[::2, ::2, 1] for frame in frames]).astype(np.int16)
     moved = (np.abs(np.diff(small, axis=0)) > 16).sum(axis=(1, 2))
     if not len(moved):

@@ -61,7 +61,7 @@ def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[E
 
 
 def media_source(entry: Entry, hints: Hints) -> Source:
-    """The suffix chooses the library. A file of any other name goes to Pillow if that knows it, else to FFmpeg."""
+    """The source for an entry. Its suffix chooses the reader; for an unknown one, Pillow is tried before FFmpeg."""
     if entry.is_zarr or entry.suffix == ".npy":
         return Source(entry.name, "array", entry.url, entry.revision, hints)
     for_pillow = entry.suffix in IMAGE_SUFFIXES or (entry.suffix not in VIDEO_SUFFIXES and is_image(entry.url))
@@ -169,7 +169,7 @@ def _revision(info: dict[str, Any]) -> str:
 
 
 def revision_of(url: str) -> str:
-    """The present revision of a file, or of all the files in a zarr store."""
+    """A string that changes when a file, or any file of a zarr store, does: from sizes and times or ETags."""
     fs, path = filesystem(url)
     with blaming(url, "be read", OSError):
         info = fs.info(path)

@@ -77,7 +77,7 @@ def _foreground(image: Image.Image, url: str, threshold: float | None) -> np.nda
 
 
 def _of_grey(values: np.ndarray, url: str, threshold: float | None) -> np.ndarray:
-    """A picture of 0 and 1 may lie among JPEG files, whose threshold would leave nothing of it."""
+    """Binarise a grey image. One of only 0 and 1 ignores the threshold, which is meant for others in its folder."""
     is_plain = values.dtype.kind == "u" and values.max() <= 1
     return np.asarray(binary(values[None], url, None if is_plain else threshold)[0])
 
@@ -102,7 +102,7 @@ def archive_shapes(url: str) -> dict[str, tuple[int, ...]]:
 
 
 def archive_rows(url: str, key: str, rows: int) -> Iterator[np.ndarray]:
-    """An array of an .npz file, `rows` at a time: unpacked, it may not fit in memory."""
+    """Yield an array of an .npz file `rows` at a time, since the whole may not fit in memory."""
     with _archive(url) as archive, archive.open(f"{key}.npy") as file:
         shape, by_column, dtype = _header(file)
         if dtype.kind not in "buif":

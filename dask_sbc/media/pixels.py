@@ -20,7 +20,7 @@ def to_rgb(pixels: np.ndarray, value_range: tuple[float, float] | None, url: str
 
 
 def range_doubt(pixels: np.ndarray) -> str | None:
-    """A camera's 10 or 12 bits in a 16-bit type cannot be told from a very dark picture."""
+    """A warning if 16-bit pixels use only 12 bits or fewer, else None. They may be a camera's, or just very dark."""
     if pixels.dtype.kind in "ui" and pixels.itemsize == 2 and 0 < pixels.max() < _TWELVE_BITS:
         return (
             f"fills little of its 16 bits, and is read from {np.iinfo(pixels.dtype).min} to "
@@ -30,6 +30,7 @@ def range_doubt(pixels: np.ndarray) -> str | None:
 
 
 def at_depth(rgb: np.ndarray, bits: int) -> np.ndarray:
+    """Convert a frame to 8 or 16 `bits` a channel."""
     if 8 * rgb.itemsize == bits:
         return rgb
     return rgb * np.uint16(257) if bits == 16 else to_bytes(rgb)
@@ -53,7 +54,7 @@ def to_bytes(rgb: np.ndarray) -> np.ndarray:
 
 
 def _to_unsigned(pixels: np.ndarray, value_range: tuple[float, float] | None, url: str) -> np.ndarray:
-    """Map one fixed range to uint8 or uint16, never each picture's own."""
+    """Scale pixels to uint8 or uint16 from a fixed range, never from each picture's own minimum and maximum."""
     kind, width = pixels.dtype.kind, pixels.dtype.itemsize
     if kind not in "buif":
         raise SbcError(f"{url}: holds {pixels.dtype}, and pixels must be real numbers")

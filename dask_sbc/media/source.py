@@ -21,7 +21,7 @@ MAX_CHUNK_BYTES = 2_000_000_000
 
 @dataclass(frozen=True)
 class Hints:
-    """What a source may not say of itself: an array's axes, its black and white, and frames a second."""
+    """What the user says of a source that may not record it: its axes, its values of black and white, its rate."""
 
     axes: str | None = None
     value_range: tuple[float, float] | None = None
@@ -36,9 +36,10 @@ class Hints:
 
 @dataclass(frozen=True)
 class Source:
-    """One item. `revision` changes whenever its content may have. A folder of frames lists them in `parts`.
+    """Where one item is read from. `revision` changes whenever its content may have.
 
-    The kind "memory" is an array that was passed from Python and copied to `url`, and "volume" an item of a corpus.
+    A folder of frames lists their URLs in `parts`. The kind "memory" is an array that was passed from Python and copied
+    to `url`, and "volume" is an item of a corpus.
     """
 
     name: str
@@ -50,11 +51,12 @@ class Source:
 
 
 class Probe(NamedTuple):
-    """The size (y, x) at which a source is shown, and its frames.
+    """What is known of a source before it is decoded.
 
-    `times` holds each frame's start in seconds and then the end, or is None if the source has no clock.
+    `size` is the (height, width) at which it is shown.
+    `times` holds each frame's start in seconds and then the end, or is None if the source has no timestamps.
     `marks` (frames, 2) is whatever the source's reader needs to find each frame.
-    `doubt` tells the user of a guess that may be wrong, and of the option that settles it.
+    `doubt` is a warning about a guess that may be wrong, with the option that overrides it.
     `reduced_side` is the shorter side at which a corpus holds the pixels.
     """
 
@@ -76,7 +78,7 @@ class Probe(NamedTuple):
 
 
 def numbered(frames: int) -> np.ndarray:
-    """The marks of frames that are found by their number."""
+    """`Probe.marks` for a reader that finds frames by their number."""
     return np.repeat(np.arange(frames)[:, None], 2, axis=1)
 
 
@@ -90,7 +92,7 @@ def check_limits(url: str, size: tuple[int, int], frames: int) -> None:
 
 
 def check_chunks(url: str, chunks: Sequence[int], itemsize: int) -> None:
-    """A chunk is decoded whole, however little of it is wanted."""
+    """Raise if a chunk is too large. It is decoded whole, however little of it is wanted."""
     if math.prod(chunks) * itemsize > MAX_CHUNK_BYTES:
         raise SbcError(f"{url}: a chunk of {tuple(chunks)} is past the limit of {MAX_CHUNK_BYTES:,} bytes; rechunk it")
 

@@ -1,6 +1,7 @@
-"""Our page and metrics on a scheduler: `dask scheduler --preload dask_sbc.cluster.dashboard`.
+"""The scheduler's preload, which adds a dashboard page and Prometheus metrics.
 
-The page is plain HTML, so it costs the scheduler nothing while nobody looks at it.
+Use it as `dask scheduler --preload dask_sbc.cluster.dashboard`. The page is plain HTML, so it costs the scheduler
+nothing while nobody looks at it.
 """
 
 import re
@@ -24,7 +25,7 @@ def _moment(seconds: float) -> str:
 
 
 def _polyline(values: Sequence[float]) -> str:
-    """The points of a curve that fills a square of side 100."""
+    """The `points` of an SVG polyline through the values, scaled to a square of side 100."""
     top, extent = max(values), max(values) - min(values)
     return " ".join(f"{100 * i / (len(values) - 1):.1f},{100 * (top - v) / extent:.1f}" for i, v in enumerate(values))
 

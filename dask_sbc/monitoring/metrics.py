@@ -1,4 +1,4 @@
-"""The figures of a run: what its log lines, its record, the dashboard page and the metrics all show."""
+"""The metrics of a run, which its log lines, its record, the dashboard page and Prometheus all show."""
 
 import re
 import time
@@ -18,7 +18,10 @@ _QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]*=\S*")  # where a signed URL has its 
 
 @dataclass
 class Metrics:
-    """`done` of `total` is the progress of the present stage. Times are in seconds since 1970."""
+    """The counters and state of one run.
+
+    `done` of `total` is the progress of the present stage. `started` and `stage_started` are in seconds since 1970.
+    """
 
     command: str
     output: str = ""
@@ -41,6 +44,7 @@ class Metrics:
     latest_failures: tuple[str, ...] = ()
 
     def close_stage(self) -> None:
+        """Add the time since `stage_started` to the present stage's total."""
         now = time.time()
         if self.stage:  # a new dict, because another thread may be reading the old one
             spent = self.stage_seconds.get(self.stage, 0) + now - self.stage_started
@@ -48,13 +52,13 @@ class Metrics:
         self.stage_started = now
 
     def end(self, outcome: str, error: str | None = None) -> None:
-        """The first outcome stands: what goes wrong while the cluster closes does not undo the work."""
+        """Set the outcome, unless one is set: an error while the cluster closes must not mark finished work failed."""
         if self.outcome == "running":
             self.close_stage()
             self.outcome, self.error = outcome, error
 
     def snapshot(self) -> dict[str, Any]:
-        """The figures and the rates that follow from them, fit to be shown and stored."""
+        """The metrics and the rates derived from them, as JSON types without credentials."""
         now, done, total = time.time(), self.done, self.total
         seconds = max(now - self.started, 1e-6)
         has_pace = self.outcome == "running" and done > 0
@@ -94,4 +98,5 @@ def publishable(value: Any) -> Any:
 
 
 def clock(seconds: float) -> str:
+    """A duration as H:MM:SS."""
     return str(timedelta(seconds=round(seconds)))

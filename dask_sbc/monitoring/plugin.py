@@ -1,4 +1,4 @@
-"""On the scheduler: the latest figures of each command and output, and their Prometheus metrics."""
+"""A scheduler plugin that keeps the latest metrics of each command and output, and serves them to Prometheus."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from dask_sbc.monitoring.metrics import TOPIC
 _MOST_RUNS = 100
 _TRACE_POINTS = 300
 _OUTCOMES = ("running", "done", "items failed", "error", "interrupted", "lost")
-# Each figure's metric. They are gauges, since every run starts from nothing.
+# The Prometheus name and help of each field of a snapshot. They are gauges, since every run starts from nothing.
 _METRICS = {
     "items_done": ("items_done", "Items that the run has finished"),
     "items_failed": ("items_failed", "Items that have failed"),
@@ -37,7 +37,7 @@ class MetricsPlugin(SchedulerPlugin):
 
     @property
     def runs(self) -> list[dict[str, Any]]:
-        """Those under way, and then the others, the newest first."""
+        """The latest snapshot of each run: running ones first, and then the newest first."""
         return sorted(self._runs.values(), key=lambda run: (run["outcome"] != "running", -run["started"]))
 
     def log_event(self, topic: str, msg: Any) -> None:
@@ -46,7 +46,7 @@ class MetricsPlugin(SchedulerPlugin):
         key = msg["command"], msg["output"]
         before = self._runs.pop(key, {})
         trace = before["trace"] if (before.get("id"), before.get("stage")) == (msg["id"], msg["stage"]) else []
-        # Until its first iteration, a start still carries the likelihood of the one before.
+        # Until its first iteration, an initialisation still carries the likelihood of the one before.
         if msg["done"] and msg["likelihood"] is not None and [msg["likelihood"]] != trace[-1:]:
             trace = [*trace, msg["likelihood"]][-_TRACE_POINTS:]
         self._runs[key] = msg | {"trace": trace}
@@ -59,15 +59,15 @@ class MetricsPlugin(SchedulerPlugin):
                 run.update(outcome="lost", seconds_left=None)
 
     def describe(self) -> list[Metric]:
-        """Claim no names, so that several schedulers may share a process."""
+        """Register no metric names with Prometheus, so that several schedulers may share a process."""
         return []
 
     def collect(self) -> Iterator[Metric]:
-        for figure, (name, meaning) in _METRICS.items():
+        for field, (name, meaning) in _METRICS.items():
             gauge = GaugeMetricFamily(f"sbc_{name}", meaning, labels=["command", "output"])
             for labels, run in self._runs.items():
-                if run[figure] is not None:
-                    gauge.add_metric(labels, run[figure])
+                if run[field] is not None:
+                    gauge.add_metric(labels, run[field])
             yield gauge
         gauge = GaugeMetricFamily("sbc_outcome", "1 for the run's outcome", labels=["command", "output", "outcome"])
         for labels, run in self._runs.items():

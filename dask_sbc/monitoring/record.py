@@ -16,12 +16,12 @@ from dask_sbc.store.folder import Folder
 
 logger = logging.getLogger(__name__)
 RUNS = "runs"
-_PASSING = ("stage_started", "done", "total", "seconds_left")
+_TRANSIENT = ("stage_started", "done", "total", "seconds_left")
 
 
 @contextmanager
 def recording(metrics: Metrics, file: Folder | None, settings: Mapping[str, Any] | None) -> Iterator[None]:
-    """The record is also written at the start, so that a run that is killed leaves one that says "running"."""
+    """Write the run's record before and after the block, so that a killed run leaves one that says "running"."""
     write_record(metrics, file, settings)
     try:
         with concluding(metrics):
@@ -32,7 +32,7 @@ def recording(metrics: Metrics, file: Folder | None, settings: Mapping[str, Any]
 
 @contextmanager
 def concluding(metrics: Metrics) -> Iterator[None]:
-    """Note how the block ends as the run's outcome."""
+    """Set the run's outcome from how the block ends: done, items failed, interrupted or error."""
     try:
         yield
     except KeyboardInterrupt:
@@ -46,18 +46,19 @@ def concluding(metrics: Metrics) -> Iterator[None]:
 
 
 def record_in(store: Folder, metrics: Metrics) -> Folder:
+    """The path of a run's record in a store."""
     return store / f"{RUNS}/{datetime.fromtimestamp(metrics.started, UTC):%Y%m%dT%H%M%SZ}-{metrics.id}.json"
 
 
 def record_beside(table: Folder) -> Folder:
-    """Like the table, it is replaced by the next run."""
+    """The path of the record of a run that writes a table. The next run replaces both."""
     return Folder(f"{table.url}.run.json")
 
 
 def write_record(metrics: Metrics, file: Folder | None, settings: Mapping[str, Any] | None) -> None:
     if file is None:
         return
-    record = {name: value for name, value in metrics.snapshot().items() if name not in _PASSING} | {
+    record = {name: value for name, value in metrics.snapshot().items() if name not in _TRANSIENT} | {
         "started": datetime.fromtimestamp(metrics.started, UTC),
         "ended": None if metrics.outcome == "running" else datetime.now(UTC),
         "version": dask_sbc.__version__,

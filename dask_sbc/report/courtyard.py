@@ -15,7 +15,7 @@ _COATS = ((52, 70, 120), (140, 56, 48), (48, 96, 70), (60, 56, 62))
 
 
 def frames(seed: int, seconds: float, ball: tuple[float, float] | None = None) -> Iterator[np.ndarray]:
-    """RGB frames. The ball crosses between the two times given."""
+    """Yield RGB frames. If `ball` is given, a ball crosses between those two times, in seconds."""
     rng = np.random.default_rng(seed)
     height, width = SIZE
     scenery = _scenery()

@@ -1,4 +1,4 @@
-"""The whole job, on made-up footage."""
+"""`demo`: fit, score and report on synthetic footage."""
 
 import logging
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ _CAVEAT = (
 
 
 def run_demo(location: str) -> str:
-    """Fill a folder with footage, a reference, results and their report, and say where to look."""
+    """Fill a folder with footage, a reference, results and their report, and return a summary to print."""
     folder = Folder.at(location)
     if folder.names() and not folder.exists(_MARKER):
         raise SbcError(f"{folder}: already holds files that are not the demo's; name a new or empty folder")
@@ -51,7 +51,7 @@ def run_demo(location: str) -> str:
 
 @contextmanager
 def _without_the_rate_warning() -> Iterator[None]:
-    """The demo says the same in its own words."""
+    """Silence the warning that the reference is too small for its false-alarm rate. The summary says so instead."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return "false-alarm rate" not in record.getMessage()

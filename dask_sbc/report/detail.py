@@ -22,7 +22,10 @@ _CONTEXT_CELLS = 4  # an event alone matches whatever looks like it, and its sur
 
 
 def item_view(results: Folder, scored: Scored, reference: str | None, scale: Scale, assets: Assets) -> Json:
-    """`reference` is the URL of what the item was scored against, or None if that was itself."""
+    """Write an item's pictures and clips to `assets`, and return the data that the page shows them with.
+
+    `reference` is the URL of what the item was scored against, or None under `--self`.
+    """
     return _Detail(results, scored, reference, scale, assets).view()
 
 
@@ -49,7 +52,7 @@ class _Detail:
         return view | {"timeline": self._timeline(), "strip": self._strip()} if len(self._steps) > 1 else view
 
     def _peaks(self, parts: int, margin: float = 0.0) -> np.ndarray:
-        """The highest step of each equal part of the item, leaving out a share `margin` at both ends of each."""
+        """The most irregular step in each of `parts` equal intervals, ignoring a share `margin` at their ends."""
         runs = np.array_split(np.arange(len(self._steps)), min(parts, len(self._steps)))
         runs = [run[(cut := int(margin * len(run))) : len(run) - cut] for run in runs]
         return np.array([run[self._steps["peak"][run].argmax()] for run in runs])

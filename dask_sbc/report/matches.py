@@ -21,7 +21,7 @@ _PICTURED_MATCHES = 10
 
 
 def site_at(page: Location) -> Site:
-    """The site of /x/ranks.html, with its assets in /x/ranks_files. It raises if either is someone else's."""
+    """The `Site` of a page such as ranks.html, with assets in ranks_files. Raises if another program wrote either."""
     file = Folder.at(page)
     return Site(file, Folder(posixpath.splitext(file.url)[0] + "_files"))
 
@@ -83,7 +83,7 @@ def _rows(table: "pd.DataFrame", queries: Mapping[str, Item]) -> list[Json]:
 
 
 class _Previews:
-    """An item that matches many queries is drawn once."""
+    """The previews to draw, by key, so that an item that matches many queries is drawn once."""
 
     def __init__(self) -> None:
         self.makers: dict[str, Maker] = {}

@@ -18,9 +18,9 @@ _PEAK_SKIRT = 0.75
 
 
 class Moment(NamedTuple):
-    """A box of cells, cut to the time steps of its `clip`, and the `step` of its peak.
+    """An event or peak to show: its box of cells `area`, the time steps of its `clip`, and the `step` of its peak.
 
-    `event` is its number among the item's events, if it is one.
+    `area` is cut to the clip. `event` is its number among the item's events, or None for a peak that is no event.
     """
 
     event: int | None
@@ -35,7 +35,7 @@ class Moment(NamedTuple):
 
 
 def moments_of(scored: Scored, steps: np.ndarray, irregularity: StoredArray, settings: Settings) -> list[Moment]:
-    """The strongest first. `steps` is the item's STEP table."""
+    """The item's strongest events, strongest first, or its peak if it has none. `steps` is its STEP table."""
     strongest = sorted(enumerate(scored.events or ()), key=lambda numbered: -numbered[1].peak_score)[:MAX_EVENTS]
     if strongest:
         return [_of_event(number, event, scored, steps, settings) for number, event in strongest]

@@ -55,7 +55,7 @@ def heat_overlay(frame: np.ndarray, irregularity: np.ndarray, scale: Scale, cell
 
 
 def piece_overlay(frame: np.ndarray, pieces: np.ndarray, cell: int = CELL) -> np.ndarray:
-    """Each piece in a tint of its own, and what no piece covers dark."""
+    """The frame with each region tinted in a colour of its own, and darkened outside all regions."""
     labels = to_pixels(pieces, frame.shape, cell)
     tints = 255 * hsv2rgb(np.dstack([labels * 0.618034 % 1, np.full(labels.shape, 0.6), np.ones(labels.shape)]))
     painted = np.where(labels[..., None] > 0, 0.68 * frame + 0.32 * tints, 0.6 * frame)

@@ -22,7 +22,7 @@ _CHECKS = np.array([(196, 198, 203), (226, 227, 231)], np.uint8)  # any one colo
 
 
 class Pieces(NamedTuple):
-    """The map (y, x) of a time step, and its window's REGION table. Label n is row n − 1, and 0 is no piece."""
+    """The region labels (y, x) of one time step, and its window's REGION table. Label n is row n − 1; 0 is none."""
 
     step: int
     labels: np.ndarray
@@ -46,18 +46,18 @@ class Pieces(NamedTuple):
 
 
 def reel_of(item: Item, settings: Settings) -> Reel:
-    """An item as the search saw it."""
+    """A reader of an item's frames at the working size and rate."""
     return Reel(item, settings.working_size(item.size), settings.fps)
 
 
 def outline(y: slice, x: slice, size: tuple[int, int]) -> list[float]:
-    """A box of cells as shares (left, top, right, bottom) of a picture."""
+    """A box of cells as fractions (left, top, right, bottom) of a picture's size."""
     shares = np.array([x.start, y.start, x.stop, y.stop]) * CELL / np.tile(size[::-1], 2)
     return list(np.clip(shares, 0, 1).round(4).tolist())
 
 
 def origin(reference: Contents, shift: Shift, step: int, y: slice, x: slice) -> Json:
-    """Where a shift takes a box: the item, the time, and the place in that item's own pixels."""
+    """The source of a box of cells under a shift: the reference item, the time, and the box in that item's pixels."""
     item, settings, (dt, dy, dx) = reference.items[shift.item], reference.settings, shift.move
     y, x = slice(y.start + dy, y.stop + dy), slice(x.start + dx, x.stop + dx)
     cells = np.array([[(y.start, y.stop), (x.start, x.stop)]]).clip(0)

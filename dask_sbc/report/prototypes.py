@@ -27,7 +27,7 @@ def draw_model(location: str) -> str:
 
 
 def _flat(values: np.ndarray) -> np.ndarray:
-    """A volume is shown as a few of its slices in a row."""
+    """Make a prototype 2-D: a volume becomes a row of a few of its slices."""
     if values.ndim == 2:
         return values
     return np.hstack(list(values[np.unique(np.linspace(0, len(values) - 1, _SLICES).round().astype(int))]))

@@ -41,7 +41,7 @@ def _probed(item: Item) -> ProbedSource:
 
 
 class Reel:
-    """An item at `size` (y, x) and `fps`. A source with no clock runs at the rate that it was composed at."""
+    """Reads an item's frames at `size` (y, x) and `fps`. A source without timestamps keeps its composed rate."""
 
     def __init__(self, item: Item, size: tuple[int, int], fps: float) -> None:
         check_unchanged(item)

@@ -17,16 +17,30 @@ from dask_sbc.store.results import Results, ResultsManifest
 
 
 def write_report(results: Results | Location, *, top: int = 50) -> str:
-    """Write `report.html` and the folder `report` into the results, and return the page's path.
+    """Write `report.html` and the folder `report` into the results.
 
-    The page opens offline, from disk. Pictures that an earlier run made are kept if they still hold.
+    The page opens offline, from disk. Pictures of an earlier run are reused if they are still up to date.
 
     Parameters
     ----------
-    results
-        What `score` returned, or its path.
-    top
+    results : Results, path or URL
+        What `score` returned, or its `output`.
+    top : int
         How many items get pictures and clips: the flagged ones first, then by score. Every item is listed.
+
+    Returns
+    -------
+    str
+        The page's absolute path or URL.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import dask_sbc as sbc
+    >>> a, b = np.random.default_rng(0).integers(0, 256, (2, 48, 64, 3), np.uint8)
+    >>> results = sbc.score({"copy": a}, {"a": a, "b": b}, "results")
+    >>> sbc.write_report(results).endswith("results/report.html")
+    True
     """
     check_top(top)
     folder = Folder.at(results.url if isinstance(results, Results) else results)

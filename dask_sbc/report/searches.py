@@ -8,7 +8,7 @@ from typing import Any
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.errors import SbcError, counted
 from dask_sbc.flows.archive import rank, reuse
-from dask_sbc.flows.archive.queries import Call, Matches
+from dask_sbc.flows.archive.queries import Matches, SearchRequest
 from dask_sbc.flows.inputs.finding import Reading, Sources
 from dask_sbc.report.matches import site_at, write_rank_view, write_reuse_view
 from dask_sbc.store.folder import Folder
@@ -26,7 +26,7 @@ def write_spans(min_evidence: float | None, **common: Any) -> str:
 
 
 def _write(
-    search: Callable[[Call], Matches],
+    search: Callable[[SearchRequest], Matches],
     columns: Sequence[str],
     draw: Callable[..., str],
     *,
@@ -45,6 +45,6 @@ def _write(
     if view:
         site_at(page)
     with sharing_a_cluster():
-        found = search(Call(sources, reference, mirror, Reading(**reading), file))
+        found = search(SearchRequest(sources, reference, mirror, Reading(**reading), file))
         write_csv(file.parent, posixpath.basename(file.url), columns, found.table.itertuples(index=False))
         return f"{file}: {counted(len(found.table), 'row')}" + (f"\nView: {draw(*found, page)}" if view else "")

@@ -29,7 +29,7 @@ _ASSET = re.compile(r"[0-9a-f]{24}\.(jpg|mp4|js)")
 
 
 class Assets:
-    """What one detailed view writes, and `notes` on what it cannot show."""
+    """Writes the pictures and clips of one detailed view, and collects `notes` on what could not be shown."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -71,12 +71,14 @@ Maker = Callable[[Assets], Json]
 
 
 class _Made(msgspec.Struct):
+    """The files of one view, and whether it was made without errors. Only a complete view is reused."""
+
     files: list[str]
     complete: bool
 
 
 def view_key(*facts: Any) -> str:
-    """The name of a detailed view, from all that decides it."""
+    """The name of a detailed view: a hash of the package's version and of everything that decides the view."""
     return key_of(__version__, *facts)
 
 
@@ -86,7 +88,7 @@ def check_top(top: int) -> None:
 
 
 class Site:
-    """A page and a folder beside it. Either is refused if something else wrote it."""
+    """An HTML page and its folder of assets. Neither is overwritten if another program wrote it."""
 
     def __init__(self, page: Folder, assets: Folder) -> None:
         self._page, self._assets = page, assets
@@ -111,7 +113,7 @@ class Site:
             if key in makers and made.complete and self._present.issuperset(made.files)
         }
         kept = set(self._made)
-        self._write_ledger()  # claims the folder before anything else is in it
+        self._write_marker()  # claims the folder before anything else is in it
         if due := [key for key in makers if key not in kept]:
             with running("report", output=store, settings={"views": len(makers)}) as run:
                 run.metrics.items_skipped = len(kept)
@@ -127,11 +129,11 @@ class Site:
                         run.client,
                         graph_of(lambda key: submit(run.client, "draw", _make, self._assets, key, makers[key])),
                         due,
-                        on_error=lambda key, crash: record(key, _apology(self._assets, key, crash)),
+                        on_error=lambda key, crash: record(key, _crash_view(self._assets, key, crash)),
                     ):
                         record(key, made)
                 finally:
-                    self._write_ledger()
+                    self._write_marker()
         return kept
 
     def publish(self, script: str, title: str, data: Json) -> str:
@@ -145,7 +147,7 @@ class Site:
                 self._assets.remove(name)
         return self._page.url
 
-    def _write_ledger(self) -> None:
+    def _write_marker(self) -> None:
         self._assets.write(ASSETS_MARKER, msgspec.json.encode(self._made))
 
 
@@ -156,7 +158,8 @@ def _make(folder: Folder, key: str, maker: Maker) -> _Made:
     return _Made(assets.finish(key, view), complete=not assets.notes)
 
 
-def _apology(folder: Folder, key: str, crash: SbcError) -> _Made:
+def _crash_view(folder: Folder, key: str, crash: SbcError) -> _Made:
+    """A view that only says that making it crashed."""
     assets = Assets(folder)
     assets.note(f"Cannot show the details: {crash}")
     return _Made(assets.finish(key, {}), complete=False)

@@ -20,7 +20,7 @@ _MOVES = np.array(
 
 
 class Shift(NamedTuple):
-    """A move (t, y, x) in cells from the query into the reference item number `item`, or into its mirror image."""
+    """A displacement (t, y, x) in cells from the query into reference item number `item`, or its mirror image."""
 
     item: int
     mirrored: bool
@@ -30,7 +30,7 @@ class Shift(NamedTuple):
 def closest_shift(index: ReferenceIndex, block: Block) -> Shift:
     """The best shift found for the whole of `block.area`, whether or not its evidence is positive.
 
-    The index proposes shifts, a sample of the cells ranks them, and the best few climb to a local maximum.
+    The index proposes shifts, a sample of the cells ranks them, and the best few are improved by hill climbing.
     """
     cells, model = block.cells[block.area], index.model
     shards = index.shards_for(block)
@@ -47,22 +47,22 @@ def closest_shift(index: ReferenceIndex, block: Block) -> Shift:
     in_place[:, 2:] = block.corner[1:]
     shifts = np.unique(_inside(pairing, np.concatenate([proposed, in_place])), axis=0)
     finalists = shifts[np.argsort(-_totals(pairing, shifts, sample), kind="stable")[:_FINALISTS]]
-    finalists = np.array([_climb(pairing, shift, sample) for shift in finalists])
-    best = _climb(pairing, finalists[_totals(pairing, finalists, places).argmax()], places)
+    finalists = np.array([_hill_climb(pairing, shift, sample) for shift in finalists])
+    best = _hill_climb(pairing, finalists[_totals(pairing, finalists, places).argmax()], places)
     segment = pairing.segments[best[0]]
     t, y, x = (best[1:] - block.corner + (segment["start"] - block.start, 0, 0)).tolist()
     return Shift(int(segment["item"]), bool(segment["mirrored"]), (t, y, x))
 
 
 def _inside(pairing: Pairing, shifts: np.ndarray) -> np.ndarray:
-    """The nearest shifts that keep as much of the box in their segments as will fit."""
+    """Clip shifts so that as much of the box as possible lies inside their segments."""
     segments = pairing.segments[shifts[:, 0]]
     room = np.column_stack([segments[side] for side in ("depth", "height", "width")]) - pairing.shape
     moves = np.clip(shifts[:, 1:], np.minimum(room, 0), np.maximum(room, 0))
     return np.column_stack([shifts[:, 0], moves]).astype(np.int32)
 
 
-def _climb(pairing: Pairing, shift: np.ndarray, places: np.ndarray) -> np.ndarray:
+def _hill_climb(pairing: Pairing, shift: np.ndarray, places: np.ndarray) -> np.ndarray:
     while True:
         around = _inside(pairing, shift + _MOVES)
         if (best := _totals(pairing, around, places).argmax()) == 0:

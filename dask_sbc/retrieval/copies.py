@@ -1,7 +1,7 @@
-"""Copied spans: a region that fills the frame, under a shift in time alone, judged by what changes in it.
+"""Finding copied spans: runs of whole frames that match the reference under a shift in time alone.
 
-A background proves nothing, since every take from one camera shares it. Nor does a mere likeness, since people
-walk alike. So only cells that change count, and only for the bits that they save beyond a typical look-alike.
+Every take from one camera shares its background, and different people move alike. So only cells that change count, and
+only for the bits that they save beyond a typical match with unrelated footage (a "look-alike").
 """
 
 import math
@@ -16,7 +16,7 @@ from dask_sbc.composition.search import Grown
 MIN_STEPS = 6
 """A shorter span is a single pose, which a repeated movement shows again almost exactly."""
 _ALIGNMENTS_PER_WINDOW = 4
-_WEAR_BITS = 3.0  # a typical look-alike is matched cell by cell, which no rigid alignment of one can equal
+_RIGID_BITS = 3.0  # a typical look-alike is matched cell by cell, which no rigid alignment of one can equal
 _MAX_LOSS_BITS = 12.0  # of one cell, so that a logo or a caption cannot veto a copy
 _SAME_ALIGNMENT_FRAMES, _BRIDGED_STEPS = 4, 16
 
@@ -30,7 +30,7 @@ class Alignment(NamedTuple):
 
 
 class CopiedSpan(NamedTuple):
-    """The query's time steps from `start` until `stop`, and the bits in favour of their being a copy."""
+    """The query's time steps from `start` until `stop`, and the evidence in bits that they are a copy."""
 
     alignment: Alignment
     start: int
@@ -39,7 +39,7 @@ class CopiedSpan(NamedTuple):
 
 
 def default_threshold(query_steps: int, reference_steps: int) -> float:
-    """The bits that name where a span starts in query and reference, and 20 more.
+    """The evidence in bits that a span needs: log2 of the number of alignments, plus 20.
 
     A chance run saves k bits with a probability of at most 2^−k, which leaves one in a million for any false span.
     """
@@ -47,9 +47,9 @@ def default_threshold(query_steps: int, reference_steps: int) -> float:
 
 
 def propose_alignments(window: Iterable[Grown], frames_per_step: int, phase: int) -> list[Alignment]:
-    """The shifts in time that save the most of a window's cells, and stay in place.
+    """The shifts in time alone that save the most bits in one window, best first.
 
-    The cells were described from `phase` frames on. A small figure need not pay for its outline to propose a shift.
+    The cells were described from frame `phase` on. Outlines are not charged, so a small figure can propose a shift.
     """
     totals: dict[Alignment, float] = {}
     for block in window:
@@ -62,19 +62,22 @@ def propose_alignments(window: Iterable[Grown], frames_per_step: int, phase: int
 
 
 def copy_evidence(query: np.ndarray, source: np.ndarray, index: ReferenceIndex) -> np.ndarray:
-    """For each time step of two aligned volumes (t, y, x, dimensions), the bits in favour of a copy."""
+    """The evidence in bits (t,) that each time step of `query` copies `source`. Both are (t, y, x, dimensions)."""
     model, descriptor = index.model, index.descriptor
     changing = descriptor.changing(query, model.encoder) | descriptor.changing(source, model.encoder)
-    shown, held = query[changing], source[changing]
-    shells = np.linalg.norm(shown.astype(np.float32) - held, axis=1).astype(np.intp)
-    null_bits, components = model.null.evaluate(shown)
-    look_alike = np.minimum(model.typical_bits[components] + _WEAR_BITS, null_bits)
-    saved = np.maximum(look_alike - model.match_bits[model.null.evaluate(held)[1], shells], -_MAX_LOSS_BITS)
+    query_cells, source_cells = query[changing], source[changing]
+    shells = np.linalg.norm(query_cells.astype(np.float32) - source_cells, axis=1).astype(np.intp)
+    null_bits, components = model.null.evaluate(query_cells)
+    look_alike = np.minimum(model.typical_bits[components] + _RIGID_BITS, null_bits)
+    saved = np.maximum(look_alike - model.match_bits[model.null.evaluate(source_cells)[1], shells], -_MAX_LOSS_BITS)
     return np.bincount(np.nonzero(changing)[0], saved, len(query)) / descriptor.overlap
 
 
 def find_spans(evidence: Mapping[Alignment, Mapping[int, float]], threshold: float) -> list[CopiedSpan]:
-    """Disjoint spans in order of time, from each alignment's bits at the time steps where it was tried."""
+    """Choose disjoint spans of at least `threshold` bits, strongest first, and return them in order of time.
+
+    `evidence` maps each alignment to its bits at the time steps where it was tried.
+    """
     evidence = {alignment: _with_jitter(alignment, evidence) for alignment in evidence}
     runs = [run for alignment, steps in evidence.items() for run in _best_runs(alignment, steps, threshold)]
     kept: list[CopiedSpan] = []
@@ -91,7 +94,10 @@ def find_spans(evidence: Mapping[Alignment, Mapping[int, float]], threshold: flo
 
 
 def _with_jitter(alignment: Alignment, evidence: Mapping[Alignment, Mapping[int, float]]) -> dict[int, float]:
-    """A change of rate shows some frames one early or late. A step may say so, at the price of a choice of three."""
+    """An alignment's bits by time step, where a step may use the shift one frame earlier or later for log2(3) bits.
+
+    A change of frame rate displaces single frames in this way.
+    """
     steps = dict(evidence[alignment])
     for shift in alignment.shift - 1, alignment.shift + 1:
         for step, bits in evidence.get(alignment._replace(shift=shift), {}).items():
@@ -101,7 +107,10 @@ def _with_jitter(alignment: Alignment, evidence: Mapping[Alignment, Mapping[int,
 
 
 def _best_runs(alignment: Alignment, steps: Mapping[int, float], threshold: float) -> Iterator[CopiedSpan]:
-    """Runs of consecutive steps that sum to the threshold. A run ends where its sum peaks, once half is lost again."""
+    """Runs of consecutive steps whose sum reaches the threshold.
+
+    A run ends at the peak of its sum, which is final once the sum has fallen to half of it.
+    """
     start, stop, total, peak = 0, 0, 0.0, 0.0
     for step in sorted(steps):
         if total <= 0:
@@ -116,7 +125,7 @@ def _best_runs(alignment: Alignment, steps: Mapping[int, float], threshold: floa
 
 
 def _joined(spans: Iterable[CopiedSpan]) -> Iterator[CopiedSpan]:
-    """Rounding and drifting clocks move one copy between neighbouring shifts. It is still one span."""
+    """Merge nearby spans of nearly the same alignment, since rounding and clock drift split one copy into several."""
     open_span, shift = None, 0
     for span in spans:
         if (

@@ -1,4 +1,4 @@
-"""Which segments of a reference are worth composing a query from, judged by a sample of keys from each."""
+"""Shortlisting the reference segments that resemble a query, from a sample of the keys of each."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -21,19 +21,19 @@ from dask_sbc.jit import kernel
 SAMPLE_KEYS = 256
 _NEIGHBOURS, _LEAVES = 48, 16
 _TREE_KEYS = 2**21
-_RIVALS = 0.1
+_BASELINE_QUANTILE = 0.1
 _SEGMENT_BITS = 16  # an entry's columns are uint16, so a segment's number takes two
 
 
 def sample_keys(cells: np.ndarray, informative: np.ndarray, keys: KeyModel) -> np.ndarray:
-    """SAMPLE_KEYS keys of the `telling` cells (t, y, x), spread without a period that a picture could share."""
+    """SAMPLE_KEYS keys of the `informative` cells (t, y, x). Golden-ratio steps avoid aliasing with a pattern."""
     places = np.argwhere(informative)
     chosen = (np.arange(SAMPLE_KEYS) * 0.6180339887 % 1 * len(places)).astype(np.intp)
     return keys.keys(cells, places[np.sort(chosen)])
 
 
 class SegmentIndex(NamedTuple):
-    """One tree over some keys of each of `segments` segments, and a way to each segment's whole sample."""
+    """A tree over sampled keys of all `segments` segments. `sample(i)` loads the whole sample of segment i."""
 
     tree: KeyIndex
     segments: int
@@ -41,7 +41,7 @@ class SegmentIndex(NamedTuple):
 
     @classmethod
     def of(cls, batches: Iterable[np.ndarray], segments: int, sample: Callable[[int], np.ndarray]) -> "SegmentIndex":
-        """From all the samples in batches (n, SAMPLE_KEYS, bytes). Of many segments, the tree takes fewer keys each."""
+        """Build it from all samples, in batches (n, SAMPLE_KEYS, bytes). With many segments, they are thinned."""
         step = math.ceil(segments * SAMPLE_KEYS / _TREE_KEYS)
         keys = np.concatenate([batch[:, ::step].copy() for batch in batches])
         entries = np.zeros((segments * keys.shape[1], 4), np.uint16)
@@ -49,7 +49,7 @@ class SegmentIndex(NamedTuple):
         return cls(build_index(keys.reshape(len(entries), -1), entries), segments, sample)
 
     def closest(self, sample: np.ndarray, count: int) -> np.ndarray:
-        """At most `count` segments that the tree votes for, the closest to a query's sample first."""
+        """The `count` segments that hold most neighbours of a query's sampled keys, by falling `closeness`."""
         found = Neighbours.none(len(sample), _NEIGHBOURS)
         look_up(self.tree, 0, sample, np.zeros((len(sample), 3), np.int32), nothing_forbidden(1), _LEAVES, found)
         voted = (found.entries[..., 1] << _SEGMENT_BITS) + found.entries[..., 2]
@@ -62,15 +62,16 @@ class SegmentIndex(NamedTuple):
         return segments[np.argsort(-self.closeness(sample, segments), kind="stable")]
 
     def closeness(self, sample: np.ndarray, segments: np.ndarray) -> np.ndarray:
-        """By how much each segment beats its better rivals, in mean log distance from the query's keys.
+        """A score for each segment: how much nearer it is to the query's keys than the other segments are.
 
-        As with evidence, a key that a segment matches badly counts as 0 and no less.
+        For each key, a segment gains the amount by which its log distance is below the segments' 10% quantile, or 0.
+        The score is the mean gain.
         """
         nearest = np.empty((len(segments), len(sample)), np.int32)
         for row in np.argsort(segments):  # in the order in which they are stored
             _nearest_distances(sample, self.sample(int(segments[row])), nearest[row])
         logs = np.log1p(nearest, dtype=np.float64)
-        return np.asarray(np.maximum(np.quantile(logs, _RIVALS, axis=0) - logs, 0).mean(axis=1))
+        return np.asarray(np.maximum(np.quantile(logs, _BASELINE_QUANTILE, axis=0) - logs, 0).mean(axis=1))
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The similarity of two items: the bits that each saves of the other, for each cell that tells anything."""
+"""The similarity of two items: the bits for each informative cell that composing one from the other saves."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from dask_sbc.composition.shard import Segment, build_shard
 
 
 class Saving(NamedTuple):
-    """The bits that the best regions save of some cells, and the number of those cells."""
+    """The bits that composition saves over the null model, and the number of cells that were composed."""
 
     bits: float
     cells: int
@@ -25,7 +25,7 @@ class Saving(NamedTuple):
 def index_of_segments(
     segments: Sequence[Segment], like: ReferenceIndex, volume_shapes: np.ndarray | None = None
 ) -> ReferenceIndex:
-    """A library of just these segments, under the model of another."""
+    """A reference index of just these segments, with the model and descriptor of `like`."""
     shards = [build_shard(segments, like.model.null, like.model.keys)]
     shapes = np.array([segment.cells.shape[:3] for segment in segments]) if volume_shapes is None else volume_shapes
     return ReferenceIndex(like.descriptor, like.model, shapes, 1, shards.__getitem__)
@@ -40,22 +40,22 @@ def _windows(segment: Segment, block: Sequence[int], ignored: np.ndarray | None)
 def grow_windows(
     index: ReferenceIndex, segment: Segment, block: Sequence[int], ignored: np.ndarray
 ) -> Iterator[list[Grown]]:
-    """The regions in each block of each window of a volume, within one task. `ignored` is (t, y, x)."""
+    """Grow regions in a segment, and yield each window's blocks. `ignored` (t, y, x) cells are left out."""
     return ([index.grow(one) for one in blocks] for blocks in _windows(segment, block, ignored))
 
 
 def compose_windows(index: ReferenceIndex, segment: Segment, block: Sequence[int]) -> Iterator[Composition]:
-    """Compose a whole volume window by window within one task."""
+    """Compose a segment from the reference in this process, and yield each window's composition."""
     code = OutlineCode(index.descriptor.temporal)
     for blocks in _windows(segment, block, None):
         yield index.gather([index.search(one, code) for one in blocks], blocks[0].start, code)
 
 
 def saving(index: ReferenceIndex, segment: Segment, informative: np.ndarray, block: Sequence[int]) -> Saving:
-    """What a library saves of the `telling` cells of a volume, composed from those cells alone.
+    """The bits saved by composing only the `informative` cells (t, y, x) of a segment from `index`.
 
-    Overlapping descriptors count each observation many times. Charging a shift as many times restores the
-    advantage of large pieces, which is what tells a skip from a run.
+    Overlapping descriptors count each observation many times. Charging a shift as many times restores the advantage of
+    large regions, without which similar actions, such as skipping and running, are confused.
     """
     index = replace(index, shift_weight=index.descriptor.overlap)
     shares = (one.claims.share for window in grow_windows(index, segment, block, ~informative) for one in window)
@@ -63,5 +63,23 @@ def saving(index: ReferenceIndex, segment: Segment, informative: np.ndarray, blo
 
 
 def similarity(forward: Saving, backward: Saving) -> float:
-    """The mean of both directions' bits a cell. One alone would not do: a two-handed wave contains a one-handed one."""
+    """The symmetric similarity of two items.
+
+    One direction would not do: a two-handed wave contains all of a one-handed one.
+
+    Parameters
+    ----------
+    forward, backward : Saving
+        Of the query composed from the reference item, and the reverse.
+
+    Returns
+    -------
+    float
+        The mean over both directions of the bits saved for each cell.
+
+    Examples
+    --------
+    >>> similarity(Saving(bits=300.0, cells=100), Saving(bits=50.0, cells=50))
+    2.0
+    """
     return (forward.bits / forward.cells + backward.bits / backward.cells) / 2

@@ -1,4 +1,4 @@
-"""Bringing masks of any size and number of axes to the model's grid."""
+"""Resampling masks of any size and number of axes to the model's grid."""
 
 from functools import lru_cache
 
@@ -6,7 +6,10 @@ import numpy as np
 
 
 def stretch(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Resample by area, each axis on its own. A shape too thin to half fill any cell keeps its fullest cells."""
+    """Resample a mask to `shape` by area, without keeping its aspect.
+
+    A cell is on if at least half of it is covered. If none is, the most covered cells are, so thin shapes survive.
+    """
     cover = mask.astype(np.float64)
     for length in shape:  # each product moves its axis to the end
         cover = np.tensordot(cover, _overlaps(len(cover), length), (0, 0))
@@ -15,7 +18,7 @@ def stretch(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def centre(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Crop to the foreground, and make that as large as fits in the middle of the grid, keeping its aspect."""
+    """Crop a mask to its foreground, scale it to fit `shape` with its aspect kept, and centre it."""
     grid = np.zeros(shape, np.bool_)
     if mask.any():
         cropped = mask[bounding_box(mask)]
@@ -34,6 +37,6 @@ def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
 
 @lru_cache(maxsize=256)
 def _overlaps(old: int, new: int) -> np.ndarray:
-    """The overlap of each old cell with each new one, in whole units so that ties fall the same way everywhere."""
+    """The overlap (old, new) of cells along one axis, in integer units so that ties do not depend on rounding."""
     olds, news = np.arange(old + 1)[:, None] * new, np.arange(new + 1) * old
     return np.maximum(np.minimum(olds[1:], news[1:]) - np.maximum(olds[:-1], news[:-1]), 0).astype(np.float64)

@@ -10,7 +10,7 @@ from dask_sbc.jit import kernel
 from dask_sbc.shapes.vectors import LANES, add_looked_up, add_set_bits
 
 WHOLE = 2**24
-"""A responsibility of 1. Shares are whole numbers up to this."""
+"""A responsibility of 1 in fixed point. A "share" is a responsibility in these units."""
 _RUN = 127  # whole shares that an int32 holds
 _SWEEP = 4096  # masks whose running totals stay in the cache
 
@@ -29,7 +29,7 @@ def unpack(words: np.ndarray, pixels: int) -> np.ndarray:
 
 
 class Projection:
-    """masks @ slopes.T + offsets, for slopes (K, pixels), which are rounded to 2^-24 of the largest."""
+    """Computes masks @ slopes.T + offsets on packed masks. Slopes (K, pixels) are rounded to 2^-24 of the largest."""
 
     def __init__(self, slopes: np.ndarray, offsets: np.ndarray) -> None:
         self._offsets, self._unit = offsets, float(np.abs(slopes).max()) / (2**25 - 1) or 1.0
@@ -43,7 +43,7 @@ class Projection:
 
 @kernel
 def _aligned(count: int) -> np.ndarray:
-    """Bytes that start on a cache line, so that no table entry lies across two."""
+    """`count` zero bytes that start on a cache line, so that no table entry straddles two."""
     spare = np.zeros(count + 64, np.uint8)
     skip = 64 - np.int64(spare.ctypes.data) % 64
     return spare[skip : skip + count]

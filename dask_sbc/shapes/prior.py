@@ -11,12 +11,12 @@ import numpy as np
 
 from dask_sbc.jit import kernel
 
-_DOUBT = 0.02
-"""No cell is taken for certain: a region is no training mask, and one surprise should not cost the whole shape."""
+_MIN_PROBABILITY = 0.02
+"""Means are kept this far from 0 and 1, so that one unexpected cell cannot cost more than the rest of a shape."""
 
 
 class ShapePrior(NamedTuple):
-    """Bits of each component (K,), and of an empty and a filled cell (t, y, x, 2, K) under it.
+    """A mixture as code lengths: −log2 π (K,), and the bits of an empty and a filled cell, (t, y, x, 2, K).
 
     With 2-D prototypes each time slice of a region is a mask of its own, with its own component.
     """
@@ -27,15 +27,35 @@ class ShapePrior(NamedTuple):
 
     @classmethod
     def of(cls, weights: np.ndarray, means: np.ndarray) -> "ShapePrior":
-        """From a mixture's weights (K,) and its means, (K, y, x) or (K, t, y, x)."""
+        """Build the prior from a mixture's weights (K,) and its means, (K, y, x) or (K, t, y, x)."""
         used = weights > 0
-        filled = np.moveaxis(np.clip(means[used], _DOUBT, 1 - _DOUBT), 0, -1).astype(np.float64)
+        filled = np.moveaxis(np.clip(means[used], _MIN_PROBABILITY, 1 - _MIN_PROBABILITY), 0, -1).astype(np.float64)
         bits = -np.log2(np.stack([1 - filled, filled], axis=-2))
         component_bits = -np.log2(weights[used] / weights.sum(dtype=np.float64))
         return cls(component_bits, np.array(bits, order="C", ndmin=5), means.ndim == 3)
 
     def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-        """−log2 P(s) of the regions 1..n of `labels` (t, y, x), whose boxes are (n, axis, (from, until))."""
+        """length(s) = −log2 P(s) of each region: its box's corner and sides, and every cell in the box.
+
+        Parameters
+        ----------
+        labels : (t, y, x) ndarray of int32
+            A window of cells, with regions numbered 1..n and 0 elsewhere.
+        boxes : (n, 3, 2) ndarray of int
+            Each region's (start, stop) along t, y and x.
+
+        Returns
+        -------
+        bits : (n,) ndarray
+
+        Examples
+        --------
+        The corner is one of two cells, a width of 2 has the probability 1/3, and each cell costs a bit.
+
+        >>> prior = ShapePrior.of(np.ones(1), np.full((1, 4, 4), 0.5))
+        >>> prior.lengths(np.ones((1, 1, 2), np.int32), np.array([[(0, 1), (0, 1), (0, 2)]])).round(2)
+        array([4.58])
+        """
         bits = np.full(len(boxes), math.log2(labels.size))  # the box's corner
         for axis, size in enumerate(labels.shape):  # a side of length n has a probability in proportion to 1 / n
             bits += np.log2((boxes[:, axis, 1] - boxes[:, axis, 0]) * (1 / np.arange(1, size + 1)).sum())

@@ -1,4 +1,4 @@
-"""The one pass before EM, and the start that is drawn from it."""
+"""Initialising EM: the statistics of one pass over the masks, and the first parameters drawn from them."""
 
 import math
 from dataclasses import dataclass
@@ -10,45 +10,59 @@ from dask_sbc.shapes.packed import Projection, hashes, pixel_sums, unpack
 
 _SAMPLE_MASKS, _SAMPLE_PIXELS = 2048, 2**25
 _ROUNDS = 3
-_TRUST = 0.5  # of a cluster's mean; sharper starts freeze EM in its first assignment
+_CENTRE_WEIGHT = 0.5  # against the mean of all masks; sharper starts freeze EM in its first assignment
 
 
 @dataclass(frozen=True)
 class InitialStatistics:
-    """How often each pixel is on, and a sample: the `room` distinct masks of lowest hash, with their counts.
+    """The number of masks, how often each pixel is `on`, and a sample of the masks. Those of partitions add up.
 
-    That sample is the same however the masks are split, and holds every distinct mask if there is room.
+    The sample is the `capacity` distinct masks of lowest hash (`keys`), with their `counts`. It is the same however the
+    masks are split.
     """
 
     masks: int
     on: np.ndarray
-    room: int
+    capacity: int
     keys: np.ndarray
     counts: np.ndarray
     sample: np.ndarray
 
     @classmethod
     def of(cls, words: np.ndarray, pixels: int, components: int) -> "InitialStatistics":
-        room = max(components, min(_SAMPLE_MASKS, _SAMPLE_PIXELS // pixels))
+        capacity = max(components, min(_SAMPLE_MASKS, _SAMPLE_PIXELS // pixels))
         on = pixel_sums(words, np.ones((words.shape[1], 1), np.int32))[0, :pixels]
-        keys, first, counts = (a[:room] for a in np.unique(hashes(words), return_index=True, return_counts=True))
-        return cls(words.shape[1], on, room, keys, counts, words.take(first, axis=1))
+        keys, first, counts = (a[:capacity] for a in np.unique(hashes(words), return_index=True, return_counts=True))
+        return cls(words.shape[1], on, capacity, keys, counts, words.take(first, axis=1))
 
     def __add__(self, other: "InitialStatistics") -> "InitialStatistics":
         keys, first, place = np.unique(np.append(self.keys, other.keys), return_index=True, return_inverse=True)
-        counts, kept = np.bincount(place, np.append(self.counts, other.counts)).astype(np.int64), slice(self.room)
+        counts, kept = np.bincount(place, np.append(self.counts, other.counts)).astype(np.int64), slice(self.capacity)
         sample = np.hstack([self.sample, other.sample]).take(first[kept], axis=1)
         return InitialStatistics(
-            self.masks + other.masks, self.on + other.on, self.room, keys[kept], counts[kept], sample
+            self.masks + other.masks, self.on + other.on, self.capacity, keys[kept], counts[kept], sample
         )
 
     @property
     def variances(self) -> np.ndarray:
+        """The pixel weights of the paper: the variance of each pixel over all masks.
+
+        Returns
+        -------
+        v : (D,) ndarray
+            From 0 to 1/4.
+
+        Examples
+        --------
+        >>> from dask_sbc.shapes.packed import pack
+        >>> InitialStatistics.of(pack(np.array([[1, 1], [1, 0]])), pixels=2, components=1).variances
+        array([0.  , 0.25])
+        """
         return np.asarray(self.on / self.masks * (1 - self.on / self.masks))
 
 
 def start(initial: InitialStatistics, components: int, pixel_weights: np.ndarray, rng: np.random.Generator) -> Mixture:
-    """Greedy k-means++ and a few rounds of k-means on the sample, blended with the mean of all masks."""
+    """Initial parameters: greedy k-means++ and k-means on the sample, blended with the mean of all masks."""
     # Every pixel counts a little, so that distinct masks are never at distance 0.
     metric = pixel_weights / (pixel_weights.max() or 1) + 1e-3
     centres = _seeds(initial, components, metric, rng)
@@ -58,7 +72,9 @@ def start(initial: InitialStatistics, components: int, pixel_weights: np.ndarray
         sums, sizes = pixel_sums(initial.sample, members)[:, : len(metric)], members.sum(axis=0)[:, None]
         centres = np.where(sizes > 0, sums / np.maximum(sizes, 1), centres)
     overall = (initial.on + SMOOTHING) / (initial.masks + 2 * SMOOTHING)
-    return Mixture(np.full(components, 1 / components), _TRUST * centres + (1 - _TRUST) * overall, pixel_weights)
+    return Mixture(
+        np.full(components, 1 / components), _CENTRE_WEIGHT * centres + (1 - _CENTRE_WEIGHT) * overall, pixel_weights
+    )
 
 
 def _distances(words: np.ndarray, centres: np.ndarray, metric: np.ndarray) -> np.ndarray:
@@ -67,6 +83,7 @@ def _distances(words: np.ndarray, centres: np.ndarray, metric: np.ndarray) -> np
 
 
 def _seeds(initial: InitialStatistics, components: int, metric: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Choose `components` distinct masks of the sample by greedy k-means++."""
     chosen: list[int] = []
     nearest = np.full(len(initial.keys), metric.sum())
     for _ in range(components):

@@ -22,7 +22,7 @@ _CHUNK_BYTES = 2 * 2**20
 
 
 class _Complete(WrapperStore[Any]):
-    """Zarr reads a missing chunk as the fill value. We write every chunk, so here it means loss."""
+    """A zarr store that raises for a missing chunk. Every chunk is written, so a fill value would hide a loss."""
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         value = await self._store.get(key, prototype, byte_range)
@@ -97,7 +97,7 @@ class StoredArray:
         return lazy
 
     def _checksum(self) -> int:
-        """Chunks have their own. Without this one, a changed digit would make a shorter array."""
+        """A checksum of shape, type and chunking. Without it, a damaged digit could silently shorten the array."""
         return zlib.crc32(json.dumps([self.shape, self.dtype.name, self.rows_per_chunk]).encode())
 
     def _metadata(self) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class StoredArray:
 
 
 def rows_per_chunk(shape: Sequence[int], dtype: np.dtype) -> int:
-    """Rows that make a chunk of a few megabytes."""
+    """The number of rows along the first axis that make a chunk of about 2 MB."""
     return max(1, min(shape[0], _CHUNK_BYTES // max(1, int(np.prod(shape[1:])) * dtype.itemsize)))
 
 

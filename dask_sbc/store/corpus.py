@@ -19,6 +19,8 @@ from dask_sbc.store.records import Item, Key, Positive
 
 
 class Volume(msgspec.Struct, frozen=True):
+    """An item of a corpus. Its pixels are stored in the folder `items/<key>`."""
+
     item: Item
     key: Key
 

@@ -1,4 +1,4 @@
-"""Small tables and pictures, by which notebooks show stores. Every name and value is escaped."""
+"""HTML tables and pictures that show stores in notebooks. Every name and value is escaped."""
 
 import base64
 import html
@@ -15,7 +15,7 @@ _ROWS = 20
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Iterable[object]], count: int = 0) -> str:
-    """The first rows of `count`."""
+    """An HTML table of the first rows. `count` is the number of all rows, for a note on how many are left out."""
     head = "".join(f"<th>{_text(column)}</th>" for column in columns)
     body = "".join(f"<tr>{''.join(f'<td>{_text(value)}</td>' for value in row)}</tr>" for row in islice(rows, _ROWS))
     rest = f"<p>and {count - _ROWS:,} more</p>" if count > _ROWS else ""
@@ -33,7 +33,7 @@ def items_table(title: str, items: Sequence[Item], failed: Mapping[str, str]) ->
 
 
 def peak_picture(peak_map: np.ndarray, frame: int, scores: np.ndarray, threshold: float | None) -> str:
-    """The irregularity at the peak and, for a clip, the frames' scores."""
+    """An <img> of the irregularity map at the item's peak and, for a clip, a chart of the frames' scores."""
     top = max(float(peak_map.max()), threshold or 0, 1)
     panels = [grey_panel(f"Irregularity, 0 to {top:.0f} bits", peak_map, top)]
     if len(scores) > 1:

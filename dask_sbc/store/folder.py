@@ -22,7 +22,7 @@ PARTIAL = ".partial"
 
 @dataclass(frozen=True)
 class Folder:
-    """Only the URL travels to workers, so no credential does."""
+    """The URL of a folder or a file. It holds no credentials, so it is safe to send to workers."""
 
     url: str
 
@@ -53,7 +53,7 @@ class Folder:
         return False
 
     def names(self) -> list[str]:
-        """What lies directly in the folder; nothing if it does not exist."""
+        """The sorted names of the folder's direct children, or none if it does not exist."""
         fs, path = filesystem(self.url)
         with self._blaming("", "be listed"), suppress(FileNotFoundError):
             if fs.isfile(path):
@@ -67,19 +67,19 @@ class Folder:
             return bytes(fs.cat_file(path))
 
     def write(self, key: str, data: bytes) -> None:
-        """A reader sees the old content or the new, never a part."""
+        """Write a file atomically: a reader sees the old content or the new, never a part."""
         with self._blaming(key, "be written"):
             self._put(key, data, exclusive=False)
 
     def create(self, key: str, data: bytes) -> bool:
-        """Write only if the key is free, and say whether it was."""
+        """Write a file only if it does not exist, and return whether it was written."""
         with self._blaming(key, "be written"), suppress(FileExistsError):
             self._put(key, data, exclusive=True)
             return True
         return False
 
     def remove(self, key: str = "") -> None:
-        """A removal that is cut short leaves no file that vouches for data that has gone."""
+        """Remove a file or folder. If that is interrupted, what is left cannot be mistaken for complete data."""
         fs, path = filesystem(self.child(key))
         with self._blaming(key, "be removed"), suppress(FileNotFoundError):
             if not is_local(self.url):
@@ -91,7 +91,7 @@ class Folder:
                 os.remove(path)
 
     def write_tables(self, key: str, tables: Mapping[str, np.ndarray]) -> None:
-        """Small arrays as one .npz file, which carries its own checksums."""
+        """Write small arrays as one .npz file, which carries its own checksums."""
         buffer = io.BytesIO()
         np.savez(buffer, allow_pickle=False, **tables)
         self.write(key, buffer.getvalue())
@@ -134,5 +134,5 @@ class Folder:
 
 
 def _removal_order(path: str) -> tuple[int, bool]:
-    """What marks data as complete lies above it, or is the metadata beside its chunks."""
+    """A sort key that removes markers and metadata before the data that they declare complete."""
     return path.count("/"), not path.endswith("/zarr.json")

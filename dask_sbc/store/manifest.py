@@ -1,4 +1,4 @@
-"""The manifest: the one document whose writing commits a store. It is the attributes of the root zarr group."""
+"""A store's manifest, kept in the attributes of its root zarr group. Writing it commits the store's data."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ M = TypeVar("M", bound=Manifest)
 
 
 def key_of(*facts: Any) -> str:
-    """A name for data that is the same whenever the facts that decide the data are."""
+    """A hash of the values that decide some data, as 24 hex digits, by which to name that data."""
     return _checksum(msgspec.to_builtins(facts))
 
 
@@ -55,7 +55,7 @@ def _envelope(folder: Folder, key: str) -> dict[str, Any] | None:
 
 
 def kind_of(folder: Folder) -> str | None:
-    """Which of our stores this is, or None if it is none."""
+    """The kind of dask_sbc store in a folder, such as "corpus", or None if it holds none."""
     envelope = _envelope(folder, MANIFEST)
     return None if envelope is None else str(envelope.get("kind"))
 

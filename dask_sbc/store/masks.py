@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 
 
 class Collection(msgspec.Struct, frozen=True):
-    """`key` names the sources and settings that made it."""
+    """The number and shape of a store's masks. `key` is a hash of the sources and settings that made them."""
 
     key: str
     count: Positive
@@ -96,6 +96,7 @@ class Masks:
 
 
 def masks_facts(_: Folder, manifest: MasksManifest) -> dict[str, object]:
+    """What `dask-sbc info` shows of a masks store."""
     found = manifest.collection
     if found is None:
         return {"state": "unfinished; run the command again"}

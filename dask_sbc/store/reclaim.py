@@ -20,7 +20,7 @@ _MANIFESTS: dict[str | None, type[CorpusManifest | ReferenceManifest | ResultsMa
 
 
 def reclaim(folder: Folder) -> int:
-    """Remove superseded and unfinished data, as the store's one writer, and return the bytes freed."""
+    """Take the store's lease, remove superseded and unfinished data, and return the bytes freed."""
     kind = kind_of(folder)
     if kind not in _MANIFESTS:
         raise SbcError(f"{folder}: {'is no corpus, reference or results' if folder.exists() else 'no such folder'}")

@@ -96,7 +96,31 @@ class Results(Mapping[str, Result]):
 
 
 def open_results(location: str | os.PathLike[str]) -> Results:
-    """Open what `score` wrote, as a mapping from item name to result."""
+    """Open the results that `score` wrote.
+
+    Parameters
+    ----------
+    location : path or URL
+        The `output` of `score`.
+
+    Returns
+    -------
+    Results
+        A mapping from item name to `Result`, whose arrays are read lazily. Its `summary` is a table of all items, and
+        its `failed` gives the cause for each item that could not be scored.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import dask_sbc as sbc
+    >>> a, b = np.random.default_rng(0).integers(0, 256, (2, 48, 64, 3), np.uint8)
+    >>> _ = sbc.score({"copy": a}, {"a": a, "b": b}, "results")
+    >>> results = sbc.open_results("results")
+    >>> list(results)
+    ['copy']
+    >>> 0 < results["copy"].ges_lower <= results["copy"].ges_upper
+    True
+    """
     return Results(location)
 
 

@@ -13,7 +13,7 @@ from dask_sbc.store.records import Positive
 
 
 class Fitting(msgspec.Struct, frozen=True):
-    """What was asked for. Without `components`, K is chosen by held-out code length."""
+    """The options of `shapes fit`. Without `components`, K is chosen by held-out code length."""
 
     components: int | None
     pixel_weights: str
@@ -24,7 +24,10 @@ class Fitting(msgspec.Struct, frozen=True):
 
 
 class Fitted(msgspec.Struct, frozen=True):
-    """A finished fit. `key` names its masks and settings, and `held_out_bits` has each K that was tried."""
+    """The summary of a finished fit.
+
+    `key` is a hash of its masks and options. `held_out_bits` has (K, mean bits of a held-out mask) for each K tried.
+    """
 
     key: str
     fitting: Fitting
@@ -61,6 +64,7 @@ def read_prototypes(folder: Folder) -> tuple[np.ndarray, np.ndarray]:
 
 
 def model_facts(_: Folder, manifest: ShapeModelManifest) -> dict[str, object]:
+    """What `dask-sbc info` shows of a shape model."""
     fitted = manifest.fitted
     if fitted is None:
         return {"state": "unfinished; run the fit again"}

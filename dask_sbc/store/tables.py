@@ -1,4 +1,4 @@
-"""CSV files in which text stays text."""
+"""Writing CSV files that are safe to open in a spreadsheet."""
 
 import csv
 import io
@@ -23,14 +23,14 @@ def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
 
 
 def write_csv(folder: Folder, key: str, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """A file that already holds these rows is left alone."""
+    """Write a table, unless the file already has exactly this content."""
     data = csv_bytes([columns]) + csv_bytes(rows)
     if not folder.exists(key) or folder.read(key) != data:
         folder.write(key, data)
 
 
 def check_own_table(file: Folder, columns: Sequence[str]) -> None:
-    """A table may replace an earlier one of its kind, and no other file."""
+    """Raise if the file exists and does not start with these columns, so that no other file is overwritten."""
     fs, path = filesystem(file.url)
     header = csv_bytes([columns]).rstrip()
     with blaming(file, "be written", OSError):

@@ -1,4 +1,4 @@
-"""The one writer of a store. It holds a lease, so a writer that dies leaves nothing to clean up."""
+"""Exclusive write access to a store, by a lease that expires, so a writer that dies leaves no lock to clean up."""
 
 import os
 import socket
@@ -25,6 +25,8 @@ _COMMIT_SHARE = 0.05  # of the run's time, however large the manifest has grown
 
 
 class _Holder(msgspec.Struct):
+    """The content of a lease file: which process holds it, and until when."""
+
     host: str
     machine: str
     pid: int
@@ -51,9 +53,10 @@ class _Holder(msgspec.Struct):
 
 
 class _Lease:
-    """Leases are numbered and the highest counts. Of two writers that race for a number, one can create it.
+    """A lock on a store, which a thread renews until it is released.
 
-    Numbers start anew after a release, so a writer knows its own lease by a token.
+    Lease files are numbered, and the highest is in force. Of two writers that race for a number, only one can create
+    its file. Numbers start anew after a release, so a writer recognises its own lease by a token.
     """
 
     def __init__(self, store: Folder) -> None:
@@ -111,7 +114,7 @@ class _Lease:
 
 
 class Writer(Generic[M]):
-    """Change `manifest`, then commit it."""
+    """Write access to a store. Changes to `manifest` become visible to readers on `commit`."""
 
     def __init__(self, folder: Folder, manifest: M, lease: _Lease) -> None:
         self.folder, self.manifest, self._lease = folder, manifest, lease
@@ -133,7 +136,10 @@ class Writer(Generic[M]):
 
 @contextmanager
 def writing(folder: Folder, empty: M) -> Iterator[Writer[M]]:
-    """Open a store of the kind of `empty`, or start one. Any other folder that holds something is refused."""
+    """Take a store's lease and yield its `Writer`. A new store starts with the manifest `empty`.
+
+    A store of another kind, or a folder that holds other files, is refused.
+    """
     if kind_of(folder) is not None:
         read_manifest(folder, type(empty))
     elif any(name not in (LEASES, "lost+found") and not name.endswith(PARTIAL) for name in folder.names()):

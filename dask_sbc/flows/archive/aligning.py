@@ -1,4 +1,4 @@
-"""The task of `reuse`: compose what changes in a passage, and follow up the shifts that look like a copy."""
+"""The task of `reuse`: propose alignments of a chunk of the query with the reference, and measure their evidence."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -24,30 +24,31 @@ _PROMISING_BITS = 4.0
 _HEADROOM = 4 / 3  # a picture between bars is still at the working scale once they are cut off
 
 
-class Tried(NamedTuple):
-    """The bits in favour of an alignment at consecutive time steps of the query, from `first` on."""
+class AlignmentEvidence(NamedTuple):
+    """The evidence in bits for an alignment at consecutive time steps of the query, from step `first` on."""
 
     alignment: Alignment
     first: int
     bits: np.ndarray
 
 
-class _Holdings(NamedTuple):
-    """The reference's segments by item and pose, and its working sizes with the most common first."""
+class _ReferenceSegments(NamedTuple):
+    """The reference's segments by (item, mirrored), and its working sizes with the most common first."""
 
     segments: dict[tuple[int, bool], list[Placed]]
     sizes: list[tuple[int, int]]
 
 
-def align(chunk: Chunk, source_size: tuple[int, int], state: State) -> list[Tried] | SbcError:
-    index, settings, sizes = index_of(state), chunk.settings, _holdings(state).sizes
+def align(chunk: Chunk, source_size: tuple[int, int], state: State) -> list[AlignmentEvidence] | SbcError:
+    """The evidence for each promising alignment of a chunk, or the error if its source cannot be read."""
+    index, settings, sizes = index_of(state), chunk.settings, _reference_segments(state).sizes
     side = min(*source_size, round(settings.side * _HEADROOM))
     sharp = chunk._replace(selection=chunk.selection._replace(size=scaled_size(source_size, side)))
     frames = attempt(lambda: even_out([to_bytes(frame) for frame in sharp.frames()]))
     if isinstance(frames, SbcError):
         return frames
     own_aspect = min(sizes, key=lambda size: abs(np.log(size[1] / size[0] * source_size[0] / source_size[1])))
-    tried: list[Tried] = []
+    tried: list[AlignmentEvidence] = []
     for box, size in framings(frames, dict.fromkeys([own_aspect, *sizes[:_MAX_SIZES]]), least=round(settings.fps)):
         pictures = [resize(frame[box.top : box.bottom, box.left : box.right], size) for frame in frames]
         # A copy may start on any frame of a cell, so the query is described from each.
@@ -59,8 +60,13 @@ def align(chunk: Chunk, source_size: tuple[int, int], state: State) -> list[Trie
     return tried
 
 
-def _follow_up(phases: Sequence[np.ndarray], start: int, state: State, block: Sequence[int]) -> Iterator[Tried]:
-    """Try each window's proposals; and around one that shows promise, the next shifts and the next windows."""
+def _follow_up(
+    phases: Sequence[np.ndarray], start: int, state: State, block: Sequence[int]
+) -> Iterator[AlignmentEvidence]:
+    """Measure the alignments that each window proposes, and extend good ones to adjacent shifts and windows.
+
+    `phases` holds the chunk's cells as described from each frame of a time step.
+    """
     index = index_of(state)
     edges = window_edges(len(phases[0]), block[0])
     waiting = []
@@ -76,7 +82,7 @@ def _follow_up(phases: Sequence[np.ndarray], start: int, state: State, block: Se
             continue
         seen.add((alignment, number))
         cells = phases[-alignment.shift % len(phases)][edges[number] : edges[number + 1]]
-        for tried in _try(cells, start + edges[number], alignment, state):
+        for tried in _measure(cells, start + edges[number], alignment, state):
             promise = float(np.maximum(tried.bits, 0).sum())
             if promise > 0:
                 yield tried
@@ -85,22 +91,25 @@ def _follow_up(phases: Sequence[np.ndarray], start: int, state: State, block: Se
                 waiting += [(alignment, number + step, 0.0) for step in (-1, 1)]
 
 
-def _try(cells: np.ndarray, start: int, alignment: Alignment, state: State) -> Iterator[Tried]:
+def _measure(cells: np.ndarray, start: int, alignment: Alignment, state: State) -> Iterator[AlignmentEvidence]:
+    """Measure one alignment of `cells`, which begin at step `start`, against each segment that they overlap."""
     index = index_of(state)
     steps = -(-alignment.shift // index.descriptor.frames_per_step)
     begin = start + steps
-    for placed in _holdings(state).segments[alignment.item, alignment.mirrored]:
+    for placed in _reference_segments(state).segments[alignment.item, alignment.mirrored]:
         first, last = max(begin, placed.stretch.start), min(begin + len(cells), placed.stretch.stop)
         if first < last and placed.stretch.shape[1:] == cells.shape[1:3]:
             source = read_cells(state.folder, placed, first, last)
-            yield Tried(alignment, first - steps, copy_evidence(cells[first - begin : last - begin], source, index))
+            yield AlignmentEvidence(
+                alignment, first - steps, copy_evidence(cells[first - begin : last - begin], source, index)
+            )
 
 
 @remembered
-def _holdings(state: State) -> _Holdings:
+def _reference_segments(state: State) -> _ReferenceSegments:
     contents = state.read()
     segments: dict[tuple[int, bool], list[Placed]] = {}
     for placed in contents.placed():
         segments.setdefault(placed.stretch[:2], []).append(placed)
     sizes = Counter(contents.settings.working_size(item.size) for item in contents.items)
-    return _Holdings(segments, [size for size, _ in sizes.most_common()])
+    return _ReferenceSegments(segments, [size for size, _ in sizes.most_common()])

@@ -1,4 +1,4 @@
-"""The tasks of `rank`: shortlist the reference for a passage of a query, and compose it with single items."""
+"""The tasks of `rank`: shortlist reference items for a chunk of a query, and compose the chunk with each."""
 
 import math
 from collections.abc import Sequence
@@ -18,19 +18,22 @@ from dask_sbc.store.contents import Placed, State
 from dask_sbc.store.shards import load_samples, read_cells
 
 _PAIR_CELLS = 2_000_000
-"""How much of a long reference item one pair uses: its closest segments, up to this many cells."""
+"""A long reference item is compared through its closest segments only, up to this many cells."""
 _VOTED_PER_PLACE = 8
 
 
 class Pose(NamedTuple):
-    """A reference item, or its mirror image. A pair uses one, or two left hands would make a two-handed wave."""
+    """A reference item, or its mirror image.
+
+    A comparison uses only one of them. With both, a one-handed wave would compose a two-handed one.
+    """
 
     item: int
     mirrored: bool
 
 
-class Described(NamedTuple):
-    """A passage's cells, which of them tell what it shows, and a sample of their keys."""
+class DescribedChunk(NamedTuple):
+    """A chunk's cells, which of them are informative, a sample of their keys, and the search's block size."""
 
     segment: Segment
     informative: np.ndarray
@@ -38,19 +41,25 @@ class Described(NamedTuple):
     block: tuple[int, int, int]
 
 
-class Likeness(NamedTuple):
+class Comparison(NamedTuple):
+    """The bits saved by composing a chunk from a reference item (`forward`), and the item from the chunk."""
+
     pose: Pose
     forward: Saving
     backward: Saving
 
 
 class Bounds(NamedTuple):
+    """The bounds of GES in bits, for a chunk composed from one reference item."""
+
     pose: Pose
     lower: float
     upper: float
 
 
 class _Catalogue(NamedTuple):
+    """All segments of the reference, their numbers for each pose, and the index that shortlists them."""
+
     placed: list[Placed]
     by_pose: dict[Pose, list[int]]
     segments: SegmentIndex
@@ -59,17 +68,18 @@ class _Catalogue(NamedTuple):
         return [pose for pose in (Pose(item, False), Pose(item, True)) if pose in self.by_pose]
 
 
-def describe(chunk: Chunk, state: State) -> Described | SbcError:
+def describe(chunk: Chunk, state: State) -> DescribedChunk | SbcError:
+    """Compute a chunk's descriptors, or return the error if its source cannot be read."""
     index = index_of(state)
     if isinstance(cells := attempt(chunk.cells, index.model.encoder), SbcError):
         return cells
     informative = informative_cells(index.descriptor, cells, index.model.encoder)
     sample = sample_keys(cells, informative, index.model.keys)
-    return Described(Segment(0, False, chunk.start, cells), informative, sample, chunk.settings.block)
+    return DescribedChunk(Segment(0, False, chunk.start, cells), informative, sample, chunk.settings.block)
 
 
-def shortlist(query: Described | SbcError, state: State, length: int) -> list[int]:
-    """The numbers of the most promising items."""
+def shortlist(query: DescribedChunk | SbcError, state: State, length: int) -> list[int]:
+    """The numbers of at most `length` reference items, those closest to the chunk first."""
     if isinstance(query, SbcError):
         return []
     catalogue = _catalogue(state)
@@ -78,8 +88,8 @@ def shortlist(query: Described | SbcError, state: State, length: int) -> list[in
     return list(dict.fromkeys(items))[:length]
 
 
-def compare(query: Described | SbcError, items: Sequence[int], share: slice, state: State) -> list[Likeness]:
-    """Compose both ways with a share of the items, each in the pose that composes the query best."""
+def compare(query: DescribedChunk | SbcError, items: Sequence[int], share: slice, state: State) -> list[Comparison]:
+    """Compose the chunk from each of `items[share]` and back, in the pose that composes the chunk best."""
     if isinstance(query, SbcError) or not items[share]:
         return []
     whole = index_of(state)
@@ -98,12 +108,12 @@ def compare(query: Described | SbcError, items: Sequence[int], share: slice, sta
             )
             for segment in indexes[pose].shard(0).volumes()
         ]
-        found.append(Likeness(pose, forward[pose], max(backward, key=lambda one: one.bits / one.cells)))
+        found.append(Comparison(pose, forward[pose], max(backward, key=lambda one: one.bits / one.cells)))
     return found
 
 
-def bound(query: Described | SbcError, poses: Sequence[Pose], state: State) -> list[Bounds]:
-    """Compose the whole passage, background and all, from each of the items."""
+def bound(query: DescribedChunk | SbcError, poses: Sequence[Pose], state: State) -> list[Bounds]:
+    """The bounds of GES for the whole chunk, background included, composed from each pose in turn."""
     if isinstance(query, SbcError):
         return []
     found = []
@@ -131,7 +141,7 @@ def _catalogue(state: State) -> _Catalogue:
     return _Catalogue(placed, by_pose, index)
 
 
-def _index_of_pose(pose: Pose, query: Described, state: State) -> ReferenceIndex:
+def _index_of_pose(pose: Pose, query: DescribedChunk, state: State) -> ReferenceIndex:
     catalogue, whole = _catalogue(state), index_of(state)
     numbers = np.array(catalogue.by_pose[pose])
     last = catalogue.placed[numbers[-1]].stretch

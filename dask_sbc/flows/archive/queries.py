@@ -1,4 +1,4 @@
-"""What `rank` and `reuse` share: the reference, the queries, and a table at the end."""
+"""What `rank` and `reuse` share: opening the reference, probing the queries, and building the table."""
 
 import tempfile
 import uuid
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class Call(NamedTuple):
-    """What either search is asked. `table` is the file that a command will write."""
+class SearchRequest(NamedTuple):
+    """The arguments common to `rank` and `reuse`. `table` is the CSV file that a command will write."""
 
     sources: Sources
     reference: Reference | Sources
@@ -49,7 +49,7 @@ class Matches(NamedTuple):
 
 @dataclass
 class Search:
-    """One search under way."""
+    """The state of a running `rank` or `reuse`. `unsettled` are the sources that are still being written."""
 
     run: Run
     reference: Snapshot
@@ -59,7 +59,7 @@ class Search:
     failed: dict[str, str] = field(default_factory=dict)
 
     def grids(self) -> Iterator[CellGrid]:
-        """The queries that can be used, as they are asked for."""
+        """Probe the queries lazily and yield the cell grid of each. Unusable ones are recorded as failed."""
         settings = self.reference.contents.settings
 
         def skip(source: Source, error: SbcError) -> None:
@@ -71,7 +71,7 @@ class Search:
             yield grid
 
     def over(self, chunks: Iterator[Chunk], start: Callable[[Chunk], Future]) -> Iterator[tuple[Chunk, Any]]:
-        """Each passage with its task's result. A task returns the error of a source that it cannot read."""
+        """Submit `start(chunk)` for each chunk, and yield (chunk, result). An error fails the chunk's query."""
         return map_items(
             self.run.client,
             graph_of(start),
@@ -81,6 +81,7 @@ class Search:
         )
 
     def finish(self, rows: Sequence[Sequence[object]], columns: dict[str, type]) -> Matches:
+        """Build the table from `rows`, without those of failed queries. Raises if every query failed."""
         import pandas as pd
 
         self.run.metrics.items_done = len(self.sources) - len(self.failed)
@@ -98,21 +99,24 @@ class Search:
 
 
 @contextmanager
-def searching(command: str, call: Call, settings: dict[str, object]) -> Iterator[Search]:
-    """Arrays, and a reference that is fitted on the way, lie below `sbc.scratch` until the search ends."""
+def searching(command: str, request: SearchRequest, settings: dict[str, object]) -> Iterator[Search]:
+    """Open or fit the reference, find the queries, and yield the `Search`.
+
+    In-memory arrays, and a reference that has to be fitted, are written below `sbc.scratch` and removed at the end.
+    """
     # Workers that can be told where to put the table can see that place.
-    place = setting("scratch") or (call.table.parent.url if call.table else tempfile.gettempdir())
+    place = setting("scratch") or (request.table.parent.url if request.table else tempfile.gettempdir())
     scratch = Folder.at(place) / f"dask-sbc-{uuid.uuid4().hex}"
-    inputs = find_inputs(call.sources, call.reading, scratch)
-    options = FitOptions(mirror=call.mirror)
-    fitted = open_or_fit(call.reference, call.reading, options, scratch / "reference", calibrated=False)
+    inputs = find_inputs(request.sources, request.reading, scratch)
+    options = FitOptions(mirror=request.mirror)
+    fitted = open_or_fit(request.reference, request.reading, options, scratch / "reference", calibrated=False)
     try:
         with sharing_a_cluster():
             opened = fitted()
             inputs.stage()
             url = opened.state.folder.url
             settings = settings | {"reference": url, "state": opened.state.key}
-            with running(command, table=call.table, settings=settings, sees=[url, *inputs.samples()]) as run:
+            with running(command, table=request.table, settings=settings, sees=[url, *inputs.samples()]) as run:
                 yield Search(run, opened, inputs.sources, inputs.unsettled)
     finally:
         scratch.remove()

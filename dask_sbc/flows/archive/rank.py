@@ -14,7 +14,7 @@ from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.archive import pairs
 from dask_sbc.flows.archive.pairs import Pose
-from dask_sbc.flows.archive.queries import Call, Matches, Search, searching
+from dask_sbc.flows.archive.queries import Matches, Search, SearchRequest, searching
 from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources
 from dask_sbc.flows.scoring.graph import runs_of_windows
 from dask_sbc.retrieval.similarity import Saving, similarity
@@ -51,34 +51,43 @@ def rank(
 
     Parameters
     ----------
-    sources
-        Files, folders, globs, arrays or a corpus, or a mapping from names to arrays.
-    reference
-        A fitted reference or its path. Any other source is fitted on the way.
-    top
+    sources : path, array, Corpus, or a list or mapping of them
+        The queries: files, folders, globs, arrays or a corpus. A mapping gives them names.
+    reference : Reference, path or sources
+        A fitted reference or its path. Anything else is fitted first, into a temporary store.
+    top : int
         How many items to give for each query.
-    shortlist
+    shortlist : int, optional
         How many items to compose each query with. By default 24 more than `top`.
-    mirror
-        As in `fit`, for a reference that is fitted on the way.
+    mirror : bool
+        As in `fit`, if the reference has to be fitted.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
 
     Returns
     -------
-    DataFrame
-        query, rank, reference, similarity (bits a cell), ges_lower, ges_upper, mirrored, reference_class (that
-        item's folder) and query_class (that of the query's best match). `attrs["failed"]` gives the cause for each
-        query that could not be read.
+    pandas.DataFrame
+        One row for each match: query, rank, reference, similarity (bits a cell), ges_lower and ges_upper (bits),
+        mirrored, reference_class (that item's folder) and query_class (that of the query's best match).
+        `attrs["failed"]` gives the cause for each query that could not be read.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import dask_sbc as sbc
+    >>> a, b = np.random.default_rng(0).integers(0, 256, (2, 48, 64, 3), np.uint8)
+    >>> sbc.rank({"like b": np.roll(b, 8, axis=1)}, {"a": a, "b": b}, top=1)[["query", "rank", "reference"]]
+        query  rank reference
+    0  like b     1         b
     """
-    return rank_items(Call(sources, reference, mirror, Reading(**reading)), top, shortlist).table
+    return rank_items(SearchRequest(sources, reference, mirror, Reading(**reading)), top, shortlist).table
 
 
-def rank_items(call: Call, top: int, shortlist: int | None) -> Matches:
+def rank_items(request: SearchRequest, top: int, shortlist: int | None) -> Matches:
     length = top + _SHORTLIST_MARGIN if shortlist is None else shortlist
     if not 1 <= top <= length:
         raise SbcError(f"--top must be at least 1 and at most --shortlist, not {top}")
-    with searching("rank", call, {"top": top, "shortlist": length}) as search:
+    with searching("rank", request, {"top": top, "shortlist": length}) as search:
         chunks: dict[str, list[Chunk]] = {}
         best = _most_similar(search, chunks, length, top)
         bounds = _bounds(search, chunks, best)
@@ -94,7 +103,7 @@ def rank_items(call: Call, top: int, shortlist: int | None) -> Matches:
 
 def _chunks(grid: CellGrid) -> list[Chunk]:
     edges = window_edges(grid.shape[0], grid.settings.block[0])
-    # Unlike a span, a passage's length changes its result, so it is no setting.
+    # Here a chunk's length changes the result, so the limit is fixed and not a setting.
     runs = runs_of_windows(edges, set(), math.prod(grid.shape[1:]), limit=1_000_000)
     return [grid.chunk(run[0], run[-1]) for run in runs]
 
@@ -102,7 +111,7 @@ def _chunks(grid: CellGrid) -> list[Chunk]:
 def _most_similar(
     search: Search, chunks: dict[str, list[Chunk]], length: int, top: int
 ) -> dict[str, dict[Pose, float]]:
-    """For each query, the similarity of its best items in order. Fills `passages` on the way."""
+    """For each query, the similarity of its `top` items, best first. Adds each query's chunks to `chunks`."""
     client, state = search.run.client, search.reference.state
     tasks = math.ceil(min(length, len(search.reference.contents.items)) / _PAIRS_PER_TASK)
 
@@ -120,33 +129,36 @@ def _most_similar(
 
     search.run.begin("Comparing", len(search.sources))
     cells: Counter[str] = Counter()
-    found: dict[str, dict[int, list[pairs.Likeness]]] = defaultdict(lambda: defaultdict(list))
-    for chunk, (informative, likenesses) in search.over(all_chunks(), start):
+    found: dict[str, dict[int, list[pairs.Comparison]]] = defaultdict(lambda: defaultdict(list))
+    for chunk, (informative, comparisons) in search.over(all_chunks(), start):
         name = chunk.selection.source.name
         cells[name] += informative
-        for likeness in likenesses:
-            found[name][likeness.pose.item].append(likeness)
+        for comparison in comparisons:
+            found[name][comparison.pose.item].append(comparison)
         search.run.advance(1 / len(chunks[name]))
     best = {}
     for name, by_item in found.items():
-        values = dict(_over_chunks(likenesses, cells[name]) for likenesses in by_item.values())
+        values = dict(_over_chunks(comparisons, cells[name]) for comparisons in by_item.values())
         best[name] = {
             pose: values[pose] for pose in sorted(values, key=lambda p: (-values[p], p))[:top] if values[pose] > 0
         }
     return best
 
 
-def _over_chunks(likenesses: Sequence[pairs.Likeness], cells: int) -> tuple[Pose, float]:
-    """A passage that did not shortlist the item counts as unexplained by it."""
-    forward = Saving(math.fsum(one.forward.bits for one in likenesses), cells)
-    value, pose = max((similarity(forward, one.backward), one.pose) for one in likenesses)
+def _over_chunks(comparisons: Sequence[pairs.Comparison], cells: int) -> tuple[Pose, float]:
+    """One item's best pose and similarity to a whole query. A chunk that did not shortlist it saves no bits."""
+    forward = Saving(math.fsum(one.forward.bits for one in comparisons), cells)
+    value, pose = max((similarity(forward, one.backward), one.pose) for one in comparisons)
     return pose, value
 
 
 def _bounds(
     search: Search, chunks: dict[str, list[Chunk]], best: dict[str, dict[Pose, float]]
 ) -> dict[tuple[str, Pose], list[pairs.Bounds]]:
-    """Each passage is described again. Keeping them all until the best items are known would have no bound."""
+    """The bounds of GES of every chunk, for each query and each of its best items.
+
+    Chunks are described again, since keeping them all until the best items are known would take unbounded memory.
+    """
     client, state = search.run.client, search.reference.state
 
     def start(chunk: Chunk) -> Future:
@@ -168,7 +180,9 @@ def _bounds(
     return bounds
 
 
-def _collect(query: pairs.Described | SbcError, shares: Sequence[Sequence[Any]]) -> tuple[int, list[Any]] | SbcError:
+def _collect(
+    query: pairs.DescribedChunk | SbcError, shares: Sequence[Sequence[Any]]
+) -> tuple[int, list[Any]] | SbcError:
     return (
         query
         if isinstance(query, SbcError)

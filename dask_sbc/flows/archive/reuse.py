@@ -11,7 +11,7 @@ from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.engine.grid import Chunk
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.archive.aligning import align
-from dask_sbc.flows.archive.queries import Call, Matches, searching
+from dask_sbc.flows.archive.queries import Matches, SearchRequest, searching
 from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources
 from dask_sbc.retrieval.copies import Alignment, default_threshold, find_spans
 from dask_sbc.store.reference import Reference
@@ -30,7 +30,7 @@ COLUMNS: dict[str, type] = {
     "mirrored": bool,
 }
 _CHUNK_STEPS = 112
-_OVERLAP_STEPS = 16  # so that a copy's first or last steps are never all that a passage sees of it
+_OVERLAP_STEPS = 16  # so that a copy's first or last steps are never all that a chunk sees of it
 
 
 def reuse(
@@ -45,30 +45,41 @@ def reuse(
 
     Parameters
     ----------
-    sources
-        Files, folders, globs, arrays or a corpus, or a mapping from names to arrays.
-    reference
-        A fitted reference or its path. Any other source is fitted on the way.
-    min_evidence
-        The bits that a span needs. By default 20 more than it takes to name one alignment of query and reference.
-    mirror
-        As in `fit`, for a reference that is fitted on the way.
+    sources : path, array, Corpus, or a list or mapping of them
+        The queries: files, folders, globs, arrays or a corpus. A mapping gives them names.
+    reference : Reference, path or sources
+        A fitted reference of videos, or its path. Anything else is fitted first, into a temporary store.
+    min_evidence : float, optional
+        The bits that a span needs. By default 20 more than log2 of the number of alignments of query and reference.
+    mirror : bool
+        As in `fit`, if the reference has to be fitted.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
 
     Returns
     -------
-    DataFrame
-        query, query_start, query_end, reference, reference_start, reference_end (seconds), evidence (bits) and
-        mirrored. `attrs["failed"]` gives the cause for each query that could not be read.
+    pandas.DataFrame
+        One row for each span: query, query_start, query_end, reference, reference_start, reference_end (seconds),
+        evidence (bits) and mirrored. `attrs["failed"]` gives the cause for each query that could not be read.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import dask_sbc as sbc
+    >>> coarse = np.random.default_rng(0).integers(0, 256, (60, 8, 12), np.uint8)
+    >>> film = coarse.repeat(4, axis=1).repeat(4, axis=2)
+    >>> spans = sbc.reuse({"montage": film[30:]}, {"film": film}, source_fps=15)
+    >>> spans[["query", "reference", "reference_start", "reference_end"]].round()
+         query reference  reference_start  reference_end
+    0  montage      film              2.0            4.0
     """
-    return reused_spans(Call(sources, reference, mirror, Reading(**reading)), min_evidence).table
+    return reused_spans(SearchRequest(sources, reference, mirror, Reading(**reading)), min_evidence).table
 
 
-def reused_spans(call: Call, min_evidence: float | None) -> Matches:
+def reused_spans(request: SearchRequest, min_evidence: float | None) -> Matches:
     if min_evidence is not None and not 0 < min_evidence < math.inf:
         raise SbcError(f"--min-evidence must be a number of bits above 0, not {min_evidence}")
-    with searching("reuse", call, {"min_evidence": min_evidence}) as search:
+    with searching("reuse", request, {"min_evidence": min_evidence}) as search:
         client, state, contents = search.run.client, search.reference.state, search.reference.contents
         if not contents.settings.temporal:
             raise SbcError("the reference is images, and reuse finds spans of video; look for images with rank")

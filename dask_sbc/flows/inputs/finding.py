@@ -1,10 +1,10 @@
-"""From whatever a user names to a list of sources with distinct names."""
+"""Resolving the paths, globs and arrays that a user gives into sources with distinct names."""
 
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypeAlias, TypedDict
 
 import numpy as np
 import zarr
@@ -20,9 +20,23 @@ from dask_sbc.store.corpus import Corpus, corpus_sources
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, kind_of
 
-Sources = Any
-"""A path, URL, glob, corpus or array; a mapping from names to arrays or paths; or a list of those."""
 STAGED = "arrays"
+
+
+class Array(Protocol):
+    """What is needed of an array. Those of NumPy, Dask, zarr, xarray and h5py all have it."""
+
+    @property
+    def shape(self) -> tuple[Any, ...]: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+    def __getitem__(self, selection: Any, /) -> Any: ...
+
+
+Sources: TypeAlias = Location | Corpus | Array | Mapping[str, "Sources"] | Iterable["Sources"]
+"""A path, URL, glob, corpus or array; a mapping from names to sources; or a list of sources."""
 
 
 @dataclass(frozen=True)
@@ -67,38 +81,40 @@ class ReadingOptions(TypedDict, total=False):
 
 @dataclass
 class Inputs:
-    """Sources, and the arrays among them that have yet to be copied to where workers can read them.
+    """The sources of a run.
 
-    Those that are still being written are listed apart, as `unsettled`.
+    `unsettled` are files that are still being written, which are not among `sources`. `unstaged` maps a URL to the
+    in-memory array that `stage` will copy there for the workers.
     """
 
     sources: list[Source] = field(default_factory=list)
     unsettled: list[Source] = field(default_factory=list)
-    unstaged: dict[str, Any] = field(default_factory=dict)
+    unstaged: dict[str, Array] = field(default_factory=dict)
 
     def samples(self) -> list[str]:
-        """A few sources' URLs, by which to tell whether a worker can see them."""
+        """The URLs of the first and last source, to check that workers can read them."""
         return list(dict.fromkeys(source.url for source in self.sources[:1] + self.sources[-1:]))
 
     def stage(self) -> None:
+        """Copy in-memory arrays to their URLs, unless an earlier run has."""
         for url, array in self.unstaged.items():
             if not Folder(url).exists("zarr.json"):
                 _stage(Folder(url), array)
 
 
-def find_inputs(given: Sources, reading: Reading, output: Folder) -> Inputs:
-    """List the sources. Nothing is written until `Inputs.stage`, which copies arrays below `output`."""
+def find_inputs(given: object, reading: Reading, output: Folder) -> Inputs:
+    """Check that `given` is `Sources`, and list them. Arrays are copied below `output` only by `Inputs.stage`."""
     inputs, entries = Inputs(), []
-    for name, thing in named_things(given):
-        if isinstance(thing, str):
+    for name, value in flatten_sources(given):
+        if isinstance(value, str):
             root = None if reading.root is None else absolute_url(reading.root)
-            entries += (listed := list_entries(url := absolute_url(thing), root, MEDIA_SUFFIXES))
+            entries += (listed := list_entries(url := absolute_url(value), root, MEDIA_SUFFIXES))
             found = _sources_at(url, listed, reading)
             inputs.sources += [_renamed(source, name, len(found)) for source in found]
             continue
-        _check_array(thing, name or "array", reading)
-        token = _digest(thing)
-        inputs.unstaged[url := output.child(f"{STAGED}/{token}")] = thing
+        _check_array(value, name or "array", reading)
+        token = _digest(value)
+        inputs.unstaged[url := output.child(f"{STAGED}/{token}")] = value
         inputs.sources.append(Source(name or "array", "memory", url, token, reading.hints))
     inputs.sources = _distinct(join_frames(inputs.sources) if reading.frames else inputs.sources)
     left = unsettled(entries)
@@ -107,8 +123,8 @@ def find_inputs(given: Sources, reading: Reading, output: Folder) -> Inputs:
     return inputs
 
 
-def named_things(given: Sources) -> Iterator[tuple[str | None, Any]]:
-    """Flatten what was given into locations, as strings, and arrays, each with the name it was given under."""
+def flatten_sources(given: object) -> Iterator[tuple[str | None, Any]]:
+    """Flatten nested sources into (name, URL or array). The name is the mapping's key, or None."""
     if isinstance(given, Corpus):
         yield None, given.url
     elif isinstance(given, str | os.PathLike):
@@ -118,9 +134,9 @@ def named_things(given: Sources) -> Iterator[tuple[str | None, Any]]:
     elif hasattr(given, "shape") and hasattr(given, "dtype"):
         yield None, given
     elif isinstance(given, Mapping):
-        yield from ((str(name), thing) for name, value in given.items() for _, thing in named_things(value))
+        yield from ((str(name), value) for name, inner in given.items() for _, value in flatten_sources(inner))
     elif isinstance(given, Iterable) and not isinstance(given, bytes):
-        yield from (named for part in given for named in named_things(part))
+        yield from (named for part in given for named in flatten_sources(part))
     else:
         raise SbcError(f"a source must be a path, an array, or a list or mapping of them, not {type(given).__name__}")
 
@@ -172,7 +188,7 @@ def _distinct(sources: list[Source]) -> list[Source]:
 
 
 def _check_array(array: Any, name: str, reading: Reading) -> None:
-    """Before it is copied, since a lazy array may be of any size."""
+    """Check an array's type and shape before it is copied, since a lazy array may be of any size."""
     is_sized = all(isinstance(length, int | np.integer) and length > 0 for length in array.shape)
     if getattr(array.dtype, "kind", "O") not in "buif" or len(array.shape) < 2 or not is_sized:
         raise SbcError(f"{name}: an array of {array.dtype} and shape {array.shape} holds no picture")
@@ -187,7 +203,7 @@ def _dimensions(array: Any) -> tuple[str, ...]:
 
 
 def _batches(array: Any) -> Iterator[tuple[int, np.ndarray]]:
-    """Whole chunks of rows, each with its first row."""
+    """Load an array a few chunks at a time, as (first row, rows)."""
     dtype = np.dtype(array.dtype).newbyteorder("=")
     rows = 8 * rows_per_chunk(array.shape, dtype)
     for start in range(0, array.shape[0], rows):
@@ -195,7 +211,7 @@ def _batches(array: Any) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _digest(array: Any) -> str:
-    """Of the values themselves: a lazy array keeps its token when the data behind it changes."""
+    """A hash of the array's values. Dask's token would not do: it stays the same when the data behind it changes."""
     values = hashlib.sha256()
     for _, rows in _batches(array):
         values.update(rows.data)

@@ -31,7 +31,7 @@ _IMAGE_FRAMES = 32  # opening and writing a file costs as much as this many fram
 
 
 class _FrameRun(NamedTuple):
-    """Whole chunks of one volume, from frame `start` on."""
+    """The frames that one task decodes: whole chunks of `rows` frames of one volume, from frame `start` on."""
 
     selection: FrameSelection
     volume: Folder
@@ -47,14 +47,28 @@ def ingest(sources: Sources, output: Location, *, size: int | None = None, **rea
 
     Parameters
     ----------
-    sources
-        Files, folders, globs or arrays, or a mapping from names to arrays.
-    output
+    sources : path, array, Corpus, or a list or mapping of them
+        Files, folders, globs or arrays. A mapping gives them names.
+    output : path or URL
         The corpus to make or extend.
-    size
-        The cap on each item's shorter side. By default the corpus's own, or else `sbc.size`.
+    size : int, optional
+        The cap on each item's shorter side, in pixels. By default the corpus's own, or else `sbc.size`.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
+
+    Returns
+    -------
+    Corpus
+        A mapping from item name to a lazy (t, y, x, 3) array. Its `failed` gives the cause for each unreadable source.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import dask_sbc as sbc
+    >>> clip = np.zeros((10, 64, 96), np.uint8)
+    >>> corpus = sbc.ingest({"clip": clip}, "corpus.zarr", size=32)
+    >>> corpus["clip"].shape
+    (10, 32, 48, 3)
     """
     folder = Folder.at(output)
     inputs = find_inputs(sources, Reading(**reading), folder)
@@ -121,8 +135,8 @@ class _Ingestion:
                 if source.name in self._open:
                     yield _FrameRun(FrameSelection.of(probed, frames, size), volume, shape, rows, start)
 
-    def _count(self, part: _FrameRun) -> None:
-        name, frames = part.selection.source.name, len(part.selection.marks)
+    def _count(self, frame_run: _FrameRun) -> None:
+        name, frames = frame_run.selection.source.name, len(frame_run.selection.marks)
         probed = self._open[name]
         self._written[name] += frames
         self._run.metrics.frames += frames
@@ -131,7 +145,7 @@ class _Ingestion:
             return
         del self._open[name], self._written[name]
         if not changed_while_read(probed.source):
-            write_probe(part.volume, probed.probe)
+            write_probe(frame_run.volume, probed.probe)
             self._manifest.volumes[name] = Volume(probed.item(setting("fps")), _key(probed.source, self._manifest))
             self._manifest.failed.pop(name, None)
             self._run.metrics.items_done += 1
@@ -143,24 +157,28 @@ class _Ingestion:
             self._run.fail(str(error))
 
 
-def _decode(part: _FrameRun) -> SbcError | None:
-    """Return the source's error. An error in writing is raised, since it is no fault of the item."""
-    is_long = len(part.selection.marks) < part.shape[0]
-    marker = f"{part.start}.done"
-    if is_long and part.volume.exists(marker):
+def _decode(frame_run: _FrameRun) -> SbcError | None:
+    """Decode and write a run of frames. An error in the source is returned, and an error in writing is raised."""
+    is_long = len(frame_run.selection.marks) < frame_run.shape[0]
+    marker = f"{frame_run.start}.done"
+    if is_long and frame_run.volume.exists(marker):
         return None
-    frames, pixels = part.selection.read(), None
-    for start in range(part.start, part.start + len(part.selection.marks), part.rows):
+    frames, pixels = frame_run.selection.read(), None
+    for start in range(frame_run.start, frame_run.start + len(frame_run.selection.marks), frame_run.rows):
         try:
-            chunk = list(islice(frames, part.rows))
+            chunk = list(islice(frames, frame_run.rows))
             if len({frame.dtype for frame in chunk} | ({pixels.dtype} if pixels else set())) > 1:
-                raise SbcError(f"{part.selection.source.url}: mixes frames of 8 and 16 bits; convert them to one depth")
+                raise SbcError(
+                    f"{frame_run.selection.source.url}: mixes frames of 8 and 16 bits; convert them to one depth"
+                )
         except SbcError as error:
             return SbcError(str(error))
-        pixels = StoredArray(part.volume / "pixels", part.shape, chunk[0].dtype, part.rows, tuple("tyxc"))
+        pixels = StoredArray(
+            frame_run.volume / "pixels", frame_run.shape, chunk[0].dtype, frame_run.rows, tuple("tyxc")
+        )
         pixels.write_rows(start, np.stack(chunk))
         if start == 0:
             pixels.write_metadata()
     if is_long:
-        part.volume.write(marker, b"")
+        frame_run.volume.write(marker, b"")
     return None

@@ -1,4 +1,4 @@
-"""Leaving files that are still being written for the next run."""
+"""File stability: detecting files that are still being written, so that they are left for the next run."""
 
 import logging
 import time
@@ -16,7 +16,10 @@ _LONGEST_WAIT = 5.0
 
 
 def unsettled(entries: Sequence[Entry]) -> set[str]:
-    """The URLs of files that have not stayed the same for `sbc.settle`. A short time is waited out."""
+    """The URLs of files that were modified within the last `sbc.settle`.
+
+    If that time is short, wait for it to pass and return only the files that changed meanwhile.
+    """
     settle, now = float(parse_timedelta(setting("settle"))), time.time()
     fresh = [entry for entry in entries if entry.modified is not None and abs(now - entry.modified) < settle]
     if fresh and settle <= _LONGEST_WAIT:
@@ -28,7 +31,7 @@ def unsettled(entries: Sequence[Entry]) -> set[str]:
 
 
 def changed_while_read(source: Source) -> bool:
-    """A recorder that writes in bursts shows itself in this way."""
+    """Whether a video has changed since it was listed, as when a recorder writes in bursts. If so, log it."""
     if changed := source.kind == "video" and _has_changed(source.url, source.revision):
         _leave(source.url)
     return changed

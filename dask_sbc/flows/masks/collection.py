@@ -1,7 +1,7 @@
-"""Filling a masks store from jobs whose yield is not known beforehand.
+"""Filling a masks store from jobs whose number of masks is not known beforehand.
 
-Each job leaves its masks in parts of its own, which a later run finds again. Then one task for each chunk of the
-array gathers that chunk from the parts.
+Each job writes its masks to part files, which an interrupted run reuses. Then one task for each chunk of the store's
+array copies that chunk's masks from the part files.
 """
 
 import math
@@ -38,7 +38,7 @@ _PART_PIXELS, _PART_MASKS = 2**24, 2**14
 
 
 class Partition(Protocol):
-    """Some of a source's masks. If any portion of a source fails, the whole source is left out."""
+    """Some of one source's masks. If any partition of a source fails, the whole source is left out."""
 
     @property
     def name(self) -> str:
@@ -46,7 +46,7 @@ class Partition(Protocol):
 
     @property
     def key(self) -> str:
-        """Names what it yields."""
+        """A hash of everything that decides its masks."""
 
     def masks(self) -> Iterator[tuple[np.ndarray, Origin]]: ...
 
@@ -55,7 +55,7 @@ Job = Sequence[Partition]
 
 
 class _MaskRows(msgspec.Struct, frozen=True):
-    """Consecutive masks of one source in one part."""
+    """`count` consecutive masks of one source, from row `start` of the part file `part`."""
 
     source: str
     shape: tuple[int, ...]
@@ -65,14 +65,18 @@ class _MaskRows(msgspec.Struct, frozen=True):
 
 
 class _JobResult(msgspec.Struct):
+    """Where a job put its masks, and the error of each source that failed. It is stored under these field names."""
+
     stretches: list[_MaskRows] = []
     failed: dict[str, str] = {}
 
 
 class Request(NamedTuple):
-    """What to collect. `jobs` may note failed sources in the dict it gets; `if_empty` is said if nothing is found.
+    """What `collect` is to put into a store.
 
-    `settings` go into the run's record, and `sees` are the sources' URLs.
+    `key` is a hash of the sources and settings. `jobs` lists the work, and adds the errors of unusable sources to the
+    dict that it is given. `if_empty` is the error if no mask is found. `settings` go into the run's record, and `sees`
+    are the URLs that workers must be able to read.
     """
 
     command: str
@@ -89,26 +93,30 @@ def check_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(int, shape))
 
 
-def collect(order: Request, folder: Folder, overwrite: bool) -> Masks:
-    """A store that already holds these masks is left alone, and one that is replaced lasts until all are read."""
+def collect(request: Request, folder: Folder, overwrite: bool) -> Masks:
+    """Run the request's jobs and write their masks to the store, unless it already holds them.
+
+    With `overwrite`, the old masks are kept until all the new ones have been read.
+    """
     with writing(folder, MasksManifest()) as writer:
         held = writer.manifest.collection
-        if held is not None and held.key != order.key and not overwrite:
+        if held is not None and held.key != request.key and not overwrite:
             raise SbcError(f"{folder}: holds masks of other sources or settings; pass --overwrite, or another output")
-        if held is None or held.key != order.key or writer.manifest.failed:
-            with running(order.command, output=folder, settings=order.settings, sees=[folder.url, *order.sees]) as run:
+        if held is None or held.key != request.key or writer.manifest.failed:
+            sees = [folder.url, *request.sees]
+            with running(request.command, output=folder, settings=request.settings, sees=sees) as run:
                 failed: dict[str, str] = {}
-                stretches = _run_jobs(run, list(order.jobs(run, failed)), folder / _PARTS, failed)
+                row_ranges = _run_jobs(run, list(request.jobs(run, failed)), folder / _PARTS, failed)
                 for cause in failed.values():
                     run.fail(cause)
-                if not stretches:
-                    raise SbcError(next(iter(failed.values()), order.if_empty))
-                _assemble(run, writer, Collection(order.key, *_extent(stretches)), stretches)
-                run.metrics.items_done = len({stretch.source for stretch in stretches})
+                if not row_ranges:
+                    raise SbcError(next(iter(failed.values()), request.if_empty))
+                _assemble(run, writer, Collection(request.key, *_extent(row_ranges)), row_ranges)
+                run.metrics.items_done = len({rows.source for rows in row_ranges})
             writer.manifest.failed = failed
             writer.commit()
         else:
-            record_idle_run(order.command, folder, order.settings, len(set(order.sees)))
+            record_idle_run(request.command, folder, request.settings, len(set(request.sees)))
         folder.remove(_PARTS)
     return Masks(folder.url)
 
@@ -119,7 +127,7 @@ def _run_jobs(run: Run, jobs: list[Job], parts: Folder, failed: dict[str, str]) 
     found: dict[int, list[_MaskRows]] = {}
     for partition, result in map_items(
         run.client,
-        Work(lambda client, job: submit(client, "masks", _outcomes, job, parts)),
+        Work(lambda client, job: submit(client, "masks", _results_by_partition, job, parts)),
         chain.from_iterable(jobs),
         batches=lambda _: map(list, jobs),
         blame=lambda partition: partition.name,
@@ -128,11 +136,11 @@ def _run_jobs(run: Run, jobs: list[Job], parts: Folder, failed: dict[str, str]) 
         found[places[id(partition)]] = result.stretches
         failed.update(result.failed)
         run.advance()
-    return [stretch for place in sorted(found) for stretch in found[place] if stretch.source not in failed]
+    return [rows for place in sorted(found) for rows in found[place] if rows.source not in failed]
 
 
-def _outcomes(job: Job, parts: Folder) -> list[_JobResult]:
-    """A job's masks are stored together, so its first partition reports for all."""
+def _results_by_partition(job: Job, parts: Folder) -> list[_JobResult]:
+    """One result for each partition. A job's masks are stored together, so the first result covers them all."""
     return [_run_job(job, parts), *(_JobResult() for _ in job[1:])]
 
 
@@ -175,17 +183,18 @@ def _batches(masks: Iterable[tuple[np.ndarray, Origin]]) -> Iterator[list[tuple[
         yield batch
 
 
-def _extent(stretches: list[_MaskRows]) -> tuple[int, tuple[int, ...]]:
-    first = stretches[0]
-    if other := next((stretch for stretch in stretches if stretch.shape != first.shape), None):
+def _extent(row_ranges: list[_MaskRows]) -> tuple[int, tuple[int, ...]]:
+    """The number of masks and their shape, which must be the same for all."""
+    first = row_ranges[0]
+    if other := next((rows for rows in row_ranges if rows.shape != first.shape), None):
         raise SbcError(
             f"{other.source}: is {shape_text(other.shape)}, and {first.source} is {shape_text(first.shape)}; "
             "bring them to one size with --shape"
         )
-    return sum(stretch.count for stretch in stretches), first.shape
+    return sum(rows.count for rows in row_ranges), first.shape
 
 
-def _assemble(run: Run, writer: Writer[MasksManifest], collection: Collection, stretches: list[_MaskRows]) -> None:
+def _assemble(run: Run, writer: Writer[MasksManifest], collection: Collection, row_ranges: list[_MaskRows]) -> None:
     folder, array = writer.folder, mask_array(writer.folder, collection)
     writer.manifest.collection = None
     writer.commit()
@@ -195,7 +204,7 @@ def _assemble(run: Run, writer: Writer[MasksManifest], collection: Collection, s
     for (_, rows), _ in map_items(
         run.client,
         graph_of(lambda chunk: submit(run.client, "gather-masks", _write_chunk, folder, array, *chunk)),
-        _chunks(stretches, array.rows_per_chunk),
+        _chunks(row_ranges, array.rows_per_chunk),
         blame=lambda _: f"{folder}: cannot be written",
     ):
         run.advance(sum(len(taken) for _, taken in rows))
@@ -203,14 +212,14 @@ def _assemble(run: Run, writer: Writer[MasksManifest], collection: Collection, s
     writer.manifest.collection = collection
 
 
-def _chunks(stretches: list[_MaskRows], size: int) -> Iterator[tuple[int, list[tuple[str, range]]]]:
-    """Each chunk's first mask, and the rows that it takes from each part."""
-    edges = [0, *accumulate(stretch.count for stretch in stretches)]
+def _chunks(row_ranges: list[_MaskRows], size: int) -> Iterator[tuple[int, list[tuple[str, range]]]]:
+    """For each chunk of `size` masks, the number of its first mask and the rows that it takes from each part file."""
+    edges = [0, *accumulate(rows.count for rows in row_ranges)]
     for start in range(0, edges[-1], size):
         rows = []
-        for i in range(bisect_right(edges, start) - 1, min(len(stretches), bisect_right(edges, start + size - 1))):
-            whole = range(stretches[i].start, stretches[i].start + stretches[i].count)
-            rows.append((stretches[i].part, whole[max(0, start - edges[i]) : start + size - edges[i]]))
+        for i in range(bisect_right(edges, start) - 1, min(len(row_ranges), bisect_right(edges, start + size - 1))):
+            whole = range(row_ranges[i].start, row_ranges[i].start + row_ranges[i].count)
+            rows.append((row_ranges[i].part, whole[max(0, start - edges[i]) : start + size - edges[i]]))
         yield start, rows
 
 

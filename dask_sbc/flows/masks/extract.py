@@ -14,7 +14,7 @@ from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.inputs.finding import STAGED, Reading, ReadingOptions, Sources, find_inputs, named_things
+from dask_sbc.flows.inputs.finding import STAGED, Reading, ReadingOptions, Sources, find_inputs, flatten_sources
 from dask_sbc.flows.inputs.probing import noting_in, probe_all
 from dask_sbc.flows.masks.collection import Job, Request, check_shape, collect
 from dask_sbc.media.blobs import background_of, find_blobs
@@ -29,7 +29,7 @@ from dask_sbc.store.result import Result
 from dask_sbc.store.results import Results, ResultsManifest
 
 MASKS_PER_WINDOW = 1000
-_SPAN_FRAMES, _BACKGROUND_FRAMES = 600, 31
+_RANGE_FRAMES, _BACKGROUND_FRAMES = 600, 31
 _JOB_CELLS = 100_000
 
 
@@ -67,7 +67,7 @@ class _FrameRange:
 
 @dataclass(frozen=True)
 class _Window:
-    """One window of a scored item. `seconds` is a span of time that covers it."""
+    """The regions in one window of a scored item. `seconds` is an interval of time that covers the window."""
 
     name: str
     key: str
@@ -132,13 +132,13 @@ def extract_masks(
     if not (0 <= threshold < 255 and 0 <= min_area < 1 and every >= 1):
         raise SbcError("--threshold must be from 0 to 254, --min-area from 0 to below 1, and --every at least 1")
     folder, rules = Folder.at(output), _Rules(check_shape(shape), check_size(size), threshold, min_area, every)
-    stores, probed = [], []
-    for name, thing in named_things(sources.url if isinstance(sources, Results) else sources):
-        if isinstance(thing, str) and _is_results(Folder.at(thing)):
-            stores.append(Folder.at(thing))
+    stores, others = [], []
+    for name, source in flatten_sources(sources.url if isinstance(sources, Results) else sources):
+        if isinstance(source, str) and _is_results(Folder.at(source)):
+            stores.append(Folder.at(source))
         else:
-            probed.append(thing if name is None else {name: thing})
-    inputs = find_inputs(probed, Reading(**reading), folder) if probed or not stores else None
+            others.append(source if name is None else {name: source})
+    inputs = find_inputs(others, Reading(**reading), folder) if others or not stores else None
     videos = [] if inputs is None else inputs.sources
     if not videos and not stores:
         raise SbcError(f"{folder}: every source is still being written")
@@ -180,17 +180,17 @@ def _video_jobs(run: Run, sources: list[Source], rules: _Rules, failed: dict[str
                 "and mask images with `masks ingest`"
             )
         else:
-            yield from ([span] for span in _spans(probed, rules))
+            yield from ([frames] for frames in _frame_ranges(probed, rules))
 
 
-def _spans(probed: ProbedSource, rules: _Rules) -> Iterator[_FrameRange]:
+def _frame_ranges(probed: ProbedSource, rules: _Rules) -> Iterator[_FrameRange]:
     source, probe = probed.source, probed.probe
     size = scaled_size(probe.size, min(rules.size, *probe.size))
-    for span in np.array_split(np.arange(probe.frames), -(-probe.frames // _SPAN_FRAMES)):
-        if len(frames := span[span % rules.every == 0]):
-            spread = np.unique(np.linspace(span[0], span[-1], _BACKGROUND_FRAMES).astype(int))
+    for numbers in np.array_split(np.arange(probe.frames), -(-probe.frames // _RANGE_FRAMES)):
+        if len(frames := numbers[numbers % rules.every == 0]):
+            spread = np.unique(np.linspace(numbers[0], numbers[-1], _BACKGROUND_FRAMES).astype(int))
             selections = FrameSelection.of(probed, frames, size), FrameSelection.of(probed, spread, size)
-            key = key_of(source.name, source.revision, source.hints, rules, int(span[0]))
+            key = key_of(source.name, source.revision, source.hints, rules, int(numbers[0]))
             yield _FrameRange(source.name, key, rules, probe.size, frames, *selections)
 
 

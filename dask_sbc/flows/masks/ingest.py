@@ -48,7 +48,7 @@ class _Rules:
         return stacked
 
     def placed(self, masks: np.ndarray, name: str, first: int | None) -> Iterator[tuple[np.ndarray, Origin]]:
-        """Masks on the grid. Those of a stack are numbered from `first`."""
+        """Yield each mask, resampled if a shape was asked for, with its origin. A stack is numbered from `first`."""
         for number, mask in enumerate(masks, first or 0):
             box = (0, 0, mask.shape[-1], mask.shape[-2])
             if self.shape is not None:
@@ -59,7 +59,7 @@ class _Rules:
 
 @dataclass(frozen=True)
 class _File:
-    """An image, or the array `member` of an .npz file, or `rows` of another array."""
+    """A partition of a mask file: an image, the array `member` of an .npz file, or `rows` of another array."""
 
     entry: Entry
     rules: _Rules
@@ -128,7 +128,7 @@ def ingest_masks(
     """
     rules = _Rules(None if shape is None else check_shape(shape), threshold, volumes)
     entries = _entries(list(sources) if isinstance(sources, list | tuple) else [sources], root)
-    order = Request(
+    request = Request(
         "masks ingest",
         key_of(entries, rules),
         lambda _, failed: _jobs(entries, rules, failed),
@@ -136,7 +136,7 @@ def ingest_masks(
         {"rules": rules},
         [entry.url for entry in entries],
     )
-    return collect(order, Folder.at(output), overwrite)
+    return collect(request, Folder.at(output), overwrite)
 
 
 def _entries(sources: list[Any], root: Location | None) -> list[Entry]:

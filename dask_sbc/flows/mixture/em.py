@@ -1,4 +1,4 @@
-"""EM over parts: each gives its statistics on a worker, and only the parameters travel."""
+"""Distributed EM: workers compute the statistics of their partitions, and only those and the parameters travel."""
 
 import logging
 import math
@@ -17,14 +17,16 @@ from dask_sbc.store.masks import shape_text
 
 logger = logging.getLogger(__name__)
 MOST_COMPONENTS = 64
-_LADDER = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, MOST_COMPONENTS)
+_CANDIDATE_COMPONENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, MOST_COMPONENTS)
 _HELD_OUT = 0.2
-_WORTHWHILE = 0.002  # of the code length
+_MIN_GAIN = 0.002  # of the code length
 _PATIENCE = 2
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The checked settings of one fit, as `WeightedBernoulliMixture` describes them."""
+
     components: int
     pixel_weights: Any
     n_init: int
@@ -44,7 +46,10 @@ class Plan:
 
 @dataclass(frozen=True)
 class EMState:
-    """One start as far as it has come. `history` has each iteration's mean smoothed log-likelihood."""
+    """Parameters and log-likelihood history of one EM initialisation.
+
+    `history` has each iteration's smoothed log-likelihood, in nats a mask.
+    """
 
     mixture: Mixture
     history: tuple[float, ...] = ()
@@ -52,27 +57,29 @@ class EMState:
 
 
 class Checkpoint(Protocol):
-    """Where climbs are kept from one run to the next."""
+    """Storage for the state of each named initialisation, from which an interrupted fit resumes."""
 
     def resume(self, name: str) -> EMState | None: ...
 
     def record(self, name: str, em_state: EMState) -> None: ...
 
 
-def initial_statistics(parts: Partitions, components: int) -> InitialStatistics:
-    initial: InitialStatistics = parts.sum("survey", InitialStatistics.of, parts.pixels, components)
+def initial_statistics(partitions: Partitions, components: int) -> InitialStatistics:
+    initial: InitialStatistics = partitions.sum("survey", InitialStatistics.of, partitions.pixels, components)
     return initial
 
 
-def fit_mixture(parts: Partitions, plan: Plan, checkpoint: Checkpoint | None = None, label: str = "masks") -> EMState:
-    """The best of the plan's starts, with its components in falling order of weight."""
-    initial = initial_statistics(parts, plan.components)
+def fit_mixture(
+    partitions: Partitions, plan: Plan, checkpoint: Checkpoint | None = None, label: str = "masks"
+) -> EMState:
+    """Run EM from each initialisation and return the most likely result, its components by falling weight."""
+    initial = initial_statistics(partitions, plan.components)
     if plan.components > len(initial.keys):
         raise SbcError(
             f"{label}: {plan.components} components need as many distinct masks, and there are {len(initial.keys)}; "
             "ask for fewer components, or add masks"
         )
-    best = _best_start(parts, initial, plan, checkpoint, "fit")
+    best = _best_start(partitions, initial, plan, checkpoint, "fit")
     order = np.argsort(-best.mixture.weights, kind="stable")
     mixture = replace(best.mixture, weights=best.mixture.weights[order], means=best.mixture.means[order])
     if len(redundant := np.flatnonzero(mixture.redundant(initial.masks))):
@@ -82,21 +89,21 @@ def fit_mixture(parts: Partitions, plan: Plan, checkpoint: Checkpoint | None = N
     return replace(best, mixture=mixture)
 
 
-def choose_components(parts: Partitions, plan: Plan, checkpoint: Checkpoint) -> tuple[int, dict[int, float]]:
-    """The K beyond which held-out masks get no shorter, and the mean bits of each K that was tried."""
-    training, held_out = parts.split(_HELD_OUT)
+def choose_components(partitions: Partitions, plan: Plan, checkpoint: Checkpoint) -> tuple[int, dict[int, float]]:
+    """Choose K by held-out code length. Returns K, and the mean bits of a held-out mask for each K tried."""
+    training, held_out = partitions.split(_HELD_OUT)
     chosen, bits = 1, dict[int, float]()
     if not sum(held_out.sizes):
         return chosen, bits
     initial = initial_statistics(training, MOST_COMPONENTS)
-    for components in _LADDER:
+    for components in _CANDIDATE_COMPONENTS:
         if components > len(initial.keys) or sum(tried > chosen for tried in bits) == _PATIENCE:
             break
         em_state = _best_start(training, initial, replace(plan, components=components), checkpoint, "trial")
         nats = held_out.sum("code", total_likelihood, em_state.mixture.plain().log_joint()) / WHOLE
         bits[components] = -nats / math.log(2) / sum(held_out.sizes)
         logger.info("K = %d: %.1f bits a held-out mask", components, bits[components])
-        if bits[components] < (1 - _WORTHWHILE) * bits[chosen]:
+        if bits[components] < (1 - _MIN_GAIN) * bits[chosen]:
             chosen = components
     if chosen == MOST_COMPONENTS:
         logger.warning("held-out masks were still getting shorter at K = %d; ask for more with -k", chosen)
@@ -104,16 +111,16 @@ def choose_components(parts: Partitions, plan: Plan, checkpoint: Checkpoint) -> 
 
 
 def _best_start(
-    parts: Partitions, initial: InitialStatistics, plan: Plan, checkpoint: Checkpoint | None, stage: str
+    partitions: Partitions, initial: InitialStatistics, plan: Plan, checkpoint: Checkpoint | None, stage: str
 ) -> EMState:
-    pixel_weights, best = _pixel_weights(plan.pixel_weights, initial, parts.shape), None
+    pixel_weights, best = _pixel_weights(plan.pixel_weights, initial, partitions.shape), None
     for attempt in range(plan.n_init):
         name, rng = f"{stage}-k{plan.components}-start{attempt + 1}", np.random.default_rng([plan.seed, attempt])
         em_state = (checkpoint and checkpoint.resume(name)) or EMState(
             start(initial, plan.components, pixel_weights, rng)
         )
         while not em_state.converged and len(em_state.history) < plan.max_iter:
-            em_state = _iterate(parts, em_state, plan.tol)
+            em_state = _iterate(partitions, em_state, plan.tol)
             if checkpoint:
                 checkpoint.record(name, em_state)
         if best is None or em_state.history[-1] > best.history[-1]:
@@ -122,9 +129,9 @@ def _best_start(
     return best
 
 
-def _iterate(parts: Partitions, em_state: EMState, tol: float) -> EMState:
-    statistics = parts.sum("em", expect, em_state.mixture.log_joint())
-    likelihood = (statistics.likelihood / WHOLE + em_state.mixture.smoothing_term()) / sum(parts.sizes)
+def _iterate(partitions: Partitions, em_state: EMState, tol: float) -> EMState:
+    statistics = partitions.sum("em", expect, em_state.mixture.log_joint())
+    likelihood = (statistics.likelihood / WHOLE + em_state.mixture.smoothing_term()) / sum(partitions.sizes)
     converged = bool(em_state.history) and abs(likelihood - em_state.history[-1]) < tol
     return EMState(maximise(statistics, em_state.mixture.pixel_weights), (*em_state.history, likelihood), converged)
 

@@ -30,30 +30,45 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
 
     Parameters
     ----------
-    n_components
+    n_components : int
         The number of prototypes, K.
-    pixel_weights
-        "variance" for each pixel's variance over the training masks, "uniform" for the plain mixture, or an array
-        of a mask's shape.
-    n_init
-        The number of starts, of which the most likely is kept.
-    max_iter, tol
-        A start ends after `max_iter` iterations, or when the mean log-likelihood gains less than `tol`.
-    random_state
-        Seeds the starts and `sample`.
+    pixel_weights : {"variance", "uniform"} or array_like
+        Each pixel's variance over the training masks, 1 for the plain mixture, or an array of a mask's shape.
+    n_init : int
+        The number of initialisations, of which the most likely result is kept.
+    max_iter : int
+        The most EM iterations for each initialisation.
+    tol : float
+        EM stops when the log-likelihood changes by less than this, in nats a mask.
+    random_state : int, RandomState or None
+        Seeds the initialisations and `sample`.
 
     Attributes
     ----------
-    weights_, means_, pixel_weights_
-        π (K,) in falling order, μ (K, ...) and v (...).
-    history_, n_iter_, converged_
-        The mean log-likelihood, with its smoothing term, at each iteration of the best start, and how that ended.
+    weights_ : (K,) ndarray
+        The mixing weights π, in falling order.
+    means_ : (K, ...) ndarray
+        The prototypes μ: the probability that each pixel is on.
+    pixel_weights_ : ndarray
+        The weights v, in a mask's shape.
+    history_ : (n_iter_,) ndarray
+        The log-likelihood with its smoothing term at each iteration of the best initialisation, in nats a mask.
+    n_iter_ : int
+    converged_ : bool
 
     Examples
     --------
+    >>> import numpy as np
+    >>> import dask_sbc as sbc
     >>> masks = np.array([[1, 1, 0, 0]] * 6 + [[0, 0, 1, 1]] * 3)
-    >>> WeightedBernoulliMixture(2).fit(masks).predict(masks)
+    >>> model = sbc.WeightedBernoulliMixture(2, pixel_weights="uniform").fit(masks)
+    >>> model.predict(masks)
     array([0, 0, 0, 0, 0, 0, 1, 1, 1])
+
+    An unusual mask takes more bits.
+
+    >>> model.code_length([[1, 1, 0, 0], [1, 0, 1, 0]]).round()
+    array([ 1., 11.])
     """
 
     def __init__(
@@ -71,7 +86,7 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
 
     @classmethod
     def load(cls, location: Location) -> Self:
-        """The model that `dask-sbc shapes fit` wrote."""
+        """Return the fitted estimator in a store that `dask-sbc shapes fit` wrote."""
         folder = Folder.at(location)
         fitted = read_fitted(folder)
         options = {name: getattr(fitted.fitting, name) for name in ("pixel_weights", "n_init", "max_iter", "tol")}
@@ -80,15 +95,15 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
         return model._adopt(mixture, fitted.shape, np.array(fitted.history), fitted.converged)
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit the mixture to the masks `X` by EM. `y` is ignored."""
+        """Fit the mixture to the masks `X` (n, ...) by EM, and return the estimator. `y` is ignored."""
         seed = seed_of(self.random_state)
         plan = Plan(self.n_components, self.pixel_weights, self.n_init, self.max_iter, self.tol, seed)
-        parts = Partitions.of(as_masks(X)).held()
-        em_state = fit_mixture(parts, plan)
-        return self._adopt(em_state.mixture, parts.shape, np.array(em_state.history), em_state.converged)
+        partitions = Partitions.of(as_masks(X)).persisted()
+        em_state = fit_mixture(partitions, plan)
+        return self._adopt(em_state.mixture, partitions.shape, np.array(em_state.history), em_state.converged)
 
     def fit_predict(self, X: Any, y: Any = None) -> Any:
-        """Fit, and give each mask's component."""
+        """Fit the mixture, and return each mask's most probable component, (n,)."""
         return self.fit(X).predict(X)
 
     def predict(self, X: Any) -> Any:
@@ -96,11 +111,11 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
         return self._for_each(X, _components, self._mixture(), np.intp)
 
     def predict_proba(self, X: Any) -> Any:
-        """The responsibilities, (n, K)."""
+        """The probability of each component given each mask, (n, K)."""
         return self._for_each(X, _responsibilities, self._mixture(), np.float64, len(self.weights_))
 
     def score_samples(self, X: Any) -> Any:
-        """The log of each mask's factor in Eq. 3, in nats. It is normalised only under uniform weights."""
+        """Each mask's weighted log-likelihood in nats, (n,). It is normalised only under uniform pixel weights."""
         return self._for_each(X, _likelihoods, self._mixture(), np.float64)
 
     def score(self, X: Any, y: Any = None) -> float:
@@ -108,7 +123,7 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
         return float(self.score_samples(X).mean())
 
     def code_length(self, X: Any) -> Any:
-        """Each mask's length in bits under the plain mixture of `weights_` and `means_`. This is a real code."""
+        """Each mask's code length in bits, (n,): −log2 of its probability under the unweighted mixture."""
         return self._for_each(X, _likelihoods, self._mixture().plain(), np.float64) / -math.log(2)
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -137,11 +152,13 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
                 f"masks: have shape {masks.shape}, and the model is of {shape_text(self.means_.shape[1:])} masks; "
                 f"give an array of shape (n, {', '.join(map(str, self.means_.shape[1:]))})"
             )
-        parts = Partitions.of(masks)
-        tasks = parts.map("posterior", function, mixture.log_joint())
+        partitions = Partitions.of(masks)
+        tasks = partitions.map("posterior", function, mixture.log_joint())
         if not isinstance(masks, da.Array):
-            return np.concatenate(parts.compute(tasks))
-        blocks = [da.from_delayed(task, (size, *width), dtype) for task, size in zip(tasks, parts.sizes, strict=True)]
+            return np.concatenate(partitions.compute(tasks))
+        blocks = [
+            da.from_delayed(task, (size, *width), dtype) for task, size in zip(tasks, partitions.sizes, strict=True)
+        ]
         return da.concatenate(blocks)
 
 

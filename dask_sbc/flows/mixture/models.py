@@ -1,4 +1,4 @@
-"""`shapes fit` and `shapes score`: the mixture from store to store."""
+"""`shapes fit` and `shapes score`: fitting the mixture to a masks store, and scoring a store with it."""
 
 import math
 from typing import Any
@@ -29,7 +29,7 @@ _ARRAYS = ("weights", "means", "pixel_weights")
 
 
 class _Checkpoints:
-    """Keeps every iteration in the store, and shows it."""
+    """Saves the EM state to the store after every iteration, and reports it as the run's progress."""
 
     def __init__(self, folder: Folder, run: Run, max_iter: int) -> None:
         self._folder, self._run, self._max_iter = folder, run, max_iter
@@ -61,12 +61,16 @@ def fit_shapes(masks: Location, output: Location, fitting: Fitting, *, overwrite
         if fitted is None or fitted.key != key:
             with running("shapes fit", output=folder, settings=settings, sees=[store.url]) as run:
                 checkpoint = _Checkpoints(folder / _PROGRESS / key, run, fitting.max_iter)
-                parts, components, bits = Partitions.of(store.array).held(), fitting.components, dict[int, float]()
+                partitions, components, bits = (
+                    Partitions.of(store.array).persisted(),
+                    fitting.components,
+                    dict[int, float](),
+                )
                 if components is None:
-                    components, bits = choose_components(parts, _plan(fitting, 1), checkpoint)
-                em_state = fit_mixture(parts, _plan(fitting, components), checkpoint, store.url)
+                    components, bits = choose_components(partitions, _plan(fitting, 1), checkpoint)
+                em_state = fit_mixture(partitions, _plan(fitting, components), checkpoint, store.url)
             history, tried = list(em_state.history), list(bits.items())
-            fitted = Fitted(key, fitting, len(store), parts.shape, components, em_state.converged, history, tried)
+            fitted = Fitted(key, fitting, len(store), partitions.shape, components, em_state.converged, history, tried)
             _save(writer, fitted, em_state.mixture)
         else:
             record_idle_run("shapes fit", folder, settings, len(store))

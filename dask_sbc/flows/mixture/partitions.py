@@ -1,4 +1,4 @@
-"""Masks of any kind of array as packed parts, and sums over those parts in a tree of fixed order."""
+"""Splitting an array of masks into packed partitions, and mapping and summing over them in a fixed order."""
 
 import math
 import operator
@@ -27,14 +27,14 @@ from dask_sbc.media.masks import binary
 from dask_sbc.shapes.packed import pack
 from dask_sbc.store.masks import Masks
 
-_PART_PIXELS, _PART_MASKS, _FEWEST_MASKS = 2**26, 2**16, 1024
+_PARTITION_PIXELS, _PARTITION_MASKS, _FEWEST_MASKS = 2**26, 2**16, 1024
 _READ_PIXELS = 2**22
 _FAN_IN = 8
 _MEMORY_SHARE = 0.3
 
 
 def as_masks(given: Any) -> Any:
-    """Something of shape (n, ...) that can be sliced."""
+    """Check an array, a masks store or its path, and return a sliceable array (n, ...) without loading it."""
     if isinstance(given, str | os.PathLike):
         given = Masks(given)
     if isinstance(given, Masks):
@@ -55,7 +55,7 @@ def as_masks(given: Any) -> Any:
 
 @dataclass(frozen=True)
 class Partitions:
-    """Consecutive runs of packed masks, each a task, with the number of masks in each."""
+    """Masks of one `shape` in consecutive partitions: the task that packs each, and its number of masks."""
 
     tasks: list[Delayed]
     sizes: list[int]
@@ -64,31 +64,33 @@ class Partitions:
 
     @classmethod
     def of(cls, masks: Any) -> "Partitions":
-        """Split what `as_masks` gives. The split follows the cluster, since no result depends on it."""
+        """Partition what `as_masks` returns. Sizes follow the cluster's threads, since no result depends on them."""
         client, count, pixels = current_client(), masks.shape[0], math.prod(masks.shape[1:])
         threads = CPU_COUNT if client is None else max(1, sum(client.nthreads().values()))
-        size = max(1, min(_PART_PIXELS // pixels, _PART_MASKS, max(_FEWEST_MASKS, -(-count // (2 * threads)))))
-        parts = _joined_blocks(masks, size) if isinstance(masks, da.Array) else _slices(masks, size, client)
-        tasks, sizes = zip(*parts, strict=True)
+        size = max(
+            1, min(_PARTITION_PIXELS // pixels, _PARTITION_MASKS, max(_FEWEST_MASKS, -(-count // (2 * threads))))
+        )
+        partitions = _joined_blocks(masks, size) if isinstance(masks, da.Array) else _slices(masks, size, client)
+        tasks, sizes = zip(*partitions, strict=True)
         return cls(list(tasks), list(sizes), tuple(masks.shape[1:]), client)
 
     @property
     def pixels(self) -> int:
         return math.prod(self.shape)
 
-    def held(self) -> "Partitions":
-        """Keep the parts in memory if they fit with room to spare. If not, every pass reads them again."""
+    def persisted(self) -> "Partitions":
+        """Keep the partitions in memory if they fit with room to spare. If not, every pass reads them again."""
         memory = MEMORY_LIMIT
         if self.client is not None:
             workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
             memory = sum(worker["memory_limit"] or MEMORY_LIMIT for worker in workers) or memory
         if sum(self.sizes) * self.pixels / 8 > _MEMORY_SHARE * memory:
             return self
-        held = dask.persist(*self.tasks) if self.client is None else self.client.persist(self.tasks)
-        return replace(self, tasks=list(held))
+        tasks = dask.persist(*self.tasks) if self.client is None else self.client.persist(self.tasks)
+        return replace(self, tasks=list(tasks))
 
     def split(self, share: float) -> tuple["Partitions", "Partitions"]:
-        """The rest, and an evenly spread `share` of the masks."""
+        """Split into training and held-out masks. The held-out `share` is spread evenly."""
         runs = list(zip(self.tasks, np.cumsum([0, *self.sizes[:-1]]).tolist(), self.sizes, strict=True))
         rest, chosen = (
             replace(
@@ -101,11 +103,12 @@ class Partitions:
         return rest, chosen
 
     def map(self, name: str, function: Callable[..., Any], *arguments: Any) -> list[Delayed]:
-        """`function(words, *arguments)` for each part. The arguments travel once, as a node of the graph."""
+        """Tasks of `function(words, *arguments)`, one for each partition. The arguments are sent only once."""
         shared = [_node("parameters", argument) for argument in arguments]
         return [_task(name, function, task, *shared) for task in self.tasks]
 
     def sum(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Compute the sum of `map`'s results, by a tree reduction."""
         level = self.map(name, function, *arguments)
         while len(level) > 1:
             level = [_task("reduce", _add, *level[i : i + _FAN_IN]) for i in range(0, len(level), _FAN_IN)]
@@ -133,7 +136,7 @@ def _add(*terms: Any) -> Any:
 
 
 def _is_chosen(start: int, count: int, share: float) -> np.ndarray:
-    # Steps of the golden ratio fall in with no period in the order of the masks.
+    # Steps of the golden ratio cannot alias with a period in the order of the masks.
     return (np.arange(start, start + count) + 1) * 0.6180339887498949 % 1 < share
 
 
@@ -146,7 +149,7 @@ def _chunk_rows(masks: Any) -> int:
 
 
 def _read(masks: Any, start: int = 0, stop: int | None = None) -> np.ndarray:
-    """Pack a few chunks at a time, so that a part is never unpacked as a whole.
+    """Read and pack masks a few chunks at a time, so that a whole partition is never in memory unpacked.
 
     An array on disk is opened anew. If it were sent, a worker that could not see it would read it as empty.
     """
