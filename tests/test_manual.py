@@ -1,9 +1,8 @@
 """The manual's examples run, and its links and function names lead somewhere."""
 
-import importlib
+import pkgutil
 import re
 import shlex
-from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -61,10 +60,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize(("page", "package"), [("method", "composition"), ("shapes", "shapes")])
-def test_equations_point_to_functions_that_exist(page, package):
-    modules = "|".join(path.stem for path in (ROOT / "dask_sbc" / package).glob("[a-z]*.py"))
-    names = re.findall(rf"`({modules})\.([\w.]+)`", (ROOT / f"docs/{page}.md").read_text())
+@pytest.mark.parametrize("page", ["method", "shapes"])
+def test_equations_point_to_functions_that_exist(page):
+    """Every dotted name counts, so that one whose module has moved fails and is not passed over."""
+    names = re.findall(r"`(\w+(?:\.\w+)+)`", (ROOT / f"docs/{page}.md").read_text())
     assert len(names) > 5
-    for module, name in names:
-        reduce(getattr, name.split("."), importlib.import_module(f"dask_sbc.{package}.{module}"))
+    for name in names:
+        if not name.endswith((".csv", ".png")):
+            pkgutil.resolve_name(f"dask_sbc.{name}")
