@@ -1,22 +1,13 @@
-import hashlib
 import os
-import tempfile
-from pathlib import Path
 
-# Numba does not notice when a kernel's callee in another file changes, so each version of the kernels has a cache.
-_PACKAGE = Path(__file__).parents[1] / "dask_sbc"
-_KERNELS = b"".join(
-    text for path in sorted(_PACKAGE.rglob("*.py")) if b"numba" in (text := path.read_bytes()) or b".jit " in text
-)
-os.environ["NUMBA_CACHE_DIR"] = f"{tempfile.gettempdir()}/dask-sbc-tests-{hashlib.sha256(_KERNELS).hexdigest()[:12]}"
-os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"  # see cluster/connect.py
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"  # see cluster/local.py
 os.environ["DASK_SBC__SETTLE"] = "0s"
 os.environ["DASK_SBC__DASHBOARD_ADDRESS"] = "127.0.0.1:0"
 
-# The environment above must be set before numba and Dask are imported.
-from contextlib import contextmanager  # noqa: E402
+# The environment above must be set before Dask is imported.
+from contextlib import contextmanager
 
-import pytest  # noqa: E402
+import pytest
 
 
 @contextmanager
