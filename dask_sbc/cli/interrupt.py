@@ -50,3 +50,5 @@ def interruptible() -> Iterator[None]:
         if interrupted.is_set():  # whichever error a library has made of it
             end()
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        if os.environ.get("PYTHONWARNINGS") == _TRACKER_REMARK:
+            del os.environ["PYTHONWARNINGS"]

@@ -2,13 +2,13 @@
 
 import logging
 import sys
-import warnings
 from typing import Any
 
 import click
 
 from dask_sbc.cli.interrupt import FAREWELL, INTERRUPTED, interruptible
 from dask_sbc.errors import SbcError
+from dask_sbc.process_state import ignoring_warnings
 
 
 class _Messages(logging.Handler):
@@ -39,11 +39,12 @@ def _say(message: str) -> None:
 class Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         messages, logger = _Messages(), logging.getLogger("dask_sbc")
+        level = logger.level
         logger.addHandler(messages)
         logger.setLevel(logging.INFO)
-        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; we refuse at a limit of our own
         try:
-            with interruptible():
+            # Pillow warns of large images. We refuse them at a limit of our own.
+            with ignoring_warnings("Image size .* exceeds limit"), interruptible():
                 super().invoke(context)
         except SbcError as error:
             if str(error) not in messages.failures:
@@ -54,4 +55,5 @@ class Commands(click.Group):
             context.exit(INTERRUPTED)
         finally:
             logger.removeHandler(messages)
+            logger.setLevel(level)
         context.exit(1 if messages.failures else 0)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
+from dask_sbc.blas import one_blas_thread
 from dask_sbc.composition.features.descriptor import Descriptor, Round
 from dask_sbc.composition.index import NOT_FOUND, KeyModel, fit_key_model, neighbourhoods
 from dask_sbc.composition.model import Encoder, Model, NullModel, fit_null_model, fit_width_weights, match_bits
@@ -54,7 +54,7 @@ def is_outgrown(grids: Sequence[tuple[int, int, int]], learned_items: int) -> bo
 
 def learn_model(pieces: Sequence[np.ndarray], descriptor: Descriptor) -> Model:
     """Learn from features (t, y, x, dimensions) of pieces that are far apart in the reference."""
-    with threadpool_limits(1):  # sums must not depend on the number of threads
+    with one_blas_thread():  # sums must not depend on the number of threads
         rng = np.random.default_rng(0)
         features = np.concatenate([piece.reshape(-1, piece.shape[-1]) for piece in pieces])
         encoder = _encoder(features, np.eye(descriptor.dimensions), _MAX_GAIN)

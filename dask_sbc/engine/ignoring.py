@@ -13,6 +13,7 @@ from dask_sbc.errors import SbcError
 from dask_sbc.media import images
 from dask_sbc.media.encoding import picture_bytes
 from dask_sbc.media.source import Source
+from dask_sbc.process_state import clear_after_calls
 from dask_sbc.store.records import scaled_size
 
 _ASPECT_TOLERANCE = 0.02
@@ -48,6 +49,9 @@ def ignored_pixels(mask: bytes, size: tuple[int, int]) -> np.ndarray:
     """Every working pixel that the mask touches."""
     picture = Image.open(io.BytesIO(mask)).convert("L")
     return np.asarray(picture.resize(size[::-1], Image.Resampling.BILINEAR)) > 0
+
+
+clear_after_calls(ignored_pixels.cache_clear)
 
 
 def ignored_cells(mask: bytes, size: tuple[int, int]) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import math
 import posixpath
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,6 +13,7 @@ from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.axes import UNUSED, find_axes, named_axes
 from dask_sbc.media.pixels import range_doubt, resize, to_rgb
 from dask_sbc.media.source import Probe, Source, check_chunks, check_limits, filesystem, is_local, numbered
+from dask_sbc.process_state import ignoring_warnings
 
 ARRAY_ERRORS = (Exception,)  # each codec and each object store has errors of its own
 _READ_BYTES = 32 * 2**20
@@ -21,7 +21,7 @@ _ZARR_REMARKS = "Object at .* is not recognized|Numcodecs codecs are not in|Both
 
 
 def open_array(url: str) -> Any:
-    """An array that reads only what is sliced from it, but for a remote .npy file."""
+    """Open a zarr array or .npy file. Only the slices taken are read, except that a remote .npy is read whole."""
     with blaming(url, "be read as an array", *ARRAY_ERRORS):
         if not url.lower().endswith(".npy"):
             return _open_zarr(url)
@@ -40,9 +40,8 @@ def path_of(array: Any) -> str | None:
 
 
 def array_paths(url: str) -> list[str]:
-    """What to add to the URL of another tool's zarr store to reach each picture. A pyramid gives its finest level."""
-    warnings.filterwarnings("ignore", _ZARR_REMARKS)
-    with blaming(url, "be read as zarr", *ARRAY_ERRORS):
+    """The path below `url` of each image or clip in a zarr store. Of an OME-Zarr pyramid, only the finest level."""
+    with ignoring_warnings(_ZARR_REMARKS), blaming(url, "be read as zarr", *ARRAY_ERRORS):
         root = zarr.open(url, mode="r")
         if isinstance(root, zarr.Array):
             return [""]
@@ -105,8 +104,8 @@ def read_slices(array: Any, axes: str, frames: np.ndarray, url: str) -> Iterator
 
 
 def _open_zarr(url: str) -> zarr.Array:
-    warnings.filterwarnings("ignore", _ZARR_REMARKS)
-    array = zarr.open_array(url, mode="r")
+    with ignoring_warnings(_ZARR_REMARKS):
+        array = zarr.open_array(url, mode="r")
     if any(getattr(codec, "codec_id", None) == "pickle" for codec in (*array.filters, *array.compressors)):
         raise SbcError(f"{url}: holds pickles, which could run code; save it with another codec")
     check_chunks(url, array.chunks, array.dtype.itemsize)
@@ -127,7 +126,7 @@ def _axis_names(array: Any, url: str) -> Sequence[object]:
         return ()
     names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
     if not names:
-        with suppress(*ARRAY_ERRORS):  # most arrays lie in no OME-Zarr group
+        with ignoring_warnings(_ZARR_REMARKS), suppress(*ARRAY_ERRORS):  # most arrays lie in no OME-Zarr group
             axes = _pyramids(zarr.open_group(posixpath.dirname(url), mode="r"))[0]["axes"]
             names = [axis["name"] if isinstance(axis, dict) else axis for axis in axes]
     return names if isinstance(names, list | tuple) else ()

@@ -3,7 +3,6 @@
 A frame's mark is (its page, the bits of the first frame), so that all the frames of a clip come at one depth.
 """
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -16,6 +15,7 @@ from dask_sbc.media.deep_colour import decode_deep_colour, is_deep_colour
 from dask_sbc.media.orientation import Orientation
 from dask_sbc.media.pixels import at_depth, range_doubt, resize, to_rgb
 from dask_sbc.media.source import MAX_PIXELS, Probe, Source, check_limits, filesystem, numbered
+from dask_sbc.process_state import ignoring_warnings
 
 # Some of Pillow's other formats start outside programs.
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
@@ -28,10 +28,11 @@ _NATIVE = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
 def open_image(url: str) -> Iterator[Image.Image]:
     fs, path = filesystem(url)
     Image.init()
-    # Pillow remarks on damaged tags. Whatever matters is an error here.
-    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
-    # Each decoder has errors of its own.
-    with blaming(url, "be read as an image", Exception), fs.open(path, "rb") as file:
+    with (
+        ignoring_warnings(category=UserWarning, module=r"PIL\."),  # on damaged tags; whatever matters is an error here
+        blaming(url, "be read as an image", Exception),  # each decoder has errors of its own
+        fs.open(path, "rb") as file,
+    ):
         try:
             image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
         except Image.UnidentifiedImageError:
@@ -44,7 +45,7 @@ def open_image(url: str) -> Iterator[Image.Image]:
 
 
 def is_image(url: str) -> bool:
-    """Whether Pillow knows the content. TGA has no signature, so other files can pass for it."""
+    """Whether the file is an image, judged by its content. TGA has no signature, so other files can pass for it."""
     with suppress(SbcError), open_image(url) as image:
         return image.format != "TGA"
     return False
@@ -110,7 +111,7 @@ def _animation_times(image: Image.Image, pages: list[int]) -> np.ndarray | None:
 
 
 def _orientation(image: Image.Image) -> Orientation:
-    """The base method reads the header alone, as browsers do, and does not decode a PNG to look behind its pixels."""
+    """The EXIF orientation in the header, as browsers read it. PNG's own `getexif` would decode all the pixels."""
     return Orientation.of_exif(Image.Image.getexif(image).get(ExifTags.Base.Orientation))
 
 
@@ -119,14 +120,14 @@ def _is_deep(image: Image.Image) -> bool:
 
 
 def _signed_type(image: Image.Image) -> str | None:
-    """Pillow reads a TIFF's signed bytes as unsigned, and widens its signed 16 bits."""
+    """The data type of a signed TIFF, or None. Pillow reads signed bytes as unsigned, and widens signed 16 bits."""
     tags = getattr(image, "tag_v2", {})
     is_signed = image.mode in ("L", "I") and tags.get(ExifTags.Base.SampleFormat) == (2,)
     return f"int{tags[ExifTags.Base.BitsPerSample][0]}" if is_signed else None
 
 
 def grey_values(image: Any) -> np.ndarray:
-    """The present page of one channel, in the type that the file has."""
+    """The pixels of a one-channel image's current page, in the data type that the file has."""
     if image.tile and (tile := image.tile[0]).codec_name == "libtiff" and tile.args[0] in _NATIVE:
         image.tile = [tile._replace(args=(_NATIVE[tile.args[0]], *tile.args[1:]))]
     stored = "uint16" if (image.format, image.mode) == ("PPM", "I") else _signed_type(image)

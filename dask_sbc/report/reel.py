@@ -14,6 +14,7 @@ from dask_sbc.media.digests import content_digest
 from dask_sbc.media.listing import digest_of, revision_of
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.media.timeline import Timeline
+from dask_sbc.process_state import clear_after_calls
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 
@@ -38,6 +39,9 @@ def check_unchanged(item: Item) -> None:
 @lru_cache(maxsize=16)
 def _probed(item: Item) -> ProbedSource:
     return probe(item.source)
+
+
+clear_after_calls(_probed.cache_clear)
 
 
 class Reel:

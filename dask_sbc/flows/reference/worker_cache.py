@@ -17,6 +17,7 @@ from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.config import setting
 from dask_sbc.engine.cache import Cache
 from dask_sbc.engine.stored import open_index
+from dask_sbc.process_state import clear_after_calls
 from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.shards import load_model, load_shard
@@ -53,6 +54,9 @@ def remembered(load: Callable[..., T]) -> Callable[..., T]:
 def clear_caches() -> None:
     """Drop all that this process keeps. A task that is running keeps what it uses."""
     _caches.clear()
+
+
+clear_after_calls(clear_caches)
 
 
 def _capacity() -> int:
