@@ -17,6 +17,7 @@ _DEFAULTS = {
     "settle": "1s",
     "workers": None,
     "cache": None,
+    "tune-allocator": None,
     "dashboard-address": "127.0.0.1:8787",
     "lease": "120s",
 }

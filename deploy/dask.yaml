@@ -1,4 +1,7 @@
 # Dask's configuration for scheduler, workers and client alike. DASK_CONFIG names this file.
+sbc:
+  # These processes run nothing else, so their allocator may be tuned for good.
+  tune-allocator: true
 distributed:
   admin:
     # By default the last 1,000 messages to each worker are kept, tasks and all.

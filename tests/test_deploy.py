@@ -185,5 +185,6 @@ def test_the_slurm_job_script_starts_a_worker_that_does_the_work(tls, tmp_path):
     script = (tmp_path / "job.sh").read_text()
     for part in "#SBATCH --mem=2G", "tls://127.0.0.1:", f"{tls}/worker/key.pem":
         assert part in script
+    assert "export DASK_SBC__TUNE_ALLOCATOR=True" in script
     assert "--interface lo" in script and "--dashboard-address 127.0.0.1:0" in script
     assert records(tmp_path / "masks")[0]["outcome"] == "done" and (tmp_path / "cancelled").read_text() == "1\n"

@@ -1,1 +1,1 @@
-"""Starting or joining a cluster, feeding it, and showing how a run goes."""
+"""Starting or joining a cluster, checking its workers, and submitting work to it."""

@@ -14,7 +14,10 @@ _NANNYS_TRIM_THRESHOLD = "65536"
 
 @cache
 def keep_freed_arrays() -> None:
-    """Or each is returned to the system, and the next one faulted in anew."""
+    """Make glibc keep freed arrays for reuse, where it would return each to the system and fault in the next anew.
+
+    This lasts as long as the process, so callers heed `sbc.tune-allocator`.
+    """
     if _LIBC and os.environ.get("MALLOC_TRIM_THRESHOLD_") == _NANNYS_TRIM_THRESHOLD:
         _LIBC.mallopt(_M_MMAP_THRESHOLD, REUSED_BYTES)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 4 * REUSED_BYTES)
@@ -23,6 +26,6 @@ def keep_freed_arrays() -> None:
 
 
 def return_freed_memory() -> None:
-    """Each of zarr's threads would keep its buffers, and Dask counts them against the worker's limit."""
+    """Give freed memory back to the system. Zarr's threads would keep theirs, which counts against a worker's limit."""
     if _LIBC:
         _LIBC.malloc_trim(0)

@@ -4,12 +4,12 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
-from distributed import Client, Future, KilledWorker, as_completed
+from distributed import Client, Future, KilledWorker, as_completed, rejoin, secede
 from distributed.comm import CommClosedError
 
 from dask_sbc.cluster.task import Task
@@ -41,9 +41,20 @@ def _is_awaited(argument: Any) -> bool:
     return isinstance(argument[0] if isinstance(argument, list) and argument else argument, Future)
 
 
+@contextmanager
+def freeing_the_task_slot() -> Iterator[None]:
+    """Inside a Dask task, let the worker run other tasks meanwhile: those that we wait for may need this very slot."""
+    with ExitStack() as stack:
+        with suppress(ValueError, AttributeError, KeyError):  # no task, not a thread of Dask's pool, or already freed
+            secede()
+            stack.callback(rejoin)
+        yield
+
+
 def result_of(future: Future) -> Any:
+    """Wait for a task's result. A dead worker or a lack of memory is raised as `Crash`."""
     try:
-        with _needing_the_scheduler(future.client):
+        with freeing_the_task_slot(), _needing_the_scheduler(future.client):
             return future.result()
     except KilledWorker as error:
         raise Crash("it killed its worker each time; a decoder crashed or memory ran out") from error
@@ -144,6 +155,7 @@ def map_items(
 
 
 def _finish(client: Client, draw: Callable[[], T | None], start: Callable[[T], Future]) -> Iterator[tuple[T, Future]]:
+    """Keep a few jobs running for each thread until `draw` gives None, and yield each with its finished future."""
     running: dict[Future, T] = {}
     finished = as_completed(loop=client.loop, raise_errors=False)
     room, counted = 1, -_RECOUNT_SECONDS
@@ -167,7 +179,7 @@ def _finish(client: Client, draw: Callable[[], T | None], start: Callable[[T], F
 
 @contextmanager
 def _needing_the_scheduler(client: Client) -> Iterator[None]:
-    """Dask has a different error for each moment at which the scheduler may go."""
+    """Turn the various errors that Dask raises when the scheduler is lost into one SbcError."""
     try:
         yield
     except SbcError:

@@ -1,4 +1,4 @@
-"""What is asked of a cluster's workers before work is given to them."""
+"""Checks of a cluster's workers before work is given to them: version, access to the data, and memory."""
 
 import logging
 from collections import defaultdict
@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 120
 
 
 def check_workers(client: Client, sees: Sequence[str]) -> None:
-    """Wait for a first worker, then name all that have not our version or cannot see the URLs."""
+    """Wait for a first worker. Raise an error that names those with another version, or no access to `sees`."""
     probe, version, landmarks = _probe(), dask_sbc.__version__, _landmarks(sees)
     with blaming("the cluster", "be checked", OSError):
         # The scheduler unpickles every task, so it needs the package too.
@@ -42,6 +42,7 @@ def check_workers(client: Client, sees: Sequence[str]) -> None:
 
 
 def require_memory(client: Client, what: str, nbytes: int) -> None:
+    """Raise an error about `what` if `nbytes` is more than the memory per thread of the smallest worker."""
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     shares = [worker["memory_limit"] // worker["nthreads"] for worker in workers if worker["memory_limit"]]
     if shares and nbytes > min(shares):
@@ -59,7 +60,7 @@ def _subject(names: list[str]) -> str:
 
 
 def _landmarks(urls: Sequence[str]) -> dict[str, str]:
-    """For the first URLs and a sample of the rest, a key that exists there as seen from here.
+    """What workers must find: for the first URLs and a sample of the rest, a key there that the client can see.
 
     A store's key is its manifest, since a folder of its name may be an empty mount point.
     """
@@ -73,7 +74,10 @@ def _landmarks(urls: Sequence[str]) -> dict[str, str]:
 
 
 def _probe() -> Callable[[str, dict[str, str], float], Awaitable[str]]:
-    """Local functions are pickled by value. These use no global, so they run where the package is missing."""
+    """Make the check that runs on each worker, and returns what is wrong there or "".
+
+    Local functions are pickled by value. These use no global, so they run even where the package is missing.
+    """
 
     def fault(version: str, landmarks: dict[str, str]) -> str:
         try:

@@ -1,4 +1,4 @@
-"""One run of a command: its cluster, and its figures as it goes."""
+"""One run of a command: its cluster, its progress and its metrics."""
 
 import logging
 import sys
@@ -22,10 +22,11 @@ logger = logging.getLogger(__name__)
 _PUBLISH_SECONDS = 1.0
 _LOG_SECONDS = 10.0
 _LATEST = 10
+_terminal = threading.Lock()
 
 
 class Run:
-    """Shows a bar on a terminal, and writes log lines elsewhere."""
+    """Tracks a run's progress. It is sent to the dashboard, and shown as a bar on a terminal or else as log lines."""
 
     def __init__(self, metrics: Metrics, client: Client, bar: Progress) -> None:
         self.client, self.metrics, self._bar = client, metrics, bar
@@ -56,9 +57,9 @@ class Run:
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        """Report by the clock: often enough while one task takes long, and no more often while many are quick."""
+        """Publish the metrics from a background thread at a fixed interval, however long or short the tasks are."""
         ended = threading.Event()
-        reporter = threading.Thread(target=self._report, args=(ended,), name="sbc-figures", daemon=True)
+        reporter = threading.Thread(target=self._report, args=(ended,), name="sbc-metrics", daemon=True)
         reporter.start()
         try:
             with concluding(self.metrics):
@@ -117,21 +118,26 @@ def running(
     with sharing_a_cluster(), recording(metrics, record, settings), ExitStack() as stack:
         client = stack.enter_context(connect())
         stack.enter_context(span(f"sbc {command}"))
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeRemainingColumn(),
-        )
-        console = Console(stderr=True, force_jupyter=False)
-        bar = Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
-        run = Run(metrics, client, bar if bar.disable else stack.enter_context(bar))
+        run = Run(metrics, client, stack.enter_context(_progress_bar()))
         stack.enter_context(run.reporting())
         if not is_ours(client):
             run.begin("Checking workers", 1)
             check_workers(client, sees)
             run.advance()
         yield run
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Progress]:
+    """A bar that is disabled without a terminal, or while another run shows one: each replaces `sys.stderr`."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, console=Console(stderr=True, force_jupyter=False), transient=True, disable=True)
+    with ExitStack() as stack:
+        if sys.stderr.isatty() and _terminal.acquire(blocking=False):
+            stack.callback(_terminal.release)
+            bar.disable = False
+            stack.enter_context(bar)
+        yield bar
 
 
 def record_idle_run(command: str, output: Folder, settings: Mapping[str, Any] | None, skipped: int) -> None:

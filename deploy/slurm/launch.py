@@ -8,6 +8,7 @@ The queue, the account and the like come from `jobqueue.slurm` in Dask's configu
 from pathlib import Path
 
 import click
+import dask.config
 from dask_jobqueue import SLURMCluster
 from distributed import Client, Security
 
@@ -39,6 +40,10 @@ def launch(tls: Path, interface: str, jobs: int, cores: int, memory: str, wallti
         # Dashboards have no login, and other users share the network.
         scheduler_options={"dashboard_address": "127.0.0.1:0", "preload": ["dask_sbc.cluster.dashboard"]},
         worker_extra_args=["--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
+        job_script_prologue=[
+            "export DASK_SBC__TUNE_ALLOCATOR=True",
+            *(dask.config.get("jobqueue.slurm.job-script-prologue", None) or []),
+        ],
     )
     with cluster, Client(cluster):
         click.echo(f"Dashboard: http://127.0.0.1:{cluster.scheduler.http_server.port}/composition", err=True)
