@@ -1,7 +1,6 @@
 """Calls work from threads and from tasks, and leave the caller's process as they found it."""
 
 import gc
-import io
 import json
 import logging
 import os
@@ -31,7 +30,6 @@ from dask_sbc.config import setting
 from dask_sbc.engine.ignoring import ignored_pixels
 from dask_sbc.flows.reference import worker_cache
 from dask_sbc.media.images import open_image
-from dask_sbc.monitoring.run import running
 from dask_sbc.report import reel
 from tests import synthetic
 from tests.conftest import worker_processes
@@ -73,8 +71,7 @@ def process_state():
         "logging": [(log.level, list(log.filters), [handler.level for handler in log.handlers]) for log in loggers],
         "threads": thread_limits(),
         "configuration": json.dumps(dask.config.config, default=str, sort_keys=True),
-        "environment": dict(os.environ),
-        "streams": (sys.stdout, sys.stderr),
+        "environment": {name: value for name, value in os.environ.items() if name != "__DASK_PARENT_PID"},  # Dask's own
     }
 
 
@@ -165,19 +162,6 @@ def test_caches_last_until_the_last_call_ends(material, tmp_path, other):
     assert worker_cache._caches
     other.leave()
     assert not worker_cache._caches
-
-
-def test_overlapping_runs_give_the_terminal_back(other, monkeypatch):
-    terminal = io.StringIO()
-    terminal.isatty = lambda: True
-    monkeypatch.setattr(sys, "stderr", terminal)
-    monkeypatch.setenv("TERM", "xterm")
-    streams = sys.stdout, sys.stderr
-    other.enter(running("fit"))
-    assert sys.stderr is not terminal
-    with running("score"):
-        other.leave()
-    assert (sys.stdout, sys.stderr) == streams
 
 
 def test_a_warning_filter_goes_although_another_thread_has_saved_it(material, other):

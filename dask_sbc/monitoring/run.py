@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 _PUBLISH_SECONDS = 1.0
 _LOG_SECONDS = 10.0
 _LATEST = 10
-_terminal = threading.Lock()
 
 
 class Run:
@@ -118,26 +117,21 @@ def running(
     with sharing_a_cluster(), recording(metrics, record, settings), ExitStack() as stack:
         client = stack.enter_context(connect())
         stack.enter_context(span(f"sbc {command}"))
-        run = Run(metrics, client, stack.enter_context(_progress_bar()))
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+        )
+        console = Console(stderr=True, force_jupyter=False)
+        bar = Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
+        run = Run(metrics, client, bar if bar.disable else stack.enter_context(bar))
         stack.enter_context(run.reporting())
         if not is_ours(client):
             run.begin("Checking workers", 1)
             check_workers(client, sees)
             run.advance()
         yield run
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Progress]:
-    """A bar that is disabled without a terminal, or while another run shows one: each replaces `sys.stderr`."""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, console=Console(stderr=True, force_jupyter=False), transient=True, disable=True)
-    with ExitStack() as stack:
-        if sys.stderr.isatty() and _terminal.acquire(blocking=False):
-            stack.callback(_terminal.release)
-            bar.disable = False
-            stack.enter_context(bar)
-        yield bar
 
 
 def record_idle_run(command: str, output: Folder, settings: Mapping[str, Any] | None, skipped: int) -> None:
