@@ -1,5 +1,7 @@
 """From the cells of a window of time to its composition and its irregularity."""
 
+from dask_sbc.blas import one_blas_thread
+from dask_sbc.process_state import keeping_caches
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -75,9 +77,10 @@ class Composer:
     ) -> Iterator[Composed]:
         """Describe and compose the windows of an item between the time steps `edges`, one at a time."""
         for start, stop in pairwise(edges):
-            yield self.compose(
-                Window(grid.chunk(start, stop).cells(self.index.model.encoder), start, grid.size, exclusion)
-            )
+            with one_blas_thread(), keeping_caches():  # not across the yield, where the caller's code runs
+                cells = grid.chunk(start, stop).cells(self.index.model.encoder)
+                composed = self.compose(Window(cells, start, grid.size, exclusion))
+            yield composed
 
 
 def search_work(shape: Sequence[int], settings: Settings) -> int:

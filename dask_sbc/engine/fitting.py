@@ -1,5 +1,7 @@
 """The steps of fitting a reference, and all of them in one process for arrays in memory."""
 
+from dask_sbc.blas import one_blas_thread
+from dask_sbc.process_state import keeping_caches
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,6 +35,8 @@ def index_segments(record: ShardRecord, volumes: Sequence[np.ndarray], model: Mo
     return build_shard(segments, model.null, model.keys)
 
 
+@one_blas_thread()
+@keeping_caches()
 def fit_in_memory(probed: Sequence[ProbedSource], options: FitOptions) -> tuple[Contents, ReferenceIndex]:
     settings = options.settings_for(probed)
     grids = [CellGrid(one, settings) for one in probed]
@@ -49,6 +53,8 @@ def fit_in_memory(probed: Sequence[ProbedSource], options: FitOptions) -> tuple[
     return contents, index
 
 
+@one_blas_thread()
+@keeping_caches()
 def calibrate_in_memory(contents: Contents, index: ReferenceIndex) -> list[HeldOut]:
     """Compose windows of the reference from the rest of it."""
     composer = Composer(index, contents.settings, outlines=False)

@@ -1,4 +1,4 @@
-"""One run of a command: its cluster, and its figures as it goes."""
+"""One run of a command: its cluster, its progress and its metrics."""
 
 import logging
 import sys
@@ -25,7 +25,7 @@ _LATEST = 10
 
 
 class Run:
-    """Shows a bar on a terminal, and writes log lines elsewhere."""
+    """Tracks a run's progress. It is sent to the dashboard, and shown as a bar on a terminal or else as log lines."""
 
     def __init__(self, metrics: Metrics, client: Client, bar: Progress) -> None:
         self.client, self.metrics, self._bar = client, metrics, bar
@@ -56,9 +56,9 @@ class Run:
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        """Report by the clock: often enough while one task takes long, and no more often while many are quick."""
+        """Publish the metrics from a background thread at a fixed interval, however long or short the tasks are."""
         ended = threading.Event()
-        reporter = threading.Thread(target=self._report, args=(ended,), name="sbc-figures", daemon=True)
+        reporter = threading.Thread(target=self._report, args=(ended,), name="sbc-metrics", daemon=True)
         reporter.start()
         try:
             with concluding(self.metrics):
