@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-NAMES = ("bounds", "detection", "archive", "speed", "shapes", "operations")
+NAMES = ("bounds", "detection", "alarms", "archive", "speed", "shapes", "operations")
 
 
 @click.command()

@@ -1,0 +1,1 @@
+"""The parts from which datasets/staged.py makes its scenes."""
