@@ -36,7 +36,7 @@ _VARIANTS = {
     "panning": Variant(motion=pan),
 }
 _VARIANT_QUERIES = {
-    "lawn": {"2fps": "untouched fast lying", "128px": "shake_1px astray left", "panning": "untouched lying moved"},
+    "lawn": {"2fps": "untouched fast lying", "128px": "shake_1px astray left", "panning": "untouched lying frozen"},
     "road": {"5fps": "cloud astray frozen", "8s": "untouched standing", "shaking": "untouched left defocused"},
     "hall": {"5fps": "untouched fast lying", "shaking": "untouched standing moved"},
     "walkway": {"128px": "untouched vehicle lying", "panning": "untouched fast left"},

@@ -44,9 +44,9 @@ def road(data: Path) -> Camera:
     """Cars come down two lanes, and nobody is on foot."""
     incidents = {
         "left": Stays(crate(), (243, 205), behind=True),
-        "lying": Stays(lying(data, "denis", -52), (64, 153), behind=True),
-        "standing": Stays(standing(data, "denis"), (298, 175)),
-        "astray": Crosses(moving(data, "denis", "walk"), (15, 192), (170, 62), 0.6, delay=1, behind=True),
+        "lying": Stays(lying(data, "denis", -52).lighter(), (64, 153), behind=True),
+        "standing": Stays(standing(data, "denis").lighter(), (298, 175)),
+        "astray": Crosses(moving(data, "denis", "walk").lighter(), (15, 192), (170, 62), 0.6, delay=1, behind=True),
     }
     reference, query = Stretch("scenes/road/reference/normal.mp4"), Stretch("scenes/road/query/traffic.mp4", 100, 400)
     return Camera([reference], query, 25, Setting((50, 24), (225, 64)), incidents, turns=-1)
@@ -59,7 +59,7 @@ def hall(data: Path) -> Camera:
         "taken": Taken([(59, 38), (98, 38), (96, 49), (80, 56), (63, 51)]),
         "lying": Stays(lying(data, "moshe", 85), (138, 66), behind=True),
         "standing": Stays(standing(data, "ido"), (142, 48)),
-        "fast": Crosses(moving(data, "denis", "run").in_light_clothes(), (-20, 204), (215, 190), 1.8),
+        "fast": Crosses(moving(data, "denis", "run").lighter(), (-20, 204), (215, 190), 1.8),
         "astray": Crosses(moving(data, "shahar", "walk"), (170, 46), (108, 46), 0.55),
     }
     reference = [Stretch(f"umn/scene2/reference/take{take}.mp4") for take in (2, 3)]
@@ -68,24 +68,31 @@ def hall(data: Path) -> Camera:
 
 
 def walkway(data: Path) -> Camera:
-    """Ped2. Its longest normal stretches are under 10 s, so nobody can stand for that long."""
+    """Ped2. Its normal stretches are under 10 s, so nobody can stand for that long."""
     incidents = {
         "left": Stays(bag(), (190, 196)),
         "lying": Stays(lying(data, "moshe", 85), (150, 200)),
         "fast": Crosses(moving(data, "moshe", "walk"), (-5, 175), (375, 175), 1.2, delay=1),
-        "astray": Crosses(moving(data, "denis", "walk").in_light_clothes(), (110, 86), (300, 86), 0.4, delay=0),
+        "astray": Crosses(moving(data, "denis", "walk").lighter(), (110, 86), (300, 86), 0.4, delay=0),
         "vehicle": Crosses(van(), (-50, 218), (410, 200), 3),
     }
     reference = [Stretch(f"ped2/normal/{name}.mp4") for name in ("01", "02", "04", "05", "06", "07")]
     setting = Setting((120, 28), (190, 35), 0.8, grey=True)
-    return Camera(reference, Stretch("ped2/normal/12.mp4"), 10, setting, incidents, fixture=Stays(crate(), (272, 90)))
+    return Camera(
+        reference,
+        Stretch("ped2/normal/12.mp4"),
+        10,
+        setting,
+        incidents,
+        fixture=Stays(crate()._replace(height=0.6).lighter(), (272, 92)),
+    )
 
 
 def water(data: Path) -> Camera:
     """Ripples below a wooded bank."""
     incidents = {
         "left": Stays(crate(), (150, 170)),
-        "astray": Crosses(moving(data, "denis", "walk"), (-5, 80), (330, 82), 0.7, delay=1),
+        "astray": Crosses(moving(data, "denis", "walk").lighter(), (-5, 80), (330, 82), 0.7, delay=1),
         "vehicle": Crosses(boat(), (-100, 150), (420, 150), 3),
     }
     reference, query = Stretch("scenes/water/reference/normal.mp4"), Stretch("scenes/water/query/ripples.mp4", 20, 320)
@@ -93,14 +100,14 @@ def water(data: Path) -> Camera:
 
 
 def campus(data: Path) -> Camera:
-    """A few walkers by a car park. The reference runs from sun into the overcast of the query."""
+    """A few walkers by a car park. Real clouds pass, in the reference and in the query."""
     incidents = {
-        "left": Stays(crate(), (150, 222)),
+        "left": Stays(crate().lighter(), (150, 222)),
         "taken": Taken([(161, 145), (167, 137), (184, 137), (191, 145), (190, 158), (160, 160)]),
         "lying": Stays(lying(data, "moshe", 85), (255, 166)),
-        "standing": Stays(standing(data, "denis").in_light_clothes(), (160, 226)),
+        "standing": Stays(standing(data, "denis").lighter(), (160, 226)),
         "fast": Crosses(moving(data, "moshe", "run"), (335, 235), (20, 152), 3.6),
-        "astray": Crosses(moving(data, "denis", "walk").in_light_clothes(), (320, 163), (245, 136), 1.1),
+        "astray": Crosses(moving(data, "denis", "walk").lighter(2.6), (320, 163), (245, 136), 1.1),
         "vehicle": Crosses(van(), (370, 228), (-20, 152), 6, delay=8.5),
     }
     reference = [Stretch("scenes/campus/reference/sun.mp4"), Stretch("scenes/campus/query/cloud.mp4", 0, 750)]

@@ -23,8 +23,8 @@ class Figure(NamedTuple):
     stride: float = 1
     gain: float = 1
 
-    def in_light_clothes(self) -> "Figure":
-        return self._replace(gain=1.7 * self.gain)
+    def lighter(self, times: float = 1.7) -> "Figure":
+        return self._replace(gain=times * self.gain)
 
 
 @cache
