@@ -8,6 +8,9 @@ from typing import NamedTuple
 import av
 from PIL import Image
 
+_ENCODING = {"preset": "veryfast", "x264-params": "cpu-independent=1"}
+"""With its AVX-512 code, x264 gives other pixels from run to run."""
+
 
 class Stretch(NamedTuple):
     """Frames of a file in the data folder."""
@@ -26,7 +29,7 @@ def write(path: Path, pictures: Iterable[Image.Image], fps: int, crf: int) -> No
     """Encode as H.264. A `crf` of 0 loses nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", fps, {"crf": str(crf), "preset": "veryfast"})
+        stream = container.add_stream("libx264", fps, {"crf": str(crf), **_ENCODING})
         stream.codec_context.thread_count = 1  # or the pixels would depend on the number of cores
         for number, picture in enumerate(pictures):
             if number == 0:
