@@ -1,7 +1,5 @@
 """From the cells of a window of time to its composition and its irregularity."""
 
-from dask_sbc.blas import one_blas_thread
-from dask_sbc.process_state import keeping_caches
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_sbc.blas import one_blas_thread
 from dask_sbc.composition.gather import BlockFindings, Composition
 from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.ignoring import ignored_cells
+from dask_sbc.process_state import keeping_caches
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
 

@@ -1,11 +1,10 @@
 """The steps of fitting a reference, and all of them in one process for arrays in memory."""
 
-from dask_sbc.blas import one_blas_thread
-from dask_sbc.process_state import keeping_caches
 from collections.abc import Sequence
 
 import numpy as np
 
+from dask_sbc.blas import one_blas_thread
 from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.composition.learning import learn_model, sample_windows
 from dask_sbc.composition.model import Model
@@ -18,6 +17,7 @@ from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions
 from dask_sbc.engine.shard_plans import identity, plan_shards, shard_capacity
 from dask_sbc.engine.sources import ProbedSource
+from dask_sbc.process_state import keeping_caches
 from dask_sbc.store.contents import Contents, ShardRecord
 from dask_sbc.store.manifest import key_of
 
