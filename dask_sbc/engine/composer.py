@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,6 +19,13 @@ from dask_sbc.engine.ignoring import ignored_cells
 from dask_sbc.process_state import keeping_caches
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
+
+
+@contextmanager
+def in_process() -> Iterator[None]:
+    """Compute as a worker does, on one BLAS thread, and leave nothing behind in the caller's process."""
+    with one_blas_thread(), keeping_caches():
+        yield
 
 
 class Window(NamedTuple):
@@ -77,7 +85,7 @@ class Composer:
     ) -> Iterator[Composed]:
         """Describe and compose the windows of an item between the time steps `edges`, one at a time."""
         for start, stop in pairwise(edges):
-            with one_blas_thread(), keeping_caches():  # not across the yield, where the caller's code runs
+            with in_process():  # not across the yield, where the caller's code runs
                 cells = grid.chunk(start, stop).cells(self.index.model.encoder)
                 composed = self.compose(Window(cells, start, grid.size, exclusion))
             yield composed

@@ -4,20 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_sbc.blas import one_blas_thread
 from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.composition.learning import learn_model, sample_windows
 from dask_sbc.composition.model import Model
 from dask_sbc.composition.reference_index import ReferenceIndex, Router, route_keys
 from dask_sbc.composition.shard import Segment, Shard, build_shard
 from dask_sbc.detection.calibration import HeldOut
-from dask_sbc.engine.composer import Composer, Window
+from dask_sbc.engine.composer import Composer, Window, in_process
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions
 from dask_sbc.engine.shard_plans import identity, plan_shards, shard_capacity
 from dask_sbc.engine.sources import ProbedSource
-from dask_sbc.process_state import keeping_caches
 from dask_sbc.store.contents import Contents, ShardRecord
 from dask_sbc.store.manifest import key_of
 
@@ -35,8 +33,7 @@ def index_segments(record: ShardRecord, volumes: Sequence[np.ndarray], model: Mo
     return build_shard(segments, model.null, model.keys)
 
 
-@one_blas_thread()
-@keeping_caches()
+@in_process()
 def fit_in_memory(probed: Sequence[ProbedSource], options: FitOptions) -> tuple[Contents, ReferenceIndex]:
     settings = options.settings_for(probed)
     grids = [CellGrid(one, settings) for one in probed]
@@ -53,8 +50,7 @@ def fit_in_memory(probed: Sequence[ProbedSource], options: FitOptions) -> tuple[
     return contents, index
 
 
-@one_blas_thread()
-@keeping_caches()
+@in_process()
 def calibrate_in_memory(contents: Contents, index: ReferenceIndex) -> list[HeldOut]:
     """Compose windows of the reference from the rest of it."""
     composer = Composer(index, contents.settings, outlines=False)
