@@ -26,7 +26,7 @@ FORMATS = [
 CLIP = synthetic.clip(0, 12, *SIZE)
 
 
-def record(path, frames=CLIP, *, codec="libx264", grid="yuv444p", ticks=None, sound=0, colour=None, tune=None):
+def record(path, frames=CLIP, *, codec="libx264", layout="yuv444p", ticks=None, sound=0, colour=None, tune=None):
     """A nearly lossless video, whose frames start at `ticks` of 1/25 s, with `sound` seconds of silence."""
     options = {
         "libx264": {"qp": "1", "g": "8", "bf": "2"},
@@ -36,13 +36,13 @@ def record(path, frames=CLIP, *, codec="libx264", grid="yuv444p", ticks=None, so
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, 25, options=options.get(codec, {}))
         encoder = stream.codec_context
-        encoder.height, encoder.width, encoder.pix_fmt = *frames.shape[1:3], grid
-        audio = container.add_stream("aac", 8000, grid="mono") if sound else None
+        encoder.height, encoder.width, encoder.pix_fmt = *frames.shape[1:3], layout
+        audio = container.add_stream("aac", 8000, layout="mono") if sound else None
         if tune:
             tune(stream)
         for tick, pixels in zip(range(len(frames)) if ticks is None else ticks, frames, strict=True):
-            frame = av.VideoFrame.from_ndarray(pixels, "rgb24" if pixels.ndim == 3 else grid)
-            frame = frame.reformat(format=grid, **colour or {})
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24" if pixels.ndim == 3 else layout)
+            frame = frame.reformat(format=layout, **colour or {})
             frame.pts, frame.time_base = int(tick), Fraction(1, 25)
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
@@ -86,9 +86,9 @@ def test_a_video_of_one_frame(tmp_path, suffix):
     ("name", "codec", "layout"),
     [("a.MP4", "libx264", "yuv444p10le"), ("a.mov", "libx265", "yuv444p"), ("é [1] 50%.webm", "libvpx-vp9", "yuv444p")],
 )
-def test_codecs_and_depths_at_an_odd_size(tmp_path, name, codec, grid):
+def test_codecs_and_depths_at_an_odd_size(tmp_path, name, codec, layout):
     odd = np.ascontiguousarray(CLIP[:, 1:, 1:])
-    assert_shows(record(tmp_path / name, odd, codec=codec, grid=grid), odd)
+    assert_shows(record(tmp_path / name, odd, codec=codec, layout=layout), odd)
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
@@ -122,7 +122,7 @@ def test_wide_pixels_are_made_square(tmp_path):
 
 def test_sixteen_bit_video_keeps_every_bit(tmp_path):
     counts = CLIP[..., 0] * np.uint16(15)
-    path = record(tmp_path / "a.mkv", counts, codec="ffv1", grid="gray16le")
+    path = record(tmp_path / "a.mkv", counts, codec="ffv1", layout="gray16le")
     np.testing.assert_allclose(read(path, value_range=(0, 4095))[..., 1], counts / 4095, atol=1e-3)
     assert "--value-range" in footage_at(path).probe.doubt
 
