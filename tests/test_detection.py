@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 import dask_sbc as sbc
+from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.composition.search import ANY
 from dask_sbc.detection.calibration import HeldOut, held_out_reach, threshold_for, unit_scores, units_needed
 from dask_sbc.detection.events import find_events
-from dask_sbc.flows.scoring import graph as spans
 from tests import synthetic
 from tests.synthetic import walking, weave
 
@@ -60,7 +60,7 @@ def test_events_bridge_gaps_drop_flicker_and_keep_places_apart():
     maps[5:12, 2:4, 2:5] = maps[18:24, 2:4, 4:7] = maps[50:60, 2:4, 2:5] = maps[8:20, 8:10, 30:33] = 11
     maps[20, 3, 5] = 15
     maps[70, 5, 20] = 30
-    events = find_events(enumerate(maps), 10, 0.1, 80)
+    events = find_events([(*step, None) for step in enumerate(maps)], 10, 0.1, 80)
     assert [event.box.tolist() for event in events] == [
         [[5, 24], [2, 4], [2, 7]],
         [[8, 20], [8, 10], [30, 33]],
@@ -83,7 +83,7 @@ def test_a_defect_is_flagged_where_it_is(cloth, tmp_path):
 def test_the_rate_changes_without_a_search(cloth, tmp_path, monkeypatch):
     queries = {f"{i}": weave(60 + i) for i in range(8)}
     strict = sbc.score(queries, cloth, tmp_path).summary
-    monkeypatch.setattr(spans.ReferenceIndex, "search", None)
+    monkeypatch.setattr(ReferenceIndex, "search", None)
     loose = sbc.score(queries, cloth, tmp_path, false_alarm_rate=0.9)
     assert (loose.summary.threshold < strict.threshold).all()
     assert loose.summary.flagged.sum() > strict.flagged.sum()

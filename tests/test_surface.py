@@ -21,7 +21,7 @@ FUNCTIONS = {
     "compose": "query reference * mirror size fps reading",
     "ingest": "sources output * size reading",
     "fit": "sources output * mirror size fps ignore false_alarm_rate append overwrite reading",
-    "score": "sources reference output * shape_prior false_alarm_rate again mirror size fps ignore reading",
+    "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore reading",
     "rank": "sources reference * top shortlist mirror reading",
     "reuse": "sources reference * min_evidence mirror reading",
     "open_results": "location *",
@@ -31,7 +31,8 @@ COMMANDS = {
     "demo": f"--output {CLUSTER}",
     "ingest": f"--output --size {READING} {CLUSTER}",
     "fit": f"--output --mirror --size --fps --ignore --false-alarm-rate --append --overwrite {READING} {CLUSTER}",
-    "score": "--reference --self --output --shape-prior --false-alarm-rate --again --mirror --size --fps --ignore "
+    "score": "--threshold "
+    "--reference --self --output --shape-prior --false-alarm-rate --again --mirror --size --fps --ignore "
     f"{READING} {CLUSTER}",
     "rank": f"--reference --output --top --shortlist --mirror --view {READING} {CLUSTER}",
     "reuse": f"--reference --output --min-evidence --mirror --view {READING} {CLUSTER}",

@@ -69,6 +69,7 @@ def fit(**arguments: Any) -> None:
 @options.output("RESULTS", "The results to make or extend.")
 @click.option("--shape-prior", metavar="MODEL.zarr", help="Price the regions' shapes with this model.")
 @options.false_alarm_rate
+@click.option("--threshold", type=float, metavar="T", help="Flag what scores above T, whatever the rate.")
 @click.option("--again", is_flag=True, help="Score these sources anew, even if their results are current.")
 @options.settings
 @options.reading

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dask_sbc.composition.search import ANY
+from dask_sbc.detection.surprise import threshold_bits
 
 _MARGIN_BITS = 0.5
 _WHOLE_ITEM_SECONDS, _FAR_SECONDS, _NEAR_SECONDS = 60.0, 30.0, 2.0
@@ -21,10 +22,14 @@ class HeldOut(NamedTuple):
 
 
 class Calibration(NamedTuple):
-    """The held-out windows of a reference. `step_seconds` is None for images."""
+    """The held-out windows of a reference. `step_seconds` is None for images.
+
+    With `has_tails` the scores are surprise, from fitted tails that give a threshold for any rate.
+    """
 
     windows: Sequence[HeldOut]
     step_seconds: float | None
+    has_tails: bool = False
 
     def units(self) -> tuple[list[float], int]:
         """The peak score of each held-out image or minute, and the count of whole ones."""
@@ -36,7 +41,12 @@ class Calibration(NamedTuple):
         return f"{steps * self.step_seconds / 60:.2f} minutes" if self.step_seconds else f"{steps} images"
 
     def threshold(self, rate: float) -> float | None:
-        return threshold_for(*self.units(), rate)
+        scores, units = self.units()
+        if not (self.has_tails and scores):
+            return threshold_for(scores, units, rate)
+        # Held-out minutes can raise it and never lower it: they share the reference's weather, and new ones will not.
+        counted = threshold_for(scores, units, rate) if units >= units_needed(rate) else None
+        return max(threshold_bits(rate), counted or 0.0)
 
     def shortfall(self, rate: float) -> str | None:
         """A warning, if too little was held out to vouch for the rate."""
@@ -45,9 +55,10 @@ class Calibration(NamedTuple):
         if self.units()[1] >= units_needed(rate):
             return None
         amount, unit = self.amount().split()
+        how = "an estimate from a fitted tail" if self.has_tails else "set above every held-out score"
         return (
             f"a false-alarm rate of {rate:g} needs {units_needed(rate)} held-out {unit}, and the reference has "
-            f"{amount}, so the threshold is set above every held-out score and the true rate may be higher"
+            f"{amount}, so the threshold is {how} and the true rate may be higher"
         )
 
 

@@ -1,26 +1,62 @@
 """Events: what rises above the threshold, followed through time, with gaps bridged and flicker dropped."""
 
 from collections.abc import Iterable, Iterator
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
-GAP_SECONDS = 1.0
-FLICKER_SECONDS = 0.2
-_SKIRT = 0.85
-"""A spot takes in what stays above this share of the threshold."""
+from dask_sbc.detection.channels import CHANNELS
+from dask_sbc.detection.faults import FAULTS
+
+CAUSES = (*CHANNELS, *FAULTS)
+_FLICKER_SECONDS = 0.2
+_BURST_SECONDS, _BURST_FACTOR, _BURST_SHARE = 1.3, 3.0, 0.04
+"""A few quick steps, or a bird, are commonplace. So speed or direction must last, unless it is this many
+times the threshold, or covers this share of the picture."""
 _CORE = 0.65
 """A box leaves out what is below this share of its peak, since pooling spreads a strong spot far."""
-_NEAR_CELLS = 8
+_NESTED_SHARE, _NESTED_SLACK_SECONDS, _MOST_RECENT = 0.5, 1.0, 64
+
+
+class Family(NamedTuple):
+    """Causes whose spots may join into one event, and how they are followed.
+
+    A spot is what stays above the share `skirt` of the threshold. It joins an event whose latest spot lies within
+    `gap` seconds and `near` cells. With `faint`, so does one that never reaches the threshold. The cause is noticed
+    only `lag` seconds after it begins, and lost as long before it ends.
+    """
+
+    causes: range
+    skirt: float
+    faint: bool
+    gap: float
+    near: int
+    lag: float = 0.0
+
+
+_RAW = Family(range(1), 0.85, False, 1.0, 8)
+"""For a reference whose only channel is the composition's raw score."""
+_STILL, _FAULT = CAUSES.index("still"), len(CHANNELS)
+_MOVING = Family(range(_STILL), 0.6, True, 1.5, 12)
+_STAYING = Family(range(_STILL, _FAULT), 0.6, True, 8.0, 2, lag=3.0)
+_CAMERA = Family(range(_FAULT, len(CAUSES)), 0.6, False, 3.0, 2**16)
+LONGEST_LAG = _STAYING.lag
+
+
+def lowest_level(threshold: float, has_channels: bool) -> float:
+    """Time steps whose peak is no higher than this play no part in any event."""
+    return threshold * (_MOVING.skirt if has_channels else 1)
 
 
 class Track(NamedTuple):
-    """A box (axis, (from, until)) of cells, and the strongest cell in it."""
+    """A box (axis, (from, until)) of cells, and the strongest cell in it, with its number in CAUSES."""
 
     box: np.ndarray
     peak: float
     peak_cell: tuple[int, int, int]
+    cause: int = 0
 
     @property
     def moments(self) -> list[int]:
@@ -32,87 +68,157 @@ class Trail:
     """The spots of one event so far. Only its latest place attracts more, or a long path would swallow the picture.
 
     Its size does not grow with its length: spots of one strength share a box, and strengths are quantised.
+    `strong` holds the first few time steps in which it was above the threshold, and `sure` those that were no burst.
     """
 
-    def __init__(self, spot: Track, flicker_steps: float) -> None:
-        self._flicker_steps = flicker_steps
-        self.latest, self.first = spot.box, spot.peak_cell[0]
+    def __init__(self, spot: Track, family: Family, strong: set[int], sure: set[int]) -> None:
+        self.family, self.latest, self.first, self.strong, self.sure = family, spot.box, spot.peak_cell[0], strong, sure
         self.merged_into: Trail | None = None
-        self._strongest, self._boxes, self._steps = spot, {spot.peak: spot.box}, {self.first}
+        self._strongest, self._boxes = spot, {spot.peak: spot.box}
 
-    @property
-    def steps(self) -> int:
-        """In how many time steps it was seen, up to a count that is beyond any flicker."""
-        return len(self._steps)
-
-    def absorb(self, other: "Trail") -> None:
+    def absorb(self, other: "Trail", enough_steps: float) -> None:
         other.merged_into, self.first = self, min(self.first, other.first)
         self._strongest = max(self._strongest, other._strongest, key=lambda spot: spot.peak)
         for peak, box in other._boxes.items():
             self._boxes[peak] = _union([box, self._boxes.get(peak, box)])
-        if len(self._steps) < self._flicker_steps:
-            self._steps |= other._steps
+        for ours, theirs in (self.strong, other.strong), (self.sure, other.sure):
+            ours.update(theirs if len(ours) < enough_steps else ())
         end = max(self.latest[0, 1], other.latest[0, 1])
         self.latest = _union([box for box in (self.latest, other.latest) if box[0, 1] == end])
 
     def is_near(self, spot: Track) -> bool:
-        gaps = np.maximum(self.latest, spot.box)[1:, 0] - np.minimum(self.latest, spot.box)[1:, 1]
-        return bool((gaps <= _NEAR_CELLS).all())
+        return _gap(self.latest, spot.box) <= self.family.near
 
-    def track(self) -> Track:
+    def track(self, step_seconds: float, item_steps: int) -> Track:
         box = _union([box for peak, box in self._boxes.items() if peak >= _CORE * self._strongest.peak])
-        box[0] = self.first, self.latest[0, 1]
+        lag = int(self.family.lag / step_seconds)
+        box[0] = max(0, self.first - lag), min(item_steps, self.latest[0, 1] + lag)
         return self._strongest._replace(box=box)
 
 
 class Tracker:
-    """Follows what rises above a threshold, one time step after another. `live` holds the trails that may go on."""
+    """Follows what rises above a threshold, one time step after another.
 
-    def __init__(self, threshold: float, step_seconds: float) -> None:
-        self._threshold, self._step_seconds = threshold, step_seconds
-        self._flicker_steps = FLICKER_SECONDS / step_seconds
+    `live` holds the trails that may go on, and `recent` ended ones that may yet prove to lie within another.
+    `item_steps` is the item's length; a stream raises it as it goes.
+    """
+
+    def __init__(self, threshold: float, step_seconds: float, item_steps: int) -> None:
+        self._threshold, self._step_seconds, self.item_steps = threshold, step_seconds, item_steps
+        self._flicker_steps = _FLICKER_SECONDS / step_seconds
         self.live: list[Trail] = []
+        self.recent: list[Trail] = []
 
-    def add(self, step: int, irregularity: np.ndarray) -> list[Trail]:
-        """Take in the map (y, x) of a later time step, and return the trails that ended before it."""
-        ended = [trail for trail in self.live if (step - trail.latest[0, 1]) * self._step_seconds > GAP_SECONDS]
-        self.live = [trail for trail in self.live if trail not in ended]
-        if irregularity.max() > self._threshold:
-            for spot in _spots(step, irregularity, self._threshold):
+    def add(self, step: int, irregularity: np.ndarray, causes: np.ndarray | None = None) -> list[Trail]:
+        """Take in the maps (y, x) of a later time step, and return the events that ended before it."""
+        ended = self._end([t for t in self.live if (step - t.latest[0, 1]) * self._step_seconds > t.family.gap])
+        if irregularity.max() <= lowest_level(self._threshold, causes is not None):
+            return ended
+        for family in [_RAW] if causes is None else [_MOVING, _STAYING, _CAMERA]:
+            for spot, share in _spots(step, irregularity, causes, family, self._threshold):
+                is_burst = CAUSES[spot.cause] in ("speed", "direction") and spot.peak < _BURST_FACTOR * self._threshold
+                is_burst &= share < _BURST_SHARE
+                strong = {step} if spot.peak > self._threshold else set()
+                new = Trail(spot, family, strong, set() if is_burst else set(strong))
                 first, *others = [
-                    *(trail for trail in self.live if trail.is_near(spot)),
-                    Trail(spot, self._flicker_steps),
+                    *(trail for trail in self.live if trail.family is family and trail.is_near(spot)),
+                    new,
                 ]
                 for other in others:
-                    first.absorb(other)
+                    first.absorb(other, self._flicker_steps)
                 self.live = [*(trail for trail in self.live if trail is not first and trail not in others), first]
+        self._join_scattering()
         return ended
 
-    def is_established(self, trail: Trail, item_steps: int) -> bool:
-        """Whether a trail has lasted too long to be flicker, in an item of so many time steps."""
-        return trail.steps >= min(self._flicker_steps, item_steps / 2) - 1e-9
+    def _join_scattering(self) -> None:
+        """Moving events that go on together on paths that come close are one, as is a crowd that scatters."""
+        events = [trail for trail in self.live if trail.family is _MOVING and self.is_established(trail)]
+        for one, other in combinations(events, 2):
+            if (
+                not (one.merged_into or other.merged_into)
+                and _gap(self.track(one).box, self.track(other).box) <= 2 * _MOVING.near
+            ):
+                one.absorb(other, self._flicker_steps)
+                self.live.remove(other)
+
+    def finish(self) -> list[Trail]:
+        """End the item, and return the events that were still going on."""
+        for trail in self.live:
+            if trail.latest[0, 1] >= self.item_steps - 1:  # cut short, it cannot show that it lasts
+                trail.sure |= trail.strong
+        return self._end(self.live)
+
+    def is_established(self, trail: Trail) -> bool:
+        """Whether a trail is an event, and no flicker or burst. A short item asks for less."""
+        flicker, burst = (
+            min(steps, self.item_steps / 2) - 1e-9
+            for steps in (self._flicker_steps, _BURST_SECONDS / self._step_seconds)
+        )
+        return len(trail.sure) >= flicker or (
+            len(trail.strong) >= flicker and trail.latest[0, 1] - trail.first >= burst
+        )
+
+    def track(self, trail: Trail) -> Track:
+        return trail.track(self._step_seconds, self.item_steps)
+
+    def _end(self, trails: list[Trail]) -> list[Trail]:
+        """An event that lies within another is merged into it. The latest that have ended are kept to compare."""
+        if not trails:
+            return []
+        self.live = [trail for trail in self.live if trail not in trails]
+        # In the order in which they ran out, which does not depend on whether calm steps were left out.
+        events = sorted(
+            filter(self.is_established, trails), key=lambda t: t.latest[0, 1] + int(t.family.gap / self._step_seconds)
+        )
+        for trail in (event for event in events if event.family in (_MOVING, _STAYING)):
+            trail.merged_into = next((other for other in self.recent if self._holds(other, trail)), None)
+            for other in self.recent if trail.merged_into is None else ():
+                other.merged_into = trail if self._holds(trail, other) else None
+            self.recent = [one for one in [*self.recent, trail] if one.merged_into is None][-_MOST_RECENT:]
+        return events
+
+    def _holds(self, outer: Trail, inner: Trail) -> bool:
+        ours, theirs = self.track(outer).box, self.track(inner).box
+        slack = _NESTED_SLACK_SECONDS / self._step_seconds
+        shared = (np.minimum(ours, theirs)[:, 1] - np.maximum(ours, theirs)[:, 0]).clip(0)
+        is_during = shared[0] > 0 and ours[0, 0] - slack <= theirs[0, 0] and theirs[0, 1] <= ours[0, 1] + slack
+        return bool(is_during and shared[1:].prod() >= _NESTED_SHARE * np.diff(theirs[1:]).prod())
 
 
 def find_events(
-    frames: Iterable[tuple[int, np.ndarray]], threshold: float, step_seconds: float, item_steps: int
+    steps: Iterable[tuple[int, np.ndarray, np.ndarray | None]], threshold: float, step_seconds: float, item_steps: int
 ) -> list[Track]:
-    """Events in order of time, from (time step, irregularity (y, x)) in order. Calm steps may be left out."""
-    tracker = Tracker(threshold, step_seconds)
-    trails = [trail for step, irregularity in frames for trail in tracker.add(step, irregularity)] + tracker.live
-    tracks = (trail.track() for trail in trails if tracker.is_established(trail, item_steps))
+    """Events in order of time, from (time step, irregularity, causes) in order. Calm steps may be left out."""
+    tracker = Tracker(threshold, step_seconds, item_steps)
+    trails = [trail for step in steps for trail in tracker.add(*step)] + tracker.finish()
+    tracks = (tracker.track(trail) for trail in trails if trail.merged_into is None)
     return sorted(tracks, key=lambda track: track.box[:, 0].tolist())
 
 
-def _spots(step: int, irregularity: np.ndarray, threshold: float) -> Iterator[Track]:
-    labels, _ = ndimage.label(irregularity > _SKIRT * threshold)
+def _spots(
+    step: int, irregularity: np.ndarray, causes: np.ndarray | None, family: Family, threshold: float
+) -> Iterator[tuple[Track, float]]:
+    """Each spot, and the share of the picture that it covers."""
+    above = irregularity > family.skirt * threshold
+    if causes is not None:
+        above &= (causes >= family.causes.start) & (causes < family.causes.stop)
+    labels, count = ndimage.label(above)
     areas = ndimage.find_objects(labels)
-    for label in np.unique(labels[irregularity > threshold]):
+    for label in range(1, count + 1) if family.faint else np.unique(labels[above & (irregularity > threshold)]):
         rows, columns = area = areas[label - 1]
         values = np.where(labels[area] == label, irregularity[area], 0)
-        y, x = np.unravel_index(values.argmax(), values.shape)
+        y, x = np.add(np.unravel_index(values.argmax(), values.shape), (rows.start, columns.start)).tolist()
         core = np.argwhere(values >= _CORE * values.max()) + np.array([rows.start, columns.start])
         box = np.array([(step, step + 1), *zip(core.min(axis=0), core.max(axis=0) + 1, strict=True)])
-        yield Track(box, float(values.max()), (step, int(rows.start + y), int(columns.start + x)))
+        yield (
+            Track(box, float(values.max()), (step, y, x), 0 if causes is None else int(causes[y, x])),
+            np.count_nonzero(values) / irregularity.size,
+        )
+
+
+def _gap(box: np.ndarray, other: np.ndarray) -> int:
+    """The cells between two boxes in the picture, along the axis where they lie further apart."""
+    return int((np.maximum(box, other)[1:, 0] - np.minimum(box, other)[1:, 1]).max())
 
 
 def _union(boxes: list[np.ndarray]) -> np.ndarray:

@@ -103,7 +103,7 @@ def compose(
     """
     hints = hints_of(**reading)
     probed = probe_array(query, "query", hints)
-    contents, index = fit_in_memory(probe_arrays(reference, hints), FitOptions(size, fps, mirror))
+    contents, index = fit_in_memory(probe_arrays(reference, hints), FitOptions(size, fps, mirror, alarms=False))
     grid = CellGrid(probed, contents.settings)
     edges = window_edges(grid.shape[0], contents.settings.block[0])
     return QueryComposition(grid, contents, list(Composer(index, contents.settings).compose_windows(grid, edges)))

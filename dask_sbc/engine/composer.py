@@ -14,7 +14,11 @@ from dask_sbc.composition.gather import BlockFindings, Composition
 from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
-from dask_sbc.engine.grid import CellGrid
+from dask_sbc.config import setting
+from dask_sbc.detection.channels import read
+from dask_sbc.detection.experience import Experience
+from dask_sbc.detection.surprise import Scales, Verdict
+from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.ignoring import ignored_cells
 from dask_sbc.process_state import keeping_caches
 from dask_sbc.shapes.prior import ShapePrior
@@ -38,57 +42,106 @@ class Window(NamedTuple):
 
 
 class Composed(NamedTuple):
-    """What became of the window that begins at time step `start`."""
+    """What became of the window that begins at time step `start`. Without channels there are no `causes`."""
 
     start: int
     composition: Composition
     irregularity: np.ndarray
+    causes: np.ndarray | None = None
+
+
+class Described(NamedTuple):
+    """The cells of a chunk, and what the channels beside composition say of them."""
+
+    cells: np.ndarray
+    verdict: Verdict | None = None
+
+    def during(self, rows: slice) -> "Described":
+        return Described(self.cells[rows], self.verdict and self.verdict.during(rows))
+
+
+class Channels(NamedTuple):
+    """What a reference knows beside its cells."""
+
+    experience: Experience
+    scales: Scales
 
 
 @dataclass(frozen=True)
 class Composer:
-    """Composes windows from one reference. A cluster calls `search` and `gather` in tasks of their own.
+    """Composes windows from one reference. A cluster calls `describe`, `search` and `gather` in tasks of their own.
 
     Without `outlines` the regions are not refined or priced: the irregularity is the same, and there are no bounds.
+    Without `channels` the irregularity is the composition's raw one.
     """
 
     index: ReferenceIndex
     settings: Settings
     prior: ShapePrior | None = None
     outlines: bool = True
+    channels: Channels | None = None
 
     @property
     def code(self) -> ShapeCode:
         plain = OutlineCode(self.settings.temporal)
         return plain if self.prior is None else PriorCode(self.prior, plain)
 
+    def describe(self, chunk: Chunk) -> Described:
+        cells, observation = chunk.describe(self.index.model.encoder)
+        if observation is None or self.channels is None:
+            return Described(cells)
+        readings = read(observation, range(chunk.start, chunk.start + chunk.steps), self.channels.experience)
+        return Described(
+            cells, self.channels.scales.judge(readings, cells.shape[1:3], self._ignored(chunk.selection.size))
+        )
+
+    def _ignored(self, size: tuple[int, int]) -> np.ndarray | None:
+        mask = self.settings.ignore
+        return None if mask is None else ignored_cells(mask, size, self.settings.descriptor.stride)
+
     def search(self, window: Window, area: Area) -> BlockFindings:
         """Find the regions of one block."""
-        mask = self.settings.ignore
-        ignored = None if mask is None else ignored_cells(mask, window.size, self.settings.descriptor.stride)
-        block = Block(window.cells, window.start, area, ignored)
+        block = Block(window.cells, window.start, area, self._ignored(window.size))
         if self.outlines:
             return self.index.search(block, self.code, window.exclusion)
         return self.index.grow(block, window.exclusion).without_regions()
 
-    def gather(self, blocks: Sequence[BlockFindings], start: int) -> Composed:
-        """Join the blocks of one window."""
+    def gather(self, blocks: Sequence[BlockFindings], start: int, verdict: Verdict | None = None) -> Composed:
+        """Join the blocks of one window, and the other channels' verdict on it."""
         composition = self.index.gather(blocks, start, self.code)
-        return Composed(start, composition, self.index.irregularity(composition.remaining))
+        irregularity = self.index.irregularity(composition.remaining)
+        if verdict is None or self.channels is None:
+            return Composed(start, composition, irregularity)
+        return Composed(start, composition, *self.channels.scales.combine(irregularity, verdict))
 
-    def compose(self, window: Window) -> Composed:
+    def compose(self, window: Window, verdict: Verdict | None = None) -> Composed:
         areas = block_areas(window.cells.shape[:3], self.settings.block)
-        return self.gather([self.search(window, area) for area in areas], window.start)
+        return self.gather([self.search(window, area) for area in areas], window.start, verdict)
 
-    def compose_windows(
-        self, grid: CellGrid, edges: Sequence[int], exclusion: Exclusion | None = None
-    ) -> Iterator[Composed]:
-        """Describe and compose the windows of an item between the time steps `edges`, one at a time."""
-        for start, stop in pairwise(edges):
-            with in_process():  # not across the yield, where the caller's code runs
-                cells = grid.chunk(start, stop).cells(self.index.model.encoder)
-                composed = self.compose(Window(cells, start, grid.size, exclusion))
-            yield composed
+    def compose_windows(self, grid: CellGrid, edges: Sequence[int]) -> Iterator[Composed]:
+        """Describe and compose the windows of an item between the time steps `edges`, a bounded run at a time."""
+        for run in runs_of_windows(edges, set(), search_work(grid.shape[1:], self.settings)):
+            with in_process():  # not across a yield, where the caller's code runs
+                described, composed = self.describe(grid.chunk_to_score(run[0], run[-1])), []
+                for start, stop in pairwise(run):
+                    cells, verdict = described.during(slice(start - run[0], stop - run[0]))
+                    composed.append(self.compose(Window(cells, start, grid.size), verdict))
+            yield from composed
+
+
+def runs_of_windows(
+    edges: Sequence[int], skip: set[int], work_per_step: int, limit: int | None = None
+) -> Iterator[list[int]]:
+    """The edges of runs of consecutive windows that each fit a span, leaving out the windows that start in `skip`."""
+    run: list[int] = []
+    for start, stop in pairwise(edges):
+        if run and (start in skip or (stop - run[0]) * work_per_step > setting("span-cells", limit)):
+            yield run
+            run = []
+        if start not in skip:
+            run = [*(run or [start]), stop]
+    if run:
+        yield run
 
 
 def search_work(shape: Sequence[int], settings: Settings) -> int:

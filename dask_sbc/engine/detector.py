@@ -10,11 +10,11 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dask_sbc.composition.reference_index import ReferenceIndex, window_edges
+from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.config import setting
 from dask_sbc.detection.calibration import Calibration
 from dask_sbc.engine.arrays import ArrayOptions, Arrays, hints_of, probe_array, probe_arrays
-from dask_sbc.engine.composer import Composer
+from dask_sbc.engine.composer import Channels, Composer
 from dask_sbc.engine.fitting import calibrate_in_memory, fit_in_memory
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.options import FitOptions, check_rate
@@ -24,7 +24,7 @@ from dask_sbc.engine.stream import LiveEvent, stream_events
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Location
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.records import Settings
+from dask_sbc.store.observations import load_lessons
 from dask_sbc.store.reference import Reference, Snapshot, snapshot_of
 
 logger = logging.getLogger(__name__)
@@ -65,8 +65,15 @@ class Detector:
         if not isinstance(reference, Reference | str | os.PathLike):
             raise SbcError(f"a Detector opens a fitted reference, not {type(reference).__name__}; try Detector.fit")
         stored = snapshot_of(reference) if isinstance(reference, Reference) else Snapshot.read(Folder.at(reference))
-        index = open_index_here(stored.state.folder, stored.contents)
-        self._set_up(index, stored.contents.settings, stored.calibration, false_alarm_rate or stored.false_alarm_rate)
+        index, settings, channels = (
+            open_index_here(stored.state.folder, stored.contents),
+            stored.contents.settings,
+            None,
+        )
+        if stored.manifest.scales is not None:
+            channels = Channels(load_lessons(stored.state).experience(settings.mirror), stored.manifest.scales)
+        composer = Composer(index, settings, outlines=False, channels=channels)
+        self._set_up(composer, stored.calibration, false_alarm_rate or stored.false_alarm_rate)
 
     @classmethod
     def fit(
@@ -97,17 +104,15 @@ class Detector:
         Detector
         """
         check_rate(false_alarm_rate)
-        options = FitOptions.of(size, fps, mirror, ignore)
-        contents, index = fit_in_memory(probe_arrays(arrays, hints_of(**reading)), options)
-        settings, detector = contents.settings, cls.__new__(cls)
-        calibration = Calibration(
-            calibrate_in_memory(contents, index), settings.step_seconds if settings.temporal else None
-        )
-        detector._set_up(index, settings, calibration, setting("false-alarm-rate", false_alarm_rate))
+        probed, rate = probe_arrays(arrays, hints_of(**reading)), setting("false-alarm-rate", false_alarm_rate)
+        contents, index = fit_in_memory(probed, FitOptions.of(size, fps, mirror, ignore))
+        calibration, channels = calibrate_in_memory(probed, contents, index, rate)
+        detector = cls.__new__(cls)
+        detector._set_up(Composer(index, contents.settings, outlines=False, channels=channels), calibration, rate)
         return detector
 
-    def _set_up(self, index: ReferenceIndex, settings: Settings, calibration: Calibration, rate: float) -> None:
-        self._composer = Composer(index, settings, outlines=False)
+    def _set_up(self, composer: Composer, calibration: Calibration, rate: float) -> None:
+        self._composer = composer
         self.threshold = calibration.threshold(rate)
         if shortfall := calibration.shortfall(rate):
             logger.warning("%s", shortfall)
@@ -134,7 +139,10 @@ class Detector:
         settings = self._composer.settings
         grid = CellGrid(probe_array(array, "query", hints_of(**reading)), settings)
         windows = self._composer.compose_windows(grid, window_edges(grid.shape[0], settings.block[0]))
-        return Prediction(grid, np.concatenate([window.irregularity for window in windows]), self.threshold)
+        maps, causes = zip(*((window.irregularity, window.causes) for window in windows), strict=True)
+        return Prediction(
+            grid, np.concatenate(maps), np.concatenate(causes) if settings.has_channels else None, self.threshold
+        )
 
     def stream(
         self,

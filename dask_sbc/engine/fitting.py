@@ -9,13 +9,14 @@ from dask_sbc.composition.learning import learn_model, sample_windows
 from dask_sbc.composition.model import Model
 from dask_sbc.composition.reference_index import ReferenceIndex, Router, route_keys
 from dask_sbc.composition.shard import Segment, Shard, build_shard
-from dask_sbc.detection.calibration import HeldOut
-from dask_sbc.engine.composer import Composer, Window, in_process
+from dask_sbc.detection.calibration import Calibration
+from dask_sbc.engine.composer import Channels, Composer, Window, in_process
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions
 from dask_sbc.engine.shard_plans import identity, plan_shards, shard_capacity
 from dask_sbc.engine.sources import ProbedSource
+from dask_sbc.engine.teaching import calibrate_channels, learn_lessons, map_here
 from dask_sbc.store.contents import Contents, ShardRecord
 from dask_sbc.store.manifest import key_of
 
@@ -51,13 +52,23 @@ def fit_in_memory(probed: Sequence[ProbedSource], options: FitOptions) -> tuple[
 
 
 @in_process()
-def calibrate_in_memory(contents: Contents, index: ReferenceIndex) -> list[HeldOut]:
-    """Compose windows of the reference from the rest of it."""
-    composer = Composer(index, contents.settings, outlines=False)
+def calibrate_in_memory(
+    probed: Sequence[ProbedSource], contents: Contents, index: ReferenceIndex, rate: float
+) -> tuple[Calibration, Channels | None]:
+    """Judge parts of a reference, which was fitted to `probed`, by the rest of it."""
+    settings = contents.settings
+    composer, held_out = Composer(index, settings, outlines=False), []
     numbers = {record.key: number for number, record in enumerate(contents.shards)}
-    held_out = []
-    for window in windows_to_hold_out(contents, [], 0):
+    for window in windows_to_hold_out(contents, [], 0, rate):
         cells = index.shard(numbers[window.placed.shard]).cells[window.rows].reshape(*window.shape, -1)
         composed = composer.compose(Window(cells, window.start, window.size, window.exclusion))
-        held_out.append(window.scored(composed.irregularity))
-    return sorted(held_out)
+        held_out.append(window.scored(composed.irregularity, settings))
+    if not settings.has_channels:
+        return Calibration(sorted(held_out), settings.step_seconds if settings.temporal else None), None
+    grids = (CellGrid(one, settings) for one in probed)
+    observations = [grid.chunk_to_observe(0, grid.shape[0]).observe()[1] for grid in grids]
+    lessons = learn_lessons(observations, map_here)
+    scales, combined = calibrate_channels(observations, lambda: lessons, sorted(held_out), settings, map_here)
+    return Calibration(combined, settings.step_seconds, has_tails=True), Channels(
+        lessons.experience(settings.mirror), scales
+    )

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from dask_sbc.composition.features.descriptor import cell_grid
 from dask_sbc.composition.model import Encoder
+from dask_sbc.detection.observation import Cadence, Observation, Observer
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
@@ -19,8 +21,18 @@ from dask_sbc.store.windows import STEP
 
 logger = logging.getLogger(__name__)
 _DECODED_BYTES_PER_PIXEL, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL, _BYTES_PER_CELL = 16, 80, 100, 80
+_CHANNEL_BYTES_PER_PIXEL = 400
 _SLOW = 0.9
 _MAX_CELLS = 2**16 - 1  # index entries are uint16
+
+
+class Watch(NamedTuple):
+    """What is to be observed of a chunk's frames, whose working `numbers` then need not follow each other."""
+
+    cadence: Cadence
+    steps: range
+    snapshots: range
+    numbers: np.ndarray
 
 
 class Chunk(NamedTuple):
@@ -37,6 +49,7 @@ class Chunk(NamedTuple):
     steps: int
     lead: int
     fades: np.ndarray | None = None
+    watch: Watch | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -56,6 +69,27 @@ class Chunk(NamedTuple):
     def cells(self, encoder: Encoder, frames: Iterable[np.ndarray] | None = None) -> np.ndarray:
         """Descriptors (t, y, x, dimensions). One step is encoded at a time, so chunking changes no rounding."""
         return np.stack([encoder.encode(features) for features in self.features(frames)])
+
+    def observe(self, encoder: Encoder | None = None) -> tuple[np.ndarray, Observation]:
+        """The cells, if an encoder is given, and the observation, from one reading of the frames."""
+        assert self.watch is not None
+        cadence, steps, snapshots, numbers = self.watch
+        observer, mask = Observer(cadence, self.selection.size, steps, snapshots), self.settings.ignore
+        frames = self.frames() if mask is None else (paint_over(frame, mask) for frame in self.frames())
+        passing = observer.passing(zip(numbers.tolist(), frames, strict=True))
+        own = _with_halo(self.start, self.start + self.steps, self.settings, cadence.frames)
+        cells = np.zeros(0) if encoder is None else self.cells(encoder, (f for number, f in passing if number in own))
+        deque(passing, maxlen=0)
+        return cells, observer.observation
+
+    def describe(self, encoder: Encoder) -> tuple[np.ndarray, Observation | None]:
+        return (self.cells(encoder), None) if self.watch is None else self.observe(encoder)
+
+
+def _with_halo(start: int, stop: int, settings: Settings, frames: int) -> range:
+    """The working frames that the features of these time steps depend on, in an item of so many."""
+    per_step, halo = settings.descriptor.frames_per_step, settings.descriptor.halo
+    return range(max(0, start * per_step - halo), min(frames, stop * per_step + halo))
 
 
 class CellGrid:
@@ -83,15 +117,37 @@ class CellGrid:
 
     def chunk(self, start: int, stop: int, mirrored: bool = False) -> Chunk:
         """The time steps from `start` to `stop`, with the halo of frames that their features depend on."""
-        per_step, halo = self.descriptor.frames_per_step, self.descriptor.halo
-        first, end = max(0, start * per_step - halo), min(self.timeline.working_frames, stop * per_step + halo)
-        frames, fades = self.timeline.shown_at(np.arange(first, end)), None
+        return self._chunk(start, stop, mirrored, None)
+
+    def chunk_to_score(self, start: int, stop: int) -> Chunk:
+        """The same, with all the frames that the reference's channels depend on."""
+        return self._chunk(start, stop, False, self.cadence.needs(start, stop) if self.settings.has_channels else None)
+
+    def chunk_to_observe(self, start: int, stop: int) -> Chunk:
+        """What observes these time steps and the snapshots in them, and no more."""
+        every = self.cadence.snapshot_steps
+        return self._chunk(start, stop, False, (range(start, stop), range(-(-start // every), -(-stop // every))))
+
+    @property
+    def cadence(self) -> Cadence:
+        return Cadence(self.settings.fps, self.timeline.working_frames)
+
+    def _chunk(self, start: int, stop: int, mirrored: bool, observed: tuple[range, range] | None) -> Chunk:
+        own = _with_halo(start, stop, self.settings, self.timeline.working_frames)
+        numbers, watch = np.arange(own.start, own.stop), None
+        if observed is not None:
+            numbers = np.union1d(numbers, self.cadence.frames_for(*observed))
+            watch = Watch(self.cadence, *observed, numbers)
+        frames, fades = self.timeline.shown_at(numbers), None
         if self._is_slow:
-            positions = fade_positions(self.timeline, np.arange(first, end))
+            positions = fade_positions(self.timeline, numbers)
             frames = np.arange(int(positions[0]), math.ceil(positions[-1]) + 1)
             fades = positions - frames[0]
-        selection = FrameSelection.of(self.probed, frames, self.size)
-        return Chunk(selection, self.settings, mirrored, start, stop - start, start * per_step - first, fades)
+        selection, lead = (
+            FrameSelection.of(self.probed, frames, self.size),
+            start * self.descriptor.frames_per_step - own.start,
+        )
+        return Chunk(selection, self.settings, mirrored, start, stop - start, lead, fades, watch)
 
     def task_bytes(self) -> int:
         """About the memory that the largest task on this item needs, beside the worker's cache."""
@@ -99,6 +155,7 @@ class CellGrid:
         cells = min(self.shape[0], depth + depth // 4) * self.shape[1] * self.shape[2]
         per_pixel = _VIDEO_BYTES_PER_PIXEL if self.settings.temporal else _IMAGE_BYTES_PER_PIXEL
         describing = math.prod(self.probed.probe.size) * _DECODED_BYTES_PER_PIXEL + math.prod(self.size) * per_pixel
+        describing += math.prod(self.size) * _CHANNEL_BYTES_PER_PIXEL * self.settings.has_channels
         return max(describing, cells * _BYTES_PER_CELL) + 2 * cells * self.descriptor.dimensions
 
     def steps(self, start: int, stop: int) -> np.ndarray:

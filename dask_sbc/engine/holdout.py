@@ -10,11 +10,12 @@ import numpy as np
 
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.search import Exclusion
-from dask_sbc.detection.calibration import HeldOut, held_out_reach
+from dask_sbc.detection.calibration import HeldOut, held_out_reach, units_needed
+from dask_sbc.detection.surprise import without_light
 from dask_sbc.store.contents import Contents, Placed
+from dask_sbc.store.records import Settings
 
-MAX_IMAGES = 1000
-MAX_SECONDS = 2 * 3600
+_LEAST_IMAGES, _LEAST_MINUTES, _SPARE = 1000, 120, 1.1
 
 
 class HeldOutWindow(NamedTuple):
@@ -35,15 +36,19 @@ class HeldOutWindow(NamedTuple):
         """Its cells among those of its shard."""
         return self.placed.rows(self.start, self.stop)
 
-    def scored(self, irregularity: np.ndarray) -> HeldOut:
-        return HeldOut(self.placed.segment.item, self.start, self.stop - self.start, float(irregularity.max()))
+    def scored(self, irregularity: np.ndarray, settings: Settings) -> HeldOut:
+        peak = (without_light(irregularity) if settings.has_channels else irregularity).max()
+        return HeldOut(self.placed.segment.item, self.start, self.stop - self.start, float(peak))
 
 
-def windows_to_hold_out(contents: Contents, known: Sequence[HeldOut], first_item: int) -> Iterator[HeldOutWindow]:
+def windows_to_hold_out(
+    contents: Contents, known: Sequence[HeldOut], first_item: int | None, rate: float
+) -> Iterator[HeldOutWindow]:
     """The windows of the items from `first_item` on, and those of the `known` ones that need scoring again.
 
     More reference can only explain more, and the threshold rests on the highest scores. So those are the ones
-    scored again, half as many as there are new ones.
+    scored again, half as many as there are new ones. Of a large reference only a sample is taken, which is enough to
+    vouch for the false-alarm `rate`. With no new item, these are the windows that such a sample still lacks.
     """
     settings = contents.settings
 
@@ -51,17 +56,24 @@ def windows_to_hold_out(contents: Contents, known: Sequence[HeldOut], first_item
         return [one.segment.start + edge for edge in window_edges(one.segment.shape[0], settings.block[0])]
 
     placed = [one for one in contents.placed() if not one.segment.mirrored]
-    budget = MAX_SECONDS / settings.step_seconds if settings.temporal else MAX_IMAGES
-    added = [one for one in placed if one.segment.item >= first_item]
+    units = max(_LEAST_MINUTES if settings.temporal else _LEAST_IMAGES, _SPARE * units_needed(rate))
+    budget = units * 60 / settings.step_seconds if settings.temporal else units
+    added = [one for one in placed if one.segment.item >= (first_item or 0)]
     count = min(len(added), math.ceil(len(added) * budget / sum(one.segment.shape[0] for one in placed)))
     chosen = (added[i * len(added) // count] for i in range(count))
     due = {(one.segment.item, start) for one in chosen for start in edges(one)[:-1]}
-    due |= {(w.item, w.start) for w in sorted(known, key=lambda window: -window.peak)[: math.ceil(len(due) / 2)]}
+    if first_item is None:
+        due -= {(window.item, window.start) for window in known}
+    else:
+        due |= {(w.item, w.start) for w in sorted(known, key=lambda window: -window.peak)[: math.ceil(len(due) / 2)]}
 
     copies, grids = Counter(item.digest for item in contents.items), contents.grids()
     for one in placed:
         number, item = one.segment.item, contents.items[one.segment.item]
-        reach = held_out_reach(grids[number][0], settings.step_seconds, alone=len(grids) == 1)
+        steps = grids[number][0]
+        # An item may be the only one of its weather. Held out whole, it would set the threshold for all the others.
+        reach = held_out_reach(steps, settings.step_seconds, alone=True) if settings.has_channels else None
+        reach = reach or held_out_reach(steps, settings.step_seconds, alone=len(grids) == 1)
         if reach is None or copies[item.digest] > 1:  # a copy would explain its twin perfectly
             continue
         for start, stop in pairwise(edges(one)):

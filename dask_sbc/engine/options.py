@@ -6,6 +6,7 @@ from numbers import Integral
 from statistics import median_high
 
 from dask_sbc.config import setting
+from dask_sbc.detection.channels import CHANNELS
 from dask_sbc.engine.ignoring import read_ignore_mask
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError
@@ -29,12 +30,14 @@ def check_rate(rate: float | None) -> None:
 
 @dataclass(frozen=True)
 class FitOptions:
-    """The settings that were asked for. None leaves one open."""
+    """The settings that were asked for. None leaves one open. A reference that raises no `alarms` needs no channels."""
 
     size: int | None = None
     fps: float | None = None
     mirror: bool = False
     ignore: bytes | None = None
+    alarms: bool = True
+    channels: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         check_size(setting("size", self.size))
@@ -78,4 +81,5 @@ class FitOptions:
         depth, height, width = setting("block")
         fps = min(cap, median_high(rates or [cap]))
         block, features = (depth, height, width), built_in_features(temporal=not stills)
-        return Settings(not stills, int(side), fps, bool(self.mirror), block, self.ignore, features)
+        channels = (self.channels or CHANNELS) if self.alarms and not stills else CHANNELS[:1]
+        return Settings(not stills, int(side), fps, bool(self.mirror), block, self.ignore, features, channels)

@@ -1,6 +1,7 @@
 """What a detector says of one image or clip."""
 
 from functools import cached_property
+from itertools import count, repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,8 +27,10 @@ class Prediction:
         The peak irregularity of each source frame.
     """
 
-    def __init__(self, grid: CellGrid, irregularity: np.ndarray, threshold: float | None) -> None:
-        self._settings, self._working_size = grid.settings, grid.size
+    def __init__(
+        self, grid: CellGrid, irregularity: np.ndarray, causes: np.ndarray | None, threshold: float | None
+    ) -> None:
+        self._settings, self._working_size, self._causes = grid.settings, grid.size, causes
         self._size, self._is_clip = grid.probed.probe.size, grid.probed.probe.is_clip
         self._steps = grid.steps(0, len(irregularity))
         self._steps["peak"] = irregularity.max(axis=(1, 2))
@@ -40,11 +43,14 @@ class Prediction:
 
     @cached_property
     def events(self) -> "pd.DataFrame":
-        """What rose above the threshold: `peak_score`, the extent, and the time of the peak."""
+        """What rose above the threshold: `peak_score`, the extent, the time of the peak, `kind` and `fault`."""
         if self.threshold is None or not self.flagged:
             return event_table([])
         settings = self._settings
-        tracks = find_events(enumerate(self.irregularity), self.threshold, settings.step_seconds, len(self._steps))
+        causes = repeat(None) if self._causes is None else self._causes
+        tracks = find_events(
+            zip(count(), self.irregularity, causes), self.threshold, settings.step_seconds, len(self._steps)
+        )
         return event_table([event_of(track, self._steps[track.moments], self._size, settings) for track in tracks])
 
     @cached_property

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import count, repeat
 from typing import Any, Literal
 
 import numpy as np
 
 from dask_sbc.composition.reference_index import window_edges
-from dask_sbc.detection.events import Tracker, Trail
+from dask_sbc.detection.events import LONGEST_LAG, Tracker, Trail
+from dask_sbc.detection.observation import Cadence
 from dask_sbc.engine.arrays import probe_array
 from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.grid import CellGrid
@@ -26,8 +28,8 @@ _SPARE_FRAMES = 3
 class LiveEvent:
     """An event of a stream, with the columns of a result's `events` as attributes.
 
-    While its `status` is "open" the stream keeps it up to date. It then becomes "ended", or "merged" if it has
-    turned out to be part of an earlier event, which then covers it.
+    While its `status` is "open" the stream keeps it up to date. It then becomes "ended". It becomes "merged" if
+    it turns out to be part of another event, which then covers it.
     """
 
     peak_score: float
@@ -41,6 +43,8 @@ class LiveEvent:
     y1: int
     peak_frame: int
     peak_seconds: float
+    kind: str
+    fault: str
     status: Literal["open", "ended", "merged"] = "open"
 
 
@@ -65,14 +69,12 @@ class _Buffer:
         (pixels,) = FrameSelection.of(probed, np.array([0]), self._settings.working_size(size)).read()
         self._frames.append(pixels.copy())  # a camera may fill the same array again
 
-    def covers(self, step: int, halo: int) -> bool:
-        """Whether the frames reach `halo` working frames beyond this time step, whatever comes later."""
-        needed = (step * self._settings.descriptor.frames_per_step + halo + 1) / self._settings.fps
-        return self._first + len(self._frames) >= needed * self._fps + _SPARE_FRAMES
+    def covers(self, working_frames: int) -> bool:
+        """Whether so many working frames are settled, whatever comes later."""
+        return self._first + len(self._frames) >= (working_frames + 1) / self._settings.fps * self._fps + _SPARE_FRAMES
 
-    def drop_before(self, step: int) -> None:
-        needed = (step * self._settings.descriptor.frames_per_step - self._settings.halo) / self._settings.fps
-        dropped = max(0, int(needed * self._fps) - _SPARE_FRAMES - self._first)
+    def drop_before(self, working_frame: int) -> None:
+        dropped = max(0, int(working_frame / self._settings.fps * self._fps) - _SPARE_FRAMES - self._first)
         del self._frames[:dropped]
         self._first += dropped
 
@@ -84,16 +86,30 @@ class _Buffer:
         return CellGrid(ProbedSource(_SOURCE, probe, "", self._frames, self._first), self._settings)
 
 
+def _reach(start: int, settings: Settings) -> tuple[int, int]:
+    """The first working frame that the window from `start` on may need, and how many settle it."""
+    depth, per_step, halo = settings.block[0], settings.descriptor.frames_per_step, settings.descriptor.halo
+    # A short remainder would join this window, so that must be ruled out too.
+    first, end = (
+        start * per_step - halo,
+        max((start + depth) * per_step + halo, (start + depth + depth // 4) * per_step),
+    )
+    if settings.has_channels:
+        shortest, endless = Cadence(settings.fps, 2 * start + 1), Cadence(settings.fps, 2**62)
+        first = min(first, shortest.frames_for(*shortest.needs(start, start + 1))[0] - 2 * shortest.snapshot_steps)
+        end = max(end, endless.frames_for(*endless.needs(start, start + depth))[-1] + 2)
+    return int(first), int(end)
+
+
 def _windows(frames: Iterable[Any], buffer: _Buffer, settings: Settings) -> Iterator[tuple[CellGrid, list[int]]]:
     """The edges of windows as soon as they are final, which are the windows of the whole item."""
-    start, depth = 0, settings.block[0]
+    start, depth, (_, end) = 0, settings.block[0], _reach(0, settings)
     for frame in frames:
         buffer.add(frame)
-        # A short remainder would join this window, so that must be ruled out too.
-        while buffer.covers(start + depth, settings.halo) and buffer.covers(start + depth + depth // 4, 0):
+        while buffer.covers(end):
             yield buffer.grid(), [start, start + depth]
-            start += depth
-            buffer.drop_before(start)
+            first, end = _reach(start := start + depth, settings)
+            buffer.drop_before(first)
     if buffer.size is not None:
         grid = buffer.grid()
         yield grid, [start + edge for edge in window_edges(grid.shape[0] - start, depth)]
@@ -104,42 +120,54 @@ def stream_events(
 ) -> Iterator[LiveEvent]:
     """Yield each event when it is established, and keep it up to date until it ends."""
     settings = composer.settings
-    tracker = Tracker(threshold, settings.step_seconds)
+    tracker, lag = (
+        Tracker(threshold, settings.step_seconds, 0),
+        int(LONGEST_LAG / settings.step_seconds) * settings.has_channels,
+    )
     announced: dict[Trail, LiveEvent] = {}
     steps: dict[int, np.void] = {}  # the STEP rows that trails refer to
-    for grid, edges in _windows(frames, _Buffer(settings, fps, hints), settings):
-        steps.update(enumerate(grid.steps(edges[0], edges[-1]), edges[0]))
-        ended = [
-            trail
-            for window in composer.compose_windows(grid, edges)
-            for step, irregularity in enumerate(window.irregularity, window.start)
-            for trail in tracker.add(step, irregularity)
-        ]
+
+    def update(ended: list[Trail], size: tuple[int, int]) -> list[LiveEvent]:
+        """Bring the events up to date, and return those that are new."""
         _hand_on(announced)
         new = []
         for trail in ended + tracker.live:
-            if tracker.is_established(trail, grid.shape[0]):
-                track = trail.track()
-                rows = np.array([steps[step] for step in track.moments])
-                values = event_of(track, rows, grid.probed.probe.size, settings)._asdict()
+            if tracker.is_established(trail) and trail.merged_into is None:
+                track = tracker.track(trail)
+                values = event_of(track, np.array([steps[step] for step in track.moments]), size, settings)._asdict()
                 if trail not in announced:
                     new.append(announced.setdefault(trail, LiveEvent(**values)))
-                vars(announced[trail]).update(values)
-                if trail in ended:
-                    announced.pop(trail).status = "ended"
-        steps = {step: steps[step] for trail in tracker.live for step in trail.track().moments}
-        yield from sorted(new, key=lambda event: (event.start_frame, event.y0, event.x0))
-    for event in announced.values():
-        event.status = "ended"
+                vars(announced[trail]).update(values, status="ended" if trail in ended else "open")
+        for trail in set(announced) - set(tracker.live) - set(tracker.recent):
+            del announced[trail]
+        return sorted(new, key=lambda event: (event.start_frame, event.y0, event.x0))
+
+    size = 0, 0
+    for grid, edges in _windows(frames, _Buffer(settings, fps, hints), settings):
+        tracker.item_steps, size, first = grid.shape[0], grid.probed.probe.size, max(0, edges[0] - lag)
+        steps = {step: steps[step] for trail in tracker.live for step in tracker.track(trail).moments}
+        steps.update(enumerate(grid.steps(first, min(grid.shape[0], edges[-1] + lag)), first))
+        ended = [
+            trail
+            for window in composer.compose_windows(grid, edges)
+            for step in zip(
+                count(window.start), window.irregularity, repeat(None) if window.causes is None else window.causes
+            )
+            for trail in tracker.add(*step)
+        ]
+        yield from update(ended, size)
+    yield from update(tracker.finish(), size)
 
 
 def _hand_on(announced: dict[Trail, LiveEvent]) -> None:
     """Where trails have merged, the event that was announced first goes on for all of them."""
     heirs: dict[Trail, LiveEvent] = {}
     for trail, event in announced.items():
-        while trail.merged_into is not None:
-            trail = trail.merged_into
-        if heirs.setdefault(trail, event) is not event:
+        heir = trail
+        while heir.merged_into is not None:
+            heir = heir.merged_into
+        is_settled = heir is not trail and "ended" in (event.status, getattr(announced.get(heir), "status", None))
+        if is_settled or heirs.setdefault(heir, event) is not event:
             event.status = "merged"
     announced.clear()
     announced.update(heirs)

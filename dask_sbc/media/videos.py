@@ -118,8 +118,8 @@ def _is_deep(frame: Any) -> bool:
 
 
 def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter, source: Source) -> np.ndarray:
-    method, grid = "AREA" if size[1] < frame.width else "BILINEAR", "rgb48le" if _is_deep(frame) else "rgb24"
-    rgb = scaler.reformat(frame, size[1], size[0], grid, interpolation=method, threads=1).to_ndarray()
+    method, layout = "AREA" if size[1] < frame.width else "BILINEAR", "rgb48le" if _is_deep(frame) else "rgb24"
+    rgb = scaler.reformat(frame, size[1], size[0], layout, interpolation=method, threads=1).to_ndarray()
     return to_rgb(rgb, source.hints.value_range, source.url) if _is_deep(frame) else rgb
 
 

@@ -26,8 +26,7 @@ _CLIPS = {
     "new/ball.mp4": (6, 5, (1.0, 4.2)),
 }
 _CAVEAT = (
-    "Half a minute of normal footage is too little to vouch for a false-alarm rate, "
-    "so the threshold lies just above its highest score."
+    "Half a minute of normal footage is too little to vouch for a false-alarm rate, so the threshold is an estimate."
 )
 
 

@@ -38,6 +38,13 @@ class ShardRecord(msgspec.Struct, frozen=True):
         return (first.item, last.item), (first.start, last.stop - 1)
 
 
+class ObservationRecord(NamedTuple):
+    """Where an item's observation is stored, and the item's length in working frames."""
+
+    key: Key
+    frames: Frames
+
+
 class Placed(NamedTuple):
     """A segment, with its shard's key and its first row there."""
 
@@ -55,12 +62,13 @@ class Contents(msgspec.Struct, frozen=True):
     """One state of a reference. It is stored under its own key as well, so that a reader never sees it change."""
 
     KIND: ClassVar[str] = "reference state"
-    FORMAT_VERSION: ClassVar[int] = 1
+    FORMAT_VERSION: ClassVar[int] = 2
 
     settings: Settings
     model: Key
     items: list[Item]
     shards: list[ShardRecord]
+    observations: list[ObservationRecord] = []
 
     def new_key(self) -> str:
         """The key under which to store a new state. One that is stored keeps its key, whatever this would give."""
@@ -90,6 +98,8 @@ class State(NamedTuple):
         contents = read_manifest(self.folder, Contents, f"states/{self.key}.json")
         if not contents.items or contents.grids().keys() != set(range(len(contents.items))):
             raise SbcError(f"{self.folder}: is damaged: the shards of state {self.key} do not hold its items")
+        if len(contents.observations) != len(contents.items) * contents.settings.has_channels:
+            raise SbcError(f"{self.folder}: is damaged: state {self.key} lacks the observations of its items")
         return contents
 
     def write(self, contents: Contents) -> None:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 import numpy as np
 
-from dask_sbc.detection.events import Track, find_events
+from dask_sbc.detection.events import CAUSES, Track, find_events, lowest_level
+from dask_sbc.detection.faults import FAULTS
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.records import Count, Item, Settings
 from dask_sbc.store.windows import ItemFiles
@@ -16,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class Event(NamedTuple):
-    """When, where and how strong, in the source's frames, seconds and pixels. `end_frame` is included."""
+    """When, where and how strong, in the source's frames, seconds and pixels. `end_frame` is included.
+
+    `kind` is the channel that was most surprised, or "camera", and then `fault` says what is wrong with it.
+    """
 
     peak_score: float
     start_frame: Count
@@ -29,13 +33,17 @@ class Event(NamedTuple):
     y1: Count
     peak_frame: Count
     peak_seconds: float
+    kind: str = "composition"
+    fault: str = ""
 
 
 def event_of(track: Track, steps: np.ndarray, size: tuple[int, int], settings: Settings) -> Event:
     """A track in a source of this size. `steps` holds the STEP rows of its first, peak and last time step."""
     extent = extent_columns(np.array([[(0, 3), *track.box[1:]]]), steps, size, settings)
     peak = {"peak_frame": steps["start_frame"][1].item(), "peak_seconds": steps["start_seconds"][1].item()}
-    return Event(track.peak, **{name: values.item() for name, values in extent.items()}, **peak)
+    cause = CAUSES[track.cause]
+    kind: dict[str, Any] = {"kind": "camera", "fault": cause} if cause in FAULTS else {"kind": cause}
+    return Event(track.peak, **{name: values.item() for name, values in extent.items()}, **peak, **kind)
 
 
 def event_table(events: Sequence[Event]) -> "pd.DataFrame":
@@ -46,15 +54,23 @@ def event_table(events: Sequence[Event]) -> "pd.DataFrame":
 
 def events_above(threshold: float, files: ItemFiles, size: tuple[int, int], settings: Settings) -> list[Event]:
     """The events of a stored item. Only windows that rise above the threshold are read."""
-    tracks = find_events(_maps_above(threshold, files), threshold, settings.step_seconds, files.grid[0])
+    tracks = find_events(
+        _maps_above(lowest_level(threshold, settings.has_channels), files, settings),
+        threshold,
+        settings.step_seconds,
+        files.grid[0],
+    )
     return [event_of(track, files.steps[track.moments], size, settings) for track in tracks]
 
 
-def _maps_above(threshold: float, files: ItemFiles) -> Iterator[tuple[int, np.ndarray]]:
+def _maps_above(
+    level: float, files: ItemFiles, settings: Settings
+) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
     for first, last in pairwise(files.edges):
-        if len(above := np.flatnonzero(files.steps["peak"][first:last] > threshold)):
+        if len(above := np.flatnonzero(files.steps["peak"][first:last] > level)):
             window = files.map("irregularity")[first:last]
-            yield from ((first + int(step), window[step]) for step in above)
+            causes = files.map("causes")[first:last] if settings.has_channels else [None] * len(window)
+            yield from ((first + int(step), window[step], causes[step]) for step in above)
 
 
 def cells_to_pixels(boxes: np.ndarray, sizes: np.ndarray, settings: Settings) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 from dask_sbc.errors import SbcError
 from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import kind_of, read_manifest
+from dask_sbc.store.manifest import kind_of, read_manifest, version_of
 from dask_sbc.store.masks import MasksManifest, masks_facts
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import ReferenceManifest, Snapshot
@@ -23,7 +23,7 @@ def describe(location: str) -> Facts:
         raise SbcError(f"{folder}: {'is no store of dask_sbc' if folder.exists() else 'no such file or folder'}")
     manifest_type, facts = _KINDS[kind]
     manifest = read_manifest(folder, manifest_type)
-    return {"kind": kind, "format version": manifest.FORMAT_VERSION, **facts(folder, manifest)}
+    return {"kind": kind, "format version": version_of(folder), **facts(folder, manifest)}
 
 
 def _settings(settings: Settings) -> Facts:
@@ -32,6 +32,7 @@ def _settings(settings: Settings) -> Facts:
         "material": "video" if settings.temporal else "images",
         "shorter side": f"{settings.side} pixels",
         **rate,
+        "channels": ", ".join(settings.channels),
         "mirrored": "yes" if settings.mirror else "no",
         "ignore mask": "yes" if settings.ignore else "no",
         "block": "{} x {} x {} cells".format(*settings.block),

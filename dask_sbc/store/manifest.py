@@ -60,6 +60,11 @@ def kind_of(folder: Folder) -> str | None:
     return None if envelope is None else str(envelope.get("kind"))
 
 
+def version_of(folder: Folder) -> int:
+    """The format version in which a store was last committed. Fields that an earlier one lacks have defaults."""
+    return int((_envelope(folder, MANIFEST) or {})["format_version"])
+
+
 def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
     envelope = _envelope(folder, key)
     if envelope is None:
@@ -74,7 +79,9 @@ def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
             f"{folder}: has format version {version}, and this release reads up to {expected.FORMAT_VERSION}; "
             "upgrade dask_sbc"
         )
-    if version != expected.FORMAT_VERSION or envelope.get("checksum") != _checksum(envelope.get("content")):
+    if version not in range(1, expected.FORMAT_VERSION + 1) or envelope.get("checksum") != _checksum(
+        envelope.get("content")
+    ):
         raise SbcError(f"{folder.child(key)}: is damaged: it does not match its checksum or version")
     with blaming(folder.child(key), "be read, it is damaged", msgspec.ValidationError, UnicodeError):
         return msgspec.convert(envelope["content"], expected)

@@ -51,6 +51,8 @@ def _unused(folder: Folder, manifest: object) -> Iterator[str]:
         contents = State(folder, manifest.state).read()
         used = {
             "shards": {shard.key for shard in contents.shards},
+            "observations": {record.key for record in contents.observations},
+            "lessons": {manifest.state},
             "models": {contents.model},
             "states": {f"{manifest.state}.json"},
             "arrays": _staged(item.source for item in contents.items),

@@ -6,6 +6,7 @@ import msgspec
 
 from dask_sbc.composition.features import DESCRIPTORS
 from dask_sbc.composition.features.descriptor import Descriptor
+from dask_sbc.detection.channels import CHANNELS
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source
 
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
@@ -22,7 +23,7 @@ class Settings(msgspec.Struct, frozen=True):
     """The working scale: the shorter side in pixels, frames a second, and the block (t, y, x) in cells.
 
     `ignore` is a PNG file, white where items are left out. `features` names the descriptor. Stores that lack the
-    name were made with the built-in one.
+    name were made with the built-in one. With composition as the only one of `channels`, the score is its raw one.
     """
 
     temporal: bool
@@ -32,10 +33,17 @@ class Settings(msgspec.Struct, frozen=True):
     block: tuple[Positive, Positive, Positive]
     ignore: bytes | None = None
     features: str | None = None
+    channels: tuple[str, ...] = CHANNELS[:1]
 
     def __post_init__(self) -> None:
         if self.features is not None and self.features not in DESCRIPTORS:
             raise ValueError(f"it needs the descriptor {self.features!r}, which this release lacks")
+        if self.channels not in (CHANNELS[:1], CHANNELS):
+            raise ValueError(f"it needs the channels {', '.join(self.channels)}, which this release lacks")
+
+    @property
+    def has_channels(self) -> bool:
+        return len(self.channels) > 1
 
     @property
     def descriptor(self) -> Descriptor:
@@ -45,11 +53,6 @@ class Settings(msgspec.Struct, frozen=True):
     def step_seconds(self) -> float:
         """The length of a time step of cells."""
         return self.descriptor.frames_per_step / self.fps
-
-    @property
-    def halo(self) -> int:
-        """How many working frames before and after its own a time step depends on."""
-        return self.descriptor.halo
 
     def working_size(self, size: tuple[int, int]) -> tuple[int, int]:
         return scaled_size(size, self.side)

@@ -8,20 +8,25 @@ import msgspec
 
 from dask_sbc.config import setting
 from dask_sbc.detection.calibration import Calibration, HeldOut
+from dask_sbc.detection.channels import CHANNELS
+from dask_sbc.detection.faults import FAULTS
+from dask_sbc.detection.surprise import Scales
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import MAX_FRAMES
 from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.display import items_table
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
-from dask_sbc.store.records import Count, Key
+from dask_sbc.store.records import Count, Key, Settings
 
 logger = logging.getLogger(__name__)
 
 
 class ReferenceManifest(msgspec.Struct):
+    """`held_out` has the composition's raw peaks. With channels, `combined` has the same windows' surprise."""
+
     KIND: ClassVar[str] = "reference"
-    FORMAT_VERSION: ClassVar[int] = 1
+    FORMAT_VERSION: ClassVar[int] = 2
 
     state: Key | None = None
     failed: dict[str, str] = {}
@@ -29,10 +34,23 @@ class ReferenceManifest(msgspec.Struct):
     learned_items: Count = 0
     held_out: list[HeldOut] = []
     false_alarm_rate: Annotated[float, msgspec.Meta(ge=1e-12, lt=1)] | None = None
+    scales: Scales | None = None
+    combined: list[HeldOut] = []
 
     def __post_init__(self) -> None:
-        if not all(0 < window.steps <= MAX_FRAMES and math.isfinite(window.peak) for window in self.held_out):
+        if not all(
+            0 < window.steps <= MAX_FRAMES and math.isfinite(window.peak) for window in self.held_out + self.combined
+        ):
             raise ValueError("a held-out window has no length or no score")
+        if self.scales is not None:
+            tails, limits = self.scales
+            if (len(tails), len(limits)) != (len(CHANNELS), len(FAULTS)) or not all(tail.per_bit > 0 for tail in tails):
+                raise ValueError("its scales do not fit its channels")
+
+
+def calibration_of(manifest: ReferenceManifest, settings: Settings) -> Calibration:
+    windows = manifest.combined if settings.has_channels else manifest.held_out
+    return Calibration(windows, settings.step_seconds if settings.temporal else None, settings.has_channels)
 
 
 class Snapshot(NamedTuple):
@@ -48,7 +66,10 @@ class Snapshot(NamedTuple):
         if manifest.state is None:
             raise SbcError(f"{folder}: its fit did not finish; run the fit again")
         state = State(folder, manifest.state)
-        return cls(state, state.read(), manifest)
+        contents = state.read()
+        if contents.settings.has_channels != (manifest.scales is not None):
+            raise SbcError(f"{folder}: is damaged: its scales do not fit its channels")
+        return cls(state, contents, manifest)
 
     @property
     def false_alarm_rate(self) -> float:
@@ -56,8 +77,7 @@ class Snapshot(NamedTuple):
 
     @property
     def calibration(self) -> Calibration:
-        settings = self.contents.settings
-        return Calibration(self.manifest.held_out, settings.step_seconds if settings.temporal else None)
+        return calibration_of(self.manifest, self.contents.settings)
 
     def threshold(self, rate: float | None = None) -> float | None:
         return self.calibration.threshold(rate or self.false_alarm_rate)

@@ -102,7 +102,7 @@ class Result:
 
     @property
     def irregularity(self) -> "da.Array":
-        """The bits that the best pieces leave unexplained around each cell, (t, y, x)."""
+        """The score of each cell, (t, y, x): its channels' highest surprise, or else the bits left unexplained."""
         return self._files.map("irregularity").lazy()
 
     @property
@@ -118,7 +118,7 @@ class Result:
 
     @property
     def events(self) -> "pd.DataFrame":
-        """What rose above the threshold: `peak_score`, the extent, and the time of the peak."""
+        """What rose above the threshold: `peak_score`, the extent, the time of the peak, `kind` and `fault`."""
         if (events := self._scored.events) is None:
             events = self._scored.find_events(self._files, self._settings)
         return event_table(events)

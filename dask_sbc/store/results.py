@@ -30,7 +30,7 @@ class Scoring(msgspec.Struct, frozen=True):
 
 class ResultsManifest(msgspec.Struct):
     KIND: ClassVar[str] = "results"
-    FORMAT_VERSION: ClassVar[int] = 1
+    FORMAT_VERSION: ClassVar[int] = 2
 
     scorings: dict[str, Scoring] = {}
     scored: dict[str, Scored] = {}

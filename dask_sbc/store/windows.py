@@ -24,7 +24,7 @@ STEP = np.dtype(
     ]
 )
 """A time step of cells: the source frames that it covers, both ends included, and its peak irregularity."""
-_MAPS = {"pes": np.float32, "irregularity": np.float32, "pieces": np.int32}
+_MAPS = {"pes": np.float32, "irregularity": np.float32, "pieces": np.int32, "causes": np.uint8}
 
 
 class Totals(NamedTuple):
@@ -61,11 +61,14 @@ class ItemFiles:
         rows = min(self.depth, self.grid[0])
         return StoredArray(self.folder / name, self.grid, np.dtype(_MAPS[name]), rows, tuple("tyx"), "zstd")
 
-    def write_window(self, start: int, composed: Composition, irregularity: np.ndarray, steps: np.ndarray) -> Totals:
-        for name, values in zip(_MAPS, (composed.pes, irregularity, composed.pieces), strict=True):
-            self.map(name).write_rows(start, values)
-            if start == 0:
-                self.map(name).write_metadata()
+    def write_window(
+        self, start: int, composed: Composition, irregularity: np.ndarray, causes: np.ndarray | None, steps: np.ndarray
+    ) -> Totals:
+        for name, values in zip(_MAPS, (composed.pes, irregularity, composed.pieces, causes), strict=True):
+            if values is not None:
+                self.map(name).write_rows(start, values)
+                if start == 0:
+                    self.map(name).write_metadata()
         steps = steps.copy()
         steps["peak"] = irregularity.max(axis=(1, 2))
         totals = Totals(composed.lower, composed.upper, composed.log_n, float(steps["peak"].max()))

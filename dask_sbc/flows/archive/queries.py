@@ -108,8 +108,8 @@ def searching(command: str, request: SearchRequest, settings: dict[str, object])
     place = setting("scratch") or (request.table.parent.url if request.table else tempfile.gettempdir())
     scratch = Folder.at(place) / f"dask-sbc-{uuid.uuid4().hex}"
     inputs = find_inputs(request.sources, request.reading, scratch)
-    options = FitOptions(mirror=request.mirror)
-    fitted = open_or_fit(request.reference, request.reading, options, scratch / "reference", calibrated=False)
+    options = FitOptions(mirror=request.mirror, alarms=False)
+    fitted = open_or_fit(request.reference, request.reading, options, scratch / "reference")
     try:
         with sharing_a_cluster():
             opened = fitted()

@@ -10,13 +10,13 @@ from distributed import Future
 
 from dask_sbc.cluster.jobs import submit
 from dask_sbc.composition.reference_index import window_edges
+from dask_sbc.engine.composer import runs_of_windows
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.archive import pairs
 from dask_sbc.flows.archive.pairs import Pose
 from dask_sbc.flows.archive.queries import Matches, Search, SearchRequest, searching
 from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources
-from dask_sbc.flows.scoring.graph import runs_of_windows
 from dask_sbc.retrieval.similarity import Saving, similarity
 from dask_sbc.store.reference import Reference
 

@@ -1,19 +1,21 @@
 """Scoring held-out reference material against the rest, on the same graph as `score`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_sbc.cluster.jobs import map_items
-from dask_sbc.composition.model import Encoder
 from dask_sbc.detection.calibration import HeldOut
 from dask_sbc.engine.composer import Composed
 from dask_sbc.engine.holdout import HeldOutWindow, windows_to_hold_out
+from dask_sbc.flows.reference.channels import fit_channels
 from dask_sbc.flows.scoring.graph import COMPOSE, Recipe, WindowRun, spans_of
 from dask_sbc.monitoring.run import Run
 from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.records import Settings
+from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.shards import read_cells
 
 
@@ -22,23 +24,38 @@ class _StoredWindow(NamedTuple):
 
     reference: Folder
     window: HeldOutWindow
+    settings: Settings
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.window.shape
 
-    def cells(self, encoder: Encoder) -> np.ndarray:
+    def cells(self) -> np.ndarray:
         return read_cells(self.reference, self.window.placed, self.window.start, self.window.stop)
 
     def keep(self, composed: Composed) -> HeldOut:
-        return self.window.scored(composed.irregularity)
+        return self.window.scored(composed.irregularity, self.settings)
 
 
-def calibrate(run: Run, state: State, contents: Contents, known: Sequence[HeldOut], first_item: int) -> list[HeldOut]:
-    """Hold out the items from `first_item` on, and bring the `known` windows of earlier items up to date."""
+def calibrate(
+    run: Run, state: State, contents: Contents, manifest: ReferenceManifest, first_item: int | None, rate: float
+) -> None:
+    """Enter in the manifest how held-out material scores. The items from `first_item` on are new, if any are."""
+    known = [] if first_item == 0 else manifest.held_out
+    manifest.held_out = _compose_held_out(
+        run, state, contents, known, windows_to_hold_out(contents, known, first_item, rate)
+    )
+    kept, manifest.scales, manifest.combined = manifest.scales if first_item is None else None, None, []
+    if contents.settings.has_channels:
+        manifest.scales, manifest.combined = fit_channels(run, state, contents, manifest.held_out, kept)
+
+
+def _compose_held_out(
+    run: Run, state: State, contents: Contents, known: Sequence[HeldOut], windows: Iterable[HeldOutWindow]
+) -> list[HeldOut]:
     recipe, runs = Recipe(state, contents.settings, outlines=False), []
-    for window in windows_to_hold_out(contents, known, first_item):
-        query, edges = _StoredWindow(state.folder, window), (window.start, window.stop)
+    for window in windows:
+        query, edges = _StoredWindow(state.folder, window, contents.settings), (window.start, window.stop)
         runs.append(WindowRun("", query, window.size, edges, recipe, query.keep, window.exclusion))
 
     run.begin("Calibrating", len(runs))

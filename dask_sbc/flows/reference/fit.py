@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, Unpack
 
+from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.composition.learning import is_outgrown
+from dask_sbc.config import setting
 from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError
@@ -15,6 +18,7 @@ from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.inputs.probing import noting_in, probe_all
 from dask_sbc.flows.reference.calibration import calibrate
+from dask_sbc.flows.reference.channels import observe
 from dask_sbc.flows.reference.shards import Unreadable, build_shards, find_unreadable, learn
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Location, Source
@@ -23,7 +27,7 @@ from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of
 from dask_sbc.store.records import Item
-from dask_sbc.store.reference import Reference, ReferenceManifest, Snapshot, snapshot_of
+from dask_sbc.store.reference import Reference, ReferenceManifest, Snapshot, calibration_of, snapshot_of
 from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
@@ -92,18 +96,17 @@ def fit(
         raise SbcError("--append adds to a reference and --overwrite replaces it; choose one")
     folder, options = Folder.at(output), FitOptions.of(size, fps, mirror, ignore)
     inputs = find_inputs(sources, Reading(**reading), folder)
-    with writing(folder, ReferenceManifest()) as writer:
-        _fit(writer, inputs, options, "append" if append else "overwrite" if overwrite else "keep")
+    with writing(folder, ReferenceManifest()) as writer, sharing_a_cluster():
+        _fit(writer, inputs, options, "append" if append else "overwrite" if overwrite else "keep", false_alarm_rate)
         if false_alarm_rate not in (None, writer.manifest.false_alarm_rate):
-            writer.manifest.false_alarm_rate = false_alarm_rate
-            writer.commit()
+            _change_rate(writer, setting("false-alarm-rate", false_alarm_rate))
     fitted = Snapshot.read(folder)
     fitted.warn_if_too_small()
     return Reference(fitted)
 
 
 def open_or_fit(
-    reference: Reference | Sources, how: Reading, options: FitOptions, folder: Folder, calibrated: bool = True
+    reference: Reference | Sources, how: Reading, options: FitOptions, folder: Folder
 ) -> Callable[[], Snapshot]:
     """Check a reference now, and give it when called. Sources are fitted into `folder` at that point."""
     if (snapshot := _fitted(reference)) is not None:
@@ -115,7 +118,7 @@ def open_or_fit(
 
     def fit_now() -> Snapshot:
         with writing(folder, ReferenceManifest()) as writer:
-            _fit(writer, inputs, options, "refresh", calibrated)
+            _fit(writer, inputs, options, "refresh")
         return Snapshot.read(folder)
 
     return fit_now
@@ -131,17 +134,19 @@ def _fitted(reference: Reference | Sources) -> Snapshot | None:
 
 
 def _fit(
-    writer: Writer[ReferenceManifest], inputs: Inputs, options: FitOptions, mode: _Mode, calibrated: bool = True
+    writer: Writer[ReferenceManifest], inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None = None
 ) -> None:
     folder, manifest = writer.folder, writer.manifest
     old = None if manifest.state is None or mode == "overwrite" else State(folder, manifest.state).read()
-    sources, base = inputs.sources, None
+    sources, base, rate = inputs.sources, None, setting("false-alarm-rate", rate or manifest.false_alarm_rate)
+    channels = None
     if old is not None and mode == "append":
         sources, base = _to_append(sources, old, options, writer), old
     elif not sources:
         raise SbcError(f"{folder}: every source is still being written")
     elif old is not None and (difference := _difference(sources, old, options, manifest)) is None:
         sources = sources if manifest.failed else []
+        channels = old.settings.channels  # trying a failed source again must not change what the scores mean
     elif old is not None and mode == "keep":
         raise SbcError(f"{folder}: {difference}")
     if not sources:
@@ -151,16 +156,23 @@ def _fit(
     inputs.stage()
     with running("fit", output=folder, settings=options.record(), sees=inputs.samples()) as run:
         failed: dict[str, str] = {}
-        contents = _build(run, folder, _probed(run, sources, failed), options, base, failed)
+        contents = _build(run, folder, _probed(run, sources, failed), replace(options, channels=channels), base, failed)
         nothing_usable(inputs.sources, failed)
         assert contents is not None
         for name in sorted(failed):
             run.fail(failed[name])
         state = State(folder, manifest.state if manifest.state and contents is base else contents.new_key())
         state.write(contents)  # even under the same key, since sources may have moved
-        if state.key != manifest.state:
-            known, first = (manifest.held_out, len(base.items)) if base else ([], 0)
-            manifest.held_out = calibrate(run, state, contents, known, first) if calibrated else []
+        before = None if base is None else calibration_of(manifest, base.settings).threshold(rate)
+        if state.key != manifest.state and options.alarms:
+            calibrate(run, state, contents, manifest, len(base.items) if base else 0, rate)
+        if base is not None:
+            after = calibration_of(manifest, base.settings).threshold(rate)
+            logger.info(
+                "%s: the threshold was %s, and is now %s",
+                folder,
+                *(f"{t:.2f}" if t else "none" for t in (before, after)),
+            )
         run.metrics.items_done = len(sources) - len(failed)
         run.metrics.items_skipped = len(inputs.sources) - len(sources)
         manifest.state, manifest.failed = state.key, failed
@@ -173,6 +185,18 @@ def _fit(
             "fit all the sources again with --overwrite",
             folder,
         )
+
+
+def _change_rate(writer: Writer[ReferenceManifest], rate: float) -> None:
+    """A lower rate may need more of a large reference to be held out."""
+    state, contents, _ = Snapshot.read(writer.folder)
+    manifest = writer.manifest
+    is_short = calibration_of(manifest, contents.settings).shortfall(rate) is not None
+    if is_short and any(windows_to_hold_out(contents, manifest.held_out, None, rate)):
+        with running("fit", output=writer.folder, settings={"false-alarm-rate": rate}, sees=[writer.folder.url]) as run:
+            calibrate(run, state, contents, manifest, None, rate)
+    manifest.false_alarm_rate = rate
+    writer.commit()
 
 
 def _probed(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list[ProbedSource]:
@@ -203,7 +227,11 @@ def _build(
         run.require_memory(largest.probed.source.url, largest.task_bytes())
         try:
             model = base.model if base else learn(run, folder, grids)
-            return Contents(settings, model, items, build_shards(run, folder, model, grids, base))
+            shards, observed = (
+                build_shards(run, folder, model, grids, base),
+                observe(run, folder, grids) if settings.has_channels else [],
+            )
+            return Contents(settings, model, items, shards, [*(base.observations if base else ()), *observed])
         except Unreadable:
             if not (broken := find_unreadable(run, grids)):
                 raise

@@ -12,11 +12,14 @@ from distributed.system import MEMORY_LIMIT
 from dask_sbc.cluster.allocator import REUSED_BYTES, return_freed_memory
 from dask_sbc.composition.model import Model
 from dask_sbc.composition.reference_index import ReferenceIndex
+from dask_sbc.detection.experience import Experience
+from dask_sbc.detection.lessons import Lessons
 from dask_sbc.engine.cache import Cache
 from dask_sbc.engine.stored import open_index, shard_cache
 from dask_sbc.process_state import clear_after_calls
 from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.observations import load_lessons
 from dask_sbc.store.shards import load_model, load_shard
 
 T = TypeVar("T")
@@ -72,3 +75,13 @@ def index_of(state: State) -> ReferenceIndex:
     folder, contents = state.folder, state.read()
     keys = [record.key for record in contents.shards]
     return open_index(folder, contents, lambda n: cached((folder, keys[n]), lambda: load_shard(folder, keys[n])))
+
+
+@remembered
+def lessons_of(state: State) -> Lessons:
+    return load_lessons(state)
+
+
+@remembered
+def experience_of(state: State, mirror: bool) -> Experience:
+    return lessons_of(state).experience(mirror)

@@ -8,12 +8,12 @@ import numpy as np
 
 from dask_sbc.cluster.jobs import map_items
 from dask_sbc.composition.search import Exclusion
-from dask_sbc.engine.composer import Composed, search_work
+from dask_sbc.engine.composer import Composed, runs_of_windows, search_work
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.inputs.probing import probe_all
 from dask_sbc.flows.inputs.stability import changed_while_read
-from dask_sbc.flows.scoring.graph import COMPOSE, Recipe, WindowRun, runs_of_windows, spans_of
+from dask_sbc.flows.scoring.graph import COMPOSE, Recipe, WindowRun, spans_of
 from dask_sbc.flows.scoring.providers import ReferenceProvider
 from dask_sbc.media.source import Source
 from dask_sbc.monitoring.run import Run
@@ -105,7 +105,7 @@ class Batch:
             if source.name not in self._underway:
                 return
             keep = _WriteWindow(files, run[0], grid.steps(run[0], run[-1]))
-            yield WindowRun(source.name, grid.chunk(run[0], run[-1]), grid.size, run, recipe, keep, exclusion)
+            yield WindowRun(source.name, grid.chunk_to_score(run[0], run[-1]), grid.size, run, recipe, keep, exclusion)
 
     def _add(self, item: _Underway, totals: Sequence[Totals]) -> None:
         item.totals += totals

@@ -17,25 +17,29 @@ from distributed import Client, Future
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.cluster.jobs import Work, submit
 from dask_sbc.composition.gather import BlockFindings
-from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import Area, block_areas
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
-from dask_sbc.engine.composer import Composed, Composer, Window, search_work
+from dask_sbc.detection.surprise import Scales, Verdict
+from dask_sbc.engine.composer import Channels, Composed, Composer, Described, Window, search_work
+from dask_sbc.engine.grid import Chunk
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.flows.reference.worker_cache import index_of
+from dask_sbc.flows.reference.worker_cache import experience_of, index_of
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.contents import State
 from dask_sbc.store.records import Settings
 
 
-class Query(Protocol):
-    """Time steps of an item that can give their descriptors."""
+class StoredQuery(Protocol):
+    """Time steps of an item whose cells are known already."""
 
     @property
     def shape(self) -> tuple[int, int, int]: ...
 
-    def cells(self, encoder: Encoder) -> np.ndarray: ...
+    def cells(self) -> np.ndarray: ...
+
+
+Query = Chunk | StoredQuery
 
 
 class Recipe(NamedTuple):
@@ -45,9 +49,11 @@ class Recipe(NamedTuple):
     settings: Settings
     prior: ShapePrior | None = None
     outlines: bool = True
+    scales: Scales | None = None
 
     def composer(self) -> Composer:
-        return Composer(index_of(self.state), self.settings, self.prior, self.outlines)
+        channels = self.scales and Channels(experience_of(self.state, self.settings.mirror), self.scales)
+        return Composer(index_of(self.state), self.settings, self.prior, self.outlines, channels)
 
 
 class WindowRun(NamedTuple):
@@ -74,21 +80,6 @@ class _Target(NamedTuple):
     area: Area
     size: tuple[int, int]
     exclusion: Exclusion | None
-
-
-def runs_of_windows(
-    edges: Sequence[int], skip: set[int], work_per_step: int, limit: int | None = None
-) -> Iterator[list[int]]:
-    """The edges of runs of consecutive windows that each fit a span, leaving out the windows that start in `skip`."""
-    run: list[int] = []
-    for start, stop in pairwise(edges):
-        if run and (start in skip or (stop - run[0]) * work_per_step > setting("span-cells", limit)):
-            yield run
-            run = []
-        if start not in skip:
-            run = [*(run or [start]), stop]
-    if run:
-        yield run
 
 
 def spans_of(runs: Iterable[WindowRun]) -> Iterator[list[WindowRun]]:
@@ -120,34 +111,43 @@ def submit_span(client: Client, span: Sequence[WindowRun]) -> Future:
 COMPOSE = Work(submit_span)
 
 
-def _describe(queries: Sequence[Query], recipe: Recipe) -> list[np.ndarray | SbcError]:
-    encoder = recipe.composer().index.model.encoder
-    return [attempt(query.cells, encoder) for query in queries]
-
-
-_Found = tuple[int, int, BlockFindings | SbcError]
-
-
-def _search(described: Sequence[np.ndarray | SbcError], tile: Sequence[_Target], recipe: Recipe) -> list[_Found]:
+def _describe(queries: Sequence[Query], recipe: Recipe) -> list[Described | SbcError]:
     composer = recipe.composer()
-    found: list[_Found] = []
+    return [
+        attempt(composer.describe, query) if isinstance(query, Chunk) else Described(query.cells()) for query in queries
+    ]
+
+
+class _Found(NamedTuple):
+    """What became of one block. The first block of a window carries the verdict on all of it."""
+
+    run: int
+    start: int
+    findings: BlockFindings | SbcError
+    verdict: Verdict | None = None
+
+
+def _search(described: Sequence[Described | SbcError], tile: Sequence[_Target], recipe: Recipe) -> list[_Found]:
+    composer, found = recipe.composer(), []
     for run, rows, start, area, size, exclusion in tile:
-        if isinstance(cells := described[run], SbcError):
-            found.append((run, start, cells))
+        if isinstance(whole := described[run], SbcError):
+            found.append(_Found(run, start, whole))
         else:
-            found.append((run, start, composer.search(Window(cells[rows], start, size, exclusion), area)))
+            cells, verdict = whole.during(rows)
+            findings = composer.search(Window(cells, start, size, exclusion), area)
+            found.append(_Found(run, start, findings, None if any(findings.corner) else verdict))
     return found
 
 
 def _gather(tiles: Sequence[Sequence[_Found]], keepers: Sequence[Callable[..., Any]], recipe: Recipe) -> list[Any]:
     composer = recipe.composer()
     outcomes: list[Any] = [[] for _ in keepers]
-    windows: dict[tuple[int, int], list[BlockFindings]] = {}
-    for run, start, findings in (found for tile in tiles for found in tile):
+    windows: dict[tuple[int, int], tuple[list[BlockFindings], Verdict | None]] = {}
+    for run, start, findings, verdict in (found for tile in tiles for found in tile):
         if isinstance(findings, SbcError):
             outcomes[run] = findings
         else:
-            windows.setdefault((run, start), []).append(findings)
-    for (run, start), blocks in windows.items():
-        outcomes[run].append(keepers[run](composer.gather(blocks, start)))
+            windows.setdefault((run, start), ([], verdict))[0].append(findings)
+    for (run, start), (blocks, verdict) in windows.items():
+        outcomes[run].append(keepers[run](composer.gather(blocks, start, verdict)))
     return outcomes

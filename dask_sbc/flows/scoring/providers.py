@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from distributed import Future
@@ -76,14 +77,12 @@ class ReferenceProvider(Protocol):
 class FromReference:
     """Every item is composed from one fitted reference."""
 
-    def __init__(self, results: Folder, reference: Snapshot, rate: float | None, prior: Prior | None) -> None:
-        settings = reference.contents.settings
-        self._recipe = Recipe(reference.state, settings, prior.for_settings(settings) if prior else None)
-        self._results, self._contents = results, reference.contents
-        self.key = key_of(reference.state.key, prior and prior.key)
+    def __init__(self, results: Folder, reference: Snapshot, threshold: float | None, prior: Prior | None) -> None:
+        settings, scales = reference.contents.settings, reference.manifest.scales
+        self._recipe = Recipe(reference.state, settings, prior.for_settings(settings) if prior else None, scales=scales)
+        self._results, self._contents, self.threshold = results, reference.contents, threshold
+        self.key = key_of(reference.state.key, prior and prior.key, *[scales] * (scales is not None))
         self.scoring = Scoring(reference.state.folder.url, prior.url if prior else None)
-        self.threshold = reference.threshold(rate)
-        reference.warn_if_too_small(rate)
 
     def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[Ready]:
         State(self._results, self._recipe.state.key).write(self._contents)
@@ -96,10 +95,9 @@ class FromReference:
 class FromItself:
     """Each item gets a reference of its own, which is removed when the item is done."""
 
-    threshold: float | None = None
-
-    def __init__(self, results: Folder, options: FitOptions, prior: Prior | None) -> None:
-        self._results, self._options, self._prior = results, options, prior
+    def __init__(self, results: Folder, options: FitOptions, threshold: float | None, prior: Prior | None) -> None:
+        self._results, self._options, self._prior = results, replace(options, alarms=False), prior
+        self.threshold = threshold
         self.key = key_of(options.caps, options.mirror, options.ignore, setting("block"), prior and prior.key)
         self.scoring = Scoring(None, prior.url if prior else None)
 

@@ -1,6 +1,8 @@
 """`score`: compose queries from a reference, and write what explains them and what is left over."""
 
+import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Unpack
 
 import msgspec
@@ -30,6 +32,7 @@ def score(
     *,
     shape_prior: Location | None = None,
     false_alarm_rate: float | None = None,
+    threshold: float | None = None,
     again: bool = False,
     mirror: bool = False,
     size: int | None = None,
@@ -55,6 +58,8 @@ def score(
     false_alarm_rate
         The share of normal images or minutes that may be flagged, if not the reference's. Changing it searches
         nothing again.
+    threshold
+        The score above which items are flagged, in place of the one that a false-alarm rate gives.
     again
         Discard these sources' results and score them anew, for instance after a file of theirs was lost.
     mirror, size, fps, ignore
@@ -80,6 +85,11 @@ def score(
     if output is None:
         raise SbcError("output must be a path or URL, not None; to work in memory, use compose or Detector.predict")
     check_rate(false_alarm_rate)
+    if threshold is not None and not (isinstance(threshold, Real) and 0 < threshold < math.inf):
+        raise SbcError(f"--threshold must be a number above 0, not {threshold}")
+    if None not in (threshold, false_alarm_rate):
+        raise SbcError("--threshold sets the threshold and --false-alarm-rate derives it; choose one")
+    threshold = None if threshold is None else float(threshold)
     folder, how, options = Folder.at(output), Reading(**reading), FitOptions.of(size, fps, mirror, ignore)
     inputs = find_inputs(sources, how, folder)
     prior = None if shape_prior is None else Prior.read(Folder.at(shape_prior))
@@ -87,14 +97,15 @@ def score(
     if reference is not None:
         fitted = open_or_fit(reference, how, options, folder / "reference")
     elif false_alarm_rate is not None:
-        raise SbcError("--false-alarm-rate needs a reference of normal material; --self has no threshold")
+        raise SbcError("--false-alarm-rate needs a reference of normal material; with --self, give --threshold")
     with writing(folder, ResultsManifest()) as writer, sharing_a_cluster():
         check_names(inputs.sources, {name: scored.item for name, scored in writer.manifest.scored.items()}, folder)
-        provider: ReferenceProvider = (
-            FromItself(folder, options, prior)
-            if fitted is None
-            else FromReference(folder, fitted(), false_alarm_rate, prior)
-        )
+        provider: ReferenceProvider = FromItself(folder, options, threshold, prior)
+        if fitted is not None:
+            snapshot = fitted()
+            if threshold is None:
+                snapshot.warn_if_too_small(false_alarm_rate)
+            provider = FromReference(folder, snapshot, threshold or snapshot.threshold(false_alarm_rate), prior)
         if again:
             _discard(writer, inputs, provider)
         try:

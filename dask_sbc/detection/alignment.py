@@ -1,0 +1,192 @@
+"""Pictures with the light taken out, and the camera's movement from one to another."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import fft
+
+from dask_sbc.composition.features.filters import blur
+from dask_sbc.jit import inner, kernel
+
+_LIGHT_SIGMA = 1.5
+"""What varies more slowly than this, in blocks of 4 x 4 pixels, is taken to be light and not things."""
+_FAINT = 0.02
+_ITERATIONS, _SETTLED = 14, 0.01
+_MISMATCH = np.float32(0.25)
+"""The difference in texture beyond which a pixel is taken to show something else."""
+_WORTH_MOVING = 0.9
+
+
+class Pose(NamedTuple):
+    """Where a picture lies in another: moved by `y` and `x` pixels, and turned about its middle by radians."""
+
+    y: float = 0.0
+    x: float = 0.0
+    turn: float = 0.0
+
+    def distance(self, shape: tuple[int, ...]) -> float:
+        """About how many pixels it moves the points of a picture of this shape."""
+        return float(np.hypot(np.hypot(self.y, self.x), self.turn * np.hypot(shape[-2], shape[-1]) / 3))
+
+    def inverse(self) -> "Pose":
+        """Exact for the small turns of a shaking camera."""
+        return Pose(-self.y, -self.x, -self.turn)
+
+
+def shrink(planes: np.ndarray, factor: int = 2) -> np.ndarray:
+    """Means over blocks of (..., y, x). The edge repeats to fill the last ones."""
+    stack = np.ascontiguousarray(planes, np.float32).reshape(-1, *planes.shape[-2:])
+    small = np.zeros((len(stack), -(-stack.shape[1] // factor), -(-stack.shape[2] // factor)), np.float32)
+    _shrink(stack, factor, small)
+    return small.reshape(*planes.shape[:-2], *small.shape[1:])
+
+
+def surroundings(plane: np.ndarray, sigma: float = _LIGHT_SIGMA) -> np.ndarray:
+    """A wide blur of (y, x), computed on blocks of 4 x 4 pixels. `sigma` is in blocks."""
+    wide = np.empty(plane.shape, np.float32)
+    _enlarge(blur(shrink(plane, 4), sigma), 4, wide)
+    return wide
+
+
+def relief(logarithm: np.ndarray) -> np.ndarray:
+    """A plane of log brightness less its surroundings. Light multiplies brightness, so little of it is left."""
+    return np.asarray(logarithm - surroundings(logarithm))
+
+
+class Texture(NamedTuple):
+    """A picture as it is aligned: its fine detail at one contrast everywhere, so that every part has one vote."""
+
+    plane: np.ndarray
+    spectrum: np.ndarray
+
+    @classmethod
+    def of(cls, picture: np.ndarray) -> "Texture":
+        smooth = blur(picture, 0.8)
+        detail = smooth - blur(smooth, 2.0)
+        plane = detail / (surroundings(np.abs(detail)) + np.float32(_FAINT / 4))
+        return cls(plane, fft.rfft2(shrink(plane)))
+
+
+def register(fixed: Texture, moving: Texture, proposals: int = 1) -> Pose:
+    """The pose at which `moving` shows what `fixed` shows.
+
+    Phase correlation proposes shifts, and Gauss-Newton steps refine each while giving no weight to what has changed.
+    The camera is taken to be still unless moving it is clearly better, so that traffic or water does not drag it.
+    """
+    best, least = np.zeros(3), _WORTH_MOVING * _fit_pose(fixed.plane, moving.plane, np.zeros(3), 0)
+    for start in dict.fromkeys([(0, 0), *_likely_shifts(fixed, moving, proposals)]):
+        pose = np.array([*start, 0.0])
+        if (cost := _fit_pose(fixed.plane, moving.plane, pose, _ITERATIONS)) < least:
+            best, least = pose, cost
+    return Pose(*best.tolist())
+
+
+def _likely_shifts(fixed: Texture, moving: Texture, count: int) -> Iterator[tuple[int, int]]:
+    height, width = ((side + 1) // 2 for side in fixed.plane.shape)
+    cross = moving.spectrum * fixed.spectrum.conj()
+    surface = fft.irfft2(cross / np.sqrt(np.abs(cross) + np.float32(1e-9)), (height, width))
+    for _ in range(count):
+        y, x = divmod(int(surface.argmax()), width)
+        yield 2 * ((y + height // 2) % height - height // 2), 2 * ((x + width // 2) % width - width // 2)
+        surface[np.ix_(np.arange(y - 1, y + 2) % height, np.arange(x - 1, x + 2) % width)] = -np.inf
+
+
+def warp(plane: np.ndarray, pose: Pose) -> np.ndarray:
+    """A plane (y, x) brought onto the picture that it has this pose in. What it does not cover is NaN."""
+    if not any(pose):
+        return plane
+    warped = np.empty(plane.shape, np.float32)
+    _warp(np.ascontiguousarray(plane, np.float32), np.array(pose), warped)
+    return warped
+
+
+@inner
+def sample(plane: np.ndarray, y: np.float32, x: np.float32) -> np.float32:
+    """The bilinear value at a point. The edge repeats."""
+    y = min(max(y, np.float32(0)), np.float32(plane.shape[0] - 1))
+    x = min(max(x, np.float32(0)), np.float32(plane.shape[1] - 1))
+    top, left = np.uint32(y), np.uint32(x)
+    bottom, right = np.uint32(min(top + 1, plane.shape[0] - 1)), np.uint32(min(left + 1, plane.shape[1] - 1))
+    down, across = y - np.float32(top), x - np.float32(left)
+    upper = plane[top, left] + across * (plane[top, right] - plane[top, left])
+    lower = plane[bottom, left] + across * (plane[bottom, right] - plane[bottom, left])
+    return upper + down * (lower - upper)
+
+
+@kernel
+def _shrink(planes: np.ndarray, factor: int, small: np.ndarray) -> None:
+    _, height, width = planes.shape
+    row, share = np.empty(small.shape[2] * factor, np.float32), np.float32(1 / factor**2)
+    for plane in range(len(planes)):
+        for y in range(small.shape[1]):
+            row[:] = 0
+            for k in range(factor):
+                source = np.uint64(min(y * factor + k, height - 1))
+                for x in range(width):
+                    row[x] += planes[plane, source, x]
+            row[width:] = row[width - 1]
+            for k in range(factor):
+                for x in range(small.shape[2]):
+                    small[plane, y, x] += share * row[np.uint64(x * factor + k)]
+
+
+@kernel
+def _enlarge(small: np.ndarray, factor: int, plane: np.ndarray) -> None:
+    rows = np.empty((len(small), plane.shape[1]), np.float32)
+    for y in range(len(small)):
+        for x in range(plane.shape[1]):
+            rows[y, x] = sample(small, np.float32(y), np.float32((x + 0.5) / factor - 0.5))
+    for y in range(len(plane)):
+        at = min(max((y + 0.5) / factor - 0.5, 0.0), len(small) - 1.0)
+        top, bottom, down = np.uint64(at), np.uint64(min(at + 1, len(small) - 1)), np.float32(at % 1)
+        for x in range(plane.shape[1]):
+            plane[y, x] = rows[top, x] + down * (rows[bottom, x] - rows[top, x])
+
+
+@kernel
+def _warp(plane: np.ndarray, pose: np.ndarray, warped: np.ndarray) -> None:
+    height, width = plane.shape
+    for y in range(height):
+        for x in range(width):
+            to_y, to_x = y + pose[0] + pose[2] * (x - width / 2), x + pose[1] - pose[2] * (y - height / 2)
+            inside = -0.5 <= to_y <= height - 0.5 and -0.5 <= to_x <= width - 0.5
+            warped[y, x] = sample(plane, np.float32(to_y), np.float32(to_x)) if inside else np.nan
+
+
+@kernel
+def _fit_pose(fixed: np.ndarray, moving: np.ndarray, pose: np.ndarray, iterations: int) -> float:
+    """Improve `pose` in place, and return the mean mismatch there, from 0 to 1."""
+    height, width = fixed.shape
+    for iteration in range(iterations + 1):
+        yy = yx = yt = xx = xt = tt = by_y = by_x = by_t = cost = count = 0.0
+        tolerance = _MISMATCH**2 * (16 if iteration < min(2, iterations) else 1)  # wide at first, to find the basin
+        for y in range(2, height - 2, 3):
+            for x in range(2, width - 2, 2):
+                to_y, to_x = y + pose[0] + pose[2] * (x - width / 2), x + pose[1] - pose[2] * (y - height / 2)
+                if not (1 <= to_y <= height - 2 and 1 <= to_x <= width - 2):
+                    continue
+                error = sample(moving, np.float32(to_y), np.float32(to_x)) - fixed[y, x]
+                along_y, along_x = (fixed[y + 1, x] - fixed[y - 1, x]) / 2, (fixed[y, x + 1] - fixed[y, x - 1]) / 2
+                along_t = along_y * (x - width / 2) - along_x * (y - height / 2)
+                weight = tolerance / (tolerance + error * error)
+                cost, count = cost + 1 - weight, count + 1
+                wy, wx, wt = weight * along_y, weight * along_x, weight * along_t
+                yy, yx, yt = yy + wy * along_y, yx + wy * along_x, yt + wy * along_t
+                xx, xt, tt = xx + wx * along_x, xt + wx * along_t, tt + wt * along_t
+                by_y, by_x, by_t = by_y + wy * error, by_x + wx * error, by_t + wt * error
+        if count < height * width / 24:  # a quarter of the picture must overlap
+            return 1.0
+        if iteration == iterations:
+            break
+        yy, xx, tt = yy + 1e-3 * count, xx + 1e-3 * count, tt + count
+        a, b, c = xx * tt - xt * xt, xt * yt - yx * tt, yx * xt - xx * yt
+        d, e, f = yy * tt - yt * yt, yx * yt - yy * xt, yy * xx - yx * yx
+        # Texture that the pictures do not share steadies the pose without guiding it, so a poor match steps further.
+        determinant = (yy * a + yx * b + yt * c) / (1 + 6 * max(0.0, cost / count - 0.4))
+        step_y, step_x = (a * by_y + b * by_x + c * by_t) / determinant, (b * by_y + d * by_x + e * by_t) / determinant
+        step_t = (c * by_y + e * by_x + f * by_t) / determinant
+        if iteration >= 2 and abs(step_y) + abs(step_x) + abs(step_t) * width / 3 < _SETTLED:
+            break
+        pose[0], pose[1], pose[2] = pose[0] - step_y, pose[1] - step_x, pose[2] - step_t
+    return cost / count

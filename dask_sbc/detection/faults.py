@@ -1,0 +1,64 @@
+"""Faults of the whole picture: a camera that is covered, frozen, defocused or moved."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dask_sbc.composition.features.filters import blur
+from dask_sbc.detection.alignment import shrink, warp
+from dask_sbc.detection.scenery import Scenery, Sighting, View, correlation, sight
+
+FAULTS = ("covered", "frozen", "defocused", "moved")
+"""In the order in which they are named when several tests fail."""
+LASTING_SECONDS = 2.0
+_BLANK, _BLANK_SHARE = 0.25, 0.4
+"""Covered: this share of the textured blocks keeps less than a quarter of its contrast."""
+_ALIVE = 1.2
+"""Frozen: nothing changes by this many grey levels from one snapshot to the next."""
+_SHARP = 0.38
+"""Defocused: fine detail has fallen to this share, beside the coarse."""
+_STEADY = 0.05
+"""Moved: the picture lies further from every view than this share of its shorter side."""
+_ALIKE, _LID = 0.4, 4.0
+_ELSEWHERE = 1.4
+"""The severity of a scene that is in no view. It is low, so that it is no fault of a camera that moves about."""
+_WORST = 100.0
+
+
+def severities(scenery: Scenery, snapshot: int, sighting: Sighting) -> np.ndarray:
+    """How bad each of FAULTS is in one snapshot, given its best sighting. Above 1 it would be a fault if it lasted."""
+    pixels, view = scenery.pixels(snapshot), scenery.views[sighting.view].picture[0]
+    frozen = 0.0
+    if snapshot > 0:
+        change = np.abs(pixels[1].astype(np.float32) - scenery.pixels(snapshot - 1)[1])
+        frozen = _ALIVE / max(float(blur(change, 1.0).max()), _ALIVE / _WORST)
+    picture, is_locked = scenery.picture(snapshot).picture[0], sighting.match > scenery.lock
+    if picture.shape != view.shape:
+        return np.array([0, frozen, 0, _ELSEWHERE], np.float32)
+    if is_locked:
+        picture = np.where(np.isnan(warped := warp(picture, sighting.pose)), view, warped)
+
+    contrast, usual_contrast = shrink(np.abs(picture), 8), shrink(np.abs(view), 8)
+    textured = usual_contrast >= np.median(usual_contrast) / 2
+    covered = float((contrast < _BLANK * usual_contrast)[textured].mean()) / _BLANK_SHARE
+    (coarse, detail), (usual_coarse, usual_detail) = _coarse_and_detail(picture), _coarse_and_detail(view)
+    is_alike = is_locked or correlation(coarse, usual_coarse) > _ALIKE
+    defocused = _SHARP * usual_detail / max(detail, usual_detail / _WORST, 1e-9) if is_alike else 0.0
+    moved = sighting.pose.distance(view.shape) / min(view.shape) / _STEADY if is_locked else 0.0
+    if not is_alike:  # another scene has things in it, and a lid has only noise and shading
+        has_things = np.abs(coarse).mean() > np.abs(usual_coarse).mean() / 3 and detail > _SHARP * usual_detail
+        covered, moved = (covered, _ELSEWHERE) if has_things else (_LID, 0.0)
+    return np.array([covered, frozen, defocused, moved], np.float32)
+
+
+def wandering(views: Sequence[View], lock: float) -> np.ndarray:
+    """The severities that the reference shows by having views of one scene from several poses."""
+    sightings, shape = [sight(view, views, 0) for view in views[1:]], views[0].picture.shape[1:]
+    farthest = max((one.pose.distance(shape) for one in sightings if one.match > lock), default=0.0)
+    return np.array([0, 0, 0, farthest / min(shape) / _STEADY], np.float32)
+
+
+def _coarse_and_detail(relief: np.ndarray) -> tuple[np.ndarray, float]:
+    """The coarse structure of a picture, and how strong its fine detail is beside that."""
+    coarse = blur(shrink(relief), 1.0)
+    return coarse, float(np.abs(relief - blur(relief, 1.0)).mean() / (np.abs(coarse).mean() + 1e-4))

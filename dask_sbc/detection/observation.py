@@ -1,0 +1,201 @@
+"""What is measured of video for the channels beside composition. It does not depend on any reference."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_sbc.composition.features.filters import LUMA
+from dask_sbc.detection.alignment import Pose, Texture, register, relief, warp
+from dask_sbc.detection.flow import travel, velocities
+from dask_sbc.jit import kernel
+
+_HALVED_ABOVE = 160
+"""Frames whose shorter side is longer than this are observed at half their size."""
+_SNAPSHOT_SECONDS, _STILL_SECONDS, _MEDIAN_SECONDS, _TRAVEL_SECONDS = 0.33, 1.0, 8.0, 0.5
+_SLOW_FPS = 15
+UNITS = 16
+"""Velocities are kept in this fraction of a pixel."""
+UNKNOWN = np.int16(-32768)
+
+
+class Cadence(NamedTuple):
+    """How often each thing is measured in an item of `frames` working frames at `fps`. A time step is two frames."""
+
+    fps: float
+    frames: int
+
+    @property
+    def steps(self) -> int:
+        return -(-self.frames // 2)
+
+    @property
+    def gap(self) -> int:
+        """The frames between those that a velocity is measured from."""
+        return 1 if self.fps <= _SLOW_FPS else 2
+
+    @property
+    def travel(self) -> int:
+        """For how many time steps before and after a moving thing is followed."""
+        return max(1, int(_TRAVEL_SECONDS * self.fps / 2 + 0.5))
+
+    @property
+    def snapshot_steps(self) -> int:
+        """The time steps from one snapshot to the next."""
+        return max(1, round(_SNAPSHOT_SECONDS * self.fps / 2))
+
+    @property
+    def snapshots(self) -> int:
+        return -(-self.steps // self.snapshot_steps)
+
+    def in_snapshots(self, seconds: float) -> int:
+        return max(1, round(seconds * self.fps / 2 / self.snapshot_steps))
+
+    def snapshot_at(self, step: int) -> int:
+        return min((step + self.snapshot_steps // 2) // self.snapshot_steps, self.snapshots - 1)
+
+    def near(self, snapshot: int, reach: int) -> range:
+        return range(max(0, snapshot - reach), min(self.snapshots, snapshot + reach + 1))
+
+    def still_at(self, snapshot: int) -> int:
+        """The snapshot in the middle of the still that stands for this one."""
+        every = self.in_snapshots(_STILL_SECONDS)
+        return min(snapshot // every * every + every // 2, self.snapshots - 1)
+
+    def around(self, still: int) -> range:
+        """The snapshots that a still is the median of. At an item's ends the stretch is moved, and not cut."""
+        reach = self.in_snapshots(_MEDIAN_SECONDS / 2)
+        first = max(0, min(still - reach, self.snapshots - 1 - 2 * reach))
+        return range(first, min(self.snapshots, first + 2 * reach + 1))
+
+    def needs(self, start: int, stop: int) -> tuple[range, range]:
+        """The time steps whose velocities, and the snapshots, on which the channels from `start` to `stop` depend."""
+        first, last = (self.around(self.still_at(self.snapshot_at(step))) for step in (start, stop - 1))
+        return range(max(0, start - self.travel), min(self.steps, stop + self.travel)), range(first.start, last.stop)
+
+    def frames_for(self, steps: range, snapshots: range) -> np.ndarray:
+        """The working frames that these are measured from, in order."""
+        moving = [self.frames_of(step) for step in steps]
+        return np.union1d(np.ravel(moving), 2 * self.snapshot_steps * np.array(snapshots)).astype(np.int64)
+
+    def frames_of(self, step: int) -> list[int]:
+        """The three frames of a time step's velocities. An item's outermost steps borrow their neighbours'."""
+        last = (self.frames - 1) // self.gap * self.gap
+        middle = max(min(2 * step, last - self.gap), self.gap)
+        return [min(frame, last) for frame in (middle - self.gap, middle, middle + self.gap)]
+
+
+class Observation(NamedTuple):
+    """Measurements of part of an item, at the observed size. Each array may be a stored one that can be sliced.
+
+    From time step `first_step` on, `velocities` (t, (y, x), sites y, sites x) is how far things move in `gap`
+    frames, in UNITS. From the number `first_snapshot` on,
+    `snapshots` (n, 3, y, x) are small RGB pictures.
+    """
+
+    cadence: Cadence
+    first_step: int
+    velocities: Any
+    first_snapshot: int
+    snapshots: Any
+
+    def part(self, steps: range, snapshots: range) -> "Observation":
+        rows = slice(steps.start - self.first_step, steps.stop - self.first_step)
+        pictures = self.snapshots[snapshots.start - self.first_snapshot : snapshots.stop - self.first_snapshot]
+        return Observation(self.cadence, steps.start, self.velocities[rows], snapshots.start, pictures)
+
+    def lasting_velocities(self, start: int, stop: int) -> np.ndarray:
+        """(t, (y, x), sites y, sites x) of what travels, in shorter sides of the picture a second, or else 0."""
+        cadence, rows = self.cadence, range(start - self.first_step, stop - self.first_step)
+        first = max(0, rows.start - cadence.travel)
+        held = self.velocities[first : rows.stop + cadence.travel]
+        moves = np.where(held == UNKNOWN, np.float32(np.nan), held / np.float32(UNITS))
+        lasting = travel(moves, range(rows.start - first, rows.stop - first), cadence.travel, 1 / cadence.gap)
+        return np.asarray(lasting * np.float32(cadence.fps / cadence.gap / (2 * min(held.shape[2:]))))
+
+
+def observed_size(size: tuple[int, int]) -> tuple[int, int]:
+    """Whole cells of a working size, in observed pixels."""
+    per_cell = 2 if min(size) > _HALVED_ABOVE else 4
+    return -(-size[0] // 4) * per_cell, -(-size[1] // 4) * per_cell
+
+
+def logarithms(rgb: np.ndarray, colour: bool) -> np.ndarray:
+    """Log brightness (1, y, x) of planes (3, y, x), and with `colour` two planes of log colour ratios after it.
+
+    An offset in proportion to the mean keeps the noise of dark parts small, whatever the exposure.
+    """
+    red, green, blue = rgb.astype(np.float32, copy=False)
+    luma = np.float32(LUMA[0]) * red + np.float32(LUMA[1]) * green + np.float32(LUMA[2]) * blue
+    planes = np.log(np.stack([luma, red, blue] if colour else [luma]) + np.float32(luma.mean() / 4 + 2))
+    planes[1:] -= planes[0]
+    return planes
+
+
+class Observer:
+    """Measures the time steps `steps` and the `snapshots` of an item, as its frames pass by."""
+
+    def __init__(self, cadence: Cadence, size: tuple[int, int], steps: range, snapshots: range) -> None:
+        self._cadence, self._size, self._steps, self._snapshots = cadence, observed_size(size), steps, snapshots
+        sites = self._size[0] // 2, self._size[1] // 2
+        self.observation = Observation(
+            cadence,
+            steps.start,
+            np.full((len(steps), 2, *sites), UNKNOWN),
+            snapshots.start,
+            np.zeros((len(snapshots), 3, *self._size), np.uint8),
+        )
+
+    def passing(self, frames: Iterable[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
+        """Hand on numbered working frames, which must include the cadence's `frames_for`, and measure them."""
+        cadence, step = self._cadence, self._steps.start
+        moving = {frame for step in self._steps for frame in cadence.frames_of(step)}
+        recent: list[tuple[np.ndarray, Texture, Pose]] = []
+        for number, frame in frames:
+            snapshot, beyond = divmod(number, 2 * cadence.snapshot_steps)
+            is_snapshot = not beyond and snapshot in self._snapshots
+            if is_snapshot or number in moving:
+                small = self._reduced(frame)
+            if is_snapshot:
+                self.observation.snapshots[snapshot - self._snapshots.start] = small + np.float32(0.5)
+            if number in moving:
+                texture = Texture.of(plane := relief(logarithms(small, colour=False)[0]))
+                recent = [*recent[-2:], (plane, texture, register(recent[-1][1], texture) if recent else Pose())]
+                while step < self._steps.stop and cadence.frames_of(step)[-1] == number:
+                    if len(set(cadence.frames_of(step))) == 3:
+                        self._measure(step - self._steps.start, recent)
+                    step += 1
+            yield number, frame
+
+    def _reduced(self, frame: np.ndarray) -> np.ndarray:
+        small = np.empty((3, *self._size), np.float32)
+        factor = 2 if self._size[0] < frame.shape[0] else 1
+        gain = np.float32(255 / np.iinfo(frame.dtype).max / factor**2)
+        _reduce(np.require(frame, requirements=["C", "W"]).reshape(len(frame), -1), factor, gain, small)
+        return small
+
+    def _measure(self, row: int, recent: list[tuple[np.ndarray, Texture, Pose]]) -> None:
+        (before, _, _), (now, _, arrival), (after, _, departure) = recent
+        aligned = warp(before, arrival.inverse()), warp(after, departure)
+        before, after = (np.where(np.isnan(plane), now, plane) for plane in aligned)
+        moves = velocities(before, now, after)
+        self.observation.velocities[row] = np.where(np.isnan(moves), UNKNOWN, np.rint(moves * UNITS))
+
+
+@kernel
+def _reduce(rgb: np.ndarray, factor: int, gain: np.float32, small: np.ndarray) -> None:
+    """Rows of interleaved RGB as planes of sums over `factor` x `factor` pixels. The edge repeats."""
+    row = np.empty(3 * factor * small.shape[2], np.float32)
+    for y in range(small.shape[1]):
+        upper, lower = np.uint64(min(factor * y, len(rgb) - 1)), np.uint64(min(factor * y + factor - 1, len(rgb) - 1))
+        for i in range(rgb.shape[1]):
+            row[i] = np.float32(rgb[upper, i]) + np.float32(rgb[lower, i])
+        for i in range(rgb.shape[1], len(row)):
+            row[i] = row[i - 3]
+        for colour in range(3):
+            if factor == 1:
+                for x in range(small.shape[2]):
+                    small[colour, y, x] = np.float32(0.5) * gain * row[np.uint64(3 * x + colour)]
+            else:
+                for x in range(small.shape[2]):
+                    small[colour, y, x] = gain * (row[np.uint64(6 * x + colour)] + row[np.uint64(6 * x + 3 + colour)])

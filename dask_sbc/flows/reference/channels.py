@@ -1,0 +1,79 @@
+"""The graphs of `fit` for the channels beside composition: observing the items, and learning from that."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from dask_sbc.batching import up_to
+from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.detection.calibration import HeldOut
+from dask_sbc.detection.observation import Observation
+from dask_sbc.detection.surprise import Scales
+from dask_sbc.engine.grid import CellGrid, Chunk
+from dask_sbc.engine.shard_plans import identity
+from dask_sbc.engine.teaching import calibrate_channels, learn_lessons
+from dask_sbc.errors import SbcError, attempt
+from dask_sbc.flows.reference.shards import Unreadable
+from dask_sbc.flows.reference.worker_cache import lessons_of
+from dask_sbc.monitoring.run import Run
+from dask_sbc.store.contents import Contents, ObservationRecord, State
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.observations import ROWS, has_part, observations_of, save_lessons, save_part, stored_observation
+
+_TASK_STEPS = 256
+
+
+def observe(run: Run, folder: Folder, grids: Sequence[CellGrid]) -> list[ObservationRecord]:
+    """Store each item's observation. Parts that an interrupted fit has written are kept."""
+    records = [ObservationRecord(key_of(grid.settings, identity(grid)), grid.cadence.frames) for grid in grids]
+
+    def parts() -> Iterator[tuple[Chunk, Observation]]:
+        for grid, record in zip(grids, records, strict=True):
+            whole = stored_observation(folder, record, grid.probed.probe.size, grid.settings)
+            chunk_steps = ROWS * grid.cadence.snapshot_steps
+            length = chunk_steps * -(-_TASK_STEPS // chunk_steps)
+            for start in range(0, grid.shape[0], length):
+                yield grid.chunk_to_observe(start, min(start + length, grid.shape[0])), whole
+
+    def give_up(_: object, error: SbcError) -> None:
+        raise Unreadable(str(error))
+
+    run.begin("Observing", sum(grid.shape[0] for grid in grids))
+    for (chunk, _), _ in map_items(
+        run.client,
+        each("observe", _observe),
+        parts(),
+        batches=up_to(_TASK_STEPS, lambda part: part[0].steps),
+        blame=lambda part: part[0].selection.source.url,
+        on_error=give_up,
+    ):
+        run.advance(chunk.steps)
+    return records
+
+
+def _observe(part: tuple[Chunk, Observation]) -> SbcError | None:
+    chunk, whole = part
+    if not has_part(whole, chunk.start):
+        if isinstance(observed := attempt(chunk.observe), SbcError):
+            return observed
+        save_part(whole, observed[1])
+    return None
+
+
+def fit_channels(
+    run: Run, state: State, contents: Contents, windows: Sequence[HeldOut], scales: Scales | None
+) -> tuple[Scales, list[HeldOut]]:
+    """Learn and store a state's lessons and fit its scales, unless it has `scales`. Then judge the held-out windows."""
+
+    def mapper(stage: str, function: Callable[..., Any], items: Sequence[Any], *arguments: Any) -> Iterator[Any]:
+        run.begin(stage, len(items))
+        work, failure = each("channels", function, *arguments), f"{state.folder}: its channels could not be fitted"
+        for outcome in map_items(run.client, work, items, blame=lambda _: failure):
+            yield outcome
+            run.advance()
+
+    observations = observations_of(state.folder, contents)
+    if scales is None:
+        save_lessons(state, learn_lessons(observations, mapper))
+    return calibrate_channels(observations, partial(lessons_of, state), windows, contents.settings, mapper, scales)
