@@ -15,7 +15,7 @@ _FAINT = 0.02
 _ITERATIONS, _SETTLED = 14, 0.01
 _MISMATCH = np.float32(0.25)
 """The difference in texture beyond which a pixel is taken to show something else."""
-_WORTH_MOVING = 0.9
+_WORTH_MOVING, _CERTAINLY_STILL, _NEARLY_STILL = 0.9, 0.12, 0.55
 
 
 class Pose(NamedTuple):
@@ -58,14 +58,13 @@ class Texture(NamedTuple):
     """A picture as it is aligned: its fine detail at one contrast everywhere, so that every part has one vote."""
 
     plane: np.ndarray
-    spectrum: np.ndarray
 
     @classmethod
     def of(cls, picture: np.ndarray) -> "Texture":
         smooth = blur(picture, 0.8)
         detail = smooth - blur(smooth, 2.0)
         plane = detail / (surroundings(np.abs(detail)) + np.float32(_FAINT / 4))
-        return cls(plane, fft.rfft2(shrink(plane)))
+        return cls(plane)
 
 
 def register(fixed: Texture, moving: Texture, proposals: int = 1) -> Pose:
@@ -74,8 +73,10 @@ def register(fixed: Texture, moving: Texture, proposals: int = 1) -> Pose:
     Phase correlation proposes shifts, and Gauss-Newton steps refine each while giving no weight to what has changed.
     The camera is taken to be still unless moving it is clearly better, so that traffic or water does not drag it.
     """
-    best, least = np.zeros(3), _WORTH_MOVING * _fit_pose(fixed.plane, moving.plane, np.zeros(3), 0)
-    for start in dict.fromkeys([(0, 0), *_likely_shifts(fixed, moving, proposals)]):
+    best, least = np.zeros(3), _WORTH_MOVING * (still := _fit_pose(fixed.plane, moving.plane, np.zeros(3), 0))
+    if still < _CERTAINLY_STILL:
+        return Pose()
+    for start in dict.fromkeys([(0, 0), *(_likely_shifts(fixed, moving, proposals) if still > _NEARLY_STILL else ())]):
         pose = np.array([*start, 0.0])
         if (cost := _fit_pose(fixed.plane, moving.plane, pose, _ITERATIONS)) < least:
             best, least = pose, cost
@@ -84,7 +85,7 @@ def register(fixed: Texture, moving: Texture, proposals: int = 1) -> Pose:
 
 def _likely_shifts(fixed: Texture, moving: Texture, count: int) -> Iterator[tuple[int, int]]:
     height, width = ((side + 1) // 2 for side in fixed.plane.shape)
-    cross = moving.spectrum * fixed.spectrum.conj()
+    cross = fft.rfft2(shrink(moving.plane)) * fft.rfft2(shrink(fixed.plane)).conj()
     surface = fft.irfft2(cross / np.sqrt(np.abs(cross) + np.float32(1e-9)), (height, width))
     for _ in range(count):
         y, x = divmod(int(surface.argmax()), width)
@@ -92,11 +93,11 @@ def _likely_shifts(fixed: Texture, moving: Texture, count: int) -> Iterator[tupl
         surface[np.ix_(np.arange(y - 1, y + 2) % height, np.arange(x - 1, x + 2) % width)] = -np.inf
 
 
-def warp(plane: np.ndarray, pose: Pose) -> np.ndarray:
-    """A plane (y, x) brought onto the picture that it has this pose in. What it does not cover is NaN."""
+def warp(plane: np.ndarray, pose: Pose, elsewhere: np.ndarray | None = None) -> np.ndarray:
+    """A plane (y, x) laid over the picture that it has this pose in. Where it ends there is NaN, or `elsewhere`."""
     if not any(pose):
         return plane
-    warped = np.empty(plane.shape, np.float32)
+    warped = np.full(plane.shape, np.nan, np.float32) if elsewhere is None else elsewhere.copy()
     _warp(np.ascontiguousarray(plane, np.float32), np.array(pose), warped)
     return warped
 
@@ -122,21 +123,29 @@ def _shrink(planes: np.ndarray, factor: int, small: np.ndarray) -> None:
         for y in range(small.shape[1]):
             row[:] = 0
             for k in range(factor):
-                source = np.uint64(min(y * factor + k, height - 1))
+                source = planes[plane, min(y * factor + k, height - 1)]
                 for x in range(width):
-                    row[x] += planes[plane, source, x]
-            row[width:] = row[width - 1]
-            for k in range(factor):
-                for x in range(small.shape[2]):
-                    small[plane, y, x] += share * row[np.uint64(x * factor + k)]
+                    row[x] += source[x]
+            for x in range(width, len(row)):
+                row[x] = row[width - 1]
+            into = small[plane, y]
+            if factor == 2:  # a known stride vectorises
+                for x in range(len(into)):
+                    into[x] = share * (row[2 * x] + row[2 * x + 1])
+            else:
+                for k in range(factor):
+                    for x in range(len(into)):
+                        into[x] += share * row[np.uint64(x * factor + k)]
 
 
 @kernel
 def _enlarge(small: np.ndarray, factor: int, plane: np.ndarray) -> None:
     rows = np.empty((len(small), plane.shape[1]), np.float32)
-    for y in range(len(small)):
-        for x in range(plane.shape[1]):
-            rows[y, x] = sample(small, np.float32(y), np.float32((x + 0.5) / factor - 0.5))
+    for x in range(plane.shape[1]):
+        at = min(max((x + 0.5) / factor - 0.5, 0.0), small.shape[1] - 1.0)
+        left, right, across = np.uint64(at), np.uint64(min(at + 1, small.shape[1] - 1)), np.float32(at % 1)
+        for y in range(len(small)):
+            rows[y, x] = small[y, left] + across * (small[y, right] - small[y, left])
     for y in range(len(plane)):
         at = min(max((y + 0.5) / factor - 0.5, 0.0), len(small) - 1.0)
         top, bottom, down = np.uint64(at), np.uint64(min(at + 1, len(small) - 1)), np.float32(at % 1)
@@ -150,8 +159,8 @@ def _warp(plane: np.ndarray, pose: np.ndarray, warped: np.ndarray) -> None:
     for y in range(height):
         for x in range(width):
             to_y, to_x = y + pose[0] + pose[2] * (x - width / 2), x + pose[1] - pose[2] * (y - height / 2)
-            inside = -0.5 <= to_y <= height - 0.5 and -0.5 <= to_x <= width - 0.5
-            warped[y, x] = sample(plane, np.float32(to_y), np.float32(to_x)) if inside else np.nan
+            if -0.5 <= to_y <= height - 0.5 and -0.5 <= to_x <= width - 0.5:
+                warped[y, x] = sample(plane, np.float32(to_y), np.float32(to_x))
 
 
 @kernel

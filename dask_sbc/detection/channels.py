@@ -22,8 +22,8 @@ from dask_sbc.detection.experience import (
     speed_bins,
     thumbnail,
 )
-from dask_sbc.detection.faults import FAULTS, LASTING_SECONDS, severities
-from dask_sbc.detection.observation import Observation
+from dask_sbc.detection.faults import FAULTS, severities
+from dask_sbc.detection.observation import MOMENT_SECONDS, Observation
 from dask_sbc.detection.scenery import Scenery, View, beyond, matching_gains
 
 CHANNELS = ("composition", "speed", "direction", "place", "still")
@@ -32,7 +32,6 @@ _BODY = 1.5
 _STILL_FAINT, _STILL_ABOVE_NOISE, _STILL_UNSETTLED = 0.05, 2.0, 0.3
 _NEAREST_STILLS, _SHORTEST_STAY_SECONDS = 8, 4.0
 _EDGE_SITES = 4
-_SETTLING_SECONDS = 1.0
 _FORBIDDEN_BITS = 8.0
 
 
@@ -97,7 +96,7 @@ def read(observation: Observation, steps: range, experience: Experience) -> Read
 
     @cache
     def lasting_severity(snapshot: int) -> np.ndarray:
-        near = cadence.near(snapshot, cadence.in_snapshots(LASTING_SECONDS / 2))
+        near = cadence.near(snapshot, cadence.in_snapshots(MOMENT_SECONDS))
         ranked = np.sort([severity(n) for n in near], axis=0)
         return np.asarray(ranked[(len(near) - 1) // 2] * (len(near) > 1))
 
@@ -110,7 +109,7 @@ def read(observation: Observation, steps: range, experience: Experience) -> Read
         scenery.move_on(snapshot)
         faults[rows] = lasting_severity(snapshot)
         faults_nearby[rows] = np.max(
-            [lasting_severity(n) for n in cadence.near(snapshot, cadence.in_snapshots(_SETTLING_SECONDS))], axis=0
+            [lasting_severity(n) for n in cadence.near(snapshot, cadence.in_snapshots(MOMENT_SECONDS))], axis=0
         )
         view, pose, match = scenery.best_sighting(snapshot, list(habits) or [0])
         in_view = view in habits and match > experience.lock

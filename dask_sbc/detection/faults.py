@@ -10,7 +10,6 @@ from dask_sbc.detection.scenery import Scenery, Sighting, View, correlation, sig
 
 FAULTS = ("covered", "frozen", "defocused", "moved")
 """In the order in which they are named when several tests fail."""
-LASTING_SECONDS = 2.0
 _BLANK, _BLANK_SHARE = 0.25, 0.4
 """Covered: this share of the textured blocks keeps less than a quarter of its contrast."""
 _ALIVE = 1.2

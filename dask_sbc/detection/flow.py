@@ -3,11 +3,12 @@
 import numpy as np
 
 from dask_sbc.composition.features.filters import blur
-from dask_sbc.detection.alignment import sample, shrink
+from dask_sbc.detection.alignment import shrink
 from dask_sbc.jit import inner, kernel
 
 _REACH = 6
 """The largest displacement that is tried, in sites."""
+_LANES = 16
 _FAINT, _ABOVE_NOISE = 0.012, 3.0
 _BOX, _PATCH = 2, 3  # half the side of what is matched, in sites and then in pixels
 _PREFER_SLOW = np.float32(0.03)
@@ -24,94 +25,160 @@ def velocities(before: np.ndarray, now: np.ndarray, after: np.ndarray) -> np.nda
     are matched, and one displacement must fit both. So the background neither holds a figure back, nor seems to
     move where the figure uncovers it.
     """
-    change = blur(np.minimum(np.abs(now - before), np.abs(now - after)), 0.8)
+    change = np.empty_like(now)
+    _lesser_change(before, now, after, change)
+    change = blur(change, 0.8)
     noise = np.partition(some := change[::4, ::4].ravel(), len(some) // 3)[len(some) // 3]
-    least = np.float32(_FAINT + _ABOVE_NOISE * noise)
-    weight = np.clip(change / least - np.float32(0.5), 0, 1)
-    *small, small_weight = shrink(np.stack([before, now, after, weight]))
-    moves = np.full((2, *small_weight.shape), np.nan, np.float32)
-    padded = [np.pad(plane, _REACH + _BOX, "edge") for plane in small]
-    _match(padded[0], padded[1], padded[2], np.pad(small_weight, _REACH + _BOX), moves)
+    change *= np.float32(1 / (_FAINT + _ABOVE_NOISE * noise))
+    change -= np.float32(0.5)
+    weight = np.clip(change, 0, 1, out=change)
+    moves = np.full((2, len(now) // 2, now.shape[1] // 2), np.nan, np.float32)
+    _match(shrink(before), shrink(now), shrink(after), shrink(weight), moves)
     _refine(before, now, after, weight, moves)
     return moves
 
 
 @kernel
+def _lesser_change(before: np.ndarray, now: np.ndarray, after: np.ndarray, change: np.ndarray) -> None:
+    for y in range(len(now)):
+        for x in range(now.shape[1]):
+            since, to = abs(now[y, x] - before[y, x]), abs(now[y, x] - after[y, x])
+            change[y, x] = since if since < to else to
+
+
+@inner
+def _pad(plane: np.ndarray, step: int, padded: np.ndarray) -> None:
+    """Repeat the edges, by _REACH at the top and left. With a `step` of -1 the plane is first turned by 180°."""
+    height, width = plane.shape
+    for y in range(len(padded)):
+        row = min(max(y - _REACH, 0), height - 1)
+        for x in range(padded.shape[1]):
+            column = min(max(x - _REACH, 0), width - 1)
+            padded[y, x] = plane[row, column] if step > 0 else plane[height - 1 - row, width - 1 - column]
+
+
+@inner
+def _own_costs(
+    ahead: np.ndarray, now: np.ndarray, behind: np.ndarray, weight: np.ndarray, y: int, costs: np.ndarray
+) -> None:
+    """What each displacement costs at each changing site of one row: (x, rows of _LANES displacements)."""
+    height, width = now.shape
+    for x in range(width):
+        share, value = weight[y, x], now[y, x]
+        for row in range(2 * _REACH + 1 if share >= 0.1 else 0):
+            to, since, into = (
+                ahead[y + row, x:],
+                behind[height - 1 - y + row, width - 1 - x :],
+                costs[x, row * _LANES :],
+            )
+            for k in range(_LANES):
+                into[k] = share * (abs(to[k] - value) + abs(since[k] - value))
+
+
+@inner
+def _add(values: np.ndarray, total: np.ndarray) -> None:
+    for i in range(len(total)):
+        total[i] += values[i]
+
+
+@kernel
 def _match(before: np.ndarray, now: np.ndarray, after: np.ndarray, weight: np.ndarray, moves: np.ndarray) -> None:
-    """The best whole displacement for each changing site, in pixels. The planes are padded sites."""
-    margin, side = _REACH + _BOX, 2 * _REACH + 1
-    costs = np.empty((side, 16), np.float32)
-    # Rows are read 16 wide and backwards in `before`, so that the innermost loop is whole vectors.
-    ahead, behind = (
-        np.zeros((len(now), now.shape[1] + 4), np.float32),
-        np.zeros((len(now), now.shape[1] + 4), np.float32),
-    )
-    ahead[:, :-4], behind[:, :-4] = after, before[:, ::-1]
-    for y in range(margin, len(now) - margin):
-        for x in range(margin, now.shape[1] - margin):
-            if weight[y, x] < 0.5:
+    """The best whole displacement for each changing site, in pixels. The planes are sites."""
+    (height, width), side = now.shape, 2 * _REACH + 1
+    # `before` is turned round and rows are read 16 wide, so that the innermost loops are whole vectors.
+    ahead = np.empty((height + side, width + _LANES), np.float32)
+    behind = np.empty_like(ahead)
+    _pad(after, 1, ahead)
+    _pad(before, -1, behind)
+    penalty = np.full(side * _LANES, np.float32(1e20))
+    for row in range(side):
+        for k in range(side):
+            penalty[row * _LANES + k] = 1 + _PREFER_SLOW * (abs(row - _REACH) + abs(k - _REACH))
+    # Each site's own cost of every displacement is worked out once, and kept for the few rows that add it up.
+    own = np.empty((2 * _BOX + 1, width, len(penalty)), np.float32)
+    total = np.empty(len(penalty), np.float32)
+    total_bits = total.view(np.int32)
+    for y in range(-_BOX, height):
+        if y + _BOX < height:
+            _own_costs(ahead, now, behind, weight, y + _BOX, own[(y + _BOX) % len(own)])
+        for x in range(width):
+            if y < 0 or weight[y, x] < 0.5:
                 continue
-            costs[:] = 0
-            for at_y in range(y - _BOX, y + _BOX + 1):
-                for at_x in range(x - _BOX, x + _BOX + 1):
-                    share, value = weight[at_y, at_x], now[at_y, at_x]
-                    if share < 0.1:
-                        continue
-                    first, last = np.uint64(at_x - _REACH), np.uint64(now.shape[1] - 1 - at_x - _REACH)
-                    for row in range(side):
-                        down, up = np.uint64(at_y + row - _REACH), np.uint64(at_y - row + _REACH)
-                        for k in range(16):
-                            to, since = ahead[down, first + np.uint64(k)], behind[up, last + np.uint64(k)]
-                            costs[row, k] += share * (abs(to - value) + abs(since - value))
-            least = np.float32(np.inf)
-            for row in range(side):
-                for k in range(side):
-                    cost = costs[row, k] * (1 + _PREFER_SLOW * (abs(row - _REACH) + abs(k - _REACH)))
-                    if cost < least:
-                        least = cost
-                        moves[0, y - margin, x - margin], moves[1, y - margin, x - margin] = (
-                            2 * (row - _REACH),
-                            2 * (k - _REACH),
-                        )
+            total[:] = np.float32(1e-12)
+            for at_y in range(max(0, y - _BOX), min(height, y + _BOX + 1)):
+                for at_x in range(max(0, x - _BOX), min(width, x + _BOX + 1)):
+                    if weight[at_y, at_x] >= 0.1:
+                        _add(own[at_y % len(own), at_x], total)
+            # Positive floats rank as their bits do. With the place in the lowest bits, the best is one vector minimum.
+            for i in range(len(total)):
+                total[i] *= penalty[i]
+            least = np.int32(2**31 - 1)
+            for i in range(len(total)):
+                least = min(least, np.int32((total_bits[i] & -256) | i))
+            moves[0, y, x], moves[1, y, x] = 2 * ((least & 255) // _LANES - _REACH), 2 * (least % _LANES - _REACH)
 
 
 @kernel
 def _refine(before: np.ndarray, now: np.ndarray, after: np.ndarray, weight: np.ndarray, moves: np.ndarray) -> None:
     """Lucas-Kanade steps from each displacement. One that then explains too little of the change is dropped."""
     height, width = now.shape
+    places, patch = np.empty((4 * _PATCH**2), np.int64), np.empty((4, 4 * _PATCH**2), np.float32)
+    earlier, later = before.ravel(), after.ravel()
     for site_y in range(moves.shape[1]):
         for site_x in range(moves.shape[2]):
             v, u = moves[0, site_y, site_x], moves[1, site_y, site_x]
             if np.isnan(v):
                 continue
-            for iteration in range(4):
-                yy = yx = xx = by_y = by_x = left = change = np.float32(0)
-                for y in range(max(1, 2 * site_y + 1 - _PATCH), min(height - 1, 2 * site_y + 1 + _PATCH)):
-                    for x in range(max(1, 2 * site_x + 1 - _PATCH), min(width - 1, 2 * site_x + 1 + _PATCH)):
-                        share, value = weight[y, x], now[y, x]
-                        if share < 0.1:
-                            continue
-                        to = sample(after, np.float32(y) + v, np.float32(x) + u)
-                        since = sample(before, np.float32(y) - v, np.float32(x) - u)
+            moves[0, site_y, site_x] = moves[1, site_y, site_x] = np.nan
+            # At the picture's edge, one of the three frames lacks the thing. The steps stay within 2 pixels.
+            reach_y, reach_x = int(abs(v)) + 3, int(abs(u)) + 3
+            if min(2 * site_y, height - 2 * site_y - 2) < reach_y or min(2 * site_x, width - 2 * site_x - 2) < reach_x:
+                continue
+            count = 0
+            yy = yx = xx = change = np.float32(0)
+            for y in range(max(reach_y, 2 * site_y + 1 - _PATCH), min(height - reach_y, 2 * site_y + 1 + _PATCH)):
+                for x in range(max(reach_x, 2 * site_x + 1 - _PATCH), min(width - reach_x, 2 * site_x + 1 + _PATCH)):
+                    share = weight[y, x]
+                    if share >= 0.1:
                         along_y, along_x = now[y + 1, x] - now[y - 1, x], now[y, x + 1] - now[y, x - 1]
                         yy, yx, xx = yy + share * along_y**2, yx + share * along_y * along_x, xx + share * along_x**2
-                        by_y, by_x = by_y + share * along_y * (to - since), by_x + share * along_x * (to - since)
-                        left += share * (abs(to - value) + abs(since - value))
-                        change += share * (abs(after[y, x] - value) + abs(before[y, x] - value))
-                damping = np.float32(0.03) * (yy + xx) + np.float32(1e-6)
-                determinant = (yy + damping) * (xx + damping) - yx * yx
-                step_v = ((xx + damping) * by_y - yx * by_x) / determinant
-                step_u = ((yy + damping) * by_x - yx * by_y) / determinant
+                        change += share * (abs(after[y, x] - now[y, x]) + abs(before[y, x] - now[y, x]))
+                        places[count], patch[0, count], patch[1, count] = y * width + x, share, now[y, x]
+                        patch[2, count], patch[3, count], count = along_y, along_x, count + 1
+            damping = np.float32(0.03) * (yy + xx) + np.float32(1e-6)
+            yy, xx = yy + damping, xx + damping
+            for iteration in range(3):
+                by_y = by_x = left = np.float32(0)
+                whole, down, across = int(np.floor(v)) * width + int(np.floor(u)), v - np.floor(v), u - np.floor(u)
+                for i in range(count):
+                    to = _between(later, places[i] + whole, 1, width, down, across)
+                    since = _between(earlier, places[i] - whole, -1, -width, down, across)
+                    error = patch[0, i] * (to - since)
+                    by_y, by_x = by_y + patch[2, i] * error, by_x + patch[3, i] * error
+                    left += patch[0, i] * (abs(to - patch[1, i]) + abs(since - patch[1, i]))
+                step_v, step_u = (
+                    (xx * by_y - yx * by_x) / (yy * xx - yx * yx),
+                    (yy * by_x - yx * by_y) / (yy * xx - yx * yx),
+                )
                 size = abs(step_v) + abs(step_u)
-                if iteration == 3 or size < 0.05:
+                if size > np.float32(1):
+                    step_v, step_u = step_v / size, step_u / size
+                v, u = v - step_v, u - step_u
+                if not size >= 0.15 or (iteration and left > change):
                     break
-                v, u = v - step_v / max(size, np.float32(1)), u - step_u / max(size, np.float32(1))
-            # At the picture's edge, one of the three frames lacks the thing.
-            room_y, room_x = min(2 * site_y, height - 2 * site_y - 2), min(2 * site_x, width - 2 * site_x - 2)
-            is_found = left < _EXPLAINED * change and abs(v) + 1 < room_y and abs(u) + 1 < room_x
-            moves[0, site_y, site_x], moves[1, site_y, site_x] = (
-                (v, u) if is_found else (np.float32(np.nan), np.float32(np.nan))
-            )
+            if left < _EXPLAINED * change:
+                moves[0, site_y, site_x], moves[1, site_y, site_x] = v, u
+
+
+@inner
+def _between(pixels: np.ndarray, at: int, right: int, below: int, down: np.float32, across: np.float32) -> np.float32:
+    """The bilinear value in a flat picture, between a pixel and those `right` and `below` further on."""
+    first, second = pixels[np.uint64(at)], pixels[np.uint64(at + below)]
+    upper, lower = (
+        first + across * (pixels[np.uint64(at + right)] - first),
+        second + across * (pixels[np.uint64(at + below + right)] - second),
+    )
+    return upper + down * (lower - upper)
 
 
 def travel(moves: np.ndarray, rows: range, reach: int, per_step: float) -> np.ndarray:

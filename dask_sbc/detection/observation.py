@@ -12,7 +12,9 @@ from dask_sbc.jit import kernel
 
 _HALVED_ABOVE = 160
 """Frames whose shorter side is longer than this are observed at half their size."""
-_SNAPSHOT_SECONDS, _STILL_SECONDS, _MEDIAN_SECONDS, _TRAVEL_SECONDS = 0.33, 1.0, 8.0, 0.5
+_SNAPSHOT_SECONDS, _STILL_SECONDS, _MEDIAN_SECONDS, _TRAVEL_SECONDS = 0.33, 1.6, 8.0, 0.5
+MOMENT_SECONDS = 1.0
+"""A fault must show in most snapshots this near, and then mutes the channels for as long before and after."""
 _SLOW_FPS = 15
 UNITS = 16
 """Velocities are kept in this fraction of a pixel."""
@@ -70,8 +72,10 @@ class Cadence(NamedTuple):
 
     def needs(self, start: int, stop: int) -> tuple[range, range]:
         """The time steps whose velocities, and the snapshots, on which the channels from `start` to `stop` depend."""
-        first, last = (self.around(self.still_at(self.snapshot_at(step))) for step in (start, stop - 1))
-        return range(max(0, start - self.travel), min(self.steps, stop + self.travel)), range(first.start, last.stop)
+        ends, reach = (self.snapshot_at(start), self.snapshot_at(stop - 1)), 2 * self.in_snapshots(MOMENT_SECONDS) + 1
+        first = min(self.around(self.still_at(ends[0])).start, self.near(ends[0], reach).start)
+        end = max(self.around(self.still_at(ends[1])).stop, self.near(ends[1], reach).stop)
+        return range(max(0, start - self.travel), min(self.steps, stop + self.travel)), range(first, end)
 
     def frames_for(self, steps: range, snapshots: range) -> np.ndarray:
         """The working frames that these are measured from, in order."""
@@ -176,8 +180,7 @@ class Observer:
 
     def _measure(self, row: int, recent: list[tuple[np.ndarray, Texture, Pose]]) -> None:
         (before, _, _), (now, _, arrival), (after, _, departure) = recent
-        aligned = warp(before, arrival.inverse()), warp(after, departure)
-        before, after = (np.where(np.isnan(plane), now, plane) for plane in aligned)
+        before, after = warp(before, arrival.inverse(), now), warp(after, departure, now)
         moves = velocities(before, now, after)
         self.observation.velocities[row] = np.where(np.isnan(moves), UNKNOWN, np.rint(moves * UNITS))
 
