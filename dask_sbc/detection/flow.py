@@ -130,8 +130,8 @@ def _refine(before: np.ndarray, now: np.ndarray, after: np.ndarray, weight: np.n
             if np.isnan(v):
                 continue
             moves[0, site_y, site_x] = moves[1, site_y, site_x] = np.nan
-            # At the picture's edge, one of the three frames lacks the thing. The steps stay within 2 pixels.
-            reach_y, reach_x = int(abs(v)) + 3, int(abs(u)) + 3
+            # At the picture's edge, one of the three frames lacks the thing.
+            reach_y, reach_x = int(abs(v)) + 1, int(abs(u)) + 1
             if min(2 * site_y, height - 2 * site_y - 2) < reach_y or min(2 * site_x, width - 2 * site_x - 2) < reach_x:
                 continue
             count = 0
@@ -173,6 +173,7 @@ def _refine(before: np.ndarray, now: np.ndarray, after: np.ndarray, weight: np.n
 @inner
 def _between(pixels: np.ndarray, at: int, right: int, below: int, down: np.float32, across: np.float32) -> np.float32:
     """The bilinear value in a flat picture, between a pixel and those `right` and `below` further on."""
+    at = min(max(at, -min(right + below, 0)), len(pixels) - 1 - max(right + below, 0))
     first, second = pixels[np.uint64(at)], pixels[np.uint64(at + below)]
     upper, lower = (
         first + across * (pixels[np.uint64(at + right)] - first),
