@@ -17,6 +17,8 @@ _MISMATCH = np.float32(0.25)
 """The difference in texture beyond which a pixel is taken to show something else."""
 _WORTH_MOVING, _CERTAINLY_STILL, _NEARLY_STILL = 0.9, 0.12, 0.55
 
+_EDGE, _UNMOVED = np.float32(0.1), 0.06
+
 
 class Pose(NamedTuple):
     """Where a picture lies in another: moved by `y` and `x` pixels, and turned about its middle by radians."""
@@ -81,6 +83,34 @@ def register(fixed: Texture, moving: Texture, proposals: int = 1) -> Pose:
         if (cost := _fit_pose(fixed.plane, moving.plane, pose, _ITERATIONS)) < least:
             best, least = pose, cost
     return Pose(*best.tolist())
+
+
+class Follower:
+    """Gives each relief's pose in the one before it. Most cameras stand still, which is quickly seen."""
+
+    def __init__(self) -> None:
+        self._last: np.ndarray | None = None
+        self._texture: Texture | None = None
+
+    def step(self, plane: np.ndarray) -> Pose:
+        last, texture, self._last, self._texture = self._last, self._texture, plane, None
+        if last is None or _edges_stay(last, plane):
+            return Pose()
+        self._texture = Texture.of(plane)
+        return register(texture or Texture.of(last), self._texture)
+
+
+@kernel
+def _edges_stay(before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether most edges along each axis have moved by less than _UNMOVED pixels."""
+    across = down = across_stay = down_stay = 0
+    for y in range(1, len(before) - 1, 3):
+        for x in range(1, before.shape[1] - 1):
+            limit = abs(after[y, x] - before[y, x]) * np.float32(2 / _UNMOVED)
+            along_y, along_x = abs(before[y + 1, x] - before[y - 1, x]), abs(before[y, x + 1] - before[y, x - 1])
+            across, across_stay = across + (along_x > _EDGE), across_stay + (along_x > max(_EDGE, limit))
+            down, down_stay = down + (along_y > _EDGE), down_stay + (along_y > max(_EDGE, limit))
+    return 2 * across_stay > across and 2 * down_stay > down
 
 
 def _likely_shifts(fixed: Texture, moving: Texture, count: int) -> Iterator[tuple[int, int]]:

@@ -62,8 +62,8 @@ def count(
     stills = []
     for step, velocities in zip(steps, observation.lasting_velocities(steps.start, steps.stop), strict=True):
         scenery.move_on(cadence.snapshot_at(step))
-        y, x = np.nonzero((speeds := np.hypot(*velocities)) > SLOWEST)
-        bins = direction_bins(velocities[:, y, x]), speed_bins(speeds[y, x])
+        y, x, speeds = _travelling(velocities)
+        bins = direction_bins(velocities[:, y, x]), speed_bins(speeds)
         np.add.at(counts.moved_anywhere, bins, 1)
         for view, pose in in_sight(step):
             rows, columns = _blocks(y, x, pose, counts.moved.shape[1:3])
@@ -114,24 +114,36 @@ def read(observation: Observation, steps: range, experience: Experience) -> Read
         view, pose, match = scenery.best_sighting(snapshot, list(habits) or [0])
         in_view = view in habits and match > experience.lock
         movement = habits[view].movement if in_view else experience.movement_anywhere
-        values[rows, :2] = [_moving(lasting[row], movement, pose) for row in rows]
+        for row in rows:
+            is_shared = row > rows[0] and (steps.start + row) % cadence.gap
+            values[row, :2] = values[row - 1, :2] if is_shared else _moving(lasting[row], movement, pose)
         if in_view:
             passing = _passing(scenery, snapshot, view)
             values[rows, 2] = _out_of_view(blur(habits[view].distance * passing, 0.8), pose)
-            values[rows, 3] = _out_of_view(staying(cadence.still_at(snapshot), view), pose)
+            # A single still can catch somebody who only pauses, so two in a row must agree.
+            still = cadence.still_at(snapshot)
+            before = staying(cadence.still_before(still), view)
+            values[rows, 3] = _out_of_view(np.minimum(before, staying(still, view)), pose)
             active[rows] = (_out_of_view(passing, pose) > 0) | lasting[rows].any(axis=1)
 
     return Readings(values, active, faults, faults_nearby)
 
 
+def _travelling(velocities: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows, columns and speeds of the sites that travel."""
+    squares = np.square(velocities).sum(axis=0)
+    y, x = np.nonzero(squares > SLOWEST**2)
+    return y, x, np.sqrt(squares[y, x])
+
+
 def _moving(velocities: np.ndarray, movement: Movement, pose: Pose) -> np.ndarray:
     """Each site's speed as a multiple of the top speed usual there, and the bits of its direction: (2, y, x)."""
     maps = np.zeros(velocities.shape, np.float32)
-    y, x = np.nonzero((speeds := np.hypot(*velocities)) > SLOWEST)
+    y, x, speeds = _travelling(velocities)
     if not len(y):
         return maps
     rows, columns = _blocks(y, x, pose, movement.top_speed.shape)
-    maps[0, y, x] = relative = speeds[y, x] / (movement.top_speed[rows, columns] + SLOWEST)
+    maps[0, y, x] = relative = speeds / (movement.top_speed[rows, columns] + SLOWEST)
     # What hardly moves has no direction to speak of.
     bits = movement.direction_bits[rows, columns, direction_bins(velocities[:, y, x])]
     maps[1, y, x] = np.minimum(bits, _FORBIDDEN_BITS) * np.minimum(1, 2 * relative)

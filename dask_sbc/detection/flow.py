@@ -182,21 +182,21 @@ def _between(pixels: np.ndarray, at: int, right: int, below: int, down: np.float
     return upper + down * (lower - upper)
 
 
-def travel(moves: np.ndarray, rows: range, reach: int, per_step: float) -> np.ndarray:
+def travel(moves: np.ndarray, rows: range, reach: int) -> np.ndarray:
     """The lasting velocity (t, 2, y, x) at each site in these rows of `moves`, and 0 where nothing travels.
 
-    What moves is followed for `reach` time steps both ways, and its velocities are averaged. So swinging limbs,
-    leaves in the wind and false matches cancel out. `per_step` turns a velocity into sites a time step.
+    What moves is followed for `reach` rows both ways, and its velocities are averaged. So swinging limbs, leaves in
+    the wind and false matches cancel out. A velocity of one pixel covers one site from a row to the next.
     """
     lasting = np.zeros((len(rows), *moves.shape[1:]), np.float32)
     known = ~np.isnan(moves[:, :1])
     pooled = blur(np.concatenate([np.where(known, moves, 0), known], axis=1), _BODY)
-    _follow(pooled, rows.start, reach, np.float32(per_step), lasting)
+    _follow(pooled, rows.start, reach, lasting)
     return lasting
 
 
 @kernel
-def _follow(pooled: np.ndarray, first: int, reach: int, per_step: np.float32, lasting: np.ndarray) -> None:
+def _follow(pooled: np.ndarray, first: int, reach: int, lasting: np.ndarray) -> None:
     """`pooled` (t, 3, y, x) holds the local sums of both velocities, and the share of sites that have one."""
     steps, _, height, width = pooled.shape
     path = np.empty((2, 2 * reach + 1), np.float32)
@@ -219,7 +219,7 @@ def _follow(pooled: np.ndarray, first: int, reach: int, per_step: np.float32, la
                             sum_v, sum_u, share = pooled[step, :, row, column]
                             path[0, seen], path[1, seen] = sum_v / max(share, _SOLID), sum_u / max(share, _SOLID)
                             v, u, total, seen = v + sum_v, u + sum_u, total + share, seen + 1
-                        at_y, at_x = at_y + sign * per_step * v / total, at_x + sign * per_step * u / total
+                        at_y, at_x = at_y + sign * v / total, at_x + sign * u / total
                 if seen > reach:
                     lasting[t - first, 0, y, x], lasting[t - first, 1, y, x] = (
                         _middle(path[0], seen),

@@ -1,12 +1,13 @@
 """What is measured of video for the channels beside composition. It does not depend on any reference."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_sbc.composition.features.filters import LUMA
-from dask_sbc.detection.alignment import Pose, Texture, register, relief, warp
+from dask_sbc.detection.alignment import Follower, Pose, relief, warp
 from dask_sbc.detection.flow import travel, velocities
 from dask_sbc.jit import kernel
 
@@ -33,13 +34,22 @@ class Cadence(NamedTuple):
 
     @property
     def gap(self) -> int:
-        """The frames between those that a velocity is measured from."""
+        """The frames between those that a velocity is measured from, and the time steps that share one."""
         return 1 if self.fps <= _SLOW_FPS else 2
 
     @property
     def travel(self) -> int:
-        """For how many time steps before and after a moving thing is followed."""
-        return max(1, int(_TRAVEL_SECONDS * self.fps / 2 + 0.5))
+        """Over how many measurements before and after a moving thing is followed."""
+        return max(1, int(_TRAVEL_SECONDS * self.fps / 2 / self.gap + 0.5))
+
+    def followed(self, start: int, stop: int) -> range:
+        """The time steps at which velocities are measured, over which what moves from `start` to `stop` is followed."""
+        first, end = (start // self.gap - self.travel) * self.gap, stop + self.travel * self.gap
+        return range(max(0, first), min(self.steps, end), self.gap)
+
+    def measured(self, steps: range) -> range:
+        """Those of the time steps at which velocities are measured."""
+        return steps[-steps.start % self.gap :: self.gap]
 
     @property
     def snapshot_steps(self) -> int:
@@ -64,6 +74,11 @@ class Cadence(NamedTuple):
         every = self.in_snapshots(_STILL_SECONDS)
         return min(snapshot // every * every + every // 2, self.snapshots - 1)
 
+    def still_before(self, still: int) -> int:
+        """The still that comes before this one, or the first one itself."""
+        every = self.in_snapshots(_STILL_SECONDS)
+        return self.still_at(max(0, (still // every - 1) * every))
+
     def around(self, still: int) -> range:
         """The snapshots that a still is the median of. At an item's ends the stretch is moved, and not cut."""
         reach = self.in_snapshots(_MEDIAN_SECONDS / 2)
@@ -73,27 +88,27 @@ class Cadence(NamedTuple):
     def needs(self, start: int, stop: int) -> tuple[range, range]:
         """The time steps whose velocities, and the snapshots, on which the channels from `start` to `stop` depend."""
         ends, reach = (self.snapshot_at(start), self.snapshot_at(stop - 1)), 2 * self.in_snapshots(MOMENT_SECONDS) + 1
-        first = min(self.around(self.still_at(ends[0])).start, self.near(ends[0], reach).start)
+        first = min(self.around(self.still_before(self.still_at(ends[0]))).start, self.near(ends[0], reach).start)
         end = max(self.around(self.still_at(ends[1])).stop, self.near(ends[1], reach).stop)
-        return range(max(0, start - self.travel), min(self.steps, stop + self.travel)), range(first, end)
+        followed = self.followed(start, stop)
+        return range(followed.start, followed.stop), range(first, end)
 
     def frames_for(self, steps: range, snapshots: range) -> np.ndarray:
         """The working frames that these are measured from, in order."""
-        moving = [self.frames_of(step) for step in steps]
-        return np.union1d(np.ravel(moving), 2 * self.snapshot_steps * np.array(snapshots)).astype(np.int64)
+        return np.union1d(self.frames_of(steps), 2 * self.snapshot_steps * np.array(snapshots, np.int64))
 
-    def frames_of(self, step: int) -> list[int]:
-        """The three frames of a time step's velocities. An item's outermost steps borrow their neighbours'."""
+    def frames_of(self, steps: range) -> np.ndarray:
+        """The three frames (n, 3) of each measurement in these time steps. An item's outermost borrow the next's."""
         last = (self.frames - 1) // self.gap * self.gap
-        middle = max(min(2 * step, last - self.gap), self.gap)
-        return [min(frame, last) for frame in (middle - self.gap, middle, middle + self.gap)]
+        middles = np.maximum(np.minimum(2 * np.array(self.measured(steps), np.int64), last - self.gap), self.gap)
+        return np.minimum(middles[:, None] + self.gap * np.arange(-1, 2), last)
 
 
 class Observation(NamedTuple):
     """Measurements of part of an item, at the observed size. Each array may be a stored one that can be sliced.
 
     From time step `first_step` on, `velocities` (t, (y, x), sites y, sites x) is how far things move in `gap`
-    frames, in UNITS. From the number `first_snapshot` on,
+    frames, in UNITS, at the steps that are measured. From the number `first_snapshot` on,
     `snapshots` (n, 3, y, x) are small RGB pictures.
     """
 
@@ -110,12 +125,13 @@ class Observation(NamedTuple):
 
     def lasting_velocities(self, start: int, stop: int) -> np.ndarray:
         """(t, (y, x), sites y, sites x) of what travels, in shorter sides of the picture a second, or else 0."""
-        cadence, rows = self.cadence, range(start - self.first_step, stop - self.first_step)
-        first = max(0, rows.start - cadence.travel)
-        held = self.velocities[first : rows.stop + cadence.travel]
+        cadence, followed = self.cadence, self.cadence.followed(start, stop)
+        held = self.velocities[followed.start - self.first_step : followed.stop - self.first_step][:: cadence.gap]
         moves = np.where(held == UNKNOWN, np.float32(np.nan), held / np.float32(UNITS))
-        lasting = travel(moves, range(rows.start - first, rows.stop - first), cadence.travel, 1 / cadence.gap)
-        return np.asarray(lasting * np.float32(cadence.fps / cadence.gap / (2 * min(held.shape[2:]))))
+        rows = (np.arange(start, stop) - followed.start) // cadence.gap
+        lasting = travel(moves, range(rows[0], rows[-1] + 1), cadence.travel)
+        lasting *= np.float32(cadence.fps / cadence.gap / (2 * min(held.shape[2:])))
+        return np.asarray(lasting[rows - rows[0]])
 
 
 def observed_size(size: tuple[int, int]) -> tuple[int, int]:
@@ -131,7 +147,9 @@ def logarithms(rgb: np.ndarray, colour: bool) -> np.ndarray:
     """
     red, green, blue = rgb.astype(np.float32, copy=False)
     luma = np.float32(LUMA[0]) * red + np.float32(LUMA[1]) * green + np.float32(LUMA[2]) * blue
-    planes = np.log(np.stack([luma, red, blue] if colour else [luma]) + np.float32(luma.mean() / 4 + 2))
+    planes = np.stack([luma, red, blue]) if colour else luma[None]
+    planes += np.float32(luma[::2, ::2].mean() / 4 + 2)
+    np.log(planes, out=planes)
     planes[1:] -= planes[0]
     return planes
 
@@ -152,9 +170,11 @@ class Observer:
 
     def passing(self, frames: Iterable[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
         """Hand on numbered working frames, which must include the cadence's `frames_for`, and measure them."""
-        cadence, step = self._cadence, self._steps.start
-        moving = {frame for step in self._steps for frame in cadence.frames_of(step)}
-        recent: list[tuple[np.ndarray, Texture, Pose]] = []
+        cadence = self._cadence
+        due = deque(zip(cadence.measured(self._steps), cadence.frames_of(self._steps).tolist(), strict=True))
+        moving = {frame for _, three in due for frame in three}
+        recent: list[tuple[np.ndarray, Pose]] = []
+        follower = Follower()
         for number, frame in frames:
             snapshot, beyond = divmod(number, 2 * cadence.snapshot_steps)
             is_snapshot = not beyond and snapshot in self._snapshots
@@ -163,12 +183,12 @@ class Observer:
             if is_snapshot:
                 self.observation.snapshots[snapshot - self._snapshots.start] = small + np.float32(0.5)
             if number in moving:
-                texture = Texture.of(plane := relief(logarithms(small, colour=False)[0]))
-                recent = [*recent[-2:], (plane, texture, register(recent[-1][1], texture) if recent else Pose())]
-                while step < self._steps.stop and cadence.frames_of(step)[-1] == number:
-                    if len(set(cadence.frames_of(step))) == 3:
+                plane = relief(logarithms(small, colour=False)[0])
+                recent = [*recent[-2:], (plane, follower.step(plane))]
+                while due and due[0][1][-1] == number:
+                    step, three = due.popleft()
+                    if len(set(three)) == 3:
                         self._measure(step - self._steps.start, recent)
-                    step += 1
             yield number, frame
 
     def _reduced(self, frame: np.ndarray) -> np.ndarray:
@@ -178,8 +198,8 @@ class Observer:
         _reduce(np.require(frame, requirements=["C", "W"]).reshape(len(frame), -1), factor, gain, small)
         return small
 
-    def _measure(self, row: int, recent: list[tuple[np.ndarray, Texture, Pose]]) -> None:
-        (before, _, _), (now, _, arrival), (after, _, departure) = recent
+    def _measure(self, row: int, recent: list[tuple[np.ndarray, Pose]]) -> None:
+        (before, _), (now, arrival), (after, departure) = recent
         before, after = warp(before, arrival.inverse(), now), warp(after, departure, now)
         moves = velocities(before, now, after)
         self.observation.velocities[row] = np.where(np.isnan(moves), UNKNOWN, np.rint(moves * UNITS))

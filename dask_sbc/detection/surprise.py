@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from dask_sbc.detection.channels import CHANNELS, Readings
 
@@ -52,6 +51,9 @@ class Tail(NamedTuple):
 
     def surprise(self, values: np.ndarray) -> np.ndarray:
         return np.asarray((values - np.float32(self.level)) / np.float32(self.per_bit) + np.float32(self.bits))
+
+    def value(self, surprise: float) -> float:
+        return self.level + (surprise - self.bits) * self.per_bit
 
 
 def fit_tail(peaks: Sequence[float], units: float, prior: Prior) -> Tail:
@@ -134,17 +136,22 @@ class Scales(NamedTuple):
 
     def judge(self, readings: Readings, cells: Sequence[int], ignored: np.ndarray | None = None) -> Verdict:
         """Bring readings to one scale and to a grid of `cells` (y, x). A fault hides all else, also just around it."""
-        bits = self.of_channels(_to_cells(readings.values, cells))
-        surprise, causes = bits.max(axis=1), (1 + bits.argmax(axis=1)).astype(np.uint8)
+        values = _to_cells(readings.values, cells)
+        surprise, causes = np.zeros_like(values[:, 0]), np.ones(values[:, 0].shape, np.uint8)
+        # Few cells have any surprise, and only those are worked out.
+        quiet = np.array(
+            [tail.value(PRIORS[name].counts_from) for name, tail in zip(CHANNELS, self.tails, strict=True)]
+        )
+        t, y, x = np.nonzero((values > quiet[1:, None, None].astype(np.float32).clip(0)).any(axis=1))
+        bits = self.of_channels(values[t, :, y, x])
+        surprise[t, y, x], causes[t, y, x] = bits.max(axis=1), 1 + bits.argmax(axis=1)
         faults, muted = readings.faults > self.fault_limits, (readings.faults_nearby > self.fault_limits).any(axis=1)
         surprise[muted] = 0
         for step in np.flatnonzero(faults.any(axis=1)):
             surprise[step], causes[step] = FAULT_BITS, len(CHANNELS) + faults[step].argmax()
         if ignored is not None:
             surprise[:, ignored] = 0
-        return Verdict(
-            surprise, causes, ndimage.maximum_filter(_to_cells(readings.active, cells), (1, 5, 5)), np.asarray(muted)
-        )
+        return Verdict(surprise, causes, _widened(_to_cells(readings.active, cells)), np.asarray(muted))
 
     def combine(self, composition: np.ndarray, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:
         """The irregularity of each cell, which is the highest surprise of any channel, and its cause."""
@@ -154,6 +161,16 @@ class Scales(NamedTuple):
         bits *= ~verdict.muted[:, None, None] & (composition > 0)
         causes = np.where(bits > verdict.surprise, np.uint8(0), verdict.causes)
         return np.rint(np.maximum(bits, verdict.surprise) * 64) / np.float32(64), causes
+
+
+def _widened(marked: np.ndarray, reach: int = 2) -> np.ndarray:
+    """Also the cells of (t, y, x) near a marked one."""
+    wide = marked.copy()
+    for along in wide, wide.swapaxes(1, 2):
+        for _ in range(reach):
+            along[:, 1:] |= along[:, :-1].copy()
+            along[:, :-1] |= along[:, 1:].copy()
+    return wide
 
 
 def _to_cells(sites: np.ndarray, cells: Sequence[int]) -> np.ndarray:
