@@ -12,7 +12,8 @@ import dask_sbc as sbc
 from dask_sbc.cluster.connect import connect
 from dask_sbc.composition import reference_index as index
 from dask_sbc.composition import search
-from dask_sbc.engine import grid
+from dask_sbc.detection import observation, surprise
+from dask_sbc.engine import composer, grid
 from dask_sbc.engine import sources as engine_sources
 from dask_sbc.flows.inputs import probing
 from dask_sbc.store.windows import ItemFiles
@@ -51,6 +52,9 @@ def main(sources: str, reference: str, output: str) -> None:
     for stage, owner, names in (
         ("decode", probing, ["probe"]),
         ("describe", grid.Chunk, ["cells"]),
+        ("channels", observation.Observer, ["_reduced", "_measure"]),
+        ("channels", composer, ["read"]),
+        ("channels", surprise.Scales, ["judge", "combine"]),
         ("look up", index.ReferenceIndex, ["search"]),  # with the null model, and choosing the seeds
         ("grow", search, ["grow_regions", "nearby_shifts"]),
         ("gather", search, ["refine"]),

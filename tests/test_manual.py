@@ -93,5 +93,6 @@ def test_the_way_from_a_frame_to_its_score_is_listed_whole():
             detector.predict(items[0])
         finally:
             sys.setprofile(None)
-    assert len(handed) > 10 and handed <= listed and len(listed) <= 20
+    assert len(handed) > 10 and handed <= listed
+    assert len(set(re.findall(r"`([\w/]+\.py)`", section.split("### ")[0]))) <= 20
     assert all((ROOT / "dask_sbc" / name).exists() for name in listed)

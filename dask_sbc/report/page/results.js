@@ -16,7 +16,7 @@ function legend() {
     "svg",
     { role: "img", "aria-label": "The colour scale" },
     svg("linearGradient", { id: "heat" }, stops),
-    svg("text", { y: 11 }, "Unexplained bits, on one scale for all items"),
+    svg("text", { y: 11 }, "Irregularity in bits, on one scale for all items"),
     strip("#b4b4b4"),
     strip("url(#heat)"),
     label(foot, "end", bits(foot)),
@@ -41,7 +41,8 @@ function verdict(row) {
 
 function momentCard(row, view, moment) {
   const { closest, box } = moment, event = view.events[moment.event], timed = moment.seconds !== null;
-  const title = event ? `Event ${moment.event + 1}${timed ? `, ${during(event)}` : ""}` : "The peak";
+  const [what, why] = event ? reason(event, timed) : [];
+  const title = event ? `Event ${moment.event + 1}${timed ? `, ${during(event)}` : ""}: ${what}` : "The peak";
   const at = timed ? ` at ${clock(moment.seconds)}` : "";
   const stand = closest?.searched ? "Closest normal footage" : "Normal footage of a neighbouring piece";
   const panels = html(
@@ -56,7 +57,7 @@ function momentCard(row, view, moment) {
     ),
   );
   const controls = moment.clip && player(panels, moment.clip);
-  const section = card(html("h3", {}, title), panels, controls, rebuiltPanels(moment.rebuilt, view.size, box));
+  const section = card(html("h3", {}, title), why && html("p", {}, why), panels, controls, rebuiltPanels(moment.rebuilt, view.size, box));
   section.id = `event-${moment.event}`;
   return section;
 }
@@ -65,10 +66,11 @@ function eventTable(view) {
   const line = (tag, texts) => html("tr", {}, texts.map((text) => html(tag, {}, text)));
   const lines = view.events.map((event, number) => {
     const place = placeText([event.x0, event.y0, event.x1, event.y1]);
-    return line("td", [`${number + 1}`, view.timeline ? during(event) : "–", bits(event.peak_score), place]);
+    const [what] = reason(event, view.timeline);
+    return line("td", [`${number + 1}`, what, view.timeline ? during(event) : "–", bits(event.peak_score), place]);
   });
   const summary = `All ${whole(lines.length)} events. The ${view.moments.length} strongest are shown below.`;
-  const table = html("table", {}, line("th", ["Event", "Time", "Peak", "Place"]), lines);
+  const table = html("table", {}, line("th", ["Event", "Why", "Time", "Peak", "Place"]), lines);
   return card(html("details", { id: "events" }, html("summary", {}, summary), table));
 }
 

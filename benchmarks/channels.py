@@ -1,0 +1,82 @@
+"""What each channel of video finds alone: the AUROC of its own peak in each frame."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+import dask_sbc as sbc
+from benchmarks.baselines import nearest_neighbours
+from dask_sbc.composition.reference_index import window_edges
+from dask_sbc.detection.channels import CHANNELS, read
+from dask_sbc.detection.surprise import without_light
+from dask_sbc.engine.composer import Composer
+from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.sources import probe
+from dask_sbc.flows.reference.worker_cache import experience_of, index_of
+from dask_sbc.media.source import Source
+from dask_sbc.store.extents import frame_scores
+from dask_sbc.store.reference import Reference, snapshot_of
+from datasets import ped2, scenes, umn, weizmann
+
+
+def peaks(path: Path, reference: Reference) -> dict[str, np.ndarray]:
+    """Each channel's surprise in each frame, before the commonplace fades. And plain nearest neighbours' distance."""
+    state, contents, manifest = snapshot_of(reference)
+    settings = contents.settings
+    grid = CellGrid(probe(Source(path.name, "video", str(path), "")), settings)
+    steps = grid.shape[0]
+    windows = Composer(index_of(state), settings, outlines=False).compose_windows(
+        grid, window_edges(steps, settings.block[0])
+    )
+    others = read(grid.chunk_to_score(0, steps).observe()[1], range(steps), experience_of(state, settings.mirror))
+    maps = [without_light(np.concatenate([window.irregularity for window in windows])), *others.values.swapaxes(0, 1)]
+    by_step = {
+        name: tail.surprise(values.max(axis=(1, 2)))
+        for name, tail, values in zip(CHANNELS, manifest.scales.tails, maps, strict=True)
+    }
+    by_step["neighbours"], table, by_frame = (
+        nearest_neighbours(path, reference).max(axis=(1, 2)),
+        grid.steps(0, steps),
+        {},
+    )
+    for name, values in by_step.items():
+        table["peak"] = values - values.min()
+        by_frame[name] = frame_scores(table, grid.probed.probe.frames) + values.min()
+    return by_frame
+
+
+def by_frame(load: Callable[[Path], Sequence[umn.Footage]], data: Path, scratch: Path) -> Iterator[str]:
+    scores, truth = defaultdict(list), []
+    for number, footage in enumerate(load(data)):
+        reference = sbc.fit(footage.reference, scratch / f"{number}.zarr", mirror=footage.mirror)
+        for path in footage.queries:
+            labelled = np.flatnonzero(footage.labels[path.name] != umn.LEFT_OUT)
+            truth.append(footage.labels[path.name][labelled])
+            for name, values in peaks(path, reference).items():
+                scores[name].append(values[labelled])
+    yield ", ".join(f"{n} {roc_auc_score(np.concatenate(truth), np.concatenate(s)):.3f}" for n, s in scores.items())
+
+
+def by_clip(data: Path, scratch: Path) -> Iterator[str]:
+    """The incidents that a channel alone puts above every quiet clip of their camera."""
+    above = defaultdict(list)
+    for camera, scene in scenes.load(data).items():
+        reference = sbc.fit(scene.reference, scratch / f"{camera}.zarr")
+        found = {path.name: peaks(path, reference) for path in scene.queries}
+        quiet = [found[item] for item, label in scene.labels.items() if label.expect == scenes.QUIET]
+        for item in (item for item, label in scene.labels.items() if label.expect == scenes.INCIDENT):
+            for name, values in found[item].items():
+                above[name] += [Path(item).stem] * bool(values.max() > max(one[name].max() for one in quiet))
+    yield from (f"{name:<12}{len(items)}: {', '.join(items)}" for name, items in above.items())
+
+
+CASES = {
+    "ped2": partial(by_frame, ped2.load),
+    **{f"umn {scene}": partial(by_frame, lambda data, scene=scene: [umn.load(data, scene)]) for scene in umn.SCENES},
+    "unusual action": partial(by_frame, lambda data: [weizmann.unusual_action(data)]),
+    "scenes": by_clip,
+}
