@@ -55,6 +55,39 @@ def block_means(planes, side):
     return planes.reshape(*lead, height // side, side, width // side, side).mean(axis=(-3, -1))
 
 
+def shrunk(plane, side):
+    """Block means of a plane whose edge repeats."""
+    return block_means(np.pad(plane, [(0, -length % side) for length in plane.shape], "edge"), side)
+
+
+def enlarged(small, side, shape):
+    return ndimage.map_coordinates(small, (np.indices(shape) + 0.5) / side - 0.5, order=1, mode="nearest")
+
+
+def warped(plane, down, across, turn):
+    (y, x), (height, width) = np.indices(plane.shape), plane.shape
+    y, x = y + down + turn * (x - width / 2), x + across - turn * (y - height / 2)
+    inside = (y >= -0.5) & (y <= height - 0.5) & (x >= -0.5) & (x <= width - 0.5)
+    return np.where(inside, ndimage.map_coordinates(plane, [y, x], order=1, mode="nearest"), np.nan)
+
+
+def excess(low, high, known_low, known_high, gains):
+    """How far a range lies outside the known ones of the 3 x 3 pixels around it. Missing values say nothing."""
+    found = np.zeros(low.shape[1:])
+    for plane, y, x in product(range(len(low)), range(1, low.shape[1] - 1), range(1, low.shape[2] - 1)):
+        around, (gain, known_gain) = np.s_[plane, y - 1 : y + 2, x - 1 : x + 2], gains[:, plane]
+        above = gain * low[plane, y, x] - known_gain * known_high[around].max()
+        below = known_gain * known_low[around].min() - gain * high[plane, y, x]
+        found[y, x] = np.nanmax([found[y, x], above, below])
+    return found
+
+
+def ranked(values):
+    """Sorted, with the missing ones shared between both ends. An odd one goes to the top."""
+    missing = int(np.isnan(values).sum())
+    return [np.nan] * (missing // 2) + sorted(values[~np.isnan(values)]) + [np.nan] * (missing - missing // 2)
+
+
 def pair_moments(before, after, side):
     mean = (before.astype(float) + after) / 2
     y, x = (ndimage.correlate1d(mean, [-0.5, 0, 0.5], axis, mode="nearest") for axis in (0, 1))

@@ -1,0 +1,127 @@
+"""The kernels under the channels, against naive versions and against known motion."""
+
+from collections import deque
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from dask_sbc.composition.features.filters import gaussian_taps
+from dask_sbc.detection.alignment import Pose, Texture, register, relief, shrink, surroundings, warp
+from dask_sbc.detection.flow import velocities
+from dask_sbc.detection.observation import Cadence, Observer, logarithms, observed_size
+from dask_sbc.detection.scenery import Scenery, View, beyond
+from tests import naive, synthetic
+from tests.street import FPS, HEIGHT, Thing, filmed, shaking, street
+
+SHAPES = [(1, 1), (2, 7), (5, 3), (16, 24), (21, 35)]
+
+
+def planes(*shape, seed=0):
+    return np.random.default_rng(seed).random(shape, np.float32)
+
+
+def relief_of(picture):
+    return relief(logarithms(np.moveaxis(picture, 2, 0), colour=False)[0])
+
+
+def observed(clip, fps=FPS):
+    cadence = Cadence(fps, len(clip))
+    observer = Observer(cadence, clip.shape[1:3], range(cadence.steps), range(cadence.snapshots))
+    deque(observer.passing(enumerate(clip)), maxlen=0)
+    return observer.observation
+
+
+@pytest.mark.parametrize("factor", [2, 4, 8])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_shrink_equals_the_oracle(shape, factor):
+    stack = planes(3, *shape)
+    np.testing.assert_allclose(shrink(stack, factor), [naive.shrunk(plane, factor) for plane in stack], atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_surroundings_equal_the_oracle(shape):
+    small = naive.correlate(naive.shrunk(planes(*shape), 4), gaussian_taps(0.5))
+    np.testing.assert_allclose(surroundings(planes(*shape), 0.5), naive.enlarged(small, 4, shape), atol=1e-5)
+
+
+@pytest.mark.parametrize("pose", [(0, 0, 0), (1, -2, 0), (0.3, -1.7, 0), (-2.4, 0.6, 0.023), (90, 0, 0)])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_warp_equals_the_oracle(shape, pose):
+    plane = planes(*shape)
+    np.testing.assert_allclose(warp(plane, Pose(*map(float, pose))), naive.warped(plane, *pose), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize(("size", "factor"), [((1, 1), 1), ((13, 22), 1), ((164, 168), 2), ((161, 175), 2)])
+def test_a_snapshot_is_the_frame_reduced_to_whole_cells(size, factor, dtype):
+    top = np.iinfo(dtype).max
+    frame = np.random.default_rng(0).integers(top + 1, size=(*size, 3), dtype=dtype)
+    padded = np.pad(frame / top * 255, [(0, -size[0] % 4), (0, -size[1] % 4), (0, 0)], "edge")
+    (snapshot,) = observed(frame[None]).snapshots
+    assert snapshot.shape[1:] == observed_size(size)
+    np.testing.assert_allclose(snapshot, [naive.shrunk(padded[..., k], factor) for k in range(3)], atol=0.501)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_beyond_equals_the_oracle(shape):
+    ours, known = (np.sort(planes(2, 3, *shape, seed=seed), axis=0) for seed in (0, 1))
+    ours, gains = 4 * ours - 1.5, 0.5 + planes(2, 3) / 2
+    ours[..., planes(*shape, seed=2) < 0.1], known[..., planes(*shape, seed=3) < 0.03] = np.nan, np.nan
+    np.testing.assert_allclose(beyond(ours, known, gains), naive.excess(*ours, *known, gains), atol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 8, 13])
+def test_a_still_holds_the_ranks_of_its_snapshots_also_where_some_do_not_reach(count):
+    clip = filmed(street(0, 0.4 * count, offset=shaking(0, 2)))[:, 40:80, :48]
+    observation = observed(clip)
+    assert observation.cadence.snapshots == count
+    scenery = Scenery(observation, [View.of(observation.snapshots[0])], lock=-1.0)
+    true = np.apply_along_axis(naive.ranked, 0, np.stack([scenery.aligned(n, 0) for n in range(count)]))
+    assert np.isnan(true).any() or count == 1
+    still = scenery.still(count // 2, 0)
+    np.testing.assert_array_equal(still.middle, true[count // 2])
+    np.testing.assert_array_equal(still.usual, true[[count // 4, -1 - count // 4]])
+    np.testing.assert_array_equal(still.nearly_all, true[[count // 8, -1 - count // 8]])
+
+
+@pytest.mark.parametrize("pose", [(0.4, -0.3, 0), (-2.5, 1.2, 0.01), (11, -17.5, 0), (0, 0, -0.02)])
+def test_register_finds_a_known_pose_in_other_light_and_behind_a_large_figure(pose):
+    scene = synthetic.image(0, 160, 192).astype(np.float32)
+    moved = np.stack([naive.warped(scene[..., k], *pose) for k in range(3)], axis=2)[32:-32, 32:-32]
+    seen = scene[32:-32, 32:-32] * np.linspace(0.5, 0.9, 128)[:, None]
+    seen[20:70, 10:50] = synthetic.image(1, 50, 40)
+    found = register(Texture.of(relief_of(moved)), Texture.of(relief_of(seen)))
+    assert found[:2] == pytest.approx(pose[:2], abs=0.1) and found.turn == pytest.approx(pose[2], abs=0.002)
+
+
+def test_register_keeps_a_still_camera_still_while_things_move():
+    first, *others = (Texture.of(relief_of(frame)) for frame in filmed(street(0, 1)))
+    assert {register(first, other) for other in others} == {Pose()}
+
+
+@pytest.mark.parametrize("velocity", [(0, 0.6), (1, 0), (-2.5, 1.5), (0, -6), (7, 9)])
+def test_velocities_are_those_of_a_figure_and_absent_elsewhere(velocity):
+    ground, figure, cover = synthetic.image(0, 96, 96), synthetic.image(1, 96, 96), np.zeros((96, 96, 1))
+    cover[36:60, 36:60] = 1
+    frames = []
+    for time in -1, 0, 1:
+        body, share = (ndimage.shift(a, (*np.multiply(time, velocity), 0), order=1) for a in (figure * cover, cover))
+        frames.append(relief_of(ground * (1 - share) + body))
+    moves = velocities(*frames)
+    inside = moves[:, 20:28, 20:28].reshape(2, -1)
+    assert np.isfinite(inside).mean() > 0.5
+    assert np.nanmedian(inside, axis=1) == pytest.approx(velocity, abs=0.2)
+    moves[:, 15:33, 15:33] = np.nan
+    assert np.isfinite(moves).mean() < 0.02
+
+
+@pytest.mark.parametrize(("fps", "shake"), [(10, 0), (10, 1.5), (30, 0), (5, 0)])
+def test_a_lasting_velocity_is_in_shorter_sides_a_second_at_any_rate_and_in_shake(fps, shake):
+    cart = Thing(8, 10, 24 * FPS / fps, start=0, size=(16, 16))  # 24 pixels a second when shown at `fps`
+    observation = observed(filmed(street(0, 3 * fps / FPS, cart, offset=shaking(0, shake))), fps)
+    middle = observation.cadence.steps // 2
+    (lasting,) = observation.lasting_velocities(middle, middle + 1)
+    found = lasting[:, 5:9, 24:30].reshape(2, -1)
+    assert np.median(found[:, found.any(axis=0)], axis=1) == pytest.approx((0, 24 / HEIGHT), abs=0.025)
+    assert not lasting[:, :14, 38:].any()

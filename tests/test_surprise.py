@@ -1,0 +1,70 @@
+"""Tails, the threshold that they give for a rate, and how much is held out for it."""
+
+import numpy as np
+import pytest
+
+from dask_sbc.detection.calibration import Calibration, HeldOut, units_needed
+from dask_sbc.detection.channels import CHANNELS
+from dask_sbc.detection.surprise import UNIT_SECONDS, Prior, fit_tail, threshold_bits
+from dask_sbc.engine.holdout import windows_to_hold_out
+from dask_sbc.media.source import Source
+from dask_sbc.store.contents import Contents, SegmentRecord, ShardRecord
+from dask_sbc.store.records import Item, Settings
+
+PRIOR = Prior(floor=0.5, spread=0.06)
+
+
+def test_a_tail_gives_the_bits_of_the_true_one():
+    draws = np.random.default_rng(0).exponential(0.1, (200, 1000)) + 1
+    for bits in 6, 10:
+        found = [fit_tail(peaks, len(peaks), PRIOR).surprise(1 + 0.1 * np.log(2**bits)) for peaks in draws]
+        assert np.median(found) == pytest.approx(bits, abs=0.4)
+
+
+@pytest.mark.parametrize("peaks", [[], [0.0], [0.0] * 50, [3.0] * 50, [1.0] * 49 + [900.0]])
+def test_a_tail_from_few_equal_or_wild_peaks_rises_and_does_not_flag_them(peaks):
+    tail = fit_tail(peaks, len(peaks), PRIOR)
+    assert 0 < tail.per_bit < np.inf
+    assert tail.surprise(np.float32(max([*peaks, PRIOR.floor]))) < threshold_bits(0.02)
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.3, 0.9])
+def test_the_rate_holds_for_all_channels_together(rate):
+    minutes = 4000
+    bits = -np.log2(np.random.default_rng(0).random((minutes, round(60 / UNIT_SECONDS), len(CHANNELS))))
+    assert (bits.max(axis=(1, 2)) > threshold_bits(rate)).mean() == pytest.approx(rate, abs=3 * np.sqrt(rate / minutes))
+
+
+def test_held_out_minutes_raise_the_threshold_once_they_can_vouch_for_the_rate():
+    def calibration(peaks):
+        return Calibration([HeldOut(0, 60 * i, 60, peak) for i, peak in enumerate(peaks)], 1.0, has_tails=True)
+
+    assert calibration([40.0] * 8).threshold(0.1) == threshold_bits(0.1) < 40 == calibration([40.0] * 9).threshold(0.1)
+    assert "an estimate" in calibration([40.0] * 8).shortfall(0.1) and calibration([40.0] * 9).shortfall(0.1) is None
+    assert calibration([1.0] * 9).threshold(0.1) == threshold_bits(0.1)
+
+
+def hours_of_video(hours, steps=300):
+    """The contents of a reference of one item at 10 frames a second, in segments of so many time steps."""
+    settings = Settings(True, 16, 10.0, False, (steps // 5, 8, 8), channels=CHANNELS)
+    item = Item(Source("a", "video", "a.mp4", ""), "", (16, 16), 36_000 * hours, 3600.0 * hours)
+    segments = (SegmentRecord(0, False, start, (steps, 4, 4)) for start in range(0, item.frames // 2, steps))
+    return Contents(settings, "model", [item], [ShardRecord(str(one.start), [one]) for one in segments])
+
+
+def held_out(contents, known, first_item, rate):
+    windows = windows_to_hold_out(contents, known, first_item, rate)
+    return [HeldOut(0, window.start, window.stop - window.start, 1.0) for window in windows]
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.004, 0.002])
+def test_as_much_is_held_out_as_the_rate_needs_also_beyond_two_hours(rate):
+    contents = hours_of_video(12)
+    at_once = held_out(contents, [], 0, rate)
+    assert Calibration(at_once, 0.2).shortfall(rate) is None
+    assert Calibration(at_once, 0.2).units()[1] <= max(120, 1.2 * units_needed(rate))
+    assert at_once[-1].start > 0.98 * contents.grids()[0][0]
+
+    known = held_out(contents, [], 0, 0.5)
+    later = held_out(contents, known, None, rate)
+    assert not set(known) & set(later) and Calibration(known + later, 0.2).shortfall(rate) is None
