@@ -1,5 +1,7 @@
 """What raises an event in a street and what does not, in memory."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -150,3 +152,24 @@ def test_tiny_short_black_and_odd_items(shape, level, detector):
         events = prediction.events
         assert (events.end_frame < shape[0]).all() and (events.y1 <= shape[1]).all() and (events.x1 <= shape[2]).all()
     assert not own.predict(clip).flagged
+
+
+@pytest.mark.parametrize("fps", [0.2, 1, 2])
+def test_a_slow_camera_is_fitted_and_streams_as_it_predicts(fps):
+    clip = filmed(street(1, 10)[:, 46:86, :48])
+    slow = sbc.Detector.fit([clip[:20]], source_fps=fps)
+    clip[60:80] = 0
+    events = slow.predict(clip).events
+    assert "camera" in set(events.kind)
+    streamed = [dataclasses.astuple(event) for event in list(slow.stream(clip))]
+    assert sorted(row[:-1] for row in streamed if row[-1] != "merged") == sorted(events.itertuples(index=False))
+
+
+@pytest.mark.parametrize("level", [0, 255], ids=["black", "speckled"])
+def test_a_featureless_reference_takes_items_of_other_shapes(level):
+    rng = np.random.default_rng(0)
+    wide, square, upright = (
+        rng.integers(level + 1, size=(frames, *size, 3), dtype=np.uint8)
+        for frames, size in [(90, (16, 32)), (50, (16, 16)), (50, (24, 16))]
+    )
+    assert np.isfinite(fitted(wide, square).predict(upright).irregularity).all()

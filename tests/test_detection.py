@@ -42,6 +42,7 @@ def test_too_few_scores_give_a_threshold_above_them_all_and_none_give_none():
     assert units_needed(0.02) == 49
     assert threshold_for([3.0, 9.0, 12.0], 2, 0.02) > 12
     assert threshold_for([], 0, 0.02) is None
+    assert threshold_for([3.0], 0, 1 - 1e-12) > 3
 
 
 def test_windows_are_pooled_by_the_minute():

@@ -87,7 +87,7 @@ def test_fitting_in_memory_equals_fit(scene):
 
 
 def test_a_stream_tells_of_an_event_while_it_lasts_and_copes_with_a_reused_array(scene):
-    clip, drawn, frame = walking(7, 600, (40, 500)), itertools.count(), np.empty((48, 96, 3), np.uint8)
+    clip, drawn, frame = walking(7, 720, (160, 620)), itertools.count(), np.empty((48, 96, 3), np.uint8)
 
     def camera():
         for frame[...] in clip:
@@ -96,9 +96,9 @@ def test_a_stream_tells_of_an_event_while_it_lasts_and_copes_with_a_reused_array
 
     events = sbc.Detector(scene).stream(camera())
     event = next(events)
-    assert event.status == "open" and abs(event.start_frame - 40) < 8 and next(drawn) < 250
+    assert event.status == "open" and abs(event.start_frame - 160) < 8 and next(drawn) < 370
     assert not list(events)
-    assert event.status == "ended" and abs(event.end_frame - 500) < 15
+    assert event.status == "ended" and abs(event.end_frame - 620) < 15
 
 
 def test_a_stream_does_not_grow(scene):
@@ -109,6 +109,8 @@ def test_a_stream_does_not_grow(scene):
             yield from clip
             if lap in (9, 29):
                 gc.collect()
+                # Python's cache of attribute look-ups keeps up to 4096 names alive, and fills slowly.
+                getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
                 held.append(tracemalloc.get_traced_memory()[0])
 
     detector = sbc.Detector(scene)
@@ -118,7 +120,7 @@ def test_a_stream_does_not_grow(scene):
         assert list(detector.stream(camera()))
     finally:
         tracemalloc.stop()
-    assert held[1] < 1.05 * held[0]
+    assert held[1] < 1.02 * held[0]
 
 
 def test_an_empty_or_short_stream_has_no_events(scene):

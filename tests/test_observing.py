@@ -8,11 +8,13 @@ from scipy import ndimage
 
 from dask_sbc.composition.features.filters import gaussian_taps
 from dask_sbc.detection.alignment import Pose, Texture, register, relief, shrink, surroundings, warp
+from dask_sbc.detection.channels import read
 from dask_sbc.detection.flow import velocities
 from dask_sbc.detection.observation import Cadence, Observer, logarithms, observed_size
 from dask_sbc.detection.scenery import Scenery, View, beyond
+from dask_sbc.engine.teaching import learn_lessons, map_here
 from tests import naive, synthetic
-from tests.street import FPS, HEIGHT, Thing, filmed, shaking, street
+from tests.street import FPS, HEIGHT, Thing, filmed, shaking, street, walker
 
 SHAPES = [(1, 1), (2, 7), (5, 3), (16, 24), (21, 35)]
 
@@ -125,3 +127,23 @@ def test_a_lasting_velocity_is_in_shorter_sides_a_second_at_any_rate_and_in_shak
     found = lasting[:, 5:9, 24:30].reshape(2, -1)
     assert np.median(found[:, found.any(axis=0)], axis=1) == pytest.approx((0, 24 / HEIGHT), abs=0.025)
     assert not lasting[:, :14, 38:].any()
+
+
+@pytest.mark.parametrize("fps", [1, 2, 7.5, 16, 30])
+def test_any_run_of_time_steps_reads_as_in_the_whole_item_from_the_frames_that_it_needs(fps):
+    frames, rng = round(14 * fps) | 1, np.random.default_rng(0)
+    scene = street(1, frames / FPS, walker(0, y=50), Thing(50, 20, start=0.4 * frames / FPS), offset=shaking(0, 0.5))
+    clip = filmed(scene[:, 46:86, :48])
+    clip[-frames // 5 :] = 0
+    whole = observed(clip, fps)
+    cadence, lessons = whole.cadence, learn_lessons([observed(clip[: frames // 3], fps)], map_here)
+    experience = lessons.experience(mirror=False)
+    true = read(whole, range(cadence.steps), experience)
+    assert true.values.any() and true.faults.max() > 1
+    for start in 0, *rng.integers(cadence.steps, size=4), cadence.steps - 1:
+        stop = min(cadence.steps, start + rng.integers(1, 5))
+        needed = cadence.needs(start, stop)
+        observer = Observer(cadence, clip.shape[1:3], *needed)
+        deque(observer.passing((number, clip[number]) for number in cadence.frames_for(*needed).tolist()), maxlen=0)
+        for part, of_whole in zip(read(observer.observation, range(start, stop), experience), true, strict=True):
+            np.testing.assert_array_equal(part, of_whole[start:stop])

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import dask.config
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.exceptions import InconsistentVersionWarning
@@ -20,8 +21,10 @@ import dask_sbc as sbc
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.store.corpus import Corpus
+from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
 from dask_sbc.store.masks import Masks
+from dask_sbc.store.reference import Snapshot
 from dask_sbc.store.shape_model import Fitting
 from tests import synthetic
 from tests.reading import open_reference
@@ -89,6 +92,25 @@ def test_results_hold_their_values_and_the_reference_still_gives_them(stored, ki
         assert observed(results[name]) == pytest.approx(values, rel=1e-5)
         assert anew[name].ges_lower == pytest.approx(results[name].ges_lower, rel=0.05)
     assert len(sbc.rank(stored / query, reference, top=1)) == len(figures)
+
+
+def test_a_reference_without_channels_keeps_its_raw_scores_and_can_be_appended_to(client, tmp_path):
+    stored = shutil.copytree(STORES / "1", tmp_path / "stored")
+    then = sbc.open_results(stored / "results-video")
+    now = sbc.score(stored / "corpus", stored / "reference-video", stored / "now")
+    for name, result in then.items():
+        np.testing.assert_allclose(now[name].irregularity, result.irregularity, atol=1 / 32)
+        assert now[name].threshold == result.threshold
+        pd.testing.assert_frame_equal(now[name].events, result.events)
+        assert result.events[["kind", "fault"]].to_numpy().tolist() == [["composition", ""]]
+
+    new = synthetic.clip(2, 8, 16, 24)
+    before = sbc.Detector(stored / "reference-video").predict(new)
+    grown = sbc.fit({"c": new}, stored / "reference-video", append=True, source_fps=10)
+    assert grown.items == ["a", "b", "c"] and grown.threshold is not None
+    assert not Snapshot.read(Folder.at(grown.url)).contents.settings.has_channels
+    assert sbc.Detector(grown).predict(new).score < before.score
+    assert sbc.open_results(stored / "results-video")["a"].score == then["a"].score
 
 
 def test_masks_and_their_model(stored):

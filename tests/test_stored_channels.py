@@ -12,6 +12,9 @@ from click.testing import CliRunner
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.reference import Snapshot
+from tests import synthetic
 from tests.conftest import worker_processes
 from tests.stores import findings
 from tests.street import FPS, PACE, Thing, filmed, raining, street, walker
@@ -129,3 +132,14 @@ def test_appending_rain_teaches_it_rain_and_does_not_blind_it(reference, tmp_pat
     scene[40:80, 66:82, 40:56] = np.random.default_rng(0).choice([0, 255], (40, 1, 1, 1))
     known, now = (detector.predict(filmed(scene)) for detector in (before, after))
     assert now.events.kind.tolist() == ["composition"] and now.score > 0.8 * known.score
+
+
+def test_a_lower_rate_holds_out_more_of_a_stored_reference_and_keeps_its_scales(tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_sbc.engine.holdout._LEAST_MINUTES", 0.1)
+    clips = {str(seed): synthetic.clip(seed, 80, 16, 16) for seed in range(6)}
+    manifests = []
+    for rate in 0.9, 0.1:
+        sbc.fit(clips, tmp_path / "ref", false_alarm_rate=rate, source_fps=4)
+        manifests.append(Snapshot.read(Folder.at(tmp_path / "ref")).manifest)
+    few, more = manifests
+    assert set(few.combined) < set(more.combined) and (few.state, few.scales) == (more.state, more.scales)

@@ -5,6 +5,8 @@ import pytest
 
 from dask_sbc.detection.calibration import Calibration, HeldOut, units_needed
 from dask_sbc.detection.channels import CHANNELS
+from dask_sbc.detection.lessons import cut_into_pieces
+from dask_sbc.detection.observation import Cadence
 from dask_sbc.detection.surprise import UNIT_SECONDS, Prior, fit_tail, threshold_bits
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.media.source import Source
@@ -68,3 +70,15 @@ def test_as_much_is_held_out_as_the_rate_needs_also_beyond_two_hours(rate):
     known = held_out(contents, [], 0, 0.5)
     later = held_out(contents, known, None, rate)
     assert not set(known) & set(later) and Calibration(known + later, 0.2).shortfall(rate) is None
+
+
+@pytest.mark.parametrize("fps", [0.1, 1, 2, 7.5, 30])
+def test_pieces_cover_every_time_step_once_and_leave_no_fold_empty(fps):
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        cadences = [Cadence(fps, int(frames)) for frames in 10 ** rng.uniform(0, rng.uniform(0, 4), rng.integers(1, 6))]
+        pieces = cut_into_pieces(cadences)
+        covered = [(piece.item, step) for piece in pieces for step in piece.steps]
+        assert covered == [(item, step) for item, cadence in enumerate(cadences) for step in range(cadence.steps)]
+        assert {piece.fold for piece in pieces} == set(range(pieces[-1].fold + 1))
+        assert any(piece.still_steps for piece in pieces)

@@ -64,7 +64,7 @@ class Calibration(NamedTuple):
 
 def units_needed(rate: float) -> int:
     """The fewest held-out images or minutes that can vouch for a false-alarm rate."""
-    return math.ceil(1 / rate - 1e-9) - 1
+    return max(1, math.ceil(1 / rate - 1e-9) - 1)
 
 
 def threshold_for(scores: Sequence[float], units: int, rate: float) -> float | None:

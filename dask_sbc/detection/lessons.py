@@ -34,7 +34,7 @@ def cut_into_pieces(cadences: Sequence[Cadence]) -> list[Piece]:
         folds = max(1, round(cadence.steps / length))
         for part in range(folds):
             first, end = cadence.steps * part // folds, cadence.steps * (part + 1) // folds
-            if filled >= 2 * length // 3:
+            if filled >= max(1, 2 * length // 3):
                 fold, filled = fold + 1, 0
             for start in range(first, end, _PIECE_STEPS):
                 steps = range(start, min(end, start + _PIECE_STEPS))

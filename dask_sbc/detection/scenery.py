@@ -43,7 +43,7 @@ class Sighting(NamedTuple):
 def sight(snapshot: View, views: Sequence[View], number: int) -> Sighting:
     view = views[number]
     if view.picture.shape != snapshot.picture.shape:
-        return Sighting(number, Pose(), 0.0)
+        return Sighting(number, Pose(), -1.0)  # above no lock, not even a featureless scene's
     for proposals in 1, 6:  # the likeliest shift may be that of a large figure
         pose = register(view.texture, snapshot.texture, proposals)
         if (match := correlation(view.texture.plane, warp(snapshot.texture.plane, pose))) > _LOCK:

@@ -61,7 +61,7 @@ def fit_tail(peaks: Sequence[float], units: float, prior: Prior) -> Tail:
 
     Examples
     --------
-    >>> peaks = np.random.default_rng(0).exponential(0.1, 4096) + 1
+    >>> peaks = 1 - 0.1 * np.log(np.arange(1, 4097) / 4096)  # the quantiles of an exponential distribution
     >>> tail = fit_tail(peaks, len(peaks), Prior(floor=0.5, spread=0.06))
     >>> round(float(tail.surprise(1 + 0.1 * np.log(2**10))))  # one in 1024 is this high
     10
