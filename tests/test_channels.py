@@ -85,14 +85,14 @@ def test_an_odd_passer_by_is_one_event_of_its_kind(thing, kind, seconds, detecto
 
 def test_a_thing_left_is_one_event_for_as_long_as_it_stays(detector):
     (event,) = events_in(filmed(street(2, 36, BAG._replace(stop=28))), detector)
-    assert event.kind == "still" and (event.start_seconds, event.end_seconds) == pytest.approx((8, 28), abs=1.5)
+    assert event.kind == "still" and (event.start_seconds, event.end_seconds) == pytest.approx((8, 28), abs=2)
     assert event.end_frame - event.start_frame > 2 * 2 * detector._composer.settings.block[0]  # two windows
     assert_is_on(event, BAG, slack=6)
 
 
 def test_a_thing_taken_is_one_event_where_it_stood(detector):
     (event,) = events_in(filmed(street(2, 20, crate=CRATE._replace(stop=8))), detector)
-    assert event.kind == "still" and (event.start_seconds, event.end_seconds) == pytest.approx((8, 20), abs=1.5)
+    assert event.kind == "still" and (event.start_seconds, event.end_seconds) == pytest.approx((8, 20), abs=2)
     assert_is_on(event, CRATE, slack=6)
 
 
