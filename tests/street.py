@@ -124,7 +124,7 @@ def clouded(clip):
     return clip * (1 - 0.4 * np.exp(-((y - 40) ** 2 + (x + 30 - 180 * t / len(clip)) ** 2) / (2 * 28**2)))[..., None]
 
 
-def raining(clip, seed):
+def raining(clip, seed, heavy):
     """Duller light, and bright streaks that are new in each frame."""
-    drops = np.random.default_rng(seed).random(clip.shape[:3]) < 0.004
-    return 0.8 * clip + 45 * ndimage.maximum_filter1d(drops, 7, axis=1)[..., None].astype(np.float32)
+    drops = np.random.default_rng(seed).random(clip.shape[:3]) < (0.02 if heavy else 0.004)
+    return 0.8 * clip + np.float32(90 if heavy else 45) * ndimage.maximum_filter1d(drops, 7, axis=1)[..., None]

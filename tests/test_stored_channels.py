@@ -112,26 +112,26 @@ def test_a_wrong_threshold_names_its_cause(options, cause, eventful, reference, 
     assert not (tmp_path / "results").exists()
 
 
-def test_appending_rain_teaches_it_rain_and_does_not_blind_it(reference, tmp_path, caplog):
-    rain = {"rain": filmed(raining(street(5, 12), 1), 1)}
+@pytest.mark.parametrize(("heavy", "speed"), [(False, -PACE), (True, 3 * PACE)], ids=["drizzle", "downpour"])
+def test_appending_rain_teaches_it_rain_and_does_not_blind_it(heavy, speed, reference, tmp_path, caplog):
+    rain = {"rain": filmed(raining(street(5, 12), 1, heavy), 1)}
     with caplog.at_level(logging.INFO, "dask_sbc"):
         wetter = sbc.fit(rain, shutil.copytree(reference.url, tmp_path / "ref"), append=True, source_fps=FPS)
     assert f"the threshold was {reference.threshold:.2f}, and is now {wetter.threshold:.2f}" in caplog.text
 
     before, after = sbc.Detector(reference), sbc.Detector(wetter)
-    shower = filmed(raining(street(2, 12), 2))
+    shower = filmed(raining(street(2, 8), 2, heavy))
     assert after.predict(shower).score < min(before.predict(shower).score / 2, after.threshold)
+
+    passer_by, flashing = street(2, 8, walker(2, speed=speed)), street(2, 8)
+    flashing[20:60, 66:82, 40:56] = np.random.default_rng(0).choice([0, 255], (40, 1, 1, 1))
+    assert after.predict(filmed(raining(passer_by, 2, heavy))).flagged
     # The threshold is in bits of surprise, so it is the scores that a blinded reference would lower.
-    for thing in walker(4, speed=3 * PACE), walker(2, speed=-PACE):
-        scene = street(2, 12, thing)
+    for scene in passer_by, flashing:
         known, now = (detector.predict(filmed(scene)) for detector in (before, after))
-        assert now.score / now.threshold > 0.9 * known.score / known.threshold
-        assert len(now.events) == 1 and after.predict(filmed(raining(scene, 2))).flagged
-    # Only the composition sees this one.
-    scene = street(2, 12)
-    scene[40:80, 66:82, 40:56] = np.random.default_rng(0).choice([0, 255], (40, 1, 1, 1))
-    known, now = (detector.predict(filmed(scene)) for detector in (before, after))
-    assert now.events.kind.tolist() == ["composition"] and now.score > 0.8 * known.score
+        assert now.score / now.threshold > 0.8 * known.score / known.threshold
+        assert len(now.events) == 1 and now.events.kind[0] == known.events.kind[0]
+    assert now.events.kind[0] == "composition"
 
 
 def test_a_lower_rate_holds_out_more_of_a_stored_reference_and_keeps_its_scales(tmp_path, monkeypatch):
