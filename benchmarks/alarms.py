@@ -7,23 +7,22 @@ from pathlib import Path
 import numpy as np
 
 import dask_sbc as sbc
-from benchmarks.detection import frame_auroc
 from datasets import ped2, scenes, staged, umn
 
 
 def walkway(data: Path, scratch: Path) -> Iterator[str]:
-    labels, scores, inside = {}, {}, {}
+    labels, inside = {}, {}
     for number, fold in enumerate(ped2.load(data)):
         reference = sbc.fit(fold.reference, scratch / f"{number}.zarr", mirror=fold.mirror)
-        results = sbc.score(fold.queries, reference, scratch / f"{number}-results")
+        results = sbc.score(fold.queries, reference, scratch / "results")  # together, to pool the folds
         labels |= fold.labels
         for name, frames in fold.labels.items():
-            scores[name], inside[name] = results[name].frame_scores, np.zeros(len(frames), bool)
+            inside[name] = np.zeros(len(frames), bool)
             for event in results[name].events.itertuples():
                 inside[name][event.start_frame : event.end_frame + 1] = True
     truth, alarmed = (np.concatenate(list(table.values())) for table in (labels, inside))
     caught, false = (alarmed[truth == sort].mean() for sort in (umn.UNUSUAL, umn.NORMAL))
-    yield f"frame AUROC {frame_auroc(scores, labels):.3f}"
+    yield f"frame AUROC {sbc.evaluate(results, labels=labels).frames.auroc:.3f}"
     yield f"events hold {caught:.1%} of unusual frames, and {false:.1%} of normal ones"
 
 

@@ -1,4 +1,4 @@
-"""Detection accuracy with default settings."""
+"""Detection accuracy with default settings. Our own figures are those of `evaluate`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -31,23 +31,22 @@ def inspect(name: str, data: Path, scratch: Path) -> Iterator[str]:
     images = inspection.load(data, name)
     reference = sbc.fit(images.reference, scratch / "ref.zarr")
     results = sbc.score(images.queries, reference, scratch / "results")
-    defective = np.array([mask.any() for mask in images.masks.values()])
-    for method, maps in {
-        "composition": [np.asarray(results[item].irregularity) for item in images.masks],
-        "nearest neighbours": [nearest_neighbours(images.queries / item, reference) for item in images.masks],
-    }.items():
-        image = roc_auc_score(defective, [cells.max() for cells in maps])
-        yield f"{method:<20}image AUROC {image:.3f}, pixel AUROC {pixel_auroc(maps, images.masks.values()):.3f}"
-    flagged = np.array([results[item].flagged for item in images.masks])
-    yield f"flagged: {flagged[~defective].mean():.1%} of good images, {flagged[defective].mean():.1%} of defective ones"
+    ours = sbc.evaluate(results, masks=images.mask_folder)
+    yield f"{'composition':<20}image AUROC {ours.items.auroc:.3f}, pixel AUROC {ours.pixels.auroc:.3f}"
+    maps = [nearest_neighbours(images.queries / item, reference) for item in images.masks]
+    image = roc_auc_score([mask.any() for mask in images.masks.values()], [cells.max() for cells in maps])
+    pixel = pixel_auroc(maps, images.masks.values())
+    yield f"{'nearest neighbours':<20}image AUROC {image:.3f}, pixel AUROC {pixel:.3f}"
+    false, caught = ours.items.current.false_positives / ours.items.normal, ours.items.current.recall
+    yield f"flagged: {false:.1%} of good images, {caught:.1%} of defective ones"
 
 
 def alone(data: Path, scratch: Path) -> Iterator[str]:
     images = fabric.load(data)
     results = sbc.score(images.queries, None, scratch / "results")
     masks = {item: mask for item, mask in images.masks.items() if mask.any()}
-    ours = [pixel_auroc([np.asarray(results[item].irregularity)], [mask]) for item, mask in masks.items()]
-    yield f"{'composition':<20}mean pixel AUROC {np.mean(ours):.3f} over {len(ours)} images"
+    ours = sbc.evaluate(results, masks=images.mask_folder).pixels.mean_auroc
+    yield f"{'composition':<20}mean pixel AUROC {ours:.3f} over {len(masks)} images"
     plain = []
     for number, (item, mask) in enumerate(masks.items()):
         own = sbc.fit(images.queries / item, scratch / f"{number}.zarr")
@@ -59,8 +58,8 @@ def watch(load: Callable[[Path], umn.Footage], data: Path, scratch: Path) -> Ite
     footage = load(data)
     reference = sbc.fit(footage.reference, scratch / "ref.zarr", mirror=footage.mirror)
     results = sbc.score(footage.queries, reference, scratch / "results")
+    yield f"{'composition':<20}frame AUROC {sbc.evaluate(results, labels=footage.labels).frames.auroc:.3f}"
     for method, scores in {
-        "composition": lambda path: results[path.name].frame_scores,
         "nearest neighbours": lambda path: nearest_neighbours(path, reference).max(axis=(1, 2)).repeat(2),
         "frame differences": frame_differences,
     }.items():

@@ -3,10 +3,12 @@ from .engine.detector import Detector
 from .errors import SbcError
 from .flows.archive.rank import rank
 from .flows.archive.reuse import reuse
+from .flows.evaluation.evaluate import evaluate
 from .flows.inputs.ingest import ingest
 from .flows.mixture.estimator import WeightedBernoulliMixture
 from .flows.reference.fit import fit
 from .flows.scoring.score import score
+from .report.export import export
 from .report.results import write_report
 from .store.results import open_results
 
@@ -16,6 +18,8 @@ __all__ = [
     "SbcError",
     "WeightedBernoulliMixture",
     "compose",
+    "evaluate",
+    "export",
     "fit",
     "ingest",
     "open_results",

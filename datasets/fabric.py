@@ -12,4 +12,4 @@ from datasets.inspection import Inspection, read_mask
 
 def load(data: Path) -> Inspection:
     masks = {path.name: read_mask(path) for path in sorted((data / "fabric/masks").glob("*.png"))}
-    return Inspection(None, data / "fabric/images", masks)
+    return Inspection(None, data / "fabric/images", masks, data / "fabric/masks")

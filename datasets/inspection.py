@@ -5,6 +5,10 @@
   paired screw's masks with its images again.
 - KolektorSDD, scaled to 200 wide. Tabernik, Šela, Skvarč and Skočaj; Kolektor Group
   (https://www.vicos.si/resources/kolektorsdd). The split is not the authors': 120 good images are the reference.
+- Juice bottles of MVTec LOCO AD, scaled to 200 x 400, with a label, fill or colour that is wrong for the place.
+  Bergmann, Batzner, Fauser, Sattlegger and Steger; © MVTec, CC BY-NC-SA 4.0. The reference is half of the training
+  set, and the good test images are the authors' validation split.
+- Sawn wood with knots and cracks, 256 x 256. A mirror's subset, probably of Kodytek, Bodzas and Bilik, 2021.
 
 Layout: SET/train/good/*.png, SET/test/KIND/*.png and SET/ground_truth/KIND/*_mask.png.
 
@@ -18,15 +22,16 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-SETS = {"bottle": "mvtec/bottle", "screw": "mvtec/screw", "kolektor": "kolektor"}
+SETS = {"bottle": "mvtec/bottle", "screw": "mvtec/screw", "kolektor": "kolektor", "juice": "juice", "wood": "wood"}
 
 
 class Inspection(NamedTuple):
-    """The folder of good images if there is one, the folder to inspect, and each image's defect by item name."""
+    """The folder of good images if there is one, the folder to inspect, and each image's defect, by item name and as files."""
 
     reference: Path | None
     queries: Path
     masks: dict[str, np.ndarray]
+    mask_folder: Path
 
 
 def read_mask(path: Path) -> np.ndarray:
@@ -40,4 +45,4 @@ def load(data: Path, name: str) -> Inspection:
         kind = path.parent.name
         mask = read_mask(path if kind == "good" else folder / "ground_truth" / kind / f"{path.stem}_mask.png")
         masks[f"{kind}/{path.name}"] = mask & (kind != "good")
-    return Inspection(folder / "train/good", folder / "test", masks)
+    return Inspection(folder / "train/good", folder / "test", masks, folder / "ground_truth")

@@ -24,6 +24,8 @@ FUNCTIONS = {
     "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore reading",
     "rank": "sources reference * top shortlist mirror reading",
     "reuse": "sources reference * min_evidence mirror reading",
+    "evaluate": "results * labels masks recall output",
+    "export": "results output * margin",
     "open_results": "location *",
     "write_report": "results * top",
 }
@@ -37,6 +39,8 @@ COMMANDS = {
     "rank": f"--reference --output --top --shortlist --mirror --view {READING} {CLUSTER}",
     "reuse": f"--reference --output --min-evidence --mirror --view {READING} {CLUSTER}",
     "report": f"--top {CLUSTER}",
+    "evaluate": f"--labels --masks --recall --output {CLUSTER}",
+    "export": f"--output --margin {CLUSTER}",
     "info": "",
     "reclaim": "",
     "masks ingest": f"--output --shape --threshold --volumes --root --overwrite {CLUSTER}",

@@ -94,6 +94,33 @@ def report(results: str, top: int) -> None:
     click.echo(sbc.write_report(results, top=top))
 
 
+@main.command()
+@click.argument("results")
+@click.option("--labels", metavar="LABELS.csv", help="Columns item and label; for video also start_frame, end_frame.")
+@click.option("--masks", metavar="DIR", help="Masks of the pictures' defects, for the figures over pixels.")
+@click.option("--recall", type=float, metavar="R", help="Also find the threshold that catches this share, as 0.95.")
+@click.option("-o", "--output", metavar="FIGURES.json", help="Write all figures, curves and names to this file.")
+@options.on_cluster
+def evaluate(**arguments: Any) -> None:
+    """Compare results with labels, and find a threshold for `score --threshold`.
+
+    Without --labels, items in a folder named good are normal, and those in other folders are anomalous. The next
+    report shows the curves.
+    """
+    click.echo(sbc.evaluate(**arguments))
+
+
+@main.command()
+@click.argument("results")
+@options.output("DIR", "The folder to fill.")
+@click.option("--margin", default=3.0, show_default=True, metavar="S", help="Seconds before and after each event.")
+@options.on_cluster
+def export(**arguments: Any) -> None:
+    """Write flagged pictures' masks and overlays, and events' clips and stills."""
+    files = sbc.export(**arguments)
+    click.echo(f"{arguments['output']}: {counted(len(files), 'file')} of {counted(files['item'].nunique(), 'item')}")
+
+
 main.add_command(archive.rank)
 main.add_command(archive.reuse)
 

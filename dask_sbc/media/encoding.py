@@ -9,6 +9,9 @@ import av
 import numpy as np
 from PIL import Image
 
+_TICK = Fraction(1, 90_000)
+_BT601 = 6  # the matrix by which FFmpeg converts RGB; unless told so, players assume another for large frames
+
 
 def picture_bytes(rgb: np.ndarray, file_format: str) -> bytes:
     file = io.BytesIO()
@@ -17,16 +20,31 @@ def picture_bytes(rgb: np.ndarray, file_format: str) -> bytes:
 
 
 def clip_bytes(frames: Iterable[np.ndarray], fps: float) -> bytes:
-    """An MP4 file that browsers play. H.264 needs even sides, so an odd last row or column is repeated."""
     file = io.BytesIO()
+    write_clip(file, frames, fps, crf=21)
+    return file.getvalue()
+
+
+def write_clip(
+    file: str | io.BytesIO, frames: Iterable[np.ndarray], fps: float, crf: int, times: np.ndarray | None = None
+) -> None:
+    """Write an MP4 file that browsers play. H.264 needs even sides, so an odd last row or column is repeated.
+
+    A lower `crf` loses less. `times` gives each frame's start in seconds, for frames that are not evenly spaced.
+    """
     with av.open(file, "w", format="mp4") as container:
-        options = {"crf": "21", "preset": "veryfast", "threads": "1"}
+        options = {"crf": str(crf), "preset": "veryfast", "threads": "1"}
         stream: Any = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
+        encoder = stream.codec_context
+        encoder.pix_fmt, encoder.colorspace = "yuv420p", _BT601
+        if times is not None:
+            encoder.time_base = _TICK
         for number, rgb in enumerate(frames):
             even = np.pad(rgb, [(0, rgb.shape[0] % 2), (0, rgb.shape[1] % 2), (0, 0)], "edge")
             if number == 0:
-                encoder = stream.codec_context
-                encoder.height, encoder.width, encoder.pix_fmt = *even.shape[:2], "yuv420p"
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(even, format="rgb24")))
+                encoder.height, encoder.width = even.shape[:2]
+            frame = av.VideoFrame.from_ndarray(even, format="rgb24")
+            if times is not None:
+                frame.pts, frame.time_base = round(times[number] / _TICK), _TICK
+            container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
-    return file.getvalue()

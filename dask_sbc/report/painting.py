@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
 from skimage.color import hsv2rgb
 from skimage.segmentation import find_boundaries
 
@@ -12,6 +13,7 @@ _HEAT = ((255, 225, 90, 0), (255, 205, 50, 150), (245, 110, 30, 180), (200, 20, 
 _FOOT = 0.9  # normal footage often reaches 80 to 90% of the threshold
 _TOPS = (1.25, 1.5, 2.0, 3.0)  # few choices, so that new items seldom change the scale and outdate every picture
 _LABEL_HEIGHT, _GAP = 40, 8
+_MARK, _TINT = (255, 30, 60), 50
 
 
 class Scale(NamedTuple):
@@ -58,6 +60,24 @@ def piece_overlay(frame: np.ndarray, pieces: np.ndarray, cell: int) -> np.ndarra
     tints = 255 * hsv2rgb(np.dstack([labels * 0.618034 % 1, np.full(labels.shape, 0.6), np.ones(labels.shape)]))
     painted = np.where(labels[..., None] > 0, 0.68 * frame + 0.32 * tints, 0.6 * frame)
     return np.where(find_boundaries(labels, mode="inner")[..., None], 0.5 * painted + 120, painted).astype(np.uint8)
+
+
+def mask_overlay(frame: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """The frame in its own colours, with the mask outlined, and tinted so lightly that the defect still shows."""
+    inner = ndimage.minimum_filter(mask, 2 * _line_width(frame) + 1, mode="constant")
+    picture = Image.fromarray(frame)
+    picture.paste(_MARK, mask=Image.fromarray(np.where(inner, np.uint8(_TINT), mask * np.uint8(255))))
+    return np.asarray(picture)
+
+
+def box_overlay(frame: np.ndarray, x0: int, y0: int, x1: int, y1: int) -> np.ndarray:
+    picture = Image.fromarray(frame)
+    ImageDraw.Draw(picture).rectangle((x0, y0, x1 - 1, y1 - 1), outline=_MARK, width=_line_width(frame))
+    return np.asarray(picture)
+
+
+def _line_width(frame: np.ndarray) -> int:
+    return 1 + min(frame.shape[:2]) // 400
 
 
 def side_by_side(panels: Mapping[str, np.ndarray]) -> np.ndarray:

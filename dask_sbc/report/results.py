@@ -4,12 +4,15 @@ import posixpath
 import statistics
 from functools import partial
 
+import msgspec
+
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Location
 from dask_sbc.report.detail import item_view
 from dask_sbc.report.painting import Scale
 from dask_sbc.report.reel import check_unchanged
 from dask_sbc.report.site import Json, Maker, Site, check_top, view_key
+from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.result import Scored
@@ -27,6 +30,7 @@ def write_report(results: Results | Location, *, top: int = 50) -> str:
         What `score` returned, or its `output`.
     top : int
         How many items get pictures and clips: the flagged ones first, then by score. Every item is listed.
+        After `evaluate`, as many misses and false alarms get them too.
 
     Returns
     -------
@@ -52,25 +56,50 @@ def write_report(results: Results | Location, *, top: int = 50) -> str:
     )
     thresholds = [scored.threshold for scored in ranked if scored.threshold is not None]
     scale = Scale.of([scored.score for scored in ranked], statistics.median_low(thresholds) if thresholds else None)
-    rows = [_row(scored, manifest) for scored in ranked]
+    evaluation = _evaluation(folder, manifest)
+    labels = evaluation.pop("labels", {}) if evaluation else {}
+    rows = [_row(scored, manifest, labels.get(scored.item.name)) for scored in ranked]
+    mistakes = [number for number, row in enumerate(rows) if row["mistake"]]
+    shown = [(rows[number], ranked[number]) for number in sorted({*range(len(rows))[:top], *mistakes[:top]})]
     makers: dict[str, Maker] = {}
-    for row, scored in zip(rows[:top], ranked, strict=False):
+    for row, scored in shown:
         row["key"] = key = view_key(scored, scale)
         makers[key] = partial(item_view, folder, scored, manifest.scorings[scored.scoring].reference, scale)
     kept = site.make(makers, folder)
-    for row, scored in zip(rows[:top], ranked, strict=False):
+    for row, scored in shown:
         if row["key"] in kept:
             try:
                 check_unchanged(scored.item)
             except SbcError as error:
                 row["note"] = f"{error}. The pictures were made before that, and show what was scored."
     failed = [{"name": name, "failed": cause} for name, cause in sorted(manifest.failed.items())]
-    data = {"rows": rows + failed, "top": len(makers), "stops": scale.stops(), "thresholds": sorted(set(thresholds))}
+    data = {
+        "rows": rows + failed,
+        "top": len(rows[:top]),
+        "stops": scale.stops(),
+        "thresholds": sorted(set(thresholds)),
+        "evaluation": evaluation,
+    }
     return site.publish("results.js", posixpath.basename(folder.url), data)
 
 
-def _row(scored: Scored, manifest: ResultsManifest) -> Json:
+def _evaluation(folder: Folder, manifest: ResultsManifest) -> Json | None:
+    """The latest figures of `evaluate`, or a note on why they are not shown, or None if there are none."""
+    if not folder.exists(EVALUATION):
+        return None
+    try:
+        evaluation = read_evaluation(folder / EVALUATION)
+    except SbcError as error:
+        return {"note": f"{error}. Run evaluate again."}
+    if evaluation.scores_key != scores_key(manifest, evaluation.labels):
+        return {"note": "The scores have changed since they were evaluated. Run evaluate again."}
+    return dict(msgspec.to_builtins(evaluation))
+
+
+def _row(scored: Scored, manifest: ResultsManifest, label: str | None) -> Json:
     return {
+        "label": label,
+        "mistake": label is not None and scored.threshold is not None and scored.flagged == (label == GOOD),
         "name": scored.item.name,
         "score": round(scored.score, 3),
         "threshold": scored.threshold,

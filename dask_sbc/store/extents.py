@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 import numpy as np
+from PIL import Image
 
 from dask_sbc.detection.events import CAUSES, Track, find_events, lowest_level
 from dask_sbc.detection.faults import FAULTS
@@ -79,6 +80,22 @@ def cells_to_pixels(boxes: np.ndarray, sizes: np.ndarray, settings: Settings) ->
     pixels = boxes * settings.descriptor.stride * (sizes / working)[:, :, None]
     outward = np.stack([np.floor(pixels[..., 0] + 1e-6), np.ceil(pixels[..., 1] - 1e-6)], axis=-1)
     return np.minimum(outward, sizes[:, :, None]).astype(np.int64)
+
+
+def source_mask(cells: np.ndarray, size: tuple[int, int], settings: Settings) -> np.ndarray:
+    """For each pixel of a source of this size, the value of the cell (..., y, x) in which it lies."""
+    rows, columns = (
+        ((np.arange(length) + 0.5) * working / length // settings.descriptor.stride).astype(np.intp)
+        for length, working in zip(size, settings.working_size(size), strict=True)
+    )
+    return cells.take(rows, axis=-2).take(columns, axis=-1)
+
+
+def enlarged(cells: np.ndarray, size: tuple[int, int], settings: Settings) -> np.ndarray:
+    """A map (y, x) of cells, interpolated bilinearly at the pixels of a source of this size."""
+    # The last cells may reach past the picture's edge.
+    height, width = np.divide(settings.working_size(size), settings.descriptor.stride).tolist()
+    return np.asarray(Image.fromarray(cells).resize(size[::-1], Image.Resampling.BILINEAR, (0, 0, width, height)))
 
 
 def extent_columns(

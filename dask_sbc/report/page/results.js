@@ -86,7 +86,7 @@ async function itemView(row) {
   if (row.failed) return [title, note(`This item could not be scored. ${row.failed}`)];
   const evidence = quiet(`Evidence of its composition (GES): ${whole(row.ges[0])} to ${whole(row.ges[1])} bits.`);
   const head = [
-    html("div", {}, title, verdict(row), evidence),
+    html("div", {}, title, verdict(row), labelText(row), evidence),
     row.flagged && row.events === 0 && note("It rose above the threshold too briefly to count as an event."),
     row.flagged && row.events === null && note("Scoring stopped before its events were found. Run it again."),
     note(row.note),
@@ -120,7 +120,8 @@ function summary() {
 byId("legend").append(legend());
 browse({
   summary: summary(),
-  filters: { Flagged: (row) => row.flagged, Failed: (row) => row.failed },
+  filters: { Flagged: (row) => row.flagged, Failed: (row) => row.failed, ...mistakeFilters() },
+  overview: data.evaluation && { name: "Evaluation", view: () => evaluationView(data.evaluation) },
   cells: (row) =>
     row.failed
       ? [html("span", { class: "alarm" }, "failed"), html("span", { class: "quiet wide" }, row.failed)]

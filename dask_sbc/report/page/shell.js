@@ -50,7 +50,8 @@ function load(key) {
 }
 
 // `filters` maps labels to tests of a row, `cells` fills a row of the list, and `view` makes its page.
-function browse({ summary, filters, cells, view }) {
+// An `overview` has a `name` and a `view` of its own. It has a button above the list, and is shown first.
+function browse({ summary, filters, cells, view, overview }) {
   const PAGE = 200;
   const address = (row) => `#${encodeURIComponent(row.name.toWellFormed())}`;
   let test = () => true, matching = [], chosen = null, buttons = new Map();
@@ -58,7 +59,8 @@ function browse({ summary, filters, cells, view }) {
   async function choose(row) {
     buttons.get(chosen)?.removeAttribute("aria-current");
     buttons.get((chosen = row))?.setAttribute("aria-current", "true");
-    const parts = await view(row);
+    byId("overview")?.setAttribute("aria-pressed", row === overview);
+    const parts = await (row === overview ? overview.view() : view(row));
     if (chosen !== row) return;
     byId("view").replaceChildren(...present([parts]));
     byId("view").scrollTop = 0;
@@ -99,9 +101,13 @@ function browse({ summary, filters, cells, view }) {
     next.focus();
     next.click();
   };
+  if (overview) {
+    const onclick = () => (history.replaceState(null, "", "#"), choose(overview));
+    byId("controls").prepend(html("button", { id: "overview", onclick }, overview.name));
+  }
   byId("summary").textContent = summary;
   byId("search").oninput = list;
-  window.onhashchange = () => choose(data.rows.find((row) => address(row) === location.hash) ?? data.rows[0]);
+  window.onhashchange = () => choose(data.rows.find((row) => address(row) === location.hash) ?? overview ?? data.rows[0]);
   list();
   if (data.rows.length) window.onhashchange();
 }

@@ -1,0 +1,97 @@
+"""The names of exported files, and the record of which files in a folder `export` wrote."""
+
+import json
+import posixpath
+import re
+import unicodedata
+from typing import NamedTuple
+
+import msgspec
+
+from dask_sbc.errors import blaming
+from dask_sbc.store.extents import Event
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.records import Item
+
+RECORD = "dask-sbc-export.json"
+_ENDINGS = {"mask": "_mask.png", "overlay": "_overlay.png", "clip": ".mp4", "still": ".png"}
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"\\|?*\ud800-\udfff]|^[. ]|[. ]$')
+_NAME_BYTES = 180  # of the 255 that file systems allow; the rest is for the time, kind and ending
+
+
+def file_stem(item: Item, event: Event | None) -> str:
+    """The path, without its ending, of a picture's files or an event's: `gate/monday_00072.40s_speed`."""
+    name = posixpath.splitext(item.name)[0] if item.source.kind in ("image", "video", "array") else item.name
+    parts = [_UNSAFE.sub("_", part).encode()[:_NAME_BYTES].decode(errors="ignore") for part in name.split("/") if part]
+    stem = "/".join(parts) or "_"
+    return stem if event is None else f"{stem}_{event.start_seconds:08.2f}s_{_UNSAFE.sub('_', event.kind)}"
+
+
+class Entry(msgspec.Struct):
+    """Whose a file is, and a hash of what it was made from, which is None until it is whole."""
+
+    item: str
+    owner: str
+    made: str | None = None
+
+
+class Export(NamedTuple):
+    """A flagged picture or an event. `files` has the paths of its "mask" and "overlay", or "clip" and "still"."""
+
+    event: Event | None
+    files: dict[str, str]
+    key: str
+
+
+class Record:
+    """Hands out paths in a folder so that no two things share one, and no file of another program is overwritten."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._claimed = folder, set[str]()
+        self._entries: dict[str, Entry] = {}
+        if RECORD in folder.names():
+            with blaming(folder / RECORD, "be read, it is damaged", ValueError, RecursionError):
+                self._entries = msgspec.convert(json.loads(folder.read(RECORD)), dict[str, Entry])
+        self._owners = {_folded(path): entry.owner for path, entry in self._entries.items()}
+
+    def claim(self, item: Item, event: Event | None, key: str) -> Export:
+        """The plain paths if they are free or already this thing's, and otherwise numbered ones."""
+        stem, owner, number = file_stem(item, event), key_of(item.name, item.source.url), 1
+        roles = ("mask", "overlay") if event is None else ("clip", "still")
+        files = {role: stem + _ENDINGS[role] for role in roles}
+        while not all(self._is_free(path, owner) for path in files.values()):
+            number += 1
+            files = {role: f"{stem}~{number}{_ENDINGS[role]}" for role in roles}
+        for path in files.values():
+            self._entries.setdefault(path, Entry(item.name, owner))
+            self._owners[_folded(path)] = owner
+            self._claimed.add(path)
+        return Export(event, files, key)
+
+    def is_made(self, export: Export) -> bool:
+        return all(self._entries[p].made == export.key and self._folder.exists(p) for p in export.files.values())
+
+    def mark_made(self, export: Export) -> None:
+        for path in export.files.values():
+            self._entries[path].made = export.key
+
+    def left_over(self, items: set[str]) -> list[str]:
+        """These items' files from earlier runs that this run has not asked for."""
+        earlier = (path for path, entry in self._entries.items() if entry.item in items and path not in self._claimed)
+        return sorted(filter(self._folder.exists, earlier))
+
+    def write(self, final: bool) -> None:
+        """The `final` record gives up the paths at which nothing was written."""
+        kept = {p: entry for p, entry in self._entries.items() if not final or entry.made or self._folder.exists(p)}
+        self._folder.write(RECORD, json.dumps(msgspec.to_builtins(kept), indent=1, sort_keys=True).encode())
+
+    def _is_free(self, path: str, owner: str) -> bool:
+        if _folded(path) in self._owners:
+            return self._owners[_folded(path)] == owner and path not in self._claimed
+        return not self._folder.exists(path)
+
+
+def _folded(path: str) -> str:
+    """Paths that differ only in case or in how accents are encoded are one file on Windows and macOS."""
+    return unicodedata.normalize("NFC", path).casefold()

@@ -1,0 +1,105 @@
+"""The figures that `evaluate` gives. The latest are kept in the results, for the report."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from dask_sbc.detection.accuracy import Confusion, Figures, PixelFigures
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.results import ResultsManifest
+
+EVALUATION = "evaluation.json"
+GOOD = "good"
+_NAMES_SHOWN = 10
+
+
+class Evaluation(msgspec.Struct, frozen=True):
+    """How results agree with labels. `print` gives a summary.
+
+    Attributes
+    ----------
+    items, frames, pixels
+        The figures over whole items, over the frames of clips, and over the pixels of pictures. Each is None if its
+        labels were not given, or are of one class.
+    labels
+        For each item that counted, "good" or the kind of its anomaly.
+    wanted_recall
+        What the tables `at_recall` aim for.
+    scores_key
+        A hash of these items' scores, by which the report knows whether the figures still hold.
+    """
+
+    items: Figures | None
+    frames: Figures | None
+    pixels: PixelFigures | None
+    labels: dict[str, str]
+    wanted_recall: float | None
+    scores_key: str
+
+    def __repr__(self) -> str:
+        levels = {"item": self.items, "frame": self.frames, "pixel": self.pixels}
+        return f"<Evaluation: {', '.join(f'{level} AUROC {of.auroc:.3f}' for level, of in levels.items() if of)}>"
+
+    def __str__(self) -> str:
+        kinds = Counter(self.labels.values()).most_common()
+        lines = [f"Labels: {listed([f'{count} {kind}' for kind, count in kinds], _NAMES_SHOWN)}"]
+        for level, of in {"Items": self.items, "Frames": self.frames, "Pixels": self.pixels}.items():
+            if of is not None:
+                areas = f"AUROC {of.auroc:.4f}, average precision {of.average_precision:.4f}"
+                lines += ["", f"{level}: {areas} ({of.normal:,} normal, {of.anomalous:,} anomalous)"]
+                lines += self._tables(of) if isinstance(of, Figures) else []
+        # A name may hold line breaks or terminal escapes.
+        return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+
+    def _tables(self, figures: Figures) -> Iterator[str]:
+        named = {"current": figures.current, "best F1": figures.best_f1}
+        named[f"recall {self.wanted_recall}"] = figures.at_recall
+        tables = {title: table for title, table in named.items() if table is not None}
+        rows = [["", "threshold", "caught", "missed", "false alarms", "passed", "precision", "recall", "F1"]]
+        rows += [[title, *_cells(table)] for title, table in tables.items()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for title, *cells in rows:
+            yield f"  {title:<{widths[0]}}" + "".join(map(str.rjust, cells, (width + 2 for width in widths[1:])))
+        for title, table in tables.items():
+            for what, names in ("Missed", table.misses), ("False alarms", table.false_alarms):
+                if names:
+                    yield f"  {what} ({title}): {listed(names, _NAMES_SHOWN)}"
+
+
+def _cells(table: Confusion) -> list[str]:
+    counts = table.true_positives, table.false_negatives, table.false_positives, table.true_negatives
+    rates = table.precision, table.recall, table.f1
+    # Every digit of the threshold is shown, since a rounded one could flag other items.
+    return [str(table.threshold or "several"), *map(str, counts), *(f"{rate:.3f}" for rate in rates)]
+
+
+def listed(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def scores_key(manifest: ResultsManifest, names: Iterable[str]) -> str:
+    """It changes when one of these items is scored anew, fails or goes, and not with the threshold."""
+    rows = (manifest.scored.get(name) if name not in manifest.failed else None for name in sorted(names))
+    return key_of([row and (row.key, row.score) for row in rows])
+
+
+def write_evaluation(file: Folder, evaluation: Evaluation) -> None:
+    file.write("", json.dumps(msgspec.to_builtins(evaluation)).encode())  # msgspec refuses names that are not UTF-8
+
+
+def read_evaluation(file: Folder) -> Evaluation:
+    with blaming(file, "be read as figures", ValueError, RecursionError):
+        return msgspec.convert(json.loads(file.read("")), Evaluation)
+
+
+def check_own_figures(file: Folder) -> None:
+    """Raise if the file holds anything but figures, so that no other file is overwritten."""
+    if file.exists() and file.read(""):
+        try:
+            read_evaluation(file)
+        except SbcError:
+            raise SbcError(f"{file}: exists and holds no figures of `evaluate`; name another file") from None
