@@ -26,7 +26,7 @@ SETS = {"bottle": "mvtec/bottle", "screw": "mvtec/screw", "kolektor": "kolektor"
 
 
 class Inspection(NamedTuple):
-    """The folder of good images if there is one, the folder to inspect, and each image's defect, by item name and as files."""
+    """The folder of good images if there is one, the folder to inspect, and the defects by item name and as files."""
 
     reference: Path | None
     queries: Path

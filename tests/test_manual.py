@@ -34,11 +34,15 @@ def material(tmp_path, monkeypatch, client):
         synthetic.write_image(tmp_path / f"{name}.png", synthetic.image(seed))
     for seed in range(20):
         synthetic.write_image(tmp_path / f"silhouettes/{seed}.png", synthetic.image(seed)[..., 0] > 128)
+    for seed, name in enumerate(["test/good/a", "test/crack/a"]):
+        synthetic.write_image(tmp_path / f"{name}.png", synthetic.image(5 * seed))
+    synthetic.write_image(tmp_path / "ground_truth/crack/a_mask.png", synthetic.image(0)[..., 0] > 128)
     return {"masks": np.random.default_rng(0).random((5, 48, 48)) > 0.5}
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{p}.md" for p in ("footage", "arrays", "inspection", "archive", "shapes"))]
+    "page",
+    ["README.md", *(f"docs/{p}.md" for p in ("footage", "arrays", "inspection", "evaluating", "archive", "shapes"))],
 )
 def test_the_examples_run(page, material):
     ran = 0

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ _ITEM_COLUMNS = """item file filename filepath path image imagename imagefile im
 _LABEL_COLUMNS = """label labels groundtruth truth anomalous anomaly isanomaly isanomalous defective isdefective defect
     isdefect hasdefect bad abnormal target expect class category defecttype""".split()
 _GOOD_COLUMNS = "good isgood ok isok normal isnormal pass passed".split()
+_YES_OR_NO_COLUMNS = _LABEL_COLUMNS + _GOOD_COLUMNS
 _WORD_COLUMNS = "verdict result status type kind".split()
 """These do not say whether 1 is good or bad, so they must hold words."""
 _SPAN_COLUMNS = {
@@ -28,7 +30,7 @@ _SPAN_COLUMNS = {
     ("startseconds", "endseconds"): "seconds",
     ("frame", "frame"): "frames",
 }
-_TELLING = frozenset(_LABEL_COLUMNS + _GOOD_COLUMNS + _WORD_COLUMNS).union(*_SPAN_COLUMNS)
+_TELLING = frozenset(_YES_OR_NO_COLUMNS + _WORD_COLUMNS).union(*_SPAN_COLUMNS)
 
 Line = tuple[int, list[str]]
 
@@ -56,14 +58,14 @@ class Row(NamedTuple):
 
 def plain(word: str) -> str:
     """A word without case, spaces and punctuation."""
-    return re.sub(r"[\W_]", "", word.casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", word).casefold())
 
 
 def read_rows(data: bytes, url: str, matcher: Matcher) -> Iterator[Row]:
     """The rows below the header, which is the first line that names a column of items and one of labels or spans."""
     text = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
     if text is None or "\0" in str(text):
-        raise SbcError(f"{url}: is no text file; save the labels as CSV")
+        raise SbcError(f"{url}: holds bytes that are no text; save the labels as CSV")
     with blaming(url, "be read as CSV", csv.Error):
         tables = [_lines(str(text), delimiter) for delimiter in ",;\t|"]
     headers = [
@@ -78,7 +80,7 @@ def read_rows(data: bytes, url: str, matcher: Matcher) -> Iterator[Row]:
     for lines in tables:
         if lines and all(len(cells) == 2 for _, cells in lines) and any(matcher.find(lines[0][1][:1]).values()):
             return _rows(["item", "label"], lines, url, matcher)
-    raise SbcError(f"{url}: has no header with the columns item and label")
+    raise SbcError(f"{url}: {'has no header with the columns item and label' if tables[0] else 'is empty'}")
 
 
 def _lines(text: str, delimiter: str) -> list[Line]:
@@ -93,7 +95,7 @@ def _rows(header: list[str], lines: list[Line], url: str, matcher: Matcher) -> I
         (column for column in _ITEM_COLUMNS if column in columns),
         key=lambda column: sum(map(bool, matcher.find(cells.get(column, "") for _, cells in records).values())),
     )
-    label = next((column for column in _LABEL_COLUMNS + _GOOD_COLUMNS + _WORD_COLUMNS if column in columns), None)
+    label = next((column for column in _YES_OR_NO_COLUMNS + _WORD_COLUMNS if column in columns), None)
     pairs = _span_columns(columns, url)
     if label is None and not pairs and len(others := set(columns) - {item, ""}) == 1:
         (label,) = others
@@ -101,11 +103,12 @@ def _rows(header: list[str], lines: list[Line], url: str, matcher: Matcher) -> I
         raise SbcError(f"{url}: needs a column label, or start_frame and end_frame; it has {listed(header, 10)}")
     if twice := [column for column in (item, label) if column and columns.count(column) > 1]:
         raise SbcError(f"{url}: has two columns {twice[0]}; keep one")
+    is_numeric = {0, 1} <= {_number(cells.get(label or "", "")) for _, cells in records}
     for place, cells in records:
         if cells.get(item) and plain(cells[item]) != item:  # joined files repeat their header
             span = next(filter(None, (_span(cells, pair, place) for pair in pairs)), None)
             if label and cells.get(label):
-                yield Row(place, cells[item], kind_of(cells[label], place, label), span)
+                yield Row(place, cells[item], kind_of(cells[label], place, label, is_numeric), span)
             elif span or not label:
                 yield Row(place, cells[item], ANOMALOUS if span else GOOD, span)
 
@@ -117,19 +120,23 @@ def _span_columns(columns: list[str], url: str) -> list[tuple[str, str]]:
     return pairs
 
 
-def kind_of(value: str, place: str, column: str = "label") -> str:
-    """What a cell of this column says: GOOD, IGNORE, or the kind of anomaly."""
-    word, number = plain(value), re.fullmatch(r"([-+−]?\d+)(?:[.,]0*)?", value)
-    if number or word in _NO | _YES:
-        if (number and not number[1].isdecimal()) or column not in _LABEL_COLUMNS + _GOOD_COLUMNS:
-            raise SbcError(f"{place}: {value!r} may mean good or bad; write those words, or 0 and 1 under `label`")
-        is_yes = bool(int(number[1])) if number else word in _YES
-        return GOOD if is_yes == (column in _GOOD_COLUMNS) else ANOMALOUS
+def kind_of(value: str, place: str, column: str = "label", is_numeric: bool = False) -> str:
+    """What a cell of this column says: GOOD, IGNORE, or the kind of anomaly. Among numbers, no word is a kind."""
+    word, number = plain(value), _number(value)
     if word in GOOD_WORDS or word in _IGNORED or not word:
         return GOOD if word in GOOD_WORDS else IGNORE
-    if word.isdecimal() or column in _GOOD_COLUMNS:
-        raise SbcError(f"{place}: {value!r} is no clear label; write yes or no, or 1 or 0")
-    return value.casefold()
+    if number is None and word not in _NO | _YES:
+        if is_numeric or column in _GOOD_COLUMNS or value.startswith("#"):
+            raise SbcError(f"{place}: {value!r} is no clear label; write good or bad, yes or no, or 1 or 0")
+        return unicodedata.normalize("NFKC", value).casefold()
+    if (number is not None and (number < 0 or not number.is_integer())) or column not in _YES_OR_NO_COLUMNS:
+        raise SbcError(f"{place}: {value!r} may mean good or bad; write those words, or 0 and 1 under `label`")
+    return GOOD if (bool(number) or word in _YES) == (column in _GOOD_COLUMNS) else ANOMALOUS
+
+
+def _number(text: str) -> float | None:
+    text = unicodedata.normalize("NFKC", text).replace(",", ".").replace("−", "-")
+    return float(text) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", text) else None
 
 
 def _span(cells: dict[str, str], pair: tuple[str, str], place: str) -> Span | None:
@@ -143,13 +150,15 @@ def _span(cells: dict[str, str], pair: tuple[str, str], place: str) -> Span | No
 
 
 def _frame(text: str, place: str) -> float:
-    if whole := re.fullmatch(r"(\d+|[1-9]\d{0,2}(?:[,\s'’]\d{3})+)(?:[.,]00?)?", text):
-        return float(re.sub(r"\D", "", whole[1]))
-    raise SbcError(f"{place}: {text!r} is no frame number; write whole numbers from 0, such as 1234")
+    is_grouped = re.fullmatch(r"[1-9]\d{0,2}([,\s'’]\d{3})+", text)
+    number = _number(re.sub(r"\D", "", text) if is_grouped else text)
+    if number is None or number < 0 or not number.is_integer() or re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        raise SbcError(f"{place}: {text!r} is no clear frame number; write whole numbers from 0, such as 1234")
+    return number
 
 
 def _seconds(text: str, place: str) -> float:
-    is_ambiguous = re.fullmatch(r"[1-9]\d{0,2},\d{3}", text)
-    if is_ambiguous or not re.fullmatch(r"(\d+:){0,2}\d+([.,]\d*)?", text):
+    parts = [_number(part) for part in reversed(text.split(":"))]
+    if len(parts) > 3 or None in parts or text.startswith(("-", "−")) or re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise SbcError(f"{place}: {text!r} is no clear time; write seconds as 75.5 or 1:15.5")
-    return sum(float(part) * 60.0**power for power, part in enumerate(reversed(text.replace(",", ".").split(":"))))
+    return sum(part * 60**power for power, part in enumerate(parts) if part)

@@ -1,0 +1,62 @@
+"""Curves, thresholds and pixel counts, against brute force."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from dask_sbc.detection import accuracy
+
+
+def sample(seed):
+    """Scores with ties, zeros, and neighbours that single precision only just tells apart."""
+    rng = np.random.default_rng(seed)
+    truth = np.append([True, False], rng.random(rng.integers(1, 30)) < 0.5)
+    scores = (rng.integers(0, 6, len(truth)) + truth).astype(np.float32) * np.float32(rng.uniform(0.01, 50))
+    return truth, np.where((rng.random(len(truth)) < 0.4) & (scores > 0), np.nextafter(scores, np.inf), scores)
+
+
+def f1(truth, flagged):
+    return 2 * (truth & flagged).sum() / (truth.sum() + flagged.sum())
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_thresholds_are_the_best_of_all_cuts(seed):
+    truth, scores = sample(seed)
+    found = accuracy.figures(
+        truth, scores, np.full(len(truth), 2.0), 0.8, lambda chosen: np.flatnonzero(chosen).tolist()
+    )
+    cuts = [scores >= level for level in np.unique(scores[scores > 0])]
+    assert found.best_f1.f1 == pytest.approx(max(f1(truth, cut) for cut in cuts))
+    enough = [cut.sum() for cut in cuts if cut[truth].mean() >= 0.8]
+    assert found.at_recall.true_positives + found.at_recall.false_positives == min(enough)
+    for table in found.current, found.best_f1, found.at_recall:
+        assert table.threshold > 0
+        for flagged in scores > table.threshold, scores.astype(float) > table.threshold:
+            assert table.misses == np.flatnonzero(truth & ~flagged).tolist()
+            assert table.false_alarms == np.flatnonzero(flagged & ~truth).tolist()
+            assert table.true_negatives == (~truth & ~flagged).sum()
+    pairs = scores[truth, None] - scores[~truth]
+    assert found.auroc == pytest.approx((pairs > 0).mean() + (pairs == 0).mean() / 2)
+
+
+def test_a_score_of_zero_is_beyond_every_threshold():
+    assert accuracy.choose_thresholds(np.array([True, True, False, False]), np.array([0, 8.0, 2, 0]), 1) == (5, 5)
+
+
+def test_pixel_counts_give_the_figures_of_all_pixels(monkeypatch):
+    monkeypatch.setattr(accuracy, "_STRIP", 1000)
+    rng, counts = np.random.default_rng(0), accuracy.PixelCounts()
+    masks = rng.random((4, 50, 70)) < np.array([0, 0.05, 0.1, 0.3])[:, None, None]
+    maps = (rng.normal(1, 1, masks.shape) + masks).astype(np.float32)
+    maps[0, 0, 0] = 1e9  # bins of equal width would put all else into one
+    for scores, mask in zip(maps, masks, strict=True):
+        counts.add(*counts.of(scores, mask))
+    found = counts.figures()
+    assert (found.normal, found.anomalous) == ((~masks).sum(), masks.sum())
+    assert found.auroc == pytest.approx(roc_auc_score(masks.ravel(), maps.ravel()), abs=1e-5)
+    assert found.average_precision == pytest.approx(average_precision_score(masks.ravel(), maps.ravel()), abs=2e-4)
+    own = [roc_auc_score(masks[number].ravel(), maps[number].ravel()) for number in (1, 2, 3)]
+    assert found.mean_auroc == pytest.approx(np.mean(own), abs=1e-4)
+    assert len(found.roc) <= 802 and np.trapezoid(*np.transpose(found.roc)[::-1]) == pytest.approx(
+        found.auroc, abs=1e-3
+    )
