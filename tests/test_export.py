@@ -49,7 +49,8 @@ def test_a_turned_photograph_is_exported_upright_at_its_own_size(reference, tmp_
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(np.rot90(upright)).save(tmp_path / "photo.png", exif=exif)
-    detector = sbc.Detector(reference, threshold=0.9 * sbc.Detector(reference).predict(upright).score)
+    detector = sbc.Detector(reference)
+    detector.threshold = 0.9 * detector.predict(upright).score
     results = sbc.score(tmp_path / "photo.png", reference, tmp_path / "results", threshold=detector.threshold)
     sbc.export(results, tmp_path / "out")
     mask, overlay = (pixels(tmp_path / f"out/photo_{content}.png") for content in ("mask", "overlay"))

@@ -71,13 +71,12 @@ def evaluate(
     --------
     >>> import dask_sbc as sbc
     >>> from skimage import data
-    >>> gravel = data.gravel()
-    >>> good = {"left": gravel[:64, :64], "right": gravel[:64, 64:128]}
-    >>> results = sbc.score({"copy": gravel[:64, :64], "brick": data.brick()[:64, :64]}, good, "scored")
-    >>> items = sbc.evaluate(results, labels={"copy": "good", "brick": "wrong material"}).items
+    >>> tile, brick = data.gravel()[:64, :64], data.brick()[:64, :64]
+    >>> results = sbc.score({"good/tile": tile, "wrong/brick": brick}, {"tile": tile}, "scored")
+    >>> items = sbc.evaluate(results).items
     >>> items.auroc, items.best_f1.misses
     (1.0, [])
-    >>> results["copy"].score < items.best_f1.threshold < results["brick"].score
+    >>> results["good/tile"].score < items.best_f1.threshold < results["wrong/brick"].score
     True
     """
     if recall is not None and not (isinstance(recall, Real) and 0 < recall <= 1):

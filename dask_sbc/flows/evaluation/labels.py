@@ -5,7 +5,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 
 logger = logging.getLogger(__name__)
-Labels = Location | pd.DataFrame | Mapping[str, Any]
+Labels: TypeAlias = Location | pd.DataFrame | Mapping[str, Any]
 LEFT_OUT = -1
 
 
@@ -97,9 +97,9 @@ def frame_truth(rows: list[Row], item: Item, steps: np.ndarray) -> np.ndarray | 
         raise SbcError(f"{rows[0].place}: has {rows[0].frames} labels, and {item.name} has {item.frames} frames")
     if item_kind(rows) != GOOD and not any(row.span and row.kind not in (GOOD, IGNORE) for row in rows):
         return None
-    known, first = np.unique(steps["start_frame"], return_index=True)
+    known, at = np.unique(steps["start_frame"], return_index=True)
     middles = np.interp(
-        np.arange(item.frames) + 0.5, [*known, item.frames], [*steps["start_seconds"][first], item.seconds]
+        np.arange(item.frames) + 0.5, [*known, item.frames], [*steps["start_seconds"][at], item.seconds]
     )
     truth = np.zeros(item.frames, np.int8)
     for row in sorted(rows, key=lambda row: row.kind == IGNORE):

@@ -49,7 +49,7 @@ class Matcher:
     def _in_place(self, text: str) -> list[str]:
         if text in self._exact:
             return [self._exact[text]]
-        return sorted(self._by_name.get(parts := _parts(text)) or self._by_ending.get(parts, ()))
+        return sorted(self._by_name.get(parts := _parts(text)) or self._by_ending.get(parts, set()))
 
     def _moved(self, text: str) -> list[str]:
         return sorted(next(filter(None, map(self._by_name.get, _endings(_parts(text)))), ()))
