@@ -10,7 +10,7 @@
   set, and the good test images are the authors' validation split.
 - Sawn wood with knots and cracks, 256 x 256. A mirror's subset, probably of Kodytek, Bodzas and Bilik, 2021.
 
-Layout: SET/train/good/*.png, SET/test/KIND/*.png and SET/ground_truth/KIND/*_mask.png.
+Layout: PNG or JPEG files in SET/train/good and SET/test/KIND, and SET/ground_truth/KIND/*_mask.png.
 
 Protocol: fit `train/good` and score `test`. The figures are the AUROC of `score` over images, and of
 `irregularity`, enlarged bilinearly, over all pixels pooled.
@@ -41,7 +41,7 @@ def read_mask(path: Path) -> np.ndarray:
 
 def load(data: Path, name: str) -> Inspection:
     folder, masks = data / SETS[name], {}
-    for path in sorted(folder.glob("test/*/*.png")):
+    for path in sorted(folder.glob("test/*/*.*")):
         kind = path.parent.name
         mask = read_mask(path if kind == "good" else folder / "ground_truth" / kind / f"{path.stem}_mask.png")
         masks[f"{kind}/{path.name}"] = mask & (kind != "good")
