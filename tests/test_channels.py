@@ -72,6 +72,13 @@ def test_a_nuisance_raises_nothing(nuisance, usual, detector):
     assert prediction.score < prediction.threshold
 
 
+def test_a_scene_where_nothing_else_stirs_is_no_more_easily_alarmed():
+    detector, calm = fitted(filmed(street(1, 30, wind=False), 1)), street(2, 12, wind=False)
+    shaken = [filmed(street(2, 12, wind=False, offset=shaking(0, pixels))) for pixels in (0.25, 1)]
+    for clip in *shaken, filmed(calm, noise=6), filmed(clouded(calm)):
+        assert not detector.predict(clip).flagged
+
+
 @pytest.mark.parametrize(
     ("thing", "kind", "seconds"),
     [(RUNNER, "speed", (4, 7)), (walker(2, speed=-PACE), "direction", (2, 11)), (TRESPASSER, "place", (2, 11))],
@@ -85,7 +92,7 @@ def test_an_odd_passer_by_is_one_event_of_its_kind(thing, kind, seconds, detecto
 
 def test_a_thing_left_is_one_event_for_as_long_as_it_stays(detector):
     (event,) = events_in(filmed(street(2, 36, BAG._replace(stop=28))), detector)
-    assert event.kind == "still" and (event.start_seconds, event.end_seconds) == pytest.approx((8, 28), abs=2)
+    assert event.kind == "still" and (event.start_seconds, event.end_seconds) == pytest.approx((8, 28), abs=1.6)
     assert event.end_frame - event.start_frame > 2 * 2 * detector._composer.settings.block[0]  # two windows
     assert_is_on(event, BAG, slack=6)
 
@@ -125,6 +132,13 @@ def test_a_dark_room_whose_frames_repeat_is_no_fault(detector):
     tonight = filmed(room, 2).repeat(8 * FPS, axis=0)
     assert not fitted(filmed(room, 1).repeat(12 * FPS, axis=0)).predict(tonight).flagged
     assert [event.kind for event in events_in(tonight, detector)] == ["camera"]
+
+
+def test_a_still_night_in_the_reference_excuses_no_freeze_by_day():
+    night = filmed(street(1, 1 / FPS) / 10, 1).repeat(12 * FPS, axis=0)
+    clip = filmed(street(2, 16))
+    clip[50:110] = clip[50]
+    assert [event.fault for event in events_in(clip, fitted(filmed(street(1, 30), 1), night))] == ["frozen"]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ class Family(NamedTuple):
 
     A spot is what stays above the share `skirt` of the threshold. It joins an event whose latest spot lies within
     `gap` seconds and `near` cells. With `faint`, so does one that never reaches the threshold. The cause is noticed
-    only `lag` seconds after it begins, and lost as long before it ends.
+    only `lag[0]` seconds after it begins, and lost `lag[1]` before it ends.
     """
 
     causes: range
@@ -33,16 +33,16 @@ class Family(NamedTuple):
     faint: bool
     gap: float
     near: int
-    lag: float = 0.0
+    lag: tuple[float, float] = (0.0, 0.0)
 
 
 _RAW = Family(range(1), 0.85, False, 1.0, 8)
 """For a reference whose only channel is the composition's raw score."""
 _STILL, _FAULT = CAUSES.index("still"), len(CHANNELS)
 _MOVING = Family(range(_STILL), 0.6, True, 1.5, 12)
-_STAYING = Family(range(_STILL, _FAULT), 0.6, True, 8.0, 2, lag=3.0)
+_STAYING = Family(range(_STILL, _FAULT), 0.6, True, 8.0, 2, lag=(4.6, 3.0))
 _CAMERA = Family(range(_FAULT, len(CAUSES)), 0.6, False, 3.0, 2**16)
-LONGEST_LAG = _STAYING.lag
+LONGEST_LAG = max(_STAYING.lag)
 
 
 def lowest_level(threshold: float, has_channels: bool) -> float:
@@ -91,8 +91,8 @@ class Trail:
 
     def track(self, step_seconds: float, item_steps: int) -> Track:
         box = _union([box for peak, box in self._boxes.items() if peak >= _CORE * self._strongest.peak])
-        lag = int(self.family.lag / step_seconds)
-        box[0] = max(0, self.first - lag), min(item_steps, self.latest[0, 1] + lag)
+        late, early = (int(seconds / step_seconds) for seconds in self.family.lag)
+        box[0] = max(0, self.first - late), min(item_steps, self.latest[0, 1] + early)
         return self._strongest._replace(box=box)
 
 

@@ -30,7 +30,8 @@ def severities(scenery: Scenery, snapshot: int, sighting: Sighting) -> np.ndarra
     frozen = 0.0
     if snapshot > 0:
         change = np.abs(pixels[1].astype(np.float32) - scenery.pixels(snapshot - 1)[1])
-        frozen = _ALIVE / max(float(blur(change, 1.0).max()), _ALIVE / _WORST)
+        # A brighter picture counts as more frozen, so that a still night in the reference excuses no freeze by day.
+        frozen = min(_ALIVE / max(float(blur(change, 1.0).max()), 1e-3), 2 + float(pixels[1].mean()) ** 0.5)
     picture, is_locked = scenery.picture(snapshot).picture[0], sighting.match > scenery.lock
     if picture.shape != view.shape:
         return np.array([0, frozen, 0, _ELSEWHERE], np.float32)

@@ -87,9 +87,13 @@ def threshold_bits(rate: float) -> float:
 
 
 def without_light(irregularity: np.ndarray) -> np.ndarray:
-    """The composition's irregularity (t, y, x), less part of what the whole picture shares: light, rain or shake."""
+    """The composition's irregularity (t, y, x), less part of what the whole picture shares: light, rain or shake.
+
+    Unexplained bits level off, so what hardly stands out from the rest of its picture loses all that it shares.
+    """
     common = np.median(irregularity[:, ::2, ::2], axis=(1, 2), keepdims=True)
-    return np.asarray(irregularity - np.float32(_LIGHT_SHARE) * common)
+    share = np.clip(common / np.maximum(irregularity, np.float32(1e-3)), np.float32(_LIGHT_SHARE), np.float32(1))
+    return np.asarray(irregularity - share * common)
 
 
 class Verdict(NamedTuple):
