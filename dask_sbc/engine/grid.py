@@ -15,7 +15,7 @@ from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
-from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate
+from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, find_pauses, frame_rate
 from dask_sbc.store.records import Settings
 from dask_sbc.store.windows import STEP
 
@@ -105,11 +105,11 @@ class CellGrid:
         self.probed, self.settings, self.descriptor = probed, settings, settings.descriptor
         self.size = settings.working_size(probe.size)
         times = probed.times(settings.fps) if settings.temporal else np.array([0, 1 / settings.fps])
-        self.timeline = Timeline(times, settings.fps, probed.first)
+        self.timeline = Timeline(times, settings.fps, probed.first, () if probed.first else find_pauses(times, settings.fps))
         if max(self.size) > _MAX_CELLS * self.descriptor.stride or self.size[0] * self.size[1] > MAX_PIXELS:
             raise SbcError(f"{label}: would be {self.size[1]}x{self.size[0]} at the working scale, which is too large")
-        if round((times[-1] - times[0]) * settings.fps) > MAX_FRAMES:
-            raise SbcError(f"{label}: its timestamps span {times[-1]:,.0f} s, past the limit of {MAX_FRAMES:,} frames")
+        if round((seconds := np.ptp(self.timeline.footage)) * settings.fps) > MAX_FRAMES:
+            raise SbcError(f"{label}: its footage lasts {seconds:,.0f} s, past the limit of {MAX_FRAMES:,} frames")
         check_ignore_mask(settings, probe.size, label)
         self._is_slow = probe.frames > 1 and frame_rate(times) < _SLOW * settings.fps
         steps = -(-self.timeline.working_frames // self.descriptor.frames_per_step)
@@ -163,9 +163,7 @@ class CellGrid:
         first, last = self.timeline.covered(np.arange(start, stop + 1) * self.descriptor.frames_per_step)
         steps = np.zeros(stop - start, STEP)
         steps["start_frame"], steps["end_frame"] = first, last
-        steps["start_seconds"], steps["end_seconds"] = self.timeline.times[
-            np.array([first, last + 1]) - self.timeline.first
-        ]
+        steps["start_seconds"], steps["end_seconds"] = self.timeline.seconds(first, last)
         return steps
 
 

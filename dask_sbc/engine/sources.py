@@ -11,6 +11,7 @@ from dask_sbc.media import arrays, images, videos
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.pixels import resize, to_rgb
 from dask_sbc.media.source import Probe, Source
+from dask_sbc.media.timeline import find_pauses
 from dask_sbc.store.corpus import probe_volume, read_volume
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
@@ -38,7 +39,8 @@ class ProbedSource(NamedTuple):
         return np.arange(self.probe.frames + 1) / fps if self.probe.times is None else self.probe.times
 
     def item(self, fps: float) -> Item:
-        return Item(self.source, self.digest, self.probe.size, self.probe.frames, float(self.times(fps)[-1]))
+        probe, times = self.probe, self.times(fps)
+        return Item(self.source, self.digest, probe.size, probe.frames, float(times[-1]), find_pauses(times, fps), probe.loss)
 
 
 class FrameSelection(NamedTuple):

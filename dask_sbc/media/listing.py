@@ -18,7 +18,8 @@ IMAGE_SUFFIXES = frozenset(
 )
 VIDEO_SUFFIXES = frozenset(
     ".mp4 .m4v .mov .mkv .webm .avi .ts .mts .m2ts .mpg .mpeg .vob .wmv .asf .flv .ogv .3gp .mxf .y4m .h264 .264"
-    " .h265 .hevc .dav .dv .mjpeg .mjpg".split()
+    " .h265 .hevc .dav .dv .mjpeg .mjpg .265 .avc .m1v .m2v .mpv .mpe .m2p .m2t .tp .trp .tod .3g2 .f4v .qt .divx"
+    " .ogm .ivf .obu .nut .dif .mj2".split()
 )
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy"}
 ASSETS_MARKER = "dask-sbc-assets.json"

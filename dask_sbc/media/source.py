@@ -55,9 +55,10 @@ class Probe(NamedTuple):
 
     `size` is the (height, width) at which it is shown.
     `times` holds each frame's start in seconds and then the end, or is None if the source has no timestamps.
-    `marks` (frames, 2) is whatever the source's reader needs to find each frame.
+    `marks` (frames, n) is whatever the source's reader needs to find each frame.
     `doubt` is a warning about a guess that may be wrong, with the option that overrides it.
     `reduced_side` is the shorter side at which a corpus holds the pixels.
+    `loss` says what damage has cost, if anything.
     """
 
     size: tuple[int, int]
@@ -66,6 +67,7 @@ class Probe(NamedTuple):
     marks: np.ndarray
     doubt: str | None = None
     reduced_side: int | None = None
+    loss: str = ""
 
     @property
     def side(self) -> int:

@@ -8,6 +8,7 @@ from dask_sbc.composition.features import DESCRIPTORS
 from dask_sbc.composition.features.descriptor import Descriptor
 from dask_sbc.detection.channels import CHANNELS
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source
+from dask_sbc.media.timeline import Pause
 
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -58,18 +59,27 @@ class Settings(msgspec.Struct, frozen=True):
         return scaled_size(size, self.side)
 
 
-class Item(msgspec.Struct, frozen=True):
-    """A source as it was found. `digest` recognises its content at another URL."""
+class Item(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A source as it was found. `digest` recognises its content at another URL.
+
+    It lasts `seconds` with its `pauses`, which its time steps leave out. `loss` says what damage has cost.
+    """
 
     source: Source
     digest: str
     size: tuple[Side, Side]
     frames: Frames
     seconds: Measure
+    pauses: tuple[Pause, ...] = ()
+    loss: str = ""
 
     @property
     def name(self) -> str:
         return self.source.name
+
+    @property
+    def footage_seconds(self) -> float:
+        return self.seconds - sum(pause.seconds for pause in self.pauses)
 
 
 def built_in_features(temporal: bool) -> str:

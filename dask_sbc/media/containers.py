@@ -1,0 +1,95 @@
+"""Opening a video with FFmpeg, and taking its packets and frames in spite of damage."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import av
+
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.source import MAX_PIXELS, check_limits, filesystem, is_local
+
+# No playlist or concat format is listed, so a file cannot make FFmpeg open another.
+_CONTAINERS = (
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,ivf,nut,dv,dhav,obu,"
+    "mjpeg,mpjpeg,jpeg_pipe"
+)
+_OPTIONS = {
+    "format_whitelist": _CONTAINERS,
+    "protocol_whitelist": "file",
+    "correct_ts_overflow": "0",  # or a clock that is set back by a minute is taken to have wrapped, 26.5 hours on
+    "merge_pmt_versions": "1",  # a TS programme's video stays one stream when its PID changes
+}
+# Before PyAV 19, a title that is not UTF-8 is an error unless this is asked for.
+_LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+_READ_AHEAD = 2**22  # s3fs would fetch 50 MB at every seek
+_UNRECOGNISED = (av.error.InvalidDataError, av.error.ArgumentError, av.error.EOFError)
+_FALLBACK_FPS = 25
+MJPEG_SUFFIXES = (".mjpeg", ".mjpg")
+
+
+class NoVideo(SbcError):
+    """The bytes hold no video stream."""
+
+
+@contextmanager
+def open_video(url: str, offset: int = 0) -> Iterator[tuple[Any, Any]]:
+    """The container that begins `offset` bytes into a file, and its first video stream."""
+    with blaming(url, "be decoded", av.FFmpegError, OSError), ExitStack() as stack:
+        container = _container(stack, url, offset, None)
+        # Cameras put all sorts of headers between their JPEGs. The raw reader passes over them, and over damage.
+        if container.format.name in ("mpjpeg", "jpeg_pipe") if container else url.lower().endswith(MJPEG_SUFFIXES):
+            container = _container(stack, url, offset, "mjpeg")
+        if container is None:
+            raise NoVideo(f"{url}: is not a video, or is damaged or cut short")
+        streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+        # A TS may announce a stream that it does not carry.
+        stream = min(streams, key=lambda s: not (s.codec_context and s.codec_context.width), default=None)
+        if stream is None or (decoder := stream.codec_context) is None or not decoder.width:
+            raise NoVideo(f"{url}: holds no video that can be decoded")
+        check_limits(url, (decoder.height, decoder.width), 1)
+        decoder.thread_count = 1  # threads hide decoding errors, and Dask already fills the cores
+        decoder.options = {"max_pixels": str(MAX_PIXELS)}
+        yield container, stream
+
+
+def _container(stack: ExitStack, url: str, offset: int, format_name: str | None) -> Any:
+    fs, path = filesystem(url)
+    file = f"file:{path}" if is_local(url) else stack.enter_context(fs.open(path, "rb", block_size=_READ_AHEAD))
+    options = _OPTIONS | {"skip_initial_bytes": str(offset)}
+    with suppress(*_UNRECOGNISED):
+        return stack.enter_context(av.open(file, "r", format_name, container_options=options, **_LENIENT))
+    return None
+
+
+def is_raw(container: Any) -> bool:
+    """Whether the format has no timestamps, so that any which FFmpeg gives are made up."""
+    return bool(container.format.flags & av.format.Flags.no_timestamps.value)
+
+
+def nominal_rate(stream: Any) -> float:
+    """Frames a second, as the header says or FFmpeg guesses."""
+    return float(stream.guessed_rate or stream.average_rate or _FALLBACK_FPS)
+
+
+def packets(container: Any, *streams: Any) -> Iterator[Any]:
+    """The packets that hold data, of these streams or of all."""
+    with suppress(IndexError):  # PyAV raises it after the last packet, if a stream has appeared since it opened
+        yield from (packet for packet in container.demux(*streams) if packet.size)
+
+
+def decode(stream: Any, packet: Any) -> list[Any] | None:
+    """The frames that a packet lets out, or None if it is damaged. No packet lets out the last frames."""
+    try:
+        return list(stream.decode(packet))
+    except av.error.MemoryError:
+        raise
+    except av.FFmpegError:
+        return None
+
+
+def frames_of(stream: Any, wanted: Iterator[Any]) -> Iterator[Any]:
+    """The frames of those of the packets that can be decoded."""
+    for packet in wanted:
+        yield from decode(stream, packet) or ()
+    yield from decode(stream, None) or ()

@@ -1,0 +1,208 @@
+"""Which frames a video shows, when, and how each is found again.
+
+A frame's mark is (its stamp, the stamp of the key frame that decoding must start from, its part). In MP4 and Matroska
+with an orderly clock, seeking is exact: the stamp is the timestamp, and the part is BY_TIME. Elsewhere the stamp is the
+number of the frame's packet, counted from the byte at which its part begins. Only a TS has more parts than one.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_sbc.errors import SbcError, counted
+from dask_sbc.media.clock import frame_times
+from dask_sbc.media.containers import NoVideo, decode, is_raw, nominal_rate, open_video, packets
+from dask_sbc.media.source import MAX_FRAMES
+from dask_sbc.media.wholeness import check_whole
+
+BY_TIME = -1
+REORDERING = 32  # packets by which a frame can be stored out of its turn
+_UNSTAMPED = np.iinfo(np.int64).min
+_FRAMING_BYTES = 128  # more than Matroska and FLV put between two packets
+_TS_PACKET_BYTES = 188
+_LONGEST_DROPOUT = 10.0  # a join upsets a TS's counters as a loss does, so a longer gap there is taken for a pause
+_PACKET = np.dtype(
+    [
+        *((name, np.int64) for name in ("stamp", "position")),
+        *((name, np.bool_) for name in ("is_key", "is_hidden", "is_broken", "follows_loss")),
+    ]
+)
+"""A packet `is_hidden` by an edit list, and `is_broken` if it cannot be decoded."""
+
+
+class Index(NamedTuple):
+    """A video's `times`, `marks` and `loss`, as in `Probe`."""
+
+    times: np.ndarray
+    marks: np.ndarray
+    loss: str
+
+
+class _Part(NamedTuple):
+    """The frames of one part, in the order shown, and how many packets were broken.
+
+    `is_suspect` says that the frames missing before one, if any, were lost to damage.
+    """
+
+    seconds: np.ndarray
+    marks: np.ndarray
+    is_suspect: np.ndarray
+    is_patched: np.ndarray
+    broken: int
+
+
+class _Scan:
+    """One pass over a container: a `table` of the video's packets, and the numbers of those `shown`, in order.
+
+    Unless it is `thorough` the decoder reads only each frame's header, which costs next to nothing, and shows none.
+    """
+
+    def __init__(self, url: str, offset: int, thorough: bool) -> None:
+        self.shown: list[int] = []
+        self.patched: set[int] = set()
+        self.end = 0.0
+        """The latest end of a packet in seconds, sound included."""
+        self._url, self._other_video = url, np.inf
+        with open_video(url, offset) as (container, stream):
+            self.format: str = container.format.name.partition(",")[0]
+            self.is_seekable, self.time_base = self.format in ("mov", "matroska"), float(stream.time_base)
+            self.period, self.reorders = 1 / nominal_rate(stream), bool(stream.codec_context.has_b_frames)
+            self.is_thorough = thorough or not self.is_seekable
+            if not self.is_thorough:
+                stream.codec_context.skip_frame = "ALL"
+            listed = {e.pos: e.timestamp for e in stream.index_entries if e.size} if self.format == "avi" else {}
+            self.table = np.fromiter(self._rows(container, stream), _PACKET)
+            self._note(decode(stream, None))
+            self._restamp(listed)
+            # A stream has no header to promise its length.
+            if not self.is_seekable and self.format != "mjpeg" and max(self.shown, default=-1) in self.patched:
+                raise SbcError(f"{url}: is cut short: its last frame, at {self.end:.2f} s, is incomplete")
+            if not is_raw(container):
+                steps = np.diff(np.unique(self.table["stamp"][self.table["stamp"] != _UNSTAMPED])) * self.time_base
+                check_whole(container, stream, self.end, float(np.median(steps)) if len(steps) else self.period, url)
+
+    def _rows(self, container: Any, stream: Any) -> Iterator[tuple[int, int, bool, bool, bool, bool]]:
+        number, reached, started, skipped, is_short = 0, 0, False, False, False
+        for packet in packets(container):
+            # AVI has no presentation times: its frames are shown at the times at which its packets are stored.
+            stamp = packet.dts if self.format == "avi" or packet.pts is None else packet.pts
+            if stamp is not None:
+                self.end = max(self.end, (stamp + (packet.duration or 0)) * float(packet.time_base))
+            if self.format in ("matroska", "flv") and packet.pos is not None:  # these skip damage in silence
+                skipped |= number > 0 and packet.pos - reached > _FRAMING_BYTES
+                reached = max(reached, packet.pos) + packet.size
+            if packet.stream.index != stream.index:
+                if packet.stream.type == "video" and packet.pos is not None:
+                    self._other_video = min(self._other_video, packet.pos)
+                continue
+            if number > MAX_FRAMES:
+                raise SbcError(f"{self._url}: is past the limit of {MAX_FRAMES:,} frames; split it")
+            packet.pts = packet.dts = number
+            started, is_short = started or packet.is_keyframe, packet.is_corrupt
+            is_broken = started and not self._take(stream, packet)
+            row = packet.is_keyframe, packet.is_discard, is_broken, skipped or packet.is_corrupt
+            yield _UNSTAMPED if stamp is None else stamp, packet.pos or 0, *row
+            number, skipped = number + 1, False
+        if is_short and self.format != "mpegts":  # there the flag marks a mere gap in a counter
+            raise SbcError(f"{self._url}: is cut short at {self.end:.1f} s")
+
+    def _take(self, stream: Any, packet: Any) -> bool:
+        """Decode a packet, and say whether it could be."""
+        if self.format == "mjpeg" and b"\xff\xd9" not in bytes(packet):  # the decoder would show half a JPEG
+            return False
+        self._note(frames := decode(stream, packet))
+        return frames is not None
+
+    def _note(self, frames: list[Any] | None) -> None:
+        self.shown += [frame.pts for frame in frames or () if frame.pts is not None]
+        self.patched.update(frame.pts for frame in frames or () if frame.is_corrupt)
+
+    def _restamp(self, listed: dict[int, int]) -> None:
+        """FFmpeg stamps an AVI's packets by counting them. Where some are lost, only its index has the true times."""
+        stamps = np.array([listed.get(position - 8, -1) for position in self.table["position"].tolist()], np.int64)
+        if len(listed) > len(stamps) > 0 and stamps.min() >= 0:
+            lost = stamps - self.table["stamp"]
+            self.table["stamp"], self.end = stamps, max(self.end, (stamps[-1] + 1) * self.time_base)
+            self.table["follows_loss"] |= np.diff(lost, prepend=0) > 0
+
+    @property
+    def is_damaged(self) -> bool:
+        return bool(self.table["is_broken"].any() or self.table["follows_loss"].any())
+
+    @property
+    def has_orderly_clock(self) -> bool:
+        """Whether a timestamp names one frame, and sorting by it gives the order in which they are shown."""
+        stamps, is_key = self.table["stamp"], self.table["is_key"]
+        latest = (is_key | (not self.reorders))[1:]
+        # What an edit list hides between two edits takes the timestamps of frames that are shown.
+        visible, hidden = stamps[~self.table["is_hidden"]], stamps[self.table["is_hidden"]]
+        return bool(
+            len(visible)
+            and stamps.min() > _UNSTAMPED
+            and len(np.unique(stamps)) == len(stamps)
+            and (stamps[1:] > np.maximum.accumulate(stamps)[:-1])[latest].all()
+            and not ((hidden > visible.min()) & (hidden < visible.max())).any()
+        )
+
+    @property
+    def next_offset(self) -> int | None:
+        """Where another programme may take over in a TS. Video that runs beside this one is another camera's."""
+        if self.format != "mpegts" or not len(self.table) or self._other_video < self.table["position"].max():
+            return None
+        return int(self.table["position"].max()) + _TS_PACKET_BYTES
+
+    def part(self, offset: int) -> _Part:
+        table = self.table
+        if self.is_thorough:
+            shown = np.array(self.shown, np.int64)
+        else:
+            shown = np.argsort(table["stamp"], kind="stable")
+            shown = shown[np.argmax(table["is_key"][shown]) :]
+            shown = shown[~table["is_hidden"][shown]]
+        stamps = table["stamp"][np.sort(shown) if self.format == "avi" else shown]
+        is_patched = np.isin(shown, list(self.patched))
+        # What a patched key frame shows depends on the frames before it.
+        entry = np.maximum.accumulate(np.where(table["is_key"][shown] & ~is_patched, np.arange(len(shown)), 0))
+        by_time = self.is_seekable and self.has_orderly_clock and bool((np.diff(stamps) > 0).all())
+        found_by = stamps if by_time else shown
+        marks = np.column_stack([found_by, found_by[entry], np.full(len(shown), BY_TIME if by_time else offset)])
+        damage = np.sort([*np.flatnonzero(table["is_broken"] | table["follows_loss"]), *self.patched])
+        since = shown[entry[np.maximum(np.arange(len(shown)) - 1, 0)]] - REORDERING
+        is_suspect = np.searchsorted(damage, shown + REORDERING) > np.searchsorted(damage, since)
+        seconds = np.where(stamps == _UNSTAMPED, np.nan, stamps * self.time_base)
+        if self.format == "mpegts":
+            is_suspect &= ~(np.diff(seconds, prepend=np.nan) > _LONGEST_DROPOUT)
+        return _Part(seconds, marks, is_suspect, is_patched, int(table["is_broken"].sum()))
+
+
+def index_video(url: str, fps: float | None = None) -> Index:
+    """Index a file. With `fps` its frames come at that rate, whatever it says."""
+    scan = _Scan(url, 0, thorough=False)
+    if not scan.is_thorough and (scan.is_damaged or not scan.has_orderly_clock):
+        scan = _Scan(url, 0, thorough=True)
+    parts, period = [scan.part(0)], scan.period
+    with suppress(NoVideo):
+        while (offset := scan.next_offset) is not None:
+            scan = _Scan(url, offset, thorough=True)
+            parts.append(scan.part(offset))
+    seconds, marks, is_suspect, is_patched = (np.concatenate(column) for column in list(zip(*parts, strict=True))[:4])
+    if not len(marks):
+        raise SbcError(f"{url}: holds no frames")
+    times = frame_times(seconds, period)
+    if fps is not None:
+        times = np.append(0, np.cumsum(np.maximum(1, np.rint(np.diff(times) / (times[-1] - times[-2]))))) / fps
+    return Index(times, marks, _loss(times, is_suspect, is_patched, sum(part.broken for part in parts)))
+
+
+def _loss(times: np.ndarray, is_suspect: np.ndarray, is_patched: np.ndarray, broken: int) -> str:
+    """What damage has cost, in words. Frames that left no packet behind are counted by the gaps in time."""
+    period = times[-1] - times[-2]
+    missing = np.maximum(np.rint(np.diff(times[:-1], prepend=0) / period) - 1, 0) * is_suspect
+    lost, patched = max(broken, int(missing.sum())), int(is_patched.sum())
+    costs = [f"{counted(lost, 'frame')} ({lost * period:.2f} s) lost"] * (lost > 0)
+    costs += [f"{counted(patched, 'frame')} patched by the decoder"] * (patched > 0)
+    places = np.flatnonzero(np.append(missing[1:] > 0, False) | is_patched)
+    where = f", first at {times[places[0]]:.1f} s" if len(places) else ""
+    return f"is damaged{where}: {' and '.join(costs)}" if costs else ""
