@@ -15,7 +15,7 @@ from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
-from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, find_pauses, frame_rate
+from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate
 from dask_sbc.store.records import Settings
 from dask_sbc.store.windows import STEP
 
@@ -104,14 +104,14 @@ class CellGrid:
             raise SbcError(f"{label}: is a clip of {probe.frames} frames, and the reference is images")
         self.probed, self.settings, self.descriptor = probed, settings, settings.descriptor
         self.size = settings.working_size(probe.size)
-        times = probed.times(settings.fps) if settings.temporal else np.array([0, 1 / settings.fps])
-        self.timeline = Timeline(times, settings.fps, probed.first, () if probed.first else find_pauses(times, settings.fps))
+        still = Timeline(np.array([0, 1 / settings.fps]), settings.fps)
+        self.timeline = probed.timeline(settings.fps) if settings.temporal else still
         if max(self.size) > _MAX_CELLS * self.descriptor.stride or self.size[0] * self.size[1] > MAX_PIXELS:
             raise SbcError(f"{label}: would be {self.size[1]}x{self.size[0]} at the working scale, which is too large")
         if round((seconds := np.ptp(self.timeline.footage)) * settings.fps) > MAX_FRAMES:
             raise SbcError(f"{label}: its footage lasts {seconds:,.0f} s, past the limit of {MAX_FRAMES:,} frames")
         check_ignore_mask(settings, probe.size, label)
-        self._is_slow = probe.frames > 1 and frame_rate(times) < _SLOW * settings.fps
+        self._is_slow = probe.frames > 1 and frame_rate(self.timeline.times) < _SLOW * settings.fps
         steps = -(-self.timeline.working_frames // self.descriptor.frames_per_step)
         self.shape = steps, *cell_grid(self.size, self.descriptor.stride)
 

@@ -11,7 +11,7 @@ from dask_sbc.media import arrays, images, videos
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.pixels import resize, to_rgb
 from dask_sbc.media.source import Probe, Source
-from dask_sbc.media.timeline import find_pauses
+from dask_sbc.media.timeline import Pause, Timeline, find_pauses
 from dask_sbc.store.corpus import probe_volume, read_volume
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
@@ -25,7 +25,7 @@ class ProbedSource(NamedTuple):
     """A source whose size and frames are known. `digest` recognises its content at another URL.
 
     One that lies in memory has its frames (y, x[, c]) in `pixels`. Of a stream only the frames from number `first`
-    on are held, and `probe` lists those.
+    on are held, and `probe` lists those. `pauses` are found in its times, unless they are given.
     """
 
     source: Source
@@ -33,14 +33,19 @@ class ProbedSource(NamedTuple):
     digest: str
     pixels: Sequence[np.ndarray] | np.ndarray | None = None
     first: int = 0
+    pauses: tuple[Pause, ...] | None = None
 
     def times(self, fps: float) -> np.ndarray:
         """The frames' times, at `fps` if the source has no clock."""
         return np.arange(self.probe.frames + 1) / fps if self.probe.times is None else self.probe.times
 
+    def timeline(self, fps: float) -> Timeline:
+        times = self.times(fps)
+        return Timeline(times, fps, self.first, find_pauses(times, fps) if self.pauses is None else self.pauses)
+
     def item(self, fps: float) -> Item:
-        probe, times = self.probe, self.times(fps)
-        return Item(self.source, self.digest, probe.size, probe.frames, float(times[-1]), find_pauses(times, fps), probe.loss)
+        probe, seconds = self.probe, float(self.times(fps)[-1])
+        return Item(self.source, self.digest, probe.size, probe.frames, seconds, self.timeline(fps).pauses, probe.loss)
 
 
 class FrameSelection(NamedTuple):

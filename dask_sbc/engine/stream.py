@@ -83,7 +83,7 @@ class _Buffer:
         assert self.size is not None
         times = np.arange(self._first, self._first + len(self._frames) + 1) / self._fps
         probe = Probe(self.size, True, times, numbered(len(self._frames)))
-        return CellGrid(ProbedSource(_SOURCE, probe, "", self._frames, self._first), self._settings)
+        return CellGrid(ProbedSource(_SOURCE, probe, "", self._frames, self._first, pauses=()), self._settings)
 
 
 def _reach(start: int, settings: Settings) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 A pause is not footage. *Footage seconds* leave the pauses out, and are otherwise the source's own.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +15,7 @@ from scipy.ndimage import median_filter
 
 _SNAP = 4e-3  # containers round timestamps to milliseconds
 _SHORTEST_PAUSE, _PAUSE_PERIODS = 0.5, 4
-_LONGEST_FRAME = 5.0
+_LONGEST_FRAME, _LONG_PAUSE = 5.0, 1.5
 
 
 class Pause(NamedTuple):
@@ -39,6 +40,11 @@ def find_pauses(times: np.ndarray, fps: float) -> tuple[Pause, ...]:
     before = np.flatnonzero(steps > np.maximum(_SHORTEST_PAUSE, _PAUSE_PERIODS * periods))
     lengths = (steps - periods)[before]
     return tuple(map(Pause, (times[before + 1] - np.cumsum(lengths)).round(9).tolist(), lengths.round(9).tolist()))
+
+
+def long_pauses(pauses: Sequence[Pause], step_seconds: float) -> list[int]:
+    """The first time step after each pause that is too long for anything to be followed across it."""
+    return sorted({math.ceil((at - _SNAP) / step_seconds) for at, seconds in pauses if seconds > _LONG_PAUSE})
 
 
 def source_seconds(footage: ArrayLike, pauses: Sequence[Pause], is_end: bool = False) -> np.ndarray:

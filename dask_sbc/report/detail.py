@@ -6,6 +6,7 @@ from dask_sbc.composition.search import Block
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.reference.worker_cache import index_of
+from dask_sbc.media.timeline import source_seconds
 from dask_sbc.report.moments import Moment, moments_of
 from dask_sbc.report.painting import Scale, heat_overlay
 from dask_sbc.report.pieces import Pieces, origin, outline, rebuild, reel_of
@@ -84,7 +85,7 @@ class _Detail:
         if len(moment.clip) > 1:
             step_seconds = self._settings.step_seconds
             view["clip"] = {
-                "start": moment.clip.start * step_seconds,
+                "start": float(source_seconds(moment.clip.start * step_seconds, self._scored.item.pauses)),
                 "seconds": len(moment.clip) * step_seconds,
                 "peak": (moment.step - moment.clip.start) * step_seconds,
             }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dask_sbc.media.source import Location
+from dask_sbc.media.timeline import footage_seconds, source_seconds
 from dask_sbc.report.reel import Reel
 from dask_sbc.report.site import Assets, Json, Maker, Site, check_top, view_key
 from dask_sbc.store.folder import Folder
@@ -99,11 +100,16 @@ def _preview(item: Item, start: float, end: float, assets: Assets) -> Json:
     size = scaled_size(item.size, min(_SIDE, *item.size))
     view: Json = {"size": size}
     with assets.showing("its pictures"):
+        start, end = footage_seconds([start, end], item.pauses).tolist()
         count = max(1, int(min(end - start, _CLIP_SECONDS) * _FPS)) if item.frames > 1 else 1
         first = max(start, (start + end - count / _FPS) / 2)
         # The numbers need not be whole, so both sides of a span begin at the same instant of it.
         frames = list(Reel(item, size, _FPS).frames(first * _FPS + np.arange(count)))
         view["picture"] = assets.picture(frames[count // 2])
         if count > 1:
-            view |= {"clip": assets.clip(frames, _FPS), "start": first, "seconds": count / _FPS}
+            view |= {
+                "clip": assets.clip(frames, _FPS),
+                "start": float(source_seconds(first, item.pauses)),
+                "seconds": count / _FPS,
+            }
     return view

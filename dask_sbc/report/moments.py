@@ -6,6 +6,8 @@ import numpy as np
 from scipy import ndimage
 
 from dask_sbc.composition.reference_index import Area
+from dask_sbc.detection.takes import take_around
+from dask_sbc.media.timeline import long_pauses
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.extents import Event
 from dask_sbc.store.records import Settings
@@ -43,7 +45,7 @@ def moments_of(scored: Scored, steps: np.ndarray, irregularity: StoredArray, set
     labels, _ = ndimage.label(values >= _PEAK_SKIRT * values.max())
     y, x = ndimage.find_objects(labels)[labels.flat[values.argmax()] - 1]
     during = _widened(slice(step, step + 1), round(_LEAD_SECONDS / settings.step_seconds), len(steps))
-    return [_with_clip(None, scored.score, step, (during, y, x), len(steps), settings)]
+    return [_with_clip(None, scored.score, step, (during, y, x), scored, settings)]
 
 
 def _of_event(number: int, event: Event, scored: Scored, steps: np.ndarray, settings: Settings) -> Moment:
@@ -59,12 +61,14 @@ def _of_event(number: int, event: Event, scored: Scored, steps: np.ndarray, sett
         )
     )
     area = slice(int(during[0]), int(during[-1]) + 1), y, x
-    return _with_clip(number, event.peak_score, step, area, len(steps), settings)
+    return _with_clip(number, event.peak_score, step, area, scored, settings)
 
 
-def _with_clip(event: int | None, score: float, step: int, area: Area, steps: int, settings: Settings) -> Moment:
+def _with_clip(event: int | None, score: float, step: int, area: Area, scored: Scored, settings: Settings) -> Moment:
     during, y, x = area
-    whole = _widened(during, round(_LEAD_SECONDS / settings.step_seconds), steps)
+    whole = _widened(during, round(_LEAD_SECONDS / settings.step_seconds), scored.grid[0])
+    take = take_around(step, long_pauses(scored.item.pauses, settings.step_seconds), scored.grid[0])
+    whole = slice(max(whole.start, take.start), min(whole.stop, take.stop))
     length = min(whole.stop - whole.start, max(1, round(_CLIP_SECONDS / settings.step_seconds)))
     start = min(max(step - length // 2, whole.start), whole.stop - length)
     during = slice(max(during.start, start), min(during.stop, start + length))

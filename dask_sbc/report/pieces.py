@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
+from dask_sbc.media.timeline import source_seconds
 from dask_sbc.report.painting import to_pixels
 from dask_sbc.report.reel import Reel
 from dask_sbc.report.site import Assets, Json
@@ -60,10 +61,11 @@ def origin(reference: Contents, shift: Shift, step: int, y: slice, x: slice) -> 
     y, x = slice(y.start + dy, y.stop + dy), slice(x.start + dx, x.stop + dx)
     cells = np.array([[(y.start, y.stop), (x.start, x.stop)]]).clip(0)
     (y0, y1), (x0, x1) = cells_to_pixels(cells, np.array([item.size]), settings)[0].tolist()
+    seconds = min(float(source_seconds(max(step + dt, 0) * settings.step_seconds, item.pauses)), item.seconds)
     return {
         "name": item.name,
         "mirrored": shift.mirrored,
-        "seconds": min(max(step + dt, 0) * settings.step_seconds, item.seconds) if settings.temporal else None,
+        "seconds": seconds if settings.temporal else None,
         "place": [item.size[1] - x1, y0, item.size[1] - x0, y1] if shift.mirrored else [x0, y0, x1, y1],
         "box": outline(y, x, settings.working_size(item.size), settings.descriptor.stride),
     }

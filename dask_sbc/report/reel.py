@@ -19,6 +19,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 
 _SEEK_FRAMES = 16  # a shorter gap is decoded faster than a file is opened
+_SLACK_SECONDS = 0.5
 
 
 def check_unchanged(item: Item) -> None:
@@ -49,16 +50,19 @@ class Reel:
 
     def __init__(self, item: Item, size: tuple[int, int], fps: float) -> None:
         check_unchanged(item)
-        self.item, self.size, self.probed = item, size, _probed(item)
-        self._timeline = Timeline(self.probed.times(item.frames / item.seconds), fps)
+        self.item, self.size, self.probed = item, size, _probed(item)._replace(pauses=item.pauses)
+        times = self.probed.times(item.frames / item.seconds)
+        if abs(times[-1] - item.seconds) > _SLACK_SECONDS:
+            raise SbcError(f"{item.source.url}: an earlier release misread its clock; compose it again")
+        self._timeline = Timeline(times, fps, pauses=item.pauses)
 
     def frames(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
-        """The frames with these ascending numbers at `fps`. Beyond either end, the frame at that end is held."""
+        """The frames with these ascending numbers in the footage. Beyond either end, the frame at that end is held."""
         shown = self._timeline.shown_at(np.clip(numbers, 0, self._timeline.working_frames - 1))
         if self.item.frames == 1:  # an image lends pieces to many queries
             yield from [cached((self.item, self.size), lambda: next(self._read(shown[:1])))] * len(shown)
             return
-        stamps, keys = self.probed.probe.marks[shown].T
+        stamps, keys = self.probed.probe.marks[shown, :2].T
         worth_seeking = (keys[1:] > stamps[:-1]) & (np.diff(shown) > _SEEK_FRAMES)
         for run in np.split(shown, np.flatnonzero(worth_seeking) + 1):
             yield from self._read(run)

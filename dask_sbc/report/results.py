@@ -77,5 +77,6 @@ def _row(scored: Scored, manifest: ResultsManifest) -> Json:
         "flagged": scored.flagged,
         "events": None if scored.events is None else len(scored.events),
         "ges": [round(scored.lower), round(scored.upper)],
+        "loss": scored.item.loss and f"This recording {scored.item.loss}.",
         "self": manifest.scorings[scored.scoring].reference is None,
     }

@@ -17,6 +17,8 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Item, Key, Positive
 
+_LOSS = "loss.txt"
+
 
 class Volume(msgspec.Struct, frozen=True):
     """An item of a corpus. Its pixels are stored in the folder `items/<key>`."""
@@ -78,13 +80,16 @@ def corpus_sources(folder: Folder, hints: Hints) -> list[Source]:
 def write_probe(volume: Folder, probe: Probe) -> None:
     times = np.zeros(0) if probe.times is None else probe.times
     volume.write_tables("source.npz", {"facts": np.array([*probe.size, probe.is_clip, probe.frames]), "times": times})
+    if probe.loss:
+        volume.write(_LOSS, probe.loss.encode())
 
 
 def probe_volume(volume: Folder) -> Probe:
     facts, times = volume.read_tables("source.npz", "facts", "times")
     height, width, is_clip, frames = facts.tolist()
     held = min(StoredArray.open(volume / "pixels").shape[1:3])
-    return Probe((height, width), bool(is_clip), times if len(times) else None, numbered(frames), reduced_side=held)
+    loss = volume.read(_LOSS).decode(errors="replace") if is_clip and volume.exists(_LOSS) else ""
+    return Probe((height, width), bool(is_clip), times if len(times) else None, numbered(frames), None, held, loss)
 
 
 def read_volume(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 import numpy as np
 
-from dask_sbc.detection.events import CAUSES, Track, find_events, lowest_level
+from dask_sbc.detection.events import CAUSES, Track, lowest_level
 from dask_sbc.detection.faults import FAULTS
+from dask_sbc.detection.takes import find_events_in_takes
+from dask_sbc.media.timeline import long_pauses, source_seconds
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.records import Count, Item, Settings
 from dask_sbc.store.windows import ItemFiles
@@ -52,15 +54,16 @@ def event_table(events: Sequence[Event]) -> "pd.DataFrame":
     return pd.DataFrame(events, columns=list(Event._fields)).astype(get_type_hints(Event))
 
 
-def events_above(threshold: float, files: ItemFiles, size: tuple[int, int], settings: Settings) -> list[Event]:
+def events_above(threshold: float, files: ItemFiles, item: Item, settings: Settings) -> list[Event]:
     """The events of a stored item. Only windows that rise above the threshold are read."""
-    tracks = find_events(
+    tracks = find_events_in_takes(
         _maps_above(lowest_level(threshold, settings.has_channels), files, settings),
         threshold,
         settings.step_seconds,
         files.grid[0],
+        long_pauses(item.pauses, settings.step_seconds),
     )
-    return [event_of(track, files.steps[track.moments], size, settings) for track in tracks]
+    return [event_of(track, files.steps[track.moments], item.size, settings) for track in tracks]
 
 
 def _maps_above(
@@ -110,16 +113,22 @@ def region_columns(
     source_box = box + shift[:, :, None]
     in_source = cells_to_pixels(source_box[:, 1:], sizes, settings)
     in_source[:, 1] = np.where(regions["mirrored"][:, None], sizes[:, 1:] - in_source[:, 1, ::-1], in_source[:, 1])
+    starts, ends = source_box[:, 0].T * settings.step_seconds
+    for number, source in enumerate(sources):
+        if source.pauses:
+            own = of_region == number
+            starts[own] = source_seconds(starts[own], source.pauses)
+            ends[own] = source_seconds(ends[own], source.pauses, is_end=True)
     pixels_per_cell = settings.descriptor.stride * min(item.size) / settings.side
     return {
         "reference": np.array([source.name for source in sources], object)[of_region],
         **{name: regions[name] for name in ("mirrored", "cells", "les", "length")},
-        "shift_t": np.rint(shift[:, 0] * settings.step_seconds * item.frames / item.seconds).astype(np.int64),
+        "shift_t": np.rint(shift[:, 0] * settings.step_seconds * item.frames / item.footage_seconds).astype(np.int64),
         "shift_y": np.rint(shift[:, 1] * pixels_per_cell).astype(np.int64),
         "shift_x": np.rint(shift[:, 2] * pixels_per_cell).astype(np.int64),
         **extent_columns(box - np.array([[first], [0], [0]]), steps, item.size, settings),
-        "reference_start_seconds": source_box[:, 0, 0] * settings.step_seconds,
-        "reference_end_seconds": source_box[:, 0, 1] * settings.step_seconds,
+        "reference_start_seconds": starts,
+        "reference_end_seconds": ends,
         **box_columns(in_source, "reference_"),
         "window": np.full(len(regions), first // settings.block[0]),
         "piece": np.arange(1, len(regions) + 1),

@@ -10,6 +10,7 @@ import numpy as np
 
 from dask_sbc.composition.gather import REGION
 from dask_sbc.errors import blaming
+from dask_sbc.media.timeline import footage_seconds
 from dask_sbc.store import display
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.extents import (
@@ -56,7 +57,7 @@ class Scored(msgspec.Struct, frozen=True):
     def find_events(self, files: ItemFiles, settings: Settings) -> list[Event]:
         if self.threshold is None or not self.flagged:
             return []
-        return events_above(self.threshold, files, self.item.size, settings)
+        return events_above(self.threshold, files, self.item, settings)
 
 
 class Result:
@@ -130,14 +131,15 @@ class Result:
         pixels. The `reference_` columns give the piece's place in the reference's own seconds and pixels.
         """
         start, end = -np.inf if start is None else start, np.inf if end is None else end
-        margin = self._step_seconds + self._scored.item.seconds / self._scored.item.frames
+        item, reference = self._scored.item, self._reference
+        margin = self._step_seconds + item.footage_seconds / item.frames
+        since, until = footage_seconds([start, end], item.pauses)
         with self._blaming():
             windows: list[Any] = [
                 (first, *self._files.read_window(first, "regions", "steps"))
                 for first, last in pairwise(self._files.edges)
-                if first * self._step_seconds - margin < end and last * self._step_seconds + margin > start
+                if first * self._step_seconds - margin < until and last * self._step_seconds + margin > since
             ] or [(0, np.zeros(0, REGION), np.zeros(0, STEP))]
-            item, reference = self._scored.item, self._reference
             columns = [region_columns(first, regions, steps, item, reference) for first, regions, steps in windows]
         return region_table(columns, start, end)
 

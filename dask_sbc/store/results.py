@@ -46,7 +46,7 @@ class ResultsManifest(msgspec.Struct):
                 yield [name, "failed", None, None, None, None, False, self.failed[name]]
             else:
                 done = self.scored[name]
-                yield [name, "ok", done.lower, done.upper, done.score, done.threshold, done.flagged, ""]
+                yield [name, "ok", done.lower, done.upper, done.score, done.threshold, done.flagged, done.item.loss]
 
     def event_rows(self) -> Iterator[list[object]]:
         for name in sorted(self.scored.keys() - self.failed.keys()):

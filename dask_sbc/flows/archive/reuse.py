@@ -13,7 +13,9 @@ from dask_sbc.errors import SbcError
 from dask_sbc.flows.archive.aligning import align
 from dask_sbc.flows.archive.queries import Matches, SearchRequest, searching
 from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources
+from dask_sbc.media.timeline import source_seconds
 from dask_sbc.retrieval.copies import Alignment, default_threshold, find_spans
+from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ COLUMNS: dict[str, type] = {
     "mirrored": bool,
 }
 _CHUNK_STEPS = 112
+_END_SECONDS = 0.3
 _OVERLAP_STEPS = 16  # so that a copy's first or last steps are never all that a chunk sees of it
 
 
@@ -107,10 +110,20 @@ def reused_spans(request: SearchRequest, min_evidence: float | None) -> Matches:
         rows, step = [], contents.settings.step_seconds
         reference_steps = int(contents.volume_shapes()[:, 0].sum())
         for name in sorted(evidence):
+            query = search.queries[name]
             for span in find_spans(evidence[name], min_evidence or default_threshold(steps[name], reference_steps)):
                 source, offset = contents.items[span.alignment.item], span.alignment.shift / contents.settings.fps
                 first = max(span.start * step, -offset)
-                last = min(span.stop * step, search.queries[name].seconds, source.seconds - offset)
-                times = [round(seconds, 3) for seconds in (first, last, first + offset, last + offset)]
-                rows.append([name, *times[:2], source.name, *times[2:], span.evidence, span.alignment.mirrored])
+                last = min(span.stop * step, query.footage_seconds, source.footage_seconds - offset)
+                ours, theirs = _in_source(query, first, last), _in_source(source, first + offset, last + offset)
+                rows.append([name, *ours, source.name, *theirs, span.evidence, span.alignment.mirrored])
         return search.finish(rows, COLUMNS)
+
+
+def _in_source(item: Item, start: float, end: float) -> list[float]:
+    """A span of an item's footage on its own clock. Its ends are not exact, so a pause close to one is left out."""
+    for pause in item.pauses:
+        if start < pause.at < end and min(pause.at - start, end - pause.at) < _END_SECONDS:
+            start, end = (pause.at, end) if pause.at - start < end - pause.at else (start, pause.at)
+    seconds = source_seconds(start, item.pauses), source_seconds(end, item.pauses, is_end=True)
+    return [round(float(one), 3) for one in seconds]

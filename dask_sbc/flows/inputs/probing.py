@@ -27,6 +27,8 @@ def probe_all(run: Run, sources: Iterable[Source], fail: Fail) -> Iterator[Probe
         if probed.probe.doubt not in doubts:  # once, however many share it
             doubts.add(probed.probe.doubt)
             logger.warning("%s: %s", source.name, probed.probe.doubt)
+        if probed.probe.loss:
+            logger.warning("%s: %s", source.name, probed.probe.loss)
         yield probed
 
 

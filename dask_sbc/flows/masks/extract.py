@@ -19,6 +19,7 @@ from dask_sbc.flows.inputs.probing import noting_in, probe_all
 from dask_sbc.flows.masks.collection import Job, Request, check_shape, collect
 from dask_sbc.media.blobs import background_of, find_blobs
 from dask_sbc.media.source import Location, Source
+from dask_sbc.media.timeline import source_seconds
 from dask_sbc.monitoring.run import Run
 from dask_sbc.shapes.grid import centre, stretch
 from dask_sbc.store.folder import Folder
@@ -199,11 +200,12 @@ def _windows(store: Folder, shape: tuple[int, ...], name_store: bool) -> Iterato
     for item, result in Results(store.url).items():
         scored, name = manifest.scored[item], f"{store.url}/{item}" if name_store else item
         (steps, *frame), depth = scored.grid, int(result.pieces.chunksize[0])
-        step_seconds = scored.item.seconds / steps
+        step_seconds = scored.item.footage_seconds / steps
         for number, (start, stop) in enumerate(pairwise(window_edges(steps, depth))):
             key = key_of(name, scored.key, shape, number)
             # Three windows' tables cost little, and no rounding of times can then lose a region.
-            seconds = (start - depth / 2) * step_seconds, (stop + depth / 2) * step_seconds
+            footage = (start - depth / 2) * step_seconds, (stop + depth / 2) * step_seconds
+            seconds = tuple(source_seconds(footage, scored.item.pauses).tolist())
             yield _Window(
                 name, key, shape, result, number, slice(start, stop), seconds, (stop - start) * math.prod(frame)
             )

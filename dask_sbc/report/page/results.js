@@ -89,6 +89,7 @@ async function itemView(row) {
     html("div", {}, title, verdict(row), evidence),
     row.flagged && row.events === 0 && note("It rose above the threshold too briefly to count as an event."),
     row.flagged && row.events === null && note("Scoring stopped before its events were found. Run it again."),
+    note(row.loss),
     note(row.note),
   ];
   if (!row.key) {
