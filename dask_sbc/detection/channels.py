@@ -153,7 +153,7 @@ def _passing(scenery: Scenery, snapshot: int, view: int) -> np.ndarray:
 def _staying(scenery: Scenery, still: int, view: int, habits: Habits) -> np.ndarray:
     """How far what stays at each site differs from the likest of the reference's stills, in units of the noise."""
     cadence, here = scenery.cadence, scenery.still(still, view)
-    if not len(habits.stills) or cadence.frames < _SHORTEST_STAY_SECONDS * cadence.fps:
+    if not len(habits.stills) or cadence.take_frames(still) < _SHORTEST_STAY_SECONDS * cadence.fps:
         return np.zeros_like(habits.distance)
     nearest = np.argsort(np.abs(habits.thumbnails - thumbnail(here.middle)).sum(axis=1), kind="stable")
     differences = []

@@ -1,6 +1,7 @@
 """Events: what rises above the threshold, followed through time, with gaps bridged and flicker dropped."""
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from scipy import ndimage
 
 from dask_sbc.detection.channels import CHANNELS
 from dask_sbc.detection.faults import FAULTS
+from dask_sbc.detection.takes import take_around
 
 CAUSES = (*CHANNELS, *FAULTS)
 _FLICKER_SECONDS = 0.2
@@ -18,6 +20,7 @@ times the threshold, or covers this share of the picture."""
 _CORE = 0.65
 """A box leaves out what is below this share of its peak, since pooling spreads a strong spot far."""
 _NESTED_SHARE, _NESTED_SLACK_SECONDS, _MOST_RECENT = 0.5, 1.0, 64
+_APART_SECONDS = 60.0  # far more than any event bridges, or reaches beyond its spots
 
 
 class Family(NamedTuple):
@@ -193,6 +196,28 @@ def find_events(
     trails = [trail for step in steps for trail in tracker.add(*step)] + tracker.finish()
     tracks = (tracker.track(trail) for trail in trails if trail.merged_into is None)
     return sorted(tracks, key=lambda track: track.box[:, 0].tolist())
+
+
+def find_events_in_takes(
+    steps: Iterable[tuple[int, np.ndarray, np.ndarray | None]],
+    threshold: float,
+    step_seconds: float,
+    item_steps: int,
+    cuts: Sequence[int],
+) -> list[Track]:
+    """As `find_events`, with each event inside one take. The takes are laid far apart for it, and put back."""
+    apart = round(_APART_SECONDS / step_seconds) + 1
+    mixed, starts = set(cuts), [cut + apart * number for number, cut in enumerate(cuts, 1)]
+    # The step before a cut may hold frames of both takes.
+    spread = ((t + apart * bisect_right(cuts, t), values, causes) for t, values, causes in steps if t + 1 not in mixed)
+    tracks = []
+    for track in find_events(spread, threshold, step_seconds, item_steps + apart * len(cuts)):
+        peak, y, x = track.peak_cell
+        offset, box = apart * bisect_right(starts, peak), track.box.copy()
+        take = take_around(peak - offset, cuts, item_steps)
+        box[0] = np.clip(box[0] - offset, take.start, take.stop - (take.stop in mixed))
+        tracks.append(track._replace(box=box, peak_cell=(peak - offset, y, x)))
+    return tracks
 
 
 def _spots(

@@ -28,7 +28,7 @@ def severities(scenery: Scenery, snapshot: int, sighting: Sighting) -> np.ndarra
     """How bad each of FAULTS is in one snapshot, given its best sighting. Above 1 it would be a fault if it lasted."""
     pixels, view = scenery.pixels(snapshot), scenery.views[sighting.view].picture[0]
     frozen = 0.0
-    if snapshot > 0:
+    if snapshot > scenery.cadence.take(snapshot).start:
         change = np.abs(pixels[1].astype(np.float32) - scenery.pixels(snapshot - 1)[1])
         frozen = _ALIVE / max(float(blur(change, 1.0).max()), _ALIVE / _WORST)
     picture, is_locked = scenery.picture(snapshot).picture[0], sighting.match > scenery.lock

@@ -8,6 +8,7 @@ import numpy as np
 from dask_sbc.composition.features.filters import LUMA
 from dask_sbc.detection.alignment import Pose, Texture, register, relief, warp
 from dask_sbc.detection.flow import travel, velocities
+from dask_sbc.detection.takes import take_around
 from dask_sbc.jit import kernel
 
 _HALVED_ABOVE = 160
@@ -22,10 +23,14 @@ UNKNOWN = np.int16(-32768)
 
 
 class Cadence(NamedTuple):
-    """How often each thing is measured in an item of `frames` working frames at `fps`. A time step is two frames."""
+    """How often each thing is measured in an item of `frames` working frames at `fps`. A time step is two frames.
+
+    `cuts` are the first time steps after its long pauses. Snapshots are compared only within a take.
+    """
 
     fps: float
     frames: int
+    cuts: tuple[int, ...] = ()
 
     @property
     def steps(self) -> int:
@@ -54,21 +59,36 @@ class Cadence(NamedTuple):
         return max(1, round(seconds * self.fps / 2 / self.snapshot_steps))
 
     def snapshot_at(self, step: int) -> int:
-        return min((step + self.snapshot_steps // 2) // self.snapshot_steps, self.snapshots - 1)
+        take = self._take_at(step)
+        return min(max((step + self.snapshot_steps // 2) // self.snapshot_steps, take.start), take.stop - 1)
+
+    def take(self, snapshot: int) -> range:
+        """The snapshots of this one's take."""
+        return self._take_at(snapshot * self.snapshot_steps)
+
+    def _take_at(self, step: int) -> range:
+        steps = take_around(step, self.cuts, self.steps)
+        return range(-(-steps.start // self.snapshot_steps), -(-steps.stop // self.snapshot_steps))
+
+    def take_frames(self, snapshot: int) -> int:
+        """How many frames this snapshot's take lasts."""
+        steps = take_around(snapshot * self.snapshot_steps, self.cuts, self.steps)
+        return min(2 * steps.stop, self.frames) - 2 * steps.start
 
     def near(self, snapshot: int, reach: int) -> range:
-        return range(max(0, snapshot - reach), min(self.snapshots, snapshot + reach + 1))
+        take = self.take(snapshot)
+        return range(max(take.start, snapshot - reach), min(take.stop, snapshot + reach + 1))
 
     def still_at(self, snapshot: int) -> int:
         """The snapshot in the middle of the still that stands for this one."""
-        every = self.in_snapshots(_STILL_SECONDS)
-        return min(snapshot // every * every + every // 2, self.snapshots - 1)
+        every, take = self.in_snapshots(_STILL_SECONDS), self.take(snapshot)
+        return min(snapshot - (snapshot - take.start) % every + every // 2, take.stop - 1)
 
     def around(self, still: int) -> range:
-        """The snapshots that a still is the median of. At an item's ends the stretch is moved, and not cut."""
-        reach = self.in_snapshots(_MEDIAN_SECONDS / 2)
-        first = max(0, min(still - reach, self.snapshots - 1 - 2 * reach))
-        return range(first, min(self.snapshots, first + 2 * reach + 1))
+        """The snapshots that a still is the median of. At a take's ends the stretch is moved, and not cut."""
+        reach, take = self.in_snapshots(_MEDIAN_SECONDS / 2), self.take(still)
+        first = max(take.start, min(still - reach, take.stop - 1 - 2 * reach))
+        return range(first, min(take.stop, first + 2 * reach + 1))
 
     def needs(self, start: int, stop: int) -> tuple[range, range]:
         """The time steps whose velocities, and the snapshots, on which the channels from `start` to `stop` depend."""

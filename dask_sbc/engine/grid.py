@@ -15,7 +15,7 @@ from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
-from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate
+from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate, long_pauses
 from dask_sbc.store.records import Settings
 from dask_sbc.store.windows import STEP
 
@@ -113,6 +113,7 @@ class CellGrid:
         check_ignore_mask(settings, probe.size, label)
         self._is_slow = probe.frames > 1 and frame_rate(self.timeline.times) < _SLOW * settings.fps
         steps = -(-self.timeline.working_frames // self.descriptor.frames_per_step)
+        self.cuts = long_pauses(self.timeline.pauses, settings.step_seconds, steps)
         self.shape = steps, *cell_grid(self.size, self.descriptor.stride)
 
     def chunk(self, start: int, stop: int, mirrored: bool = False) -> Chunk:
@@ -130,7 +131,7 @@ class CellGrid:
 
     @property
     def cadence(self) -> Cadence:
-        return Cadence(self.settings.fps, self.timeline.working_frames)
+        return Cadence(self.settings.fps, self.timeline.working_frames, self.cuts)
 
     def _chunk(self, start: int, stop: int, mirrored: bool, observed: tuple[range, range] | None) -> Chunk:
         own = _with_halo(start, stop, self.settings, self.timeline.working_frames)

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dask_sbc.detection.takes import find_events_in_takes
+from dask_sbc.detection.events import find_events_in_takes
 from dask_sbc.engine.grid import CellGrid
-from dask_sbc.media.timeline import long_pauses
 from dask_sbc.store.extents import event_of, event_table, frame_scores
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class Prediction:
     ) -> None:
         self._settings, self._working_size, self._causes = grid.settings, grid.size, causes
         self._size, self._is_clip = grid.probed.probe.size, grid.probed.probe.is_clip
-        self._cuts = long_pauses(grid.timeline.pauses, grid.settings.step_seconds)
+        self._cuts = grid.cuts
         self._steps = grid.steps(0, len(irregularity))
         self._steps["peak"] = irregularity.max(axis=(1, 2))
         self.irregularity, self.frame_scores = irregularity, frame_scores(self._steps, grid.probed.probe.frames)

@@ -42,9 +42,10 @@ def find_pauses(times: np.ndarray, fps: float) -> tuple[Pause, ...]:
     return tuple(map(Pause, (times[before + 1] - np.cumsum(lengths)).round(9).tolist(), lengths.round(9).tolist()))
 
 
-def long_pauses(pauses: Sequence[Pause], step_seconds: float) -> list[int]:
-    """The first time step after each pause that is too long for anything to be followed across it."""
-    return sorted({math.ceil((at - _SNAP) / step_seconds) for at, seconds in pauses if seconds > _LONG_PAUSE})
+def long_pauses(pauses: Sequence[Pause], step_seconds: float, steps: int) -> tuple[int, ...]:
+    """Of so many time steps, the first after each pause that is too long for anything to be followed across it."""
+    cuts = {math.ceil((at - _SNAP) / step_seconds) for at, seconds in pauses if seconds > _LONG_PAUSE}
+    return tuple(sorted(cut for cut in cuts if 0 < cut < steps))
 
 
 def source_seconds(footage: ArrayLike, pauses: Sequence[Pause], is_end: bool = False) -> np.ndarray:

@@ -67,7 +67,7 @@ def _of_event(number: int, event: Event, scored: Scored, steps: np.ndarray, sett
 def _with_clip(event: int | None, score: float, step: int, area: Area, scored: Scored, settings: Settings) -> Moment:
     during, y, x = area
     whole = _widened(during, round(_LEAD_SECONDS / settings.step_seconds), scored.grid[0])
-    take = take_around(step, long_pauses(scored.item.pauses, settings.step_seconds), scored.grid[0])
+    take = take_around(step, long_pauses(scored.item.pauses, settings.step_seconds, scored.grid[0]), scored.grid[0])
     whole = slice(max(whole.start, take.start), min(whole.stop, take.stop))
     length = min(whole.stop - whole.start, max(1, round(_CLIP_SECONDS / settings.step_seconds)))
     start = min(max(step - length // 2, whole.start), whole.stop - length)

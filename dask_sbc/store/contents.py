@@ -39,10 +39,11 @@ class ShardRecord(msgspec.Struct, frozen=True):
 
 
 class ObservationRecord(NamedTuple):
-    """Where an item's observation is stored, and the item's length in working frames."""
+    """Where an item's observation is stored, and the item's length in working frames and its cuts."""
 
     key: Key
     frames: Frames
+    cuts: tuple[Count, ...] = ()
 
 
 class Placed(NamedTuple):

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 import numpy as np
 
-from dask_sbc.detection.events import CAUSES, Track, lowest_level
+from dask_sbc.detection.events import CAUSES, Track, find_events_in_takes, lowest_level
 from dask_sbc.detection.faults import FAULTS
-from dask_sbc.detection.takes import find_events_in_takes
 from dask_sbc.media.timeline import long_pauses, source_seconds
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.records import Count, Item, Settings
@@ -61,7 +60,7 @@ def events_above(threshold: float, files: ItemFiles, item: Item, settings: Setti
         threshold,
         settings.step_seconds,
         files.grid[0],
-        long_pauses(item.pauses, settings.step_seconds),
+        long_pauses(item.pauses, settings.step_seconds, files.grid[0]),
     )
     return [event_of(track, files.steps[track.moments], item.size, settings) for track in tracks]
 

@@ -18,7 +18,7 @@ def stored_observation(
     reference: Folder, record: ObservationRecord, size: tuple[int, int], settings: Settings
 ) -> Observation:
     """The observation of an item whose source has this size. Its arrays are read as they are sliced."""
-    folder, cadence = reference / "observations" / record.key, Cadence(settings.fps, record.frames)
+    folder, cadence = reference / "observations" / record.key, Cadence(settings.fps, record.frames, record.cuts)
     height, width = observed_size(settings.working_size(size))
     velocities = StoredArray(
         folder / "velocities",

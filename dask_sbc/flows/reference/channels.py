@@ -26,7 +26,9 @@ _TASK_STEPS = 256
 
 def observe(run: Run, folder: Folder, grids: Sequence[CellGrid]) -> list[ObservationRecord]:
     """Store each item's observation. Parts that an interrupted fit has written are kept."""
-    records = [ObservationRecord(key_of(grid.settings, identity(grid)), grid.cadence.frames) for grid in grids]
+    records = [
+        ObservationRecord(key_of(grid.settings, identity(grid)), grid.cadence.frames, grid.cuts) for grid in grids
+    ]
 
     def parts() -> Iterator[tuple[Chunk, Observation]]:
         for grid, record in zip(grids, records, strict=True):
