@@ -37,7 +37,7 @@ reading = _together(
     click.option("--frames", is_flag=True, help="Read each folder of images as one clip."),
     click.option("--axes", metavar="tyxc", help="The axes of arrays, such as cyx."),
     click.option("--value-range", type=(float, float), metavar="BLACK WHITE", help="The values of black and white."),
-    click.option("--source-fps", type=float, metavar="R", help="Frames a second of arrays and folders of frames."),
+    click.option("--source-fps", type=float, metavar="R", help="Frames a second of sources that have no clock."),
 )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 
@@ -18,35 +18,45 @@ _OPTIONS = {
     "format_whitelist": _CONTAINERS,
     "protocol_whitelist": "file",
     "correct_ts_overflow": "0",  # or a clock that is set back by a minute is taken to have wrapped, 26.5 hours on
-    "merge_pmt_versions": "1",  # a TS programme's video stays one stream when its PID changes
 }
 # Before PyAV 19, a title that is not UTF-8 is an error unless this is asked for.
 _LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 _READ_AHEAD = 2**22  # s3fs would fetch 50 MB at every seek
 _UNRECOGNISED = (av.error.InvalidDataError, av.error.ArgumentError, av.error.EOFError)
 _FALLBACK_FPS = 25
-MJPEG_SUFFIXES = (".mjpeg", ".mjpg")
+_TS_PACKET_BYTES = 188
+_MJPEG_SUFFIXES = (".mjpeg", ".mjpg")
 
 
-class NoVideo(SbcError):
+class Part(NamedTuple):
+    """The video with this `pid` from `offset` bytes into a file on. Only a TS has other parts than the first."""
+
+    offset: int = 0
+    pid: int = 0
+
+
+class _NoVideo(SbcError):
     """The bytes hold no video stream."""
 
 
 @contextmanager
-def open_video(url: str, offset: int = 0) -> Iterator[tuple[Any, Any]]:
-    """The container that begins `offset` bytes into a file, and its first video stream."""
+def open_video(url: str, part: Part | None = None) -> Iterator[tuple[Any, Any]]:
+    """A file's container and its first video stream, or those of a later part."""
+    offset, pid = part or Part()
     with blaming(url, "be decoded", av.FFmpegError, OSError), ExitStack() as stack:
         container = _container(stack, url, offset, None)
         # Cameras put all sorts of headers between their JPEGs. The raw reader passes over them, and over damage.
-        if container.format.name in ("mpjpeg", "jpeg_pipe") if container else url.lower().endswith(MJPEG_SUFFIXES):
+        if container.format.name in ("mpjpeg", "jpeg_pipe") if container else url.lower().endswith(_MJPEG_SUFFIXES):
             container = _container(stack, url, offset, "mjpeg")
         if container is None:
-            raise NoVideo(f"{url}: is not a video, or is damaged or cut short")
+            raise _NoVideo(f"{url}: is not a video, or is damaged or cut short")
         streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
         # A TS may announce a stream that it does not carry.
-        stream = min(streams, key=lambda s: not (s.codec_context and s.codec_context.width), default=None)
+        stream = min(
+            streams, key=lambda s: (pid and s.id != pid, not (s.codec_context and s.codec_context.width)), default=None
+        )
         if stream is None or (decoder := stream.codec_context) is None or not decoder.width:
-            raise NoVideo(f"{url}: holds no video that can be decoded")
+            raise _NoVideo(f"{url}: holds no video that can be decoded")
         check_limits(url, (decoder.height, decoder.width), 1)
         decoder.thread_count = 1  # threads hide decoding errors, and Dask already fills the cores
         decoder.options = {"max_pixels": str(MAX_PIXELS)}
@@ -59,6 +69,15 @@ def _container(stack: ExitStack, url: str, offset: int, format_name: str | None)
     options = _OPTIONS | {"skip_initial_bytes": str(offset)}
     with suppress(*_UNRECOGNISED):
         return stack.enter_context(av.open(file, "r", format_name, container_options=options, **_LENIENT))
+    return None
+
+
+def part_after(url: str, position: int) -> Part | None:
+    """The video that comes first in a TS after the packet at this byte."""
+    offset = position + _TS_PACKET_BYTES
+    with suppress(_NoVideo), open_video(url, Part(offset)) as (container, _):
+        streams = [s for s in container.streams.video if s.codec_context and s.codec_context.width]
+        return next((Part(offset, packet.stream.id) for packet in packets(container, *streams)), None)
     return None
 
 

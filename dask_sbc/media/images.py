@@ -1,10 +1,12 @@
 """Images, files of several pages and folders of frames, through Pillow.
 
-A frame's mark is (its page, the bits of the first frame), so that all the frames of a clip come at one depth.
+A frame's mark is (its page or its number in a stack, the bits of the first frame), so that all the frames of
+a clip come at one depth.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,11 @@ from PIL import ExifTags, Image
 
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.deep_colour import decode_deep_colour, is_deep_colour
+from dask_sbc.media.depths import White, stated_white
 from dask_sbc.media.orientation import Orientation
 from dask_sbc.media.pixels import at_depth, range_doubt, resize, to_rgb
 from dask_sbc.media.source import MAX_PIXELS, Probe, Source, check_limits, filesystem, numbered
+from dask_sbc.media.stacks import Stack, as_colours, stack_of
 from dask_sbc.process_state import ignoring_warnings
 
 # Some of Pillow's other formats start outside programs.
@@ -68,13 +72,15 @@ def page_numbers(image: Image.Image) -> list[int]:
 
 def probe(source: Source) -> Probe:
     with open_image(source.parts[0] if source.parts else source.url) as image:
-        pages = page_numbers(image)
+        white, stack = stated_white(image), stack_of(image, source.url)
+        pages = page_numbers(image) if stack is None else list(range(len(stack.planes)))
         image.seek(pages[0])
         orientation = _orientation(image)
         size = image.size[::-1] if image.format == "TIFF" else orientation.size(image.size[::-1])
         check_limits(source.url, size, len(source.parts or pages))
         is_deep, is_ranged = _is_deep(image), source.hints.value_range is not None
-        doubt = range_doubt(_pixels(image, orientation)) if is_deep and not is_ranged else None
+        doubt = range_doubt(_pixels(image, orientation)) if is_deep and not (is_ranged or white) else None
+        doubt = (stack and stack.doubt) or doubt
         marks = numbered(len(source.parts)) if source.parts else numbered(pages[-1] + 1)[pages]
         marks[:, 1] = 16 if is_deep or is_ranged else 8
         if source.kind == "frames":
@@ -83,20 +89,36 @@ def probe(source: Source) -> Probe:
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
-    for url, pixels in _pages(source, marks[:, 0].tolist()):
+    for url, pixels, white in _pages(source, marks[:, 0].tolist()):
         height, width = pixels.shape[:2]
         if abs(height * size[1] - width * size[0]) > _ASPECT_SLACK * width * size[0] + max(height, width):
             raise SbcError(f"{url}: a frame of {width}x{height} has another shape than the first of its clip")
-        yield resize(at_depth(to_rgb(pixels, source.hints.value_range, url), marks[0, 1]), size)
+        value_range = source.hints.value_range if white is None else white.range_of(pixels, source.hints.value_range)
+        yield resize(at_depth(to_rgb(pixels, value_range, url), marks[0, 1]), size)
 
 
-def _pages(source: Source, pages: list[int]) -> Iterator[tuple[str, np.ndarray]]:
+def _pages(source: Source, pages: list[int]) -> Iterator[tuple[str, np.ndarray, White | None]]:
     for url in source.parts or [source.url]:
         with open_image(url) as image:
+            white, stack = stated_white(image), stack_of(image, url)
             for page in [0] if source.parts else pages:
-                image.seek(page)
-                check_limits(url, image.size[::-1], 1)
-                yield url, _pixels(image, _orientation(image))
+                yield url, _page(image, page, url) if stack is None else _stacked(image, stack, page, url), white
+
+
+def _page(image: Image.Image, page: int, url: str) -> np.ndarray:
+    image.seek(page)
+    check_limits(url, image.size[::-1], 1)
+    return _pixels(image, _orientation(image))
+
+
+def _stacked(image: Any, stack: Stack, frame: int, url: str) -> np.ndarray:
+    def plane(number: int) -> np.ndarray:
+        if stack.offset is not None:
+            return stack.plane_at(image.fp, number)
+        pixels = _page(image, number, url)
+        return np.asarray(image) if image.mode in ("L", "P") and pixels.ndim == 3 else pixels
+
+    return as_colours([reduce(np.maximum, map(plane, slices)) for slices in stack.planes[frame, :3].tolist()])
 
 
 def _animation_times(image: Image.Image, pages: list[int]) -> np.ndarray | None:

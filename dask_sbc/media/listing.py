@@ -2,17 +2,20 @@
 
 import glob
 import hashlib
+import logging
 import os
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from dask_sbc.errors import SbcError, blaming
+from dask_sbc.errors import SbcError, blaming, counted
 from dask_sbc.media.images import is_image
 from dask_sbc.media.source import Hints, Source, filesystem, is_local
 
+logger = logging.getLogger(__name__)
 IMAGE_SUFFIXES = frozenset(
     ".png .apng .jpg .jpeg .jpe .jfif .tif .tiff .bmp .gif .webp .avif .jp2 .pgm .ppm .pbm .pnm .tga".split()
 )
@@ -24,6 +27,7 @@ VIDEO_SUFFIXES = frozenset(
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy"}
 ASSETS_MARKER = "dask-sbc-assets.json"
 """Marks a folder of a page's pictures, which are no sources."""
+_SUFFIXES_NAMED = 10
 _ZARR_FILES = frozenset({"zarr.json", ".zarray", ".zgroup"})
 
 
@@ -47,11 +51,11 @@ def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[E
     with blaming(url, "be listed", OSError):
         if fs.exists(path):
             top = fs.info(path)
-            found = list(_walk(fs, top, suffixes, ())) if top["type"] == "directory" else [top]
+            found = _usable(_walk(fs, top, ()), suffixes, url) if top["type"] == "directory" else [top]
             base = posixpath.dirname(path) if found == [top] else path
         elif glob.has_magic(path):
             base = _fixed_part(fs, path)
-            found = _matches(fs, base, path.removeprefix(base), suffixes)
+            found = _usable(_matches(fs, base, path.removeprefix(base)), suffixes, url)
         else:
             raise SbcError(f"{url}: no such file or folder")
         if not found:
@@ -95,6 +99,21 @@ def digest_of(lines: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(lines).encode(errors="surrogateescape")).hexdigest()[:24]
 
 
+def _usable(found: Iterable[dict[str, Any]], suffixes: frozenset[str], url: str) -> list[dict[str, Any]]:
+    """The stores, and the files with one of the suffixes. The other files are counted in the log."""
+    usable, others = [], Counter[str]()
+    for info in found:
+        if info["type"] == "directory" or (suffix := posixpath.splitext(info["name"])[1].lower()) in suffixes:
+            usable.append(info)
+        else:
+            others[suffix or "without a suffix"] += 1
+    if others:
+        commonest = [f"{count} {suffix}" for suffix, count in others.most_common(_SUFFIXES_NAMED)]
+        listed = ", ".join(commonest + ["..."] * (len(others) > len(commonest)))
+        logger.info("%s: passed over %s: %s", url, counted(others.total(), "file"), listed)
+    return usable
+
+
 def _is_hidden(path: str) -> bool:
     return posixpath.basename(path).startswith((".", "__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN"))
 
@@ -107,17 +126,17 @@ def _fixed_part(fs: Any, pattern: str) -> str:
     return base
 
 
-def _matches(fs: Any, base: str, rest: str, suffixes: frozenset[str]) -> list[dict[str, Any]]:
+def _matches(fs: Any, base: str, rest: str) -> list[dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for path, info in sorted(fs.glob(glob.escape(base) + rest, detail=True).items()):
         if not any(map(_is_hidden, path.removeprefix(base).split("/"))):
-            found.update((inner["name"], inner) for inner in _walk(fs, info, suffixes, ()))
+            found.update((inner["name"], inner) for inner in _walk(fs, info, ()))
     return list(found.values())
 
 
-def _walk(fs: Any, info: dict[str, Any], suffixes: frozenset[str], above: tuple[Any, ...]) -> Iterator[dict[str, Any]]:
+def _walk(fs: Any, info: dict[str, Any], above: tuple[Any, ...]) -> Iterator[dict[str, Any]]:
     if info["type"] != "directory":
-        if info["type"] != "other" and posixpath.splitext(info["name"])[1].lower() in suffixes:  # a pipe would block
+        if info["type"] != "other":  # a pipe would block
             yield info
         return
     identity = info.get("ino") or info["name"]
@@ -138,7 +157,7 @@ def _walk(fs: Any, info: dict[str, Any], suffixes: frozenset[str], above: tuple[
         return
     for child in sorted(children, key=lambda child: natural_order(child["name"])):
         if not _is_hidden(child["name"]):
-            yield from _walk(fs, child, suffixes, (*above, identity))
+            yield from _walk(fs, child, (*above, identity))
 
 
 def _children(fs: Any, folder: str) -> list[dict[str, Any]]:

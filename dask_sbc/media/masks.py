@@ -15,6 +15,7 @@ from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.arrays import ARRAY_ERRORS
 from dask_sbc.media.images import grey_values, open_image, page_numbers
 from dask_sbc.media.source import check_limits, filesystem
+from dask_sbc.media.stacks import stack_of
 
 _WHITES = (0, 1, 255, 65535)
 _FLAG = "say where foreground starts with --threshold"
@@ -46,6 +47,11 @@ def read_pages(url: str, threshold: float | None) -> np.ndarray:
     """The masks (pages, y, x) of an image file."""
     pages = []
     with open_image(url) as image:
+        if (stack := stack_of(image, url)) is not None and stack.offset is not None:
+            planes = (stack.plane_at(image.fp, number) for number in range(stack.planes.size))
+            return np.stack(
+                [_of_grey(plane if plane.ndim == 2 else plane.max(axis=2), url, threshold) for plane in planes]
+            )
         for page in page_numbers(image):
             image.seek(page)
             check_limits(url, image.size[::-1], 1)

@@ -1,19 +1,18 @@
 """Which frames a video shows, when, and how each is found again.
 
-A frame's mark is (its stamp, the stamp of the key frame that decoding must start from, its part). In MP4 and Matroska
-with an orderly clock, seeking is exact: the stamp is the timestamp, and the part is BY_TIME. Elsewhere the stamp is the
-number of the frame's packet, counted from the byte at which its part begins. Only a TS has more parts than one.
+A frame's mark is (its stamp, the stamp of the key frame that decoding must start from, and the two numbers of its
+`Part`). In MP4 and Matroska with an orderly clock, seeking is exact: the stamp is the timestamp, and the part's offset
+is BY_TIME. Elsewhere the stamp is the number of the frame's packet in its part.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_sbc.errors import SbcError, counted
 from dask_sbc.media.clock import frame_times
-from dask_sbc.media.containers import NoVideo, decode, is_raw, nominal_rate, open_video, packets
+from dask_sbc.media.containers import Part, decode, is_raw, nominal_rate, open_video, packets, part_after
 from dask_sbc.media.source import MAX_FRAMES
 from dask_sbc.media.wholeness import check_whole
 
@@ -21,7 +20,8 @@ BY_TIME = -1
 REORDERING = 32  # packets by which a frame can be stored out of its turn
 _UNSTAMPED = np.iinfo(np.int64).min
 _FRAMING_BYTES = 128  # more than Matroska and FLV put between two packets
-_TS_PACKET_BYTES = 188
+_TS_CLOCK = 2**33
+_MOST_KEYS_BACK = 3
 _LONGEST_DROPOUT = 10.0  # a join upsets a TS's counters as a loss does, so a longer gap there is taken for a pause
 _PACKET = np.dtype(
     [
@@ -40,7 +40,7 @@ class Index(NamedTuple):
     loss: str
 
 
-class _Part(NamedTuple):
+class _Frames(NamedTuple):
     """The frames of one part, in the order shown, and how many packets were broken.
 
     `is_suspect` says that the frames missing before one, if any, were lost to damage.
@@ -59,13 +59,15 @@ class _Scan:
     Unless it is `thorough` the decoder reads only each frame's header, which costs next to nothing, and shows none.
     """
 
-    def __init__(self, url: str, offset: int, thorough: bool) -> None:
+    def __init__(self, url: str, part: Part, thorough: bool) -> None:
         self.shown: list[int] = []
         self.patched: set[int] = set()
         self.end = 0.0
         """The latest end of a packet in seconds, sound included."""
-        self._url, self._other_video = url, np.inf
-        with open_video(url, offset) as (container, stream):
+        self.next_part: Part | None = None
+        self._url, self._part, self._other_video = url, part, np.inf
+        with open_video(url, part) as (container, stream):
+            self._pid = stream.id
             self.format: str = container.format.name.partition(",")[0]
             self.is_seekable, self.time_base = self.format in ("mov", "matroska"), float(stream.time_base)
             self.period, self.reorders = 1 / nominal_rate(stream), bool(stream.codec_context.has_b_frames)
@@ -77,7 +79,8 @@ class _Scan:
             self._note(decode(stream, None))
             self._restamp(listed)
             # A stream has no header to promise its length.
-            if not self.is_seekable and self.format != "mjpeg" and max(self.shown, default=-1) in self.patched:
+            may_be_cut = not (self.is_seekable or self.next_part or self.format == "mjpeg")
+            if may_be_cut and max(self.shown, default=-1) in self.patched:
                 raise SbcError(f"{url}: is cut short: its last frame, at {self.end:.2f} s, is incomplete")
             if not is_raw(container):
                 steps = np.diff(np.unique(self.table["stamp"][self.table["stamp"] != _UNSTAMPED])) * self.time_base
@@ -85,6 +88,7 @@ class _Scan:
 
     def _rows(self, container: Any, stream: Any) -> Iterator[tuple[int, int, bool, bool, bool, bool]]:
         number, reached, started, skipped, is_short = 0, 0, False, False, False
+        position, due, is_broken = None, None, False
         for packet in packets(container):
             # AVI has no presentation times: its frames are shown at the times at which its packets are stored.
             stamp = packet.dts if self.format == "avi" or packet.pts is None else packet.pts
@@ -99,14 +103,21 @@ class _Scan:
                 continue
             if number > MAX_FRAMES:
                 raise SbcError(f"{self._url}: is past the limit of {MAX_FRAMES:,} frames; split it")
+            jumps = None not in (due, packet.dts) and abs(packet.dts - due) * self.time_base > 3 * self.period
+            if jumps and position is not None and self._hands_over(position):
+                return
+            position, due = packet.pos or position, packet.dts
             packet.pts = packet.dts = number
             started, is_short = started or packet.is_keyframe, packet.is_corrupt
-            is_broken = started and not self._take(stream, packet)
+            # A recording may begin between two key frames. That is no loss, unless its first one was wiped.
+            is_broken = not self._take(stream, packet) if started else is_broken or not any(memoryview(packet))
             row = packet.is_keyframe, packet.is_discard, is_broken, skipped or packet.is_corrupt
             yield _UNSTAMPED if stamp is None else stamp, packet.pos or 0, *row
             number, skipped = number + 1, False
         if is_short and self.format != "mpegts":  # there the flag marks a mere gap in a counter
             raise SbcError(f"{self._url}: is cut short at {self.end:.1f} s")
+        if position is not None:
+            self._hands_over(position)
 
     def _take(self, stream: Any, packet: Any) -> bool:
         """Decode a packet, and say whether it could be."""
@@ -146,14 +157,14 @@ class _Scan:
             and not ((hidden > visible.min()) & (hidden < visible.max())).any()
         )
 
-    @property
-    def next_offset(self) -> int | None:
-        """Where another programme may take over in a TS. Video that runs beside this one is another camera's."""
-        if self.format != "mpegts" or not len(self.table) or self._other_video < self.table["position"].max():
-            return None
-        return int(self.table["position"].max()) + _TS_PACKET_BYTES
+    def _hands_over(self, position: int) -> bool:
+        """Whether another PID takes over after the packet at this byte. Video beside ours is another camera's."""
+        if self.format == "mpegts" and self._other_video > position:
+            following = part_after(self._url, position)
+            self.next_part = following if following and following.pid != self._pid else None
+        return self.next_part is not None
 
-    def part(self, offset: int) -> _Part:
+    def frames(self) -> _Frames:
         table = self.table
         if self.is_thorough:
             shown = np.array(self.shown, np.int64)
@@ -163,30 +174,44 @@ class _Scan:
             shown = shown[~table["is_hidden"][shown]]
         stamps = table["stamp"][np.sort(shown) if self.format == "avi" else shown]
         is_patched = np.isin(shown, list(self.patched))
-        # What a patched key frame shows depends on the frames before it.
-        entry = np.maximum.accumulate(np.where(table["is_key"][shown] & ~is_patched, np.arange(len(shown)), 0))
+        damage = np.sort([*np.flatnonzero(table["is_broken"] | table["follows_loss"]), *self.patched])
+        entry = _entries(shown, table["is_key"][shown], damage)
         by_time = self.is_seekable and self.has_orderly_clock and bool((np.diff(stamps) > 0).all())
         found_by = stamps if by_time else shown
-        marks = np.column_stack([found_by, found_by[entry], np.full(len(shown), BY_TIME if by_time else offset)])
-        damage = np.sort([*np.flatnonzero(table["is_broken"] | table["follows_loss"]), *self.patched])
+        marks = np.column_stack(
+            [found_by, found_by[entry], np.tile(Part(BY_TIME) if by_time else self._part, (len(shown), 1))]
+        )
         since = shown[entry[np.maximum(np.arange(len(shown)) - 1, 0)]] - REORDERING
         is_suspect = np.searchsorted(damage, shown + REORDERING) > np.searchsorted(damage, since)
-        seconds = np.where(stamps == _UNSTAMPED, np.nan, stamps * self.time_base)
+        ticks = stamps % _TS_CLOCK if self.format == "mpegts" else stamps  # FFmpeg carries a few frames past a wrap
+        seconds = np.where(stamps == _UNSTAMPED, np.nan, ticks * self.time_base)
         if self.format == "mpegts":
             is_suspect &= ~(np.diff(seconds, prepend=np.nan) > _LONGEST_DROPOUT)
-        return _Part(seconds, marks, is_suspect, is_patched, int(table["is_broken"].sum()))
+        return _Frames(seconds, marks, is_suspect, is_patched, int(table["is_broken"].sum()))
+
+
+def _entries(shown: np.ndarray, is_key: np.ndarray, damage: np.ndarray) -> np.ndarray:
+    """For each frame, the one that decoding starts from. `shown` and `damage` are numbers of packets.
+
+    A decoder patches damage from what it has seen. So that it has always seen the same, it starts a key frame earlier.
+    """
+    keys = np.union1d(0, np.flatnonzero(is_key))[: len(shown)]
+    ends = np.append(shown[keys[1:]], np.inf)
+    is_clean = np.searchsorted(damage, shown[keys]) == np.searchsorted(damage, ends, side="right")
+    own = np.arange(len(keys))
+    start = np.maximum(np.maximum.accumulate(np.where(is_clean, own, 0)), own - _MOST_KEYS_BACK)
+    return np.asarray(keys[start][np.searchsorted(keys, np.arange(len(shown)), side="right") - 1])
 
 
 def index_video(url: str, fps: float | None = None) -> Index:
     """Index a file. With `fps` its frames come at that rate, whatever it says."""
-    scan = _Scan(url, 0, thorough=False)
+    scan = _Scan(url, Part(), thorough=False)
     if not scan.is_thorough and (scan.is_damaged or not scan.has_orderly_clock):
-        scan = _Scan(url, 0, thorough=True)
-    parts, period = [scan.part(0)], scan.period
-    with suppress(NoVideo):
-        while (offset := scan.next_offset) is not None:
-            scan = _Scan(url, offset, thorough=True)
-            parts.append(scan.part(offset))
+        scan = _Scan(url, Part(), thorough=True)
+    parts, period = [scan.frames()], scan.period
+    while scan.next_part is not None:
+        scan = _Scan(url, scan.next_part, thorough=True)
+        parts.append(scan.frames())
     seconds, marks, is_suspect, is_patched = (np.concatenate(column) for column in list(zip(*parts, strict=True))[:4])
     if not len(marks):
         raise SbcError(f"{url}: holds no frames")

@@ -9,7 +9,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from dask_sbc.errors import SbcError
-from dask_sbc.media.containers import frames_of, is_raw, nominal_rate, open_video, packets
+from dask_sbc.media.containers import Part, frames_of, is_raw, nominal_rate, open_video, packets
 from dask_sbc.media.orientation import Orientation
 from dask_sbc.media.pixels import range_doubt, to_rgb
 from dask_sbc.media.source import Probe, Source, check_limits
@@ -47,14 +47,14 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[n
 
 def _marked_frames(url: str, marks: np.ndarray) -> Iterator[Any]:
     """One frame for each mark of a part. One that does not come is served by the next that does."""
-    stamps, (_, key_stamp, part), done = marks[:, 0].tolist(), marks[0].tolist(), 0
+    stamps, (_, key_stamp, offset, pid), done = marks[:, 0].tolist(), marks[0].tolist(), 0
     places = {stamp: place for place, stamp in enumerate(stamps)}
     for lead in _LEADS:
-        with open_video(url, max(part, 0)) as (container, stream):
-            decode = _decode_from_time if part == BY_TIME else _decode_from_packet
+        with open_video(url, Part(max(offset, 0), pid)) as (container, stream):
+            decode = _decode_from_time if offset == BY_TIME else _decode_from_packet
             for frame in decode(container, stream, key_stamp, lead):
                 # A packet may show no frame of its own, such as a second field.
-                due = bisect_right(stamps, frame.pts) if part == BY_TIME else places.get(frame.pts, -1) + 1
+                due = bisect_right(stamps, frame.pts) if offset == BY_TIME else places.get(frame.pts, -1) + 1
                 yield from [frame] * (due - done)
                 if (done := max(done, due)) == len(stamps):
                     return

@@ -54,7 +54,8 @@ class Reading:
     value_range
         The values of black and white, for floats outside 0..1 or integers that fill part of their type.
     source_fps
-        Frames a second of arrays and folders of frames. By default they run at the working rate.
+        Frames a second of sources that have no clock: arrays, folders of frames and raw streams. By default a raw
+        stream runs at the rate that it states or at 25, and the others at the working rate.
     """
 
     root: Location | None = None
