@@ -24,7 +24,7 @@ def stamped(path, frames, seconds):
     """A lossless video with these stamps. A muxer takes none that fall, so there a new file is joined on."""
     milliseconds, data = np.rint(1000 * np.asarray(seconds)).astype(int), b""
     for run in np.split(np.arange(len(frames)), np.flatnonzero(np.diff(milliseconds) <= -(path.suffix == ".mkv")) + 1):
-        with av.open(str(path), "w") as container:
+        with av.open(str(path), "w", container_options={"live": "1"} if path.suffix == ".mkv" else {}) as container:
             stream = container.add_stream("libx264", FPS, options={"qp": "0", "g": "8", "preset": "ultrafast"})
             encoder = stream.codec_context
             encoder.height, encoder.width, encoder.pix_fmt = *frames.shape[1:3], "yuv444p"

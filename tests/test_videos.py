@@ -1,4 +1,4 @@
-"""Any stretch of a video is read exactly, and a damaged one is refused."""
+"""Any stretch of a video is read exactly, and one that is cut short is refused."""
 
 from fractions import Fraction
 
@@ -67,7 +67,7 @@ def source_at(path):
 def test_any_stretch_equals_decoding_the_whole_file(tmp_path, suffix, codec, options):
     path = synthetic.write_video(tmp_path / f"clip.{suffix}", synthetic.clip(0, FRAMES, *SIZE), 25, codec, options)
     whole, probe = naive.decode_whole(path), videos.probe(source_at(path))
-    assert (probe.frames, probe.size) == (FRAMES, SIZE)
+    assert (probe.frames, probe.size, probe.loss) == (FRAMES, SIZE, "")
     np.testing.assert_allclose(probe.times, np.arange(FRAMES + 1) / 25, atol=1e-3)
     for stretch in [slice(None), slice(3, None, 7), *(slice(start, start + 3) for start in range(FRAMES))]:
         frames = np.stack(list(videos.read(source_at(path), probe.marks[stretch], SIZE)))

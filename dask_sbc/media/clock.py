@@ -29,6 +29,8 @@ def frame_times(stamps: np.ndarray, period: float) -> np.ndarray:
 
 def _usual(steps: np.ndarray, period: float) -> float:
     forward = np.sort(steps[steps > 1e-8])
+    if 2 * len(forward) <= len(steps):  # a clock that mostly stands still shows its pauses, and not its pace
+        forward = forward[forward <= _LONGEST_DELAY]
     # The mean of the two in the middle will do unless one is a pause.
     return float(min(np.median(forward), 2 * forward[(len(forward) - 1) // 2])) if len(forward) else period
 
