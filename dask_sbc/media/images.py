@@ -114,7 +114,7 @@ def _page(image: Image.Image, page: int, url: str) -> np.ndarray:
 def _stacked(image: Any, stack: Stack, frame: int, url: str) -> np.ndarray:
     def plane(number: int) -> np.ndarray:
         if stack.offset is not None:
-            return stack.plane_at(image.fp, number)
+            return stack.plane_at(image, number)
         pixels = _page(image, number, url)
         return np.asarray(image) if image.mode in ("L", "P") and pixels.ndim == 3 else pixels
 

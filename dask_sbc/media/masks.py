@@ -48,7 +48,7 @@ def read_pages(url: str, threshold: float | None) -> np.ndarray:
     pages = []
     with open_image(url) as image:
         if (stack := stack_of(image, url)) is not None and stack.offset is not None:
-            planes = (stack.plane_at(image.fp, number) for number in range(stack.planes.size))
+            planes = (stack.plane_at(image, number) for number in range(stack.planes.size))
             return np.stack(
                 [_of_grey(plane if plane.ndim == 2 else plane.max(axis=2), url, threshold) for plane in planes]
             )

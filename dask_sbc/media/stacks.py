@@ -33,11 +33,11 @@ class Stack(NamedTuple):
         doubts += [f"each frame is read as the brightest of its {depth} slices"] * (depth > 1)
         return f"{', and '.join(doubts)}; to choose otherwise, pass it as an array" if doubts else None
 
-    def plane_at(self, file: Any, number: int) -> np.ndarray:
+    def plane_at(self, image: Any, number: int) -> np.ndarray:
         """A plane that has no page, as it is stored."""
         size = math.prod(self.shape) * self.dtype.itemsize
-        file.seek((self.offset or 0) + number * size)
-        return np.frombuffer(file.read(size), self.dtype).reshape(self.shape).astype(self.dtype.newbyteorder("="))
+        image.fp.seek((self.offset or 0) + number * size)
+        return np.frombuffer(image.fp.read(size), self.dtype).reshape(self.shape).astype(self.dtype.newbyteorder("="))
 
 
 def stack_of(image: Any, url: str) -> Stack | None:
