@@ -3,11 +3,13 @@
 from fractions import Fraction
 
 import av
+import dask
 import numpy as np
 import pytest
 
 import dask_sbc as sbc
 from dask_sbc.detection.events import CAUSES, find_events_in_takes
+from dask_sbc.detection.observation import Cadence
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.media.clock import frame_times
 from dask_sbc.media.timeline import Timeline, find_pauses, frame_rate
@@ -123,6 +125,14 @@ def test_what_stays_through_a_long_pause_is_an_event_on_each_side():
     ]
 
 
+@pytest.mark.parametrize("fps", [10, 30])
+def test_snapshots_are_compared_only_within_their_take(fps):
+    cadence = Cadence(fps, 800, (7, 100, 133))
+    for take in map(range, (0, *cadence.cuts), (*cadence.cuts, cadence.steps)):
+        for step in take:
+            assert all(snapshot * cadence.snapshot_steps in take for snapshot in cadence.needs(step, step + 1)[1])
+
+
 @pytest.fixture(scope="module")
 def world(tmp_path_factory, session_client):
     """One normal clip, and one with an intruder in frames 30 to 80, each steady and with a pause."""
@@ -164,6 +174,13 @@ def test_a_pause_costs_nothing_and_ends_an_event(world):
 
 def test_cuts_between_takes_raise_no_event(world):
     assert world[2]["takes.mkv"].events.empty
+
+
+def test_takes_score_the_same_however_the_work_is_cut(world, client):
+    folder, references, results = world
+    with dask.config.set({"sbc.span-cells": 1}):
+        again = sbc.score(folder / "new/takes.mkv", references[1], folder / "window by window")
+    np.testing.assert_array_equal(again["takes.mkv"].irregularity, results["takes.mkv"].irregularity)
 
 
 def test_bursts_change_no_score(world):

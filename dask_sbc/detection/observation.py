@@ -95,9 +95,8 @@ class Cadence(NamedTuple):
         return min(snapshot - (snapshot - take.start) % every + every // 2, take.stop - 1)
 
     def still_before(self, still: int) -> int:
-        """The still that comes before this one, or the first one itself."""
-        every = self.in_snapshots(_STILL_SECONDS)
-        return self.still_at(max(0, (still // every - 1) * every))
+        """The still that comes before this one, or the first one of a take itself."""
+        return self.still_at(max(self.take(still).start, still - self.in_snapshots(_STILL_SECONDS)))
 
     def around(self, still: int) -> range:
         """The snapshots that a still is the median of. At a take's ends the stretch is moved, and not cut."""
