@@ -43,7 +43,8 @@ def _in_order(stamps: np.ndarray) -> np.ndarray:
         falls = stamps[back + 1] < stamps[back]
         if falls and near[-1] - near[0] >= (len(near) - 1 - min(4, len(near) / 4)) * usual:
             inside = np.flatnonzero((near >= near[0]) & (near <= near[-1]))
-            if len(near) - len(inside) <= 2:
+            has_pause = near[-1] - near[0] > len(near) * usual + _LONGEST_DELAY  # which may hide a true step back
+            if len(near) - len(inside) <= (0 if has_pause else 2):
                 near[:] = np.sort(np.interp(np.arange(len(near)), inside, near[inside]))
     return stamps
 
