@@ -205,3 +205,11 @@ def test_a_corpus_keeps_the_pause(world, client):
     corpus = sbc.ingest(folder / "new/paused.mkv", folder / "corpus.zarr")
     np.testing.assert_allclose(corpus.timestamps("paused.mkv"), steady(110, [55]))
     assert sbc.score(corpus, references[1], folder / "again")["paused.mkv"].events.equals(results["paused.mkv"].events)
+
+
+def test_an_exported_clip_holds_no_pause(world, client):
+    folder, _, results = world
+    sbc.export(results, folder / "exported")
+    clips = [clip for clip in (folder / "exported").rglob("*.mp4") if "paused" in str(clip.relative_to(folder))]
+    assert len(clips) == len(results["paused.mkv"].events)
+    assert all(footage_at(clip).probe.times[-1] < 55.5 / FPS for clip in clips)

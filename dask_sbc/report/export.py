@@ -16,7 +16,7 @@ from dask_sbc.errors import SbcError, attempt, blaming, counted
 from dask_sbc.media.encoding import picture_bytes, write_clip
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.media.source import Location, filesystem
-from dask_sbc.media.timeline import frame_rate
+from dask_sbc.media.timeline import Timeline, frame_rate
 from dask_sbc.monitoring.run import running
 from dask_sbc.report.exported import Export, Record
 from dask_sbc.report.painting import box_overlay, mask_overlay
@@ -150,7 +150,8 @@ def _write(
         for content, pixels in pictures.items():
             target.write(files[content], picture_bytes(pixels, "PNG"))
         if event is not None:  # after the still, which makes its folder
-            _write_clip(probed, probed.times(item.frames / item.seconds), event, margin, target / files["clip"])
+            timeline = probed._replace(pauses=item.pauses).timeline(item.frames / item.seconds)
+            _write_clip(probed, timeline, event, margin, target / files["clip"])
 
 
 def _frame(probed: ProbedSource, number: int) -> np.ndarray:
@@ -158,10 +159,12 @@ def _frame(probed: ProbedSource, number: int) -> np.ndarray:
     return to_bytes(frame)
 
 
-def _write_clip(probed: ProbedSource, times: np.ndarray, event: Event, margin: float, file: Folder) -> None:
-    """Every frame of the source around the event, each at its own time. It goes through a file, being of any length."""
-    start, end = times[event.start_frame] - margin, times[event.end_frame + 1] + margin
-    numbers = np.flatnonzero((times[1:] > start + 1e-6) & (times[:-1] < end - 1e-6))
+def _write_clip(probed: ProbedSource, timeline: Timeline, event: Event, margin: float, file: Folder) -> None:
+    """Every frame around the event, at its own time but for pauses. It goes through a file, being of any length."""
+    times, every = timeline.footage, np.arange(len(timeline.times) - 1)
+    starts, ends = timeline.seconds(every, every)
+    start, end = starts[event.start_frame] - margin, ends[event.end_frame] + margin
+    numbers = np.flatnonzero((ends > start + 1e-6) & (starts < end - 1e-6))
     frames = map(to_bytes, FrameSelection.of(probed, numbers, probed.probe.size).read())
     fs, path = filesystem(file.url)
     with blaming(file, "be written", OSError), tempfile.TemporaryDirectory() as scratch:

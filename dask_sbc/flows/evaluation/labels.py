@@ -14,6 +14,7 @@ from dask_sbc.errors import SbcError, counted
 from dask_sbc.flows.evaluation.matching import Matcher
 from dask_sbc.flows.evaluation.table import ANOMALOUS, GOOD_WORDS, IGNORE, Row, Span, kind_of, plain, read_rows
 from dask_sbc.media.source import Location
+from dask_sbc.media.timeline import footage_seconds, source_seconds
 from dask_sbc.store.evaluation import GOOD, listed
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
@@ -98,9 +99,8 @@ def frame_truth(rows: list[Row], item: Item, steps: np.ndarray) -> np.ndarray | 
     if item_kind(rows) != GOOD and not any(row.span and row.kind not in (GOOD, IGNORE) for row in rows):
         return None
     known, at = np.unique(steps["start_frame"], return_index=True)
-    middles = np.interp(
-        np.arange(item.frames) + 0.5, [*known, item.frames], [*steps["start_seconds"][at], item.seconds]
-    )
+    footage = footage_seconds([*steps["start_seconds"][at], item.seconds], item.pauses)
+    middles = source_seconds(np.interp(np.arange(item.frames) + 0.5, [*known, item.frames], footage), item.pauses)
     truth = np.zeros(item.frames, np.int8)
     for row in sorted(rows, key=lambda row: row.kind == IGNORE):
         if row.span is not None and row.kind != GOOD:
