@@ -23,7 +23,7 @@ def main(data: Path, names: tuple[str, ...], only: tuple[str, ...]) -> None:
             if not only or any(part in case for part in only):
                 with tempfile.TemporaryDirectory() as scratch:
                     for line in measure(data, Path(scratch)):
-                        print(f"{case:<16}{line}", flush=True)
+                        print(f"{case:<24}{line}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Simpler detectors, to put beside ours."""
 
+from functools import partial
 from pathlib import Path
 
 import av
@@ -10,21 +11,25 @@ from dask_sbc.composition.search import Exclusion, forbidden_shifts, nearest_ent
 from dask_sbc.detection.calibration import own_neighbourhood
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.sources import probe
-from dask_sbc.flows.reference.worker_cache import index_of
+from dask_sbc.flows.reference.worker_cache import index_of, network_of
 from dask_sbc.media.source import Source
 from dask_sbc.store.reference import Reference, snapshot_of
 
 _EVERY_CELL = Round((1, 1, 1), 1.0, leaves=8, candidates=1)
 
 
-def nearest_neighbours(path: Path, reference: Reference, from_itself: bool = False) -> np.ndarray:
+def nearest_neighbours(
+    path: Path, reference: Reference, from_itself: bool = False, pretrained: bool = False
+) -> np.ndarray:
     """Each cell's distance to the nearest key in the reference, (t, y, x), pooled as our irregularity is.
 
     It has our descriptors, their context and our index, and no regions or densities.
     """
     state, contents, _ = snapshot_of(reference)
-    index, settings = index_of(state), contents.settings
-    grid = CellGrid(probe(Source(path.name, "video" if settings.temporal else "image", str(path), "")), settings)
+    settings, network = contents.settings, partial(network_of, state.folder, contents.settings.network)
+    index = index_of(state._replace(key=contents.pretrained) if pretrained else state)
+    probed = probe(Source(path.name, "video" if settings.temporal else "image", str(path), ""))
+    grid = CellGrid(probed, settings.pretrained, network) if pretrained else CellGrid(probed, settings)
     cells = grid.chunk(0, grid.shape[0]).cells(index.model.encoder)
     shards = [index.shard(number) for number in range(index.shard_count)]
     places = np.ascontiguousarray(np.argwhere(np.ones(grid.shape, bool)), np.int32)

@@ -16,7 +16,7 @@ from dask_sbc.detection.surprise import without_light
 from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.sources import probe
-from dask_sbc.flows.reference.worker_cache import experience_of, index_of
+from dask_sbc.flows.reference.worker_cache import index_of, lessons_of
 from dask_sbc.media.source import Source
 from dask_sbc.store.extents import frame_scores
 from dask_sbc.store.reference import Reference, snapshot_of
@@ -32,7 +32,9 @@ def peaks(path: Path, reference: Reference) -> dict[str, np.ndarray]:
     windows = Composer(index_of(state), settings, outlines=False).compose_windows(
         grid, window_edges(steps, settings.block[0])
     )
-    others = read(grid.chunk_to_score(0, steps).observe()[1], range(steps), experience_of(state, settings.mirror))
+    others = read(
+        grid.chunk_to_score(0, steps).observe()[1], range(steps), lessons_of(state).experience(settings.mirror)
+    )
     maps = [without_light(np.concatenate([window.irregularity for window in windows])), *others.values.swapaxes(0, 1)]
     by_step = {
         name: tail.surprise(values.max(axis=(1, 2)))

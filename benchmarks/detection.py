@@ -27,18 +27,49 @@ def pixel_auroc(maps: Iterable[np.ndarray], masks: Iterable[np.ndarray]) -> floa
     return float(roc_auc_score(np.concatenate(truth), np.concatenate(values)))
 
 
-def inspect(name: str, data: Path, scratch: Path) -> Iterator[str]:
+def inspect(name: str, features: str, data: Path, scratch: Path) -> Iterator[str]:
     images = inspection.load(data, name)
-    reference = sbc.fit(images.reference, scratch / "ref.zarr")
+    reference = sbc.fit(images.reference, scratch / "ref.zarr", features=features)
     results = sbc.score(images.queries, reference, scratch / "results")
     ours = sbc.evaluate(results, masks=images.mask_folder)
     yield f"{'composition':<20}image AUROC {ours.items.auroc:.3f}, pixel AUROC {ours.pixels.auroc:.3f}"
-    maps = [nearest_neighbours(images.queries / item, reference) for item in images.masks]
+    maps = [
+        nearest_neighbours(images.queries / item, reference, pretrained=features != "builtin") for item in images.masks
+    ]
     image = roc_auc_score([mask.any() for mask in images.masks.values()], [cells.max() for cells in maps])
     pixel = pixel_auroc(maps, images.masks.values())
     yield f"{'nearest neighbours':<20}image AUROC {image:.3f}, pixel AUROC {pixel:.3f}"
     false, caught = ours.items.current.false_positives / ours.items.normal, ours.items.current.recall
     yield f"flagged: {false:.1%} of good images, {caught:.1%} of defective ones"
+
+
+def few(data: Path, scratch: Path) -> Iterator[str]:
+    images = inspection.load(data, "bottle")
+    good = [np.asarray(Image.open(path)) for path in sorted(images.reference.glob("*.png"))]
+    queries = [np.asarray(Image.open(images.queries / item)) for item in images.masks]
+    defective = np.array([mask.any() for mask in images.masks.values()])
+    for count in 5, 10:
+        draws = (np.random.default_rng(seed).choice(len(good), count, replace=False) for seed in range(10))
+        detectors = (sbc.Detector.fit([good[number] for number in draw]) for draw in draws)
+        flagged = np.array([[detector.predict(query).flagged for query in queries] for detector in detectors])
+        false, caught = flagged[:, ~defective].mean(), flagged[:, defective].mean()
+        yield f"{count} good ones, ten draws: {false:.1%} of good images flagged, {caught:.1%} of defective ones"
+
+
+def turned_parts(data: Path, scratch: Path) -> Iterator[str]:
+    """Queries are turned by Pillow, which is not how the reference is."""
+    images = inspection.load(data, "juice")
+    defective = np.array([mask.any() for mask in images.masks.values()])
+    for turn in 0, 20:
+        detector = sbc.Detector(sbc.fit(sorted(images.reference.glob("*.png"))[:60], scratch / f"{turn}", turn=turn))
+        for degrees in 0, 15, 20:
+            pictures = (Image.open(images.queries / item) for item in images.masks)
+            queries = (
+                one.rotate(degrees, Image.Resampling.BICUBIC, fillcolor=one.getpixel((5, 5))) for one in pictures
+            )
+            flagged = np.array([detector.predict(np.asarray(query)).flagged for query in queries])
+            false, caught = flagged[~defective].mean(), flagged[defective].mean()
+            yield f"--turn {turn}, turned by {degrees}°: {false:.0%} of good images flagged, {caught:.0%} of defective"
 
 
 def alone(data: Path, scratch: Path) -> Iterator[str]:
@@ -77,7 +108,9 @@ def watch(load: Callable[[Path], umn.Footage], data: Path, scratch: Path) -> Ite
 
 
 CASES = {
-    **{name: partial(inspect, name) for name in inspection.SETS},
+    **{f"{name} {f}": partial(inspect, name, f) for f in ("builtin", "dinov2-small") for name in inspection.SETS},
+    "five bottles": few,
+    "turned parts": turned_parts,
     "fabric": alone,
     **{f"umn {scene}": partial(watch, partial(umn.load, scene=scene)) for scene in umn.SCENES},
     "unusual action": partial(watch, weizmann.unusual_action),

@@ -51,6 +51,12 @@ def ingest(**arguments: Any) -> None:
 @options.source_list
 @options.output("REF.zarr", "The reference to write.")
 @options.settings
+@click.option(
+    "--features",
+    metavar="builtin|dinov2-small|PATH",
+    help="For images, add a pretrained network: by name, a folder with its weights, or MODEL.onnx.  [default: builtin]",
+)
+@click.option("--turn", type=int, metavar="DEGREES", help="For images, let parts lie turned by up to this, either way.")
 @options.false_alarm_rate
 @click.option("--append", is_flag=True, help="Add the sources to an existing reference.")
 @click.option("--overwrite", is_flag=True, help="Fit anew, and replace whatever reference is there.")

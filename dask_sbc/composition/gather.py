@@ -8,6 +8,7 @@ import numpy as np
 from skimage.measure import label as label_connected
 
 from dask_sbc.composition.shape_codes import ShapeCode
+from dask_sbc.composition.shard import split_pose
 from dask_sbc.jit import kernel
 
 MIN_REGION_COUNTS = 1000
@@ -20,15 +21,16 @@ REGION = np.dtype(
         ("cells", np.int64),
         ("les", np.float64),
         ("length", np.float64),
+        ("turn", np.int16),
     ]
 )
-"""A region of the lower bound. Its box is (axis, (start, stop)) in the query item's cells."""
+"""A region of the lower bound. Its box is (axis, (start, stop)) in the query item's cells. Format 1 has no turn."""
 
 
 class BlockFindings(NamedTuple):
     """What the search found in the block of a window that starts at `corner`.
 
-    `shifts` (n, 5) holds (item, mirrored, dt, dy, dx) from the query item's coordinates to the reference
+    `shifts` (n, 5) holds (item, pose, dt, dy, dx) from the query item's coordinates to the reference
     item's. The rest is (t, y, x): each cell's row in `shifts` or −1, its evidence there, the best LES / |R| of the
     regions grown, and the bits that the best of them leaves unexplained.
     """
@@ -64,6 +66,11 @@ class Composition(NamedTuple):
         return float(self.pes.sum(dtype=np.float64))
 
 
+def turns_of(regions: np.ndarray) -> np.ndarray:
+    """The degrees by which each row of a stored REGION table is turned."""
+    return regions["turn"] if "turn" in (regions.dtype.names or ()) else np.zeros(len(regions), np.int16)
+
+
 def shift_bits(query_shape: Sequence[int], reference_shapes: np.ndarray) -> float:
     """Cost of coding one shift, uniformly among those under which the window overlaps a reference item.
 
@@ -72,7 +79,7 @@ def shift_bits(query_shape: Sequence[int], reference_shapes: np.ndarray) -> floa
     query_shape : (3,) sequence of int
         Window size in cells, as (t, y, x).
     reference_shapes : (n, 3) ndarray of int
-        Size in cells of each reference item. A mirror image has a row of its own.
+        Size in cells of each reference item. A mirrored or turned one has a row of its own.
 
     Returns
     -------
@@ -142,7 +149,8 @@ def gather(blocks: Sequence[BlockFindings], start: int, reference_shapes: np.nda
 
     regions = np.zeros(count, REGION)
     chosen = shifts[shift_numbers - 1]
-    regions["item"], regions["mirrored"], regions["shift"] = chosen[:, 0], chosen[:, 1], chosen[:, 2:]
+    regions["item"], regions["shift"] = chosen[:, 0], chosen[:, 2:]
+    regions["mirrored"], regions["turn"] = split_pose(chosen[:, 1])
     regions["cells"], regions["les"] = cells, total_evidence - shift_bits(shape, reference_shapes)
     regions["length"] = code.lengths(labels, boxes)
     regions["box"] = boxes

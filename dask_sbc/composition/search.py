@@ -147,7 +147,7 @@ def forbidden_shifts(segments: np.ndarray, origin: np.ndarray, exclusion: Exclus
         forbidden[own, :, 0] = standing_still - exclusion.reach + 1
         forbidden[own, :, 1] = standing_still + exclusion.reach
         # A mirror image brings a cell's own neighbourhood anywhere along x.
-        forbidden[own & (segments["mirrored"] == 1), 2] = -ANY, ANY
+        forbidden[own & (segments["pose"] != 0), 2] = -ANY, ANY
     return forbidden
 
 
@@ -190,4 +190,4 @@ def _between_items(pairing: Pairing, shifts: np.ndarray, origin: np.ndarray) -> 
     segments = pairing.segments[shifts[:, 0]]
     moves = shifts[:, 1:] - origin
     moves[:, 0] += segments["start"]
-    return np.column_stack([segments["item"], segments["mirrored"], moves])
+    return np.column_stack([segments["item"], segments["pose"], moves])

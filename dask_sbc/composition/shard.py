@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from dask_sbc.composition.model import NullModel
 from dask_sbc.jit import kernel
 
 SEGMENT = np.dtype(
-    [(name, np.int64) for name in ("item", "mirrored", "start", "depth", "height", "width", "offset", "slot")]
+    [(name, np.int64) for name in ("item", "pose", "start", "depth", "height", "width", "offset", "slot")]
 )
 """A segment, which is consecutive time steps of one item: its first step there, its shape and its first row here.
 
-`slot` is the shard's position among those of one search.
+`pose` is twice the degrees by which it is turned, plus 1 if it is mirrored. `slot` is the shard's position among those
+of one search.
 """
 _STILL = 12.0
 """A cell is indexed again once its descriptor has moved this far, squared, for each dimension."""
@@ -31,6 +32,12 @@ class Segment(NamedTuple):
     mirrored: bool
     start: int
     cells: np.ndarray
+    turn: int = 0
+
+
+def split_pose(pose: Any) -> tuple[Any, Any]:
+    """Whether a SEGMENT's pose is mirrored, and its turn in degrees. Also of an array of them."""
+    return pose % 2 == 1, pose // 2
 
 
 class Shard(NamedTuple):
@@ -47,10 +54,11 @@ class Shard(NamedTuple):
 
     def volumes(self) -> list[Segment]:
         """The segments, as views of the shard's cells."""
-        return [
-            Segment(item, bool(mirrored), start, self.cells[offset : offset + math.prod(shape)].reshape(*shape, -1))
-            for item, mirrored, start, *shape, offset, _ in self.segments.tolist()
-        ]
+        volumes = []
+        for item, pose, start, *shape, offset, _ in self.segments.tolist():
+            (mirrored, turn), cells = split_pose(pose), self.cells[offset : offset + math.prod(shape)]
+            volumes.append(Segment(item, mirrored, start, cells.reshape(*shape, -1), turn))
+        return volumes
 
     def rows_of(self, entries: np.ndarray) -> np.ndarray:
         """The row in `cells` of each index entry (segment, t, y, x)."""
@@ -69,8 +77,8 @@ def build_shard(segments: Sequence[Segment], null: NullModel | None, key_model: 
     keys, entries, offset = [], [], 0
     changed = [worth_indexing(segment.cells) for segment in segments]
     step = max(1, math.ceil(sum(chosen[1:].sum() for chosen in changed) / _MAX_CHANGES))
-    for number, (item, mirrored, start, cells) in enumerate(segments):
-        table[number] = (item, mirrored, start, *cells.shape[:3], offset, 0)
+    for number, (item, mirrored, start, cells, turn) in enumerate(segments):
+        table[number] = (item, 2 * turn + mirrored, start, *cells.shape[:3], offset, 0)
         offset += cells[..., 0].size
         places = np.argwhere(changed[number])[::step].astype(np.int32)
         keys.append(key_model.keys(cells, places))

@@ -4,10 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from scipy.special import betaincinv
+
 from dask_sbc.composition.search import ANY
+from dask_sbc.detection.spread import Spread, fitted_threshold
 from dask_sbc.detection.surprise import threshold_bits
 
-_MARGIN_BITS = 0.5
+_MARGIN_BITS, _CONFIDENCE = 0.5, 0.9
 _WHOLE_ITEM_SECONDS, _FAR_SECONDS, _NEAR_SECONDS = 60.0, 30.0, 2.0
 _NEIGHBOURHOOD_CELLS = 12
 
@@ -24,7 +27,7 @@ class HeldOut(NamedTuple):
 class Calibration(NamedTuple):
     """The held-out windows of a reference. `step_seconds` is None for images.
 
-    With `has_tails` the scores are surprise, from fitted tails that give a threshold for any rate.
+    With `has_tails` the threshold for any rate comes from a fitted tail. The scores of video are then surprise.
     """
 
     windows: Sequence[HeldOut]
@@ -44,6 +47,8 @@ class Calibration(NamedTuple):
         scores, units = self.units()
         if not (self.has_tails and scores):
             return threshold_for(scores, units, rate)
+        if self.step_seconds is None:
+            return fitted_threshold(scores, rate)
         # Held-out minutes can raise it and never lower it: they share the reference's weather, and new ones will not.
         counted = threshold_for(scores, units, rate) if units >= units_needed(rate) else None
         return max(threshold_bits(rate), counted or 0.0)
@@ -56,10 +61,22 @@ class Calibration(NamedTuple):
             return None
         amount, unit = self.amount().split()
         how = "an estimate from a fitted tail" if self.has_tails else "set above every held-out score"
+        doubt = "may be higher"
+        if self.has_tails and self.step_seconds is None:
+            above = sum(window.peak > (self.threshold(rate) or 0) for window in self.windows)
+            most = betaincinv(above + 1, len(self.windows) - above, _CONFIDENCE) if above < len(self.windows) else 1
+            doubt = f"is {_CONFIDENCE:.0%} sure to be under {math.ceil(100 * most)}%"
         return (
             f"a false-alarm rate of {rate:g} needs {units_needed(rate)} held-out {unit}, and the reference has "
-            f"{amount}, so the threshold is {how} and the true rate may be higher"
+            f"{amount}, so the threshold is {how} and the true rate {doubt}"
         )
+
+    def outliers(self) -> list[HeldOut]:
+        """The pictures that stand out from the rest, the furthest first. Nine good references in ten have none."""
+        if not (self.has_tails and self.step_seconds is None and self.windows):
+            return []
+        limit = Spread.fit([window.peak for window in self.windows]).exceeded_by((1 - _CONFIDENCE) / len(self.windows))
+        return sorted((window for window in self.windows if window.peak > limit), key=lambda window: -window.peak)
 
 
 def units_needed(rate: float) -> int:

@@ -12,7 +12,9 @@ from dask_sbc.detection.channels import CHANNELS
 from dask_sbc.detection.faults import FAULTS
 from dask_sbc.detection.takes import take_around
 
-CAUSES = (*CHANNELS, *FAULTS)
+PICTURE_CHANNELS = ("composition", "pretrained", "place")
+CAUSES = (*CHANNELS, *FAULTS, *PICTURE_CHANNELS)
+FIRST_OF_PICTURES = len(CHANNELS) + len(FAULTS)
 _FLICKER_SECONDS = 0.2
 _BURST_SECONDS, _BURST_FACTOR, _BURST_SHARE = 1.3, 3.0, 0.04
 """A few quick steps, or a bird, are commonplace. So speed or direction must last, unless it is this many
@@ -44,7 +46,8 @@ _RAW = Family(range(1), 0.85, False, 1.0, 8)
 _STILL, _FAULT = CAUSES.index("still"), len(CHANNELS)
 _MOVING = Family(range(_STILL), 0.6, True, 1.5, 12)
 _STAYING = Family(range(_STILL, _FAULT), 0.6, True, 8.0, 2, lag=(4.6, 3.0))
-_CAMERA = Family(range(_FAULT, len(CAUSES)), 0.6, False, 3.0, 2**16)
+_CAMERA = Family(range(_FAULT, FIRST_OF_PICTURES), 0.6, False, 3.0, 2**16)
+_PICTURE = _RAW._replace(causes=range(FIRST_OF_PICTURES, len(CAUSES)))
 LONGEST_LAG = max(_STAYING.lag)
 
 
@@ -117,7 +120,7 @@ class Tracker:
         ended = self._end([t for t in self.live if (step - t.latest[0, 1]) * self._step_seconds > t.family.gap])
         if irregularity.max() <= lowest_level(self._threshold, causes is not None):
             return ended
-        for family in [_RAW] if causes is None else [_MOVING, _STAYING, _CAMERA]:
+        for family in [_RAW] if causes is None else [_MOVING, _STAYING, _CAMERA, _PICTURE]:
             for spot, share in _spots(step, irregularity, causes, family, self._threshold):
                 is_burst = CAUSES[spot.cause] in ("speed", "direction") and spot.peak < _BURST_FACTOR * self._threshold
                 is_burst &= share < _BURST_SHARE

@@ -103,7 +103,8 @@ def compose(
     """
     hints = hints_of(**reading)
     probed = probe_array(query, "query", hints)
-    contents, index = fit_in_memory(probe_arrays(reference, hints), FitOptions(size, fps, mirror, alarms=False))
+    sources, options = probe_arrays(reference, hints), FitOptions(size, fps, mirror, alarms=False)
+    contents, index = fit_in_memory(sources, options.settings_for(sources))
     grid = CellGrid(probed, contents.settings)
     edges = window_edges(grid.shape[0], contents.settings.block[0])
     return QueryComposition(grid, contents, list(Composer(index, contents.settings).compose_windows(grid, edges)))

@@ -5,21 +5,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from dask_sbc.blas import one_blas_thread
 from dask_sbc.composition.gather import BlockFindings, Composition
+from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
 from dask_sbc.config import setting
+from dask_sbc.detection.balance import OtherMaps
 from dask_sbc.detection.channels import read
 from dask_sbc.detection.experience import Experience
 from dask_sbc.detection.surprise import Scales, Verdict
 from dask_sbc.engine.grid import CellGrid, Chunk
-from dask_sbc.engine.ignoring import ignored_cells
+from dask_sbc.engine.ignoring import cells_left_out
 from dask_sbc.process_state import keeping_caches
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
@@ -54,17 +56,33 @@ class Described(NamedTuple):
     """The cells of a chunk, and what the channels beside composition say of them."""
 
     cells: np.ndarray
-    verdict: Verdict | None = None
+    verdict: Verdict | OtherMaps | None = None
 
     def during(self, rows: slice) -> "Described":
         return Described(self.cells[rows], self.verdict and self.verdict.during(rows))
 
 
-class Channels(NamedTuple):
-    """What a reference knows beside its cells."""
+class OtherChannels(Protocol):
+    """What a reference knows beside the cells that are composed."""
 
+    def describe(self, chunk: Chunk, encoder: Encoder) -> Described: ...
+
+    def combine(self, irregularity: np.ndarray, verdict: Any) -> tuple[np.ndarray, np.ndarray]:
+        """From the composition's irregularity and the verdict on its window: that of all channels, and its causes."""
+
+
+class VideoChannels(NamedTuple):
     experience: Experience
     scales: Scales
+
+    def describe(self, chunk: Chunk, encoder: Encoder) -> Described:
+        cells, observation = chunk.observe(encoder)
+        readings = read(observation, range(chunk.start, chunk.start + chunk.steps), self.experience)
+        ignored = cells_left_out(chunk.settings, chunk.selection.size)
+        return Described(cells, self.scales.judge(readings, cells.shape[1:3], ignored))
+
+    def combine(self, irregularity: np.ndarray, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:
+        return self.scales.combine(irregularity, verdict)
 
 
 @dataclass(frozen=True)
@@ -79,7 +97,7 @@ class Composer:
     settings: Settings
     prior: ShapePrior | None = None
     outlines: bool = True
-    channels: Channels | None = None
+    channels: OtherChannels | None = None
 
     @property
     def code(self) -> ShapeCode:
@@ -87,34 +105,27 @@ class Composer:
         return plain if self.prior is None else PriorCode(self.prior, plain)
 
     def describe(self, chunk: Chunk) -> Described:
-        cells, observation = chunk.describe(self.index.model.encoder)
-        if observation is None or self.channels is None:
-            return Described(cells)
-        readings = read(observation, range(chunk.start, chunk.start + chunk.steps), self.channels.experience)
-        return Described(
-            cells, self.channels.scales.judge(readings, cells.shape[1:3], self._ignored(chunk.selection.size))
-        )
-
-    def _ignored(self, size: tuple[int, int]) -> np.ndarray | None:
-        mask = self.settings.ignore
-        return None if mask is None else ignored_cells(mask, size, self.settings.descriptor.stride)
+        encoder = self.index.model.encoder
+        return Described(chunk.cells(encoder)) if self.channels is None else self.channels.describe(chunk, encoder)
 
     def search(self, window: Window, area: Area) -> BlockFindings:
         """Find the regions of one block."""
-        block = Block(window.cells, window.start, area, self._ignored(window.size))
+        block = Block(window.cells, window.start, area, cells_left_out(self.settings, window.size))
         if self.outlines:
             return self.index.search(block, self.code, window.exclusion)
         return self.index.grow(block, window.exclusion).without_regions()
 
-    def gather(self, blocks: Sequence[BlockFindings], start: int, verdict: Verdict | None = None) -> Composed:
+    def gather(
+        self, blocks: Sequence[BlockFindings], start: int, verdict: Verdict | OtherMaps | None = None
+    ) -> Composed:
         """Join the blocks of one window, and the other channels' verdict on it."""
         composition = self.index.gather(blocks, start, self.code)
         irregularity = self.index.irregularity(composition.remaining)
         if verdict is None or self.channels is None:
             return Composed(start, composition, irregularity)
-        return Composed(start, composition, *self.channels.scales.combine(irregularity, verdict))
+        return Composed(start, composition, *self.channels.combine(irregularity, verdict))
 
-    def compose(self, window: Window, verdict: Verdict | None = None) -> Composed:
+    def compose(self, window: Window, verdict: Verdict | OtherMaps | None = None) -> Composed:
         areas = block_areas(window.cells.shape[:3], self.settings.block)
         return self.gather([self.search(window, area) for area in areas], window.start, verdict)
 

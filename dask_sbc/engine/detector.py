@@ -14,17 +14,16 @@ from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.config import setting
 from dask_sbc.detection.calibration import Calibration
 from dask_sbc.engine.arrays import ArrayOptions, Arrays, hints_of, probe_array, probe_arrays
-from dask_sbc.engine.composer import Channels, Composer
-from dask_sbc.engine.fitting import calibrate_in_memory, fit_in_memory
+from dask_sbc.engine.composer import Composer
+from dask_sbc.engine.fitting import fit_detector
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.engine.prediction import Prediction
-from dask_sbc.engine.stored import open_index_here
+from dask_sbc.engine.stored import open_channels, open_index_here
 from dask_sbc.engine.stream import LiveEvent, stream_events
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Location
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.observations import load_lessons
 from dask_sbc.store.reference import Reference, Snapshot, snapshot_of
 
 logger = logging.getLogger(__name__)
@@ -65,14 +64,13 @@ class Detector:
         if not isinstance(reference, Reference | str | os.PathLike):
             raise SbcError(f"a Detector opens a fitted reference, not {type(reference).__name__}; try Detector.fit")
         stored = snapshot_of(reference) if isinstance(reference, Reference) else Snapshot.read(Folder.at(reference))
-        index, settings, channels = (
-            open_index_here(stored.state.folder, stored.contents),
-            stored.contents.settings,
-            None,
+        state, contents, manifest = stored
+        channels = open_channels(
+            state, contents, manifest.weighing, lambda its: open_index_here(its.folder, its.read())
         )
-        if stored.manifest.scales is not None:
-            channels = Channels(load_lessons(stored.state).experience(settings.mirror), stored.manifest.scales)
-        composer = Composer(index, settings, outlines=False, channels=channels)
+        composer = Composer(
+            open_index_here(state.folder, contents), contents.settings, outlines=False, channels=channels
+        )
         self._set_up(composer, stored.calibration, false_alarm_rate or stored.false_alarm_rate)
 
     @classmethod
@@ -84,6 +82,8 @@ class Detector:
         size: int | None = None,
         fps: float | None = None,
         ignore: Location | None = None,
+        features: Location | None = None,
+        turn: int | None = None,
         false_alarm_rate: float | None = None,
         **reading: Unpack[ArrayOptions],
     ) -> "Detector":
@@ -94,7 +94,7 @@ class Detector:
         arrays : array, list of arrays or mapping from names to arrays
             Normal images (y, x[, c]), or normal clips (t, y, x[, c]). A stack is one clip; for the images in it,
             pass `list(stack)`.
-        mirror, size, fps, ignore, false_alarm_rate
+        mirror, size, fps, ignore, features, turn, false_alarm_rate
             As in `dask_sbc.fit`.
         **reading
             `axes`, `value_range` and `source_fps`: how the arrays are read.
@@ -105,10 +105,8 @@ class Detector:
         """
         check_rate(false_alarm_rate)
         probed, rate = probe_arrays(arrays, hints_of(**reading)), setting("false-alarm-rate", false_alarm_rate)
-        contents, index = fit_in_memory(probed, FitOptions.of(size, fps, mirror, ignore))
-        calibration, channels = calibrate_in_memory(probed, contents, index, rate)
         detector = cls.__new__(cls)
-        detector._set_up(Composer(index, contents.settings, outlines=False, channels=channels), calibration, rate)
+        detector._set_up(*fit_detector(probed, FitOptions.of(size, fps, mirror, ignore, features, turn), rate), rate)
         return detector
 
     def _set_up(self, composer: Composer, calibration: Calibration, rate: float) -> None:

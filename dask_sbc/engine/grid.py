@@ -3,25 +3,28 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_sbc.composition.features.descriptor import cell_grid
+from dask_sbc.composition.features.image import STRIP_PIXELS
+from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.model import Encoder
 from dask_sbc.detection.observation import Cadence, Observation, Observer
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
+from dask_sbc.media.pixels import turned
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
 from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate, long_pauses
 from dask_sbc.store.records import Settings
 from dask_sbc.store.windows import STEP
 
 logger = logging.getLogger(__name__)
-_DECODED_BYTES_PER_PIXEL, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL, _BYTES_PER_CELL = 16, 80, 100, 80
-_CHANNEL_BYTES_PER_PIXEL = 400
+_DECODED_BYTES_PER_PIXEL, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL, _BYTES_PER_CELL = 16, 80, 30, 80
+_CHANNEL_BYTES_PER_PIXEL, _STRIP_BYTES_PER_PIXEL, _NETWORK_BYTES = 400, 70, 200 * 2**20
 _SLOW = 0.9
 _MAX_CELLS = 2**16 - 1  # index entries are uint16
 
@@ -39,7 +42,8 @@ class Chunk(NamedTuple):
     """`steps` time steps of an item from `start` on. Its frames begin `lead` frames earlier.
 
     A source that is much slower than the work is cross-faded, since repeated frames would look like jerks.
-    `fades` then holds each working frame's position among the selection's frames.
+    `fades` then holds each working frame's position among the selection's frames. Under the settings of a pretrained
+    channel, `network` gives what describes them.
     """
 
     selection: FrameSelection
@@ -50,6 +54,8 @@ class Chunk(NamedTuple):
     lead: int
     fades: np.ndarray | None = None
     watch: Watch | None = None
+    turn: int = 0
+    network: Callable[[], Network] | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -61,10 +67,23 @@ class Chunk(NamedTuple):
     def features(self, frames: Iterable[np.ndarray] | None = None) -> Iterator[np.ndarray]:
         """The features of each time step, from the chunk's own frames or from a rework of them."""
         frames = self.frames() if frames is None else frames
-        if (mask := self.settings.ignore) is not None:
-            frames = (paint_over(frame, mask) for frame in frames)
-        frames = (frame[:, ::-1] if self.mirrored else frame for frame in frames)
-        return self.settings.descriptor.describe(frames, self.lead, self.steps)
+        return self.settings.descriptor.describe(map(self._prepared, frames), self.lead, self.steps)
+
+    def _prepared(self, frame: np.ndarray) -> np.ndarray:
+        frame = self._painted(frame)
+        if self.turn:  # a query's paint does not turn with its part
+            frame = self._painted(turned(frame, self.turn))
+        frame = frame[:, ::-1] if self.mirrored else frame
+        return frame if self.network is None else self.network().describe(frame, self.settings.descriptor.stride)
+
+    def _painted(self, frame: np.ndarray) -> np.ndarray:
+        return frame if self.settings.ignore is None else paint_over(frame, self.settings.ignore)
+
+    def pretrained(self, network: Callable[[], Network]) -> "Chunk":
+        """The same picture as the pretrained channel sees it."""
+        settings = self.settings.pretrained
+        selection = self.selection._replace(size=settings.working_size(self.selection.size))
+        return self._replace(selection=selection, settings=settings, network=network)
 
     def cells(self, encoder: Encoder, frames: Iterable[np.ndarray] | None = None) -> np.ndarray:
         """Descriptors (t, y, x, dimensions). One step is encoded at a time, so chunking changes no rounding."""
@@ -74,16 +93,12 @@ class Chunk(NamedTuple):
         """The cells, if an encoder is given, and the observation, from one reading of the frames."""
         assert self.watch is not None
         cadence, steps, snapshots, numbers = self.watch
-        observer, mask = Observer(cadence, self.selection.size, steps, snapshots), self.settings.ignore
-        frames = self.frames() if mask is None else (paint_over(frame, mask) for frame in self.frames())
-        passing = observer.passing(zip(numbers.tolist(), frames, strict=True))
+        observer = Observer(cadence, self.selection.size, steps, snapshots)
+        passing = observer.passing(zip(numbers.tolist(), map(self._painted, self.frames()), strict=True))
         own = _with_halo(self.start, self.start + self.steps, self.settings, cadence.frames)
         cells = np.zeros(0) if encoder is None else self.cells(encoder, (f for number, f in passing if number in own))
         deque(passing, maxlen=0)
         return cells, observer.observation
-
-    def describe(self, encoder: Encoder) -> tuple[np.ndarray, Observation | None]:
-        return (self.cells(encoder), None) if self.watch is None else self.observe(encoder)
 
 
 def _with_halo(start: int, stop: int, settings: Settings, frames: int) -> range:
@@ -95,7 +110,7 @@ def _with_halo(start: int, stop: int, settings: Settings, frames: int) -> range:
 class CellGrid:
     """An item under a reference's settings: its working `size` in pixels, and its `shape` (t, y, x) in cells."""
 
-    def __init__(self, probed: ProbedSource, settings: Settings) -> None:
+    def __init__(self, probed: ProbedSource, settings: Settings, network: Callable[[], Network] | None = None) -> None:
         source, probe = probed.source, probed.probe
         label = source.name if source.kind == "memory" else source.url
         if settings.temporal and not probe.is_clip:
@@ -103,7 +118,7 @@ class CellGrid:
         if not settings.temporal and probe.frames > 1:
             raise SbcError(f"{label}: is a clip of {probe.frames} frames, and the reference is images")
         self.probed, self.settings, self.descriptor = probed, settings, settings.descriptor
-        self.size = settings.working_size(probe.size)
+        self.size, self._network = settings.working_size(probe.size), network
         still = Timeline(np.array([0, 1 / settings.fps]), settings.fps)
         self.timeline = probed.timeline(settings.fps) if settings.temporal else still
         if max(self.size) > _MAX_CELLS * self.descriptor.stride or self.size[0] * self.size[1] > MAX_PIXELS:
@@ -116,13 +131,13 @@ class CellGrid:
         self.cuts = long_pauses(self.timeline.pauses, settings.step_seconds, steps)
         self.shape = steps, *cell_grid(self.size, self.descriptor.stride)
 
-    def chunk(self, start: int, stop: int, mirrored: bool = False) -> Chunk:
+    def chunk(self, start: int, stop: int, mirrored: bool = False, turn: int = 0) -> Chunk:
         """The time steps from `start` to `stop`, with the halo of frames that their features depend on."""
-        return self._chunk(start, stop, mirrored, None)
+        return self._chunk(start, stop, mirrored, None)._replace(turn=turn, network=self._network)
 
     def chunk_to_score(self, start: int, stop: int) -> Chunk:
         """The same, with all the frames that the reference's channels depend on."""
-        return self._chunk(start, stop, False, self.cadence.needs(start, stop) if self.settings.has_channels else None)
+        return self._chunk(start, stop, False, self.cadence.needs(start, stop) if self.settings.is_observed else None)
 
     def chunk_to_observe(self, start: int, stop: int) -> Chunk:
         """What observes these time steps and the snapshots in them, and no more."""
@@ -156,7 +171,9 @@ class CellGrid:
         cells = min(self.shape[0], depth + depth // 4) * self.shape[1] * self.shape[2]
         per_pixel = _VIDEO_BYTES_PER_PIXEL if self.settings.temporal else _IMAGE_BYTES_PER_PIXEL
         describing = math.prod(self.probed.probe.size) * _DECODED_BYTES_PER_PIXEL + math.prod(self.size) * per_pixel
-        describing += math.prod(self.size) * _CHANNEL_BYTES_PER_PIXEL * self.settings.has_channels
+        describing += min(math.prod(self.size), STRIP_PIXELS) * _STRIP_BYTES_PER_PIXEL * (not self.settings.temporal)
+        describing += _NETWORK_BYTES * bool(self.settings.network)
+        describing += math.prod(self.size) * _CHANNEL_BYTES_PER_PIXEL * self.settings.is_observed
         return max(describing, cells * _BYTES_PER_CELL) + 2 * cells * self.descriptor.dimensions
 
     def steps(self, start: int, stop: int) -> np.ndarray:

@@ -37,7 +37,7 @@ class HeldOutWindow(NamedTuple):
         return self.placed.rows(self.start, self.stop)
 
     def scored(self, irregularity: np.ndarray, settings: Settings) -> HeldOut:
-        peak = (without_light(irregularity) if settings.has_channels else irregularity).max()
+        peak = (without_light(irregularity) if settings.is_observed else irregularity).max()
         return HeldOut(self.placed.segment.item, self.start, self.stop - self.start, float(peak))
 
 
@@ -55,7 +55,7 @@ def windows_to_hold_out(
     def edges(one: Placed) -> list[int]:
         return [one.segment.start + edge for edge in window_edges(one.segment.shape[0], settings.block[0])]
 
-    placed = [one for one in contents.placed() if not one.segment.mirrored]
+    placed = [one for one in contents.placed() if one.segment.is_plain]
     units = max(_LEAST_MINUTES if settings.temporal else _LEAST_IMAGES, _SPARE * units_needed(rate))
     budget = units * 60 / settings.step_seconds if settings.temporal else units
     added = [one for one in placed if one.segment.item >= (first_item or 0)]
@@ -72,7 +72,7 @@ def windows_to_hold_out(
         number, item = one.segment.item, contents.items[one.segment.item]
         steps = grids[number][0]
         # An item may be the only one of its weather. Held out whole, it would set the threshold for all the others.
-        reach = held_out_reach(steps, settings.step_seconds, alone=True) if settings.has_channels else None
+        reach = held_out_reach(steps, settings.step_seconds, alone=True) if settings.is_observed else None
         reach = reach or held_out_reach(steps, settings.step_seconds, alone=len(grids) == 1)
         if reach is None or copies[item.digest] > 1:  # a copy would explain its twin perfectly
             continue

@@ -61,6 +61,11 @@ def ignored_cells(mask: bytes, size: tuple[int, int], stride: int) -> np.ndarray
     return np.asarray(binary_dilation(block_reduce(ignored_pixels(mask, size), stride, np.any), np.ones((3, 3))))
 
 
+def cells_left_out(settings: Settings, size: tuple[int, int]) -> np.ndarray | None:
+    """The ignored cells of an item of this working size, or None without a mask."""
+    return None if settings.ignore is None else ignored_cells(settings.ignore, size, settings.descriptor.stride)
+
+
 def paint_over(frame: np.ndarray, mask: bytes) -> np.ndarray:
     grey = frame.dtype.type(np.iinfo(frame.dtype).max // 255 * 128)
     return np.where(ignored_pixels(mask, frame.shape[:2])[..., None], grey, frame)

@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from numbers import Integral
 from statistics import median_high
 
+import msgspec
+
+from dask_sbc.composition.features.network import Network
 from dask_sbc.config import setting
 from dask_sbc.detection.channels import CHANNELS
+from dask_sbc.detection.events import PICTURE_CHANNELS
 from dask_sbc.engine.ignoring import read_ignore_mask
+from dask_sbc.engine.networks import BUILT_IN, Features
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Location, absolute_url
@@ -38,15 +43,28 @@ class FitOptions:
     ignore: bytes | None = None
     alarms: bool = True
     channels: tuple[str, ...] | None = None
+    features: Features | None = None
+    turn: int | None = None
 
     def __post_init__(self) -> None:
         check_size(setting("size", self.size))
         if not 0 < setting("fps", self.fps) < float("inf"):
             raise SbcError(f"--fps must be above 0, not {self.fps}")
+        if self.turn is not None and not (isinstance(self.turn, Integral) and 0 <= self.turn <= 180):
+            raise SbcError(f"--turn must be a whole number of degrees from 0 to 180, not {self.turn}")
 
     @classmethod
-    def of(cls, size: int | None, fps: float | None, mirror: bool, ignore: Location | None) -> "FitOptions":
-        return cls(size, fps, mirror, None if ignore is None else read_ignore_mask(absolute_url(ignore)))
+    def of(
+        cls,
+        size: int | None,
+        fps: float | None,
+        mirror: bool,
+        ignore: Location | None,
+        features: Location | None = None,
+        turn: int | None = None,
+    ) -> "FitOptions":
+        mask = None if ignore is None else read_ignore_mask(absolute_url(ignore))
+        return cls(size, fps, mirror, mask, features=None if features is None else Features.named(features), turn=turn)
 
     def conflicts(self, settings: Settings, caps: tuple[int, float]) -> list[str]:
         """The options that a reference of these settings, fitted under these caps, does not meet."""
@@ -55,8 +73,15 @@ class FitOptions:
             "--fps": self.fps not in (None, settings.fps, caps[1]),
             "--mirror": self.mirror and not settings.mirror,
             "--ignore": self.ignore not in (None, settings.ignore),
+            "--features": self.features is not None and self.features.name != _network_name(settings),
+            "--turn": self.turn not in (None, settings.turn),
         }
         return [option for option, is_unmet in unmet.items() if is_unmet]
+
+    def would_give(self, settings: Settings, caps: tuple[int, float]) -> bool:
+        """Whether these very options made a reference of these settings, under these caps."""
+        ours = self.caps, self.mirror, self.ignore, self.features.name if self.features else BUILT_IN, self.turn or 0
+        return ours == (caps, settings.mirror, settings.ignore, _network_name(settings), settings.turn)
 
     @property
     def caps(self) -> tuple[int, float]:
@@ -81,5 +106,29 @@ class FitOptions:
         depth, height, width = setting("block")
         fps = min(cap, median_high(rates or [cap]))
         block, features = (depth, height, width), built_in_features(temporal=not stills)
-        channels = (self.channels or CHANNELS) if self.alarms and not stills else CHANNELS[:1]
-        return Settings(not stills, int(side), fps, bool(self.mirror), block, self.ignore, features, channels)
+        channels = (self.channels or (PICTURE_CHANNELS[::2] if stills else CHANNELS)) if self.alarms else CHANNELS[:1]
+        if not stills and (self.turn or self._is_pretrained):
+            raise SbcError(
+                f"{'--turn' if self.turn else '--features'} is for images, and {probed[0].source.name} is a clip"
+            )
+        turn = int(self.turn or 0)
+        return Settings(
+            not stills, int(side), fps, bool(self.mirror), block, self.ignore, features, channels, None, turn
+        )
+
+    @property
+    def _is_pretrained(self) -> bool:
+        return self.features is not None and self.features.name != BUILT_IN
+
+    def settings_and_network(self, probed: Sequence[ProbedSource]) -> tuple[Settings, Network | None]:
+        """With the pretrained network that was asked for, made for pictures of the median aspect."""
+        settings = self.settings_for(probed)
+        if self.features is None or not self._is_pretrained:
+            return settings, None
+        sizes = sorted((one.probe.size for one in probed), key=lambda size: size[0] / size[1])
+        record, network = self.features.network_for(settings.working_size(sizes[len(sizes) // 2]))
+        return msgspec.structs.replace(settings, channels=PICTURE_CHANNELS, network=record), network
+
+
+def _network_name(settings: Settings) -> str:
+    return settings.network.name if settings.network else BUILT_IN

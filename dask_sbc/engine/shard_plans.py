@@ -48,13 +48,15 @@ def plan_shards(grids: Sequence[CellGrid], first_item: int, model: str, capacity
             count = math.ceil(steps / max(1, min(_SEGMENT_STEPS, capacity // math.prod(frame))))
             for part in range(count):
                 start, stop = steps * part // count, steps * (part + 1) // count
-                for mirrored in (False, True)[: 1 + grid.settings.mirror]:
-                    yield SegmentRecord(number, mirrored, start, (stop - start, frame[0], frame[1]))
+                for mirrored, turn in grid.settings.poses:
+                    yield SegmentRecord(number, mirrored, start, (stop - start, frame[0], frame[1]), turn)
 
     for batch in batched_by_weight(segments(), lambda segment: _weight([segment], capacity), capacity):
         owners = [grids[segment.item - first_item] for segment in batch]
         record = ShardRecord(key_of(model, batch, [identity(grid) for grid in owners]), batch)
-        yield ShardPlan(record, [o.chunk(s.start, s.stop, s.mirrored) for o, s in zip(owners, batch, strict=True)])
+        yield ShardPlan(
+            record, [o.chunk(s.start, s.stop, s.mirrored, s.turn) for o, s in zip(owners, batch, strict=True)]
+        )
 
 
 def absorbing(plan: ShardPlan, earlier: Sequence[ShardRecord], capacity: int) -> ShardPlan:

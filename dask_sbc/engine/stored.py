@@ -1,4 +1,4 @@
-"""Opening the index of a stored reference."""
+"""Opening the index and the channels of a stored reference."""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -11,9 +11,15 @@ from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.composition.reference_index import ReferenceIndex, Router
 from dask_sbc.composition.shard import Shard
 from dask_sbc.config import setting
+from dask_sbc.detection.balance import Balance
+from dask_sbc.detection.surprise import Scales
 from dask_sbc.engine.cache import Cache
-from dask_sbc.store.contents import Contents
+from dask_sbc.engine.composer import Composer, OtherChannels, VideoChannels
+from dask_sbc.engine.inspecting import PictureChannels, Pretrained
+from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.observations import load_lessons
+from dask_sbc.store.pictures import load_network, load_places
 from dask_sbc.store.shards import load_model, load_routes, load_shard
 
 _MEMORY_SHARE = 0.2
@@ -40,6 +46,20 @@ def open_index_here(folder: Folder, contents: Contents) -> ReferenceIndex:
     if len(contents.shards) <= MAX_SHARDS:
         return open_index(folder, contents, [load_shard(folder, record.key) for record in contents.shards].__getitem__)
     return open_index(folder, contents, _CachedShards(folder, [record.key for record in contents.shards]))
+
+
+def open_channels(
+    state: State, contents: Contents, scales: Scales | Balance | None, index_of: Callable[[State], ReferenceIndex]
+) -> OtherChannels | None:
+    """A state's channels beside composition. `index_of` opens that of the pretrained one."""
+    settings = contents.settings
+    if not isinstance(scales, Balance):
+        return scales and VideoChannels(load_lessons(state).experience(settings.mirror), scales)
+    pretrained = None
+    if settings.network and contents.pretrained:
+        composer = Composer(index_of(State(state.folder, contents.pretrained)), settings.pretrained, outlines=False)
+        pretrained = Pretrained(load_network(state.folder, settings.network), composer)
+    return PictureChannels(load_places(state), scales, pretrained)
 
 
 class _CachedShards:

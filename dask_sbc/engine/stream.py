@@ -94,7 +94,7 @@ def _reach(start: int, settings: Settings) -> tuple[int, int]:
         start * per_step - halo,
         max((start + depth) * per_step + halo, (start + depth + depth // 4) * per_step),
     )
-    if settings.has_channels:
+    if settings.is_observed:
         shortest, endless = Cadence(settings.fps, 2 * start + 1), Cadence(settings.fps, 2**62)
         first = min(first, shortest.frames_for(*shortest.needs(start, start + 1))[0] - 2 * shortest.snapshot_steps)
         end = max(end, endless.frames_for(*endless.needs(start, start + depth))[-1] + 2)
@@ -122,7 +122,7 @@ def stream_events(
     settings = composer.settings
     tracker, lag = (
         Tracker(threshold, settings.step_seconds, 0),
-        int(LONGEST_LAG / settings.step_seconds) * settings.has_channels,
+        int(LONGEST_LAG / settings.step_seconds) * settings.is_observed,
     )
     announced: dict[Trail, LiveEvent] = {}
     steps: dict[int, np.void] = {}  # the STEP rows that trails refer to

@@ -48,6 +48,15 @@ def resize(rgb: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return np.rint(np.dstack([np.asarray(plane) for plane in planes])).astype(np.uint16)
 
 
+def turned(rgb: np.ndarray, degrees: int) -> np.ndarray:
+    """A frame turned counter-clockwise about its middle. Its edges repeat into the corners."""
+    if not degrees:
+        return rgb
+    from skimage.transform import rotate
+
+    return np.asarray(np.rint(rotate(rgb.astype(np.float32), degrees, order=3, mode="edge")), rgb.dtype)
+
+
 def to_bytes(rgb: np.ndarray) -> np.ndarray:
     """A frame as uint8."""
     return rgb if rgb.dtype == np.uint8 else (rgb >> 8).astype(np.uint8)

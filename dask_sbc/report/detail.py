@@ -6,6 +6,7 @@ from dask_sbc.composition.search import Block
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.reference.worker_cache import index_of
+from dask_sbc.media.pixels import turned
 from dask_sbc.media.timeline import source_seconds
 from dask_sbc.report.moments import Moment, moments_of
 from dask_sbc.report.painting import Scale, heat_overlay
@@ -15,6 +16,7 @@ from dask_sbc.report.site import Assets, Json
 from dask_sbc.retrieval.closest import Shift, closest_shift
 from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.result import Scored
 
 _TIMELINE_POINTS, _STRIP_FRAMES = 1000, 6
@@ -27,6 +29,11 @@ def item_view(results: Folder, scored: Scored, reference: str | None, scale: Sca
     `reference` is the URL of what the item was scored against, or None under `--self`.
     """
     return _Detail(results, scored, reference, scale, assets).view()
+
+
+def outlier_view(item: Item, settings: Settings, assets: Assets) -> Json:
+    """A picture of the reference."""
+    return {"picture": assets.picture(next(reel_of(item, settings).frames(np.array([0]))))}
 
 
 class _Detail:
@@ -102,7 +109,8 @@ class _Detail:
             }
             with self._assets.showing("the closest footage"):
                 reel = reel_of(self._contents.items[shift.item], self._settings)
-                view["closest"] |= self._footage(self._frames(reel, moment, shift.move[0]), moment)
+                frames = [turned(frame, shift.turn) for frame in self._frames(reel, moment, shift.move[0])]
+                view["closest"] |= self._footage(frames, moment)
         return view
 
     def _frames(self, reel: Reel, moment: Moment, dt: int) -> list[np.ndarray]:

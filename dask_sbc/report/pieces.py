@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
+from dask_sbc.composition.gather import turns_of
+from dask_sbc.media.pixels import turned
 from dask_sbc.media.timeline import source_seconds
 from dask_sbc.report.painting import to_pixels
 from dask_sbc.report.reel import Reel
@@ -33,8 +35,8 @@ class Pieces(NamedTuple):
         return cls(step, files.map("pieces")[step], *files.read_window(edges[bisect_right(edges, step) - 1], "regions"))
 
     def shift(self, label: int) -> Shift:
-        region = self.regions[label - 1]
-        return Shift(int(region["item"]), bool(region["mirrored"]), tuple(region["shift"].tolist()))
+        region, turn = self.regions[label - 1], int(turns_of(self.regions)[label - 1])
+        return Shift(int(region["item"]), bool(region["mirrored"]), tuple(region["shift"].tolist()), turn)
 
     def around(self, y: slice, x: slice) -> Shift | None:
         """The shift of the piece that is nearest to most of a box's cells."""
@@ -65,6 +67,7 @@ def origin(reference: Contents, shift: Shift, step: int, y: slice, x: slice) -> 
     return {
         "name": item.name,
         "mirrored": shift.mirrored,
+        "turn": shift.turn,
         "seconds": seconds if settings.temporal else None,
         "place": [item.size[1] - x1, y0, item.size[1] - x0, y1] if shift.mirrored else [x0, y0, x1, y1],
         "box": outline(y, x, settings.working_size(item.size), settings.descriptor.stride),
@@ -90,10 +93,11 @@ def rebuild(pieces: Pieces, size: tuple[int, int], reference: Contents, assets: 
             steps = sorted(labels_at)
             frames = reel_of(reference.items[number], reference.settings).frames(np.array(steps) * per_step)
             for step, frame in zip(steps, frames, strict=True):
-                picture = assets.picture(frame)
-                for label in labels_at[step]:
-                    _paste(rebuilt, labels == label, frame, pieces.shift(label), stride)
-                    described[label]["picture"] = picture
+                for turn in {pieces.shift(label).turn for label in labels_at[step]}:
+                    picture = assets.picture(posed := turned(frame, turn))
+                    for label in (label for label in labels_at[step] if pieces.shift(label).turn == turn):
+                        _paste(rebuilt, labels == label, posed, pieces.shift(label), stride)
+                        described[label]["picture"] = picture
     return {"picture": assets.picture(rebuilt), "cell": stride, "labels": pieces.labels.tolist(), "pieces": described}
 
 

@@ -8,10 +8,11 @@ import msgspec
 
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Location
-from dask_sbc.report.detail import item_view
+from dask_sbc.report.detail import item_view, outlier_view
 from dask_sbc.report.painting import Scale
 from dask_sbc.report.reel import check_unchanged
 from dask_sbc.report.site import Json, Maker, Site, check_top, view_key
+from dask_sbc.store.contents import State
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
@@ -65,6 +66,7 @@ def write_report(results: Results | Location, *, top: int = 50) -> str:
     for row, scored in shown:
         row["key"] = key = view_key(scored, scale)
         makers[key] = partial(item_view, folder, scored, manifest.scorings[scored.scoring].reference, scale)
+    outliers = _outliers(folder, manifest, top, makers)
     kept = site.make(makers, folder)
     for row, scored in shown:
         if row["key"] in kept:
@@ -74,13 +76,28 @@ def write_report(results: Results | Location, *, top: int = 50) -> str:
                 row["note"] = f"{error}. The pictures were made before that, and show what was scored."
     failed = [{"name": name, "failed": cause} for name, cause in sorted(manifest.failed.items())]
     data = {
-        "rows": rows + failed,
+        "rows": rows + failed + outliers,
         "top": len(rows[:top]),
         "stops": scale.stops(),
         "thresholds": sorted(set(thresholds)),
         "evaluation": evaluation,
     }
     return site.publish("results.js", posixpath.basename(folder.url), data)
+
+
+def _outliers(folder: Folder, manifest: ResultsManifest, top: int, makers: dict[str, Maker]) -> list[Json]:
+    """A row for each picture that stands out from the rest of its reference. Their views are added to `makers`."""
+    rows: dict[str, Json] = {}
+    for scoring, state in dict.fromkeys((scored.scoring, scored.state) for scored in manifest.scored.values()):
+        if outliers := manifest.scorings[scoring].outliers:
+            contents = State(folder, state).read()
+            items = {item.name: item for item in contents.items}
+            for name, score in list(outliers.items())[:top]:
+                makers[key := view_key(items[name], contents.settings)] = partial(
+                    outlier_view, items[name], contents.settings
+                )
+                rows[name] = {"name": f"reference: {name}", "outlier": True, "score": score, "key": key}
+    return list(rows.values())
 
 
 def _evaluation(folder: Folder, manifest: ResultsManifest) -> Json | None:

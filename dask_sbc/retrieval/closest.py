@@ -10,6 +10,7 @@ from dask_sbc.composition.growth import Pairing, evidence_under, pair
 from dask_sbc.composition.index import NOT_FOUND, nothing_forbidden
 from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.composition.search import Block, nearest_entries
+from dask_sbc.composition.shard import split_pose
 from dask_sbc.jit import kernel
 
 _ROUND = Round((1, 1, 1), 1.0, leaves=8, candidates=4)
@@ -20,11 +21,12 @@ _MOVES = np.array(
 
 
 class Shift(NamedTuple):
-    """A displacement (t, y, x) in cells from the query into reference item number `item`, or its mirror image."""
+    """A displacement (t, y, x) in cells into the reference item of this number, perhaps turned and mirrored."""
 
     item: int
     mirrored: bool
     move: tuple[int, int, int]
+    turn: int = 0
 
 
 def closest_shift(index: ReferenceIndex, block: Block) -> Shift:
@@ -51,7 +53,8 @@ def closest_shift(index: ReferenceIndex, block: Block) -> Shift:
     best = _hill_climb(pairing, finalists[_totals(pairing, finalists, places).argmax()], places)
     segment = pairing.segments[best[0]]
     t, y, x = (best[1:] - block.corner + (segment["start"] - block.start, 0, 0)).tolist()
-    return Shift(int(segment["item"]), bool(segment["mirrored"]), (t, y, x))
+    mirrored, turn = split_pose(int(segment["pose"]))
+    return Shift(int(segment["item"]), mirrored, (t, y, x), turn)
 
 
 def _inside(pairing: Pairing, shifts: np.ndarray) -> np.ndarray:

@@ -15,12 +15,20 @@ from dask_sbc.store.records import Count, Frames, Item, Key, Positive, Settings
 
 
 class SegmentRecord(NamedTuple):
-    """A segment: cells of the given shape from time step `start` of item number `item`."""
+    """A segment: cells of the given shape from time step `start` of item number `item`.
+
+    The item is turned counter-clockwise by `turn` degrees, and then perhaps mirrored.
+    """
 
     item: Count
     mirrored: bool
     start: Count
     shape: tuple[Frames, Positive, Positive]
+    turn: int = 0
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.mirrored or self.turn)
 
     @property
     def stop(self) -> int:
@@ -60,7 +68,10 @@ class Placed(NamedTuple):
 
 
 class Contents(msgspec.Struct, frozen=True):
-    """One state of a reference. It is stored under its own key as well, so that a reader never sees it change."""
+    """One state of a reference. It is stored under its own key as well, so that a reader never sees it change.
+
+    `pretrained` is the key of the state that holds the same items as a pretrained network describes them.
+    """
 
     KIND: ClassVar[str] = "reference state"
     FORMAT_VERSION: ClassVar[int] = 2
@@ -70,6 +81,7 @@ class Contents(msgspec.Struct, frozen=True):
     items: list[Item]
     shards: list[ShardRecord]
     observations: list[ObservationRecord] = []
+    pretrained: Key | None = None
 
     def new_key(self) -> str:
         """The key under which to store a new state. One that is stored keeps its key, whatever this would give."""
@@ -85,8 +97,8 @@ class Contents(msgspec.Struct, frozen=True):
         return {one.item: (one.stop, *one.shape[1:]) for shard in self.shards for one in shard.segments}
 
     def volume_shapes(self) -> np.ndarray:
-        """The grid of every item, and of every mirrored item."""
-        return np.repeat(list(self.grids().values()), 1 + self.settings.mirror, axis=0)
+        """The grid of every item, in each of its poses."""
+        return np.repeat(list(self.grids().values()), len(self.settings.poses), axis=0)
 
 
 class State(NamedTuple):
@@ -99,7 +111,7 @@ class State(NamedTuple):
         contents = read_manifest(self.folder, Contents, f"states/{self.key}.json")
         if not contents.items or contents.grids().keys() != set(range(len(contents.items))):
             raise SbcError(f"{self.folder}: is damaged: the shards of state {self.key} do not hold its items")
-        if len(contents.observations) != len(contents.items) * contents.settings.has_channels:
+        if len(contents.observations) != len(contents.items) * contents.settings.is_observed:
             raise SbcError(f"{self.folder}: is damaged: state {self.key} lacks the observations of its items")
         return contents
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 import numpy as np
 from PIL import Image
 
+from dask_sbc.composition.gather import turns_of
 from dask_sbc.detection.events import CAUSES, Track, find_events_in_takes, lowest_level
 from dask_sbc.detection.faults import FAULTS
 from dask_sbc.media.timeline import long_pauses, source_seconds
@@ -148,6 +149,7 @@ def region_columns(
         **box_columns(in_source, "reference_"),
         "window": np.full(len(regions), first // settings.block[0]),
         "piece": np.arange(1, len(regions) + 1),
+        **({"turn": turns_of(regions).astype(np.int64)} if settings.turn else {}),
     }
 
 

@@ -34,6 +34,8 @@ def _settings(settings: Settings) -> Facts:
         **rate,
         "channels": ", ".join(settings.channels),
         "mirrored": "yes" if settings.mirror else "no",
+        **({"turned": f"by up to {settings.turn} degrees"} if settings.turn else {}),
+        **({"network": settings.network.name} if settings.network else {}),
         "ignore mask": "yes" if settings.ignore else "no",
         "block": "{} x {} x {} cells".format(*settings.block),
     }

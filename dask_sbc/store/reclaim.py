@@ -49,16 +49,20 @@ def _unused(folder: Folder, manifest: object) -> Iterator[str]:
         }
     elif isinstance(manifest, ReferenceManifest) and manifest.state is not None:
         contents = State(folder, manifest.state).read()
+        keys = [manifest.state, *filter(None, [contents.pretrained])]
+        states, network = [State(folder, key).read() for key in keys], contents.settings.network
         used = {
-            "shards": {shard.key for shard in contents.shards},
+            "shards": {shard.key for state in states for shard in state.shards},
             "observations": {record.key for record in contents.observations},
             "lessons": {manifest.state},
-            "models": {contents.model},
-            "states": {f"{manifest.state}.json"},
+            "places": {manifest.state},
+            "networks": {network.key} if network else set(),
+            "models": {state.model for state in states},
+            "states": {f"{key}.json" for key in keys},
             "arrays": _staged(item.source for item in contents.items),
         }
-    for part, keys in used.items():
-        yield from (f"{part}/{name}" for name in (folder / part).names() if name not in keys)
+    for part, names in used.items():
+        yield from (f"{part}/{name}" for name in (folder / part).names() if name not in names)
     yield from (name for name in folder.names() if name.endswith(PARTIAL))
 
 

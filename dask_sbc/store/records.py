@@ -1,12 +1,15 @@
 """What the manifests of several stores hold."""
 
-from typing import Annotated
+import math
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from dask_sbc.composition.features import DESCRIPTORS
 from dask_sbc.composition.features.descriptor import Descriptor
+from dask_sbc.composition.features.network import NetworkDescriptor
 from dask_sbc.detection.channels import CHANNELS
+from dask_sbc.detection.events import PICTURE_CHANNELS
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source
 from dask_sbc.media.timeline import Pause
 
@@ -20,11 +23,26 @@ Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{24}\Z")]
 """What `key_of` gives. Files are named by keys, never by items' names."""
 
 
+class NetworkRecord(NamedTuple):
+    """A pretrained network that is stored under `key`. Pictures are brought to `size` (y, x) for it."""
+
+    name: str
+    key: Key
+    size: tuple[Side, Side]
+    stride: Positive
+
+
+PRETRAINED = "pretrained"
+_TURN_STEP = 10
+_CHANNEL_LISTS = CHANNELS[:1], CHANNELS, PICTURE_CHANNELS[::2], PICTURE_CHANNELS
+
+
 class Settings(msgspec.Struct, frozen=True):
     """The working scale: the shorter side in pixels, frames a second, and the block (t, y, x) in cells.
 
     `ignore` is a PNG file, white where items are left out. `features` names the descriptor. Stores that lack the
     name were made with the built-in one. With composition as the only one of `channels`, the score is its raw one.
+    Pieces may come from pictures that are turned by up to `turn` degrees either way.
     """
 
     temporal: bool
@@ -35,11 +53,13 @@ class Settings(msgspec.Struct, frozen=True):
     ignore: bytes | None = None
     features: str | None = None
     channels: tuple[str, ...] = CHANNELS[:1]
+    network: NetworkRecord | None = None
+    turn: Annotated[int, msgspec.Meta(ge=0, le=180)] = 0
 
     def __post_init__(self) -> None:
-        if self.features is not None and self.features not in DESCRIPTORS:
+        if self.features is not None and self.features not in (*DESCRIPTORS, *[PRETRAINED] * bool(self.network)):
             raise ValueError(f"it needs the descriptor {self.features!r}, which this release lacks")
-        if self.channels not in (CHANNELS[:1], CHANNELS):
+        if self.channels not in _CHANNEL_LISTS:
             raise ValueError(f"it needs the channels {', '.join(self.channels)}, which this release lacks")
 
     @property
@@ -47,7 +67,26 @@ class Settings(msgspec.Struct, frozen=True):
         return len(self.channels) > 1
 
     @property
+    def is_observed(self) -> bool:
+        """Whether it is video whose other channels need an observation of each item."""
+        return self.temporal and self.has_channels
+
+    @property
+    def pretrained(self) -> "Settings":
+        """Those of the pretrained channel, which is a composition of its own."""
+        return msgspec.structs.replace(self, features=PRETRAINED, channels=CHANNELS[:1])
+
+    @property
+    def poses(self) -> list[tuple[bool, int]]:
+        """(mirrored, degrees) for each way in which an item is indexed, the item as it is first."""
+        steps = math.ceil(self.turn / _TURN_STEP)
+        turns = sorted({round(self.turn * n / (steps or 1)) for n in range(-steps, steps + 1)} - {-180}, key=abs)
+        return [(mirrored, turn) for turn in turns for mirrored in (False, True)[: 1 + self.mirror]]
+
+    @property
     def descriptor(self) -> Descriptor:
+        if self.network and self.features == PRETRAINED:
+            return NetworkDescriptor(self.network.stride)
         return DESCRIPTORS[self.features or built_in_features(self.temporal)]
 
     @property
@@ -56,7 +95,7 @@ class Settings(msgspec.Struct, frozen=True):
         return self.descriptor.frames_per_step / self.fps
 
     def working_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        return scaled_size(size, self.side)
+        return self.network.size if self.network and self.features == PRETRAINED else scaled_size(size, self.side)
 
 
 class Item(msgspec.Struct, frozen=True, omit_defaults=True):

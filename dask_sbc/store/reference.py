@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, NamedTuple
 import msgspec
 
 from dask_sbc.config import setting
+from dask_sbc.detection.balance import Balance
 from dask_sbc.detection.calibration import Calibration, HeldOut
 from dask_sbc.detection.channels import CHANNELS
 from dask_sbc.detection.faults import FAULTS
@@ -23,7 +24,11 @@ logger = logging.getLogger(__name__)
 
 
 class ReferenceManifest(msgspec.Struct):
-    """`held_out` has the composition's raw peaks. With channels, `combined` has the same windows' surprise."""
+    """`held_out` has the composition's raw peaks, and `held_out_pretrained` those of a pretrained channel.
+
+    With several channels, `combined` has the same windows' scores, under the `scales` of video or the `balance` of
+    pictures.
+    """
 
     KIND: ClassVar[str] = "reference"
     FORMAT_VERSION: ClassVar[int] = 2
@@ -36,12 +41,20 @@ class ReferenceManifest(msgspec.Struct):
     false_alarm_rate: Annotated[float, msgspec.Meta(ge=1e-12, lt=1)] | None = None
     scales: Scales | None = None
     combined: list[HeldOut] = []
+    balance: Balance | None = None
+    held_out_pretrained: list[HeldOut] = []
+
+    @property
+    def weighing(self) -> Scales | Balance | None:
+        return self.scales or self.balance
 
     def __post_init__(self) -> None:
         if not all(
             0 < window.steps <= MAX_FRAMES and math.isfinite(window.peak) for window in self.held_out + self.combined
         ):
             raise ValueError("a held-out window has no length or no score")
+        if self.balance is not None and not all(spread.slope > 0 for spread in self.balance.spreads):
+            raise ValueError("a channel has no slope")
         if self.scales is not None:
             tails, limits = self.scales
             if (len(tails), len(limits)) != (len(CHANNELS), len(FAULTS)) or not all(tail.per_bit > 0 for tail in tails):
@@ -67,7 +80,7 @@ class Snapshot(NamedTuple):
             raise SbcError(f"{folder}: its fit did not finish; run the fit again")
         state = State(folder, manifest.state)
         contents = state.read()
-        if contents.settings.has_channels != (manifest.scales is not None):
+        if contents.settings.has_channels != bool(manifest.scales if contents.settings.temporal else manifest.balance):
             raise SbcError(f"{folder}: is damaged: its scales do not fit its channels")
         return cls(state, contents, manifest)
 
@@ -82,6 +95,10 @@ class Snapshot(NamedTuple):
     def threshold(self, rate: float | None = None) -> float | None:
         return self.calibration.threshold(rate or self.false_alarm_rate)
 
+    def outliers(self) -> dict[str, float]:
+        """The held-out score of each picture that stands out from the rest of the reference, the highest first."""
+        return {self.contents.items[window.item].name: window.peak for window in self.calibration.outliers()}
+
     def warn_if_too_small(self, rate: float | None = None) -> None:
         if shortfall := self.calibration.shortfall(rate or self.false_alarm_rate):
             logger.warning("%s: %s", self.state.folder, shortfall)
@@ -91,7 +108,8 @@ class Reference:
     """What `fit` returns. It stays in this `state` when the store is appended to.
 
     `items` lists the names that it holds, and `failed` gives the cause for each source that was left out.
-    `threshold` is the score above which items are flagged, or None if nothing could be held out.
+    `threshold` is the score above which items are flagged, or None if nothing could be held out. `outliers` gives
+    the score of each picture that stands out from the others, and may be a defect.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -99,6 +117,7 @@ class Reference:
         self.url, self.state = snapshot.state.folder.url, snapshot.state.key
         self.items, self.failed = [item.name for item in snapshot.contents.items], dict(snapshot.manifest.failed)
         self.false_alarm_rate, self.threshold = snapshot.false_alarm_rate, snapshot.threshold()
+        self.outliers = snapshot.outliers()
 
     def __repr__(self) -> str:
         return f"<Reference of {len(self.items)} items at {self.url}>"

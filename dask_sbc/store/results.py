@@ -22,10 +22,14 @@ SUMMARY_COLUMNS = ["item", "status", "ges_lower", "ges_upper", "score", "thresho
 
 
 class Scoring(msgspec.Struct, frozen=True):
-    """What items were scored against: a reference's URL, or None for themselves; and a shape prior's URL."""
+    """What items were scored against: a reference's URL, or None for themselves; and a shape prior's URL.
+
+    `outliers` has the score of each picture that stands out from the rest of the reference.
+    """
 
     reference: str | None
     shape_prior: str | None
+    outliers: dict[str, float] = {}
 
 
 class ResultsManifest(msgspec.Struct):

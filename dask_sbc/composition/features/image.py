@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from dask_sbc.composition.features.descriptor import Round
+from dask_sbc.composition.features.descriptor import Round, cell_grid
 from dask_sbc.composition.features.filters import LUMA, blur, blur_along, pool_frames, pool_to_cells
 from dask_sbc.composition.model import Encoder
 from dask_sbc.jit import kernel
@@ -20,6 +20,8 @@ _CONTRAST_CELLS, _CONTRAST_WEIGHT = 8.0, 0.2
 _USUAL_CONTRAST, _MIN_CONTRAST = 0.03, 0.003
 _NOISE, _STRENGTH_WEIGHT = 0.002, 0.45
 _SCORE_ACROSS, _SCORE_ALONG = 0.5, 1.1  # in cells
+STRIP_PIXELS, _HALO = 2**20, 24
+"""A large picture is filtered in strips, which overlap by more than any filter reaches."""
 
 
 class ImageDescriptor:
@@ -54,26 +56,36 @@ class ImageDescriptor:
 
 
 def _features(frame: np.ndarray) -> np.ndarray:
+    height, width = cell_grid(frame.shape[:2], _STRIDE)
+    planes = np.empty((ImageDescriptor.dimensions, height, width), np.float32)
+    rows, halo = max(32, STRIP_PIXELS // _STRIDE**2 // width), _HALO // _STRIDE
+    for top in range(0, height, rows):
+        first = max(0, top - halo)
+        for plane, pooled in zip(planes, _pooled(frame[first * _STRIDE : (top + rows + halo) * _STRIDE]), strict=False):
+            plane[top : top + rows] = pooled[top - first :][:rows]
+    # Dividing by the root of the local contrast evens out the light, and still tells rough from smooth.
+    strengths = planes[len(_COLOUR_WEIGHTS) : -1]
+    contrast = blur(strengths[: 2 * len(_DIRECTIONS)].mean(axis=0) * np.float32(np.pi / 2), _CONTRAST_CELLS)
+    gain = np.sqrt(_USUAL_CONTRAST / (contrast + _MIN_CONTRAST))
+    for strength in strengths:
+        strength[:] = _STRENGTH_WEIGHT * np.sqrt(strength * gain + _NOISE)
+    planes[-1] = _STRENGTH_WEIGHT * np.sqrt(contrast + _NOISE) * _CONTRAST_WEIGHT
+    return np.ascontiguousarray(planes.transpose(1, 2, 0))
+
+
+def _pooled(frame: np.ndarray) -> Iterator[np.ndarray]:
+    """The mean colours of each cell, and then the strength of each sign of each response."""
     channels = np.ascontiguousarray(frame.transpose(2, 0, 1))
     if frame.shape[0] % _STRIDE or frame.shape[1] % _STRIDE:
         channels = np.pad(channels, [(0, 0), (0, -frame.shape[0] % _STRIDE), (0, -frame.shape[1] % _STRIDE)], "edge")
     red, green, blue = channels * np.float32(1 / np.iinfo(frame.dtype).max)
     luma = LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue
-    colours = zip(_COLOUR_WEIGHTS, (luma, red - luma, blue - luma), strict=True)
-    planes = [weight * pool_to_cells(colour, _POOL, _STRIDE) for weight, colour in colours]
-
-    halves = []
+    for weight, colour in zip(_COLOUR_WEIGHTS, (luma, red - luma, blue - luma), strict=True):
+        yield weight * pool_to_cells(colour, _POOL, _STRIDE)
     for response in _responses(luma):
         # The two signs of a response are pooled apart, so that a dark line differs from a bright one.
         signed, size = pool_to_cells(response, _POOL, _STRIDE), pool_to_cells(np.abs(response), _POOL, _STRIDE)
-        halves += [size + signed, size - signed]
-    strengths = np.maximum(np.stack(halves), 0) / 2
-    # Dividing by the root of the local contrast evens out the light, and still tells rough from smooth.
-    contrast = blur(strengths[: 2 * len(_DIRECTIONS)].mean(axis=0) * np.float32(np.pi / 2), _CONTRAST_CELLS)
-    gain = np.sqrt(_USUAL_CONTRAST / (contrast + _MIN_CONTRAST))
-    planes += list(_STRENGTH_WEIGHT * np.sqrt(strengths * gain + _NOISE))
-    planes.append(_STRENGTH_WEIGHT * np.sqrt(contrast + _NOISE) * _CONTRAST_WEIGHT)
-    return np.stack(planes, axis=-1)
+        yield from (np.maximum(size + signed, 0) / 2, np.maximum(size - signed, 0) / 2)
 
 
 def _responses(luma: np.ndarray) -> Iterator[np.ndarray]:

@@ -130,7 +130,8 @@ def _catalogue(state: State) -> _Catalogue:
     placed = list(contents.placed())
     by_pose: dict[Pose, list[int]] = {}
     for number, one in enumerate(placed):
-        by_pose.setdefault(Pose(*one.segment[:2]), []).append(number)
+        if not one.segment.turn:
+            by_pose.setdefault(Pose(*one.segment[:2]), []).append(number)
     rows = [row for shard in contents.shards for row in range(len(shard.segments))]
 
     def samples_of(shard: str) -> np.ndarray:

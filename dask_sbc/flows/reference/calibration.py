@@ -1,6 +1,6 @@
 """Scoring held-out reference material against the rest, on the same graph as `score`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,20 +41,20 @@ def calibrate(
     run: Run, state: State, contents: Contents, manifest: ReferenceManifest, first_item: int | None, rate: float
 ) -> None:
     """Enter in the manifest how held-out material scores. The items from `first_item` on are new, if any are."""
-    known = [] if first_item == 0 else manifest.held_out
-    manifest.held_out = _compose_held_out(
-        run, state, contents, known, windows_to_hold_out(contents, known, first_item, rate)
-    )
-    kept, manifest.scales, manifest.combined = manifest.scales if first_item is None else None, None, []
-    if contents.settings.has_channels:
-        manifest.scales, manifest.combined = fit_channels(run, state, contents, manifest.held_out, kept)
+    manifest.held_out = _hold_out(run, state, contents, manifest.held_out, first_item, rate)
+    known, manifest.held_out_pretrained = manifest.held_out_pretrained, []
+    if contents.pretrained:
+        pretrained = State(state.folder, contents.pretrained)
+        manifest.held_out_pretrained = _hold_out(run, pretrained, pretrained.read(), known, first_item, rate)
+    fit_channels(run, state, contents, manifest, is_new=first_item is not None)
 
 
-def _compose_held_out(
-    run: Run, state: State, contents: Contents, known: Sequence[HeldOut], windows: Iterable[HeldOutWindow]
+def _hold_out(
+    run: Run, state: State, contents: Contents, known: Sequence[HeldOut], first_item: int | None, rate: float
 ) -> list[HeldOut]:
+    known = [] if first_item == 0 else known
     recipe, runs = Recipe(state, contents.settings, outlines=False), []
-    for window in windows:
+    for window in windows_to_hold_out(contents, known, first_item, rate):
         query, edges = _StoredWindow(state.folder, window, contents.settings), (window.start, window.stop)
         runs.append(WindowRun("", query, window.size, edges, recipe, query.keep, window.exclusion))
 

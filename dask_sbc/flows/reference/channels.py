@@ -6,12 +6,11 @@ from typing import Any
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import each, map_items
-from dask_sbc.detection.calibration import HeldOut
 from dask_sbc.detection.observation import Observation
-from dask_sbc.detection.surprise import Scales
 from dask_sbc.engine.grid import CellGrid, Chunk
+from dask_sbc.engine.inspecting import fit_picture_channels
 from dask_sbc.engine.shard_plans import identity
-from dask_sbc.engine.teaching import calibrate_channels, learn_lessons
+from dask_sbc.engine.teaching import Mapper, calibrate_channels, learn_lessons
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.reference.shards import Unreadable
 from dask_sbc.flows.reference.worker_cache import lessons_of
@@ -20,6 +19,9 @@ from dask_sbc.store.contents import Contents, ObservationRecord, State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.observations import ROWS, has_part, observations_of, save_lessons, save_part, stored_observation
+from dask_sbc.store.pictures import save_places
+from dask_sbc.store.reference import ReferenceManifest
+from dask_sbc.store.shards import read_cells
 
 _TASK_STEPS = 256
 
@@ -63,11 +65,7 @@ def _observe(part: tuple[Chunk, Observation]) -> SbcError | None:
     return None
 
 
-def fit_channels(
-    run: Run, state: State, contents: Contents, windows: Sequence[HeldOut], scales: Scales | None
-) -> tuple[Scales, list[HeldOut]]:
-    """Learn and store a state's lessons and fit its scales, unless it has `scales`. Then judge the held-out windows."""
-
+def _mapper(run: Run, state: State) -> Mapper:
     def mapper(stage: str, function: Callable[..., Any], items: Sequence[Any], *arguments: Any) -> Iterator[Any]:
         run.begin(stage, len(items))
         work, failure = each("channels", function, *arguments), f"{state.folder}: its channels could not be fitted"
@@ -75,7 +73,25 @@ def fit_channels(
             yield outcome
             run.advance()
 
-    observations = observations_of(state.folder, contents)
-    if scales is None:
-        save_lessons(state, learn_lessons(observations, mapper))
-    return calibrate_channels(observations, partial(lessons_of, state), windows, contents.settings, mapper, scales)
+    return mapper
+
+
+def fit_channels(run: Run, state: State, contents: Contents, manifest: ReferenceManifest, is_new: bool) -> None:
+    """Judge the manifest's held-out windows by all channels. For a new state, these are first learned and stored."""
+    settings, mapper = contents.settings, _mapper(run, state)
+    scales, balance = (None, None) if is_new else (manifest.scales, manifest.balance)
+    manifest.scales, manifest.balance, manifest.combined = None, None, []
+    if settings.is_observed:
+        observations = observations_of(state.folder, contents)
+        if is_new:
+            save_lessons(state, learn_lessons(observations, mapper))
+        manifest.scales, manifest.combined = calibrate_channels(
+            observations, partial(lessons_of, state), manifest.held_out, settings, mapper, scales
+        )
+    elif settings.has_channels:
+        cells_of = partial(read_cells, state.folder, start=0, stop=1)
+        places, manifest.balance, manifest.combined = fit_picture_channels(
+            contents, manifest.held_out, manifest.held_out_pretrained, cells_of, mapper, balance
+        )
+        if is_new:
+            save_places(state, places)

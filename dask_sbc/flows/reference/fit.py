@@ -4,7 +4,10 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Literal, Unpack
+
+import msgspec
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.composition.learning import is_outgrown
@@ -17,15 +20,18 @@ from dask_sbc.errors import SbcError
 from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.inputs.probing import noting_in, probe_all
+from dask_sbc.flows.reference.advice import name_outliers, say_what_was_scaled_away
 from dask_sbc.flows.reference.calibration import calibrate
 from dask_sbc.flows.reference.channels import observe
 from dask_sbc.flows.reference.shards import Unreadable, build_shards, find_unreadable, learn
+from dask_sbc.flows.reference.worker_cache import network_of
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Location, Source
 from dask_sbc.monitoring.run import Run, record_idle_run, running
 from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of
+from dask_sbc.store.pictures import save_network
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference, ReferenceManifest, Snapshot, calibration_of, snapshot_of
 from dask_sbc.store.writer import Writer, writing
@@ -43,6 +49,8 @@ def fit(
     size: int | None = None,
     fps: float | None = None,
     ignore: Location | None = None,
+    features: Location | None = None,
+    turn: int | None = None,
     false_alarm_rate: float | None = None,
     append: bool = False,
     overwrite: bool = False,
@@ -67,6 +75,11 @@ def fit(
         The cap on frames a second. Queries are brought to the reference's rate.
     ignore
         A picture that is white where the reference and its queries are to be left out.
+    features
+        For images, a pretrained network that adds a channel: "dinov2-small", a folder with its weights, or an ONNX
+        file. It needs the extra `pretrained`. The default is "builtin", which adds none.
+    turn
+        For images, let parts lie turned by up to so many degrees either way.
     false_alarm_rate
         The share of normal images, or of normal minutes of video, that may be flagged.
     append
@@ -79,7 +92,7 @@ def fit(
     Returns
     -------
     reference
-        With `items`, `threshold`, `false_alarm_rate`, `state`, `failed` and `url`.
+        With `items`, `threshold`, `false_alarm_rate`, `state`, `failed`, `outliers` and `url`.
 
     Examples
     --------
@@ -94,7 +107,7 @@ def fit(
     check_rate(false_alarm_rate)
     if append and overwrite:
         raise SbcError("--append adds to a reference and --overwrite replaces it; choose one")
-    folder, options = Folder.at(output), FitOptions.of(size, fps, mirror, ignore)
+    folder, options = Folder.at(output), FitOptions.of(size, fps, mirror, ignore, features, turn)
     inputs = find_inputs(sources, Reading(**reading), folder)
     with writing(folder, ReferenceManifest()) as writer, sharing_a_cluster():
         _fit(writer, inputs, options, "append" if append else "overwrite" if overwrite else "keep", false_alarm_rate)
@@ -102,6 +115,8 @@ def fit(
             _change_rate(writer, setting("false-alarm-rate", false_alarm_rate))
     fitted = Snapshot.read(folder)
     fitted.warn_if_too_small()
+    name_outliers(fitted)
+    say_what_was_scaled_away(fitted)
     return Reference(fitted)
 
 
@@ -219,25 +234,44 @@ def _build(
 ) -> Contents | None:
     """Write a model, or take that of `base`, and shards. An item that fails on the way is left out."""
     while probed:
-        settings = base.settings if base else options.settings_for(probed)
+        settings, network = (base.settings, None) if base else options.settings_and_network(probed)
+        if network and settings.network:
+            save_network(folder, settings.network, network)
         items = [*(base.items if base else ()), *(one.item(settings.fps) for one in probed)]
         # An item of the wrong kind or aspect stops the fit: it is a mistake in the call, not a broken file.
         grids = [CellGrid(one, settings) for one in probed]
         largest = max(grids, key=CellGrid.task_bytes)
         run.require_memory(largest.probed.source.url, largest.task_bytes())
         try:
-            model = base.model if base else learn(run, folder, grids)
-            shards, observed = (
-                build_shards(run, folder, model, grids, base),
-                observe(run, folder, grids) if settings.has_channels else [],
-            )
-            return Contents(settings, model, items, shards, [*(base.observations if base else ()), *observed])
+            contents = _indexed(run, folder, grids, items, base)
+            if settings.is_observed:
+                observations = [*(base.observations if base else ()), *observe(run, folder, grids)]
+                return msgspec.structs.replace(contents, observations=observations)
+            return _with_pretrained(run, folder, probed, contents, base)
         except Unreadable:
             if not (broken := find_unreadable(run, grids)):
                 raise
             failed.update({name: str(error) for name, error in broken.items()})
             probed = [one for one in probed if one.source.name not in broken]
     return base
+
+
+def _indexed(run: Run, folder: Folder, grids: Sequence[CellGrid], items: list[Item], base: Contents | None) -> Contents:
+    model = base.model if base else learn(run, folder, grids)
+    return Contents(grids[0].settings, model, items, build_shards(run, folder, model, grids, base))
+
+
+def _with_pretrained(
+    run: Run, folder: Folder, probed: Sequence[ProbedSource], contents: Contents, base: Contents | None
+) -> Contents:
+    """Index the same items as the network describes them, if there is one, in a state of their own."""
+    if (record := contents.settings.network) is None:
+        return contents
+    grids = [CellGrid(one, contents.settings.pretrained, partial(network_of, folder, record)) for one in probed]
+    earlier = State(folder, base.pretrained).read() if base and base.pretrained else None
+    described = _indexed(run, folder, grids, contents.items, earlier)
+    State(folder, key := described.new_key()).write(described)
+    return msgspec.structs.replace(contents, pretrained=key)
 
 
 def _is_held(source: Source, item: Item) -> bool:
@@ -279,12 +313,7 @@ def _difference(
     given = {source.name: source for source in sources if source.name not in manifest.failed}
     if given.keys() != held.keys() or not all(_is_held(given[name], held[name]) for name in held):
         return "is a reference of other items; add to it with --append, or replace it with --overwrite"
-    settings = old.settings
     same_hints = all(given[name].hints == held[name].source.hints for name in held)
-    if not same_hints or (options.caps, options.mirror, options.ignore) != (
-        manifest.caps,
-        settings.mirror,
-        settings.ignore,
-    ):
+    if not same_hints or not options.would_give(old.settings, manifest.caps):
         return "was fitted with other settings; replace it with --overwrite"
     return None

@@ -66,7 +66,7 @@ def build_shards(
         described = _described(run, plan.chunks, (folder, model))
         return submit(run.client, "index", _index, described, plan.record, plan.absorbed, folder, model, settings)
 
-    run.begin("Indexing", sum(math.prod(grid.shape) for grid in grids) * (1 + settings.mirror))
+    run.begin("Indexing", sum(math.prod(grid.shape) for grid in grids) * len(settings.poses))
 
     def give_up(_: ShardPlan, crash: SbcError) -> None:
         raise Unreadable(f"{folder}: a shard could not be built: {crash}; lower sbc.shard-bytes or --size")
@@ -79,7 +79,7 @@ def build_shards(
 def find_unreadable(run: Run, grids: Sequence[CellGrid]) -> dict[str, SbcError]:
     """Read every item to its end, and name those that fail. A fit then starts over once, however many are broken."""
     plans = plan_shards(grids, 0, "", shard_capacity(grids[0]))
-    chunks = (chunk for plan in plans for chunk in plan.chunks if not chunk.mirrored)
+    chunks = (chunk for plan in plans for chunk in plan.chunks if not (chunk.mirrored or chunk.turn))
     run.begin("Looking for broken items", sum(math.prod(grid.shape) for grid in grids))
     faults: list[tuple[Chunk, SbcError]] = []
     for chunk, _ in map_items(

@@ -20,11 +20,12 @@ from dask_sbc.composition.gather import BlockFindings
 from dask_sbc.composition.reference_index import Area, block_areas
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
+from dask_sbc.detection.balance import Balance, OtherMaps
 from dask_sbc.detection.surprise import Scales, Verdict
-from dask_sbc.engine.composer import Channels, Composed, Composer, Described, Window, search_work
+from dask_sbc.engine.composer import Composed, Composer, Described, Window, search_work
 from dask_sbc.engine.grid import Chunk
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.flows.reference.worker_cache import experience_of, index_of
+from dask_sbc.flows.reference.worker_cache import channels_of, index_of
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.contents import State
 from dask_sbc.store.records import Settings
@@ -49,10 +50,10 @@ class Recipe(NamedTuple):
     settings: Settings
     prior: ShapePrior | None = None
     outlines: bool = True
-    scales: Scales | None = None
+    weighing: Scales | Balance | None = None
 
     def composer(self) -> Composer:
-        channels = self.scales and Channels(experience_of(self.state, self.settings.mirror), self.scales)
+        channels = self.weighing and channels_of(self.state, self.weighing)
         return Composer(index_of(self.state), self.settings, self.prior, self.outlines, channels)
 
 
@@ -124,7 +125,7 @@ class _Found(NamedTuple):
     run: int
     start: int
     findings: BlockFindings | SbcError
-    verdict: Verdict | None = None
+    verdict: Verdict | OtherMaps | None = None
 
 
 def _search(described: Sequence[Described | SbcError], tile: Sequence[_Target], recipe: Recipe) -> list[_Found]:
@@ -142,7 +143,7 @@ def _search(described: Sequence[Described | SbcError], tile: Sequence[_Target], 
 def _gather(tiles: Sequence[Sequence[_Found]], keepers: Sequence[Callable[..., Any]], recipe: Recipe) -> list[Any]:
     composer = recipe.composer()
     outcomes: list[Any] = [[] for _ in keepers]
-    windows: dict[tuple[int, int], tuple[list[BlockFindings], Verdict | None]] = {}
+    windows: dict[tuple[int, int], tuple[list[BlockFindings], Verdict | OtherMaps | None]] = {}
     for run, start, findings, verdict in (found for tile in tiles for found in tile):
         if isinstance(findings, SbcError):
             outcomes[run] = findings

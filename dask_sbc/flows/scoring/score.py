@@ -5,8 +5,6 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Unpack
 
-import msgspec
-
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.errors import SbcError
@@ -131,7 +129,8 @@ def _score(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceP
     manifest.scorings[provider.key] = provider.scoring
     set_threshold(manifest, provider.key, provider.threshold)
     due = [source for source in inputs.sources if not is_current(manifest, source, provider.key)]
-    settings = {**msgspec.structs.asdict(provider.scoring), "scoring": provider.key, "threshold": provider.threshold}
+    against = {"reference": provider.scoring.reference, "shape_prior": provider.scoring.shape_prior}
+    settings = {**against, "scoring": provider.key, "threshold": provider.threshold}
     if not due and not awaiting_events(manifest):
         record_idle_run("score", writer.folder, settings, len(inputs.sources))
         return

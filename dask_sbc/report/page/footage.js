@@ -39,5 +39,6 @@ function player(panels, { start, seconds, peak = seconds / 2 }) {
 }
 
 const placeText = ([x0, y0, x1, y1]) => `x ${x0}–${x1}, y ${y0}–${y1}`;
-const originText = ({ name, seconds, place, mirrored }) =>
-  `${name}${seconds === null ? "" : ` at ${clock(seconds)}`}, ${placeText(place)}${mirrored ? ", mirrored" : ""}`;
+const originText = ({ name, seconds, place, mirrored, turn }) =>
+  `${name}${seconds === null ? "" : ` at ${clock(seconds)}`}, ${placeText(place)}` +
+  `${turn ? `, turned by ${turn}°` : ""}${mirrored ? ", mirrored" : ""}`;

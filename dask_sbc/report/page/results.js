@@ -1,6 +1,7 @@
 // The report of `score`.
 const bits = (value) => value.toFixed(1);
-const scored = data.rows.filter((row) => !row.failed);
+const scored = data.rows.filter((row) => !row.failed && !row.outlier);
+const failed = data.rows.filter((row) => row.failed), outliers = data.rows.filter((row) => row.outlier);
 const longest = scored.reduce((most, row) => Math.max(most, row.score, 1.05 * (row.threshold ?? 0)), 1);
 const during = (event) => `${clock(event.start_seconds)} to ${clock(event.end_seconds)}`;
 
@@ -83,7 +84,16 @@ function timelineCard(row, view) {
   return card(timeline(row, view, onEvent), strip.length && html("div", { class: "panels strip" }, strip));
 }
 
+async function outlierView(row) {
+  const view = await load(row.key);
+  const why = `Held out of the reference, it scores ${bits(row.score)} bits, far above the other good pictures.`;
+  const advice = "If it shows a defect, it hides that defect's like. Fit the reference again without it.";
+  const picture = view.picture && card(html("div", { class: "panels compared" }, figure(frame(view), "In the reference")));
+  return [html("div", {}, html("h2", {}, row.name), html("p", {}, `${why} ${advice}`)), view.notes.map(note), picture];
+}
+
 async function itemView(row) {
+  if (row.outlier) return outlierView(row);
   const title = html("h2", {}, row.name);
   if (row.failed) return [title, note(`This item could not be scored. ${row.failed}`)];
   const evidence = quiet(`Evidence of its composition (GES): ${whole(row.ges[0])} to ${whole(row.ges[1])} bits.`);
@@ -110,24 +120,28 @@ async function itemView(row) {
 }
 
 function summary() {
-  const { thresholds, top, rows } = data, flagged = whole(scored.filter((row) => row.flagged).length);
+  const { thresholds, top } = data, flagged = whole(scored.filter((row) => row.flagged).length);
   const against = thresholds.length > 1 ? "their thresholds" : `the threshold of ${thresholds[0]?.toFixed(1)} bits`;
   return present([
     count(scored.length, "item"),
     thresholds.length ? `${flagged} above ${against}` : "no threshold",
-    rows.length > scored.length && `${whole(rows.length - scored.length)} failed`,
+    failed.length && `${whole(failed.length)} failed`,
+    outliers.length && `${count(outliers.length, "odd picture")} in the reference`,
     top < scored.length && `pictures for the top ${whole(top)}`,
   ]).join(" · ");
 }
 
+const outlierFilter = outliers.length ? { "Odd in the reference": (row) => row.outlier } : {};
 byId("legend").append(legend());
 browse({
   summary: summary(),
-  filters: { Flagged: (row) => row.flagged, Failed: (row) => row.failed, ...mistakeFilters() },
+  filters: { Flagged: (row) => row.flagged, Failed: (row) => row.failed, ...mistakeFilters(), ...outlierFilter },
   overview: data.evaluation && { name: "Evaluation", view: () => evaluationView(data.evaluation) },
   cells: (row) =>
     row.failed
       ? [html("span", { class: "alarm" }, "failed"), html("span", { class: "quiet wide" }, row.failed)]
+      : row.outlier
+      ? [html("span", { class: "alarm" }, "odd")]
       : [
           html("span", { class: row.flagged ? "alarm" : "quiet" }, `${row.flagged ? "▲ " : ""}${bits(row.score)}`),
           bar(row.score / longest, row.threshold === null ? null : row.threshold / longest, row.flagged),

@@ -1,0 +1,95 @@
+"""What belongs where in a picture: how far each part lies from all that the reference shows at that very place."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_ACROSS = 16
+"""A layout has about this many parts squared. The coarse scale joins two each way."""
+MOST_LAYOUTS = 1024
+_RIDGE, _LEAST_VARIANCE = 0.05, 0.05
+_WHITENING_SAMPLE = 128
+
+
+def layout_shape(cells: Sequence[int]) -> tuple[int, int]:
+    """The parts (y, x) of pictures that have about so many cells (y, x). Both are even."""
+    rows, columns = (2 * max(1, round(side * min(1, _ACROSS / np.sqrt(np.prod(cells))) / 2)) for side in cells)
+    return rows, columns
+
+
+def layout_of(cells: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """The mean descriptor (y, x, dimensions) of each part of a picture's cells (y, x, dimensions)."""
+    for axis, parts in enumerate(shape):
+        starts = np.arange(parts) * cells.shape[axis] // parts
+        counts = np.maximum(np.diff(starts, append=cells.shape[axis]), 1).astype(np.float32)
+        cells = np.add.reduceat(cells, starts, axis, np.float32) / np.expand_dims(counts, (1 - axis, 2))
+    return cells
+
+
+def _scales(layouts: np.ndarray) -> list[np.ndarray]:
+    """Layouts (n, y, x, dimensions) as they are, with 2 x 2 parts joined, and with all joined."""
+    count, rows, columns, dimensions = layouts.shape
+    coarse = layouts.reshape(count, rows // 2, 2, columns // 2, 2, dimensions).mean(axis=(2, 4))
+    return [layouts, coarse, coarse.mean(axis=(1, 2), keepdims=True)]
+
+
+class _Scale(NamedTuple):
+    """Each place's `mean`, and the reference's departures from it, whitened: (y, x, n, dimensions)."""
+
+    mean: np.ndarray
+    whitener: np.ndarray
+    known: np.ndarray
+    squares: np.ndarray
+
+    @classmethod
+    def of(cls, parts: np.ndarray, whitener: np.ndarray) -> "_Scale":
+        mean = parts.mean(axis=0)
+        known = np.ascontiguousarray(((parts - mean) @ whitener).transpose(1, 2, 0, 3))
+        return cls(mean, whitener, known, np.square(known).sum(axis=-1))
+
+    def residuals(self, parts: np.ndarray, barred: np.ndarray) -> np.ndarray:
+        """From the nearest known part at each place to these (y, x, dimensions). `barred` pictures do not count."""
+        whitened = (parts - self.mean) @ self.whitener
+        costs = self.squares - 2 * (self.known @ whitened[..., None])[..., 0]
+        costs[..., barred] = np.inf
+        return np.asarray(whitened - np.take_along_axis(self.known, costs.argmin(axis=2)[..., None, None], 2)[:, :, 0])
+
+
+class Places:
+    """The `layouts` (n, y, x, dimensions) of a reference's pictures, and the number of the item that each shows.
+
+    Distances are whitened by how pictures of the reference differ from their nearest others, once at each scale. Those
+    `whiteners` (2, dimensions, dimensions) are learned unless they are given.
+    """
+
+    def __init__(self, layouts: np.ndarray, items: np.ndarray, whiteners: np.ndarray | None = None) -> None:
+        self.layouts, self.items, scales = layouts, items, _scales(layouts)
+        self.whiteners = np.stack([_whitener(parts, items) for parts in scales[:2]]) if whiteners is None else whiteners
+        # Whole pictures are too few to learn a whitener of their own.
+        self._scales = [_Scale.of(parts, self.whiteners[min(number, 1)]) for number, parts in enumerate(scales)]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.layouts.shape[1], self.layouts.shape[2]
+
+    def fixedness(self) -> float:
+        """The share of the parts' variance that their place explains: near 1 in a fixture, near 0 in a texture."""
+        coarse = _scales(self.layouts)[1].astype(np.float64)
+        in_place = coarse.var(axis=0).sum(axis=-1).mean() * len(coarse) / max(1, len(coarse) - 1)
+        return max(0.0, float(1 - in_place / (coarse.var(axis=(0, 1, 2)).sum() + 1e-9)))
+
+    def distances(self, layout: np.ndarray, without: int = -1) -> list[np.ndarray]:
+        """Maps (y, x) at the fine and the coarse scale, and of the whole picture. The item `without` is held out."""
+        return [
+            np.linalg.norm(scale.residuals(parts[0], self.items == without), axis=-1)
+            for scale, parts in zip(self._scales, _scales(layout[None]), strict=True)
+        ]
+
+
+def _whitener(parts: np.ndarray, items: np.ndarray) -> np.ndarray:
+    plain = _Scale.of(parts, np.eye(parts.shape[-1], dtype=np.float32))
+    sample = range(0, len(parts), -(-len(parts) // _WHITENING_SAMPLE))
+    residuals = np.stack([plain.residuals(parts[n], items == items[n]) for n in sample]).reshape(-1, parts.shape[-1])
+    variances, axes = np.linalg.eigh(residuals.T.astype(np.float64) @ residuals / len(residuals))
+    return np.asarray(axes / np.sqrt(variances + _RIDGE * variances.mean() + _LEAST_VARIANCE), np.float32)

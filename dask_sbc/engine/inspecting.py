@@ -1,0 +1,89 @@
+"""The channels of pictures beside their composition: the pretrained one, and place. Using them, and fitting them."""
+
+from collections.abc import Callable, Sequence
+from statistics import median_high
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.blas import one_blas_thread
+from dask_sbc.composition.features.network import Network
+from dask_sbc.composition.model import Encoder
+from dask_sbc.detection.balance import Balance, OtherMaps
+from dask_sbc.detection.calibration import HeldOut
+from dask_sbc.detection.places import MOST_LAYOUTS, Places, layout_of, layout_shape
+from dask_sbc.engine.composer import Composer, Described, Window
+from dask_sbc.engine.grid import Chunk
+from dask_sbc.engine.ignoring import cells_left_out
+from dask_sbc.engine.teaching import Mapper
+from dask_sbc.store.contents import Contents, Placed
+
+_TASK_CELLS = 500_000
+
+
+class Pretrained(NamedTuple):
+    """A network, and what composes its features."""
+
+    network: Network
+    composer: Composer
+
+    def irregularity(self, chunk: Chunk) -> np.ndarray:
+        seen = chunk.pretrained(lambda: self.network)
+        return self.composer.compose(Window(self.composer.describe(seen).cells, 0, seen.selection.size)).irregularity
+
+
+class PictureChannels(NamedTuple):
+    places: Places
+    balance: Balance
+    pretrained: Pretrained | None
+
+    def describe(self, chunk: Chunk, encoder: Encoder) -> Described:
+        cells = chunk.cells(encoder)
+        fine, coarse, whole = self.places.distances(layout_of(cells[0], self.places.shape))
+        pretrained = np.zeros((1, 1)) if self.pretrained is None else self.pretrained.irregularity(chunk)[0]
+        ignored = cells_left_out(chunk.settings, chunk.selection.size)
+        return Described(cells, OtherMaps(pretrained, fine, coarse, whole, ignored))
+
+    def combine(self, irregularity: np.ndarray, verdict: OtherMaps) -> tuple[np.ndarray, np.ndarray]:
+        return self.balance.combine(irregularity, verdict)
+
+
+def fit_picture_channels(
+    contents: Contents,
+    held_out: Sequence[HeldOut],
+    pretrained: Sequence[HeldOut],
+    cells_of: Callable[[Placed], np.ndarray],
+    mapper: Mapper,
+    balance: Balance | None = None,
+) -> tuple[Places, Balance, list[HeldOut]]:
+    """Learn the places, and hold the pictures out of them that were held out of both compositions.
+
+    Return the places, the balance, which is fitted unless given, and the held-out pictures with their combined scores.
+    """
+    placed, has_network = list(contents.placed()), contents.settings.network is not None
+    shape = layout_shape([median_high(one.segment.shape[axis] for one in placed) for axis in (1, 2)])
+    kept = [placed[n] for n in np.sort(np.random.default_rng(0).permutation(len(placed))[:MOST_LAYOUTS])]
+    plain, looks = (
+        {one.segment.item: one for one in placed if one.segment.is_plain},
+        {w.item: w.peak for w in pretrained},
+    )
+    held_out = [window for window in held_out if window.item in looks or not has_network]
+    wanted = sorted({*kept, *(plain[window.item] for window in held_out)})
+    size = max(1, _TASK_CELLS // int(np.prod(wanted[0].segment.shape)))
+    batches = [wanted[start : start + size] for start in range(0, len(wanted), size)]
+    layouts: dict[Placed, np.ndarray] = {}
+    for batch, found in mapper("Learning the places", _layouts, batches, cells_of, shape):
+        layouts.update(zip(batch, found, strict=True))
+
+    with one_blas_thread():
+        places = Places(np.stack([layouts[one] for one in kept]), np.array([one.segment.item for one in kept]))
+        distances = [map(np.max, places.distances(layouts[plain[w.item]], without=w.item)) for w in held_out]
+    peaks = np.array([(w.peak, looks.get(w.item, 0), *d) for w, d in zip(held_out, distances, strict=True)])
+    balance = balance or Balance.fit(peaks.reshape(-1, 5), places.fixedness(), has_network)
+    return places, balance, [w._replace(peak=balance.score(row)) for w, row in zip(held_out, peaks, strict=True)]
+
+
+def _layouts(
+    batch: Sequence[Placed], cells_of: Callable[[Placed], np.ndarray], shape: tuple[int, int]
+) -> list[np.ndarray]:
+    return [layout_of(cells_of(one)[0], shape) for one in batch]
