@@ -73,12 +73,13 @@ class Balance(NamedTuple):
         counted = np.ones(composition.shape[1:], np.bool_) if others.ignored is None else ~others.ignored
         maps = np.stack([composition[0], *(_enlarged(values, counted.shape) for values in others[:3])]) * counted
         total, coarse, whole = self._parts(peaks)
-        mixed = np.tensordot(self._gains, maps[:3], 1) + 1e-3 * counted
+        # Where things have no place, its map would only blur that of a defect.
+        mixed = np.tensordot(self._gains * [1, 1, self.fixedness**2], maps[:3], 1) + 1e-3 * counted
         irregularity = mixed + (total - mixed.max()) * (mixed / mixed.max()) ** 8
         if (misplaced := max(coarse, whole)) > total:
             # The coarse scale says how much, and the finer ones where.
             focus = maps[_COARSE] * (mixed + self.spreads[_COMPOSITION].slope) + 1e-3 * counted
-            irregularity = np.maximum(irregularity, misplaced * (focus / focus.max()) ** 2)
+            irregularity = np.maximum(irregularity, misplaced * (focus / focus.max()) ** 4)
         # What looks new is also new to its place, so a channel of looks is named wherever it is sure by itself.
         excess = [np.minimum(self._excess(channel, maps[channel]), _SURE) for channel in range(4)]
         excess[_PRETRAINED] = np.where(self.has_pretrained, excess[_PRETRAINED], -np.inf)
