@@ -61,7 +61,7 @@ def turned_parts(data: Path, scratch: Path) -> Iterator[str]:
     images = inspection.load(data, "juice")
     defective = np.array([mask.any() for mask in images.masks.values()])
     for turn in 0, 20:
-        detector = sbc.Detector(sbc.fit(sorted(images.reference.glob("*.png"))[:60], scratch / f"{turn}", turn=turn))
+        detector = sbc.Detector(sbc.fit(sorted(images.reference.iterdir())[:60], scratch / f"{turn}", turn=turn))
         for degrees in 0, 15, 20:
             pictures = (Image.open(images.queries / item) for item in images.masks)
             queries = (

@@ -10,6 +10,7 @@ _ACROSS = 16
 MOST_LAYOUTS = 1024
 _RIDGE, _LEAST_VARIANCE = 0.05, 0.05
 _WHITENING_SAMPLE = 128
+_PLAY, _CLEARLY = (0, -0.25, 0.25, -0.5, 0.5), 0.6
 
 
 def layout_shape(cells: Sequence[int]) -> tuple[int, int]:
@@ -20,11 +21,26 @@ def layout_shape(cells: Sequence[int]) -> tuple[int, int]:
 
 def layout_of(cells: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """The mean descriptor (y, x, dimensions) of each part of a picture's cells (y, x, dimensions)."""
-    for axis, parts in enumerate(shape):
-        starts = np.arange(parts) * cells.shape[axis] // parts
-        counts = np.maximum(np.diff(starts, append=cells.shape[axis]), 1).astype(np.float32)
-        cells = np.add.reduceat(cells, starts, axis, np.float32) / np.expand_dims(counts, (1 - axis, 2))
-    return cells
+    return np.asarray(_shifted_layouts(cells, shape, [0])[0])
+
+
+def _shifted_layouts(cells: np.ndarray, shape: Sequence[int], shifts: Sequence[float]) -> np.ndarray:
+    """The layouts (n², y, x, dimensions) under each pair of n `shifts`, which are in parts. Edges repeat."""
+    down, across = (
+        np.concatenate([_averaging(length, parts, shift) for shift in shifts])
+        for length, parts in zip(cells.shape[:2], shape, strict=True)
+    )
+    rows = (down @ cells.reshape(len(cells), -1).astype(np.float32)).reshape(len(down), *cells.shape[1:])
+    layouts = (across @ rows).reshape(len(shifts), shape[0], len(shifts), shape[1], -1)
+    return np.asarray(layouts.swapaxes(1, 2).reshape(-1, *shape, cells.shape[-1]))
+
+
+def _averaging(length: int, parts: int, shift: float) -> np.ndarray:
+    """The weights (parts, length) of the cells along one axis, by how much of each lies in a part."""
+    edges, borders = (np.arange(parts + 1) + shift) * length / parts, np.arange(length + 1.0)
+    borders[[0, -1]] = -np.inf, np.inf
+    shared = np.minimum(edges[1:, None], borders[1:]) - np.maximum(edges[:-1, None], borders[:-1])
+    return np.asarray(shared.clip(0) * parts / length, np.float32)
 
 
 def _scales(layouts: np.ndarray) -> list[np.ndarray]:
@@ -78,6 +94,13 @@ class Places:
         coarse = _scales(self.layouts)[1].astype(np.float64)
         in_place = coarse.var(axis=0).sum(axis=-1).mean() * len(coarse) / max(1, len(coarse) - 1)
         return max(0.0, float(1 - in_place / (coarse.var(axis=(0, 1, 2)).sum() + 1e-9)))
+
+    def layout_in_place(self, cells: np.ndarray) -> np.ndarray:
+        """A picture's layout, moved a little if that clearly puts it in its place. A fixture has some play."""
+        layouts, scale = _shifted_layouts(cells, self.shape, _PLAY), self._scales[0]
+        costs = np.square((layouts - scale.mean) @ scale.whitener).sum(axis=(1, 2, 3))
+        costs[0] *= _CLEARLY
+        return np.asarray(layouts[costs.argmin()])
 
     def distances(self, layout: np.ndarray, without: int = -1) -> list[np.ndarray]:
         """Maps (y, x) at the fine and the coarse scale, and of the whole picture. The item `without` is held out."""

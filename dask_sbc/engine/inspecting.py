@@ -39,7 +39,7 @@ class PictureChannels(NamedTuple):
 
     def describe(self, chunk: Chunk, encoder: Encoder) -> Described:
         cells = chunk.cells(encoder)
-        fine, coarse, whole = self.places.distances(layout_of(cells[0], self.places.shape))
+        fine, coarse, whole = self.places.distances(self.places.layout_in_place(cells[0]))
         pretrained = np.zeros((1, 1)) if self.pretrained is None else self.pretrained.irregularity(chunk)[0]
         ignored = cells_left_out(chunk.settings, chunk.selection.size)
         return Described(cells, OtherMaps(pretrained, fine, coarse, whole, ignored))
@@ -83,6 +83,7 @@ def fit_picture_channels(
     return places, balance, [w._replace(peak=balance.score(row)) for w, row in zip(held_out, peaks, strict=True)]
 
 
+@one_blas_thread()
 def _layouts(
     batch: Sequence[Placed], cells_of: Callable[[Placed], np.ndarray], shape: tuple[int, int]
 ) -> list[np.ndarray]:
