@@ -20,7 +20,7 @@ _SAMPLE_CELLS = 12_000
 _MATCH_STEPS = 6.0  # how many descriptor steps a usual mismatch spans, if the range allows
 _RANGE_STEPS = 110  # of the 128 on either side; the rest is room for what the sample lacks
 _MAX_GAIN = 4000.0  # steps for a feature's whole range, so that a flat reference does not magnify noise
-_RIDGE = 0.1
+_RIDGE, _PRINCIPAL_SHARE = 0.1, 0.25
 _TYPICAL_QUANTILE = 0.3
 _ALONE_REACH = (ANY, 8, 8)
 _LOOK_UP = Round((1, 1, 1), 1.0, leaves=4, candidates=1)
@@ -73,12 +73,17 @@ def learn_model(pieces: Sequence[np.ndarray], descriptor: Descriptor) -> Model:
 
 
 def _basis(features: np.ndarray, dimensions: int) -> np.ndarray:
-    """The axes (features, dimensions) that are kept: all, or else the principal ones."""
+    """The axes (features, dimensions) that are kept: all, or else the principal ones and sums of all the others.
+
+    What is new lies mostly off the principal axes. Sums of the other axes keep distances along those, on average.
+    """
     if features.shape[1] == dimensions:
         return np.eye(dimensions)
     sample = features[:: 1 + len(features) // (8 * _SAMPLE_CELLS)].astype(np.float64)
     sample -= sample.mean(axis=0)
-    return np.linalg.eigh(sample.T @ sample)[1][:, ::-1][:, :dimensions]
+    axes, principal = np.linalg.eigh(sample.T @ sample)[1][:, ::-1], int(_PRINCIPAL_SHARE * dimensions)
+    sums = [axes[:, first :: dimensions - principal].sum(axis=1) for first in range(principal, dimensions)]
+    return np.column_stack([axes[:, :principal], *sums])
 
 
 def _encoder(features: np.ndarray, whitener: np.ndarray, wanted_gain: float) -> Encoder:

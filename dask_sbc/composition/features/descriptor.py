@@ -31,7 +31,7 @@ class Descriptor(Protocol):
     stride: int
     """A cell's side in working pixels."""
     dimensions: int
-    """The bytes kept of each cell, a multiple of 16. More features are reduced to their principal components."""
+    """The bytes kept of each cell, a multiple of 16. More features are projected onto so many."""
     frames_per_step: int
     halo: int
     """How many frames before and after its own a time step depends on."""

@@ -16,7 +16,8 @@ INSTALL = "install it with `pip install '.[pretrained]'` in a clone of dask_sbc"
 class NetworkDescriptor(ImageDescriptor):
     """Takes a `Network`'s features in place of frames. They see far around their cell, so a key is one cell alone."""
 
-    dimensions = 64
+    dimensions = 128
+    whitening = 0.25
     taps = np.zeros((1, 3), np.int32)
     rounds: tuple[Round, ...] = (
         Round((1, 4, 4), 1.0, 4, 2),
