@@ -80,12 +80,15 @@ def images(data: Path, scratch: Path) -> Iterator[str]:
     few, many = copies(paths[:1], scratch / "few", 1), copies(paths, scratch / "many", 4)
     fits = [sbc_command("fit", bottles.reference, "-o", scratch / f"{number}.zarr") for number in range(REPEATS)]
     (scratch / "0.zarr").rename(reference)
+    pretrained = sbc.fit(bottles.reference, scratch / "pretrained.zarr", features="dinov2-small").url
     patchcore = peers.python("patchcore"), _HERE / "run_patchcore.py"
     peer = measure(*patchcore, "fit", scratch / "bank.npy", *sorted(bottles.reference.glob("*.png")))
-    fitted, ours, theirs = json.loads(peer.output.splitlines()[-1]), [], []
+    fitted, ours, with_network, theirs = json.loads(peer.output.splitlines()[-1]), [], [], []
     for _ in range(2 * REPEATS - 1):  # in turns, since a shared machine's speed drifts
         seconds, usage = further(few, many, reference, scratch / "results")
         ours.append(1000 * seconds / (4 * len(paths) - 1))
+        seconds, larger = further(few, bottles.queries, Path(pretrained), scratch / "pretrained-results")
+        with_network.append(1000 * seconds / (len(paths) - 1))
         scored = measure(*patchcore, "score", scratch / "bank.npy", *paths[::6])
         theirs.append(1000 * json.loads(scored.output.splitlines()[-1])["image"])
     cpu = np.array([fit.cpu for fit in fits])
@@ -95,6 +98,8 @@ def images(data: Path, scratch: Path) -> Iterator[str]:
     yield f"our peaks: fit {fits[0].megabytes:.0f} MB, score {usage.megabytes:.0f} MB"
     yield f"fit {spread(cpu, ' s')}, start-up included: {spread(fitted['fit'] / cpu)} as fast"
     yield f"score {spread(ours, ' ms')} an image: {spread(np.divide(theirs, ours))} as fast"
+    ratio = spread(np.divide(theirs, with_network))
+    yield f"with dinov2-small {spread(with_network, ' ms')} an image, {larger.megabytes:.0f} MB: {ratio} as fast"
     yield by_stage(bottles.queries, reference, scratch, len(paths), "image")
 
 

@@ -20,7 +20,7 @@ CLUSTER = "--workers --scheduler"
 FUNCTIONS = {
     "compose": "query reference * mirror size fps reading",
     "ingest": "sources output * size reading",
-    "fit": "sources output * mirror size fps ignore false_alarm_rate append overwrite reading",
+    "fit": "sources output * mirror size fps ignore features turn false_alarm_rate append overwrite reading",
     "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore reading",
     "rank": "sources reference * top shortlist mirror reading",
     "reuse": "sources reference * min_evidence mirror reading",
@@ -32,7 +32,8 @@ FUNCTIONS = {
 COMMANDS = {
     "demo": f"--output {CLUSTER}",
     "ingest": f"--output --size {READING} {CLUSTER}",
-    "fit": f"--output --mirror --size --fps --ignore --false-alarm-rate --append --overwrite {READING} {CLUSTER}",
+    "fit": "--features --turn "
+    f"--output --mirror --size --fps --ignore --false-alarm-rate --append --overwrite {READING} {CLUSTER}",
     "score": "--threshold "
     "--reference --self --output --shape-prior --false-alarm-rate --again --mirror --size --fps --ignore "
     f"{READING} {CLUSTER}",

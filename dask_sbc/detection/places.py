@@ -1,6 +1,6 @@
 """What belongs where in a picture: how far each part lies from all that the reference shows at that very place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ _ACROSS = 16
 MOST_LAYOUTS = 1024
 _RIDGE, _LEAST_VARIANCE = 0.05, 0.05
 _WHITENING_SAMPLE = 128
+_JITTER = 0.1
+"""The deviation, in parts, of a Gaussian prior on how far each part may have shifted."""
 _PLAY, _CLEARLY = (0, -0.25, 0.25, -0.5, 0.5), 0.6
 
 
@@ -19,20 +21,25 @@ def layout_shape(cells: Sequence[int]) -> tuple[int, int]:
     return rows, columns
 
 
-def layout_of(cells: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """The mean descriptor (y, x, dimensions) of each part of a picture's cells (y, x, dimensions)."""
-    return np.asarray(_shifted_layouts(cells, shape, [0])[0])
+def layout_of(cells: np.ndarray, shape: Sequence[int], shift: Sequence[float] = (0, 0)) -> np.ndarray:
+    """The mean descriptor of each part of a picture's cells (y, x, dimensions), and how a small shift changes it.
+
+    The result is (3, y, x, dimensions): the means, and their changes for _JITTER along x and along y.
+    """
+    around = _shifted_layouts(cells, shape, *(np.add(along, _PLAY[:3]) for along in shift))
+    changes = np.stack([around[0, 2] - around[0, 1], around[2, 0] - around[1, 0]]) * np.float32(_JITTER / 2 / _PLAY[2])
+    return np.concatenate([around[:1, 0], changes])
 
 
-def _shifted_layouts(cells: np.ndarray, shape: Sequence[int], shifts: Sequence[float]) -> np.ndarray:
-    """The layouts (n², y, x, dimensions) under each pair of n `shifts`, which are in parts. Edges repeat."""
+def _shifted_layouts(cells: np.ndarray, shape: Sequence[int], *shifts: Iterable[float]) -> np.ndarray:
+    """The means (shifts y, shifts x, y, x, dimensions) under `shifts` along y and x, in parts. Edges repeat."""
     down, across = (
-        np.concatenate([_averaging(length, parts, shift) for shift in shifts])
-        for length, parts in zip(cells.shape[:2], shape, strict=True)
+        np.concatenate([_averaging(length, parts, shift) for shift in along])
+        for length, parts, along in zip(cells.shape[:2], shape, shifts, strict=True)
     )
     rows = (down @ cells.reshape(len(cells), -1).astype(np.float32)).reshape(len(down), *cells.shape[1:])
-    layouts = (across @ rows).reshape(len(shifts), shape[0], len(shifts), shape[1], -1)
-    return np.asarray(layouts.swapaxes(1, 2).reshape(-1, *shape, cells.shape[-1]))
+    layouts = (across @ rows).reshape(len(down) // shape[0], shape[0], -1, shape[1], cells.shape[-1])
+    return np.asarray(layouts.swapaxes(1, 2))
 
 
 def _averaging(length: int, parts: int, shift: float) -> np.ndarray:
@@ -64,12 +71,23 @@ class _Scale(NamedTuple):
         known = np.ascontiguousarray(((parts - mean) @ whitener).transpose(1, 2, 0, 3))
         return cls(mean, whitener, known, np.square(known).sum(axis=-1))
 
-    def residuals(self, parts: np.ndarray, barred: np.ndarray) -> np.ndarray:
-        """From the nearest known part at each place to these (y, x, dimensions). `barred` pictures do not count."""
-        whitened = (parts - self.mean) @ self.whitener
-        costs = self.squares - 2 * (self.known @ whitened[..., None])[..., 0]
+    def residuals(self, layout: np.ndarray, barred: np.ndarray) -> np.ndarray:
+        """From the nearest known part at each place to a layout's (y, x, dimensions), less what jitter explains.
+
+        `barred` pictures do not count.
+        """
+        whitened, changes = (layout[0] - self.mean) @ self.whitener, np.moveaxis(layout[1:] @ self.whitener, 0, -1)
+        # The best shift takes the squares along these axes off a squared distance, with its own cost counted in.
+        sizes, turn = np.linalg.eigh(changes.swapaxes(2, 3) @ changes)
+        axes = changes @ turn / np.sqrt(1 + sizes.clip(0))[:, :, None]
+        products, own = self.known @ np.concatenate([whitened[..., None], axes], axis=3), whitened[:, :, None] @ axes
+        costs = self.squares - 2 * products[..., 0]
+        for axis in range(axes.shape[3]):
+            costs -= np.square(products[..., 1 + axis] - own[..., axis])
         costs[..., barred] = np.inf
-        return np.asarray(whitened - np.take_along_axis(self.known, costs.argmin(axis=2)[..., None, None], 2)[:, :, 0])
+        plain = whitened - np.take_along_axis(self.known, costs.argmin(axis=2)[..., None, None], 2)[:, :, 0]
+        shares = 1 / (1 + 1 / np.sqrt(1 + sizes.clip(0)))
+        return np.asarray(plain - (axes @ (shares * (plain[:, :, None] @ axes)[:, :, 0])[..., None])[..., 0])
 
 
 class Places:
@@ -97,22 +115,24 @@ class Places:
 
     def layout_in_place(self, cells: np.ndarray) -> np.ndarray:
         """A picture's layout, moved a little if that clearly puts it in its place. A fixture has some play."""
-        layouts, scale = _shifted_layouts(cells, self.shape, _PLAY), self._scales[0]
-        costs = np.square((layouts - scale.mean) @ scale.whitener).sum(axis=(1, 2, 3))
-        costs[0] *= _CLEARLY
-        return np.asarray(layouts[costs.argmin()])
+        layouts, scale = _shifted_layouts(cells, self.shape, _PLAY, _PLAY), self._scales[0]
+        costs = np.square((layouts - scale.mean) @ scale.whitener).sum(axis=(2, 3, 4))
+        costs[0, 0] *= _CLEARLY
+        return layout_of(cells, self.shape, [_PLAY[n] for n in np.unravel_index(costs.argmin(), costs.shape)])
 
     def distances(self, layout: np.ndarray, without: int = -1) -> list[np.ndarray]:
         """Maps (y, x) at the fine and the coarse scale, and of the whole picture. The item `without` is held out."""
         return [
-            np.linalg.norm(scale.residuals(parts[0], self.items == without), axis=-1)
-            for scale, parts in zip(self._scales, _scales(layout[None]), strict=True)
+            np.linalg.norm(scale.residuals(parts, self.items == without), axis=-1)
+            for scale, parts in zip(self._scales, _scales(layout), strict=True)
         ]
 
 
 def _whitener(parts: np.ndarray, items: np.ndarray) -> np.ndarray:
     plain = _Scale.of(parts, np.eye(parts.shape[-1], dtype=np.float32))
     sample = range(0, len(parts), -(-len(parts) // _WHITENING_SAMPLE))
-    residuals = np.stack([plain.residuals(parts[n], items == items[n]) for n in sample]).reshape(-1, parts.shape[-1])
+    residuals = np.stack([plain.residuals(parts[n : n + 1], items == items[n]) for n in sample]).reshape(
+        -1, parts.shape[-1]
+    )
     variances, axes = np.linalg.eigh(residuals.T.astype(np.float64) @ residuals / len(residuals))
     return np.asarray(axes / np.sqrt(variances + _RIDGE * variances.mean() + _LEAST_VARIANCE), np.float32)

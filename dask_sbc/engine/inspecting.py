@@ -76,7 +76,7 @@ def fit_picture_channels(
         layouts.update(zip(batch, found, strict=True))
 
     with one_blas_thread():
-        places = Places(np.stack([layouts[one] for one in kept]), np.array([one.segment.item for one in kept]))
+        places = Places(np.stack([layouts[one][0] for one in kept]), np.array([one.segment.item for one in kept]))
         distances = [map(np.max, places.distances(layouts[plain[w.item]], without=w.item)) for w in held_out]
     peaks = np.array([(w.peak, looks.get(w.item, 0), *d) for w, d in zip(held_out, distances, strict=True)])
     balance = balance or Balance.fit(peaks.reshape(-1, 5), places.fixedness(), has_network)

@@ -33,7 +33,7 @@ class NetworkRecord(NamedTuple):
 
 
 PRETRAINED = "pretrained"
-_TURN_STEP = 10
+_TURN_STEP, _FINE_TURN_STEP = 10, 5
 _CHANNEL_LISTS = CHANNELS[:1], CHANNELS, PICTURE_CHANNELS[::2], PICTURE_CHANNELS
 
 
@@ -79,7 +79,7 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def poses(self) -> list[tuple[bool, int]]:
         """(mirrored, degrees) for each way in which an item is indexed, the item as it is first."""
-        steps = math.ceil(self.turn / _TURN_STEP)
+        steps = math.ceil(self.turn / (_TURN_STEP if self.turn > 4 * _FINE_TURN_STEP else _FINE_TURN_STEP))
         turns = sorted({round(self.turn * n / (steps or 1)) for n in range(-steps, steps + 1)} - {-180}, key=abs)
         return [(mirrored, turn) for turn in turns for mirrored in (False, True)[: 1 + self.mirror]]
 
