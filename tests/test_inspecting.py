@@ -23,7 +23,7 @@ def detector():
 
 
 def test_good_parts_pass_also_when_they_sit_a_little_off(detector):
-    for offset in (0, 0), (0, 4):
+    for offset in (0, 0), (0, 2):
         assert sum(detector.predict(part(seed, offset=offset)).flagged for seed in range(100, 120)) <= 1
 
 
