@@ -1,32 +1,98 @@
-"""The defaults, which live under `sbc` in Dask's configuration."""
+"""The settings, which live under `sbc` in Dask's configuration: their defaults, and what each may be."""
 
+import math
+import os
+import re
+from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import dask.config
+from dask.utils import parse_bytes, parse_timedelta
 
-_DEFAULTS = {
-    "size": 256,
-    "fps": 30,
-    "false-alarm-rate": 0.02,
-    "block": [32, 128, 128],
-    "shard-bytes": "64 MiB",
-    "tile-cells": 600_000,
-    "span-cells": 1_200_000,
-    "scratch": None,
-    "settle": "1s",
-    "workers": None,
-    "cache": None,
-    "tune-allocator": None,
-    "dashboard-address": "127.0.0.1:8787",
-    "lease": "120s",
+from dask_sbc.errors import SbcError
+
+LOWEST_RATE = 1e-100
+"""The lowest false-alarm rate. Its inverse must stay far from overflowing."""
+
+
+class Rule(NamedTuple):
+    """What a value must be, in words. `parse` gives its meaning, or raises if it is anything else."""
+
+    wanted: str
+    parse: Callable[[Any], Any]
+
+    def apply(self, label: str, value: Any) -> Any:
+        try:
+            return self.parse(value)
+        except (ValueError, TypeError, AttributeError, LookupError, OverflowError):
+            raise SbcError(f"{label} must be {self.wanted}, not {value!r}") from None
+
+
+def _within(low: float, high: float = 1e18, kind: type = Real, read: Callable[[Any], Any] | None = None) -> Any:
+    def parse(value: Any) -> Any:
+        number: Any = value if read is None else read(value)
+        if not (isinstance(number, kind) and low <= number <= high):  # type: ignore[operator]
+            raise ValueError
+        return number
+
+    return parse
+
+
+def _or_none(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if value is None else parse(value)
+
+
+def _block(value: Any) -> Any:
+    if len([*map(_within(1, 2**31 - 1, Integral), value)]) != 3:
+        raise ValueError
+    return value
+
+
+def _address(value: Any) -> Any:
+    """Dask takes a port, a host, both, or several of those."""
+    for address in value if isinstance(value, list) else [value] if isinstance(value, int) else str.split(value, ","):
+        if isinstance(address, str) and (port := re.search(r":([^:\]/]+)/?$", address)):
+            _within(0, 2**16 - 1, read=int)(port[1])
+    return value
+
+
+FPS = Rule("above 0, from 1e-6 to 1e9", _within(1e-6, 1e9))
+_CELLS = Rule("a number of cells above 0", _within(1, math.inf))
+_SETTINGS: dict[str, tuple[Any, Rule]] = {
+    "size": (256, Rule("a whole number of at least 4 pixels, and below 2**31", _within(4, 2**31 - 1, Integral))),
+    "fps": (30, FPS),
+    "false-alarm-rate": (0.02, Rule("between 0 and 1, such as 0.02 for 2%", _within(LOWEST_RATE, 1 - 1e-16))),
+    "block": ([32, 128, 128], Rule("three whole numbers above 0, such as [32, 128, 128]", _block)),
+    "shard-bytes": ("64 MiB", Rule("a size above 0, such as 64MiB", _within(1, read=parse_bytes))),
+    "tile-cells": (600_000, _CELLS),
+    "span-cells": (1_200_000, _CELLS),
+    "scratch": (None, Rule("a path or URL", _or_none(os.fspath))),
+    "settle": ("1s", Rule("a time such as 0s, 90s or 5m", _within(0, 1e9, read=parse_timedelta))),
+    "workers": (None, Rule("a whole number of processes", _or_none(_within(0, kind=Integral)))),
+    "cache": (None, Rule("a size such as 500MB", _or_none(_within(0, read=parse_bytes)))),
+    "tune-allocator": (None, Rule("true or false", _or_none({True: True, False: False}.__getitem__))),
+    "dashboard-address": ("127.0.0.1:8787", Rule("an address such as 127.0.0.1:8787", _or_none(_address))),
+    "lease": ("120s", Rule("a time above 0, such as 120s or 5m", _within(1e-3, 1e9, read=parse_timedelta))),
 }
-dask.config.update_defaults({"sbc": deepcopy(_DEFAULTS)})
+dask.config.update_defaults({"sbc": {name: deepcopy(default) for name, (default, _) in _SETTINGS.items()}})
 
 
 def setting(name: str, given: Any = None) -> Any:
-    """The value given, or else the configured one.
+    """The value given for the option of this name, or else the configured one. Times are in seconds, sizes in bytes.
 
-    If this module is first imported inside `dask.config.set`, the end of that block takes our defaults with it.
+    A wrong value raises `SbcError`. If this module is first imported inside `dask.config.set`, the end of that block
+    takes our defaults with it.
     """
-    return dask.config.get(f"sbc.{name}", _DEFAULTS[name]) if given is None else given
+    default, rule = _SETTINGS[name]
+    if given is not None:
+        return rule.apply(f"--{name}", given)
+    variable = f"DASK_SBC__{name.upper().replace('-', '_')}"
+    return rule.apply(f"the setting sbc.{name} ({variable})", dask.config.get(f"sbc.{name}", default))
+
+
+def check_settings() -> None:
+    """Raise for any wrong setting, so that it does not come to light in the middle of a run."""
+    for name in _SETTINGS:
+        setting(name)

@@ -4,12 +4,14 @@ import pickle
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 from distributed import get_task_stream
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn.base import clone
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.metrics import adjusted_rand_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Binarizer
@@ -178,6 +180,8 @@ def test_redundant_components_are_kept_and_named(caplog):
         (MASKS[:9] - 1, {}, "is no mask"),
         (np.where(MASKS[:9], np.nan, 0), {}, "NaN"),
         ([np.ones((2, 2)), np.ones((3, 3))], {}, "several sizes"),
+        (sparse.csr_array(np.eye(9)), {}, "sparse input is not taken"),
+        (sparse.csr_matrix(np.eye(9)), {}, "sparse input is not taken"),
         (MASKS[:0], {}, "holds no masks"),
         (MASKS[[0, 1, 2] * 900], {}, "4 components need as many distinct masks, and there are 3"),
         (MASKS, {"pixel_weights": -np.ones((12, 13))}, "none negative"),
@@ -194,3 +198,19 @@ def test_bad_input_is_explained(masks, options, message):
 def test_masks_of_another_shape_are_refused():
     with pytest.raises(SbcError, match="model is of 12x13"):
         fitted(MASKS[:50]).predict(MASKS[:5, :6])
+
+
+def test_a_fit_that_stops_early_warns_as_scikit_learn_does():
+    with pytest.warns(ConvergenceWarning, match="after 2 iterations"):
+        assert not fitted(MASKS[:300], max_iter=2, tol=1e-9).converged_
+
+
+def test_feature_names_are_checked():
+    table = pd.DataFrame(MASKS[:50, 5, 3:7], columns=list("abcd"))
+    model = fitted(table, 2)
+    assert list(model.feature_names_in_) == list("abcd") and len(model.predict(table)) == 50
+    with pytest.raises(SbcError, match="same order"):
+        model.predict(table[list("dcba")])
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        model.score_samples(table.to_numpy())
+    assert not hasattr(model.fit(MASKS[:50]), "feature_names_in_")

@@ -2,10 +2,12 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import dask.config
 import pytest
 import s3fs
+import zarr
 
 import dask_sbc as sbc
 from dask_sbc.errors import SbcError
@@ -149,6 +151,59 @@ def test_one_writer_at_a_time_and_reclaiming(bucket, output):
             folder.write(key, bytes(100))
     assert reclaim(folder) == 300
     assert folder.names() == ["zarr.json"]
+
+
+@pytest.mark.parametrize("name", ["cam[1]", "cam*", "cam?"])
+def test_removing_takes_no_name_for_a_pattern(bucket, output, name):
+    ours, neighbour = Folder.at(f"{output}/{name}"), Folder.at(f"{output}/cam1")
+    for folder in ours, neighbour:
+        folder.write("items/old/0.npz", b"data")
+    ours.remove("items")
+    assert (ours.names(), neighbour.read("items/old/0.npz")) == ([], b"data")
+
+
+def test_a_refused_delete_is_not_counted_as_freed(bucket, output):
+    folder = Folder.at(output)
+    with writing(folder, ResultsManifest()):
+        folder.write("items/old/0.npz", bytes(100))
+    key = f"{output.removeprefix('s3://')}/items/old/0.npz"
+    rule = {"Effect": "Deny", "Principal": "*", "Action": "s3:DeleteObject", "Resource": f"arn:aws:s3:::{key}"}
+    bucket.files.call_s3("put_bucket_policy", Bucket="bucket", Policy=json.dumps({"Statement": [rule]}))
+    bucket.fail("DELETE .*/items/", 1, 403, "AccessDenied")  # moto applies the policy to bulk deletes only
+    try:
+        with pytest.raises(SbcError, match="items/old: cannot be removed"):
+            reclaim(folder)
+    finally:
+        bucket.files.call_s3("delete_bucket_policy", Bucket="bucket")
+    bucket.mend()
+    assert reclaim(folder) == 100
+
+
+def test_a_folder_that_was_made_in_the_console_is_empty(bucket, output):
+    folder, key = Folder.at(output), output.removeprefix("s3://bucket/")
+    bucket.files.call_s3("put_object", Bucket="bucket", Key=f"{key}/")
+    assert folder.names() == []
+    with writing(folder, ResultsManifest()):
+        bucket.files.call_s3("put_object", Bucket="bucket", Key=f"{key}/items/old/")
+    reclaim(folder)
+    assert folder.names() == ["zarr.json"]
+
+
+def test_an_array_that_is_added_to_a_group_is_found(bucket, output, tmp_path, client):
+    group = zarr.open_group(tmp_path / "group", mode="w")
+    for count, name in enumerate("ab", 1):
+        group.create_array(name, data=synthetic.image(count))
+        for path in filter(Path.is_file, (tmp_path / "group").rglob("*")):
+            bucket.files.pipe_file(f"{output}/{path.relative_to(tmp_path)}", path.read_bytes())
+        assert len(sbc.ingest(f"{output}/group", tmp_path / "corpus")) == count
+
+
+def test_a_conflict_over_the_lease_is_tried_again(bucket, output):
+    bucket.fail("PUT .*/leases/", 2, 409, "ConditionalRequestConflict")
+    for _ in range(2):
+        with writing(Folder.at(output), ResultsManifest()):
+            pass
+    assert "refused 409" in bucket.server.log.read_text()
 
 
 def test_a_store_that_has_gone_is_one_line(cluster, output):

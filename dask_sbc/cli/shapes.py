@@ -8,7 +8,7 @@ import click
 from dask_sbc.cli import options
 
 _COUNT = click.IntRange(min=1)
-_overwrite = click.option("--overwrite", is_flag=True, help="Replace an output of other sources or settings.")
+_overwrite = click.option("--overwrite", is_flag=True, help="Start anew, and replace whatever output is there.")
 _store = click.argument("masks", metavar="MASKS.zarr")
 
 

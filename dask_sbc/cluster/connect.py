@@ -14,7 +14,7 @@ from dask_sbc.blas import one_blas_thread
 from dask_sbc.cluster.allocator import keep_freed_arrays
 from dask_sbc.cluster.jobs import freeing_the_task_slot
 from dask_sbc.cluster.local import local_cluster
-from dask_sbc.config import setting
+from dask_sbc.config import check_settings, setting
 from dask_sbc.errors import blaming
 from dask_sbc.process_state import keeping_caches
 
@@ -48,6 +48,7 @@ def sharing_a_cluster() -> Iterator[ExitStack]:
     if _call.stack is not None:
         yield _call.stack
         return
+    check_settings()
     with keeping_caches(), ExitStack() as stack, _noting("stack", stack):
         yield stack
 

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 
 from dask.utils import format_bytes
 from distributed import Client
@@ -68,8 +69,9 @@ def _landmarks(urls: Sequence[str]) -> dict[str, str]:
     found = {}
     for url in urls[:_SAMPLE] + urls[_SAMPLE :: len(urls) // _SAMPLE + 1]:
         place = Folder.at(url)
-        if place.exists():
-            found[place.url] = MANIFEST if place.exists(MANIFEST) else ""
+        with suppress(SbcError):  # what the client cannot look at, such as a link that loops, fails as an item
+            if place.exists():
+                found[place.url] = MANIFEST if place.exists(MANIFEST) else ""
     return found
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dask_sbc.config import FPS, Rule
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.media.arrays import checked_extent
@@ -28,8 +29,19 @@ class ArrayOptions(TypedDict, total=False):
 def hints_of(
     axes: str | None = None, value_range: tuple[float, float] | None = None, source_fps: float | None = None
 ) -> Hints:
-    limits = None if value_range is None else (float(value_range[0]), float(value_range[1]))
-    return Hints(axes, limits, None if source_fps is None else float(source_fps))
+    """Check the options that say how sources are read."""
+    if axes is not None and not isinstance(axes, str):
+        raise SbcError(f"--axes must be letters such as cyx, not {axes!r}")
+    limits = None if value_range is None else _VALUE_RANGE.apply("--value-range", value_range)
+    return Hints(axes, limits, None if source_fps is None else float(FPS.apply("--source-fps", source_fps)))
+
+
+def _two_numbers(values: Any) -> tuple[float, float]:
+    black, white = map(float, values)
+    return black, white
+
+
+_VALUE_RANGE = Rule("two numbers, the values of black and white", _two_numbers)
 
 
 def probe_array(given: Any, name: str, hints: Hints) -> ProbedSource:

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from statistics import median_high
 
-from dask_sbc.config import setting
+from dask_sbc.config import check_settings, setting
 from dask_sbc.detection.channels import CHANNELS
 from dask_sbc.engine.ignoring import read_ignore_mask
 from dask_sbc.engine.sources import ProbedSource
@@ -14,18 +13,13 @@ from dask_sbc.media.source import Location, absolute_url
 from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.records import Settings, built_in_features
 
-_MIN_SIZE = 4
 
-
-def check_size(size: int) -> int:
-    if not isinstance(size, Integral) or size < _MIN_SIZE:
-        raise SbcError(f"--size must be a whole number of at least {_MIN_SIZE} pixels, not {size}")
-    return int(size)
+def check_size(size: int | None) -> int:
+    return int(setting("size", size))
 
 
 def check_rate(rate: float | None) -> None:
-    if not 0 < setting("false-alarm-rate", rate) < 1:
-        raise SbcError(f"--false-alarm-rate must lie between 0 and 1, such as 0.02 for 2%, not {rate}")
+    setting("false-alarm-rate", rate)
 
 
 @dataclass(frozen=True)
@@ -40,9 +34,9 @@ class FitOptions:
     channels: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
-        check_size(setting("size", self.size))
-        if not 0 < setting("fps", self.fps) < float("inf"):
-            raise SbcError(f"--fps must be above 0, not {self.fps}")
+        check_settings()
+        setting("size", self.size)
+        setting("fps", self.fps)
 
     @classmethod
     def of(cls, size: int | None, fps: float | None, mirror: bool, ignore: Location | None) -> "FitOptions":

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dask.utils import parse_bytes
-
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.composition.shard import cell_bytes
 from dask_sbc.config import setting
@@ -32,7 +30,7 @@ class ShardPlan(NamedTuple):
 
 def shard_capacity(grid: CellGrid) -> int:
     """The cells of a full shard."""
-    return int(parse_bytes(setting("shard-bytes")) // cell_bytes(grid.descriptor.dimensions))
+    return int(setting("shard-bytes") // cell_bytes(grid.descriptor.dimensions))
 
 
 def identity(grid: CellGrid) -> tuple[object, ...]:

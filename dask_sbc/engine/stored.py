@@ -5,7 +5,6 @@ from operator import attrgetter
 
 import numpy as np
 import psutil
-from dask.utils import parse_bytes
 
 from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.composition.reference_index import ReferenceIndex, Router
@@ -21,9 +20,7 @@ _MEMORY_SHARE = 0.2
 
 def shard_cache(memory: int) -> Cache:
     """A cache of `sbc.cache` bytes, or of a share of `memory`. The shards of one block stay, however small it is."""
-    return Cache(
-        int(parse_bytes(setting("cache") if setting("cache") is not None else _MEMORY_SHARE * memory)), MAX_SHARDS
-    )
+    return Cache(int(_MEMORY_SHARE * memory) if (given := setting("cache")) is None else given, MAX_SHARDS)
 
 
 def open_index(folder: Folder, contents: Contents, shard: Callable[[int], Shard]) -> ReferenceIndex:

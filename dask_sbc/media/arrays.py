@@ -12,7 +12,16 @@ import zarr
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.axes import UNUSED, find_axes, named_axes
 from dask_sbc.media.pixels import range_doubt, resize, to_rgb
-from dask_sbc.media.source import Probe, Source, check_chunks, check_limits, filesystem, is_local, numbered
+from dask_sbc.media.source import (
+    Probe,
+    Source,
+    check_chunks,
+    check_limits,
+    filesystem,
+    is_local,
+    numbered,
+    zarr_options,
+)
 from dask_sbc.process_state import ignoring_warnings
 
 ARRAY_ERRORS = (Exception,)  # each codec and each object store has errors of its own
@@ -42,7 +51,7 @@ def path_of(array: Any) -> str | None:
 def array_paths(url: str) -> list[str]:
     """The path below `url` of each image or clip in a zarr store. Of an OME-Zarr pyramid, only the finest level."""
     with ignoring_warnings(_ZARR_REMARKS), blaming(url, "be read as zarr", *ARRAY_ERRORS):
-        root = zarr.open(url, mode="r")
+        root = zarr.open(url, mode="r", storage_options=zarr_options(url))
         if isinstance(root, zarr.Array):
             return [""]
         nodes = {"": root, **{f"/{path}": node for path, node in root.members(max_depth=None)}}
@@ -105,7 +114,7 @@ def read_slices(array: Any, axes: str, frames: np.ndarray, url: str) -> Iterator
 
 def _open_zarr(url: str) -> zarr.Array:
     with ignoring_warnings(_ZARR_REMARKS):
-        array = zarr.open_array(url, mode="r")
+        array = zarr.open_array(url, mode="r", storage_options=zarr_options(url))
     if any(getattr(codec, "codec_id", None) == "pickle" for codec in (*array.filters, *array.compressors)):
         raise SbcError(f"{url}: holds pickles, which could run code; save it with another codec")
     check_chunks(url, array.chunks, array.dtype.itemsize)
@@ -127,6 +136,7 @@ def _axis_names(array: Any, url: str) -> Sequence[object]:
     names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
     if not names:
         with ignoring_warnings(_ZARR_REMARKS), suppress(*ARRAY_ERRORS):  # most arrays lie in no OME-Zarr group
-            axes = _pyramids(zarr.open_group(posixpath.dirname(url), mode="r"))[0]["axes"]
+            group = zarr.open_group(posixpath.dirname(url), mode="r", storage_options=zarr_options(url))
+            axes = _pyramids(group)[0]["axes"]
             names = [axis["name"] if isinstance(axis, dict) else axis for axis in axes]
     return names if isinstance(names, list | tuple) else ()

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from dask_sbc.errors import blaming
+from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.listing import digest_of
 from dask_sbc.media.source import Source, filesystem
 
@@ -27,6 +27,8 @@ def content_digest(source: Source) -> str:
             with fs.open(path, "rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()[:24]
         files = source.parts or [source.url + name.removeprefix(path) for name in sorted(fs.find(path))]
+        if not files:
+            raise SbcError(f"{source.url}: cannot be read: no such file")
         return digest_of([source.revision, *(_sampled(files[len(files) * share // 4]) for share in (0, 2, 3))])
 
 

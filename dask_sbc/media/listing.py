@@ -4,14 +4,13 @@ import glob
 import hashlib
 import os
 import posixpath
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.images import is_image
-from dask_sbc.media.source import Hints, Source, filesystem, is_local
+from dask_sbc.media.source import Hints, Source, filesystem, is_local, is_named_by_path
+from dask_sbc.media.walking import Info, Walker, local_info, natural_order
 
 IMAGE_SUFFIXES = frozenset(
     ".png .apng .jpg .jpeg .jpe .jfif .tif .tiff .bmp .gif .webp .avif .jp2 .pgm .ppm .pbm .pnm .tga".split()
@@ -21,9 +20,6 @@ VIDEO_SUFFIXES = frozenset(
     " .h265 .hevc .dav .dv .mjpeg .mjpg".split()
 )
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy"}
-ASSETS_MARKER = "dask-sbc-assets.json"
-"""Marks a folder of a page's pictures, which are no sources."""
-_ZARR_FILES = frozenset({"zarr.json", ".zarray", ".zgroup"})
 
 
 class Entry(NamedTuple):
@@ -40,17 +36,20 @@ class Entry(NamedTuple):
         return posixpath.splitext(self.url)[1].lower()
 
 
+Found = TypeVar("Found", Entry, Source)
+
+
 def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[Entry]:
     """The file at `url`, or those with one of `suffixes` in the folder or glob that it names."""
     fs, path = filesystem(url)
     with blaming(url, "be listed", OSError):
-        if fs.exists(path):
-            top = fs.info(path)
-            found = list(_walk(fs, top, suffixes, ())) if top["type"] == "directory" else [top]
+        if os.path.lexists(path) if is_local(url) else fs.exists(path):
+            top = local_info(fs, path) if is_local(url) else fs.info(path)
+            found = _usable(Walker(fs).walk(top), suffixes) if top["type"] == "directory" else [top]
             base = posixpath.dirname(path) if found == [top] else path
         elif glob.has_magic(path):
             base = _fixed_part(fs, path)
-            found = _matches(fs, base, path.removeprefix(base), suffixes)
+            found = _usable(Walker(fs).glob(base, path.removeprefix(base)), suffixes)
         else:
             raise SbcError(f"{url}: no such file or folder")
         if not found:
@@ -85,17 +84,20 @@ def join_frames(sources: Iterable[Source]) -> list[Source]:
     return clips
 
 
-def natural_order(name: str) -> tuple[list[Any], str]:
-    """A sort key that puts 2.png before 10.png."""
-    return [int(part) if i % 2 else part.lower() for i, part in enumerate(re.split(r"([0-9]+)", name))], name
+def once_each(found: Sequence[Found]) -> list[Found]:
+    """Of the paths by which overlapping folders and globs name one file, keep the longest."""
+    by_path = sorted((one for one in found if is_named_by_path(one.name, one.url)), key=lambda one: len(one.name))
+    longest = {one.url: one.name for one in by_path}
+    return [one for one in found if not is_named_by_path(one.name, one.url) or one.name == longest[one.url]]
 
 
 def digest_of(lines: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(lines).encode(errors="surrogateescape")).hexdigest()[:24]
 
 
-def _is_hidden(path: str) -> bool:
-    return posixpath.basename(path).startswith((".", "__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN"))
+def _usable(found: Iterable[Info], suffixes: frozenset[str]) -> list[Info]:
+    """The stores, and the files with one of the suffixes."""
+    return [i for i in found if i["type"] == "directory" or posixpath.splitext(i["name"])[1].lower() in suffixes]
 
 
 def _fixed_part(fs: Any, pattern: str) -> str:
@@ -104,51 +106,6 @@ def _fixed_part(fs: Any, pattern: str) -> str:
     while glob.has_magic(base) and not fs.isdir(base):
         base = posixpath.dirname(base)
     return base
-
-
-def _matches(fs: Any, base: str, rest: str, suffixes: frozenset[str]) -> list[dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
-    for path, info in sorted(fs.glob(glob.escape(base) + rest, detail=True).items()):
-        if not any(map(_is_hidden, path.removeprefix(base).split("/"))):
-            found.update((inner["name"], inner) for inner in _walk(fs, info, suffixes, ()))
-    return list(found.values())
-
-
-def _walk(fs: Any, info: dict[str, Any], suffixes: frozenset[str], above: tuple[Any, ...]) -> Iterator[dict[str, Any]]:
-    if info["type"] != "directory":
-        if info["type"] != "other" and posixpath.splitext(info["name"])[1].lower() in suffixes:  # a pipe would block
-            yield info
-        return
-    identity = info.get("ino") or info["name"]
-    if identity in above:  # a link back to a folder above
-        return
-    try:
-        children = _children(fs, info["name"])
-    except PermissionError:
-        if not above:
-            raise
-        yield info  # it fails as an item, and the rest are done
-        return
-    names = {posixpath.basename(child["name"]) for child in children}
-    if ASSETS_MARKER in names:
-        return
-    if _ZARR_FILES & names:
-        yield info
-        return
-    for child in sorted(children, key=lambda child: natural_order(child["name"])):
-        if not _is_hidden(child["name"]):
-            yield from _walk(fs, child, suffixes, (*above, identity))
-
-
-def _children(fs: Any, folder: str) -> list[dict[str, Any]]:
-    if "file" not in fs.protocol:
-        return [child for child in fs.ls(folder, detail=True) if child["name"].rstrip("/") != folder]
-    # fsspec passes over a broken link in silence, and gives up on the folder at one that loops.
-    children = [{"name": posixpath.join(folder, name), "type": "file"} for name in os.listdir(folder)]
-    for child in children:
-        with suppress(OSError):
-            child.update(fs.info(child["name"]))
-    return children
 
 
 def _entry(fs: Any, info: dict[str, Any], base: str, local: bool) -> Entry:

@@ -97,6 +97,11 @@ def check_chunks(url: str, chunks: Sequence[int], itemsize: int) -> None:
         raise SbcError(f"{url}: a chunk of {tuple(chunks)} is past the limit of {MAX_CHUNK_BYTES:,} bytes; rechunk it")
 
 
+def is_named_by_path(name: str, url: str) -> bool:
+    """Whether an item has its name from where it lies, and not from a mapping."""
+    return url.endswith(f"/{name}")
+
+
 def is_local(url: str) -> bool:
     return split_protocol(url)[0] in (None, "file", "local")
 
@@ -111,6 +116,11 @@ def filesystem(url: str) -> tuple[Any, str]:
     except (ImportError, ValueError) as error:
         raise SbcError(f"{url}: {error}") from error
     return found
+
+
+def zarr_options(url: str) -> dict[str, Any] | None:
+    """The `storage_options` with which zarr sees a URL as `filesystem` does."""
+    return None if is_local(url) else {"use_listings_cache": False}
 
 
 def absolute_url(location: str | os.PathLike[str]) -> str:

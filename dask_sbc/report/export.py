@@ -69,7 +69,7 @@ def export(results: Results | Location, output: Location, *, margin: float = 3.0
         raise SbcError(f"--margin must be a number of seconds, 0 or more, not {margin}")
     folder, target = Folder.at(results.url if isinstance(results, Results) else results), Folder.at(output)
     manifest = read_manifest(folder, ResultsManifest)
-    rows = [row for name, row in sorted(manifest.scored.items()) if name not in manifest.failed]
+    rows = [row for _, row in sorted(manifest.scored.items())]
     if rows and all(row.threshold is None for row in rows):
         raise SbcError(f"{folder}: has no threshold, so nothing is flagged; score it with --threshold")
     flagged, record = [row for row in rows if row.flagged], Record(target)

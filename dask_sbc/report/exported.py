@@ -9,12 +9,12 @@ from typing import NamedTuple
 import msgspec
 
 from dask_sbc.errors import blaming
+from dask_sbc.media.walking import EXPORT_RECORD
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Item
 
-RECORD = "dask-sbc-export.json"
 _ENDINGS = {"mask": "_mask.png", "overlay": "_overlay.png", "clip": ".mp4", "still": ".png"}
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"\\|?*\ud800-\udfff]|^[. ]|[. ]$')
 _NAME_BYTES = 180  # of the 255 that file systems allow; the rest is for the time, kind and ending
@@ -50,9 +50,9 @@ class Record:
     def __init__(self, folder: Folder) -> None:
         self._folder, self._claimed = folder, set[str]()
         self._entries: dict[str, Entry] = {}
-        if RECORD in folder.names():
-            with blaming(folder / RECORD, "be read, it is damaged", ValueError, RecursionError):
-                self._entries = msgspec.convert(json.loads(folder.read(RECORD)), dict[str, Entry])
+        if EXPORT_RECORD in folder.names():
+            with blaming(folder / EXPORT_RECORD, "be read, it is damaged", ValueError, RecursionError):
+                self._entries = msgspec.convert(json.loads(folder.read(EXPORT_RECORD)), dict[str, Entry])
         self._owners = {_folded(path): entry.owner for path, entry in self._entries.items()}
 
     def claim(self, item: Item, event: Event | None, key: str) -> Export:
@@ -84,7 +84,7 @@ class Record:
     def write(self, final: bool) -> None:
         """The `final` record gives up the paths at which nothing was written."""
         kept = {p: entry for p, entry in self._entries.items() if not final or entry.made or self._folder.exists(p)}
-        self._folder.write(RECORD, json.dumps(msgspec.to_builtins(kept), indent=1, sort_keys=True).encode())
+        self._folder.write(EXPORT_RECORD, json.dumps(msgspec.to_builtins(kept), indent=1, sort_keys=True).encode())
 
     def _is_free(self, path: str, owner: str) -> bool:
         if _folded(path) in self._owners:

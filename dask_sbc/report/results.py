@@ -51,7 +51,7 @@ def write_report(results: Results | Location, *, top: int = 50) -> str:
     manifest = read_manifest(folder, ResultsManifest)
     site = Site(folder / "report.html", folder / "report")
     ranked = sorted(
-        (scored for name, scored in manifest.scored.items() if name not in manifest.failed),
+        manifest.scored.values(),
         key=lambda scored: (not scored.flagged, -scored.score, scored.item.name),
     )
     thresholds = [scored.threshold for scored in ranked if scored.threshold is not None]
@@ -72,7 +72,9 @@ def write_report(results: Results | Location, *, top: int = 50) -> str:
                 check_unchanged(scored.item)
             except SbcError as error:
                 row["note"] = f"{error}. The pictures were made before that, and show what was scored."
-    failed = [{"name": name, "failed": cause} for name, cause in sorted(manifest.failed.items())]
+    failed = [
+        {"name": name, "failed": manifest.failed[name]} for name in sorted(manifest.failed.keys() - manifest.scored)
+    ]
     data = {
         "rows": rows + failed,
         "top": len(rows[:top]),
@@ -101,6 +103,7 @@ def _row(scored: Scored, manifest: ResultsManifest, label: str | None) -> Json:
         "label": label,
         "mistake": label is not None and scored.threshold is not None and scored.flagged == (label == GOOD),
         "name": scored.item.name,
+        "failure": manifest.failed.get(scored.item.name),
         "score": round(scored.score, 3),
         "threshold": scored.threshold,
         "flagged": scored.flagged,

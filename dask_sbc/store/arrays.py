@@ -15,7 +15,7 @@ from numcodecs import Blosc
 from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore
 
 from dask_sbc.errors import blaming
-from dask_sbc.media.source import is_local
+from dask_sbc.media.source import is_local, zarr_options
 from dask_sbc.store.folder import Folder
 
 _CHUNK_BYTES = 2 * 2**20
@@ -34,7 +34,7 @@ class _Complete(WrapperStore[Any]):
 def _zarr_store(folder: Folder) -> Any:
     if is_local(folder.url):
         return LocalStore(folder.url, read_only=True)
-    return FsspecStore.from_url(folder.url, read_only=True)
+    return FsspecStore.from_url(folder.url, zarr_options(folder.url), read_only=True)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from dask_sbc.media.pixels import resize
 from dask_sbc.media.source import Hints, Probe, Source, numbered
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.display import items_table
+from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Item, Key, Positive
@@ -25,13 +26,12 @@ class Volume(msgspec.Struct, frozen=True):
     key: Key
 
 
-class CorpusManifest(msgspec.Struct):
+class CorpusManifest(WithFailures, msgspec.Struct):
     KIND: ClassVar[str] = "corpus"
     FORMAT_VERSION: ClassVar[int] = 1
 
     size: Positive
     volumes: dict[str, Volume] = {}
-    failed: dict[str, str] = {}
 
 
 class Corpus(Mapping[str, da.Array]):

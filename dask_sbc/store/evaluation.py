@@ -82,8 +82,8 @@ def listed(names: list[str], most: int = 3) -> str:
 
 
 def scores_key(manifest: ResultsManifest, names: Iterable[str]) -> str:
-    """It changes when one of these items is scored anew, fails or goes, and not with the threshold."""
-    rows = (manifest.scored.get(name) if name not in manifest.failed else None for name in sorted(names))
+    """It changes when one of these items is scored anew or goes, and not with the threshold."""
+    rows = (manifest.scored.get(name) for name in sorted(names))
     return key_of([row and (row.key, row.score) for row in rows])
 
 

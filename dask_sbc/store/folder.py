@@ -4,13 +4,17 @@ import io
 import os
 import posixpath
 import shutil
+import time
 import uuid
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from itertools import groupby
+from http import HTTPStatus
+from itertools import count, groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +22,8 @@ from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.source import absolute_url, filesystem, is_local
 
 PARTIAL = ".partial"
+_CONFLICT_TRIES = 6
+_REMOVALS_AT_ONCE = 10
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,8 @@ class Folder:
         with self._blaming("", "be listed"), suppress(FileNotFoundError):
             if fs.isfile(path):
                 raise SbcError(f"{self.url}: is a file, and a folder is needed")
-            return sorted(posixpath.basename(name.rstrip("/")) for name in fs.ls(path, detail=False))
+            paths = {name.rstrip("/") for name in fs.ls(path, detail=False)}
+            return sorted(map(posixpath.basename, paths - {path}))  # a console marks a folder by a key of its name
         return []
 
     def read(self, key: str) -> bytes:
@@ -73,9 +80,18 @@ class Folder:
 
     def create(self, key: str, data: bytes) -> bool:
         """Write a file only if it does not exist, and return whether it was written."""
-        with self._blaming(key, "be written"), suppress(FileExistsError):
-            self._put(key, data, exclusive=True)
-            return True
+        with self._blaming(key, "be written"):
+            for tries in count(1):
+                try:
+                    self._put(key, data, exclusive=True)
+                    return True
+                except OSError as error:
+                    status = _http_status(error)
+                    if isinstance(error, FileExistsError) or status == HTTPStatus.PRECONDITION_FAILED:
+                        break
+                    if status != HTTPStatus.CONFLICT or tries == _CONFLICT_TRIES:
+                        raise
+                time.sleep(0.05 * 2**tries)  # S3 answers so while another request for the key is under way
         return False
 
     def remove(self, key: str = "") -> None:
@@ -83,8 +99,7 @@ class Folder:
         fs, path = filesystem(self.child(key))
         with self._blaming(key, "be removed"), suppress(FileNotFoundError):
             if not is_local(self.url):
-                for _, files in groupby(sorted(fs.find(path), key=_removal_order), _removal_order):
-                    fs.rm(list(files))
+                _remove_objects(fs, fs.find(path))
             elif os.path.isdir(path) and not os.path.islink(path):
                 shutil.rmtree(Path(path).rename(Path(path).with_name(uuid.uuid4().hex + PARTIAL)))
             else:
@@ -131,6 +146,23 @@ class Folder:
             with suppress(OSError):
                 os.remove(partial)
             raise
+
+
+def _http_status(error: OSError) -> object:
+    """The status of the answer from S3 that an error was made from, if it was."""
+    return getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
+
+
+def _remove_objects(fs: Any, paths: Iterable[str]) -> None:
+    """One request for each. `fs.rm` would take [, * and ? in keys for patterns, and say nothing of refusals."""
+
+    def remove(path: str) -> None:
+        with suppress(FileNotFoundError):
+            fs.rm_file(path)
+
+    with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
+        for _, alike in groupby(sorted(paths, key=_removal_order), _removal_order):
+            list(pool.map(remove, alike))
 
 
 def _removal_order(path: str) -> tuple[int, bool]:

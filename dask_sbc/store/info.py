@@ -67,7 +67,7 @@ def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
 
 
 def _results(_: Folder, manifest: ResultsManifest) -> Facts:
-    scored = [scored for name, scored in manifest.scored.items() if name not in manifest.failed]
+    scored = list(manifest.scored.values())
     used = {(manifest.scorings[one.scoring].reference, one.state) for one in scored}
     against = sorted({f"{url} (state {state})" if url else "each item itself" for url, state in used})
     return {

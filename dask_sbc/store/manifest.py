@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import msgspec
 
 from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.walking import STORE_ATTRIBUTE
 from dask_sbc.store.folder import Folder
 
 MANIFEST = "zarr.json"
-_ATTRIBUTE = "dask_sbc"
 
 
 class Manifest(Protocol):
@@ -19,6 +19,10 @@ class Manifest(Protocol):
 
 
 M = TypeVar("M", bound=Manifest)
+
+
+class DamagedManifest(SbcError):
+    """A manifest of the expected kind, and of no later version, that cannot be read."""
 
 
 def key_of(*facts: Any) -> str:
@@ -31,7 +35,14 @@ def _checksum(plain: Any) -> str:
 
 
 def write_manifest(folder: Folder, manifest: Manifest, key: str = MANIFEST) -> None:
-    folder.write(key, manifest_bytes(manifest))
+    write_checked(folder, manifest_bytes(manifest), type(manifest), key)
+
+
+def write_checked(folder: Folder, data: bytes, kind: type[Manifest], key: str = MANIFEST) -> None:
+    """Write `manifest_bytes`, unless a reader would refuse them."""
+    with blaming(folder, "be written, and is left as it was", msgspec.ValidationError, UnicodeError):
+        msgspec.convert(json.loads(data)["attributes"][STORE_ATTRIBUTE]["content"], kind)
+    folder.write(key, data)
 
 
 def manifest_bytes(manifest: Manifest) -> bytes:
@@ -42,7 +53,7 @@ def manifest_bytes(manifest: Manifest) -> bytes:
         "checksum": _checksum(content),
         "content": content,
     }
-    group = {"zarr_format": 3, "node_type": "group", "attributes": {_ATTRIBUTE: envelope}}
+    group = {"zarr_format": 3, "node_type": "group", "attributes": {STORE_ATTRIBUTE: envelope}}
     return json.dumps(group, sort_keys=True).encode()  # so the order in which items finish leaves no trace
 
 
@@ -50,7 +61,7 @@ def _envelope(folder: Folder, key: str) -> dict[str, Any] | None:
     if not folder.exists(key):
         return None
     with blaming(folder.child(key), "be read, it is damaged", ValueError, AttributeError, TypeError, RecursionError):
-        envelope = json.loads(folder.read(key)).get("attributes", {}).get(_ATTRIBUTE)
+        envelope = json.loads(folder.read(key)).get("attributes", {}).get(STORE_ATTRIBUTE)
         return None if envelope is None else dict(envelope)
 
 
@@ -82,6 +93,10 @@ def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
     if version not in range(1, expected.FORMAT_VERSION + 1) or envelope.get("checksum") != _checksum(
         envelope.get("content")
     ):
-        raise SbcError(f"{folder.child(key)}: is damaged: it does not match its checksum or version")
-    with blaming(folder.child(key), "be read, it is damaged", msgspec.ValidationError, UnicodeError):
-        return msgspec.convert(envelope["content"], expected)
+        raise DamagedManifest(f"{folder.child(key)}: is damaged: it does not match its checksum or version")
+    try:
+        # Before 0.23, msgspec raises SystemError for a whole number that is too large for a float.
+        with blaming(folder.child(key), "be read, it is damaged", msgspec.ValidationError, UnicodeError, SystemError):
+            return msgspec.convert(envelope["content"], expected)
+    except SbcError as error:
+        raise DamagedManifest(str(error)) from error

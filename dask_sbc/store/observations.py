@@ -38,6 +38,14 @@ def observations_of(reference: Folder, contents: Contents) -> list[Observation]:
     return [stored_observation(reference, record, item.size, contents.settings) for record, item in pairs]
 
 
+def read_observation_through(reference: Folder, key: str) -> None:
+    """Read a stored observation a chunk at a time, which raises if any is damaged or missing."""
+    for name in "velocities", "snapshots":
+        array = StoredArray.open(reference / "observations" / key / name)
+        for start in range(0, array.shape[0], array.rows_per_chunk):
+            array[start : start + array.rows_per_chunk]
+
+
 def has_part(whole: Observation, first_step: int) -> bool:
     return bool(whole.velocities.folder.parent.exists(f"{first_step}.done"))
 

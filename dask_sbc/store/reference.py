@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, NamedTuple
 
 import msgspec
 
-from dask_sbc.config import setting
+from dask_sbc.config import LOWEST_RATE, setting
 from dask_sbc.detection.calibration import Calibration, HeldOut
 from dask_sbc.detection.channels import CHANNELS
 from dask_sbc.detection.faults import FAULTS
@@ -15,6 +15,7 @@ from dask_sbc.errors import SbcError
 from dask_sbc.media.source import MAX_FRAMES
 from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.display import items_table
+from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Count, Key, Settings
@@ -22,18 +23,21 @@ from dask_sbc.store.records import Count, Key, Settings
 logger = logging.getLogger(__name__)
 
 
-class ReferenceManifest(msgspec.Struct):
-    """`held_out` has the composition's raw peaks. With channels, `combined` has the same windows' surprise."""
+class ReferenceManifest(WithFailures, msgspec.Struct):
+    """`held_out` has the composition's raw peaks. With channels, `combined` has the same windows' surprise.
+
+    `unsettled` names the sources that were still being written, and that a later fit is to take.
+    """
 
     KIND: ClassVar[str] = "reference"
     FORMAT_VERSION: ClassVar[int] = 2
 
     state: Key | None = None
-    failed: dict[str, str] = {}
+    unsettled: list[str] = []
     caps: tuple[int, float] = (0, 0.0)
     learned_items: Count = 0
     held_out: list[HeldOut] = []
-    false_alarm_rate: Annotated[float, msgspec.Meta(ge=1e-12, lt=1)] | None = None
+    false_alarm_rate: Annotated[float, msgspec.Meta(ge=LOWEST_RATE, lt=1)] | None = None
     scales: Scales | None = None
     combined: list[HeldOut] = []
 

@@ -10,6 +10,7 @@ import msgspec
 from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.display import table
 from dask_sbc.store.extents import Event
+from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.result import Result, Scored
@@ -28,13 +29,14 @@ class Scoring(msgspec.Struct, frozen=True):
     shape_prior: str | None
 
 
-class ResultsManifest(msgspec.Struct):
+class ResultsManifest(WithFailures, msgspec.Struct):
+    """An item is both `scored` and `failed` if a later attempt has failed. Its result then stands."""
+
     KIND: ClassVar[str] = "results"
     FORMAT_VERSION: ClassVar[int] = 2
 
     scorings: dict[str, Scoring] = {}
     scored: dict[str, Scored] = {}
-    failed: dict[str, str] = {}
 
     def __post_init__(self) -> None:
         if not {scored.scoring for scored in self.scored.values()} <= self.scorings.keys():
@@ -42,26 +44,34 @@ class ResultsManifest(msgspec.Struct):
 
     def summary_rows(self) -> Iterator[list[object]]:
         for name in sorted(self.scored.keys() | self.failed.keys()):
-            if name in self.failed:
+            if name not in self.scored:
                 yield [name, "failed", None, None, None, None, False, self.failed[name]]
             else:
                 done = self.scored[name]
-                yield [name, "ok", done.lower, done.upper, done.score, done.threshold, done.flagged, ""]
+                yield [name, "ok", done.lower, done.upper, done.score, done.threshold, done.flagged, self.message(name)]
+
+    def message(self, name: str) -> str:
+        """What a reader of a scored item's row should know."""
+        cause = self.failed.get(name)
+        return f"the result is from an earlier run; the latest failed: {cause}" if cause else ""
 
     def event_rows(self) -> Iterator[list[object]]:
-        for name in sorted(self.scored.keys() - self.failed.keys()):
+        for name in sorted(self.scored):
             yield from ([name, *event] for event in self.scored[name].events or ())
 
 
 class Results(Mapping[str, Result]):
-    """A mapping from item name to result. `failed` gives the cause for each item that could not be scored."""
+    """A mapping from item name to result. `failed` gives the cause for each item that could not be scored.
+
+    An item is in both if it keeps the result of an earlier run.
+    """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self._folder = Folder.at(location)
         self._manifest = read_manifest(self._folder, ResultsManifest)
         self._references: dict[str, Contents] = {}
         self.url, self.failed = self._folder.url, dict(self._manifest.failed)
-        self._names = dict.fromkeys(sorted(self._manifest.scored.keys() - self.failed.keys()))
+        self._names = dict.fromkeys(sorted(self._manifest.scored))
 
     def __getitem__(self, name: str) -> Result:
         if name not in self._names:

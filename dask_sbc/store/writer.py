@@ -12,12 +12,19 @@ from typing import Generic
 
 import msgspec
 import psutil
-from dask.utils import parse_timedelta
 
-from dask_sbc.config import setting
+from dask_sbc.config import check_settings, setting
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import PARTIAL, Folder
-from dask_sbc.store.manifest import MANIFEST, M, kind_of, manifest_bytes, read_manifest, write_manifest
+from dask_sbc.store.manifest import (
+    DamagedManifest,
+    M,
+    kind_of,
+    manifest_bytes,
+    read_manifest,
+    write_checked,
+    write_manifest,
+)
 
 LEASES = "leases"
 _COMMIT_SECONDS = 5.0
@@ -61,7 +68,7 @@ class _Lease:
 
     def __init__(self, store: Folder) -> None:
         self._store, self._folder = store, store / LEASES
-        self._seconds = float(parse_timedelta(setting("lease")))
+        self._seconds = setting("lease")
         self._token, self._released = uuid.uuid4().hex, threading.Event()
         self._heartbeat = threading.Thread(target=self._renew, name="sbc-lease", daemon=True)
         while True:
@@ -125,7 +132,7 @@ class Writer(Generic[M]):
         began, content = time.monotonic(), manifest_bytes(self.manifest)
         if (digest := sha256(content).digest()) != self._committed:
             self._lease.check()
-            self.folder.write(MANIFEST, content)
+            write_checked(self.folder, content, type(self.manifest))
             self._committed = digest
         self._next_commit = time.monotonic() + max(_COMMIT_SECONDS, (time.monotonic() - began) / _COMMIT_SHARE)
 
@@ -135,19 +142,27 @@ class Writer(Generic[M]):
 
 
 @contextmanager
-def writing(folder: Folder, empty: M) -> Iterator[Writer[M]]:
+def writing(folder: Folder, empty: M, replace_damaged: bool = False) -> Iterator[Writer[M]]:
     """Take a store's lease and yield its `Writer`. A new store starts with the manifest `empty`.
 
-    A store of another kind, or a folder that holds other files, is refused.
+    A store of another kind, or a folder that holds other files, is refused. So is a damaged manifest, unless
+    `replace_damaged` lets the writer start from `empty`.
     """
+
+    def read() -> M:
+        with suppress(*[DamagedManifest] * replace_damaged):
+            return read_manifest(folder, type(empty))
+        return empty
+
+    check_settings()
     if kind_of(folder) is not None:
-        read_manifest(folder, type(empty))
+        read()
     elif any(name not in (LEASES, "lost+found") and not name.endswith(PARTIAL) for name in folder.names()):
         raise SbcError(f"{folder}: already holds files that are no {empty.KIND} store; name a new or empty folder")
     lease = _Lease(folder)
     try:
         if kind_of(folder) is None:
             write_manifest(folder, empty)
-        yield Writer(folder, read_manifest(folder, type(empty)), lease)
+        yield Writer(folder, read(), lease)
     finally:
         lease.release()

@@ -84,7 +84,7 @@ def evaluate(
     recall = None if recall is None else float(recall)
     folder = Folder.at(results.url if isinstance(results, Results) else results)
     manifest = read_manifest(folder, ResultsManifest)
-    scored = {name: row for name, row in sorted(manifest.scored.items()) if name not in manifest.failed}
+    scored = dict(sorted(manifest.scored.items()))
     if not scored:
         raise SbcError(f"{folder}: holds no scored item")
     if output is not None:
@@ -109,7 +109,7 @@ def evaluate(
             raise SbcError(f"{folder}: {fact}; the figures need both 'good' and anomalous items")
         logger.warning("%s, so there are no figures over whole items", fact)
     _warn_left_out(unlabelled, "for want of a label")
-    _warn_left_out(sorted(manifest.failed), "that could not be scored")
+    _warn_left_out(sorted(manifest.failed.keys() - scored), "that could not be scored")
     evaluation = Evaluation(items, frames, pixels, kinds, recall, scores_key(manifest, kinds))
     _warn_of_thresholds(evaluation, counting)
     if output is not None:

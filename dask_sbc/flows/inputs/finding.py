@@ -9,11 +9,20 @@ from typing import Any, Protocol, TypeAlias, TypedDict
 import numpy as np
 import zarr
 
+from dask_sbc.engine.arrays import hints_of
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.inputs.stability import unsettled
 from dask_sbc.media.arrays import array_paths, checked_extent, path_of
 from dask_sbc.media.axes import find_axes
-from dask_sbc.media.listing import MEDIA_SUFFIXES, Entry, join_frames, list_entries, media_source, revision_of
+from dask_sbc.media.listing import (
+    MEDIA_SUFFIXES,
+    Entry,
+    join_frames,
+    list_entries,
+    media_source,
+    once_each,
+    revision_of,
+)
 from dask_sbc.media.source import MAX_NAME_LENGTH, Hints, Location, Source, absolute_url, check_chunks
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.corpus import Corpus, corpus_sources
@@ -65,8 +74,7 @@ class Reading:
 
     @property
     def hints(self) -> Hints:
-        limits = None if self.value_range is None else (float(self.value_range[0]), float(self.value_range[1]))
-        return Hints(self.axes, limits, None if self.source_fps is None else float(self.source_fps))
+        return hints_of(self.axes, self.value_range, self.source_fps)
 
 
 class ReadingOptions(TypedDict, total=False):
@@ -174,7 +182,7 @@ def _renamed(source: Source, name: str | None, siblings: int) -> Source:
 
 def _distinct(sources: list[Source]) -> list[Source]:
     by_name: dict[str, Source] = {}
-    for source in sources:
+    for source in once_each(sources):
         if not 0 < len(source.name) <= MAX_NAME_LENGTH:
             raise SbcError(f"{source.name[:60]!r}: a name must have 1 to {MAX_NAME_LENGTH} characters")
         other = by_name.setdefault(source.name, source)

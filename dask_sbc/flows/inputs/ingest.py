@@ -14,8 +14,8 @@ from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.inputs.checks import nothing_usable
-from dask_sbc.flows.inputs.finding import STAGED, Reading, ReadingOptions, Sources, find_inputs
-from dask_sbc.flows.inputs.probing import check_names, probe_all
+from dask_sbc.flows.inputs.finding import STAGED, Inputs, Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.flows.inputs.probing import check_names, probe_all, renamed
 from dask_sbc.flows.inputs.stability import changed_while_read
 from dask_sbc.media.source import Location, Source
 from dask_sbc.monitoring.run import Run, record_idle_run, running
@@ -72,25 +72,36 @@ def ingest(sources: Sources, output: Location, *, size: int | None = None, **rea
     """
     folder = Folder.at(output)
     inputs = find_inputs(sources, Reading(**reading), folder)
-    with writing(folder, CorpusManifest(check_size(setting("size", size)))) as writer:
+    with writing(folder, CorpusManifest(check_size(size))) as writer:
         manifest = writer.manifest
         if size not in (None, manifest.size):
             raise SbcError(f"{folder}: was ingested with --size {manifest.size}; use another output for --size {size}")
         check_names(inputs.sources, {name: volume.item for name, volume in manifest.volumes.items()}, folder)
         due = [s for s in inputs.sources if s.name in manifest.failed or _held_key(manifest, s) != _key(s, manifest)]
-        if due:
-            inputs.stage()
-            with running("ingest", output=folder, settings={"size": manifest.size}, sees=inputs.samples()) as run:
-                run.metrics.items_skipped = len(inputs.sources) - len(due)
-                try:
-                    _Ingestion(run, writer).ingest(due)
-                finally:
-                    writer.commit()
-            folder.remove(STAGED)
-        else:
-            record_idle_run("ingest", folder, {"size": manifest.size}, len(inputs.sources))
+        manifest.forget_past_failures(inputs.sources)
+        try:
+            _ingest(writer, inputs, due)
+        finally:
+            for name in renamed(inputs.sources, {name: volume.item for name, volume in manifest.volumes.items()}):
+                del manifest.volumes[name]
+            writer.commit()
         nothing_usable(inputs.sources, manifest.failed)
     return Corpus(folder.url)
+
+
+def _ingest(writer: Writer[CorpusManifest], inputs: Inputs, due: Sequence[Source]) -> None:
+    folder, settings = writer.folder, {"size": writer.manifest.size}
+    if not due:
+        record_idle_run("ingest", folder, settings, len(inputs.sources))
+        return
+    inputs.stage()
+    with running("ingest", output=folder, settings=settings, sees=inputs.samples()) as run:
+        run.metrics.items_skipped = len(inputs.sources) - len(due)
+        try:
+            _Ingestion(run, writer).ingest(due)
+        finally:
+            writer.commit()  # before the cluster closes, which waits for running tasks
+    folder.remove(STAGED)
 
 
 def _key(source: Source, manifest: CorpusManifest) -> str:
@@ -147,13 +158,13 @@ class _Ingestion:
         if not changed_while_read(probed.source):
             write_probe(frame_run.volume, probed.probe)
             self._manifest.volumes[name] = Volume(probed.item(setting("fps")), _key(probed.source, self._manifest))
-            self._manifest.failed.pop(name, None)
+            self._manifest.forget_failure(name)
             self._run.metrics.items_done += 1
 
     def _fail(self, source: Source, error: SbcError) -> None:
         self._open.pop(source.name, None)
         if not changed_while_read(source):
-            self._manifest.failed[source.name] = str(error)
+            self._manifest.add_failure(source, str(error))
             self._run.fail(str(error))
 
 

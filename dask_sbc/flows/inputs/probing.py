@@ -8,7 +8,7 @@ from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.engine.sources import Fail, ProbedSource, probe
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.digests import content_digest
-from dask_sbc.media.source import Source
+from dask_sbc.media.source import Source, is_named_by_path
 from dask_sbc.monitoring.run import Run
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
@@ -47,6 +47,18 @@ def check_names(sources: Iterable[Source], known: Mapping[str, Item], output: Fo
                 f"{source.url}: its name {source.name} is taken in {output} by {item.source.url}; "
                 "tell them apart with --root, or use another output"
             )
+
+
+def renamed(sources: Iterable[Source], known: Mapping[str, Item]) -> list[str]:
+    """The earlier names of files that are `known` under their present name too, as after a change of --root."""
+    present = {s.url: s.name for s in sources if s.name in known and is_named_by_path(s.name, s.url)}
+    return [
+        name
+        for name, item in known.items()
+        if present.get(item.source.url, name) != name
+        and is_named_by_path(name, item.source.url)
+        and known[present[item.source.url]].source.url == item.source.url
+    ]
 
 
 def _batches(sources: Iterable[Source]) -> Iterator[list[Source]]:

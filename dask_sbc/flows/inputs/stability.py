@@ -4,8 +4,6 @@ import logging
 import time
 from collections.abc import Sequence
 
-from dask.utils import parse_timedelta
-
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
 from dask_sbc.media.listing import Entry, revision_of
@@ -20,7 +18,7 @@ def unsettled(entries: Sequence[Entry]) -> set[str]:
 
     If that time is short, wait for it to pass and return only the files that changed meanwhile.
     """
-    settle, now = float(parse_timedelta(setting("settle"))), time.time()
+    settle, now = setting("settle"), time.time()
     fresh = [entry for entry in entries if entry.modified is not None and abs(now - entry.modified) < settle]
     if fresh and settle <= _LONGEST_WAIT:
         time.sleep(min(settle, max(entry.modified or 0 for entry in fresh) + settle - now))

@@ -102,7 +102,7 @@ def collect(request: Request, folder: Folder, overwrite: bool) -> Masks:
         held = writer.manifest.collection
         if held is not None and held.key != request.key and not overwrite:
             raise SbcError(f"{folder}: holds masks of other sources or settings; pass --overwrite, or another output")
-        if held is None or held.key != request.key or writer.manifest.failed:
+        if held is None or overwrite or writer.manifest.failed:
             sees = [folder.url, *request.sees]
             with running(request.command, output=folder, settings=request.settings, sees=sees) as run:
                 failed: dict[str, str] = {}

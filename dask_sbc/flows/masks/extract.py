@@ -125,7 +125,7 @@ def extract_masks(
         For videos: the cap on the shorter side, the difference from the background that is foreground (of 255),
         the smallest blob as a share of the frame, and the step from one frame to the next.
     overwrite
-        Replace a store of other sources or settings.
+        Read the sources anew, and replace whatever masks are there.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how videos are named and read.
     """

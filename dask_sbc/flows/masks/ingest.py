@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from dask_sbc.errors import SbcError, blaming
 from dask_sbc.flows.inputs.finding import foreign_arrays
 from dask_sbc.flows.masks.collection import MAX_GRID, Job, Request, check_shape, collect
 from dask_sbc.media.arrays import ARRAY_ERRORS, open_array
-from dask_sbc.media.listing import IMAGE_SUFFIXES, Entry, list_entries
+from dask_sbc.media.listing import IMAGE_SUFFIXES, Entry, list_entries, once_each
 from dask_sbc.media.masks import archive_rows, archive_shapes, binary, read_pages
 from dask_sbc.media.source import Location, absolute_url
 from dask_sbc.shapes.grid import bounding_box, centre
@@ -124,8 +125,10 @@ def ingest_masks(
     root
         Name masks by their path below this folder.
     overwrite
-        Replace a store of other sources or settings.
+        Read the sources anew, and replace whatever masks are there.
     """
+    if threshold is not None and not (isinstance(threshold, Real) and math.isfinite(threshold)):
+        raise SbcError(f"--threshold must be a number, not {threshold!r}")
     rules = _Rules(None if shape is None else check_shape(shape), threshold, volumes)
     entries = _entries(list(sources) if isinstance(sources, list | tuple) else [sources], root)
     request = Request(
@@ -140,19 +143,18 @@ def ingest_masks(
 
 
 def _entries(sources: list[Any], root: Location | None) -> list[Entry]:
-    by_name: dict[str, Entry] = {}
+    entries: list[Entry] = []
     for source in sources:
         for found in list_entries(absolute_url(source), None if root is None else absolute_url(root), _SUFFIXES):
             if found.is_zarr and kind_of(Folder(found.url)) is not None:
                 # Our own stores count only when named: the output often lies beside its sources.
-                entries = foreign_arrays(found) if found.url == absolute_url(source) else []
+                entries += foreign_arrays(found) if found.url == absolute_url(source) else []
             else:
-                entries = foreign_arrays(found) if found.is_zarr else [found]
-            for entry in entries:
-                if (other := by_name.setdefault(entry.name, entry)).url != entry.url:
-                    raise SbcError(
-                        f"{other.url} and {entry.url} are both named {entry.name}; tell them apart with --root"
-                    )
+                entries += foreign_arrays(found) if found.is_zarr else [found]
+    by_name: dict[str, Entry] = {}
+    for entry in once_each(entries):
+        if (other := by_name.setdefault(entry.name, entry)).url != entry.url:
+            raise SbcError(f"{other.url} and {entry.url} are both named {entry.name}; tell them apart with --root")
     if not by_name:
         raise SbcError(f"{', '.join(map(str, sources))}: holds no masks; give images, or .npy, .npz or zarr arrays")
     return list(by_name.values())

@@ -18,6 +18,7 @@ from dask_sbc.store.masks import shape_text
 logger = logging.getLogger(__name__)
 MOST_COMPONENTS = 64
 _CANDIDATE_COMPONENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, MOST_COMPONENTS)
+NOT_CONVERGED = "EM has not converged after {} iterations; allow more, or raise the tolerance"
 _HELD_OUT = 0.2
 _MIN_GAIN = 0.002  # of the code length
 _PATIENCE = 2
@@ -84,8 +85,6 @@ def fit_mixture(
     mixture = replace(best.mixture, weights=best.mixture.weights[order], means=best.mixture.means[order])
     if len(redundant := np.flatnonzero(mixture.redundant(initial.masks))):
         logger.warning("components %s are empty or repeat another; fewer would do", ", ".join(map(str, redundant)))
-    if not best.converged and plan.tol > 0:
-        logger.warning("EM has not converged after %d iterations; allow more, or raise the tolerance", plan.max_iter)
     return replace(best, mixture=mixture)
 
 

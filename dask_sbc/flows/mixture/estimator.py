@@ -1,16 +1,18 @@
 """`WeightedBernoulliMixture`: the mixture as a scikit-learn estimator."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import dask.array as da
 import numpy as np
 from sklearn.base import BaseEstimator, DensityMixin
-from sklearn.utils.validation import check_is_fitted, check_random_state
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.mixture.em import Plan, fit_mixture
+from dask_sbc.flows.mixture.em import NOT_CONVERGED, Plan, fit_mixture
 from dask_sbc.flows.mixture.partitions import Partitions, as_masks
 from dask_sbc.media.source import Location
 from dask_sbc.shapes.mixture import Mixture, posterior
@@ -55,6 +57,11 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
         The log-likelihood with its smoothing term at each iteration of the best initialisation, in nats a mask.
     n_iter_ : int
     converged_ : bool
+        If it is false and `tol` is above 0, `fit` has raised a `ConvergenceWarning`.
+    n_features_in_ : int
+        The pixels of a mask.
+    feature_names_in_ : ndarray
+        The column names, if `fit` was given a DataFrame. Later calls must have the same.
 
     Examples
     --------
@@ -100,6 +107,9 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
         plan = Plan(self.n_components, self.pixel_weights, self.n_init, self.max_iter, self.tol, seed)
         partitions = Partitions.of(as_masks(X)).persisted()
         em_state = fit_mixture(partitions, plan)
+        self._check_names(X, reset=True)
+        if not em_state.converged and self.tol > 0:
+            warnings.warn(NOT_CONVERGED.format(self.max_iter), ConvergenceWarning, stacklevel=2)
         return self._adopt(em_state.mixture, partitions.shape, np.array(em_state.history), em_state.converged)
 
     def fit_predict(self, X: Any, y: Any = None) -> Any:
@@ -141,11 +151,19 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
         self.history_, self.n_iter_, self.converged_ = history, len(history), converged
         return self
 
+    def _check_names(self, X: Any, reset: bool) -> None:
+        """Record or compare a DataFrame's column names. Masks have any number of axes, so their shape is left to us."""
+        try:
+            validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
+        except ValueError as error:
+            raise SbcError(str(error)) from None
+
     def _mixture(self) -> Mixture:
         check_is_fitted(self)
         return Mixture(self.weights_, self.means_.reshape(len(self.weights_), -1), self.pixel_weights_.ravel())
 
     def _for_each(self, X: Any, function: Callable[..., np.ndarray], mixture: Mixture, dtype: Any, *width: int) -> Any:
+        self._check_names(X, reset=False)
         masks = as_masks(X)
         if masks.shape[1:] != self.means_.shape[1:]:
             raise SbcError(

@@ -1,5 +1,6 @@
 """`shapes fit` and `shapes score`: fitting the mixture to a masks store, and scoring a store with it."""
 
+import logging
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.flows.mixture.em import EMState, Plan, choose_components, fit_mixture
+from dask_sbc.flows.mixture.em import NOT_CONVERGED, EMState, Plan, choose_components, fit_mixture
 from dask_sbc.flows.mixture.estimator import seed_of
 from dask_sbc.flows.mixture.partitions import Partitions
 from dask_sbc.media.source import Location, filesystem, is_local
@@ -23,6 +24,7 @@ from dask_sbc.store.shape_model import Fitted, Fitting, ShapeModelManifest, read
 from dask_sbc.store.tables import check_own_table, csv_bytes
 from dask_sbc.store.writer import Writer, writing
 
+logger = logging.getLogger(__name__)
 SCORE_COLUMNS = ("mask", "component", "probability", "log_likelihood", "bits", *Origin._fields[1:])
 _PROGRESS = "progress"
 _ARRAYS = ("weights", "means", "pixel_weights")
@@ -58,7 +60,7 @@ def fit_shapes(masks: Location, output: Location, fitting: Fitting, *, overwrite
         fitted = writer.manifest.fitted
         if fitted is not None and fitted.key != key and not overwrite:
             raise SbcError(f"{folder}: was fitted to other masks or settings; pass --overwrite, or another output")
-        if fitted is None or fitted.key != key:
+        if fitted is None or overwrite:
             with running("shapes fit", output=folder, settings=settings, sees=[store.url]) as run:
                 checkpoint = _Checkpoints(folder / _PROGRESS / key, run, fitting.max_iter)
                 partitions, components, bits = (
@@ -69,6 +71,8 @@ def fit_shapes(masks: Location, output: Location, fitting: Fitting, *, overwrite
                 if components is None:
                     components, bits = choose_components(partitions, _plan(fitting, 1), checkpoint)
                 em_state = fit_mixture(partitions, _plan(fitting, components), checkpoint, store.url)
+            if not em_state.converged and fitting.tol > 0:
+                logger.warning("%s", NOT_CONVERGED.format(fitting.max_iter))
             history, tried = list(em_state.history), list(bits.items())
             fitted = Fitted(key, fitting, len(store), partitions.shape, components, em_state.converged, history, tried)
             _save(writer, fitted, em_state.mixture)

@@ -17,6 +17,7 @@ from dask.delayed import Delayed
 from dask.system import CPU_COUNT
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
+from scipy.sparse import issparse
 
 from dask_sbc.cluster.connect import current_client
 from dask_sbc.cluster.jobs import result_of
@@ -39,6 +40,8 @@ def as_masks(given: Any) -> Any:
         given = Masks(given)
     if isinstance(given, Masks):
         return given.array
+    if issparse(given._meta if isinstance(given, da.Array) else given):
+        raise SbcError("masks: sparse input is not taken; make it dense, as with toarray()")
     if isinstance(given, zarr.Group) and "masks" in given:
         given = given["masks"]
     if isinstance(given, da.Array):

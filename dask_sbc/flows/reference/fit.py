@@ -13,12 +13,13 @@ from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.engine.sources import ProbedSource
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.inputs.probing import noting_in, probe_all
 from dask_sbc.flows.reference.calibration import calibrate
 from dask_sbc.flows.reference.channels import observe
+from dask_sbc.flows.reference.damage import unmark_damaged
 from dask_sbc.flows.reference.shards import Unreadable, build_shards, find_unreadable, learn
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Location, Source
@@ -72,7 +73,7 @@ def fit(
     append
         Add the sources to an existing reference, under its model and settings.
     overwrite
-        Fit anew, and replace whatever reference is there.
+        Fit anew, and replace whatever reference is there, with its settings and false-alarm rate, damaged or not.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
 
@@ -96,7 +97,7 @@ def fit(
         raise SbcError("--append adds to a reference and --overwrite replaces it; choose one")
     folder, options = Folder.at(output), FitOptions.of(size, fps, mirror, ignore)
     inputs = find_inputs(sources, Reading(**reading), folder)
-    with writing(folder, ReferenceManifest()) as writer, sharing_a_cluster():
+    with writing(folder, ReferenceManifest(), replace_damaged=overwrite) as writer, sharing_a_cluster():
         _fit(writer, inputs, options, "append" if append else "overwrite" if overwrite else "keep", false_alarm_rate)
         if false_alarm_rate not in (None, writer.manifest.false_alarm_rate):
             _change_rate(writer, setting("false-alarm-rate", false_alarm_rate))
@@ -137,7 +138,9 @@ def _fit(
     writer: Writer[ReferenceManifest], inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None = None
 ) -> None:
     folder, manifest = writer.folder, writer.manifest
-    old = None if manifest.state is None or mode == "overwrite" else State(folder, manifest.state).read()
+    if mode == "overwrite":
+        manifest = writer.manifest = ReferenceManifest()  # readers see the old one until this is committed
+    old = None if manifest.state is None else State(folder, manifest.state).read()
     sources, base, rate = inputs.sources, None, setting("false-alarm-rate", rate or manifest.false_alarm_rate)
     channels = None
     if old is not None and mode == "append":
@@ -145,20 +148,28 @@ def _fit(
     elif not sources:
         raise SbcError(f"{folder}: every source is still being written")
     elif old is not None and (difference := _difference(sources, old, options, manifest)) is None:
-        sources = sources if manifest.failed else []
+        sources = sources if len(sources) > len(old.items) else []  # the others had failed, or were unsettled
         channels = old.settings.channels  # trying a failed source again must not change what the scores mean
     elif old is not None and mode == "keep":
         raise SbcError(f"{folder}: {difference}")
+    elif old is not None:
+        old, manifest.failed, manifest.failed_urls, manifest.unsettled = None, {}, {}, []
     if not sources:
+        _note_omissions(manifest, inputs, {})
+        writer.commit()
         record_idle_run("fit", folder, options.record(), len(inputs.sources))
         return
 
     inputs.stage()
     with running("fit", output=folder, settings=options.record(), sees=inputs.samples()) as run:
+        if mode == "overwrite":
+            unmark_damaged(run, folder)
         failed: dict[str, str] = {}
         contents = _build(run, folder, _probed(run, sources, failed), replace(options, channels=channels), base, failed)
         nothing_usable(inputs.sources, failed)
         assert contents is not None
+        if lost := [item.name for item in (old.items if old else ()) if item.name in failed]:
+            raise SbcError(f"{folder}: is left as it was, since it would lose an item: {failed[lost[0]]}")
         for name in sorted(failed):
             run.fail(failed[name])
         state = State(folder, manifest.state if manifest.state and contents is base else contents.new_key())
@@ -175,7 +186,8 @@ def _fit(
             )
         run.metrics.items_done = len(sources) - len(failed)
         run.metrics.items_skipped = len(inputs.sources) - len(sources)
-        manifest.state, manifest.failed = state.key, failed
+        manifest.state = state.key
+        _note_omissions(manifest, inputs, failed)
         if base is None:
             manifest.caps, manifest.learned_items = options.caps, len(contents.items)
         writer.commit()
@@ -185,6 +197,17 @@ def _fit(
             "fit all the sources again with --overwrite",
             folder,
         )
+
+
+def _note_omissions(manifest: ReferenceManifest, inputs: Inputs, failed: dict[str, str]) -> None:
+    """Enter the sources that this fit has left out, beside those of earlier fits that are still to be taken."""
+    manifest.forget_past_failures(inputs.sources)
+    for source in inputs.sources:
+        manifest.forget_failure(source.name)
+        if source.name in failed:
+            manifest.add_failure(source, failed[source.name])
+    waiting = {*manifest.unsettled, *(source.name for source in inputs.unsettled)}
+    manifest.unsettled = sorted(waiting - {source.name for source in inputs.sources})
 
 
 def _change_rate(writer: Writer[ReferenceManifest], rate: float) -> None:
@@ -253,7 +276,10 @@ def _to_append(
         raise SbcError(f"{writer.folder}: was not fitted with this {conflicts[0]}; leave the option out to append")
     held, names = {item.name: item for item in old.items}, {item.digest: item.name for item in old.items}
     for source in sources:
-        if source.name in held and not _is_held(source, held[source.name]):
+        is_held = source.name not in held or attempt(_is_held, source, held[source.name])
+        if isinstance(is_held, SbcError):
+            logger.warning("%s; the reference keeps it as it was", is_held)
+        elif not is_held:
             raise SbcError(
                 f"{source.url}: its name {source.name} is taken in {writer.folder} by other content; "
                 "rename it, or tell them apart with --root"
@@ -276,7 +302,8 @@ def _difference(
 ) -> str | None:
     """Why this call is not the one that made the reference, if it is not."""
     held = {item.name: item for item in old.items}
-    given = {source.name: source for source in sources if source.name not in manifest.failed}
+    omitted = {*manifest.failed, *manifest.unsettled} - held.keys()
+    given = {source.name: source for source in sources if source.name not in omitted}
     if given.keys() != held.keys() or not all(_is_held(given[name], held[name]) for name in held):
         return "is a reference of other items; add to it with --append, or replace it with --overwrite"
     settings = old.settings

@@ -31,7 +31,7 @@ def item_key(source: Source, scoring: str) -> str:
 
 def is_current(manifest: ResultsManifest, source: Source, scoring: str) -> bool:
     scored = manifest.scored.get(source.name)
-    return source.name not in manifest.failed and scored is not None and scored.key == item_key(source, scoring)
+    return scored is not None and scored.key == item_key(source, scoring)
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Batch:
             max(peaks),
             self._provider.threshold,
         )
-        manifest.failed.pop(source.name, None)
+        manifest.forget_failure(source.name)
         self._run.metrics.items_done += 1
         if manifest.scored[source.name].flagged:
             self._run.flag(source.name, max(peaks))
@@ -146,6 +146,6 @@ class Batch:
         if self._left_for_later(source):
             return
         item = self._underway.pop(source.name, None)
-        self._writer.manifest.failed[source.name] = str(error)
+        self._writer.manifest.add_failure(source, str(error))
         self._run.fail(str(error))
         self._run.advance(1 if item is None else 1 - len(item.totals) / item.windows)

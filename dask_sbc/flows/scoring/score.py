@@ -12,7 +12,7 @@ from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
-from dask_sbc.flows.inputs.probing import check_names
+from dask_sbc.flows.inputs.probing import check_names, renamed
 from dask_sbc.flows.reference.fit import open_or_fit
 from dask_sbc.flows.scoring.batch import Batch, is_current, item_key
 from dask_sbc.flows.scoring.providers import OWN_REFERENCES, FromItself, FromReference, Prior, ReferenceProvider
@@ -108,19 +108,35 @@ def score(
             provider = FromReference(folder, snapshot, threshold or snapshot.threshold(false_alarm_rate), prior)
         if again:
             _discard(writer, inputs, provider)
+        writer.manifest.forget_past_failures(inputs.sources)
         try:
             _score(writer, inputs, provider)
+            folder.remove(OWN_REFERENCES)
+            _refuse_if_all_failed(writer.manifest, inputs)
         finally:
+            for name in renamed(inputs.sources, {name: row.item for name, row in writer.manifest.scored.items()}):
+                del writer.manifest.scored[name]
             writer.commit()
             write_tables(folder, writer.manifest)
-        folder.remove(OWN_REFERENCES)
-        nothing_usable(inputs.sources, writer.manifest.failed)
     return Results(folder.url)
 
 
+def _refuse_if_all_failed(manifest: ResultsManifest, inputs: Inputs) -> None:
+    """The fault then lies with the call, so it is not held against the results of sources that have not changed."""
+    try:
+        nothing_usable(inputs.sources, manifest.failed)
+    except SbcError:
+        for source in inputs.sources:
+            if source.name in manifest.scored and manifest.scored[source.name].item.source == source:
+                manifest.forget_failure(source.name)
+        raise
+
+
 def _discard(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider) -> None:
+    """Remove what this run would reuse. Any other result stays until a new one takes its place."""
     for source in inputs.sources:
-        writer.manifest.scored.pop(source.name, None)
+        if is_current(writer.manifest, source, provider.key):
+            del writer.manifest.scored[source.name]
     writer.commit()  # first, so that the manifest never names what has gone
     for source in inputs.sources:
         writer.folder.remove(f"items/{item_key(source, provider.key)}")
@@ -130,7 +146,12 @@ def _score(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceP
     manifest = writer.manifest
     manifest.scorings[provider.key] = provider.scoring
     set_threshold(manifest, provider.key, provider.threshold)
-    due = [source for source in inputs.sources if not is_current(manifest, source, provider.key)]
+    due = []
+    for source in inputs.sources:
+        if is_current(manifest, source, provider.key):
+            manifest.forget_failure(source.name)
+        else:
+            due.append(source)
     settings = {**msgspec.structs.asdict(provider.scoring), "scoring": provider.key, "threshold": provider.threshold}
     if not due and not awaiting_events(manifest):
         record_idle_run("score", writer.folder, settings, len(inputs.sources))

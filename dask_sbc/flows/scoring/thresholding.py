@@ -25,7 +25,7 @@ def set_threshold(manifest: ResultsManifest, scoring: str, threshold: float | No
 
 
 def awaiting_events(manifest: ResultsManifest) -> list[Scored]:
-    return [s for name, s in manifest.scored.items() if s.flagged and s.events is None and name not in manifest.failed]
+    return [scored for scored in manifest.scored.values() if scored.flagged and scored.events is None]
 
 
 def add_events(run: Run, writer: Writer[ResultsManifest]) -> None:

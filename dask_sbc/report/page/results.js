@@ -89,6 +89,7 @@ async function itemView(row) {
   const evidence = quiet(`Evidence of its composition (GES): ${whole(row.ges[0])} to ${whole(row.ges[1])} bits.`);
   const head = [
     html("div", {}, title, verdict(row), labelText(row), evidence),
+    row.failure && note(`This result is from an earlier run. The latest failed: ${row.failure}`),
     row.flagged && row.events === 0 && note("It rose above the threshold too briefly to count as an event."),
     row.flagged && row.events === null && note("Scoring stopped before its events were found. Run it again."),
     note(row.note),
