@@ -1,5 +1,6 @@
 """The command line: good calls, `info`, and bad input, which gets one line and costs nothing."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -133,6 +134,21 @@ def test_a_failed_row_gives_the_cause_and_is_done_once_the_file_is_mended():
     os.remove("videos/a.mp4")
     assert run("score videos --reference ref -o out").exit_code == 0
     assert pd.read_csv("out/summary.csv").status.tolist() == ["ok"] * 3
+
+
+@pytest.mark.parametrize("error", [KeyError("lost"), OSError("two\nlines"), EOFError(), asyncio.CancelledError()])
+def test_an_unexpected_error_is_one_line_and_not_taken_for_failed_items(monkeypatch, error):
+    def describe(_):
+        raise error
+
+    monkeypatch.setattr("dask_sbc.store.info.describe", describe)
+    outcome = run("info ref")
+    (line,) = errors(outcome.stderr)
+    assert outcome.exit_code == 2 and type(error).__name__ in line and "DASK_SBC_TRACEBACK=1" in line
+    assert ", in describe" in run("--traceback info ref").stderr
+    monkeypatch.setenv("DASK_SBC_TRACEBACK", "1")
+    outcome = run("info ref")
+    assert outcome.exit_code == 2 and ", in describe" in outcome.stderr
 
 
 def info(store):

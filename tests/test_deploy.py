@@ -3,6 +3,7 @@
 import os
 import resource
 import shlex
+import signal
 import socket
 import ssl
 import subprocess
@@ -169,15 +170,41 @@ def test_the_nightly_unit_joins_the_cluster(deployed, tls, tmp_path):
     assert "a.png" in deployed[0].get_events("sbc")[-1][1]["error"]
 
 
-def test_the_slurm_job_script_starts_a_worker_that_does_the_work(tls, tmp_path):
-    """There is no Slurm here: `sbatch` keeps the job script, and the test runs it."""
+@contextmanager
+def slurm_launcher(tls, folder, interface="lo", **more):
+    """There is no Slurm here: `sbatch` keeps the job script, and `scancel` the job's number."""
     for name, body in ("sbatch", 'cp "$1" part && mv part job.sh && echo 1'), ("scancel", 'echo "$1" > cancelled'):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    np.save(tmp_path / "a.npy", np.ones((3, 4, 4), bool))
-    arguments = f"--tls {tls} --interface lo --jobs 1 --cores 1 --memory 2GiB -- masks ingest a.npy -o masks".split()
-    options = {"cwd": tmp_path, "env": os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}}
-    with started([sys.executable, DEPLOY / "slurm/launch.py", *arguments], **options) as launcher:
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    np.save(folder / "a.npy", np.ones((3, 4, 4), bool))
+    arguments = f"--tls {tls} --interface {interface} --jobs 1 --cores 1 --memory 2GiB -- masks ingest a.npy -o masks"
+    options = {"cwd": folder, "env": os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}}
+    # A background job inherits an ignored SIGINT.
+    command = ["env", "--default-signal=INT", sys.executable, DEPLOY / "slurm/launch.py", *arguments.split()]
+    with started(command, **options, **more) as launcher:
+        yield launcher, options
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_slurm_launcher_cancels_its_jobs(tls, tmp_path, number):
+    with slurm_launcher(tls, tmp_path, stderr=subprocess.PIPE, text=True) as (launcher, _):
+        next(line for line in launcher.stderr if "waiting for one" in line)
+        until((tmp_path / "job.sh").exists)
+        launcher.send_signal(number)
+        lines = launcher.communicate(timeout=120)[1].splitlines()
+    assert launcher.returncode == 128 + number and (tmp_path / "cancelled").read_text() == "1\n"
+    assert len([line for line in lines if not line.startswith("Checking workers")]) == 1 and "Interrupted" in lines[-1]
+    assert records(tmp_path / "masks")[0]["outcome"] == "interrupted"
+
+
+def test_an_error_of_the_slurm_launcher_is_one_line(tls, tmp_path):
+    with slurm_launcher(tls, tmp_path, "absent0", stderr=subprocess.PIPE, text=True) as (launcher, _):
+        (line,) = launcher.communicate(timeout=120)[1].splitlines()
+    assert launcher.returncode == 2 and "absent0" in line
+
+
+def test_the_slurm_job_script_starts_a_worker_that_does_the_work(tls, tmp_path):
+    with slurm_launcher(tls, tmp_path) as (launcher, options):
         until((tmp_path / "job.sh").exists)
         assert {address.ip for address in listening(launcher)} == {"127.0.0.1"}
         with started(["bash", "job.sh"], **options):

@@ -1,4 +1,4 @@
-"""Ctrl-C ends a command with one line and no process left, and the command then resumes."""
+"""Ctrl-C or SIGTERM ends a command with one line and no process left, and the command then resumes."""
 
 import json
 import os
@@ -40,8 +40,17 @@ def is_gone(process):
     return True
 
 
-@pytest.mark.parametrize(("workers", "moment"), [(0, "busy"), (2, "busy"), (2, "starting")])
-def test_ctrl_c(tmp_path, client, workers, moment):
+@pytest.mark.parametrize(
+    ("workers", "moment", "send", "number"),
+    [
+        (0, "busy", os.killpg, signal.SIGINT),
+        (2, "busy", os.killpg, signal.SIGINT),
+        (2, "starting", os.killpg, signal.SIGINT),
+        (1, "busy", os.kill, signal.SIGTERM),  # as timeout and Kubernetes do
+        (1, "busy", os.killpg, signal.SIGTERM),  # as systemd and Slurm do
+    ],
+)
+def test_a_signal(tmp_path, client, workers, moment, send, number):
     clip = np.tile(synthetic.clip(0, 4, 32, 32), (3, 8, 8, 1))
     np.save(tmp_path / "clip.npy", clip)
     (tmp_path / "command.py").write_text(COMMAND)
@@ -52,13 +61,13 @@ def test_ctrl_c(tmp_path, client, workers, moment):
             is_due = (tmp_path / "busy").exists if moment == "busy" else lambda: len(process.children()) > workers
             wait_until(lambda: is_due() or process.poll() is not None)
             children = process.children(recursive=True)
-            os.killpg(process.pid, signal.SIGINT)
+            send(process.pid, number)
             lines = process.communicate(timeout=300)[1].splitlines()
             wait_until(lambda: all(map(is_gone, children)))
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == 130
+    assert process.returncode == 128 + number
     (line,) = [line for line in lines if not line.startswith(("Dashboard:", "Decoding:"))]
     assert line.startswith("Interrupted.")
     (record,) = tmp_path.glob("corpus/runs/*.json")

@@ -7,17 +7,18 @@ import click
 import dask_sbc as sbc
 from dask_sbc.cli import archive, options
 from dask_sbc.cli.shapes import masks, shapes
-from dask_sbc.cli.terminal import Commands
+from dask_sbc.cli.terminal import Commands, traceback_option
 from dask_sbc.errors import counted
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(sbc.__version__)
-def main() -> None:
+@traceback_option
+def main(traceback: bool) -> None:
     """Compose videos and images from pieces of a reference, and find what is left over.
 
     SRC is a file, a folder, a glob, a zarr array or a corpus. The exit status is 0 when all is done, 1 when some
-    items failed and the rest are done, and 2 for a wrong call or when nothing was usable.
+    items failed and the rest are done, and 2 for a wrong call, when nothing was usable, or after any other error.
     """
 
 

@@ -2,6 +2,9 @@
 
 import logging
 import sys
+import traceback
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -9,6 +12,11 @@ import click
 from dask_sbc.cli.interrupt import FAREWELL, INTERRUPTED, interruptible
 from dask_sbc.errors import SbcError
 from dask_sbc.process_state import ignoring_warnings
+
+TRACEBACK = "DASK_SBC_TRACEBACK"
+traceback_option = click.option(
+    "--traceback", is_flag=True, envvar=TRACEBACK, show_envvar=True, help="Print the traceback of an error."
+)
 
 
 class _Messages(logging.Handler):
@@ -36,6 +44,27 @@ def _say(message: str) -> None:
     print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message), file=sys.stderr, flush=True)
 
 
+@contextmanager
+def exiting_on_errors(with_traceback: bool, already_said: Container[str] = ()) -> Iterator[None]:
+    """Turn any error into one line and the exit status 2. Python's own status of 1 would say that the rest is done."""
+    try:
+        yield
+    except (click.UsageError, click.exceptions.Exit, SystemExit):
+        raise
+    except KeyboardInterrupt:
+        _say(FAREWELL)
+        raise click.exceptions.Exit(INTERRUPTED) from None
+    except BaseException as error:
+        if with_traceback:
+            traceback.print_exc()
+        if not isinstance(error, SbcError):
+            advice = "" if with_traceback else f" (set {TRACEBACK}=1 to see where)"
+            _say(f"Error: unexpected {type(error).__name__}: {' '.join(str(error).split())}{advice}")
+        elif str(error) not in already_said:
+            _say(f"Error: {error}")
+        raise click.exceptions.Exit(2) from None
+
+
 class Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         messages, logger = _Messages(), logging.getLogger("dask_sbc")
@@ -43,16 +72,12 @@ class Commands(click.Group):
         logger.addHandler(messages)
         logger.setLevel(logging.INFO)
         try:
-            # Pillow warns of large images. We refuse them at a limit of our own.
-            with ignoring_warnings("Image size .* exceeds limit"), interruptible():
+            with (
+                exiting_on_errors(context.params["traceback"], messages.failures),
+                ignoring_warnings("Image size .* exceeds limit"),  # Pillow's; we refuse them at a limit of our own
+                interruptible(),
+            ):
                 super().invoke(context)
-        except SbcError as error:
-            if str(error) not in messages.failures:
-                _say(f"Error: {error}")
-            context.exit(2)
-        except KeyboardInterrupt:
-            _say(FAREWELL)
-            context.exit(INTERRUPTED)
         finally:
             logger.removeHandler(messages)
             logger.setLevel(level)

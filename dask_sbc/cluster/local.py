@@ -3,19 +3,22 @@
 import logging
 import os
 import signal
+import threading
 from asyncio import AbstractEventLoop
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing import resource_tracker
-from typing import Any
+from typing import Any, TypeVar
 
 import dask.config
 from dask.system import CPU_COUNT
-from distributed import LocalCluster
+from distributed import LocalCluster, SpecCluster
 
 from dask_sbc.config import setting
 from dask_sbc.process_state import ignoring_warnings, reference_counted
 
+C = TypeVar("C", bound=SpecCluster)
+_DASHBOARD_LOGGERS = "asyncio", "tornado.application", "bokeh.util.tornado", "bokeh.server.protocol_handler"
 _CONFIGURATION = {
     "distributed.admin.low-level-log-length": 10,  # by default the last 1,000 messages are kept, tasks and all
     "distributed.worker.profile.enabled": False,  # its sys._current_frames() can deadlock Python 3.11.7
@@ -36,9 +39,30 @@ def local_cluster(workers: int | None) -> Iterator[LocalCluster]:
         stack.enter_context(_configured())
         if workers is not None:
             stack.enter_context(_restoring_the_environment())
-        cluster = stack.enter_context(_start(workers))
+        cluster = stack.enter_context(closing_quietly(_start(workers)))
         cluster.loop.asyncio_loop.set_exception_handler(_report_all_but_stray_timeouts)
         yield cluster
+
+
+@contextmanager
+def closing_quietly(cluster: C) -> Iterator[C]:
+    """Close the cluster after the block. What an open dashboard had under way is cancelled, and need not say so."""
+
+    async def loop_thread() -> int:
+        return threading.get_ident()
+
+    with ExitStack() as filters, cluster:
+        thread = cluster.sync(loop_thread)
+
+        def is_from_elsewhere(record: logging.LogRecord) -> bool:
+            return bool(record.thread != thread)
+
+        try:
+            yield cluster
+        finally:
+            for logger in map(logging.getLogger, _DASHBOARD_LOGGERS):
+                logger.addFilter(is_from_elsewhere)
+                filters.callback(logger.removeFilter, is_from_elsewhere)
 
 
 def _start(workers: int | None) -> LocalCluster:

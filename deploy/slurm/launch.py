@@ -5,14 +5,20 @@
 The queue, the account and the like come from `jobqueue.slurm` in Dask's configuration.
 """
 
+import signal
 from pathlib import Path
+from typing import Any
 
 import click
 import dask.config
-from dask_jobqueue import SLURMCluster
-from distributed import Client, Security
+from distributed import Client, Security, SpecCluster
 
+from dask_sbc.cli.interrupt import interruptible
 from dask_sbc.cli.main import main
+from dask_sbc.cli.terminal import exiting_on_errors, traceback_option
+from dask_sbc.cluster.local import closing_quietly
+
+GRACE_SECONDS = 25  # to cancel the jobs after a signal; Slurm sends SIGKILL 30 s after SIGTERM by default
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -22,14 +28,31 @@ from dask_sbc.cli.main import main
 @click.option("--cores", default=8, help="Workers in each job, of one core each.")
 @click.option("--memory", default="16GiB", help="Memory of each job.")
 @click.option("--walltime", default="08:00:00", help="Time limit of each job.")
+@traceback_option
 @click.argument("command", nargs=-1, required=True)
-def launch(tls: Path, interface: str, jobs: int, cores: int, memory: str, walltime: str, command: tuple[str]) -> None:
+def launch(jobs: int, traceback: bool, command: tuple[str, ...], **options: Any) -> None:
+    with (
+        exiting_on_errors(traceback),
+        interruptible(GRACE_SECONDS),
+        closing_quietly(slurm_cluster(**options)) as cluster,
+        Client(cluster),
+    ):
+        click.echo(f"Dashboard: http://127.0.0.1:{cluster.scheduler.http_server.port}/composition", err=True)
+        cluster.scale(jobs=jobs)
+        main(["--traceback"] * traceback + list(command), prog_name="dask-sbc")
+
+
+def slurm_cluster(tls: Path, interface: str, cores: int, memory: str, walltime: str) -> SpecCluster:
+    handler = signal.getsignal(signal.SIGINT)
+    from dask_jobqueue import SLURMCluster
+
+    signal.signal(signal.SIGINT, handler)  # that import makes Ctrl-C exit with status 0
     files = {
         f"tls_{role}_{kind}": str(tls.resolve() / role / f"{kind}.pem")
         for role in ("scheduler", "worker", "client")
         for kind in ("cert", "key")
     }
-    cluster = SLURMCluster(
+    return SLURMCluster(
         cores=cores,
         processes=cores,
         memory=memory,
@@ -45,10 +68,6 @@ def launch(tls: Path, interface: str, jobs: int, cores: int, memory: str, wallti
             *(dask.config.get("jobqueue.slurm.job-script-prologue", None) or []),
         ],
     )
-    with cluster, Client(cluster):
-        click.echo(f"Dashboard: http://127.0.0.1:{cluster.scheduler.http_server.port}/composition", err=True)
-        cluster.scale(jobs=jobs)
-        main(command, prog_name="dask-sbc")
 
 
 if __name__ == "__main__":
