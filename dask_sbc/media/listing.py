@@ -2,24 +2,29 @@
 
 import glob
 import hashlib
+import logging
 import os
 import posixpath
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from dask_sbc.errors import SbcError, blaming
+from dask_sbc.errors import SbcError, blaming, counted
 from dask_sbc.media.images import is_image
 from dask_sbc.media.source import Hints, Source, filesystem, is_local, is_named_by_path
 from dask_sbc.media.walking import Info, Walker, local_info, natural_order
 
+logger = logging.getLogger(__name__)
 IMAGE_SUFFIXES = frozenset(
     ".png .apng .jpg .jpeg .jpe .jfif .tif .tiff .bmp .gif .webp .avif .jp2 .pgm .ppm .pbm .pnm .tga".split()
 )
 VIDEO_SUFFIXES = frozenset(
     ".mp4 .m4v .mov .mkv .webm .avi .ts .mts .m2ts .mpg .mpeg .vob .wmv .asf .flv .ogv .3gp .mxf .y4m .h264 .264"
-    " .h265 .hevc .dav .dv .mjpeg .mjpg".split()
+    " .h265 .hevc .dav .dv .mjpeg .mjpg .265 .avc .m1v .m2v .mpv .mpe .m2p .m2t .tp .trp .tod .3g2 .f4v .qt .divx"
+    " .ogm .ivf .obu .nut .dif .mj2".split()
 )
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy"}
+_SUFFIXES_NAMED = 10
 
 
 class Entry(NamedTuple):
@@ -45,11 +50,11 @@ def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[E
     with blaming(url, "be listed", OSError):
         if os.path.lexists(path) if is_local(url) else fs.exists(path):
             top = local_info(fs, path) if is_local(url) else fs.info(path)
-            found = _usable(Walker(fs).walk(top), suffixes) if top["type"] == "directory" else [top]
+            found = _usable(Walker(fs).walk(top), suffixes, url) if top["type"] == "directory" else [top]
             base = posixpath.dirname(path) if found == [top] else path
         elif glob.has_magic(path):
             base = _fixed_part(fs, path)
-            found = _usable(Walker(fs).glob(base, path.removeprefix(base)), suffixes)
+            found = _usable(Walker(fs).glob(base, path.removeprefix(base)), suffixes, url)
         else:
             raise SbcError(f"{url}: no such file or folder")
         if not found:
@@ -95,9 +100,19 @@ def digest_of(lines: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(lines).encode(errors="surrogateescape")).hexdigest()[:24]
 
 
-def _usable(found: Iterable[Info], suffixes: frozenset[str]) -> list[Info]:
-    """The stores, and the files with one of the suffixes."""
-    return [i for i in found if i["type"] == "directory" or posixpath.splitext(i["name"])[1].lower() in suffixes]
+def _usable(found: Iterable[Info], suffixes: frozenset[str], url: str) -> list[Info]:
+    """The stores, and the files with one of the suffixes. The other files are counted in the log."""
+    usable, others = [], Counter[str]()
+    for info in found:
+        if info["type"] == "directory" or (suffix := posixpath.splitext(info["name"])[1].lower()) in suffixes:
+            usable.append(info)
+        else:
+            others[suffix or "without a suffix"] += 1
+    if others:
+        commonest = [f"{count} {suffix}" for suffix, count in others.most_common(_SUFFIXES_NAMED)]
+        listed = ", ".join(commonest + ["..."] * (len(others) > len(commonest)))
+        logger.info("%s: passed over %s: %s", url, counted(others.total(), "file"), listed)
+    return usable
 
 
 def _fixed_part(fs: Any, pattern: str) -> str:

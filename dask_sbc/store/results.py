@@ -53,7 +53,8 @@ class ResultsManifest(WithFailures, msgspec.Struct):
     def message(self, name: str) -> str:
         """What a reader of a scored item's row should know."""
         cause = self.failed.get(name)
-        return f"the result is from an earlier run; the latest failed: {cause}" if cause else ""
+        kept = cause and f"the result is from an earlier run; the latest failed: {cause}"
+        return "; ".join(filter(None, [self.scored[name].item.loss, kept]))
 
     def event_rows(self) -> Iterator[list[object]]:
         for name in sorted(self.scored):
