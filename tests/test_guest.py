@@ -217,7 +217,7 @@ def test_the_allocator_is_tuned_in_our_own_workers_or_on_request(workers, config
     settings = {"sbc.workers": workers, "sbc.tune-allocator": configured, "sbc.cache": "7 MB"}
     with dask.config.set(settings), connect() as client:
         assert result_of(submit(client, "ask", is_tuned)) == tuned
-        assert result_of(submit(client, "ask", setting, "cache")) == "7 MB"
+        assert result_of(submit(client, "ask", setting, "cache")) == 7_000_000
     assert is_tuned() == (tuned and workers is None)
 
 

@@ -184,9 +184,10 @@ def test_a_folder_that_was_made_in_the_console_is_empty(bucket, output):
     bucket.files.call_s3("put_object", Bucket="bucket", Key=f"{key}/")
     assert folder.names() == []
     with writing(folder, ResultsManifest()):
-        bucket.files.call_s3("put_object", Bucket="bucket", Key=f"{key}/items/old/")
-    reclaim(folder)
-    assert folder.names() == ["zarr.json"]
+        bucket.files.call_s3("put_object", Bucket="bucket", Key=f"{key}/items/")
+        folder.write("items/old/0.npz", bytes(100))
+    assert reclaim(folder) == 100
+    assert (folder / "items").names() == []
 
 
 def test_an_array_that_is_added_to_a_group_is_found(bucket, output, tmp_path, client):

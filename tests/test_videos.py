@@ -94,7 +94,12 @@ def test_codecs_and_depths_at_an_odd_size(tmp_path, name, codec, layout):
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("turns", range(4))
 def test_turned_and_mirrored_video_is_shown_upright(tmp_path, turns, mirrored):
-    path = record(tmp_path / "phone.mov", tune=lambda stream: stream.set_display_rotation(90 * turns, hflip=mirrored))
+    path = record(tmp_path / "phone.mov")
+    data, (cos, sin), sign = bytearray(path.read_bytes()), [(1, 0), (0, 1), (-1, 0), (0, -1)][turns], 1 - 2 * mirrored
+    matrix = np.array([sign * cos, -sin, 0, sign * sin, cos, 0, 0, 0, 2**14]) * 2**16
+    at = data.rindex(b"tkhd") + 44  # the track's display matrix, which PyAV writes only from version 18 on
+    data[at : at + 36] = matrix.astype(">i4").tobytes()
+    path.write_bytes(data)
     assert_shows(path, np.rot90(CLIP, turns, (1, 2))[:, :, :: -1 if mirrored else 1])
 
 

@@ -14,7 +14,7 @@ _store = click.argument("masks", metavar="MASKS.zarr")
 
 def _grid(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[0-9]+(x[0-9]+){1,2}", text.lower()):
-        raise ValueError(f"{text!r} is not HxW or TxHxW, such as 32x32")
+        raise click.BadParameter(f"{text!r} is not HxW or TxHxW, such as 32x32")
     return tuple(map(int, text.lower().split("x")))
 
 

@@ -83,7 +83,7 @@ def _axes(text: str, samples: int) -> dict[str, int]:
     if "OME" in text and (order := re.search(r'DimensionOrder="XY([ZCT]{3})"', text)):
         sizes = {axis: int(size) for axis, size in re.findall(r'\bSize([ZCT])="(\d+)"', text)[:3]}
         return {axis: sizes.get(axis, 1) // (samples if axis == "C" else 1) for axis in order[1][::-1]}
-    if shape := re.match(r'\{"shape": (\[[\d, ]+\])', text):
+    if text.startswith("{") and (shape := re.search(r'"shape": (\[[\d, ]+\])', text)):  # its keys are in any order
         lengths, names = json.loads(shape[1])[: -2 - (samples > 1)], re.search(r'"axes": "([TZC]*)YXS?"', text)
         if names and len(set(names[1])) == len(lengths):
             return dict(zip(names[1], lengths, strict=False))
