@@ -5,8 +5,6 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Unpack
 
-import msgspec
-
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.errors import SbcError
@@ -152,7 +150,8 @@ def _score(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceP
             manifest.forget_failure(source.name)
         else:
             due.append(source)
-    settings = {**msgspec.structs.asdict(provider.scoring), "scoring": provider.key, "threshold": provider.threshold}
+    against = {"reference": provider.scoring.reference, "shape_prior": provider.scoring.shape_prior}
+    settings = {**against, "scoring": provider.key, "threshold": provider.threshold}
     if not due and not awaiting_events(manifest):
         record_idle_run("score", writer.folder, settings, len(inputs.sources))
         return
