@@ -11,13 +11,13 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 _GRACE_SECONDS = 2.0
 INTERRUPTED = 128 + signal.SIGINT
 FAREWELL = "Interrupted. Run the command again to go on from here."
 _TRACKER_REMARK = "ignore:resource_tracker"  # it says so when it frees what killed workers held
-_DEFAULT_HANDLERS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_DEFAULT_HANDLERS: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 _received: list[int] = []
 
 

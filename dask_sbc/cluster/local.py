@@ -39,7 +39,7 @@ def local_cluster(workers: int | None) -> Iterator[LocalCluster]:
         stack.enter_context(_configured())
         if workers is not None:
             stack.enter_context(_restoring_the_environment())
-        cluster = stack.enter_context(closing_quietly(_start(workers)))
+        cluster: Any = stack.enter_context(closing_quietly(_start(workers)))
         cluster.loop.asyncio_loop.set_exception_handler(_report_all_but_stray_timeouts)
         yield cluster
 

@@ -1,5 +1,7 @@
 """Finding the damaged parts of a reference, so that `fit --overwrite` builds them again and reuses the others."""
 
+from collections.abc import Callable
+
 from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.monitoring.run import Run
@@ -7,7 +9,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.observations import read_observation_through
 from dask_sbc.store.shards import load_model, load_routes, load_samples, load_shard
 
-_READERS = {
+_READERS: dict[str, list[Callable[[Folder, str], object]]] = {
     "models": [load_model],
     "shards": [load_shard, load_routes, load_samples],
     "observations": [read_observation_through],
