@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_sbc.detection.events import find_events_in_takes
 from dask_sbc.engine.grid import CellGrid
-from dask_sbc.store.extents import event_of, event_table, frame_scores
+from dask_sbc.store.extents import RECORD_FIELDS, event_of, event_table, frame_scores
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,13 +46,14 @@ class Prediction:
     def events(self) -> "pd.DataFrame":
         """What rose above the threshold: `peak_score`, the extent, the time of the peak, `kind` and `fault`."""
         if self.threshold is None or not self.flagged:
-            return event_table([])
+            return event_table([]).drop(columns=list(RECORD_FIELDS))
         settings = self._settings
         causes = repeat(None) if self._causes is None else self._causes
         tracks = find_events_in_takes(
             zip(count(), self.irregularity, causes), self.threshold, settings.step_seconds, len(self._steps), self._cuts
         )
-        return event_table([event_of(track, self._steps[track.moments], self._size, settings) for track in tracks])
+        events = [event_of(track, self._steps[track.moments], self._size, settings) for track in tracks]
+        return event_table(events).drop(columns=list(RECORD_FIELDS))
 
     @cached_property
     def mask(self) -> np.ndarray:

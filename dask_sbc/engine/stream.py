@@ -16,7 +16,7 @@ from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Hints, Probe, Source, numbered
-from dask_sbc.store.extents import event_of
+from dask_sbc.store.extents import RECORD_FIELDS, event_of
 from dask_sbc.store.records import Settings
 
 _SOURCE = Source("stream", "memory", "stream", "")
@@ -26,7 +26,7 @@ _SPARE_FRAMES = 3
 
 @dataclass
 class LiveEvent:
-    """An event of a stream, with the columns of a result's `events` as attributes.
+    """An event of a stream, with the columns of a prediction's `events` as attributes.
 
     While its `status` is "open" the stream keeps it up to date. It then becomes "ended". It becomes "merged" if
     it turns out to be part of another event, which then covers it.
@@ -134,7 +134,8 @@ def stream_events(
         for trail in ended + tracker.live:
             if tracker.is_established(trail) and trail.merged_into is None:
                 track = tracker.track(trail)
-                values = event_of(track, np.array([steps[step] for step in track.moments]), size, settings)._asdict()
+                event = event_of(track, np.array([steps[step] for step in track.moments]), size, settings)
+                values = {name: value for name, value in event._asdict().items() if name not in RECORD_FIELDS}
                 if trail not in announced:
                     new.append(announced.setdefault(trail, LiveEvent(**values)))
                 vars(announced[trail]).update(values, status="ended" if trail in ended else "open")

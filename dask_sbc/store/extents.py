@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
+from msgspec import Meta
 from PIL import Image
 
 from dask_sbc.composition.gather import turns_of
@@ -23,6 +24,7 @@ class Event(NamedTuple):
     """When, where and how strong, in the source's frames, seconds and pixels. `end_frame` is included.
 
     `kind` is the channel that was most surprised, or "camera", and then `fault` says what is wrong with it.
+    The RECORD_FIELDS are set only in results. `start_time` is in UTC, and empty if it is not known.
     """
 
     peak_score: float
@@ -36,8 +38,14 @@ class Event(NamedTuple):
     y1: Count
     peak_frame: Count
     peak_seconds: float
+    id: Annotated[str, Meta(pattern=r"^(e[a-z2-7]{9})?\Z")] = ""
     kind: str = "composition"
+    start_time: str = ""
     fault: str = ""
+    accepted: bool = False
+
+
+RECORD_FIELDS = ("id", "start_time", "accepted")
 
 
 def event_of(track: Track, steps: np.ndarray, size: tuple[int, int], settings: Settings) -> Event:

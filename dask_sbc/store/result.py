@@ -1,6 +1,7 @@
 """One item's result, in its source's pixels, frames and seconds."""
 
 from contextlib import AbstractContextManager
+from datetime import datetime
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,6 +14,7 @@ from dask_sbc.errors import blaming
 from dask_sbc.media.timeline import footage_seconds
 from dask_sbc.store import display
 from dask_sbc.store.contents import Contents
+from dask_sbc.store.events import with_ids, with_times
 from dask_sbc.store.extents import (
     Event,
     event_table,
@@ -46,6 +48,11 @@ class Scored(msgspec.Struct, frozen=True):
     score: float
     threshold: float | None = None
     events: list[Event] | None = None
+    start_time: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.events and not all(event.id for event in self.events):  # format 1 has none
+            msgspec.structs.force_setattr(self, "events", with_ids(self.events, self.item))
 
     @property
     def flagged(self) -> bool:
@@ -119,9 +126,10 @@ class Result:
 
     @property
     def events(self) -> "pd.DataFrame":
-        """What rose above the threshold: `peak_score`, the extent, the time of the peak, `kind` and `fault`."""
+        """What rose above the threshold: the item's `current` rows of events.csv."""
         if (events := self._scored.events) is None:
-            events = self._scored.find_events(self._files, self._settings)
+            found = self._scored.find_events(self._files, self._settings)
+            events = with_times(with_ids(found, self._scored.item), self._scored.start_time)
         return event_table(events)
 
     def regions(self, start: float | None = None, end: float | None = None) -> "pd.DataFrame":

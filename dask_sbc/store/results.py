@@ -1,14 +1,16 @@
 """Results: for each item its maps, and for each window its regions, bounds and frame scores."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
 
+from dask_sbc.errors import SbcError
 from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.display import table
+from dask_sbc.store.events import recognise, with_ids, with_times
 from dask_sbc.store.extents import Event
 from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SUMMARY_COLUMNS = ["item", "status", "ges_lower", "ges_upper", "score", "threshold", "flagged", "message"]
+EVENT_COLUMNS = ["item", *Event._fields, "current"]
 
 
 class Scoring(msgspec.Struct, frozen=True):
@@ -33,6 +36,17 @@ class Scoring(msgspec.Struct, frozen=True):
     outliers: dict[str, float] = {}
 
 
+class History(msgspec.Struct):
+    """Events that an item with this `digest` had before, whose ids pass to the events that are found in their place.
+
+    The `past` ones stay listed even if they are not found again. The `provisional` ones then go, unless accepted.
+    """
+
+    digest: str
+    past: list[Event] = []
+    provisional: list[Event] = []
+
+
 class ResultsManifest(WithFailures, msgspec.Struct):
     """An item is both `scored` and `failed` if a later attempt has failed. Its result then stands."""
 
@@ -41,6 +55,7 @@ class ResultsManifest(WithFailures, msgspec.Struct):
 
     scorings: dict[str, Scoring] = {}
     scored: dict[str, Scored] = {}
+    histories: dict[str, History] = {}
 
     def __post_init__(self) -> None:
         if not {scored.scoring for scored in self.scored.values()} <= self.scorings.keys():
@@ -62,7 +77,58 @@ class ResultsManifest(WithFailures, msgspec.Struct):
 
     def event_rows(self) -> Iterator[list[object]]:
         for name in sorted(self.scored):
-            yield from ([name, *event] for event in self.scored[name].events or ())
+            current = {event.id for event in self.scored[name].events or ()}
+            yield from ([name, *event, event.id in current] for event in self.events_of(name))
+
+    def events_of(self, name: str) -> list[Event]:
+        """A scored item's current events, and then those that only an earlier scoring found."""
+        history = self.histories.get(name, History(""))
+        return [*(self.scored[name].events or ()), *history.provisional, *history.past]
+
+    def find_event(self, event_id: str) -> tuple[Scored, Event]:
+        """The event with this id, and its item's row."""
+        for name, scored in self.scored.items():
+            for event in self.events_of(name):
+                if event.id == event_id:
+                    return scored, event
+        raise SbcError(f"no event has the id {event_id!r}; events.csv lists the ids")
+
+    def set_accepted(self, event_id: str, accepted: bool) -> None:
+        scored, event = self.find_event(event_id)
+        history = self.histories.get(scored.item.name, History(""))
+        for events in scored.events or [], history.provisional, history.past:
+            if event in events:
+                events[events.index(event)] = event._replace(accepted=accepted)
+
+    def enter(self, scored: Scored) -> None:
+        """Put in a row whose events are yet to be found. Those of another scoring of the same content stay listed."""
+        name = scored.item.name
+        if name in self.scored:
+            self.withdraw(name, keep_events=self.scored[name].scoring != scored.scoring)
+        if name in self.histories and self.histories[name].digest != scored.item.digest:
+            del self.histories[name]
+        self.scored[name] = scored
+        if name in self.histories and not scored.flagged:
+            self.set_events(name, [])
+
+    def withdraw(self, name: str, keep_events: bool = False) -> None:
+        """Take out an item's row, and remember its events for when it is entered again."""
+        scored = self.scored.pop(name)
+        history = self.histories.pop(name, History(scored.item.digest))
+        history.provisional += scored.events or ()
+        if keep_events:
+            history.past, history.provisional = history.past + history.provisional, []
+        if history.past or history.provisional:
+            self.histories[name] = history
+
+    def set_events(self, name: str, found: Sequence[Event]) -> None:
+        scored = self.scored[name]
+        history = self.histories.pop(name, History(scored.item.digest))
+        events, left = recognise(found, history.provisional + history.past)
+        events = with_times(with_ids(events, scored.item, left), scored.start_time)
+        self.scored[name] = msgspec.structs.replace(scored, events=events)
+        if past := [event for event in left if event.accepted or event in history.past]:
+            self.histories[name] = History(history.digest, with_times(past, scored.start_time))
 
 
 class Results(Mapping[str, Result]):
@@ -142,4 +208,4 @@ def open_results(location: str | os.PathLike[str]) -> Results:
 def write_tables(folder: Folder, manifest: ResultsManifest) -> None:
     """The CSV files, which repeat the manifest for other programs."""
     write_csv(folder, "summary.csv", SUMMARY_COLUMNS, manifest.summary_rows())
-    write_csv(folder, "events.csv", ["item", *Event._fields], manifest.event_rows())
+    write_csv(folder, "events.csv", EVENT_COLUMNS, manifest.event_rows())

@@ -117,7 +117,7 @@ class Batch:
         if self._left_for_later(source):
             return
         lowers, uppers, log_ns, peaks = zip(*item.totals, strict=True)
-        manifest.scored[source.name] = Scored(
+        scored = Scored(
             grid.probed.item(grid.settings.fps),
             item_key(source, self._scoring),
             self._scoring,
@@ -129,9 +129,10 @@ class Batch:
             max(peaks),
             self._provider.threshold,
         )
+        manifest.enter(scored)
         manifest.forget_failure(source.name)
         self._run.metrics.items_done += 1
-        if manifest.scored[source.name].flagged:
+        if scored.flagged:
             self._run.flag(source.name, max(peaks))
         del self._underway[source.name]
         self._provider.release(item.state)

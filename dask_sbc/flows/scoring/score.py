@@ -134,7 +134,7 @@ def _discard(writer: Writer[ResultsManifest], inputs: Inputs, provider: Referenc
     """Remove what this run would reuse. Any other result stays until a new one takes its place."""
     for source in inputs.sources:
         if is_current(writer.manifest, source, provider.key):
-            del writer.manifest.scored[source.name]
+            writer.manifest.withdraw(source.name)
     writer.commit()  # first, so that the manifest never names what has gone
     for source in inputs.sources:
         writer.folder.remove(f"items/{item_key(source, provider.key)}")

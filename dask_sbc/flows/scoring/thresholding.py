@@ -19,9 +19,9 @@ _TASK_STEPS = 64
 
 
 def set_threshold(manifest: ResultsManifest, scoring: str, threshold: float | None) -> None:
-    for name, scored in manifest.scored.items():
+    for scored in list(manifest.scored.values()):
         if scored.scoring == scoring and scored.threshold != threshold:
-            manifest.scored[name] = msgspec.structs.replace(scored, threshold=threshold, events=None)
+            manifest.enter(msgspec.structs.replace(scored, threshold=threshold, events=None))
 
 
 def awaiting_events(manifest: ResultsManifest) -> list[Scored]:
@@ -38,7 +38,7 @@ def add_events(run: Run, writer: Writer[ResultsManifest]) -> None:
         batches=up_to(_TASK_STEPS, lambda scored: scored.grid[0]),
         on_error=lambda scored, error: run.fail(f"{scored.item.name}: {error}; score it with --again"),
     ):
-        writer.manifest.scored[scored.item.name] = msgspec.structs.replace(scored, events=events)
+        writer.manifest.set_events(scored.item.name, events)
         run.advance()
         writer.commit_if_due()
 
