@@ -8,13 +8,13 @@ import click
 from dask_sbc.cli import options
 
 _COUNT = click.IntRange(min=1)
-_overwrite = click.option("--overwrite", is_flag=True, help="Replace an output of other sources or settings.")
+_overwrite = click.option("--overwrite", is_flag=True, help="Start anew, and replace whatever output is there.")
 _store = click.argument("masks", metavar="MASKS.zarr")
 
 
 def _grid(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[0-9]+(x[0-9]+){1,2}", text.lower()):
-        raise ValueError(f"{text!r} is not HxW or TxHxW, such as 32x32")
+        raise click.BadParameter(f"{text!r} is not HxW or TxHxW, such as 32x32")
     return tuple(map(int, text.lower().split("x")))
 
 

@@ -5,15 +5,14 @@ import hashlib
 import logging
 import os
 import posixpath
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from dask_sbc.errors import SbcError, blaming, counted
 from dask_sbc.media.images import is_image
-from dask_sbc.media.source import Hints, Source, filesystem, is_local
+from dask_sbc.media.source import Hints, Source, filesystem, is_local, is_named_by_path
+from dask_sbc.media.walking import Info, Walker, local_info, natural_order
 
 logger = logging.getLogger(__name__)
 IMAGE_SUFFIXES = frozenset(
@@ -25,10 +24,7 @@ VIDEO_SUFFIXES = frozenset(
     " .ogm .ivf .obu .nut .dif .mj2".split()
 )
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy"}
-ASSETS_MARKER = "dask-sbc-assets.json"
-"""Marks a folder of a page's pictures, which are no sources."""
 _SUFFIXES_NAMED = 10
-_ZARR_FILES = frozenset({"zarr.json", ".zarray", ".zgroup"})
 
 
 class Entry(NamedTuple):
@@ -45,17 +41,20 @@ class Entry(NamedTuple):
         return posixpath.splitext(self.url)[1].lower()
 
 
+Found = TypeVar("Found", Entry, Source)
+
+
 def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[Entry]:
     """The file at `url`, or those with one of `suffixes` in the folder or glob that it names."""
     fs, path = filesystem(url)
     with blaming(url, "be listed", OSError):
-        if fs.exists(path):
-            top = fs.info(path)
-            found = _usable(_walk(fs, top, ()), suffixes, url) if top["type"] == "directory" else [top]
+        if os.path.lexists(path) if is_local(url) else fs.exists(path):
+            top = local_info(fs, path) if is_local(url) else fs.info(path)
+            found = _usable(Walker(fs).walk(top), suffixes, url) if top["type"] == "directory" else [top]
             base = posixpath.dirname(path) if found == [top] else path
         elif glob.has_magic(path):
             base = _fixed_part(fs, path)
-            found = _usable(_matches(fs, base, path.removeprefix(base)), suffixes, url)
+            found = _usable(Walker(fs).glob(base, path.removeprefix(base)), suffixes, url)
         else:
             raise SbcError(f"{url}: no such file or folder")
         if not found:
@@ -90,16 +89,18 @@ def join_frames(sources: Iterable[Source]) -> list[Source]:
     return clips
 
 
-def natural_order(name: str) -> tuple[list[Any], str]:
-    """A sort key that puts 2.png before 10.png."""
-    return [int(part) if i % 2 else part.lower() for i, part in enumerate(re.split(r"([0-9]+)", name))], name
+def once_each(found: Sequence[Found]) -> list[Found]:
+    """Of the paths by which overlapping folders and globs name one file, keep the longest."""
+    by_path = sorted((one for one in found if is_named_by_path(one.name, one.url)), key=lambda one: len(one.name))
+    longest = {one.url: one.name for one in by_path}
+    return [one for one in found if not is_named_by_path(one.name, one.url) or one.name == longest[one.url]]
 
 
 def digest_of(lines: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(lines).encode(errors="surrogateescape")).hexdigest()[:24]
 
 
-def _usable(found: Iterable[dict[str, Any]], suffixes: frozenset[str], url: str) -> list[dict[str, Any]]:
+def _usable(found: Iterable[Info], suffixes: frozenset[str], url: str) -> list[Info]:
     """The stores, and the files with one of the suffixes. The other files are counted in the log."""
     usable, others = [], Counter[str]()
     for info in found:
@@ -114,61 +115,12 @@ def _usable(found: Iterable[dict[str, Any]], suffixes: frozenset[str], url: str)
     return usable
 
 
-def _is_hidden(path: str) -> bool:
-    return posixpath.basename(path).startswith((".", "__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN"))
-
-
 def _fixed_part(fs: Any, pattern: str) -> str:
     """The folder that a glob starts from. Brackets in the name of a folder that exists are no pattern."""
     base = posixpath.dirname(pattern)
     while glob.has_magic(base) and not fs.isdir(base):
         base = posixpath.dirname(base)
     return base
-
-
-def _matches(fs: Any, base: str, rest: str) -> list[dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
-    for path, info in sorted(fs.glob(glob.escape(base) + rest, detail=True).items()):
-        if not any(map(_is_hidden, path.removeprefix(base).split("/"))):
-            found.update((inner["name"], inner) for inner in _walk(fs, info, ()))
-    return list(found.values())
-
-
-def _walk(fs: Any, info: dict[str, Any], above: tuple[Any, ...]) -> Iterator[dict[str, Any]]:
-    if info["type"] != "directory":
-        if info["type"] != "other":  # a pipe would block
-            yield info
-        return
-    identity = info.get("ino") or info["name"]
-    if identity in above:  # a link back to a folder above
-        return
-    try:
-        children = _children(fs, info["name"])
-    except PermissionError:
-        if not above:
-            raise
-        yield info  # it fails as an item, and the rest are done
-        return
-    names = {posixpath.basename(child["name"]) for child in children}
-    if ASSETS_MARKER in names:
-        return
-    if _ZARR_FILES & names:
-        yield info
-        return
-    for child in sorted(children, key=lambda child: natural_order(child["name"])):
-        if not _is_hidden(child["name"]):
-            yield from _walk(fs, child, (*above, identity))
-
-
-def _children(fs: Any, folder: str) -> list[dict[str, Any]]:
-    if "file" not in fs.protocol:
-        return [child for child in fs.ls(folder, detail=True) if child["name"].rstrip("/") != folder]
-    # fsspec passes over a broken link in silence, and gives up on the folder at one that loops.
-    children = [{"name": posixpath.join(folder, name), "type": "file"} for name in os.listdir(folder)]
-    for child in children:
-        with suppress(OSError):
-            child.update(fs.info(child["name"]))
-    return children
 
 
 def _entry(fs: Any, info: dict[str, Any], base: str, local: bool) -> Entry:
