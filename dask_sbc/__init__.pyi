@@ -6,6 +6,7 @@ from .flows.archive.reuse import reuse
 from .flows.evaluation.evaluate import evaluate
 from .flows.inputs.ingest import ingest
 from .flows.mixture.estimator import WeightedBernoulliMixture
+from .flows.reference.accept import accept
 from .flows.reference.fit import fit
 from .flows.scoring.score import score
 from .report.export import export
@@ -17,6 +18,7 @@ __all__ = [
     "Detector",
     "SbcError",
     "WeightedBernoulliMixture",
+    "accept",
     "compose",
     "evaluate",
     "export",

@@ -18,6 +18,7 @@ PACKAGE = Path(sbc.__file__).parent
 READING = "--root --frames --axes --value-range --source-fps"
 CLUSTER = "--workers --scheduler"
 FUNCTIONS = {
+    "accept": "results events * reference undo",
     "compose": "query reference * mirror size fps reading",
     "ingest": "sources output * size reading",
     "fit": "sources output * mirror size fps ignore features turn false_alarm_rate append overwrite reading",
@@ -42,6 +43,7 @@ COMMANDS = {
     "report": f"--top {CLUSTER}",
     "evaluate": f"--labels --masks --recall --output {CLUSTER}",
     "export": f"--output --margin {CLUSTER}",
+    "accept": f"--reference --undo {CLUSTER}",
     "info": "",
     "reclaim": "",
     "masks ingest": f"--output --shape --threshold --volumes --root --overwrite {CLUSTER}",

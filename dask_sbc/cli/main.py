@@ -128,6 +128,18 @@ def export(**arguments: Any) -> None:
     click.echo(f"{arguments['output']}: {counted(len(files), 'file')} of {counted(files['item'].nunique(), 'item')}")
 
 
+@main.command()
+@click.argument("results")
+@click.argument("events", nargs=-1, required=True, metavar="EVENT_ID...")
+@click.option("--reference", required=True, metavar="REF", help="The reference that raised the events.")
+@click.option("--undo", is_flag=True, help="Take earlier acceptances back.")
+@options.on_cluster
+def accept(**arguments: Any) -> None:
+    """Make what these events show normal from now on, at their own places."""
+    reference = sbc.accept(**arguments)
+    click.echo(f"{reference.url}: {counted(len(reference.accepted), 'accepted event')}")
+
+
 main.add_command(archive.rank)
 main.add_command(archive.reuse)
 

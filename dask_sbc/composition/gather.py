@@ -32,7 +32,8 @@ class BlockFindings(NamedTuple):
 
     `shifts` (n, 5) holds (item, pose, dt, dy, dx) from the query item's coordinates to the reference
     item's. The rest is (t, y, x): each cell's row in `shifts` or −1, its evidence there, the best LES / |R| of the
-    regions grown, and the bits that the best of them leaves unexplained.
+    regions grown, and the bits that the best of them leaves unexplained. `excused` is for the detection, and is
+    only carried along.
     """
 
     corner: tuple[int, int, int]
@@ -41,6 +42,11 @@ class BlockFindings(NamedTuple):
     evidence: np.ndarray
     pes: np.ndarray
     remaining: np.ndarray
+    excused: np.ndarray | None = None
+
+    @property
+    def area(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.corner, self.owner.shape, strict=True))
 
 
 class Composition(NamedTuple):
@@ -137,7 +143,7 @@ def gather(blocks: Sequence[BlockFindings], start: int, reference_shapes: np.nda
     evidence, pes, remaining = (np.zeros(shape, np.float32) for _ in range(3))
     first = 0
     for block in blocks:
-        area = tuple(slice(at, at + size) for at, size in zip(block.corner, block.owner.shape, strict=True))
+        area = block.area
         owner[area] = np.append(numbers[first : first + len(block.shifts)] + 1, 0)[block.owner]
         evidence[area], pes[area], remaining[area] = block.evidence, block.pes, block.remaining
         first += len(block.shifts)

@@ -169,16 +169,19 @@ def _staying(scenery: Scenery, still: int, view: int, habits: Habits) -> np.ndar
         return np.zeros_like(habits.distance)
     nearest = np.argsort(np.abs(habits.thumbnails - thumbnail(here.middle)).sum(axis=1), kind="stable")
     differences = []
-    for known in habits.stills[nearest[:_NEAREST_STILLS]]:
+    for known in [*habits.stills[nearest[:_NEAREST_STILLS]], *(picture for picture, _ in habits.accepted)]:
         gains = matching_gains(here.middle, known)
         come, gone = (
             beyond(here.nearly_all, [known] * 2, gains),
             beyond([known] * 2, here.nearly_all, gains[::-1].copy()),
         )
         differences.append(np.maximum(come, gone))
-    difference = blur(shrink(np.array(differences)), 1.0).min(axis=0)
+    own, accepted = np.split(blur(shrink(np.array(differences)), 1.0), [len(differences) - len(habits.accepted)])
+    difference = own.min(axis=0)
     # A change of light alters much of the picture a little, and so raises the bar for all of it.
     noise = _STILL_FAINT + _STILL_ABOVE_NOISE * np.quantile(difference, 0.9) + _STILL_UNSETTLED * habits.unsettled
+    for other, (_, place) in zip(accepted, habits.accepted, strict=True):
+        np.minimum(difference, other, out=difference, where=place)
     # What the picture's edge cuts off cannot be judged.
     inward = np.minimum.outer(*(np.minimum(np.arange(1, n + 1), np.arange(n, 0, -1)) for n in difference.shape))
     return np.asarray(difference / noise * ~here.captions * np.minimum(1, inward / _EDGE_SITES))

@@ -1,6 +1,6 @@
 """What a reference has shown: how fast and which way things move where, where they pass, and what stays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,8 +9,8 @@ import numpy as np
 from scipy import ndimage
 
 from dask_sbc.composition.features.filters import blur
-from dask_sbc.detection.alignment import shrink
-from dask_sbc.detection.scenery import View, beyond, matching_gains
+from dask_sbc.detection.alignment import shrink, warp
+from dask_sbc.detection.scenery import View, beyond, matching_gains, sight
 
 BLOCK = 8
 """Movement is counted in blocks of this many sites each way."""
@@ -106,6 +106,7 @@ class Habits(NamedTuple):
 
     `distance` is how far each site lies from any where things have passed, in shorter sides. `stills` are the
     reference's, with their `thumbnails`, and `unsettled` is how much those differ from each other near each site.
+    `accepted` has further stills, each with the sites for which it holds.
     """
 
     movement: Movement
@@ -113,6 +114,7 @@ class Habits(NamedTuple):
     stills: np.ndarray
     thumbnails: np.ndarray
     unsettled: np.ndarray
+    accepted: Sequence[tuple[np.ndarray, np.ndarray]]
 
 
 def thumbnail(picture: np.ndarray) -> np.ndarray:
@@ -121,13 +123,17 @@ def thumbnail(picture: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Experience:
-    """All that the channels know of a reference. `snapshots` (views, 3, y, x) and `lock` are from `choose_views`."""
+    """All that the channels know of a reference. `snapshots` (views, 3, y, x) and `lock` are from `choose_views`.
+
+    `accepted` has a snapshot of each staying thing that was accepted as normal, and the cells (y, x) of its place.
+    """
 
     snapshots: np.ndarray
     lock: float
     counts: Counts
     stills: Stills
     mirror: bool
+    accepted: Sequence[tuple[np.ndarray, np.ndarray]] = ()
 
     @cached_property
     def views(self) -> list[View]:
@@ -160,4 +166,13 @@ class Experience:
             stills,
             np.array([thumbnail(still) for still in stills]),
             blur(ndimage.maximum_filter(blur(unsettled, 1.0), 2 * round(reach) + 1), reach / 2),
+            list(self._accepted_in(view, seen.shape)),
         )
+
+    def _accepted_in(self, view: int, sites: tuple[int, int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for snapshot, cells in self.accepted:
+            _, pose, match = sight(seen := View.of(snapshot), self.views, view)
+            if match > self.lock and seen.picture.shape == self.views[view].picture.shape:
+                picture = np.stack([warp(plane, pose) for plane in seen.picture])
+                place = np.kron(cells, np.ones([2 * sites[0] // len(cells)] * 2, np.float32))
+                yield picture, shrink(warp(place, pose)) > 0.5

@@ -20,6 +20,7 @@ from dask_sbc.detection.balance import OtherMaps
 from dask_sbc.detection.channels import read
 from dask_sbc.detection.experience import Experience
 from dask_sbc.detection.surprise import Scales, Verdict
+from dask_sbc.engine.accepted import Accepted
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.ignoring import cells_left_out
 from dask_sbc.process_state import keeping_caches
@@ -98,6 +99,7 @@ class Composer:
     prior: ShapePrior | None = None
     outlines: bool = True
     channels: OtherChannels | None = None
+    accepted: Accepted | None = None
 
     @property
     def code(self) -> ShapeCode:
@@ -112,18 +114,22 @@ class Composer:
         """Find the regions of one block."""
         block = Block(window.cells, window.start, area, cells_left_out(self.settings, window.size))
         if self.outlines:
-            return self.index.search(block, self.code, window.exclusion)
-        return self.index.grow(block, window.exclusion).without_regions()
+            findings = self.index.search(block, self.code, window.exclusion)
+        else:
+            findings = self.index.grow(block, window.exclusion).without_regions()
+        return findings._replace(excused=self.accepted and self.accepted.excused(block, findings.remaining))
 
     def gather(
         self, blocks: Sequence[BlockFindings], start: int, verdict: Verdict | OtherMaps | None = None
     ) -> Composed:
         """Join the blocks of one window, and the other channels' verdict on it."""
         composition = self.index.gather(blocks, start, self.code)
-        irregularity = self.index.irregularity(composition.remaining)
-        if verdict is None or self.channels is None:
-            return Composed(start, composition, irregularity)
-        return Composed(start, composition, *self.channels.combine(irregularity, verdict))
+        irregularity, causes = self.index.irregularity(composition.remaining), None
+        if verdict is not None and self.channels is not None:
+            irregularity, causes = self.channels.combine(irregularity, verdict)
+        if self.accepted is not None:
+            irregularity = self.accepted.excuses(blocks, irregularity.shape).apply(irregularity, causes)
+        return Composed(start, composition, irregularity, causes)
 
     def compose(self, window: Window, verdict: Verdict | OtherMaps | None = None) -> Composed:
         areas = block_areas(window.cells.shape[:3], self.settings.block)

@@ -19,7 +19,7 @@ from dask_sbc.engine.fitting import fit_detector
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.engine.prediction import Prediction
-from dask_sbc.engine.stored import open_channels, open_index_here
+from dask_sbc.engine.stored import open_composer, open_index_here
 from dask_sbc.engine.stream import LiveEvent, stream_events
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Location
@@ -65,12 +65,7 @@ class Detector:
             raise SbcError(f"a Detector opens a fitted reference, not {type(reference).__name__}; try Detector.fit")
         stored = snapshot_of(reference) if isinstance(reference, Reference) else Snapshot.read(Folder.at(reference))
         state, contents, manifest = stored
-        channels = open_channels(
-            state, contents, manifest.weighing, lambda its: open_index_here(its.folder, its.read())
-        )
-        composer = Composer(
-            open_index_here(state.folder, contents), contents.settings, outlines=False, channels=channels
-        )
+        composer = open_composer(state, contents, manifest.alarms, lambda one: open_index_here(one.folder, one.read()))
         self._set_up(composer, stored.calibration, false_alarm_rate or stored.false_alarm_rate)
 
     @classmethod

@@ -1,5 +1,6 @@
 """Sources of every kind behind one way to probe them and one way to read them."""
 
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from dask_sbc.errors import SbcError
 from dask_sbc.media import arrays, images, videos
 from dask_sbc.media.digests import content_digest
+from dask_sbc.media.listing import digest_of, revision_of
 from dask_sbc.media.pixels import resize, to_rgb
 from dask_sbc.media.source import Probe, Source
 from dask_sbc.media.timeline import Pause, Timeline, find_pauses
@@ -84,3 +86,18 @@ def probe(source: Source) -> ProbedSource:
     if found.times is None and found.is_clip and source.hints.fps:
         found = found._replace(times=np.arange(found.frames + 1) / source.hints.fps)
     return ProbedSource(source, found, content_digest(source))
+
+
+def check_unchanged(item: Item) -> None:
+    """Raise if the source has gone, or no longer holds what was composed. A file that was only touched is fine."""
+    source = item.source
+    if not Folder(source.url).exists():
+        raise SbcError(f"{source.url}: has gone")
+    if source.kind in ("memory", "volume"):  # these are named by their content
+        return
+    if source.kind == "frames":
+        revision = digest_of(f"{posixpath.basename(url)} {revision_of(url)}" for url in source.parts)
+    else:
+        revision = revision_of(source.url)
+    if revision != source.revision and content_digest(replace(source, revision=revision)) != item.digest:
+        raise SbcError(f"{source.url}: has changed since it was composed")

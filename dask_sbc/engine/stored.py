@@ -1,6 +1,7 @@
 """Opening the index and the channels of a stored reference."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from operator import attrgetter
 
 import numpy as np
@@ -11,14 +12,16 @@ from dask_sbc.composition.reference_index import ReferenceIndex, Router
 from dask_sbc.composition.shard import Shard
 from dask_sbc.config import setting
 from dask_sbc.detection.balance import Balance
-from dask_sbc.detection.surprise import Scales
+from dask_sbc.engine.accepted import Accepted
 from dask_sbc.engine.cache import Cache
 from dask_sbc.engine.composer import Composer, OtherChannels, VideoChannels
 from dask_sbc.engine.inspecting import PictureChannels, Pretrained
+from dask_sbc.store.accepted import load_excerpt
 from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.observations import load_lessons
 from dask_sbc.store.pictures import load_network, load_places
+from dask_sbc.store.reference import Alarms
 from dask_sbc.store.shards import load_model, load_routes, load_shard
 
 _MEMORY_SHARE = 0.2
@@ -45,18 +48,31 @@ def open_index_here(folder: Folder, contents: Contents) -> ReferenceIndex:
     return open_index(folder, contents, _CachedShards(folder, [record.key for record in contents.shards]))
 
 
-def open_channels(
-    state: State, contents: Contents, scales: Scales | Balance | None, index_of: Callable[[State], ReferenceIndex]
-) -> OtherChannels | None:
-    """A state's channels beside composition. `index_of` opens that of the pretrained one."""
+def open_composer(
+    state: State, contents: Contents, alarms: Alarms, index_of: Callable[[State], ReferenceIndex]
+) -> Composer:
+    """A state with its other channels and its accepted events. `index_of` opens the index of a state."""
+    index, excerpts = index_of(state), [load_excerpt(state.folder, key) for key in alarms.accepted]
+    settings, channels = contents.settings, None
+    if isinstance(alarms.weighing, Balance):
+        channels = _picture_channels(state, contents, alarms.weighing, index_of)
+    elif alarms.weighing is not None:
+        stills = [(still, one.place) for one in excerpts for still in one.stills]
+        channels = VideoChannels(
+            replace(load_lessons(state).experience(settings.mirror), accepted=stills), alarms.weighing
+        )
+    return Composer(index, settings, outlines=False, channels=channels, accepted=Accepted.of(excerpts, index))
+
+
+def _picture_channels(
+    state: State, contents: Contents, balance: Balance, index_of: Callable[[State], ReferenceIndex]
+) -> OtherChannels:
     settings = contents.settings
-    if not isinstance(scales, Balance):
-        return scales and VideoChannels(load_lessons(state).experience(settings.mirror), scales)
     pretrained = None
     if settings.network and contents.pretrained:
         composer = Composer(index_of(State(state.folder, contents.pretrained)), settings.pretrained, outlines=False)
         pretrained = Pretrained(load_network(state.folder, settings.network), composer)
-    return PictureChannels(load_places(state), scales, pretrained)
+    return PictureChannels(load_places(state), balance, pretrained)
 
 
 class _CachedShards:

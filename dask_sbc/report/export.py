@@ -11,7 +11,7 @@ import pandas as pd
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import each, map_items
-from dask_sbc.engine.sources import FrameSelection, ProbedSource, probe
+from dask_sbc.engine.sources import FrameSelection, ProbedSource, check_unchanged, probe
 from dask_sbc.errors import SbcError, attempt, blaming, counted
 from dask_sbc.media.encoding import picture_bytes, write_clip
 from dask_sbc.media.pixels import to_bytes
@@ -20,7 +20,6 @@ from dask_sbc.media.timeline import Timeline, frame_rate
 from dask_sbc.monitoring.run import running
 from dask_sbc.report.exported import Export, Record
 from dask_sbc.report.painting import box_overlay, mask_overlay
-from dask_sbc.report.reel import check_unchanged
 from dask_sbc.store.contents import State
 from dask_sbc.store.evaluation import listed
 from dask_sbc.store.extents import Event, source_mask

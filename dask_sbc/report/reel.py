@@ -1,40 +1,20 @@
 """An item's frames, read again from its source for showing."""
 
-import posixpath
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
-from dask_sbc.engine.sources import FrameSelection, ProbedSource, probe
+from dask_sbc.engine.sources import FrameSelection, ProbedSource, check_unchanged, probe
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.reference.worker_cache import cached
-from dask_sbc.media.digests import content_digest
-from dask_sbc.media.listing import digest_of, revision_of
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.media.timeline import Timeline
 from dask_sbc.process_state import clear_after_calls
-from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 
 _SEEK_FRAMES = 16  # a shorter gap is decoded faster than a file is opened
 _SLACK_SECONDS = 0.5
-
-
-def check_unchanged(item: Item) -> None:
-    """Raise if the source has gone, or no longer holds what was composed. A file that was only touched is fine."""
-    source = item.source
-    if not Folder(source.url).exists():
-        raise SbcError(f"{source.url}: has gone")
-    if source.kind in ("memory", "volume"):  # these are named by their content
-        return
-    if source.kind == "frames":
-        revision = digest_of(f"{posixpath.basename(url)} {revision_of(url)}" for url in source.parts)
-    else:
-        revision = revision_of(source.url)
-    if revision != source.revision and content_digest(replace(source, revision=revision)) != item.digest:
-        raise SbcError(f"{source.url}: has changed since it was composed")
 
 
 @lru_cache(maxsize=16)

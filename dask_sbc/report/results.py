@@ -6,11 +6,11 @@ from functools import partial
 
 import msgspec
 
+from dask_sbc.engine.sources import check_unchanged
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Location
 from dask_sbc.report.detail import item_view, outlier_view
 from dask_sbc.report.painting import Scale
-from dask_sbc.report.reel import check_unchanged
 from dask_sbc.report.site import Json, Maker, Site, check_top, view_key
 from dask_sbc.store.contents import State
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key

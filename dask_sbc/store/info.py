@@ -63,6 +63,7 @@ def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
         **_settings(contents.settings),
         "cells": int(contents.volume_shapes().prod(axis=1).sum()),
         "shards": len(contents.shards),
+        **({"accepted": ", ".join(sorted(manifest.accepted))} if manifest.accepted else {}),
         "held out": reference.calibration.amount(),
         "threshold": "none" if threshold is None else f"{threshold:.2f} bits, for a false-alarm rate of {rate:g}",
     }

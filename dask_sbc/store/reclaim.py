@@ -55,6 +55,7 @@ def _unused(folder: Folder, manifest: object) -> Iterator[str]:
             "shards": {shard.key for state in states for shard in state.shards},
             "observations": {record.key for record in contents.observations},
             "lessons": {manifest.state},
+            "accepted": set(manifest.accepted.values()),
             "places": {manifest.state},
             "networks": {network.key} if network else set(),
             "models": {state.model for state in states},

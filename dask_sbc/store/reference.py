@@ -24,11 +24,19 @@ from dask_sbc.store.records import Count, Key, Settings
 logger = logging.getLogger(__name__)
 
 
+class Alarms(NamedTuple):
+    """What decides scores beside a reference's state: how its channels are weighed, and its accepted excerpts' keys."""
+
+    weighing: Scales | Balance | None = None
+    accepted: tuple[str, ...] = ()
+
+
 class ReferenceManifest(WithFailures, msgspec.Struct):
     """`held_out` has the composition's raw peaks, and `held_out_pretrained` those of a pretrained channel.
 
     With several channels, `combined` has the same windows' scores, under the `scales` of video or the `balance` of
     pictures. `unsettled` names the sources that were still being written, and that a later fit is to take.
+    `accepted` has the key of the excerpt for each id of an accepted event.
     """
 
     KIND: ClassVar[str] = "reference"
@@ -44,10 +52,11 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
     combined: list[HeldOut] = []
     balance: Balance | None = None
     held_out_pretrained: list[HeldOut] = []
+    accepted: dict[str, Key] = {}
 
     @property
-    def weighing(self) -> Scales | Balance | None:
-        return self.scales or self.balance
+    def alarms(self) -> Alarms:
+        return Alarms(self.scales or self.balance, tuple(sorted(self.accepted.values())))
 
     def __post_init__(self) -> None:
         if not all(
@@ -110,7 +119,8 @@ class Reference:
 
     `items` lists the names that it holds, and `failed` gives the cause for each source that was left out.
     `threshold` is the score above which items are flagged, or None if nothing could be held out. `outliers` gives
-    the score of each picture that stands out from the others, and may be a defect.
+    the score of each picture that stands out from the others, and may be a defect. `accepted` lists the ids of
+    the events that were accepted as normal.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -118,7 +128,7 @@ class Reference:
         self.url, self.state = snapshot.state.folder.url, snapshot.state.key
         self.items, self.failed = [item.name for item in snapshot.contents.items], dict(snapshot.manifest.failed)
         self.false_alarm_rate, self.threshold = snapshot.false_alarm_rate, snapshot.threshold()
-        self.outliers = snapshot.outliers()
+        self.outliers, self.accepted = snapshot.outliers(), sorted(snapshot.manifest.accepted)
 
     def __repr__(self) -> str:
         return f"<Reference of {len(self.items)} items at {self.url}>"

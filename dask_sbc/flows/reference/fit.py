@@ -16,7 +16,7 @@ from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.engine.sources import ProbedSource
-from dask_sbc.errors import SbcError, attempt
+from dask_sbc.errors import SbcError, attempt, counted
 from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.inputs.probing import noting_in, probe_all
@@ -154,6 +154,8 @@ def _fit(
 ) -> None:
     folder, manifest = writer.folder, writer.manifest
     if mode == "overwrite":
+        if manifest.accepted:
+            logger.warning("%s: loses its %s", folder, counted(len(manifest.accepted), "accepted event"))
         manifest = writer.manifest = ReferenceManifest()  # readers see the old one until this is committed
     old = None if manifest.state is None else State(folder, manifest.state).read()
     sources, base, rate = inputs.sources, None, setting("false-alarm-rate", rate or manifest.false_alarm_rate)
@@ -169,6 +171,7 @@ def _fit(
         raise SbcError(f"{folder}: {difference}")
     elif old is not None:
         old, manifest.failed, manifest.failed_urls, manifest.unsettled = None, {}, {}, []
+        manifest.accepted = {}
     if not sources:
         _note_omissions(manifest, inputs, {})
         writer.commit()

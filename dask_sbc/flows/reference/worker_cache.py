@@ -13,18 +13,17 @@ from dask_sbc.cluster.allocator import REUSED_BYTES, return_freed_memory
 from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.model import Model
 from dask_sbc.composition.reference_index import ReferenceIndex
-from dask_sbc.detection.balance import Balance
 from dask_sbc.detection.lessons import Lessons
-from dask_sbc.detection.surprise import Scales
 from dask_sbc.engine.cache import Cache
-from dask_sbc.engine.composer import OtherChannels
-from dask_sbc.engine.stored import open_channels, open_index, shard_cache
+from dask_sbc.engine.composer import Composer
+from dask_sbc.engine.stored import open_composer, open_index, shard_cache
 from dask_sbc.process_state import clear_after_calls
 from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.observations import load_lessons
 from dask_sbc.store.pictures import load_network
 from dask_sbc.store.records import NetworkRecord
+from dask_sbc.store.reference import Alarms
 from dask_sbc.store.shards import load_model, load_shard
 
 T = TypeVar("T")
@@ -88,8 +87,8 @@ def lessons_of(state: State) -> Lessons:
 
 
 @remembered
-def channels_of(state: State, weighing: Scales | Balance) -> OtherChannels | None:
-    return open_channels(state, state.read(), weighing, index_of)
+def composer_of(state: State, alarms: Alarms) -> Composer:
+    return open_composer(state, state.read(), alarms, index_of)
 
 
 @remembered

@@ -8,6 +8,7 @@ Blocks and windows are fixed by the reference. Spans and tiles only group them i
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -20,15 +21,16 @@ from dask_sbc.composition.gather import BlockFindings
 from dask_sbc.composition.reference_index import Area, block_areas
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
-from dask_sbc.detection.balance import Balance, OtherMaps
-from dask_sbc.detection.surprise import Scales, Verdict
+from dask_sbc.detection.balance import OtherMaps
+from dask_sbc.detection.surprise import Verdict
 from dask_sbc.engine.composer import Composed, Composer, Described, Window, search_work
 from dask_sbc.engine.grid import Chunk
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.flows.reference.worker_cache import channels_of, index_of
+from dask_sbc.flows.reference.worker_cache import composer_of
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.contents import State
 from dask_sbc.store.records import Settings
+from dask_sbc.store.reference import Alarms
 
 
 class StoredQuery(Protocol):
@@ -50,11 +52,10 @@ class Recipe(NamedTuple):
     settings: Settings
     prior: ShapePrior | None = None
     outlines: bool = True
-    weighing: Scales | Balance | None = None
+    alarms: Alarms = Alarms()
 
     def composer(self) -> Composer:
-        channels = self.weighing and channels_of(self.state, self.weighing)
-        return Composer(index_of(self.state), self.settings, self.prior, self.outlines, channels)
+        return replace(composer_of(self.state, self.alarms), prior=self.prior, outlines=self.outlines)
 
 
 class WindowRun(NamedTuple):

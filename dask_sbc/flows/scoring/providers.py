@@ -78,12 +78,10 @@ class FromReference:
     """Every item is composed from one fitted reference."""
 
     def __init__(self, results: Folder, reference: Snapshot, threshold: float | None, prior: Prior | None) -> None:
-        settings, scales = reference.contents.settings, reference.manifest.weighing
-        self._recipe = Recipe(
-            reference.state, settings, prior.for_settings(settings) if prior else None, weighing=scales
-        )
+        settings, alarms = reference.contents.settings, reference.manifest.alarms
+        self._recipe = Recipe(reference.state, settings, prior.for_settings(settings) if prior else None, alarms=alarms)
         self._results, self._contents, self.threshold = results, reference.contents, threshold
-        self.key = key_of(reference.state.key, prior and prior.key, *[scales] * (scales is not None))
+        self.key = key_of(reference.state.key, prior and prior.key, *filter(None, alarms))
         self.scoring = Scoring(reference.state.folder.url, prior.url if prior else None, reference.outliers())
 
     def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[Ready]:
