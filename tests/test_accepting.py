@@ -20,7 +20,7 @@ THINGS = {
     "bag": Thing(30, 30, start=2, size=(10, 10)),
     "bag elsewhere": Thing(8, 60, start=2, size=(10, 10)),
     "runner": walker(4, speed=3 * PACE),
-    "cart": walker(4, speed=3 * PACE, look=5)._replace(size=(16, 22)),
+    "cart": walker(4, speed=4.5 * PACE, look=5)._replace(size=(16, 22)),
     "trespasser": walker(2, y=8),
 }
 

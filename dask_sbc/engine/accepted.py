@@ -57,4 +57,8 @@ class Accepted(NamedTuple):
         for block in blocks:
             assert block.excused is not None
             causes[block.area] = block.excused
-        return Excuses(causes, np.asarray(self.places(shape[1:]).any(axis=0)), min(one.level for one in self.excerpts))
+        peaks = np.reshape(
+            [one.peaks for one in self.excerpts if one.peaks.shape == causes.shape[1:]], (-1, *shape[1:])
+        )
+        places = np.asarray(self.places(shape[1:]).any(axis=0))
+        return Excuses(causes, places, peaks, min(one.level for one in self.excerpts))

@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.detection.events import lowest_level
-from dask_sbc.detection.excuses import LOOKS, cause_bits
+from dask_sbc.detection.excuses import LOOKS, cause_bits, peaks_along
 from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.store.accepted import Excerpt
@@ -28,7 +28,8 @@ def excerpt_of(event: Event, threshold: float, grid: CellGrid, composer: Compose
     box = np.zeros(grid.shape[1:], np.bool_)
     down, across = np.divide(grid.size, grid.probed.probe.size) / grid.descriptor.stride
     box[int(event.y0 * down) : int(event.y1 * down) + 1, int(event.x0 * across) : int(event.x1 * across) + 1] = True
-    raised = (np.concatenate([window.irregularity for window in windows]) > level) & box
+    irregularity = np.concatenate([window.irregularity for window in windows]) * box
+    raised, peaks = irregularity > level, peaks_along(irregularity)
     causes = [] if windows[0].causes is None else np.concatenate([window.causes for window in windows])[raised].tolist()
     # The reference may have learned of it since.
     shown = ndimage.maximum_filter(raised | (box & ~raised.any()), (5, 2 * _MARGIN_CELLS + 1, 2 * _MARGIN_CELLS + 1))
@@ -40,7 +41,9 @@ def excerpt_of(event: Event, threshold: float, grid: CellGrid, composer: Compose
     if event.kind == "still":
         snapshots = grid.chunk_to_score(middle := steps[len(steps) // 2], middle + 1).observe()[1].snapshots
         stills = np.median(snapshots, axis=0, keepdims=True).astype(np.uint8)
-    return Excerpt(features, shown[:, rows, columns], shown.any(axis=0), stills, cause_bits(causes) | LOOKS, level)
+    return Excerpt(
+        features, shown[:, rows, columns], shown.any(axis=0), peaks, stills, cause_bits(causes) | LOOKS, level
+    )
 
 
 def _steps_of(event: Event, grid: CellGrid) -> range:
