@@ -4,6 +4,7 @@ from .errors import SbcError
 from .flows.archive.rank import rank
 from .flows.archive.reuse import reuse
 from .flows.evaluation.evaluate import evaluate
+from .flows.forgetting import forget
 from .flows.inputs.ingest import ingest
 from .flows.mixture.estimator import WeightedBernoulliMixture
 from .flows.reference.fit import fit
@@ -21,6 +22,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "forget",
     "ingest",
     "open_results",
     "rank",

@@ -74,6 +74,7 @@ _SETTINGS: dict[str, tuple[Any, Rule]] = {
     "cache": (None, Rule("a size such as 500MB", _or_none(_within(0, read=parse_bytes)))),
     "tune-allocator": (None, Rule("true or false", _or_none({True: True, False: False}.__getitem__))),
     "dashboard-address": ("127.0.0.1:8787", Rule("an address such as 127.0.0.1:8787", _or_none(_address))),
+    "notify-timeout": ("10s", Rule("a time above 0, such as 10s", _within(1e-3, 1e6, read=parse_timedelta))),
     "lease": ("120s", Rule("a time above 0, such as 120s or 5m", _within(1e-3, 1e9, read=parse_timedelta))),
 }
 dask.config.update_defaults({"sbc": {name: deepcopy(default) for name, (default, _) in _SETTINGS.items()}})

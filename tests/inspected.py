@@ -38,3 +38,9 @@ def write_clips(folder):
     synthetic.write_video(folder / "calm.mp4", synthetic.walking(1), options={"crf": "8"})
     synthetic.write_video(folder / "gate/intruder.mp4", synthetic.walking(2, intruder=INTRUSION), options={"crf": "8"})
     return folder
+
+
+def write_parts(folder, names, flawed=True):
+    for seed, name in enumerate(names):
+        synthetic.write_image(folder / f"{name}.png", part(seed, flawed))
+    return folder

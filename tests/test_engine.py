@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 
 import dask_sbc as sbc
+from dask_sbc.store.extents import RECORD_FIELDS
 from tests import synthetic
 from tests.synthetic import walking, weave
 
@@ -42,7 +43,7 @@ def assert_same(prediction, result):
     assert prediction.flagged == result.flagged
     np.testing.assert_array_equal(prediction.irregularity, result.irregularity)
     np.testing.assert_array_equal(prediction.frame_scores, result.frame_scores)
-    pd.testing.assert_frame_equal(prediction.events, result.events)
+    pd.testing.assert_frame_equal(prediction.events, result.events.drop(columns=list(RECORD_FIELDS)))
 
 
 @pytest.mark.parametrize(("query", "reference"), [(weave(9, True), PICTURES), (walking(5, 90), CLIPS)])
@@ -78,7 +79,9 @@ def test_predict_and_stream_equal_score_on_video(fps, scene, client, tmp_path):
     assert prediction.mask.shape == clip.shape[:3] and prediction.mask[60:100, 4:22, 60:80].any()
     events = [dataclasses.asdict(event) for event in list(detector.stream(iter(clip), fps=fps))]
     streamed = pd.DataFrame(events).query("status == 'ended'").drop(columns="status")
-    assert sorted(map(tuple, streamed.to_numpy().tolist())) == sorted(map(tuple, stored.events.to_numpy().tolist()))
+    assert sorted(map(tuple, streamed.to_numpy().tolist())) == sorted(
+        map(tuple, stored.events[streamed.columns].to_numpy().tolist())
+    )
 
 
 def test_fitting_in_memory_equals_fit(scene):

@@ -119,7 +119,7 @@ def test_an_event_gets_its_frames_from_the_source_and_a_still(tmp_path, client):
     results = sbc.score(source, inspected.fit_walkers(tmp_path), tmp_path / "results", root=tmp_path / "new")
     events = results["gate/intruder.mp4"].events
     event, (_, whole) = events.loc[events.peak_score.idxmax()], decoded(source)
-    stem = f"{tmp_path}/out/gate/intruder_{event.start_seconds:08.2f}s_{event.kind}"
+    stem = f"{tmp_path}/out/gate/intruder_{event.start_seconds:08.2f}s_{event.kind}_{event.id}"
     with worker_processes(1):
         assert len(sbc.export(results, tmp_path / "out", margin=0.4)) == 2 * len(events)
     (times, clip), wanted = decoded(f"{stem}.mp4"), whole[event.start_frame - 10 : event.end_frame + 11]

@@ -20,8 +20,10 @@ CLUSTER = "--workers --scheduler"
 FUNCTIONS = {
     "compose": "query reference * mirror size fps reading",
     "ingest": "sources output * size reading",
-    "fit": "sources output * mirror size fps ignore false_alarm_rate append overwrite reading",
-    "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore reading",
+    "fit": "sources output * mirror size fps ignore false_alarm_rate append overwrite per_folder reading",
+    "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore "
+    "only_new name_time time_zone notify per_folder reading",
+    "forget": "results items * older_than missing dry_run",
     "rank": "sources reference * top shortlist mirror reading",
     "reuse": "sources reference * min_evidence mirror reading",
     "evaluate": "results * labels masks recall output",
@@ -32,8 +34,9 @@ FUNCTIONS = {
 COMMANDS = {
     "demo": f"--output {CLUSTER}",
     "ingest": f"--output --size {READING} {CLUSTER}",
-    "fit": f"--output --mirror --size --fps --ignore --false-alarm-rate --append --overwrite {READING} {CLUSTER}",
-    "score": "--threshold "
+    "fit": "--per-folder "
+    f"--output --mirror --size --fps --ignore --false-alarm-rate --append --overwrite {READING} {CLUSTER}",
+    "score": "--threshold --only-new --name-time --time-zone --notify --per-folder "
     "--reference --self --output --shape-prior --false-alarm-rate --again --mirror --size --fps --ignore "
     f"{READING} {CLUSTER}",
     "rank": f"--reference --output --top --shortlist --mirror --view {READING} {CLUSTER}",
@@ -41,6 +44,7 @@ COMMANDS = {
     "report": f"--top {CLUSTER}",
     "evaluate": f"--labels --masks --recall --output {CLUSTER}",
     "export": f"--output --margin {CLUSTER}",
+    "forget": "--older-than --missing --dry-run",
     "info": "",
     "reclaim": "",
     "masks ingest": f"--output --shape --threshold --volumes --root --overwrite {CLUSTER}",

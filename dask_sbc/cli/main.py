@@ -18,7 +18,8 @@ def main(traceback: bool) -> None:
     """Compose videos and images from pieces of a reference, and find what is left over.
 
     SRC is a file, a folder, a glob, a zarr array or a corpus. The exit status is 0 when all is done, 1 when some
-    items failed and the rest are done, and 2 for a wrong call, when nothing was usable, or after any other error.
+    items, cameras or notifications failed and the rest are done, and 2 for a wrong call, when nothing was usable,
+    or after any other error.
     """
 
 
@@ -61,12 +62,14 @@ def ingest(**arguments: Any) -> None:
 @options.false_alarm_rate
 @click.option("--append", is_flag=True, help="Add the sources to an existing reference.")
 @click.option("--overwrite", is_flag=True, help="Fit anew, and replace whatever reference is there.")
+@options.per_folder
 @options.reading
 @options.on_cluster
 def fit(**arguments: Any) -> None:
     """Fit a reference to normal videos or images."""
-    reference = sbc.fit(**arguments)
-    click.echo(f"{reference.url}: {counted(len(reference.items), 'item')}")
+    fitted = sbc.fit(**arguments)
+    for reference in fitted.values() if arguments["per_folder"] else [fitted]:
+        click.echo(f"{reference.url}: {counted(len(reference.items), 'item')}")
 
 
 @main.command()
@@ -78,6 +81,11 @@ def fit(**arguments: Any) -> None:
 @options.false_alarm_rate
 @click.option("--threshold", type=float, metavar="T", help="Flag what scores above T, whatever the rate.")
 @click.option("--again", is_flag=True, help="Score these sources anew, even if their results are current.")
+@click.option("--only-new", is_flag=True, help="Do not score items again because the reference has changed.")
+@click.option("--name-time", metavar="PATTERN", help="Read each item's start time from its name, as %Y%m%d-%H%M%S.")
+@click.option("--time-zone", metavar="ZONE", help="The zone of those times, such as UTC or Europe/Berlin.")
+@click.option("--notify", metavar="URL", envvar="SBC_NOTIFY", show_envvar=True, help="Post each new event as JSON.")
+@options.per_folder
 @options.settings
 @options.reading
 @options.on_cluster
@@ -88,8 +96,10 @@ def score(from_itself: bool, **arguments: Any) -> None:
     """
     if from_itself == (arguments["reference"] is not None):
         raise click.UsageError("give either --reference or --self")
-    results = sbc.score(**arguments)
-    click.echo(f"{results.url}/summary.csv: {counted(len(results), 'item')}, {results.summary.flagged.sum()} flagged")
+    scored = sbc.score(**arguments)
+    for results in scored.values() if arguments["per_folder"] else [scored]:
+        flagged = results.summary.flagged.sum()
+        click.echo(f"{results.url}/summary.csv: {counted(len(results), 'item')}, {flagged} flagged")
 
 
 @main.command()
@@ -126,6 +136,25 @@ def export(**arguments: Any) -> None:
     """Write flagged pictures' masks and overlays, and events' clips and stills."""
     files = sbc.export(**arguments)
     click.echo(f"{arguments['output']}: {counted(len(files), 'file')} of {counted(files['item'].nunique(), 'item')}")
+
+
+@main.command()
+@click.argument("results")
+@click.argument("items", nargs=-1, metavar="[ITEM]...")
+@click.option("--older-than", metavar="AGE", help="Also the items that were recorded longer ago, such as 30d or 12h.")
+@click.option("--missing", is_flag=True, help="Also the items whose source has gone.")
+@click.option("--dry-run", is_flag=True, help="Say what would be removed, and change nothing.")
+def forget(**arguments: Any) -> None:
+    """Remove items from results, and free their space.
+
+    No source is touched, and `score` passes over a forgotten file until it changes. Below the RESULTS of --per-folder,
+    name an item as CAMERA/ITEM.
+    """
+    from dask.utils import format_bytes
+
+    gone = sbc.forget(**arguments)
+    what = f"{counted(len(gone), 'item')}, {counted(gone.events.sum(), 'event')}, {format_bytes(gone.bytes.sum())}"
+    click.echo(f"{arguments['results']}: {'would forget' if arguments['dry_run'] else 'forgot'} {what}")
 
 
 main.add_command(archive.rank)

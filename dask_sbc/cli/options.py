@@ -32,6 +32,9 @@ false_alarm_rate = click.option(
     metavar="P",
     help="The share of normal images, or minutes of video, to flag.  [default: the reference's, at first 0.02]",
 )
+per_folder = click.option(
+    "--per-folder", is_flag=True, help="Take each folder in SRC as a camera, whose stores are below the ones named."
+)
 reading = _together(
     root,
     click.option("--frames", is_flag=True, help="Read each folder of images as one clip."),

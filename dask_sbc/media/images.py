@@ -19,6 +19,7 @@ from dask_sbc.media.orientation import Orientation
 from dask_sbc.media.pixels import at_depth, range_doubt, resize, to_rgb
 from dask_sbc.media.source import MAX_PIXELS, Probe, Source, check_limits, filesystem, numbered
 from dask_sbc.media.stacks import Stack, as_colours, stack_of
+from dask_sbc.media.start_times import image_start
 from dask_sbc.process_state import ignoring_warnings
 
 # Some of Pillow's other formats start outside programs.
@@ -75,7 +76,7 @@ def probe(source: Source) -> Probe:
         white, stack = stated_white(image), stack_of(image, source.url)
         pages = page_numbers(image) if stack is None else list(range(len(stack.planes)))
         image.seek(pages[0])
-        orientation = _orientation(image)
+        orientation, start_time = _orientation(image), image_start(image)
         size = image.size[::-1] if image.format == "TIFF" else orientation.size(image.size[::-1])
         check_limits(source.url, size, len(source.parts or pages))
         is_deep, is_ranged = _is_deep(image), source.hints.value_range is not None
@@ -84,8 +85,8 @@ def probe(source: Source) -> Probe:
         marks = numbered(len(source.parts)) if source.parts else numbered(pages[-1] + 1)[pages]
         marks[:, 1] = 16 if is_deep or is_ranged else 8
         if source.kind == "frames":
-            return Probe(size, True, None, marks, doubt)
-        return Probe(size, len(pages) > 1, _animation_times(image, pages), marks, doubt)
+            return Probe(size, True, None, marks, doubt, start_time=start_time)
+        return Probe(size, len(pages) > 1, _animation_times(image, pages), marks, doubt, start_time=start_time)
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 import fsspec
@@ -59,6 +60,7 @@ class Probe(NamedTuple):
     `doubt` is a warning about a guess that may be wrong, with the option that overrides it.
     `reduced_side` is the shorter side at which a corpus holds the pixels.
     `loss` says what damage has cost, if anything.
+    `start_time` is when it was recorded, if its metadata says so.
     """
 
     size: tuple[int, int]
@@ -68,6 +70,7 @@ class Probe(NamedTuple):
     doubt: str | None = None
     reduced_side: int | None = None
     loss: str = ""
+    start_time: datetime | None = None
 
     @property
     def side(self) -> int:

@@ -13,6 +13,7 @@ from dask_sbc.media.containers import Part, frames_of, is_raw, nominal_rate, ope
 from dask_sbc.media.orientation import Orientation
 from dask_sbc.media.pixels import range_doubt, to_rgb
 from dask_sbc.media.source import Probe, Source, check_limits
+from dask_sbc.media.start_times import video_start
 from dask_sbc.media.video_index import BY_TIME, REORDERING, index_video
 
 _LEADS = (0, 64, 1024)
@@ -22,6 +23,7 @@ _LEADS = (0, 64, 1024)
 def probe(source: Source) -> Probe:
     with open_video(source.url) as (container, stream):
         has_clock, states_rate = not is_raw(container), bool(stream.codec_context.framerate)
+        start_time = video_start(container.metadata)
         first = next(frames_of(stream, packets(container, stream)), None)
         if first is None:
             raise SbcError(f"{source.url}: holds no frames")
@@ -34,7 +36,7 @@ def probe(source: Source) -> Probe:
     if not (has_clock or states_rate or source.hints.fps):
         rate = 1 / (index.times[-1] - index.times[-2])
         doubt = f"has no clock, and is read at {rate:.4g} frames/s; give the true rate with --source-fps"
-    return Probe(size, True, index.times, index.marks, doubt, loss=index.loss)
+    return Probe(size, True, index.times, index.marks, doubt, loss=index.loss, start_time=start_time)
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:

@@ -47,6 +47,12 @@ class Walker:
         for child in _visible(children):
             yield from self.walk(child, (*above, _identity(info)))
 
+    def first_level(self, folder: str) -> tuple[list[str], list[str]]:
+        """The names of a folder's visible folders, and of its files. A link that leads nowhere counts as a folder."""
+        children = _visible(self._children(self._fs.info(folder), ()))
+        folders = [_name(child) for child in children if child["type"] == "directory" or "size" not in child]
+        return folders, [_name(child) for child in children if _name(child) not in folders]
+
     def glob(self, base: str, pattern: str) -> list[Info]:
         """Walk all that matches a pattern below the folder `base`.
 

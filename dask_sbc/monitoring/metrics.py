@@ -38,6 +38,8 @@ class Metrics:
     items_skipped: int = 0
     items_failed: int = 0
     items_flagged: int = 0
+    events_delivered: int = 0
+    events_undelivered: int = 0
     frames: int = 0
     likelihood: float | None = None
     latest_flagged: tuple[tuple[str, float], ...] = ()

@@ -10,13 +10,15 @@ from dask_sbc.monitoring.metrics import TOPIC
 
 _MOST_RUNS = 100
 _TRACE_POINTS = 300
-_OUTCOMES = ("running", "done", "items failed", "error", "interrupted", "lost")
+_OUTCOMES = ("running", "done", "items failed", "not delivered", "error", "interrupted", "lost")
 # The Prometheus name and help of each field of a snapshot. They are gauges, since every run starts from nothing.
 _METRICS = {
     "items_done": ("items_done", "Items that the run has finished"),
     "items_failed": ("items_failed", "Items that have failed"),
     "items_skipped": ("items_skipped", "Items that were up to date"),
     "items_flagged": ("items_flagged", "Items that the run has flagged"),
+    "events_delivered": ("events_delivered", "Events that the run has delivered to its receiver"),
+    "events_undelivered": ("events_undelivered", "Events that the receiver has not taken, kept for the next run"),
     "frames": ("frames", "Frames that the run has finished"),
     "frames_per_second": ("frames_per_second", "Frames over the time since the run began"),
     "progress": ("progress_ratio", "The share of the present stage that is done"),

@@ -1,6 +1,7 @@
 """The JSON record that a run leaves in its store, or beside its table."""
 
 import logging
+import re
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -32,7 +33,7 @@ def recording(metrics: Metrics, file: Folder | None, settings: Mapping[str, Any]
 
 @contextmanager
 def concluding(metrics: Metrics) -> Iterator[None]:
-    """Set the run's outcome from how the block ends: done, items failed, interrupted or error."""
+    """Set the run's outcome from how the block ends: done, items failed, not delivered, interrupted or error."""
     try:
         yield
     except KeyboardInterrupt:
@@ -42,12 +43,19 @@ def concluding(metrics: Metrics) -> Iterator[None]:
         # Only our own messages are known to hold nothing private.
         metrics.end("error", str(error) if isinstance(error, SbcError) else type(error).__name__)
         raise
-    metrics.end("items failed" if metrics.items_failed else "done")
+    metrics.end("items failed" if metrics.items_failed else "not delivered" if metrics.events_undelivered else "done")
 
 
 def record_in(store: Folder, metrics: Metrics) -> Folder:
     """The path of a run's record in a store."""
     return store / f"{RUNS}/{datetime.fromtimestamp(metrics.started, UTC):%Y%m%dT%H%M%SZ}-{metrics.id}.json"
+
+
+def remove_records(store: Folder, before: datetime) -> None:
+    """Remove the records of the runs that began before this time in UTC."""
+    for name in (store / RUNS).names():
+        if re.fullmatch(r"\d{8}T\d{6}Z-\w+\.json", name) and name < f"{before:%Y%m%dT%H%M%SZ}":
+            store.remove(f"{RUNS}/{name}")
 
 
 def record_beside(table: Folder) -> Folder:

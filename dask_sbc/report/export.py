@@ -2,6 +2,7 @@
 
 import logging
 import math
+import posixpath
 import tempfile
 from collections.abc import Mapping
 from numbers import Real
@@ -13,6 +14,7 @@ from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.engine.sources import FrameSelection, ProbedSource, probe
 from dask_sbc.errors import SbcError, attempt, blaming, counted
+from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.media.encoding import picture_bytes, write_clip
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.media.source import Location, filesystem
@@ -28,7 +30,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.records import Settings
 from dask_sbc.store.result import Scored
-from dask_sbc.store.results import Results, ResultsManifest
+from dask_sbc.store.results import Results, ResultsManifest, results_in
 
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 1_000_000
@@ -46,7 +48,7 @@ def export(results: Results | Location, output: Location, *, margin: float = 3.0
     Parameters
     ----------
     results : Results, path or URL
-        What `score` returned, or its `output`.
+        What `score` returned, or its `output`, also with `per_folder`.
     output : path or URL
         The folder to fill.
     margin : float
@@ -68,35 +70,48 @@ def export(results: Results | Location, output: Location, *, margin: float = 3.0
     if not (isinstance(margin, Real) and 0 <= margin < math.inf):
         raise SbcError(f"--margin must be a number of seconds, 0 or more, not {margin}")
     folder, target = Folder.at(results.url if isinstance(results, Results) else results), Folder.at(output)
+    stores = results_in(folder)
+    done = for_each_camera(stores, lambda camera: _export(stores[camera], target, float(margin)))
+    return pd.DataFrame([file for files in done.values() for file in files], columns=["item", "content", "path"])
+
+
+def _export(folder: Folder, target: Folder, margin: float) -> list[tuple[str, str, str]]:
     manifest = read_manifest(folder, ResultsManifest)
     rows = [row for _, row in sorted(manifest.scored.items())]
     if rows and all(row.threshold is None for row in rows):
         raise SbcError(f"{folder}: has no threshold, so nothing is flagged; score it with --threshold")
-    flagged, record = [row for row in rows if row.flagged], Record(target)
+    flagged, record = [row for row in rows if row.flagged or manifest.events_of(row.item.name)], Record(target)
     settings = {state: State(folder, state).read().settings for state in {row.state for row in flagged}}
-    jobs = [(row, _plan(row, folder, settings[row.state], record, float(margin))) for row in flagged]
+    jobs = [(row, _plan(row, manifest, folder, settings[row.state], record, margin)) for row in flagged]
     due = [(row, missing) for row, exports in jobs if (missing := [e for e in exports if not record.is_made(e)])]
-    failures = _run(due, record, folder, target, settings, float(margin)) if due else []
+    failures = _run(due, record, folder, target, settings, margin) if due else []
     files = [
-        (row.item.name, content, target.child(path))
+        (posixpath.join(manifest.camera, row.item.name), content, target.child(path))
         for row, exports in jobs
         for one in filter(record.is_made, exports)
         for content, path in one.files.items()
     ]
     if failures and not files:
         raise SbcError(failures[0])
-    if brief := [row.item.name for row, exports in jobs if not exports]:
+    if brief := [row.item.name for row, exports in jobs if row.flagged and not exports]:
         logger.warning("above the threshold too briefly for an event, so not exported: %s", listed(brief))
-    if old := record.left_over({row.item.name for row in rows}):
+    if old := record.left_over({posixpath.join(manifest.camera, row.item.name) for row in rows}):
         logger.warning("%s: keeps %s of what is no longer flagged: %s", target, counted(len(old), "file"), listed(old))
-    return pd.DataFrame(files, columns=["item", "content", "path"])
+    return files
 
 
-def _plan(scored: Scored, results: Folder, settings: Settings, record: Record, margin: float) -> list[Export]:
+def _plan(
+    scored: Scored, manifest: ResultsManifest, results: Folder, settings: Settings, record: Record, margin: float
+) -> list[Export]:
+    item, camera = scored.item, manifest.camera
     if not settings.temporal:
-        return [record.claim(scored.item, None, key_of(scored.key, scored.threshold))]
-    events = scored.find_events(scored.files(results, settings), settings) if scored.events is None else scored.events
-    return [record.claim(scored.item, event, key_of(scored.item.digest, event, margin)) for event in events]
+        return [record.claim(camera, item, None, key_of(scored.key, scored.threshold))] if scored.flagged else []
+    if scored.events is None:
+        manifest.set_events(item.name, scored.find_events(scored.files(results, settings), settings))
+    return [
+        record.claim(camera, item, event, key_of(item.digest, event._replace(accepted=False), margin))
+        for event in manifest.events_of(item.name)
+    ]
 
 
 def _run(

@@ -17,15 +17,22 @@ from dask_sbc.store.records import Item
 
 _ENDINGS = {"mask": "_mask.png", "overlay": "_overlay.png", "clip": ".mp4", "still": ".png"}
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"\\|?*\ud800-\udfff]|^[. ]|[. ]$')
-_NAME_BYTES = 180  # of the 255 that file systems allow; the rest is for the time, kind and ending
+_NAME_BYTES = 180  # of the 255 that file systems allow; the rest is for the time, kind, id and ending
 
 
-def file_stem(item: Item, event: Event | None) -> str:
-    """The path, without its ending, of a picture's files or an event's: `gate/monday_00072.40s_speed`."""
+def file_stem(item: Item, event: Event | None, camera: str) -> str:
+    """The path, without its ending, of a picture's files or an event's: `gate_20260301T221507Z_speed_e2ujb3umnf`.
+
+    The item's name stands in for a camera that is not known, and with the seconds into it for a clock time.
+    """
     name = posixpath.splitext(item.name)[0] if item.source.kind in ("image", "video", "array") else item.name
+    name = camera if camera and event and event.start_time else f"{camera}/{name}"
     parts = [_UNSAFE.sub("_", part).encode()[:_NAME_BYTES].decode(errors="ignore") for part in name.split("/") if part]
     stem = "/".join(parts) or "_"
-    return stem if event is None else f"{stem}_{event.start_seconds:08.2f}s_{_UNSAFE.sub('_', event.kind)}"
+    if event is None:
+        return stem
+    time = re.sub(r"\.\d+|[^\dTZ]", "", event.start_time) or f"{event.start_seconds:08.2f}s"
+    return f"{stem}_{time}_{_UNSAFE.sub('_', event.kind)}_{event.id}"
 
 
 class Entry(msgspec.Struct):
@@ -55,16 +62,16 @@ class Record:
                 self._entries = msgspec.convert(json.loads(folder.read(EXPORT_RECORD)), dict[str, Entry])
         self._owners = {_folded(path): entry.owner for path, entry in self._entries.items()}
 
-    def claim(self, item: Item, event: Event | None, key: str) -> Export:
+    def claim(self, camera: str, item: Item, event: Event | None, key: str) -> Export:
         """The plain paths if they are free or already this thing's, and otherwise numbered ones."""
-        stem, owner, number = file_stem(item, event), key_of(item.name, item.source.url), 1
+        stem, owner, number = file_stem(item, event, camera), key_of(item.name, item.source.url), 1
         roles = ("mask", "overlay") if event is None else ("clip", "still")
         files = {role: stem + _ENDINGS[role] for role in roles}
         while not all(self._is_free(path, owner) for path in files.values()):
             number += 1
             files = {role: f"{stem}~{number}{_ENDINGS[role]}" for role in roles}
         for path in files.values():
-            self._entries.setdefault(path, Entry(item.name, owner))
+            self._entries.setdefault(path, Entry(posixpath.join(camera, item.name), owner))
             self._owners[_folded(path)] = owner
             self._claimed.add(path)
         return Export(event, files, key)

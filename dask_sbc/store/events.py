@@ -11,12 +11,12 @@ from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Item
 
 
-def with_ids(events: Sequence[Event], item: Item, taken: Sequence[Event] = ()) -> list[Event]:
-    """Give an id to each event that has none. It follows from the item's name and content and the event's extent."""
+def with_ids(events: Sequence[Event], item: Item, taken: Sequence[Event] = (), camera: str = "") -> list[Event]:
+    """Give each event that has none an id, a hash of the camera, the item's name and content, and the extent."""
     used, named = {event.id for event in (*events, *taken)}, []
     for event in events:
         if not event.id:
-            ids = (_id(item.name, item.digest, _extent(event), attempt) for attempt in count())
+            ids = (_id(camera, item.name, item.digest, _extent(event), attempt) for attempt in count())
             event = event._replace(id=next(one for one in ids if one not in used))
             used.add(event.id)
         named.append(event)

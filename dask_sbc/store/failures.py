@@ -31,18 +31,18 @@ class WithFailures(msgspec.Struct, kw_only=True):
         listed = {source.name: source.url for source in sources}
         urls = {url for name, url in listed.items() if is_named_by_path(name, url)}
         for name in self.failed.keys() - listed.keys():
-            url = self._url_of(name)
-            if url and ((url in urls and is_named_by_path(name, url)) or _has_gone(url)):
+            url = self.url_of_failure(name)
+            if url and ((url in urls and is_named_by_path(name, url)) or has_gone(url)):
                 self.forget_failure(name)
 
-    def _url_of(self, name: str) -> str | None:
+    def url_of_failure(self, name: str) -> str | None:
         if name in self.failed_urls:
             return self.failed_urls[name]
         folder, found, _ = self.failed[name].partition(f"/{name}: ")  # release 0.1 has the URL only in the cause
         return f"{folder}/{name}" if found else None
 
 
-def _has_gone(url: str) -> bool:
+def has_gone(url: str) -> bool:
     """A link without a target has not gone, nor has what cannot be looked for."""
     if is_local(url) and os.path.islink(url):
         return False

@@ -24,15 +24,25 @@ def reclaim(folder: Folder) -> int:
     kind = kind_of(folder)
     if kind not in _MANIFESTS:
         raise SbcError(f"{folder}: {'is no corpus, reference or results' if folder.exists() else 'no such folder'}")
-    freed = 0
     with writing(folder, read_manifest(folder, _MANIFESTS[kind])) as writer:
-        for key in list(_unused(folder, writer.manifest)):
-            fs, path = filesystem(folder.child(key))
-            freed += fs.du(path)
-            folder.remove(key)
+        freed = remove_unused(folder, writer.manifest)
     if kind == "results" and kind_of(folder / "reference") == "reference":
         freed += reclaim(folder / "reference")
     return freed
+
+
+def remove_unused(folder: Folder, manifest: object) -> int:
+    """Remove what the committed manifest does not name, and return the bytes freed. The caller holds the lease."""
+    freed = 0
+    for key in list(_unused(folder, manifest)):
+        freed += size_of(folder, key)
+        folder.remove(key)
+    return freed
+
+
+def size_of(folder: Folder, key: str) -> int:
+    fs, path = filesystem(folder.child(key))
+    return int(fs.du(path)) if folder.exists(key) else 0
 
 
 def _unused(folder: Folder, manifest: object) -> Iterator[str]:

@@ -1,20 +1,21 @@
 """Results: for each item its maps, and for each window its regions, bounds and frame scores."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
 
 import msgspec
 
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.store.contents import Contents, State
 from dask_sbc.store.display import table
-from dask_sbc.store.events import recognise, with_ids, with_times
+from dask_sbc.store.events import recognise, utc_text, with_ids, with_times
 from dask_sbc.store.extents import Event
 from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.result import Result, Scored
 from dask_sbc.store.tables import write_csv
 
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SUMMARY_COLUMNS = ["item", "status", "ges_lower", "ges_upper", "score", "threshold", "flagged", "message"]
-EVENT_COLUMNS = ["item", *Event._fields, "current"]
+SUMMARY_COLUMNS += ["reference", "reference_state", "start_time"]
+_SHOWN = SUMMARY_COLUMNS.index("reference")
+EVENT_COLUMNS = ["item", *Event._fields, "current", "camera"]
 
 
 class Scoring(msgspec.Struct, frozen=True):
@@ -47,8 +50,27 @@ class History(msgspec.Struct):
     provisional: list[Event] = []
 
 
+class Notice(msgspec.Struct):
+    """An event's row that waits for its receiver, and how often that has refused it."""
+
+    message: dict[str, Any]
+    refusals: int = 0
+
+
+class Forgotten(msgspec.Struct, frozen=True):
+    """The mark of a file that is not to be scored again. One that could not be read has no `digest`."""
+
+    url: str
+    revision: str
+    digest: str | None
+
+
 class ResultsManifest(WithFailures, msgspec.Struct):
-    """An item is both `scored` and `failed` if a later attempt has failed. Its result then stands."""
+    """An item is both `scored` and `failed` if a later attempt has failed. Its result then stands.
+
+    `announced` has the ids of each item's events that were put into the `outbox`, which holds them by id until they
+    are delivered. `camera` is the name of the sources' folder under --per-folder.
+    """
 
     KIND: ClassVar[str] = "results"
     FORMAT_VERSION: ClassVar[int] = 2
@@ -56,6 +78,10 @@ class ResultsManifest(WithFailures, msgspec.Struct):
     scorings: dict[str, Scoring] = {}
     scored: dict[str, Scored] = {}
     histories: dict[str, History] = {}
+    announced: dict[str, list[str]] = {}
+    outbox: dict[str, Notice] = {}
+    forgotten: dict[str, Forgotten] = {}
+    camera: str = ""
 
     def __post_init__(self) -> None:
         if not {scored.scoring for scored in self.scored.values()} <= self.scorings.keys():
@@ -64,10 +90,12 @@ class ResultsManifest(WithFailures, msgspec.Struct):
     def summary_rows(self) -> Iterator[list[object]]:
         for name in sorted(self.scored.keys() | self.failed.keys()):
             if name not in self.scored:
-                yield [name, "failed", None, None, None, None, False, self.failed[name]]
+                yield [name, "failed", None, None, None, None, False, self.failed[name], "", "", ""]
             else:
                 done = self.scored[name]
-                yield [name, "ok", done.lower, done.upper, done.score, done.threshold, done.flagged, self.message(name)]
+                figures = done.lower, done.upper, done.score, done.threshold, done.flagged
+                reference = self.scorings[done.scoring].reference or ""
+                yield [name, "ok", *figures, self.message(name), reference, done.state, utc_text(done.start_time)]
 
     def message(self, name: str) -> str:
         """What a reader of a scored item's row should know."""
@@ -75,10 +103,10 @@ class ResultsManifest(WithFailures, msgspec.Struct):
         kept = cause and f"the result is from an earlier run; the latest failed: {cause}"
         return "; ".join(filter(None, [self.scored[name].item.loss, kept]))
 
-    def event_rows(self) -> Iterator[list[object]]:
-        for name in sorted(self.scored):
+    def event_rows(self, names: Iterable[str] | None = None) -> Iterator[list[object]]:
+        for name in sorted(self.scored if names is None else names):
             current = {event.id for event in self.scored[name].events or ()}
-            yield from ([name, *event, event.id in current] for event in self.events_of(name))
+            yield from ([name, *event, event.id in current, self.camera] for event in self.events_of(name))
 
     def events_of(self, name: str) -> list[Event]:
         """A scored item's current events, and then those that only an earlier scoring found."""
@@ -103,8 +131,12 @@ class ResultsManifest(WithFailures, msgspec.Struct):
     def enter(self, scored: Scored) -> None:
         """Put in a row whose events are yet to be found. Those of another scoring of the same content stay listed."""
         name = scored.item.name
-        if name in self.scored:
-            self.withdraw(name, keep_events=self.scored[name].scoring != scored.scoring)
+        if (old := self.scored.get(name)) is not None:
+            self.withdraw(name, keep_events=old.scoring != scored.scoring)
+            if old.item.digest != scored.item.digest:
+                self.announced.pop(name, None)
+            elif old.start_time is not None:
+                scored = msgspec.structs.replace(scored, start_time=old.start_time)
         if name in self.histories and self.histories[name].digest != scored.item.digest:
             del self.histories[name]
         self.scored[name] = scored
@@ -125,16 +157,42 @@ class ResultsManifest(WithFailures, msgspec.Struct):
         scored = self.scored[name]
         history = self.histories.pop(name, History(scored.item.digest))
         events, left = recognise(found, history.provisional + history.past)
-        events = with_times(with_ids(events, scored.item, left), scored.start_time)
+        events = with_times(with_ids(events, scored.item, left, self.camera), scored.start_time)
         self.scored[name] = msgspec.structs.replace(scored, events=events)
         if past := [event for event in left if event.accepted or event in history.past]:
             self.histories[name] = History(history.digest, with_times(past, scored.start_time))
+
+    def set_start_time(self, name: str, time: datetime) -> None:
+        scored = self.scored[name]
+        events = scored.events and with_times(scored.events, time)
+        self.scored[name] = msgspec.structs.replace(scored, start_time=time, events=events)
+        if history := self.histories.get(name):
+            history.past, history.provisional = with_times(history.past, time), with_times(history.provisional, time)
+
+    def rename(self, old: str, new: str) -> None:
+        """Drop the row of a file that is scored under a new name too, and hand its events' ids to that."""
+        self.withdraw(old, keep_events=self.scored[old].scoring != self.scored[new].scoring)
+        history, announced, scored = self.histories.get(old), self.announced.get(old), self.scored[new]
+        self.remove(old)
+        if history and history.digest == scored.item.digest:
+            self.histories[new] = history
+            if announced:
+                self.announced.setdefault(new, []).extend(announced)
+            if scored.events is not None or not scored.flagged:
+                self.set_events(new, scored.events or [])
+
+    def remove(self, name: str) -> None:
+        """Take out all that is known of an item. What waits in the outbox is still delivered."""
+        self.forget_failure(name)
+        for by_name in self.scored, self.histories, self.announced:
+            by_name.pop(name, None)
 
 
 class Results(Mapping[str, Result]):
     """A mapping from item name to result. `failed` gives the cause for each item that could not be scored.
 
-    An item is in both if it keeps the result of an earlier run.
+    An item is in both if it keeps the result of an earlier run. `undelivered` has the ids of the events that wait for
+    a receiver.
     """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
@@ -142,6 +200,7 @@ class Results(Mapping[str, Result]):
         self._manifest = read_manifest(self._folder, ResultsManifest)
         self._references: dict[str, Contents] = {}
         self.url, self.failed = self._folder.url, dict(self._manifest.failed)
+        self.undelivered = sorted(self._manifest.outbox)
         self._names = dict.fromkeys(sorted(self._manifest.scored))
 
     def __getitem__(self, name: str) -> Result:
@@ -166,6 +225,14 @@ class Results(Mapping[str, Result]):
         rows = pd.DataFrame(self._manifest.summary_rows(), columns=SUMMARY_COLUMNS)
         return rows.astype(dict.fromkeys(["ges_lower", "ges_upper", "score", "threshold"], float))
 
+    @cached_property
+    def events(self) -> "pd.DataFrame":
+        """One row for each event, as in events.csv."""
+        import pandas as pd
+
+        rows = pd.DataFrame(self._manifest.event_rows(), columns=EVENT_COLUMNS)
+        return rows.astype(get_type_hints(Event) | {"current": bool})
+
     def __repr__(self) -> str:
         return f"<Results of {len(self)} items at {self.url}>"
 
@@ -173,7 +240,7 @@ class Results(Mapping[str, Result]):
         """Failures first, then the most irregular."""
         scores = {name: self._manifest.scored[name].score for name in self}
         rows = sorted(self._manifest.summary_rows(), key=lambda row: -scores.get(str(row[0]), float("inf")))
-        return table(repr(self)[1:-1], SUMMARY_COLUMNS, rows, len(rows))
+        return table(repr(self)[1:-1], SUMMARY_COLUMNS[:_SHOWN], [row[:_SHOWN] for row in rows], len(rows))
 
 
 def open_results(location: str | os.PathLike[str]) -> Results:
@@ -203,6 +270,17 @@ def open_results(location: str | os.PathLike[str]) -> Results:
     True
     """
     return Results(location)
+
+
+def results_in(folder: Folder) -> dict[str, Folder]:
+    """Each camera's results in a folder that --per-folder has filled, or else the folder itself under the name ""."""
+    if kind_of(folder) is None:
+        # A camera with a damaged manifest is listed, so that it is reported.
+        kinds = {name: attempt(kind_of, folder / name) for name in folder.names() if name != "lost+found"}
+        if cameras := [name for name, kind in kinds.items() if kind == "results" or isinstance(kind, SbcError)]:
+            return {name: folder / name for name in cameras}
+    read_manifest(folder, ResultsManifest)
+    return {"": folder}
 
 
 def write_tables(folder: Folder, manifest: ResultsManifest) -> None:

@@ -51,16 +51,16 @@ def check_names(sources: Iterable[Source], known: Mapping[str, Item], output: Fo
             )
 
 
-def renamed(sources: Iterable[Source], known: Mapping[str, Item]) -> list[str]:
-    """The earlier names of files that are `known` under their present name too, as after a change of --root."""
+def renamed(sources: Iterable[Source], known: Mapping[str, Item]) -> dict[str, str]:
+    """The present name for each earlier one of files that are `known` under both, as after a change of --root."""
     present = {s.url: s.name for s in sources if s.name in known and is_named_by_path(s.name, s.url)}
-    return [
-        name
+    return {
+        name: present[item.source.url]
         for name, item in known.items()
         if present.get(item.source.url, name) != name
         and is_named_by_path(name, item.source.url)
         and known[present[item.source.url]].source.url == item.source.url
-    ]
+    }
 
 
 def _batches(sources: Iterable[Source]) -> Iterator[list[Source]]:

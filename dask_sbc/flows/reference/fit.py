@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack, overload
 
 import msgspec
 
@@ -17,6 +17,7 @@ from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError, attempt
+from dask_sbc.flows.cameras import Cameras, find_cameras, for_each_camera, mask_of
 from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.inputs.probing import noting_in, probe_all
@@ -42,7 +43,11 @@ _Mode = Literal["keep", "append", "overwrite", "refresh"]
 """What to do with a reference that exists. "refresh" replaces it only if the call differs."""
 
 
-def fit(
+@overload
+def fit(sources: Sources, output: Location, *, per_folder: Literal[True], **options: Any) -> Cameras[Reference]: ...
+@overload
+def fit(sources: Sources, output: Location, *, per_folder: Literal[False] = False, **options: Any) -> Reference: ...
+def fit(  # type: ignore[misc]
     sources: Sources,
     output: Location,
     *,
@@ -55,8 +60,9 @@ def fit(
     false_alarm_rate: float | None = None,
     append: bool = False,
     overwrite: bool = False,
+    per_folder: bool = False,
     **reading: Unpack[ReadingOptions],
-) -> Reference:
+) -> Reference | Cameras[Reference]:
     """Fit a reference to normal videos, or to normal images.
 
     Run again with the same sources, it does only what an interrupted fit left undone. That is also how to change
@@ -87,6 +93,9 @@ def fit(
         Add the sources to an existing reference, under its model and settings.
     overwrite
         Fit anew, and replace whatever reference is there, with its settings and false-alarm rate, damaged or not.
+    per_folder
+        Take each folder in the folder `sources` as a camera, and write its reference to `output`/CAMERA. `ignore` may
+        then be a folder of CAMERA.png. A camera that fails is logged as an error, and the others are done.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
 
@@ -94,6 +103,7 @@ def fit(
     -------
     reference
         With `items`, `threshold`, `false_alarm_rate`, `state`, `failed`, `outliers` and `url`.
+        With `per_folder`, a dict of these by camera, whose `failed` gives the cause for each camera that is not in it.
 
     Examples
     --------
@@ -108,12 +118,24 @@ def fit(
     check_rate(false_alarm_rate)
     if append and overwrite:
         raise SbcError("--append adds to a reference and --overwrite replaces it; choose one")
-    folder, options = Folder.at(output), FitOptions.of(size, fps, mirror, ignore, features, turn)
-    inputs = find_inputs(sources, Reading(**reading), folder)
-    with writing(folder, ReferenceManifest(), replace_damaged=overwrite) as writer, sharing_a_cluster():
-        _fit(writer, inputs, options, "append" if append else "overwrite" if overwrite else "keep", false_alarm_rate)
-        if false_alarm_rate not in (None, writer.manifest.false_alarm_rate):
-            _change_rate(writer, setting("false-alarm-rate", false_alarm_rate))
+    top, how = Folder.at(output), Reading(**reading)
+    mode: _Mode = "append" if append else "overwrite" if overwrite else "keep"
+
+    def fit_one(sources: Sources, folder: Folder, mask: Location | None) -> Reference:
+        options = FitOptions.of(size, fps, mirror, mask, features, turn)
+        return _fit_into(folder, find_inputs(sources, how, folder), options, mode, false_alarm_rate)
+
+    if not per_folder:
+        return fit_one(sources, top, ignore)
+    cameras = find_cameras(sources, how.root, top)
+    return for_each_camera(cameras, lambda name: fit_one(cameras[name].url, top / name, mask_of(name, ignore)))
+
+
+def _fit_into(folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None) -> Reference:
+    with writing(folder, ReferenceManifest(), replace_damaged=mode == "overwrite") as writer, sharing_a_cluster():
+        _fit(writer, inputs, options, mode, rate)
+        if rate not in (None, writer.manifest.false_alarm_rate):
+            _change_rate(writer, setting("false-alarm-rate", rate))
     fitted = Snapshot.read(folder)
     fitted.warn_if_too_small()
     name_outliers(fitted)

@@ -128,6 +128,7 @@ class Batch:
             math.fsum(log_ns),
             max(peaks),
             self._provider.threshold,
+            start_time=grid.probed.probe.start_time,
         )
         manifest.enter(scored)
         manifest.forget_failure(source.name)

@@ -1,29 +1,63 @@
 """`score`: compose queries from a reference, and write what explains them and what is left over."""
 
+import logging
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Sequence
 from numbers import Real
-from typing import Unpack
+from typing import Any, Literal, NamedTuple, Unpack, overload
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.engine.options import FitOptions, check_rate
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, counted
+from dask_sbc.flows.cameras import Cameras, find_cameras, for_each_camera, mask_of
 from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.inputs.probing import check_names, renamed
 from dask_sbc.flows.reference.fit import open_or_fit
 from dask_sbc.flows.scoring.batch import Batch, is_current, item_key
+from dask_sbc.flows.scoring.choosing import due_sources
+from dask_sbc.flows.scoring.dating import date_by_name
+from dask_sbc.flows.scoring.notifying import deliver, has_news
 from dask_sbc.flows.scoring.providers import OWN_REFERENCES, FromItself, FromReference, Prior, ReferenceProvider
 from dask_sbc.flows.scoring.thresholding import add_events, awaiting_events, set_threshold
-from dask_sbc.media.source import Location
+from dask_sbc.media.source import Location, Source
+from dask_sbc.media.start_times import NameTime
+from dask_sbc.monitoring.metrics import Metrics
+from dask_sbc.monitoring.record import record_in, recording
 from dask_sbc.monitoring.run import record_idle_run, running
+from dask_sbc.monitoring.webhook import Webhook
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import Reference, Snapshot
+from dask_sbc.store.reference import Reference
 from dask_sbc.store.results import Results, ResultsManifest, write_tables
 from dask_sbc.store.writer import Writer, writing
 
+logger = logging.getLogger(__name__)
 
+
+class _Routine(NamedTuple):
+    """The options that say what a run does with the results that are there already, and with its events."""
+
+    again: bool
+    only_new: bool
+    name_time: NameTime | None
+    webhook: Webhook | None
+
+
+@overload
 def score(
+    sources: Sources, reference: Location | None, output: Location, *, per_folder: Literal[True], **options: Any
+) -> Cameras[Results]: ...
+@overload
+def score(
+    sources: Sources,
+    reference: Reference | Sources | None,
+    output: Location,
+    *,
+    per_folder: Literal[False] = False,
+    **options: Any,
+) -> Results: ...
+def score(  # type: ignore[misc]
     sources: Sources,
     reference: Reference | Sources | None,
     output: Location,
@@ -36,8 +70,13 @@ def score(
     size: int | None = None,
     fps: float | None = None,
     ignore: Location | None = None,
+    only_new: bool = False,
+    name_time: str | None = None,
+    time_zone: str | None = None,
+    notify: str | None = None,
+    per_folder: bool = False,
     **reading: Unpack[ReadingOptions],
-) -> Results:
+) -> Results | Cameras[Results]:
     """Compose each source from the reference.
 
     Run again, it does only the items that are new, changed, failed, or scored against something else.
@@ -59,16 +98,29 @@ def score(
     threshold
         The score above which items are flagged, in place of the one that a false-alarm rate gives.
     again
-        Discard these sources' results and score them anew, for instance after a file of theirs was lost.
+        Discard these sources' results and score them anew, for instance after a file of theirs was lost, or after
+        `forget`.
     mirror, size, fps, ignore
         As in `fit`, for a reference that is fitted on the way and for None.
+    only_new
+        Leave alone the items that were scored against an earlier state of the reference, or against another.
+    name_time, time_zone
+        A pattern for the start time in the items' names, such as "%Y%m%d-%H%M%S", and the zone of that clock, such
+        as "UTC" or "Europe/Berlin". Without it, times come from the files' metadata.
+    notify
+        A URL to which each event is posted as JSON, at least once. What cannot be delivered is logged as an error,
+        and goes out with the next run.
+    per_folder
+        Take each folder in the folder `sources` as a camera, with the reference `reference`/CAMERA and the results
+        `output`/CAMERA. A camera that fails is logged as an error, and the others are done.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
 
     Returns
     -------
     results
-        A mapping from item name to result, with `summary`, `failed` and `url`.
+        A mapping from item name to result, with `summary`, `events`, `failed`, `undelivered` and `url`.
+        With `per_folder`, a dict of these by camera, whose `failed` gives the cause for each camera that is not in it.
 
     Examples
     --------
@@ -88,35 +140,74 @@ def score(
     if None not in (threshold, false_alarm_rate):
         raise SbcError("--threshold sets the threshold and --false-alarm-rate derives it; choose one")
     threshold = None if threshold is None else float(threshold)
-    folder, how, options = Folder.at(output), Reading(**reading), FitOptions.of(size, fps, mirror, ignore)
-    inputs = find_inputs(sources, how, folder)
-    prior = None if shape_prior is None else Prior.read(Folder.at(shape_prior))
-    fitted: Callable[[], Snapshot] | None = None
-    if reference is not None:
-        fitted = open_or_fit(reference, how, options, folder / "reference")
-    elif false_alarm_rate is not None:
+    if reference is None and false_alarm_rate is not None:
         raise SbcError("--false-alarm-rate needs a reference of normal material; with --self, give --threshold")
-    with writing(folder, ResultsManifest()) as writer, sharing_a_cluster():
-        check_names(inputs.sources, {name: scored.item for name, scored in writer.manifest.scored.items()}, folder)
-        provider: ReferenceProvider = FromItself(folder, options, threshold, prior)
-        if fitted is not None:
-            snapshot = fitted()
-            if threshold is None:
-                snapshot.warn_if_too_small(false_alarm_rate)
-            provider = FromReference(folder, snapshot, threshold or snapshot.threshold(false_alarm_rate), prior)
-        if again:
-            _discard(writer, inputs, provider)
-        writer.manifest.forget_past_failures(inputs.sources)
-        try:
-            _score(writer, inputs, provider)
-            folder.remove(OWN_REFERENCES)
-            _refuse_if_all_failed(writer.manifest, inputs)
-        finally:
-            for name in renamed(inputs.sources, {name: row.item for name, row in writer.manifest.scored.items()}):
-                del writer.manifest.scored[name]
-            writer.commit()
-            write_tables(folder, writer.manifest)
-    return Results(folder.url)
+    if again and only_new:
+        raise SbcError("--again scores everything anew and --only-new nothing; choose one")
+    if time_zone is not None and name_time is None:
+        raise SbcError("--time-zone is the zone of the times in names, and needs --name-time")
+    pattern = None if name_time is None else NameTime(name_time, time_zone)
+    routine = _Routine(again, only_new, pattern, None if notify is None else Webhook(notify))
+    how, top = Reading(**reading), Folder.at(output)
+
+    def score_into(
+        folder: Folder, sources: Sources, reference: Reference | Sources | None, camera: str = ""
+    ) -> Results:
+        options = FitOptions.of(size, fps, mirror, mask_of(camera, ignore) if camera else ignore)
+        inputs = find_inputs(sources, how, folder)
+        prior = None if shape_prior is None else Prior.read(Folder.at(shape_prior))
+        fitted = None if reference is None else open_or_fit(reference, how, options, folder / "reference")
+        with writing(folder, ResultsManifest()) as writer, sharing_a_cluster():
+            check_names(inputs.sources, {name: row.item for name, row in writer.manifest.scored.items()}, folder)
+            provider: ReferenceProvider = FromItself(folder, options, threshold, prior)
+            if fitted is not None:
+                snapshot = fitted()
+                if threshold is None:
+                    snapshot.warn_if_too_small(false_alarm_rate)
+                provider = FromReference(folder, snapshot, threshold or snapshot.threshold(false_alarm_rate), prior)
+            writer.manifest.camera = camera or writer.manifest.camera
+            _update(writer, inputs, provider, routine)
+        return Results(folder.url)
+
+    if not per_folder:
+        return score_into(top, sources, reference)
+    if not isinstance(reference, str | os.PathLike | None):
+        raise SbcError("--per-folder needs the path of a folder that holds a reference for each camera")
+    references = None if reference is None else Folder.at(reference)
+    if references is not None and not references.exists():
+        raise SbcError(f"{references}: no such file or folder")
+    cameras = find_cameras(sources, how.root, top, *filter(None, [references]))
+    return for_each_camera(
+        cameras,
+        lambda name: score_into(top / name, cameras[name].url, references.child(name) if references else None, name),
+    )
+
+
+def _update(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider, routine: _Routine) -> None:
+    """Bring the results up to date, and commit what was done however the run ends."""
+    _warn_of_another_reference(writer, provider)
+    if routine.again:
+        _discard(writer, inputs, provider)
+    writer.manifest.forget_past_failures(inputs.sources)
+    try:
+        _score(writer, inputs, provider, routine)
+        writer.folder.remove(OWN_REFERENCES)
+        _refuse_if_all_failed(writer.manifest, inputs)
+    finally:
+        _settle_names(writer.manifest, inputs.sources, None)
+        writer.commit()
+        write_tables(writer.folder, writer.manifest)
+
+
+def _warn_of_another_reference(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
+    """An earlier state of this reference is no other, nor is this state at another place."""
+    manifest, ours = writer.manifest, provider.scoring.reference
+    used = [manifest.scorings[row.scoring].reference for row in manifest.scored.values() if row.scoring != provider.key]
+    if others := [url or "themselves" for url in used if url != ours]:
+        logger.warning(
+            "%s: holds %s scored against %s, and this run scores against %s; give each camera results of its own",
+            *(writer.folder, counted(len(others), "item"), others[0], ours or "the items themselves"),
+        )
 
 
 def _refuse_if_all_failed(manifest: ResultsManifest, inputs: Inputs) -> None:
@@ -135,29 +226,47 @@ def _discard(writer: Writer[ResultsManifest], inputs: Inputs, provider: Referenc
     for source in inputs.sources:
         if is_current(writer.manifest, source, provider.key):
             writer.manifest.withdraw(source.name)
+    names, urls = {source.name for source in inputs.sources}, {source.url for source in inputs.sources}
+    marks = writer.manifest.forgotten.items()
+    writer.manifest.forgotten = {name: mark for name, mark in marks if name not in names and mark.url not in urls}
     writer.commit()  # first, so that the manifest never names what has gone
     for source in inputs.sources:
         writer.folder.remove(f"items/{item_key(source, provider.key)}")
 
 
-def _score(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider) -> None:
+def _score(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider, routine: _Routine) -> None:
     manifest = writer.manifest
-    manifest.scorings[provider.key] = provider.scoring
+    used = {row.scoring for row in manifest.scored.values()}
+    manifest.scorings = {key: manifest.scorings[key] for key in used} | {provider.key: provider.scoring}
     set_threshold(manifest, provider.key, provider.threshold)
-    due = []
-    for source in inputs.sources:
-        if is_current(manifest, source, provider.key):
-            manifest.forget_failure(source.name)
-        else:
-            due.append(source)
+    due = due_sources(manifest, inputs.sources, provider.key, routine.only_new)
     against = {"reference": provider.scoring.reference, "shape_prior": provider.scoring.shape_prior}
     settings = {**against, "scoring": provider.key, "threshold": provider.threshold}
     if not due and not awaiting_events(manifest):
-        record_idle_run("score", writer.folder, settings, len(inputs.sources))
+        _settle_names(manifest, inputs.sources, routine.name_time)
+        if routine.webhook is None or not has_news(manifest):
+            record_idle_run("score", writer.folder, settings, len(inputs.sources))
+            return
+        metrics = Metrics("score", str(writer.folder), items_skipped=len(inputs.sources))
+        with recording(metrics, record_in(writer.folder, metrics), settings):  # this needs no cluster
+            deliver(writer, routine.webhook, metrics)
         return
     inputs.stage()
     sees = [*inputs.samples(), *filter(None, [provider.scoring.reference])]
     with running("score", output=writer.folder, settings=settings, sees=sees) as run:
         run.metrics.items_skipped = len(inputs.sources) - len(due)
         Batch(run, writer, provider).score(due)
-        add_events(run, writer)
+        _settle_names(manifest, inputs.sources, routine.name_time)
+        add_events(run, writer, announcing=routine.webhook is not None)
+        if routine.webhook is not None and has_news(manifest):
+            run.begin("Notifying", 1)
+            deliver(writer, routine.webhook, run.metrics)
+            run.advance()
+
+
+def _settle_names(manifest: ResultsManifest, sources: Sequence[Source], pattern: NameTime | None) -> None:
+    """Drop the earlier names of files that have a new one, and read the times in the names."""
+    for old, new in renamed(sources, {name: row.item for name, row in manifest.scored.items()}).items():
+        manifest.rename(old, new)
+    if pattern is not None:
+        date_by_name(manifest, sources, pattern)

@@ -7,6 +7,7 @@ import msgspec
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import Work, map_items, submit
 from dask_sbc.errors import SbcError, attempt
+from dask_sbc.flows.scoring.notifying import announce
 from dask_sbc.monitoring.run import Run
 from dask_sbc.store.contents import State
 from dask_sbc.store.extents import Event
@@ -28,7 +29,7 @@ def awaiting_events(manifest: ResultsManifest) -> list[Scored]:
     return [scored for scored in manifest.scored.values() if scored.flagged and scored.events is None]
 
 
-def add_events(run: Run, writer: Writer[ResultsManifest]) -> None:
+def add_events(run: Run, writer: Writer[ResultsManifest], announcing: bool) -> None:
     waiting = awaiting_events(writer.manifest)
     run.begin("Finding events", len(waiting))
     for scored, events in map_items(
@@ -39,6 +40,8 @@ def add_events(run: Run, writer: Writer[ResultsManifest]) -> None:
         on_error=lambda scored, error: run.fail(f"{scored.item.name}: {error}; score it with --again"),
     ):
         writer.manifest.set_events(scored.item.name, events)
+        if announcing:  # in the commit that holds them, so that no kill comes between
+            announce(writer.manifest, [scored.item.name])
         run.advance()
         writer.commit_if_due()
 

@@ -1,0 +1,78 @@
+"""When a recording began by the clock, from its metadata or its name. A time without a zone tells nothing."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
+
+from PIL import ExifTags, Image
+
+from dask_sbc.errors import SbcError
+
+_YEARS = range(1971, 3000)  # a clock that was never set gives 1904 or 1970
+_FIELDS = {
+    **dict.fromkeys(["%y", "%m", "%d", "%H", "%M", "%S"], r"\d\d"),
+    "%Y": r"\d{4}",
+    "%f": r"\d{1,6}",
+    "%z": r"(?:Z|[+-]\d\d:?\d\d)",
+    "%s": r"\d{9,10}",
+}
+_DATE_AND_HOUR = {"%Y", "%m", "%d", "%H"}
+
+
+def video_start(tags: Mapping[str, str]) -> datetime | None:
+    """From a container's tags. Apple's stays true when a clip is edited."""
+    return _stated(tags.get("com.apple.quicktime.creationdate", "")) or _stated(tags.get("creation_time", ""))
+
+
+def image_start(image: Image.Image) -> datetime | None:
+    """From EXIF, which writes a date as 2026:03:01."""
+    with suppress(Exception):  # damaged tags have errors of many kinds, and the picture may be whole
+        tags = image.getexif().get_ifd(ExifTags.IFD.Exif)
+        text = tags[ExifTags.Base.DateTimeOriginal] + tags[ExifTags.Base.OffsetTimeOriginal]
+        return _stated(text.replace(":", "-", 2))
+    return None
+
+
+def _stated(text: str) -> datetime | None:
+    with suppress(ValueError):
+        time = datetime.fromisoformat(text)
+        if time.tzinfo is not None and time.year in _YEARS:
+            return time.astimezone(UTC)
+    return None
+
+
+class NameTime:
+    """Reads the time in a name by a pattern such as "%Y%m%d-%H%M%S", as the clock of a zone such as "Europe/Berlin"."""
+
+    def __init__(self, pattern: str, zone: str | None) -> None:
+        parts = re.findall(r"%.?|[^%]+", str(pattern), re.DOTALL)
+        fields = [part.replace("%y", "%Y") for part in parts if part.startswith("%")]
+        if not (set(fields) <= _FIELDS.keys() and len(set(fields)) == len(fields)):
+            raise SbcError(f"--name-time may hold each of {' '.join(sorted(_FIELDS))} once, and not {pattern!r}")
+        if not (fields == ["%s"] or (set(fields) >= _DATE_AND_HOUR and "%s" not in fields)):
+            raise SbcError(f"--name-time needs a date and an hour, as in %Y%m%d-%H%M%S, or %s alone; not {pattern!r}")
+        if zone is None and not {"%z", "%s"} & set(fields):
+            raise SbcError("--name-time needs --time-zone, such as UTC or Europe/Berlin, for the clock in the names")
+        try:
+            self._zone = UTC if zone in (None, "UTC") else ZoneInfo(str(zone))
+        except (KeyError, ValueError, OSError):
+            raise SbcError(f"--time-zone must be a known zone, such as UTC or Europe/Berlin, not {zone!r}") from None
+        self._fields = [part for part in parts if part in _FIELDS]
+        expression = "".join(f"({_FIELDS[part]})" if part in _FIELDS else re.escape(part) for part in parts)
+        # The numbers must not be parts of longer ones.
+        before, after = r"(?<!\d)" * (parts[0] in _FIELDS), r"(?!\d)" * (parts[-1] in _FIELDS)
+        self._expression = re.compile(before + expression + after, re.ASCII)
+
+    def read(self, name: str) -> datetime | None:
+        """The last time in the name, in UTC. None also for an hour that a change of the clocks repeats or skips."""
+        for match in reversed(list(self._expression.finditer(name))):
+            with suppress(ValueError):
+                if self._fields == ["%s"]:
+                    return datetime.fromtimestamp(int(match[1]), UTC)
+                time = datetime.strptime(" ".join(match.groups()), " ".join(self._fields))
+                time = time.replace(tzinfo=time.tzinfo or self._zone)
+                if time.year in _YEARS:
+                    return time.astimezone(UTC) if time.utcoffset() == time.replace(fold=1).utcoffset() else None
+        return None
