@@ -8,6 +8,7 @@ FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home sbc
 COPY --from=build /opt/dask-sbc /opt/dask-sbc
 COPY deploy/dask.yaml /etc/dask-sbc/dask.yaml
+COPY deploy/nightly /opt/dask-sbc/bin/dask-sbc-nightly
 # Only /tmp need be writable.
 ENV PATH=/opt/dask-sbc/bin:$PATH \
     DASK_CONFIG=/etc/dask-sbc/dask.yaml \

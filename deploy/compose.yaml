@@ -33,7 +33,7 @@ services:
     deploy:
       replicas: ${SBC_WORKERS:-2}
 
-  client:
+  client: &client
     <<: *common
     profiles: [client]
     entrypoint: [dask-sbc]
@@ -43,3 +43,17 @@ services:
       DASK_SCHEDULER_ADDRESS: tls://scheduler:8786
     volumes: ["./tls/client:/etc/dask-sbc/tls:ro", *data]
     depends_on: [worker]
+
+  nightly:
+    <<: *client
+    entrypoint: [dask-sbc-nightly]
+    command: []
+    environment:
+      DASK_SCHEDULER_ADDRESS: tls://scheduler:8786
+      SBC_SOURCES: footage
+      SBC_REFERENCE: references
+      SBC_RESULTS: results
+      SBC_KEEP: ${SBC_KEEP-30d}
+      SBC_NOTIFY: ${SBC_NOTIFY:-}
+      SBC_NAME_TIME: ${SBC_NAME_TIME:-}
+      SBC_TIME_ZONE: ${SBC_TIME_ZONE:-}

@@ -8,7 +8,7 @@ SECRET = "hunter2"
 
 
 class Receiver:
-    """`answer` gives the status for each message, and `taken` has those that got 200. It listens while it is entered."""
+    """`answer` gives the status for each message, and `taken` has those that got 200. It listens while entered."""
 
     def __init__(self, port=0):
         self.port, self.answer = port, lambda message: 200

@@ -64,7 +64,10 @@ def service(name, role, tls, settings):
     defaults = (DEPLOY / "systemd/environment").read_text().splitlines()
     environment |= dict(line.split("=") for line in defaults if "=" in line) | settings
     program, *arguments = shlex.split(Template(dict(lines)["ExecStart"]).substitute(environment))
-    return started([Path(sys.executable).with_name(Path(program).name), *arguments], env=os.environ | environment)
+    programs = Path(sys.executable).parent
+    program = DEPLOY / "nightly" if program.endswith("nightly") else programs / Path(program).name
+    environment["PATH"] = settings.get("PATH", f"{programs}:{os.environ['PATH']}")
+    return started([program, *arguments], env=os.environ | environment)
 
 
 @pytest.fixture(scope="module")
@@ -163,11 +166,37 @@ def test_a_worker_reuses_freed_arrays_without_faulting_them_in_again(deployed):
 
 def test_the_nightly_unit_joins_the_cluster(deployed, tls, tmp_path):
     """The sources are damaged, so that the run reaches the workers and compiles nothing."""
-    (tmp_path / "a.png").write_text("No image.")
-    paths = {"SBC_SOURCES": tmp_path / "a.png", "SBC_REFERENCE": tmp_path / "a.png", "SBC_RESULTS": tmp_path / "out"}
+    (tmp_path / "new/gate").mkdir(parents=True)
+    (tmp_path / "new/gate/a.png").write_text("No image.")
+    paths = {"SBC_SOURCES": tmp_path / "new", "SBC_REFERENCE": tmp_path / "new", "SBC_RESULTS": tmp_path / "out"}
     with service("nightly", "client", tls, deployed[2] | {name: str(path) for name, path in paths.items()}) as process:
         assert process.wait(120) == 2
-    assert "a.png" in deployed[0].get_events("sbc")[-1][1]["error"]
+    assert any("a.png" in (message["error"] or "") for _, message in deployed[0].get_events("sbc"))
+
+
+def nightly_with_stand_in(folder, body, **settings):
+    (folder / "dask-sbc").write_text(f'#!/bin/sh\ncd "{folder}"\nprintf "%s|" "$@" >> calls\necho >> calls\n{body}\n')
+    (folder / "dask-sbc").chmod(0o755)
+    settings |= {"PATH": f"{folder}:{os.environ['PATH']}", "SBC_RESULTS": "my results"}
+    return service("nightly", "client", folder, settings)
+
+
+def test_the_nightly_job_goes_on_after_a_failure_and_reports_it(tmp_path):
+    names = {"SBC_NAME_TIME": "%Y%m%d %H", "SBC_TIME_ZONE": "UTC"}
+    with nightly_with_stand_in(tmp_path, '[ "$1" != score ]', **names) as process:
+        assert process.wait(120) == 1
+    score, *others = (tmp_path / "calls").read_text().splitlines()
+    assert score.endswith("|my results|--per-folder|--only-new|--name-time|%Y%m%d %H|--time-zone|UTC|")
+    assert others == ["forget|my results|--older-than|30d|", "report|my results|"]
+
+
+def test_a_signal_to_the_nightly_job_reaches_its_step_and_ends_it(tmp_path):
+    body = "trap 'touch stopped; exit 143' TERM; touch ready; while sleep 0.1; do :; done"
+    with nightly_with_stand_in(tmp_path, body) as process:
+        until((tmp_path / "ready").exists)
+        process.terminate()
+        assert process.wait(120) == 143
+    assert (tmp_path / "stopped").exists() and len((tmp_path / "calls").read_text().splitlines()) == 1
 
 
 @contextmanager

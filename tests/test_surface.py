@@ -20,7 +20,7 @@ CLUSTER = "--workers --scheduler"
 FUNCTIONS = {
     "compose": "query reference * mirror size fps reading",
     "ingest": "sources output * size reading",
-    "fit": "sources output * mirror size fps ignore false_alarm_rate append overwrite per_folder reading",
+    "fit": "sources output * mirror size fps ignore features turn false_alarm_rate append overwrite per_folder reading",
     "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore "
     "only_new name_time time_zone notify per_folder reading",
     "forget": "results items * older_than missing dry_run",
@@ -34,7 +34,7 @@ FUNCTIONS = {
 COMMANDS = {
     "demo": f"--output {CLUSTER}",
     "ingest": f"--output --size {READING} {CLUSTER}",
-    "fit": "--per-folder "
+    "fit": "--features --turn --per-folder "
     f"--output --mirror --size --fps --ignore --false-alarm-rate --append --overwrite {READING} {CLUSTER}",
     "score": "--threshold --only-new --name-time --time-zone --notify --per-folder "
     "--reference --self --output --shape-prior --false-alarm-rate --again --mirror --size --fps --ignore "

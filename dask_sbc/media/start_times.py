@@ -29,7 +29,7 @@ def video_start(tags: Mapping[str, str]) -> datetime | None:
 def image_start(image: Image.Image) -> datetime | None:
     """From EXIF, which writes a date as 2026:03:01."""
     with suppress(Exception):  # damaged tags have errors of many kinds, and the picture may be whole
-        tags = image.getexif().get_ifd(ExifTags.IFD.Exif)
+        tags = Image.Image.getexif(image).get_ifd(ExifTags.IFD.Exif)  # a PNG's own method would decode it
         text = tags[ExifTags.Base.DateTimeOriginal] + tags[ExifTags.Base.OffsetTimeOriginal]
         return _stated(text.replace(":", "-", 2))
     return None
