@@ -166,9 +166,10 @@ def test_a_worker_reuses_freed_arrays_without_faulting_them_in_again(deployed):
 
 def test_the_nightly_unit_joins_the_cluster(deployed, tls, tmp_path):
     """The sources are damaged, so that the run reaches the workers and compiles nothing."""
-    (tmp_path / "new/gate").mkdir(parents=True)
-    (tmp_path / "new/gate/a.png").write_text("No image.")
-    paths = {"SBC_SOURCES": tmp_path / "new", "SBC_REFERENCE": tmp_path / "new", "SBC_RESULTS": tmp_path / "out"}
+    for camera in tmp_path / "new/gate", tmp_path / "refs/gate":
+        camera.mkdir(parents=True)
+        (camera / "a.png").write_text("No image.")
+    paths = {"SBC_SOURCES": tmp_path / "new", "SBC_REFERENCE": tmp_path / "refs", "SBC_RESULTS": tmp_path / "out"}
     with service("nightly", "client", tls, deployed[2] | {name: str(path) for name, path in paths.items()}) as process:
         assert process.wait(120) == 2
     assert any("a.png" in (message["error"] or "") for _, message in deployed[0].get_events("sbc"))

@@ -43,7 +43,7 @@ def assert_same(prediction, result):
     assert prediction.flagged == result.flagged
     np.testing.assert_array_equal(prediction.irregularity, result.irregularity)
     np.testing.assert_array_equal(prediction.frame_scores, result.frame_scores)
-    pd.testing.assert_frame_equal(prediction.events, result.events.drop(columns=list(RECORD_FIELDS)))
+    pd.testing.assert_frame_equal(prediction.events, result.events.drop(columns=list(RECORD_FIELDS), errors="ignore"))
 
 
 @pytest.mark.parametrize(("query", "reference"), [(weave(9, True), PICTURES), (walking(5, 90), CLIPS)])
