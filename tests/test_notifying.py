@@ -2,6 +2,7 @@
 
 import base64
 import logging
+import shutil
 import threading
 import traceback
 
@@ -67,6 +68,17 @@ def test_what_a_dead_receiver_missed_goes_out_later_even_if_forgotten(words, tmp
     with receiver:
         assert run(*words, "--notify", receiver.url)[0] == 0
     assert sorted(receiver.ids) == sorted(ids) and stores.last_run(tmp_path / "out")["outcome"] == "done"
+
+
+def test_an_event_that_is_accepted_while_it_waits_is_not_sent(words, reference):
+    words = *words[:3], shutil.copytree(reference, "ref"), *words[4:]
+    receiver = Receiver(free_port())
+    assert run(*words, "--notify", receiver.url)[0] == 1
+    accepted, *others = listed()
+    sbc.accept("out", accepted, reference="ref")
+    with receiver:
+        assert run(*words, "--only-new", "--notify", receiver.url)[0] == 0
+    assert sorted(receiver.ids) == sorted(others)
 
 
 def test_events_that_are_always_refused_hold_up_no_others(words):

@@ -123,6 +123,8 @@ class ResultsManifest(WithFailures, msgspec.Struct):
 
     def set_accepted(self, event_id: str, accepted: bool) -> None:
         scored, event = self.find_event(event_id)
+        if accepted:
+            self.outbox.pop(event_id, None)
         history = self.histories.get(scored.item.name, History(""))
         for events in scored.events or [], history.provisional, history.past:
             if event in events:

@@ -20,11 +20,9 @@ def announce(manifest: ResultsManifest, names: Iterable[str]) -> None:
         for row in manifest.event_rows([name]):
             message = dict(zip(EVENT_COLUMNS, row, strict=True))
             event_id = str(message["id"])
-            if message["accepted"]:
-                manifest.outbox.pop(event_id, None)
-            elif event_id in manifest.outbox:
+            if event_id in manifest.outbox:
                 manifest.outbox[event_id].message = message
-            elif event_id not in announced:
+            elif event_id not in announced and not message["accepted"]:
                 manifest.outbox[event_id] = Notice(message)
                 manifest.announced.setdefault(name, []).append(event_id)
 
