@@ -4,6 +4,7 @@ from .errors import SbcError
 from .flows.archive.rank import rank
 from .flows.archive.reuse import reuse
 from .flows.evaluation.evaluate import evaluate
+from .flows.forgetting import forget
 from .flows.inputs.ingest import ingest
 from .flows.mixture.estimator import WeightedBernoulliMixture
 from .flows.reference.accept import accept
@@ -23,6 +24,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "forget",
     "ingest",
     "open_results",
     "rank",

@@ -13,7 +13,7 @@ spec:
       backoffLimit: 5
       podFailurePolicy:
         rules:
-          # Status 1 says that some items failed and the rest are done.
+          # Status 1 says that some items, cameras or notifications failed and the rest are done.
           - {action: FailJob, onExitCodes: {operator: In, values: [1]}}
       template:
         spec:
@@ -30,8 +30,13 @@ spec:
           containers:
             - name: client
               image: dask-sbc
-              command: [dask-sbc, score, --scheduler, "tls://scheduler:8786"]
-              args: [/data/footage, --reference, /data/reference.zarr, -o, /data/results]
+              command: [dask-sbc-nightly]
+              env:
+                - {name: DASK_SCHEDULER_ADDRESS, value: "tls://scheduler:8786"}
+                - {name: SBC_SOURCES, value: /data/footage}
+                - {name: SBC_REFERENCE, value: /data/references}
+                - {name: SBC_RESULTS, value: /data/results}
+                - {name: SBC_KEEP, value: 30d}
               resources:
                 requests: {cpu: "1", memory: 2Gi}
                 limits: {memory: 2Gi}
@@ -41,6 +46,7 @@ spec:
                 capabilities: {drop: [ALL]}
               envFrom:
                 - secretRef: {name: object-storage, optional: true}
+                - secretRef: {name: notify, optional: true}
               volumeMounts:
                 - {name: tls, mountPath: /etc/dask-sbc/tls, readOnly: true}
                 - {name: tmp, mountPath: /tmp}
