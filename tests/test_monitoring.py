@@ -13,15 +13,17 @@ from distributed import Client, LocalCluster
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
+import dask_sbc as sbc
 from dask_sbc import SbcError
 from dask_sbc.cluster.connect import connect
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.monitoring import run as run_module
 from dask_sbc.monitoring.metrics import TOPIC, Metrics
-from dask_sbc.monitoring.run import running
+from dask_sbc.monitoring.run import Run, running
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.shape_model import Fitting
+from tests import synthetic
 from tests.browser import browser, page  # noqa: F401
 from tests.naive_mixture import planted
 
@@ -168,13 +170,77 @@ def test_the_page_and_the_metrics_follow_a_run(page, monkeypatch):  # noqa: F811
             assert now["running"] == 1 and now["sbc_frames_per_second"] > 0 and now["sbc_remaining_seconds"] > 0
         assert metrics(local, "score")["items failed"] == 1
         with Client(local.scheduler.address, set_as_default=False) as doomed:
-            sent = Metrics("shapes fit", done=1, total=9)
-            for sent.likelihood in -30.0, -20.0, -20.0, -17.5:
-                doomed.log_event(TOPIC, sent.snapshot() | {"client": doomed.id})
+            sent = Metrics("shapes fit", done=3, total=9, likelihoods=(-30.0, -20.0, -17.5))
+            doomed.log_event(TOPIC, sent.snapshot() | {"client": doomed.id})
         expect(page.locator(".outcome").first).to_have_text("lost", timeout=30_000)
         assert page.locator("polyline").get_attribute("points") == "0.0,100.0 50.0,20.0 100.0,0.0"
         assert metrics(local, "shapes fit")["sbc_em_log_likelihood"] == -17.5
     expect(page.get_by_role("alert")).to_be_visible(timeout=30_000)
+
+
+def test_the_page_says_when_it_waits_or_is_stale(page, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(run_module, "_PUBLISH_SECONDS", 0.05)
+    with (
+        dask.config.set({"distributed.scheduler.preload": ["dask_sbc.cluster.dashboard"]}),
+        LocalCluster(n_workers=0, **LOOPBACK) as cluster,
+        Client(cluster, set_as_default=False) as empty,
+    ):
+        sent = Metrics("score", stage="Composing", total=4)
+        empty.log_event(TOPIC, sent.snapshot() | {"client": empty.id})
+        page.goto(f"http://127.0.0.1:{cluster.scheduler.http_server.port}/composition")
+        main, alert = page.locator("main"), page.get_by_role("alert")
+        expect(main).to_contain_text("Waiting for a worker")
+        page.evaluate("getSelection().selectAllChildren(document.querySelector('.about'))")
+        sent.done = 1
+        empty.log_event(TOPIC, sent.snapshot() | {"client": empty.id})
+        expect(alert).to_contain_text("paused while text is selected", timeout=30_000)
+        expect(main).to_contain_text("Composing 0%")
+        page.evaluate("getSelection().empty()")
+        expect(main).to_contain_text("Composing 25%", timeout=30_000)
+        expect(alert).to_be_hidden()
+        cluster.scheduler.plugins["sbc-board"].runs[0]["heard"] -= 60
+        expect(main).to_contain_text("has been silent for 0:01:", timeout=30_000)
+        unanswered = []
+        page.route("**/composition/runs", lambda route: unanswered.append(route))
+        expect(alert).to_contain_text("does not answer", timeout=30_000)
+        for route in unanswered:
+            route.abort()
+
+
+def test_the_curve_is_the_kept_models_and_progress_ends_at_1(client, tmp_path):
+    np.save(tmp_path / "a.npy", planted(100, noise=0.3)[0])
+    ingest_masks([tmp_path / "a.npy"], tmp_path / "masks", threshold=0.5)
+    for seed in range(3):
+        fitted = fit_shapes(tmp_path / "masks", tmp_path / f"{seed}", Fitting(5, "variance", 3, 50, 1e-2, seed))
+        last = client.get_events(TOPIC)[-1][1]
+        assert list(last["likelihoods"]) == fitted.history
+        assert (last["likelihood"], last["progress"]) == (fitted.history[-1], 1)
+
+
+def test_progress_moves_within_an_item_and_queries_count_as_they_finish(client, tmp_path, monkeypatch):
+    clips = {name: synthetic.clip(seed, frames=200) for seed, name in enumerate("ab")}
+    reference = sbc.fit({"a": clips["a"][:32]}, tmp_path / "ref")
+    seen, close, advance = [], Run.close_job, Run.advance
+
+    def closing(run, job):
+        until(lambda: run.metrics.underway > 0.999)
+        seen.append((run.metrics.done, run.metrics.snapshot()["progress"]))
+        close(run, job)
+
+    monkeypatch.setattr(run_module, "_PUBLISH_SECONDS", 0.05)
+    monkeypatch.setattr(Run, "close_job", closing)
+    sbc.score({"b": clips["b"]}, reference, tmp_path / "results")
+    assert seen == [(0, pytest.approx(1))]
+
+    def advancing(run, *arguments):
+        advance(run, *arguments)
+        seen.append(run.metrics.items_done)
+
+    monkeypatch.setattr(Run, "advance", advancing)
+    for search in sbc.rank, sbc.reuse:
+        seen.clear()
+        search({name: clip[:32] for name, clip in clips.items()}, reference)
+        assert 1 in seen and seen[-1] == 2
 
 
 def test_the_page_follows_the_dashboards_prefix():

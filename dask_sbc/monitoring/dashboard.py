@@ -5,6 +5,7 @@ nothing while nobody looks at it.
 """
 
 import re
+import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, cast
@@ -26,7 +27,7 @@ def _moment(seconds: float) -> str:
 
 def _polyline(values: Sequence[float]) -> str:
     """The `points` of an SVG polyline through the values, scaled to a square of side 100."""
-    top, extent = max(values), max(values) - min(values)
+    top, extent = max(values), max(values) - min(values) or 1
     return " ".join(f"{100 * i / (len(values) - 1):.1f},{100 * (top - v) / extent:.1f}" for i, v in enumerate(values))
 
 
@@ -37,11 +38,14 @@ _templates.filters.update(clock=clock, moment=_moment, polyline=_polyline)
 
 
 class _Page(web.RequestHandler):
-    def initialize(self, plugin: MetricsPlugin, template: str, navigation: dict[str, Any]) -> None:
-        self._plugin, self._template, self._navigation = plugin, template, navigation
+    def initialize(
+        self, scheduler: Scheduler, plugin: MetricsPlugin, template: str, navigation: dict[str, Any]
+    ) -> None:
+        self._scheduler, self._plugin, self._template, self._navigation = scheduler, plugin, template, navigation
 
     def get(self) -> None:
-        self.write(_templates.get_template(self._template).render(runs=self._plugin.runs, **self._navigation))
+        state = {"runs": self._plugin.runs, "has_workers": bool(self._scheduler.workers), "now": time.monotonic()}
+        self.write(_templates.get_template(self._template).render(**state, **self._navigation))
 
 
 def dask_setup(scheduler: Scheduler) -> None:
@@ -65,8 +69,9 @@ def _add_page(scheduler: Scheduler, plugin: MetricsPlugin, prefix: str) -> None:
 
     navigation = template_variables(scheduler)
     navigation["pages"].insert(1, PAGE)  # the stock pages share this very list
+    shared = {"scheduler": scheduler, "plugin": plugin, "navigation": navigation}
     routes: list[Any] = [
-        (re.escape(f"{prefix}/{path}"), _Page, {"plugin": plugin, "template": template, "navigation": navigation})
+        (re.escape(f"{prefix}/{path}"), _Page, shared | {"template": template})
         for path, template in ((PAGE, "page.html"), (f"{PAGE}/runs", "runs.html"))
     ]
     scheduler.http_application.add_application(web.Application(routes))

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 TOPIC = "sbc"
+_FINISHED = ("done", "items failed", "nothing to do")
 _SECRET_NAME = re.compile(r"secret|token|password|credential|access.key|storage.options", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]*=\S*")  # where a signed URL has its signature
@@ -20,7 +21,8 @@ _QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]*=\S*")  # where a signed URL has its 
 class Metrics:
     """The counters and state of one run.
 
-    `done` of `total` is the progress of the present stage. `started` and `stage_started` are in seconds since 1970.
+    `done` of `total` is the progress of the present stage, and `underway` what unfinished jobs add to it. `started` and
+    `stage_started` are in seconds since 1970. `likelihoods` has EM's at each iteration.
     """
 
     command: str
@@ -33,13 +35,14 @@ class Metrics:
     stage_started: float = field(default_factory=time.time)
     stage_seconds: dict[str, float] = field(default_factory=dict)
     done: float = 0
+    underway: float = 0
     total: float = 0
     items_done: int = 0
     items_skipped: int = 0
     items_failed: int = 0
     items_flagged: int = 0
     frames: int = 0
-    likelihood: float | None = None
+    likelihoods: tuple[float, ...] = ()
     latest_flagged: tuple[tuple[str, float], ...] = ()
     latest_failures: tuple[str, ...] = ()
 
@@ -59,13 +62,14 @@ class Metrics:
 
     def snapshot(self) -> dict[str, Any]:
         """The metrics and the rates derived from them, as JSON types without credentials."""
-        now, done, total = time.time(), self.done, self.total
+        now, done, total = time.time(), self.done + self.underway, self.total
         seconds = max(now - self.started, 1e-6)
         has_pace = self.outcome == "running" and done > 0
         rates = {
             "seconds": seconds,
             "frames_per_second": self.frames / seconds,
-            "progress": min(done / total, 1) if total else 0,
+            "progress": 1 if self.outcome in _FINISHED else min(done / total, 1) if total else 0,
+            "likelihood": self.likelihoods[-1] if self.likelihoods else None,
             "seconds_left": max(total - done, 0) / done * (now - self.stage_started) if has_pace else None,
         }
         return dict(publishable(asdict(self) | rates))

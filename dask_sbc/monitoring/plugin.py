@@ -1,5 +1,6 @@
 """A scheduler plugin that keeps the latest metrics of each command and output, and serves them to Prometheus."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,6 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from dask_sbc.monitoring.metrics import TOPIC
 
 _MOST_RUNS = 100
-_TRACE_POINTS = 300
 _OUTCOMES = ("running", "done", "items failed", "error", "interrupted", "lost")
 # The Prometheus name and help of each field of a snapshot. They are gauges, since every run starts from nothing.
 _METRICS = {
@@ -44,12 +44,8 @@ class MetricsPlugin(SchedulerPlugin):
         if topic != TOPIC:
             return
         key = msg["command"], msg["output"]
-        before = self._runs.pop(key, {})
-        trace = before["trace"] if (before.get("id"), before.get("stage")) == (msg["id"], msg["stage"]) else []
-        # Until its first iteration, an initialisation still carries the likelihood of the one before.
-        if msg["done"] and msg["likelihood"] is not None and [msg["likelihood"]] != trace[-1:]:
-            trace = [*trace, msg["likelihood"]][-_TRACE_POINTS:]
-        self._runs[key] = msg | {"trace": trace}
+        self._runs.pop(key, None)
+        self._runs[key] = msg | {"heard": time.monotonic()}
         if len(self._runs) > _MOST_RUNS:
             del self._runs[next(iter(self._runs))]
 

@@ -16,7 +16,7 @@ from dask_sbc.store.folder import Folder
 
 logger = logging.getLogger(__name__)
 RUNS = "runs"
-_TRANSIENT = ("stage_started", "done", "total", "seconds_left")
+_TRANSIENT = ("stage_started", "done", "underway", "total", "seconds_left", "likelihoods")
 
 
 @contextmanager

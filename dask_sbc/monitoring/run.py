@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from dask_sbc.cluster.connect import connect, is_ours, sharing_a_cluster
 from dask_sbc.cluster.workers import check_workers, require_memory
 from dask_sbc.monitoring.metrics import TOPIC, Metrics, clock
+from dask_sbc.monitoring.parts import PartReporter, Parts, listen_for_parts
 from dask_sbc.monitoring.record import concluding, record_beside, record_in, recording, write_record
 from dask_sbc.store.folder import Folder
 
@@ -29,17 +30,37 @@ class Run:
 
     def __init__(self, metrics: Metrics, client: Client, bar: Progress) -> None:
         self.client, self.metrics, self._bar = client, metrics, bar
+        self._jobs: dict[Hashable, Parts] = {}
         self._task, self._note = bar.add_task(metrics.command, total=None), ""
 
     def begin(self, stage: str, total: float) -> None:
         self.metrics.close_stage()
         self.metrics.stage, self.metrics.done, self.metrics.total, self._note = stage, 0, total, ""
+        self._jobs, self.metrics.underway = {}, 0
         self._bar.reset(self._task, total=total, description=stage)
 
     def advance(self, amount: float = 1, note: str = "") -> None:
         self.metrics.done += amount
         self._note = note
-        self._bar.update(self._task, completed=self.metrics.done, description=f"{self.metrics.stage} {note}")
+        self._show_progress()
+
+    def open_job(self, job: Hashable, weight: float) -> PartReporter:
+        """Count the parts that a job's tasks report as progress, until `close_job`. Then `advance` by all of it."""
+        if not self._jobs:
+            listen_for_parts(self.client)
+        self._jobs[job] = Parts(weight)
+        return self._jobs[job].reporter
+
+    def close_job(self, job: Hashable) -> None:
+        self._jobs.pop(job, None)
+
+    def _show_progress(self) -> None:
+        metrics = self.metrics
+        # Copies, because other threads add to both.
+        metrics.underway = sum(sum(parts.amounts.copy().values()) for parts in self._jobs.copy().values())
+        self._bar.update(
+            self._task, completed=metrics.done + metrics.underway, description=f"{metrics.stage} {self._note}"
+        )
 
     def fail(self, message: str) -> None:
         self.metrics.items_failed += 1
@@ -71,6 +92,7 @@ class Run:
         logged = time.monotonic()
         self._publish()
         while not ended.wait(_PUBLISH_SECONDS):
+            self._show_progress()
             if self._bar.disable and time.monotonic() - logged >= _LOG_SECONDS:
                 logged = time.monotonic()
                 logger.info("%s", self._line())

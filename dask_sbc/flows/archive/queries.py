@@ -1,5 +1,6 @@
 """What `rank` and `reuse` share: opening the reference, probing the queries, and building the table."""
 
+import math
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -57,16 +58,12 @@ class Search:
     unsettled: Sequence[Source]
     queries: dict[str, Item] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
+    _searched: dict[str, float] = field(default_factory=dict)
 
     def grids(self) -> Iterator[CellGrid]:
         """Probe the queries lazily and yield the cell grid of each. Unusable ones are recorded as failed."""
         settings = self.reference.contents.settings
-
-        def skip(source: Source, error: SbcError) -> None:
-            self._fail(source, error)
-            self.run.advance()
-
-        for grid in grids_of(probe_all(self.run, self.sources, skip), settings, skip):
+        for grid in grids_of(probe_all(self.run, self.sources, self._fail), settings, self._fail):
             self.queries[grid.probed.source.name] = grid.probed.item(settings.fps)
             yield grid
 
@@ -80,11 +77,18 @@ class Search:
             on_error=lambda chunk, error: self._fail(chunk.selection.source, error),
         )
 
+    def advance(self, name: str, share: float) -> None:
+        """Count a share of a query as searched, and the query as done once all of it is."""
+        if name not in self.failed:
+            self._searched[name] = self._searched.get(name, 0) + share
+            self.run.metrics.items_done += math.isclose(self._searched[name], 1)
+            self.run.metrics.frames += round(share * self.queries[name].frames)
+            self.run.advance(share)
+
     def finish(self, rows: Sequence[Sequence[object]], columns: dict[str, type]) -> Matches:
         """Build the table from `rows`, without those of failed queries. Raises if every query failed."""
         import pandas as pd
 
-        self.run.metrics.items_done = len(self.sources) - len(self.failed)
         for source in self.unsettled:  # to have no rows would say that it has no match
             self._fail(source, SbcError(f"{source.url}: is still being written"))
         nothing_usable([*self.sources, *self.unsettled], self.failed)
@@ -96,6 +100,9 @@ class Search:
         if source.name not in self.failed:
             self.failed[source.name] = str(error)
             self.run.fail(str(error))
+            searched = self._searched.get(source.name, 0)
+            self.run.metrics.items_done -= math.isclose(searched, 1)
+            self.run.advance(1 - searched)
 
 
 @contextmanager

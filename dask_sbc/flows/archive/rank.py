@@ -135,7 +135,7 @@ def _most_similar(
         cells[name] += informative
         for comparison in comparisons:
             found[name][comparison.pose.item].append(comparison)
-        search.run.advance(1 / len(chunks[name]))
+        search.advance(name, 1 / len(chunks[name]))
     best = {}
     for name, by_item in found.items():
         values = dict(_over_chunks(comparisons, cells[name]) for comparisons in by_item.values())

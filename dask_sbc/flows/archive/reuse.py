@@ -105,7 +105,7 @@ def reused_spans(request: SearchRequest, min_evidence: float | None) -> Matches:
             for alignment, first, bits in tried:
                 known = evidence[name][alignment]
                 known.update({t: max(b, known.get(t, b)) for t, b in enumerate(bits.tolist(), first)})
-            search.run.advance((chunk.steps - min(chunk.start, _OVERLAP_STEPS)) / steps[name])
+            search.advance(name, (chunk.steps - min(chunk.start, _OVERLAP_STEPS)) / steps[name])
 
         rows, step = [], contents.settings.step_seconds
         reference_steps = int(contents.volume_shapes()[:, 0].sum())

@@ -38,16 +38,18 @@ class _Checkpoints:
 
     def resume(self, name: str) -> EMState | None:
         self._run.begin(f"EM {name}", self._max_iter)
+        self._run.metrics.likelihoods = ()
         if not self._folder.exists(f"{name}.npz"):
             return None
         *arrays, history, converged = self._folder.read_tables(f"{name}.npz", *_ARRAYS, "history", "converged")
+        self._run.metrics.likelihoods = tuple(history.tolist())
         self._run.advance(len(history))
         return EMState(Mixture(*arrays), tuple(history.tolist()), bool(converged))
 
     def record(self, name: str, em_state: EMState) -> None:
         state = {"history": np.array(em_state.history), "converged": np.array(em_state.converged)}
         self._folder.write_tables(f"{name}.npz", {**vars(em_state.mixture), **state})
-        self._run.metrics.likelihood = em_state.history[-1]
+        self._run.metrics.likelihoods = em_state.history
         self._run.advance(note=f"iteration {len(em_state.history)}, log-likelihood {em_state.history[-1]:.3f}")
 
 
@@ -71,6 +73,7 @@ def fit_shapes(masks: Location, output: Location, fitting: Fitting, *, overwrite
                 if components is None:
                     components, bits = choose_components(partitions, _plan(fitting, 1), checkpoint)
                 em_state = fit_mixture(partitions, _plan(fitting, components), checkpoint, store.url)
+                run.metrics.likelihoods = em_state.history  # the best start need not be the last
             if not em_state.converged and fitting.tol > 0:
                 logger.warning("%s", NOT_CONVERGED.format(fitting.max_iter))
             history, tried = list(em_state.history), list(bits.items())

@@ -79,6 +79,7 @@ class Batch:
             item = self._underway[windows.name]
             share = (windows.edges[-1] - windows.edges[0]) / item.grid.shape[0]
             self._run.metrics.frames += round(share * item.grid.probed.probe.frames)
+            self._run.close_job((windows.name, windows.edges[0]))
             self._add(item, totals)
             self._writer.commit_if_due()
 
@@ -105,7 +106,11 @@ class Batch:
             if source.name not in self._underway:
                 return
             keep = _WriteWindow(files, run[0], grid.steps(run[0], run[-1]))
-            yield WindowRun(source.name, grid.chunk_to_score(run[0], run[-1]), grid.size, run, recipe, keep, exclusion)
+            chunk, progress = grid.chunk_to_score(run[0], run[-1]), None
+            if item.windows > 1:
+                weight = (len(run) - 1) / item.windows / ((run[-1] - run[0]) * math.prod(grid.shape[1:]))
+                progress = self._run.open_job((source.name, run[0]), weight)
+            yield WindowRun(source.name, chunk, grid.size, run, recipe, keep, exclusion, progress)
 
     def _add(self, item: _Underway, totals: Sequence[Totals]) -> None:
         item.totals += totals
@@ -146,6 +151,8 @@ class Batch:
         if self._left_for_later(source):
             return
         item = self._underway.pop(source.name, None)
+        for start in range(item.grid.shape[0]) if item else ():
+            self._run.close_job((source.name, start))
         self._writer.manifest.add_failure(source, str(error))
         self._run.fail(str(error))
         self._run.advance(1 if item is None else 1 - len(item.totals) / item.windows)

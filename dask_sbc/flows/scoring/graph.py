@@ -7,6 +7,7 @@
 Blocks and windows are fixed by the reference. Spans and tiles only group them into tasks, and change no result.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple, Protocol
@@ -26,6 +27,7 @@ from dask_sbc.engine.composer import Composed, Composer, Described, Window, sear
 from dask_sbc.engine.grid import Chunk
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.reference.worker_cache import channels_of, index_of
+from dask_sbc.monitoring.parts import PartReporter
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.contents import State
 from dask_sbc.store.records import Settings
@@ -61,6 +63,7 @@ class WindowRun(NamedTuple):
     """Consecutive windows of one item of the working `size`, between the time steps `edges`.
 
     `keep` runs on a worker with each window once it is composed. What it returns is sent to the client.
+    `progress` is told of each block once it is searched, and of its number of cells.
     """
 
     name: str
@@ -70,6 +73,7 @@ class WindowRun(NamedTuple):
     recipe: Recipe
     keep: Callable[[Composed], Any]
     exclusion: Exclusion | None = None
+    progress: PartReporter | None = None
 
 
 class _Target(NamedTuple):
@@ -81,6 +85,7 @@ class _Target(NamedTuple):
     area: Area
     size: tuple[int, int]
     exclusion: Exclusion | None
+    progress: PartReporter | None
 
 
 def spans_of(runs: Iterable[WindowRun]) -> Iterator[list[WindowRun]]:
@@ -97,7 +102,9 @@ def submit_span(client: Client, span: Sequence[WindowRun]) -> Future:
     recipe = span[0].recipe
     described = submit(client, "describe", _describe, [run.query for run in span], recipe)
     targets = (
-        _Target(number, slice(start - run.edges[0], stop - run.edges[0]), start, area, run.size, run.exclusion)
+        _Target(
+            number, slice(start - run.edges[0], stop - run.edges[0]), start, area, run.size, run.exclusion, run.progress
+        )
         for number, run in enumerate(span)
         for start, stop in pairwise(run.edges)
         for area in block_areas((stop - start, *run.query.shape[1:]), recipe.settings.block)
@@ -130,13 +137,15 @@ class _Found(NamedTuple):
 
 def _search(described: Sequence[Described | SbcError], tile: Sequence[_Target], recipe: Recipe) -> list[_Found]:
     composer, found = recipe.composer(), []
-    for run, rows, start, area, size, exclusion in tile:
+    for run, rows, start, area, size, exclusion, progress in tile:
         if isinstance(whole := described[run], SbcError):
             found.append(_Found(run, start, whole))
         else:
             cells, verdict = whole.during(rows)
             findings = composer.search(Window(cells, start, size, exclusion), area)
             found.append(_Found(run, start, findings, None if any(findings.corner) else verdict))
+            if progress:
+                progress(f"{start} {findings.corner}", math.prod(side.stop - side.start for side in area))
     return found
 
 
