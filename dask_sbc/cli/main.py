@@ -94,10 +94,15 @@ def score(from_itself: bool, **arguments: Any) -> None:
 
 @main.command()
 @click.argument("results")
-@click.option("--top", default=50, show_default=True, metavar="N", help="Make pictures and clips for the top N items.")
+@click.option(
+    "--top", type=int, metavar="N", help="Make pictures for the top N items.  [default: all flagged, at least 50]"
+)
 @options.on_cluster
-def report(results: str, top: int) -> None:
-    """Write RESULTS/report.html, a page that opens offline."""
+def report(results: str, top: int | None) -> None:
+    """Write RESULTS/report.html, a page that opens offline.
+
+    If RESULTS holds the results of several cameras, each gets its report, and this page lists all their events by time.
+    """
     click.echo(sbc.write_report(results, top=top))
 
 

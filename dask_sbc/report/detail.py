@@ -1,5 +1,7 @@
 """The detailed view of one scored item. It is made on a worker."""
 
+from collections.abc import Iterable, Iterator, Sequence
+
 import numpy as np
 
 from dask_sbc.composition.search import Block
@@ -8,6 +10,7 @@ from dask_sbc.errors import SbcError
 from dask_sbc.flows.reference.worker_cache import index_of
 from dask_sbc.media.pixels import turned
 from dask_sbc.media.timeline import source_seconds
+from dask_sbc.report.earlier import with_earlier_pictures
 from dask_sbc.report.moments import Moment, moments_of
 from dask_sbc.report.painting import Scale, heat_overlay
 from dask_sbc.report.pieces import Pieces, origin, outline, rebuild, reel_of
@@ -15,6 +18,7 @@ from dask_sbc.report.reel import Reel
 from dask_sbc.report.site import Assets, Json
 from dask_sbc.retrieval.closest import Shift, closest_shift
 from dask_sbc.store.contents import State
+from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.result import Scored
@@ -23,17 +27,25 @@ _TIMELINE_POINTS, _STRIP_FRAMES = 1000, 6
 _CONTEXT_CELLS = 4  # an event alone matches whatever looks like it, and its surroundings say where it belongs
 
 
-def item_view(results: Folder, scored: Scored, reference: str | None, scale: Scale, assets: Assets) -> Json:
+def item_view(
+    results: Folder, scored: Scored, events: Sequence[Event], reference: str | None, scale: Scale, assets: Assets
+) -> Json:
     """Write an item's pictures and clips to `assets`, and return the data that the page shows them with.
 
     `reference` is the URL of what the item was scored against, or None under `--self`.
     """
-    return _Detail(results, scored, reference, scale, assets).view()
+    view = _Detail(results, scored, reference, scale, assets).view(events)
+    if assets.notes and (earlier := assets.earlier_view()):
+        view, is_whole = with_earlier_pictures(view, earlier)
+        if is_whole:
+            assets.notes.clear()
+    return view
 
 
 def outlier_view(item: Item, settings: Settings, assets: Assets) -> Json:
     """A picture of the reference."""
-    return {"picture": assets.picture(next(reel_of(item, settings).frames(np.array([0]))))}
+    picture = assets.picture(next(reel_of(item, settings).frames(np.array([0]))))
+    return {"picture": picture, "size": settings.working_size(item.size)}
 
 
 class _Detail:
@@ -49,11 +61,12 @@ class _Detail:
         with assets.showing("this item's pictures"):
             self._reel = reel_of(scored.item, self._settings)
 
-    def view(self) -> Json:
-        moments = moments_of(self._scored, self._steps, self._irregularity, self._settings)
+    def view(self, events: Sequence[Event]) -> Json:
+        moments = moments_of(self._scored, events, self._steps, self._irregularity, self._settings)
         view = {
             "size": self._size,
-            "events": [event._asdict() for event in self._scored.events or ()],
+            "digest": self._scored.item.digest,
+            "result": self._scored.key,
             "moments": [self._moment(moment) for moment in moments],
         }
         return view | {"timeline": self._timeline(), "strip": self._strip()} if len(self._steps) > 1 else view
@@ -81,13 +94,11 @@ class _Detail:
         return strip
 
     def _moment(self, moment: Moment) -> Json:
-        pieces = Pieces.read(self._files, moment.step)
         view: Json = {
             "event": moment.event,
             "score": moment.score,
             "seconds": float(self._steps["start_seconds"][moment.step]) if self._settings.temporal else None,
             "box": outline(*moment.area[1:], self._size, self._stride),
-            "rebuilt": rebuild(pieces, self._size, self._contents, self._assets),
         }
         if len(moment.clip) > 1:
             step_seconds = self._settings.step_seconds
@@ -98,28 +109,53 @@ class _Detail:
             }
         if self._reel is not None:
             with self._assets.showing("this item's pictures"):
-                frames = self._frames(self._reel, moment, 0)
-                maps = self._irregularity[moment.clip.start : moment.clip.stop].repeat(self._per_step, axis=0)
-                painted = [heat_overlay(*pair, self._scale, self._stride) for pair in zip(frames, maps, strict=True)]
-                view["query"], view["overlay"] = self._footage(frames, moment), self._footage(painted, moment)
+                view["query"] = self._footage(self._frames(self._reel, moment.clip), moment.clip, moment.step)
+                view["overlay"] = self._footage(self._painted(self._reel, moment.clip), moment.clip, moment.step)
+        return view | self._comparison(moment) if moment.compared else view
+
+    def _comparison(self, moment: Moment) -> Json:
+        pieces, steps = Pieces.read(self._files, moment.step), moment.compared
+        view = {"rebuilt": rebuild(pieces, self._size, self._contents, self._assets)}
         searched = self._search(moment)
         if shift := searched or pieces.around(*moment.area[1:]):
             view["closest"] = origin(self._contents, shift, moment.step, *moment.area[1:]) | {
-                "searched": bool(searched)
+                "searched": bool(searched),
+                "peak": (moment.step - steps.start) * self._settings.step_seconds,
+                "lasts": len(steps) * self._settings.step_seconds,
             }
-            with self._assets.showing("the closest footage"):
+            with self._assets.showing("the closest match"):
                 reel = reel_of(self._contents.items[shift.item], self._settings)
-                frames = [turned(frame, shift.turn) for frame in self._frames(reel, moment, shift.move[0])]
-                view["closest"] |= self._footage(frames, moment)
+                frames = (turned(frame, shift.turn) for frame in self._frames(reel, steps, shift.move[0]))
+                view["closest"] |= self._footage(frames, steps, moment.step)
         return view
 
-    def _frames(self, reel: Reel, moment: Moment, dt: int) -> list[np.ndarray]:
-        first, end = ((step + dt) * self._per_step for step in (moment.clip.start, moment.clip.stop))
-        return list(reel.frames(np.arange(first, end)))
+    def _frames(self, reel: Reel, steps: range, dt: int = 0) -> Iterator[np.ndarray]:
+        return reel.frames(np.arange((steps.start + dt) * self._per_step, (steps.stop + dt) * self._per_step))
 
-    def _footage(self, frames: list[np.ndarray], moment: Moment) -> Json:
-        still = {"picture": self._assets.picture(frames[(moment.step - moment.clip.start) * self._per_step])}
-        return still | {"clip": self._assets.clip(frames, self._settings.fps)} if len(moment.clip) > 1 else still
+    def _painted(self, reel: Reel, steps: range) -> Iterator[np.ndarray]:
+        window = self._settings.block[0]
+        maps = (
+            cells
+            for first in steps[::window]
+            for cells in self._irregularity[first : min(first + window, steps.stop)].repeat(self._per_step, axis=0)
+        )
+        for frame, cells in zip(self._frames(reel, steps), maps, strict=True):
+            yield heat_overlay(frame, cells, self._scale, self._stride)
+
+    def _footage(self, frames: Iterable[np.ndarray], steps: range, peak: int) -> Json:
+        """A picture of the time step `peak`, and a clip. The frames stream through, since an event may last hours."""
+        if len(steps) == 1:
+            return {"picture": self._assets.picture(next(iter(frames)))}
+        footage = {}
+
+        def passing() -> Iterator[np.ndarray]:
+            for number, frame in enumerate(frames):
+                if number == (peak - steps.start) * self._per_step:
+                    footage["picture"] = self._assets.picture(frame)
+                yield frame
+
+        footage["clip"] = self._assets.clip(passing(), self._settings.fps)
+        return footage
 
     def _search(self, moment: Moment) -> Shift | None:
         if self._reference is None or self._reel is None:
@@ -134,5 +170,5 @@ class _Detail:
             cells = chunk.cells(index.model.encoder)
             return closest_shift(index, Block(cells, during.start, (slice(0, len(cells)), y, x)))
         except SbcError as error:
-            self._assets.note(f"Cannot search for the closest footage, so a neighbouring piece stands in. {error}")
+            self._assets.note(f"Cannot search for the closest match, so a neighbouring piece stands in. {error}")
             return None

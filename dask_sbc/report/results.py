@@ -1,26 +1,33 @@
 """`report`: the page of a results store."""
 
 import posixpath
+import shlex
 import statistics
+from collections.abc import Sequence, Set
 from functools import partial
 
 import msgspec
 
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.source import Location
+from dask_sbc.report.cameras import cameras_in, write_cameras_page
 from dask_sbc.report.detail import item_view, outlier_view
+from dask_sbc.report.moments import in_order
+from dask_sbc.report.news import Listed
 from dask_sbc.report.painting import Scale
 from dask_sbc.report.reel import check_unchanged
 from dask_sbc.report.site import Json, Maker, Site, check_top, view_key
 from dask_sbc.store.contents import State
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.result import Scored
 from dask_sbc.store.results import Results, ResultsManifest
 
+_FEWEST = 50
 
-def write_report(results: Results | Location, *, top: int = 50) -> str:
+
+def write_report(results: Results | Location, *, top: int | None = None) -> str:
     """Write `report.html` and the folder `report` into the results.
 
     The page opens offline, from disk. Pictures of an earlier run are reused if they are still up to date.
@@ -28,10 +35,12 @@ def write_report(results: Results | Location, *, top: int = 50) -> str:
     Parameters
     ----------
     results : Results, path or URL
-        What `score` returned, or its `output`.
-    top : int
-        How many items get pictures and clips: the flagged ones first, then by score. Every item is listed.
-        After `evaluate`, as many misses and false alarms get them too.
+        What `score` returned, or its `output`. For a folder that holds the results of several cameras, each gets
+        its report, and the folder gets a page of all their events.
+    top : int, optional
+        How many items get pictures and clips: the flagged ones first, then by score. By default all that are flagged
+        or have events, and at least 50. Every item is listed. After `evaluate`, as many misses and false alarms get
+        pictures too. So do items that had them and whose sources have gone.
 
     Returns
     -------
@@ -47,8 +56,17 @@ def write_report(results: Results | Location, *, top: int = 50) -> str:
     >>> sbc.write_report(results).endswith("results/report.html")
     True
     """
-    check_top(top)
+    if top is not None:
+        check_top(top)
     folder = Folder.at(results.url if isinstance(results, Results) else results)
+    if cameras := cameras_in(folder):
+        return write_cameras_page(folder, cameras, partial(_report, top=top))
+    _report(folder, top)
+    return folder.child("report.html")
+
+
+def _report(folder: Folder, top: int | None) -> Json:
+    """Write the report of one results store, and return the data of its page."""
     manifest = read_manifest(folder, ResultsManifest)
     site = Site(folder / "report.html", folder / "report")
     ranked = sorted(
@@ -59,32 +77,49 @@ def write_report(results: Results | Location, *, top: int = 50) -> str:
     scale = Scale.of([scored.score for scored in ranked], statistics.median_low(thresholds) if thresholds else None)
     evaluation = _evaluation(folder, manifest)
     labels = evaluation.pop("labels", {}) if evaluation else {}
-    rows = [_row(scored, manifest, labels.get(scored.item.name)) for scored in ranked]
-    mistakes = [number for number, row in enumerate(rows) if row["mistake"]]
-    shown = [(rows[number], ranked[number]) for number in sorted({*range(len(rows))[:top], *mistakes[:top]})]
+    listed = Listed.after_earlier(folder / "report", (key for scored in ranked for key in _keys(scored, manifest)))
+    rows = [_row(folder, scored, manifest, labels.get(scored.item.name), listed.new) for scored in ranked]
+    wanted = _wanted(rows, top)
     makers: dict[str, Maker] = {}
-    for row, scored in shown:
-        row["key"] = key = view_key(scored, scale)
-        makers[key] = partial(item_view, folder, scored, manifest.scorings[scored.scoring].reference, scale)
-    outliers = _outliers(folder, manifest, top, makers)
-    kept = site.make(makers, folder)
-    for row, scored in shown:
-        if row["key"] in kept:
-            try:
-                check_unchanged(scored.item)
-            except SbcError as error:
-                row["note"] = f"{error}. The pictures were made before that, and show what was scored."
-    failed = [
-        {"name": name, "failed": manifest.failed[name]} for name in sorted(manifest.failed.keys() - manifest.scored)
+    for row, scored in zip(rows, ranked, strict=True):
+        gone = attempt(check_unchanged, scored.item) if site.has_shown(row["name"]) else None
+        if gone:
+            row["note"] = f"{gone}. Its pictures were made before that, and show what was scored."
+        if gone or row["name"] in wanted:
+            # Accepting an event, or learning its clock time, changes no picture.
+            events = [event._replace(accepted=False, start_time="") for event in manifest.events_of(row["name"])]
+            row["key"] = key = view_key(scored.key, scored.item, events, scale)
+            reference = manifest.scorings[scored.scoring].reference
+            makers[key] = partial(item_view, folder, scored, events, reference, scale)
+    rows += [
+        {"name": name, "failed": _cause(name, manifest)} for name in sorted(manifest.failed.keys() - manifest.scored)
     ]
-    data = {
-        "rows": rows + failed + outliers,
-        "top": len(rows[:top]),
-        "stops": scale.stops(),
-        "thresholds": sorted(set(thresholds)),
-        "evaluation": evaluation,
-    }
-    return site.publish("results.js", posixpath.basename(folder.url), data)
+    rows += _outliers(folder, manifest, _FEWEST if top is None else top, makers)
+    site.make(makers, folder, {row["key"]: row["name"] for row in rows if "key" in row})
+    data = {"rows": rows, "stops": scale.stops(), "thresholds": sorted(set(thresholds)), "evaluation": evaluation}
+    site.publish("results.js", posixpath.basename(folder.url), data)
+    listed.write(folder / "report")
+    return data
+
+
+def _wanted(rows: Sequence[Json], top: int | None) -> set[str]:
+    """The names of the items that get pictures."""
+    most = _FEWEST if top is None else top
+    eventful = [row for row in rows if row["flagged"] or row["events"]] if top is None else []
+    mistakes = [row for row in rows if row["mistake"]]
+    return {row["name"] for row in (*rows[:most], *mistakes[:most], *eventful)}
+
+
+def _keys(scored: Scored, manifest: ResultsManifest) -> list[str]:
+    """What an item and its events are known by from one report to the next."""
+    return [key_of(scored.item.name, scored.item.digest), *(event.id for event in manifest.events_of(scored.item.name))]
+
+
+def _cause(name: str, manifest: ResultsManifest) -> str:
+    """Why an item failed, without the path of its own file. A file within it keeps its own name."""
+    cause = manifest.failed[name]
+    url = manifest.failed_urls.get(name) or cause.partition(f"/{name}: ")[0] + f"/{name}"
+    return cause.removeprefix(f"{url}: ").removeprefix(f"{url}/")
 
 
 def _outliers(folder: Folder, manifest: ResultsManifest, top: int, makers: dict[str, Maker]) -> list[Json]:
@@ -115,17 +150,28 @@ def _evaluation(folder: Folder, manifest: ResultsManifest) -> Json | None:
     return dict(msgspec.to_builtins(evaluation))
 
 
-def _row(scored: Scored, manifest: ResultsManifest, label: str | None) -> Json:
+def _row(folder: Folder, scored: Scored, manifest: ResultsManifest, label: str | None, new: Set[str]) -> Json:
+    name, reference = scored.item.name, manifest.scorings[scored.scoring].reference
+    current = {event.id for event in scored.events or ()}
+    events = [
+        event._asdict() | {"number": number, "new": event.id in new, "current": event.id in current}
+        for number, event in enumerate(in_order(manifest.events_of(name)), 1)
+    ]
     return {
         "label": label,
         "mistake": label is not None and scored.threshold is not None and scored.flagged == (label == GOOD),
-        "name": scored.item.name,
-        "failure": manifest.failed.get(scored.item.name),
+        "name": name,
+        "failure": _cause(name, manifest) if name in manifest.failed else None,
         "score": round(scored.score, 3),
         "threshold": scored.threshold,
         "flagged": scored.flagged,
-        "events": None if scored.events is None else len(scored.events),
+        "events": events,
+        "unfinished": scored.events is None,
+        "new": not new.isdisjoint(_keys(scored, manifest)),
+        "video": scored.grid[0] > 1,
+        "pauses": scored.item.pauses,
+        "accept": [shlex.quote(folder.url), shlex.quote(reference)] if events and reference else None,
         "ges": [round(scored.lower), round(scored.upper)],
         "loss": scored.item.loss and f"This recording {scored.item.loss}.",
-        "self": manifest.scorings[scored.scoring].reference is None,
+        "self": reference is None,
     }

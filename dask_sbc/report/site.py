@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from numbers import Integral
 from typing import Any
 from urllib.parse import quote
@@ -13,6 +14,7 @@ from urllib.parse import quote
 import jinja2
 import msgspec
 import numpy as np
+from distributed import Future
 
 from dask_sbc import __version__
 from dask_sbc.cluster.jobs import graph_of, map_items, submit
@@ -26,14 +28,19 @@ from dask_sbc.store.manifest import key_of
 Json = dict[str, Any]
 _SIGNATURE = b'<meta name="generator" content="dask-sbc">'
 _ASSET = re.compile(r"[0-9a-f]{24}\.(jpg|mp4|js)")
+_USED = re.compile(r'"(?:picture|clip)": "([0-9a-f]{24}\.(?:jpg|mp4))"')
+_DATA = re.compile(rb'<script id="data"[^>]*>(.*?)</script>')
 
 
 class Assets:
-    """Writes the pictures and clips of one detailed view, and collects `notes` on what could not be shown."""
+    """Writes the pictures and clips of one detailed view, and collects `notes` on what could not be shown.
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self.files: set[str] = set()
+    `earlier` is the key of the last report's view of the same subject.
+    """
+
+    def __init__(self, folder: Folder, earlier: str | None = None) -> None:
+        self._folder, self._earlier = folder, earlier
+        self._written: set[str] = set()
         self.notes: list[str] = []
 
     def picture(self, rgb: np.ndarray) -> str:
@@ -54,16 +61,25 @@ class Assets:
         if text not in self.notes:
             self.notes.append(text)
 
+    def earlier_view(self) -> Json | None:
+        """The last report's view of the same subject, if it can be read. Its pictures may be used in the new view."""
+        if self._earlier:
+            with suppress(SbcError, ValueError):
+                script = self._folder.read(f"{self._earlier}.js").decode()
+                return dict(json.loads(script[script.index("{") : -2]))
+        return None
+
     def finish(self, key: str, view: Json) -> list[str]:
         """Write the view as a script, since a page on disk may not fetch. Return its files."""
-        self._folder.write(f"{key}.js", f'loaded("{key}", {json.dumps(view | {"notes": self.notes})});'.encode())
-        return sorted({*self.files, f"{key}.js"})
+        text = json.dumps(view | {"notes": self.notes})
+        self._folder.write(f"{key}.js", f'loaded("{key}", {text});'.encode())
+        return sorted({*_USED.findall(text), f"{key}.js"})
 
     def _add(self, data: bytes, suffix: str) -> str:
         name = f"{hashlib.sha256(data).hexdigest()[:24]}.{suffix}"
-        if name not in self.files and not self._folder.exists(name):
+        if name not in self._written and not self._folder.exists(name):
             self._folder.write(name, data)
-        self.files.add(name)
+        self._written.add(name)
         return name
 
 
@@ -71,10 +87,14 @@ Maker = Callable[[Assets], Json]
 
 
 class _Made(msgspec.Struct):
-    """The files of one view, and whether it was made without errors. Only a complete view is reused."""
+    """The files of one view, and whether it was made without errors. Only a complete view is reused.
+
+    `subject` is the key of the name of what it shows.
+    """
 
     files: list[str]
     complete: bool
+    subject: str = ""
 
 
 def view_key(*facts: Any) -> str:
@@ -87,13 +107,38 @@ def check_top(top: int) -> None:
         raise SbcError(f"--top must be a whole number, 0 or more, not {top}")
 
 
+def link_to(name: str) -> str:
+    """The relative URL of a file or folder beside a page."""
+    return quote(name, errors="surrogateescape")
+
+
+class Page:
+    """An HTML page. It is not overwritten if another program wrote it."""
+
+    def __init__(self, file: Folder) -> None:
+        self._file = file
+        if file.exists() and _SIGNATURE not in file.read("")[:512]:
+            raise SbcError(f"{file}: was not written by dask-sbc, and is not overwritten; move it away")
+
+    def rows(self) -> list[Json]:
+        """The rows of the page as it was last written."""
+        if self._file.exists() and (data := _DATA.search(self._file.read(""))):
+            with suppress(ValueError):
+                return list(json.loads(data[1])["rows"])
+        return []
+
+    def write(self, script: str, title: str, data: Json) -> str:
+        templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "page"), autoescape=True)
+        page = templates.get_template("page.html").render(script=script, title=title, data=data)
+        self._file.write("", page.encode(errors="replace"))
+        return self._file.url
+
+
 class Site:
     """An HTML page and its folder of assets. Neither is overwritten if another program wrote it."""
 
     def __init__(self, page: Folder, assets: Folder) -> None:
-        self._page, self._assets = page, assets
-        if page.exists() and _SIGNATURE not in page.read("")[:512]:
-            raise SbcError(f"{page}: was not written by dask-sbc, and is not overwritten; move it away")
+        self._page, self._assets = Page(page), assets
         self._present = set(assets.names())
         if self._present and ASSETS_MARKER not in self._present:
             raise SbcError(f"{assets}: holds files that dask-sbc did not write, and is not overwritten; move it away")
@@ -101,65 +146,80 @@ class Site:
         if self._present:
             with suppress(msgspec.DecodeError):  # everything is then made again
                 self._made = msgspec.json.decode(assets.read(ASSETS_MARKER), type=dict[str, _Made])
+        if not all(made.subject for made in self._made.values()):  # release 0.1 names them only in the page
+            for row in self._page.rows():
+                if row.get("key") in self._made:
+                    self._made[row["key"]].subject = key_of(row["name"])
+        self._earlier = {made.subject: key for key, made in self._made.items()}  # the latest of each comes last
+        self._wanted: set[str] = set()
 
-    def make(self, makers: Mapping[str, Maker], store: Folder | None = None) -> set[str]:
-        """Make the views on the workers, and return the keys of those that were kept from an earlier run.
+    def has_shown(self, name: str) -> bool:
+        return key_of(name) in self._earlier
 
-        The run's record goes into `store`.
+    def make(
+        self, makers: Mapping[str, Maker], store: Folder | None = None, names: Mapping[str, str] | None = None
+    ) -> None:
+        """Make the views on the workers, except those that an earlier run has left complete.
+
+        `names` says by key what a view shows, so that its maker can draw on the earlier view of the same. The run's
+        record goes into `store`.
         """
-        self._made = {
-            key: made
+        self._wanted = set(makers)
+        subjects = {key: key_of((names or {}).get(key, key)) for key in makers}
+        kept = {
+            key
             for key, made in self._made.items()
             if key in makers and made.complete and self._present.issuperset(made.files)
         }
-        kept = set(self._made)
         self._write_marker()  # claims the folder before anything else is in it
         if due := [key for key in makers if key not in kept]:
             with running("report", output=store, settings={"views": len(makers)}) as run:
                 run.metrics.items_skipped = len(kept)
                 run.begin("Drawing", len(due))
 
+                def start(key: str) -> Future:
+                    assets = Assets(self._assets, self._earlier.get(subjects[key]))
+                    return submit(run.client, "draw", _make, assets, key, makers[key])
+
                 def record(key: str, made: _Made) -> None:
-                    self._made[key] = made
+                    self._made.pop(key, None)
+                    self._made[key] = msgspec.structs.replace(made, subject=subjects[key])
                     run.metrics.items_done += 1
                     run.advance()
 
+                def crashed(key: str, crash: SbcError) -> None:
+                    assets = Assets(self._assets, self._earlier.get(subjects[key]))
+                    record(key, _make(assets, key, partial(_raise, crash)))
+
                 try:
-                    for key, made in map_items(
-                        run.client,
-                        graph_of(lambda key: submit(run.client, "draw", _make, self._assets, key, makers[key])),
-                        due,
-                        on_error=lambda key, crash: record(key, _crash_view(self._assets, key, crash)),
-                    ):
+                    for key, made in map_items(run.client, graph_of(start), due, on_error=crashed):
                         record(key, made)
                 finally:
                     self._write_marker()
-        return kept
 
     def publish(self, script: str, title: str, data: Json) -> str:
         """Write the page, remove the assets that it no longer uses, and return its path."""
-        templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "page"), autoescape=True)
-        base = quote(posixpath.basename(self._assets.url), errors="surrogateescape")
-        page = templates.get_template("page.html").render(script=script, title=title, data=data | {"assets": base})
-        self._page.write("", page.encode(errors="replace"))
+        url = self._page.write(script, title, data | {"assets": link_to(posixpath.basename(self._assets.url))})
+        self._made = {key: made for key, made in self._made.items() if key in self._wanted}
+        self._write_marker()
         for name in self._present.difference(*(made.files for made in self._made.values())):
             if _ASSET.fullmatch(name):
                 self._assets.remove(name)
-        return self._page.url
+        return url
 
     def _write_marker(self) -> None:
         self._assets.write(ASSETS_MARKER, msgspec.json.encode(self._made))
 
 
-def _make(folder: Folder, key: str, maker: Maker) -> _Made:
-    assets, view = Assets(folder), {}
+def _make(assets: Assets, key: str, maker: Maker) -> _Made:
+    """If the maker fails altogether, the earlier view stands in."""
+    view = None
     with assets.showing("the details"):
         view = maker(assets)
-    return _Made(assets.finish(key, view), complete=not assets.notes)
+    if view is None and (earlier := assets.earlier_view()):
+        view = earlier | {"stands_in": True}
+    return _Made(assets.finish(key, view or {}), complete=not assets.notes)
 
 
-def _crash_view(folder: Folder, key: str, crash: SbcError) -> _Made:
-    """A view that only says that making it crashed."""
-    assets = Assets(folder)
-    assets.note(f"Cannot show the details: {crash}")
-    return _Made(assets.finish(key, {}), complete=False)
+def _raise(error: SbcError, _: Assets) -> Json:
+    raise error

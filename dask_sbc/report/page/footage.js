@@ -1,39 +1,55 @@
 // Pictures and clips with their captions. Footage is { picture, clip, mirrored }, and may lack any of them.
 function frame(footage, box) {
   if (!footage?.picture) return html("div", { class: "missing" }, "No picture");
-  const picture = asset(footage.picture);
-  const media = footage.clip
-    ? html("video", { src: asset(footage.clip), poster: picture, preload: "none", playsinline: "" })
+  const { picture, clip, size, peak, lasts } = footage;
+  const media = clip
+    ? html("video", { src: clip, poster: picture, preload: "none", playsinline: "" })
     : html("img", { src: picture, alt: "" });
-  media.muted = true;
+  Object.assign(media, { muted: true, part: lasts && { peak, lasts } });
   const sides = box && [box[1], 1 - box[2], 1 - box[3], box[0]].map(percent).join(" ");
   const outline = box && html("div", { class: "outline", style: `inset: ${sides}` });
-  return html("div", { class: footage.mirrored ? "frame mirrored" : "frame" }, media, outline);
+  const style = size ? `--aspect: ${size[1] / size[0]}` : "";
+  return html("div", { class: footage.mirrored ? "frame mirrored" : "frame", style }, media, outline);
 }
 
 const figure = (content, title, ...caption) =>
   html("figure", {}, content, html("figcaption", {}, title && html("strong", {}, title), caption));
 
 // One control for all the clips in `panels`, so that they run in step. It rests at `peak`, as the posters do.
-function player(panels, { start, seconds, peak = seconds / 2 }) {
+// A video with a `part` has only the seconds around the peak. Before and after them it waits, dimmed.
+function player(panels, { start, seconds, peak = seconds / 2 }, pauses = []) {
   const videos = [...panels.querySelectorAll("video")], [lead] = videos;
   if (!lead) return null;
-  const time = html("span", { class: "quiet" }, start !== undefined && clock(start + peak));
+  const offset = (video) => (video.part ? peak - video.part.peak : 0), length = (video) => video.part?.lasts ?? seconds;
+  const timeText = (at) => (start === undefined ? "" : clock(sourceTime(footageTime(start, pauses) + at, pauses)));
+  const time = html("span", { class: "quiet" }, timeText(peak));
   const slider = html("input", { type: "range", max: seconds, step: "any", value: peak, "aria-label": "Time" });
   const button = html("button", {}, "Play");
-  const seek = (to) => videos.forEach((video) => ((video.preload = "auto"), (video.currentTime = to)));
   let playing = false;
-  function run(on) {
+  const position = () => offset(lead) + lead.currentTime;
+  function align(to, exactly) {
+    for (const video of videos) {
+      const own = to - offset(video), within = Math.min(Math.max(own, 0), length(video)), waits = video !== lead && own !== within;
+      video.preload = "auto";
+      video.classList.toggle("waiting", Math.abs(own - within) > 0.1);
+      const hasDrifted = video !== lead && !video.seeking && Math.abs(video.currentTime - within) > (video.paused ? 0.05 : 0.5);
+      if (exactly || hasDrifted) video.currentTime = within;
+      if (!playing || waits) video.pause();
+      else if (video.paused && !video.ended) video.play().catch(() => {}); // a pause rejects a pending play
+    }
+  }
+  function run(on, from) {
     playing = on;
     button.textContent = on ? "Pause" : "Play";
-    for (const video of videos) on ? video.play().catch(() => {}) : video.pause(); // a pause rejects a pending play
+    align(from, true);
   }
-  button.onclick = () => (seek(lead.ended ? 0 : lead.currentTime), run(!playing));
-  slider.oninput = () => (run(false), seek(slider.valueAsNumber));
-  lead.onended = () => playing && lead.isConnected && (seek(0), run(true));
+  button.onclick = () => run(!playing, lead.ended ? offset(lead) : position());
+  for (const video of videos) video.parentElement.onclick = button.onclick;
+  slider.oninput = () => run(false, slider.valueAsNumber);
+  lead.onended = () => playing && lead.isConnected && run(true, offset(lead));
   lead.ontimeupdate = () => {
-    slider.value = lead.currentTime;
-    if (start !== undefined) time.textContent = clock(start + lead.currentTime);
+    if (playing) align((slider.value = position()), false);
+    time.textContent = timeText(position());
   };
   return html("div", { class: "player" }, button, slider, time);
 }

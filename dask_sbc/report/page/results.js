@@ -1,9 +1,7 @@
 // The report of `score`.
-const bits = (value) => value.toFixed(1);
 const scored = data.rows.filter((row) => !row.failed && !row.outlier);
 const failed = data.rows.filter((row) => row.failed), outliers = data.rows.filter((row) => row.outlier);
 const longest = scored.reduce((most, row) => Math.max(most, row.score, 1.05 * (row.threshold ?? 0)), 1);
-const during = (event) => `${clock(event.start_seconds)} to ${clock(event.end_seconds)}`;
 
 function legend() {
   const [foot] = data.stops[0], [alarm] = data.stops[1], [top] = data.stops.at(-1);
@@ -36,52 +34,21 @@ function verdict(row) {
     return html("p", {}, `${score}. ${why}, so there is no threshold.`);
   }
   const word = html("strong", { class: row.flagged ? "alarm" : "" }, row.flagged ? "Flagged. " : "Not flagged. ");
-  const events = row.events ? ` ${count(row.events, "event")}.` : "";
+  const events = row.events.length ? ` ${count(row.events.length, eventNoun(row))}.` : "";
   return html("p", {}, word, `${score}, against a threshold of ${bits(row.threshold)}.${events}`);
 }
 
-function momentCard(row, view, moment) {
-  const { closest, box } = moment, event = view.events[moment.event], timed = moment.seconds !== null;
-  const [what, why] = event ? reason(event, timed) : [];
-  const title = event ? `Event ${moment.event + 1}${timed ? `, ${during(event)}` : ""}: ${what}` : "The peak";
-  const at = timed ? ` at ${clock(moment.seconds)}` : "";
-  const stand = closest?.searched ? "Closest normal footage" : "Normal footage of a neighbouring piece";
-  const panels = html(
-    "div",
-    { class: "panels compared" },
-    figure(frame(moment.overlay), "What is unexplained", `${bits(moment.score)} bits${at}`),
-    figure(frame(moment.query, box), "This item", event && placeText([event.x0, event.y0, event.x1, event.y1])),
-    figure(
-      frame(closest, closest?.box),
-      row.self ? "Elsewhere in this item" : stand,
-      closest ? originText(closest) : "No piece was found.",
-    ),
-  );
-  const controls = moment.clip && player(panels, moment.clip);
-  const section = card(html("h3", {}, title), why && html("p", {}, why), panels, controls, rebuiltPanels(moment.rebuilt, view.size, box));
-  section.id = `event-${moment.event}`;
-  return section;
-}
-
-function eventTable(view) {
-  const line = (tag, texts) => html("tr", {}, texts.map((text) => html(tag, {}, text)));
-  const lines = view.events.map((event, number) => {
-    const place = placeText([event.x0, event.y0, event.x1, event.y1]);
-    const [what] = reason(event, view.timeline);
-    return line("td", [`${number + 1}`, what, view.timeline ? during(event) : "–", bits(event.peak_score), place]);
-  });
-  const summary = `All ${whole(lines.length)} events. The ${view.moments.length} strongest are shown below.`;
-  const table = html("table", {}, line("th", ["Event", "Why", "Time", "Peak", "Place"]), lines);
-  return card(html("details", { id: "events" }, html("summary", {}, summary), table));
-}
-
 function timelineCard(row, view) {
-  const onEvent = (number) => {
-    const target = byId(`event-${number}`) ?? Object.assign(byId("events"), { open: true });
-    target.scrollIntoView({ behavior: "smooth" });
-  };
+  const show = (event) => byId(event.id).scrollIntoView();
+  const jump = (event) => html("button", { onclick: () => show(event) }, `${clock(event.start_seconds)} ${reason(event, true)[0]}`);
   const strip = view.strip.map((still) => figure(frame(still), null, clock(still.seconds)));
-  return card(timeline(row, view, onEvent), strip.length && html("div", { class: "panels strip" }, strip));
+  const section = card(
+    timeline(row, view.timeline, show),
+    row.events.length && html("div", { class: "jumps" }, row.events.map(jump)),
+    strip.length && html("div", { class: "panels strip" }, strip),
+  );
+  section.style.setProperty("--aspect", view.size[1] / view.size[0]);
+  return section;
 }
 
 async function outlierView(row) {
@@ -92,51 +59,64 @@ async function outlierView(row) {
   return [html("div", {}, html("h2", {}, row.name), html("p", {}, `${why} ${advice}`)), view.notes.map(note), picture];
 }
 
+const TOO_SLIGHT = {
+  event: "It rose above the threshold too briefly to count as an event.",
+  finding: "Too little of it is above the threshold to count as a finding.",
+};
+
 async function itemView(row) {
   if (row.outlier) return outlierView(row);
   const title = html("h2", {}, row.name);
-  if (row.failed) return [title, note(`This item could not be scored. ${row.failed}`)];
+  if (row.failed) return [title, note(`This item could not be scored: ${row.failed}`)];
   const evidence = quiet(`Evidence of its composition (GES): ${whole(row.ges[0])} to ${whole(row.ges[1])} bits.`);
   const head = [
     html("div", {}, title, verdict(row), labelText(row), evidence),
     row.failure && note(`This result is from an earlier run. The latest failed: ${row.failure}`),
-    row.flagged && row.events === 0 && note("It rose above the threshold too briefly to count as an event."),
-    row.flagged && row.events === null && note("Scoring stopped before its events were found. Run it again."),
+    row.flagged && !row.unfinished && !row.events.some((event) => event.current) && note(TOO_SLIGHT[eventNoun(row)]),
+    row.flagged && row.unfinished && note(`Scoring stopped before its ${eventNoun(row)}s were found. Run it again.`),
     note(row.loss),
-    note(row.note),
   ];
-  if (!row.key) {
-    const needed = scored.indexOf(row) + 1;
-    return [head, note(`Pictures were made for the top ${count(data.top, "item")}. For this one, use --top ${needed}.`)];
-  }
-  const view = await load(row.key), more = view.notes.length - 3;
+  const advice = row.flagged ? "Run report without --top for those of all flagged items." : `For those of every item, use --top ${scored.length}.`;
+  const view = row.key ? await load(row.key) : { notes: [`No pictures were made for this item. ${advice}`] };
+  const others = view.moments?.filter((moment) => !row.events.some((event) => event.id === moment.event));
   return [
     head,
-    view.notes.slice(0, 3).map(note),
-    more > 0 && html("details", {}, html("summary", {}, `${more} more`), view.notes.slice(3).map((text) => quiet(text))),
+    viewNotes(row, view),
     view.timeline && timelineCard(row, view),
-    view.events?.length > view.moments?.length && eventTable(view),
-    view.moments?.map((moment) => momentCard(row, view, moment)),
+    row.events.map((event) => eventCard(row, view, event)),
+    others?.map((moment) => momentCard(row, view, moment, null, moment.event === null ? "The peak" : "From an earlier report")),
+    view.earlier?.map((moment) => momentCard(row, view, moment, null, "From an earlier report")),
   ];
 }
 
 function summary() {
-  const { thresholds, top } = data, flagged = whole(scored.filter((row) => row.flagged).length);
+  const { thresholds } = data, pictured = scored.filter((row) => row.key).length;
+  const flagged = whole(scored.filter((row) => row.flagged).length);
   const against = thresholds.length > 1 ? "their thresholds" : `the threshold of ${thresholds[0]?.toFixed(1)} bits`;
   return present([
     count(scored.length, "item"),
     thresholds.length ? `${flagged} above ${against}` : "no threshold",
     failed.length && `${whole(failed.length)} failed`,
     outliers.length && `${count(outliers.length, "odd picture")} in the reference`,
-    top < scored.length && `pictures for the top ${whole(top)}`,
+    pictured < scored.length && `pictures for ${whole(pictured)}`,
   ]).join(" · ");
 }
 
-const outlierFilter = outliers.length ? { "Odd in the reference": (row) => row.outlier } : {};
+const ifAny = (label, test) => (data.rows.some(test) ? { [label]: test } : {});
 byId("legend").append(legend());
 browse({
   summary: summary(),
-  filters: { Flagged: (row) => row.flagged, Failed: (row) => row.failed, ...mistakeFilters(), ...outlierFilter },
+  filters: {
+    Flagged: (row) => row.flagged,
+    ...ifAny("New", (row) => row.new),
+    ...ifAny("New and flagged", (row) => row.new && row.flagged),
+    ...ifAny("Accepted", (row) => row.events?.some((event) => event.accepted)),
+    Failed: (row) => row.failed || row.failure,
+    ...mistakeFilters(),
+    ...ifAny("Odd in the reference", (row) => row.outlier),
+  },
+  menus: { Kind: kindMenu() },
+  parts: (row) => (row.events ?? []).map((event) => event.id),
   overview: data.evaluation && { name: "Evaluation", view: () => evaluationView(data.evaluation) },
   cells: (row) =>
     row.failed
@@ -144,7 +124,7 @@ browse({
       : row.outlier
       ? [html("span", { class: "alarm" }, "odd")]
       : [
-          html("span", { class: row.flagged ? "alarm" : "quiet" }, `${row.flagged ? "▲ " : ""}${bits(row.score)}`),
+          html("span", { class: row.flagged ? "alarm" : "quiet" }, `${row.flagged ? "▲ " : ""}${bits(row.score)}`, row.new && tag("new")),
           bar(row.score / longest, row.threshold === null ? null : row.threshold / longest, row.flagged),
         ],
   view: itemView,
