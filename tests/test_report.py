@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
+from playwright.sync_api import expect
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
@@ -18,6 +20,7 @@ from dask_sbc.engine.sources import probe
 from dask_sbc.flows.inputs.finding import Reading, find_inputs
 from dask_sbc.media import videos
 from dask_sbc.report import demo
+from dask_sbc.report import results as report
 from dask_sbc.report.painting import Scale, heat_overlay
 from dask_sbc.report.reel import Reel
 from dask_sbc.store.folder import Folder
@@ -80,7 +83,7 @@ def test_items_are_listed_searched_and_filtered(results, page):
     outcome = CliRunner().invoke(main, ["report", str(results)])
     assert (outcome.exit_code, outcome.stdout) == (0, f"{results}/report.html\n")
     text = show(page, results)
-    assert "Flagged." in text and "Cannot" not in text
+    assert "Flagged." in text and "Finding 1" in text and not re.search("Cannot|footage|[Ee]vent", text)
     assert "3 items · 1 above the threshold" in page.locator("#summary").inner_text()
     names = page.locator(".row > span:first-child")
     by_score = sbc.open_results(results).summary.sort_values("score", ascending=False)["item"]
@@ -90,7 +93,9 @@ def test_items_are_listed_searched_and_filtered(results, page):
     page.get_by_role("button", name="All 4").click()
     page.fill("#search", "MIRR")
     assert names.all_inner_texts() == ["mirror.png"]
-    assert "is not an image" in show(page, results, "broken")
+    page.fill("#search", "")
+    assert "scored: is not an image" in show(page, results, "broken")
+    assert str(results.parent) not in page.locator("nav").inner_text()
 
 
 def test_an_event_stands_beside_the_closest_normal_picture(results, page):
@@ -98,7 +103,7 @@ def test_an_event_stands_beside_the_closest_normal_picture(results, page):
     show(page, results)
     own, closest = page.locator(".compared figcaption").all_inner_texts()[1:3]
     place = own.splitlines()[1]
-    assert closest in {f"Closest normal footage\n{name}.png, {place}" for name in (2, 3)}
+    assert closest in {f"Closest good picture\n{name}.png, {place}" for name in (2, 3)}
     page.wait_for_function("document.images.length >= 5 && [...document.images].every(i => i.naturalWidth === 64)")
 
 
@@ -138,7 +143,7 @@ def test_markup_in_names_stays_text(results, page):
     [
         ("new", "flawed.png: has gone", 3),
         ("normal", "Cannot show a source of pieces", 3),
-        ("ref", "Normal footage of a neighbouring piece", 5),
+        ("ref", "Source of a neighbouring piece", 5),
     ],
 )
 def test_it_says_what_has_gone_and_shows_it_once_it_is_back(results, page, gone, said, pictures):
@@ -166,14 +171,89 @@ def test_pictures_are_kept_mended_and_cleared_away(results, page):
     (results.parent / "new/flawed.png").rename(results.parent / "away")
     sbc.write_report(results)
     assert assets(results) == before
-    assert "has gone. The pictures were made before that" in show(page, results)
+    assert "has gone. Its pictures were made before that" in show(page, results)
     (results.parent / "away").rename(results.parent / "new/flawed.png")
     next((results / "report").glob("*.jpg")).unlink()
     sbc.write_report(results)
     assert assets(results).keys() == before.keys()
     sbc.write_report(results, top=0)
     assert not assets(results)
-    assert "use --top 1" in show(page, results)
+    assert "Run report without --top" in show(page, results)
+
+
+def pictures(page):
+    page.wait_for_function("[...document.images].every(image => image.naturalWidth)")
+    return {image.get_attribute("src") for image in page.locator("main img").all()}
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_pictures_that_cannot_be_made_again_are_never_dropped(results, page, is_released):
+    sbc.write_report(results)
+    show(page, results, "flawed.png")
+    before = pictures(page)
+    if is_released:  # whose list of views does not say what they show
+        marker = next(path for path in (results / "report").glob("*.json") if "subject" in path.read_text())
+        marker.write_text(re.sub(r',"subject":"\w+"', "", marker.read_text()))
+    for gone in "new", "normal", "ref":
+        shutil.rmtree(results.parent / gone)
+    for threshold, changes, top in (7.0, {}, None), (8.0, {}, 0), (9.0, {"events": []}, 0), (9.0, {}, None):
+        for name in "mirror.png", MARKUP:  # which moves the colour scale
+            edit(results, name, threshold=threshold)
+        edit(results, "flawed.png", **changes)
+        sbc.write_report(results, top=top)
+        assert "in the colours of an earlier report" in show(page, results, "flawed.png")
+        assert pictures(page) >= before
+
+
+def test_a_replaced_source_does_not_inherit_pictures(results, page):
+    sbc.write_report(results)
+    synthetic.write_image(results.parent / "new/flawed.png", synthetic.image(9))
+    sbc.score(results.parent / "new", results.parent / "ref", results)
+    (results.parent / "new/flawed.png").unlink()
+    sbc.write_report(results)
+    text = show(page, results, "flawed.png")
+    assert "No picture" in text and "earlier report" not in text and "made before" not in text
+    page.get_by_role("button", name="New 1").click()
+    expect(page.locator(".row")).to_contain_text(["flawed.png"])
+
+
+def test_every_flagged_item_has_pictures_by_default(results, page, monkeypatch):
+    monkeypatch.setattr(report, "_FEWEST", 1)
+    edit(results, "mirror.png", threshold=-1.0)
+    sbc.write_report(results)
+    for name in "flawed.png", "mirror.png":
+        assert "Closest good picture" in show(page, results, name)
+    assert "use --top 3" in show(page, results, "onerror")
+
+
+def test_addresses_back_and_next(results, page):
+    sbc.write_report(results, top=0)
+    url, title = (results / "report.html").as_uri(), page.locator("h2")
+    for name in "flawed", "100%":
+        page.goto(f"{url}#{name}")
+        expect(page.locator("main")).to_contain_text(f"nothing named “{name}”")
+    page.goto(f"{url}#flawed%2Epng")
+    expect(title).to_have_text("flawed.png")
+    expect(page.get_by_role("button", name="Previous")).to_be_disabled()
+    page.get_by_role("button", name="Next").click()
+    expect(title).to_have_text(page.locator(".row > span:first-child").nth(1).inner_text())
+    page.go_back()
+    expect(title).to_have_text("flawed.png")
+
+
+def test_a_picture_that_stands_out_in_the_reference_is_shown_even_after_its_removal(results, page):
+    manifest = read_manifest(Folder.at(results), ResultsManifest)
+    [(key, scoring)] = manifest.scorings.items()
+    manifest.scorings[key] = msgspec.structs.replace(scoring, outliers={"4.png": 321.0})
+    write_manifest(Folder.at(results), manifest)
+    for _ in range(2):
+        sbc.write_report(results, top=1)
+        assert "scores 321.0 bits" in show(page, results, "reference: 4.png")
+        [picture] = pictures(page)
+        assert np.median(np.abs(np.asarray(Image.open(results / picture), int) - synthetic.image(2))) < 8
+        (results.parent / "normal/4.png").unlink(missing_ok=True)
+    page.get_by_role("button", name="Odd in the reference 1").click()
+    expect(page.locator(".row")).to_have_count(1)
 
 
 def test_a_page_without_its_folder_says_so(results, page):
@@ -187,7 +267,7 @@ def test_flicker_and_damage_leave_the_rest(results, page):
     edit(results, "mirror.png", key="0" * 24)
     sbc.write_report(results)
     text = show(page, results)
-    assert "too briefly" in text and "The peak" in text and "Closest normal footage" in text
+    assert "Too little of it" in text and "The peak" in text and "Closest good picture" in text
     assert "Cannot show the details" in show(page, results, "mirror.png")
 
 
@@ -207,6 +287,8 @@ def test_ten_thousand_items_cost_one_page_of_rows(results, page):
     assert page.locator(".row").count() == 400
     page.fill("#search", "many/9999")
     assert page.locator(".row").count() == 1
+    page.goto(f"{page.url}#many/5000.png")
+    expect(page.locator(".row[aria-current=true]", has_text="many/5000.png")).to_be_in_viewport()
 
 
 def test_an_array_composed_from_itself_shows_its_peak(tmp_path, client, page):
@@ -228,7 +310,8 @@ def test_a_video_has_a_timeline_and_clips_that_play(tmp_path, client, page):
     scored = sbc.score(tmp_path / "odd.mkv", tmp_path / "normal", tmp_path / "results")
     sbc.write_report(scored)
     assert "Cannot" not in show(page, tmp_path / "results")
-    assert page.locator("svg .event").count() == len(scored["odd.mkv"].events) > 0
+    page.locator("svg .event").first.wait_for()
+    assert page.locator("svg .event").count() == len(scored["odd.mkv"].events)
     assert page.locator("svg .threshold").count() == 1
     script = next((tmp_path / "results/report").glob("*.js")).read_text()
     moment = json.loads(script[script.index("{") : -2])["moments"][0]

@@ -34,7 +34,7 @@ function momentPanels(row, view, moment, event) {
   const kept = moment.kept && ", in the colours of an earlier report";
   const panels = html(
     "div",
-    { class: "panels compared" },
+    { class: view.size[0] > 1.3 * view.size[1] ? "panels compared tall" : "panels compared" },
     figure(frame(moment.overlay), "What is unexplained", `${bits(moment.score)} bits${at}`, kept),
     figure(frame(moment.query, moment.box), "This item", event && placeText([event.x0, event.y0, event.x1, event.y1])),
     moment.rebuilt && closestFigure(row, moment.closest),

@@ -5,7 +5,7 @@ function frame(footage, box) {
   const media = clip
     ? html("video", { src: clip, poster: picture, preload: "none", playsinline: "" })
     : html("img", { src: picture, alt: "" });
-  Object.assign(media, { muted: true, part: lasts && { peak, lasts } });
+  Object.assign(media, { muted: true, excerpt: lasts && { peak, lasts } });
   const sides = box && [box[1], 1 - box[2], 1 - box[3], box[0]].map(percent).join(" ");
   const outline = box && html("div", { class: "outline", style: `inset: ${sides}` });
   const style = size ? `--aspect: ${size[1] / size[0]}` : "";
@@ -16,11 +16,11 @@ const figure = (content, title, ...caption) =>
   html("figure", {}, content, html("figcaption", {}, title && html("strong", {}, title), caption));
 
 // One control for all the clips in `panels`, so that they run in step. It rests at `peak`, as the posters do.
-// A video with a `part` has only the seconds around the peak. Before and after them it waits, dimmed.
+// A video with an `excerpt` has only the seconds around the peak. Before and after them it waits, dimmed.
 function player(panels, { start, seconds, peak = seconds / 2 }, pauses = []) {
   const videos = [...panels.querySelectorAll("video")], [lead] = videos;
   if (!lead) return null;
-  const offset = (video) => (video.part ? peak - video.part.peak : 0), length = (video) => video.part?.lasts ?? seconds;
+  const offset = (video) => (video.excerpt ? peak - video.excerpt.peak : 0), length = (video) => video.excerpt?.lasts ?? seconds;
   const timeText = (at) => (start === undefined ? "" : clock(sourceTime(footageTime(start, pauses) + at, pauses)));
   const time = html("span", { class: "quiet" }, timeText(peak));
   const slider = html("input", { type: "range", max: seconds, step: "any", value: peak, "aria-label": "Time" });

@@ -25,7 +25,7 @@ function alignedTimelines(row, span) {
 }
 
 async function spanCard(row, span) {
-  const [copy, source] = await Promise.all((span.keys ?? []).map(load));
+  const [copy, source] = await Promise.all((span.keys ?? []).map((key) => load(key)));
   const origin = `${span.reference}, ${range(span, "reference")}${span.mirrored ? ", mirrored" : ""}`;
   const pair = html(
     "div",
