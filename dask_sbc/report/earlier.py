@@ -35,8 +35,9 @@ def _place(moment: Json) -> tuple[float | None, ...]:
     return moment["seconds"], *moment["box"]
 
 
-def _closeness(closest: Json) -> tuple[bool, bool]:
-    return "picture" in closest, closest["searched"]
+def _closeness(closest: Json) -> int:
+    """To have a picture counts for more than to have been searched for."""
+    return 2 * ("picture" in closest) + int(closest["searched"])
 
 
 def _pictured_pieces(rebuilt: Json) -> int:
