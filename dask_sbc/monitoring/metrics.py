@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 TOPIC = "sbc"
-_FINISHED = ("done", "items failed", "nothing to do")
+_UNFINISHED = ("running", "error", "interrupted")
 _SECRET_NAME = re.compile(r"secret|token|password|credential|access.key|storage.options", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]*=\S*")  # where a signed URL has its signature
@@ -68,7 +68,7 @@ class Metrics:
         rates = {
             "seconds": seconds,
             "frames_per_second": self.frames / seconds,
-            "progress": 1 if self.outcome in _FINISHED else min(done / total, 1) if total else 0,
+            "progress": 1 if self.outcome not in _UNFINISHED else min(done / total, 1) if total else 0,
             "likelihood": self.likelihoods[-1] if self.likelihoods else None,
             "seconds_left": max(total - done, 0) / done * (now - self.stage_started) if has_pace else None,
         }
