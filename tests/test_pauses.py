@@ -118,9 +118,9 @@ def test_a_slow_source_is_not_faded_across_a_pause(tmp_path):
 def test_what_stays_through_a_long_pause_is_an_event_on_each_side():
     values, causes = np.pad(np.full((2, 2), 9.0), 3), np.full((8, 8), CAUSES.index("still"))
     steps = [(step, values, causes) for step in range(90, 130)]
-    assert [track.box[0].tolist() for track in find_events_in_takes(steps, 5, 0.1, 300, [])] == [[60, 160]]
+    assert [track.box[0].tolist() for track in find_events_in_takes(steps, 5, 0.1, 300, [])] == [[45, 160]]
     assert [track.box[0].tolist() for track in find_events_in_takes(steps, 5, 0.1, 300, [110])] == [
-        [60, 109],
+        [45, 109],
         [110, 160],
     ]
 
@@ -204,7 +204,9 @@ def test_a_corpus_keeps_the_pause(world, client):
     folder, references, results = world
     corpus = sbc.ingest(folder / "new/paused.mkv", folder / "corpus.zarr")
     np.testing.assert_allclose(corpus.timestamps("paused.mkv"), steady(110, [55]))
-    assert sbc.score(corpus, references[1], folder / "again")["paused.mkv"].events.equals(results["paused.mkv"].events)
+    again = sbc.score(corpus, references[1], folder / "again")
+    ours, theirs = (one["paused.mkv"].events.drop(columns="id") for one in (again, results))  # an id is a file's
+    assert ours.equals(theirs)
 
 
 def test_an_exported_clip_holds_no_pause(world, client):

@@ -13,6 +13,8 @@ _COARSE_DOUBT, _LOOSE_DOUBT = 2.0, 4.0
 """The coarse place speaks alone only so many slopes above its level, and so many more where nothing has a place."""
 _WHOLE_DOUBT = 4.0
 """The whole picture follows the exposure, so only a distance of several times the usual counts."""
+_ALONE = 0.4
+"""Adding place widens the sum's spread by this share. A defect that is too small for place must not suffer from it."""
 _SURE = 3.0
 _COMPOSITION, _PRETRAINED, _FINE, _COARSE, _WHOLE = range(5)
 
@@ -62,7 +64,12 @@ class Balance(NamedTuple):
         usual, slope = self._gains @ [spread.level for spread in self.spreads[:3]], self.spreads[_COMPOSITION].slope
         coarse = self._excess(_COARSE, peaks[_COARSE]) - _COARSE_DOUBT - _LOOSE_DOUBT * (1 - self.fixedness)
         whole = self._excess(_WHOLE, peaks[_WHOLE] / _WHOLE_DOUBT)
-        return float(self._gains @ peaks[:3]), usual + slope * coarse, usual + slope * whole
+        alone = self._gains[0] * (1 + _ALONE * self.fixedness) * (peaks[0] - self.spreads[_COMPOSITION].level)
+        return (
+            float(max(self._gains @ peaks[:3], (usual + alone) * (alone > 0))),
+            usual + slope * coarse,
+            usual + slope * whole,
+        )
 
     def score(self, peaks: Sequence[float]) -> float:
         return round(max(self._parts(peaks)) * 64) / 64

@@ -19,8 +19,6 @@ _FLICKER_SECONDS = 0.2
 _BURST_SECONDS, _BURST_FACTOR, _BURST_SHARE = 1.3, 3.0, 0.04
 """A few quick steps, or a bird, are commonplace. So speed or direction must last, unless it is this many
 times the threshold, or covers this share of the picture."""
-_CORE = 0.65
-"""A box leaves out what is below this share of its peak, since pooling spreads a strong spot far."""
 _NESTED_SHARE, _NESTED_SLACK_SECONDS, _MOST_RECENT = 0.5, 1.0, 64
 _APART_SECONDS = 60.0  # far more than any event bridges, or reaches beyond its spots
 
@@ -30,7 +28,8 @@ class Family(NamedTuple):
 
     A spot is what stays above the share `skirt` of the threshold. It joins an event whose latest spot lies within
     `gap` seconds and `near` cells. With `faint`, so does one that never reaches the threshold. The cause is noticed
-    only `lag[0]` seconds after it begins, and lost `lag[1]` before it ends.
+    only `lag[0]` seconds after it begins, and lost `lag[1]` before it ends. A box leaves out what is below the share
+    `core` of its peak, since pooling spreads a strong spot far.
     """
 
     causes: range
@@ -39,15 +38,16 @@ class Family(NamedTuple):
     gap: float
     near: int
     lag: tuple[float, float] = (0.0, 0.0)
+    core: float = 0.65
 
 
-_RAW = Family(range(1), 0.85, False, 1.0, 8)
+_RAW = Family(range(1), 0.85, False, 1.0, 8, core=0.0)
 """For a reference whose only channel is the composition's raw score."""
 _STILL, _FAULT = CAUSES.index("still"), len(CHANNELS)
 _MOVING = Family(range(_STILL), 0.6, True, 1.5, 12)
 _STAYING = Family(range(_STILL, _FAULT), 0.6, True, 8.0, 2, lag=(4.6, 3.0))
 _CAMERA = Family(range(_FAULT, FIRST_OF_PICTURES), 0.6, False, 3.0, 2**16)
-_PICTURE = _RAW._replace(causes=range(FIRST_OF_PICTURES, len(CAUSES)))
+_PICTURE = _RAW._replace(causes=range(FIRST_OF_PICTURES, len(CAUSES)), core=0.3)
 LONGEST_LAG = max(_STAYING.lag)
 
 
@@ -96,7 +96,7 @@ class Trail:
         return _gap(self.latest, spot.box) <= self.family.near
 
     def track(self, step_seconds: float, item_steps: int) -> Track:
-        box = _union([box for peak, box in self._boxes.items() if peak >= _CORE * self._strongest.peak])
+        box = _union([box for peak, box in self._boxes.items() if peak >= self.family.core * self._strongest.peak])
         late, early = (int(seconds / step_seconds) for seconds in self.family.lag)
         box[0] = max(0, self.first - late), min(item_steps, self.latest[0, 1] + early)
         return self._strongest._replace(box=box)
@@ -236,7 +236,7 @@ def _spots(
         rows, columns = area = areas[label - 1]
         values = np.where(labels[area] == label, irregularity[area], 0)
         y, x = np.add(np.unravel_index(values.argmax(), values.shape), (rows.start, columns.start)).tolist()
-        core = np.argwhere(values >= _CORE * values.max()) + np.array([rows.start, columns.start])
+        core = np.argwhere(values > family.core * values.max()) + np.array([rows.start, columns.start])
         box = np.array([(step, step + 1), *zip(core.min(axis=0), core.max(axis=0) + 1, strict=True)])
         yield (
             Track(box, float(values.max()), (step, y, x), 0 if causes is None else int(causes[y, x])),

@@ -7,7 +7,7 @@ import numpy as np
 
 _UNTRUSTED = 0.2
 """This highest share of a tail counts only as being above the rest."""
-_PRIOR_SLOPE, _PRIOR_WEIGHT, _LEAST_SLOPE = 0.15, 3, 0.25
+_PRIOR_SLOPE, _PRIOR_WEIGHT, _LEAST_SLOPE = 0.12, 3, 0.25
 _FURTHER_OUT, _LEAST_IN_TAIL = 5, 30
 
 
