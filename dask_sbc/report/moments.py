@@ -32,9 +32,11 @@ class Moment(NamedTuple):
     area: Area
     clip: range
     compared: range
+    is_of_its_place: bool = False
 
     def surroundings(self, cells: int, grid: tuple[int, int, int]) -> Area:
-        t, y, x = self.area
+        """The area with so many cells around it. What is odd only for its place needs the whole picture."""
+        (t, y, x), cells = self.area, max(grid[1:]) if self.is_of_its_place else cells
         return t, _widened(y, cells, grid[1]), _widened(x, cells, grid[2])
 
 
@@ -75,7 +77,8 @@ def _of_event(event: Event, scored: Scored, steps: np.ndarray, settings: Setting
         )
     )
     area = slice(int(during[0]), int(during[-1]) + 1), y, x
-    return _with_clip(event.id, event.peak_score, step, area, scored, settings)
+    moment = _with_clip(event.id, event.peak_score, step, area, scored, settings)
+    return moment._replace(is_of_its_place=event.kind in ("place", "still"))
 
 
 def _with_clip(event: str | None, score: float, step: int, area: Area, scored: Scored, settings: Settings) -> Moment:
