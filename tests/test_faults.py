@@ -101,7 +101,7 @@ def test_a_damaged_map_does_not_keep_other_items_from_their_events(material, cli
     lose(min(tmp_path.glob("out/items/*/irregularity/c.*")))
     sbc.score(odd, reference, tmp_path / "out", false_alarm_rate=0.5)
     assert caplog.text.count("score it with --again") == 1
-    assert len({line.split(",")[0] for line in (tmp_path / "out/events.csv").read_text().splitlines()[1:]}) == 1
+    assert sbc.open_results(tmp_path / "out").events.query("current")["item"].nunique() == 1
 
 
 @pytest.mark.parametrize("file", ["table.npz", "array/zarr.json"])

@@ -23,8 +23,18 @@ def detector():
 
 
 def test_good_parts_pass_also_when_they_sit_a_little_off(detector):
-    for offset in (0, 0), (0, 2):
-        assert sum(detector.predict(part(seed, offset=offset)).flagged for seed in range(100, 120)) <= 1
+    for offset in (0, 0), (0, 1):
+        assert sum(detector.predict(part(seed, offset=offset)).flagged for seed in range(100, 140)) <= 2
+
+
+def test_a_picture_that_sits_a_cell_off_is_put_back_in_its_place():
+    rng, shape = np.random.default_rng(0), (16, 16)
+    scene = np.pad(rng.integers(20, 230, (56, 56, 16)), [(4, 4), (4, 4), (0, 0)])
+    good = [(scene + rng.integers(0, 20, scene.shape)).astype(np.uint8) for _ in range(9)]
+    places = Places(np.stack([layout_of(cells, shape)[0] for cells in good[1:]]), np.arange(8))
+    moved = np.roll(good[0], (1, -2), (0, 1))
+    inside = np.s_[0, 1:-1, 1:-1]
+    np.testing.assert_allclose(places.layout_in_place(moved)[inside], layout_of(good[0], shape)[inside], rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ class Balance(NamedTuple):
         composition, pretrained, fine, coarse, whole = map(Spread.fit, peaks.T)
         if not len(peaks):
             fine = coarse = whole = Spread(0, 1e12)
+            fixedness = 0.0
         return cls((composition, pretrained, fine, coarse, whole), fixedness, has_pretrained)
 
     @property
