@@ -95,8 +95,9 @@ def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
     ):
         raise DamagedManifest(f"{folder.child(key)}: is damaged: it does not match its checksum or version")
     try:
-        # Before 0.23, msgspec raises SystemError for a whole number that is too large for a float.
-        with blaming(folder.child(key), "be read, it is damaged", msgspec.ValidationError, UnicodeError, SystemError):
+        # Before 0.23, msgspec raises one of the last two for a whole number that is too large for a float.
+        causes = msgspec.ValidationError, UnicodeError, SystemError, OverflowError
+        with blaming(folder.child(key), "be read, it is damaged", *causes):
             return msgspec.convert(envelope["content"], expected)
     except SbcError as error:
         raise DamagedManifest(str(error)) from error
