@@ -41,7 +41,7 @@ class Family(NamedTuple):
     core: float = 0.65
 
 
-_RAW = Family(range(1), 0.85, False, 1.0, 8, core=0.0)
+_RAW = Family(range(1), 0.85, False, 1.0, 8)
 """For a reference whose only channel is the composition's raw score."""
 _STILL, _FAULT = CAUSES.index("still"), len(CHANNELS)
 _MOVING = Family(range(_STILL), 0.6, True, 1.5, 12)
@@ -236,7 +236,7 @@ def _spots(
         rows, columns = area = areas[label - 1]
         values = np.where(labels[area] == label, irregularity[area], 0)
         y, x = np.add(np.unravel_index(values.argmax(), values.shape), (rows.start, columns.start)).tolist()
-        core = np.argwhere(values > family.core * values.max()) + np.array([rows.start, columns.start])
+        core = np.argwhere(values >= family.core * values.max()) + np.array([rows.start, columns.start])
         box = np.array([(step, step + 1), *zip(core.min(axis=0), core.max(axis=0) + 1, strict=True)])
         yield (
             Track(box, float(values.max()), (step, y, x), 0 if causes is None else int(causes[y, x])),
