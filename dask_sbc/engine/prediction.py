@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_sbc.detection.events import find_events_in_takes
 from dask_sbc.engine.grid import CellGrid
-from dask_sbc.store.extents import RECORD_FIELDS, event_of, event_table, frame_scores
+from dask_sbc.store.extents import RECORD_FIELDS, event_of, event_table, frame_scores, source_mask
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +30,7 @@ class Prediction:
     def __init__(
         self, grid: CellGrid, irregularity: np.ndarray, causes: np.ndarray | None, threshold: float | None
     ) -> None:
-        self._settings, self._working_size, self._causes = grid.settings, grid.size, causes
+        self._settings, self._causes = grid.settings, causes
         self._size, self._is_clip = grid.probed.probe.size, grid.probed.probe.is_clip
         self._cuts = grid.cuts
         self._steps = grid.steps(0, len(irregularity))
@@ -62,9 +62,5 @@ class Prediction:
         by_frame = np.zeros((len(self.frame_scores), *above.shape[1:]), np.bool_)
         for step, cells in zip(self._steps, above, strict=True):
             by_frame[step["start_frame"] : step["end_frame"] + 1] |= cells
-        rows, columns = (
-            ((np.arange(length) + 0.5) * working / length // self._settings.descriptor.stride).astype(np.intp)
-            for length, working in zip(self._size, self._working_size, strict=True)
-        )
-        mask = by_frame.take(rows, axis=1).take(columns, axis=2)
+        mask = source_mask(by_frame, self._size, self._settings)
         return mask if self._is_clip else mask[0]

@@ -8,19 +8,9 @@ from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.report.site import Json, Page, link_to
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import kind_of
-from dask_sbc.store.results import ResultsManifest
 
 logger = logging.getLogger(__name__)
 _ABOUT_AN_ITEM = ("key", "note", "self", "accept", "pauses", "video")
-
-
-def cameras_in(parent: Folder) -> list[str]:
-    """The names of the results stores directly in a folder that is no store itself. Damaged stores are among them."""
-    if kind_of(parent) is not None or isinstance(names := attempt(parent.names), SbcError):
-        return []
-    kinds = {name: attempt(kind_of, Folder(f"{parent.url}/{name}")) for name in names}
-    return [name for name, kind in kinds.items() if kind == ResultsManifest.KIND or isinstance(kind, SbcError)]
 
 
 def write_cameras_page(parent: Folder, cameras: Sequence[str], report: Callable[[Folder], Json]) -> str:

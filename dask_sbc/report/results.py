@@ -11,7 +11,7 @@ import msgspec
 from dask_sbc.engine.sources import check_unchanged
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.source import Location
-from dask_sbc.report.cameras import cameras_in, write_cameras_page
+from dask_sbc.report.cameras import write_cameras_page
 from dask_sbc.report.detail import item_view, outlier_view
 from dask_sbc.report.moments import in_order
 from dask_sbc.report.news import Listed
@@ -22,7 +22,7 @@ from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.result import Scored
-from dask_sbc.store.results import Results, ResultsManifest
+from dask_sbc.store.results import Results, ResultsManifest, cameras_in
 
 _FEWEST = 50
 

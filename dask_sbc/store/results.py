@@ -274,13 +274,18 @@ def open_results(location: str | os.PathLike[str]) -> Results:
     return Results(location)
 
 
+def cameras_in(parent: Folder) -> list[str]:
+    """The names of the results stores directly in a folder that is no store itself. Damaged stores are among them."""
+    if kind_of(parent) is not None:
+        return []
+    kinds = {name: attempt(kind_of, Folder(f"{parent.url}/{name}")) for name in parent.names() if name != "lost+found"}
+    return [name for name, kind in kinds.items() if kind == ResultsManifest.KIND or isinstance(kind, SbcError)]
+
+
 def results_in(folder: Folder) -> dict[str, Folder]:
     """Each camera's results in a folder that --per-folder has filled, or else the folder itself under the name ""."""
-    if kind_of(folder) is None:
-        # A camera with a damaged manifest is listed, so that it is reported.
-        kinds = {name: attempt(kind_of, folder / name) for name in folder.names() if name != "lost+found"}
-        if cameras := [name for name, kind in kinds.items() if kind == "results" or isinstance(kind, SbcError)]:
-            return {name: folder / name for name in cameras}
+    if cameras := cameras_in(folder):
+        return {name: folder / name for name in cameras}
     read_manifest(folder, ResultsManifest)
     return {"": folder}
 
