@@ -25,6 +25,7 @@ SPANS = pd.DataFrame(
     [("<i>copy.mp4", 0.4, 1.6, "film.mp4", 1.6, 2.8, 1234.0, False)],
     columns="query query_start query_end reference reference_start reference_end evidence mirrored".split(),
 )
+RANKS.attrs["failed"] = SPANS.attrs["failed"] = {}
 
 
 @pytest.fixture

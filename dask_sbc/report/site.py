@@ -211,6 +211,21 @@ class Site:
         self._assets.write(ASSETS_MARKER, msgspec.json.encode(self._made))
 
 
+def remove_site(page: Folder, assets: Folder, with_assets: bool) -> None:
+    """Remove a page that was published with these assets, and perhaps them. What others wrote there is left alone."""
+    text = b""
+    with suppress(SbcError):  # what is absent, a folder or unreadable is no page of ours
+        text = page.read("")
+    if _SIGNATURE in text[:512] and f'"assets": "{link_to(posixpath.basename(assets.url))}"'.encode() in text:
+        page.remove()
+    if with_assets and assets.exists(ASSETS_MARKER):
+        for name in filter(_ASSET.fullmatch, assets.names()):
+            assets.remove(name)
+        # Beside others' files the marker stays, or the next page would be refused the folder.
+        if assets.names() == [ASSETS_MARKER]:
+            assets.remove()
+
+
 def _make(assets: Assets, key: str, maker: Maker) -> _Made:
     """If the maker fails altogether, the earlier view stands in."""
     view = None

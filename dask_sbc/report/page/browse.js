@@ -2,8 +2,9 @@
 //
 // `filters` maps labels to tests of a row. `menus` maps labels to { options, has(row, option) }.
 // `cells` fills a row of the list, and `view` makes its page. `parts` gives the ids in that page that an address may name.
+// `names` gives further names by which the search finds a row.
 // An `overview` has a `name` and a `view` of its own. It has a button above the list, and is shown first.
-function browse({ summary, filters, menus = {}, cells, view, parts = () => [], overview, empty = "Nothing to list." }) {
+function browse({ summary, filters, menus = {}, cells, view, parts = () => [], names = () => [], overview, empty = "Nothing to list." }) {
   const PAGE = 200;
   const idOf = (row) => (row.id ?? row.name).toWellFormed();
   const address = (row) => `#${encodeURIComponent(idOf(row)).replaceAll("%2F", "/")}`;
@@ -67,7 +68,8 @@ function browse({ summary, filters, menus = {}, cells, view, parts = () => [], o
   function list() {
     const words = byId("search").value.toLowerCase();
     const isChosen = (row) => [...choices].every(([menu, has]) => !menu.value || has(row, menu.value));
-    matching = data.rows.filter((row) => test(row) && isChosen(row) && row.name.toLowerCase().includes(words));
+    const isNamed = (row) => [row.name, ...names(row)].some((name) => name.toLowerCase().includes(words));
+    matching = data.rows.filter((row) => test(row) && isChosen(row) && isNamed(row));
     buttons = new Map();
     byId("rows").replaceChildren(matching.length ? "" : quiet("Nothing to list."));
     extend();

@@ -1,41 +1,50 @@
 // The view of `rank`: each query beside its matches.
 const similarity = (match) => match.similarity?.toPrecision(3) ?? "–";
+const TERMS = {
+  Similarity:
+    "How much of each item can be built from large pieces of the other, in bits for each small patch. Higher is more " +
+    "alike, and 0 is nothing in common. In video only what moves counts. Compare it among one query's matches: " +
+    "no value proves a copy.",
+  GES:
+    "The global evidence score: the bits of evidence that the whole query, background included, is made of pieces of " +
+    "this item rather than by chance. It is given as a lower and an upper bound. It grows with the query's size and " +
+    "length, and does not decide the order.",
+};
 
 function matchFigure(match, preview) {
   const kind = match.reference_class && `class ${match.reference_class}`;
   const facts = present([`similarity ${similarity(match)}`, kind, match.mirrored && "mirrored"]);
   const evidence = html("div", {}, `GES ${whole(match.ges_lower)} to ${whole(match.ges_upper)} bits`);
-  const picture = match.key && frame({ ...preview, mirrored: match.mirrored });
-  return figure(picture, `${match.rank}. ${match.reference}`, facts.join(", "), evidence);
+  return figure(previewFrame(preview, match.mirrored), `${match.rank}. ${match.reference}`, facts.join(", "), evidence);
 }
 
 async function rankView(row) {
-  const [own, ...previews] = await Promise.all([row, ...row.matches].map(({ key }) => key && load(key)));
+  const [own, ...previews] = await loadAll([row, ...row.matches].map(({ key }) => key));
   const [best, ...others] = row.matches.map((match, place) => matchFigure(match, previews[place]));
-  const pair = html("div", { class: "panels pair" }, figure(row.key && frame(own), "The query", row.name), best);
-  const gallery = html("div", { class: "panels gallery" }, others);
-  for (const video of gallery.querySelectorAll("video")) {
-    // Native controls would be mirrored along with the picture.
-    Object.assign(video, { loop: true, tabIndex: 0, title: "Point to play" });
-    video.onpointerenter = video.onfocus = () => video.play().catch(() => {});
-    video.onpointerleave = video.onblur = () => video.pause();
-  }
+  // Like items are not aligned in time, so each has a control of its own.
+  const playing = (shown, preview) => shown && html("div", {}, shown, previewPlayer(shown, preview));
+  const query = figure(previewFrame(own), "The query", row.name);
+  const excerpted = previews.slice(1).find((preview) => preview?.excerpts);
   return [
     html("h2", {}, row.name),
     !row.key && note(`Pictures were made for the first ${count(data.top, "query", "queries")}.`),
     !best && note("Nothing in the reference matches it."),
-    [...new Set([own, ...previews].flatMap((preview) => preview?.notes ?? []))].map(note),
-    card(pair, own?.clip && player(pair, { seconds: own.seconds })),
-    others.length && card(html("h3", {}, "Further matches"), gallery),
+    notesOf([own, ...previews]),
+    card(html("div", { class: "panels pair" }, playing(query, own), playing(best, previews[0]))),
+    others.length &&
+      card(html("h3", {}, "Further matches"), gallery(others), excerpted && quiet(`Long ones play as ${excerptText(excerpted)}.`)),
+    best && glossary(TERMS),
   ];
 }
 
-browse({
-  summary: `${count(data.rows.length, "query", "queries")}, with the reference items that compose each best`,
+browseSearched({
+  summary: `${count(data.rows.filter((row) => row.matches).length, "query", "queries")}, with the reference items that compose each best`,
   filters: { "No match": (row) => !row.matches.length },
   cells: ({ matches: [best] }) => [
     html("span", { class: "quiet" }, best && similarity(best)),
     html("span", { class: "quiet wide" }, best ? best.reference : "no match"),
   ],
+  names: (row) => row.matches.map((match) => match.reference),
   view: rankView,
+  doubt: "Nothing is known of what it is like. Mend or replace the file, and search again.",
 });

@@ -1,6 +1,6 @@
 // The view of `reuse`: each span on two timelines of one scale, slid so that the copy lies over its source.
-const range = (span, side) => `${clock(span[`${side}_start`])} to ${clock(span[`${side}_end`])}`;
-const spanCount = data.rows.reduce((sum, row) => sum + row.matches.length, 0);
+const spanRange = (span, side) => range(span[`${side}_start`], span[`${side}_end`]);
+const spanCount = data.rows.reduce((sum, row) => sum + (row.matches?.length ?? 0), 0);
 
 function alignedTimelines(row, span) {
   const offset = span.query_start - span.reference_start;
@@ -26,15 +26,15 @@ function alignedTimelines(row, span) {
 
 async function spanCard(row, span) {
   const [copy, source] = await Promise.all((span.keys ?? []).map((key) => load(key)));
-  const origin = `${span.reference}, ${range(span, "reference")}${span.mirrored ? ", mirrored" : ""}`;
+  const origin = `${span.reference}, ${spanRange(span, "reference")}${span.mirrored ? ", mirrored" : ""}`;
   const pair = html(
     "div",
     { class: "panels pair" },
-    figure(copy && frame(copy), "The query", range(span, "query")),
+    figure(copy && frame(copy), "The query", spanRange(span, "query")),
     figure(source && frame({ ...source, mirrored: span.mirrored }), "Its source", origin),
   );
   return card(
-    html("div", {}, html("h3", {}, `${range(span, "query")}, from ${span.reference}`), quiet(`${whole(span.evidence)} bits of evidence`)),
+    html("div", {}, html("h3", {}, `${spanRange(span, "query")}, from ${span.reference}`), quiet(`${whole(span.evidence)} bits of evidence`)),
     copy ? [...new Set([...copy.notes, ...source.notes])].map(note) : note(`Clips were made for the ${data.top} strongest spans.`),
     alignedTimelines(row, span),
     pair,
@@ -42,7 +42,7 @@ async function spanCard(row, span) {
   );
 }
 
-browse({
+browseSearched({
   summary: `${count(spanCount, "reused span")} · ${count(data.rows.length, "query", "queries")}`,
   filters: { "With reuse": (row) => row.matches.length },
   cells: (row) => [
