@@ -21,6 +21,7 @@ _view = click.option("--view/--no-view", default=True, show_default=True, help="
 @options.output("RANKS.csv", "The table to write.")
 @click.option("--top", type=int, default=5, show_default=True, metavar="K", help="Items to give for each query.")
 @click.option("--shortlist", type=int, metavar="N", help="Items to compose each query with.  [default: K + 24]")
+@click.option("--skip-self", is_flag=True, help="Leave out a query's match with its own file in the reference.")
 @_mirror
 @_view
 @options.reading

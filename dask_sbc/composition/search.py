@@ -24,12 +24,14 @@ class Block(NamedTuple):
     """The part `area` (t, y, x) of a window's `cells`. The window begins at time step `start` of its item.
 
     No region takes in a cell that is `ignored`, which is (y, x) or (t, y, x) over the window.
+    `null` is what the null model makes of the block's cells, if that is known already and none is ignored.
     """
 
     cells: np.ndarray
     start: int
     area: tuple[slice, slice, slice]
     ignored: np.ndarray | None = None
+    null: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
     def left_out(self) -> np.ndarray:
@@ -93,7 +95,7 @@ class Grown(NamedTuple):
 def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Terms) -> Grown:
     cells = block.cells[block.area]
     if block.ignored is None:
-        null_bits, components = model.null.evaluate(cells)
+        null_bits, components = block.null or model.null.evaluate(cells)
     else:
         counted = ~block.left_out
         null_bits, components = np.full(counted.shape, IGNORED), np.zeros(counted.shape, np.uint8)

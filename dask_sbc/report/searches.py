@@ -57,8 +57,8 @@ def _not_searched(failed: Mapping[str, str]) -> list[str]:
     return [f"{counted(len(failed), 'item')} not searched, and so not in the table: {listed}"] if failed else []
 
 
-def write_ranks(top: int, shortlist: int | None, **common: Any) -> str:
-    search = partial(rank.rank_items, top=top, shortlist=shortlist)
+def write_ranks(top: int, shortlist: int | None, skip_self: bool, **common: Any) -> str:
+    search = partial(rank.rank_items, top=top, shortlist=shortlist, skip_self=skip_self)
     return _write_matches(search, rank.COLUMNS, write_rank_view, **common)
 
 

@@ -25,11 +25,15 @@ _BASELINE_QUANTILE = 0.1
 _SEGMENT_BITS = 16  # an entry's columns are uint16, so a segment's number takes two
 
 
+def spread_over(length: int, count: int) -> np.ndarray:
+    """`count` numbers below `length`, of which any first few are spread evenly. Golden-ratio steps avoid aliasing."""
+    return (np.arange(count) * 0.6180339887 % 1 * length).astype(np.intp)
+
+
 def sample_keys(cells: np.ndarray, informative: np.ndarray, keys: KeyModel) -> np.ndarray:
-    """SAMPLE_KEYS keys of the `informative` cells (t, y, x). Golden-ratio steps avoid aliasing with a pattern."""
+    """SAMPLE_KEYS keys of the `informative` cells (t, y, x)."""
     places = np.argwhere(informative)
-    chosen = (np.arange(SAMPLE_KEYS) * 0.6180339887 % 1 * len(places)).astype(np.intp)
-    return keys.keys(cells, places[np.sort(chosen)])
+    return keys.keys(cells, places[np.sort(spread_over(len(places), SAMPLE_KEYS))])
 
 
 class SegmentIndex(NamedTuple):

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.gather import Composition
+from dask_sbc.composition.model import NullModel
 from dask_sbc.composition.reference_index import ReferenceIndex, block_areas, window_edges
 from dask_sbc.composition.search import Block, Grown
 from dask_sbc.composition.shape_codes import OutlineCode
@@ -44,22 +43,18 @@ def grow_windows(
     return ([index.grow(one) for one in blocks] for blocks in _windows(segment, block, ignored))
 
 
-def compose_windows(index: ReferenceIndex, segment: Segment, block: Sequence[int]) -> Iterator[Composition]:
-    """Compose a segment from the reference in this process, and yield each window's composition."""
+def windows_to_compose(segment: Segment, block: Sequence[int], null: NullModel) -> list[list[Block]]:
+    """The blocks of each of a segment's windows, ready to be composed from many references with this null model."""
+    windows = _windows(segment, block, None)
+    return [[one._replace(null=null.evaluate(one.cells[one.area])) for one in blocks] for blocks in windows]
+
+
+def ges_bounds(index: ReferenceIndex, windows: Sequence[Sequence[Block]]) -> tuple[float, float]:
+    """The lower and the upper bound of GES in bits, summed over the windows."""
     code = OutlineCode(index.descriptor.temporal)
-    for blocks in _windows(segment, block, None):
-        yield index.gather([index.search(one, code) for one in blocks], blocks[0].start, code)
-
-
-def saving(index: ReferenceIndex, segment: Segment, informative: np.ndarray, block: Sequence[int]) -> Saving:
-    """The bits saved by composing only the `informative` cells (t, y, x) of a segment from `index`.
-
-    Overlapping descriptors count each observation many times. Charging a shift as many times restores the advantage of
-    large regions, without which similar actions, such as skipping and running, are confused.
-    """
-    index = replace(index, shift_weight=index.descriptor.overlap)
-    shares = (one.claims.share for window in grow_windows(index, segment, block, ~informative) for one in window)
-    return Saving(math.fsum(share.sum(dtype=np.float64) for share in shares), int(informative.sum()))
+    composed = (index.gather([index.search(one, code) for one in blocks], blocks[0].start, code) for blocks in windows)
+    lowers, uppers = zip(*((window.lower, window.upper) for window in composed), strict=True)
+    return math.fsum(lowers), math.fsum(uppers)
 
 
 def similarity(forward: Saving, backward: Saving) -> float:
@@ -83,3 +78,12 @@ def similarity(forward: Saving, backward: Saving) -> float:
     2.0
     """
     return (forward.bits / forward.cells + backward.bits / backward.cells) / 2
+
+
+def mutual_similarity(forward: Saving, backward: Saving) -> float:
+    """The bits saved for each cell in the poorer direction. It is high only if neither item holds more than the other.
+
+    >>> mutual_similarity(Saving(bits=300.0, cells=100), Saving(bits=50.0, cells=50))
+    1.0
+    """
+    return min(forward.bits / forward.cells, backward.bits / backward.cells)

@@ -122,7 +122,9 @@ _HALF_SPEED = np.float32(0.5)  # pixels a frame at which compressed flow reaches
 _FLOW, _SPEED, _CHANGE = np.float32(0.7), np.float32(1.5), np.float32(1.0)  # weights beside the edges' 1
 _ZERO, _HALF, _NOISE = np.float32(0), np.float32(0.5), np.float32(1e-5)
 _OUTLIER = 2.0  # mean deviations
-CHANGE_PLANE = 4
+CHANGE_PLANE, BRIGHTNESS_PLANE = 4, 2
+AT_REST = {plane: float(_CHANGE * _NOISE**0.25) * (plane % 5 == CHANGE_PLANE) for plane in (0, 1, *range(3, 10))}
+"""The planes of motion, and what each holds where nothing moves."""
 
 
 def change_feature(change: float) -> float:

@@ -1,52 +1,68 @@
-"""The tasks of `rank`: shortlist reference items for a chunk of a query, and compose the chunk with each."""
+"""The tasks of `rank` and `cluster`: shortlist reference items for a chunk of a query, and compose it with each."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_sbc.composition.features.descriptor import informative_cells
+from dask_sbc.composition.features.image import ImageDescriptor
 from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.composition.shard import Segment
 from dask_sbc.engine.grid import Chunk
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.flows.reference.worker_cache import cached, index_of, remembered
-from dask_sbc.retrieval.shortlist import SegmentIndex, sample_keys
-from dask_sbc.retrieval.similarity import Saving, compose_windows, index_of_segments, saving
-from dask_sbc.store.contents import Placed, State
-from dask_sbc.store.shards import load_samples, read_cells
-
-_PAIR_CELLS = 2_000_000
-"""A long reference item is compared through its closest segments only, up to this many cells."""
-_VOTED_PER_PLACE = 8
-
-
-class Pose(NamedTuple):
-    """A reference item, or its mirror image.
-
-    A comparison uses only one of them. With both, a one-handed wave would compose a two-handed one.
-    """
-
-    item: int
-    mirrored: bool
-
-
-class DescribedChunk(NamedTuple):
-    """A chunk's cells, which of them are informative, a sample of their keys, and the search's block size."""
-
-    segment: Segment
-    informative: np.ndarray
-    sample: np.ndarray
-    block: tuple[int, int, int]
+from dask_sbc.flows.archive.catalogue import Pose, Sketch, catalogue_of
+from dask_sbc.flows.reference.worker_cache import cached, index_of
+from dask_sbc.retrieval import stills
+from dask_sbc.retrieval.pieces import GLANCE, THOROUGH, Subject, borrow, locate, saving
+from dask_sbc.retrieval.shortlist import sample_keys
+from dask_sbc.retrieval.similarity import Saving, ges_bounds, index_of_segments, windows_to_compose
+from dask_sbc.store.contents import State
 
 
 class Comparison(NamedTuple):
-    """The bits saved by composing a chunk from a reference item (`forward`), and the item from the chunk."""
+    """The bits saved by composing a query from a reference item (`forward`), and the item from the query.
+
+    `box` (axis, (start, stop)) holds the cells of the pose that match.
+    """
 
     pose: Pose
     forward: Saving
     backward: Saving
+    box: np.ndarray
+
+
+class Findings(NamedTuple):
+    """The comparisons of the chunk of a query that begins at time step `start`, and has so many informative `cells`."""
+
+    start: int
+    cells: int
+    is_still: bool
+    comparisons: list[Comparison]
+
+
+class Query(NamedTuple):
+    """A chunk of a query. Its `subject` is one frame if the reference is video and nothing in the chunk moves."""
+
+    segment: Segment
+    subject: Subject
+    sketch: Sketch
+
+    @classmethod
+    def of(cls, segment: Segment, state: State) -> "Query":
+        index, cells = index_of(state), segment.cells
+        descriptor, encoder = index.descriptor, index.model.encoder
+        informative = informative_cells(descriptor, cells, encoder)
+        if descriptor.temporal and informative.all() and not descriptor.changing(cells, encoder).all():
+            frame = segment._replace(cells=cells[len(cells) // 2, None])
+            return cls(segment, _still(frame, state), Sketch(stills.thumbnails(frame.cells, encoder)[0], True))
+        sketch = Sketch(sample_keys(cells, informative, index.model.keys), False)
+        return cls(segment, _subject([segment], [informative], index.descriptor.overlap, state), sketch)
+
+    def findings(self, comparisons: list[Comparison]) -> Findings:
+        return Findings(self.segment.start, self.subject.cells, self.sketch.is_still, comparisons)
 
 
 class Bounds(NamedTuple):
@@ -57,104 +73,104 @@ class Bounds(NamedTuple):
     upper: float
 
 
-class _Catalogue(NamedTuple):
-    """All segments of the reference, their numbers for each pose, and the index that shortlists them."""
-
-    placed: list[Placed]
-    by_pose: dict[Pose, list[int]]
-    segments: SegmentIndex
-
-    def poses(self, item: int) -> list[Pose]:
-        return [pose for pose in (Pose(item, False), Pose(item, True)) if pose in self.by_pose]
-
-
-def describe(chunk: Chunk, state: State) -> DescribedChunk | SbcError:
+def describe(chunk: Chunk, state: State) -> Query | SbcError:
     """Compute a chunk's descriptors, or return the error if its source cannot be read."""
-    index = index_of(state)
-    if isinstance(cells := attempt(chunk.cells, index.model.encoder), SbcError):
+    if isinstance(cells := attempt(chunk.cells, index_of(state).model.encoder), SbcError):
         return cells
-    informative = informative_cells(index.descriptor, cells, index.model.encoder)
-    sample = sample_keys(cells, informative, index.model.keys)
-    return DescribedChunk(Segment(0, False, chunk.start, cells), informative, sample, chunk.settings.block)
+    return Query.of(Segment(0, False, chunk.start, cells), state)
 
 
-def shortlist(query: DescribedChunk | SbcError, state: State, length: int) -> list[int]:
-    """The numbers of at most `length` reference items, those closest to the chunk first."""
+def shortlist(query: Query | SbcError, state: State, length: int, skipped: Sequence[int]) -> list[int]:
+    """The numbers of at most `length` reference items that are not `skipped`, those closest to the chunk first."""
     if isinstance(query, SbcError):
         return []
-    catalogue = _catalogue(state)
-    segments = catalogue.segments.closest(query.sample, length * len(catalogue.poses(0)) * _VOTED_PER_PLACE)
-    items = (catalogue.placed[segment].segment.item for segment in segments)
-    return list(dict.fromkeys(items))[:length]
+    items = catalogue_of(state).closest_items(query.sketch, length + len(skipped))
+    return [item for item in items if item not in skipped][:length]
 
 
-def compare(query: DescribedChunk | SbcError, items: Sequence[int], share: slice, state: State) -> list[Comparison]:
-    """Compose the chunk from each of `items[share]` and back, in the pose that composes the chunk best."""
-    if isinstance(query, SbcError) or not items[share]:
+def compare(query: Query | SbcError, items: Sequence[int], share: slice, state: State) -> list[Comparison]:
+    """Compose the chunk from each of `items[share]` and back. An item that lends it no piece is left out."""
+    if isinstance(query, SbcError):
         return []
-    whole = index_of(state)
-    from_query = index_of_segments([query.segment], whole)
-    found = []
-    for item in items[share]:
-        indexes = {pose: _index_of_pose(pose, query, state) for pose in _catalogue(state).poses(item)}
-        forward = {pose: saving(one, query.segment, query.informative, query.block) for pose, one in indexes.items()}
-        pose = max(forward, key=lambda pose: forward[pose].bits)
-        backward = [
-            saving(
-                from_query,
-                segment,
-                informative_cells(whole.descriptor, segment.cells, whole.model.encoder),
-                query.block,
-            )
-            for segment in indexes[pose].shard(0).volumes()
-        ]
-        found.append(Comparison(pose, forward[pose], max(backward, key=lambda one: one.bits / one.cells)))
-    return found
+    return [found for item in items[share] if (found := _compare(query, item, state))]
 
 
-def bound(query: DescribedChunk | SbcError, poses: Sequence[Pose], state: State) -> list[Bounds]:
+def _compare(query: Query, item: int, state: State) -> Comparison | None:
+    model, own = index_of(state).model, query.subject
+    lenders = {pose: _lender(pose, query.sketch, state) for pose in catalogue_of(state).poses(item)}
+    pose, *others = lenders
+    if others:
+        pose = max(lenders, key=lambda pose: saving(own, lenders[pose], model, GLANCE).bits)
+    loan = borrow(own, lenders[pose], model)
+    if not len(loan.bits):
+        return None
+    steps, *frame = query.segment.cells.shape[:3]
+    box = locate(loan, (steps, *frame))
+    # Only as much of the item as the query is long has to be composed in return, or a long item could never match.
+    segments = lenders[pose].shard.segments
+    first, end = segments["start"][0], segments["start"][-1] + segments["depth"][-1]
+    start = max(first, min((box[0].sum() - steps) // 2, end - steps))
+    backward = saving(lenders[pose], own, model, THOROUGH, (start, start + steps))
+    return Comparison(pose, Saving(float(loan.bits.sum()), own.cells), backward, box) if backward.cells else None
+
+
+def over_chunks(findings: Sequence[Findings]) -> list[Comparison]:
+    """Each item's comparison with a whole query. A chunk that did not shortlist it saves no bits.
+
+    The pose, the box and the backward saving are those of the chunk that it composes best. Chunks in which nothing
+    moves count only if there are no others.
+    """
+    counted = [one for one in findings if not one.is_still] or findings
+    cells, by_item = sum(one.cells for one in counted), defaultdict(list)
+    for chunk in sorted(counted, key=lambda one: one.start):
+        for comparison in chunk.comparisons:
+            by_item[comparison.pose.item].append(comparison)
+    whole = []
+    for comparisons in by_item.values():
+        forward = Saving(math.fsum(one.forward.bits for one in comparisons), cells)
+        whole.append(max(comparisons, key=lambda one: one.forward.bits)._replace(forward=forward))
+    return whole
+
+
+def bound(query: Query | SbcError, poses: Sequence[Pose], state: State) -> list[Bounds]:
     """The bounds of GES for the whole chunk, background included, composed from each pose in turn."""
     if isinstance(query, SbcError):
         return []
-    found = []
-    for pose in poses:
-        windows = compose_windows(_index_of_pose(pose, query, state), query.segment, query.block)
-        lowers, uppers = zip(*((window.lower, window.upper) for window in windows), strict=True)
-        found.append(Bounds(pose, math.fsum(lowers), math.fsum(uppers)))
-    return found
+    windows = windows_to_compose(query.segment, catalogue_of(state).settings.block, index_of(state).model.null)
+    return [Bounds(pose, *ges_bounds(_index_of_pose(pose, query.sketch, state), windows)) for pose in poses]
 
 
-@remembered
-def _catalogue(state: State) -> _Catalogue:
-    contents = state.read()
-    placed = list(contents.placed())
-    by_pose: dict[Pose, list[int]] = {}
-    for number, one in enumerate(placed):
-        if not one.segment.turn:
-            by_pose.setdefault(Pose(*one.segment[:2]), []).append(number)
-    rows = [row for shard in contents.shards for row in range(len(shard.segments))]
-
-    def samples_of(shard: str) -> np.ndarray:
-        return cached((state.folder, shard, "samples"), lambda: load_samples(state.folder, shard))
-
-    batches = (samples_of(shard.key) for shard in contents.shards)
-    index = SegmentIndex.of(batches, len(placed), lambda number: samples_of(placed[number].shard)[rows[number]])
-    return _Catalogue(placed, by_pose, index)
+def _subject(segments: Sequence[Segment], informative: Sequence[np.ndarray], overlap: int, state: State) -> Subject:
+    return Subject.of(segments, informative, index_of(state).model, catalogue_of(state).settings.block, overlap)
 
 
-def _index_of_pose(pose: Pose, query: DescribedChunk, state: State) -> ReferenceIndex:
-    catalogue, whole = _catalogue(state), index_of(state)
-    numbers = np.array(catalogue.by_pose[pose])
-    last = catalogue.placed[numbers[-1]].segment
-    if len(numbers) > (count := max(1, _PAIR_CELLS // math.prod(last.shape))):
-        numbers = np.sort(catalogue.segments.in_order(query.sample, numbers)[:count])
+def _still(frame: Segment, state: State) -> Subject:
+    """One time step of video as a picture: all of it counts, and its motion does not."""
+    cells = stills.at_rest(frame.cells, index_of(state).model.encoder)
+    return _subject([frame._replace(cells=cells)], [np.ones(cells.shape[:3], np.bool_)], ImageDescriptor.overlap, state)
+
+
+def _lender(pose: Pose, sketch: Sketch, state: State) -> Subject:
+    catalogue, index = catalogue_of(state), index_of(state)
+    if sketch.is_still:
+        return _still(catalogue.closest_frame(pose, sketch), state)
+    numbers = catalogue.closest_segments(pose, sketch)
+
+    def load() -> Subject:
+        segments, descriptor = catalogue.read(numbers), index.descriptor
+        # Even if nothing moves: a frozen clip that was judged by its background would outscore every true match.
+        counted = [descriptor.changing(one.cells, index.model.encoder) | (not descriptor.temporal) for one in segments]
+        return _subject(segments, counted, descriptor.overlap, state)
+
+    return cached((state, "subject", numbers), load)
+
+
+def _index_of_pose(pose: Pose, sketch: Sketch, state: State) -> ReferenceIndex:
+    catalogue = catalogue_of(state)
+    numbers, last = catalogue.closest_segments(pose, sketch), catalogue.placed[catalogue.by_pose[pose][-1]].segment
 
     def load() -> ReferenceIndex:
-        segments = []
-        for placed in (catalogue.placed[number] for number in numbers):
-            start, stop = placed.segment.start, placed.segment.stop
-            segments.append(Segment(*pose, start, read_cells(state.folder, placed, start, stop)))
         shapes = [(last.stop, *last.shape[1:])] * len(catalogue.poses(pose.item))
-        return index_of_segments(segments, whole, np.array(shapes))
+        return index_of_segments(catalogue.read(numbers), index_of(state), np.array(shapes))
 
-    return cached((state, *numbers.tolist()), load, lambda index: index.shard(0).nbytes)
+    return cached((state, "index", numbers), load, lambda index: index.shard(0).nbytes)

@@ -60,10 +60,15 @@ class Search:
     failed: dict[str, str] = field(default_factory=dict)
     _searched: dict[str, float] = field(default_factory=dict)
 
-    def grids(self) -> Iterator[CellGrid]:
-        """Probe the queries lazily and yield the cell grid of each. Unusable ones are recorded as failed."""
-        settings = self.reference.contents.settings
-        for grid in grids_of(probe_all(self.run, self.sources, self._fail), settings, self._fail):
+    def grids(self, pictures: bool = False) -> Iterator[CellGrid]:
+        """Probe the queries lazily and yield the cell grid of each. Unusable ones are recorded as failed.
+
+        With `pictures`, a reference of video takes a picture as a clip of one frame.
+        """
+        settings, probed = self.reference.contents.settings, probe_all(self.run, self.sources, self._fail)
+        if pictures and settings.temporal:
+            probed = (one._replace(probe=one.probe._replace(is_clip=True)) for one in probed)
+        for grid in grids_of(probed, settings, self._fail):
             self.queries[grid.probed.source.name] = grid.probed.item(settings.fps)
             yield grid
 
@@ -105,15 +110,20 @@ class Search:
             self.run.advance(1 - searched)
 
 
+def scratch_folder(table: Folder | None) -> Folder:
+    """A new name for a folder in which a command that writes this table may keep things while it runs."""
+    # Workers that can be told where to put the table can see that place.
+    place = setting("scratch") or (table.parent.url if table else tempfile.gettempdir())
+    return Folder.at(place) / f"dask-sbc-{uuid.uuid4().hex}"
+
+
 @contextmanager
 def searching(command: str, request: SearchRequest, settings: dict[str, object]) -> Iterator[Search]:
     """Open or fit the reference, find the queries, and yield the `Search`.
 
     In-memory arrays, and a reference that has to be fitted, are written below `sbc.scratch` and removed at the end.
     """
-    # Workers that can be told where to put the table can see that place.
-    place = setting("scratch") or (request.table.parent.url if request.table else tempfile.gettempdir())
-    scratch = Folder.at(place) / f"dask-sbc-{uuid.uuid4().hex}"
+    scratch = scratch_folder(request.table)
     inputs = find_inputs(request.sources, request.reading, scratch)
     options = FitOptions(mirror=request.mirror, alarms=False)
     fitted = open_or_fit(request.reference, request.reading, options, scratch / "reference")

@@ -2,10 +2,11 @@
 
 import math
 import posixpath
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Unpack
 
+import numpy as np
 from distributed import Future
 
 from dask_sbc.cluster.jobs import submit
@@ -14,10 +15,15 @@ from dask_sbc.engine.composer import runs_of_windows
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.archive import pairs
-from dask_sbc.flows.archive.pairs import Pose
+from dask_sbc.flows.archive.catalogue import Pose
+from dask_sbc.flows.archive.pairs import Comparison
 from dask_sbc.flows.archive.queries import Matches, Search, SearchRequest, searching
 from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources
-from dask_sbc.retrieval.similarity import Saving, similarity
+from dask_sbc.media.source import Source
+from dask_sbc.media.timeline import source_seconds
+from dask_sbc.retrieval.similarity import similarity
+from dask_sbc.store.extents import cells_to_pixels
+from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.reference import Reference
 
 if TYPE_CHECKING:
@@ -33,9 +39,15 @@ COLUMNS: dict[str, type] = {
     "mirrored": bool,
     "reference_class": str,
     "query_class": str,
+    "reference_start": float,
+    "reference_end": float,
+    "x0": int,
+    "y0": int,
+    "x1": int,
+    "y1": int,
 }
 _SHORTLIST_MARGIN = 24
-_PAIRS_PER_TASK = 8
+_PAIRS_PER_TASK = 16
 
 
 def rank(
@@ -45,6 +57,7 @@ def rank(
     top: int = 5,
     shortlist: int | None = None,
     mirror: bool = False,
+    skip_self: bool = False,
     **reading: Unpack[ReadingOptions],
 ) -> "pd.DataFrame":
     """Find the reference items that are most like each query.
@@ -52,7 +65,8 @@ def rank(
     Parameters
     ----------
     sources : path, array, Corpus, or a list or mapping of them
-        The queries: files, folders, globs, arrays or a corpus. A mapping gives them names.
+        The queries: files, folders, globs, arrays or a corpus. A mapping gives them names. Against videos, a query may
+        be a picture, and its match is then a frame.
     reference : Reference, path or sources
         A fitted reference or its path. Anything else is fitted first, into a temporary store.
     top : int
@@ -61,6 +75,8 @@ def rank(
         How many items to compose each query with. By default 24 more than `top`.
     mirror : bool
         As in `fit`, if the reference has to be fitted.
+    skip_self : bool
+        Leave out the reference item that was read from the query's own file. A copy of that file still counts.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
 
@@ -68,7 +84,8 @@ def rank(
     -------
     pandas.DataFrame
         One row for each match: query, rank, reference, similarity (bits a cell), ges_lower and ges_upper (bits),
-        mirrored, reference_class (that item's folder) and query_class (that of the query's best match).
+        mirrored, reference_class (that item's folder), query_class (that of the query's best match), and where in the
+        item the match lies: reference_start and reference_end (seconds; NaN for images), x0, y0, x1 and y1 (pixels).
         `attrs["failed"]` gives the cause for each query that could not be read.
 
     Examples
@@ -80,25 +97,51 @@ def rank(
         query  rank reference
     0  like b     1         b
     """
-    return rank_items(SearchRequest(sources, reference, mirror, Reading(**reading)), top, shortlist).table
+    request = SearchRequest(sources, reference, mirror, Reading(**reading))
+    return rank_items(request, top, shortlist, skip_self).table
 
 
-def rank_items(request: SearchRequest, top: int, shortlist: int | None) -> Matches:
+def rank_items(request: SearchRequest, top: int, shortlist: int | None, skip_self: bool = False) -> Matches:
     length = top + _SHORTLIST_MARGIN if shortlist is None else shortlist
     if not 1 <= top <= length:
         raise SbcError(f"--top must be at least 1 and at most --shortlist, not {top}")
-    with searching("rank", request, {"top": top, "shortlist": length}) as search:
+    with searching("rank", request, {"top": top, "shortlist": length, "skip_self": skip_self}) as search:
         chunks: dict[str, list[Chunk]] = {}
-        best = _most_similar(search, chunks, length, top)
+        best = _most_similar(search, chunks, length, top, skip_self)
         bounds = _bounds(search, chunks, best)
-        rows, names = [], [item.name for item in search.reference.contents.items]
+        rows, contents = [], search.reference.contents
         for query in sorted(best.keys() - search.failed.keys()):
-            classes = [posixpath.dirname(names[pose.item]) for pose in best[query]]
-            for place, (pose, value) in enumerate(best[query].items()):
-                _, lowers, uppers = zip(*bounds[query, pose], strict=True)
-                values = value, math.fsum(lowers), math.fsum(uppers)
-                rows.append([query, place + 1, names[pose.item], *values, pose.mirrored, classes[place], classes[0]])
+            classes = [posixpath.dirname(contents.items[match.pose.item].name) for match in best[query]]
+            for place, match in enumerate(best[query]):
+                item, (_, lowers, uppers) = (
+                    contents.items[match.pose.item],
+                    zip(*bounds[query, match.pose], strict=True),
+                )
+                values = _similarity(match), math.fsum(lowers), math.fsum(uppers), match.pose.mirrored
+                where = _in_source(match, item, contents.settings)
+                rows.append([query, place + 1, item.name, *values, classes[place], classes[0], *where])
         return search.finish(rows, COLUMNS)
+
+
+def _similarity(match: Comparison) -> float:
+    return similarity(match.forward, match.backward)
+
+
+def _in_source(match: Comparison, item: Item, settings: Settings) -> tuple[float, ...]:
+    """Where a match lies in its item: the start and end in seconds, then x0, y0, x1 and y1 in pixels."""
+    (y0, y1), (x0, x1) = cells_to_pixels(match.box[None, 1:], np.array([item.size]), settings)[0].tolist()
+    if match.pose.mirrored:
+        x0, x1 = item.size[1] - x1, item.size[1] - x0
+    if not settings.temporal:
+        return math.nan, math.nan, x0, y0, x1, y1
+    first, last = match.box[0] * settings.step_seconds
+    start, end = source_seconds(first, item.pauses), source_seconds(last, item.pauses, is_end=True)
+    return round(float(start), 6), round(min(float(end), item.seconds), 6), x0, y0, x1, y1
+
+
+def _identity(source: Source) -> Hashable:
+    """What a query shares with itself in the reference. An array in memory has no file, so its name stands in."""
+    return (source.name, source.revision) if source.kind == "memory" else source.url
 
 
 def _chunks(grid: CellGrid) -> list[Chunk]:
@@ -109,51 +152,42 @@ def _chunks(grid: CellGrid) -> list[Chunk]:
 
 
 def _most_similar(
-    search: Search, chunks: dict[str, list[Chunk]], length: int, top: int
-) -> dict[str, dict[Pose, float]]:
-    """For each query, the similarity of its `top` items, best first. Adds each query's chunks to `chunks`."""
-    client, state = search.run.client, search.reference.state
-    tasks = math.ceil(min(length, len(search.reference.contents.items)) / _PAIRS_PER_TASK)
+    search: Search, chunks: dict[str, list[Chunk]], length: int, top: int, skip_self: bool
+) -> dict[str, list[Comparison]]:
+    """For each query, its `top` items, best first. Adds each query's chunks to `chunks`."""
+    client, state, held = search.run.client, search.reference.state, search.reference.contents.items
+    tasks = math.ceil(min(length, len(held)) / _PAIRS_PER_TASK)
+    skipped = defaultdict(list)
+    for number, item in enumerate(held if skip_self else []):
+        skipped[_identity(item.source)].append(number)
 
     def all_chunks() -> Iterator[Chunk]:
-        for grid in search.grids():
+        for grid in search.grids(pictures=True):
             yield from chunks.setdefault(grid.probed.source.name, _chunks(grid))
 
     def start(chunk: Chunk) -> Future:
         query = submit(client, "describe", pairs.describe, chunk, state)
-        items = submit(client, "shortlist", pairs.shortlist, query, state, length)
+        own = skipped[_identity(chunk.selection.source)]
+        items = submit(client, "shortlist", pairs.shortlist, query, state, length, own)
         shares = [
             submit(client, "compare", pairs.compare, query, items, slice(i, None, tasks), state) for i in range(tasks)
         ]
         return submit(client, "collect", _collect, query, shares)
 
     search.run.begin("Comparing", len(search.sources))
-    cells: Counter[str] = Counter()
-    found: dict[str, dict[int, list[pairs.Comparison]]] = defaultdict(lambda: defaultdict(list))
-    for chunk, (informative, comparisons) in search.over(all_chunks(), start):
+    found: dict[str, list[pairs.Findings]] = defaultdict(list)
+    for chunk, findings in search.over(all_chunks(), start):
         name = chunk.selection.source.name
-        cells[name] += informative
-        for comparison in comparisons:
-            found[name][comparison.pose.item].append(comparison)
+        found[name].append(findings)
         search.advance(name, 1 / len(chunks[name]))
-    best = {}
-    for name, by_item in found.items():
-        values = dict(_over_chunks(comparisons, cells[name]) for comparisons in by_item.values())
-        best[name] = {
-            pose: values[pose] for pose in sorted(values, key=lambda p: (-values[p], p))[:top] if values[pose] > 0
-        }
-    return best
-
-
-def _over_chunks(comparisons: Sequence[pairs.Comparison], cells: int) -> tuple[Pose, float]:
-    """One item's best pose and similarity to a whole query. A chunk that did not shortlist it saves no bits."""
-    forward = Saving(math.fsum(one.forward.bits for one in comparisons), cells)
-    value, pose = max((similarity(forward, one.backward), one.pose) for one in comparisons)
-    return pose, value
+    return {
+        name: sorted(pairs.over_chunks(findings), key=lambda match: (-_similarity(match), match.pose))[:top]
+        for name, findings in found.items()
+    }
 
 
 def _bounds(
-    search: Search, chunks: dict[str, list[Chunk]], best: dict[str, dict[Pose, float]]
+    search: Search, chunks: dict[str, list[Chunk]], best: dict[str, list[Comparison]]
 ) -> dict[tuple[str, Pose], list[pairs.Bounds]]:
     """The bounds of GES of every chunk, for each query and each of its best items.
 
@@ -162,29 +196,27 @@ def _bounds(
     client, state = search.run.client, search.reference.state
 
     def start(chunk: Chunk) -> Future:
-        query, items = (
-            submit(client, "describe", pairs.describe, chunk, state),
-            list(best[chunk.selection.source.name]),
-        )
-        batches = [items[i : i + _PAIRS_PER_TASK] for i in range(0, len(items), _PAIRS_PER_TASK)]
-        shares = [submit(client, "bound", pairs.bound, query, batch, state) for batch in batches]
-        return submit(client, "collect", _collect, query, shares)
+        query = submit(client, "describe", pairs.describe, chunk, state)
+        poses = [match.pose for match in best[chunk.selection.source.name]]
+        tasks = math.ceil(len(poses) / _PAIRS_PER_TASK)
+        shares = [submit(client, "bound", pairs.bound, query, poses[i::tasks], state) for i in range(tasks)]
+        return submit(client, "collect", _collect_bounds, query, shares)
 
     due = [chunk for name, items in best.items() if items and name not in search.failed for chunk in chunks[name]]
     search.run.begin("Bounding", len(due))
     bounds = defaultdict(list)
-    for chunk, (_, found) in search.over(iter(due), start):
+    for chunk, found in search.over(iter(due), start):
         for one in found:
             bounds[chunk.selection.source.name, one.pose].append(one)
         search.run.advance()
     return bounds
 
 
-def _collect(
-    query: pairs.DescribedChunk | SbcError, shares: Sequence[Sequence[Any]]
-) -> tuple[int, list[Any]] | SbcError:
-    return (
-        query
-        if isinstance(query, SbcError)
-        else (int(query.informative.sum()), [one for share in shares for one in share])
-    )
+def _collect(query: pairs.Query | SbcError, shares: Sequence[list[Comparison]]) -> pairs.Findings | SbcError:
+    return query if isinstance(query, SbcError) else query.findings([one for share in shares for one in share])
+
+
+def _collect_bounds(
+    query: pairs.Query | SbcError, shares: Sequence[list[pairs.Bounds]]
+) -> list[pairs.Bounds] | SbcError:
+    return query if isinstance(query, SbcError) else [one for share in shares for one in share]

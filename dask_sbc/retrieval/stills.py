@@ -1,0 +1,34 @@
+"""Comparing a still picture with video: cells without their motion, and thumbnails by which to find the frame."""
+
+import numpy as np
+
+from dask_sbc.composition.features.video import AT_REST, BRIGHTNESS_PLANE
+from dask_sbc.composition.model import Encoder
+
+_SIDE = 16
+_BATCH = 4096
+
+
+def at_rest(cells: np.ndarray, encoder: Encoder) -> np.ndarray:
+    """The descriptors that cells of video would have if nothing in them moved."""
+    features = (cells + 0.5 - encoder.offset) @ np.linalg.inv(encoder.matrix)
+    features[..., list(AT_REST)] = list(AT_REST.values())
+    return encoder.encode(features)
+
+
+def thumbnails(cells: np.ndarray, encoder: Encoder) -> np.ndarray:
+    """The brightness of each time step of cells (t, y, x, dimensions) on a small grid, whatever their aspect."""
+    down, across = (_pooling(side) for side in cells.shape[1:3])
+    pooled = down @ encoder.decode(cells, BRIGHTNESS_PLANE) @ across.T
+    return np.asarray(pooled.reshape(len(cells), -1), np.float16)
+
+
+def _pooling(cells: int) -> np.ndarray:
+    """The weights (_SIDE, cells) that average a row of cells over equal stretches."""
+    return np.repeat(np.eye(cells), _SIDE, axis=0).reshape(_SIDE, cells, cells).mean(axis=1)
+
+
+def distances(thumbnail: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The squared distance from a thumbnail to each of the others."""
+    batches = (others[start : start + _BATCH].astype(np.float32) - thumbnail for start in range(0, len(others), _BATCH))
+    return np.concatenate([np.square(batch).sum(axis=1) for batch in batches])
