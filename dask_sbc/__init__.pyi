@@ -1,6 +1,7 @@
 from .engine.compose import compose
 from .engine.detector import Detector
 from .errors import SbcError
+from .flows.archive.clustering import cluster_items
 from .flows.archive.rank import rank
 from .flows.archive.reuse import reuse
 from .flows.evaluation.evaluate import evaluate
@@ -20,6 +21,7 @@ __all__ = [
     "SbcError",
     "WeightedBernoulliMixture",
     "accept",
+    "cluster_items",
     "compose",
     "evaluate",
     "export",

@@ -25,7 +25,8 @@ FUNCTIONS = {
     "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore "
     "only_new name_time time_zone notify per_folder reading",
     "forget": "results items * older_than missing dry_run",
-    "rank": "sources reference * top shortlist mirror reading",
+    "rank": "sources reference * top shortlist mirror skip_self reading",
+    "cluster_items": "sources * k mirror reading",
     "reuse": "sources reference * min_evidence mirror reading",
     "evaluate": "results * labels masks recall output",
     "export": "results output * margin",
@@ -40,7 +41,8 @@ COMMANDS = {
     "score": "--threshold --only-new --name-time --time-zone --notify --per-folder "
     "--reference --self --output --shape-prior --false-alarm-rate --again --mirror --size --fps --ignore "
     f"{READING} {CLUSTER}",
-    "rank": f"--reference --output --top --shortlist --mirror --view {READING} {CLUSTER}",
+    "rank": f"--reference --output --top --shortlist --skip-self --mirror --view {READING} {CLUSTER}",
+    "cluster": f"--output -k --mirror --view {READING} {CLUSTER}",
     "reuse": f"--reference --output --min-evidence --mirror --view {READING} {CLUSTER}",
     "report": f"--top {CLUSTER}",
     "evaluate": f"--labels --masks --recall --output {CLUSTER}",

@@ -35,6 +35,21 @@ def rank(**arguments: Any) -> None:
 
 @click.command()
 @options.source_list
+@options.output("CLUSTERS.csv", "The table to write.")
+@click.option("-k", type=int, metavar="K", help="How many clusters to make.  [default: as many as stand apart]")
+@click.option("--mirror", is_flag=True, help="Let an item match another's mirror image.")
+@_view
+@options.reading
+@options.on_cluster
+def cluster(**arguments: Any) -> None:
+    """Group items that are like each other. SRC may be a fitted reference."""
+    from dask_sbc.report.clusters import write_clusters
+
+    click.echo(write_clusters(**arguments))
+
+
+@click.command()
+@options.source_list
 @_reference
 @options.output("SPANS.csv", "The table to write.")
 @click.option("--min-evidence", type=float, metavar="BITS", help="What a span needs.  [default: 20 + log2 alignments]")

@@ -175,6 +175,7 @@ def accept(**arguments: Any) -> None:
 
 
 main.add_command(archive.rank)
+main.add_command(archive.cluster)
 main.add_command(archive.reuse)
 
 

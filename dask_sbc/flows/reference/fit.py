@@ -144,15 +144,18 @@ def _fit_into(folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, 
 
 
 def open_or_fit(
-    reference: Reference | Sources, how: Reading, options: FitOptions, folder: Folder
+    reference: Reference | Sources, how: Reading, options: FitOptions, folder: Folder, rooted: bool = False
 ) -> Callable[[], Snapshot]:
-    """Check a reference now, and give it when called. Sources are fitted into `folder` at that point."""
+    """Check a reference now, and give it when called. Sources are fitted into `folder` at that point.
+
+    The root of `how` is taken to name only the queries, unless the reference is `rooted`.
+    """
     if (snapshot := _fitted(reference)) is not None:
         if conflicts := options.conflicts(snapshot.contents.settings, snapshot.manifest.caps):
             url = snapshot.state.folder
             raise SbcError(f"{url}: was not fitted with this {conflicts[0]}; fit it again with that option")
         return lambda: snapshot
-    inputs = find_inputs(reference, replace(how, root=None), folder)  # the root names the queries
+    inputs = find_inputs(reference, how if rooted else replace(how, root=None), folder)
 
     def fit_now() -> Snapshot:
         with writing(folder, ReferenceManifest()) as writer:
