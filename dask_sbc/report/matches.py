@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from dask_sbc.media.source import Location
-from dask_sbc.report.previews import GLIMPSE_SECONDS, SPAN_SECONDS, Previews
+from dask_sbc.report.previews import GLIMPSE_SECONDS, SPAN_SECONDS, Previews, box_of, box_shares
 from dask_sbc.report.site import Json, check_top
 from dask_sbc.report.table_pages import failure_rows, records, site_at, title_of
 from dask_sbc.store.records import Item
@@ -31,7 +31,8 @@ def write_rank_view(
         row["key"] = previews.of(queries[row["name"]], limit=SPAN_SECONDS)
         for place, match in enumerate(row["matches"][:_PICTURED_MATCHES]):
             limit = GLIMPSE_SECONDS if place else SPAN_SECONDS
-            match["key"] = previews.of(references[match["reference"]], limit=limit)
+            span = match["reference_start"], match["reference_end"]
+            match["key"] = previews.of(references[match["reference"]], span, box_of(match), limit)
     site.make(previews.makers)
     return site.publish("rank.js", title_of(page), {"rows": failure_rows(table) + rows, "top": top})
 
@@ -52,9 +53,10 @@ def write_reuse_view(
     for place, span in enumerate(spans):
         query, reference = queries[span["query"]], references[span["reference"]]
         span["reference_seconds"] = reference.seconds
+        span["is_cropped"] = box_shares(reference, box_of(span)) is not None
         if place < top:
             ours, theirs = ((span[f"{side}_start"], span[f"{side}_end"]) for side in ("query", "reference"))
-            span["keys"] = previews.in_step(query, ours, reference, theirs, None)
+            span["keys"] = previews.in_step(query, ours, reference, theirs, box_of(span))
     site.make(previews.makers)
     return site.publish("reuse.js", title_of(page), {"rows": failure_rows(table) + rows, "top": top})
 

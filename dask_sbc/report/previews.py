@@ -50,6 +50,10 @@ class Previews:
         return key
 
 
+def box_of(row: Json) -> Box:
+    return row["x0"], row["y0"], row["x1"], row["y1"]
+
+
 def box_shares(item: Item, box: Box | None) -> list[float] | None:
     """A box in shares of the picture's sides, or None if it is unknown or the whole picture."""
     if not _is_known(box):

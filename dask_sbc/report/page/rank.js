@@ -9,13 +9,17 @@ const TERMS = {
     "The global evidence score: the bits of evidence that the whole query, background included, is made of pieces of " +
     "this item rather than by chance. It is given as a lower and an upper bound. It grows with the query's size and " +
     "length, and does not decide the order.",
+  "Time and box": "Where in the item the match lies. The clip plays that part.",
 };
 
 function matchFigure(match, preview) {
   const kind = match.reference_class && `class ${match.reference_class}`;
   const facts = present([`similarity ${similarity(match)}`, kind, match.mirrored && "mirrored"]);
   const evidence = html("div", {}, `GES ${whole(match.ges_lower)} to ${whole(match.ges_upper)} bits`);
-  return figure(previewFrame(preview, match.mirrored), `${match.rank}. ${match.reference}`, facts.join(", "), evidence);
+  const time = match.reference_start !== null && range(match.reference_start, match.reference_end);
+  const place = match.x0 !== null && placeText([match.x0, match.y0, match.x1, match.y1].map(Math.round));
+  const where = html("div", {}, present([time, place]).join(", "));
+  return figure(previewFrame(preview, match.mirrored), `${match.rank}. ${match.reference}`, where, facts.join(", "), evidence);
 }
 
 async function rankView(row) {

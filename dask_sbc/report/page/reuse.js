@@ -1,57 +1,79 @@
-// The view of `reuse`: each span on two timelines of one scale, slid so that the copy lies over its source.
-const spanRange = (span, side) => range(span[`${side}_start`], span[`${side}_end`]);
-const spanCount = data.rows.reduce((sum, row) => sum + (row.matches?.length ?? 0), 0);
+// The view of `reuse`: each query's copied spans, and each of those beside its source.
+const searchedRows = data.rows.filter((row) => row.matches);
+const queryRange = (span) => range(span.query_start, span.query_end);
+const sourcesOf = (spans) => [...new Set(spans.map((span) => span.reference))];
 
-function alignedTimelines(row, span) {
-  const offset = span.query_start - span.reference_start;
-  const first = Math.min(0, offset), last = Math.max(row.seconds, offset + span.reference_seconds);
-  const x = (time) => 80 + (920 * (time - first)) / (last - first);
-  const block = (kind, start, end, y, height = 14) =>
-    svg("rect", { class: kind, x: x(start), width: Math.max(2, x(end) - x(start)), y, height });
-  const track = (label, side, shift, seconds, y, textY) => [
-    svg("text", { y: y + 11 }, label),
-    block("track", shift, shift + seconds, y),
-    block("span", shift + span[`${side}_start`], shift + span[`${side}_end`], y),
-    svg("text", { x: x(shift + seconds), y: textY, "text-anchor": "end" }, clock(seconds)),
-    x(shift + seconds) - x(shift) > 90 && svg("text", { x: x(shift), y: textY }, clock(0)),
-  ];
-  return svg(
-    "svg",
-    { viewBox: "0 0 1000 84", role: "img", "aria-label": "The span in the query and in its source" },
-    block("link", span.query_start, span.query_end, 32, 20),
-    track("Query", "query", 0, row.seconds, 18, 12),
-    track("Source", "reference", offset, span.reference_seconds, 52, 81),
+// Spans that follow each other overlap a little, since their ends are not exact.
+function sharesFootage(one, other) {
+  const length = (span) => span.query_end - span.query_start;
+  const shared = Math.min(one.query_end, other.query_end) - Math.max(one.query_start, other.query_start);
+  return one !== other && shared > Math.min(1, length(one) / 2, length(other) / 2);
+}
+const hasSeveralSources = ({ matches }) => matches.some((span) => matches.some((other) => sharesFootage(span, other)));
+
+// Footage with several sources counts once. The spans are in order of their starts.
+function copiedSeconds({ matches }) {
+  let sum = 0, reached = 0;
+  for (const { query_start, query_end } of matches) {
+    sum += Math.max(0, query_end - Math.max(reached, query_start));
+    reached = Math.max(reached, query_end);
+  }
+  return sum;
+}
+
+const spanId = (row, span) => `span-${row.matches.indexOf(span)}`;
+const jumpTo = (row, span) => () => byId(spanId(row, span)).scrollIntoView();
+
+// The query's timeline once for each source, so that spans with several sources lie one above the other.
+function sourceLanes(row) {
+  const block = (span) =>
+    html("button", {
+      style: `left: ${percent(span.query_start / row.seconds)}; width: ${percent((span.query_end - span.query_start) / row.seconds)}`,
+      title: queryRange(span),
+      onclick: jumpTo(row, span),
+    });
+  const lane = (name) => [html("span", {}, name), html("div", { class: "lane" }, row.matches.filter((span) => span.reference === name).map(block))];
+  const ends = html("div", { class: "heading quiet" }, html("span", {}, clock(0)), html("span", {}, clock(row.seconds)));
+  return card(
+    html("h3", {}, `${clock(copiedSeconds(row))} of its ${clock(row.seconds)} was found in ${count(sourcesOf(row.matches).length, "item")}`),
+    html("div", { class: "lanes" }, sourcesOf(row.matches).map(lane), html("span"), ends),
   );
 }
 
 async function spanCard(row, span) {
-  const [copy, source] = await Promise.all((span.keys ?? []).map((key) => load(key)));
-  const origin = `${span.reference}, ${spanRange(span, "reference")}${span.mirrored ? ", mirrored" : ""}`;
-  const pair = html(
-    "div",
-    { class: "panels pair" },
-    figure(copy && frame(copy), "The query", spanRange(span, "query")),
-    figure(source && frame({ ...source, mirrored: span.mirrored }), "Its source", origin),
-  );
-  return card(
-    html("div", {}, html("h3", {}, `${spanRange(span, "query")}, from ${span.reference}`), quiet(`${whole(span.evidence)} bits of evidence`)),
-    copy ? [...new Set([...copy.notes, ...source.notes])].map(note) : note(`Clips were made for the ${data.top} strongest spans.`),
-    alignedTimelines(row, span),
-    pair,
-    copy?.clip && player(pair, copy),
+  const side = (title, kind, seconds) => ({ title, name: span[kind], start: span[`${kind}_start`], end: span[`${kind}_end`], seconds });
+  const others = row.matches.filter((other) => sharesFootage(span, other));
+  const jump = (other) => html("button", { onclick: jumpTo(row, other) }, `${other.reference}, ${range(other.reference_start, other.reference_end)}`);
+  return html(
+    "section",
+    { class: "card", id: spanId(row, span) },
+    html("div", {}, html("h3", {}, `${queryRange(span)}, from ${span.reference}`), quiet(`${whole(span.evidence)} bits of evidence`)),
+    others.length &&
+      html("div", { class: "jumps several" }, html("strong", {}, `This footage has ${others.length + 1} sources. It is also in`), others.map(jump)),
+    !span.keys && note(`Clips were made for the ${data.top} strongest spans.`),
+    await sideBySide(side("Query", "query", row.seconds), side("Source", "reference", span.reference_seconds), span),
   );
 }
 
+const TERMS = {
+  Evidence: EVIDENCE,
+  Sources: "Footage that the reference holds more than once is listed for each place. The search cannot tell which came first.",
+};
+
 browseSearched({
-  summary: `${count(spanCount, "reused span")} · ${count(data.rows.length, "query", "queries")}`,
-  filters: { "With reuse": (row) => row.matches.length },
+  summary: `${count(searchedRows.flatMap((row) => row.matches).length, "reused span")} · ${count(searchedRows.length, "query", "queries")} searched`,
+  filters: { "With reuse": (row) => row.matches.length, "Several sources": hasSeveralSources },
   cells: (row) => [
     html("span", { class: "quiet" }, row.matches.length ? count(row.matches.length, "span") : "none"),
-    bar(row.matches.reduce((sum, span) => sum + span.query_end - span.query_start, 0) / row.seconds),
+    row.matches.length && html("span", { class: "quiet wide clipped" }, sourcesOf(row.matches).join(", ")),
+    bar(copiedSeconds(row) / row.seconds),
   ],
+  names: (row) => sourcesOf(row.matches),
   view: async (row) => [
     html("h2", {}, row.name),
-    !row.matches.length && quiet("No span of it was found in the reference."),
-    await Promise.all(row.matches.map((span) => spanCard(row, span))),
+    row.matches.length
+      ? [row.matches.length > 1 && sourceLanes(row), await Promise.all(row.matches.map((span) => spanCard(row, span))), glossary(TERMS)]
+      : quiet("It was searched, and no span of it was found in the reference."),
   ],
+  doubt: "It may or may not hold copies. Mend or replace the file, and search again.",
 });

@@ -1,0 +1,102 @@
+// The view of `duplicates`. A row is a group, with `members` and `pairs`, or one pair that only shares a part.
+const groups = data.rows.filter((row) => row.members), partRows = data.rows.filter((row) => row.pairs && !row.members);
+const failures = data.rows.length - groups.length - partRows.length;
+const spareCount = groups.reduce((sum, row) => sum + row.members.length - 1, 0);
+const CARDS_AT_ONCE = 20;
+// Only all of it is called 100%.
+const shareText = (share) => (share > 0 && share < 0.01 ? "under 1%" : `${Math.min(Math.round(100 * share), share < 0.9995 ? 99 : 100)}%`);
+const factsOf = ({ width, height, seconds }) => present([`${width} × ${height}`, seconds !== null && clock(seconds)]).join(", ");
+const TERMS = {
+  Share: "How much of one item the other holds: of its length for videos, and of its area for pictures.",
+  "Best to keep": "The largest and longest of a group. Check the shares before you delete: another may hold what it lacks.",
+  Evidence: EVIDENCE,
+};
+
+async function pairCard(pair) {
+  const side = (title, name, start, end, seconds) => ({ title, name, start, end, seconds });
+  const share = (value, name, other) => html("div", { class: "share" }, html("p", {}, `${shareText(value)} of ${name} is in ${other}`), bar(value));
+  const evidence = pair.evidence === null ? "The files are identical, byte for byte" : `${whole(pair.evidence)} bits of evidence`;
+  return card(
+    html("div", {}, html("h3", {}, `${pair.item} and ${pair.other}`), quiet(evidence)),
+    html("div", { class: "panels pair" }, share(pair.share, pair.item, pair.other), share(pair.other_share, pair.other, pair.item)),
+    await sideBySide(
+      side("First", pair.item, pair.start, pair.end, pair.seconds),
+      side("Second", pair.other, pair.other_start, pair.other_end, pair.other_seconds),
+      pair,
+    ),
+  );
+}
+
+// A large group has very many pairs, so their cards are made on demand.
+async function pairCards(pairs) {
+  const rest = pairs.slice(CARDS_AT_ONCE);
+  const more = html("button", {}, `Show more pairs (${whole(rest.length)} left)`);
+  more.onclick = async () => {
+    more.disabled = true;
+    more.replaceWith(...present(await pairCards(rest)));
+  };
+  return [await Promise.all(pairs.slice(0, CARDS_AT_ONCE).map(pairCard)), rest.length && more];
+}
+
+async function membersCard({ members }) {
+  const previews = await loadAll(members.map(({ key }) => key)), excerpted = previews.find((preview) => preview?.excerpts);
+  const best = html("span", { class: "tag" }, "best to keep");
+  return card(
+    notesOf(previews),
+    gallery(members.map((member, place) => figure(previewFrame(previews[place]), member.item, factsOf(member), !place && best))),
+    excerpted && quiet(`Long ones play as ${excerptText(excerpted)}.`),
+  );
+}
+
+async function rowView(row) {
+  const isPictured = row.members ? row.members[0].key : row.pairs[0].keys;
+  const lacksSome = row.members?.some(({ key }) => !key) || row.pairs.some(({ keys }) => !keys);
+  return [
+    html("h2", {}, row.members ? `Group ${row.group}: ${count(row.members.length, "copy", "copies")} of the same` : "These only share a part"),
+    !row.members && quiet("They are not duplicates: keep both. They may have an intro in common, or one may quote the other."),
+    !isPictured && note(`Pictures were made for the first ${count(data.top, row.members ? "group" : "such pair")}.`),
+    isPictured && lacksSome && note("This group is large, and pictures were made only for its first members and pairs."),
+    row.members && (await membersCard(row)),
+    await pairCards(row.pairs),
+    glossary(TERMS),
+  ];
+}
+
+function answerView() {
+  const searched = `${count(data.searched, "item")} searched`;
+  const answer = groups.length ? `${count(groups.length, "group")} of duplicates` : `No duplicates${failures ? " among the items that were searched" : ""}`;
+  const detail = groups.length
+    ? `Of the ${searched}, ${whole(spareCount + groups.length)} have a duplicate. Keeping one of each group leaves ${whole(spareCount)} to spare.`
+    : data.searched > 1
+      ? `Of the ${searched}, none is a copy of another.`
+      : `With ${searched}, there was nothing to compare.`;
+  const failed = data.rows.filter((row) => "failure" in row), listed = failed.slice(0, CARDS_AT_ONCE);
+  return [
+    html("h2", {}, answer),
+    html("p", {}, detail),
+    partRows.length && html("p", {}, `${count(partRows.length, "pair shares", "pairs share")} only a part, such as an intro, and can be found in the list.`),
+    failures &&
+      html(
+        "section",
+        { class: "card failure" },
+        html("h3", { class: "alarm" }, `${count(failures, "item")} not searched`),
+        html("dl", {}, listed.map((row) => [html("dt", {}, row.name), html("dd", {}, row.failure)])),
+        failures > listed.length && quiet(`The list has ${whole(failures - listed.length)} more.`),
+      ),
+  ];
+}
+
+const namesIn = (row) => row.members?.map(({ item }) => item) ?? [row.pairs[0].item, row.pairs[0].other];
+
+browseSearched({
+  summary: `${groups.length ? `${count(groups.length, "group")} of duplicates` : "no duplicates"} · ${count(data.searched, "item")} searched`,
+  filters: { Duplicates: (row) => row.members, "Share a part": (row) => !row.members },
+  cells: (row) => [
+    html("span", { class: "quiet" }, row.members ? count(row.members.length, "copy", "copies") : "shares a part"),
+    html("span", { class: "quiet wide clipped" }, `${row.members ? "and" : "with"} ${namesIn(row).slice(1).join(", ")}`),
+  ],
+  names: namesIn,
+  view: rowView,
+  overview: { name: "Summary", view: answerView },
+  doubt: "It may or may not have a duplicate. Mend or replace the file, and search again.",
+});
