@@ -216,10 +216,15 @@ def test_no_duplicates_is_a_plain_answer(items, tmp_path, page, failed, answer):
 def test_thousands_of_groups_can_be_browsed(items, tmp_path, page):
     names = [(f"a{number}.png", f"b{number}.png") for number in range(3000)]
     found = groups(*((name, number, 64, 48, nan) for number, both in enumerate(names, 1) for name in both))
-    shared = pairs(*((*both, True, 1, 1, nan, nan, nan, nan, nan, False, *WHOLE, 70) for both in names))
+    others = [(one, other) for one, _ in names[:80] for _, other in names[80:160]]
+    rest = nan, nan, nan, nan, nan, False, *WHOLE, 70
+    shared = pairs(
+        *((*both, True, 1, 1, *rest) for both in names), *((*both, False, 0.1, 0.1, *rest) for both in others)
+    )
     everything = dict.fromkeys(found["item"], items[1]["still.png"])
     visit(page, write_duplicates_view(found, shared, everything, tmp_path / "twice.html"))
     assert page.locator(".row").count() == 200
+    assert "6,400 pairs share only a part" in (text := page.locator("main").inner_text()) and "only the 5,000" in text
     page.get_by_label("Search names").fill("b2999")
     page.locator(".row").click()
     page.get_by_text("Pictures were made for the first 100 groups.").wait_for()

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _PICTURED_MEMBERS, _PICTURED_PAIRS = 12, 6
+_LISTED_PARTS = 5000  # a thousand episodes with one intro are half a million pairs
 
 
 def write_duplicates_view(
@@ -32,9 +33,10 @@ def write_duplicates_view(
             ours, theirs = (pair["start"], pair["end"]), (pair["other_start"], pair["other_end"])
             pair["keys"] = previews.in_step(items[pair["item"]], ours, items[pair["other"]], theirs, box_of(pair))
     site.make(previews.makers)
-    rows = failure_rows(groups) + group_rows + part_rows
+    rows = failure_rows(groups) + group_rows + part_rows[:_LISTED_PARTS]
     searched = len(items.keys() - groups.attrs["failed"].keys())
-    return site.publish("duplicates.js", title_of(page), {"rows": rows, "top": top, "searched": searched})
+    data = {"rows": rows, "top": top, "searched": searched, "parts": len(part_rows)}
+    return site.publish("duplicates.js", title_of(page), data)
 
 
 def _rows(groups: "pd.DataFrame", pairs: "pd.DataFrame", items: Mapping[str, Item]) -> tuple[list[Json], list[Json]]:

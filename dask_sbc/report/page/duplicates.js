@@ -43,7 +43,7 @@ async function membersCard({ members }) {
   const best = html("span", { class: "tag" }, "best to keep");
   return card(
     notesOf(previews),
-    gallery(members.map((member, place) => figure(previewFrame(previews[place]), member.item, factsOf(member), !place && best))),
+    gallery(members.map((member, place) => figure(previewFrame(previews[place]), member.item, factsOf(member), " ", !place && best))),
     excerpted && quiet(`Long ones play as ${excerptText(excerpted)}.`),
   );
 }
@@ -52,7 +52,7 @@ async function rowView(row) {
   const isPictured = row.members ? row.members[0].key : row.pairs[0].keys;
   const lacksSome = row.members?.some(({ key }) => !key) || row.pairs.some(({ keys }) => !keys);
   return [
-    html("h2", {}, row.members ? `Group ${row.group}: ${count(row.members.length, "copy", "copies")} of the same` : "These only share a part"),
+    html("h2", {}, row.members ? `Group ${row.group}: ${count(row.members.length, "copy", "copies")}` : "These only share a part"),
     !row.members && quiet("They are not duplicates: keep both. They may have an intro in common, or one may quote the other."),
     !isPictured && note(`Pictures were made for the first ${count(data.top, row.members ? "group" : "such pair")}.`),
     isPictured && lacksSome && note("This group is large, and pictures were made only for its first members and pairs."),
@@ -74,7 +74,8 @@ function answerView() {
   return [
     html("h2", {}, answer),
     html("p", {}, detail),
-    partRows.length && html("p", {}, `${count(partRows.length, "pair shares", "pairs share")} only a part, such as an intro, and can be found in the list.`),
+    data.parts && html("p", {}, `${count(data.parts, "pair shares", "pairs share")} only a part, such as an intro.`),
+    data.parts > partRows.length && note(`The list has only the ${whole(partRows.length)} such pairs that share the most.`),
     failures &&
       html(
         "section",
