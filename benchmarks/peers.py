@@ -8,6 +8,7 @@ from pathlib import Path
 REQUIREMENTS = {
     "farneback": ["opencv-python-headless"],
     "patchcore": ["anomalib", "timm", "torch==2.14.1", "torchvision==0.29.1", "opencv-python-headless"],
+    "pdq": ["pdqhash", "av", "numpy>=2"],
     "transformers": ["torch==2.13.0", "transformers"],
     "stepmix": ["stepmix"],
 }
