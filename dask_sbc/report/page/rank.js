@@ -3,7 +3,7 @@ const similarity = (match) => match.similarity?.toPrecision(3) ?? "–";
 const TERMS = {
   Similarity:
     "How much of each item can be built from large pieces of the other, in bits for each small patch. Higher is more " +
-    "alike, and 0 is nothing in common. In video only what moves counts. Compare it among one query's matches: " +
+    "alike, and 0 is nothing in common. Between videos only what moves counts. Compare it among one query's matches: " +
     "no value proves a copy.",
   GES:
     "The global evidence score: the bits of evidence that the whole query, background included, is made of pieces of " +
@@ -18,7 +18,7 @@ function matchFigure(match, preview) {
   const evidence = html("div", {}, `GES ${whole(match.ges_lower)} to ${whole(match.ges_upper)} bits`);
   const time = match.reference_start !== null && range(match.reference_start, match.reference_end);
   const place = match.x0 !== null && placeText([match.x0, match.y0, match.x1, match.y1].map(Math.round));
-  const where = html("div", {}, present([time, place]).join(", "));
+  const where = present([time, place]).map((text) => html("div", {}, text));
   return figure(previewFrame(preview, match.mirrored), `${match.rank}. ${match.reference}`, where, facts.join(", "), evidence);
 }
 
