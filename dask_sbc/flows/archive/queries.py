@@ -110,11 +110,11 @@ class Search:
             self.run.advance(1 - searched)
 
 
-def scratch_folder(table: Folder | None) -> Folder:
-    """A new name for a folder in which a command that writes this table may keep things while it runs."""
+def scratch_folder(table: Folder | None, key: str | None = None) -> Folder:
+    """Where a command that writes this table may keep things while it runs. Without a `key` the name is new."""
     # Workers that can be told where to put the table can see that place.
     place = setting("scratch") or (table.parent.url if table else tempfile.gettempdir())
-    return Folder.at(place) / f"dask-sbc-{uuid.uuid4().hex}"
+    return Folder.at(place) / f"dask-sbc-{key or uuid.uuid4().hex}"
 
 
 @contextmanager
