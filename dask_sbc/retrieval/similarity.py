@@ -86,4 +86,4 @@ def mutual_similarity(forward: Saving, backward: Saving) -> float:
     >>> mutual_similarity(Saving(bits=300.0, cells=100), Saving(bits=50.0, cells=50))
     1.0
     """
-    return min(forward.bits / forward.cells, backward.bits / backward.cells)
+    return float(min(forward.bits / forward.cells, backward.bits / backward.cells))
