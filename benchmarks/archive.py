@@ -25,29 +25,6 @@ def retrieval(data: Path, scratch: Path) -> Iterator[str]:
     yield f"{right} of {len(clips)} best matches by another person show the same action"
 
 
-def judge_spans(spans: pd.DataFrame, copies: list[splices.Copy]) -> str:
-    found, overlaps, offsets = set(), [], []
-    for copy in copies:
-        for row in spans[(spans["query"] == copy.query) & (spans.reference == copy.reference)].itertuples():
-            offset = abs((row.reference_start - row.query_start) - (copy.reference_start - copy.start))
-            shared = min(row.query_end, copy.end) - max(row.query_start, copy.start)
-            overlap = shared / (max(row.query_end, copy.end) - min(row.query_start, copy.start))
-            if offset <= 0.2 and overlap >= 0.7:
-                found.add(row.Index)
-                overlaps.append(overlap)
-                offsets.append(offset)
-    return (
-        f"{len(found)} of {len(copies)} found, {len(spans) - len(found)} false; least overlap {min(overlaps):.2f}, "
-        f"largest offset {max(offsets):.2f} s, least evidence {spans.evidence[sorted(found)].min():.0f} bits"
-    )
-
-
-def reuse(data: Path, scratch: Path) -> Iterator[str]:
-    for seed in 1, 2:
-        copies = splices.make(data, folder := scratch / str(seed), seed)
-        yield judge_spans(sbc.reuse(folder / "queries", folder / "reference"), copies)
-
-
 def _excerpts(data: Path) -> dict[str, np.ndarray]:
     """Ten distinct 16-frame excerpts of each Weizmann clip, each with its own start, crop and side."""
     rng, selections = np.random.default_rng(0), {}
@@ -100,4 +77,4 @@ def append(data: Path, scratch: Path) -> Iterator[str]:
     yield f"image AUROC {aurocs[0]:.3f} appended, {aurocs[1]:.3f} fitted whole"
 
 
-CASES = {"retrieval": retrieval, "reuse": reuse, "rank scaling": rank_scaling, "append": append}
+CASES = {"retrieval": retrieval, "rank scaling": rank_scaling, "append": append}

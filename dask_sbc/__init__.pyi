@@ -2,6 +2,7 @@ from .engine.compose import compose
 from .engine.detector import Detector
 from .errors import SbcError
 from .flows.archive.clustering import cluster_items
+from .flows.archive.duplicates import duplicates
 from .flows.archive.rank import rank
 from .flows.archive.reuse import reuse
 from .flows.evaluation.evaluate import evaluate
@@ -23,6 +24,7 @@ __all__ = [
     "accept",
     "cluster_items",
     "compose",
+    "duplicates",
     "evaluate",
     "export",
     "fit",

@@ -5,7 +5,10 @@ Protocol: the reference is UMN's reference takes, the first half of PETS, and th
 Spans of 2 to 5 s, starting at any frame, are spliced between other takes of the same cameras. Every compilation is
 brightened, given a logo and encoded at CRF 30. Three keep their source's shape and rate, with PETS at half size;
 the others mix all sources at another size and rate, with black bars or stretched. A span is found if a row has its
-source, an offset within 0.2 s and an intersection over union of at least 0.7. Any other row is false.
+source, an offset within 0.2 s at its middle and an intersection over union of at least 0.7. Any other row is false.
+
+The same spans can be cropped to 70 to 95% of each side, anywhere in the picture, or played at 0.5 to 2 times their
+speed. The takes between them are then edited in the same way.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,6 +34,7 @@ class Copy(NamedTuple):
     end: float
     reference: str
     reference_start: float
+    speed: float = 1.0
 
 
 class _Recipe(NamedTuple):
@@ -50,12 +54,12 @@ _RECIPES = {
 _SPANS_EACH = 6
 
 
-def make(data: Path, folder: Path, seed: int = 0) -> list[Copy]:
+def make(data: Path, folder: Path, seed: int = 0, cropped: bool = False, retimed: bool = False) -> list[Copy]:
     """Write folder/reference and folder/queries, and return the copies in the queries."""
     held, others = _cameras(data)
     for clip in (clip for clips in held.values() for clip in clips):
         _write(folder / "reference" / clip.name, clip.frames, clip.fps, crf=14)
-    rng, copies = np.random.default_rng(seed), []
+    rng, edits, copies = np.random.default_rng(seed), np.random.default_rng([seed, 1]), []
     for name, recipe in _RECIPES.items():
         frames: list[np.ndarray] = []
         for number in range(2 * _SPANS_EACH + 1):
@@ -63,13 +67,65 @@ def make(data: Path, folder: Path, seed: int = 0) -> list[Copy]:
             clip = clips[rng.choice([i for i, clip in enumerate(clips) if len(clip.frames) > 2.1 * clip.fps])]
             length = int(rng.integers(2 * clip.fps, min(5 * clip.fps, len(clip.frames))))
             first = int(rng.integers(len(clip.frames) - length + 1))
-            shown = first + (np.arange(int(length * recipe.fps / clip.fps)) * clip.fps / recipe.fps).astype(int)
-            start = len(frames) / recipe.fps
-            frames += _edited((clip.frames[frame] for frame in shown), recipe)
+            speed = float(2 ** edits.uniform(-1, 1)) if retimed else 1.0
+            count = int(length * recipe.fps / clip.fps / speed)
+            shown = first + (np.arange(count) * speed * clip.fps / recipe.fps).astype(int)
+            start, box = len(frames) / recipe.fps, _crop(clip, edits) if cropped else np.s_[:, :]
+            frames += _edited((clip.frames[frame][box] for frame in shown), recipe)
             if number % 2:
-                copies.append(Copy(name, start, len(frames) / recipe.fps, clip.name, first / clip.fps))
+                copies.append(Copy(name, start, len(frames) / recipe.fps, clip.name, first / clip.fps, speed))
         _write(folder / "queries" / name, frames, recipe.fps, crf=30)
     return copies
+
+
+def repeat_a_third(folder: Path) -> None:
+    """Add a third of folder/reference to it again, at CRF 28 and with "twin-" before the name."""
+    for path in sorted((folder / "reference").iterdir())[::3]:
+        clip = _read(path, path.stem)
+        _write(path.with_name(f"twin-{path.name}"), clip.frames, clip.fps, crf=28)
+
+
+def make_twins(data: Path, folder: Path, seed: int = 0) -> set[frozenset[str]]:
+    """Write altered twins of 20 Weizmann clips to a folder, and return the names of each pair.
+
+    All are encoded at CRF 30. In turn they are also halved in size, brightened and given a logo, cropped, put between
+    bars, brought to 15 frames a second, trimmed by a fifth, mirrored, sped up by a quarter, and changed in gamma.
+    """
+    rng, pairs = np.random.default_rng(seed), set()
+    for number, index in enumerate(rng.choice(len(paths := weizmann.clips(data)), 20, replace=False)):
+        clip = _read(paths[index], paths[index].stem)
+        frames, fps = np.stack(clip.frames), clip.fps
+        match number % 10:
+            case 1:
+                frames = np.stack([Image.fromarray(frame).resize((90, 72)) for frame in frames])
+            case 2:
+                frames = np.stack(list(_edited(frames, _RECIPES["weizmann.mp4"])))
+            case 3:
+                frames = frames[:, *_crop(clip, rng)]
+            case 4:
+                frames = np.pad(frames, [(0, 0), (0, 0), (38, 38), (0, 0)])
+            case 5:
+                frames, fps = frames[np.arange(0, len(frames) - 1, fps / 15).round().astype(int)], 15
+            case 6:
+                frames = frames[len(frames) // 5 :]
+            case 7:
+                frames = frames[:, :, ::-1]
+            case 8:
+                frames = frames[np.arange(0, len(frames), 1.25).astype(int)]
+            case 9:
+                frames = (255 * (frames / 255) ** 0.7).astype(np.uint8)
+        _write(folder / f"twin-{clip.name}", list(np.ascontiguousarray(frames)), fps, crf=30)
+        pairs.add(frozenset((paths[index].name, f"twin-{clip.name}")))
+    return pairs
+
+
+def _crop(clip: Clip, rng: np.random.Generator) -> tuple[slice, ...]:
+    """Rows and columns to keep, an even number of each. Half of the crops keep the aspect."""
+    size = np.array(clip.frames[0].shape[:2])
+    kept = 2 * np.ceil(size * rng.uniform(0.7, 0.95, rng.integers(1, 3)) / 2).astype(int)
+    return tuple(
+        slice(first, first + length) for first, length in zip(rng.integers(size - kept + 1), kept, strict=True)
+    )
 
 
 def _read(path: Path, name: str) -> Clip:

@@ -177,6 +177,7 @@ def accept(**arguments: Any) -> None:
 main.add_command(archive.rank)
 main.add_command(archive.cluster)
 main.add_command(archive.reuse)
+main.add_command(archive.duplicates)
 
 
 @main.command()

@@ -1,19 +1,43 @@
-"""The page of `duplicates`: each group's members side by side, and what each pair shares."""
+"""The command `duplicates`: its two tables, and a page with each group's members side by side."""
 
+import posixpath
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from dask_sbc.errors import counted
+from dask_sbc.flows.archive.duplicates import COLUMNS, PAIR_COLUMNS, find_duplicates
+from dask_sbc.flows.inputs.finding import Reading
 from dask_sbc.media.source import Location
 from dask_sbc.report.previews import Previews, box_of, box_shares
+from dask_sbc.report.searches import Answer, write_answer
 from dask_sbc.report.site import Json, check_top
 from dask_sbc.report.table_pages import failure_rows, records, site_at, title_of
+from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
+from dask_sbc.store.tables import check_own_table, write_csv
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _PICTURED_MEMBERS, _PICTURED_PAIRS = 12, 6
 _LISTED_PARTS = 5000  # a thousand episodes with one intro are half a million pairs
+
+
+def write_duplicates(*, sources: tuple[str, ...], output: str, cache: str | None, view: bool, **reading: Any) -> str:
+    def find(file: Folder) -> Answer:
+        beside = Folder(posixpath.splitext(file.url)[0] + "_pairs.csv")
+        check_own_table(beside, list(PAIR_COLUMNS))
+        given = sources[0] if len(sources) == 1 else sources  # only a source that is named alone can be a reference
+        groups, pairs, items = find_duplicates(given, cache, Reading(**reading), file)
+        write_csv(beside.parent, posixpath.basename(beside.url), list(PAIR_COLUMNS), map(dict.values, records(pairs)))
+        found = f"{len(groups)} duplicates in {counted(groups['group'].nunique(), 'group')}"
+        searched = counted(len(items.keys() - groups.attrs["failed"].keys()), "item")
+        summary = f"{found if len(groups) else 'no duplicates'} among {searched}"
+        summary += f"\n{beside}: {counted(len(pairs), 'pair')} with footage in common"
+        return Answer(groups, partial(write_duplicates_view, groups, pairs, items), summary)
+
+    return write_answer(find, COLUMNS, output, view)
 
 
 def write_duplicates_view(

@@ -62,8 +62,8 @@ def write_ranks(top: int, shortlist: int | None, skip_self: bool, **common: Any)
     return _write_matches(search, rank.COLUMNS, write_rank_view, **common)
 
 
-def write_spans(min_evidence: float | None, **common: Any) -> str:
-    search = partial(reuse.reused_spans, min_evidence=min_evidence)
+def write_spans(min_evidence: float | None, skip_self: bool, cache: str | None, **common: Any) -> str:
+    search = partial(reuse.reused_spans, min_evidence=min_evidence, skip_self=skip_self, cache=cache)
     return _write_matches(search, reuse.COLUMNS, write_reuse_view, **common)
 
 

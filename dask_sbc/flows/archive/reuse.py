@@ -1,22 +1,29 @@
 """`reuse`: the spans of each query that were copied from the reference."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import median_high
+from typing import TYPE_CHECKING, Unpack
 
-from dask_sbc.cluster.jobs import submit
-from dask_sbc.composition.reference_index import window_edges
-from dask_sbc.engine.grid import Chunk
+from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.archive.aligning import align
-from dask_sbc.flows.archive.queries import Matches, SearchRequest, searching
-from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources
-from dask_sbc.media.timeline import source_seconds
-from dask_sbc.retrieval.copies import Alignment, default_threshold, find_spans
+from dask_sbc.flows.archive.queries import Matches, SearchRequest
+from dask_sbc.flows.archive.tally import Tally
+from dask_sbc.flows.copies.entries import enter_reference, enter_sources, footage_of
+from dask_sbc.flows.copies.footage import Footage
+from dask_sbc.flows.copies.indexing import build_index
+from dask_sbc.flows.copies.searching import search_each, span_columns, working_folder
+from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.flows.reference.fit import fitted_reference
+from dask_sbc.media.source import Location
+from dask_sbc.monitoring.run import Run, running
+from dask_sbc.retrieval.copies.search import MIN_EVIDENCE, Wanted
+from dask_sbc.retrieval.copies.spans import CopiedSpan
+from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference
+from dask_sbc.store.thumbnails import Entry
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,10 +37,10 @@ COLUMNS: dict[str, type] = {
     "reference_end": float,
     "evidence": float,
     "mirrored": bool,
+    "speed": float,
+    **dict.fromkeys(("x0", "y0", "x1", "y1"), int),
 }
-_CHUNK_STEPS = 112
-_END_SECONDS = 0.3
-_OVERLAP_STEPS = 16  # so that a copy's first or last steps are never all that a chunk sees of it
+_NO_VIDEO = "the reference is images, and reuse finds spans of video; look for images with rank or duplicates"
 
 
 def reuse(
@@ -42,6 +49,8 @@ def reuse(
     *,
     min_evidence: float | None = None,
     mirror: bool = False,
+    skip_self: bool = False,
+    cache: Location | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> "pd.DataFrame":
     """Find the spans of each query that were copied from the reference's videos.
@@ -51,19 +60,24 @@ def reuse(
     sources : path, array, Corpus, or a list or mapping of them
         The queries: files, folders, globs, arrays or a corpus. A mapping gives them names.
     reference : Reference, path or sources
-        A fitted reference of videos, or its path. Anything else is fitted first, into a temporary store.
+        The videos that may have been copied: sources, or a fitted reference or its path.
     min_evidence : float, optional
-        The bits that a span needs. By default 20 more than log2 of the number of alignments of query and reference.
+        The bits that a span needs. By default 60.
     mirror : bool
-        As in `fit`, if the reference has to be fitted.
+        Look for mirror images too. A reference that was fitted with `mirror` always does.
+    skip_self : bool
+        Leave out a query's match with its own file in the reference.
+    cache : path, optional
+        A folder in which to keep the reference's thumbnails, so that a later call need not make them again.
     **reading
         `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
 
     Returns
     -------
     pandas.DataFrame
-        One row for each span: query, query_start, query_end, reference, reference_start, reference_end (seconds),
-        evidence (bits) and mirrored. `attrs["failed"]` gives the cause for each query that could not be read.
+        One row for each span and each of its sources: query, query_start, query_end, reference, reference_start,
+        reference_end (seconds), evidence (bits), mirrored, speed, and the box x0, y0, x1, y1 that was copied, in the
+        reference item's pixels. `attrs["failed"]` gives the cause for each query that could not be read.
 
     Examples
     --------
@@ -76,54 +90,68 @@ def reuse(
          query reference  reference_start  reference_end
     0  montage      film              2.0            4.0
     """
-    return reused_spans(SearchRequest(sources, reference, mirror, Reading(**reading)), min_evidence).table
+    request = SearchRequest(sources, reference, mirror, Reading(**reading))
+    return reused_spans(request, min_evidence, skip_self, cache).table
 
 
-def reused_spans(request: SearchRequest, min_evidence: float | None) -> Matches:
+def reused_spans(
+    request: SearchRequest, min_evidence: float | None, skip_self: bool, cache: Location | None
+) -> Matches:
     if min_evidence is not None and not 0 < min_evidence < math.inf:
         raise SbcError(f"--min-evidence must be a number of bits above 0, not {min_evidence}")
-    with searching("reuse", request, {"min_evidence": min_evidence}) as search:
-        client, state, contents = search.run.client, search.reference.state, search.reference.contents
-        if not contents.settings.temporal:
-            raise SbcError("the reference is images, and reuse finds spans of video; look for images with rank")
-        steps: dict[str, int] = {}
-
-        def chunks() -> Iterator[Chunk]:
-            for grid in search.grids():
-                steps[grid.probed.source.name] = grid.shape[0]
-                for start, stop in pairwise(window_edges(grid.shape[0], _CHUNK_STEPS)):
-                    yield grid.chunk(max(0, start - _OVERLAP_STEPS), stop)
-
-        def start(chunk: Chunk) -> Any:
-            size = search.queries[chunk.selection.source.name].size
-            return submit(client, "align", align, chunk, size, state)
-
-        search.run.begin("Aligning", len(search.sources))
-        evidence: dict[str, dict[Alignment, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
-        for chunk, tried in search.over(chunks(), start):
-            name = chunk.selection.source.name
-            for alignment, first, bits in tried:
-                known = evidence[name][alignment]
-                known.update({t: max(b, known.get(t, b)) for t, b in enumerate(bits.tolist(), first)})
-            search.advance(name, (chunk.steps - min(chunk.start, _OVERLAP_STEPS)) / steps[name])
-
-        rows, step = [], contents.settings.step_seconds
-        reference_steps = int(contents.volume_shapes()[:, 0].sum())
-        for name in sorted(evidence):
-            query = search.queries[name]
-            for span in find_spans(evidence[name], min_evidence or default_threshold(steps[name], reference_steps)):
-                source, offset = contents.items[span.alignment.item], span.alignment.shift / contents.settings.fps
-                first = max(span.start * step, -offset)
-                last = min(span.stop * step, query.footage_seconds, source.footage_seconds - offset)
-                ours, theirs = _in_source(query, first, last), _in_source(source, first + offset, last + offset)
-                rows.append([name, *ours, source.name, *theirs, span.evidence, span.alignment.mirrored])
-        return search.finish(rows, COLUMNS)
+    with working_folder(request.table) as work:
+        queries, fitted = find_inputs(request.sources, request.reading, work), fitted_reference(request.reference)
+        if fitted and not fitted.contents.settings.temporal:
+            raise SbcError(_NO_VIDEO)
+        # The root names the queries.
+        held = Inputs() if fitted else find_inputs(request.reference, replace(request.reading, root=None), work)
+        queries.stage()
+        held.stage()
+        kept, mirror = Folder.at(cache or work.url), request.mirror or (fitted and fitted.contents.settings.mirror)
+        wanted = Wanted(bool(mirror), float(min_evidence or MIN_EVIDENCE))
+        state = {"reference": fitted.state.folder.url, "state": fitted.state.key} if fitted else {}
+        sees = [*queries.samples(), *([state["reference"]] if fitted else held.samples())]
+        with running("reuse", table=request.table, settings={"min_evidence": min_evidence, **state}, sees=sees) as run:
+            entries = enter_reference(run, fitted, kept) if fitted else _enter_videos(run, held, kept)
+            index, tally = build_index(run, entries, work, kept), Tally(run, queries.sources, queries.unsettled)
+            fps = fitted.contents.settings.fps if fitted else _usual_rate(entries)
+            run.begin("Searching", len(queries.sources))
+            found = search_each(tally, _clips(tally, fps, entries if skip_self else []), index, entries, wanted)
+            rows = [_row(query, span, entries[span.source].item) for query, spans in found for span in spans]
+            table = tally.table(rows, COLUMNS).sort_values(list(COLUMNS), ignore_index=True)
+            return Matches(table, tally.queries, {entry.item.name: entry.item for entry in entries})
 
 
-def _in_source(item: Item, start: float, end: float) -> list[float]:
-    """A span of an item's footage on its own clock. Its ends are not exact, so a pause close to one is left out."""
-    for pause in item.pauses:
-        if start < pause.at < end and min(pause.at - start, end - pause.at) < _END_SECONDS:
-            start, end = (pause.at, end) if pause.at - start < end - pause.at else (start, pause.at)
-    seconds = source_seconds(start, item.pauses), source_seconds(end, item.pauses, is_end=True)
-    return [round(float(one), 3) for one in seconds]
+def _enter_videos(run: Run, held: Inputs, cache: Folder) -> list[Entry]:
+    """The entries of a reference's sources. Those that cannot be used are named, and the rest are searched."""
+    tally = Tally(run, held.sources, held.unsettled)
+    entries = enter_sources(run, held.sources, float(setting("fps")), cache, tally.fail)
+    tally.conclude()
+    if not (videos := [entry for entry in entries if entry.item.frames > 1]):
+        raise SbcError(_NO_VIDEO)
+    return videos
+
+
+def _usual_rate(entries: Sequence[Entry]) -> float:
+    """The frames a second of a query that has no clock."""
+    rates = (float(f"{entry.item.frames / entry.item.footage_seconds:.4g}") for entry in entries)
+    return min(float(setting("fps")), median_high(rates))
+
+
+def _clips(tally: Tally, fps: float, skipped: Sequence[Entry]) -> Iterator[tuple[Footage, list[int]]]:
+    """Each query that is a clip, with the numbers that its own file has among the entries."""
+    own: dict[str, list[int]] = {}
+    for number, entry in enumerate(skipped):
+        own.setdefault(entry.item.source.url, []).append(number)
+    for footage in footage_of(tally.run, tally.sources, fps, tally.fail):
+        source = footage.item.source
+        if footage.probed.probe.is_clip:
+            yield footage, own.get(source.url, [])
+        else:
+            label = source.name if source.kind == "memory" else source.url
+            tally.fail(source, SbcError(f"{label}: is an image, and reuse finds spans of video; look for it with rank"))
+
+
+def _row(query: Item, span: CopiedSpan, source: Item) -> list[object]:
+    (start, end, first, last, speed), box = span_columns(span, query, source)
+    return [query.name, start, end, source.name, first, last, round(span.evidence, 1), span.mirrored, speed, *box]

@@ -150,7 +150,7 @@ def open_or_fit(
 
     The root of `how` is taken to name only the queries, unless the reference is `rooted`.
     """
-    if (snapshot := _fitted(reference)) is not None:
+    if (snapshot := fitted_reference(reference)) is not None:
         if conflicts := options.conflicts(snapshot.contents.settings, snapshot.manifest.caps):
             url = snapshot.state.folder
             raise SbcError(f"{url}: was not fitted with this {conflicts[0]}; fit it again with that option")
@@ -165,7 +165,7 @@ def open_or_fit(
     return fit_now
 
 
-def _fitted(reference: Reference | Sources) -> Snapshot | None:
+def fitted_reference(reference: Reference | Sources) -> Snapshot | None:
     """The reference that is named, or None for sources."""
     if isinstance(reference, Reference):
         return snapshot_of(reference)

@@ -1,0 +1,1 @@
+"""The search for copies that `reuse` and `duplicates` share."""
