@@ -7,7 +7,10 @@ from pathlib import Path
 
 import click
 
-NAMES = ("bounds", "detection", "alarms", "channels", "pictures", "archive", "speed", "arrays", "shapes", "operations")
+NAMES = (
+    *("bounds", "detection", "alarms", "channels", "pictures", "archive", "copies"),
+    *("speed", "arrays", "shapes", "operations"),
+)
 
 
 @click.command()

@@ -157,4 +157,11 @@ def _tables(tally: Tally, overlaps: Sequence[Overlap], items: dict[str, Item]) -
 def _pair_columns(pair: Overlap, items: dict[str, Item]) -> list[float]:
     times, box = span_columns(pair.span, items[pair.item], items[pair.other])
     times = [math.nan] * len(times) if pair.span.is_still else times
-    return [round(pair.share, 3), round(pair.other_share, 3), *times, pair.span.mirrored, *box, round(pair.span.evidence, 1)]
+    return [
+        round(pair.share, 3),
+        round(pair.other_share, 3),
+        *times,
+        pair.span.mirrored,
+        *box,
+        round(pair.span.evidence, 1),
+    ]

@@ -69,7 +69,10 @@ def _covered(stretches: Iterable[Stretch]) -> float:
 def one_for_each_pair(overlaps: Iterable[Overlap]) -> list[Overlap]:
     """Of a pair's two sides, the one that shares the more. That of a cropped item says where the crop lies."""
     pairs: dict[frozenset[str], Overlap] = {}
-    for one in sorted(overlaps, key=lambda one: (not (one.is_whole or one.trimmed), not one.is_cropped, -one.share - one.other_share, one[:2])):
+    for one in sorted(
+        overlaps,
+        key=lambda one: (not (one.is_whole or one.trimmed), not one.is_cropped, -one.share - one.other_share, one[:2]),
+    ):
         pairs.setdefault(frozenset((one.item, one.other)), one)
     return list(pairs.values())
 

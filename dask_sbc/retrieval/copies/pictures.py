@@ -13,11 +13,11 @@ from dask_sbc.retrieval.copies.evidence import detail_bits
 from dask_sbc.retrieval.copies.spans import CopiedSpan
 from dask_sbc.retrieval.copies.thumbnails import Frames, Thumbnails, shrunk
 
-_TONES = 3  # the degree of the curve from one picture's greys to the other's
+_KNOTS = 9  # of the curve from one picture's greys to the other's, which may clip
 _DETAIL, _NEIGHBOURHOOD = 2.0, 2.0
-_UNEXPLAINED, _NOISE = 0.1, 3.0
+_UNEXPLAINED, _NOISE = 0.15, 5.0
 _STAMP_SHARE, _STAMP_REACH, _STAMP_CONTRAST = 0.12, 1 / 3, 30
-DUMP = []
+_LETTER_GAP = 9
 
 
 def compare_pictures(query: Frames, source: Thumbnails, candidate: Candidate) -> CopiedSpan | None:
@@ -31,7 +31,6 @@ def compare_pictures(query: Frames, source: Thumbnails, candidate: Candidate) ->
     visible = ~_stamp(ours - theirs)
     ours, theirs = (one * visible for one in (ours - blur(ours, _DETAIL), theirs - blur(theirs, _DETAIL)))
     energy, left = blur(np.stack([(ours**2 + theirs**2) / 2, (ours - theirs) ** 2]), _NEIGHBOURHOOD)
-    DUMP[:] = ours, theirs, energy, left, visible
     if (left > _UNEXPLAINED * energy + _NOISE).any():
         return None
     bits = detail_bits(ours, theirs)
@@ -40,22 +39,26 @@ def compare_pictures(query: Frames, source: Thumbnails, candidate: Candidate) ->
 
 def _in_tones_of(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """Their picture under the curve of greys that makes most of it ours."""
-    terms = np.polynomial.chebyshev.chebvander((theirs.ravel() - theirs.mean()) / (np.ptp(theirs) + 1), _TONES)
-    weights = np.ones(len(terms))
+    greys = (theirs.reshape(-1, 1) - theirs.min()) / (np.ptp(theirs) + 1) * (_KNOTS - 1)
+    terms = np.maximum(1 - np.abs(greys - np.arange(_KNOTS, dtype=np.float32)), 0)
+    weights = np.ones(len(terms), np.float32)
     for _ in range(4):
-        toned = terms @ np.linalg.lstsq(terms * weights[:, None], ours.ravel() * weights)[0]
+        weighted = terms.T * weights
+        toned = terms @ np.linalg.lstsq(weighted @ terms, weighted @ ours.ravel())[0]
         errors = (ours.ravel() - toned) ** 2
         weights = 1 / (1 + errors / (4 * np.median(errors) + 1))
     return np.asarray(toned.reshape(ours.shape), np.float32)
 
 
 def _stamp(difference: np.ndarray) -> np.ndarray:
-    """Where a logo or a caption lies: all strong differences, if they fit a small box in a corner or along the foot."""
+    """Where a logo or a caption lies: the largest strong difference, if it is small and in a corner or on an edge."""
     stamp = np.zeros(difference.shape, bool)
-    for rows, columns in ndimage.find_objects((np.abs(difference) > _STAMP_CONTRAST).astype(np.uint8)):
-        (top, bottom), (left, right) = (
-            np.array([part.start, part.stop]) / side for part, side in zip((rows, columns), stamp.shape, strict=True)
-        )
+    is_strong = np.abs(difference) > _STAMP_CONTRAST
+    patches, count = ndimage.label(ndimage.maximum_filter(is_strong, _LETTER_GAP))
+    if count:
+        largest = np.bincount(patches[is_strong]).argmax()
+        rows, columns = ndimage.find_objects(patches * is_strong)[largest - 1]
+        top, bottom, left, right = [rows.start, rows.stop, columns.start, columns.stop] / np.repeat(stamp.shape, 2)
         is_in_a_corner = max(min(bottom, 1 - top), min(right, 1 - left)) <= _STAMP_REACH
         is_a_caption = min(bottom, 1 - top) <= _STAMP_REACH / 2 and right - left > 3 * (bottom - top)
         stamp[rows, columns] = (is_in_a_corner or is_a_caption) and (bottom - top) * (right - left) <= _STAMP_SHARE

@@ -16,6 +16,7 @@ MIN_EVIDENCE = 60.0
 """The bits that a span needs by default. docs/figures.md has what copies and look-alikes reach."""
 _NEIGHBOURS = 64
 _FAILURES, _FAILURE_SECONDS = 5, 0.8  # so many fruitless fits near a moment end its search, whatever the archive's size
+_PICTURE_FAILURES = 10  # a picture has only the one moment
 _SAME_SECONDS = 1.0
 _CROWD = 3
 
@@ -60,13 +61,13 @@ def find_copies(query: Frames, archive: Archive, wanted: Wanted, without: Collec
 
 
 def _fit_each(query: Frames, archive: Archive, wanted: Wanted, proposed: Iterable[Candidate]) -> list[CopiedSpan]:
-    fit = compare_pictures if archive.is_still else follow
+    fit, patience = (compare_pictures, _PICTURE_FAILURES) if archive.is_still else (follow, _FAILURES)
     spans: dict[int, list[CopiedSpan]] = {}
     failures: list[Candidate] = []
     for candidate in proposed:
         near = [one for one in failures if abs(one.time - candidate.time) < _FAILURE_SECONDS]
         known = spans.setdefault(candidate.source, [])
-        if len(near) >= _FAILURES or any(_is_same(one, candidate) for one in near) or _is_explained(candidate, known):
+        if len(near) >= patience or any(_is_same(one, candidate) for one in near) or _is_explained(candidate, known):
             continue
         span = fit(query.flipped() if candidate.mirrored else query, archive.thumbnails(candidate.source), candidate)
         if span and span.evidence >= wanted.min_evidence and not any(outdoes(one, span) for one in known):

@@ -1,0 +1,141 @@
+"""`reuse` and `duplicates`, beside a perceptual hash."""
+
+import io
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.ndimage import affine_transform
+
+import dask_sbc as sbc
+from benchmarks import peers
+from benchmarks.timing import measure, sbc_command
+from dask_sbc.cluster.connect import connect
+from dask_sbc.retrieval.copies.search import MIN_EVIDENCE
+from datasets import inspection, splices, twins, weizmann
+from datasets.editing import Clip, crop, read, write
+
+_SEEDS = 1, 2
+_TINY = 1e-3  # bits, so that every look-alike that is fitted at all has a row
+
+
+def _judge(spans: pd.DataFrame, copies: Sequence[splices.Copy]) -> str:
+    true, found = set(), 0
+    for copy in copies:
+        rows = spans[(spans["query"] == copy.query) & (spans.reference.str.removeprefix("twin-") == copy.reference)]
+        middle = (copy.start + copy.end) / 2
+        speed = (rows.reference_end - rows.reference_start) / (rows.query_end - rows.query_start)
+        theirs = rows.reference_start + speed * (middle - rows.query_start)
+        offset = (theirs - copy.reference_start - copy.speed * (middle - copy.start)).abs()
+        shared = rows.query_end.clip(upper=copy.end) - rows.query_start.clip(lower=copy.start)
+        overlap = shared / (rows.query_end.clip(lower=copy.end) - rows.query_start.clip(upper=copy.start))
+        right = rows[(offset <= 0.2) & (overlap >= 0.7)]
+        true |= set(right.index)
+        found += (right.reference == copy.reference).any()
+    least = f", least evidence {spans.evidence[sorted(true)].min():.0f} bits" if "evidence" in spans else ""
+    return f"{found} of {len(copies)} found, {len(spans) - len(true)} false{least}"
+
+
+def reuse(data: Path, scratch: Path, repeated: bool = False, **edits: bool) -> Iterator[str]:
+    copies, ours, theirs, seconds = [], [], {31: [], 50: []}, np.zeros(2)
+    for seed in _SEEDS:
+        folder = scratch / str(seed)
+        copies += [copy._replace(query=f"{seed}/{copy.query}") for copy in splices.make(data, folder, seed, **edits)]
+        if repeated:
+            splices.repeat_a_third(folder)
+        held, queries, table = folder / "reference", folder / "queries", folder / "spans.csv"
+        seconds[0] += sbc_command("reuse", queries, "--reference", held, "-o", table, "--no-view").cpu
+        ours.append(pd.read_csv(table).assign(query=lambda rows, seed=seed: f"{seed}/" + rows["query"]))
+        for distance, tables in theirs.items():
+            usage = measure(peers.python("pdq"), Path(__file__).with_name("run_pdq.py"), held, queries, distance)
+            rows = pd.read_csv(io.StringIO(usage.output), comment="#")
+            tables.append(rows.assign(query=f"{seed}/" + rows["query"]).drop(columns="evidence", errors="ignore"))
+            seconds[1] += usage.cpu / len(theirs)
+    yield f"{_judge(pd.concat(ours, ignore_index=True), copies)}; {seconds[0] / seconds[1]:.1f}x PDQ's CPU time"
+    for distance, tables in theirs.items():
+        yield f"PDQ within {distance} bits: {_judge(pd.concat(tables, ignore_index=True), copies)}"
+    yield f"CPU seconds: {seconds[0]:.0f} against {seconds[1]:.0f}"
+
+
+def files_gone(data: Path, scratch: Path) -> Iterator[str]:
+    copies = splices.make(data, scratch, _SEEDS[-1])
+    reference = sbc.fit(scratch / "reference", scratch / "ref.zarr")
+    shutil.rmtree(scratch / "reference")
+    yield _judge(sbc.reuse(scratch / "queries", reference), copies)
+
+
+def look_alikes(data: Path, scratch: Path) -> Iterator[str]:
+    """Each take is sought among the other takes of its camera, also as a mirror image. No row is a copy."""
+    cameras = [weizmann.clips(data), sorted((data / "ped2/clips").iterdir())]
+    cameras += [sorted(scene.glob("*/*.mp4")) for scene in sorted((data / "umn").glob("scene*"))]
+    cameras += [sorted((data / "scenes" / scene / "reference").iterdir()) for scene in ("road", "water", "campus")]
+    cameras = [takes for takes in cameras if len(takes) > 1]
+    with connect():
+        found = [sbc.reuse(takes, takes, mirror=True, skip_self=True, min_evidence=_TINY) for takes in cameras]
+    clips = [read(path, "") for takes in cameras for path in takes]
+    evidence = pd.concat(found).evidence
+    minutes = sum(len(clip.frames) / clip.fps for clip in clips) / 60
+    yield f"{len(clips)} takes of {len(cameras)} cameras, {minutes:.0f} minutes"
+    yield f"{(evidence >= MIN_EVIDENCE).sum()} false spans; the best look-alike has {max(evidence, default=0):.0f} bits"
+
+
+def _judge_groups(items: Sequence[Path], originals: Mapping[Path, Path]) -> str:
+    groups = sbc.duplicates({str(path): path for path in (*items, *originals)})
+    pairs = {frozenset(map(Path, pair)) for _, names in groups.groupby("group").item for pair in combinations(names, 2)}
+    missed = [twin.stem.split("-")[0] for twin, path in originals.items() if frozenset((twin, path)) not in pairs]
+    found = len(originals) - len(missed)
+    return f"{found} of {len(originals)} twins among {len(items)} items, {len(pairs) - found} false; missed: {missed}"
+
+
+def duplicate_clips(data: Path, scratch: Path) -> Iterator[str]:
+    for seed in _SEEDS:
+        yield _judge_groups(weizmann.clips(data), twins.of_clips(data, scratch / str(seed), seed))
+
+
+def duplicate_pictures(data: Path, scratch: Path) -> Iterator[str]:
+    with connect():
+        for name, folder in inspection.SETS.items():
+            paths = sorted((data / folder).glob("train/good/*"))
+            yield f"{name}: {_judge_groups(paths, twins.of_pictures(paths, scratch / name, _SEEDS[-1]))}"
+
+
+def _unlike_clips(data: Path, count: int) -> Iterator[Clip]:
+    """Clips of which none is a copy of another: a Weizmann clip, cropped, at a slant of its own."""
+    rng, clips = np.random.default_rng(0), [read(path, path.stem) for path in weizmann.clips(data)]
+    for number in range(count):
+        clip, slant = clips[number % len(clips)], 0.15 * (number // len(clips) - 5)
+        shear, offset = [[1, 0], [slant, 1]], (0, -72 * slant)
+        grey = [affine_transform(frame[..., 1], shear, offset, order=1, mode="mirror") for frame in clip.frames[:40]]
+        frames = np.stack(grey)[:, *crop(grey[0], rng), None].repeat(3, axis=-1)
+        yield Clip(f"{number}.mp4", clip.fps, list(frames))
+
+
+def scaling(data: Path, scratch: Path) -> Iterator[str]:
+    for clip in _unlike_clips(data, 1000):
+        write(scratch / clip.name, clip.frames, clip.fps, crf=23)
+    paths, seconds = [scratch / f"{number}.mp4" for number in range(1000)], []
+    with connect():
+        sbc.duplicates(paths[:3])
+        for count in 100, 1000:
+            began = time.process_time()
+            groups = sbc.duplicates(paths[:count])
+            seconds.append(time.process_time() - began)
+    yield f"1,000 clips against 100: {seconds[1] / seconds[0]:.1f}x the CPU time; {len(groups)} items in groups"
+
+
+CASES = {
+    "reuse plain": reuse,
+    "reuse, a third twice": partial(reuse, repeated=True),
+    "reuse cropped": partial(reuse, cropped=True),
+    "reuse retimed": partial(reuse, retimed=True),
+    "files gone": files_gone,
+    "look-alikes": look_alikes,
+    "duplicate clips": duplicate_clips,
+    "duplicate pictures": duplicate_pictures,
+    "duplicates scaling": scaling,
+}
