@@ -73,8 +73,6 @@ def look_alikes(data: Path, scratch: Path) -> Iterator[str]:
     """Each take is sought among the other takes of its camera, also as a mirror image. No row is a copy."""
     cameras = [weizmann.clips(data), sorted((data / "ped2/clips").iterdir())]
     cameras += [sorted(scene.glob("*/*.mp4")) for scene in sorted((data / "umn").glob("scene*"))]
-    cameras += [sorted((data / "scenes" / scene / "reference").iterdir()) for scene in ("road", "water", "campus")]
-    cameras = [takes for takes in cameras if len(takes) > 1]
     with connect():
         found = [sbc.reuse(takes, takes, mirror=True, skip_self=True, min_evidence=_TINY) for takes in cameras]
     clips = [read(path, "") for takes in cameras for path in takes]

@@ -55,6 +55,20 @@ def walking(seed, frames=100, intruder=None):
     return np.clip(clip + rng.normal(0, 1, clip.shape), 0, 255).astype(np.uint8)
 
 
+def take(seed, frames=100):
+    """One fixed camera, and blobs that wander before it."""
+    rng = np.random.default_rng(seed)
+    y, x = np.mgrid[:64, :96]
+    clip = np.repeat(image(0, 64, 96)[None] * 0.6 + 50, frames, axis=0)
+    for _ in range(4):
+        speed, phase, shade = rng.uniform(0.03, 0.09, 2), rng.uniform(0, 7, 2), rng.choice([10, 245])
+        for t in range(frames):
+            centre = np.array([32, 48]) + np.array([22, 38]) * np.sin(speed * t + phase)
+            cover = np.clip(7 - np.hypot(y - centre[0], x - centre[1]), 0, 1)[..., None]
+            clip[t] += cover * (shade - clip[t])
+    return clip.astype(np.uint8)
+
+
 def write_image(path, pixels):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(path)

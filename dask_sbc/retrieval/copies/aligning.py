@@ -11,7 +11,7 @@ from dask_sbc.retrieval.copies.candidates import Candidate
 from dask_sbc.retrieval.copies.evidence import change_bits
 from dask_sbc.retrieval.copies.fingerprints import CROPS
 from dask_sbc.retrieval.copies.registration import SPEEDS, Alignment, Framing, Line, register
-from dask_sbc.retrieval.copies.spans import CopiedSpan, best_run
+from dask_sbc.retrieval.copies.spans import CopiedSpan, best_run, worth_taking
 from dask_sbc.retrieval.copies.thumbnails import CHANGE_SECONDS, Frames, Thumbnails, picture_box, shrunk
 
 COARSE_TO_FINE, FINE = (2.0,) * 4 + (1.0,) * 3 + (0.0,) * 2, (0.0,) * 3
@@ -167,6 +167,8 @@ def _measure(pair: _Pair, line: Line, start: float, end: float) -> tuple[Line, _
     if pair.query.period * line.speed > _ALIASED * pair.source.blur:
         # Frames so far apart cannot be blurred as the source was, so a fast limb is sharper in them.
         ours, theirs = (convolve1d(one, [0.25, 0.5, 0.25], axis=0) for one in (ours, theirs))
-    bits = change_bits(ours, theirs, lag)
+    bits, lenient = change_bits(ours, theirs, lag)
     first, stop, total = best_run(bits)
+    if total > 0:  # a copy goes on through moments that are too badly coded to prove it
+        first, stop = first - worth_taking(lenient[:first][::-1]), stop + worth_taking(lenient[stop:])
     return line, _Run(float(times[first]), float(times[stop - 1 + lag]), total)

@@ -9,8 +9,7 @@ import numpy as np
 
 from dask_sbc.composition.features.filters import blur
 
-LOOK_ALIKE = 0.15
-"""The share of a change's energy that the best look-alikes leave unexplained."""
+_LOOK_ALIKE, _UNRELATED = 0.15, 0.4  # the least share of a change's energy that each leaves unexplained
 _NOISE, _CHANGING, _LIGHT = 0.1, 1.0, 9.0  # squared grey levels
 _DETAIL, _NEIGHBOURHOOD = 1.0, 1.5
 _OVERLAP = 8.0  # pixels and moments that share one independent value, through their blur
@@ -19,7 +18,10 @@ _GAINS = 0.75, 1.33
 
 
 def change_bits(ours: np.ndarray, theirs: np.ndarray, lag: int) -> np.ndarray:
-    """The evidence (t − lag,) from the change between each picture and the one `lag` later. Both are (t, y, x)."""
+    """The evidence from the change between each picture and the one `lag` later. Both are (t, y, x).
+
+    It is (2, t − lag): the bits against a look-alike, and those against unrelated footage.
+    """
     changes = [_without_light(one[lag:] - one[:-lag], one[lag:] + one[:-lag]) for one in (ours, theirs)]
     visible = ~_overlaid(ours, theirs, changes)
     ours, theirs = (change * visible for change in changes)
@@ -30,14 +32,15 @@ def change_bits(ours: np.ndarray, theirs: np.ndarray, lag: int) -> np.ndarray:
 
 def detail_bits(ours: np.ndarray, theirs: np.ndarray) -> float:
     """The evidence from the fine detail (y, x) of two still pictures."""
-    return float(_bits(ours[None], theirs[None])[0])
+    return float(_bits(ours[None], theirs[None])[0, 0])
 
 
 def _bits(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """For each of the planes (t, y, x), the bits saved by predicting ours from theirs, where either has any energy."""
     energy, left = blur(np.stack([(ours**2 + theirs**2) / 2, (ours - theirs) ** 2]), _NEIGHBOURHOOD)
-    bits = np.clip(0.5 * np.log2((LOOK_ALIKE * energy + _NOISE) / (left + _NOISE)), -_MAX_BITS, _MAX_BITS)
-    return np.asarray((bits * (energy > _CHANGING)).sum(axis=(1, 2)) / _OVERLAP)
+    rivals = np.multiply.outer(np.array([_LOOK_ALIKE, _UNRELATED], np.float32), energy)
+    bits = np.clip(0.5 * np.log2((rivals + _NOISE) / (left + _NOISE)), -_MAX_BITS, _MAX_BITS)
+    return np.asarray((bits * (energy > _CHANGING)).sum(axis=(2, 3)) / _OVERLAP)
 
 
 def _without_light(changes: np.ndarray, scenes: np.ndarray) -> np.ndarray:

@@ -75,6 +75,15 @@ def best_run(bits: np.ndarray) -> tuple[int, int, float]:
     return first, stop, float(bits[first:stop].sum())
 
 
+def worth_taking(bits: np.ndarray) -> int:
+    """How many of the first moments have the most evidence together.
+
+    >>> worth_taking(np.array([-1, 5, -2, -9, 3])), worth_taking(np.array([-1, 0]))
+    (2, 0)
+    """
+    return int(np.append(0, np.cumsum(bits)).argmax())
+
+
 def shared_seconds(one: Stretch, other: Stretch) -> float:
     return max(0.0, min(one[1], other[1]) - max(one[0], other[0]))
 
