@@ -79,7 +79,7 @@ def duplicates(
     --------
     >>> import dask_sbc as sbc
     >>> from skimage import data
-    >>> pictures = {"camera": data.camera(), "coins": data.coins(), "detail": data.camera()[40::2, 80::2]}
+    >>> pictures = {"camera": data.camera(), "coins": data.coins(), "detail": data.camera()[40:, 80:]}
     >>> sbc.duplicates(pictures)[["item", "group"]]
          item  group
     0  camera      1
@@ -140,7 +140,8 @@ def _overlaps(tally: Tally, entries: Sequence[Entry], fps: float, work: Folder, 
 
 def _tables(tally: Tally, overlaps: Sequence[Overlap], items: dict[str, Item]) -> Duplicates:
     pairs = one_for_each_pair(one for one in overlaps if tally.failed.keys().isdisjoint((one.item, one.other)))
-    groups = group_duplicates(pairs, {name: math.prod(item.size) for name, item in items.items()})
+    barred = {one.other for one in overlaps if one.other_has_bars}
+    groups = group_duplicates(pairs, {name: math.prod(item.size) for name, item in items.items()}, barred)
     numbers = {name: number for number, names in enumerate(groups, 1) for name in names}
     members = [
         [name, number, *items[name].size[::-1], round(items[name].seconds, 3) if items[name].frames > 1 else math.nan]

@@ -33,6 +33,10 @@ class Candidate(NamedTuple):
     source_time: float
     crop: int
 
+    @property
+    def shift(self) -> float:
+        return self.source_time - self.time
+
 
 def index_keys(keys: Iterable[tuple[int, SourceKeys]]) -> KeyIndex:
     """Index the keys of sources, whose numbers are below MAX_SOURCES."""

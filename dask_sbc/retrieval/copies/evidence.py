@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_sbc.composition.features.filters import blur
 
-_LOOK_ALIKE, _UNRELATED = 0.15, 0.4  # the least share of a change's energy that each leaves unexplained
+_LOOK_ALIKE, _UNRELATED = 0.22, 0.5  # the least share of a change's energy that each leaves unexplained
 _NOISE, _CHANGING, _LIGHT = 0.1, 1.0, 9.0  # squared grey levels
 _DETAIL, _NEIGHBOURHOOD = 1.0, 1.5
 _OVERLAP = 8.0  # pixels and moments that share one independent value, through their blur

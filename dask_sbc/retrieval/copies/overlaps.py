@@ -1,7 +1,7 @@
 """How much two items share, and the groups of those that share nearly all."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -35,6 +35,10 @@ class Overlap(NamedTuple):
     @property
     def is_cropped(self) -> bool:
         return self.span.box.area < _WHOLE * self.span.picture.area
+
+    @property
+    def other_has_bars(self) -> bool:
+        return self.span.picture.area < _WHOLE
 
 
 def overlaps_of(
@@ -77,8 +81,8 @@ def one_for_each_pair(overlaps: Iterable[Overlap]) -> list[Overlap]:
     return list(pairs.values())
 
 
-def group_duplicates(pairs: Sequence[Overlap], pixels: Mapping[str, int]) -> list[list[str]]:
-    """The groups of duplicates among items with so many `pixels`. In each, cropped, trimmed and small items come last.
+def group_duplicates(pairs: Sequence[Overlap], pixels: Mapping[str, int], barred: Collection[str]) -> list[list[str]]:
+    """The groups of duplicates among items with so many `pixels`. Cropped or trimmed, barred and small ones come last.
 
     A trimmed copy joins what it was cut from. An intro lies in several episodes, and joins none of them.
     """
@@ -94,4 +98,6 @@ def group_duplicates(pairs: Sequence[Overlap], pixels: Mapping[str, int]) -> lis
             joined.merge(shorter, min(holders[shorter]))
     lesser = {shorter for shorter, _ in trimmed} | {one.item for one in pairs if one.is_cropped and one.is_whole}
     groups = (names for names in joined.subsets() if len(names) > 1)
-    return sorted(sorted(names, key=lambda name: (name in lesser, -pixels[name], name)) for names in groups)
+    return sorted(
+        sorted(names, key=lambda name: (name in lesser, name in barred, -pixels[name], name)) for names in groups
+    )

@@ -15,9 +15,9 @@ from dask_sbc.retrieval.copies.thumbnails import Frames, Thumbnails
 MIN_EVIDENCE = 60.0
 """The bits that a span needs by default. docs/figures.md has what copies and look-alikes reach."""
 _NEIGHBOURS = 64
-_FAILURES, _FAILURE_SECONDS = 5, 0.8  # so many fruitless fits near a moment end its search, whatever the archive's size
-_PICTURE_FAILURES = 10  # a picture has only the one moment
-_SAME_SECONDS = 1.0
+_FAILURES, _FAILURE_SECONDS = 7, 0.8  # so many fruitless fits near a moment end its search, whatever the archive's size
+_PICTURE_FAILURES = 12  # a picture has only the one moment
+_SAME_SECONDS, _SAME_SHIFT = 1.0, 0.1
 _CROWD = 3
 
 
@@ -67,7 +67,7 @@ def _fit_each(query: Frames, archive: Archive, wanted: Wanted, proposed: Iterabl
     for candidate in proposed:
         near = [one for one in failures if abs(one.time - candidate.time) < _FAILURE_SECONDS]
         known = spans.setdefault(candidate.source, [])
-        if len(near) >= patience or any(_is_same(one, candidate) for one in near) or _is_explained(candidate, known):
+        if len(near) >= patience or _is_tried(candidate, near) or _is_explained(candidate, known):
             continue
         span = fit(query.flipped() if candidate.mirrored else query, archive.thumbnails(candidate.source), candidate)
         if span and span.evidence >= wanted.min_evidence and not any(outdoes(one, span) for one in known):
@@ -78,11 +78,18 @@ def _fit_each(query: Frames, archive: Archive, wanted: Wanted, proposed: Iterabl
     return found if archive.is_still else without_rivals(found)
 
 
-def _is_same(one: Candidate, other: Candidate) -> bool:
-    is_near = (
-        abs(one.time - other.time) < _SAME_SECONDS / 2 and abs(one.source_time - other.source_time) < _SAME_SECONDS
+def _is_tried(candidate: Candidate, failures: Iterable[Candidate]) -> bool:
+    """Whether this place of the source has had its chances. A fit can stray, so it gets a second from another start."""
+    same = [
+        one
+        for one in failures
+        if (one.source, one.mirrored) == (candidate.source, candidate.mirrored)
+        and abs(one.time - candidate.time) < _SAME_SECONDS / 2
+        and abs(one.source_time - candidate.source_time) < _SAME_SECONDS
+    ]
+    return len(same) > 1 or any(
+        one.crop == candidate.crop and abs(one.shift - candidate.shift) < _SAME_SHIFT for one in same
     )
-    return (one.source, one.mirrored) == (other.source, other.mirrored) and is_near
 
 
 def _is_explained(candidate: Candidate, spans: Iterable[CopiedSpan]) -> bool:
