@@ -1,6 +1,7 @@
 """Pictures with the light taken out, and the camera's movement from one to another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -69,20 +70,28 @@ class Texture(NamedTuple):
         return cls(plane)
 
 
-def register(fixed: Texture, moving: Texture, proposals: int = 1) -> Pose:
-    """The pose at which `moving` shows what `fixed` shows.
+def register(fixed: Texture, moving: Texture) -> Pose:
+    """The pose at which `moving` shows what `fixed` shows, from the likeliest shift."""
+    return next(registrations(fixed, moving, [1]))
+
+
+def registrations(fixed: Texture, moving: Texture, proposals: Sequence[int]) -> Iterator[Pose]:
+    """The best pose of `moving` in `fixed` after each of some rising numbers of proposed shifts.
 
     Phase correlation proposes shifts, and Gauss-Newton steps refine each while giving no weight to what has changed.
     The camera is taken to be still unless moving it is clearly better, so that traffic or water does not drag it.
     """
     best, least = np.zeros(3), _WORTH_MOVING * (still := _fit_pose(fixed.plane, moving.plane, np.zeros(3), 0))
-    if still < _CERTAINLY_STILL:
-        return Pose()
-    for start in dict.fromkeys([(0, 0), *(_likely_shifts(fixed, moving, proposals) if still > _NEARLY_STILL else ())]):
-        pose = np.array([*start, 0.0])
-        if (cost := _fit_pose(fixed.plane, moving.plane, pose, _ITERATIONS)) < least:
-            best, least = pose, cost
-    return Pose(*best.tolist())
+    shifts = chain([(0, 0)], _likely_shifts(fixed, moving, proposals[-1]) if still > _NEARLY_STILL else ())
+    tried = set()
+    for first, end in pairwise([0, *(count + 1 for count in proposals)]):
+        for start in islice(shifts, end - first):
+            if still >= _CERTAINLY_STILL and start not in tried:
+                tried.add(start)
+                pose = np.array([*start, 0.0])
+                if (cost := _fit_pose(fixed.plane, moving.plane, pose, _ITERATIONS)) < least:
+                    best, least = pose, cost
+        yield Pose(*best.tolist())
 
 
 class Follower:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from dask_sbc.composition.features.filters import blur
-from dask_sbc.detection.alignment import Pose, Texture, register, relief, shrink, warp
+from dask_sbc.detection.alignment import Pose, Texture, registrations, relief, shrink, warp
 from dask_sbc.detection.observation import Observation, logarithms
 from dask_sbc.jit import kernel
 
@@ -44,8 +44,7 @@ def sight(snapshot: View, views: Sequence[View], number: int) -> Sighting:
     view = views[number]
     if view.picture.shape != snapshot.picture.shape:
         return Sighting(number, Pose(), -1.0)  # above no lock, not even a featureless scene's
-    for proposals in 1, 6:  # the likeliest shift may be that of a large figure
-        pose = register(view.texture, snapshot.texture, proposals)
+    for pose in registrations(view.texture, snapshot.texture, (1, 6)):  # the likeliest may be a large figure's shift
         if (match := correlation(view.texture.plane, warp(snapshot.texture.plane, pose))) > _LOCK:
             break
     return Sighting(number, pose, match)
