@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -88,29 +89,40 @@ def shortlist(query: Query | SbcError, state: State, length: int, skipped: Seque
     return [item for item in items if item not in skipped][:length]
 
 
-def compare(query: Query | SbcError, items: Sequence[int], share: slice, state: State) -> list[Comparison]:
-    """Compose the chunk from each of `items[share]` and back. An item that lends it no piece is left out."""
+def compare(
+    query: Query | SbcError, items: Sequence[int], share: slice, state: State, kept: float = 1
+) -> list[Comparison]:
+    """Compose the chunk from each of `items[share]` and back. An item that lends it no piece is left out.
+
+    A quick composition chooses each item's pose, and the share of the items that is `kept` for a thorough one.
+    """
     if isinstance(query, SbcError):
         return []
-    return [found for item in items[share] if (found := _compare(query, item, state))]
+    model, poses = index_of(state).model, [catalogue_of(state).poses(item) for item in items[share]]
+    count = math.ceil(kept * len(poses))
+
+    @cache
+    def glance(pose: Pose) -> float:
+        return saving(query.subject, _lender(pose, query.sketch, state), model, GLANCE).bits
+
+    chosen = [max(its, key=glance) if len(its) > 1 else its[0] for its in poses]
+    if count < len(chosen):
+        chosen = sorted(chosen, key=glance, reverse=True)[:count]
+    return [found for pose in chosen if (found := _compare(query, pose, state))]
 
 
-def _compare(query: Query, item: int, state: State) -> Comparison | None:
-    model, own = index_of(state).model, query.subject
-    lenders = {pose: _lender(pose, query.sketch, state) for pose in catalogue_of(state).poses(item)}
-    pose, *others = lenders
-    if others:
-        pose = max(lenders, key=lambda pose: saving(own, lenders[pose], model, GLANCE).bits)
-    loan = borrow(own, lenders[pose], model)
+def _compare(query: Query, pose: Pose, state: State) -> Comparison | None:
+    model, own, lender = index_of(state).model, query.subject, _lender(pose, query.sketch, state)
+    loan = borrow(own, lender, model)
     if not len(loan.bits):
         return None
     steps, *frame = query.segment.cells.shape[:3]
     box = locate(loan, (steps, *frame))
     # Only as much of the item as the query is long has to be composed in return, or a long item could never match.
-    segments = lenders[pose].shard.segments
+    segments = lender.shard.segments
     first, end = segments["start"][0], segments["start"][-1] + segments["depth"][-1]
     start = max(first, min((box[0].sum() - steps) // 2, end - steps))
-    backward = saving(lenders[pose], own, model, THOROUGH, (start, start + steps))
+    backward = saving(lender, own, model, THOROUGH, (start, start + steps))
     return Comparison(pose, Saving(float(loan.bits.sum()), own.cells), backward, box) if backward.cells else None
 
 

@@ -4,7 +4,7 @@ import math
 import posixpath
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 import numpy as np
 from distributed import Future
@@ -46,8 +46,16 @@ COLUMNS: dict[str, type] = {
     "x1": int,
     "y1": int,
 }
-_SHORTLIST_MARGIN = 24
-_PAIRS_PER_TASK = 16
+_SHORTLIST_MARGIN, _FINALIST_MARGIN = 24, 8
+_PAIRS_PER_TASK, _BOUNDS_PER_TASK = 16, 24
+
+
+class _Lengths(NamedTuple):
+    """How many items are composed quickly with a query, how many of those thoroughly, and how many are given."""
+
+    shortlist: int
+    finalists: int
+    top: int
 
 
 def rank(
@@ -72,7 +80,8 @@ def rank(
     top : int
         How many items to give for each query.
     shortlist : int, optional
-        How many items to compose each query with. By default 24 more than `top`.
+        How many items to compose each query with. By default 24 more than `top`, of which a quick composition
+        drops the 16 poorest.
     mirror : bool
         As in `fit`, if the reference has to be fitted.
     skip_self : bool
@@ -107,16 +116,15 @@ def rank_items(request: SearchRequest, top: int, shortlist: int | None, skip_sel
         raise SbcError(f"--top must be at least 1 and at most --shortlist, not {top}")
     with searching("rank", request, {"top": top, "shortlist": length, "skip_self": skip_self}) as search:
         chunks: dict[str, list[Chunk]] = {}
-        best = _most_similar(search, chunks, length, top, skip_self)
+        finalists = top + _FINALIST_MARGIN if shortlist is None else length
+        best = _most_similar(search, chunks, _Lengths(length, finalists, top), skip_self)
         bounds = _bounds(search, chunks, best)
         rows, contents = [], search.reference.contents
         for query in sorted(best.keys() - search.failed.keys()):
             classes = [posixpath.dirname(contents.items[match.pose.item].name) for match in best[query]]
             for place, match in enumerate(best[query]):
-                item, (_, lowers, uppers) = (
-                    contents.items[match.pose.item],
-                    zip(*bounds[query, match.pose], strict=True),
-                )
+                item = contents.items[match.pose.item]
+                _, lowers, uppers = zip(*bounds[query, match.pose], strict=True)
                 values = _similarity(match), math.fsum(lowers), math.fsum(uppers), match.pose.mirrored
                 where = _in_source(match, item, contents.settings)
                 rows.append([query, place + 1, item.name, *values, classes[place], classes[0], *where])
@@ -152,11 +160,12 @@ def _chunks(grid: CellGrid) -> list[Chunk]:
 
 
 def _most_similar(
-    search: Search, chunks: dict[str, list[Chunk]], length: int, top: int, skip_self: bool
+    search: Search, chunks: dict[str, list[Chunk]], lengths: _Lengths, skip_self: bool
 ) -> dict[str, list[Comparison]]:
     """For each query, its `top` items, best first. Adds each query's chunks to `chunks`."""
     client, state, held = search.run.client, search.reference.state, search.reference.contents.items
-    tasks = math.ceil(min(length, len(held)) / _PAIRS_PER_TASK)
+    length, finalists, top = lengths
+    tasks, kept = math.ceil(min(length, len(held)) / _PAIRS_PER_TASK), finalists / min(length, len(held))
     skipped = defaultdict(list)
     for number, item in enumerate(held if skip_self else []):
         skipped[_identity(item.source)].append(number)
@@ -170,7 +179,8 @@ def _most_similar(
         own = skipped[_identity(chunk.selection.source)]
         items = submit(client, "shortlist", pairs.shortlist, query, state, length, own)
         shares = [
-            submit(client, "compare", pairs.compare, query, items, slice(i, None, tasks), state) for i in range(tasks)
+            submit(client, "compare", pairs.compare, query, items, slice(i, None, tasks), state, kept)
+            for i in range(tasks)
         ]
         return submit(client, "collect", _collect, query, shares)
 
@@ -198,7 +208,7 @@ def _bounds(
     def start(chunk: Chunk) -> Future:
         query = submit(client, "describe", pairs.describe, chunk, state)
         poses = [match.pose for match in best[chunk.selection.source.name]]
-        tasks = math.ceil(len(poses) / _PAIRS_PER_TASK)
+        tasks = math.ceil(len(poses) / _BOUNDS_PER_TASK)
         shares = [submit(client, "bound", pairs.bound, query, poses[i::tasks], state) for i in range(tasks)]
         return submit(client, "collect", _collect_bounds, query, shares)
 
