@@ -1,4 +1,4 @@
-"""Retrieval, reuse and appending."""
+"""Retrieval, clustering and appending."""
 
 import time
 from collections.abc import Iterator
@@ -6,23 +6,54 @@ from pathlib import Path
 
 import av
 import numpy as np
-import pandas as pd
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import normalized_mutual_info_score, roc_auc_score
 
 import dask_sbc as sbc
 from dask_sbc.cluster.connect import connect
-from datasets import inspection, splices, weizmann
+from datasets import inspection, weizmann
 
 
 def retrieval(data: Path, scratch: Path) -> Iterator[str]:
     clips = weizmann.clips(data)
-    ranks = sbc.rank(clips, sbc.fit(clips, scratch / "ref.zarr", mirror=True), top=20)
+    with connect():
+        sbc.rank(clips[:1], clips[:2], mirror=True)  # so that compiling is not timed
+        began = time.process_time()
+        reference = sbc.fit(clips, scratch / "ref.zarr", mirror=True)
+        fitted = time.process_time()
+        ranks = sbc.rank(clips, reference, top=20)
+        ratio = (time.process_time() - fitted) / (fitted - began)
     right = 0
     for query, matches in ranks.groupby("query"):
         person, action = weizmann.person_and_action(query)
         others = [theirs for who, theirs in map(weizmann.person_and_action, matches.reference) if who != person]
         right += others[:1] == [action]
     yield f"{right} of {len(clips)} best matches by another person show the same action"
+    yield f"ranking takes {ratio:.1f}x the CPU time of the fit"
+
+
+def stills(data: Path, scratch: Path) -> Iterator[str]:
+    """A frame from anywhere in each Weizmann clip, as a JPEG, against all the clips."""
+    rng, clips, seconds = np.random.default_rng(0), weizmann.clips(data), {}
+    (scratch / "stills").mkdir()
+    for path in clips:
+        with av.open(path) as container:
+            frames = list(container.decode(video=0))
+            number = int(rng.integers(len(frames)))
+            frames[number].to_image().save(scratch / f"stills/{path.stem}.jpg", quality=75)
+            seconds[f"{path.stem}.jpg"] = float(number / container.streams.video[0].average_rate)
+    best = sbc.rank(scratch / "stills", clips, top=1)
+    own = best[best["query"].str.removesuffix(".jpg") == best.reference.str.removesuffix(".avi")]
+    timely = ((own.reference_start + own.reference_end) / 2 - own["query"].map(seconds)).abs() <= 0.2
+    yield f"{len(own)} of {len(clips)} frames find their own clip first, {timely.sum()} of them within 0.2 s"
+
+
+def cluster(data: Path, scratch: Path) -> Iterator[str]:
+    reference = sbc.fit(weizmann.clips(data), scratch / "ref.zarr", mirror=True)
+    for k in 10, None:
+        table = sbc.cluster_items(reference, k=k)
+        actions = [weizmann.person_and_action(name)[1] for name in table["item"]]
+        made = f"K = {k}" if k else f"K chosen as {table.cluster.max() + 1}"
+        yield f"{made}: NMI {normalized_mutual_info_score(actions, table.cluster):.3f} with the actions"
 
 
 def _excerpts(data: Path) -> dict[str, np.ndarray]:
@@ -77,4 +108,4 @@ def append(data: Path, scratch: Path) -> Iterator[str]:
     yield f"image AUROC {aurocs[0]:.3f} appended, {aurocs[1]:.3f} fitted whole"
 
 
-CASES = {"retrieval": retrieval, "rank scaling": rank_scaling, "append": append}
+CASES = {"retrieval": retrieval, "stills": stills, "cluster": cluster, "rank scaling": rank_scaling, "append": append}

@@ -98,8 +98,6 @@ class ReferenceIndex:
     """A reference's model and shards, ready to be searched.
 
     `volume_shapes` (n, 3) are the items that a shift may lead into. Few shards need no `router`.
-
-    A region is grown only if it pays for its shift `shift_weight` times over. The bounds charge it once.
     """
 
     descriptor: Descriptor
@@ -108,7 +106,6 @@ class ReferenceIndex:
     shard_count: int
     shard: Callable[[int], Shard]
     router: Router | None = None
-    shift_weight: int = 1
 
     def shards_for(self, block: Block, exclusion: Exclusion | None = None) -> list[Shard]:
         numbers = self.router.choose_shards(block, self.model, exclusion) if self.router else range(self.shard_count)
@@ -129,7 +126,7 @@ class ReferenceIndex:
         return max(trials, key=lambda findings: self.gather([findings._replace(corner=(0, 0, 0))], 0, code).lower)
 
     def _shift_bits(self, block: Block) -> float:
-        return self.shift_weight * shift_bits(block.cells.shape[:3], self.volume_shapes)
+        return shift_bits(block.cells.shape[:3], self.volume_shapes)
 
     def gather(self, blocks: Sequence[BlockFindings], start: int, code: ShapeCode) -> Composition:
         return gather(blocks, start, self.volume_shapes, code)

@@ -72,12 +72,6 @@ class Grown(NamedTuple):
         """The bits that the best region leaves unexplained of each cell (t, y, x)."""
         return (self.pairing.null_bits - self.claims.share).reshape(self.pairing.shape)
 
-    def savings(self) -> tuple[np.ndarray, np.ndarray]:
-        """The shifts (n, 5) that own a cell, as in BlockFindings, and the bits that each saves of its cells."""
-        shifts, owner = _owning_shifts(self.shifts, self.claims.owner)
-        saved = np.bincount(owner - NOBODY, self.claims.share, len(shifts) + 1)[1:]
-        return _between_items(self.pairing, shifts, self.origin), saved
-
     def refined(self, prices: Prices) -> BlockFindings:
         owner, _, evidence, pes = (flat.reshape(self.pairing.shape) for flat in self.claims)
         (shifts, owner), evidence = _owning_shifts(self.shifts, owner), evidence.copy()

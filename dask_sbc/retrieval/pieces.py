@@ -78,7 +78,8 @@ class Subject(NamedTuple):
         """`informative` marks the cells (t, y, x) that count in each segment."""
         table, offset = np.zeros(len(segments), SEGMENT), 0
         step = max(1, math.ceil(sum(map(np.count_nonzero, informative)) / _MOST_KEYS))
-        parts, components, entries = [], [], []
+        parts: list[_Part] = []
+        components, entries = [], []
         keys = [np.zeros((0, model.keys.projection.shape[1]), np.uint8)]
         for number, (segment, counted) in enumerate(zip(segments, informative, strict=True)):
             table[number] = (segment.item, segment.mirrored, segment.start, *counted.shape, offset, 0)
@@ -96,7 +97,7 @@ class Subject(NamedTuple):
     @property
     def cells(self) -> int:
         """How many cells are informative."""
-        return sum(np.count_nonzero(part.null_bits > IGNORED) for part in self.parts)
+        return sum(int(np.count_nonzero(part.null_bits > IGNORED)) for part in self.parts)
 
     @property
     def nbytes(self) -> int:
@@ -105,7 +106,7 @@ class Subject(NamedTuple):
 
 def _parts(segment: Segment, null_bits: np.ndarray, model: Model, block: Sequence[int]) -> Iterator[_Part]:
     for first, last in pairwise(window_edges(len(null_bits), block[0])):
-        window = last - first, *null_bits.shape[1:]
+        window = last - first, null_bits.shape[1], null_bits.shape[2]
         for _, rows, columns in block_areas(window, block):
             places = np.argwhere(null_bits[first:last, rows, columns] > IGNORED)
             if not len(places):

@@ -1,7 +1,7 @@
 """The similarity of two items: the bits for each informative cell that composing one from the other saves."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_sbc.composition.model import NullModel
 from dask_sbc.composition.reference_index import ReferenceIndex, block_areas, window_edges
-from dask_sbc.composition.search import Block, Grown
+from dask_sbc.composition.search import Block
 from dask_sbc.composition.shape_codes import OutlineCode
 from dask_sbc.composition.shard import Segment, build_shard
 
@@ -21,32 +21,20 @@ class Saving(NamedTuple):
     cells: int
 
 
-def index_of_segments(
-    segments: Sequence[Segment], like: ReferenceIndex, volume_shapes: np.ndarray | None = None
-) -> ReferenceIndex:
+def index_of_segments(segments: Sequence[Segment], like: ReferenceIndex, volume_shapes: np.ndarray) -> ReferenceIndex:
     """A reference index of just these segments, with the model and descriptor of `like`."""
     shards = [build_shard(segments, like.model.null, like.model.keys)]
-    shapes = np.array([segment.cells.shape[:3] for segment in segments]) if volume_shapes is None else volume_shapes
-    return ReferenceIndex(like.descriptor, like.model, shapes, 1, shards.__getitem__)
-
-
-def _windows(segment: Segment, block: Sequence[int], ignored: np.ndarray | None) -> Iterator[list[Block]]:
-    for first, last in pairwise(window_edges(len(segment.cells), block[0])):
-        cells, left_out = segment.cells[first:last], None if ignored is None else ignored[first:last]
-        yield [Block(cells, segment.start + first, area, left_out) for area in block_areas(cells.shape[:3], block)]
-
-
-def grow_windows(
-    index: ReferenceIndex, segment: Segment, block: Sequence[int], ignored: np.ndarray
-) -> Iterator[list[Grown]]:
-    """Grow regions in a segment, and yield each window's blocks. `ignored` (t, y, x) cells are left out."""
-    return ([index.grow(one) for one in blocks] for blocks in _windows(segment, block, ignored))
+    return ReferenceIndex(like.descriptor, like.model, volume_shapes, 1, shards.__getitem__)
 
 
 def windows_to_compose(segment: Segment, block: Sequence[int], null: NullModel) -> list[list[Block]]:
     """The blocks of each of a segment's windows, ready to be composed from many references with this null model."""
-    windows = _windows(segment, block, None)
-    return [[one._replace(null=null.evaluate(one.cells[one.area])) for one in blocks] for blocks in windows]
+    windows = []
+    for first, last in pairwise(window_edges(len(segment.cells), block[0])):
+        cells, start = segment.cells[first:last], segment.start + first
+        areas = block_areas(cells.shape[:3], block)
+        windows.append([Block(cells, start, area, null=null.evaluate(cells[area])) for area in areas])
+    return windows
 
 
 def ges_bounds(index: ReferenceIndex, windows: Sequence[Sequence[Block]]) -> tuple[float, float]:

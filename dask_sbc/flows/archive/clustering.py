@@ -92,7 +92,7 @@ def clustering(
 
     if k is not None and (not isinstance(k, int | np.integer) or k < 1):
         raise SbcError(f"-k must be a whole number of at least 1, not {k}")
-    scratch = scratch_folder(file, file and key_of("cluster", file.url))
+    scratch = scratch_folder(file, key_of("cluster", file.url) if file else None)
     fitted = open_or_fit(sources, reading, FitOptions(mirror=mirror, alarms=False), scratch / "reference", rooted=True)
     try:
         with sharing_a_cluster():
@@ -158,7 +158,7 @@ def _links_of(item: int, state: State) -> _Linked:
     """The item is taken from its stored cells, and its source is not read again."""
     catalogue, findings = catalogue_of(state), []
     for number in _spread(catalogue.by_pose[Pose(item, False)]):
-        query = pairs.Query.of(*catalogue.read([number]), state)
+        query = pairs.Query.of(catalogue.read([number])[0], state)
         others = pairs.shortlist(query, state, _SHORTLIST, [item])
         findings.append(query.findings(pairs.compare(query, others, slice(None), state)))
     found = pairs.over_chunks(findings)
