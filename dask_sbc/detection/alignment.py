@@ -19,6 +19,8 @@ _MISMATCH = np.float32(0.25)
 _WORTH_MOVING, _CERTAINLY_STILL, _NEARLY_STILL = 0.9, 0.12, 0.55
 
 _EDGE, _UNMOVED = np.float32(0.1), 0.06
+_LANES, _SUMS = 64, 11
+"""A pose is fitted from _SUMS sums. Each is kept in _LANES parts, which vectorise and add alike on every machine."""
 
 
 class Pose(NamedTuple):
@@ -206,23 +208,17 @@ def _warp(plane: np.ndarray, pose: np.ndarray, warped: np.ndarray) -> None:
 def _fit_pose(fixed: np.ndarray, moving: np.ndarray, pose: np.ndarray, iterations: int) -> float:
     """Improve `pose` in place, and return the mean mismatch there, from 0 to 1."""
     height, width = fixed.shape
+    points = len(range(2, height - 2, 3)) * len(range(2, width - 2, 2))
+    errors = np.full((points // _LANES + 1) * _LANES, np.nan, np.float32)
+    slopes = np.zeros((3, len(errors)), np.float32)
+    lanes, sums = np.empty(_SUMS * _LANES, np.float32), np.empty(_SUMS)
+    if iterations:
+        _slopes(fixed, slopes)
     for iteration in range(iterations + 1):
-        yy = yx = yt = xx = xt = tt = by_y = by_x = by_t = cost = count = 0.0
         tolerance = _MISMATCH**2 * (16 if iteration < min(2, iterations) else 1)  # wide at first, to find the basin
-        for y in range(2, height - 2, 3):
-            for x in range(2, width - 2, 2):
-                to_y, to_x = y + pose[0] + pose[2] * (x - width / 2), x + pose[1] - pose[2] * (y - height / 2)
-                if not (1 <= to_y <= height - 2 and 1 <= to_x <= width - 2):
-                    continue
-                error = sample(moving, np.float32(to_y), np.float32(to_x)) - fixed[y, x]
-                along_y, along_x = (fixed[y + 1, x] - fixed[y - 1, x]) / 2, (fixed[y, x + 1] - fixed[y, x - 1]) / 2
-                along_t = along_y * (x - width / 2) - along_x * (y - height / 2)
-                weight = tolerance / (tolerance + error * error)
-                cost, count = cost + 1 - weight, count + 1
-                wy, wx, wt = weight * along_y, weight * along_x, weight * along_t
-                yy, yx, yt = yy + wy * along_y, yx + wy * along_x, yt + wy * along_t
-                xx, xt, tt = xx + wx * along_x, xt + wx * along_t, tt + wt * along_t
-                by_y, by_x, by_t = by_y + wy * error, by_x + wx * error, by_t + wt * error
+        _errors(fixed, moving, pose, errors)
+        _normal_equations(errors, slopes, np.float32(tolerance), lanes, sums)
+        yy, yx, yt, xx, xt, tt, by_y, by_x, by_t, cost, count = sums
         if count < height * width / 24:  # a quarter of the picture must overlap
             return 1.0
         if iteration == iterations:
@@ -238,3 +234,56 @@ def _fit_pose(fixed: np.ndarray, moving: np.ndarray, pose: np.ndarray, iteration
             break
         pose[0], pose[1], pose[2] = pose[0] - step_y, pose[1] - step_x, pose[2] - step_t
     return cost / count
+
+
+@inner
+def _slopes(fixed: np.ndarray, slopes: np.ndarray) -> None:
+    """How each point that a pose is fitted on changes with a move along y, along x, and with a turn."""
+    (height, width), point = fixed.shape, 0
+    for y in range(2, height - 2, 3):
+        for x in range(2, width - 2, 2):
+            along_y, along_x = (fixed[y + 1, x] - fixed[y - 1, x]) / 2, (fixed[y, x + 1] - fixed[y, x - 1]) / 2
+            slopes[0, point], slopes[1, point] = along_y, along_x
+            slopes[2, point] = along_y * (x - width / 2) - along_x * (y - height / 2)
+            point += 1
+
+
+@inner
+def _errors(fixed: np.ndarray, moving: np.ndarray, pose: np.ndarray, errors: np.ndarray) -> None:
+    """`moving` less `fixed` at each point, or NaN outside. Along a row, the move in x is constant."""
+    (height, width), point, turn = fixed.shape, 0, np.float32(pose[2])
+    for y in range(2, height - 2, 3):
+        start_y, move = np.float32(y + pose[0] - pose[2] * width / 2), pose[1] - pose[2] * (y - height / 2)
+        whole = int(np.floor(move)) if abs(move) < width else width
+        across = np.float32(move - whole)
+        for x in range(2, width - 2, 2):
+            to_y, error = start_y + turn * np.float32(x), np.float32(np.nan)
+            if 1 <= to_y <= np.float32(height - 2) and 1 <= x + whole < width - 2 + (across == 0):
+                top, left, right = np.uint32(to_y), np.uint64(x + whole), np.uint64(x + whole + 1)
+                bottom = np.uint32(top + 1)
+                upper = moving[top, left] + across * (moving[top, right] - moving[top, left])
+                lower = moving[bottom, left] + across * (moving[bottom, right] - moving[bottom, left])
+                error = upper + (to_y - np.float32(top)) * (lower - upper) - fixed[np.uint64(y), np.uint64(x)]
+            errors[np.uint64(point)] = error
+            point += 1
+
+
+@inner
+def _normal_equations(
+    errors: np.ndarray, slopes: np.ndarray, tolerance: np.float32, lanes: np.ndarray, sums: np.ndarray
+) -> None:
+    """Write to `sums` the weighted products of slopes with slopes and with errors, the mismatch, and the count."""
+    lanes[:] = 0
+    for first in range(0, len(errors), _LANES):
+        for lane in range(_LANES):
+            point = np.uint64(first + lane)
+            along_y, along_x, along_t = slopes[0, point], slopes[1, point], slopes[2, point]
+            inside = np.float32(not np.isnan(errors[point]))
+            error = errors[point] if inside else np.float32(0)
+            weight = inside * tolerance / (tolerance + error * error)
+            wy, wx, wt = weight * along_y, weight * along_x, weight * along_t
+            terms = (wy * along_y, wy * along_x, wy * along_t, wx * along_x, wx * along_t, wt * along_t)
+            for number, term in enumerate((*terms, wy * error, wx * error, wt * error, inside - weight, inside)):
+                lanes[number * _LANES + lane] += term
+    for number in range(_SUMS):
+        sums[number] = lanes[number * _LANES : (number + 1) * _LANES].sum()
