@@ -16,7 +16,8 @@ function matchFigure(match, preview) {
   const kind = match.reference_class && `class ${match.reference_class}`;
   const facts = present([`similarity ${similarity(match)}`, kind, match.mirrored && "mirrored"]);
   const evidence = html("div", {}, `GES ${whole(match.ges_lower)} to ${whole(match.ges_upper)} bits`);
-  const time = match.reference_start !== null && range(match.reference_start, match.reference_end);
+  const { reference_start: start, reference_end: end } = match;
+  const time = start !== null && (end - start < 0.2 ? `at ${clock((start + end) / 2)}` : range(start, end));
   const place = match.x0 !== null && placeText([match.x0, match.y0, match.x1, match.y1].map(Math.round));
   const where = present([time, place]).map((text) => html("div", {}, text));
   return figure(previewFrame(preview, match.mirrored), `${match.rank}. ${match.reference}`, where, facts.join(", "), evidence);
