@@ -12,6 +12,7 @@ from .flows.mixture.estimator import WeightedBernoulliMixture
 from .flows.reference.accept import accept
 from .flows.reference.fit import fit
 from .flows.scoring.score import score
+from .report.counts import count
 from .report.export import export
 from .report.results import write_report
 from .store.results import open_results
@@ -24,6 +25,7 @@ __all__ = [
     "accept",
     "cluster_items",
     "compose",
+    "count",
     "duplicates",
     "evaluate",
     "export",

@@ -13,13 +13,14 @@ import dask_sbc as sbc
 from dask_sbc.cli.main import main
 
 LAYERS = ["cli", "report", "flows", "monitoring", "cluster", "engine", "store", "media"]
-LAYERS += ["detection", "retrieval", "composition", "shapes"]
+LAYERS += ["counting", "detection", "retrieval", "composition", "shapes"]
 PACKAGE = Path(sbc.__file__).parent
 READING = "--root --frames --axes --value-range --source-fps"
 CLUSTER = "--workers --scheduler"
 FUNCTIONS = {
     "accept": "results events * reference undo",
     "compose": "query reference * mirror size fps reading",
+    "count": "sources output * model zones lines size view reading",
     "ingest": "sources output * size reading",
     "fit": "sources output * mirror size fps ignore features turn false_alarm_rate append overwrite per_folder reading",
     "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore "
@@ -51,6 +52,7 @@ COMMANDS = {
     "export": f"--output --margin {CLUSTER}",
     "forget": "--older-than --missing --dry-run",
     "accept": f"--reference --undo {CLUSTER}",
+    "count": f"--output --model --zone --line --size --view {READING} {CLUSTER}",
     "info": "",
     "reclaim": "",
     "masks ingest": f"--output --shape --threshold --volumes --root --overwrite {CLUSTER}",
@@ -94,7 +96,7 @@ def test_the_commands_and_their_options():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
     above = LAYERS[: LAYERS.index(layer)]
-    outside = {"dask", "distributed", "zarr", "fsspec", "av", "pathlib", "os"} if layer in LAYERS[-4:] else set()
+    outside = {"dask", "distributed", "zarr", "fsspec", "av", "pathlib", "os"} if layer in LAYERS[-5:] else set()
     outside |= {"distributed"} if layer in LAYERS[LAYERS.index("engine") :] else set()
     paths = set((PACKAGE / layer).rglob("*.py")) - {PACKAGE / "cluster/dashboard.py"}  # only a released name
     assert paths

@@ -6,7 +6,7 @@ import click
 
 import dask_sbc as sbc
 from dask_sbc.cli import archive, options
-from dask_sbc.cli.shapes import masks, shapes
+from dask_sbc.cli.shapes import count, masks, shapes
 from dask_sbc.cli.terminal import Commands, traceback_option
 from dask_sbc.errors import counted
 
@@ -25,6 +25,7 @@ def main(traceback: bool) -> None:
 
 main.add_command(masks)
 main.add_command(shapes)
+main.add_command(count)
 
 
 @main.command()

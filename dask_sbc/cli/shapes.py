@@ -1,11 +1,13 @@
-"""The commands on masks and shape models."""
+"""The commands on masks, on shape models, and that which counts by them."""
 
 import re
 from typing import Any
 
 import click
 
+import dask_sbc as sbc
 from dask_sbc.cli import options
+from dask_sbc.errors import counted
 
 _COUNT = click.IntRange(min=1)
 _overwrite = click.option("--overwrite", is_flag=True, help="Start anew, and replace whatever output is there.")
@@ -16,6 +18,10 @@ def _grid(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[0-9]+(x[0-9]+){1,2}", text.lower()):
         raise click.BadParameter(f"{text!r} is not HxW or TxHxW, such as 32x32")
     return tuple(map(int, text.lower().split("x")))
+
+
+def _line(text: str) -> tuple[float, ...]:
+    return tuple(map(float, text.split(",")))
 
 
 def _announce(store: Any) -> None:
@@ -105,3 +111,29 @@ def score(masks: str, model: str, output: str) -> None:
     from dask_sbc.flows.mixture.models import score_shapes
 
     click.echo(f"{output}: {score_shapes(masks, model, output)} masks")
+
+
+@click.command()
+@options.source_list
+@options.output("DIR", "The folder to fill or extend, one for each camera.")
+@click.option("--model", metavar="MODEL.zarr", help="Reuse the model.zarr of an earlier run on this camera.")
+@click.option("--zone", "zones", multiple=True, metavar="MASK.png", help="Also count in the area that is white here.")
+@click.option(
+    "--line", "lines", type=_line, multiple=True, metavar="X0,Y0,X1,Y1", help="Count the crossings of this line."
+)
+@click.option("--size", type=int, metavar="N", help="Cap the shorter side at N pixels.  [default: 360]")
+@click.option("--view/--no-view", default=True, help="Write DIR/report.html.  [default: view]")
+@options.reading
+@options.on_cluster
+def count(**arguments: Any) -> None:
+    """Count and follow the people in fixed-camera video.
+
+    It learns the scene's usual moving figure from the footage, and cannot tell a person from a thing of that shape.
+    --zone and --line may be repeated.
+    """
+    counts = sbc.count(**arguments)
+    summary = counts.summary
+    found = f"{counted(summary.tracks.sum(), 'track')}, at most {max(summary.highest_count, default=0)} at once"
+    click.echo(f"{counts.url}/counts.csv: {counted(len(summary), 'item')}, {found}")
+    if arguments["view"]:
+        click.echo(f"View: {counts.url}/report.html")

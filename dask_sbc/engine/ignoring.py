@@ -19,18 +19,22 @@ _ASPECT_TOLERANCE = 0.02
 _MAX_SIDE = 1024
 
 
-def read_ignore_mask(url: str) -> bytes:
-    """The mask as a small PNG, which the settings carry. What is bright and opaque is ignored."""
+def read_mask(url: str, what: str = "the area to ignore") -> bytes:
+    """A mask as a small PNG, which settings can carry. It covers what is bright and opaque."""
     source = Source(url, "image", url, "")
     probe = images.probe(source)
     size = scaled_size(probe.size, min(_MAX_SIDE, *probe.size))
     level = next(images.read(source, probe.marks[:1], size)).max(axis=2)
     mask = level > level.max() // 2  # white may be 1, 255 or 65535
     if mask.all():
-        raise SbcError(f"{url}: covers everything; the area to ignore is white and the rest black")
+        raise SbcError(f"{url}: covers everything; {what} is white and the rest black")
     if not mask.any():
-        raise SbcError(f"{url}: covers nothing; the area to ignore is white and the rest black")
+        raise SbcError(f"{url}: covers nothing; {what} is white and the rest black")
     return picture_bytes(mask, "PNG")
+
+
+def has_other_aspect(size: tuple[int, int], other: tuple[int, int]) -> bool:
+    return bool(abs(np.log(size[1] / size[0] * other[0] / other[1])) > _ASPECT_TOLERANCE)
 
 
 def check_ignore_mask(settings: Settings, size: tuple[int, int], label: str) -> None:
@@ -38,7 +42,7 @@ def check_ignore_mask(settings: Settings, size: tuple[int, int], label: str) -> 
     if (mask := settings.ignore) is None:
         return
     width, height = Image.open(io.BytesIO(mask)).size
-    if abs(np.log(width / height * size[0] / size[1])) > _ASPECT_TOLERANCE:
+    if has_other_aspect((height, width), size):
         raise SbcError(
             f"{label}: the ignore mask has another aspect ({width}x{height}) than this item ({size[1]}x{size[0]})"
         )

@@ -11,7 +11,7 @@ from dask_sbc.composition.features.network import Network
 from dask_sbc.config import check_settings, setting
 from dask_sbc.detection.channels import CHANNELS
 from dask_sbc.detection.events import PICTURE_CHANNELS
-from dask_sbc.engine.ignoring import read_ignore_mask
+from dask_sbc.engine.ignoring import read_mask
 from dask_sbc.engine.networks import BUILT_IN, Features
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError
@@ -58,7 +58,7 @@ class FitOptions:
         features: Location | None = None,
         turn: int | None = None,
     ) -> "FitOptions":
-        mask = None if ignore is None else read_ignore_mask(absolute_url(ignore))
+        mask = None if ignore is None else read_mask(absolute_url(ignore))
         return cls(size, fps, mirror, mask, features=None if features is None else Features.named(features), turn=turn)
 
     def conflicts(self, settings: Settings, caps: tuple[int, float]) -> list[str]:

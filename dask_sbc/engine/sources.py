@@ -19,6 +19,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 
 _MODULES = {"image": images, "frames": images, "video": videos, "array": arrays, "memory": arrays}
+_SEEK_FRAMES = 16  # a shorter gap is decoded faster than a file is opened
 Fail = Callable[[Source, SbcError], None]
 """Told of each source that has to be left out."""
 
@@ -65,6 +66,13 @@ class FrameSelection(NamedTuple):
         parts = tuple(probed.source.parts[frame] for frame in distinct) if probed.source.parts else ()
         pixels = None if probed.pixels is None else [probed.pixels[frame] for frame in distinct]
         return cls(replace(probed.source, parts=parts), probed.probe.marks[distinct], repeats, size, pixels)
+
+    @classmethod
+    def apart(cls, probed: ProbedSource, frames: np.ndarray, size: tuple[int, int]) -> list["FrameSelection"]:
+        """Ascending frames in several selections, split wherever seeking is quicker than decoding what lies between."""
+        stamps, keys = probed.probe.marks[frames, :2].T
+        worth_seeking = (keys[1:] > stamps[:-1]) & (np.diff(frames) > _SEEK_FRAMES)
+        return [cls.of(probed, run, size) for run in np.split(frames, np.flatnonzero(worth_seeking) + 1)]
 
     def read(self) -> Iterator[np.ndarray]:
         """The frames in order, as RGB (y, x, 3) of uint8 or uint16."""

@@ -3,7 +3,6 @@
 import json
 import posixpath
 import re
-import unicodedata
 from typing import NamedTuple
 
 import msgspec
@@ -11,13 +10,12 @@ import msgspec
 from dask_sbc.errors import blaming
 from dask_sbc.media.walking import EXPORT_RECORD
 from dask_sbc.store.extents import Event
+from dask_sbc.store.file_names import bare_name, folded, safe_path
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Item
 
 _ENDINGS = {"mask": "_mask.png", "overlay": "_overlay.png", "clip": ".mp4", "still": ".png"}
-_UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"\\|?*\ud800-\udfff]|^[. ]|[. ]$')
-_NAME_BYTES = 180  # of the 255 that file systems allow; the rest is for the time, kind, id and ending
 
 
 def file_stem(item: Item, event: Event | None, camera: str) -> str:
@@ -25,14 +23,12 @@ def file_stem(item: Item, event: Event | None, camera: str) -> str:
 
     The item's name stands in for a camera that is not known, and with the seconds into it for a clock time.
     """
-    name = posixpath.splitext(item.name)[0] if item.source.kind in ("image", "video", "array") else item.name
-    name = camera if camera and event and event.start_time else f"{camera}/{name}"
-    parts = [_UNSAFE.sub("_", part).encode()[:_NAME_BYTES].decode(errors="ignore") for part in name.split("/") if part]
-    stem = "/".join(parts) or "_"
+    name = camera if camera and event and event.start_time else f"{camera}/{bare_name(item.source)}"
+    stem = safe_path(name)
     if event is None:
         return stem
     time = re.sub(r"\.\d+|[^\dTZ]", "", event.start_time) or f"{event.start_seconds:08.2f}s"
-    return f"{stem}_{time}_{_UNSAFE.sub('_', event.kind)}_{event.id}"
+    return f"{stem}_{time}_{safe_path(event.kind)}_{event.id}"
 
 
 class Entry(msgspec.Struct):
@@ -60,7 +56,7 @@ class Record:
         if EXPORT_RECORD in folder.names():
             with blaming(folder / EXPORT_RECORD, "be read, it is damaged", ValueError, RecursionError):
                 self._entries = msgspec.convert(json.loads(folder.read(EXPORT_RECORD)), dict[str, Entry])
-        self._owners = {_folded(path): entry.owner for path, entry in self._entries.items()}
+        self._owners = {folded(path): entry.owner for path, entry in self._entries.items()}
 
     def claim(self, camera: str, item: Item, event: Event | None, key: str) -> Export:
         """The plain paths if they are free or already this thing's, and otherwise numbered ones."""
@@ -72,7 +68,7 @@ class Record:
             files = {role: f"{stem}~{number}{_ENDINGS[role]}" for role in roles}
         for path in files.values():
             self._entries.setdefault(path, Entry(posixpath.join(camera, item.name), owner))
-            self._owners[_folded(path)] = owner
+            self._owners[folded(path)] = owner
             self._claimed.add(path)
         return Export(event, files, key)
 
@@ -94,11 +90,6 @@ class Record:
         self._folder.write(EXPORT_RECORD, json.dumps(msgspec.to_builtins(kept), indent=1, sort_keys=True).encode())
 
     def _is_free(self, path: str, owner: str) -> bool:
-        if _folded(path) in self._owners:
-            return self._owners[_folded(path)] == owner and path not in self._claimed
+        if folded(path) in self._owners:
+            return self._owners[folded(path)] == owner and path not in self._claimed
         return not self._folder.exists(path)
-
-
-def _folded(path: str) -> str:
-    """Paths that differ only in case or in how accents are encoded are one file on Windows and macOS."""
-    return unicodedata.normalize("NFC", path).casefold()

@@ -13,7 +13,6 @@ from dask_sbc.media.timeline import Timeline
 from dask_sbc.process_state import clear_after_calls
 from dask_sbc.store.records import Item
 
-_SEEK_FRAMES = 16  # a shorter gap is decoded faster than a file is opened
 _SLACK_SECONDS = 0.5
 
 
@@ -40,14 +39,10 @@ class Reel:
         """The frames with these ascending numbers in the footage. Beyond either end, the frame at that end is held."""
         shown = self._timeline.shown_at(np.clip(numbers, 0, self._timeline.working_frames - 1))
         if self.item.frames == 1:  # an image lends pieces to many queries
-            yield from [cached((self.item, self.size), lambda: next(self._read(shown[:1])))] * len(shown)
-            return
-        stamps, keys = self.probed.probe.marks[shown, :2].T
-        worth_seeking = (keys[1:] > stamps[:-1]) & (np.diff(shown) > _SEEK_FRAMES)
-        for run in np.split(shown, np.flatnonzero(worth_seeking) + 1):
-            yield from self._read(run)
+            yield from [cached((self.item, self.size), lambda: next(self.source_frames(shown[:1])))] * len(shown)
+        else:
+            yield from self.source_frames(shown)
 
-    def _read(self, frames: np.ndarray) -> Iterator[np.ndarray]:
-        return (
-            np.ascontiguousarray(to_bytes(frame)) for frame in FrameSelection.of(self.probed, frames, self.size).read()
-        )
+    def source_frames(self, frames: np.ndarray) -> Iterator[np.ndarray]:
+        for selection in FrameSelection.apart(self.probed, frames, self.size):
+            yield from (np.ascontiguousarray(to_bytes(frame)) for frame in selection.read())

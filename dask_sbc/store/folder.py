@@ -7,14 +7,14 @@ import shutil
 import time
 import uuid
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from itertools import count, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -78,6 +78,32 @@ class Folder:
         with self._blaming(key, "be written"):
             self._put(key, data, exclusive=False)
 
+    @contextmanager
+    def streaming(self, key: str) -> Iterator[BinaryIO]:
+        """`write`, for a file that need not fit in memory. If the block raises, the old content stays."""
+        url = self.child(key)
+        with self._blaming(key, "be written"):
+            if is_local(url):
+                with _replacing(url) as file:
+                    yield file
+                return
+            fs, path = filesystem(url)
+            upload = fs.open(path, "wb")
+            try:
+                yield upload
+            except BaseException:
+                upload.discard()
+                upload.closed = True
+                raise
+            upload.close()
+
+    def copy_into(self, key: str, file: BinaryIO) -> None:
+        fs, path = filesystem(self.child(key))
+        with self._blaming(key, "be read"):
+            source = fs.open(path)
+        with source:
+            shutil.copyfileobj(source, file)
+
     def create(self, key: str, data: bytes) -> bool:
         """Write a file only if it does not exist, and return whether it was written."""
         with self._blaming(key, "be written"):
@@ -131,21 +157,25 @@ class Folder:
             fs, path = filesystem(url)
             fs.pipe_file(path, data, mode="create" if exclusive else "overwrite")
             return
-        if not os.path.isdir(parent := os.path.dirname(url)):
-            os.makedirs(parent, exist_ok=True)
         if exclusive:
-            with open(url, "xb") as file:
-                file.write(data)
-            return
-        partial = os.path.join(parent, uuid.uuid4().hex + PARTIAL)
-        try:
-            with open(partial, "wb") as file:
-                file.write(data)
-            os.replace(partial, url)
-        except BaseException:
-            with suppress(OSError):
-                os.remove(partial)
-            raise
+            os.makedirs(os.path.dirname(url), exist_ok=True)
+        with open(url, "xb") if exclusive else _replacing(url) as file:
+            file.write(data)
+
+
+@contextmanager
+def _replacing(path: str) -> Iterator[BinaryIO]:
+    if not os.path.isdir(parent := os.path.dirname(path)):
+        os.makedirs(parent, exist_ok=True)
+    partial = os.path.join(parent, uuid.uuid4().hex + PARTIAL)
+    try:
+        with open(partial, "wb") as file:
+            yield file
+        os.replace(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            os.remove(partial)
+        raise
 
 
 def _http_status(error: OSError) -> object:

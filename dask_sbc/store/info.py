@@ -5,6 +5,8 @@ from typing import Any
 
 from dask_sbc.errors import SbcError
 from dask_sbc.store.corpus import CorpusManifest
+from dask_sbc.store.counting_model import CountingModelManifest, counting_model_facts
+from dask_sbc.store.counts import CountsManifest, counts_facts
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest, version_of
 from dask_sbc.store.masks import MasksManifest, masks_facts
@@ -89,4 +91,6 @@ _KINDS: dict[str | None, tuple[Any, Callable[[Folder, Any], Facts]]] = {
     "results": (ResultsManifest, _results),
     "masks": (MasksManifest, masks_facts),
     "shape model": (ShapeModelManifest, model_facts),
+    "counts": (CountsManifest, counts_facts),
+    "counting model": (CountingModelManifest, counting_model_facts),
 }

@@ -71,9 +71,12 @@ def initial_statistics(partitions: Partitions, components: int) -> InitialStatis
 
 
 def fit_mixture(
-    partitions: Partitions, plan: Plan, checkpoint: Checkpoint | None = None, label: str = "masks"
+    partitions: Partitions, plan: Plan, checkpoint: Checkpoint | None = None, label: str = "masks", advise: bool = True
 ) -> EMState:
-    """Run EM from each initialisation and return the most likely result, its components by falling weight."""
+    """Run EM from each initialisation and return the most likely result, its components by falling weight.
+
+    With `advise`, warn of components that are not needed.
+    """
     initial = initial_statistics(partitions, plan.components)
     if plan.components > len(initial.keys):
         raise SbcError(
@@ -83,7 +86,7 @@ def fit_mixture(
     best = _best_start(partitions, initial, plan, checkpoint, "fit")
     order = np.argsort(-best.mixture.weights, kind="stable")
     mixture = replace(best.mixture, weights=best.mixture.weights[order], means=best.mixture.means[order])
-    if len(redundant := np.flatnonzero(mixture.redundant(initial.masks))):
+    if advise and len(redundant := np.flatnonzero(mixture.redundant(initial.masks))):
         logger.warning("components %s are empty or repeat another; fewer would do", ", ".join(map(str, redundant)))
     return replace(best, mixture=mixture)
 

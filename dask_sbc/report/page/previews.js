@@ -45,20 +45,20 @@ const glossary = (terms) =>
 
 // `browse`, for rows among which some have a `failure` in place of an answer. `filters`, `cells`, `view` and `names`
 // never see those. `doubt` says what is not known of such an item.
-function browseSearched({ summary, filters, cells, view, names = () => [], doubt, ...rest }) {
+function browseSearched({ summary, filters, cells, view, names = () => [], doubt, verb = "searched", ...rest }) {
   const hasFailed = (row) => "failure" in row, failures = data.rows.filter(hasFailed).length;
   const searched = Object.entries(filters).map(([label, passes]) => [label, (row) => !hasFailed(row) && passes(row)]);
   const failureView = (row) => [
     html("h2", {}, row.name),
-    html("section", { class: "card failure" }, html("h3", { class: "alarm" }, "Not searched"), html("p", {}, row.failure), html("p", {}, doubt)),
+    html("section", { class: "card failure" }, html("h3", { class: "alarm" }, `Not ${verb}`), html("p", {}, row.failure), html("p", {}, doubt)),
   ];
   browse({
     summary,
-    filters: { ...(failures && { "Not searched": hasFailed }), ...Object.fromEntries(searched) },
-    cells: (row) => (hasFailed(row) ? html("strong", { class: "alarm" }, "not searched") : cells(row)),
+    filters: { ...(failures && { [`Not ${verb}`]: hasFailed }), ...Object.fromEntries(searched) },
+    cells: (row) => (hasFailed(row) ? html("strong", { class: "alarm" }, `not ${verb}`) : cells(row)),
     view: (row) => (hasFailed(row) ? failureView(row) : view(row)),
     names: (row) => (hasFailed(row) ? [] : names(row)),
     ...rest,
   });
-  if (failures) byId("summary").prepend(html("strong", { class: "alarm" }, `${whole(failures)} not searched`), " · ");
+  if (failures) byId("summary").prepend(html("strong", { class: "alarm" }, `${whole(failures)} not ${verb}`), " · ");
 }

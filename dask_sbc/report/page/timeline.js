@@ -6,11 +6,6 @@ function timeline(row, { seconds, points }, onEvent) {
   // Normal footage scores far above 0, so an axis from 0 would flatten the curve.
   const floor = 0.85 * Math.min(row.threshold ?? Infinity, ...points.map(([, bits]) => bits));
   const y = (bits) => bottom - ((bottom - top) * (bits - floor)) / (ceiling - floor);
-  const stepFor = (range, most, steps) => steps.find((step) => range / step <= most) ?? range;
-  const ticks = (low, high, step) => {
-    const first = Math.ceil(low / step);
-    return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, number) => (first + number) * step);
-  };
   const peak = points.reduce((best, point) => (point[1] > best[1] ? point : best));
   const chart = svg("svg", { class: "timeline", height: bottom + 22, role: "img", "aria-label": "Score through time, in bits" });
 
@@ -18,7 +13,7 @@ function timeline(row, { seconds, points }, onEvent) {
     const right = width - 16, across = (time) => left + ((right - left) * time) / length;
     const x = (time) => across(footageTime(time, pauses));
     const level = (bits, kind) => svg("line", { class: kind, x1: left, x2: right, y1: y(bits), y2: y(bits) });
-    const timeStep = stepFor(length, (right - left) / 70, [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 86400]);
+    const timeStep = stepFor(length, (right - left) / 70, TIME_STEPS);
     const breaks = pauses.filter(([, lasts]) => lasts >= 1);
     let labelled = -Infinity;
     const pauseMark = ([at, lasts]) => {
@@ -61,8 +56,5 @@ function timeline(row, { seconds, points }, onEvent) {
     );
   }
 
-  const holder = html("div", {}, chart);
-  const observer = new ResizeObserver(() => (holder.isConnected ? draw(holder.clientWidth) : observer.disconnect()));
-  observer.observe(holder);
-  return holder;
+  return redrawn(chart, draw);
 }
