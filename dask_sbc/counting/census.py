@@ -58,7 +58,8 @@ class Census:
             visit.seconds += (seen["end"] - seen["start"]) @ is_within[own]
             for number, line in enumerate(self._lines):
                 for row, direction in _crossed(visit, number, line, positions[own]):
-                    crossings.append(Crossing(track, number, *seen[["frame", "start"]][row].item(), direction))
+                    frame, seconds = seen[["frame", "start"]][row].item()
+                    crossings.append(Crossing(track, number, frame, seconds, direction))
         counts = np.transpose([np.bincount(rows[column], minlength=len(frames)) for column in is_within.T])
         return counts, sorted(crossings, key=lambda crossing: crossing.frame)
 

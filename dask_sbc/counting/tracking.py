@@ -96,7 +96,7 @@ class Tracker:
                 found = np.array(track.found, DETECTION)
                 first, last = found["frame"][0] - (stride - 1) // 2, found["frame"][-1] + stride // 2
                 parts.append(_between(found, np.arange(max(start, first), min(stop, last + 1)), track.number))
-                spent = max(0, np.searchsorted(found["frame"], stop) - _RECENT)
+                spent = max(0, int(np.searchsorted(found["frame"], stop)) - _RECENT)
                 del track.found[:spent], track.times[:spent]
         self._tracks = [track for track in self._tracks if track.found[-1]["frame"] + stride >= stop]
         rows = np.concatenate(parts)

@@ -80,7 +80,7 @@ def _trials(mask: np.ndarray, saved: np.ndarray, stamps: Stamps) -> np.ndarray:
         for x in range(columns):
             along += (mask[y, x] >= ON) & (saved[y, x] < 200)
             sums[y + 1, x + 1] = sums[y, x + 1] + along
-    trials = []
+    places = []
     trial, foot = np.zeros(4, np.int64), 1
     while foot < len(stamps.usual):
         height, tall, wide, _ = stamps.layout[stamps.usual[foot]]
@@ -88,9 +88,12 @@ def _trials(mask: np.ndarray, saved: np.ndarray, stamps: Stamps) -> np.ndarray:
             trial[0], trial[1], trial[2] = foot, x, stamps.usual[foot]
             top, bottom, left, right = _window(mask, stamps, trial)
             if sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left] > _MIN_COVER * tall * wide:
-                trials.append((foot, x, stamps.usual[foot], 0))
+                places.append((foot, x))
         foot += max(1, height // 5)
-    return np.array(trials, np.int64).reshape(-1, 4)
+    trials = np.zeros((len(places), 4), np.int64)
+    for number, (foot, x) in enumerate(places):
+        trials[number, 0], trials[number, 1], trials[number, 2] = foot, x, stamps.usual[foot]
+    return trials
 
 
 @kernel

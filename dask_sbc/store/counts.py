@@ -86,7 +86,7 @@ class CountsManifest(WithFailures):
     FORMAT_VERSION: ClassVar[int] = 1
 
     marks: Marks = Marks()
-    counted: dict[str, Counted] = {}
+    counted: dict[str, Counted] = msgspec.field(default_factory=dict)
     tables: str = ""
 
 

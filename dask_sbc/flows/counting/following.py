@@ -75,7 +75,7 @@ def follow(job: Following, folder: Folder, marks: Marks, sides: np.ndarray) -> C
             for crossing in crossings:
                 crossed[crossing.line][crossing.direction] += 1
     work.write_tables(DIGEST, digest._asdict())
-    usable, total, highest = *digest.curve[:, 1:3].sum(axis=0).tolist(), int(digest.curve[:, 3].max())
+    (usable, total), highest = digest.curve[:, 1:3].sum(axis=0).tolist(), int(digest.curve[:, 3].max())
     means = item.frames - int(usable), total / max(usable, 1)
     return Counted(placed, key, job.mot, Totals(*means, highest, visitors.tolist(), seconds.tolist(), crossed))
 

@@ -103,9 +103,11 @@ def _sight(job: tuple[int, Period, list[FrameSelection]], view: np.ndarray) -> _
         for frame in read(chosen):
             yield from (one for one in sightings(foreground(frame, background)) if one.mask is not None)
 
-    seen = attempt(list, whole())
-    if isinstance(seen, SbcError) or not seen:
-        return seen or _NOTHING
+    seen = attempt(list[Sighting], whole())
+    if isinstance(seen, SbcError):
+        return seen
+    if not seen:
+        return _NOTHING
     blobs, masks = map(np.array, zip(*seen, strict=True))
     return _Survey.joining([_Survey(blobs, np.packbits(masks, axis=-1))], _MOST_IN_A_JOB)
 

@@ -137,7 +137,7 @@ def _find_background(job: tuple[Period, Sequence[FrameSelection]]) -> bool | Sbc
     """Write a period's background, and return whether the camera moved."""
     period, chosen = job
     if not period.file.exists():
-        frames = attempt(list, read(chosen))
+        frames = attempt(list[np.ndarray], read(chosen))
         if isinstance(frames, SbcError):
             return frames
         background = background_of(frames)
