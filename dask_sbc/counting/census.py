@@ -10,6 +10,7 @@ Line = tuple[float, float, float, float]
 """x0, y0, x1, y1."""
 FRAME = np.dtype([("frame", "i8"), ("start", "f8"), ("end", "f8"), ("is_usable", "?")])
 """A source frame with its times in seconds. One that does not show the scene is not usable."""
+_SLIVER = 0.1
 _CLEAR = 0.15  # heights: a figure that stands on a line must not cross it again and again
 
 
@@ -74,6 +75,12 @@ def boxes_of(positions: np.ndarray, sides: np.ndarray) -> np.ndarray:
     (x, foot), height = positions["place"].T, positions["height"]
     left, right = sides[positions["component"]].T
     return np.column_stack([x + left * height, foot - height, x + right * height, foot])
+
+
+def is_in_view(detections: np.ndarray, sides: np.ndarray, width: int) -> np.ndarray:
+    """Whether the frame's sides cut off no more than a sliver of each. Less than a figure may be part of anything."""
+    left, _, right, _ = boxes_of(detections, sides).T
+    return np.asarray(np.maximum(-left, right - width) <= _SLIVER * (right - left))
 
 
 def footprints(positions: np.ndarray, size: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:

@@ -18,11 +18,15 @@ _WALK = 0.8  # heights a second
 _JITTER, _SWERVE = 0.07, 0.35  # of a placed foot, and of the velocity after a second
 _ELSEWHERE = 60.0  # the square heights in which a new figure might as well appear
 _SAME_COLOURS, _OTHER_COLOURS, _MISCOLOURED = 12.0, 40.0, 0.1
-_COAST, _OCCLUSION, _PROBATION = 0.45, 3.0, 2.0  # seconds
+_COAST, _OCCLUSION, _PROBATION = 0.45, 3.0, 8.0  # seconds
 _MISS_BITS = 1.5  # for each second that a figure is hidden
 _LOOK, _MOST_BITS, _TRACK_BITS = 0.5, 25.0, 15.0
 """Frames that lie within _LOOK seconds repeat each other. A track is real once its figures have saved _TRACK_BITS."""
+_ARRIVAL, _GROUP = 1.0, 2.0  # heights
+"""A new figure must move by _ARRIVAL, which an opened door or a flicker does not. One need not that was there when the
+footage began, or that may have been hidden in a group."""
 _SETTLED = _OCCLUSION + _PROBATION + 1
+_SMOOTHING = 0.8  # seconds each way
 _RECENT = 32  # detections that a track keeps after they are handed over
 
 
@@ -37,13 +41,18 @@ class _Track:
     spread: tuple[float, float, float]
     colours: np.ndarray
     height: float
+    origin: np.ndarray | None
     bits: float = 0.0
     number: int = 0
 
     @classmethod
-    def of(cls, one: np.void, time: float) -> "_Track":
+    def of(cls, one: np.void, time: float, must_arrive: bool) -> "_Track":
         place, colours = one["place"].astype(float), one["colours"].astype(float)
-        return cls([one], [time], place, np.zeros(2), (_JITTER**2, 0, _WALK**2), colours, float(one["height"]))
+        spread, origin = (_JITTER**2, 0, _WALK**2), place if must_arrive else None
+        return cls([one], [time], place, np.zeros(2), spread, colours, float(one["height"]), origin)
+
+    def has_arrived(self) -> bool:
+        return self.origin is None or bool(np.hypot(*(self.place - self.origin)) > _ARRIVAL * self.height)
 
     def expected(self, time: float) -> tuple[np.ndarray, tuple[float, float, float]]:
         """The place at a time; and the variance of that, its covariance with the velocity, and the velocity's."""
@@ -61,6 +70,8 @@ class _Track:
         self.height += 0.5 * (float(one["height"]) - self.height)
         self.found.append(one)
         self.times.append(time)
+        if not self.number and time - self.times[0] > _PROBATION:
+            del self.found[0], self.times[0]
 
 
 class Tracker:
@@ -68,7 +79,7 @@ class Tracker:
 
     def __init__(self) -> None:
         self._tracks: list[_Track] = []
-        self._count, self._time, self._seconds = 0, 0.0, -np.inf
+        self._count, self._time, self._resumed, self._seconds = 0, 0.0, 0.0, -np.inf
         self._seen: list[tuple[int, float]] = []
 
     def follow(self, detections: np.ndarray, frames: np.ndarray, seconds: np.ndarray) -> None:
@@ -79,6 +90,7 @@ class Tracker:
         for frame, now, found in zip(frames.tolist(), seconds.tolist(), each, strict=False):
             step = min(haste * max(now - self._seconds, 1e-3), 2 * _SETTLED)
             before, self._time, self._seconds = self._time, self._time + step, now
+            self._resumed = self._time if step > _OCCLUSION else self._resumed
             self._seen.append((frame, self._time))
             self._link(found, before, min(haste * usual / _LOOK, 1))
             self._confirm()
@@ -93,7 +105,7 @@ class Tracker:
         parts = [np.zeros(0, POSITION)]
         for track in self._tracks:
             if track.number:
-                found = np.array(track.found, DETECTION)
+                found = _smoothed(np.array(track.found, DETECTION), np.array(track.times))
                 first, last = found["frame"][0] - (stride - 1) // 2, found["frame"][-1] + stride // 2
                 parts.append(_between(found, np.arange(max(start, first), min(stop, last + 1)), track.number))
                 spent = max(0, int(np.searchsorted(found["frame"], stop)) - _RECENT)
@@ -104,7 +116,7 @@ class Tracker:
 
     def _link(self, found: np.ndarray, before: float, share: float) -> None:
         now = self._time
-        self._tracks = [track for track in self._tracks if track.number or _is_on_probation(track, before)]
+        self._tracks = [track for track in self._tracks if track.number or before - track.times[-1] <= _COAST]
         near = [track for track in self._tracks if before - track.times[-1] <= _COAST and now - before <= _OCCLUSION]
         owners = {}
         if near and len(found):
@@ -119,8 +131,13 @@ class Tracker:
             if track := owners.get(number):
                 track.add(one, now)
             else:
-                self._tracks.append(track := _Track.of(one, now))
+                self._tracks.append(track := _Track.of(one, now, must_arrive=not self._may_have_been_there(one)))
             track.bits += share * min(float(one["bits"]), _MOST_BITS)
+
+    def _may_have_been_there(self, one: np.void) -> bool:
+        others = (track for track in self._tracks if track.number and self._time - track.times[-1] <= _OCCLUSION)
+        beside = sum(np.hypot(*(track.place - one["place"])) < _GROUP * one["height"] for track in others)
+        return bool(self._time - self._resumed <= _COAST or beside > 1)
 
     def _confirm(self) -> None:
         """Give each track that has proved real a number: that of a lost one which it continues, or a new one."""
@@ -137,12 +154,8 @@ class Tracker:
             new.number = old.number
             self._tracks.remove(new)
         for track in proved:
-            if not track.number:
+            if not track.number and track.has_arrived():
                 track.number = self._count = self._count + 1
-
-
-def _is_on_probation(track: _Track, time: float) -> bool:
-    return time - track.times[-1] <= _COAST and time - track.times[0] <= _PROBATION
 
 
 def _usual_stride(each: list[np.ndarray]) -> float:
@@ -185,6 +198,17 @@ def _best_pairs(worth: np.ndarray) -> list[tuple[int, int]]:
     return [
         (row, column) for row, column in zip(rows.tolist(), columns.tolist(), strict=True) if worth[row, column] > 0
     ]
+
+
+def _smoothed(found: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Places and heights by a line through their neighbours. A half-hidden figure saved few bits, and counts less."""
+    apart = times - times[:, None]
+    weights = np.maximum(1 - np.square(apart / _SMOOTHING), 0) ** 2 * found["bits"]
+    total, first, second = ((weights * apart**power).sum(axis=1, keepdims=True) for power in range(3))
+    weights *= second + 1e-6 * total - first * apart
+    weights /= weights.sum(axis=1, keepdims=True)
+    found["place"], found["height"] = weights @ found["place"], weights @ found["height"]
+    return found
 
 
 def _between(found: np.ndarray, frames: np.ndarray, number: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.counting.census import FRAME, Census, Line, boxes_of, directions_of
+from dask_sbc.counting.census import FRAME, Census, Line, boxes_of, directions_of, is_in_view
 from dask_sbc.counting.digest import Digest
 from dask_sbc.counting.tracking import Tracker
 from dask_sbc.engine.ignoring import ignored_pixels
@@ -46,7 +46,7 @@ def follow(job: Following, folder: Folder, marks: Marks, sides: np.ndarray) -> C
     with ExitStack() as stack:
         files = {table: stack.enter_context(work.streaming(f"{table}.csv")) for table in ITEM_TABLES}
         mot = stack.enter_context((folder / MOT).streaming(job.mot))
-        for frames, positions in _settled(work_folder(folder, placed.key), placed):
+        for frames, positions in _settled(work_folder(folder, placed.key), placed, sides):
             counts, crossings = census.take(frames, positions)
             last = int(frames["frame"][-1])
             visits = census.ended(last + (last + 1 == item.frames))
@@ -80,11 +80,12 @@ def follow(job: Following, folder: Folder, marks: Marks, sides: np.ndarray) -> C
     return Counted(placed, key, job.mot, Totals(*means, highest, visitors.tolist(), seconds.tolist(), crossed))
 
 
-def _settled(spans: Folder, placed: Placed) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _settled(spans: Folder, placed: Placed, sides: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Consecutive runs of FRAMEs with their POSITIONs, each as soon as no later frame can change it."""
     tracker, pending = Tracker(), np.zeros(0, FRAME)
     for number in range(placed.spans):
         frames, detections = spans.read_tables(f"{number}.npz", "frames", "detections")
+        detections = detections[is_in_view(detections, sides, placed.size[1])]
         looked_at = frames[:: placed.stride]
         tracker.follow(detections, looked_at["frame"], looked_at["start"])
         stop = placed.item.frames if number + 1 == placed.spans else tracker.settled()
