@@ -9,7 +9,7 @@ import click
 
 NAMES = (
     *("bounds", "detection", "alarms", "channels", "pictures", "archive", "copies"),
-    *("speed", "arrays", "shapes", "operations"),
+    *("speed", "arrays", "shapes", "counting", "operations"),
 )
 
 

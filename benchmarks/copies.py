@@ -87,7 +87,9 @@ def _judge_groups(items: Sequence[Path], originals: Mapping[Path, Path]) -> str:
     pairs = {frozenset(map(Path, pair)) for _, names in groups.groupby("group").item for pair in combinations(names, 2)}
     missed = [twin.stem.split("-")[0] for twin, path in originals.items() if frozenset((twin, path)) not in pairs]
     found = len(originals) - len(missed)
-    return f"{found} of {len(originals)} twins among {len(items)} items, {len(pairs) - found} false; missed: {missed}"
+    others = {tuple(sorted(originals.get(path, path).name for path in pair)) for pair in pairs}
+    joined = sorted(pair for pair in others if pair[0] != pair[1])
+    return f"{found} of {len(originals)} twins among {len(items)} items; missed: {missed}; also joined: {joined}"
 
 
 def duplicate_clips(data: Path, scratch: Path) -> Iterator[str]:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 REQUIREMENTS = {
     "farneback": ["opencv-python-headless"],
+    "hog": ["opencv-python-headless<5"],
+    "motmetrics": ["motmetrics", "numpy<2"],
     "patchcore": ["anomalib", "timm", "torch==2.14.1", "torchvision==0.29.1", "opencv-python-headless"],
     "pdq": ["pdqhash", "av", "numpy>=2"],
     "transformers": ["torch==2.13.0", "transformers"],

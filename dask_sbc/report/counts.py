@@ -9,6 +9,7 @@ import msgspec
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.flows.counting.count import held_model, update_counts
 from dask_sbc.flows.counting.marks import read_marks
+from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.media.source import Location
 from dask_sbc.report.figures import counted_view
@@ -79,10 +80,11 @@ def count(
     given = None if model is None else CountingModel.read(Folder.at(model))
     inputs = find_inputs(sources, Reading(**reading), folder)
     with writing(folder, CountsManifest()) as writer, sharing_a_cluster():
-        remove_page(folder.child(PAGE), with_assets=not view)  # an earlier page must not stay beside new tables
         update_counts(writer, inputs, given, marks, size)
+        remove_page(folder.child(PAGE), with_assets=not view)  # also with `view`, since drawing may be interrupted
         if view:
             _write_page(folder, writer.manifest)
+        nothing_usable(inputs.sources, writer.manifest.failed)
     return Counts(folder.url)
 
 

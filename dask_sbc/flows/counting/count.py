@@ -16,7 +16,6 @@ from dask_sbc.flows.counting.learning import learn
 from dask_sbc.flows.counting.marks import check_marks
 from dask_sbc.flows.counting.periods import Footage, is_footage, shows_other_view, with_backgrounds
 from dask_sbc.flows.counting.placing import place_all, placed_key
-from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.flows.inputs.finding import Inputs
 from dask_sbc.flows.inputs.probing import check_names, probe_all, renamed
 from dask_sbc.media.source import Source
@@ -69,7 +68,6 @@ def update_counts(
     write_count_tables(folder, manifest)
     writer.commit()
     remove_unused_work(folder, manifest)
-    nothing_usable(inputs.sources, manifest.failed)
 
 
 def held_model(folder: Folder) -> CountingModel | None:

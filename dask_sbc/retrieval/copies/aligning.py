@@ -9,10 +9,10 @@ from scipy.ndimage import convolve1d
 
 from dask_sbc.retrieval.copies.candidates import Candidate
 from dask_sbc.retrieval.copies.evidence import change_bits
-from dask_sbc.retrieval.copies.fingerprints import CROPS
+from dask_sbc.retrieval.copies.fingerprints import CROPS, WITH_BARS
 from dask_sbc.retrieval.copies.registration import SPEEDS, Alignment, Framing, Line, register
 from dask_sbc.retrieval.copies.spans import CopiedSpan, best_run, worth_taking
-from dask_sbc.retrieval.copies.thumbnails import CHANGE_SECONDS, Frames, Thumbnails, picture_box, shrunk
+from dask_sbc.retrieval.copies.thumbnails import CHANGE_SECONDS, Box, Frames, Thumbnails, picture_box, shrunk
 
 COARSE_TO_FINE, FINE = (2.0,) * 4 + (1.0,) * 3 + (0.0,) * 2, (0.0,) * 3
 _SEED_SECONDS, _SEARCH_SECONDS = 0.6, 1.0
@@ -69,7 +69,7 @@ def first_fit(query: Frames, source: Thumbnails, candidate: Candidate) -> Alignm
     theirs = source.at(np.array([candidate.source_time]))[0]
     ours = query.at(np.array([candidate.time]), source.blur)
     bars = picture_box(theirs[0])
-    box = bars.part(CROPS[candidate.crop]).part(candidate.box.inverse())
+    box = (Box() if candidate.crop == WITH_BARS else bars.part(CROPS[candidate.crop])).part(candidate.box.inverse())
     framing, line = Framing(box, picture_box(ours[0]), bars), Line(candidate.time, candidate.source_time)
     return register(query, source, np.array([candidate.time]), Alignment(framing, line), COARSE_TO_FINE)
 

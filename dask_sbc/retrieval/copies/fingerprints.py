@@ -19,11 +19,13 @@ _SIDES = [
 ]
 CROPS = [Box(*rows, *columns) for rows, columns in product(_SIDES, _SIDES)]
 """Every crop to 70% of each side or more has its edges within 5% of those of one of these. The first is no crop."""
+WITH_BARS = len(CROPS)
+"""In place of a crop: a whole still picture, in which what looks like bars may be its own plain margins."""
 _LOOK_BYTES, _FREQUENCIES = 24, 10
 _SOURCE_SECONDS, _QUERY_SECONDS = 0.32, 0.16
 _CHANGE = 0.06  # of the picture's contrast: less is noise
 _MIN_CONTRAST = 8.0
-_QUERY_SIDE = 40
+_QUERY_SIDE, _PICTURE_SIDE = 40, 128  # about as the thumbnails have, or grain would give other keys
 
 
 class SourceKeys(NamedTuple):
@@ -49,14 +51,17 @@ def source_keys(source: Thumbnails, is_still: bool) -> SourceKeys:
     found = []
     for step in range(0, len(pictures), max(1, round(_SOURCE_SECONDS / source.period))):
         around = pictures[np.clip([step, step - lag // 2, step - lag // 2 + lag], 0, len(pictures) - 1)]
-        keys, is_telling = _keys(around, picture_box(around[0]), _SIDES, is_still)
+        keys, is_telling = _keys(around, box := picture_box(around[0]), _SIDES, is_still)
+        if is_still and box != Box():
+            whole, tells = _keys(around, Box(), _SIDES[:1], is_still)
+            keys, is_telling = np.concatenate([keys, whole]), np.append(is_telling, tells)
         found.append((keys[is_telling], np.full(is_telling.sum(), step), np.flatnonzero(is_telling)))
     return SourceKeys(*map(np.concatenate, zip(*found, strict=True)))
 
 
 def query_keys(query: Frames, is_still: bool, mirror: bool) -> QueryKeys:
     height, width = query.pictures.shape[1:]
-    scale = min(1, _QUERY_SIDE / min(height, width))
+    scale = min(1, (_PICTURE_SIDE if is_still else _QUERY_SIDE) / min(height, width))
     size, reach = (round(height * scale), round(width * scale)), max(CHANGE_SECONDS, query.period) / 2
     found = [(np.zeros((0, KEY_BYTES), np.uint8), np.zeros(0), np.zeros((0, 4)), np.zeros(0, bool))]
     for frame in range(0, len(query.pictures), max(1, round(_QUERY_SECONDS / query.period))):
