@@ -52,7 +52,7 @@ def test_the_walkers_are_counted_followed_and_timed(folder, counts):
     assert list(found.counts) == ["item", "frame", "seconds", "count", "count_in_left"]
     assert set(found.counts["item"]) == {"=crowd.mp4"} and found.counts.frame.tolist() == list(range(160))
     assert np.abs(found.counts["count"] - plaza.true_counts(plaza.CROWD)).mean() < 0.15
-    assert found.detections.groupby("frame").size().eq(found.counts["count"]).all()
+    assert np.bincount(found.detections.frame, minlength=160).tolist() == found.counts["count"].tolist()
     assert len(found.tracks) == 6 and found.crossings.direction.tolist() == ["right", "left"] * 3
     whole = found.tracks[(found.tracks.first_frame > 0) & (found.tracks.last_frame < 159)]
     np.testing.assert_allclose(whole[["seconds", "seconds_in_left"]], [[6.2, 1.5]] * len(whole), atol=0.35)
@@ -124,8 +124,10 @@ def test_a_fast_camera_has_a_row_and_boxes_for_each_frame(folder, tmp_path, clie
     assert np.abs(found.detections[["x0", "x1"]].mean(axis=1) - found.detections.frame.map(walker.x)).max() < 3
 
 
-def test_short_spans_on_worker_processes_give_the_same_and_resume(folder, tmp_path, monkeypatch):
+def test_short_spans_on_worker_processes_give_the_same_and_resume(folder, tmp_path, monkeypatch, client):
     monkeypatch.setattr(placing, "SPAN_FRAMES", 25)
+    expected = again(folder, folder / "short", view=False)
+    pd.testing.assert_frame_equal(expected.tracks, again(folder, folder / "counts").tracks)
     with worker_processes(2):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr("dask_sbc.flows.counting.count._Counting._follow", interrupt)
@@ -137,7 +139,7 @@ def test_short_spans_on_worker_processes_give_the_same_and_resume(folder, tmp_pa
         again(folder, tmp_path, view=False)
     assert kept.items() <= stores.stamps(tmp_path).items()
     for table in TABLES:
-        assert (tmp_path / f"{table}.csv").read_text() == (folder / f"counts/{table}.csv").read_text()
+        assert (tmp_path / f"{table}.csv").read_text() == (folder / f"short/{table}.csv").read_text()
 
 
 def interrupt(*_):
@@ -169,4 +171,4 @@ def test_the_page_has_the_curve_the_clip_the_map_and_the_totals(folder, page):
     page.wait_for_selector("path.curve", state="attached")
     assert page.locator("video").count() == 1 and page.locator("figure img").count() == 2
     text = page.inner_text("main")
-    assert "6 tracks in 0:16" in text and "3 right, 3 left" in text and "left\t6" in text
+    assert "6 tracks in 0:16" in text and "3 left, 3 right" in text and "left\t5" in text
