@@ -12,6 +12,7 @@ from dask_sbc.retrieval.copies.thumbnails import Box
 
 _LEAVES = 1.5  # for each neighbour
 _SUPPORT_SECONDS, _SLACK_SECONDS = 1.0, 0.25
+_SPEEDS = np.geomspace(*SPEEDS, 9)
 MAX_SOURCES = _WORD = 2**16
 """The most sources in one shard."""
 
@@ -64,8 +65,8 @@ def nearest(
 def candidates(query: QueryKeys, found: Neighbours, clocks: np.ndarray) -> list[Candidate]:
     """The neighbours in order of their support. `clocks` (sources, 2) has each source's first time and its period.
 
-    A neighbour is supported by those of other moments that lie in the same source, at a distance that some speed
-    would give. Of those with one source and nearly one time, only the nearest is kept.
+    A neighbour is supported by those of other moments that lie in the same source, where one steady speed would
+    put them. Of those with one source and nearly one time, only the nearest is kept.
     """
     distances = np.sqrt(found.distances, dtype=np.float32)
     sources, crops, high, low = np.moveaxis(found.entries, -1, 0)
@@ -81,11 +82,14 @@ def candidates(query: QueryKeys, found: Neighbours, clocks: np.ndarray) -> list[
     for row, columns in enumerate(kept):
         is_near = np.abs(query.times - query.times[row]) <= _SUPPORT_SECONDS
         near = np.flatnonzero(is_near & (query.mirrored == query.mirrored[row]))
-        passed = (query.times[near] - query.times[row])[:, None, None] * SPEEDS
-        apart = times[near] - times[row, columns, None, None]
-        is_in_reach = (apart >= passed.min(axis=2) - _SLACK_SECONDS) & (apart <= passed.max(axis=2) + _SLACK_SECONDS)
-        fits = (sources[near] == sources[row, columns, None, None]) & is_in_reach
-        support = (fits * weights[near]).max(axis=2, initial=0).sum(axis=1) + 2 * weights[row, columns]
+        whose, which = np.nonzero(sources[near].ravel() == sources[row, columns, None])
+        moment, neighbour = np.divmod(which, sources.shape[1])
+        other = near[moment], neighbour
+        passed = (query.times[other[0]] - query.times[row])[:, None] * _SPEEDS
+        errors = (times[other] - times[row, columns[whose]])[:, None] - passed
+        best = np.zeros((len(columns), len(near), len(_SPEEDS)))
+        np.maximum.at(best, (whose, moment), weights[other][:, None] * (1 - (errors / _SLACK_SECONDS) ** 2))
+        support = best.sum(axis=1).max(axis=1) + 2 * weights[row, columns]
         ranked += [(-value, row, column) for value, column in zip(support.tolist(), columns.tolist(), strict=True)]
     moments = list(
         zip(query.times.tolist(), map(Box._make, query.boxes.tolist()), query.mirrored.tolist(), strict=True)

@@ -15,7 +15,7 @@ from dask_sbc.retrieval.copies.thumbnails import Frames, Thumbnails
 MIN_EVIDENCE = 60.0
 """The bits that a span needs by default. docs/figures.md has what copies and look-alikes reach."""
 _NEIGHBOURS = 64
-_FAILURES, _FAILURE_SECONDS = 7, 0.8  # so many fruitless fits near a moment end its search, whatever the archive's size
+_FAILURES, _FAILURE_SECONDS = 9, 0.8  # so many fruitless fits near a moment end its search, whatever the archive's size
 _PICTURE_FAILURES = 12  # a picture has only the one moment
 _SAME_SECONDS, _SAME_SHIFT = 1.0, 0.1
 _CROWD = 3
