@@ -67,13 +67,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize("page", ["method", "shapes"])
+@pytest.mark.parametrize("page", ["method", "shapes", "counting"])
 def test_equations_point_to_functions_that_exist(page):
     """Every dotted name counts, so that one whose module has moved fails and is not passed over."""
     names = re.findall(r"`(\w+(?:\.\w+)+)`", (ROOT / f"docs/{page}.md").read_text())
     assert len(names) > 5
     for name in names:
-        if not name.endswith((".csv", ".png")):
+        if not name.endswith((".csv", ".png", ".html")):
             pkgutil.resolve_name(f"dask_sbc.{name}")
 
 
