@@ -16,7 +16,8 @@ from dask_sbc.detection import observation, surprise
 from dask_sbc.engine import composer, grid
 from dask_sbc.engine import sources as engine_sources
 from dask_sbc.flows.inputs import probing
-from dask_sbc.store.windows import ItemFiles
+from dask_sbc.flows.scoring import packing
+from dask_sbc.store.parts import Part
 
 seconds: Counter[str] = Counter()
 _inside = threading.local()
@@ -63,7 +64,8 @@ def main(sources: str, reference: str, output: str) -> None:
         for name in names:
             setattr(owner, name, timed(stage, getattr(owner, name)))
     # Zarr writes on threads of its own. On one core with one task at a time, the process's clock sees them.
-    ItemFiles.write_window = timed("write", ItemFiles.write_window, time.process_time)
+    packing.write_shard = timed("write", packing.write_shard, time.process_time)
+    Part.of, Part.write = timed("write", Part.of), timed("write", Part.write)
     with connect():
         sbc.score(sources, reference, output)
         seconds.clear()

@@ -89,7 +89,7 @@ def test_every_event_plays_whole_in_the_order_of_time(results, page):
 def test_of_very_many_events_all_get_clips_and_the_strongest_are_compared(results, monkeypatch):
     monkeypatch.setattr(moments, "_COMPARED_EVENTS", 2)
     result = sbc.open_results(results)["day.mkv"]
-    found = moments.moments_of(result._scored, EVENTS, result._files.steps, None, result._settings)
+    found = moments.moments_of(result._scored, EVENTS, result._files, result._settings)
     assert [bool(moment.compared) for moment in found] == [True, True] + [False] * 6
     assert all(moment.step in moment.clip for moment in found)
 

@@ -86,6 +86,11 @@ def fit(**arguments: Any) -> None:
 @click.option("--name-time", metavar="PATTERN", help="Read each item's start time from its name, as %Y%m%d-%H%M%S.")
 @click.option("--time-zone", metavar="ZONE", help="The zone of those times, such as UTC or Europe/Berlin.")
 @click.option("--notify", metavar="URL", envvar="SBC_NOTIFY", show_envvar=True, help="Post each new event as JSON.")
+@click.option(
+    "--keep",
+    type=click.Choice(["all", "events"]),
+    help="Store all maps and regions, or only those around events.  [default: as last time, or all]",
+)
 @options.per_folder
 @options.settings
 @options.reading
@@ -97,9 +102,11 @@ def score(from_itself: bool, **arguments: Any) -> None:
     """
     if from_itself == (arguments["reference"] is not None):
         raise click.UsageError("give either --reference or --self")
+    from dask_sbc.store.results import count_flagged
+
     scored = sbc.score(**arguments)
     for results in scored.values() if arguments["per_folder"] else [scored]:
-        flagged = results.summary.flagged.sum()
+        flagged = count_flagged(results)
         click.echo(f"{results.url}/summary.csv: {counted(len(results), 'item')}, {flagged} flagged")
 
 

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import cache, partial
 
 import pandas as pd
 from dask.utils import parse_timedelta
@@ -16,9 +17,13 @@ from dask_sbc.media.source import Location, filesystem
 from dask_sbc.monitoring.record import remove_records
 from dask_sbc.store.failures import has_gone
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.hierarchy import METADATA
 from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.packs import ITEMS
 from dask_sbc.store.reclaim import remove_unused, size_of
-from dask_sbc.store.results import Forgotten, Results, ResultsManifest, results_in, write_tables
+from dask_sbc.store.result import Scored
+from dask_sbc.store.result_tables import write_tables
+from dask_sbc.store.results import Forgotten, Results, ResultsManifest, results_in
 from dask_sbc.store.writer import writing
 
 logger = logging.getLogger(__name__)
@@ -112,7 +117,9 @@ def _by_camera(names: set[str], stores: dict[str, Folder]) -> dict[str, set[str]
     for camera, share in shares.items():
         if share:
             manifest = read_manifest(stores[camera], ResultsManifest)
-            if unknown := share.difference(manifest.scored, manifest.failed, manifest.forgotten):
+            if unknown := [
+                n for n in share if not (n in manifest.scored or n in manifest.failed or n in manifest.forgotten)
+            ]:
                 raise SbcError(f"{stores[camera]}: has no item {min(unknown)!r}; summary.csv lists the names")
     return shares
 
@@ -128,8 +135,8 @@ def _choose(
 ) -> list[_Row]:
     """Take the chosen items out of the manifest in memory, and say so."""
     _drop_marks_of_gone_files(manifest)
-    rows = []
-    for name in sorted(manifest.scored.keys() | manifest.failed.keys()):
+    rows, size_of_pack = [], cache(partial(size_of, folder / ITEMS))
+    for name in manifest.names():
         scored = manifest.scored.get(name)
         url = scored.item.source.url if scored else manifest.url_of_failure(name)
         if name in named:
@@ -140,7 +147,9 @@ def _choose(
             reason = "old"
         else:
             continue
-        events, size = (len(manifest.events_of(name)), size_of(folder, f"items/{scored.key}")) if scored else (0, 0)
+        events, size = (
+            (len(manifest.events_of(name)), size_of_pack(scored.folder_key) // _sharers(scored)) if scored else (0, 0)
+        )
         rows.append((shown := posixpath.join(camera, name), reason, events, size))
         logger.info(
             "%s %s: %s, %s", "Would forget" if dry_run else "Forgetting", shown, reason, counted(events, "event")
@@ -152,6 +161,11 @@ def _choose(
             revision = scored.item.source.revision if scored else str(attempt(revision_of, url))
             manifest.forgotten[name] = Forgotten(url, revision, scored.item.digest if scored else None)
     return rows
+
+
+def _sharers(scored: Scored) -> int:
+    """How many items were packed together with this one, itself included."""
+    return scored.packed.pack.shape[0] // scored.grid[0] if scored.packed else 1
 
 
 def _drop_marks_of_gone_files(manifest: ResultsManifest) -> None:
@@ -174,7 +188,8 @@ def _made(folder: Folder, manifest: ResultsManifest, name: str) -> datetime | No
         return scored.start_time + timedelta(seconds=scored.item.seconds)
     else:
         source = scored.item.source
-        urls = [(source.url, *source.parts)[-1], folder.child(f"items/{scored.key}/0.npz")]
+        written = f"{ITEMS}/{scored.folder_key}/pes/{METADATA}"
+        urls = [(source.url, *source.parts)[-1], folder.child(written)]
     for url in filter(None, urls):
         fs, path = filesystem(url)
         with suppress(SbcError), blaming(url, "be read", OSError, NotImplementedError):

@@ -107,6 +107,11 @@ def is_named_by_path(name: str, url: str) -> bool:
     return url.endswith(f"/{name}")
 
 
+def names_by_path(url: str) -> list[str]:
+    """The names that an item at this URL would have under each --root."""
+    return [url[place + 1 :] for place, letter in enumerate(url) if letter == "/"]
+
+
 def is_local(url: str) -> bool:
     return split_protocol(url)[0] in (None, "file", "local")
 

@@ -54,7 +54,7 @@ class _Detail:
         self._contents = State(results, scored.state).read()
         self._settings = self._contents.settings
         self._files = scored.files(results, self._settings)
-        self._steps, self._irregularity = self._files.steps, self._files.map("irregularity")
+        self._steps = self._files.steps
         self._size = self._settings.working_size(scored.item.size)
         self._per_step, self._stride = self._settings.descriptor.frames_per_step, self._settings.descriptor.stride
         self._reel: Reel | None = None
@@ -62,7 +62,7 @@ class _Detail:
             self._reel = reel_of(scored.item, self._settings)
 
     def view(self, events: Sequence[Event]) -> Json:
-        moments = moments_of(self._scored, events, self._steps, self._irregularity, self._settings)
+        moments = moments_of(self._scored, events, self._files, self._settings)
         view = {
             "size": self._size,
             "digest": self._scored.item.digest,
@@ -70,6 +70,14 @@ class _Detail:
             "moments": [self._moment(moment) for moment in moments],
         }
         return view | {"timeline": self._timeline(), "strip": self._strip()} if len(self._steps) > 1 else view
+
+    def _irregularity(self, start: int, stop: int) -> np.ndarray:
+        """Zero where it was not kept."""
+        cells = np.zeros((stop - start, *self._scored.grid[1:]), np.float32)
+        for first, last in self._files.kept:
+            if (since := max(first, start)) < (until := min(last, stop)):
+                cells[since - start : until - start] = self._files.read_map("irregularity", since, until)
+        return cells
 
     def _peaks(self, parts: int, margin: float = 0.0) -> np.ndarray:
         """The most irregular step in each of `parts` equal intervals, ignoring a share `margin` at their ends."""
@@ -88,7 +96,7 @@ class _Detail:
             with self._assets.showing("this item's pictures"):
                 for step, frame in zip(steps, self._reel.frames(steps * self._per_step), strict=True):
                     picture = self._assets.picture(
-                        heat_overlay(frame, self._irregularity[int(step)], self._scale, self._stride)
+                        heat_overlay(frame, self._irregularity(step, step + 1)[0], self._scale, self._stride)
                     )
                     strip.append({"picture": picture, "seconds": float(self._steps["start_seconds"][step])})
         return strip
@@ -111,6 +119,8 @@ class _Detail:
             with self._assets.showing("this item's pictures"):
                 view["query"] = self._footage(self._frames(self._reel, moment.clip), moment.clip, moment.step)
                 view["overlay"] = self._footage(self._painted(self._reel, moment.clip), moment.clip, moment.step)
+        if not self._files.is_kept(moment.step, moment.step + 1):
+            return view | {"unkept": True}
         return view | self._comparison(moment) if moment.compared else view
 
     def _comparison(self, moment: Moment) -> Json:
@@ -137,7 +147,7 @@ class _Detail:
         maps = (
             cells
             for first in steps[::window]
-            for cells in self._irregularity[first : min(first + window, steps.stop)].repeat(self._per_step, axis=0)
+            for cells in self._irregularity(first, min(first + window, steps.stop)).repeat(self._per_step, axis=0)
         )
         for frame, cells in zip(self._frames(reel, steps), maps, strict=True):
             yield heat_overlay(frame, cells, self._scale, self._stride)

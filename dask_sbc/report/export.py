@@ -76,7 +76,7 @@ def export(results: Results | Location, output: Location, *, margin: float = 3.0
 
 def _export(folder: Folder, target: Folder, margin: float) -> list[tuple[str, str, str]]:
     manifest = read_manifest(folder, ResultsManifest)
-    rows = [row for _, row in sorted(manifest.scored.items())]
+    rows = list(manifest.scored.values())
     if rows and all(row.threshold is None for row in rows):
         raise SbcError(f"{folder}: has no threshold, so nothing is flagged; score it with --threshold")
     flagged, record = [row for row in rows if row.flagged or manifest.events_of(row.item.name)], Record(target)

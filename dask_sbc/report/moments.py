@@ -9,10 +9,10 @@ from scipy import ndimage
 from dask_sbc.composition.reference_index import Area
 from dask_sbc.detection.takes import take_around
 from dask_sbc.media.timeline import long_pauses
-from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.extents import Event
 from dask_sbc.store.records import Settings
 from dask_sbc.store.result import Scored
+from dask_sbc.store.windows import ItemFiles
 
 _COMPARED_EVENTS = 20
 _COMPARED_SECONDS, _LEAD_SECONDS = 4.0, 0.5
@@ -40,16 +40,15 @@ class Moment(NamedTuple):
         return t, _widened(y, cells, grid[1]), _widened(x, cells, grid[2])
 
 
-def moments_of(
-    scored: Scored, events: Sequence[Event], steps: np.ndarray, irregularity: StoredArray, settings: Settings
-) -> list[Moment]:
-    """The item's `events` in the order of time, or its peak if it has none. `steps` is its STEP table."""
+def moments_of(scored: Scored, events: Sequence[Event], files: ItemFiles, settings: Settings) -> list[Moment]:
+    """The item's `events` in the order of time, or its peak if it has none."""
+    steps = files.steps
     if events:
         strongest = sorted(events, key=lambda event: -event.peak_score)[:_COMPARED_EVENTS]
         moments = {event: _of_event(event, scored, steps, settings) for event in in_order(events)}
         return [one if event in strongest else one._replace(compared=range(0)) for event, one in moments.items()]
     step = int(steps["peak"].argmax())
-    values = irregularity[step]
+    values = files.map("irregularity")[step] if files.is_kept(step, step + 1) else np.ones(scored.grid[1:])
     labels, _ = ndimage.label(values >= _PEAK_SKIRT * values.max())
     y, x = ndimage.find_objects(labels)[labels.flat[values.argmax()] - 1]
     during = _widened(slice(step, step + 1), round(_LEAD_SECONDS / settings.step_seconds), len(steps))

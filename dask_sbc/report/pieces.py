@@ -31,8 +31,8 @@ class Pieces(NamedTuple):
 
     @classmethod
     def read(cls, files: ItemFiles, step: int) -> "Pieces":
-        edges = files.edges
-        return cls(step, files.map("pieces")[step], *files.read_window(edges[bisect_right(edges, step) - 1], "regions"))
+        number = bisect_right(files.edges, step) - 1
+        return cls(step, files.map("pieces")[step], *files.read_regions(range(number, number + 1)))
 
     def shift(self, label: int) -> Shift:
         region, turn = self.regions[label - 1], int(turns_of(self.regions)[label - 1])

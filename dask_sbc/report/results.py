@@ -88,11 +88,13 @@ def _report(folder: Folder, top: int | None) -> Json:
         if gone or row["name"] in wanted:
             # Accepting an event, or learning its clock time, changes no picture.
             events = [event._replace(accepted=False, start_time="") for event in manifest.events_of(row["name"])]
-            row["key"] = key = view_key(scored.key, scored.item, events, scale)
+            row["key"] = key = view_key(scored.folder_key, scored.item, events, scale)
             reference = manifest.scorings[scored.scoring].reference
             makers[key] = partial(item_view, folder, scored, events, reference, scale)
     rows += [
-        {"name": name, "failed": _cause(name, manifest)} for name in sorted(manifest.failed.keys() - manifest.scored)
+        {"name": name, "failed": _cause(name, manifest)}
+        for name in sorted(manifest.failed)
+        if name not in manifest.scored
     ]
     rows += _outliers(folder, manifest, _FEWEST if top is None else top, makers)
     site.make(makers, folder, {row["key"]: row["name"] for row in rows if "key" in row})

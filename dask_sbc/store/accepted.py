@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.store.arrays import load_arrays, save_arrays
+from dask_sbc.store.arrays import load_arrays, save_group
 from dask_sbc.store.folder import Folder
 
 
@@ -26,7 +26,7 @@ class Excerpt(NamedTuple):
 
 def save_excerpt(reference: Folder, key: str, excerpt: Excerpt) -> None:
     arrays = {name: np.atleast_1d(value) for name, value in excerpt._asdict().items()}
-    save_arrays(reference / "accepted" / key, **arrays)
+    save_group(reference / "accepted" / key, {"features": "t y x feature", "shown": "t y x"}, **arrays)
 
 
 def load_excerpt(reference: Folder, key: str) -> Excerpt:

@@ -2,23 +2,29 @@
 
 import json
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import dask.array as da
-import google_crc32c
 import numpy as np
 import zarr
 from dask.tokenize import tokenize
-from numcodecs import Blosc
-from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore
+from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore
 
 from dask_sbc.errors import blaming
 from dask_sbc.media.source import is_local, zarr_options
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.hierarchy import METADATA, write_groups
 
 _CHUNK_BYTES = 2 * 2**20
+_BLOSC: dict[str, dict[str, Any]] = {
+    "lz4": {"cname": "lz4", "shuffle": "shuffle"},
+    "zstd": {"cname": "zstd", "shuffle": "shuffle"},
+    # For values that recur whole and far apart. It halves the PES, which is constant over a region.
+    "repeats": {"cname": "zstd", "shuffle": "noshuffle", "blocksize": 2**20},
+}
 
 
 class _Complete(WrapperStore[Any]):
@@ -39,19 +45,26 @@ def _zarr_store(folder: Folder) -> Any:
 
 @dataclass(frozen=True)
 class StoredArray:
-    """An array that is chunked along its first axis alone. It can be sliced, and sent to workers."""
+    """An array that is chunked along its first axis alone. It can be sliced, and sent to workers.
+
+    With `rows_per_shard`, the chunks of so many rows share a file.
+    """
 
     folder: Folder
     shape: tuple[int, ...]
     dtype: np.dtype
     rows_per_chunk: int
     axes: Sequence[str] | None = None
-    compressor: str = "lz4"
+    compressor: Literal["lz4", "zstd", "repeats"] = "lz4"
+    rows_per_shard: int | None = None
+    fill_value: float | None = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def open(cls, folder: Folder) -> "StoredArray":
+        """Open an array that has no shards."""
         with blaming(folder, "be read, it is damaged", ValueError, KeyError, TypeError, IndexError):
-            metadata = json.loads(folder.read("zarr.json"))
+            metadata = json.loads(folder.read(METADATA))
             rows = metadata["chunk_grid"]["configuration"]["chunk_shape"][0]
             array = cls(folder, tuple(metadata["shape"]), np.dtype(metadata["data_type"]), rows)
             if dict(metadata["attributes"]).get("checksum", array._checksum()) != array._checksum():
@@ -71,54 +84,57 @@ class StoredArray:
         return self.rows_per_chunk, *(max(1, length) for length in self.shape[1:])
 
     def write_metadata(self) -> None:
-        self.folder.write("zarr.json", json.dumps(self._metadata()).encode())
+        files: dict[str, Any] = {}
+        self._in_memory(files)
+        self.folder.write(METADATA, files[METADATA].to_bytes())
 
     def write_rows(self, start: int, rows: np.ndarray) -> None:
-        """Write whole chunks, which no other task may share. The metadata need not exist yet."""
-        # Zarr's own writing costs milliseconds a call, which would be a fifth of the time for an image.
-        blosc = Blosc(self.compressor, clevel=1, shuffle=Blosc.SHUFFLE)
-        if start % self.rows_per_chunk or (len(rows) % self.rows_per_chunk and start + len(rows) != self.shape[0]):
-            raise AssertionError(f"{self.folder}: rows {start} to {start + len(rows)} are not whole chunks")
-        for first in range(0, len(rows), self.rows_per_chunk):
-            part, chunk = rows[first : first + self.rows_per_chunk], np.zeros(self.chunks, self.dtype.newbyteorder("<"))
-            chunk[: len(part)] = part
-            packed = blosc.encode(chunk)
-            key = f"c.{(start + first) // self.rows_per_chunk}" + ".0" * (self.ndim - 1)
-            self.folder.write(key, packed + google_crc32c.value(packed).to_bytes(4, "little"))
+        """Write whole files, which no other task may share. The metadata need not exist yet."""
+        per_file = self.rows_per_shard or self.rows_per_chunk
+        if start % per_file or (len(rows) % per_file and start + len(rows) != self.shape[0]):
+            raise AssertionError(f"{self.folder}: rows {start} to {start + len(rows)} are not whole files")
+        files: dict[str, Any] = {}
+        array = self._in_memory(files)
+        for first in range(0, len(rows), per_file):
+            files.clear()
+            array[start + first : start + first + per_file] = rows[first : first + per_file]
+            for key, data in files.items():
+                self.folder.write(key, data.to_bytes())
 
     def __getitem__(self, selection: Any) -> np.ndarray:
         with blaming(self.folder, "be read", Exception):
-            array = zarr.Array.from_dict(StorePath(_Complete(_zarr_store(self.folder))), self._metadata())
-            return np.asarray(array[selection])
+            store = StorePath(_Complete(_zarr_store(self.folder)))
+            return np.asarray(zarr.Array(zarr.AsyncArray(self._in_memory({}).metadata, store))[selection])
 
     def lazy(self) -> da.Array:
-        meta = np.empty((0,) * self.ndim, self.dtype)
-        lazy: da.Array = da.from_array(self, self.chunks, name=f"sbc-read-{tokenize(self.folder.url)}", meta=meta)
-        return lazy
+        return lazily(self, self.folder.url)
 
     def _checksum(self) -> int:
         """A checksum of shape, type and chunking. Without it, a damaged digit could silently shorten the array."""
         return zlib.crc32(json.dumps([self.shape, self.dtype.name, self.rows_per_chunk]).encode())
 
-    def _metadata(self) -> dict[str, Any]:
-        # Spelled out because zarr's own creation takes several round trips, and erases what others have written.
-        blosc = {"cname": self.compressor, "clevel": 1, "shuffle": "shuffle", "typesize": self.dtype.itemsize}
-        return {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": list(self.shape),
-            "data_type": self.dtype.name,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(self.chunks)}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": False if self.dtype == np.bool_ else 0,
-            "codecs": [
-                {"name": "bytes", "configuration": {"endian": "little"}},
-                {"name": "blosc", "configuration": {**blosc, "blocksize": 0}},
-                {"name": "crc32c"},
-            ],
-            "attributes": {"checksum": self._checksum()},
-            **({"dimension_names": list(self.axes)} if self.axes else {}),
-        }
+    def _in_memory(self, files: dict[str, Any]) -> Any:
+        """The array over a dict. Zarr encodes into that, and `Folder` writes each file atomically, in one request."""
+        return zarr.create_array(
+            MemoryStore(files),
+            shape=self.shape,
+            dtype=self.dtype,
+            chunks=self.chunks,
+            shards=(self.rows_per_shard, *self.chunks[1:]) if self.rows_per_shard else None,
+            compressors=[BloscCodec(clevel=1, **_BLOSC[self.compressor]), Crc32cCodec()],
+            fill_value=self.fill_value,
+            chunk_key_encoding={"name": "default", "separator": "."},
+            dimension_names=self.axes or None,
+            attributes={**self.attributes, "checksum": self._checksum()},
+            config={"write_empty_chunks": True},
+        )
+
+
+def lazily(array: Any, *identity: object) -> da.Array:
+    """A Dask array over anything that can be sliced, and has a `shape`, a `dtype` and `chunks`."""
+    meta = np.empty((0,) * len(array.shape), array.dtype)
+    lazy: da.Array = da.from_array(array, array.chunks, name=f"sbc-read-{tokenize(*identity)}", meta=meta)
+    return lazy
 
 
 def rows_per_chunk(shape: Sequence[int], dtype: np.dtype) -> int:
@@ -126,11 +142,21 @@ def rows_per_chunk(shape: Sequence[int], dtype: np.dtype) -> int:
     return max(1, min(shape[0], _CHUNK_BYTES // max(1, int(np.prod(shape[1:])) * dtype.itemsize)))
 
 
-def save_arrays(folder: Folder, **arrays: np.ndarray) -> None:
+def save_arrays(folder: Folder, axes: Mapping[str, str], /, **arrays: np.ndarray) -> None:
+    """`axes` gives some arrays' axes, as "t y x". Those of the others are numbered, since xarray needs names."""
     for name, values in arrays.items():
-        array = StoredArray(folder / name, values.shape, values.dtype, rows_per_chunk(values.shape, values.dtype))
+        names = axes[name].split() if name in axes else [f"{name}_{axis}" for axis in range(values.ndim)]
+        array = StoredArray(
+            folder / name, values.shape, values.dtype, rows_per_chunk(values.shape, values.dtype), names
+        )
         array.write_rows(0, values)
         array.write_metadata()
+
+
+def save_group(folder: Folder, axes: Mapping[str, str], /, **arrays: np.ndarray) -> None:
+    """`save_arrays` into a group KIND/KEY of a store."""
+    write_groups(folder)
+    save_arrays(folder, axes, **arrays)
 
 
 def load_arrays(folder: Folder, *names: str) -> list[np.ndarray]:

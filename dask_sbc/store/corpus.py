@@ -17,6 +17,7 @@ from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Item, Key, Positive
+from dask_sbc.store.rows import Rows
 
 _LOSS = "loss.txt"
 
@@ -30,10 +31,10 @@ class Volume(msgspec.Struct, frozen=True):
 
 class CorpusManifest(WithFailures, msgspec.Struct):
     KIND: ClassVar[str] = "corpus"
-    FORMAT_VERSION: ClassVar[int] = 1
+    FORMAT_VERSION: ClassVar[int] = 2
 
     size: Positive
-    volumes: dict[str, Volume] = {}
+    volumes: Rows[Volume] = msgspec.field(default_factory=Rows)
 
 
 class Corpus(Mapping[str, da.Array]):
@@ -48,7 +49,7 @@ class Corpus(Mapping[str, da.Array]):
         return StoredArray.open(self._volume(name) / "pixels").lazy()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self._manifest.volumes))
+        return iter(self._manifest.volumes)
 
     def __len__(self) -> int:
         return len(self._manifest.volumes)
@@ -74,7 +75,7 @@ class Corpus(Mapping[str, da.Array]):
 
 def corpus_sources(folder: Folder, hints: Hints) -> list[Source]:
     volumes = read_manifest(folder, CorpusManifest).volumes
-    return [Source(name, "volume", (folder / "items" / v.key).url, v.key, hints) for name, v in sorted(volumes.items())]
+    return [Source(name, "volume", (folder / "items" / v.key).url, v.key, hints) for name, v in volumes.items()]
 
 
 def write_probe(volume: Folder, probe: Probe) -> None:

@@ -42,7 +42,8 @@ class CountingModel(NamedTuple):
         return cls(manifest, Figures(manifest.size, manifest.perspective, weights, means), view)
 
     def write(self, folder: Folder) -> None:
-        save_arrays(folder, weights=self.figures.weights, means=self.figures.means, view=self.view)
+        axes = {"weights": "component", "means": "component row column", "view": "y x c"}
+        save_arrays(folder, axes, weights=self.figures.weights, means=self.figures.means, view=self.view)
         write_manifest(folder, self.manifest)
 
 

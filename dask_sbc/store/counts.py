@@ -1,5 +1,6 @@
 """The folder that `count` fills: its manifest, its tables, and the work that later runs reuse."""
 
+import shutil
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
@@ -107,7 +108,8 @@ def write_count_tables(folder: Folder, manifest: CountsManifest) -> None:
                 if table == "summary":
                     file.write(csv_bytes([_summary(name, row)]))
                 else:
-                    work_folder(folder, row.key).copy_into(f"{table}.csv", file)
+                    with work_folder(folder, row.key).reading(f"{table}.csv") as part:
+                        shutil.copyfileobj(part, file)
     manifest.tables = key
 
 

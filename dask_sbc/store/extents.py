@@ -64,22 +64,26 @@ def event_table(events: Sequence[Event]) -> "pd.DataFrame":
 
 
 def events_above(threshold: float, files: ItemFiles, item: Item, settings: Settings) -> list[Event]:
-    """The events of a stored item. Only windows that rise above the threshold are read."""
-    tracks = find_events_in_takes(
+    tracks = tracks_above(threshold, files, item, settings)
+    return [event_of(track, files.steps[track.moments], item.size, settings) for track in tracks]
+
+
+def tracks_above(threshold: float, files: ItemFiles, item: Item, settings: Settings) -> list[Track]:
+    """The events of a stored item, in cells. Only windows that rise above the threshold are read."""
+    return find_events_in_takes(
         _maps_above(lowest_level(threshold, settings.has_channels), files, settings),
         threshold,
         settings.step_seconds,
         files.grid[0],
         long_pauses(item.pauses, settings.step_seconds, files.grid[0]),
     )
-    return [event_of(track, files.steps[track.moments], item.size, settings) for track in tracks]
 
 
 def _maps_above(
     level: float, files: ItemFiles, settings: Settings
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
     for first, last in pairwise(files.edges):
-        if len(above := np.flatnonzero(files.steps["peak"][first:last] > level)):
+        if len(above := np.flatnonzero(files.steps["peak"][first:last] > level)) and files.is_kept(first, last):
             window = files.map("irregularity")[first:last]
             causes = files.map("causes")[first:last] if settings.has_channels else [None] * len(window)
             yield from ((first + int(step), window[step], causes[step]) for step in above)

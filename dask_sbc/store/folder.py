@@ -97,12 +97,12 @@ class Folder:
                 raise
             upload.close()
 
-    def copy_into(self, key: str, file: BinaryIO) -> None:
+    def reading(self, key: str) -> BinaryIO:
+        """`read`, for a file that need not fit in memory."""
         fs, path = filesystem(self.child(key))
         with self._blaming(key, "be read"):
-            source = fs.open(path)
-        with source:
-            shutil.copyfileobj(source, file)
+            file: BinaryIO = fs.open(path)
+        return file
 
     def create(self, key: str, data: bytes) -> bool:
         """Write a file only if it does not exist, and return whether it was written."""

@@ -1,5 +1,6 @@
 """A description of any store, for people."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -72,15 +73,16 @@ def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
 
 
 def _results(_: Folder, manifest: ResultsManifest) -> Facts:
-    scored = list(manifest.scored.values())
-    used = {(manifest.scorings[one.scoring].reference, one.state) for one in scored}
+    used, totals = set(), Counter[str]()
+    for one in manifest.scored.values():
+        used.add((manifest.scorings[one.scoring].reference, one.state))
+        totals.update(flagged=int(one.flagged), events=len(one.events or ()), frames=one.item.frames)
     against = sorted({f"{url} (state {state})" if url else "each item itself" for url, state in used})
     return {
-        "items": len(scored),
+        "items": len(manifest.scored),
         "failed": len(manifest.failed),
-        "flagged": sum(one.flagged for one in scored),
-        "events": sum(len(one.events or ()) for one in scored),
-        "frames": sum(one.item.frames for one in scored),
+        **{name: totals[name] for name in ("flagged", "events", "frames")},
+        "keeps": manifest.keep,
         "reference": ", ".join(against),
     }
 

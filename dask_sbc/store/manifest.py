@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar, get_args, get_origin
 
 import msgspec
 
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.walking import STORE_ATTRIBUTE
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.hierarchy import METADATA
 
-MANIFEST = "zarr.json"
+MANIFEST = METADATA
 
 
 class Manifest(Protocol):
@@ -41,12 +42,12 @@ def write_manifest(folder: Folder, manifest: Manifest, key: str = MANIFEST) -> N
 def write_checked(folder: Folder, data: bytes, kind: type[Manifest], key: str = MANIFEST) -> None:
     """Write `manifest_bytes`, unless a reader would refuse them."""
     with blaming(folder, "be written, and is left as it was", msgspec.ValidationError, UnicodeError):
-        msgspec.convert(json.loads(data)["attributes"][STORE_ATTRIBUTE]["content"], kind)
+        _convert(json.loads(data)["attributes"][STORE_ATTRIBUTE]["content"], kind, folder)
     folder.write(key, data)
 
 
 def manifest_bytes(manifest: Manifest) -> bytes:
-    content = msgspec.to_builtins(manifest)
+    content = msgspec.to_builtins(manifest, enc_hook=lambda table: table.to_stored())
     envelope = {
         "kind": manifest.KIND,
         "format_version": manifest.FORMAT_VERSION,
@@ -55,6 +56,17 @@ def manifest_bytes(manifest: Manifest) -> bytes:
     }
     group = {"zarr_format": 3, "node_type": "group", "attributes": {STORE_ATTRIBUTE: envelope}}
     return json.dumps(group, sort_keys=True).encode()  # so the order in which items finish leaves no trace
+
+
+def _convert(content: object, kind: type[M], folder: Folder) -> M:
+    """The one type that msgspec does not know is `Rows`, which reads from the folder later."""
+
+    def table(hint: Any, stored: object) -> object:
+        return get_origin(hint).from_stored(folder, *get_args(hint), stored)
+
+    fields = msgspec.structs.fields(kind)  # type: ignore[arg-type]
+    absent: dict[str, object] = {field.name: {} for field in fields if hasattr(field.type, "from_stored")}
+    return msgspec.convert(absent | content if isinstance(content, dict) else content, kind, dec_hook=table)
 
 
 def _envelope(folder: Folder, key: str) -> dict[str, Any] | None:
@@ -74,6 +86,10 @@ def kind_of(folder: Folder) -> str | None:
 def version_of(folder: Folder) -> int:
     """The format version in which a store was last committed. Fields that an earlier one lacks have defaults."""
     return int((_envelope(folder, MANIFEST) or {})["format_version"])
+
+
+def is_outdated(folder: Folder, kind: type[Manifest]) -> bool:
+    return (_envelope(folder, MANIFEST) or {}).get("format_version") in range(1, kind.FORMAT_VERSION)
 
 
 def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
@@ -98,6 +114,6 @@ def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
         # Before 0.23, msgspec raises one of the last two for a whole number that is too large for a float.
         causes = msgspec.ValidationError, UnicodeError, SystemError, OverflowError
         with blaming(folder.child(key), "be read, it is damaged", *causes):
-            return msgspec.convert(envelope["content"], expected)
+            return _convert(envelope["content"], expected, folder)
     except SbcError as error:
         raise DamagedManifest(str(error)) from error

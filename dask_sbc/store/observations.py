@@ -5,9 +5,10 @@ import numpy as np
 from dask_sbc.detection.experience import Counts, Stills
 from dask_sbc.detection.lessons import Lessons, joined
 from dask_sbc.detection.observation import Cadence, Observation, observed_size
-from dask_sbc.store.arrays import StoredArray, load_arrays, save_arrays
+from dask_sbc.store.arrays import StoredArray, load_arrays, save_group
 from dask_sbc.store.contents import Contents, ObservationRecord, State
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.hierarchy import write_groups
 from dask_sbc.store.records import Settings
 
 ROWS = 32
@@ -25,10 +26,15 @@ def stored_observation(
         (cadence.steps, 2, height // 2, width // 2),
         np.dtype(np.int16),
         min(ROWS, cadence.steps),
-        compressor="zstd",
+        ("t", "axis", "y", "x"),
+        "zstd",
     )
     snapshots = StoredArray(
-        folder / "snapshots", (cadence.snapshots, 3, height, width), np.dtype(np.uint8), min(ROWS, cadence.snapshots)
+        folder / "snapshots",
+        (cadence.snapshots, 3, height, width),
+        np.dtype(np.uint8),
+        min(ROWS, cadence.snapshots),
+        ("snapshot", "c", "row", "column"),
     )
     return Observation(cadence, 0, velocities, 0, snapshots)
 
@@ -58,6 +64,7 @@ def save_part(whole: Observation, part: Observation) -> None:
     ):
         array.write_rows(first, rows)
         if first == 0:
+            write_groups(array.folder.parent)
             array.write_metadata()
     whole.velocities.folder.parent.write(f"{part.first_step}.done", b"")
 
@@ -67,8 +74,9 @@ def save_lessons(state: State, lessons: Lessons) -> None:
         name: np.stack(values) for name, values in zip(Counts._fields, zip(*lessons.counts, strict=True), strict=True)
     }
     stills = joined(lessons.stills)
-    save_arrays(
+    save_group(
         state.folder / "lessons" / state.key,
+        {"views": "view c row column", "stills": "still c row column", "still_views": "still"},
         views=lessons.snapshots,
         lock=np.array([lessons.lock]),
         stills=stills.pictures,

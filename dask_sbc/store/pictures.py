@@ -4,7 +4,7 @@ import numpy as np
 
 from dask_sbc.composition.features.network import Network
 from dask_sbc.detection.places import Places
-from dask_sbc.store.arrays import load_arrays, save_arrays
+from dask_sbc.store.arrays import load_arrays, save_group
 from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import NetworkRecord
@@ -12,7 +12,7 @@ from dask_sbc.store.records import NetworkRecord
 
 def save_places(state: State, places: Places) -> None:
     folder = state.folder / "places" / state.key
-    save_arrays(folder, layouts=places.layouts, items=places.items, whiteners=places.whiteners)
+    save_group(folder, {}, layouts=places.layouts, items=places.items, whiteners=places.whiteners)
 
 
 def load_places(state: State) -> Places:
@@ -20,7 +20,7 @@ def load_places(state: State) -> Places:
 
 
 def save_network(reference: Folder, record: NetworkRecord, network: Network) -> None:
-    save_arrays(reference / "networks" / record.key, graph=np.frombuffer(network.graph, np.uint8))
+    save_group(reference / "networks" / record.key, {"graph": "byte"}, graph=np.frombuffer(network.graph, np.uint8))
 
 
 def load_network(reference: Folder, record: NetworkRecord) -> Network:

@@ -1,5 +1,6 @@
 """Removing the data that a store's manifest no longer names."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from dask_sbc.errors import SbcError
@@ -7,9 +8,14 @@ from dask_sbc.media.source import Source, filesystem
 from dask_sbc.store.contents import State
 from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.folder import PARTIAL, Folder
+from dask_sbc.store.hierarchy import METADATA
 from dask_sbc.store.manifest import kind_of, read_manifest
+from dask_sbc.store.packs import ITEMS, Pack, erase_pictures
+from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.rows import tables_of
+from dask_sbc.store.segments import ROWS
 from dask_sbc.store.writer import writing
 
 _MANIFESTS: dict[str | None, type[CorpusManifest | ReferenceManifest | ResultsManifest]] = {
@@ -37,6 +43,20 @@ def remove_unused(folder: Folder, manifest: object) -> int:
     for key in list(_unused(folder, manifest)):
         freed += size_of(folder, key)
         folder.remove(key)
+    return freed + (_erase_unused_pictures(folder, manifest) if isinstance(manifest, ResultsManifest) else 0)
+
+
+def _erase_unused_pictures(folder: Folder, manifest: ResultsManifest) -> int:
+    held: dict[Pack, list[int]] = defaultdict(list)
+    for scored in manifest.scored.values():
+        if scored.packed is not None and scored.grid[0] == 1:
+            held[scored.packed.pack].append(scored.packed.first)
+    freed = 0
+    for pack, places in held.items():
+        if len(places) < pack.shape[0]:
+            freed += size_of(pack.folder(folder), "")
+            erase_pictures(folder, pack, places)
+            freed -= size_of(pack.folder(folder), "")
     return freed
 
 
@@ -50,13 +70,11 @@ def _unused(folder: Folder, manifest: object) -> Iterator[str]:
     if isinstance(manifest, CorpusManifest):
         used = {"items": {volume.key for volume in manifest.volumes.values()}, "arrays": set()}
     elif isinstance(manifest, ResultsManifest):
-        scored = manifest.scored.values()
-        used = {
-            "items": {one.key for one in scored},
-            "states": {f"{one.state}.json" for one in scored},
-            "arrays": _staged(one.item.source for one in scored),
-            "self": set(),
-        }
+        used = {ITEMS: set(), "states": set(), "arrays": set(), "self": set(), PARTS: set()}
+        for one in manifest.scored.values():
+            used[ITEMS].add(one.folder_key)
+            used["states"].add(f"{one.state}.json")
+            used["arrays"] |= _staged([one.item.source])
     elif isinstance(manifest, ReferenceManifest) and manifest.state is not None:
         contents = State(folder, manifest.state).read()
         keys = [manifest.state, *filter(None, [contents.pretrained])]
@@ -72,8 +90,10 @@ def _unused(folder: Folder, manifest: object) -> Iterator[str]:
             "states": {f"{key}.json" for key in keys},
             "arrays": _staged(item.source for item in contents.items),
         }
+    used[ROWS] = {key for table in tables_of(manifest) for key in table.segment_keys}
     for part, names in used.items():
-        yield from (f"{part}/{name}" for name in (folder / part).names() if name not in names)
+        stays = names | {METADATA} if names else names
+        yield from (f"{part}/{name}" for name in (folder / part).names() if name not in stays)
     yield from (name for name in folder.names() if name.endswith(PARTIAL))
 
 

@@ -3,8 +3,7 @@
 from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import cached_property
-from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import msgspec
 import numpy as np
@@ -24,24 +23,42 @@ from dask_sbc.store.extents import (
     region_table,
 )
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.packs import ITEMS, Cells, Packed, PackedFiles
 from dask_sbc.store.records import Frames, Item, Key, Settings
-from dask_sbc.store.windows import STEP, ItemFiles
+from dask_sbc.store.windows import STEP, ItemFiles, WindowFiles
 
 if TYPE_CHECKING:
     import dask.array as da
     import pandas as pd
 
-_Cells = Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
+
+class Standing(NamedTuple):
+    """What a run needs to know of all rows, and learns from their tally without reading them."""
+
+    scoring: str
+    threshold: float | None
+    kept_above: float | None
+    flagged: bool
+    awaits_events: bool
+    has_news: bool
+
+    def serves(self, threshold: float | None) -> bool:
+        """Whether the maps are there for the events at this threshold, or with None for any."""
+        return self.kept_above is None or (threshold is not None and threshold >= self.kept_above)
 
 
-class Scored(msgspec.Struct, frozen=True):
-    """An item's row in the manifest. Its files are under items/`key`. `events` is None until they are found."""
+class Scored(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An item's row. `key` changes whenever its result would. `events` is None until they are found.
+
+    It `has_news` if its events have changed since they were last looked over for a receiver. An item of format 1 is not
+    `packed`, and has its files under items/`key`.
+    """
 
     item: Item
     key: Key
     scoring: Key
     state: Key
-    grid: tuple[Frames, _Cells, _Cells]
+    grid: tuple[Frames, Cells, Cells]
     lower: float
     upper: float
     log_n: float
@@ -49,17 +66,33 @@ class Scored(msgspec.Struct, frozen=True):
     threshold: float | None = None
     events: list[Event] | None = None
     start_time: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    packed: Packed | None = None
+    has_news: bool = False
 
     def __post_init__(self) -> None:
         if self.events and not all(event.id for event in self.events):  # format 1 has none
             msgspec.structs.force_setattr(self, "events", with_ids(self.events, self.item))
+            msgspec.structs.force_setattr(self, "has_news", True)
 
     @property
     def flagged(self) -> bool:
         return self.threshold is not None and self.score > self.threshold
 
+    @property
+    def tag(self) -> Standing:
+        kept_above, awaits_events = (
+            self.packed.kept_above if self.packed else None,
+            self.flagged and self.events is None,
+        )
+        return Standing(self.scoring, self.threshold, kept_above, self.flagged, awaits_events, self.has_news)
+
+    @property
+    def folder_key(self) -> str:
+        return self.key if self.packed is None else self.packed.pack.key
+
     def files(self, results: Folder, settings: Settings) -> ItemFiles:
-        return ItemFiles.at(results, self.key, self.grid, settings)
+        place = self.item.name, results / ITEMS / self.folder_key, self.grid, settings.block[0]
+        return WindowFiles(*place) if self.packed is None else PackedFiles(*place, self.packed)
 
     def find_events(self, files: ItemFiles, settings: Settings) -> list[Event]:
         if self.threshold is None or not self.flagged:
@@ -81,6 +114,8 @@ class Result:
         The peak of `frame_scores`, where higher is more irregular, and whether it is above the threshold.
     reference_state
         The state of the reference that the item was scored against.
+    kept
+        The slices of time steps whose maps and regions can be read. Unless it was scored with `keep="events"`, all.
     """
 
     def __init__(self, results: Folder, scored: Scored, reference: Contents) -> None:
@@ -90,6 +125,7 @@ class Result:
         self.name, self.reference_state = scored.item.name, scored.state
         self.ges_lower, self.ges_upper, self.log_n = scored.lower, scored.upper, scored.log_n
         self.score, self.threshold, self.flagged = scored.score, scored.threshold, scored.flagged
+        self.kept = [slice(start, stop) for start, stop in self._files.kept]
 
     def __repr__(self) -> str:
         return (
@@ -98,10 +134,12 @@ class Result:
 
     def _repr_html_(self) -> str:
         columns = ["ges_lower", "ges_upper", "score", "threshold", "flagged"]
+        table = display.table(self.name, columns, [[getattr(self, column) for column in columns]])
         step = int(self._files.steps["peak"].argmax())
+        if not self._files.is_kept(step, step + 1):
+            return table
         peak_map, frame = self._files.map("irregularity")[step], int(self._files.steps["start_frame"][step])
-        picture = display.peak_picture(peak_map, frame, self.frame_scores, self.threshold)
-        return display.table(self.name, columns, [[getattr(self, column) for column in columns]]) + picture
+        return table + display.peak_picture(peak_map, frame, self.frame_scores, self.threshold)
 
     @property
     def pes(self) -> "da.Array":
@@ -142,13 +180,26 @@ class Result:
         item, reference = self._scored.item, self._reference
         margin = self._step_seconds + item.footage_seconds / item.frames
         since, until = footage_seconds([start, end], item.pauses)
+        edges, files = np.array(self._files.edges), self._files
+        near = np.flatnonzero(
+            (edges[:-1] * self._step_seconds - margin < until) & (edges[1:] * self._step_seconds + margin > since)
+        )
         with self._blaming():
-            windows: list[Any] = [
-                (first, *self._files.read_window(first, "regions", "steps"))
-                for first, last in pairwise(self._files.edges)
-                if first * self._step_seconds - margin < until and last * self._step_seconds + margin > since
-            ] or [(0, np.zeros(0, REGION), np.zeros(0, STEP))]
-            columns = [region_columns(first, regions, steps, item, reference) for first, regions, steps in windows]
+            steps = (
+                np.split(files.read_steps(range(near[0], near[-1] + 1)), edges[near[1:]] - edges[near[0]])
+                if len(near)
+                else []
+            )
+            during = {
+                number: own
+                for number, own in zip(near.tolist(), steps, strict=True)
+                if own["start_seconds"].min() < end and own["end_seconds"].max() > start
+            }
+            tables = files.read_regions(range(min(during, default=0), max(during, default=-1) + 1))
+            columns = [
+                region_columns(files.edges[number], regions, during[number], item, reference)
+                for number, regions in zip(during, tables, strict=True)
+            ] or [region_columns(0, np.zeros(0, REGION), np.zeros(0, STEP), item, reference)]
         return region_table(columns, start, end)
 
     def _blaming(self) -> AbstractContextManager[None]:

@@ -1,10 +1,11 @@
 """Results: for each item its maps, and for each window its regions, bounds and frame scores."""
 
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_type_hints
 
 import msgspec
 
@@ -16,8 +17,8 @@ from dask_sbc.store.extents import Event
 from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest
-from dask_sbc.store.result import Result, Scored
-from dask_sbc.store.tables import write_csv
+from dask_sbc.store.result import Result, Scored, Standing
+from dask_sbc.store.rows import Rows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,6 +27,7 @@ SUMMARY_COLUMNS = ["item", "status", "ges_lower", "ges_upper", "score", "thresho
 SUMMARY_COLUMNS += ["reference", "reference_state", "start_time"]
 _SHOWN = SUMMARY_COLUMNS.index("reference")
 EVENT_COLUMNS = ["item", *Event._fields, "current", "camera"]
+Keep = Literal["all", "events"]
 
 
 class Scoring(msgspec.Struct, frozen=True):
@@ -39,7 +41,7 @@ class Scoring(msgspec.Struct, frozen=True):
     outliers: dict[str, float] = {}
 
 
-class History(msgspec.Struct):
+class History(msgspec.Struct, frozen=True):
     """Events that an item with this `digest` had before, whose ids pass to the events that are found in their place.
 
     The `past` ones stay listed even if they are not found again. The `provisional` ones then go, unless accepted.
@@ -69,54 +71,68 @@ class ResultsManifest(WithFailures, msgspec.Struct):
     """An item is both `scored` and `failed` if a later attempt has failed. Its result then stands.
 
     `announced` has the ids of each item's events that were put into the `outbox`, which holds them by id until they
-    are delivered. `camera` is the name of the sources' folder under --per-folder.
+    are delivered. `camera` is the name of the sources' folder under --per-folder, and `keep` the latest --keep.
     """
 
     KIND: ClassVar[str] = "results"
     FORMAT_VERSION: ClassVar[int] = 2
 
     scorings: dict[str, Scoring] = {}
-    scored: dict[str, Scored] = {}
-    histories: dict[str, History] = {}
-    announced: dict[str, list[str]] = {}
+    scored: Rows[Scored] = msgspec.field(default_factory=Rows)
+    histories: Rows[History] = msgspec.field(default_factory=Rows)
+    announced: Rows[list[str]] = msgspec.field(default_factory=Rows)
     outbox: dict[str, Notice] = {}
-    forgotten: dict[str, Forgotten] = {}
+    forgotten: Rows[Forgotten] = msgspec.field(default_factory=Rows)
     camera: str = ""
+    keep: Keep = "all"
 
     def __post_init__(self) -> None:
-        if not {scored.scoring for scored in self.scored.values()} <= self.scorings.keys():
+        if not {standing.scoring for standing in self.standings()} <= self.scorings.keys():
             raise ValueError("an item names a scoring that is not listed")
 
-    def summary_rows(self) -> Iterator[list[object]]:
-        for name in sorted(self.scored.keys() | self.failed.keys()):
-            if name not in self.scored:
+    def standings(self) -> dict[Standing, int]:
+        """How many scored items have each."""
+        return {Standing._make(tag): count for tag, count in self.scored.tally.items()}
+
+    def scored_with(self, wanted: Callable[[Standing], bool]) -> Iterator[Scored]:
+        return self.scored.having(lambda tag: wanted(Standing._make(tag)))
+
+    def names(self) -> list[str]:
+        """Of the scored and the failed."""
+        return sorted({*self.scored, *self.failed})
+
+    def summary_rows(self, names: Iterable[str]) -> Iterator[list[object]]:
+        for name in names:
+            if (done := self.scored.get(name)) is None:
                 yield [name, "failed", None, None, None, None, False, self.failed[name], "", "", ""]
             else:
-                done = self.scored[name]
                 figures = done.lower, done.upper, done.score, done.threshold, done.flagged
                 reference = self.scorings[done.scoring].reference or ""
-                yield [name, "ok", *figures, self.message(name), reference, done.state, utc_text(done.start_time)]
+                yield [name, "ok", *figures, self._message(done), reference, done.state, utc_text(done.start_time)]
 
-    def message(self, name: str) -> str:
+    def _message(self, scored: Scored) -> str:
         """What a reader of a scored item's row should know."""
-        cause = self.failed.get(name)
+        cause = self.failed.get(scored.item.name)
         kept = cause and f"the result is from an earlier run; the latest failed: {cause}"
-        return "; ".join(filter(None, [self.scored[name].item.loss, kept]))
+        return "; ".join(filter(None, [scored.item.loss, kept]))
 
-    def event_rows(self, names: Iterable[str] | None = None) -> Iterator[list[object]]:
-        for name in sorted(self.scored if names is None else names):
-            current = {event.id for event in self.scored[name].events or ()}
-            yield from ([name, *event, event.id in current, self.camera] for event in self.events_of(name))
+    def event_rows(self, names: Iterable[str]) -> Iterator[list[object]]:
+        for scored in filter(None, map(self.scored.get, names)):
+            current = {event.id for event in scored.events or ()}
+            yield from ([scored.item.name, *event, event.id in current, self.camera] for event in self._events(scored))
 
     def events_of(self, name: str) -> list[Event]:
         """A scored item's current events, and then those that only an earlier scoring found."""
-        history = self.histories.get(name, History(""))
-        return [*(self.scored[name].events or ()), *history.provisional, *history.past]
+        return self._events(self.scored[name])
+
+    def _events(self, scored: Scored) -> list[Event]:
+        history = self.histories.get(scored.item.name, History(""))
+        return [*(scored.events or ()), *history.provisional, *history.past]
 
     def find_event(self, event_id: str) -> tuple[Scored, Event]:
         """The event with this id, and its item's row."""
-        for name, scored in self.scored.items():
-            for event in self.events_of(name):
+        for scored in self.scored.values():
+            for event in self._events(scored):
                 if event.id == event_id:
                     return scored, event
         raise SbcError(f"no event has the id {event_id!r}; events.csv lists the ids")
@@ -125,10 +141,9 @@ class ResultsManifest(WithFailures, msgspec.Struct):
         scored, event = self.find_event(event_id)
         if accepted:
             self.outbox.pop(event_id, None)
-        history = self.histories.get(scored.item.name, History(""))
-        for events in scored.events or [], history.provisional, history.past:
-            if event in events:
-                events[events.index(event)] = event._replace(accepted=accepted)
+        self._rewrite_events(
+            scored, lambda events: [e._replace(accepted=accepted) if e == event else e for e in events]
+        )
 
     def enter(self, scored: Scored) -> None:
         """Put in a row whose events are yet to be found. Those of another scoring of the same content stay listed."""
@@ -141,7 +156,7 @@ class ResultsManifest(WithFailures, msgspec.Struct):
                 scored = msgspec.structs.replace(scored, start_time=old.start_time)
         if name in self.histories and self.histories[name].digest != scored.item.digest:
             del self.histories[name]
-        self.scored[name] = scored
+        self._put(scored)
         if name in self.histories and not scored.flagged:
             self.set_events(name, [])
 
@@ -149,27 +164,34 @@ class ResultsManifest(WithFailures, msgspec.Struct):
         """Take out an item's row, and remember its events for when it is entered again."""
         scored = self.scored.pop(name)
         history = self.histories.pop(name, History(scored.item.digest))
-        history.provisional += scored.events or ()
+        past, provisional = history.past, [*history.provisional, *(scored.events or ())]
         if keep_events:
-            history.past, history.provisional = history.past + history.provisional, []
-        if history.past or history.provisional:
-            self.histories[name] = history
+            past, provisional = past + provisional, []
+        if past or provisional:
+            self.histories[name] = History(history.digest, past, provisional)
 
     def set_events(self, name: str, found: Sequence[Event]) -> None:
         scored = self.scored[name]
         history = self.histories.pop(name, History(scored.item.digest))
         events, left = recognise(found, history.provisional + history.past)
         events = with_times(with_ids(events, scored.item, left, self.camera), scored.start_time)
-        self.scored[name] = msgspec.structs.replace(scored, events=events)
         if past := [event for event in left if event.accepted or event in history.past]:
             self.histories[name] = History(history.digest, with_times(past, scored.start_time))
+        self._put(msgspec.structs.replace(scored, events=events))
 
     def set_start_time(self, name: str, time: datetime) -> None:
-        scored = self.scored[name]
-        events = scored.events and with_times(scored.events, time)
-        self.scored[name] = msgspec.structs.replace(scored, start_time=time, events=events)
-        if history := self.histories.get(name):
-            history.past, history.provisional = with_times(history.past, time), with_times(history.provisional, time)
+        scored = msgspec.structs.replace(self.scored[name], start_time=time)
+        self._rewrite_events(scored, lambda events: with_times(events, time))
+
+    def _rewrite_events(self, scored: Scored, rewrite: Callable[[list[Event]], list[Event]]) -> None:
+        if history := self.histories.get(scored.item.name):
+            self.histories[scored.item.name] = History(
+                history.digest, *map(rewrite, (history.past, history.provisional))
+            )
+        self._put(msgspec.structs.replace(scored, events=scored.events and rewrite(scored.events)))
+
+    def _put(self, scored: Scored) -> None:
+        self.scored[scored.item.name] = msgspec.structs.replace(scored, has_news=bool(self._events(scored)))
 
     def rename(self, old: str, new: str) -> None:
         """Drop the row of a file that is scored under a new name too, and hand its events' ids to that."""
@@ -179,7 +201,8 @@ class ResultsManifest(WithFailures, msgspec.Struct):
         if history and history.digest == scored.item.digest:
             self.histories[new] = history
             if announced:
-                self.announced.setdefault(new, []).extend(announced)
+                self.announced[new] = [*self.announced.get(new, ()), *announced]
+            self._put(scored)
             if scored.events is not None or not scored.flagged:
                 self.set_events(new, scored.events or [])
 
@@ -203,10 +226,9 @@ class Results(Mapping[str, Result]):
         self._references: dict[str, Contents] = {}
         self.url, self.failed = self._folder.url, dict(self._manifest.failed)
         self.undelivered = sorted(self._manifest.outbox)
-        self._names = dict.fromkeys(sorted(self._manifest.scored))
 
     def __getitem__(self, name: str) -> Result:
-        if name not in self._names:
+        if name not in self:
             raise KeyError(f"{name} failed: {self.failed[name]}" if name in self.failed else name)
         scored = self._manifest.scored[name]
         if scored.state not in self._references:
@@ -214,17 +236,20 @@ class Results(Mapping[str, Result]):
         return Result(self._folder, scored, self._references[scored.state])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self._manifest.scored)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._manifest.scored
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._manifest.scored)
 
     @cached_property
     def summary(self) -> "pd.DataFrame":
         """One row for each item, as in summary.csv."""
         import pandas as pd
 
-        rows = pd.DataFrame(self._manifest.summary_rows(), columns=SUMMARY_COLUMNS)
+        rows = pd.DataFrame(self._manifest.summary_rows(self._manifest.names()), columns=SUMMARY_COLUMNS)
         return rows.astype(dict.fromkeys(["ges_lower", "ges_upper", "score", "threshold"], float))
 
     @cached_property
@@ -232,7 +257,7 @@ class Results(Mapping[str, Result]):
         """One row for each event, as in events.csv."""
         import pandas as pd
 
-        rows = pd.DataFrame(self._manifest.event_rows(), columns=EVENT_COLUMNS)
+        rows = pd.DataFrame(self._manifest.event_rows(self), columns=EVENT_COLUMNS)
         return rows.astype(get_type_hints(Event) | {"current": bool})
 
     def __repr__(self) -> str:
@@ -240,8 +265,8 @@ class Results(Mapping[str, Result]):
 
     def _repr_html_(self) -> str:
         """Failures first, then the most irregular."""
-        scores = {name: self._manifest.scored[name].score for name in self}
-        rows = sorted(self._manifest.summary_rows(), key=lambda row: -scores.get(str(row[0]), float("inf")))
+        rows, column = list(self._manifest.summary_rows(self._manifest.names())), SUMMARY_COLUMNS.index("score")
+        rows.sort(key=lambda row: -score if isinstance(score := row[column], float) else -math.inf)
         return table(repr(self)[1:-1], SUMMARY_COLUMNS[:_SHOWN], [row[:_SHOWN] for row in rows], len(rows))
 
 
@@ -290,7 +315,5 @@ def results_in(folder: Folder) -> dict[str, Folder]:
     return {"": folder}
 
 
-def write_tables(folder: Folder, manifest: ResultsManifest) -> None:
-    """The CSV files, which repeat the manifest for other programs."""
-    write_csv(folder, "summary.csv", SUMMARY_COLUMNS, manifest.summary_rows())
-    write_csv(folder, "events.csv", EVENT_COLUMNS, manifest.event_rows())
+def count_flagged(results: Results) -> int:
+    return sum(count for standing, count in results._manifest.standings().items() if standing.flagged)

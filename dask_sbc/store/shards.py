@@ -7,11 +7,13 @@ from dask_sbc.composition.index import KeyIndex, KeyModel
 from dask_sbc.composition.model import Encoder, Model, NullModel
 from dask_sbc.composition.reference_index import route_keys
 from dask_sbc.composition.shard import SEGMENT, Shard
-from dask_sbc.store.arrays import StoredArray, load_arrays, save_arrays
+from dask_sbc.store.arrays import StoredArray, load_arrays, save_group
 from dask_sbc.store.contents import Placed
 from dask_sbc.store.folder import Folder
 
 _DONE = "done"
+_MODEL_AXES = {"weights": "kind", "means": "kind dimension", "variances": "kind dimension"}
+_SHARD_AXES = {"cells": "cell dimension", "kinds": "cell", "keys": "entry key_dimension", "entries": "entry coordinate"}
 
 
 def has_model(reference: Folder, key: str) -> bool:
@@ -21,7 +23,7 @@ def has_model(reference: Folder, key: str) -> bool:
 def save_model(reference: Folder, key: str, model: Model) -> None:
     folder = reference / "models" / key
     parts = {**model.encoder._asdict(), **model.null._asdict(), **model.keys._asdict()}
-    save_arrays(folder, **parts, width_weights=model.width_weights, typical_bits=model.typical_bits)
+    save_group(folder, _MODEL_AXES, **parts, width_weights=model.width_weights, typical_bits=model.typical_bits)
     folder.write(_DONE, b"")
 
 
@@ -43,7 +45,7 @@ def save_shard(reference: Folder, key: str, shard: Shard, samples: np.ndarray) -
     folder = reference / "shards" / key
     segments = structured_to_unstructured(shard.segments)
     parts = {"segments": segments, "cells": shard.cells, "kinds": shard.components, **shard.tree._asdict()}
-    save_arrays(folder, **parts, routes=route_keys(shard), samples=samples)
+    save_group(folder, _SHARD_AXES, **parts, routes=route_keys(shard), samples=samples)
     folder.write(_DONE, b"")
 
 

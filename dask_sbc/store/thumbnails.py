@@ -72,7 +72,7 @@ def has_index(folder: Folder) -> bool:
 
 
 def save_index(folder: Folder, index: KeyIndex) -> None:
-    save_arrays(folder, **index._asdict())
+    save_arrays(folder, {}, **index._asdict())
     folder.write(_DONE, b"")
 
 

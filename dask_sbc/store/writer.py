@@ -16,19 +16,22 @@ import psutil
 from dask_sbc.config import check_settings, setting
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import PARTIAL, Folder
+from dask_sbc.store.hierarchy import add_groups_to_format_1
 from dask_sbc.store.manifest import (
     DamagedManifest,
     M,
+    is_outdated,
     kind_of,
     manifest_bytes,
     read_manifest,
     write_checked,
     write_manifest,
 )
+from dask_sbc.store.rows import tables_of
 
 LEASES = "leases"
 _COMMIT_SECONDS = 5.0
-_COMMIT_SHARE = 0.05  # of the run's time, however large the manifest has grown
+_COMMIT_SHARE = 0.05  # of the run's time
 
 
 class _Holder(msgspec.Struct):
@@ -126,19 +129,26 @@ class Writer(Generic[M]):
     def __init__(self, folder: Folder, manifest: M, lease: _Lease) -> None:
         self.folder, self.manifest, self._lease = folder, manifest, lease
         self._committed = sha256(manifest_bytes(manifest)).digest()
+        self._is_outdated = is_outdated(folder, type(manifest))
         self._next_commit = time.monotonic() + _COMMIT_SECONDS
 
     def commit(self) -> None:
-        began, content = time.monotonic(), manifest_bytes(self.manifest)
+        began = time.monotonic()
+        for table in tables_of(self.manifest):
+            table.flush()
+        content = manifest_bytes(self.manifest)
         if (digest := sha256(content).digest()) != self._committed:
             self._lease.check()
+            if self._is_outdated:
+                add_groups_to_format_1(self.folder)
             write_checked(self.folder, content, type(self.manifest))
-            self._committed = digest
+            self._committed, self._is_outdated = digest, False
         self._next_commit = time.monotonic() + max(_COMMIT_SECONDS, (time.monotonic() - began) / _COMMIT_SHARE)
 
-    def commit_if_due(self) -> None:
-        if time.monotonic() >= self._next_commit:
+    def commit_if_due(self) -> bool:
+        if is_due := time.monotonic() >= self._next_commit:
             self.commit()
+        return is_due
 
 
 @contextmanager

@@ -47,10 +47,10 @@ def update_counts(
 ) -> None:
     """Count the sources that are new or changed, and follow all items anew if the marks are others."""
     folder, manifest = writer.folder, writer.manifest
-    known = {name: row.placed.item for name, row in manifest.counted.items()}
+    known = {name: row.placed for name, row in manifest.counted.items()}
     check_names(inputs.sources, known, folder)
-    for item in known.values():
-        check_marks(marks, item.size, item.name)
+    for name, placed in known.items():
+        check_marks(marks, placed.item.size, name)
     job = _Counting(writer, _model_of(folder, given, size), marks, size)
     manifest.forget_past_failures(inputs.sources)
     due = [source for source in inputs.sources if not job.is_placed(source)]
@@ -62,7 +62,7 @@ def update_counts(
             job.count(run, due)
     else:
         record_idle_run("count", folder, settings, len(inputs.sources))
-    for old in renamed(inputs.sources, {name: row.placed.item for name, row in manifest.counted.items()}):
+    for old in renamed(inputs.sources, {name: row.placed for name, row in manifest.counted.items()}):
         (folder / MOT).remove(manifest.counted.pop(old).mot)
     manifest.marks = marks
     write_count_tables(folder, manifest)

@@ -84,7 +84,7 @@ def evaluate(
     recall = None if recall is None else float(recall)
     folder = Folder.at(results.url if isinstance(results, Results) else results)
     manifest = read_manifest(folder, ResultsManifest)
-    scored = dict(sorted(manifest.scored.items()))
+    scored = dict(manifest.scored.items())
     if not scored:
         raise SbcError(f"{folder}: holds no scored item")
     if output is not None:

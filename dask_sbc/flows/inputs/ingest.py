@@ -22,6 +22,7 @@ from dask_sbc.monitoring.run import Run, record_idle_run, running
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.corpus import Corpus, CorpusManifest, Volume, write_probe
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.hierarchy import write_groups
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import scaled_size
 from dask_sbc.store.writer import Writer, writing
@@ -76,13 +77,13 @@ def ingest(sources: Sources, output: Location, *, size: int | None = None, **rea
         manifest = writer.manifest
         if size not in (None, manifest.size):
             raise SbcError(f"{folder}: was ingested with --size {manifest.size}; use another output for --size {size}")
-        check_names(inputs.sources, {name: volume.item for name, volume in manifest.volumes.items()}, folder)
+        check_names(inputs.sources, manifest.volumes, folder)
         due = [s for s in inputs.sources if s.name in manifest.failed or _held_key(manifest, s) != _key(s, manifest)]
         manifest.forget_past_failures(inputs.sources)
         try:
             _ingest(writer, inputs, due)
         finally:
-            for name in renamed(inputs.sources, {name: volume.item for name, volume in manifest.volumes.items()}):
+            for name in renamed(inputs.sources, manifest.volumes):
                 del manifest.volumes[name]
             writer.commit()
         nothing_usable(inputs.sources, manifest.failed)
@@ -189,6 +190,7 @@ def _decode(frame_run: _FrameRun) -> SbcError | None:
         )
         pixels.write_rows(start, np.stack(chunk))
         if start == 0:
+            write_groups(frame_run.volume)
             pixels.write_metadata()
     if is_long:
         frame_run.volume.write(marker, b"")

@@ -3,18 +3,26 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
+from typing import Protocol
 
 from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.engine.sources import Fail, ProbedSource, probe
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.digests import content_digest
-from dask_sbc.media.source import Source, is_named_by_path
+from dask_sbc.media.source import Source, is_named_by_path, names_by_path
 from dask_sbc.monitoring.run import Run
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 
 logger = logging.getLogger(__name__)
 _IMAGES_PER_PROBE = 64
+
+
+class HasItem(Protocol):
+    """A store's row."""
+
+    @property
+    def item(self) -> Item: ...
 
 
 def probe_all(run: Run, sources: Iterable[Source], fail: Fail) -> Iterator[ProbedSource]:
@@ -36,10 +44,10 @@ def noting_in(causes: dict[str, str]) -> Fail:
     return lambda source, error: causes.update({source.name: str(error)})
 
 
-def check_names(sources: Iterable[Source], known: Mapping[str, Item], output: Folder) -> None:
+def check_names(sources: Iterable[Source], known: Mapping[str, HasItem], output: Folder) -> None:
     """Refuse a source whose name another has taken. A file that has only moved keeps its name."""
     for source in sources:
-        item = known.get(source.name)
+        item = row.item if (row := known.get(source.name)) else None
         if item is None or item.source.url == source.url or item.source.kind == source.kind == "memory":
             continue
         if item.source.kind == source.kind == "volume" and Folder(item.source.url).parent == Folder(source.url).parent:
@@ -51,15 +59,17 @@ def check_names(sources: Iterable[Source], known: Mapping[str, Item], output: Fo
             )
 
 
-def renamed(sources: Iterable[Source], known: Mapping[str, Item]) -> dict[str, str]:
+def renamed(sources: Iterable[Source], known: Mapping[str, HasItem]) -> dict[str, str]:
     """The present name for each earlier one of files that are `known` under both, as after a change of --root."""
-    present = {s.url: s.name for s in sources if s.name in known and is_named_by_path(s.name, s.url)}
+    present = {s.url: s.name for s in sources if is_named_by_path(s.name, s.url)}
     return {
-        name: present[item.source.url]
-        for name, item in known.items()
-        if present.get(item.source.url, name) != name
-        and is_named_by_path(name, item.source.url)
-        and known[present[item.source.url]].source.url == item.source.url
+        old: name
+        for url, name in present.items()
+        for old in names_by_path(url)
+        if old != name
+        and old in known
+        and name in known
+        and known[old].item.source.url == known[name].item.source.url == url
     }
 
 

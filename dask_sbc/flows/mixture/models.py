@@ -96,7 +96,9 @@ def _save(writer: Writer[ShapeModelManifest], fitted: Fitted, mixture: Mixture) 
     for name in _ARRAYS:
         writer.folder.remove(name)
     means, pixel_weights = mixture.means.reshape(-1, *fitted.shape), mixture.pixel_weights.reshape(fitted.shape)
-    save_arrays(writer.folder, weights=mixture.weights, means=means, pixel_weights=pixel_weights)
+    grid = " ".join("tyx"[-len(fitted.shape) :])
+    axes = {"weights": "component", "means": f"component {grid}", "pixel_weights": grid}
+    save_arrays(writer.folder, axes, weights=mixture.weights, means=means, pixel_weights=pixel_weights)
     writer.manifest.fitted = fitted
     writer.commit()
 

@@ -19,7 +19,8 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.reference import Reference, Snapshot
 from dask_sbc.store.result import Scored
-from dask_sbc.store.results import Results, ResultsManifest, write_tables
+from dask_sbc.store.result_tables import write_tables
+from dask_sbc.store.results import Results, ResultsManifest
 from dask_sbc.store.writer import writing
 
 

@@ -1,6 +1,6 @@
 """Scoring held-out reference material against the rest, on the same graph as `score`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +33,8 @@ class _StoredWindow(NamedTuple):
     def cells(self) -> np.ndarray:
         return read_cells(self.reference, self.window.placed, self.window.start, self.window.stop)
 
-    def keep(self, composed: Composed) -> HeldOut:
+    def keep(self, windows: Iterable[Composed]) -> HeldOut:
+        (composed,) = windows
         return self.window.scored(composed.irregularity, self.settings)
 
 
@@ -61,7 +62,7 @@ def _hold_out(
     run.begin("Calibrating", len(runs))
     held_out = {(window.item, window.start): window for window in known}
     failure = f"{state.folder}: calibration failed (lower --size or give workers more memory)"
-    for _, (scored,) in map_items(run.client, COMPOSE, runs, batches=spans_of, blame=lambda _: failure):
+    for _, scored in map_items(run.client, COMPOSE, runs, batches=spans_of, blame=lambda _: failure):
         held_out[scored.item, scored.start] = scored
         run.advance()
     return sorted(held_out.values())

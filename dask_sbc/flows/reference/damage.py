@@ -6,6 +6,7 @@ from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.monitoring.run import Run
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.hierarchy import children
 from dask_sbc.store.observations import read_observation_through
 from dask_sbc.store.shards import load_model, load_routes, load_samples, load_shard
 
@@ -21,7 +22,7 @@ def unmark_damaged(run: Run, reference: Folder) -> None:
 
     No data is removed, so the reference is none the worse if a read has failed only in passing.
     """
-    parts = [(kind, key) for kind in _READERS for key in (reference / kind).names() if not key.startswith(".")]
+    parts = [(kind, key) for kind in _READERS for key in children(reference / kind) if not key.startswith(".")]
     if not parts:
         return
     run.begin("Checking what is stored", len(parts))

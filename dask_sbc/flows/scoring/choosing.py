@@ -3,18 +3,27 @@
 from collections.abc import Iterator, Sequence
 
 from dask_sbc.errors import attempt
-from dask_sbc.flows.scoring.batch import is_current
+from dask_sbc.flows.scoring.batch import item_key
 from dask_sbc.media.digests import content_digest
-from dask_sbc.media.source import Source
+from dask_sbc.media.source import Source, names_by_path
 from dask_sbc.store.results import Forgotten, ResultsManifest
 
 
-def due_sources(manifest: ResultsManifest, sources: Sequence[Source], scoring: str, only_new: bool) -> list[Source]:
-    """Those without a result of this scoring, or with `only_new` of any. The others' failures are over."""
+def due_sources(
+    manifest: ResultsManifest, sources: Sequence[Source], scoring: str, threshold: float | None, only_new: bool
+) -> list[Source]:
+    """Those without a result of this scoring that holds what is to be kept, or with `only_new` without any result.
+
+    The others' failures are over.
+    """
     due = []
     for source in _not_forgotten(manifest, sources):
         scored = manifest.scored.get(source.name)
-        if is_current(manifest, source, scored.scoring if scored and only_new else scoring):
+        if (
+            scored is not None
+            and scored.key == item_key(source, scored.scoring if only_new else scoring)
+            and (only_new or scored.tag.serves(threshold if manifest.keep == "events" else None))
+        ):
             manifest.forget_failure(source.name)
         else:
             due.append(source)
@@ -23,9 +32,8 @@ def due_sources(manifest: ResultsManifest, sources: Sequence[Source], scoring: s
 
 def _not_forgotten(manifest: ResultsManifest, sources: Sequence[Source]) -> Iterator[Source]:
     """The sources but for forgotten files, which are known by name or URL, and also if they were moved or touched."""
-    names = {mark.url: name for name, mark in manifest.forgotten.items()}
     for source in sources:
-        name = names.get(source.url, source.name)
+        name = forgotten_name(manifest, source)
         mark = manifest.forgotten.get(name)
         if mark is None:
             yield source
@@ -36,3 +44,11 @@ def _not_forgotten(manifest: ResultsManifest, sources: Sequence[Source]) -> Iter
                 if mark.url == source.url:
                     del manifest.forgotten[name]
                 yield source
+
+
+def forgotten_name(manifest: ResultsManifest, source: Source) -> str:
+    """The name under which the source's file was forgotten, if it was. Another --root may have given it."""
+    for name in names_by_path(source.url) if manifest.forgotten else ():
+        if name in manifest.forgotten and manifest.forgotten[name].url == source.url:
+            return name
+    return source.name

@@ -63,7 +63,7 @@ class Recipe(NamedTuple):
 class WindowRun(NamedTuple):
     """Consecutive windows of one item of the working `size`, between the time steps `edges`.
 
-    `keep` runs on a worker with each window once it is composed. What it returns is sent to the client.
+    `keep` runs on a worker with the windows as they are composed. What it returns is sent to the client.
     `progress` is told of each block once it is searched, and of its number of cells.
     """
 
@@ -72,7 +72,7 @@ class WindowRun(NamedTuple):
     size: tuple[int, int]
     edges: Sequence[int]
     recipe: Recipe
-    keep: Callable[[Composed], Any]
+    keep: Callable[[Iterable[Composed]], Any]
     exclusion: Exclusion | None = None
     progress: PartReporter | None = None
 
@@ -99,7 +99,7 @@ def spans_of(runs: Iterable[WindowRun]) -> Iterator[list[WindowRun]]:
 
 
 def submit_span(client: Client, span: Sequence[WindowRun]) -> Future:
-    """A future of one outcome for each run: what `keep` returned for each window, or the source's error."""
+    """A future of one outcome for each run: what `keep` returned, or the source's error."""
     recipe = span[0].recipe
     described = submit(client, "describe", _describe, [run.query for run in span], recipe)
     targets = (
@@ -152,13 +152,15 @@ def _search(described: Sequence[Described | SbcError], tile: Sequence[_Target], 
 
 def _gather(tiles: Sequence[Sequence[_Found]], keepers: Sequence[Callable[..., Any]], recipe: Recipe) -> list[Any]:
     composer = recipe.composer()
-    outcomes: list[Any] = [[] for _ in keepers]
-    windows: dict[tuple[int, int], tuple[list[BlockFindings], Verdict | OtherMaps | None]] = {}
+    errors: dict[int, SbcError] = {}
+    runs: list[dict[int, tuple[list[BlockFindings], Verdict | OtherMaps | None]]] = [{} for _ in keepers]
     for run, start, findings, verdict in (found for tile in tiles for found in tile):
         if isinstance(findings, SbcError):
-            outcomes[run] = findings
+            errors[run] = findings
         else:
-            windows.setdefault((run, start), ([], verdict))[0].append(findings)
-    for (run, start), (blocks, verdict) in windows.items():
-        outcomes[run].append(keepers[run](composer.gather(blocks, start, verdict)))
-    return outcomes
+            runs[run].setdefault(start, ([], verdict))[0].append(findings)
+    return [
+        errors.get(run)
+        or keep(composer.gather(blocks, start, verdict) for start, (blocks, verdict) in runs[run].items())
+        for run, keep in enumerate(keepers)
+    ]

@@ -3,10 +3,13 @@
 import logging
 from collections.abc import Iterable
 
+import msgspec
+
 from dask_sbc.errors import SbcError, counted
 from dask_sbc.monitoring.metrics import Metrics
 from dask_sbc.monitoring.webhook import Refused, Webhook
-from dask_sbc.store.results import EVENT_COLUMNS, Notice, ResultsManifest, write_tables
+from dask_sbc.store.result_tables import write_tables
+from dask_sbc.store.results import EVENT_COLUMNS, Notice, ResultsManifest
 from dask_sbc.store.writer import Writer
 
 logger = logging.getLogger(__name__)
@@ -24,12 +27,13 @@ def announce(manifest: ResultsManifest, names: Iterable[str]) -> None:
                 manifest.outbox[event_id].message = message
             elif event_id not in announced and not message["accepted"]:
                 manifest.outbox[event_id] = Notice(message)
-                manifest.announced.setdefault(name, []).append(event_id)
+                manifest.announced[name] = [*manifest.announced.get(name, ()), event_id]
+        manifest.scored[name] = msgspec.structs.replace(manifest.scored[name], has_news=False)
 
 
 def has_news(manifest: ResultsManifest) -> bool:
     """Announce the events of all items, and say whether any wait."""
-    announce(manifest, manifest.scored)
+    announce(manifest, [scored.item.name for scored in manifest.scored_with(lambda standing: standing.has_news)])
     return bool(manifest.outbox)
 
 

@@ -3,9 +3,10 @@
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from numbers import Real
-from typing import Any, Literal, NamedTuple, Unpack, overload
+from typing import Any, Literal, NamedTuple, Unpack, get_args, overload
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.engine.options import FitOptions, check_rate
@@ -16,11 +17,11 @@ from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sourc
 from dask_sbc.flows.inputs.probing import check_names, renamed
 from dask_sbc.flows.reference.fit import open_or_fit
 from dask_sbc.flows.scoring.batch import Batch, is_current, item_key
-from dask_sbc.flows.scoring.choosing import due_sources
+from dask_sbc.flows.scoring.choosing import due_sources, forgotten_name
 from dask_sbc.flows.scoring.dating import date_by_name
 from dask_sbc.flows.scoring.notifying import deliver, has_news
 from dask_sbc.flows.scoring.providers import OWN_REFERENCES, FromItself, FromReference, Prior, ReferenceProvider
-from dask_sbc.flows.scoring.thresholding import add_events, awaiting_events, set_threshold
+from dask_sbc.flows.scoring.thresholding import add_events, awaits_events, set_threshold
 from dask_sbc.media.source import Location, Source
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.monitoring.metrics import Metrics
@@ -28,8 +29,10 @@ from dask_sbc.monitoring.record import record_in, recording
 from dask_sbc.monitoring.run import record_idle_run, running
 from dask_sbc.monitoring.webhook import Webhook
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import Reference
-from dask_sbc.store.results import Results, ResultsManifest, write_tables
+from dask_sbc.store.result_tables import write_tables
+from dask_sbc.store.results import Keep, Results, ResultsManifest
 from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
@@ -74,6 +77,7 @@ def score(  # type: ignore[misc]
     name_time: str | None = None,
     time_zone: str | None = None,
     notify: str | None = None,
+    keep: Keep | None = None,
     per_folder: bool = False,
     **reading: Unpack[ReadingOptions],
 ) -> Results | Cameras[Results]:
@@ -110,6 +114,9 @@ def score(  # type: ignore[misc]
     notify
         A URL to which each event is posted as JSON, at least once. What cannot be delivered is logged as an error,
         and goes out with the next run.
+    keep
+        With "events", maps and regions are stored only around events, and scores and bounds for everything. With
+        "all", items that lack some are scored again. By default as in the last run into `output`, or else "all".
     per_folder
         Take each folder in the folder `sources` as a camera, with the reference `reference`/CAMERA and the results
         `output`/CAMERA. A camera that fails is logged as an error, and the others are done.
@@ -142,6 +149,8 @@ def score(  # type: ignore[misc]
     threshold = None if threshold is None else float(threshold)
     if reference is None and false_alarm_rate is not None:
         raise SbcError("--false-alarm-rate needs a reference of normal material; with --self, give --threshold")
+    if keep not in (None, *get_args(Keep)):
+        raise SbcError(f"--keep must be all or events, not {keep!r}")
     if again and only_new:
         raise SbcError("--again scores everything anew and --only-new nothing; choose one")
     if time_zone is not None and name_time is None:
@@ -158,13 +167,16 @@ def score(  # type: ignore[misc]
         prior = None if shape_prior is None else Prior.read(Folder.at(shape_prior))
         fitted = None if reference is None else open_or_fit(reference, how, options, folder / "reference")
         with writing(folder, ResultsManifest()) as writer, sharing_a_cluster():
-            check_names(inputs.sources, {name: row.item for name, row in writer.manifest.scored.items()}, folder)
+            check_names(inputs.sources, writer.manifest.scored, folder)
             provider: ReferenceProvider = FromItself(folder, options, threshold, prior)
             if fitted is not None:
                 snapshot = fitted()
                 if threshold is None:
                     snapshot.warn_if_too_small(false_alarm_rate)
                 provider = FromReference(folder, snapshot, threshold or snapshot.threshold(false_alarm_rate), prior)
+            writer.manifest.keep = keep or writer.manifest.keep
+            if writer.manifest.keep == "events" and provider.threshold is None:
+                raise SbcError(f"{folder}: --keep events needs a threshold; give --threshold, or --keep all")
             writer.manifest.camera = camera or writer.manifest.camera
             _update(writer, inputs, provider, routine)
         return Results(folder.url)
@@ -197,16 +209,37 @@ def _update(writer: Writer[ResultsManifest], inputs: Inputs, provider: Reference
         _settle_names(writer.manifest, inputs.sources, None)
         writer.commit()
         write_tables(writer.folder, writer.manifest)
+    _remove_parts(writer, (source for source in inputs.sources if source.name not in writer.manifest.failed), provider)
+    _warn_of_higher_thresholds(writer, provider)
+
+
+def _remove_parts(writer: Writer[ResultsManifest], sources: Iterable[Source], provider: ReferenceProvider) -> None:
+    if held := set((writer.folder / PARTS).names()):
+        for source in sources:
+            if (key := item_key(source, provider.key)) in held:
+                writer.folder.remove(f"{PARTS}/{key}")
+
+
+def _warn_of_higher_thresholds(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
+    standings = writer.manifest.standings().items()
+    if left := sum(n for s, n in standings if s.scoring == provider.key and s.threshold != provider.threshold):
+        logger.warning(
+            "%s: a higher threshold stays for %s, of which only the events were kept; to lower it, name their sources",
+            *(writer.folder, counted(left, "item")),
+        )
 
 
 def _warn_of_another_reference(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
     """An earlier state of this reference is no other, nor is this state at another place."""
     manifest, ours = writer.manifest, provider.scoring.reference
-    used = [manifest.scorings[row.scoring].reference for row in manifest.scored.values() if row.scoring != provider.key]
-    if others := [url or "themselves" for url in used if url != ours]:
+    others: Counter[str] = Counter()
+    for standing, count in manifest.standings().items():
+        if standing.scoring != provider.key and (url := manifest.scorings[standing.scoring].reference) != ours:
+            others[url or "themselves"] += count
+    if others:
         logger.warning(
             "%s: holds %s scored against %s, and this run scores against %s; give each camera results of its own",
-            *(writer.folder, counted(len(others), "item"), others[0], ours or "the items themselves"),
+            *(writer.folder, counted(others.total(), "item"), min(others), ours or "the items themselves"),
         )
 
 
@@ -226,23 +259,20 @@ def _discard(writer: Writer[ResultsManifest], inputs: Inputs, provider: Referenc
     for source in inputs.sources:
         if is_current(writer.manifest, source, provider.key):
             writer.manifest.withdraw(source.name)
-    names, urls = {source.name for source in inputs.sources}, {source.url for source in inputs.sources}
-    marks = writer.manifest.forgotten.items()
-    writer.manifest.forgotten = {name: mark for name, mark in marks if name not in names and mark.url not in urls}
-    writer.commit()  # first, so that the manifest never names what has gone
-    for source in inputs.sources:
-        writer.folder.remove(f"items/{item_key(source, provider.key)}")
+        writer.manifest.forgotten.pop(forgotten_name(writer.manifest, source), None)
+    writer.commit()  # first, so that the manifest never names what is being written again
+    _remove_parts(writer, inputs.sources, provider)
 
 
 def _score(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider, routine: _Routine) -> None:
     manifest = writer.manifest
-    used = {row.scoring for row in manifest.scored.values()}
+    used = {standing.scoring for standing in manifest.standings()}
     manifest.scorings = {key: manifest.scorings[key] for key in used} | {provider.key: provider.scoring}
-    set_threshold(manifest, provider.key, provider.threshold)
-    due = due_sources(manifest, inputs.sources, provider.key, routine.only_new)
+    set_threshold(writer, provider.key, provider.threshold)
+    due = due_sources(manifest, inputs.sources, provider.key, provider.threshold, routine.only_new)
     against = {"reference": provider.scoring.reference, "shape_prior": provider.scoring.shape_prior}
     settings = {**against, "scoring": provider.key, "threshold": provider.threshold}
-    if not due and not awaiting_events(manifest):
+    if not due and not awaits_events(manifest):
         _settle_names(manifest, inputs.sources, routine.name_time)
         if routine.webhook is None or not has_news(manifest):
             record_idle_run("score", writer.folder, settings, len(inputs.sources))
@@ -266,7 +296,7 @@ def _score(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceP
 
 def _settle_names(manifest: ResultsManifest, sources: Sequence[Source], pattern: NameTime | None) -> None:
     """Drop the earlier names of files that have a new one, and read the times in the names."""
-    for old, new in renamed(sources, {name: row.item for name, row in manifest.scored.items()}).items():
+    for old, new in renamed(sources, manifest.scored).items():
         manifest.rename(old, new)
     if pattern is not None:
         date_by_name(manifest, sources, pattern)

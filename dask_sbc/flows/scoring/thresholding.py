@@ -19,18 +19,22 @@ from dask_sbc.store.writer import Writer
 _TASK_STEPS = 64
 
 
-def set_threshold(manifest: ResultsManifest, scoring: str, threshold: float | None) -> None:
-    for scored in list(manifest.scored.values()):
-        if scored.scoring == scoring and scored.threshold != threshold:
-            manifest.enter(msgspec.structs.replace(scored, threshold=threshold, events=None))
+def set_threshold(writer: Writer[ResultsManifest], scoring: str, threshold: float | None) -> None:
+    """Items whose maps were kept only for a higher threshold stay as they are."""
+    manifest = writer.manifest
+    for scored in manifest.scored_with(
+        lambda s: s.scoring == scoring and s.threshold != threshold and s.serves(threshold)
+    ):
+        manifest.enter(msgspec.structs.replace(scored, threshold=threshold, events=None))
+        writer.commit_if_due()
 
 
-def awaiting_events(manifest: ResultsManifest) -> list[Scored]:
-    return [scored for scored in manifest.scored.values() if scored.flagged and scored.events is None]
+def awaits_events(manifest: ResultsManifest) -> bool:
+    return any(standing.awaits_events for standing in manifest.standings())
 
 
 def add_events(run: Run, writer: Writer[ResultsManifest], announcing: bool) -> None:
-    waiting = awaiting_events(writer.manifest)
+    waiting = list(writer.manifest.scored_with(lambda standing: standing.awaits_events))
     run.begin("Finding events", len(waiting))
     for scored, events in map_items(
         run.client,

@@ -23,6 +23,9 @@ function eventHead(row, event) {
   );
 }
 
+const UNKEPT = "Its maps and pieces were not kept. To see them, score it with --keep all.";
+const UNCOMPARED = "Only the item's strongest are compared with the reference.";
+
 function closestFigure(row, closest) {
   const searched = row.video ? "Closest normal footage" : "Closest good picture";
   const title = row.self ? "Elsewhere in this item" : closest && !closest.searched ? "Source of a neighbouring piece" : searched;
@@ -41,7 +44,7 @@ function momentPanels(row, view, moment, event) {
   );
   return [
     html("div", { class: "playing" }, panels, moment.clip && player(panels, moment.clip, row.pauses)),
-    moment.rebuilt ? rebuiltPanels(moment.rebuilt, view.size, moment.box) : quiet("Only the item's strongest are compared with the reference."),
+    moment.rebuilt ? rebuiltPanels(moment.rebuilt, view.size, moment.box) : quiet(moment.unkept ? UNKEPT : UNCOMPARED),
   ];
 }
 
