@@ -3,7 +3,7 @@
 import numpy as np
 
 from dask_sbc.composition.features.video import AT_REST, BRIGHTNESS_PLANE
-from dask_sbc.composition.model import Encoder
+from dask_sbc.composition.model import MIN_VARIANCE, Encoder, NullModel
 
 _SIDE = 16
 _BATCH = 4096
@@ -11,9 +11,20 @@ _BATCH = 4096
 
 def at_rest(cells: np.ndarray, encoder: Encoder) -> np.ndarray:
     """The descriptors that cells of video would have if nothing in them moved."""
-    features = (cells + 0.5 - encoder.offset) @ np.linalg.inv(encoder.matrix)
+    return encoder.encode(_features_at_rest(cells + 0.5, encoder))
+
+
+def null_at_rest(null: NullModel, encoder: Encoder) -> NullModel:
+    """The null model of such descriptors. Under that of moving footage, any two would be alike for standing still."""
+    unmoved = np.delete(np.linalg.inv(encoder.matrix), list(AT_REST), 1) @ np.delete(encoder.matrix, list(AT_REST), 0)
+    means = _features_at_rest(null.means + 0.5, encoder) @ encoder.matrix + encoder.offset - 0.5
+    return NullModel(null.weights, means, null.variances @ np.square(unmoved) + MIN_VARIANCE)
+
+
+def _features_at_rest(cells: np.ndarray, encoder: Encoder) -> np.ndarray:
+    features: np.ndarray = (cells - encoder.offset) @ np.linalg.inv(encoder.matrix)
     features[..., list(AT_REST)] = list(AT_REST.values())
-    return encoder.encode(features)
+    return features
 
 
 def thumbnails(cells: np.ndarray, encoder: Encoder) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -158,8 +159,10 @@ def _subject(segments: Sequence[Segment], informative: Sequence[np.ndarray], ove
 
 def _still(frame: Segment, state: State) -> Subject:
     """One time step of video as a picture: all of it counts, and its motion does not."""
-    cells = stills.at_rest(frame.cells, index_of(state).model.encoder)
-    return _subject([frame._replace(cells=cells)], [np.ones(cells.shape[:3], np.bool_)], ImageDescriptor.overlap, state)
+    model, block = index_of(state).model, catalogue_of(state).settings.block
+    cells, resting = stills.at_rest(frame.cells, model.encoder), stills.null_at_rest(model.null, model.encoder)
+    everything = [np.ones(cells.shape[:3], np.bool_)]
+    return Subject.of([frame._replace(cells=cells)], everything, replace(model, null=resting), block, ImageDescriptor.overlap)
 
 
 def _lender(pose: Pose, sketch: Sketch, state: State) -> Subject:
