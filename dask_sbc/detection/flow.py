@@ -33,8 +33,9 @@ def velocities(before: np.ndarray, now: np.ndarray, after: np.ndarray) -> np.nda
     change -= np.float32(0.5)
     weight = np.clip(change, 0, 1, out=change)
     moves = np.full((2, len(now) // 2, now.shape[1] // 2), np.nan, np.float32)
-    _match(shrink(before), shrink(now), shrink(after), shrink(weight), moves)
-    _refine(before, now, after, weight, moves)
+    if (changing := shrink(weight)).max() >= 0.5:
+        _match(shrink(before), shrink(now), shrink(after), changing, moves)
+        _refine(before, now, after, weight, moves)
     return moves
 
 

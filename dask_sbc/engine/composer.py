@@ -13,6 +13,7 @@ from dask_sbc.blas import one_blas_thread
 from dask_sbc.composition.gather import BlockFindings, Composition
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
+from dask_sbc.composition.rest import PERIOD, carried, repeats
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
 from dask_sbc.config import setting
@@ -77,7 +78,7 @@ class VideoChannels(NamedTuple):
     scales: Scales
 
     def describe(self, chunk: Chunk, encoder: Encoder) -> Described:
-        cells, observation = chunk.observe(encoder)
+        cells, observation = chunk.observe(encoder, carrying=chunk.settings.shortcuts)
         readings = read(observation, range(chunk.start, chunk.start + chunk.steps), self.experience)
         ignored = cells_left_out(chunk.settings, chunk.selection.size)
         return Described(cells, self.scales.judge(readings, cells.shape[1:3], ignored))
@@ -113,10 +114,13 @@ class Composer:
     def search(self, window: Window, area: Area) -> BlockFindings:
         """Find the regions of one block."""
         block = Block(window.cells, window.start, area, cells_left_out(self.settings, window.size))
+        is_at_rest = self.settings.shortcuts and window.exclusion is None and repeats(window.cells)
+        searched = block._replace(area=(slice(0, PERIOD), *area[1:])) if is_at_rest else block
         if self.outlines:
-            findings = self.index.search(block, self.code, window.exclusion)
+            findings = self.index.search(searched, self.code, window.exclusion)
         else:
-            findings = self.index.grow(block, window.exclusion).without_regions()
+            findings = self.index.grow(searched, window.exclusion).without_regions()
+        findings = carried(findings, len(window.cells)) if is_at_rest else findings
         return findings._replace(excused=self.accepted and self.accepted.excused(block, findings.remaining))
 
     def gather(

@@ -12,6 +12,8 @@ from dask_sbc.composition.features.descriptor import cell_grid
 from dask_sbc.composition.features.image import STRIP_PIXELS
 from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.model import Encoder
+from dask_sbc.composition.reference_index import window_edges
+from dask_sbc.composition.rest import describe_windows
 from dask_sbc.detection.observation import Cadence, Observation, Observer
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
@@ -24,7 +26,7 @@ from dask_sbc.store.windows import STEP
 
 logger = logging.getLogger(__name__)
 _DECODED_BYTES_PER_PIXEL, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL, _BYTES_PER_CELL = 16, 80, 30, 80
-_CHANNEL_BYTES_PER_PIXEL, _STRIP_BYTES_PER_PIXEL, _NETWORK_BYTES = 400, 70, 200 * 2**20
+_CHANNEL_BYTES_PER_PIXEL, _STRIP_BYTES_PER_PIXEL, _NETWORK_BYTES = 600, 70, 200 * 2**20
 _SLOW = 0.9
 _MAX_CELLS = 2**16 - 1  # index entries are uint16
 
@@ -89,14 +91,22 @@ class Chunk(NamedTuple):
         """Descriptors (t, y, x, dimensions). One step is encoded at a time, so chunking changes no rounding."""
         return np.stack([encoder.encode(features) for features in self.features(frames)])
 
-    def observe(self, encoder: Encoder | None = None) -> tuple[np.ndarray, Observation]:
-        """The cells, if an encoder is given, and the observation, from one reading of the frames."""
+    def observe(self, encoder: Encoder | None = None, carrying: bool = False) -> tuple[np.ndarray, Observation]:
+        """The cells, if an encoder is given, and the observation, from one reading of the frames.
+
+        With `carrying`, the chunk is whole windows, and those at rest repeat their first cells.
+        """
         assert self.watch is not None
         cadence, steps, snapshots, numbers = self.watch
         observer = Observer(cadence, self.selection.size, steps, snapshots)
         passing = observer.passing(zip(numbers.tolist(), map(self._painted, self.frames()), strict=True))
         own = _with_halo(self.start, self.start + self.steps, self.settings, cadence.frames)
-        cells = np.zeros(0) if encoder is None else self.cells(encoder, (f for number, f in passing if number in own))
+        frames, cells = (frame for number, frame in passing if number in own), np.zeros(0)
+        if encoder is not None and carrying:
+            edges = window_edges(self.steps, self.settings.block[0])
+            cells = describe_windows(self.settings.descriptor, encoder, frames, self.lead, edges)
+        elif encoder is not None:
+            cells = self.cells(encoder, frames)
         deque(passing, maxlen=0)
         return cells, observer.observation
 
@@ -160,7 +170,7 @@ class CellGrid:
             frames = np.arange(int(positions[0]), math.ceil(positions[-1]) + 1)
             fades = positions - frames[0]
         selection, lead = (
-            FrameSelection.of(self.probed, frames, self.size),
+            FrameSelection.of(self.probed, frames, self.size)._replace(in_planes=self.settings.shortcuts),
             start * self.descriptor.frames_per_step - own.start,
         )
         return Chunk(selection, self.settings, mirrored, start, stop - start, lead, fades, watch)

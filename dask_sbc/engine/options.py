@@ -106,9 +106,9 @@ class FitOptions:
             raise SbcError(
                 f"{'--turn' if self.turn else '--features'} is for images, and {probed[0].source.name} is a clip"
             )
-        turn = int(self.turn or 0)
+        turn, shortcuts = int(self.turn or 0), channels == CHANNELS
         return Settings(
-            not stills, int(side), fps, bool(self.mirror), block, self.ignore, features, channels, None, turn
+            not stills, int(side), fps, bool(self.mirror), block, self.ignore, features, channels, None, turn, shortcuts
         )
 
     @property

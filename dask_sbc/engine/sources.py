@@ -52,13 +52,14 @@ class ProbedSource(NamedTuple):
 
 
 class FrameSelection(NamedTuple):
-    """Frames of a source at one size. The frame of each mark comes `repeats` times."""
+    """Frames of a source at one size. The frame of each mark comes `repeats` times. See `videos.read` for `in_planes`."""
 
     source: Source
     marks: np.ndarray
     repeats: np.ndarray
     size: tuple[int, int]
     pixels: Sequence[np.ndarray] | None = None
+    in_planes: bool = False
 
     @classmethod
     def of(cls, probed: ProbedSource, frames: np.ndarray, size: tuple[int, int]) -> "FrameSelection":
@@ -84,6 +85,8 @@ class FrameSelection(NamedTuple):
         source = self.source
         if self.pixels is not None:
             return (resize(to_rgb(frame, source.hints.value_range, source.name), self.size) for frame in self.pixels)
+        if source.kind == "video":
+            return videos.read(source, self.marks, self.size, self.in_planes)
         reader = read_volume if source.kind == "volume" else _MODULES[source.kind].read
         frames: Iterator[np.ndarray] = reader(source, self.marks, self.size)
         return frames

@@ -1,7 +1,8 @@
 """Videos through PyAV: what they hold, and exact reading of any stretch."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from functools import partial
 from itertools import dropwhile
 from typing import Any
 
@@ -18,6 +19,8 @@ from dask_sbc.media.video_index import BY_TIME, REORDERING, index_video
 
 _LEADS = (0, 64, 1024)
 """How many frames before a key frame to start. With intra refresh, a decoder shows nothing for a while after one."""
+_SPARING = ("h264",)  # others may use a frame that they mark as no reference, as HEVC does across temporal layers
+_PLANAR = {"yuv420p": "yuv444p", "yuvj420p": "yuvj444p"}
 
 
 def probe(source: Source) -> Probe:
@@ -39,12 +42,18 @@ def probe(source: Source) -> Probe:
     return Probe(size, True, index.times, index.marks, doubt, loss=index.loss, start_time=start_time)
 
 
-def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
-    scaler, orientation = VideoReformatter(), None
+def read(source: Source, marks: np.ndarray, size: tuple[int, int], in_planes: bool = False) -> Iterator[np.ndarray]:
+    """With `in_planes`, large frames are reduced before they are converted. That is faster, and rounds otherwise."""
+    reducer, scaler, orientation = VideoReformatter(), VideoReformatter(), None
     for part in np.split(marks, np.flatnonzero(np.diff(marks[:, 2])) + 1):
         for frame in _marked_frames(source.url, part):
             orientation = orientation or _orientation(frame)
-            yield orientation.apply(_rgb(frame, orientation.size(size), scaler, source))
+            height, width = orientation.size(size)
+            if in_planes and frame.format.name in _PLANAR and frame.width >= 2 * width:
+                frame = reducer.reformat(
+                    frame, width, height, _PLANAR[frame.format.name], interpolation="AREA", threads=1
+                )
+            yield orientation.apply(_rgb(frame, (height, width), scaler, source))
 
 
 def _marked_frames(url: str, marks: np.ndarray) -> Iterator[Any]:
@@ -53,7 +62,7 @@ def _marked_frames(url: str, marks: np.ndarray) -> Iterator[Any]:
     places = {stamp: place for place, stamp in enumerate(stamps)}
     for lead in _LEADS:
         with open_video(url, Part(max(offset, 0), pid)) as (container, stream):
-            decode = _decode_from_time if offset == BY_TIME else _decode_from_packet
+            decode = partial(_decode_from_time, wanted=places) if offset == BY_TIME else _decode_from_packet
             for frame in decode(container, stream, key_stamp, lead):
                 # A packet may show no frame of its own, such as a second field.
                 due = bisect_right(stamps, frame.pts) if offset == BY_TIME else places.get(frame.pts, -1) + 1
@@ -82,10 +91,21 @@ def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter, source: So
     return to_rgb(rgb, source.hints.value_range, source.url) if _is_deep(frame) else rgb
 
 
-def _decode_from_time(container: Any, stream: Any, key_stamp: int, lead: int) -> Iterator[Any]:
-    """The frames from a key frame on, or none if it takes a longer `lead` to show that frame."""
+def _decode_from_time(container: Any, stream: Any, key_stamp: int, lead: int, wanted: Container[int]) -> Iterator[Any]:
+    """The frames from a key frame on, or none if it takes a longer `lead` to show that frame.
+
+    Frames whose stamps are not `wanted` are passed over, if no other frame is predicted from them.
+    """
+
+    def sparing() -> Iterator[Any]:
+        for packet in packets(container, stream):
+            is_spare = can_spare and packet.pts is not None and packet.pts not in wanted and not packet.is_keyframe
+            stream.codec_context.skip_frame = "NONREF" if is_spare else "DEFAULT"
+            yield packet
+
+    can_spare = stream.codec_context.name in _SPARING
     container.seek(key_stamp - round(lead / nominal_rate(stream) / stream.time_base), stream=stream)
-    frames = (f for f in frames_of(stream, packets(container, stream)) if f.pts is not None and f.pts >= key_stamp)
+    frames = (f for f in frames_of(stream, sparing()) if f.pts is not None and f.pts >= key_stamp)
     first = next(frames, None)
     if first is not None and (first.pts == key_stamp or lead == _LEADS[-1]):
         yield first

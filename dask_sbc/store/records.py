@@ -42,7 +42,8 @@ class Settings(msgspec.Struct, frozen=True):
 
     `ignore` is a PNG file, white where items are left out. `features` names the descriptor. Stores that lack the
     name were made with the built-in one. With composition as the only one of `channels`, the score is its raw one.
-    Pieces may come from pictures that are turned by up to `turn` degrees either way.
+    Pieces may come from pictures that are turned by up to `turn` degrees either way. With `shortcuts`, windows of
+    video in which nothing moves are carried forward, and large frames are reduced before they become RGB.
     """
 
     temporal: bool
@@ -55,6 +56,7 @@ class Settings(msgspec.Struct, frozen=True):
     channels: tuple[str, ...] = CHANNELS[:1]
     network: NetworkRecord | None = None
     turn: Annotated[int, msgspec.Meta(ge=0, le=180)] = 0
+    shortcuts: bool = False
 
     def __post_init__(self) -> None:
         if self.features is not None and self.features not in (*DESCRIPTORS, *[PRETRAINED] * bool(self.network)):

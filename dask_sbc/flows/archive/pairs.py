@@ -162,7 +162,9 @@ def _still(frame: Segment, state: State) -> Subject:
     model, block = index_of(state).model, catalogue_of(state).settings.block
     cells, resting = stills.at_rest(frame.cells, model.encoder), stills.null_at_rest(model.null, model.encoder)
     everything = [np.ones(cells.shape[:3], np.bool_)]
-    return Subject.of([frame._replace(cells=cells)], everything, replace(model, null=resting), block, ImageDescriptor.overlap)
+    return Subject.of(
+        [frame._replace(cells=cells)], everything, replace(model, null=resting), block, ImageDescriptor.overlap
+    )
 
 
 def _lender(pose: Pose, sketch: Sketch, state: State) -> Subject:
