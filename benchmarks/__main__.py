@@ -9,7 +9,7 @@ import click
 
 NAMES = (
     *("bounds", "detection", "alarms", "channels", "pictures", "archive", "copies"),
-    *("speed", "arrays", "shapes", "counting", "operations"),
+    *("speed", "arrays", "shapes", "counting", "scale", "operations"),
 )
 
 

@@ -82,9 +82,10 @@ def large_reference(_: Path, scratch: Path) -> Iterator[str]:
         with metered(scratch) as cluster:
             fits.append(cluster.run("fit", *normal[:count], "--mirror", "-o", reference))
         scores.append(_score_alone(reference.parent, first, queries, reference))
+        shards = len(list(reference.glob("shards/*/done")))
         loaded = sum(StoredArray.open(Folder.at(path.parent)).nbytes for path in reference.glob("shards/*/*/zarr.json"))
         yield (
-            f"{count * _PAN_FRAMES:,} frames of 320x208, mirrored: {len(list(reference.glob('shards/*')))} shards, "
+            f"{count * _PAN_FRAMES:,} frames of 320x208, mirrored: {shards} shards, "
             f"{loaded / 1e9:.2f} GB loaded and {_bytes_in(reference) / 1e9:.2f} GB stored"
         )
     yield from (f"fit:   {line}" for line in _compared(*fits))
@@ -133,12 +134,10 @@ def storage(data: Path, scratch: Path) -> Iterator[str]:
     for scene in umn.SCENES:
         footage, folder = umn.load(data, scene), scratch / scene
         reference = sbc.fit(footage.reference, folder / "reference")
-        results = sbc.score(footage.queries, reference, folder / "results")
-        sbc.ingest(footage.queries, folder / "corpus")
-        asked = sum(len(result.frame_scores) for result in results.values())
+        asked = sum(map(len, sbc.ingest(footage.queries, folder / "corpus").values()))
         held = sum(item.frames for item in snapshot_of(reference).contents.items)
-        parts = {"results": ("results/items", asked), "corpus": ("corpus/items", asked)}
-        parts["reference"] = "reference/shards", held
+        parts = {"corpus": ("corpus/items", asked)}
+        parts["reference"] = "reference", held
         yield f"{scene}, for 90,000 frames of 320x208: " + "; ".join(
             f"{name} {_bytes_in(folder / part) * 90_000 / frames / 1e9:.2f} GB"
             for name, (part, frames) in parts.items()

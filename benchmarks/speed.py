@@ -3,7 +3,9 @@
 import json
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import chain, cycle, islice
 from pathlib import Path
 
 import av
@@ -13,19 +15,13 @@ from PIL import Image
 import dask_sbc as sbc
 from benchmarks import peers
 from benchmarks.timing import Usage, measure, sbc_command, spread
+from benchmarks.workloads import decoded, encoded
 from dask_sbc.cluster.connect import connect
-from dask_sbc.media.encoding import clip_bytes
 from dask_sbc.store.reference import snapshot_of
 from datasets import inspection, umn
 
 REPEATS = 3
 _HERE = Path(__file__).parent
-
-
-def decoded(path: Path, form: str = "rgb24", **size: int) -> Iterator[np.ndarray]:
-    with av.open(path) as container:
-        container.streams.video[0].codec_context.thread_count = 1
-        yield from (frame.to_ndarray(format=form, **size) for frame in container.decode(video=0))
 
 
 def copies(paths: Sequence[Path], folder: Path, count: int) -> Path:
@@ -135,14 +131,38 @@ def worst_cases(data: Path, scratch: Path) -> Iterator[str]:
     yield ", ".join(f"{name} {seconds[name] / seconds['usual']:.2f}x the usual time" for name in list(queries)[1:])
 
 
+def _decoding_seconds(path: Path) -> float:
+    began = time.process_time()
+    with av.open(path) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        deque(container.decode(video=0), maxlen=0)
+    return time.process_time() - began
+
+
 def full_hd(data: Path, scratch: Path) -> Iterator[str]:
-    frames = (
-        frame for frame, _ in zip(decoded(data / "pets09/vtest.avi", width=1920, height=1080), range(500), strict=False)
-    )
-    (scratch / "hd.mp4").write_bytes(clip_bytes(frames, 30))
-    fit = sbc_command("fit", scratch / "hd.mp4", "-o", scratch / "ref.zarr")
-    score = sbc_command("score", scratch / "hd.mp4", "--reference", scratch / "ref.zarr", "-o", scratch / "results")
+    frames = decoded(data / "pets09/vtest.avi", width=1920, height=1080)
+    normal, query = encoded(islice(frames, 200), scratch / "normal.mp4", 10), encoded(frames, scratch / "hd.mp4", 10)
+    fit = sbc_command("fit", normal, "-o", scratch / "ref.zarr")
+    few, many, ratios = copies([query], scratch / "few", 1), copies([query], scratch / "many", 2), []
+    for _ in range(REPEATS):
+        seconds, score = further(few, many, scratch / "ref.zarr", scratch / "results")
+        ratios.append(_decoding_seconds(query) / seconds)
+    yield f"score is {spread(ratios, digits=2)} as fast as decoding alone"
     yield f"worker, scheduler and client peak at: fit {fit.megabytes:.0f} MB, score {score.megabytes:.0f} MB"
+
+
+def still(data: Path, scratch: Path) -> Iterator[str]:
+    """Two minutes of UMN scene 2, and the same with nine tenths replaced by the empty hall under a camera's noise."""
+    footage, rng = umn.load(data, "scene2"), np.random.default_rng(0)
+    busy = list(islice(cycle(frame for path in footage.queries for frame in decoded(path)), 3600))
+    hall = np.median(busy[::40], axis=0)
+    empty = ((hall + rng.normal(0, 2, (*hall.shape[:2], 1))).clip(0, 255).astype(np.uint8) for _ in busy[360:])
+    reference = Path(sbc.fit(footage.reference, scratch / "ref.zarr").url)
+    clips = encoded(busy, scratch / "busy.mp4", 30), encoded(chain(busy[:360], empty), scratch / "still.mp4", 30)
+    few, ratios = encoded(busy[:8], scratch / "few.mp4", 30), []
+    for _ in range(REPEATS):
+        ratios.append(np.divide(*(further(few, clip, reference, scratch / "results")[0] for clip in clips)))
+    yield f"still nine tenths of the time: {spread(ratios)} as fast as busy"
 
 
 _BARE_CLUSTER = """
@@ -175,5 +195,6 @@ CASES = {
     "larger reference": larger_reference,
     "worst cases": worst_cases,
     "1080p": full_hd,
+    "still": still,
     "start-up": start_up,
 }

@@ -1,6 +1,6 @@
 """Large inputs that are cheap to make."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
 
@@ -13,30 +13,39 @@ from skimage import data as photographs
 FPS = 25
 
 
-def rescaled(sources: Sequence[Path], target: Path, width: int, height: int) -> Path:
-    """The sources end to end, in H.264 with a key frame every two seconds."""
+def decoded(path: Path, form: str = "rgb24", **size: int) -> Iterator[np.ndarray]:
+    with av.open(path) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        yield from (frame.to_ndarray(format=form, **size) for frame in container.decode(video=0))
+
+
+def encoded(frames: Iterable[np.ndarray], target: Path, fps: int = FPS) -> Path:
+    """H.264 with a key frame every two seconds, as cameras write it."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(target), "w") as output:
-        stream = output.add_stream("libx264", FPS, {"preset": "veryfast", "g": str(2 * FPS), "bf": "0"})
-        stream.width, stream.height = width, height
-        for source in sources:
-            with av.open(str(source)) as container:
-                for frame in container.decode(video=0):
-                    pixels = frame.to_ndarray(width=width, height=height, format="rgb24")
-                    output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        stream = output.add_stream("libx264", fps, {"preset": "veryfast", "g": str(2 * fps), "bf": "0"})
+        for number, pixels in enumerate(frames):
+            if not number:
+                stream.height, stream.width = pixels.shape[:2]
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         output.mux(stream.encode(None))
     return target
 
 
-def looped(source: Path, target: Path, seconds: int) -> Path:
-    """A video from `rescaled`, repeated without being encoded again."""
+def rescaled(sources: Sequence[Path], target: Path, width: int, height: int) -> Path:
+    """The sources end to end."""
+    return encoded((frame for source in sources for frame in decoded(source, width=width, height=height)), target)
+
+
+def looped(source: Path, target: Path, seconds: int, fps: int = FPS) -> Path:
+    """A video from `encoded`, repeated without being encoded again."""
     with av.open(str(source)) as container, av.open(str(target), "w") as output:
         stream = output.add_stream_from_template(container.streams.video[0])
         packets = [(bytes(packet), packet.is_keyframe) for packet in container.demux(video=0) if packet.size]
-        for number in range(seconds * FPS):
+        for number in range(seconds * fps):
             content, is_key = packets[number % len(packets)]
             packet = av.Packet(content)
-            packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, FPS), is_key
+            packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, fps), is_key
             packet.pts, packet.dts, packet.duration = number, number, 1
             output.mux(packet)
     return target

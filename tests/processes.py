@@ -143,15 +143,17 @@ class Cluster:
 
 
 class Tripwire:
-    """Holds a worker just before it writes its nth array, so that a fault strikes at a known point of a run."""
+    """Holds a worker just before it writes its nth array or part, so that a fault strikes at a known point of a run."""
 
     def __init__(self, folder):
         self._armed, self._held = Path(folder) / "armed", Path(folder) / "held"
 
     def install(self):
         from dask_sbc.store.arrays import StoredArray
+        from dask_sbc.store.parts import Part
 
-        write = StoredArray.write_rows
+        write, write_part = StoredArray.write_rows, Part.write
+        Part.write = lambda *arguments: self._pass() or write_part(*arguments)
         StoredArray.write_rows = lambda array, *arguments: self._pass() or write(array, *arguments)
 
     def arm(self, writes):

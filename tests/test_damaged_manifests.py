@@ -117,5 +117,7 @@ def test_no_store_holds_a_pickle(stores):
         with np.load(path, allow_pickle=False) as tables:
             assert all(table.dtype.kind != "O" for table in tables.values())
     documents = [json.loads(path.read_bytes()) for path in stores.rglob("zarr.json")]
-    assert {c["name"] for document in documents for c in document.get("codecs", ())} == {"bytes", "blosc", "crc32c"}
+    codecs = [codec for document in documents for codec in document.get("codecs", ())]
+    codecs += [inner for codec in codecs for inner in codec.get("configuration", {}).get("codecs", ())]
+    assert {codec["name"] for codec in codecs} == {"bytes", "blosc", "crc32c", "sharding_indexed"}
     assert {path.suffix for path in stores.rglob("*")}.isdisjoint({".pkl", ".pickle"})

@@ -62,7 +62,7 @@ def test_a_damaged_reference_stops_the_run_and_is_named(material, copy, tmp_path
     damage(min(copy("reference").glob(part)))
     with pytest.raises(SbcError, match=str(tmp_path / "reference")):
         sbc.score(material / "new", tmp_path / "reference", tmp_path / "out")
-    assert not list(tmp_path.glob("out/items/*/*.npz"))
+    assert not list(tmp_path.glob("out/items/*"))
 
 
 @damages
@@ -75,7 +75,7 @@ def test_a_damaged_volume_of_a_corpus_fails_alone(material, copy, tmp_path, expe
 
 
 @damages
-@pytest.mark.parametrize("part", ["pes/c.*", "*.npz"])
+@pytest.mark.parametrize("part", ["pes/c.*", "regions/c.*", "steps/c.*"])
 def test_damaged_results_are_an_error_until_scored_again(material, copy, tmp_path, expected, part, damage):
     damage(file := min(copy("results").glob(f"items/*/{part}")))
     with pytest.raises(SbcError, match=f"{file.parent}.*cannot be read"):
@@ -84,20 +84,24 @@ def test_damaged_results_are_an_error_until_scored_again(material, copy, tmp_pat
     assert stores.findings(again) == expected
 
 
-def test_a_damaged_window_of_an_unfinished_video_is_done_again(material, copy, tmp_path, expected):
-    sbc.score(material / "normal/0.mp4", material / "reference", tmp_path / "out")
-    shutil.copytree(material / "results/items", tmp_path / "out/items", dirs_exist_ok=True)
-    for item in (material / "results/items").iterdir():
-        empty(tmp_path / "out/items" / item.name / "0.npz")
-    found = stores.findings(sbc.score(material / "new", material / "reference", tmp_path / "out"))
-    assert {name: found[name] for name in expected} == expected
+def test_a_damaged_part_of_an_unfinished_video_is_done_again(material, client, tmp_path, expected, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, dask.config.set(stores.SMALL), pytest.raises(KeyboardInterrupt):
+        patch.setattr("dask_sbc.flows.scoring.batch.submit_packing", interrupt)
+        sbc.score(material / "new", material / "reference", tmp_path / "out")
+    for folder in tmp_path.glob("out/parts/*"):
+        empty(min(folder.glob("*.npz"), default=tmp_path / "none"))
+    assert stores.findings(sbc.score(material / "new", material / "reference", tmp_path / "out")) == expected
 
 
 def test_a_damaged_map_does_not_keep_other_items_from_their_events(material, client, tmp_path, caplog):
     normal = {f"{seed}": synthetic.image(0) // 2 + synthetic.image(seed) // 16 for seed in range(1, 5)}
     odd = {name: synthetic.image(seed) for seed, name in enumerate("ab", 8)}
     reference = sbc.fit(normal, tmp_path / "reference")
-    assert sbc.score(odd, reference, tmp_path / "out").summary.flagged.all()
+    for name in odd:  # in packs of their own
+        assert sbc.score({name: odd[name]}, reference, tmp_path / "out").summary.flagged.all()
     lose(min(tmp_path.glob("out/items/*/irregularity/c.*")))
     sbc.score(odd, reference, tmp_path / "out", false_alarm_rate=0.5)
     assert caplog.text.count("score it with --again") == 1
@@ -108,7 +112,7 @@ def test_a_damaged_map_does_not_keep_other_items_from_their_events(material, cli
 def test_no_flipped_bit_of_a_header_changes_what_is_read(tmp_path, file):
     folder, values = Folder.at(tmp_path), np.arange(3333, dtype=np.int32)
     folder.write_tables("table.npz", {"values": values})
-    save_arrays(folder, array=values)
+    save_arrays(folder, {}, array=values)
     whole, refused = folder.read(file), 0
     for place in range(200):
         folder.write(file, whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])

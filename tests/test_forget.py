@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
@@ -80,8 +81,10 @@ def test_a_second_run_finishes_what_an_interrupted_one_left(score, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(forgetting, "write_tables", interrupt)
         sbc.forget("out", "a.png")
-    assert list(sbc.open_results("out")) == ["b.png", "c.png"] and len(os.listdir("out/items")) == 3
-    assert run("forget", "out", "a.png")[0] == 0 and len(os.listdir("out/items")) == 2
+    assert list(sbc.open_results("out")) == ["b.png", "c.png"]
+    before = sum(map(len, stores.content(Path("out")).values()))
+    assert run("forget", "out", "a.png")[0] == 0
+    assert sum(map(len, stores.content(Path("out")).values())) < 0.9 * before
 
 
 def test_wrong_calls_get_one_line_and_change_nothing(score, tmp_path, reference):

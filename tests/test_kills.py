@@ -10,8 +10,8 @@ import dask_sbc as sbc
 from tests import stores, synthetic
 from tests.processes import Cluster, Tripwire, wait_until
 
-MIDWAY = {"score": 11, "fit": 22, "ingest": 4}
-MARKERS = {"score": "items/*/*.npz", "fit": "*/*/done", "ingest": "items/*/*.done"}
+MIDWAY = {"score": 5, "fit": 22, "ingest": 4}
+MARKERS = {"score": "parts/*/*.npz", "fit": "*/*/done", "ingest": "items/*/*.done"}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_a_rerun_after_a_kill_resumes_and_is_bit_identical(
 ):
     client = held(command)
     finished = stores.stamps(tmp_path, MARKERS[command])
-    assert 0 < len(finished) < len(stores.stamps(material / command, MARKERS[command]))
+    assert 0 < len(finished) < (9 if command == "score" else len(stores.stamps(material / command, MARKERS[command])))
     cluster.strike(victim, client)
     tripwire.release()
     status, log = client.wait(), client.log.read_text()
@@ -66,7 +66,9 @@ def test_a_rerun_after_a_kill_resumes_and_is_bit_identical(
         assert "run the command again" in log.splitlines()[-1]
     cluster.run(*stores.arguments(command, material, tmp_path))
     assert stores.content(tmp_path) == stores.content(material / command)
-    if victim != "worker":  # a worker's finished tasks are done again if their results were lost with it
+    if victim != "worker" and command == "score":  # its parts are gone in the end
+        assert stores.last_run(tmp_path)["frames"] < stores.last_run(material / "score")["frames"]
+    elif victim != "worker":  # a worker's finished tasks are done again if their results were lost with it
         assert finished.items() <= stores.stamps(tmp_path).items()
 
 

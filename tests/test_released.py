@@ -1,4 +1,4 @@
-"""Stores that a release wrote must open in every later one. Never regenerate tests/released/1; add a folder.
+"""Stores that a release wrote must open in every later one. Never regenerate one; add a folder.
 
 `python -m tests.test_released FOLDER` writes a set in the present formats.
 """
@@ -14,6 +14,7 @@ import dask.config
 import numpy as np
 import pandas as pd
 import pytest
+from skimage import data
 from sklearn.base import clone
 from sklearn.exceptions import InconsistentVersionWarning
 
@@ -21,6 +22,7 @@ import dask_sbc as sbc
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.store.corpus import Corpus
+from dask_sbc.store.counts import Counts
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
 from dask_sbc.store.masks import Masks
@@ -36,6 +38,14 @@ def masks():
     return np.tril(np.ones((8, 6, 6), bool)) ^ (np.arange(8) % 2 == 0)[:, None, None]
 
 
+def yard():
+    video = np.stack([data.gravel()[:60, :160] // 64 + 90] * 60)
+    for frame in range(60):
+        video[frame, 10:30, 10 + 2 * frame : 18 + 2 * frame] = 250
+        video[frame, 34:54, 140 - 2 * frame : 148 - 2 * frame] = 200
+    return video
+
+
 def write(folder):
     folder.mkdir()
     clips = {name: synthetic.clip(seed, 8, 16, 24) for seed, name in enumerate("ab")}
@@ -47,11 +57,15 @@ def write(folder):
         reference = sbc.fit(held, folder / f"reference-{kind}", mirror=kind == "images")
         results = sbc.score(query, reference, folder / f"results-{kind}")
         figures[kind] = {name: observed(result) for name, result in results.items()}
+    many = {f"{number:03}": pictures["a"][:8, :8] for number in range(300)}
+    sbc.score(many, {"a": many["000"]}, folder / "results-many", threshold=1e6, keep="events")
+    shutil.rmtree(folder / "results-many/reference")
+    sbc.count({"yard": yard()}, folder / "counts", lines=[(80, 0, 80, 60)], source_fps=10, view=False)
     np.save(folder / "masks.npy", masks())
     ingest_masks(folder / "masks.npy", folder / "masks")
     fit_shapes(folder / "masks", folder / "model", Fitting(2, "uniform", 1, 20, 1e-3, 0))
     (folder / "figures.json").write_text(json.dumps(figures, indent=1) + "\n")
-    for unwanted in [*folder.glob("*/runs"), *folder.glob("*/leases"), *folder.glob("*/arrays")]:
+    for unwanted in [*folder.glob("**/runs"), *folder.glob("**/leases"), *folder.glob("**/arrays")]:
         shutil.rmtree(unwanted)
     (folder / "masks.npy").unlink()
 
@@ -72,7 +86,20 @@ def stored(request, tmp_path, client):
 
 def test_each_kind_is_kept(stored):
     kinds = {describe(str(path))["kind"] for path in stored.iterdir() if path.is_dir()}
-    assert len(kinds) == 5
+    assert kinds - {"counts"} == {"corpus", "reference", "results", "masks", "shape model"}
+
+
+def test_rows_in_a_segment_and_pictures_that_were_not_kept():
+    results = sbc.open_results(STORES / "2/results-many")
+    assert len(results.summary) == 300 and results["299"].kept == [] and list((STORES / "2").glob("*/rows/*/table"))
+    assert results["299"].frame_scores.item() == results["000"].score
+
+
+def test_counts_and_their_model(tmp_path, client):
+    then = Counts(STORES / "2/counts")
+    now = sbc.count({"yard": yard()}, tmp_path, model=STORES / "2/counts/model.zarr", source_fps=10, view=False)
+    assert sorted(then.crossings.direction) == ["left", "right"] and describe(then.url)["tracks"] == 2
+    pd.testing.assert_frame_equal(now.counts, then.counts)
 
 
 def test_a_corpus_holds_its_pixels_and_times(stored):

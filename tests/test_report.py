@@ -364,7 +364,9 @@ def test_sparse_frames_are_sought(tmp_path, monkeypatch):
 
 
 def test_the_demo_ends_in_a_report(tmp_path, client, page, monkeypatch):
-    shorter = {name: (seed, 2, ball and (0.2, 1.8)) for name, (seed, _, ball) in demo._CLIPS.items()}
+    shorter = {
+        name: (seed, 2, ball and (0.2, 1.8)) for name, (seed, _, ball, *other) in demo._CLIPS.items() if not other
+    }
     monkeypatch.setattr(demo, "_CLIPS", {name: shorter[name] for name in shorter if name[-5] not in "34t"})
     outcome = CliRunner().invoke(main, ["demo", "-o", str(tmp_path)])
     assert outcome.exit_code == 0 and "Warning" not in outcome.output

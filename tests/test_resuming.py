@@ -95,9 +95,10 @@ def test_a_removal_that_is_cut_short_is_not_resumed_from(tmp_path, monkeypatch):
         raise OSError("killed")
 
     expected = stores.findings(run("score"))
+    run("score", "other")
     with monkeypatch.context() as patch, pytest.raises(SbcError, match="killed"):
         patch.setattr(shutil, "rmtree", die_midway)
-        run("score", again=True)
+        reclaim(Folder.at("out"))
     assert stores.findings(run("score")) == expected
 
 

@@ -24,7 +24,7 @@ FUNCTIONS = {
     "ingest": "sources output * size reading",
     "fit": "sources output * mirror size fps ignore features turn false_alarm_rate append overwrite per_folder reading",
     "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore "
-    "only_new name_time time_zone notify per_folder reading",
+    "only_new name_time time_zone notify keep per_folder reading",
     "forget": "results items * older_than missing dry_run",
     "rank": "sources reference * top shortlist mirror skip_self reading",
     "cluster_items": "sources * k mirror reading",
@@ -40,7 +40,7 @@ COMMANDS = {
     "ingest": f"--output --size {READING} {CLUSTER}",
     "fit": "--features --turn --per-folder "
     f"--output --mirror --size --fps --ignore --false-alarm-rate --append --overwrite {READING} {CLUSTER}",
-    "score": "--threshold --only-new --name-time --time-zone --notify --per-folder "
+    "score": "--threshold --only-new --name-time --time-zone --notify --keep --per-folder "
     "--reference --self --output --shape-prior --false-alarm-rate --again --mirror --size --fps --ignore "
     f"{READING} {CLUSTER}",
     "rank": f"--reference --output --top --shortlist --skip-self --mirror --view {READING} {CLUSTER}",

@@ -17,7 +17,7 @@ _TOLERANCE, _LEAST, _MOST = 0.07, 1.0, 3.0  # of the picture's mean deviation, a
 
 
 def is_at_rest(frames: Iterable[np.ndarray]) -> bool:
-    """Whether no patch of any frame differs from the first by more than noise. It reads no further than one that does."""
+    """Whether every patch of every frame is within noise of the first frame's. It stops at the first that is not."""
     patches = map(_patches, frames)
     first = next(patches)
     limit = np.clip(_TOLERANCE * np.abs(first - first.mean()).mean(), _LEAST, _MOST)

@@ -52,7 +52,7 @@ class ProbedSource(NamedTuple):
 
 
 class FrameSelection(NamedTuple):
-    """Frames of a source at one size. The frame of each mark comes `repeats` times. See `videos.read` for `in_planes`."""
+    """Frames of a source at one size, each mark's `repeats` times. See `videos.read` for `in_planes`."""
 
     source: Source
     marks: np.ndarray

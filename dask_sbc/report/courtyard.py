@@ -1,4 +1,4 @@
-"""Made-up footage for the demo: people walk across a courtyard, and in one clip a ball bounces through."""
+"""Made-up footage for the demo: people walk across a courtyard, and in some clips something happens."""
 
 from collections.abc import Iterator
 
@@ -14,8 +14,10 @@ _BALL = 15  # its radius
 _COATS = ((52, 70, 120), (140, 56, 48), (48, 96, 70), (60, 56, 62))
 
 
-def frames(seed: int, seconds: float, ball: tuple[float, float] | None = None) -> Iterator[np.ndarray]:
-    """Yield RGB frames. If `ball` is given, a ball crosses between those two times, in seconds."""
+def frames(
+    seed: int, seconds: float, during: tuple[float, float] | None = None, incident: str = "ball"
+) -> Iterator[np.ndarray]:
+    """Yield RGB frames. `during` two times in seconds, a "ball" crosses, a "bag" stands, or the lens is "covered"."""
     rng = np.random.default_rng(seed)
     height, width = SIZE
     scenery = _scenery()
@@ -24,11 +26,16 @@ def frames(seed: int, seconds: float, ball: tuple[float, float] | None = None) -
     for time in np.arange(round(seconds * FPS)) / FPS:
         picture = scenery.copy()
         draw = ImageDraw.Draw(picture)
+        share = (time - during[0]) / (during[1] - during[0]) if during else -1
+        happening = incident if 0 <= share < 1 else None
+        if happening == "bag":
+            _bag(draw, 0.7 * width * _DRAWN, 0.5 * height * _DRAWN)
         for number, (y, start, speed) in enumerate(zip(rows, starts, speeds, strict=True)):
             x = (start + speed * time) % (width + 30) - 15
             _walker(draw, x * _DRAWN, y * _DRAWN, np.sin(x / 4.5), _COATS[number % len(_COATS)])
-        if ball and ball[0] <= time < ball[1]:
-            share = (time - ball[0]) / (ball[1] - ball[0])
+        if happening == "covered":
+            draw.rectangle((0, 0, *picture.size), fill=(30, 26, 24))
+        if happening == "ball":
             y = (0.62 - 0.3 * abs(np.sin(share * 3 * np.pi))) * height
             _ball(draw, (share * (width + 2 * _BALL) - _BALL) * _DRAWN, y * _DRAWN, 900 * share)
         noisy = np.asarray(picture.reduce(_DRAWN)) + rng.normal(0, 1.5, (height, width, 1))
@@ -48,6 +55,11 @@ def _walker(draw: ImageDraw.ImageDraw, x: float, y: float, swing: float, coat: t
         draw.line([(x, y - 56), (x - side * swing * 11, y - 32)], fill=coat, width=5)
     draw.line([(x, y - 60), (x, y - 28)], fill=coat, width=14)
     draw.circle((x, y - 68), 7, fill=(205, 160, 130))
+
+
+def _bag(draw: ImageDraw.ImageDraw, x: float, y: float) -> None:
+    draw.arc((x - 9, y - 38, x + 9, y - 18), 180, 360, fill=(30, 30, 30), width=3)
+    draw.rounded_rectangle((x - 20, y - 28, x + 20, y), 5, fill=(25, 45, 110))
 
 
 def _ball(draw: ImageDraw.ImageDraw, x: float, y: float, degrees: float) -> None:

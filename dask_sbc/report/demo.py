@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +21,12 @@ from dask_sbc.store.reference import Reference
 from dask_sbc.store.result import Result
 
 _MARKER = ".dask-sbc-demo"
-_CLIPS = {
+_CLIPS: dict[str, tuple[Any, ...]] = {
     **{f"normal/day{seed}.mp4": (seed, 8, None) for seed in (1, 2, 3, 4)},
     "new/quiet.mp4": (5, 5, None),
     "new/ball.mp4": (6, 5, (1.0, 4.2)),
+    "new/bag.mp4": (7, 12, (3.0, 12.0), "bag"),
+    "new/covered.mp4": (8, 6, (2.0, 6.0), "covered"),
 }
 _CAVEAT = (
     "Half a minute of normal footage is too little to vouch for a false-alarm rate, so the threshold is an estimate."
@@ -45,7 +48,8 @@ def run_demo(location: str) -> str:
         page = write_report(results)
     folder.write("demo.png", picture_bytes(_picture(results["ball.mp4"]), "PNG"))
     table = results.summary[["item", "score", "threshold", "flagged"]].round(1).to_string(index=False)
-    return f"{table}\n\n{_CAVEAT}\n\nPicture: {folder.child('demo.png')}\nReport:  {page}"
+    events = results.events[["item", "kind", "fault", "start_seconds", "end_seconds"]].round(1).to_string(index=False)
+    return f"{table}\n\n{events}\n\n{_CAVEAT}\n\nPicture: {folder.child('demo.png')}\nReport:  {page}"
 
 
 @contextmanager

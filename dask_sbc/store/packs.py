@@ -125,7 +125,7 @@ class PackedFiles(ItemFiles):
 
     def _read(self, name: str, start: int, stop: int) -> np.ndarray:
         rows = self.packed.pack.array(self.folder, name)[self.packed.first + start : self.packed.first + stop]
-        if len(rows) != stop - start or (name == "steps" and np.isnan(rows).any()):
+        if len(rows) != stop - start or (name != "regions" and np.isnan(rows.flat[0])):
             raise SbcError(f"{self.folder}: no longer holds {self.name}; it is damaged, or the item was forgotten")
         return rows
 

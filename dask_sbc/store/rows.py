@@ -22,7 +22,7 @@ from dask_sbc.store.records import Positive
 from dask_sbc.store.segments import RawRow, Segment, SegmentEntry, write_segment
 
 V = TypeVar("V")
-Tag = tuple[str | float | None, ...]
+Tag = tuple[str | bool | float | None, ...]
 TAIL_ROWS, _MERGED_AT_ONCE = 256, 4
 _REMOVED = "null"
 

@@ -1,0 +1,84 @@
+"""Windows at rest are carried forward, with bounds that still hold; and reading only what is used changes no frame."""
+
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+import pytest
+
+import dask_sbc as sbc
+from dask_sbc.composition import rest
+from dask_sbc.composition.features.video import VideoDescriptor
+from dask_sbc.composition.model import Encoder
+from dask_sbc.engine.composer import Composer, Window
+from dask_sbc.media import videos
+from dask_sbc.media.source import Source
+from dask_sbc.store.records import Settings
+from tests import street, synthetic
+
+
+@pytest.mark.parametrize("shape", [(16, 24), (19, 13), (5, 3)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_patches_are_means(shape, dtype):
+    frame = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=(*shape, 3), dtype=dtype)
+    rows, columns = ([max(0, min(at, side - 8)) for at in range(0, side, 8)] for side in shape)
+    means = [[frame[y : y + 8, x : x + 8].mean() * 255 / np.iinfo(dtype).max for x in columns] for y in rows]
+    np.testing.assert_allclose(rest._patches(frame), means, rtol=1e-5)
+
+
+def verge(seed, seconds, *things):
+    """The part of the street that its usual walkers never enter, on a day without wind."""
+    return street.filmed(street.street(seed, seconds, *things, wind=False)[:, :60], seed)
+
+
+def test_only_windows_at_rest_repeat_and_the_others_are_described_as_ever():
+    clip = verge(0, 8, street.Thing(40, 30, 20.0, 3.9, 4.1, (6, 4)))
+    descriptor, encoder = VideoDescriptor(), Encoder(100 * np.eye(16, dtype=np.float32), np.full(16, 99, np.float32))
+    every = np.stack([encoder.encode(features) for features in descriptor.describe(clip, 0, 40)])
+    cells = rest.describe_windows(descriptor, encoder, clip, 0, [0, 8, 16, 24, 32, 40])
+    assert [rest.repeats(window) for window in np.split(cells, 5)] == [True, True, False, True, True]
+    described = np.r_[0:4, 8:12, 16:28, 32:36]
+    np.testing.assert_array_equal(cells[described], every[described])
+    later = rest.describe_windows(descriptor, encoder, clip[32 - descriptor.halo :], descriptor.halo, [0, 8, 16, 24])
+    np.testing.assert_array_equal(later, cells[16:])
+
+
+@pytest.mark.parametrize("steps", [8, 14])
+def test_carried_regions_have_the_evidence_that_they_claim(steps):
+    rng = np.random.default_rng(0)
+    references = [synthetic.descriptors(rng, 6, 12, 16)]
+    cells = synthetic.noisy(rng, references[0][1:5], 3)[np.arange(steps) % 4]
+    index, settings = synthetic.index(references, True), Settings(True, 48, 10, False, (16, 8, 128), shortcuts=True)
+    composer = Composer(index, settings)
+    composed = composer.compose(Window(cells, 32, (48, 64))).composition
+    null_bits, (_, kinds) = index.model.null.evaluate(cells)[0], index.model.null.evaluate(references[0])
+    shift_bits = np.log2((np.add(references[0].shape[:3], cells.shape[:3]) - 1).prod())
+    for label, region in enumerate(composed.regions, 1):
+        own = np.argwhere(composed.pieces == label)
+        theirs = tuple((own + region["shift"] + (32, 0, 0)).T)
+        assert min(axis.min() for axis in theirs) >= 0
+        shells = np.linalg.norm(cells[tuple(own.T)].astype(int) - references[0][theirs], axis=1).astype(int)
+        evidence = null_bits[tuple(own.T)] - index.model.match_bits[kinds[theirs], shells]
+        assert region["les"] == pytest.approx(evidence.sum() - shift_bits, rel=1e-4)
+    full = replace(composer, settings=msgspec.structs.replace(settings, shortcuts=False))
+    assert 0.9 * full.compose(Window(cells, 32, (48, 64))).composition.lower < composed.lower <= composed.upper
+
+
+def test_a_still_scene_is_quiet_and_what_crosses_it_is_found():
+    normal = [verge(seed, 20, street.walker(4, y=40)) for seed in range(2)]
+    detector = sbc.Detector.fit(normal, source_fps=street.FPS)
+    clip = verge(5, 30, street.walker(15, y=40, speed=70))
+    events = detector.predict(clip, source_fps=street.FPS).events
+    assert len(events) and events.start_seconds.min() > 14 and events.end_seconds.max() < 18
+
+
+def test_frames_that_are_passed_over_change_no_other(tmp_path):
+    path = synthetic.write_video(tmp_path / "clip.mp4", synthetic.clip(0, 60, 64, 96), options={"bf": "3", "g": "25"})
+    source = Source("clip", "video", str(path), "")
+    marks = videos.probe(source).marks
+    every = np.stack(list(videos.read(source, marks, (64, 96))))
+    for seed in range(8):
+        some = np.unique(np.random.default_rng(seed).integers(60, size=9))
+        np.testing.assert_array_equal(list(videos.read(source, marks[some], (64, 96))), every[some])
+    plain, in_planes = (np.stack(list(videos.read(source, marks, (21, 32), way))).astype(int) for way in (False, True))
+    assert 0 < np.abs((plain - in_planes) @ (0.299, 0.587, 0.114)).mean() < 1.5
