@@ -6,7 +6,9 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
+import numpy as np
 import pytest
+import zarr
 
 import dask_sbc as sbc
 from dask_sbc.flows import forgetting
@@ -39,7 +41,8 @@ def test_a_named_item_goes_with_its_files_and_returns_only_when_changed_or_asked
     assert stores.content(tmp_path / "out") == before
     gone = sbc.forget("out", ["a.png", "b.png"])
     after = stores.content(tmp_path / "out")
-    assert gone.bytes.sum() == sum(len(before[name]) for name in before.keys() - after.keys()) > 0
+    held, left = (sum(len(data) for name, data in files.items() if "items/" in name) for files in (before, after))
+    assert gone.bytes.sum() == pytest.approx(held * 2 / 3, rel=0.02) and left < held
     assert b"a.png" not in after["events.csv"] + after["summary.csv"] and stores.stamps(tmp_path / "new") == sources
     os.utime("new/a.png", (1e9, 1e9))
     assert score() == ["c.png"] and score(root=".") == ["new/c.png"]
@@ -82,9 +85,10 @@ def test_a_second_run_finishes_what_an_interrupted_one_left(score, monkeypatch):
         patch.setattr(forgetting, "write_tables", interrupt)
         sbc.forget("out", "a.png")
     assert list(sbc.open_results("out")) == ["b.png", "c.png"]
-    before = sum(map(len, stores.content(Path("out")).values()))
+    (pes,) = map(zarr.open_array, Path("out").glob("items/*/pes"))
+    assert not np.isnan(pes[:]).any()
     assert run("forget", "out", "a.png")[0] == 0
-    assert sum(map(len, stores.content(Path("out")).values())) < 0.9 * before
+    assert np.isnan(pes[0]).all() and "a.png" not in Path("out/summary.csv").read_text()
 
 
 def test_wrong_calls_get_one_line_and_change_nothing(score, tmp_path, reference):

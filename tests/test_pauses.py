@@ -195,7 +195,8 @@ def test_regions_and_reused_spans_are_on_the_sources_clocks(world, client):
     late = results["paused.mkv"].regions(start=PAUSE + 4)
     assert len(late) == (results["paused.mkv"].regions().end_seconds > PAUSE + 4).sum() > 0
 
-    (span,) = sbc.reuse(folder / "new/copy.mkv", references[1]).itertuples()
+    spans = sbc.reuse(folder / "new/copy.mkv", references[1])  # the square's earlier lap is a source too
+    span = spans.loc[spans.evidence.idxmax()]
     found = [span.query_start, span.query_end, span.reference_start, span.reference_end]
     np.testing.assert_allclose(found, [0, PAUSE + 70 / FPS, PAUSE + 120 / FPS, PAUSE + 190 / FPS], atol=0.2)
 

@@ -264,7 +264,7 @@ def test_a_page_without_its_folder_says_so(results, page):
 
 def test_flicker_and_damage_leave_the_rest(results, page):
     edit(results, "flawed.png", events=[])
-    edit(results, "mirror.png", key="0" * 24)
+    edit(results, "mirror.png", key="0" * 24, packed=None)
     sbc.write_report(results)
     text = show(page, results)
     assert "Too little of it" in text and "The peak" in text and "Closest good picture" in text
@@ -352,8 +352,8 @@ def test_sparse_frames_are_sought(tmp_path, monkeypatch):
     reel = Reel(footage.item(25), (32, 48), 25)
     everything, decoded, decode = np.stack(list(reel.frames(np.arange(300)))), [], videos._decode_from_time
 
-    def counting(*arguments):
-        for frame in decode(*arguments):
+    def counting(*arguments, **options):
+        for frame in decode(*arguments, **options):
             decoded.append(frame.pts)
             yield frame
 

@@ -28,7 +28,7 @@ def test_patches_are_means(shape, dtype):
 
 def verge(seed, seconds, *things):
     """The part of the street that its usual walkers never enter, on a day without wind."""
-    return street.filmed(street.street(seed, seconds, *things, wind=False)[:, :60], seed)
+    return street.filmed(street.street(seed, seconds, *things, wind=False)[:, :60], seed, noise=1)
 
 
 def test_only_windows_at_rest_repeat_and_the_others_are_described_as_ever():

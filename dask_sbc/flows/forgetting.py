@@ -59,7 +59,8 @@ def forget(
     Returns
     -------
     DataFrame
-        A row for each item that is removed: `item`, `reason` (named, old or missing), `events` and `bytes`.
+        A row for each item that is removed: `item`, `reason` (named, old or missing), `events` and `bytes`. Pictures
+        that share their files are each given an even share of the bytes.
 
     Examples
     --------

@@ -32,8 +32,8 @@ class _Complete(WrapperStore[Any]):
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         value = await self._store.get(key, prototype, byte_range)
-        if value is None:
-            raise FileNotFoundError(f"the chunk {key} is missing")
+        if not value:  # zarr takes an empty shard for a missing one
+            raise FileNotFoundError(f"the chunk {key} is missing or empty")
         return value
 
 
