@@ -14,7 +14,7 @@ from benchmarks import workloads
 from benchmarks.timing import sbc_command, spread
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import writing
 from datasets import umn
 

@@ -15,6 +15,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def attempt(function: Callable[..., T], *arguments: Any) -> T | SbcError:
     """The result, or the error without its traceback, so that a task fails one item and does the others."""
     try:

@@ -14,7 +14,7 @@ from dask_sbc.media.start_times import NameTime, video_start
 from dask_sbc.store.events import recognise
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import writing
 from tests import inspected, stores, synthetic
 from tests.inspected import run

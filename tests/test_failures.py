@@ -13,7 +13,7 @@ from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest, write_manifest
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.shape_model import Fitting, read_prototypes
 from tests import stores, synthetic
 

@@ -9,7 +9,7 @@ import pytest
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import writing
 from tests.processes import wait_until
 

@@ -1,5 +1,6 @@
 """Few files for many pictures and for long videos, `--keep events`, and stores that zarr and xarray can browse."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -88,6 +89,7 @@ def test_what_was_not_kept_is_scored_again_only_when_it_is_needed(camera, tmp_pa
         assert stores.last_run(tmp_path)["items_done"] == done
         expected = score(camera, shutil.copytree(camera / "whole", tmp_path / "whole", dirs_exist_ok=True), **options)
         pd.testing.assert_frame_equal(events, expected.events.drop(columns="id"))
+    score(camera, tmp_path, threshold=1000)
     assert score(camera, tmp_path, "new/quiet.npy", threshold=3)["runner.npy"].threshold == threshold - 1
     assert "a higher threshold stays for 1 item" in caplog.text
     assert stores.findings(score(camera, tmp_path, keep="all")) == stores.findings(sbc.open_results(camera / "whole"))
@@ -124,6 +126,29 @@ def test_a_forgotten_picture_is_erased_from_its_pack_and_the_others_stay_in_plac
     assert stores.findings(sbc.open_results(tmp_path / "out")) == {name: before[name] for name in ("a.png", "c.png")}
     with pytest.raises(sbc.SbcError, match="forgotten"):
         _ = results["b.png"].pes.compute()
+
+
+def test_a_damaged_pack_does_not_stop_forgetting(tmp_path, client, caplog):
+    inspected.write_parts(tmp_path / "new", "abc")
+    results = sbc.score(tmp_path / "new", inspected.fit_parts(tmp_path), tmp_path / "out")
+    next(tmp_path.glob("out/items/*/pes/c.*")).write_bytes(b"damaged")
+    assert len(sbc.forget(results, "b.png")) == 1 and "--again: a.png, c.png" in caplog.text
+
+
+def test_scoring_again_keeps_the_result_of_a_source_that_fails(tmp_path, client):
+    inspected.write_parts(tmp_path / "new", "ab")
+    call, path = (tmp_path / "new", inspected.fit_parts(tmp_path), tmp_path / "out"), tmp_path / "new/a.png"
+    before, was = sbc.score(*call).events, path.stat()
+    path.write_bytes(bytes(was.st_size))
+    os.utime(path, ns=(was.st_atime_ns, was.st_mtime_ns))
+    results = sbc.score(*call, again=True)
+    assert list(results.failed) == ["a.png"] and results.events.equals(before) and results["a.png"].pes.sum() > 0
+
+
+@pytest.mark.parametrize("frames", [1, 4])
+def test_the_shortest_clips_are_judged_too(camera, frames):
+    detector, clip = sbc.Detector(camera / "reference"), np.load(camera / "new/quiet.npy")[:frames]
+    assert [detector.predict(one, source_fps=street.FPS).flagged for one in (clip, 0 * clip)] == [False, True]
 
 
 def test_of_pictures_only_the_flagged_are_kept(tmp_path, client):

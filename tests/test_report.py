@@ -25,7 +25,7 @@ from dask_sbc.report.painting import Scale, heat_overlay
 from dask_sbc.report.reel import Reel
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest, write_manifest
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from tests import browser as chromium
 from tests import synthetic
 

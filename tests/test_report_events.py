@@ -16,7 +16,7 @@ from dask_sbc.store.events import with_times
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest, write_manifest
-from dask_sbc.store.results import History, ResultsManifest
+from dask_sbc.store.results_manifest import History, ResultsManifest
 from tests import browser as chromium
 from tests import synthetic
 

@@ -26,6 +26,13 @@ def test_patches_are_means(shape, dtype):
     np.testing.assert_allclose(rest._patches(frame), means, rtol=1e-5)
 
 
+def test_a_change_that_leaves_the_means_alone_is_no_rest():
+    stripes = np.tile(np.uint8([30, 220]).repeat(4)[:, None], (16, 2, 3))
+    red, green = (np.full((8, 8, 3), colour, np.uint8) for colour in ((200, 20, 20), (20, 200, 20)))
+    assert rest.is_at_rest([stripes, stripes + 1])
+    assert not rest.is_at_rest([stripes, np.roll(stripes, 1, axis=1)]) and not rest.is_at_rest([red, green])
+
+
 def verge(seed, seconds, *things):
     """The part of the street that its usual walkers never enter, on a day without wind."""
     return street.filmed(street.street(seed, seconds, *things, wind=False)[:, :60], seed, noise=1)

@@ -19,7 +19,7 @@ from dask_sbc.store.corpus import Corpus
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import _checksum, read_manifest, version_of
 from dask_sbc.store.reclaim import reclaim
-from dask_sbc.store.results import EVENT_COLUMNS, SUMMARY_COLUMNS, History, ResultsManifest
+from dask_sbc.store.results_manifest import EVENT_COLUMNS, SUMMARY_COLUMNS, History, ResultsManifest
 from dask_sbc.store.tables import csv_bytes
 from dask_sbc.store.writer import writing
 from tests import stores, synthetic

@@ -13,7 +13,7 @@ import dask_sbc as sbc
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import reclaim
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import writing
 from tests import object_store, stores, synthetic
 from tests.processes import Cluster, Process, free_port, listens, wait_until

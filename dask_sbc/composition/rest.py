@@ -14,14 +14,19 @@ PERIOD = 4
 """The time steps that are carried forward. One would not do, since irregularity is pooled over time."""
 _SIDE = 8
 _TOLERANCE, _LEAST, _MOST = 0.07, 1.0, 3.0  # of the picture's mean deviation, and within these grey levels
+_MOST_OF_A_PIXEL = 48 / 255  # A patch's mean hides fine stripes that slide, and a lamp that changes colour.
 
 
 def is_at_rest(frames: Iterable[np.ndarray]) -> bool:
-    """Whether every patch of every frame is within noise of the first frame's. It stops at the first that is not."""
-    patches = map(_patches, frames)
-    first = next(patches)
-    limit = np.clip(_TOLERANCE * np.abs(first - first.mean()).mean(), _LEAST, _MOST)
-    return all(np.abs(later - first).max() <= limit for later in patches)
+    """Whether every frame is within noise of the first. It stops at the first that is not."""
+    frames = iter(frames)
+    patches = _patches(first := next(frames))
+    limit = np.clip(_TOLERANCE * np.abs(patches - patches.mean()).mean(), _LEAST, _MOST)
+    return all(
+        np.abs(_patches(later) - patches).max() <= limit
+        and (np.maximum(later, first) - np.minimum(later, first)).max() <= _MOST_OF_A_PIXEL * np.iinfo(first.dtype).max
+        for later in frames
+    )
 
 
 def describe_windows(

@@ -98,7 +98,8 @@ def read(observation: Observation, steps: range, experience: Experience) -> Read
     def lasting_severity(snapshot: int) -> np.ndarray:
         near = cadence.near(snapshot, cadence.in_snapshots(MOMENT_SECONDS))
         ranked = np.sort([severity(n) for n in near], axis=0)
-        return np.asarray(ranked[(len(near) - 1) // 2] * (len(near) > 1))
+        # One snapshot shows nothing lasting, but it is all there is of the shortest clips.
+        return np.asarray(ranked[(len(near) - 1) // 2] * (len(near) > 1 or cadence.snapshots == 1))
 
     @cache
     def staying(still: int, view: int) -> np.ndarray:

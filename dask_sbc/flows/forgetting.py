@@ -23,7 +23,8 @@ from dask_sbc.store.packs import ITEMS
 from dask_sbc.store.reclaim import remove_unused, size_of
 from dask_sbc.store.result import Scored
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results import Forgotten, Results, ResultsManifest, results_in
+from dask_sbc.store.results import Results, folder_of, results_in
+from dask_sbc.store.results_manifest import Forgotten, ResultsManifest
 from dask_sbc.store.writer import writing
 
 logger = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ def forget(
     if not names and older_than is None and not missing:
         raise SbcError("say what to forget: name items, or give --older-than or --missing")
     before = None if older_than is None else _ago(older_than)
-    stores = results_in(Folder.at(results.url if isinstance(results, Results) else results))
+    stores = results_in(folder_of(results))
     named = _by_camera(names, stores)
 
     def of_camera(camera: str) -> list[_Row]:

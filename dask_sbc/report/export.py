@@ -13,7 +13,7 @@ import pandas as pd
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.engine.sources import FrameSelection, ProbedSource, check_unchanged, probe
-from dask_sbc.errors import SbcError, attempt, blaming, counted
+from dask_sbc.errors import SbcError, attempt, blaming, counted, listed
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.media.encoding import picture_bytes, write_clip
 from dask_sbc.media.pixels import to_bytes
@@ -22,14 +22,14 @@ from dask_sbc.media.timeline import Timeline, frame_rate
 from dask_sbc.monitoring.run import running
 from dask_sbc.report.exported import Export, Record
 from dask_sbc.report.painting import box_overlay, mask_overlay
-from dask_sbc.store.contents import State
-from dask_sbc.store.evaluation import listed
+from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.extents import Event, source_mask
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.records import Settings
 from dask_sbc.store.result import Scored
-from dask_sbc.store.results import Results, ResultsManifest, results_in
+from dask_sbc.store.results import Results, folder_of, results_in
+from dask_sbc.store.results_manifest import ResultsManifest
 
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 1_000_000
@@ -68,7 +68,7 @@ def export(results: Results | Location, output: Location, *, margin: float = 3.0
     """
     if not (isinstance(margin, Real) and 0 <= margin < math.inf):
         raise SbcError(f"--margin must be a number of seconds, 0 or more, not {margin}")
-    folder, target = Folder.at(results.url if isinstance(results, Results) else results), Folder.at(output)
+    folder, target = folder_of(results), Folder.at(output)
     stores = results_in(folder)
     done = for_each_camera(stores, lambda camera: _export(stores[camera], target, float(margin)))
     return pd.DataFrame([file for files in done.values() for file in files], columns=["item", "content", "path"])
@@ -80,7 +80,7 @@ def _export(folder: Folder, target: Folder, margin: float) -> list[tuple[str, st
     if rows and all(row.threshold is None for row in rows):
         raise SbcError(f"{folder}: has no threshold, so nothing is flagged; score it with --threshold")
     flagged, record = [row for row in rows if row.flagged or manifest.events_of(row.item.name)], Record(target)
-    settings = {state: State(folder, state).read().settings for state in {row.state for row in flagged}}
+    settings = settings_by_state(folder, (row.state for row in flagged))
     jobs = [(row, _plan(row, manifest, folder, settings[row.state], record, margin)) for row in flagged]
     due = [(row, missing) for row, exports in jobs if (missing := [e for e in exports if not record.is_made(e)])]
     failures = _run(due, record, folder, target, settings, margin) if due else []

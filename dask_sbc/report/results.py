@@ -22,7 +22,8 @@ from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.result import Scored
-from dask_sbc.store.results import Results, ResultsManifest, cameras_in
+from dask_sbc.store.results import Results, cameras_in, folder_of
+from dask_sbc.store.results_manifest import ResultsManifest
 
 _FEWEST = 50
 
@@ -58,7 +59,7 @@ def write_report(results: Results | Location, *, top: int | None = None) -> str:
     """
     if top is not None:
         check_top(top)
-    folder = Folder.at(results.url if isinstance(results, Results) else results)
+    folder = folder_of(results)
     if cameras := cameras_in(folder):
         return write_cameras_page(folder, cameras, partial(_report, top=top))
     _report(folder, top)
@@ -120,8 +121,8 @@ def _keys(scored: Scored, manifest: ResultsManifest) -> list[str]:
 def _cause(name: str, manifest: ResultsManifest) -> str:
     """Why an item failed, without the path of its own file. A file within it keeps its own name."""
     cause = manifest.failed[name]
-    url = manifest.failed_urls.get(name) or cause.partition(f"/{name}: ")[0] + f"/{name}"
-    return cause.removeprefix(f"{url}: ").removeprefix(f"{url}/")
+    url = manifest.url_of_failure(name)
+    return cause.removeprefix(f"{url}: ").removeprefix(f"{url}/") if url else cause
 
 
 def _outliers(folder: Folder, manifest: ResultsManifest, top: int, makers: dict[str, Maker]) -> list[Json]:

@@ -1,7 +1,7 @@
 """What one state of a reference holds: its settings, its items, and where their cells lie."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -117,3 +117,7 @@ class State(NamedTuple):
 
     def write(self, contents: Contents) -> None:
         write_manifest(self.folder, contents, f"states/{self.key}.json")
+
+
+def settings_by_state(folder: Folder, keys: Iterable[str]) -> dict[str, Settings]:
+    return {key: State(folder, key).read().settings for key in set(keys)}

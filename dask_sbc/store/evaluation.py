@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from dask_sbc.detection.accuracy import Confusion, Figures, PixelFigures
-from dask_sbc.errors import SbcError, blaming
+from dask_sbc.errors import SbcError, blaming, listed
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 
 EVALUATION = "evaluation.json"
 GOOD = "good"
@@ -75,10 +75,6 @@ def _cells(table: Confusion) -> list[str]:
     rates = table.precision, table.recall, table.f1
     # Every digit of the threshold is shown, since a rounded one could flag other items.
     return [str(table.threshold or "several"), *map(str, counts), *(f"{rate:.3f}" for rate in rates)]
-
-
-def listed(names: list[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def scores_key(manifest: ResultsManifest, names: Iterable[str]) -> str:

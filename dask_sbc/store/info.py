@@ -13,7 +13,7 @@ from dask_sbc.store.manifest import kind_of, read_manifest, version_of
 from dask_sbc.store.masks import MasksManifest, masks_facts
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import ReferenceManifest, Snapshot
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.shape_model import ShapeModelManifest, model_facts
 
 Facts = dict[str, object]

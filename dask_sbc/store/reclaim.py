@@ -1,9 +1,10 @@
 """Removing the data that a store's manifest no longer names."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt, listed
 from dask_sbc.media.source import Source, filesystem
 from dask_sbc.store.contents import State
 from dask_sbc.store.corpus import CorpusManifest
@@ -13,11 +14,12 @@ from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.packs import ITEMS, Pack, erase_pictures
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import ReferenceManifest
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.results_manifest import OWN_REFERENCES, ResultsManifest
 from dask_sbc.store.rows import tables_of
 from dask_sbc.store.segments import ROWS
 from dask_sbc.store.writer import writing
 
+logger = logging.getLogger(__name__)
 _MANIFESTS: dict[str | None, type[CorpusManifest | ReferenceManifest | ResultsManifest]] = {
     "corpus": CorpusManifest,
     "reference": ReferenceManifest,
@@ -47,15 +49,16 @@ def remove_unused(folder: Folder, manifest: object) -> int:
 
 
 def _erase_unused_pictures(folder: Folder, manifest: ResultsManifest) -> int:
-    held: dict[Pack, list[int]] = defaultdict(list)
-    for scored in manifest.scored.values():
+    held: dict[Pack, dict[int, str]] = defaultdict(dict)
+    for name, scored in manifest.scored.items():
         if scored.packed is not None and scored.grid[0] == 1:
-            held[scored.packed.pack].append(scored.packed.first)
+            held[scored.packed.pack][scored.packed.first] = name
     freed = 0
-    for pack, places in held.items():
-        if len(places) < pack.shape[0]:
+    for pack, names in held.items():
+        if len(names) < pack.shape[0]:
             freed += size_of(pack.folder(folder), "")
-            erase_pictures(folder, pack, places)
+            if isinstance(error := attempt(erase_pictures, folder, pack, names), SbcError):
+                logger.warning("%s; to free it, score with --again: %s", error, listed(list(names.values()), 20))
             freed -= size_of(pack.folder(folder), "")
     return freed
 
@@ -70,7 +73,7 @@ def _unused(folder: Folder, manifest: object) -> Iterator[str]:
     if isinstance(manifest, CorpusManifest):
         used = {"items": {volume.key for volume in manifest.volumes.values()}, "arrays": set()}
     elif isinstance(manifest, ResultsManifest):
-        used = {ITEMS: set(), "states": set(), "arrays": set(), "self": set(), PARTS: set()}
+        used = {ITEMS: set(), "states": set(), "arrays": set(), OWN_REFERENCES: set(), PARTS: set()}
         for one in manifest.scored.values():
             used[ITEMS].add(one.folder_key)
             used["states"].add(f"{one.state}.json")

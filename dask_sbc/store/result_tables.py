@@ -18,7 +18,7 @@ import msgspec
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.results import EVENT_COLUMNS, SUMMARY_COLUMNS, ResultsManifest
+from dask_sbc.store.results_manifest import EVENT_COLUMNS, SUMMARY_COLUMNS, ResultsManifest
 from dask_sbc.store.tables import csv_bytes, write_csv
 
 _INDEX = "tables.json"

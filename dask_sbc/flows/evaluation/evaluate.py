@@ -13,7 +13,7 @@ from dask_sbc.flows.evaluation.labels import LEFT_OUT, Labels, folder_labels, fr
 from dask_sbc.flows.evaluation.pixels import compare_pixels, find_masks
 from dask_sbc.flows.evaluation.table import ANOMALOUS, IGNORE, Row
 from dask_sbc.media.source import Location
-from dask_sbc.store.contents import State
+from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.evaluation import (
     EVALUATION,
     GOOD,
@@ -27,7 +27,8 @@ from dask_sbc.store.extents import frame_scores
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.result import Scored
-from dask_sbc.store.results import Results, ResultsManifest
+from dask_sbc.store.results import Results, folder_of
+from dask_sbc.store.results_manifest import ResultsManifest
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def evaluate(
     if recall is not None and not (isinstance(recall, Real) and 0 < recall <= 1):
         raise SbcError(f"--recall must be a share above 0 and up to 1, such as 0.95, not {recall}")
     recall = None if recall is None else float(recall)
-    folder = Folder.at(results.url if isinstance(results, Results) else results)
+    folder = folder_of(results)
     manifest = read_manifest(folder, ResultsManifest)
     scored = dict(manifest.scored.items())
     if not scored:
@@ -134,7 +135,7 @@ def _frame_figures(
 ) -> Figures | None:
     if not any(row.span for name in scored for row in rows.get(name, ())):
         return None
-    settings = {state: State(folder, state).read().settings for state in {row.state for row in scored.values()}}
+    settings = settings_by_state(folder, (row.state for row in scored.values()))
     truths, values = {}, []
     for name, row in scored.items():
         steps = row.files(folder, settings[row.state]).steps

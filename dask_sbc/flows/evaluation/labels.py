@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from dask_sbc.errors import SbcError, counted
+from dask_sbc.errors import SbcError, counted, listed
 from dask_sbc.flows.evaluation.matching import Matcher
 from dask_sbc.flows.evaluation.table import ANOMALOUS, GOOD_WORDS, IGNORE, Row, Span, kind_of, plain, read_rows
 from dask_sbc.media.source import Location
 from dask_sbc.media.timeline import footage_seconds, source_seconds
-from dask_sbc.store.evaluation import GOOD, listed
+from dask_sbc.store.evaluation import GOOD
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 

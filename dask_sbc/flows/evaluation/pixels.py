@@ -10,13 +10,13 @@ import numpy as np
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.detection.accuracy import PixelCounts, PixelFigures
-from dask_sbc.errors import SbcError, attempt, counted
+from dask_sbc.errors import SbcError, attempt, counted, listed
 from dask_sbc.flows.evaluation.matching import Matcher
 from dask_sbc.media.listing import IMAGE_SUFFIXES, list_entries
 from dask_sbc.media.masks import read_pages
 from dask_sbc.monitoring.run import running
-from dask_sbc.store.contents import State
-from dask_sbc.store.evaluation import GOOD, listed
+from dask_sbc.store.contents import settings_by_state
+from dask_sbc.store.evaluation import GOOD
 from dask_sbc.store.extents import enlarged
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Settings
@@ -57,7 +57,7 @@ def find_masks(folder: Folder, urls: Mapping[str, str], kinds: Mapping[str, str]
 
 def compare_pixels(results: Folder, pairs: list[Pair]) -> tuple[PixelFigures | None, set[str]]:
     """The figures, and the names of the items whose masks mark anything."""
-    settings = {state: State(results, state).read().settings for state in {scored.state for scored, _ in pairs}}
+    settings = settings_by_state(results, (scored.state for scored, _ in pairs))
     counts, marked = PixelCounts(), set()
     with running("evaluate", sees=[results.url, *[url for _, url in pairs if url][:1]]) as run:
         run.begin("Comparing with masks", len(pairs))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import charset_normalizer
 
-from dask_sbc.errors import SbcError, blaming
+from dask_sbc.errors import SbcError, blaming, listed
 from dask_sbc.flows.evaluation.matching import Matcher
-from dask_sbc.store.evaluation import GOOD, listed
+from dask_sbc.store.evaluation import GOOD
 
 ANOMALOUS, IGNORE = "anomalous", "ignore"
 GOOD_WORDS = frozenset("good ok okay normal pass passed quiet nominal nodefect nondefective defectfree".split())

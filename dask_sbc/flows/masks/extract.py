@@ -27,7 +27,8 @@ from dask_sbc.store.manifest import key_of, kind_of, read_manifest
 from dask_sbc.store.masks import Masks, Origin
 from dask_sbc.store.records import scaled_size
 from dask_sbc.store.result import Result
-from dask_sbc.store.results import Results, ResultsManifest
+from dask_sbc.store.results import Results
+from dask_sbc.store.results_manifest import ResultsManifest
 
 MASKS_PER_WINDOW = 1000
 _RANGE_FRAMES, _BACKGROUND_FRAMES = 600, 31

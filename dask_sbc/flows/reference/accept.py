@@ -20,7 +20,8 @@ from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.reference import Reference, Snapshot
 from dask_sbc.store.result import Scored
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results import Results, ResultsManifest
+from dask_sbc.store.results import Results, folder_of
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import writing
 
 
@@ -71,7 +72,7 @@ def accept(
     ids = list(dict.fromkeys([events] if isinstance(events, str) else events))
     if not ids:
         raise SbcError("no event was named; events.csv lists the ids")
-    listed = Folder.at(results.url if isinstance(results, Results) else results)
+    listed = folder_of(results)
     folder = Folder.at(reference.url if isinstance(reference, Reference) else reference)
     with (
         writing(listed, read_manifest(listed, ResultsManifest)) as marks,

@@ -27,17 +27,12 @@ from dask_sbc.store.manifest import key_of
 from dask_sbc.store.packs import Packed
 from dask_sbc.store.parts import Totals, Written, written_windows
 from dask_sbc.store.result import Scored
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import Writer
 
 
 def item_key(source: Source, scoring: str) -> str:
     return key_of(source.name, source.url, source.revision, source.hints, scoring)
-
-
-def is_current(manifest: ResultsManifest, source: Source, scoring: str) -> bool:
-    scored = manifest.scored.get(source.name)
-    return scored is not None and scored.key == item_key(source, scoring)
 
 
 @dataclass

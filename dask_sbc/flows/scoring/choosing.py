@@ -6,7 +6,7 @@ from dask_sbc.errors import attempt
 from dask_sbc.flows.scoring.batch import item_key
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Source, names_by_path
-from dask_sbc.store.results import Forgotten, ResultsManifest
+from dask_sbc.store.results_manifest import Forgotten, ResultsManifest
 
 
 def due_sources(

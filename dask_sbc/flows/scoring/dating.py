@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dask_sbc.errors import counted
 from dask_sbc.media.source import Source
 from dask_sbc.media.start_times import NameTime
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 
 logger = logging.getLogger(__name__)
 

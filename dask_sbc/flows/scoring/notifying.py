@@ -9,7 +9,7 @@ from dask_sbc.errors import SbcError, counted
 from dask_sbc.monitoring.metrics import Metrics
 from dask_sbc.monitoring.webhook import Refused, Webhook
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results import EVENT_COLUMNS, Notice, ResultsManifest
+from dask_sbc.store.results_manifest import EVENT_COLUMNS, Notice, ResultsManifest
 from dask_sbc.store.writer import Writer
 
 logger = logging.getLogger(__name__)

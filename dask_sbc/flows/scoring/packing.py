@@ -97,7 +97,7 @@ def _pack(kept: Runs, packing: Packing, files: PartFiles, pack: Pack, shard: ran
 
 def _to_keep(packing: Packing, files: PartFiles) -> Runs:
     """The windows that hold an event or lie close to one, and that of the peak if it is flagged."""
-    if packing.kept_above is None or files.steps["peak"].max() <= packing.kept_above:
+    if packing.kept_above is None or float(files.steps["peak"].max()) <= packing.kept_above:
         return ()
     edges, around = np.array(files.edges), math.ceil(_AROUND_SECONDS / packing.settings.step_seconds)
     spans = [track.box[0] for track in tracks_above(packing.kept_above, files, packing.item, packing.settings)]

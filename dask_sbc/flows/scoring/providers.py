@@ -25,9 +25,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import Snapshot
-from dask_sbc.store.results import Scoring
-
-OWN_REFERENCES = "self"
+from dask_sbc.store.results_manifest import OWN_REFERENCES, Scoring
 
 
 class Prior(NamedTuple):

@@ -16,11 +16,11 @@ from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.inputs.probing import check_names, renamed
 from dask_sbc.flows.reference.fit import open_or_fit
-from dask_sbc.flows.scoring.batch import Batch, is_current, item_key
+from dask_sbc.flows.scoring.batch import Batch, item_key
 from dask_sbc.flows.scoring.choosing import due_sources, forgotten_name
 from dask_sbc.flows.scoring.dating import date_by_name
 from dask_sbc.flows.scoring.notifying import deliver, has_news
-from dask_sbc.flows.scoring.providers import OWN_REFERENCES, FromItself, FromReference, Prior, ReferenceProvider
+from dask_sbc.flows.scoring.providers import FromItself, FromReference, Prior, ReferenceProvider
 from dask_sbc.flows.scoring.thresholding import add_events, awaits_events, set_threshold
 from dask_sbc.media.source import Location, Source
 from dask_sbc.media.start_times import NameTime
@@ -32,7 +32,8 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import Reference
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results import Keep, Results, ResultsManifest
+from dask_sbc.store.results import Results
+from dask_sbc.store.results_manifest import OWN_REFERENCES, Keep, ResultsManifest
 from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
@@ -224,7 +225,8 @@ def _warn_of_higher_thresholds(writer: Writer[ResultsManifest], provider: Refere
     standings = writer.manifest.standings().items()
     if left := sum(n for s, n in standings if s.scoring == provider.key and s.threshold != provider.threshold):
         logger.warning(
-            "%s: a higher threshold stays for %s, of which only the events were kept; to lower it, name their sources",
+            "%s: a higher threshold stays for %s, of which only the events were kept; to lower it, score their sources "
+            "without --only-new",
             *(writer.folder, counted(left, "item")),
         )
 
@@ -255,12 +257,9 @@ def _refuse_if_all_failed(manifest: ResultsManifest, inputs: Inputs) -> None:
 
 
 def _discard(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider) -> None:
-    """Remove what this run would reuse. Any other result stays until a new one takes its place."""
+    """Remove what this run would resume from or pass over. A result stays until a new one takes its place."""
     for source in inputs.sources:
-        if is_current(writer.manifest, source, provider.key):
-            writer.manifest.withdraw(source.name)
         writer.manifest.forgotten.pop(forgotten_name(writer.manifest, source), None)
-    writer.commit()  # first, so that the manifest never names what is being written again
     _remove_parts(writer, inputs.sources, provider)
 
 
@@ -269,7 +268,9 @@ def _score(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceP
     used = {standing.scoring for standing in manifest.standings()}
     manifest.scorings = {key: manifest.scorings[key] for key in used} | {provider.key: provider.scoring}
     set_threshold(writer, provider.key, provider.threshold)
-    due = due_sources(manifest, inputs.sources, provider.key, provider.threshold, routine.only_new)
+    due = list(inputs.sources)
+    if not routine.again:
+        due = due_sources(manifest, due, provider.key, provider.threshold, routine.only_new)
     against = {"reference": provider.scoring.reference, "shape_prior": provider.scoring.shape_prior}
     settings = {**against, "scoring": provider.key, "threshold": provider.threshold}
     if not due and not awaits_events(manifest):

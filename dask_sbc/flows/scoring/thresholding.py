@@ -9,23 +9,24 @@ from dask_sbc.cluster.jobs import Work, map_items, submit
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.scoring.notifying import announce
 from dask_sbc.monitoring.run import Run
-from dask_sbc.store.contents import State
+from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.result import Scored
-from dask_sbc.store.results import ResultsManifest
+from dask_sbc.store.result import Scored, Standing
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import Writer
 
 _TASK_STEPS = 64
 
 
 def set_threshold(writer: Writer[ResultsManifest], scoring: str, threshold: float | None) -> None:
-    """Items whose maps were kept only for a higher threshold stay as they are."""
-    manifest = writer.manifest
-    for scored in manifest.scored_with(
-        lambda s: s.scoring == scoring and s.threshold != threshold and s.serves(threshold)
-    ):
-        manifest.enter(msgspec.structs.replace(scored, threshold=threshold, events=None))
+    """An item whose maps were kept only for a higher threshold gets that one."""
+
+    def possible(standing: Standing) -> float | None:
+        return threshold if standing.serves(threshold) else standing.kept_above
+
+    for scored in writer.manifest.scored_with(lambda s: s.scoring == scoring and s.threshold != possible(s)):
+        writer.manifest.enter(msgspec.structs.replace(scored, threshold=possible(scored.tag), events=None))
         writer.commit_if_due()
 
 
@@ -51,6 +52,6 @@ def add_events(run: Run, writer: Writer[ResultsManifest], announcing: bool) -> N
 
 
 def _events(results: Folder, batch: Sequence[Scored]) -> list[list[Event] | SbcError]:
-    settings = {key: State(results, key).read().settings for key in {scored.state for scored in batch}}
+    settings = settings_by_state(results, (scored.state for scored in batch))
     # One item's damaged map must not stop every later run.
     return [attempt(one.find_events, one.files(results, settings[one.state]), settings[one.state]) for one in batch]
