@@ -87,5 +87,6 @@ def test_frames_that_are_passed_over_change_no_other(tmp_path):
     for seed in range(8):
         some = np.unique(np.random.default_rng(seed).integers(60, size=9))
         np.testing.assert_array_equal(list(videos.read(source, marks[some], (64, 96))), every[some])
-    plain, in_planes = (np.stack(list(videos.read(source, marks, (21, 32), way))).astype(int) for way in (False, True))
-    assert 0 < np.abs((plain - in_planes) @ (0.299, 0.587, 0.114)).mean() < 1.5
+    for size in (21, 32), (20, 31), (22, 33):
+        plain, in_planes = (np.stack(list(videos.read(source, marks, size, way))).astype(int) for way in (False, True))
+        assert 0 < np.abs((plain - in_planes) @ (0.299, 0.587, 0.114)).mean(axis=(0, 1)).max() < 2

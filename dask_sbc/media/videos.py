@@ -20,7 +20,7 @@ from dask_sbc.media.video_index import BY_TIME, REORDERING, index_video
 _LEADS = (0, 64, 1024)
 """How many frames before a key frame to start. With intra refresh, a decoder shows nothing for a while after one."""
 _SPARING = ("h264",)  # others may use a frame that they mark as no reference, as HEVC does across temporal layers
-_PLANAR = {"yuv420p": "yuv444p", "yuvj420p": "yuvj444p"}
+_PLANAR = ("yuv420p", "yuvj420p")
 
 
 def probe(source: Source) -> Probe:
@@ -43,16 +43,17 @@ def probe(source: Source) -> Probe:
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int], in_planes: bool = False) -> Iterator[np.ndarray]:
-    """With `in_planes`, large frames are reduced before they are converted. That is faster, and rounds otherwise."""
+    """With `in_planes`, large frames are reduced before they are converted.
+
+    That is faster. It halves the resolution of colour, which video uses only at half the working size.
+    """
     reducer, scaler, orientation = VideoReformatter(), VideoReformatter(), None
     for part in np.split(marks, np.flatnonzero(np.diff(marks[:, 2])) + 1):
         for frame in _marked_frames(source.url, part):
             orientation = orientation or _orientation(frame)
             height, width = orientation.size(size)
             if in_planes and frame.format.name in _PLANAR and frame.width >= 2 * width:
-                frame = reducer.reformat(
-                    frame, width, height, _PLANAR[frame.format.name], interpolation="AREA", threads=1
-                )
+                frame = reducer.reformat(frame, width, height, interpolation="AREA", threads=1)
             yield orientation.apply(_rgb(frame, (height, width), scaler, source))
 
 
