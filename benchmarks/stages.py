@@ -53,6 +53,7 @@ def main(sources: str, reference: str, output: str) -> None:
     for stage, owner, names in (
         ("decode", probing, ["probe"]),
         ("describe", grid.Chunk, ["cells"]),
+        ("describe", grid, ["describe_windows"]),
         ("channels", observation.Observer, ["_reduced", "_measure"]),
         ("channels", composer, ["read"]),
         ("channels", surprise.Scales, ["judge", "combine"]),
