@@ -1,7 +1,7 @@
 """What a store costs as it grows: the time to add an item, its files and its bytes."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -57,6 +57,30 @@ def one_more(_: Path, scratch: Path) -> Iterator[str]:
     yield f"one more in {len(sbc.open_results(large)):,}, against an empty store: {cpu} the CPU, {memory} the memory"
 
 
+def _appends(references: Sequence[str], sources: Iterable[Path]) -> str:
+    """The ratios of what it costs to append each source to the first reference and to the second."""
+    costs = []
+    for path in sources:
+        runs = (sbc_command("fit", path, "-o", reference, "--append") for reference in references)
+        costs.append(np.divide(*((run.cpu, run.megabytes) for run in runs)))
+    return "{} the CPU, {} the memory".format(*(spread(ratios, digits=2) for ratios in np.transpose(costs)))
+
+
+def large_reference(_: Path, scratch: Path) -> Iterator[str]:
+    """The smaller reference is of the size from which calibration takes a sample, and so costs no more."""
+    small = sbc.fit(workloads.crops(scratch / "few", _SCORED, 16, seed=0), scratch / "small").url
+    large = sbc.fit(workloads.crops(scratch / "many", _ITEMS, 16, seed=1), scratch / "large").url
+    new = sorted(workloads.crops(scratch / "new", 5, 16, seed=2).iterdir())
+    new = [path.rename(path.with_name(f"new-{path.name}")) for path in new]
+    costs = []
+    for path in new:
+        runs = (sbc_command("score", path, "--reference", one, "-o", f"{one}-{path.stem}") for one in (large, small))
+        costs.append(np.divide(*(run.cpu for run in runs)))
+    yield f"against {_SCORED:,} images, a reference of {_ITEMS:,} takes"
+    yield f"  to score one: {spread(costs, digits=2)} the CPU"
+    yield f"  to append one: {_appends([large, small], new)}"
+
+
 def hour(data: Path, scratch: Path) -> Iterator[str]:
     """The quiet footage is a query up to its escape. Both are played forwards and backwards, so that no cut shows."""
     footage = umn.load(data, "scene2")
@@ -75,4 +99,4 @@ def hour(data: Path, scratch: Path) -> Iterator[str]:
         yield f"  for an hour: {files:.0f} files, {size / 1e6:.1f} MB"
 
 
-CASES = {"one more": one_more, "hour": hour}
+CASES = {"one more": one_more, "large reference": large_reference, "hour": hour}

@@ -104,7 +104,7 @@ def larger_reference(data: Path, scratch: Path) -> Iterator[str]:
     distinct = [*hall.reference, *hall.queries[::2], *lawn.reference, *lawn.queries, data / "pets09/vtest.avi"]
     small = snapshot_of(sbc.fit(hall.reference[1], scratch / "small")).contents
     large = snapshot_of(sbc.fit(distinct, scratch / "large", root=data)).contents
-    times = large.volume_shapes().prod(axis=1).sum() / small.volume_shapes().prod(axis=1).sum()
+    times = large.shards[-1].stop / small.shards[-1].stop
     few, many = copies(hall.queries[1:2], scratch / "few", 1), copies(hall.queries[1:2], scratch / "many", 4)
     ratios = [
         np.divide(*(further(few, many, scratch / name, scratch / "results")[0] for name in ("large", "small")))

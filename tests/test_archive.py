@@ -146,7 +146,7 @@ def test_many_small_appends_leave_few_shards_and_every_item_in_reach(tmp_path):
     sbc.fit(images(range(2)), tmp_path / "ref")
     for seed in range(2, 10):
         grown = sbc.fit(images([seed]), tmp_path / "ref", append=True)
-    assert [len(shard.segments) for shard in snapshot_of(grown).contents.shards] == [9, 1]
+    assert [shard.items for shard in snapshot_of(grown).contents.shards] == [(0, 8), (9, 9)]
     mosaic = np.concatenate([synthetic.image(seed) for seed in range(10)], axis=1)
     assert set(sbc.score({"q": mosaic}, grown, tmp_path / "results")["q"].regions().reference) == set(grown.items)
 

@@ -10,7 +10,8 @@ from dask_sbc.detection.observation import Cadence
 from dask_sbc.detection.surprise import UNIT_SECONDS, Prior, fit_tail, threshold_bits
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.media.source import Source
-from dask_sbc.store.contents import Contents, SegmentRecord, ShardRecord
+from dask_sbc.store.contents import Contents
+from dask_sbc.store.layout import SegmentRecord, ShardRecord
 from dask_sbc.store.records import Item, Settings
 
 PRIOR = Prior(floor=0.5, spread=0.06)
@@ -51,7 +52,7 @@ def hours_of_video(hours, steps=300):
     settings = Settings(True, 16, 10.0, False, (steps // 5, 8, 8), channels=CHANNELS)
     item = Item(Source("a", "video", "a.mp4", ""), "", (16, 16), 36_000 * hours, 3600.0 * hours)
     segments = (SegmentRecord(0, False, start, (steps, 4, 4)) for start in range(0, item.frames // 2, steps))
-    return Contents(settings, "model", [item], [ShardRecord(str(one.start), [one]) for one in segments])
+    return Contents(settings, "model").extended([item], [ShardRecord(str(one.start), [one]) for one in segments])
 
 
 def held_out(contents, known, first_item, rate):
@@ -65,7 +66,7 @@ def test_as_much_is_held_out_as_the_rate_needs_also_beyond_two_hours(rate):
     at_once = held_out(contents, [], 0, rate)
     assert Calibration(at_once, 0.2).shortfall(rate) is None
     assert Calibration(at_once, 0.2).units()[1] <= max(120, 1.2 * units_needed(rate))
-    assert at_once[-1].start > 0.98 * contents.grids()[0][0]
+    assert at_once[-1].start > 0.98 * contents.steps
 
     known = held_out(contents, [], 0, 0.5)
     later = held_out(contents, known, None, rate)

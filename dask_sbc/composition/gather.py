@@ -77,7 +77,7 @@ def turns_of(regions: np.ndarray) -> np.ndarray:
     return regions["turn"] if "turn" in (regions.dtype.names or ()) else np.zeros(len(regions), np.int16)
 
 
-def shift_bits(query_shape: Sequence[int], reference_shapes: np.ndarray) -> float:
+def shift_bits(query_shape: Sequence[int], reference_shapes: np.ndarray, counts: np.ndarray | int = 1) -> float:
     """Cost of coding one shift, uniformly among those under which the window overlaps a reference item.
 
     Parameters
@@ -85,7 +85,9 @@ def shift_bits(query_shape: Sequence[int], reference_shapes: np.ndarray) -> floa
     query_shape : (3,) sequence of int
         Window size in cells, as (t, y, x).
     reference_shapes : (n, 3) ndarray of int
-        Size in cells of each reference item. A mirrored or turned one has a row of its own.
+        The sizes in cells of the reference's items.
+    counts : (n,) ndarray of int, optional
+        How many items have each size. A mirrored or turned one counts anew.
 
     Returns
     -------
@@ -97,7 +99,7 @@ def shift_bits(query_shape: Sequence[int], reference_shapes: np.ndarray) -> floa
     >>> shift_bits((1, 1, 1), np.array([[1, 4, 4]]))
     4.0
     """
-    return math.log2((reference_shapes + np.array(query_shape) - 1).astype(np.float64).prod(axis=1).sum())
+    return math.log2(((reference_shapes + np.array(query_shape) - 1).astype(np.float64).prod(axis=1) * counts).sum())
 
 
 def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -107,7 +109,13 @@ def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return table[first], numbers
 
 
-def gather(blocks: Sequence[BlockFindings], start: int, reference_shapes: np.ndarray, code: ShapeCode) -> Composition:
+def gather(
+    blocks: Sequence[BlockFindings],
+    start: int,
+    reference_shapes: np.ndarray,
+    code: ShapeCode,
+    counts: np.ndarray | int = 1,
+) -> Composition:
     """Join the blocks of one window into regions, and compute LES, PES and the bounds of GES.
 
     Parameters
@@ -120,6 +128,8 @@ def gather(blocks: Sequence[BlockFindings], start: int, reference_shapes: np.nda
         As in `shift_bits`.
     code : ShapeCode
         Gives length(s).
+    counts : (n,) ndarray of int, optional
+        As in `shift_bits`.
 
     Returns
     -------
@@ -157,7 +167,7 @@ def gather(blocks: Sequence[BlockFindings], start: int, reference_shapes: np.nda
     chosen = shifts[shift_numbers - 1]
     regions["item"], regions["shift"] = chosen[:, 0], chosen[:, 2:]
     regions["mirrored"], regions["turn"] = split_pose(chosen[:, 1])
-    regions["cells"], regions["les"] = cells, total_evidence - shift_bits(shape, reference_shapes)
+    regions["cells"], regions["les"] = cells, total_evidence - shift_bits(shape, reference_shapes, counts)
     regions["length"] = code.lengths(labels, boxes)
     regions["box"] = boxes
     regions["box"][:, 0] += start

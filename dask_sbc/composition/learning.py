@@ -1,6 +1,6 @@
 """Learning a model from a sample of the reference, by matching each piece of it against the others."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,8 +47,9 @@ def sample_windows(grids: Sequence[tuple[int, int, int]]) -> list[tuple[int, int
     return [pieces[(2 * i + 1) * len(pieces) // (2 * count)] for i in range(count)]
 
 
-def is_outgrown(grids: Sequence[tuple[int, int, int]], learned_items: int) -> bool:
-    """Whether a model of all these items would have a far larger sample than that of the first ones."""
+def is_outgrown(grid_of: Callable[[int], tuple[int, int, int]], items: int, learned_items: int) -> bool:
+    """Whether a model of all the items would have a far larger sample than that of the first ones."""
+    grids = [grid_of(number) for number in range(min(items, _MAX_PIECES))]  # these fill the sample
     return len(sample_windows(grids)) >= _OUTGROWN * len(sample_windows(grids[:learned_items] or grids))
 
 

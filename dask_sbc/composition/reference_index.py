@@ -97,12 +97,13 @@ def block_areas(shape: Sequence[int], block: Sequence[int]) -> list[Area]:
 class ReferenceIndex:
     """A reference's model and shards, ready to be searched.
 
-    `volume_shapes` (n, 3) are the items that a shift may lead into. Few shards need no `router`.
+    `volumes` are the shapes (n, 3) of the items that a shift may lead into, and how many have each. Few shards need no
+    `router`.
     """
 
     descriptor: Descriptor
     model: Model
-    volume_shapes: np.ndarray
+    volumes: tuple[np.ndarray, np.ndarray | int]
     shard_count: int
     shard: Callable[[int], Shard]
     router: Router | None = None
@@ -126,10 +127,11 @@ class ReferenceIndex:
         return max(trials, key=lambda findings: self.gather([findings._replace(corner=(0, 0, 0))], 0, code).lower)
 
     def _shift_bits(self, block: Block) -> float:
-        return shift_bits(block.cells.shape[:3], self.volume_shapes)
+        return shift_bits(block.cells.shape[:3], *self.volumes)
 
     def gather(self, blocks: Sequence[BlockFindings], start: int, code: ShapeCode) -> Composition:
-        return gather(blocks, start, self.volume_shapes, code)
+        shapes, counts = self.volumes
+        return gather(blocks, start, shapes, code, counts)
 
     def irregularity(self, remaining: np.ndarray) -> np.ndarray:
         """The bits that remain of each cell, pooled over its neighbourhood, beyond what a good match leaves.

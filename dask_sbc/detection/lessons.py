@@ -1,7 +1,7 @@
 """How a reference is cut up, so that its experience can be gathered in parts and each part judged without itself."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -24,25 +24,50 @@ class Piece(NamedTuple):
     still_steps: list[int]
 
 
-def cut_into_pieces(cadences: Sequence[Cadence]) -> list[Piece]:
-    """The items end to end, in folds of about one length. A short item is not cut."""
+class Later(NamedTuple):
+    """The items and time steps that were added since the lessons were learned. They make one further fold."""
+
+    items: int = 0
+    steps: int = 0
+
+    def fits_a_fold(self, total: int) -> bool:
+        """Whether they are so few of `total` time steps that learning anew would hardly choose other views."""
+        return self.steps * _MAX_FOLDS <= total - self.steps
+
+
+def cut_into_pieces(cadences: Sequence[Cadence], later: int = 0) -> list[Piece]:
+    """The items end to end, in folds of about one length. A short item is not cut. The `later` last have one fold."""
+    cadences, added = cadences[: len(cadences) - later], cadences[len(cadences) - later :]
     total, fps = sum(cadence.steps for cadence in cadences), cadences[0].fps
     length = max(math.ceil(_FOLD_SECONDS * fps / 2), math.ceil(total / _MAX_FOLDS))
-    still_every = max(round(_FOLD_SECONDS * fps / 2), math.ceil(total / _MAX_STILLS), 1)
-    pieces, done, fold, filled = [], 0, 0, 0
+    pieces, done, fold, filled = list[Piece](), 0, 0, 0
     for item, cadence in enumerate(cadences):
         folds = max(1, round(cadence.steps / length))
         for part in range(folds):
             first, end = cadence.steps * part // folds, cadence.steps * (part + 1) // folds
             if filled >= max(1, 2 * length // 3):
                 fold, filled = fold + 1, 0
-            for start in range(first, end, _PIECE_STEPS):
-                steps = range(start, min(end, start + _PIECE_STEPS))
-                stills = [step for step in steps if (done + step) % still_every == min(still_every, total) // 2]
-                pieces.append(Piece(item, steps, fold, stills))
+            pieces += _pieces(item, range(first, end), fold, done, total, fps)
             filled += end - first
         done += cadence.steps
+    return pieces + [one._replace(item=one.item + len(cadences)) for one in later_pieces(added, fold + 1, total, total)]
+
+
+def later_pieces(cadences: Sequence[Cadence], fold: int, done: int, learned: int) -> list[Piece]:
+    """The pieces of items that follow `done` time steps, of which the lessons were learned from the first `learned`."""
+    pieces: list[Piece] = []
+    for item, cadence in enumerate(cadences):
+        pieces += _pieces(item, range(cadence.steps), fold, done, learned, cadence.fps)
+        done += cadence.steps
     return pieces
+
+
+def _pieces(item: int, steps: range, fold: int, done: int, total: int, fps: float) -> Iterator[Piece]:
+    """The item follows `done` time steps. The stills are spread over `total`."""
+    every = max(round(_FOLD_SECONDS * fps / 2), math.ceil(total / _MAX_STILLS), 1)
+    for start in range(0, len(steps), _PIECE_STEPS):
+        some = steps[start : start + _PIECE_STEPS]
+        yield Piece(item, some, fold, [step for step in some if (done + step) % every == min(every, total) // 2])
 
 
 def view_sample(cadences: Sequence[Cadence], items: Sequence[int]) -> list[tuple[int, int]]:

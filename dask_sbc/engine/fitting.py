@@ -19,7 +19,8 @@ from dask_sbc.engine.options import FitOptions
 from dask_sbc.engine.shard_plans import identity, plan_shards, shard_capacity
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.engine.teaching import calibrate_channels, learn_lessons, map_here
-from dask_sbc.store.contents import Contents, Placed, ShardRecord
+from dask_sbc.store.contents import Contents
+from dask_sbc.store.layout import Placed, ShardRecord
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Settings
 
@@ -48,12 +49,10 @@ def fit_in_memory(
     model = learn_model([np.stack(list(chunk.features())) for chunk in sample], settings.descriptor)
     plans = list(plan_shards(grids, 0, key, shard_capacity(grids[0])))
     shards = [index_segments(p.record, [chunk.cells(model.encoder) for chunk in p.chunks], model) for p in plans]
-    contents = Contents(settings, key, [one.item(settings.fps) for one in probed], [plan.record for plan in plans])
-    extents = np.array([record.extent for record in contents.shards])
-    router = Router.of(map(route_keys, shards), extents) if len(shards) > MAX_SHARDS else None
-    index = ReferenceIndex(
-        settings.descriptor, model, contents.volume_shapes(), len(shards), shards.__getitem__, router
-    )
+    items = [one.item(settings.fps) for one in probed]
+    contents = Contents(settings, key).extended(items, [plan.record for plan in plans])
+    router = Router.of(map(route_keys, shards), contents.shard_extents()) if len(shards) > MAX_SHARDS else None
+    index = ReferenceIndex(settings.descriptor, model, contents.volumes(), len(shards), shards.__getitem__, router)
     return contents, index
 
 

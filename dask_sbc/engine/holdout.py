@@ -1,9 +1,8 @@
 """Which windows of a reference are held out, to learn how normal material scores."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,9 @@ from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.detection.calibration import HeldOut, held_out_reach, units_needed
 from dask_sbc.detection.surprise import without_light
-from dask_sbc.store.contents import Contents, Placed
+from dask_sbc.store.contents import Contents
+from dask_sbc.store.layout import Placed
+from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Settings
 
 _LEAST_IMAGES, _LEAST_MINUTES, _SPARE = 1000, 120, 1.1
@@ -41,6 +42,18 @@ class HeldOutWindow(NamedTuple):
         return HeldOut(self.placed.segment.item, self.start, self.stop - self.start, float(peak))
 
 
+def _enough_steps(settings: Settings, rate: float) -> float:
+    units = max(_LEAST_MINUTES if settings.temporal else _LEAST_IMAGES, _SPARE * units_needed(rate))
+    return units * 60 / settings.step_seconds if settings.temporal else units
+
+
+def thinned(known: Sequence[HeldOut], settings: Settings, rate: float) -> list[HeldOut]:
+    """At most twice as much as the `rate` needs, chosen blindly. Each append adds a window, and would slow the next."""
+    shuffled = sorted(known, key=lambda window: key_of(window.item, window.start))
+    totals, most = accumulate(window.steps for window in shuffled), 2 * _enough_steps(settings, rate)
+    return sorted(window for window, total in zip(shuffled, totals, strict=True) if total <= most)
+
+
 def windows_to_hold_out(
     contents: Contents, known: Sequence[HeldOut], first_item: int | None, rate: float
 ) -> Iterator[HeldOutWindow]:
@@ -55,11 +68,8 @@ def windows_to_hold_out(
     def edges(one: Placed) -> list[int]:
         return [one.segment.start + edge for edge in window_edges(one.segment.shape[0], settings.block[0])]
 
-    placed = [one for one in contents.placed() if one.segment.is_plain]
-    units = max(_LEAST_MINUTES if settings.temporal else _LEAST_IMAGES, _SPARE * units_needed(rate))
-    budget = units * 60 / settings.step_seconds if settings.temporal else units
-    added = [one for one in placed if one.segment.item >= (first_item or 0)]
-    count = min(len(added), math.ceil(len(added) * budget / sum(one.segment.shape[0] for one in placed)))
+    added = [one for one in contents.placed(range(first_item or 0, len(contents.items))) if one.segment.is_plain]
+    count = min(len(added), math.ceil(len(added) * _enough_steps(settings, rate) / contents.steps))
     chosen = (added[i * len(added) // count] for i in range(count))
     due = {(one.segment.item, start) for one in chosen for start in edges(one)[:-1]}
     if first_item is None:
@@ -67,14 +77,15 @@ def windows_to_hold_out(
     else:
         due |= {(w.item, w.start) for w in sorted(known, key=lambda window: -window.peak)[: math.ceil(len(due) / 2)]}
 
-    copies, grids = Counter(item.digest for item in contents.items), contents.grids()
-    for one in placed:
-        number, item = one.segment.item, contents.items[one.segment.item]
-        steps = grids[number][0]
+    members = {number: contents.member(number) for number in sorted({number for number, _ in due})}
+    digests = contents.digests.among(member.item.digest for member in members.values())
+    for one in (one for one in contents.placed(members) if one.segment.is_plain):
+        number = one.segment.item
+        item, steps = members[number].item, members[number].grid[0]
         # An item may be the only one of its weather. Held out whole, it would set the threshold for all the others.
         reach = held_out_reach(steps, settings.step_seconds, alone=True) if settings.is_observed else None
-        reach = reach or held_out_reach(steps, settings.step_seconds, alone=len(grids) == 1)
-        if reach is None or copies[item.digest] > 1:  # a copy would explain its twin perfectly
+        reach = reach or held_out_reach(steps, settings.step_seconds, alone=len(contents.items) == 1)
+        if reach is None or digests[item.digest][1] > 1:  # a copy would explain its twin perfectly
             continue
         for start, stop in pairwise(edges(one)):
             if (number, start) in due:

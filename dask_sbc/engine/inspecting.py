@@ -1,7 +1,6 @@
 """The channels of pictures beside their composition: the pretrained one, and place. Using them, and fitting them."""
 
 from collections.abc import Callable, Sequence
-from statistics import median_high
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,8 @@ from dask_sbc.engine.composer import Composer, Described, Window
 from dask_sbc.engine.grid import Chunk
 from dask_sbc.engine.ignoring import cells_left_out
 from dask_sbc.engine.teaching import Mapper
-from dask_sbc.store.contents import Contents, Placed
+from dask_sbc.store.contents import Contents
+from dask_sbc.store.layout import Placed
 
 _TASK_CELLS = 500_000
 
@@ -60,14 +60,16 @@ def fit_picture_channels(
 
     Return the places, the balance, which is fitted unless given, and the held-out pictures with their combined scores.
     """
-    placed, has_network = list(contents.placed()), contents.settings.network is not None
-    shape = layout_shape([median_high(one.segment.shape[axis] for one in placed) for axis in (1, 2)])
-    kept = [placed[n] for n in np.sort(np.random.default_rng(0).permutation(len(placed))[:MOST_LAYOUTS])]
-    plain, looks = (
-        {one.segment.item: one for one in placed if one.segment.is_plain},
-        {w.item: w.peak for w in pretrained},
-    )
+    poses, has_network = len(contents.settings.poses), contents.settings.network is not None
+    grids = np.repeat(list(contents.grids), list(contents.grids.values()), axis=0)
+    shape = layout_shape(np.quantile(grids[:, 1:], 0.5, axis=0, method="higher").tolist())
+    looks = {window.item: window.peak for window in pretrained}
     held_out = [window for window in held_out if window.item in looks or not has_network]
+    drawn = np.random.default_rng(0).permutation(len(grids) * poses)[:MOST_LAYOUTS]
+    sample = [divmod(segment, poses) for segment in sorted(drawn.tolist())]
+    numbers = sorted({*(number for number, _ in sample), *(window.item for window in held_out)})
+    placed = {number: list(contents.placed([number])) for number in numbers}
+    kept, plain = [placed[number][pose] for number, pose in sample], {number: placed[number][0] for number in numbers}
     wanted = sorted({*kept, *(plain[window.item] for window in held_out)})
     size = max(1, _TASK_CELLS // int(np.prod(wanted[0].segment.shape)))
     batches = [wanted[start : start + size] for start in range(0, len(wanted), size)]

@@ -1,14 +1,14 @@
 """Which time steps of which items go into each shard of a reference."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.composition.shard import cell_bytes
 from dask_sbc.config import setting
 from dask_sbc.engine.grid import CellGrid, Chunk
-from dask_sbc.store.contents import SegmentRecord, ShardRecord
+from dask_sbc.store.layout import SegmentRecord, ShardRecord
 from dask_sbc.store.manifest import key_of
 
 _SEGMENT_STEPS = 256
@@ -57,9 +57,9 @@ def plan_shards(grids: Sequence[CellGrid], first_item: int, model: str, capacity
         )
 
 
-def absorbing(plan: ShardPlan, earlier: Sequence[ShardRecord], capacity: int) -> ShardPlan:
+def absorbing(plan: ShardPlan, latest_first: Iterable[ShardRecord], capacity: int) -> ShardPlan:
     """Take in the last shards while they are small. A block uses few shards, so many small ones would go unused."""
-    for last in reversed(earlier):
+    for last in latest_first:
         ours, theirs = _weight(plan.record.segments, capacity), _weight(last.segments, capacity)
         if theirs > _ABSORBS * ours or ours + theirs > capacity:
             break
@@ -69,4 +69,4 @@ def absorbing(plan: ShardPlan, earlier: Sequence[ShardRecord], capacity: int) ->
 
 
 def _weight(segments: Sequence[SegmentRecord], capacity: int) -> float:
-    return sum(max(math.prod(segment.shape), capacity / _MAX_SEGMENTS) for segment in segments)
+    return sum(max(segment.cells, capacity / _MAX_SEGMENTS) for segment in segments)

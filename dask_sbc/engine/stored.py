@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
 
-import numpy as np
 import psutil
 
 from dask_sbc.composition.growth import MAX_SHARDS
@@ -17,12 +16,13 @@ from dask_sbc.engine.cache import Cache
 from dask_sbc.engine.composer import Composer, OtherChannels, VideoChannels
 from dask_sbc.engine.inspecting import PictureChannels, Pretrained
 from dask_sbc.store.accepted import load_excerpt
-from dask_sbc.store.contents import Contents, State
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.observations import load_lessons
 from dask_sbc.store.pictures import load_network, load_places
 from dask_sbc.store.reference import Alarms
 from dask_sbc.store.shards import load_model, load_routes, load_shard
+from dask_sbc.store.state import State
 
 _MEMORY_SHARE = 0.2
 
@@ -36,9 +36,9 @@ def open_index(folder: Folder, contents: Contents, shard: Callable[[int], Shard]
     """`shard` gives the shard of a number, from the caller's cache."""
     records, router = contents.shards, None
     if len(records) > MAX_SHARDS:
-        router = Router.of((load_routes(folder, one.key) for one in records), np.array([one.extent for one in records]))
+        router = Router.of((load_routes(folder, one.key) for one in records), contents.shard_extents())
     model = load_model(folder, contents.model)
-    return ReferenceIndex(contents.settings.descriptor, model, contents.volume_shapes(), len(records), shard, router)
+    return ReferenceIndex(contents.settings.descriptor, model, contents.volumes(), len(records), shard, router)
 
 
 def open_index_here(folder: Folder, contents: Contents) -> ReferenceIndex:

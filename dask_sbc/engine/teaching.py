@@ -51,9 +51,16 @@ def learn_lessons(observations: Sequence[Observation], mapper: Mapper) -> Lesson
     sample = [(observations[item], snapshot) for item, snapshot in view_sample(cadences, items)]
     ((_, (views, lock)),) = mapper("Finding the views", _views, [sample])
 
-    pieces = cut_into_pieces(cadences)
-    counts = [Counts.none(len(views), [side // 2 for side in views.shape[2:]])] * (pieces[-1].fold + 1)
-    stills: list[dict[tuple[int, int], Stills]] = [{} for _ in counts]
+    return add_to_lessons(Lessons(views, lock, [], []), observations, cut_into_pieces(cadences), mapper)
+
+
+def add_to_lessons(
+    lessons: Lessons, observations: Sequence[Observation], pieces: Sequence[Piece], mapper: Mapper
+) -> Lessons:
+    """Count what these pieces show in the views, and add it to their folds."""
+    views, lock, new_folds = lessons.snapshots, lessons.lock, pieces[-1].fold + 1 - len(lessons.counts)
+    counts = [*lessons.counts, *[Counts.none(len(views), [side // 2 for side in views.shape[2:]])] * new_folds]
+    stills = [{(-1, 0): fold} for fold in lessons.stills] + [{} for _ in range(new_folds)]
     jobs = [_Job(piece, observations[piece.item]) for piece in pieces]
     for (piece, *_), (counted, kept) in mapper("Learning the scene", _count, jobs, views, lock):
         counts[piece.fold] = counts[piece.fold].plus(counted)
@@ -68,19 +75,26 @@ def calibrate_channels(
     settings: Settings,
     mapper: Mapper,
     scales: Scales | None = None,
+    pieces: Sequence[Piece] = (),
 ) -> tuple[Scales, list[HeldOut]]:
     """Judge the `windows`, whose composition was held out, by the rest of the reference in the other channels too.
 
     Return the scales, which are fitted unless given, and the windows with the peak surprise of all channels.
+    `pieces` are those of the lessons, if these were not learned from all the observations at once.
     """
-    pieces, of_item = cut_into_pieces([one.cadence for one in observations]), defaultdict(list)
+    pieces = pieces or cut_into_pieces([one.cadence for one in observations])
+    of_item, pieces_of = defaultdict(list), defaultdict(list)
+    for piece in pieces:
+        pieces_of[piece.item].append(piece)
     for window in windows:
         of_item[window.item].append(range(window.start, window.start + window.steps))
     jobs = [
         _Job(piece, observations[piece.item], without)
         for piece in pieces
-        if any(steps.start < piece.steps.stop and piece.steps.start < steps.stop for steps in of_item[piece.item])
-        if len(without := folds_beside(piece, pieces)) <= pieces[-1].fold
+        if any(
+            steps.start < piece.steps.stop and piece.steps.start < steps.stop for steps in of_item.get(piece.item, ())
+        )
+        if len(without := folds_beside(piece, pieces_of[piece.item])) <= pieces[-1].fold
     ]
     peaks = {item: np.zeros((observations[item].cadence.steps, len(CHANNELS) - 1), np.float32) for item in of_item}
     worst, unit, in_units = (

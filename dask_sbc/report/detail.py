@@ -17,11 +17,11 @@ from dask_sbc.report.pieces import Pieces, origin, outline, rebuild, reel_of
 from dask_sbc.report.reel import Reel
 from dask_sbc.report.site import Assets, Json
 from dask_sbc.retrieval.closest import Shift, closest_shift
-from dask_sbc.store.contents import State
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.result import Scored
+from dask_sbc.store.state import State
 
 _TIMELINE_POINTS, _STRIP_FRAMES = 1000, 6
 _CONTEXT_CELLS = 4  # an event alone matches whatever looks like it, and its surroundings say where it belongs

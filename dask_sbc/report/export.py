@@ -22,7 +22,6 @@ from dask_sbc.media.timeline import Timeline, frame_rate
 from dask_sbc.monitoring.run import running
 from dask_sbc.report.exported import Export, Record
 from dask_sbc.report.painting import box_overlay, mask_overlay
-from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.extents import Event, source_mask
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
@@ -30,6 +29,7 @@ from dask_sbc.store.records import Settings
 from dask_sbc.store.result import Scored
 from dask_sbc.store.results import Results, folder_of, results_in
 from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.state import settings_by_state
 
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 1_000_000

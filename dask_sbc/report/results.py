@@ -17,13 +17,13 @@ from dask_sbc.report.moments import in_order
 from dask_sbc.report.news import Listed
 from dask_sbc.report.painting import Scale
 from dask_sbc.report.site import Json, Maker, Site, check_top, view_key
-from dask_sbc.store.contents import State
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.result import Scored
 from dask_sbc.store.results import Results, cameras_in, folder_of
 from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.state import State
 
 _FEWEST = 50
 
@@ -131,7 +131,7 @@ def _outliers(folder: Folder, manifest: ResultsManifest, top: int, makers: dict[
     for scoring, state in dict.fromkeys((scored.scoring, scored.state) for scored in manifest.scored.values()):
         if outliers := manifest.scorings[scoring].outliers:
             contents = State(folder, state).read()
-            items = {item.name: item for item in contents.items}
+            items = contents.named(list(outliers)[:top])
             for name, score in list(outliers.items())[:top]:
                 makers[key := view_key(items[name], contents.settings)] = partial(
                     outlier_view, items[name], contents.settings

@@ -24,7 +24,7 @@ class Saving(NamedTuple):
 def index_of_segments(segments: Sequence[Segment], like: ReferenceIndex, volume_shapes: np.ndarray) -> ReferenceIndex:
     """A reference index of just these segments, with the model and descriptor of `like`."""
     shards = [build_shard(segments, like.model.null, like.model.keys)]
-    return ReferenceIndex(like.descriptor, like.model, volume_shapes, 1, shards.__getitem__)
+    return ReferenceIndex(like.descriptor, like.model, (volume_shapes, 1), 1, shards.__getitem__)
 
 
 def windows_to_compose(segment: Segment, block: Sequence[int], null: NullModel) -> list[list[Block]]:

@@ -1,123 +1,128 @@
 """What one state of a reference holds: its settings, its items, and where their cells lie."""
 
-import math
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
-from typing import Annotated, ClassVar, NamedTuple
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, ClassVar, cast
 
 import msgspec
 import numpy as np
 
-from dask_sbc.errors import SbcError
-from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import key_of, read_manifest, write_manifest
-from dask_sbc.store.records import Count, Frames, Item, Key, Positive, Settings
-
-
-class SegmentRecord(NamedTuple):
-    """A segment: cells of the given shape from time step `start` of item number `item`.
-
-    The item is turned counter-clockwise by `turn` degrees, and then perhaps mirrored.
-    """
-
-    item: Count
-    mirrored: bool
-    start: Count
-    shape: tuple[Frames, Positive, Positive]
-    turn: int = 0
-
-    @property
-    def is_plain(self) -> bool:
-        return not (self.mirrored or self.turn)
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.shape[0]
-
-
-class ShardRecord(msgspec.Struct, frozen=True):
-    key: Key
-    segments: Annotated[list[SegmentRecord], msgspec.Meta(min_length=1)]
-
-    @property
-    def extent(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        """Its first and last item, and the first and last time step of those."""
-        first, last = self.segments[0], self.segments[-1]
-        return (first.item, last.item), (first.start, last.stop - 1)
-
-
-class ObservationRecord(NamedTuple):
-    """Where an item's observation is stored, and the item's length in working frames and its cuts."""
-
-    key: Key
-    frames: Frames
-    cuts: tuple[Count, ...] = ()
-
-
-class Placed(NamedTuple):
-    """A segment, with its shard's key and its first row there."""
-
-    segment: SegmentRecord
-    shard: str
-    offset: int
-
-    def rows(self, start: int, stop: int) -> slice:
-        """The rows of the shard that hold these time steps of the item."""
-        area = math.prod(self.segment.shape[1:])
-        return slice(*(self.offset + (step - self.segment.start) * area for step in (start, stop)))
+from dask_sbc.store.layout import Grid, Member, ObservationRecord, Placed, ShardEntry, ShardRecord
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.records import Count, Item, Key, Positive, Settings
+from dask_sbc.store.rows import Rows
 
 
 class Contents(msgspec.Struct, frozen=True):
     """One state of a reference. It is stored under its own key as well, so that a reader never sees it change.
 
-    `pretrained` is the key of the state that holds the same items as a pretrained network describes them.
+    Items are numbered as they were added, and are read as they are asked for. `numbers` gives the number of each name,
+    and `digests` the first number and the count of the items of each content. `pretrained` is the key of the state
+    that holds the same items as a pretrained network describes them.
     """
 
     KIND: ClassVar[str] = "reference state"
-    FORMAT_VERSION: ClassVar[int] = 2
+    FORMAT_VERSION: ClassVar[int] = 3
 
     settings: Settings
     model: Key
-    items: list[Item]
-    shards: list[ShardRecord]
-    observations: list[ObservationRecord] = []
+    shards: list[ShardEntry] = []
+    members: Rows[Member] = msgspec.field(default_factory=Rows)
+    numbers: Rows[Count] = msgspec.field(default_factory=Rows)
+    digests: Rows[tuple[Count, Positive]] = msgspec.field(default_factory=Rows)
     pretrained: Key | None = None
+
+    def extended(
+        self, items: Sequence[Item], shards: Sequence[ShardRecord], observations: Sequence[ObservationRecord] = ()
+    ) -> "Contents":
+        """With further items, whose segments `shards` hold. The first of those may have taken in our last ones."""
+        first, end, segments = len(self.members), self.shards[-1].stop if self.shards else 0, defaultdict(list)
+        for segment in (segment for shard in shards for segment in shard.segments):
+            segments[segment.item].append(segment)
+        start = end - sum(segment.cells for segment in shards[0].segments if segment.item < first)
+        entries = [entry for entry in self.shards if entry.stop <= start]
+        for shard in shards:
+            entries.append(shard.entry(entries[-1].stop if entries else 0))
+
+        members, numbers, digests = self.members.copy(), self.numbers.copy(), self.digests.copy()
+        for number, item in enumerate(items, first):
+            observation = observations[number - first] if observations else None
+            members[_row_name(number)] = Member(item, end, segments[number], observation)
+            end += sum(segment.cells for segment in segments[number])
+        # In a table's own order, so that each of its chunks is read once.
+        numbers.update(sorted((item.name, number) for number, item in enumerate(items, first)))
+        for digest, number in sorted((item.digest, number) for number, item in enumerate(items, first)):
+            earliest, count = digests.get(digest, (number, 0))
+            digests[digest] = earliest, count + 1
+        return msgspec.structs.replace(self, shards=entries, members=members, numbers=numbers, digests=digests)
 
     def new_key(self) -> str:
         """The key under which to store a new state. One that is stored keeps its key, whatever this would give."""
         return key_of(self.settings, self.model, [shard.key for shard in self.shards])
 
-    def placed(self) -> Iterator[Placed]:
-        for shard in self.shards:
-            offsets = accumulate((math.prod(segment.shape) for segment in shard.segments), initial=0)
-            yield from (Placed(s, shard.key, offset) for s, offset in zip(shard.segments, offsets, strict=False))
+    @property
+    def items(self) -> Sequence[Item]:
+        return _Items(self)
 
-    def grids(self) -> dict[int, tuple[int, int, int]]:
-        """The (t, y, x) cells of each item, by its number."""
-        return {one.item: (one.stop, *one.shape[1:]) for shard in self.shards for one in shard.segments}
+    def member(self, number: int) -> Member:
+        return self.members[_row_name(number)]
 
-    def volume_shapes(self) -> np.ndarray:
-        """The grid of every item, in each of its poses."""
-        return np.repeat(list(self.grids().values()), len(self.settings.poses), axis=0)
+    def names(self) -> list[str]:
+        """Those of the items in their order, for far less than reading the items costs."""
+        return [name for name, _ in sorted(self.numbers.items(), key=lambda row: row[1])]
+
+    def named(self, names: Iterable[str]) -> dict[str, Item]:
+        """The items of those of these names that are held."""
+        items = (self.items[number] for number in sorted(self.numbers.among(names).values()))
+        return {item.name: item for item in items}
+
+    def placed(self, numbers: Iterable[int] | None = None) -> Iterator[Placed]:
+        """The segments of these items, or of all."""
+        for member in self.members.values() if numbers is None else map(self.member, numbers):
+            position = member.start
+            for segment in member.segments:
+                shard = bisect_right(self.shards, position, key=attrgetter("stop"))
+                yield Placed(segment, self.shards[shard].key, position - (self.shards[shard - 1].stop if shard else 0))
+                position += segment.cells
+
+    def record_of(self, shard: ShardEntry) -> ShardRecord:
+        placed = self.placed(range(shard.items[0], shard.items[1] + 1))
+        return ShardRecord(shard.key, [one.segment for one in placed if one.shard == shard.key])
+
+    @property
+    def grids(self) -> Counter[Grid]:
+        """How many items have each shape (t, y, x) in cells."""
+        return cast(Counter[Grid], self.members.tally)
+
+    @property
+    def steps(self) -> int:
+        """The time steps of all items."""
+        return sum(grid[0] * count for grid, count in self.grids.items())
+
+    def volumes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct grids (n, 3), and how many items have each. An item counts once in each of its poses."""
+        return np.array(list(self.grids)), np.array(list(self.grids.values())) * len(self.settings.poses)
+
+    def shard_extents(self) -> np.ndarray:
+        return np.array([(shard.items, shard.steps) for shard in self.shards])
 
 
-class State(NamedTuple):
-    """All that a task needs to find one state of a reference."""
+class _Items(Sequence[Item]):
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
 
-    folder: Folder
-    key: str
+    def __len__(self) -> int:
+        return len(self._contents.members)
 
-    def read(self) -> Contents:
-        contents = read_manifest(self.folder, Contents, f"states/{self.key}.json")
-        if not contents.items or contents.grids().keys() != set(range(len(contents.items))):
-            raise SbcError(f"{self.folder}: is damaged: the shards of state {self.key} do not hold its items")
-        if len(contents.observations) != len(contents.items) * contents.settings.is_observed:
-            raise SbcError(f"{self.folder}: is damaged: state {self.key} lacks the observations of its items")
-        return contents
+    def __iter__(self) -> Iterator[Item]:
+        return (member.item for member in self._contents.members.values())
 
-    def write(self, contents: Contents) -> None:
-        write_manifest(self.folder, contents, f"states/{self.key}.json")
+    def __getitem__(self, number: Any) -> Any:
+        chosen = range(len(self))[number]
+        return [self[one] for one in chosen] if isinstance(chosen, range) else self._contents.member(chosen).item
 
 
-def settings_by_state(folder: Folder, keys: Iterable[str]) -> dict[str, Settings]:
-    return {key: State(folder, key).read().settings for key in set(keys)}
+def _row_name(number: int) -> str:
+    return f"{number:010}"

@@ -64,7 +64,7 @@ def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
         "failed": len(manifest.failed),
         "frames": sum(item.frames for item in contents.items),
         **_settings(contents.settings),
-        "cells": int(contents.volume_shapes().prod(axis=1).sum()),
+        "cells": contents.shards[-1].stop,
         "shards": len(contents.shards),
         **({"accepted": ", ".join(sorted(manifest.accepted))} if manifest.accepted else {}),
         "held out": reference.calibration.amount(),

@@ -88,8 +88,8 @@ def version_of(folder: Folder) -> int:
     return int((_envelope(folder, MANIFEST) or {})["format_version"])
 
 
-def is_outdated(folder: Folder, kind: type[Manifest]) -> bool:
-    return (_envelope(folder, MANIFEST) or {}).get("format_version") in range(1, kind.FORMAT_VERSION)
+def is_outdated(folder: Folder, kind: type[Manifest], key: str = MANIFEST) -> bool:
+    return (_envelope(folder, key) or {}).get("format_version") in range(1, kind.FORMAT_VERSION)
 
 
 def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:

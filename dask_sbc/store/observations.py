@@ -6,10 +6,12 @@ from dask_sbc.detection.experience import Counts, Stills
 from dask_sbc.detection.lessons import Lessons, joined
 from dask_sbc.detection.observation import Cadence, Observation, observed_size
 from dask_sbc.store.arrays import StoredArray, load_arrays, save_group
-from dask_sbc.store.contents import Contents, ObservationRecord, State
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.hierarchy import write_groups
+from dask_sbc.store.layout import ObservationRecord
 from dask_sbc.store.records import Settings
+from dask_sbc.store.state import State
 
 ROWS = 32
 """The time steps, or the snapshots, in one chunk."""
@@ -39,9 +41,11 @@ def stored_observation(
     return Observation(cadence, 0, velocities, 0, snapshots)
 
 
-def observations_of(reference: Folder, contents: Contents) -> list[Observation]:
-    pairs = zip(contents.observations, contents.items, strict=True)
-    return [stored_observation(reference, record, item.size, contents.settings) for record, item in pairs]
+def observations_of(reference: Folder, contents: Contents, first_item: int = 0) -> list[Observation]:
+    members = map(contents.member, range(first_item, len(contents.items)))
+    return [
+        stored_observation(reference, m.observation, m.item.size, contents.settings) for m in members if m.observation
+    ]
 
 
 def read_observation_through(reference: Folder, key: str) -> None:

@@ -5,9 +5,9 @@ import numpy as np
 from dask_sbc.composition.features.network import Network
 from dask_sbc.detection.places import Places
 from dask_sbc.store.arrays import load_arrays, save_group
-from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import NetworkRecord
+from dask_sbc.store.state import State
 
 
 def save_places(state: State, places: Places) -> None:

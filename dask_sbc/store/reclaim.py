@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from dask_sbc.errors import SbcError, attempt, listed
 from dask_sbc.media.source import Source, filesystem
-from dask_sbc.store.contents import State
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.folder import PARTIAL, Folder
 from dask_sbc.store.hierarchy import METADATA
@@ -17,6 +17,7 @@ from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.results_manifest import OWN_REFERENCES, ResultsManifest
 from dask_sbc.store.rows import tables_of
 from dask_sbc.store.segments import ROWS
+from dask_sbc.store.state import State
 from dask_sbc.store.writer import writing
 
 logger = logging.getLogger(__name__)
@@ -70,30 +71,37 @@ def size_of(folder: Folder, key: str) -> int:
 
 def _unused(folder: Folder, manifest: object) -> Iterator[str]:
     used: dict[str, set[str]] = {}
+    states: list[Contents | SbcError] = []
     if isinstance(manifest, CorpusManifest):
         used = {"items": {volume.key for volume in manifest.volumes.values()}, "arrays": set()}
     elif isinstance(manifest, ResultsManifest):
         used = {ITEMS: set(), "states": set(), "arrays": set(), OWN_REFERENCES: set(), PARTS: set()}
+        references = set()
         for one in manifest.scored.values():
+            if manifest.scorings[one.scoring].reference:  # the state of one item has no segments
+                references.add(State(folder, one.state))
             used[ITEMS].add(one.folder_key)
             used["states"].add(f"{one.state}.json")
             used["arrays"] |= _staged([one.item.source])
+        states = [attempt(state.read) for state in references]
     elif isinstance(manifest, ReferenceManifest) and manifest.state is not None:
         contents = State(folder, manifest.state).read()
         keys = [manifest.state, *filter(None, [contents.pretrained])]
-        states, network = [State(folder, key).read() for key in keys], contents.settings.network
+        whole, network = [State(folder, key).read() for key in keys], contents.settings.network
+        states += whole
         used = {
-            "shards": {shard.key for state in states for shard in state.shards},
-            "observations": {record.key for record in contents.observations},
+            "shards": {shard.key for state in whole for shard in state.shards},
+            "observations": {one.observation.key for one in contents.members.values() if one.observation},
             "lessons": {manifest.state},
             "accepted": set(manifest.accepted.values()),
             "places": {manifest.state},
             "networks": {network.key} if network else set(),
-            "models": {state.model for state in states},
+            "models": {state.model for state in whole},
             "states": {f"{key}.json" for key in keys},
             "arrays": _staged(item.source for item in contents.items),
         }
-    used[ROWS] = {key for table in tables_of(manifest) for key in table.segment_keys}
+    if not any(isinstance(state, SbcError) for state in states):  # or there is no telling which rows are unused
+        used[ROWS] = {key for one in (manifest, *states) for table in tables_of(one) for key in table.segment_keys}
     for part, names in used.items():
         stays = names | {METADATA} if names else names
         yield from (f"{part}/{name}" for name in (folder / part).names() if name not in stays)

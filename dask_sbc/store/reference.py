@@ -2,6 +2,7 @@
 
 import logging
 import math
+from functools import cached_property
 from typing import Annotated, ClassVar, NamedTuple
 
 import msgspec
@@ -11,15 +12,17 @@ from dask_sbc.detection.balance import Balance
 from dask_sbc.detection.calibration import Calibration, HeldOut
 from dask_sbc.detection.channels import CHANNELS
 from dask_sbc.detection.faults import FAULTS
+from dask_sbc.detection.lessons import Later
 from dask_sbc.detection.surprise import Scales
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import MAX_FRAMES
-from dask_sbc.store.contents import Contents, State
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.display import items_table
 from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Count, Key, Settings
+from dask_sbc.store.state import State
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +39,8 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
 
     With several channels, `combined` has the same windows' scores, under the `scales` of video or the `balance` of
     pictures. `unsettled` names the sources that were still being written, and that a later fit is to take.
-    `accepted` has the key of the excerpt for each id of an accepted event.
+    `accepted` has the key of the excerpt for each id of an accepted event. `later` counts the last videos, which were
+    added to the channels' lessons without learning those anew.
     """
 
     KIND: ClassVar[str] = "reference"
@@ -53,6 +57,7 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
     balance: Balance | None = None
     held_out_pretrained: list[HeldOut] = []
     accepted: dict[str, Key] = {}
+    later: Later = Later()
 
     @property
     def alarms(self) -> Alarms:
@@ -126,12 +131,16 @@ class Reference:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self.url, self.state = snapshot.state.folder.url, snapshot.state.key
-        self.items, self.failed = [item.name for item in snapshot.contents.items], dict(snapshot.manifest.failed)
+        self.failed = dict(snapshot.manifest.failed)
         self.false_alarm_rate, self.threshold = snapshot.false_alarm_rate, snapshot.threshold()
         self.outliers, self.accepted = snapshot.outliers(), sorted(snapshot.manifest.accepted)
 
+    @cached_property
+    def items(self) -> list[str]:
+        return self._snapshot.contents.names()
+
     def __repr__(self) -> str:
-        return f"<Reference of {len(self.items)} items at {self.url}>"
+        return f"<Reference of {len(self._snapshot.contents.items)} items at {self.url}>"
 
     def _repr_html_(self) -> str:
         threshold = "no threshold" if self.threshold is None else f"threshold {self.threshold:.2f} bits"

@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, get_type_hints
 
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.store.contents import Contents, State
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.display import table
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.result import Result
 from dask_sbc.store.results_manifest import EVENT_COLUMNS, SUMMARY_COLUMNS, ResultsManifest
+from dask_sbc.store.state import State
 
 if TYPE_CHECKING:
     import pandas as pd

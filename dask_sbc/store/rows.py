@@ -9,6 +9,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from copy import copy
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
@@ -22,7 +23,7 @@ from dask_sbc.store.records import Positive
 from dask_sbc.store.segments import RawRow, Segment, SegmentEntry, write_segment
 
 V = TypeVar("V")
-Tag = tuple[str | bool | float | None, ...]
+Tag = tuple[str | bool | int | float | None, ...]
 TAIL_ROWS, _MERGED_AT_ONCE = 256, 4
 _REMOVED = "null"
 
@@ -63,6 +64,18 @@ class Rows(MutableMapping[str, V]):
         if not self._segments:
             return self._tail
         return _Stored(self._tail, [one.entry for one in self._segments], sorted(self.tally.items(), key=repr))
+
+    def copy(self) -> "Rows[V]":
+        rows = copy(self)
+        rows._tail, rows.tally = self._tail.copy(), self.tally.copy()
+        return rows
+
+    def saved_in(self, store: Folder) -> "Rows[V]":
+        """A copy that a manifest in this store can name. Segments that the store lacks are written to it."""
+        rows = self.copy()
+        rows._store, rows._segments = store, [segment.copied_to(store) for segment in self._segments]
+        rows.flush()
+        return rows
 
     @property
     def segment_keys(self) -> list[str]:
@@ -106,6 +119,10 @@ class Rows(MutableMapping[str, V]):
 
     def values(self) -> Iterator[V]:  # type: ignore[override]
         return (row for _, row in self.items())
+
+    def among(self, names: Iterable[str]) -> dict[str, V]:
+        """The rows of those of these names that there are. Each chunk is read once."""
+        return {name: row for name in sorted(set(names)) if (row := self.get(name)) is not None}
 
     def names_between(self, low: str, high: str | None) -> Iterator[str]:
         """From `low` on, and before `high`."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.store.arrays import StoredArray
-from dask_sbc.store.folder import Folder
-from dask_sbc.store.hierarchy import METADATA, write_groups
+from dask_sbc.store.folder import PARTIAL, Folder
+from dask_sbc.store.hierarchy import METADATA, children, write_groups
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Key, Positive
 
@@ -55,6 +55,16 @@ class Segment:
                     return
                 rows = self._chunk(number).items()
                 yield from (row for row in rows if low <= row[0] and (high is None or row[0] < high))
+
+    def copied_to(self, store: Folder) -> "Segment":
+        there = Segment(store, self.entry)
+        ours, theirs = self._array.folder, there._array.folder
+        if not theirs.exists(METADATA):
+            write_groups(theirs.parent)
+            chunks = [name for name in children(ours) if not name.endswith(PARTIAL)]
+            for name in [*chunks, METADATA]:  # which marks it as whole
+                theirs.write(name, ours.read(name))
+        return there
 
     @cached_property
     def _index(self) -> list[str]:

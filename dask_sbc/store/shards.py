@@ -8,8 +8,8 @@ from dask_sbc.composition.model import Encoder, Model, NullModel
 from dask_sbc.composition.reference_index import route_keys
 from dask_sbc.composition.shard import SEGMENT, Shard
 from dask_sbc.store.arrays import StoredArray, load_arrays, save_group
-from dask_sbc.store.contents import Placed
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.layout import Placed
 
 _DONE = "done"
 _MODEL_AXES = {"weights": "kind", "means": "kind dimension", "variances": "kind dimension"}

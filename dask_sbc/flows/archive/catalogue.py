@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +12,10 @@ from dask_sbc.composition.shard import Segment
 from dask_sbc.flows.reference.worker_cache import cached, index_of, remembered
 from dask_sbc.retrieval import stills
 from dask_sbc.retrieval.shortlist import SegmentIndex
-from dask_sbc.store.contents import Placed, State
+from dask_sbc.store.layout import Placed
 from dask_sbc.store.records import Settings
 from dask_sbc.store.shards import load_samples, read_cells
+from dask_sbc.store.state import State
 
 _PAIR_CELLS = 2_000_000
 """A long reference item is compared through its closest segments only, up to this many cells."""
@@ -96,7 +99,7 @@ def catalogue_of(state: State) -> Catalogue:
     for number, one in enumerate(placed):
         if not one.segment.turn:
             by_pose.setdefault(Pose(*one.segment[:2]), []).append(number)
-    rows = [row for shard in contents.shards for row in range(len(shard.segments))]
+    rows = [row for _, alike in groupby(placed, attrgetter("shard")) for row, _ in enumerate(alike)]
 
     def samples_of(shard: str) -> np.ndarray:
         return cached((state.folder, shard, "samples"), lambda: load_samples(state.folder, shard))

@@ -20,11 +20,11 @@ from dask_sbc.flows.reference.fit import open_or_fit
 from dask_sbc.monitoring.run import Run, running
 from dask_sbc.retrieval.clusters import Link, find_clusters
 from dask_sbc.retrieval.similarity import mutual_similarity
-from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference, Snapshot
+from dask_sbc.store.state import State
 
 if TYPE_CHECKING:
     import pandas as pd

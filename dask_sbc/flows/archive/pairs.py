@@ -21,7 +21,7 @@ from dask_sbc.retrieval import stills
 from dask_sbc.retrieval.pieces import GLANCE, THOROUGH, Subject, borrow, locate, saving
 from dask_sbc.retrieval.shortlist import sample_keys
 from dask_sbc.retrieval.similarity import Saving, ges_bounds, index_of_segments, windows_to_compose
-from dask_sbc.store.contents import State
+from dask_sbc.store.state import State
 
 
 class Comparison(NamedTuple):

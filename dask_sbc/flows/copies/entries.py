@@ -17,8 +17,8 @@ from dask_sbc.monitoring.run import Run
 from dask_sbc.retrieval.copies.fingerprints import source_keys
 from dask_sbc.retrieval.copies.thumbnails import Thumbnails
 from dask_sbc.store import thumbnails as stored
-from dask_sbc.store.contents import Placed
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.layout import Placed
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.reference import Snapshot
 from dask_sbc.store.thumbnails import METHOD, PART_STEPS, Entry

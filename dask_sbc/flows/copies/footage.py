@@ -15,8 +15,8 @@ from dask_sbc.flows.reference.worker_cache import model_of
 from dask_sbc.media.source import MAX_FRAMES
 from dask_sbc.media.timeline import Timeline, frame_rate
 from dask_sbc.retrieval.copies.thumbnails import Box, Frames, as_bytes, shrunk
-from dask_sbc.store.contents import Placed
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.layout import Placed
 from dask_sbc.store.records import Settings, scaled_size
 from dask_sbc.store.shards import read_cells
 from dask_sbc.store.thumbnails import Clock

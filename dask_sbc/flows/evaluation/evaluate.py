@@ -13,7 +13,6 @@ from dask_sbc.flows.evaluation.labels import LEFT_OUT, Labels, folder_labels, fr
 from dask_sbc.flows.evaluation.pixels import compare_pixels, find_masks
 from dask_sbc.flows.evaluation.table import ANOMALOUS, IGNORE, Row
 from dask_sbc.media.source import Location
-from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.evaluation import (
     EVALUATION,
     GOOD,
@@ -29,6 +28,7 @@ from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.result import Scored
 from dask_sbc.store.results import Results, folder_of
 from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.state import settings_by_state
 
 logger = logging.getLogger(__name__)
 

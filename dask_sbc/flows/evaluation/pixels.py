@@ -15,12 +15,12 @@ from dask_sbc.flows.evaluation.matching import Matcher
 from dask_sbc.media.listing import IMAGE_SUFFIXES, list_entries
 from dask_sbc.media.masks import read_pages
 from dask_sbc.monitoring.run import running
-from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.evaluation import GOOD
 from dask_sbc.store.extents import enlarged
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Settings
 from dask_sbc.store.result import Scored
+from dask_sbc.store.state import settings_by_state
 
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 2_000_000

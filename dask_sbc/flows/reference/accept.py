@@ -13,7 +13,6 @@ from dask_sbc.flows.scoring.graph import Recipe
 from dask_sbc.media.source import Location
 from dask_sbc.monitoring.run import running
 from dask_sbc.store.accepted import save_excerpt
-from dask_sbc.store.contents import State
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
@@ -22,6 +21,7 @@ from dask_sbc.store.result import Scored
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results import Results, folder_of
 from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.state import State
 from dask_sbc.store.writer import writing
 
 

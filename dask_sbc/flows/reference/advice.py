@@ -8,7 +8,7 @@ from dask_sbc.errors import counted
 from dask_sbc.store.reference import Snapshot
 
 logger = logging.getLogger(__name__)
-_MOST_NAMED = 10
+_MOST_NAMED, _LATEST = 10, 256
 _SMALLEST_DEFECT, _WORTH_SAYING = 3, 1.25
 
 
@@ -24,7 +24,8 @@ def name_outliers(reference: Snapshot) -> None:
 
 
 def say_what_was_scaled_away(reference: Snapshot) -> None:
-    settings, side = reference.contents.settings, median_high(min(item.size) for item in reference.contents.items)
+    settings, latest = reference.contents.settings, reference.contents.items[-_LATEST:]
+    side = median_high(min(item.size) for item in latest)
     if not settings.temporal and (factor := side / settings.side) >= _WORTH_SAYING:
         logger.warning(
             "%s: its pictures are scaled from %d to %d pixels on the shorter side, so a defect under about %d pixels "

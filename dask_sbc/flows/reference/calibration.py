@@ -8,15 +8,16 @@ import numpy as np
 from dask_sbc.cluster.jobs import map_items
 from dask_sbc.detection.calibration import HeldOut
 from dask_sbc.engine.composer import Composed
-from dask_sbc.engine.holdout import HeldOutWindow, windows_to_hold_out
+from dask_sbc.engine.holdout import HeldOutWindow, thinned, windows_to_hold_out
 from dask_sbc.flows.reference.channels import fit_channels
 from dask_sbc.flows.scoring.graph import COMPOSE, Recipe, WindowRun, spans_of
 from dask_sbc.monitoring.run import Run
-from dask_sbc.store.contents import Contents, State
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.shards import read_cells
+from dask_sbc.store.state import State
 
 
 class _StoredWindow(NamedTuple):
@@ -47,13 +48,14 @@ def calibrate(
     if contents.pretrained:
         pretrained = State(state.folder, contents.pretrained)
         manifest.held_out_pretrained = _hold_out(run, pretrained, pretrained.read(), known, first_item, rate)
-    fit_channels(run, state, contents, manifest, is_new=first_item is not None)
+    fit_channels(run, state, contents, manifest, first_item)
 
 
 def _hold_out(
     run: Run, state: State, contents: Contents, known: Sequence[HeldOut], first_item: int | None, rate: float
 ) -> list[HeldOut]:
-    known = [] if first_item == 0 else known
+    if first_item is not None:
+        known = thinned(known, contents.settings, rate) if first_item else []
     recipe, runs = Recipe(state, contents.settings, outlines=False), []
     for window in windows_to_hold_out(contents, known, first_item, rate):
         query, edges = _StoredWindow(state.folder, window, contents.settings), (window.start, window.stop)

@@ -6,22 +6,33 @@ from typing import Any
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.detection.lessons import Later, cut_into_pieces, later_pieces
 from dask_sbc.detection.observation import Observation
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.inspecting import fit_picture_channels
 from dask_sbc.engine.shard_plans import identity
-from dask_sbc.engine.teaching import Mapper, calibrate_channels, learn_lessons
+from dask_sbc.engine.teaching import Mapper, add_to_lessons, calibrate_channels, learn_lessons
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.reference.shards import Unreadable
 from dask_sbc.flows.reference.worker_cache import lessons_of
 from dask_sbc.monitoring.run import Run
-from dask_sbc.store.contents import Contents, ObservationRecord, State
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.layout import ObservationRecord
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.observations import ROWS, has_part, observations_of, save_lessons, save_part, stored_observation
+from dask_sbc.store.observations import (
+    ROWS,
+    has_part,
+    load_lessons,
+    observations_of,
+    save_lessons,
+    save_part,
+    stored_observation,
+)
 from dask_sbc.store.pictures import save_places
 from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.shards import read_cells
+from dask_sbc.store.state import State
 
 _TASK_STEPS = 256
 
@@ -76,17 +87,23 @@ def _mapper(run: Run, state: State) -> Mapper:
     return mapper
 
 
-def fit_channels(run: Run, state: State, contents: Contents, manifest: ReferenceManifest, is_new: bool) -> None:
-    """Judge the manifest's held-out windows by all channels. For a new state, these are first learned and stored."""
-    settings, mapper = contents.settings, _mapper(run, state)
+def fit_channels(
+    run: Run, state: State, contents: Contents, manifest: ReferenceManifest, first_item: int | None
+) -> None:
+    """Judge the manifest's held-out windows by all channels. These first learn from the new items, if there are any."""
+    settings, mapper, is_new = contents.settings, _mapper(run, state), first_item is not None
+    if settings.is_observed and first_item and _add_videos(state, contents, manifest, first_item, mapper):
+        return
     scales, balance = (None, None) if is_new else (manifest.scales, manifest.balance)
     manifest.scales, manifest.balance, manifest.combined = None, None, []
+    manifest.later = Later() if is_new else manifest.later
     if settings.is_observed:
         observations = observations_of(state.folder, contents)
         if is_new:
             save_lessons(state, learn_lessons(observations, mapper))
+        pieces = cut_into_pieces([one.cadence for one in observations], manifest.later.items)
         manifest.scales, manifest.combined = calibrate_channels(
-            observations, partial(lessons_of, state), manifest.held_out, settings, mapper, scales
+            observations, partial(lessons_of, state), manifest.held_out, settings, mapper, scales, pieces
         )
     elif settings.has_channels:
         cells_of = partial(read_cells, state.folder, start=0, stop=1)
@@ -95,3 +112,28 @@ def fit_channels(run: Run, state: State, contents: Contents, manifest: Reference
         )
         if is_new:
             save_places(state, places)
+
+
+def _add_videos(state: State, contents: Contents, manifest: ReferenceManifest, first_item: int, mapper: Mapper) -> bool:
+    """Add the new items to the lessons of the manifest's state, unless it is time to learn those anew.
+
+    Learning anew reads every observation. So it waits until a share of the footage is new, and costs each item alike.
+    """
+    observations, earlier = observations_of(state.folder, contents, first_item), manifest.later
+    steps = sum(one.cadence.steps for one in observations)
+    later = Later(earlier.items + len(observations), earlier.steps + steps)
+    if manifest.state is None or not later.fits_a_fold(contents.steps):
+        return False
+    lessons = load_lessons(State(state.folder, manifest.state))
+    fold, cadences = len(lessons.counts) - bool(earlier.items), [one.cadence for one in observations]
+    pieces = later_pieces(cadences, fold, contents.steps - steps, contents.steps - later.steps)
+    save_lessons(state, add_to_lessons(lessons, observations, pieces, mapper))
+    windows = [one._replace(item=one.item - first_item) for one in manifest.held_out if one.item >= first_item]
+    _, judged = calibrate_channels(
+        observations, partial(lessons_of, state), windows, contents.settings, mapper, manifest.scales, pieces
+    )
+    kept = {window[:2] for window in manifest.held_out}
+    manifest.combined = [one for one in manifest.combined if one[:2] in kept]
+    manifest.combined += [one._replace(item=one.item + first_item) for one in judged]
+    manifest.later = later
+    return True

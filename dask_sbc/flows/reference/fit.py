@@ -30,12 +30,13 @@ from dask_sbc.flows.reference.worker_cache import network_of
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Location, Source
 from dask_sbc.monitoring.run import Run, record_idle_run, running
-from dask_sbc.store.contents import Contents, State
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of
 from dask_sbc.store.pictures import save_network
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference, ReferenceManifest, Snapshot, calibration_of, snapshot_of
+from dask_sbc.store.state import State
 from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
@@ -140,7 +141,10 @@ def _fit_into(folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, 
     fitted.warn_if_too_small()
     name_outliers(fitted)
     say_what_was_scaled_away(fitted)
-    return Reference(fitted)
+    reference = Reference(fitted)
+    if mode != "append":  # so that the names outlive the store. An append must not cost as much as reading them all.
+        reference.items = fitted.contents.names()
+    return reference
 
 
 def open_or_fit(
@@ -211,7 +215,7 @@ def _fit(
         contents = _build(run, folder, _probed(run, sources, failed), replace(options, channels=channels), base, failed)
         nothing_usable(inputs.sources, failed)
         assert contents is not None
-        if lost := [item.name for item in (old.items if old else ()) if item.name in failed]:
+        if lost := list(old.named(failed) if old else ()):
             raise SbcError(f"{folder}: is left as it was, since it would lose an item: {failed[lost[0]]}")
         for name in sorted(failed):
             run.fail(failed[name])
@@ -234,7 +238,9 @@ def _fit(
         if base is None:
             manifest.caps, manifest.learned_items = options.caps, len(contents.items)
         writer.commit()
-    if is_outgrown(list(contents.grids().values()), manifest.learned_items):
+    if base is not None and is_outgrown(
+        lambda number: contents.member(number).grid, len(contents.items), manifest.learned_items
+    ):
         logger.warning(
             "%s: its model was learned from too little of what it now holds, and may miss defects; "
             "fit all the sources again with --overwrite",
@@ -288,17 +294,13 @@ def _build(
         settings, network = (base.settings, None) if base else options.settings_and_network(probed)
         if network and settings.network:
             save_network(folder, settings.network, network)
-        items = [*(base.items if base else ()), *(one.item(settings.fps) for one in probed)]
+        items = [one.item(settings.fps) for one in probed]
         # An item of the wrong kind or aspect stops the fit: it is a mistake in the call, not a broken file.
         grids = [CellGrid(one, settings) for one in probed]
         largest = max(grids, key=CellGrid.task_bytes)
         run.require_memory(largest.probed.source.url, largest.task_bytes())
         try:
-            contents = _indexed(run, folder, grids, items, base)
-            if settings.is_observed:
-                observations = [*(base.observations if base else ()), *observe(run, folder, grids)]
-                return msgspec.structs.replace(contents, observations=observations)
-            return _with_pretrained(run, folder, probed, contents, base)
+            return _with_pretrained(run, folder, probed, items, _indexed(run, folder, grids, items, base))
         except Unreadable:
             if not (broken := find_unreadable(run, grids)):
                 raise
@@ -308,19 +310,20 @@ def _build(
 
 
 def _indexed(run: Run, folder: Folder, grids: Sequence[CellGrid], items: list[Item], base: Contents | None) -> Contents:
-    model = base.model if base else learn(run, folder, grids)
-    return Contents(grids[0].settings, model, items, build_shards(run, folder, model, grids, base))
+    base = base or Contents(grids[0].settings, learn(run, folder, grids))
+    shards = build_shards(run, folder, grids, base)
+    return base.extended(items, shards, observe(run, folder, grids) if base.settings.is_observed else ())
 
 
 def _with_pretrained(
-    run: Run, folder: Folder, probed: Sequence[ProbedSource], contents: Contents, base: Contents | None
+    run: Run, folder: Folder, probed: Sequence[ProbedSource], items: list[Item], contents: Contents
 ) -> Contents:
     """Index the same items as the network describes them, if there is one, in a state of their own."""
     if (record := contents.settings.network) is None:
         return contents
     grids = [CellGrid(one, contents.settings.pretrained, partial(network_of, folder, record)) for one in probed]
-    earlier = State(folder, base.pretrained).read() if base and base.pretrained else None
-    described = _indexed(run, folder, grids, contents.items, earlier)
+    earlier = State(folder, contents.pretrained).read() if contents.pretrained else None
+    described = _indexed(run, folder, grids, items, earlier)
     State(folder, key := described.new_key()).write(described)
     return msgspec.structs.replace(contents, pretrained=key)
 
@@ -336,7 +339,7 @@ def _to_append(
 ) -> list[Source]:
     if conflicts := options.conflicts(old.settings, writer.manifest.caps):
         raise SbcError(f"{writer.folder}: was not fitted with this {conflicts[0]}; leave the option out to append")
-    held, names = {item.name: item for item in old.items}, {item.digest: item.name for item in old.items}
+    held = old.named(source.name for source in sources)
     for source in sources:
         is_held = source.name not in held or attempt(_is_held, source, held[source.name])
         if isinstance(is_held, SbcError):
@@ -346,17 +349,19 @@ def _to_append(
                 f"{source.url}: its name {source.name} is taken in {writer.folder} by other content; "
                 "rename it, or tell them apart with --root"
             )
-    return [source for source in sources if source.name not in held and not _is_copy(source, names)]
+    return _without_copies([source for source in sources if source.name not in held], old)
 
 
-def _is_copy(source: Source, names: dict[str, str]) -> bool:
-    try:
-        twin = names.get(content_digest(source))
-    except SbcError:  # its probe will say why
-        return False
-    if twin is not None:
-        logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin)
-    return twin is not None
+def _without_copies(sources: Sequence[Source], old: Contents) -> list[Source]:
+    # A source that cannot be read stays, and its probe will say why.
+    digests = {one.name: digest for one in sources if isinstance(digest := attempt(content_digest, one), str)}
+    twins, kept = old.digests.among(digests.values()), []
+    for source in sources:
+        if twin := twins.get(digests.get(source.name, "")):
+            logger.info("%s: is skipped, since the reference holds it as %s", source.url, old.items[twin[0]].name)
+        else:
+            kept.append(source)
+    return kept
 
 
 def _difference(

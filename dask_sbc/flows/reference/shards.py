@@ -18,10 +18,12 @@ from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.reference.worker_cache import model_of
 from dask_sbc.monitoring.run import Run
 from dask_sbc.retrieval.shortlist import sample_keys
-from dask_sbc.store.contents import Contents, ShardRecord, State
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.layout import ShardRecord
 from dask_sbc.store.records import Settings
 from dask_sbc.store.shards import has_model, has_shard, load_shard, save_model, save_shard
+from dask_sbc.store.state import State
 
 _TASK_CELLS = 100_000
 
@@ -44,18 +46,15 @@ def learn(run: Run, folder: Folder, grids: Sequence[CellGrid]) -> str:
     return key
 
 
-def build_shards(
-    run: Run, folder: Folder, model: str, grids: Sequence[CellGrid], base: Contents | None
-) -> list[ShardRecord]:
-    """Store the shards of items that follow those of `base`, and return all shards. Those that exist are kept."""
-    records, first_item = (list(base.shards), len(base.items)) if base else ([], 0)
+def build_shards(run: Run, folder: Folder, grids: Sequence[CellGrid], base: Contents) -> list[ShardRecord]:
+    """Store and return the shards of items that follow those of `base`. Those that exist are kept."""
+    records, first_item, model = [], len(base.items), base.model
     capacity, settings = shard_capacity(grids[0]), grids[0].settings
 
     def missing() -> Iterator[ShardPlan]:
         for number, plan in enumerate(plan_shards(grids, first_item, model, capacity)):
             if number == 0:
-                plan = absorbing(plan, records, capacity)
-                del records[len(records) - len(plan.absorbed) :]
+                plan = absorbing(plan, map(base.record_of, reversed(base.shards)), capacity)
             records.append(plan.record)
             if has_shard(folder, plan.record.key):
                 run.advance(plan.new_cells)
@@ -105,7 +104,7 @@ def fit_alone(grid: CellGrid, folder: Folder, capacity: int) -> tuple[State, Con
         if not has_shard(folder, record.key):
             _index([_describe(chunks, (folder, model))], record, (), folder, model, settings)
         records.append(record)
-    contents = Contents(grid.settings, model, [grid.probed.item(grid.settings.fps)], records)
+    contents = Contents(grid.settings, model).extended([grid.probed.item(grid.settings.fps)], records)
     state = State(folder, contents.new_key())
     state.write(contents)
     return state, contents

@@ -18,13 +18,13 @@ from dask_sbc.engine.cache import Cache
 from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.stored import open_composer, open_index, shard_cache
 from dask_sbc.process_state import clear_after_calls
-from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.observations import load_lessons
 from dask_sbc.store.pictures import load_network
 from dask_sbc.store.records import NetworkRecord
 from dask_sbc.store.reference import Alarms
 from dask_sbc.store.shards import load_model, load_shard
+from dask_sbc.store.state import State
 
 T = TypeVar("T")
 _SMALL_ENTRIES = 12

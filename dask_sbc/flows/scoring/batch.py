@@ -21,13 +21,13 @@ from dask_sbc.flows.scoring.packing import KeepRun, Kept, Packing, WaitingPictur
 from dask_sbc.flows.scoring.providers import ReferenceProvider
 from dask_sbc.media.source import Source
 from dask_sbc.monitoring.run import Run
-from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.packs import Packed
 from dask_sbc.store.parts import Totals, Written, written_windows
 from dask_sbc.store.result import Scored
 from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.state import State
 from dask_sbc.store.writer import Writer
 
 

@@ -30,9 +30,9 @@ from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.reference.worker_cache import composer_of
 from dask_sbc.monitoring.parts import PartReporter
 from dask_sbc.shapes.prior import ShapePrior
-from dask_sbc.store.contents import State
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import Alarms
+from dask_sbc.store.state import State
 
 
 class StoredQuery(Protocol):

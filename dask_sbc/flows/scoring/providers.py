@@ -20,12 +20,12 @@ from dask_sbc.flows.reference.shards import Unreadable, fit_alone
 from dask_sbc.flows.scoring.graph import Recipe
 from dask_sbc.monitoring.run import Run
 from dask_sbc.shapes.prior import ShapePrior
-from dask_sbc.store.contents import State
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import Snapshot
 from dask_sbc.store.results_manifest import OWN_REFERENCES, Scoring
+from dask_sbc.store.state import State
 
 
 class Prior(NamedTuple):

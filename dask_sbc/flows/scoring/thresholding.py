@@ -9,11 +9,11 @@ from dask_sbc.cluster.jobs import Work, map_items, submit
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.scoring.notifying import announce
 from dask_sbc.monitoring.run import Run
-from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.result import Scored, Standing
 from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.state import settings_by_state
 from dask_sbc.store.writer import Writer
 
 _TASK_STEPS = 64
