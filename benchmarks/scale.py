@@ -68,9 +68,9 @@ def _appends(references: Sequence[str], sources: Iterable[Path]) -> str:
 
 def large_reference(_: Path, scratch: Path) -> Iterator[str]:
     """The smaller reference is of the size from which calibration takes a sample, and so costs no more."""
-    small = sbc.fit(workloads.crops(scratch / "few", _SCORED, 16, seed=0), scratch / "small").url
-    large = sbc.fit(workloads.crops(scratch / "many", _ITEMS, 16, seed=1), scratch / "large").url
-    new = sorted(workloads.crops(scratch / "new", 5, 16, seed=2).iterdir())
+    small = sbc.fit(workloads.crops(scratch / "few", _SCORED, 16, seed=0, noise=2), scratch / "small").url
+    large = sbc.fit(workloads.crops(scratch / "many", _ITEMS, 16, seed=1, noise=2), scratch / "large").url
+    new = sorted(workloads.crops(scratch / "new", 5, 16, seed=2, noise=2).iterdir())
     new = [path.rename(path.with_name(f"new-{path.name}")) for path in new]
     costs = []
     for path in new:

@@ -51,11 +51,13 @@ def looped(source: Path, target: Path, seconds: int, fps: int = FPS) -> Path:
     return target
 
 
-def crops(folder: Path, count: int, side: int, seed: int) -> Path:
+def crops(folder: Path, count: int, side: int, seed: int, noise: int = 0) -> Path:
+    """With `noise`, in grey levels, no two are copies."""
     folder.mkdir()
-    gravel = photographs.gravel()
-    for number, (y, x) in enumerate(np.random.default_rng(seed).integers(len(gravel) - side, size=(count, 2))):
-        Image.fromarray(gravel[y : y + side, x : x + side]).save(folder / f"{number}.png")
+    gravel, rng = photographs.gravel(), np.random.default_rng(seed)
+    for number, (y, x) in enumerate(rng.integers(len(gravel) - side, size=(count, 2))):
+        crop = gravel[y : y + side, x : x + side] + rng.integers(noise + 1, size=(side, side))
+        Image.fromarray(crop.clip(0, 255).astype(np.uint8)).save(folder / f"{number}.png")
     return folder
 
 

@@ -30,9 +30,9 @@ class Later(NamedTuple):
     items: int = 0
     steps: int = 0
 
-    def fits_a_fold(self, total: int) -> bool:
-        """Whether they are so few of `total` time steps that learning anew would hardly choose other views."""
-        return self.steps * _MAX_FOLDS <= total - self.steps
+    def are_few_of(self, total: int) -> bool:
+        """Whether they could lie between two of the snapshots from which `total` time steps choose their views."""
+        return self.steps * _VIEW_SAMPLE < total
 
 
 def cut_into_pieces(cadences: Sequence[Cadence], later: int = 0) -> list[Piece]:

@@ -122,7 +122,7 @@ def _add_videos(state: State, contents: Contents, manifest: ReferenceManifest, f
     observations, earlier = observations_of(state.folder, contents, first_item), manifest.later
     steps = sum(one.cadence.steps for one in observations)
     later = Later(earlier.items + len(observations), earlier.steps + steps)
-    if manifest.state is None or not later.fits_a_fold(contents.steps):
+    if manifest.state is None or not later.are_few_of(contents.steps):
         return False
     lessons = load_lessons(State(state.folder, manifest.state))
     fold, cadences = len(lessons.counts) - bool(earlier.items), [one.cadence for one in observations]
