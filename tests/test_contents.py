@@ -20,6 +20,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.layout import Placed, SegmentRecord, ShardRecord
 from dask_sbc.store.manifest import key_of, write_manifest
 from dask_sbc.store.observations import load_lessons
+from dask_sbc.store.pictures import load_places
 from dask_sbc.store.reclaim import reclaim
 from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.reference import snapshot_of
@@ -125,7 +126,7 @@ def pictures(seeds):
 @pytest.fixture
 def many(tmp_path, client, monkeypatch):
     monkeypatch.setattr("dask_sbc.engine.holdout._LEAST_IMAGES", 3)
-    monkeypatch.setattr("dask_sbc.engine.inspecting.MOST_LAYOUTS", 4)
+    monkeypatch.setattr("dask_sbc.flows.reference.channels.MOST_LAYOUTS", 100)
     monkeypatch.setattr("dask_sbc.engine.shard_plans._MAX_SEGMENTS", 24)
     monkeypatch.setattr("dask_sbc.flows.reference.advice._LATEST", 4)
     return sbc.fit(pictures(range(240)), tmp_path / "ref", false_alarm_rate=0.3)
@@ -149,6 +150,17 @@ def test_opening_scoring_and_appending_read_few_items(many, tmp_path, monkeypatc
     assert max(path.stat().st_size for path in (tmp_path / "ref/states").iterdir()) < 5000
     with pytest.raises(sbc.SbcError, match="its name 005 is taken"):
         sbc.fit({"005": synthetic.image(999, 16, 16)}, many.url, append=True)
+
+
+def test_a_few_more_pictures_are_judged_by_the_places_that_there_are_until_they_are_many(many):
+    first, odd = snapshot_of(many), {"odd": np.uint8(255) * (np.indices((16, 16)).sum(axis=0) % 6 < 3)}
+    grown = snapshot_of(sbc.fit(odd, many.url, append=True))
+    assert grown.manifest.later == (1, 1) and grown.manifest.balance == first.manifest.balance
+    *earlier, last = grown.manifest.combined
+    assert earlier == first.manifest.combined and last.item == 240 and last.peak > many.threshold
+    assert 240 not in load_places(grown.state).items
+    anew = snapshot_of(sbc.fit(pictures(range(300, 305)), many.url, append=True))
+    assert anew.manifest.later == (0, 0) and 240 in load_places(anew.state).items
 
 
 def test_results_keep_the_items_without_their_reference_and_reclaim_frees_only_what_is_unused(many, tmp_path):

@@ -14,7 +14,7 @@ from scipy.special import gammaln, logsumexp
 
 from dask_sbc.composition.distance import squared_distance
 from dask_sbc.composition.index import KeyModel
-from dask_sbc.jit import kernel
+from dask_sbc.jit import inner, kernel
 
 WIDTHS = 2.0 ** np.arange(-0.5, 6.1, 0.5)
 """Standard deviations in descriptor steps, from a near-exact copy to no likeness."""
@@ -74,6 +74,7 @@ MIN_VARIANCE = 1.0
 TAIL_SHARE = 0.04
 _BATCH = 128
 _NEGLIGIBLE_BITS = 24  # a term this far below the largest is lost in float32
+_EXP_SERIES = tuple(np.float32(1 / math.factorial(n)) for n in range(7, -1, -1))
 
 
 class NullModel(NamedTuple):
@@ -126,7 +127,8 @@ def _mixture_bits(
     count, dimensions = cells.shape
     # A batch is transposed so that the innermost loop runs over cells, and vectorises.
     values = np.zeros((dimensions, _BATCH), np.float32)
-    costs = np.empty((len(means), _BATCH), np.float32)
+    costs, best = np.empty((len(means), _BATCH), np.float32), np.zeros(_BATCH, np.int32)
+    least, total = np.empty(_BATCH, np.float32), np.empty(_BATCH, np.float32)
     for start in range(0, count, _BATCH):
         size = min(_BATCH, count - start)
         for i in range(size):
@@ -135,42 +137,67 @@ def _mixture_bits(
         for k in range(len(means)):
             for i in range(_BATCH):
                 costs[k, i] = peak_bits[k]
-            for d in range(dimensions):
-                mean, weight = means[k, d], curvature[k, d]
+            for d in range(0, dimensions, 2):
+                mean, weight, next_mean, next_weight = (
+                    means[k, d],
+                    curvature[k, d],
+                    means[k, d + 1],
+                    curvature[k, d + 1],
+                )
                 for i in range(_BATCH):
-                    offset = values[d, i] - mean
-                    costs[k, i] += offset * offset * weight
+                    offset, next_offset = values[d, i] - mean, values[d + 1, i] - next_mean
+                    costs[k, i] = costs[k, i] + offset * offset * weight + next_offset * next_offset * next_weight
+        _add_densities(costs, least, total)
+        best[:] = len(means) - 1
+        for k in range(len(means)):
+            for i in range(_BATCH):
+                best[i] = min(best[i], np.int32(k + len(means) * (costs[k, i] > least[i])))
         for i in range(size):
-            best, least = 0, costs[0, i]
-            for k in range(1, len(means)):
-                if costs[k, i] < least:
-                    best, least = k, costs[k, i]
-            total = np.float32(1)
-            for k in range(len(means)):
-                if k != best and costs[k, i] - least < _NEGLIGIBLE_BITS:
-                    total += np.exp2(least - costs[k, i])
-            bits[start + i] = least - np.log2(total)
-            components[start + i] = best
+            bits[start + i], components[start + i] = least[i] - np.log2(total[i]), best[i]
+
+
+@inner
+def _add_densities(costs: np.ndarray, least: np.ndarray, total: np.ndarray) -> None:
+    """Write the `least` of the bits (terms, _BATCH), and the `total` of all their densities in units of its own.
+
+    With many dimensions the densities themselves would underflow.
+    """
+    for i in range(_BATCH):
+        least[i], total[i] = np.inf, 0
+    for k in range(len(costs)):
+        for i in range(_BATCH):
+            least[i] = costs[k, i] if costs[k, i] < least[i] else least[i]
+    for k in range(len(costs)):
+        for i in range(_BATCH):
+            total[i] += _halvings(costs[k, i] - least[i])
+
+
+@inner
+def _halvings(bits: np.float32) -> np.float32:
+    """2^−bits to the precision of float32, or nearly 0. Unlike `exp2`, this vectorises."""
+    bits = bits if bits < np.float32(100) else np.float32(100)
+    whole = np.int32(bits + np.float32(0.5))
+    rest, power = (np.float32(whole) - bits) * np.float32(math.log(2)), np.float32(0)
+    for term in _EXP_SERIES:
+        power = power * rest + term
+    return power * np.int32((127 - whole) << 23).view(np.float32)
 
 
 @kernel
 def _add_tail(cells: np.ndarray, centres: np.ndarray, tail_bits: np.ndarray, bits: np.ndarray) -> None:
-    """Add to the densities 2^−bits what each centre adds on the cell's shell around it, 2^−tail_bits.
-
-    The sum is taken relative to its largest term: with many dimensions the densities themselves underflow.
-    """
-    felt_from = tail_bits[0] - np.log2(len(centres)) - _NEGLIGIBLE_BITS
-    terms = np.empty(len(centres) + 1)
-    for i in range(len(cells)):
-        if bits[i] > felt_from:
-            terms[-1] = least = np.float64(bits[i])
+    """Add to the densities 2^−bits what each centre adds on the cell's shell around it, 2^−tail_bits."""
+    felt = np.flatnonzero(bits > tail_bits[0] - np.log2(np.float32(len(centres))) - _NEGLIGIBLE_BITS)
+    terms = np.zeros((len(centres) + 1, _BATCH), np.float32)
+    least, total = np.empty(_BATCH, np.float32), np.empty(_BATCH, np.float32)
+    for start in range(0, len(felt), _BATCH):
+        batch = felt[start : start + _BATCH]
+        for i in range(len(batch)):
+            terms[-1, i] = bits[batch[i]]
             for k in range(len(centres)):
-                terms[k] = tail_bits[np.uint32(np.sqrt(np.float32(squared_distance(cells, i, centres, k))))]
-                least = min(least, terms[k])
-            total = 0.0
-            for term in terms:
-                total += np.exp2(least - term)
-            bits[i] = least - np.log2(total)
+                terms[k, i] = tail_bits[np.uint32(np.sqrt(np.float32(squared_distance(cells, batch[i], centres, k))))]
+        _add_densities(terms, least, total)
+        for i in range(len(batch)):
+            bits[batch[i]] = least[i] - np.log2(total[i])
 
 
 class Encoder(NamedTuple):
@@ -182,14 +209,26 @@ class Encoder(NamedTuple):
     def encode(self, features: np.ndarray) -> np.ndarray:
         """Descriptors (..., dimensions) of features (..., features)."""
         values = features.reshape(-1, features.shape[-1]) @ self.matrix
-        values += self.offset
-        return np.clip(values, 0, 255, out=values).astype(np.uint8).reshape(*features.shape[:-1], -1)
+        cells = np.empty(values.shape, np.uint8)
+        _to_bytes(values.ravel(), np.tile(self.offset, _BATCH), cells.ravel())
+        return cells.reshape(*features.shape[:-1], -1)
 
     def decode(self, cells: np.ndarray, feature: int) -> np.ndarray:
         """One feature of descriptors (..., dimensions), up to their rounding and to what a reduction dropped."""
         is_square = self.matrix.shape[0] == self.matrix.shape[1]
         column = (np.linalg.inv(self.matrix) if is_square else np.linalg.pinv(self.matrix))[:, feature]
         return np.asarray(cells @ column + (0.5 - self.offset) @ column)
+
+
+@kernel
+def _to_bytes(values: np.ndarray, offsets: np.ndarray, cells: np.ndarray) -> None:
+    """Add the offsets, which repeat, and clip."""
+    for start in range(0, len(values), len(offsets)):
+        some, into = values[start : start + len(offsets)], cells[start:]
+        for i in range(len(some)):
+            value = np.float32(some[i] + offsets[i])
+            value = value if value > 0 else np.float32(0)
+            into[i] = np.int32(value if value < 255 else np.float32(255))
 
 
 @dataclass(frozen=True)

@@ -103,37 +103,44 @@ def _move_borders(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Pri
 
 
 @inner
-def _collect(grid: _Grid, start: int, visited: np.ndarray, members: np.ndarray) -> tuple[int, bool]:
-    """Fill `members` with the connected region of the cell `start`.
+def _collect(grid: _Grid, start: int, visited: np.ndarray, members: np.ndarray) -> int:
+    """Fill `members` with the connected region of the cell `start`, and return its size.
 
-    Returns its size, and whether it touches cells of the same shift that an earlier call has listed.
+    That is 0 for one that is too large to merge, or touches cells of the same shift that an earlier call has visited.
+    So what is left of a large region is passed over at once.
     """
-    own, size, done, joined = grid.owner[start], np.uint64(1), np.uint64(0), False
+    own, size, done = grid.owner[start], np.uint64(1), np.uint64(0)
     members[0], visited[start] = start, start
-    while done < size:
+    while done < size and size <= _LARGEST_MERGED:
         for side in _sides(grid):
             cell = np.uint64(members[done] + side)
             if grid.owner[cell] == own:
                 if visited[cell] == 0:
                     members[size], visited[cell] = cell, start
                     size += np.uint64(1)
-                joined |= visited[cell] != start
+                elif visited[cell] != start:
+                    return 0
         done += np.uint64(1)
-    return np.int64(size), joined
+    return np.int64(size) if size <= _LARGEST_MERGED else 0
 
 
 @kernel
 def _merge_regions(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Prices) -> None:
     """Move whole regions to a neighbour's shift where that saves bits."""
-    owner = grid.owner
+    owner, row, frame = grid.owner, np.uint64(grid.row), np.uint64(grid.frame)
     visited, members = np.zeros(len(owner), np.int32), np.empty(len(owner), np.int32)
     shared, rivals = np.zeros(len(shifts), np.int64), np.empty(len(shifts), np.int32)
     for start in range(len(owner)):
         own = owner[start]
         if own < 0 or visited[start]:
             continue
-        size, joined = _collect(grid, start, visited, members)
-        if joined or size > _LARGEST_MERGED:
+        at = np.uint64(start)
+        # Every earlier cell has been visited.
+        if (owner[at - np.uint64(1)] == own) | (owner[at - row] == own) | (owner[at - frame] == own):
+            visited[at] = start
+            continue
+        size = _collect(grid, start, visited, members)
+        if size == 0:
             continue
         rival_count, faces, total = 0, size * prices.faces_per_cell, 0.0
         for i in range(size):

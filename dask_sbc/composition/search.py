@@ -150,7 +150,7 @@ def forbidden_shifts(segments: np.ndarray, origin: np.ndarray, exclusion: Exclus
 def _choose_seeds(need: np.ndarray, effort: np.ndarray, shape: tuple[int, int, int], round_: Round) -> np.ndarray:
     """Places (n, 3) that need more bits than is typical, and have not been looked up this hard."""
     worst = np.full([-(-size // group) for size, group in zip(shape, round_.group, strict=True)], -1, np.int64)
-    groups = [np.arange(size) // group for size, group in zip(shape, round_.group, strict=True)]
+    groups = [np.arange(size, dtype=np.uint32) // group for size, group in zip(shape, round_.group, strict=True)]
     need[effort >= round_.leaves] = 0
     _worst_of_groups(need, groups[0], groups[1], groups[2], worst)
     seeds, budget = worst[worst >= 0], max(1, int(round_.share * worst.size))
@@ -162,13 +162,13 @@ def _choose_seeds(need: np.ndarray, effort: np.ndarray, shape: tuple[int, int, i
 
 @kernel
 def _worst_of_groups(need: np.ndarray, of_t: np.ndarray, of_y: np.ndarray, of_x: np.ndarray, worst: np.ndarray) -> None:
-    cell = 0
+    cell, most = np.uint64(0), np.zeros(worst.shape, np.float32)
     for t in of_t:
         for y in of_y:
             for x in of_x:
-                if need[cell] > 0 and (worst[t, y, x] < 0 or need[cell] > need[worst[t, y, x]]):
-                    worst[t, y, x] = cell
-                cell += 1
+                if need[cell] > most[t, y, x]:
+                    worst[t, y, x], most[t, y, x] = cell, need[cell]
+                cell += np.uint64(1)
 
 
 def _owning_shifts(shifts: np.ndarray, owner: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

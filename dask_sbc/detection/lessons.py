@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 
 
 class Later(NamedTuple):
-    """The items and time steps that were added since the lessons were learned. They make one further fold."""
+    """The items and time steps that were added since the channels were learned. Videos make one further fold."""
 
     items: int = 0
     steps: int = 0

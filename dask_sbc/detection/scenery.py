@@ -15,7 +15,7 @@ _LOCK, _FEATURELESS = 0.3, 0.15
 _MAX_VIEWS = 8
 _SAME_VIEW = 0.1
 """A snapshot that lies further from every view than this share of the shorter side makes a new one."""
-_MEDIAN_OF = 13
+_MEDIAN_OF, _SORTED_AT_ONCE = 13, 256
 _FAINT, _ABOVE_NOISE = 0.05, 4.0
 _CAPTION_BAND, _CAPTION_CONTRAST = 0.12, 0.1
 
@@ -188,15 +188,27 @@ def beyond(picture: Sequence[np.ndarray], known: Sequence[np.ndarray], gains: np
     return excess
 
 
+@kernel
 def matching_gains(picture: np.ndarray, known: np.ndarray) -> np.ndarray:
     """The `gains` that match the contrast and saturation of two reliefs. A grey one is so judged by brightness alone.
 
     The stronger side is scaled down, so that noise is never magnified.
     """
-    some = np.abs(np.stack([picture[:, ::4, ::4], known[:, ::4, ::4]]))
-    sums = some[:, :, ~np.isnan(some[:, 0]).any(axis=0)].sum(axis=2) + np.float32(1e-3)
-    sums[:, 1:] = sums[:, 1:].sum(axis=1, keepdims=True)
-    return np.maximum(sums.min(axis=0) / sums, np.array([0.5, 0, 0], np.float32))
+    sums = np.full((2, 3), 1e-3)
+    for plane in range(3):
+        ours = theirs = 0.0
+        for y in range(0, picture.shape[1], 4):
+            for x in range(0, picture.shape[2], 4):
+                if not np.isnan(picture[0, y, x] + known[0, y, x]):
+                    ours, theirs = ours + abs(picture[plane, y, x]), theirs + abs(known[plane, y, x])
+        sums[0, plane], sums[1, plane] = sums[0, plane] + ours, sums[1, plane] + theirs
+    gains = np.empty((2, 3), np.float32)
+    for side in range(2):
+        gains[side, 0] = max(0.5, min(1.0, sums[1 - side, 0] / sums[side, 0]))
+        gains[side, 1] = gains[side, 2] = min(
+            1.0, (sums[1 - side, 1] + sums[1 - side, 2]) / (sums[side, 1] + sums[side, 2])
+        )
+    return gains
 
 
 @kernel
@@ -234,17 +246,26 @@ def _sort_rows(stack: np.ndarray) -> None:
     Missing values go to both ends alike, and stay missing.
     """
     count, pixels = stack.shape
-    fill = np.full(pixels, np.inf, np.float32)
-    for row in stack:
-        for i in range(pixels):
-            is_missing = np.isnan(row[i])
-            row[i], fill[i] = fill[i] if is_missing else row[i], -fill[i] if is_missing else fill[i]
-    for sweep in range(count):
-        for number in range(sweep % 2, count - 1, 2):
-            first, second = stack[number], stack[number + 1]
-            for i in range(pixels):
-                a, b = first[i], second[i]
-                first[i], second[i] = a if a < b else b, b if a < b else a
-    for row in stack:
-        for i in range(pixels):
-            row[i] = np.float32(np.nan) if np.isinf(row[i]) else row[i]
+    batch, fill = np.zeros((count, _SORTED_AT_ONCE), np.float32), np.empty(_SORTED_AT_ONCE, np.float32)
+    for start in range(0, pixels, _SORTED_AT_ONCE):
+        size, missing = min(_SORTED_AT_ONCE, pixels - start), False
+        for number in range(count):
+            row, into = stack[number, start:], batch[number]
+            for i in range(size):
+                into[i] = row[i]
+                missing |= np.isnan(row[i])
+        fill[:] = np.inf
+        for number in range(count if missing else 0):
+            for i in range(size):
+                value, end = batch[number, i], fill[i]
+                batch[number, i], fill[i] = end if np.isnan(value) else value, -end if np.isnan(value) else end
+        for sweep in range(count):
+            for number in range(sweep % 2, count - 1, 2):
+                first, second = batch[number], batch[number + 1]
+                for i in range(_SORTED_AT_ONCE):
+                    a, b = first[i], second[i]
+                    first[i], second[i] = np.minimum(a, b), np.maximum(a, b)
+        for number in range(count):
+            row, into = batch[number], stack[number, start:]
+            for i in range(size):
+                into[i] = row[i] if abs(row[i]) < np.float32(np.inf) else np.float32(np.nan)

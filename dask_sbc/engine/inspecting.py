@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_sbc.batching import batched_by_weight
 from dask_sbc.blas import one_blas_thread
 from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.model import Encoder
@@ -55,34 +56,38 @@ def fit_picture_channels(
     cells_of: Callable[[Placed], np.ndarray],
     mapper: Mapper,
     balance: Balance | None = None,
+    places: Places | None = None,
 ) -> tuple[Places, Balance, list[HeldOut]]:
-    """Learn the places, and hold the pictures out of them that were held out of both compositions.
+    """Hold the pictures out of the places that were held out of both compositions.
 
-    Return the places, the balance, which is fitted unless given, and the held-out pictures with their combined scores.
+    Return the places and the balance, which are fitted unless given, and those pictures with their combined scores.
     """
-    poses, has_network = len(contents.settings.poses), contents.settings.network is not None
-    grids = np.repeat(list(contents.grids), list(contents.grids.values()), axis=0)
-    shape = layout_shape(np.quantile(grids[:, 1:], 0.5, axis=0, method="higher").tolist())
-    looks = {window.item: window.peak for window in pretrained}
+    looks, has_network = {window.item: window.peak for window in pretrained}, contents.settings.network is not None
     held_out = [window for window in held_out if window.item in looks or not has_network]
-    drawn = np.random.default_rng(0).permutation(len(grids) * poses)[:MOST_LAYOUTS]
-    sample = [divmod(segment, poses) for segment in sorted(drawn.tolist())]
+    shape, sample = _places_to_learn(contents) if places is None else (places.shape, [])
     numbers = sorted({*(number for number, _ in sample), *(window.item for window in held_out)})
     placed = {number: list(contents.placed([number])) for number in numbers}
     kept, plain = [placed[number][pose] for number, pose in sample], {number: placed[number][0] for number in numbers}
     wanted = sorted({*kept, *(plain[window.item] for window in held_out)})
-    size = max(1, _TASK_CELLS // int(np.prod(wanted[0].segment.shape)))
-    batches = [wanted[start : start + size] for start in range(0, len(wanted), size)]
+    batches = list(batched_by_weight(wanted, lambda one: one.segment.cells, _TASK_CELLS))
     layouts: dict[Placed, np.ndarray] = {}
     for batch, found in mapper("Learning the places", _layouts, batches, cells_of, shape):
         layouts.update(zip(batch, found, strict=True))
 
     with one_blas_thread():
-        places = Places(np.stack([layouts[one][0] for one in kept]), np.array([one.segment.item for one in kept]))
+        places = places or Places(np.stack([layouts[one][0] for one in kept]), np.array([n for n, _ in sample]))
         distances = [map(np.max, places.distances(layouts[plain[w.item]], without=w.item)) for w in held_out]
     peaks = np.array([(w.peak, looks.get(w.item, 0), *d) for w, d in zip(held_out, distances, strict=True)])
     balance = balance or Balance.fit(peaks.reshape(-1, 5), places.fixedness(), has_network)
     return places, balance, [w._replace(peak=balance.score(row)) for w, row in zip(held_out, peaks, strict=True)]
+
+
+def _places_to_learn(contents: Contents) -> tuple[tuple[int, int], list[tuple[int, int]]]:
+    """The shape of a layout, and the (item, pose) of each picture whose layout is kept."""
+    grids, poses = np.repeat(list(contents.grids), list(contents.grids.values()), axis=0), len(contents.settings.poses)
+    drawn = np.random.default_rng(0).permutation(len(grids) * poses)[:MOST_LAYOUTS]
+    shape = layout_shape(np.quantile(grids[:, 1:], 0.5, axis=0, method="higher").tolist())
+    return shape, [divmod(segment, poses) for segment in sorted(drawn.tolist())]
 
 
 @one_blas_thread()

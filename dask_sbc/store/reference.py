@@ -39,8 +39,8 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
 
     With several channels, `combined` has the same windows' scores, under the `scales` of video or the `balance` of
     pictures. `unsettled` names the sources that were still being written, and that a later fit is to take.
-    `accepted` has the key of the excerpt for each id of an accepted event. `later` counts the last videos, which were
-    added to the channels' lessons without learning those anew.
+    `accepted` has the key of the excerpt for each id of an accepted event. `later` counts the last items, which were
+    added without learning the other channels anew.
     """
 
     KIND: ClassVar[str] = "reference"

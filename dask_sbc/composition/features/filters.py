@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from dask_sbc.jit import kernel
+from dask_sbc.jit import inner, kernel
 
 LUMA = (0.299, 0.587, 0.114)
 
@@ -43,29 +43,45 @@ def _correlate(planes: np.ndarray, taps: np.ndarray, stride: int, filtered: np.n
     _, height, width = planes.shape
     margin = (len(taps) - stride) // 2
     row = np.empty(-(-(width + 2 * margin) // stride) * stride, np.float32)
-    phases = row.reshape(1, -1) if stride == 1 else np.empty((stride, len(row) // stride), np.float32)
-    # Unsigned indexes need no test for wrapping round, which would keep these loops from vectorising.
-    left = np.uint64(margin)
+    phases = row if stride == 1 else np.empty_like(row)
+    down, across = np.empty(len(taps), np.uint64), np.empty(len(taps), np.uint64)
+    for k in range(len(taps)):
+        across[k] = k % stride * (len(row) // stride) + k // stride
+    pixels, results = planes.ravel(), filtered.ravel()
     for plane in range(len(planes)):
         for y in range(filtered.shape[1]):
-            for x in range(len(row)):
-                row[x] = 0
             for k in range(len(taps)):
-                source, weight = np.uint64(min(max(y * stride + k - margin, 0), height - 1)), taps[k]
-                for x in range(width):
-                    row[np.uint64(x) + left] += weight * planes[plane, source, x]
+                down[k] = (plane * height + min(max(y * stride + k - margin, 0), height - 1)) * width
+            _weigh(pixels, down, taps, row, np.uint64(margin), np.uint64(width))
             for x in range(margin):
                 row[x], row[margin + width + x] = row[margin], row[margin + width - 1]
-            for x in range(filtered.shape[2]):
-                filtered[plane, y, x] = 0
             if stride > 1:  # dealt into phases, the pixels under one tap lie side by side
                 for phase in range(stride):
                     for x in range(len(row) // stride):
-                        phases[phase, x] = row[np.uint64(x * stride + phase)]
-            for k in range(len(taps)):
-                weight, phase, ahead = taps[k], k % stride, np.uint64(k // stride)
-                for x in range(filtered.shape[2]):
-                    filtered[plane, y, x] += weight * phases[phase, np.uint64(x) + ahead]
+                        phases[np.uint64(phase * (len(row) // stride) + x)] = row[np.uint64(x * stride + phase)]
+            first = (plane * filtered.shape[1] + y) * filtered.shape[2]
+            _weigh(phases, across, taps, results, np.uint64(first), np.uint64(filtered.shape[2]))
+
+
+@inner
+def _weigh(
+    values: np.ndarray, starts: np.ndarray, taps: np.ndarray, sums: np.ndarray, first: np.uint64, count: np.uint64
+) -> None:
+    """Write `count` sums from `first` on, of the runs of values at `starts`. There are three taps or more.
+
+    Unsigned indexes need no test for wrapping round, which would keep these loops from vectorising.
+    """
+    a, b, c, u, v, w = starts[0], starts[1], starts[2], taps[0], taps[1], taps[2]
+    for x in range(count):
+        sums[first + x] = u * values[a + x] + v * values[b + x] + w * values[c + x]
+    for k in range(4, len(taps), 2):
+        a, b, u, v = starts[k - 1], starts[k], taps[k - 1], taps[k]
+        for x in range(count):
+            sums[first + x] = sums[first + x] + u * values[a + x] + v * values[b + x]
+    if len(taps) % 2 == 0:
+        a, u = starts[-1], taps[-1]
+        for x in range(count):
+            sums[first + x] += u * values[a + x]
 
 
 def blur_along(plane: np.ndarray, step: tuple[int, int], sigma: float) -> np.ndarray:

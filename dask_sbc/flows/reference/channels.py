@@ -6,8 +6,11 @@ from typing import Any
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.detection.balance import Balance
+from dask_sbc.detection.calibration import HeldOut
 from dask_sbc.detection.lessons import Later, cut_into_pieces, later_pieces
 from dask_sbc.detection.observation import Observation
+from dask_sbc.detection.places import MOST_LAYOUTS, Places
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.inspecting import fit_picture_channels
 from dask_sbc.engine.shard_plans import identity
@@ -29,7 +32,7 @@ from dask_sbc.store.observations import (
     save_part,
     stored_observation,
 )
-from dask_sbc.store.pictures import save_places
+from dask_sbc.store.pictures import load_places, save_places
 from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.shards import read_cells
 from dask_sbc.store.state import State
@@ -90,50 +93,80 @@ def _mapper(run: Run, state: State) -> Mapper:
 def fit_channels(
     run: Run, state: State, contents: Contents, manifest: ReferenceManifest, first_item: int | None
 ) -> None:
-    """Judge the manifest's held-out windows by all channels. These first learn from the new items, if there are any."""
-    settings, mapper, is_new = contents.settings, _mapper(run, state), first_item is not None
-    if settings.is_observed and first_item and _add_videos(state, contents, manifest, first_item, mapper):
+    """Judge the manifest's held-out windows by all channels. These first learn from the new items, if there are any.
+
+    Learning anew reads much of the reference. So it waits until a share of that is new, and costs each item alike.
+    """
+    settings, mapper = contents.settings, _mapper(run, state)
+    if not settings.has_channels:
         return
-    scales, balance = (None, None) if is_new else (manifest.scales, manifest.balance)
-    manifest.scales, manifest.balance, manifest.combined = None, None, []
-    manifest.later = Later() if is_new else manifest.later
-    if settings.is_observed:
+    if first_item and manifest.state and _can_wait(contents, later := _later(contents, manifest.later, first_item)):
+        add = _add_videos if settings.temporal else _add_pictures
+        judged = add(State(state.folder, manifest.state), state, contents, manifest, first_item, mapper)
+        held_out = {window[:2] for window in manifest.held_out}
+        manifest.combined, manifest.later = [one for one in manifest.combined if one[:2] in held_out] + judged, later
+        return
+    if is_new := first_item is not None:
+        manifest.scales, manifest.balance, manifest.later = None, None, Later()
+    if settings.temporal:
         observations = observations_of(state.folder, contents)
         if is_new:
             save_lessons(state, learn_lessons(observations, mapper))
         pieces = cut_into_pieces([one.cadence for one in observations], manifest.later.items)
         manifest.scales, manifest.combined = calibrate_channels(
-            observations, partial(lessons_of, state), manifest.held_out, settings, mapper, scales, pieces
+            observations, partial(lessons_of, state), manifest.held_out, settings, mapper, manifest.scales, pieces
         )
-    elif settings.has_channels:
-        cells_of = partial(read_cells, state.folder, start=0, stop=1)
-        places, manifest.balance, manifest.combined = fit_picture_channels(
-            contents, manifest.held_out, manifest.held_out_pretrained, cells_of, mapper, balance
-        )
+    else:
+        known = None if is_new else load_places(state)
+        places, manifest.balance, manifest.combined = _judge_pictures(state, contents, manifest, 0, mapper, known)
         if is_new:
             save_places(state, places)
 
 
-def _add_videos(state: State, contents: Contents, manifest: ReferenceManifest, first_item: int, mapper: Mapper) -> bool:
-    """Add the new items to the lessons of the manifest's state, unless it is time to learn those anew.
+def _later(contents: Contents, earlier: Later, first_item: int) -> Later:
+    steps = [contents.member(number).grid[0] for number in range(first_item, len(contents.items))]
+    return Later(earlier.items + len(steps), earlier.steps + sum(steps))
 
-    Learning anew reads every observation. So it waits until a share of the footage is new, and costs each item alike.
-    """
-    observations, earlier = observations_of(state.folder, contents, first_item), manifest.later
-    steps = sum(one.cadence.steps for one in observations)
-    later = Later(earlier.items + len(observations), earlier.steps + steps)
-    if manifest.state is None or not later.are_few_of(contents.steps):
-        return False
-    lessons = load_lessons(State(state.folder, manifest.state))
-    fold, cadences = len(lessons.counts) - bool(earlier.items), [one.cadence for one in observations]
-    pieces = later_pieces(cadences, fold, contents.steps - steps, contents.steps - later.steps)
+
+def _can_wait(contents: Contents, later: Later) -> bool:
+    """Pictures wait only once the places are a sample, which so few would hardly enter."""
+    is_sampled = (len(contents.items) - later.items) * len(contents.settings.poses) > MOST_LAYOUTS
+    return later.are_few_of(contents.steps) and (contents.settings.temporal or is_sampled)
+
+
+def _add_videos(
+    before: State, state: State, contents: Contents, manifest: ReferenceManifest, first_item: int, mapper: Mapper
+) -> list[HeldOut]:
+    """Count the new items in the views that there are, and return their held-out windows as all channels judge them."""
+    observations, lessons = observations_of(state.folder, contents, first_item), load_lessons(before)
+    cadences, earlier = [one.cadence for one in observations], manifest.later
+    done = contents.steps - sum(cadence.steps for cadence in cadences)
+    pieces = later_pieces(cadences, len(lessons.counts) - bool(earlier.items), done, done - earlier.steps)
     save_lessons(state, add_to_lessons(lessons, observations, pieces, mapper))
     windows = [one._replace(item=one.item - first_item) for one in manifest.held_out if one.item >= first_item]
     _, judged = calibrate_channels(
         observations, partial(lessons_of, state), windows, contents.settings, mapper, manifest.scales, pieces
     )
-    kept = {window[:2] for window in manifest.held_out}
-    manifest.combined = [one for one in manifest.combined if one[:2] in kept]
-    manifest.combined += [one._replace(item=one.item + first_item) for one in judged]
-    manifest.later = later
-    return True
+    return [one._replace(item=one.item + first_item) for one in judged]
+
+
+def _add_pictures(
+    before: State, state: State, contents: Contents, manifest: ReferenceManifest, first_item: int, mapper: Mapper
+) -> list[HeldOut]:
+    save_places(state, places := load_places(before))
+    return _judge_pictures(state, contents, manifest, first_item, mapper, places)[2]
+
+
+def _judge_pictures(
+    state: State,
+    contents: Contents,
+    manifest: ReferenceManifest,
+    first_item: int,
+    mapper: Mapper,
+    places: Places | None,
+) -> tuple[Places, Balance, list[HeldOut]]:
+    windows = [window for window in manifest.held_out if window.item >= first_item]
+    cells_of = partial(read_cells, state.folder, start=0, stop=1)
+    return fit_picture_channels(
+        contents, windows, manifest.held_out_pretrained, cells_of, mapper, manifest.balance, places
+    )
