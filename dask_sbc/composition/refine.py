@@ -28,7 +28,7 @@ class Prices(NamedTuple):
 class _Grid(NamedTuple):
     """The block as flat arrays, padded by one cell so that the kernels need no bounds checks.
 
-    `pending` marks the cells whose neighbours have changed. `row` and `frame` are the strides of y and t.
+    `pending` marks the cells at a border that are still to be looked at. `row` and `frame` are the strides of y and t.
     """
 
     owner: np.ndarray
@@ -41,7 +41,11 @@ class _Grid(NamedTuple):
 def refine(pairing: Pairing, shifts: np.ndarray, owner: np.ndarray, evidence: np.ndarray, prices: Prices) -> None:
     """Reassign cells in place. `owner` and `evidence` are (t, y, x), and no shift is listed twice."""
     owners, evidences = np.pad(owner, 1, constant_values=_OUTSIDE), np.pad(evidence, 1)
-    grid = _Grid(owners.ravel(), evidences.ravel(), owners.ravel() != _OUTSIDE, owners.shape[2], owners[0].size)
+    grid = _Grid(owners.ravel(), evidences.ravel(), np.zeros(owners.size, np.bool_), owners.shape[2], owners[0].size)
+    for side in 1, grid.row, grid.frame:
+        differs = grid.owner[side:] != grid.owner[:-side]
+        grid.pending[side:] |= differs
+        grid.pending[:-side] |= differs
     for _ in range(2):
         _merge_regions(pairing, shifts, grid, prices)
         _move_borders(pairing, shifts, grid, prices)

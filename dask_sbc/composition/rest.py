@@ -1,36 +1,51 @@
-"""Windows in which nothing moves. Their first few time steps are described and searched, and stand for the rest."""
+"""Cells in which nothing moves. A window's first few time steps are described and searched, and stand for the rest."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice, pairwise
 
 import numpy as np
+from scipy import ndimage
 
-from dask_sbc.composition.features.descriptor import Descriptor
+from dask_sbc.composition.features.descriptor import cell_grid
+from dask_sbc.composition.features.filters import rows_of
+from dask_sbc.composition.features.video import WHOLE, Box, VideoDescriptor
 from dask_sbc.composition.gather import BlockFindings
 from dask_sbc.composition.model import Encoder
+from dask_sbc.composition.search import Block
 from dask_sbc.jit import kernel
 
 PERIOD = 4
 """The time steps that are carried forward. One would not do, since irregularity is pooled over time."""
 _SIDE = 8
 _TOLERANCE, _LEAST, _MOST = 0.07, 1.0, 3.0  # of the picture's mean deviation, and within these grey levels
-_MOST_OF_A_PIXEL = 48 / 255  # A patch's mean hides fine stripes that slide, and a lamp that changes colour.
+_MOST_OF_A_PIXEL = 48  # A patch's mean hides fine stripes that slide, and a lamp that changes colour.
+_MOST_STIRRED = 0.25
+"""In a busier window, carrying would break up the pieces and save little time."""
 
 
-def is_at_rest(frames: Iterable[np.ndarray]) -> bool:
-    """Whether every frame is within noise of the first. It stops at the first that is not."""
-    frames = iter(frames)
-    patches = _patches(first := next(frames))
-    limit = np.clip(_TOLERANCE * np.abs(patches - patches.mean()).mean(), _LEAST, _MOST)
-    return all(
-        np.abs(_patches(later) - patches).max() <= limit
-        and (np.maximum(later, first) - np.minimum(later, first)).max() <= _MOST_OF_A_PIXEL * np.iinfo(first.dtype).max
-        for later in frames
-    )
+def still_cells(frames: Iterable[np.ndarray], stride: int) -> np.ndarray:
+    """The cells (y, x) in and around which every frame is within noise of the first, if most are. Or else none."""
+    rows = map(rows_of, frames)
+    first = next(rows)
+    (height, width), level = (len(first), first.shape[1] // 3), np.iinfo(first.dtype).max // 255
+    sums, peaks = np.zeros((2, -(-height // _SIDE), -(-width // _SIDE)), np.int32)
+    _note_changes(np.zeros_like(first), first, sums, peaks)
+    pixels = 3 * min(_SIDE, height) * min(_SIDE, width)
+    limit = np.clip(_TOLERANCE * np.abs(sums - sums.mean()).mean(), _LEAST * level * pixels, _MOST * level * pixels)
+    sums[:] = peaks[:] = 0
+    for later in rows:
+        _note_changes(first, later, sums, peaks)
+        if np.count_nonzero(sums > limit) > _MOST_STIRRED * sums.size:
+            break
+    # A cell's descriptor feels about one patch beyond its own.
+    stirred = ndimage.maximum_filter((sums > limit) | (peaks > _MOST_OF_A_PIXEL * level), 3)
+    stirred |= stirred.mean() > _MOST_STIRRED
+    y, x = (np.arange(cells) * stride // _SIDE for cells in cell_grid((height, width), stride))
+    return np.asarray(~stirred[y[:, None], x])
 
 
 def describe_windows(
-    descriptor: Descriptor, encoder: Encoder, frames: Iterable[np.ndarray], lead: int, edges: list[int]
+    descriptor: VideoDescriptor, encoder: Encoder, frames: Iterable[np.ndarray], lead: int, edges: list[int]
 ) -> np.ndarray:
     """The cells of the windows between the time steps `edges`, the first of which is 0 and follows `lead` frames."""
     held, per_step, halo = _Held(frames), descriptor.frames_per_step, descriptor.halo
@@ -38,47 +53,68 @@ def describe_windows(
     def first_frame(step: int) -> int:
         return max(0, lead + step * per_step - halo)
 
-    def described(start: int, stop: int) -> Iterator[np.ndarray]:
+    def described(start: int, areas: Sequence[Box]) -> Iterator[np.ndarray]:
         first = first_frame(start)
         return map(
-            encoder.encode, descriptor.describe(held.since(first), lead + start * per_step - first, stop - start)
+            encoder.encode, descriptor.describe_within(held.since(first), lead + start * per_step - first, areas)
         )
 
-    cells: list[np.ndarray] = []
-    running = None
+    cells, running = None, None
     for start, stop in pairwise(edges):
         own = islice(held.since(first_frame(start)), lead + stop * per_step + halo - first_frame(start))
-        if stop - start >= 2 * PERIOD and is_at_rest(own):
-            running, some = None, list(described(start, start + PERIOD))
-            cells += [some[step % PERIOD] for step in range(stop - start)]
+        still = still_cells(own, descriptor.stride) & (stop - start >= 2 * PERIOD)
+        cells = np.empty((edges[-1], *still.shape, descriptor.dimensions), np.uint8) if cells is None else cells
+        if still.any():
+            boxes = ndimage.find_objects(np.uint8(~still))
+            running, some = None, described(start, [WHOLE] * PERIOD + boxes * (stop - start - PERIOD))
+            cells[start:stop] = np.stack(list(islice(some, PERIOD)))[np.arange(stop - start) % PERIOD]
+            for step, part in enumerate(some, start + PERIOD):
+                np.copyto(cells[step][boxes[0]], part, where=~still[boxes[0]][..., None])
             held.drop_before(first_frame(stop))
         else:
-            running = running or described(start, edges[-1])
+            running = running or described(start, [WHOLE] * (edges[-1] - start))
             for step in range(start, stop):
-                cells.append(next(running))
+                cells[step] = next(running)
                 held.drop_before(first_frame(step + 1))
-    return np.stack(cells)
+    assert cells is not None
+    return cells
 
 
-def repeats(cells: np.ndarray) -> bool:
-    """Whether these cells (t, y, x, dimensions) are those of a window at rest."""
-    return (
-        len(cells) >= 2 * PERIOD
-        and np.array_equal(cells[0], cells[PERIOD])
-        and np.array_equal(cells[PERIOD:], cells[:-PERIOD])
-    )
+def repeating(cells: np.ndarray) -> np.ndarray | None:
+    """Where (y, x) a window's cells (t, y, x, dimensions) repeat their first PERIOD, if most do."""
+    words = np.ascontiguousarray(cells).view(np.uint64)
+    for steps in (PERIOD + 1, len(cells)) if len(cells) >= 2 * PERIOD else ():
+        same = (words[PERIOD:steps] == words[: steps - PERIOD]).all(axis=0).all(axis=-1)
+        if same.mean() <= 0.5:
+            break
+        if steps == len(cells):
+            return np.asarray(same)
+    return None
 
 
-def carried(found: BlockFindings, steps: int) -> BlockFindings:
-    """The findings of a block's first PERIOD, for so many `steps`. Each repeat borrows the same cells once more."""
+def without_repeats(block: Block, still: np.ndarray) -> Block:
+    """What is to be searched of a block whose window repeats at the `still` cells (y, x)."""
+    if still[block.area[1:]].all():
+        return block._replace(area=(slice(0, PERIOD), *block.area[1:]))
+    repeats = still & (np.arange(len(block.cells)) >= PERIOD)[:, None, None]
+    return block._replace(ignored=repeats if block.ignored is None else repeats | block.ignored)
+
+
+def carried(found: BlockFindings, still: np.ndarray, steps: int) -> BlockFindings:
+    """A block's findings for so many `steps`, with those of the first PERIOD repeated at the `still` cells (y, x).
+
+    Each repeat borrows the same cells once more. If all are still, `found` need hold no more than the first.
+    """
     turns, rows = np.divmod(np.arange(steps), PERIOD)
     shifts = np.tile(found.shifts, (turns[-1] + 1, 1, 1))
     shifts[..., 2] -= PERIOD * np.arange(len(shifts))[:, None]
-    owner = found.owner[rows]
+    searched = found.owner, found.evidence, found.pes, found.remaining
+    owner, evidence, pes, remaining = repeated = [values[rows] for values in searched]
     owner += (owner >= 0) * (len(found.shifts) * turns[:, None, None]).astype(owner.dtype)
-    return BlockFindings(
-        found.corner, shifts.reshape(-1, 5), owner, found.evidence[rows], found.pes[rows], found.remaining[rows]
-    )
+    if not still.all():
+        for into, values in zip(repeated, searched, strict=True):
+            np.copyto(into, values, where=~still)
+    return BlockFindings(found.corner, shifts.reshape(-1, 5), owner, evidence, pes, remaining)
 
 
 class _Held:
@@ -99,22 +135,25 @@ class _Held:
         self._frames = {number: frame for number, frame in self._frames.items() if number >= first}
 
 
-def _patches(frame: np.ndarray) -> np.ndarray:
-    """The mean of each patch over all colours, in grey levels of 255. The last ones overlap their neighbours."""
-    height, width = frame.shape[:2]
-    sums = np.empty((-(-height // _SIDE), -(-width // _SIDE)), np.float32)
-    down, across = min(_SIDE, height), 3 * min(_SIDE, width)
-    _sum_patches(np.require(frame, requirements=["C", "W"]).reshape(height, -1), down, across, sums)
-    return sums * np.float32(255 / np.iinfo(frame.dtype).max / (down * across))
-
-
 @kernel
-def _sum_patches(rows: np.ndarray, down: int, across: int, sums: np.ndarray) -> None:
-    columns = np.empty(rows.shape[1], np.uint32)
+def _note_changes(first: np.ndarray, later: np.ndarray, sums: np.ndarray, peaks: np.ndarray) -> None:
+    """Raise each patch's largest change of its sum, and of one value, to those between two frames' rows of RGB.
+
+    The last patches overlap their neighbours.
+    """
+    height, width = first.shape
+    down, across = min(_SIDE, height), min(3 * _SIDE, width)
+    totals, most = np.empty(width, np.int32), np.empty(width, np.int32)
     for y in range(len(sums)):
-        columns[:] = 0
-        for row in rows[min(y * down, len(rows) - down) :][:down]:
-            for i in range(len(columns)):
-                columns[i] += row[i]
+        totals[:] = most[:] = 0
+        top = min(y * down, height - down)
+        for row in range(top, top + down):
+            before, after = first[row], later[row]
+            for i in range(width):
+                change = np.int32(np.int32(after[i]) - np.int32(before[i]))
+                totals[i], most[i] = totals[i] + change, max(most[i], np.int32(abs(change)))
         for x in range(sums.shape[1]):
-            sums[y, x] = columns[min(x * across, len(columns) - across) :][:across].sum()
+            left, total, peak = np.uint64(min(x * across, width - across)), np.int32(0), peaks[y, x]
+            for i in range(left, left + np.uint64(across)):
+                total, peak = np.int32(total + totals[i]), max(peak, most[i])
+            sums[y, x], peaks[y, x] = max(sums[y, x], abs(total)), peak

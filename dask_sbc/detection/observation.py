@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.features.filters import LUMA
+from dask_sbc.composition.features.filters import LUMA, rows_of
 from dask_sbc.detection.alignment import Follower, Pose, relief, warp
 from dask_sbc.detection.flow import travel, velocities
 from dask_sbc.detection.takes import take_around
@@ -214,7 +214,7 @@ class Observer:
         small = np.empty((3, *self._size), np.float32)
         factor = 2 if self._size[0] < frame.shape[0] else 1
         gain = np.float32(255 / np.iinfo(frame.dtype).max / factor**2)
-        _reduce(np.require(frame, requirements=["C", "W"]).reshape(len(frame), -1), factor, gain, small)
+        _reduce(rows_of(frame), factor, gain, small)
         return small
 
     def _measure(self, row: int, recent: list[tuple[np.ndarray, Pose]]) -> None:

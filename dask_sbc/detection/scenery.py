@@ -236,7 +236,7 @@ def _excess(
                 floor = np.minimum(np.minimum(lowest[x], lowest[x + 1]), lowest[x + 2])
                 ceiling = np.maximum(np.maximum(highest[x], highest[x + 1]), highest[x + 2])
                 outside = np.maximum(gain * least[x] - known_gain * ceiling, known_gain * floor - gain * most[x])
-                row[x] = outside if outside > row[x] else row[x]  # so NaN leaves it alone
+                row[x] = np.fmax(row[x], outside)  # so NaN leaves it alone
 
 
 @kernel

@@ -13,7 +13,7 @@ from dask_sbc.blas import one_blas_thread
 from dask_sbc.composition.gather import BlockFindings, Composition
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
-from dask_sbc.composition.rest import PERIOD, carried, repeats
+from dask_sbc.composition.rest import carried, repeating, without_repeats
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
 from dask_sbc.config import setting
@@ -114,13 +114,13 @@ class Composer:
     def search(self, window: Window, area: Area) -> BlockFindings:
         """Find the regions of one block."""
         block = Block(window.cells, window.start, area, cells_left_out(self.settings, window.size))
-        is_at_rest = self.settings.shortcuts and window.exclusion is None and repeats(window.cells)
-        searched = block._replace(area=(slice(0, PERIOD), *area[1:])) if is_at_rest else block
+        still = repeating(window.cells) if self.settings.shortcuts and window.exclusion is None else None
+        searched = block if still is None else without_repeats(block, still)
         if self.outlines:
             findings = self.index.search(searched, self.code, window.exclusion)
         else:
             findings = self.index.grow(searched, window.exclusion).without_regions()
-        findings = carried(findings, len(window.cells)) if is_at_rest else findings
+        findings = findings if still is None else carried(findings, still[area[1:]], len(window.cells))
         return findings._replace(excused=self.accepted and self.accepted.excused(block, findings.remaining))
 
     def gather(

@@ -11,6 +11,7 @@ import numpy as np
 from dask_sbc.composition.features.descriptor import cell_grid
 from dask_sbc.composition.features.image import STRIP_PIXELS
 from dask_sbc.composition.features.network import Network
+from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.rest import describe_windows
@@ -94,7 +95,7 @@ class Chunk(NamedTuple):
     def observe(self, encoder: Encoder | None = None, carrying: bool = False) -> tuple[np.ndarray, Observation]:
         """The cells, if an encoder is given, and the observation, from one reading of the frames.
 
-        With `carrying`, the chunk is whole windows, and those at rest repeat their first cells.
+        With `carrying`, the chunk is whole windows, and still cells repeat their first descriptors.
         """
         assert self.watch is not None
         cadence, steps, snapshots, numbers = self.watch
@@ -102,9 +103,9 @@ class Chunk(NamedTuple):
         passing = observer.passing(zip(numbers.tolist(), map(self._painted, self.frames()), strict=True))
         own = _with_halo(self.start, self.start + self.steps, self.settings, cadence.frames)
         frames, cells = (frame for number, frame in passing if number in own), np.zeros(0)
-        if encoder is not None and carrying:
+        if encoder is not None and carrying and isinstance(descriptor := self.settings.descriptor, VideoDescriptor):
             edges = window_edges(self.steps, self.settings.block[0])
-            cells = describe_windows(self.settings.descriptor, encoder, frames, self.lead, edges)
+            cells = describe_windows(descriptor, encoder, frames, self.lead, edges)
         elif encoder is not None:
             cells = self.cells(encoder, frames)
         deque(passing, maxlen=0)

@@ -9,6 +9,11 @@ from dask_sbc.jit import inner, kernel
 LUMA = (0.299, 0.587, 0.114)
 
 
+def rows_of(frame: np.ndarray) -> np.ndarray:
+    """A frame (y, x, 3) as rows of interleaved RGB, in the one layout that kernels are compiled for."""
+    return (frame if frame.flags.carray else frame.copy()).reshape(len(frame), -1)
+
+
 @cache
 def gaussian_taps(sigma: float) -> np.ndarray:
     radius = max(1, int(2.5 * sigma + 0.25))

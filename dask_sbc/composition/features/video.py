@@ -1,13 +1,13 @@
 """Video cells of 4 x 4 pixels and two frames: brightness, edges and motion, from structure tensors at two scales."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count, islice
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
 from dask_sbc.composition.features.descriptor import Round, cell_grid
-from dask_sbc.composition.features.filters import LUMA, blur, pool_frames
+from dask_sbc.composition.features.filters import LUMA, blur, pool_frames, rows_of
 from dask_sbc.composition.model import Encoder
 from dask_sbc.jit import inner, kernel
 
@@ -20,6 +20,10 @@ _CUT_FLOOR = 0.002
 _MOVING = 0.008  # a change of brightness from frame to frame that is more than noise
 _CONTRAST = 0.12  # every frame is scaled to this mean deviation, so exposure is of no account
 _MIN_CONTRAST = 0.03  # but the noise of a blank frame is not magnified
+_QUARTER_LUMA = {size: np.array(LUMA, np.float32) / np.float32(4 * (256**size - 1)) for size in (1, 2)}
+_MARGIN = 3  # the cells that a derivative and the wider blur reach
+Box = tuple[slice, slice]
+WHOLE = slice(0, 2**30), slice(0, 2**30)
 
 
 class VideoDescriptor:
@@ -41,22 +45,23 @@ class VideoDescriptor:
     work = 1
 
     def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
-        pairs = enumerate(_pairs(iter(frames)))  # pair i is the change from frame i to frame i + 1
-        moments: dict[int, np.ndarray] = {}
-        change: dict[int, float] = {}
+        return self.describe_within(frames, lead, [WHOLE] * steps)
+
+    def describe_within(self, frames: Iterable[np.ndarray], lead: int, areas: Sequence[Box]) -> Iterator[np.ndarray]:
+        """The features of some cells (y, x) of each time step, which are what they would be among all."""
+        coming = enumerate(_pairs(iter(frames)))  # pair i is the change from frame i to frame i + 1
+        pairs: dict[int, _Pair] = {}
         reach = max(_PAIR_WEIGHTS) + _CUT_REACH
-        for own in range(lead, lead + 2 * steps, 2):
-            for number, pair in islice(pairs, own + reach - max(moments, default=-1)):
-                moments[number], change[number] = pair
-            centre = min(own, max(moments) + 1)  # a step may begin past the last frame
-            weights = {centre + step: weight for step, weight in _PAIR_WEIGHTS.items() if centre + step in moments}
-            steady = {number: weight for number, weight in weights.items() if not _is_cut(number, change)} or weights
-            total, mean = sum(steady.values()), np.zeros_like(moments[min(steady)])
-            for number, weight in steady.items():
-                add_scaled(moments[number].ravel(), np.float32(weight / total), mean.ravel())
-            yield _features(mean)
-            for number in [number for number in moments if number < own - reach]:
-                del moments[number], change[number]
+        for own, area in zip(count(lead, 2), areas, strict=False):
+            pairs.update(islice(coming, own + reach - max(pairs, default=-1)))
+            centre = min(own, max(pairs) + 1)  # a step may begin past the last frame
+            weights = {centre + step: weight for step, weight in _PAIR_WEIGHTS.items() if centre + step in pairs}
+            steady = {number: weight for number, weight in weights.items() if not _is_cut(number, pairs)} or weights
+            around, inside = _with_margin(area)
+            moments, total = [pairs[number].moments(around) for number in steady], sum(steady.values())
+            shares = np.array([weight / total for weight in steady.values()] + [0, 0], np.float32)
+            yield _features(weighted_sum(*(moments * 3)[:3], shares))[inside]
+            pairs = {number: pair for number, pair in pairs.items() if number >= own + 2 - reach}
 
     def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
         return encoder.decode(cells, CHANGE_PLANE) > change_feature(_MOVING)
@@ -71,11 +76,41 @@ class VideoDescriptor:
         return np.asarray(_LEANING_BITS * np.log2(np.maximum(1 + pooled[inner], 1e-6)))
 
 
-def _is_cut(pair: int, change: dict[int, float]) -> bool:
+class _Pair:
+    """Two successive frames' levels, and their mean `change`."""
+
+    def __init__(self, before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> None:
+        change = after[1] - before[1]
+        # A blinking light moves the frame's mean, and with it all that is still. The median change undoes that.
+        sample = change[::2, ::2].flatten()
+        sample.partition(len(sample) // 2)
+        self.change, self._drift = float(np.abs(change).sum()) / change.size, sample[len(sample) // 2]
+        self._before, self._after, self._latest = before, after, (WHOLE, np.zeros(0))
+
+    def moments(self, area: Box) -> np.ndarray:
+        """(scale, MOMENTS, y, x) of these cells, as if the picture ended at them."""
+        if self._latest[0] != area or not self._latest[1].size:
+            moments = np.empty((2, MOMENTS, *self._after[1][area].shape), np.float32)
+            for scale, part in enumerate([tuple(slice(2 * one.start, 2 * one.stop) for one in area), area]):
+                before = np.ascontiguousarray(self._before[scale][part])
+                pair_moments(before, self._after[scale][part] - self._drift, moments[scale])
+            self._latest = area, moments
+        return self._latest[1]
+
+
+def _with_margin(area: Box) -> tuple[Box, Box]:
+    """All the cells that the features of an area depend on, and the area among them."""
+    y, x = (slice(max(0, side.start - _MARGIN), side.stop + _MARGIN) for side in area)
+    rows, columns = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(area, (y, x), strict=True))
+    return (y, x), (rows, columns)
+
+
+def _is_cut(pair: int, pairs: Mapping[int, _Pair]) -> bool:
     """A cut or a key frame changes the whole picture far more than the pairs around it do. It is no motion."""
     # The very next pairs are passed over, so that a single odd frame, which makes two such pairs, counts too.
-    around = [change[n] for n in range(pair - _CUT_REACH, pair + _CUT_REACH + 1) if abs(n - pair) > 1 and n in change]
-    return bool(around) and change[pair] > _CUT_RATIO * max(around) + _CUT_FLOOR
+    near = range(pair - _CUT_REACH, pair + _CUT_REACH + 1)
+    around = [pairs[n].change for n in near if abs(n - pair) > 1 and n in pairs]
+    return bool(around) and pairs[pair].change > _CUT_RATIO * max(around) + _CUT_FLOOR
 
 
 def _levels(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -84,26 +119,17 @@ def _levels(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if frame.shape[:2] != (4 * height, 4 * width):
         frame = np.pad(frame, [(0, -frame.shape[0] % 4), (0, -frame.shape[1] % 4), (0, 0)], "edge")
     fine, coarse = np.empty((2 * height, 2 * width), np.float32), np.empty((height, width), np.float32)
-    weights = np.array(LUMA, np.float32) / np.float32(4 * np.iinfo(frame.dtype).max)
-    half_luma(np.require(frame, requirements=["C", "W"]).reshape(4 * height, -1), weights, fine, coarse)
+    half_luma(rows_of(frame), _QUARTER_LUMA[frame.itemsize], fine, coarse)
     normalise(fine.ravel(), coarse.ravel(), _CONTRAST, _MIN_CONTRAST)
     return fine, blur(coarse, 0.6)
 
 
-def _pairs(frames: Iterator[np.ndarray]) -> Iterator[tuple[np.ndarray, float]]:
-    """The moments (scale, MOMENTS, y, x) of each two successive frames, and their mean change."""
+def _pairs(frames: Iterator[np.ndarray]) -> Iterator[_Pair]:
     levels = map(_levels, frames)
     before = next(levels)
     after: tuple[np.ndarray, np.ndarray] | None = next(levels, before)  # a lone frame stands still
     while after is not None:
-        moments = np.empty((2, MOMENTS, *after[1].shape), np.float32)
-        change = after[1] - before[1]
-        # A blinking light moves the frame's mean, and with it all that is still. The median change undoes that.
-        sample = change[::2, ::2].ravel()
-        drift = np.partition(sample, len(sample) // 2)[len(sample) // 2]
-        for scale in range(2):
-            pair_moments(before[scale], after[scale] - drift, moments[scale])
-        yield moments, float(np.abs(change).mean())
+        yield _Pair(before, after)
         before, after = after, next(levels, None)
 
 
@@ -177,9 +203,20 @@ def normalise(fine: np.ndarray, coarse: np.ndarray, contrast: float, min_contras
 
 
 @kernel
-def add_scaled(values: np.ndarray, weight: np.float32, total: np.ndarray) -> None:
-    for i in range(len(total)):
-        total[i] += weight * values[i]
+def weighted_sum(first: np.ndarray, second: np.ndarray, third: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    total = np.empty_like(first)
+    into, a, b, c, u, v, w = (
+        total.ravel(),
+        first.ravel(),
+        second.ravel(),
+        third.ravel(),
+        weights[0],
+        weights[1],
+        weights[2],
+    )
+    for i in range(len(into)):
+        into[i] = u * a[i] + v * b[i] + w * c[i]
+    return total
 
 
 @kernel
