@@ -169,23 +169,36 @@ def _fill(pairing: Pairing, shifts: np.ndarray, shift: int, share: np.ndarray, f
     t0, t1 = max(0, -dt), min(depth, segment.depth - dt)
     y0, y1 = max(0, -dy), min(height, to_height - dy)
     x0, x1 = max(0, -dx), min(width, to_width - dx)
-    visited, places, found = flood
+    _, places, found = flood
     size, done = np.uint64(1), np.uint64(0)
+    # A front at a time, and each cell is always written and only sometimes kept: branches would be mispredicted.
     while done < size:
-        for step_t, step_y, step_x in STEPS:
-            t, y, x = places[done, 0] + step_t, places[done, 1] + step_y, places[done, 2] + step_x
-            if not (t0 <= t < t1 and y0 <= y < y1 and x0 <= x < x1):
-                continue
-            cell = (t * height + y) * width + x
-            if visited[np.uint64(cell)] == stamp:
-                continue
-            visited[np.uint64(cell)] = stamp
-            evidence = evidence_at(pairing, cell, references, components, origin + (t * to_height + y) * to_width + x)
-            # Always written and only sometimes kept: a branch here would be mispredicted half of the time.
+        end = size
+        for member in range(done, size):
+            t, y, x, cell = places[member, 0], places[member, 1], places[member, 2], np.int64(places[member, 3])
+            end = _visit(flood, stamp, end, t, y, x + 1, cell + (x + 1 < x1))
+            end = _visit(flood, stamp, end, t, y, x - 1, cell - (x > x0))
+            end = _visit(flood, stamp, end, t, y + 1, x, cell + width * (y + 1 < y1))
+            end = _visit(flood, stamp, end, t, y - 1, x, cell - width * (y > y0))
+            end = _visit(flood, stamp, end, t + 1, y, x, cell + height * width * (t + 1 < t1))
+            end = _visit(flood, stamp, end, t - 1, y, x, cell - height * width * (t > t0))
+        done = size
+        for new in range(done, end):
+            row = origin + (places[new, 0] * to_height + places[new, 1]) * to_width + places[new, 2]
+            found[new] = evidence_at(pairing, np.int64(places[new, 3]), references, components, row)
+        for new in range(done, end):
+            t, y, x, cell, evidence = places[new, 0], places[new, 1], places[new, 2], np.int64(places[new, 3]), found[new]
             places[size, 0], places[size, 1], places[size, 2], places[size, 3], found[size] = t, y, x, cell, evidence
             size += np.uint64(evidence * _MARGIN > share[np.uint64(cell)])
-        done += np.uint64(1)
     return np.int64(size)
+
+
+@inner
+def _visit(flood: _Flood, stamp: int, end: np.uint64, t: int, y: int, x: int, cell: int) -> np.uint64:
+    """List a cell at `end`, unless it has been visited, and return the new end."""
+    is_new, flood.visited[np.uint64(cell)] = flood.visited[np.uint64(cell)] != stamp, stamp
+    flood.places[end, 0], flood.places[end, 1], flood.places[end, 2], flood.places[end, 3] = t, y, x, cell
+    return end + np.uint64(is_new)
 
 
 @kernel
