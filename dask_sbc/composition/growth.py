@@ -187,7 +187,13 @@ def _fill(pairing: Pairing, shifts: np.ndarray, shift: int, share: np.ndarray, f
             row = origin + (places[new, 0] * to_height + places[new, 1]) * to_width + places[new, 2]
             found[new] = evidence_at(pairing, np.int64(places[new, 3]), references, components, row)
         for new in range(done, end):
-            t, y, x, cell, evidence = places[new, 0], places[new, 1], places[new, 2], np.int64(places[new, 3]), found[new]
+            t, y, x, cell, evidence = (
+                places[new, 0],
+                places[new, 1],
+                places[new, 2],
+                np.int64(places[new, 3]),
+                found[new],
+            )
             places[size, 0], places[size, 1], places[size, 2], places[size, 3], found[size] = t, y, x, cell, evidence
             size += np.uint64(evidence * _MARGIN > share[np.uint64(cell)])
     return np.int64(size)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.features.descriptor import Descriptor
+from dask_sbc.composition.features.filters import soft_floor
 from dask_sbc.composition.gather import BlockFindings, Composition, gather, shift_bits
 from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.composition.index import NOT_FOUND, KeyIndex, Neighbours, build_index, look_up, nothing_forbidden
@@ -116,12 +117,15 @@ class ReferenceIndex:
         terms = Terms(self.descriptor.rounds, self._shift_bits(block), exclusion)
         return search_block(block, self.shards_for(block, exclusion), self.model, terms)
 
-    def search(self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None) -> BlockFindings:
+    def search(
+        self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None, haste: bool = False
+    ) -> BlockFindings:
         """Grow regions, and refine them at whichever of the code's prices for a face gives the best lower bound."""
         grown = self.grow(block, exclusion)
         region_bits = self._shift_bits(block) + math.log2(math.prod(block.cells.shape[:3])) + 1
         faces = 6 if self.descriptor.temporal else 4
-        trials = [grown.refined(Prices(face, region_bits, faces)) for face in (code.face_bits, *code.other_face_bits)]
+        prices = (Prices(face, region_bits, faces, haste) for face in (code.face_bits, *code.other_face_bits))
+        trials = [grown.refined(one) for one in prices]
         if len(trials) == 1:
             return trials[0]
         return max(trials, key=lambda findings: self.gather([findings._replace(corner=(0, 0, 0))], 0, code).lower)
@@ -141,5 +145,5 @@ class ReferenceIndex:
         usual = np.float32(self.model.null.weights @ self.model.typical_bits)
         counted = remaining > IGNORED / 2
         pooled = self.descriptor.pool((remaining - usual) * counted)
-        floored = np.maximum(pooled, 0) + _FLOOR_BITS * np.log2(1 + np.exp2(-np.abs(pooled) / _FLOOR_BITS))
+        floored = soft_floor(pooled, _FLOOR_BITS)
         return np.rint(floored * counted * 64) / np.float32(64)  # finer steps mean nothing, and do not compress

@@ -14,15 +14,20 @@ from dask_sbc.jit import inner, kernel
 _SWEEPS = 3
 _RIVALS = 3  # how many neighbouring shifts a region is tried under
 _LARGEST_MERGED = 1024  # a larger region's outline is too small a share of it for a merger to pay
+_HOPE = 5.0  # bits. Growth gave each cell about its best shift, so another seldom offers this much more.
 _OUTSIDE = -2
 
 
 class Prices(NamedTuple):
-    """The estimate of a region's cost: bits for each face, bits for its shift and position, and 4 or 6 faces a cell."""
+    """The estimate of a region's cost: bits for each face, bits for its shift and position, and 4 or 6 faces a cell.
+
+    In `haste`, there is one round, and a cell is not tried under a shift that would have to suit it far better.
+    """
 
     face: float
     region: float
     faces_per_cell: int
+    haste: bool = False
 
 
 class _Grid(NamedTuple):
@@ -46,9 +51,8 @@ def refine(pairing: Pairing, shifts: np.ndarray, owner: np.ndarray, evidence: np
         differs = grid.owner[side:] != grid.owner[:-side]
         grid.pending[side:] |= differs
         grid.pending[:-side] |= differs
-    for _ in range(2):
-        _merge_regions(pairing, shifts, grid, prices)
-        _move_borders(pairing, shifts, grid, prices)
+    for move in (_move_borders, _merge_regions) if prices.haste else (_merge_regions, _move_borders) * 2:
+        move(pairing, shifts, grid, prices)
     owner[...], evidence[...] = owners[1:-1, 1:-1, 1:-1], evidences[1:-1, 1:-1, 1:-1]
 
 
@@ -75,7 +79,7 @@ def _reassign(grid: _Grid, cell: int, shift: int, evidence: np.float32) -> None:
 def _move_borders(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Prices) -> None:
     """Move single cells to a neighbour's shift, or out of all regions, where that saves bits."""
     owner, pending = grid.owner, grid.pending
-    around = np.empty(6, np.int32)
+    around, hope = np.empty(6, np.int32), _HOPE if prices.haste else np.inf
     for _ in range(_SWEEPS):
         for cell in range(len(owner)):
             if not pending[cell] or owner[cell] == _OUTSIDE:
@@ -90,17 +94,19 @@ def _move_borders(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Pri
                 best_value = best_evidence + prices.face * (2 * agreeing - prices.faces_per_cell)
                 if own == NOBODY or best_value < 0:
                     best, best_evidence, best_value = np.int32(NOBODY), np.float32(0), 0.0
-                for number in range(prices.faces_per_cell):
+                is_settled = best_evidence + hope + prices.face * (prices.faces_per_cell - 2 * agreeing) < best_value
+                for number in range(0 if is_settled else prices.faces_per_cell):
                     rival, agreeing = around[number], 0
                     if rival < 0 or rival == own:
                         continue
                     for other in range(6):
                         agreeing += around[other] == rival
                         around[other] = _OUTSIDE if around[other] == rival else around[other]
-                    offer = _evidence_of(pairing, shifts, rival, grid, cell)
-                    value = offer + prices.face * (2 * agreeing - prices.faces_per_cell)
-                    if value > best_value:
-                        best, best_evidence, best_value = rival, offer, value
+                    faces = prices.face * (2 * agreeing - prices.faces_per_cell)
+                    if best_evidence + hope + faces >= best_value:
+                        offer = _evidence_of(pairing, shifts, rival, grid, cell)
+                        if offer + faces > best_value:
+                            best, best_evidence, best_value = rival, offer, offer + faces
                 if best != own:
                     _reassign(grid, cell, best, best_evidence)
             pending[cell] = False

@@ -35,8 +35,8 @@ def still_cells(frames: Iterable[np.ndarray], stride: int) -> np.ndarray:
     sums[:] = peaks[:] = 0
     for later in rows:
         _note_changes(first, later, sums, peaks)
-        if np.count_nonzero(sums > limit) > _MOST_STIRRED * sums.size:
-            break
+        if np.count_nonzero(sums > limit) > _MOST_STIRRED / 2 * sums.size:  # their surroundings would double that
+            return np.zeros(cell_grid((height, width), stride), np.bool_)
     # A cell's descriptor feels about one patch beyond its own.
     stirred = ndimage.maximum_filter((sums > limit) | (peaks > _MOST_OF_A_PIXEL * level), 3)
     stirred |= stirred.mean() > _MOST_STIRRED

@@ -22,7 +22,7 @@ from dask_sbc.detection.experience import (
     speed_bins,
     thumbnail,
 )
-from dask_sbc.detection.faults import FAULTS, severities
+from dask_sbc.detection.faults import FAULTS, Look, severities
 from dask_sbc.detection.observation import MOMENT_SECONDS, Observation
 from dask_sbc.detection.scenery import Scenery, View, beyond, matching_gains
 
@@ -89,10 +89,12 @@ def read(observation: Observation, steps: range, experience: Experience) -> Read
     values = np.zeros((len(steps), len(CHANNELS) - 1, *lasting.shape[2:]), np.float32)
     active = np.ones((len(steps), *lasting.shape[2:]), np.bool_)
     faults, faults_nearby = (np.zeros((len(steps), len(FAULTS)), np.float32) for _ in range(2))
+    looks = [Look.of(view.picture[0]) for view in experience.views]
 
     @cache
     def severity(snapshot: int) -> np.ndarray:
-        return severities(scenery, snapshot, scenery.best_sighting(snapshot, list(habits) or [0]))
+        sighting = scenery.best_sighting(snapshot, list(habits) or [0])
+        return severities(scenery, snapshot, sighting, looks[sighting.view])
 
     @cache
     def lasting_severity(snapshot: int) -> np.ndarray:

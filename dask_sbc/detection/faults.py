@@ -1,6 +1,7 @@
 """Faults of the whole picture: a camera that is covered, frozen, defocused or moved."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +25,25 @@ _ELSEWHERE = 1.4
 _WORST = 100.0
 
 
-def severities(scenery: Scenery, snapshot: int, sighting: Sighting) -> np.ndarray:
-    """How bad each of FAULTS is in one snapshot, given its best sighting. Above 1 it would be a fault if it lasted."""
+class Look(NamedTuple):
+    """A picture's `contrast` in blocks, its `coarse` structure, and how strong its fine `detail` is beside that."""
+
+    contrast: np.ndarray
+    coarse: np.ndarray
+    detail: float
+
+    @classmethod
+    def of(cls, relief: np.ndarray) -> "Look":
+        coarse = blur(shrink(relief), 1.0)
+        detail = np.abs(relief - blur(relief, 1.0)).mean() / (np.abs(coarse).mean() + 1e-4)
+        return cls(shrink(np.abs(relief), 8), coarse, float(detail))
+
+
+def severities(scenery: Scenery, snapshot: int, sighting: Sighting, usual: Look) -> np.ndarray:
+    """How bad each of FAULTS is in one snapshot, given its best sighting and the look of that view.
+
+    Above 1 it would be a fault if it lasted.
+    """
     pixels, view = scenery.pixels(snapshot), scenery.views[sighting.view].picture[0]
     frozen = 0.0
     if snapshot > scenery.cadence.take(snapshot).start:
@@ -38,10 +56,9 @@ def severities(scenery: Scenery, snapshot: int, sighting: Sighting) -> np.ndarra
     if is_locked:
         picture = np.where(np.isnan(warped := warp(picture, sighting.pose)), view, warped)
 
-    contrast, usual_contrast = shrink(np.abs(picture), 8), shrink(np.abs(view), 8)
+    (contrast, coarse, detail), (usual_contrast, usual_coarse, usual_detail) = Look.of(picture), usual
     textured = usual_contrast >= np.median(usual_contrast) / 2
     covered = float((contrast < _BLANK * usual_contrast)[textured].mean()) / _BLANK_SHARE
-    (coarse, detail), (usual_coarse, usual_detail) = _coarse_and_detail(picture), _coarse_and_detail(view)
     is_alike = is_locked or correlation(coarse, usual_coarse) > _ALIKE
     defocused = _SHARP * usual_detail / max(detail, usual_detail / _WORST, 1e-9) if is_alike else 0.0
     moved = sighting.pose.distance(view.shape) / min(view.shape) / _STEADY if is_locked else 0.0
@@ -56,9 +73,3 @@ def wandering(views: Sequence[View], lock: float) -> np.ndarray:
     sightings, shape = [sight(view, views, 0) for view in views[1:]], views[0].picture.shape[1:]
     farthest = max((one.pose.distance(shape) for one in sightings if one.match > lock), default=0.0)
     return np.array([0, 0, 0, farthest / min(shape) / _STEADY], np.float32)
-
-
-def _coarse_and_detail(relief: np.ndarray) -> tuple[np.ndarray, float]:
-    """The coarse structure of a picture, and how strong its fine detail is beside that."""
-    coarse = blur(shrink(relief), 1.0)
-    return coarse, float(np.abs(relief - blur(relief, 1.0)).mean() / (np.abs(coarse).mean() + 1e-4))

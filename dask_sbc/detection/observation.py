@@ -164,13 +164,31 @@ def logarithms(rgb: np.ndarray, colour: bool) -> np.ndarray:
 
     An offset in proportion to the mean keeps the noise of dark parts small, whatever the exposure.
     """
-    red, green, blue = rgb.astype(np.float32, copy=False)
-    luma = np.float32(LUMA[0]) * red + np.float32(LUMA[1]) * green + np.float32(LUMA[2]) * blue
-    planes = np.stack([luma, red, blue]) if colour else luma[None]
-    planes += np.float32(luma[::2, ::2].mean() / 4 + 2)
+    planes = np.empty((3 if colour else 1, *rgb.shape[1:]), np.float32)
+    _lifted(np.ascontiguousarray(rgb, np.float32), planes)
     np.log(planes, out=planes)
-    planes[1:] -= planes[0]
+    if colour:
+        planes[1:] -= planes[0]
     return planes
+
+
+@kernel
+def _lifted(rgb: np.ndarray, planes: np.ndarray) -> None:
+    """Write the brightness, and red and blue if there is room, with their offset."""
+    red, green, blue, luma = rgb[0].ravel(), rgb[1].ravel(), rgb[2].ravel(), planes[0].ravel()
+    for i in range(len(luma)):
+        luma[i] = np.float32(LUMA[0]) * red[i] + np.float32(LUMA[1]) * green[i] + np.float32(LUMA[2]) * blue[i]
+    sums = np.zeros(rgb.shape[2], np.float32)
+    for y in range(0, rgb.shape[1], 2):
+        for x in range(len(sums)):
+            sums[x] += planes[0, y, x]
+    offset = np.float32(sums[::2].astype(np.float64).mean() / ((rgb.shape[1] + 1) // 2) / 4 + 2)
+    for i in range(len(luma)):
+        luma[i] += offset
+    for plane in range(1, len(planes)):
+        source, into = red if plane == 1 else blue, planes[plane].ravel()
+        for i in range(len(into)):
+            into[i] = source[i] + offset
 
 
 class Observer:
@@ -213,7 +231,7 @@ class Observer:
     def _reduced(self, frame: np.ndarray) -> np.ndarray:
         small = np.empty((3, *self._size), np.float32)
         factor = 2 if self._size[0] < frame.shape[0] else 1
-        gain = np.float32(255 / np.iinfo(frame.dtype).max / factor**2)
+        gain = np.float32(255 / (256**frame.itemsize - 1) / factor**2)
         _reduce(rows_of(frame), factor, gain, small)
         return small
 

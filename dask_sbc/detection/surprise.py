@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_sbc.composition.features.filters import soft_floor
 from dask_sbc.detection.channels import CHANNELS, Readings
 
 UNIT_SECONDS = 2.0
@@ -125,7 +126,7 @@ class Scales(NamedTuple):
 
     def of_composition(self, values: np.ndarray) -> np.ndarray:
         """The surprise of values `without_light`. Its floor at 0 is soft, so that low ones keep their order."""
-        return np.asarray(np.logaddexp2(self.tails[0].surprise(values), np.float32(0)))
+        return soft_floor(self.tails[0].surprise(values), 1)
 
     def of_channels(self, values: np.ndarray) -> np.ndarray:
         """The surprise of raw values (t, channels after composition, ...).
@@ -169,12 +170,14 @@ class Scales(NamedTuple):
 
 def _widened(marked: np.ndarray, reach: int = 2) -> np.ndarray:
     """Also the cells of (t, y, x) near a marked one."""
-    wide = marked.copy()
-    for along in wide, wide.swapaxes(1, 2):
-        for _ in range(reach):
-            along[:, 1:] |= along[:, :-1].copy()
-            along[:, :-1] |= along[:, 1:].copy()
-    return wide
+    padded = np.pad(marked, [(0, 0), (0, reach), (0, reach)])
+    wide = padded.ravel()  # long runs are fast, and the padding keeps rows and frames apart
+    for stride in 1, padded.shape[2]:
+        before = wide.copy()
+        for step in range(stride, (reach + 1) * stride, stride):
+            wide[step:] |= before[:-step]
+            wide[:-step] |= before[step:]
+    return padded[:, :-reach, :-reach]
 
 
 def _to_cells(sites: np.ndarray, cells: Sequence[int]) -> np.ndarray:

@@ -117,7 +117,7 @@ class Composer:
         still = repeating(window.cells) if self.settings.shortcuts and window.exclusion is None else None
         searched = block if still is None else without_repeats(block, still)
         if self.outlines:
-            findings = self.index.search(searched, self.code, window.exclusion)
+            findings = self.index.search(searched, self.code, window.exclusion, self.settings.shortcuts)
         else:
             findings = self.index.grow(searched, window.exclusion).without_regions()
         findings = findings if still is None else carried(findings, still[area[1:]], len(window.cells))

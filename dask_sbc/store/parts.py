@@ -16,6 +16,7 @@ from dask_sbc.store.windows import MAPS, ItemFiles
 
 PARTS = "parts"
 _CACHED = 16
+_LEVEL = -20  # parts do not last, so speed matters more than size
 
 
 class Totals(NamedTuple):
@@ -84,7 +85,7 @@ class Part(NamedTuple):
 
 def _compressed(arrays: Iterable[np.ndarray | None], dtype: object) -> np.ndarray:
     whole = [array for array in arrays if array is not None]
-    data = Zstd(1).encode(np.concatenate(whole, dtype=dtype).tobytes()) if whole else b""  # type: ignore[call-overload]
+    data = Zstd(_LEVEL).encode(np.concatenate(whole, dtype=dtype).view(np.uint8)) if whole else b""  # type: ignore[call-overload]
     return np.frombuffer(data, np.uint8)
 
 

@@ -1,5 +1,6 @@
 """Separable filters on float32 planes, whose edges repeat. They are several times faster than SciPy's."""
 
+import math
 from functools import cache
 
 import numpy as np
@@ -110,6 +111,13 @@ def _add_shifted(plane: np.ndarray, step_y: int, step_x: int, taps: np.ndarray, 
                 into, out_of, weight = total[y, max(0, -dx) :], plane[source, max(0, dx) :], taps[k]
                 for x in range(width - abs(dx)):
                     into[x] += weight * out_of[x]
+
+
+def soft_floor(values: np.ndarray, width: float) -> np.ndarray:
+    """width · log2(1 + 2^(values / width)): the values, bent so that they stay above 0 and keep their order."""
+    # NumPy vectorises exp and log on more processors than exp2, log2 and logaddexp2.
+    scale = width / math.log(2)
+    return np.asarray(np.maximum(values, 0) + scale * np.log(1 + np.exp(np.abs(values) / -scale)))
 
 
 def pool_frames(surplus: np.ndarray, sigma: float) -> np.ndarray:

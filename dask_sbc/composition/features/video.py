@@ -1,5 +1,6 @@
 """Video cells of 4 x 4 pixels and two frames: brightness, edges and motion, from structure tensors at two scales."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count, islice
 
@@ -13,7 +14,8 @@ from dask_sbc.jit import inner, kernel
 
 _PAIR_WEIGHTS = {-1: 1, 0: 2, 1: 1}
 """A step averages the changes between frames, by their distance from its own. More would blur a gait."""
-_POOL_CELLS, _POOL_STEPS, _LEANING_BITS = 2.75, 1.5, 32
+_POOL_CELLS, _POOL_STEPS = 2.75, 1.5
+_LEANING = 32 / math.log(2)  # a cell weighs twice as much for each 32 bits
 _CUT_REACH = 4
 _CUT_RATIO = 2.0
 _CUT_FLOOR = 0.002
@@ -68,12 +70,12 @@ class VideoDescriptor:
 
     def pool(self, surplus: np.ndarray) -> np.ndarray:
         """A mean that leans to the worst cells, so that a figure is not lost in the still background around it."""
-        spread = pool_frames(np.exp2(surplus / _LEANING_BITS) - 1, _POOL_CELLS)
+        spread = pool_frames(np.exp(surplus / _LEANING) - 1, _POOL_CELLS)
         pooled = gaussian_filter1d(spread, _POOL_STEPS, axis=0, truncate=2.5)
         # A window's outermost steps have too few neighbours, and would give most false alarms.
         margin = min(2, (len(pooled) - 1) // 2)
         inner = np.clip(np.arange(len(pooled)), margin, len(pooled) - 1 - margin)
-        return np.asarray(_LEANING_BITS * np.log2(np.maximum(1 + pooled[inner], 1e-6)))
+        return np.asarray(_LEANING * np.log(np.maximum(1 + pooled[inner], 1e-6)))
 
 
 class _Pair:
