@@ -67,7 +67,8 @@ def describe_windows(
         if still.any():
             boxes = ndimage.find_objects(np.uint8(~still))
             running, some = None, described(start, [WHOLE] * PERIOD + boxes * (stop - start - PERIOD))
-            cells[start:stop] = np.stack(list(islice(some, PERIOD)))[np.arange(stop - start) % PERIOD]
+            for step, whole in enumerate(islice(some, PERIOD), start):
+                cells[step:stop:PERIOD] = whole
             for step, part in enumerate(some, start + PERIOD):
                 np.copyto(cells[step][boxes[0]], part, where=~still[boxes[0]][..., None])
             held.drop_before(first_frame(stop))

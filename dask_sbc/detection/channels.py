@@ -22,7 +22,7 @@ from dask_sbc.detection.experience import (
     speed_bins,
     thumbnail,
 )
-from dask_sbc.detection.faults import FAULTS, Look, severities
+from dask_sbc.detection.faults import FAULTS, Look, picture_severities, severities
 from dask_sbc.detection.observation import MOMENT_SECONDS, Observation
 from dask_sbc.detection.scenery import Scenery, View, beyond, matching_gains
 
@@ -92,9 +92,13 @@ def read(observation: Observation, steps: range, experience: Experience) -> Read
     looks = [Look.of(view.picture[0]) for view in experience.views]
 
     @cache
-    def severity(snapshot: int) -> np.ndarray:
+    def of_picture(snapshot: int) -> np.ndarray:
         sighting = scenery.best_sighting(snapshot, list(habits) or [0])
-        return severities(scenery, snapshot, sighting, looks[sighting.view])
+        return picture_severities(scenery, snapshot, sighting, looks[sighting.view])
+
+    @cache
+    def severity(snapshot: int) -> np.ndarray:
+        return severities(scenery, snapshot, of_picture)
 
     @cache
     def lasting_severity(snapshot: int) -> np.ndarray:
@@ -117,7 +121,8 @@ def read(observation: Observation, steps: range, experience: Experience) -> Read
         view, pose, match = scenery.best_sighting(snapshot, list(habits) or [0])
         in_view = view in habits and match > experience.lock
         movement = habits[view].movement if in_view else experience.movement_anywhere
-        for row in rows:
+        travels = lasting[rows[0] : rows[-1] + 1].any(axis=1)
+        for row in rows if travels.any() else ():
             is_shared = row > rows[0] and (steps.start + row) % cadence.gap
             values[row, :2] = values[row - 1, :2] if is_shared else _moving(lasting[row], movement, pose)
         if in_view:
@@ -127,7 +132,7 @@ def read(observation: Observation, steps: range, experience: Experience) -> Read
             still = cadence.still_at(snapshot)
             before = staying(cadence.still_before(still), view)
             values[rows, 3] = _out_of_view(np.minimum(before, staying(still, view)), pose)
-            active[rows] = (_out_of_view(passing, pose) > 0) | lasting[rows].any(axis=1)
+            active[rows] = (_out_of_view(passing, pose) > 0) | travels
 
     return Readings(values, active, faults, faults_nearby)
 

@@ -1,6 +1,6 @@
 """Faults of the whole picture: a camera that is covered, frozen, defocused or moved."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,20 +39,26 @@ class Look(NamedTuple):
         return cls(shrink(np.abs(relief), 8), coarse, float(detail))
 
 
-def severities(scenery: Scenery, snapshot: int, sighting: Sighting, usual: Look) -> np.ndarray:
-    """How bad each of FAULTS is in one snapshot, given its best sighting and the look of that view.
+def severities(scenery: Scenery, snapshot: int, of_picture: Callable[[int], np.ndarray]) -> np.ndarray:
+    """How bad each of FAULTS is in one snapshot. Above 1 it would be a fault if it lasted.
 
-    Above 1 it would be a fault if it lasted.
+    `of_picture` gives the `picture_severities` of a snapshot.
     """
-    pixels, view = scenery.pixels(snapshot), scenery.views[sighting.view].picture[0]
-    frozen = 0.0
+    found, green = of_picture(scenery.stand_in(snapshot)).copy(), scenery.pixels(snapshot)[1]
     if snapshot > scenery.cadence.take(snapshot).start:
-        change = np.abs(pixels[1].astype(np.float32) - scenery.pixels(snapshot - 1)[1])
+        change = np.abs(green.astype(np.float32) - scenery.pixels(snapshot - 1)[1])
         # A brighter picture counts as more frozen, so that a still night in the reference excuses no freeze by day.
-        frozen = min(_ALIVE / max(float(blur(change, 1.0).max()), 1e-3), 2 + float(pixels[1].mean()) ** 0.5)
+        frozen = min(_ALIVE / max(float(blur(change, 1.0).max()), 1e-3), 2 + float(green.mean()) ** 0.5)
+        found[FAULTS.index("frozen")] = frozen
+    return found
+
+
+def picture_severities(scenery: Scenery, snapshot: int, sighting: Sighting, usual: Look) -> np.ndarray:
+    """Those that one picture can show, given its best sighting and the look of that view."""
+    view = scenery.views[sighting.view].picture[0]
     picture, is_locked = scenery.picture(snapshot).picture[0], sighting.match > scenery.lock
     if picture.shape != view.shape:
-        return np.array([0, frozen, 0, _ELSEWHERE], np.float32)
+        return np.array([0, 0, 0, _ELSEWHERE], np.float32)
     if is_locked:
         picture = np.where(np.isnan(warped := warp(picture, sighting.pose)), view, warped)
 
@@ -65,7 +71,7 @@ def severities(scenery: Scenery, snapshot: int, sighting: Sighting, usual: Look)
     if not is_alike:  # another scene has things in it, and a lid has only noise and shading
         has_things = np.abs(coarse).mean() > np.abs(usual_coarse).mean() / 3 and detail > _SHARP * usual_detail
         covered, moved = (covered, _ELSEWHERE) if has_things else (_LID, 0.0)
-    return np.array([covered, frozen, defocused, moved], np.float32)
+    return np.array([covered, 0, defocused, moved], np.float32)
 
 
 def wandering(views: Sequence[View], lock: float) -> np.ndarray:

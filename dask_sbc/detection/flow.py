@@ -183,22 +183,24 @@ def _between(pixels: np.ndarray, at: int, right: int, below: int, down: np.float
     return upper + down * (lower - upper)
 
 
-def travel(moves: np.ndarray, rows: range, reach: int) -> np.ndarray:
-    """The lasting velocity (t, 2, y, x) at each site in these rows of `moves`, and 0 where nothing travels.
+def pool_moves(moves: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The local sums of velocities (2, y, x), which are 0 where not `known` (1, y, x), and the share that is known."""
+    return blur(np.concatenate([moves, known]), _BODY)
+
+
+def travel(pooled: np.ndarray, rows: range, reach: int) -> np.ndarray:
+    """The lasting velocity (t, 2, y, x) at each site in these rows of `pool_moves`, and 0 where nothing travels.
 
     What moves is followed for `reach` rows both ways, and its velocities are averaged. So swinging limbs, leaves in
     the wind and false matches cancel out. A velocity of one pixel covers one site from a row to the next.
     """
-    lasting = np.zeros((len(rows), *moves.shape[1:]), np.float32)
-    known = ~np.isnan(moves[:, :1])
-    pooled = blur(np.concatenate([np.where(known, moves, 0), known], axis=1), _BODY)
+    lasting = np.zeros((len(rows), 2, *pooled.shape[2:]), np.float32)
     _follow(pooled, rows.start, reach, lasting)
     return lasting
 
 
 @kernel
 def _follow(pooled: np.ndarray, first: int, reach: int, lasting: np.ndarray) -> None:
-    """`pooled` (t, 3, y, x) holds the local sums of both velocities, and the share of sites that have one."""
     steps, _, height, width = pooled.shape
     path = np.empty((2, 2 * reach + 1), np.float32)
     for t in range(first, first + len(lasting)):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.features.filters import LUMA, rows_of
+from dask_sbc.composition.features.filters import LUMA, blur, rows_of
 from dask_sbc.detection.alignment import Follower, Pose, relief, warp
-from dask_sbc.detection.flow import travel, velocities
+from dask_sbc.detection.flow import pool_moves, travel, velocities
 from dask_sbc.detection.takes import take_around
 from dask_sbc.jit import kernel
 
@@ -18,6 +18,7 @@ _SNAPSHOT_SECONDS, _STILL_SECONDS, _MEDIAN_SECONDS, _TRAVEL_SECONDS = 0.33, 1.6,
 MOMENT_SECONDS = 1.0
 """A fault must show in most snapshots this near, and then mutes the channels for as long before and after."""
 _SLOW_FPS = 15
+_ALIKE, _LEAST_ALIKE, _MOST_ALIKE = 0.03, 1.0, 3.0  # of the mean brightness, and within these grey levels
 UNITS = 16
 """Velocities are kept in this fraction of a pixel."""
 UNKNOWN = np.int16(-32768)
@@ -91,8 +92,15 @@ class Cadence(NamedTuple):
 
     def still_at(self, snapshot: int) -> int:
         """The snapshot in the middle of the still that stands for this one."""
-        every, take = self.in_snapshots(_STILL_SECONDS), self.take(snapshot)
-        return min(snapshot - (snapshot - take.start) % every + every // 2, take.stop - 1)
+        return min(self.leader(snapshot) + self.in_snapshots(_STILL_SECONDS) // 2, self.take(snapshot).stop - 1)
+
+    def leader(self, snapshot: int) -> int:
+        """The first of the snapshots that share this one's still."""
+        return snapshot - (snapshot - self.take(snapshot).start) % self.in_snapshots(_STILL_SECONDS)
+
+    def beside(self, step: int) -> range:
+        """The snapshot at or before a time step, and the next if there is one."""
+        return range(step // self.snapshot_steps, min(step // self.snapshot_steps + 2, self.snapshots))
 
     def still_before(self, still: int) -> int:
         """The still that comes before this one, or the first one of a take itself."""
@@ -110,11 +118,12 @@ class Cadence(NamedTuple):
         first = min(self.around(self.still_before(self.still_at(ends[0]))).start, self.near(ends[0], reach).start)
         end = max(self.around(self.still_at(ends[1])).stop, self.near(ends[1], reach).stop)
         followed = self.followed(start, stop)
-        return range(followed.start, followed.stop), range(first, end)
+        return range(followed.start, followed.stop), range(self.leader(first), end)
 
     def frames_for(self, steps: range, snapshots: range) -> np.ndarray:
         """The working frames that these are measured from, in order."""
-        return np.union1d(self.frames_of(steps), 2 * self.snapshot_steps * np.array(snapshots, np.int64))
+        shots = [*snapshots, *(snapshot for step in self.measured(steps) for snapshot in self.beside(step))]
+        return np.union1d(self.frames_of(steps), 2 * self.snapshot_steps * np.array(shots, np.int64))
 
     def frames_of(self, steps: range) -> np.ndarray:
         """The three frames (n, 3) of each measurement in these time steps. An item's outermost borrow the next's."""
@@ -146,11 +155,26 @@ class Observation(NamedTuple):
         """(t, (y, x), sites y, sites x) of what travels, in shorter sides of the picture a second, or else 0."""
         cadence, followed = self.cadence, self.cadence.followed(start, stop)
         held = self.velocities[followed.start - self.first_step : followed.stop - self.first_step][:: cadence.gap]
-        moves = np.where(held == UNKNOWN, np.float32(np.nan), held / np.float32(UNITS))
         rows = (np.arange(start, stop) - followed.start) // cadence.gap
-        lasting = travel(moves, range(rows[0], rows[-1] + 1), cadence.travel)
+        lasting = travel(_pooled(held), range(rows[0], rows[-1] + 1), cadence.travel)
         lasting *= np.float32(cadence.fps / cadence.gap / (2 * min(held.shape[2:])))
-        return np.asarray(lasting[rows - rows[0]])
+        return lasting if cadence.gap == 1 else np.asarray(lasting[rows - rows[0]])
+
+
+def _pooled(held: np.ndarray) -> np.ndarray:
+    """What `travel` takes, from stored velocities. A row at a time stays in the cache, and most of a still scene's are empty."""
+    pooled = np.zeros((len(held), 3, *held.shape[2:]), np.float32)
+    for row, moves in enumerate(held):
+        if (known := moves[:1] != UNKNOWN).any():
+            pooled[row] = pool_moves(moves * (known * np.float32(1 / UNITS)), known)
+    return pooled
+
+
+def are_alike(snapshot: np.ndarray, other: np.ndarray) -> bool:
+    """Whether two snapshots (3, y, x) differ by no more than noise, which is less than any channel can see."""
+    limit = min(max(_ALIKE * float(snapshot[1, ::4, ::4].mean()), _LEAST_ALIKE), _MOST_ALIKE)
+    changes = (blur(np.subtract(a, b, dtype=np.float32), 1.0) for a, b in zip(snapshot, other, strict=True))
+    return all(np.abs(change, out=change).max() <= limit for change in changes)
 
 
 def observed_size(size: tuple[int, int]) -> tuple[int, int]:
@@ -206,26 +230,32 @@ class Observer:
         )
 
     def passing(self, frames: Iterable[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
-        """Hand on numbered working frames, which must include the cadence's `frames_for`, and measure them."""
-        cadence = self._cadence
+        """Hand on numbered working frames, which must include the cadence's `frames_for`, and measure them.
+
+        Between two snapshots that are alike, nothing is taken to move.
+        """
+        cadence, every = self._cadence, 2 * self._cadence.snapshot_steps
         due = deque(zip(cadence.measured(self._steps), cadence.frames_of(self._steps).tolist(), strict=True))
         moving = {frame for _, three in due for frame in three}
+        waiting: dict[int, np.ndarray] = {}
         recent: list[tuple[np.ndarray, Pose]] = []
-        follower = Follower()
+        follower, latest, is_calm = Follower(), None, dict[int, bool]()
         for number, frame in frames:
-            snapshot, beyond = divmod(number, 2 * cadence.snapshot_steps)
-            is_snapshot = not beyond and snapshot in self._snapshots
-            if is_snapshot or number in moving:
-                small = self._reduced(frame)
-            if is_snapshot:
-                self.observation.snapshots[snapshot - self._snapshots.start] = small + np.float32(0.5)
+            if number % every == 0:
+                earlier, latest = latest, (self._reduced(frame) + np.float32(0.5)).astype(np.uint8)
+                if (snapshot := number // every) in self._snapshots:
+                    self.observation.snapshots[snapshot - self._snapshots.start] = latest
+                is_calm[snapshot - 1] = bool(due) and earlier is not None and are_alike(earlier, latest)
             if number in moving:
-                plane = relief(logarithms(small, colour=False)[0])
-                recent = [*recent[-2:], (plane, follower.step(plane))]
-                while due and due[0][1][-1] == number:
-                    step, three = due.popleft()
-                    if len(set(three)) == 3:
-                        self._measure(step - self._steps.start, recent)
+                waiting[number] = frame
+            while due and number >= max(due[0][1][-1], every * cadence.beside(due[0][0])[-1]):
+                step, three = due.popleft()
+                if len(set(three)) == 3 and not is_calm.get(cadence.beside(step).start):
+                    for new in (waiting.pop(one) for one in three if one in waiting):
+                        plane = relief(logarithms(self._reduced(new), colour=False)[0])
+                        recent = [*recent[-2:], (plane, follower.step(plane))]
+                    self._measure(step - self._steps.start, recent)
+                waiting = {later: held for later, held in waiting.items() if later >= three[0]}
             yield number, frame
 
     def _reduced(self, frame: np.ndarray) -> np.ndarray:

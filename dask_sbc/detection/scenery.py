@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from dask_sbc.composition.features.filters import blur
 from dask_sbc.detection.alignment import Pose, Texture, registrations, relief, shrink, warp
-from dask_sbc.detection.observation import Observation, logarithms
+from dask_sbc.detection.observation import Observation, are_alike, logarithms
 from dask_sbc.jit import kernel
 
 _LOCK, _FEATURELESS = 0.3, 0.15
@@ -95,10 +95,14 @@ class Still(NamedTuple):
 
 
 class Scenery:
-    """Works out what is asked about the snapshots of an observation, and each thing once."""
+    """Works out what is asked about the snapshots of an observation, and each thing once.
+
+    A snapshot that is like its leader is not worked out at all: the leader stands in for it.
+    """
 
     def __init__(self, observation: Observation, views: Sequence[View], lock: float) -> None:
         self._observation, self.views, self.lock, self.cadence = observation, views, lock, observation.cadence
+        self._stand_ins: dict[int, int] = {}
         self._pictures: dict[int, View] = {}
         self._sightings: dict[tuple[int, int], Sighting] = {}
         self._aligned: dict[tuple[int, int], np.ndarray] = {}
@@ -108,7 +112,7 @@ class Scenery:
     def move_on(self, snapshot: int) -> None:
         """Free what only earlier snapshots than this one need."""
         still = self.cadence.still_at(snapshot)
-        first = self.cadence.around(still).start
+        first = self.cadence.leader(self.cadence.around(still).start)
         self._pictures = {number: picture for number, picture in self._pictures.items() if number >= first}
         self._aligned = {key: picture for key, picture in self._aligned.items() if key[0] >= first}
         self._stills = {key: held for key, held in self._stills.items() if key[0] >= still}
@@ -117,13 +121,20 @@ class Scenery:
     def pixels(self, snapshot: int) -> np.ndarray:
         return np.asarray(self._observation.snapshots[snapshot - self._observation.first_snapshot])
 
+    def stand_in(self, snapshot: int) -> int:
+        if snapshot not in self._stand_ins:
+            leader = self.cadence.leader(snapshot)
+            is_like = leader != snapshot and are_alike(self.pixels(leader), self.pixels(snapshot))
+            self._stand_ins[snapshot] = leader if is_like else snapshot
+        return self._stand_ins[snapshot]
+
     def picture(self, snapshot: int) -> View:
-        if snapshot not in self._pictures:
+        if (snapshot := self.stand_in(snapshot)) not in self._pictures:
             self._pictures[snapshot] = View.of(self.pixels(snapshot))
         return self._pictures[snapshot]
 
     def sighting(self, snapshot: int, view: int) -> Sighting:
-        if (snapshot, view) not in self._sightings:
+        if (snapshot := self.stand_in(snapshot), view) not in self._sightings:
             self._sightings[snapshot, view] = sight(self.picture(snapshot), self.views, view)
         return self._sightings[snapshot, view]
 
@@ -134,7 +145,7 @@ class Scenery:
         return max(sightings, key=lambda one: one.match * max(0.1, 1 - 2 * one.pose.distance(shape) / min(shape[1:])))
 
     def aligned(self, snapshot: int, view: int) -> np.ndarray:
-        if (snapshot, view) not in self._aligned:
+        if (snapshot := self.stand_in(snapshot), view) not in self._aligned:
             pose = self.sighting(snapshot, view).pose
             self._aligned[snapshot, view] = np.stack([warp(plane, pose) for plane in self.picture(snapshot).picture])
         return self._aligned[snapshot, view]
@@ -158,7 +169,7 @@ class Scenery:
 
         Only what lies outside a pixel's usual range counts, so leaves and water, which vary all the time, do not.
         """
-        if (snapshot, view, still) not in self._foregrounds:
+        if (snapshot := self.stand_in(snapshot), view, still) not in self._foregrounds:
             picture, known = self.aligned(snapshot, view), self.still(still, view)
             excess = blur(shrink(beyond([picture] * 2, known.usual, matching_gains(picture, known.middle))), 0.8)
             noise = np.float32(_FAINT + _ABOVE_NOISE * np.sort(some := excess[::2, ::2].ravel())[len(some) * 3 // 4])

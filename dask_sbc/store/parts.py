@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -120,11 +120,11 @@ class PartFiles(ItemFiles):
         return np.concatenate([(p := self._part(a)).steps[a - p.edges[0] : b - p.edges[0]] for a, b in spans])
 
     def read_regions(self, windows: range) -> Iterator[np.ndarray]:
-        for start in self.edges[windows.start : windows.stop]:
-            part = self._part(start)
-            number = part.edges.tolist().index(start)
+        for _, run in groupby(self.edges[windows.start : windows.stop], self.names.get):
+            part = self._part((starts := list(run))[0])
             regions = np.frombuffer(Zstd().decode(part.regions), REGION) if part.counts.any() else np.zeros(0, REGION)
-            yield regions[part.counts[:number].sum() :][: part.counts[number]]
+            for number in map(part.edges.tolist().index, starts):
+                yield regions[part.counts[:number].sum() :][: part.counts[number]]
 
     def _part(self, start: int) -> Part:
         if (name := self.names[start]) not in self.held:

@@ -119,7 +119,10 @@ def _levels(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Normalised brightness at half of the working size, and at the size of the cells."""
     height, width = cell_grid(frame.shape[:2], VideoDescriptor.stride)
     if frame.shape[:2] != (4 * height, 4 * width):
-        frame = np.pad(frame, [(0, -frame.shape[0] % 4), (0, -frame.shape[1] % 4), (0, 0)], "edge")
+        given, (rows, columns, _) = frame, frame.shape
+        frame = np.empty((4 * height, 4 * width, 3), given.dtype)  # np.pad takes three times as long
+        frame[:rows, :columns], frame[:rows, columns:] = given, given[:, -1:]
+        frame[rows:] = frame[rows - 1]
     fine, coarse = np.empty((2 * height, 2 * width), np.float32), np.empty((height, width), np.float32)
     half_luma(rows_of(frame), _QUARTER_LUMA[frame.itemsize], fine, coarse)
     normalise(fine.ravel(), coarse.ravel(), _CONTRAST, _MIN_CONTRAST)
