@@ -122,7 +122,7 @@ def index(references, temporal):
     made = model(temporal)
     shards = [build_shard([Segment(i, False, 0, cells)], made.null, made.keys) for i, cells in enumerate(references)]
     shapes = np.array([cells.shape[:3] for cells in references])
-    return ReferenceIndex(descriptor_for(temporal), made, shapes, len(shards), shards.__getitem__)
+    return ReferenceIndex(descriptor_for(temporal), made, (shapes, 1), len(shards), shards.__getitem__)
 
 
 def collage(rng, references, shape, pieces=6, sigma=3):

@@ -6,7 +6,7 @@ from scipy import ndimage
 
 from dask_sbc.composition.features import image, video
 from dask_sbc.composition.features.descriptor import cell_grid
-from dask_sbc.composition.features.filters import blur, blur_along, gaussian_taps, pool_to_cells
+from dask_sbc.composition.features.filters import blur, blur_along, gaussian_taps, pool_to_cells, soft_floor
 from dask_sbc.composition.features.video import MOMENTS, half_luma, pair_moments
 from tests import naive, synthetic
 from tests.synthetic import descriptor_for
@@ -28,6 +28,12 @@ def test_blur_equals_the_oracle(shape, sigma):
 def test_pooling_to_cells_equals_the_oracle(shape, sigma):
     true = naive.block_means(naive.correlate(planes(*shape), gaussian_taps(sigma)), 4)
     np.testing.assert_allclose(pool_to_cells(planes(*shape), sigma, 4), true, atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_soft_floor_equals_its_formula_also_far_from_zero(width):
+    values = np.float32([-1e6, -40, -3, -0.1, 0, 0.1, 3, 40, 1e6])
+    np.testing.assert_allclose(soft_floor(values, width), width * np.logaddexp2(values / width, 0), 1e-6, 1e-6)
 
 
 @pytest.mark.parametrize("step", [(0, 1), (1, 1), (1, 0), (1, -1)])

@@ -11,7 +11,8 @@ from dask_sbc.detection.alignment import Pose, Texture, register, relief, shrink
 from dask_sbc.detection.channels import read
 from dask_sbc.detection.flow import velocities
 from dask_sbc.detection.observation import Cadence, Observer, logarithms, observed_size
-from dask_sbc.detection.scenery import Scenery, View, beyond
+from dask_sbc.detection.scenery import Scenery, View, beyond, matching_gains
+from dask_sbc.detection.surprise import _widened
 from dask_sbc.engine.teaching import learn_lessons, map_here
 from tests import naive, synthetic
 from tests.street import FPS, HEIGHT, Thing, filmed, shaking, street, walker
@@ -73,6 +74,29 @@ def test_beyond_equals_the_oracle(shape):
     np.testing.assert_allclose(beyond(ours, known, gains), naive.excess(*ours, *known, gains), atol=1e-5)
 
 
+@pytest.mark.parametrize(("weaker", "gains"), [((0.8, 0.5, 0.5), (0.8, 0.5, 0.5)), ((0.1, 0, 0), (0.5, 0, 0))])
+def test_gains_scale_the_stronger_side_down_where_both_have_values(weaker, gains):
+    picture = planes(3, 21, 35) - 0.5
+    known = picture * np.float32(weaker)[:, None, None]
+    picture[:, :8], known[:, :, :8] = np.nan, np.nan
+    np.testing.assert_allclose(matching_gains(picture, known), [gains, (1, 1, 1)], atol=1e-3)
+    np.testing.assert_allclose(matching_gains(known, picture), [(1, 1, 1), gains], atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_logarithms_equal_their_formula(shape):
+    rgb = 255 * planes(3, *shape)
+    luma = np.tensordot((0.299, 0.587, 0.114), rgb, 1)
+    light, red, blue = np.log(np.array([luma, rgb[0], rgb[2]]) + luma[::2, ::2].mean() / 4 + 2)
+    np.testing.assert_allclose(logarithms(rgb, colour=True), [light, red - light, blue - light], atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_widening_is_a_dilation_within_each_frame(shape):
+    marked = planes(3, *shape) < 0.05
+    np.testing.assert_array_equal(_widened(marked), ndimage.maximum_filter(marked, (1, 5, 5)))
+
+
 @pytest.mark.parametrize("count", [1, 2, 5, 8, 13])
 def test_a_still_holds_the_ranks_of_its_snapshots_also_where_some_do_not_reach(count):
     clip = filmed(street(0, 0.4 * count, offset=shaking(0, 2)))[:, 40:80, :48]
@@ -129,11 +153,29 @@ def test_a_lasting_velocity_is_in_shorter_sides_a_second_at_any_rate_and_in_shak
     assert not lasting[:, :14, 38:].any()
 
 
+@pytest.mark.parametrize("fps", [4, 10, 30])
+def test_passing_over_snapshots_that_are_alike_changes_the_readings_by_no_more_than_noise(fps, monkeypatch):
+    frames = 16 * fps
+    things = Thing(40, 0, 30 * FPS / fps, start=0.3 * frames / FPS), Thing(12, 20, start=0.5 * frames / FPS)
+    clip = filmed(street(1, frames / FPS, *things, wind=False)[:, :60, :64], noise=1)
+    experience = learn_lessons([observed(clip[: frames // 4], fps)], map_here).experience(mirror=False)
+    observation = observed(clip, fps)
+    scenery, steps = Scenery(observation, experience.views, experience.lock), range(observation.cadence.steps)
+    assert len({scenery.stand_in(n) for n in range(len(observation.snapshots))}) < 0.5 * len(observation.snapshots)
+    quick = read(observation, steps, experience).values.max(axis=(2, 3))
+    for module in "observation", "scenery":
+        monkeypatch.setattr(f"dask_sbc.detection.{module}.are_alike", lambda *_: False)
+    thorough = read(observed(clip, fps), steps, experience).values.max(axis=(2, 3))
+    assert thorough[:, [0, 2, 3]].max(axis=0).all()
+    np.testing.assert_allclose(quick / thorough.max(axis=0), thorough / thorough.max(axis=0), atol=0.15)
+
+
+@pytest.mark.parametrize("shake", [0, 0.5])
 @pytest.mark.parametrize("fps", [1, 2, 7.5, 16, 30])
-def test_any_run_of_time_steps_reads_as_in_the_whole_item_from_the_frames_that_it_needs(fps):
+def test_any_run_of_time_steps_reads_as_in_the_whole_item_from_the_frames_that_it_needs(fps, shake):
     frames, rng = round(14 * fps) | 1, np.random.default_rng(0)
-    scene = street(1, frames / FPS, walker(0, y=50), Thing(50, 20, start=0.4 * frames / FPS), offset=shaking(0, 0.5))
-    clip = filmed(scene[:, 46:86, :48])
+    scene = street(1, frames / FPS, walker(0, y=50), Thing(50, 20, start=0.4 * frames / FPS), offset=shaking(0, shake))
+    clip = filmed(scene[:, 46:86, :48] if shake else scene[:, 34:64, :48], noise=1)
     clip[-frames // 5 :] = 0
     whole = observed(clip, fps)
     cadence, lessons = whole.cadence, learn_lessons([observed(clip[: frames // 3], fps)], map_here)

@@ -162,7 +162,7 @@ class Observation(NamedTuple):
 
 
 def _pooled(held: np.ndarray) -> np.ndarray:
-    """What `travel` takes, from stored velocities. A row at a time stays in the cache, and most of a still scene's are empty."""
+    """What `travel` takes, from stored velocities. In a still scene most rows have none."""
     pooled = np.zeros((len(held), 3, *held.shape[2:]), np.float32)
     for row, moves in enumerate(held):
         if (known := moves[:1] != UNKNOWN).any():

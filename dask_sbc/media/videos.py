@@ -88,8 +88,8 @@ def _is_deep(frame: Any) -> bool:
 
 def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter, source: Source) -> np.ndarray:
     method, layout = "AREA" if size[1] < frame.width else "BILINEAR", "rgb48le" if _is_deep(frame) else "rgb24"
-    rgb = scaler.reformat(frame, size[1], size[0], layout, interpolation=method, threads=1).to_ndarray()
-    rgb = np.ascontiguousarray(rgb)  # once, or each kernel would need a copy without the padding of the rows
+    padded = scaler.reformat(frame, size[1], size[0], layout, interpolation=method, threads=1).to_ndarray()
+    rgb = np.ascontiguousarray(padded)  # or each kernel would make its own copy
     return to_rgb(rgb, source.hints.value_range, source.url) if _is_deep(frame) else rgb
 
 

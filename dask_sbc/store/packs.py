@@ -19,7 +19,7 @@ from dask_sbc.store.records import Count, Frames, Key, Positive
 from dask_sbc.store.windows import MAPS, STEP, ItemFiles
 
 ITEMS = "items"
-SHARD_CELLS, _PICTURE_CHUNK_CELLS = 12_000_000, 2**16
+SHARD_CELLS, _VIDEO_CHUNK_CELLS, _PICTURE_CHUNK_CELLS = 12_000_000, 800_000, 2**16
 _WINDOWS_AT_ONCE = 64
 _COLUMNS = ["item", "mirrored", "shift_t", "shift_y", "shift_x", "t0", "t1", "y0", "y1", "x0", "x1"]
 _COLUMNS += ["cells", "les", "length", "turn"]
@@ -43,8 +43,10 @@ class Pack(msgspec.Struct, frozen=True, array_like=True):
     @classmethod
     def of_video(cls, key: str, files: ItemFiles, regions: int, has_causes: bool) -> "Pack":
         depth = min(files.depth, files.grid[0])
-        shard = min(-(-files.grid[0] // depth), max(1, SHARD_CELLS // (depth * math.prod(files.grid[1:]))))
-        return cls(key, files.grid, depth, max(1, regions), 1, shard, has_causes)
+        windows, cells = -(-files.grid[0] // depth), depth * math.prod(files.grid[1:])
+        chunk = max(1, min(windows, min(_VIDEO_CHUNK_CELLS, SHARD_CELLS) // cells))
+        shard = chunk * min(-(-windows // chunk), max(1, SHARD_CELLS // (chunk * cells)))
+        return cls(key, files.grid, depth, max(1, regions), chunk, shard, has_causes)
 
     @classmethod
     def of_pictures(cls, key: str, pictures: Sequence[ItemFiles], regions: int, has_causes: bool) -> "Pack":

@@ -62,7 +62,8 @@ class VideoDescriptor:
             around, inside = _with_margin(area)
             moments, total = [pairs[number].moments(around) for number in steady], sum(steady.values())
             shares = np.array([weight / total for weight in steady.values()] + [0, 0], np.float32)
-            yield _features(weighted_sum(*(moments * 3)[:3], shares))[inside]
+            first, second, third, *_ = moments * 3
+            yield _features(weighted_sum(first, second, third, shares))[inside]
             pairs = {number: pair for number, pair in pairs.items() if number >= own + 2 - reach}
 
     def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
