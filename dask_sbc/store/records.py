@@ -42,8 +42,8 @@ class Settings(msgspec.Struct, frozen=True):
 
     `ignore` is a PNG file, white where items are left out. `features` names the descriptor. Stores that lack the
     name were made with the built-in one. With composition as the only one of `channels`, the score is its raw one.
-    Pieces may come from pictures that are turned by up to `turn` degrees either way. With `shortcuts`, windows of
-    video in which nothing moves are carried forward, and large frames are reduced before they become RGB.
+    Pieces may come from pictures that are turned by up to `turn` degrees either way. With `shortcuts`, still cells
+    of video are carried forward, regions are refined in haste, and large frames are reduced before they become RGB.
     """
 
     temporal: bool
