@@ -181,7 +181,7 @@ def test_held_out_windows_do_not_pile_up_and_are_not_dropped_by_their_score():
     assert thinned(kept, settings, 0.02) == kept and thinned(known, settings, 0.0002) == known
 
 
-def test_a_little_more_video_is_learned_without_reading_the_rest(tmp_path, client, monkeypatch):
+def test_a_little_more_video_is_learned_without_reading_the_rest_unless_it_is_unusual(tmp_path, client, monkeypatch):
     monkeypatch.setattr("dask_sbc.detection.lessons._VIEW_SAMPLE", 3)
     folders, read = [], StoredArray.__getitem__
 
@@ -190,15 +190,16 @@ def test_a_little_more_video_is_learned_without_reading_the_rest(tmp_path, clien
         return snapshot_of(sbc.fit({name: filmed(scene)}, tmp_path / "ref", append=True, source_fps=FPS))
 
     first = snapshot_of(sbc.fit({"a": filmed(street(1, 30), 1)}, tmp_path / "ref", source_fps=FPS))
-    earlier, runner = first.contents.member(0).observation.key, filmed(street(7, 6, walker(1, speed=3 * PACE)))
-    before = sbc.Detector(tmp_path / "ref").predict(runner)
+    earlier, lessons = first.contents.member(0).observation.key, load_lessons(first.state)
     monkeypatch.setattr(StoredArray, "__getitem__", lambda a, at: folders.append(a.folder.url) or read(a, at))
     for count in 1, 2:
-        grown = append(str(count), street(1 + count, 6, *(walker(n, speed=3 * PACE, look=n) for n in range(4))))
-        assert grown.manifest.later == (count, 30 * count) and not any(earlier in url for url in folders)
-        assert len(load_lessons(grown.state).counts) == len(load_lessons(first.state).counts) + 1
+        grown = append(str(count), street(1 + count, 4))
+        assert grown.manifest.later == (count, 20 * count) and not any(earlier in url for url in folders)
+        *same, added = load_lessons(grown.state).counts
+        assert len(same) == len(lessons.counts) and added.seen.max() == 10 * count and added.moved.any()
     assert [window[:3] for window in grown.manifest.combined] == [window[:3] for window in grown.manifest.held_out]
-    assert before.flagged and not sbc.Detector(tmp_path / "ref").predict(runner).flagged
 
-    anew = append("3", street(5, 6))
-    assert anew.manifest.later == (0, 0) and any(earlier in url for url in folders)
+    runners = street(5, 4, *(walker(n, speed=3 * PACE, look=n) for n in range(3)))
+    assert sbc.Detector(tmp_path / "ref").predict(filmed(runners, 9)).flagged
+    assert append("runners", runners).manifest.later == (0, 0) and any(earlier in url for url in folders)
+    assert not sbc.Detector(tmp_path / "ref").predict(filmed(runners, 9)).flagged

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from scipy.stats import binom
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import dask_sbc as sbc
 from dask_sbc.composition.features import DESCRIPTORS, image
@@ -177,6 +178,19 @@ def test_a_stored_reference_equals_one_in_memory_and_can_grow(tmp_path, client, 
     assert not grown.predict(mirrored).flagged and grown.predict(part(100, stud=None)).flagged
     with pytest.raises(sbc.SbcError, match="was not fitted with this --turn"):
         sbc.fit({"more": part(60)}, tmp_path / "ref", append=True, turn=10)
+
+
+def test_places_are_compared_on_one_thread_whatever_the_worker_has(tmp_path, client, monkeypatch):
+    reference, threads, distances = sbc.fit(good_parts(3), tmp_path / "ref"), set(), Places.distances
+
+    def counting(*arguments):
+        threads.update(library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas")
+        return distances(*arguments)
+
+    monkeypatch.setattr(Places, "distances", counting)
+    with threadpool_limits(2):
+        sbc.score({"q": part(100)}, reference, tmp_path / "results")
+    assert threads == {1}
 
 
 def test_fit_says_what_it_scales_away(tmp_path, client, caplog):

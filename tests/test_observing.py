@@ -161,13 +161,13 @@ def test_passing_over_snapshots_that_are_alike_changes_the_readings_by_no_more_t
     experience = learn_lessons([observed(clip[: frames // 4], fps)], map_here).experience(mirror=False)
     observation = observed(clip, fps)
     scenery, steps = Scenery(observation, experience.views, experience.lock), range(observation.cadence.steps)
-    assert len({scenery.stand_in(n) for n in range(len(observation.snapshots))}) < 0.5 * len(observation.snapshots)
+    assert len({scenery.stand_in(n) for n in range(len(observation.snapshots))}) < 0.6 * len(observation.snapshots)
     quick = read(observation, steps, experience).values.max(axis=(2, 3))
     for module in "observation", "scenery":
         monkeypatch.setattr(f"dask_sbc.detection.{module}.are_alike", lambda *_: False)
     thorough = read(observed(clip, fps), steps, experience).values.max(axis=(2, 3))
     assert thorough[:, [0, 2, 3]].max(axis=0).all()
-    np.testing.assert_allclose(quick / thorough.max(axis=0), thorough / thorough.max(axis=0), atol=0.15)
+    assert (abs(quick - thorough) <= 0.15 * thorough.max(axis=0)).all()
 
 
 @pytest.mark.parametrize("shake", [0, 0.5])

@@ -1,8 +1,5 @@
 """Still cells are carried forward, with bounds that still hold; and reading only what is used changes no frame."""
 
-from dataclasses import replace
-
-import msgspec
 import numpy as np
 import pytest
 
@@ -56,54 +53,59 @@ def verge(seed, seconds, *things):
     return street.filmed(street.street(seed, seconds, *things, wind=False)[:, :60], seed, noise=1)
 
 
-def test_only_still_cells_repeat_and_the_others_are_described_as_ever():
+def test_only_windows_at_rest_repeat_and_the_others_are_described_as_ever():
     clip = verge(0, 8, street.Thing(40, 30, 20.0, 3.9, 4.1, (6, 4)), street.Thing(0, 0, 0, 5.5, 5.7, (50, 90)))
     descriptor, encoder = VideoDescriptor(), Encoder(100 * np.eye(16, dtype=np.float32), np.full(16, 99, np.float32))
     every = np.stack([encoder.encode(features) for features in descriptor.describe(clip, 0, 40)])
-    cells = rest.describe_windows(descriptor, encoder, clip, 0, [0, 8, 16, 24, 32, 40])
-    first, second, third, busy, last = (rest.repeating(window) for window in np.split(cells, 5))
-    assert first.all() and second.all() and last.all() and busy is None
-    assert 0.75 < third.mean() < 0.95 and not third[10:12, 7:10].any()
-    described = np.r_[0:4, 8:12, 16:20, 24:36]
-    np.testing.assert_array_equal(cells[described], every[described])
-    np.testing.assert_array_equal(cells[20:24, ~third], every[20:24, ~third])
+    cells, still = rest.describe_windows(descriptor, encoder, clip, 0, [0, 8, 16, 24, 32, 40])
+    assert still[:16].all() and still[32:].all() and not still[24:32].any()
+    assert 0.75 < still[16:24].mean() < 0.95 and not still[16:24, 10:12, 7:10].any()
+    np.testing.assert_array_equal(cells, every[np.r_[0:4, 0:4, 8:12, 8:12, 16:36, 32:36]])
     later = rest.describe_windows(descriptor, encoder, clip[32 - descriptor.halo :], descriptor.halo, [0, 8, 16, 24])
-    np.testing.assert_array_equal(later, cells[16:])
+    for part, whole in zip(later, (cells, still), strict=True):
+        np.testing.assert_array_equal(part, whole[16:])
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_the_features_of_an_area_are_those_of_the_whole_picture(seed):
-    rng, clip = np.random.default_rng(seed), synthetic.clip(seed, 9, 45, 62)
-    areas = [tuple(slice(*sorted(rng.choice(cells + 1, 2, False))) for cells in (12, 16)) for _ in range(5)]
-    parts, wholes = VideoDescriptor().describe_within(clip, 0, areas), VideoDescriptor().describe(clip, 0, 5)
-    for area, part, whole in zip(areas, parts, wholes, strict=True):
-        np.testing.assert_array_equal(part, whole[area])
+def composer_of(reference):
+    return Composer(synthetic.index([reference], True), Settings(True, 48, 10, False, (16, 8, 128), shortcuts=True))
+
+
+def all_but_a_box(steps):
+    still = np.ones((steps, 12, 16), np.bool_)
+    still[:, 2:7, 3:9] = False
+    return still
 
 
 @pytest.mark.parametrize("moving", [False, True])
 @pytest.mark.parametrize("steps", [8, 14])
 def test_carried_regions_have_the_evidence_that_they_claim(steps, moving):
     rng = np.random.default_rng(0)
-    references = [synthetic.descriptors(rng, 16, 12, 16)]
-    cells = synthetic.noisy(rng, references[0][1:5], 3)[np.arange(steps) % 4]
+    reference, still = synthetic.descriptors(rng, 16, 12, 16), all_but_a_box(steps) | (not moving)
+    cells = synthetic.noisy(rng, reference[1:5], 3)[np.arange(steps) % 4]
     if moving:
-        cells[:, 2:7, 3:9] = synthetic.noisy(rng, references[0][1 : 1 + steps, 2:7, 3:9], 3)
-    assert rest.repeating(cells).sum() == 12 * 16 - 30 * moving
-    index, settings = synthetic.index(references, True), Settings(True, 48, 10, False, (16, 8, 128), shortcuts=True)
-    composer = Composer(index, settings)
-    composed = composer.compose(Window(cells, 32, (48, 64))).composition
-    null_bits, (_, kinds) = index.model.null.evaluate(cells)[0], index.model.null.evaluate(references[0])
-    shift_bits = np.log2((np.add(references[0].shape[:3], cells.shape[:3]) - 1).prod())
+        cells = synthetic.noisy(rng, np.where(still[..., None], cells, reference[1 : 1 + steps]), 1)
+    composer = composer_of(reference)
+    model, composed = composer.index.model, composer.compose(Window(cells, 32, (48, 64), None, still)).composition
+    null_bits, (_, kinds) = model.null.evaluate(cells)[0], model.null.evaluate(reference)
+    shift_bits = np.log2((np.add(reference.shape[:3], cells.shape[:3]) - 1).prod())
     for label, region in enumerate(composed.regions, 1):
         own = np.argwhere(composed.pieces == label)
         theirs = tuple((own + region["shift"] + (32, 0, 0)).T)
         assert min(axis.min() for axis in theirs) >= 0
-        shells = np.linalg.norm(cells[tuple(own.T)].astype(int) - references[0][theirs], axis=1).astype(int)
-        evidence = null_bits[tuple(own.T)] - index.model.match_bits[kinds[theirs], shells]
+        shells = np.linalg.norm(cells[tuple(own.T)].astype(int) - reference[theirs], axis=1).astype(int)
+        evidence = null_bits[tuple(own.T)] - model.match_bits[kinds[theirs], shells]
         assert region["les"] == pytest.approx(evidence.sum() - shift_bits, rel=1e-4)
     assert (composed.pieces > 0).mean() > 0.95
-    full = replace(composer, settings=msgspec.structs.replace(settings, shortcuts=False))
-    assert 0.9 * full.compose(Window(cells, 32, (48, 64))).composition.lower < composed.lower <= composed.upper
+    assert 0.9 * composer.compose(Window(cells, 32, (48, 64))).composition.lower < composed.lower <= composed.upper
+
+
+@pytest.mark.parametrize(("end", "regions"), [(16, 1), (12, 3)])
+def test_a_copy_stays_one_piece_through_its_still_cells_until_the_reference_ends(end, regions):
+    reference = synthetic.descriptors(np.random.default_rng(0), 16, 12, 16)
+    cells = np.concatenate([reference[:end], reference[: 16 - end]])
+    composed = composer_of(reference[:end]).compose(Window(cells, 0, (48, 64), None, all_but_a_box(16))).composition
+    assert composed.pieces.all() and composed.regions["cells"].max() == end * 12 * 16
+    assert len(composed.regions) <= regions
 
 
 def test_a_still_scene_is_quiet_and_what_crosses_it_is_found():

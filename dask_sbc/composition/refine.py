@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_sbc.composition.carrying import PERIOD
 from dask_sbc.composition.growth import NOBODY, Pairing, evidence_under
 from dask_sbc.jit import inner, kernel
 
@@ -43,9 +44,21 @@ class _Grid(NamedTuple):
     frame: int
 
 
-def refine(pairing: Pairing, shifts: np.ndarray, owner: np.ndarray, evidence: np.ndarray, prices: Prices) -> None:
-    """Reassign cells in place. `owner` and `evidence` are (t, y, x), and no shift is listed twice."""
+def refine(
+    pairing: Pairing,
+    shifts: np.ndarray,
+    owner: np.ndarray,
+    evidence: np.ndarray,
+    prices: Prices,
+    still: np.ndarray | None = None,
+) -> None:
+    """Reassign cells in place. `owner` and `evidence` are (t, y, x), and no shift is listed twice.
+
+    The cells (y, x) that are `still` stay out of all regions after the first PERIOD.
+    """
     owners, evidences = np.pad(owner, 1, constant_values=_OUTSIDE), np.pad(evidence, 1)
+    if still is not None:
+        np.copyto(owners[1 + PERIOD : -1, 1:-1, 1:-1], _OUTSIDE, where=still)
     grid = _Grid(owners.ravel(), evidences.ravel(), np.zeros(owners.size, np.bool_), owners.shape[2], owners[0].size)
     for side in 1, grid.row, grid.frame:
         differs = grid.owner[side:] != grid.owner[:-side]
@@ -53,7 +66,7 @@ def refine(pairing: Pairing, shifts: np.ndarray, owner: np.ndarray, evidence: np
         grid.pending[:-side] |= differs
     for move in (_move_borders, _merge_regions) if prices.haste else (_merge_regions, _move_borders) * 2:
         move(pairing, shifts, grid, prices)
-    owner[...], evidence[...] = owners[1:-1, 1:-1, 1:-1], evidences[1:-1, 1:-1, 1:-1]
+    owner[...], evidence[...] = np.maximum(owners[1:-1, 1:-1, 1:-1], NOBODY), evidences[1:-1, 1:-1, 1:-1]
 
 
 @inner

@@ -1,26 +1,22 @@
-"""Cells in which nothing moves. A window's first few time steps are described and searched, and stand for the rest."""
+"""Which cells are still throughout a window. If all are, its first few time steps are described, and stand for it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import count, islice, pairwise
 
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.composition.features.descriptor import cell_grid
+from dask_sbc.composition.carrying import PERIOD
+from dask_sbc.composition.features.descriptor import Descriptor, cell_grid
 from dask_sbc.composition.features.filters import rows_of
-from dask_sbc.composition.features.video import WHOLE, Box, VideoDescriptor
-from dask_sbc.composition.gather import BlockFindings
 from dask_sbc.composition.model import Encoder
-from dask_sbc.composition.search import Block
 from dask_sbc.jit import kernel
 
-PERIOD = 4
-"""The time steps that are carried forward. One would not do, since irregularity is pooled over time."""
 _SIDE = 8
 _TOLERANCE, _LEAST, _MOST = 0.07, 1.0, 3.0  # of the picture's mean deviation, and within these grey levels
 _MOST_OF_A_PIXEL = 48  # A patch's mean hides fine stripes that slide, and a lamp that changes colour.
 _MOST_STIRRED = 0.25
-"""In a busier window, carrying would break up the pieces and save little time."""
+"""In a busier window, carrying would save no time."""
 
 
 def still_cells(frames: Iterable[np.ndarray], stride: int) -> np.ndarray:
@@ -45,77 +41,39 @@ def still_cells(frames: Iterable[np.ndarray], stride: int) -> np.ndarray:
 
 
 def describe_windows(
-    descriptor: VideoDescriptor, encoder: Encoder, frames: Iterable[np.ndarray], lead: int, edges: list[int]
-) -> np.ndarray:
-    """The cells of the windows between the time steps `edges`, the first of which is 0 and follows `lead` frames."""
+    descriptor: Descriptor, encoder: Encoder, frames: Iterable[np.ndarray], lead: int, edges: list[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cells of the windows between the time steps `edges`, and which of them (t, y, x) are still.
+
+    The first edge is 0, and follows `lead` frames. No cell of a short window counts as still.
+    """
     held, per_step, halo = _Held(frames), descriptor.frames_per_step, descriptor.halo
 
     def first_frame(step: int) -> int:
         return max(0, lead + step * per_step - halo)
 
-    def described(start: int, areas: Sequence[Box]) -> Iterator[np.ndarray]:
+    def described(start: int, stop: int) -> Iterator[np.ndarray]:
         first = first_frame(start)
         return map(
-            encoder.encode, descriptor.describe_within(held.since(first), lead + start * per_step - first, areas)
+            encoder.encode, descriptor.describe(held.since(first), lead + start * per_step - first, stop - start)
         )
 
-    cells, running = None, None
+    shape, running = (edges[-1], *cell_grid(next(held.since(0)).shape[:2], descriptor.stride)), None
+    cells, still = np.empty((*shape, descriptor.dimensions), np.uint8), np.zeros(shape, np.bool_)
     for start, stop in pairwise(edges):
-        own = islice(held.since(first_frame(start)), lead + stop * per_step + halo - first_frame(start))
-        still = still_cells(own, descriptor.stride) & (stop - start >= 2 * PERIOD)
-        cells = np.empty((edges[-1], *still.shape, descriptor.dimensions), np.uint8) if cells is None else cells
-        if still.any():
-            boxes = ndimage.find_objects(np.uint8(~still))
-            running, some = None, described(start, [WHOLE] * PERIOD + boxes * (stop - start - PERIOD))
-            for step, whole in enumerate(islice(some, PERIOD), start):
-                cells[step:stop:PERIOD] = whole
-            for step, part in enumerate(some, start + PERIOD):
-                np.copyto(cells[step][boxes[0]], part, where=~still[boxes[0]][..., None])
+        if stop - start >= 2 * PERIOD:
+            own = islice(held.since(first_frame(start)), lead + stop * per_step + halo - first_frame(start))
+            still[start:stop] = still_cells(own, descriptor.stride)
+        if still[start].all():
+            for step, some in enumerate(described(start, start + PERIOD), start):
+                cells[step:stop:PERIOD], running = some, None
             held.drop_before(first_frame(stop))
         else:
-            running = running or described(start, [WHOLE] * (edges[-1] - start))
+            running = running or described(start, edges[-1])
             for step in range(start, stop):
                 cells[step] = next(running)
                 held.drop_before(first_frame(step + 1))
-    assert cells is not None
-    return cells
-
-
-def repeating(cells: np.ndarray) -> np.ndarray | None:
-    """Where (y, x) a window's cells (t, y, x, dimensions) repeat their first PERIOD, if most do."""
-    words = np.ascontiguousarray(cells).view(np.uint64)
-    for steps in (PERIOD + 1, len(cells)) if len(cells) >= 2 * PERIOD else ():
-        same = (words[PERIOD:steps] == words[: steps - PERIOD]).all(axis=0).all(axis=-1)
-        if same.mean() <= 0.5:
-            break
-        if steps == len(cells):
-            return np.asarray(same)
-    return None
-
-
-def without_repeats(block: Block, still: np.ndarray) -> Block:
-    """What is to be searched of a block whose window repeats at the `still` cells (y, x)."""
-    if still[block.area[1:]].all():
-        return block._replace(area=(slice(0, PERIOD), *block.area[1:]))
-    repeats = still & (np.arange(len(block.cells)) >= PERIOD)[:, None, None]
-    return block._replace(ignored=repeats if block.ignored is None else repeats | block.ignored)
-
-
-def carried(found: BlockFindings, still: np.ndarray, steps: int) -> BlockFindings:
-    """A block's findings for so many `steps`, with those of the first PERIOD repeated at the `still` cells (y, x).
-
-    Each repeat borrows the same cells once more. If all are still, `found` need hold no more than the first.
-    """
-    turns, rows = np.divmod(np.arange(steps), PERIOD)
-    shifts = np.tile(found.shifts, (turns[-1] + 1, 1, 1))
-    shifts[..., 2] -= PERIOD * np.arange(len(shifts))[:, None]
-    searched = found.owner, found.evidence, found.pes, found.remaining
-    owner, evidence, pes, remaining = repeated = [values[rows] for values in searched]
-    owner += (owner >= 0) * (len(found.shifts) * turns[:, None, None]).astype(owner.dtype)
-    if not still.all():
-        for into, values in zip(repeated, searched, strict=True):
-            np.copyto(into, values, where=~still)
-    return BlockFindings(found.corner, shifts.reshape(-1, 5), owner, evidence, pes, remaining)
+    return cells, still
 
 
 class _Held:

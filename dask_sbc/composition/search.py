@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_sbc.composition.carrying import PERIOD, carry_shifts, carry_values
 from dask_sbc.composition.features.descriptor import Round
 from dask_sbc.composition.gather import BlockFindings, distinct_rows
 from dask_sbc.composition.growth import NOBODY, Claims, Pairing, grow_regions, nearby_shifts, pair
@@ -25,6 +26,7 @@ class Block(NamedTuple):
 
     No region takes in a cell that is `ignored`, which is (y, x) or (t, y, x) over the window.
     `null` is what the null model makes of the block's cells, if that is known already and none is ignored.
+    Cells that are `still`, which is (y, x) over the window, are searched only in its first PERIOD.
     """
 
     cells: np.ndarray
@@ -32,6 +34,7 @@ class Block(NamedTuple):
     area: tuple[slice, slice, slice]
     ignored: np.ndarray | None = None
     null: tuple[np.ndarray, np.ndarray] | None = None
+    still: np.ndarray | None = None
 
     @property
     def left_out(self) -> np.ndarray:
@@ -59,25 +62,34 @@ class Terms(NamedTuple):
 
 
 class Grown(NamedTuple):
-    """The regions grown in a block whose corner is `corner` in its window and `origin` in its item."""
+    """The regions grown in a block whose corner is `corner` in its window and `origin` in its item.
+
+    The cells (y, x) that are `still` have been claimed only in the first PERIOD.
+    """
 
     corner: tuple[int, int, int]
     origin: np.ndarray
     pairing: Pairing
     shifts: np.ndarray
     claims: Claims
+    still: np.ndarray | None = None
 
     @property
     def remaining(self) -> np.ndarray:
         """The bits that the best region leaves unexplained of each cell (t, y, x)."""
-        return (self.pairing.null_bits - self.claims.share).reshape(self.pairing.shape)
+        return self._carried((self.pairing.null_bits - self.claims.share).reshape(self.pairing.shape))
+
+    def _carried(self, values: np.ndarray) -> np.ndarray:
+        return values if self.still is None else carry_values(values, self.still)
 
     def refined(self, prices: Prices) -> BlockFindings:
         owner, _, evidence, pes = (flat.reshape(self.pairing.shape) for flat in self.claims)
         (shifts, owner), evidence = _owning_shifts(self.shifts, owner), evidence.copy()
-        refine(self.pairing, shifts, owner, evidence, prices)
+        refine(self.pairing, shifts, owner, evidence, prices, self.still)
+        if self.still is not None:
+            shifts = carry_shifts(self.pairing, shifts, self.still, prices.face, owner, evidence)
         between_items = _between_items(self.pairing, shifts, self.origin)
-        return BlockFindings(self.corner, between_items, owner, evidence, pes, self.remaining)
+        return BlockFindings(self.corner, between_items, owner, evidence, self._carried(pes), self.remaining)
 
     def without_regions(self) -> BlockFindings:
         """For when only what remains of each cell is of use."""
@@ -94,6 +106,9 @@ def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Ter
         counted = ~block.left_out
         null_bits, components = np.full(counted.shape, IGNORED), np.zeros(counted.shape, np.uint8)
         null_bits[counted], components[counted] = model.null.evaluate(cells[counted])
+    still, true_bits = None if block.still is None else block.still[block.area[1:]], null_bits
+    if still is not None:
+        null_bits = np.concatenate([null_bits[:PERIOD], np.where(still, IGNORED, null_bits[PERIOD:])])
     pairing = pair(cells, null_bits, model.match_bits, shards)
     origin = np.add(block.corner, (block.start, 0, 0))
     forbidden = forbidden_shifts(pairing.segments, origin, terms.exclusion)
@@ -108,7 +123,9 @@ def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Ter
         grow_regions(pairing, seeds, shifts, first, terms.shift_bits, claims)
 
     effort = np.zeros(null_bits.size, np.uint16)
-    for round_ in terms.rounds:
+    # What moves is hardest to explain, so it keeps more than its share of the seeds.
+    budget = 1 if still is None else min(1, 2 * np.count_nonzero(null_bits > IGNORED) / null_bits.size)
+    for round_ in (one._replace(share=one.share * budget) if one.share < 1 else one for one in terms.rounds):
         seeds = _choose_seeds(surplus - claims.share, effort, pairing.shape, round_)
         keys = model.keys.keys(block.cells, seeds + block.corner)
         found = nearest_entries(shards, keys, seeds, forbidden, round_)
@@ -120,7 +137,7 @@ def search_block(block: Block, shards: Sequence[Shard], model: Model, terms: Ter
         nearby_shifts(pairing, seeds, shifts, forbidden, claims, better)
         improved = better[:, 0] != NOBODY
         grow(seeds[improved], better[improved])
-    return Grown(block.corner, origin, pairing, shifts, claims)
+    return Grown(block.corner, origin, pairing._replace(null_bits=true_bits.flatten()), shifts, claims, still)
 
 
 def nearest_entries(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -104,7 +105,10 @@ def compose(
     hints = hints_of(**reading)
     probed = probe_array(query, "query", hints)
     sources, options = probe_arrays(reference, hints), FitOptions(size, fps, mirror, alarms=False)
-    contents, index = fit_in_memory(sources, options.settings_for(sources))
+    settings = options.settings_for(sources)
+    contents, index = fit_in_memory(
+        sources, msgspec.structs.replace(settings, shortcuts=settings.temporal)
+    )  # as `score`
     grid = CellGrid(probed, contents.settings)
     edges = window_edges(grid.shape[0], contents.settings.block[0])
     return QueryComposition(grid, contents, list(Composer(index, contents.settings).compose_windows(grid, edges)))

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from dask_sbc.blas import one_blas_thread
+from dask_sbc.composition.carrying import PERIOD, repeated
 from dask_sbc.composition.gather import BlockFindings, Composition
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
-from dask_sbc.composition.rest import carried, repeating, without_repeats
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
 from dask_sbc.config import setting
@@ -37,12 +37,16 @@ def in_process() -> Iterator[None]:
 
 
 class Window(NamedTuple):
-    """The cells (t, y, x, dimensions) from time step `start` on, of an item whose working size is `size`."""
+    """The cells (t, y, x, dimensions) from time step `start` on, of an item whose working size is `size`.
+
+    `still` (t, y, x) marks the cells at which nothing changes. If that is all of them, they repeat their first PERIOD.
+    """
 
     cells: np.ndarray
     start: int
     size: tuple[int, int]
     exclusion: Exclusion | None = None
+    still: np.ndarray | None = None
 
 
 class Composed(NamedTuple):
@@ -55,13 +59,15 @@ class Composed(NamedTuple):
 
 
 class Described(NamedTuple):
-    """The cells of a chunk, and what the channels beside composition say of them."""
+    """The cells of a chunk, what the channels beside composition say of them, and which are still."""
 
     cells: np.ndarray
     verdict: Verdict | OtherMaps | None = None
+    still: np.ndarray | None = None
 
     def during(self, rows: slice) -> "Described":
-        return Described(self.cells[rows], self.verdict and self.verdict.during(rows))
+        still = None if self.still is None else self.still[rows]
+        return Described(self.cells[rows], self.verdict and self.verdict.during(rows), still)
 
 
 class OtherChannels(Protocol):
@@ -78,10 +84,10 @@ class VideoChannels(NamedTuple):
     scales: Scales
 
     def describe(self, chunk: Chunk, encoder: Encoder) -> Described:
-        cells, observation = chunk.observe(encoder, carrying=chunk.settings.shortcuts)
+        cells, observation, still = chunk.observe(encoder)
         readings = read(observation, range(chunk.start, chunk.start + chunk.steps), self.experience)
         ignored = cells_left_out(chunk.settings, chunk.selection.size)
-        return Described(cells, self.scales.judge(readings, cells.shape[1:3], ignored))
+        return Described(cells, self.scales.judge(readings, cells.shape[1:3], ignored), still)
 
     def combine(self, irregularity: np.ndarray, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:
         return self.scales.combine(irregularity, verdict)
@@ -109,18 +115,22 @@ class Composer:
 
     def describe(self, chunk: Chunk) -> Described:
         encoder = self.index.model.encoder
-        return Described(chunk.cells(encoder)) if self.channels is None else self.channels.describe(chunk, encoder)
+        if self.channels is not None:
+            return self.channels.describe(chunk, encoder)
+        cells, still = chunk.cells_to_compose(encoder)
+        return Described(cells, None, still)
 
     def search(self, window: Window, area: Area) -> BlockFindings:
         """Find the regions of one block."""
         block = Block(window.cells, window.start, area, cells_left_out(self.settings, window.size))
-        still = repeating(window.cells) if self.settings.shortcuts and window.exclusion is None else None
-        searched = block if still is None else without_repeats(block, still)
+        still = None if window.still is None or window.exclusion or not window.still[0].any() else window.still[0]
+        is_at_rest = still is not None and still.all()
+        searched = block._replace(area=(slice(0, PERIOD), *area[1:])) if is_at_rest else block._replace(still=still)
         if self.outlines:
             findings = self.index.search(searched, self.code, window.exclusion, self.settings.shortcuts)
         else:
             findings = self.index.grow(searched, window.exclusion).without_regions()
-        findings = findings if still is None else carried(findings, still[area[1:]], len(window.cells))
+        findings = repeated(findings, len(window.cells)) if is_at_rest else findings
         return findings._replace(excused=self.accepted and self.accepted.excused(block, findings.remaining))
 
     def gather(
@@ -145,8 +155,8 @@ class Composer:
             with in_process():  # not across a yield, where the caller's code runs
                 described, composed = self.describe(grid.chunk_to_score(run[0], run[-1])), []
                 for start, stop in pairwise(run):
-                    cells, verdict = described.during(slice(start - run[0], stop - run[0]))
-                    composed.append(self.compose(Window(cells, start, grid.size), verdict))
+                    cells, verdict, still = described.during(slice(start - run[0], stop - run[0]))
+                    composed.append(self.compose(Window(cells, start, grid.size, None, still), verdict))
             yield from composed
 
 

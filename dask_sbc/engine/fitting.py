@@ -66,7 +66,7 @@ def fit_detector(probed: Sequence[ProbedSource], options: FitOptions, rate: floa
         grids = (CellGrid(one, settings) for one in probed)
         observations = [grid.chunk_to_observe(0, grid.shape[0]).observe()[1] for grid in grids]
         lessons = learn_lessons(observations, map_here)
-        scales, combined = calibrate_channels(observations, lambda: lessons, held_out, settings, map_here)
+        scales, combined, _ = calibrate_channels(observations, lambda: lessons, held_out, settings, map_here)
         channels = VideoChannels(lessons.experience(settings.mirror), scales)
         return Composer(index, settings, None, False, channels), Calibration(combined, settings.step_seconds, True)
     pretrained, looks = None, []

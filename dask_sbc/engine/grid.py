@@ -11,7 +11,6 @@ import numpy as np
 from dask_sbc.composition.features.descriptor import cell_grid
 from dask_sbc.composition.features.image import STRIP_PIXELS
 from dask_sbc.composition.features.network import Network
-from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.rest import describe_windows
@@ -39,6 +38,12 @@ class Watch(NamedTuple):
     steps: range
     snapshots: range
     numbers: np.ndarray
+
+
+class Observed(NamedTuple):
+    cells: np.ndarray
+    observation: Observation
+    still: np.ndarray | None
 
 
 class Chunk(NamedTuple):
@@ -92,24 +97,27 @@ class Chunk(NamedTuple):
         """Descriptors (t, y, x, dimensions). One step is encoded at a time, so chunking changes no rounding."""
         return np.stack([encoder.encode(features) for features in self.features(frames)])
 
-    def observe(self, encoder: Encoder | None = None, carrying: bool = False) -> tuple[np.ndarray, Observation]:
-        """The cells, if an encoder is given, and the observation, from one reading of the frames.
+    def cells_to_compose(
+        self, encoder: Encoder, frames: Iterable[np.ndarray] | None = None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The cells of a chunk that is whole windows. With the settings' shortcuts, also which of them are still."""
+        if not self.settings.shortcuts:
+            return self.cells(encoder, frames), None
+        frames = map(self._prepared, self.frames()) if frames is None else frames
+        edges = window_edges(self.steps, self.settings.block[0])
+        return describe_windows(self.settings.descriptor, encoder, frames, self.lead, edges)
 
-        With `carrying`, the chunk is whole windows, and still cells repeat their first descriptors.
-        """
+    def observe(self, encoder: Encoder | None = None) -> Observed:
+        """The observation, and with an encoder the `cells_to_compose`, from one reading of the frames."""
         assert self.watch is not None
         cadence, steps, snapshots, numbers = self.watch
         observer = Observer(cadence, self.selection.size, steps, snapshots)
         passing = observer.passing(zip(numbers.tolist(), map(self._painted, self.frames()), strict=True))
         own = _with_halo(self.start, self.start + self.steps, self.settings, cadence.frames)
-        frames, cells = (frame for number, frame in passing if number in own), np.zeros(0)
-        if encoder is not None and carrying and isinstance(descriptor := self.settings.descriptor, VideoDescriptor):
-            edges = window_edges(self.steps, self.settings.block[0])
-            cells = describe_windows(descriptor, encoder, frames, self.lead, edges)
-        elif encoder is not None:
-            cells = self.cells(encoder, frames)
+        frames = (frame for number, frame in passing if number in own)
+        cells, still = (np.zeros(0), None) if encoder is None else self.cells_to_compose(encoder, frames)
         deque(passing, maxlen=0)
-        return cells, observer.observation
+        return Observed(cells, observer.observation, still)
 
 
 def _with_halo(start: int, stop: int, settings: Settings, frames: int) -> range:

@@ -68,6 +68,17 @@ def add_to_lessons(
     return Lessons(views, lock, counts, [joined([fold[key] for key in sorted(fold)]) for fold in stills])
 
 
+class Judged(NamedTuple):
+    """The `windows` have the peak surprise of all channels. `faults` is the worst severity of each that they show."""
+
+    scales: Scales
+    windows: list[HeldOut]
+    faults: np.ndarray
+
+    def would_alarm(self, threshold: float) -> bool:
+        return any(one.peak > threshold for one in self.windows) or bool((self.faults > self.scales.fault_limits).any())
+
+
 def calibrate_channels(
     observations: Sequence[Observation],
     lessons: Callable[[], Lessons],
@@ -76,10 +87,10 @@ def calibrate_channels(
     mapper: Mapper,
     scales: Scales | None = None,
     pieces: Sequence[Piece] = (),
-) -> tuple[Scales, list[HeldOut]]:
+) -> Judged:
     """Judge the `windows`, whose composition was held out, by the rest of the reference in the other channels too.
 
-    Return the scales, which are fitted unless given, and the windows with the peak surprise of all channels.
+    The scales are fitted unless they are given.
     `pieces` are those of the lessons, if these were not learned from all the observations at once.
     """
     pieces = pieces or cut_into_pieces([one.cadence for one in observations])
@@ -118,7 +129,7 @@ def calibrate_channels(
     for window in windows:
         others = scales.of_channels(peaks[window.item][window.start : window.start + window.steps])
         combined.append(window._replace(peak=float(max(scales.of_composition(np.array(window.peak)), others.max()))))
-    return scales, combined
+    return Judged(scales, combined, worst)
 
 
 def _views(sample: Sequence[tuple[Observation, int]]) -> tuple[np.ndarray, float]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_sbc.store.layout import Grid, Member, ObservationRecord, Placed, ShardEntry, ShardRecord
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.records import Count, Item, Key, Positive, Settings
+from dask_sbc.store.records import Item, Key, Settings
 from dask_sbc.store.rows import Rows
 
 
@@ -30,8 +30,8 @@ class Contents(msgspec.Struct, frozen=True):
     model: Key
     shards: list[ShardEntry] = []
     members: Rows[Member] = msgspec.field(default_factory=Rows)
-    numbers: Rows[Count] = msgspec.field(default_factory=Rows)
-    digests: Rows[tuple[Count, Positive]] = msgspec.field(default_factory=Rows)
+    numbers: Rows[int] = msgspec.field(default_factory=Rows)
+    digests: Rows[tuple[int, int]] = msgspec.field(default_factory=Rows)
     pretrained: Key | None = None
 
     def extended(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import count, islice
+from itertools import islice
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
@@ -23,9 +23,6 @@ _MOVING = 0.008  # a change of brightness from frame to frame that is more than 
 _CONTRAST = 0.12  # every frame is scaled to this mean deviation, so exposure is of no account
 _MIN_CONTRAST = 0.03  # but the noise of a blank frame is not magnified
 _QUARTER_LUMA = {size: np.array(LUMA, np.float32) / np.float32(4 * (256**size - 1)) for size in (1, 2)}
-_MARGIN = 3  # the cells that a derivative and the wider blur reach
-Box = tuple[slice, slice]
-WHOLE = slice(0, 2**30), slice(0, 2**30)
 
 
 class VideoDescriptor:
@@ -47,23 +44,18 @@ class VideoDescriptor:
     work = 1
 
     def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
-        return self.describe_within(frames, lead, [WHOLE] * steps)
-
-    def describe_within(self, frames: Iterable[np.ndarray], lead: int, areas: Sequence[Box]) -> Iterator[np.ndarray]:
-        """The features of some cells (y, x) of each time step, which are what they would be among all."""
         coming = enumerate(_pairs(iter(frames)))  # pair i is the change from frame i to frame i + 1
         pairs: dict[int, _Pair] = {}
         reach = max(_PAIR_WEIGHTS) + _CUT_REACH
-        for own, area in zip(count(lead, 2), areas, strict=False):
+        for own in range(lead, lead + 2 * steps, 2):
             pairs.update(islice(coming, own + reach - max(pairs, default=-1)))
             centre = min(own, max(pairs) + 1)  # a step may begin past the last frame
             weights = {centre + step: weight for step, weight in _PAIR_WEIGHTS.items() if centre + step in pairs}
             steady = {number: weight for number, weight in weights.items() if not _is_cut(number, pairs)} or weights
-            around, inside = _with_margin(area)
-            moments, total = [pairs[number].moments(around) for number in steady], sum(steady.values())
+            moments, total = [pairs[number].moments() for number in steady], sum(steady.values())
             shares = np.array([weight / total for weight in steady.values()] + [0, 0], np.float32)
             first, second, third, *_ = moments * 3
-            yield _features(weighted_sum(first, second, third, shares))[inside]
+            yield _features(weighted_sum(first, second, third, shares))
             pairs = {number: pair for number, pair in pairs.items() if number >= own + 2 - reach}
 
     def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
@@ -88,24 +80,15 @@ class _Pair:
         sample = change[::2, ::2].flatten()
         sample.partition(len(sample) // 2)
         self.change, self._drift = float(np.abs(change).sum()) / change.size, sample[len(sample) // 2]
-        self._before, self._after, self._latest = before, after, (WHOLE, np.zeros(0))
+        self._before, self._after, self._moments = before, after, np.zeros(0)
 
-    def moments(self, area: Box) -> np.ndarray:
-        """(scale, MOMENTS, y, x) of these cells, as if the picture ended at them."""
-        if self._latest[0] != area or not self._latest[1].size:
-            moments = np.empty((2, MOMENTS, *self._after[1][area].shape), np.float32)
-            for scale, part in enumerate([tuple(slice(2 * one.start, 2 * one.stop) for one in area), area]):
-                before = np.ascontiguousarray(self._before[scale][part])
-                pair_moments(before, self._after[scale][part] - self._drift, moments[scale])
-            self._latest = area, moments
-        return self._latest[1]
-
-
-def _with_margin(area: Box) -> tuple[Box, Box]:
-    """All the cells that the features of an area depend on, and the area among them."""
-    y, x = (slice(max(0, side.start - _MARGIN), side.stop + _MARGIN) for side in area)
-    rows, columns = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(area, (y, x), strict=True))
-    return (y, x), (rows, columns)
+    def moments(self) -> np.ndarray:
+        """(scale, MOMENTS, y, x). A pair that only tells whether another is a cut has no need of them."""
+        if not self._moments.size:  # `cached_property` would lock out the other threads, before Python 3.12
+            self._moments = np.empty((2, MOMENTS, *self._after[1].shape), np.float32)
+            for scale in range(2):
+                pair_moments(self._before[scale], self._after[scale] - self._drift, self._moments[scale])
+        return self._moments
 
 
 def _is_cut(pair: int, pairs: Mapping[int, _Pair]) -> bool:

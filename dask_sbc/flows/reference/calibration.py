@@ -48,7 +48,7 @@ def calibrate(
     if contents.pretrained:
         pretrained = State(state.folder, contents.pretrained)
         manifest.held_out_pretrained = _hold_out(run, pretrained, pretrained.read(), known, first_item, rate)
-    fit_channels(run, state, contents, manifest, first_item)
+    fit_channels(run, state, contents, manifest, first_item, rate)
 
 
 def _hold_out(

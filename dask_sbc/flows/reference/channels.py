@@ -33,7 +33,7 @@ from dask_sbc.store.observations import (
     stored_observation,
 )
 from dask_sbc.store.pictures import load_places, save_places
-from dask_sbc.store.reference import ReferenceManifest
+from dask_sbc.store.reference import ReferenceManifest, calibration_of
 from dask_sbc.store.shards import read_cells
 from dask_sbc.store.state import State
 
@@ -91,7 +91,7 @@ def _mapper(run: Run, state: State) -> Mapper:
 
 
 def fit_channels(
-    run: Run, state: State, contents: Contents, manifest: ReferenceManifest, first_item: int | None
+    run: Run, state: State, contents: Contents, manifest: ReferenceManifest, first_item: int | None, rate: float
 ) -> None:
     """Judge the manifest's held-out windows by all channels. These first learn from the new items, if there are any.
 
@@ -101,11 +101,13 @@ def fit_channels(
     if not settings.has_channels:
         return
     if first_item and manifest.state and _can_wait(contents, later := _later(contents, manifest.later, first_item)):
-        add = _add_videos if settings.temporal else _add_pictures
+        add = partial(_add_videos, rate=rate) if settings.temporal else _add_pictures
         judged = add(State(state.folder, manifest.state), state, contents, manifest, first_item, mapper)
-        held_out = {window[:2] for window in manifest.held_out}
-        manifest.combined, manifest.later = [one for one in manifest.combined if one[:2] in held_out] + judged, later
-        return
+        if judged is not None:
+            held_out = {window[:2] for window in manifest.held_out}
+            manifest.combined = [window for window in manifest.combined if window[:2] in held_out] + judged
+            manifest.later = later
+            return
     if is_new := first_item is not None:
         manifest.scales, manifest.balance, manifest.later = None, None, Later()
     if settings.temporal:
@@ -113,7 +115,7 @@ def fit_channels(
         if is_new:
             save_lessons(state, learn_lessons(observations, mapper))
         pieces = cut_into_pieces([one.cadence for one in observations], manifest.later.items)
-        manifest.scales, manifest.combined = calibrate_channels(
+        manifest.scales, manifest.combined, _ = calibrate_channels(
             observations, partial(lessons_of, state), manifest.held_out, settings, mapper, manifest.scales, pieces
         )
     else:
@@ -135,19 +137,30 @@ def _can_wait(contents: Contents, later: Later) -> bool:
 
 
 def _add_videos(
-    before: State, state: State, contents: Contents, manifest: ReferenceManifest, first_item: int, mapper: Mapper
-) -> list[HeldOut]:
-    """Count the new items in the views that there are, and return their held-out windows as all channels judge them."""
+    before: State,
+    state: State,
+    contents: Contents,
+    manifest: ReferenceManifest,
+    first_item: int,
+    mapper: Mapper,
+    rate: float,
+) -> list[HeldOut] | None:
+    """Count the new items in the views that there are, and return their held-out windows as all channels judge them.
+
+    Return None if they would have raised an alarm. They then have more to teach: other views, scales or limits.
+    """
     observations, lessons = observations_of(state.folder, contents, first_item), load_lessons(before)
     cadences, earlier = [one.cadence for one in observations], manifest.later
     done = contents.steps - sum(cadence.steps for cadence in cadences)
     pieces = later_pieces(cadences, len(lessons.counts) - bool(earlier.items), done, done - earlier.steps)
-    save_lessons(state, add_to_lessons(lessons, observations, pieces, mapper))
     windows = [one._replace(item=one.item - first_item) for one in manifest.held_out if one.item >= first_item]
-    _, judged = calibrate_channels(
-        observations, partial(lessons_of, state), windows, contents.settings, mapper, manifest.scales, pieces
+    judged = calibrate_channels(
+        observations, partial(lessons_of, before), windows, contents.settings, mapper, manifest.scales, pieces
     )
-    return [one._replace(item=one.item + first_item) for one in judged]
+    if judged.would_alarm(calibration_of(manifest, contents.settings).threshold(rate) or 0):
+        return None
+    save_lessons(state, add_to_lessons(lessons, observations, pieces, mapper))
+    return [one._replace(item=one.item + first_item) for one in judged.windows]
 
 
 def _add_pictures(

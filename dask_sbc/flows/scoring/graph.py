@@ -17,6 +17,7 @@ import numpy as np
 from distributed import Client, Future
 
 from dask_sbc.batching import batched_by_weight
+from dask_sbc.blas import one_blas_thread
 from dask_sbc.cluster.jobs import Work, submit
 from dask_sbc.composition.gather import BlockFindings
 from dask_sbc.composition.reference_index import Area, block_areas
@@ -120,6 +121,7 @@ def submit_span(client: Client, span: Sequence[WindowRun]) -> Future:
 COMPOSE = Work(submit_span)
 
 
+@one_blas_thread()  # a picture's distances from its places depend on the order of their sums
 def _describe(queries: Sequence[Query], recipe: Recipe) -> list[Described | SbcError]:
     composer = recipe.composer()
     return [
@@ -142,8 +144,8 @@ def _search(described: Sequence[Described | SbcError], tile: Sequence[_Target], 
         if isinstance(whole := described[run], SbcError):
             found.append(_Found(run, start, whole))
         else:
-            cells, verdict = whole.during(rows)
-            findings = composer.search(Window(cells, start, size, exclusion), area)
+            cells, verdict, still = whole.during(rows)
+            findings = composer.search(Window(cells, start, size, exclusion, still), area)
             found.append(_Found(run, start, findings, None if any(findings.corner) else verdict))
             if progress:
                 progress(f"{start} {findings.corner}", math.prod(side.stop - side.start for side in area))
