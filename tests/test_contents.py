@@ -126,10 +126,10 @@ def pictures(seeds):
 @pytest.fixture
 def many(tmp_path, client, monkeypatch):
     monkeypatch.setattr("dask_sbc.engine.holdout._LEAST_IMAGES", 3)
-    monkeypatch.setattr("dask_sbc.flows.reference.channels.MOST_LAYOUTS", 100)
-    monkeypatch.setattr("dask_sbc.engine.shard_plans._MAX_SEGMENTS", 24)
+    monkeypatch.setattr("dask_sbc.flows.reference.additions.MOST_LAYOUTS", 100)
+    monkeypatch.setattr("dask_sbc.engine.shard_plans._MAX_SEGMENTS", 200)
     monkeypatch.setattr("dask_sbc.flows.reference.advice._LATEST", 4)
-    return sbc.fit(pictures(range(240)), tmp_path / "ref", false_alarm_rate=0.3)
+    return sbc.fit(pictures(range(240)), tmp_path / "ref", false_alarm_rate=0.1)
 
 
 def test_opening_scoring_and_appending_read_few_items(many, tmp_path, monkeypatch):
@@ -152,15 +152,21 @@ def test_opening_scoring_and_appending_read_few_items(many, tmp_path, monkeypatc
         sbc.fit({"005": synthetic.image(999, 16, 16)}, many.url, append=True)
 
 
-def test_a_few_more_pictures_are_judged_by_the_places_that_there_are_until_they_are_many(many):
-    first, odd = snapshot_of(many), {"odd": np.uint8(255) * (np.indices((16, 16)).sum(axis=0) % 6 < 3)}
-    grown = snapshot_of(sbc.fit(odd, many.url, append=True))
-    assert grown.manifest.later == (1, 1) and grown.manifest.balance == first.manifest.balance
-    *earlier, last = grown.manifest.combined
-    assert earlier == first.manifest.combined and last.item == 240 and last.peak > many.threshold
-    assert 240 not in load_places(grown.state).items
-    anew = snapshot_of(sbc.fit(pictures(range(300, 305)), many.url, append=True))
-    assert anew.manifest.later == (0, 0) and 240 in load_places(anew.state).items
+def test_a_few_more_pictures_leave_the_places_as_they_are_unless_they_are_unusual_or_many(many):
+    def append(added):
+        return snapshot_of(sbc.fit(added, many.url, append=True))
+
+    first = snapshot_of(many).manifest
+    highest = max(first.held_out, key=lambda window: window.peak).item
+    grown = append({"like it": pictures([highest])[f"{highest:03}"] ^ 1})
+    assert grown.manifest.later == (1, 1) and grown.manifest.balance == first.balance
+    lowered, new = sorted(set(grown.manifest.combined) - set(first.combined))
+    assert (lowered.item, new.item) == (highest, 240) and 240 not in load_places(grown.state).items
+    assert lowered.peak < next(window.peak for window in first.combined if window.item == highest)
+
+    anew = append({"odd": np.uint8(255) * (np.indices((16, 16)).sum(axis=0) % 6 < 3)})
+    assert anew.manifest.later == (0, 0) and {240, 241} < set(load_places(anew.state).items)
+    assert 247 in load_places(append(pictures(range(300, 306))).state).items
 
 
 def test_results_keep_the_items_without_their_reference_and_reclaim_frees_only_what_is_unused(many, tmp_path):

@@ -26,6 +26,7 @@ from dask_sbc.store.counts import Counts
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
 from dask_sbc.store.masks import Masks
+from dask_sbc.store.reclaim import reclaim
 from dask_sbc.store.reference import Snapshot
 from dask_sbc.store.shape_model import Fitting
 from tests import synthetic
@@ -46,6 +47,19 @@ def yard():
     return video
 
 
+def tiles(numbers):
+    return {f"{number:03}": synthetic.image(number, 8, 8) for number in numbers}
+
+
+def write_many(folder):
+    """A reference whose items lie in a segment and in its tail, and results that hold a copy of both."""
+    sbc.fit(tiles(range(260)), folder / "reference-many")
+    sbc.score(
+        tiles([7, 260]), sbc.fit(tiles([260]), folder / "reference-many", append=True), folder / "results-of-many"
+    )
+    reclaim(Folder.at(folder / "reference-many"))
+
+
 def write(folder):
     folder.mkdir()
     clips = {name: synthetic.clip(seed, 8, 16, 24) for seed, name in enumerate("ab")}
@@ -60,6 +74,7 @@ def write(folder):
     many = {f"{number:03}": pictures["a"][:8, :8] for number in range(300)}
     sbc.score(many, {"a": many["000"]}, folder / "results-many", threshold=1e6, keep="events")
     shutil.rmtree(folder / "results-many/reference")
+    write_many(folder)
     sbc.count({"yard": yard()}, folder / "counts", lines=[(80, 0, 80, 60)], source_fps=10, view=False)
     np.save(folder / "masks.npy", masks())
     ingest_masks(folder / "masks.npy", folder / "masks")
@@ -93,6 +108,18 @@ def test_rows_in_a_segment_and_pictures_that_were_not_kept():
     results = sbc.open_results(STORES / "2/results-many")
     assert len(results.summary) == 300 and results["299"].kept == [] and list((STORES / "2").glob("*/rows/*/table"))
     assert results["299"].frame_scores.item() == results["000"].score
+
+
+def test_a_reference_whose_items_are_rows(tmp_path, client):
+    folder, then = (
+        shutil.copytree(STORES / "2/reference-many", tmp_path / "ref"),
+        sbc.open_results(STORES / "2/results-of-many"),
+    )
+    assert open_reference(folder).items == list(tiles(range(261))) and list(folder.glob("rows/*/table"))
+    for name, result in sbc.score(tiles([7, 260]), folder, tmp_path / "results").items():
+        assert result.regions().reference.tolist() == then[name].regions().reference.tolist() == [name]
+        assert result.ges_lower == pytest.approx(then[name].ges_lower, rel=0.05)
+    assert sbc.fit(tiles([3, 261]), folder, append=True).items[-2:] == ["260", "261"]
 
 
 def test_counts_and_their_model(tmp_path, client):

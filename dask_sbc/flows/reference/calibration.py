@@ -9,13 +9,14 @@ from dask_sbc.cluster.jobs import map_items
 from dask_sbc.detection.calibration import HeldOut
 from dask_sbc.engine.composer import Composed
 from dask_sbc.engine.holdout import HeldOutWindow, thinned, windows_to_hold_out
-from dask_sbc.flows.reference.channels import fit_channels
+from dask_sbc.flows.reference.additions import Addition
+from dask_sbc.flows.reference.channels import fit_channels, mapper_of
 from dask_sbc.flows.scoring.graph import COMPOSE, Recipe, WindowRun, spans_of
 from dask_sbc.monitoring.run import Run
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Settings
-from dask_sbc.store.reference import ReferenceManifest
+from dask_sbc.store.reference import ReferenceManifest, calibration_of
 from dask_sbc.store.shards import read_cells
 from dask_sbc.store.state import State
 
@@ -43,12 +44,19 @@ def calibrate(
     run: Run, state: State, contents: Contents, manifest: ReferenceManifest, first_item: int | None, rate: float
 ) -> None:
     """Enter in the manifest how held-out material scores. The items from `first_item` on are new, if any are."""
+    earlier = {*manifest.held_out, *manifest.held_out_pretrained}
     manifest.held_out = _hold_out(run, state, contents, manifest.held_out, first_item, rate)
     known, manifest.held_out_pretrained = manifest.held_out_pretrained, []
     if contents.pretrained:
         pretrained = State(state.folder, contents.pretrained)
         manifest.held_out_pretrained = _hold_out(run, pretrained, pretrained.read(), known, first_item, rate)
-    fit_channels(run, state, contents, manifest, first_item, rate)
+    if first_item and manifest.state and contents.settings.has_channels:
+        rescored = {window.item for window in {*manifest.held_out, *manifest.held_out_pretrained} - earlier}
+        threshold = calibration_of(manifest, contents.settings).threshold(rate) or 0
+        addition = Addition(State(state.folder, manifest.state), state, contents, first_item, rescored, threshold)
+        if addition.enter(manifest, mapper_of(run, state)):
+            return
+    fit_channels(run, state, contents, manifest, is_new=first_item is not None)
 
 
 def _hold_out(

@@ -92,7 +92,8 @@ class _Target(NamedTuple):
 
 def spans_of(runs: Iterable[WindowRun]) -> Iterator[list[WindowRun]]:
     """Group consecutive runs that share a reference into spans."""
-    limit = setting("span-cells")
+    # A long span spares a video frames that two would both decode. Separate items share none, and want more tasks.
+    limit = setting("span-cells") / 2
     for _, alike in groupby(runs, lambda run: run.recipe.state):
         yield from batched_by_weight(
             alike, lambda run: max(search_work(run.query.shape, run.recipe.settings), limit / 64), limit
