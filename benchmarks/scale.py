@@ -19,6 +19,7 @@ from dask_sbc.store.writer import writing
 from datasets import umn
 
 _ITEMS, _SCORED, _MINUTES, _FPS = 200_000, 2000, 10, 30
+_CLIPS = 300, 5000
 
 
 def _contents(folder: Path) -> tuple[int, int]:
@@ -81,6 +82,15 @@ def large_reference(_: Path, scratch: Path) -> Iterator[str]:
     yield f"  to append one: {_appends([large, small], new)}"
 
 
+def many_clips(_: Path, scratch: Path) -> Iterator[str]:
+    small, large = (
+        sbc.fit(workloads.passers(scratch / str(count), count, count), scratch / f"{count}.zarr").url
+        for count in _CLIPS
+    )
+    new = sorted(workloads.passers(scratch / "new", 5, 0).iterdir())
+    yield f"to append one clip to {_CLIPS[1]:,}, against {_CLIPS[0]}: {_appends([large, small], new)}"
+
+
 def hour(data: Path, scratch: Path) -> Iterator[str]:
     """The quiet footage is a query up to its escape. Both are played forwards and backwards, so that no cut shows."""
     footage = umn.load(data, "scene2")
@@ -99,4 +109,4 @@ def hour(data: Path, scratch: Path) -> Iterator[str]:
         yield f"  for an hour: {files:.0f} files, {size / 1e6:.1f} MB"
 
 
-CASES = {"one more": one_more, "large reference": large_reference, "hour": hour}
+CASES = {"one more": one_more, "large reference": large_reference, "many clips": many_clips, "hour": hour}

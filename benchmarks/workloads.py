@@ -61,6 +61,18 @@ def crops(folder: Path, count: int, side: int, seed: int, noise: int = 0) -> Pat
     return folder
 
 
+def passers(folder: Path, count: int, seed: int) -> Path:
+    """Grey clips of 48x32 and 20 frames, in each of which a square crosses one noisy scene."""
+    folder.mkdir()
+    scene, rng = photographs.gravel()[:32, :48] // 2, np.random.default_rng(seed)
+    for number in range(count):
+        clip, y = scene + rng.integers(4, size=(20, *scene.shape), dtype=np.uint8), rng.integers(8, 16)
+        for t, frame in enumerate(clip):
+            frame[y : y + 8, 2 * t : 2 * t + 8] = 220
+        np.save(folder / f"{seed}-{number}.npy", clip)
+    return folder
+
+
 def pans(folder: Path, count: int, frames: int, seed: int) -> list[Path]:
     """Grey clips of 320x208 that pan over one texture. Every cell changes, so the index is at its largest."""
     folder.mkdir()
