@@ -55,7 +55,7 @@ def main(sources: str, reference: str, output: str) -> None:
         ("describe", grid.Chunk, ["cells"]),
         ("describe", grid, ["describe_windows"]),
         ("channels", observation.Observer, ["_reduced", "_measure"]),
-        ("channels", composer, ["read"]),
+        ("channels", composer.VideoChannels, ["describe"]),
         ("channels", surprise.Scales, ["judge", "combine"]),
         ("look up", index.ReferenceIndex, ["search"]),  # with the null model, and choosing the seeds
         ("grow", search, ["grow_regions", "nearby_shifts"]),

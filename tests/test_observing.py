@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from dask_sbc.composition.features.filters import gaussian_taps
 from dask_sbc.detection.alignment import Pose, Texture, register, relief, shrink, surroundings, warp
-from dask_sbc.detection.channels import read
+from dask_sbc.detection.channels import read, read_in_runs
 from dask_sbc.detection.flow import velocities
 from dask_sbc.detection.observation import Cadence, Observer, logarithms, observed_size
 from dask_sbc.detection.scenery import Scenery, View, beyond, matching_gains
@@ -182,6 +182,9 @@ def test_any_run_of_time_steps_reads_as_in_the_whole_item_from_the_frames_that_i
     experience = lessons.experience(mirror=False)
     true = read(whole, range(cadence.steps), experience)
     assert true.values.any() and true.faults.max() > 1
+    runs = read_in_runs(whole, [range(cadence.steps)[n : n + 7] for n in range(0, cadence.steps, 7)], experience)
+    for parts, of_whole in zip(zip(*runs, strict=True), true, strict=True):
+        np.testing.assert_array_equal(np.concatenate(parts), of_whole)
     for start in 0, *rng.integers(cadence.steps, size=4), cadence.steps - 1:
         stop = min(cadence.steps, start + rng.integers(1, 5))
         needed = cadence.needs(start, stop)

@@ -1,7 +1,7 @@
 """The channels beside composition: what is unusual about speed, direction, place, and what stays."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -80,15 +80,16 @@ def count(
 
 def read(observation: Observation, steps: range, experience: Experience) -> Readings:
     """Judge some time steps. Each depends on its own surroundings alone, so any cut into runs gives the same."""
+    return next(read_in_runs(observation, [steps], experience))
+
+
+def read_in_runs(observation: Observation, runs: Iterable[range], experience: Experience) -> Iterator[Readings]:
+    """`read` consecutive runs of time steps, and work out once what they share. Readings are large."""
     scenery, cadence, habits = (
         Scenery(observation, experience.views, experience.lock),
         observation.cadence,
         experience.habits,
     )
-    lasting = observation.lasting_velocities(steps.start, steps.stop)
-    values = np.zeros((len(steps), len(CHANNELS) - 1, *lasting.shape[2:]), np.float32)
-    active = np.ones((len(steps), *lasting.shape[2:]), np.bool_)
-    faults, faults_nearby = (np.zeros((len(steps), len(FAULTS)), np.float32) for _ in range(2))
     looks = [Look.of(view.picture[0]) for view in experience.views]
 
     @cache
@@ -107,34 +108,40 @@ def read(observation: Observation, steps: range, experience: Experience) -> Read
         # One snapshot shows nothing lasting, but it is all there is of the shortest clips.
         return np.asarray(ranked[(len(near) - 1) // 2] * (len(near) > 1 or cadence.snapshots == 1))
 
-    @cache
+    @lru_cache(2)
     def staying(still: int, view: int) -> np.ndarray:
         return _staying(scenery, still, view, habits[view])
 
-    for snapshot, run in groupby(steps, cadence.snapshot_at):
-        rows = np.array(list(run)) - steps.start
-        scenery.move_on(snapshot)
-        faults[rows] = lasting_severity(snapshot)
-        faults_nearby[rows] = np.max(
-            [lasting_severity(n) for n in cadence.near(snapshot, cadence.in_snapshots(MOMENT_SECONDS))], axis=0
-        )
-        view, pose, match = scenery.best_sighting(snapshot, list(habits) or [0])
-        in_view = view in habits and match > experience.lock
-        movement = habits[view].movement if in_view else experience.movement_anywhere
-        travels = lasting[rows[0] : rows[-1] + 1].any(axis=1)
-        for row in rows if travels.any() else ():
-            is_shared = row > rows[0] and (steps.start + row) % cadence.gap
-            values[row, :2] = values[row - 1, :2] if is_shared else _moving(lasting[row], movement, pose)
-        if in_view:
-            passing = _passing(scenery, snapshot, view)
-            values[rows, 2] = _out_of_view(blur(habits[view].distance * passing, 0.8), pose)
-            # A single still can catch somebody who only pauses, so two in a row must agree.
-            still = cadence.still_at(snapshot)
-            before = staying(cadence.still_before(still), view)
-            values[rows, 3] = _out_of_view(np.minimum(before, staying(still, view)), pose)
-            active[rows] = (_out_of_view(passing, pose) > 0) | travels
+    def read_run(steps: range) -> Readings:
+        lasting = observation.lasting_velocities(steps.start, steps.stop)
+        values = np.zeros((len(steps), len(CHANNELS) - 1, *lasting.shape[2:]), np.float32)
+        active = np.ones((len(steps), *lasting.shape[2:]), np.bool_)
+        faults, faults_nearby = (np.zeros((len(steps), len(FAULTS)), np.float32) for _ in range(2))
+        for snapshot, run in groupby(steps, cadence.snapshot_at):
+            rows = np.array(list(run)) - steps.start
+            scenery.move_on(snapshot)
+            faults[rows] = lasting_severity(snapshot)
+            faults_nearby[rows] = np.max(
+                [lasting_severity(n) for n in cadence.near(snapshot, cadence.in_snapshots(MOMENT_SECONDS))], axis=0
+            )
+            view, pose, match = scenery.best_sighting(snapshot, list(habits) or [0])
+            in_view = view in habits and match > experience.lock
+            movement = habits[view].movement if in_view else experience.movement_anywhere
+            travels = lasting[rows[0] : rows[-1] + 1].any(axis=1)
+            for row in rows if travels.any() else ():
+                is_shared = row > rows[0] and (steps.start + row) % cadence.gap
+                values[row, :2] = values[row - 1, :2] if is_shared else _moving(lasting[row], movement, pose)
+            if in_view:
+                passing = _passing(scenery, snapshot, view)
+                values[rows, 2] = _out_of_view(blur(habits[view].distance * passing, 0.8), pose)
+                # A single still can catch somebody who only pauses, so two in a row must agree.
+                still = cadence.still_at(snapshot)
+                before = staying(cadence.still_before(still), view)
+                values[rows, 3] = _out_of_view(np.minimum(before, staying(still, view)), pose)
+                active[rows] = (_out_of_view(passing, pose) > 0) | travels
+        return Readings(values, active, faults, faults_nearby)
 
-    return Readings(values, active, faults, faults_nearby)
+    return map(read_run, runs)
 
 
 def _travelling(velocities: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -18,7 +18,7 @@ from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
 from dask_sbc.config import setting
 from dask_sbc.detection.balance import OtherMaps
-from dask_sbc.detection.channels import read
+from dask_sbc.detection.channels import read_in_runs
 from dask_sbc.detection.experience import Experience
 from dask_sbc.detection.surprise import Scales, Verdict
 from dask_sbc.engine.accepted import Accepted
@@ -27,6 +27,8 @@ from dask_sbc.engine.ignoring import cells_left_out
 from dask_sbc.process_state import keeping_caches
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
+
+_READ_AT_ONCE = 1_000_000  # velocities. The readings of so many take about 25 MB.
 
 
 @contextmanager
@@ -85,9 +87,17 @@ class VideoChannels(NamedTuple):
 
     def describe(self, chunk: Chunk, encoder: Encoder) -> Described:
         cells, observation, still = chunk.observe(encoder)
-        readings = read(observation, range(chunk.start, chunk.start + chunk.steps), self.experience)
+        steps, length = (
+            range(chunk.start, chunk.start + chunk.steps),
+            max(8, _READ_AT_ONCE // observation.velocities[0].size),
+        )
+        runs = (steps[first : first + length] for first in range(0, len(steps), length))
         ignored = cells_left_out(chunk.settings, chunk.selection.size)
-        return Described(cells, self.scales.judge(readings, cells.shape[1:3], ignored), still)
+        verdicts = [
+            self.scales.judge(readings, cells.shape[1:3], ignored)
+            for readings in read_in_runs(observation, runs, self.experience)
+        ]
+        return Described(cells, Verdict(*map(np.concatenate, zip(*verdicts, strict=True))), still)
 
     def combine(self, irregularity: np.ndarray, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:
         return self.scales.combine(irregularity, verdict)
