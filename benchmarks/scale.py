@@ -11,7 +11,7 @@ import numpy as np
 
 import dask_sbc as sbc
 from benchmarks import workloads
-from benchmarks.timing import sbc_command, spread
+from benchmarks.timing import Usage, sbc_command, spread
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results_manifest import ResultsManifest
@@ -42,29 +42,32 @@ def _multiply(store: Folder) -> None:
         write_tables(store, writer.manifest)
 
 
+def _cost_ratios(pairs: Iterable[Iterable[Usage]]) -> list[str]:
+    """Of the first run of each pair against the second: in CPU time, and in memory."""
+    costs = [np.divide(*((run.cpu, run.megabytes) for run in runs)) for runs in pairs]
+    return [spread(ratios, digits=2) for ratios in np.transpose(costs)]
+
+
 def one_more(_: Path, scratch: Path) -> Iterator[str]:
     reference = sbc.fit(workloads.crops(scratch / "normal", 50, 32, seed=0), scratch / "reference").url
     sbc.score(workloads.crops(scratch / "many", _SCORED, 32, seed=1), reference, large := scratch / "large")
     files, size = _contents(large)
     yield f"{_SCORED:,} images of 32x32: {files / _SCORED:.3f} files and {size / _SCORED:.0f} bytes each"
     _multiply(Folder.at(large))
-    costs = []
+    pairs = []
     for number, path in enumerate(sorted(workloads.crops(scratch / "new", 5, 32, seed=2).iterdir())):
         path = path.rename(path.with_name(f"{2 * number}-new.png"))
         shutil.rmtree(scratch / "empty", ignore_errors=True)
-        runs = (sbc_command("score", path, "--reference", reference, "-o", out) for out in (large, scratch / "empty"))
-        costs.append(np.divide(*((run.cpu, run.megabytes) for run in runs)))
-    cpu, memory = (spread(ratios, digits=2) for ratios in np.transpose(costs))
+        outputs = large, scratch / "empty"
+        pairs.append([sbc_command("score", path, "--reference", reference, "-o", output) for output in outputs])
+    cpu, memory = _cost_ratios(pairs)
     yield f"one more in {len(sbc.open_results(large)):,}, against an empty store: {cpu} the CPU, {memory} the memory"
 
 
 def _appends(references: Sequence[str], sources: Iterable[Path]) -> str:
     """The ratios of what it costs to append each source to the first reference and to the second."""
-    costs = []
-    for path in sources:
-        runs = (sbc_command("fit", path, "-o", reference, "--append") for reference in references)
-        costs.append(np.divide(*((run.cpu, run.megabytes) for run in runs)))
-    return "{} the CPU, {} the memory".format(*(spread(ratios, digits=2) for ratios in np.transpose(costs)))
+    pairs = ([sbc_command("fit", path, "-o", one, "--append") for one in references] for path in sources)
+    return "{} the CPU, {} the memory".format(*_cost_ratios(pairs))
 
 
 def large_reference(_: Path, scratch: Path) -> Iterator[str]:
@@ -73,12 +76,12 @@ def large_reference(_: Path, scratch: Path) -> Iterator[str]:
     large = sbc.fit(workloads.crops(scratch / "many", _ITEMS, 16, seed=1, noise=2), scratch / "large").url
     new = sorted(workloads.crops(scratch / "new", 5, 16, seed=2, noise=2).iterdir())
     new = [path.rename(path.with_name(f"new-{path.name}")) for path in new]
-    costs = []
-    for path in new:
-        runs = (sbc_command("score", path, "--reference", one, "-o", f"{one}-{path.stem}") for one in (large, small))
-        costs.append(np.divide(*(run.cpu for run in runs)))
+    cpu = _cost_ratios(
+        [sbc_command("score", path, "--reference", one, "-o", f"{one}-{path.stem}") for one in (large, small)]
+        for path in new
+    )[0]
     yield f"against {_SCORED:,} images, a reference of {_ITEMS:,} takes"
-    yield f"  to score one: {spread(costs, digits=2)} the CPU"
+    yield f"  to score one: {cpu} the CPU"
     yield f"  to append one: {_appends([large, small], new)}"
 
 

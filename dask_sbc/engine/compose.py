@@ -106,9 +106,8 @@ def compose(
     probed = probe_array(query, "query", hints)
     sources, options = probe_arrays(reference, hints), FitOptions(size, fps, mirror, alarms=False)
     settings = options.settings_for(sources)
-    contents, index = fit_in_memory(
-        sources, msgspec.structs.replace(settings, shortcuts=settings.temporal)
-    )  # as `score`
+    settings = msgspec.structs.replace(settings, shortcuts=settings.temporal)  # so that it gives what `score` does
+    contents, index = fit_in_memory(sources, settings)
     grid = CellGrid(probed, contents.settings)
     edges = window_edges(grid.shape[0], contents.settings.block[0])
     return QueryComposition(grid, contents, list(Composer(index, contents.settings).compose_windows(grid, edges)))

@@ -5,6 +5,7 @@ import numpy as np
 from dask_sbc.detection.experience import Counts, Stills
 from dask_sbc.detection.lessons import Lessons, joined
 from dask_sbc.detection.observation import Cadence, Observation, observed_size
+from dask_sbc.errors import SbcError
 from dask_sbc.store.arrays import StoredArray, load_arrays, save_group
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
@@ -42,10 +43,12 @@ def stored_observation(
 
 
 def observations_of(reference: Folder, contents: Contents, first_item: int = 0) -> list[Observation]:
-    members = map(contents.member, range(first_item, len(contents.items)))
-    return [
-        stored_observation(reference, m.observation, m.item.size, contents.settings) for m in members if m.observation
-    ]
+    observations = []
+    for member in map(contents.member, range(first_item, len(contents.items))):
+        if member.observation is None:
+            raise SbcError(f"{reference}: is damaged: it lacks the observation of {member.item.name}")
+        observations.append(stored_observation(reference, member.observation, member.item.size, contents.settings))
+    return observations
 
 
 def read_observation_through(reference: Folder, key: str) -> None:

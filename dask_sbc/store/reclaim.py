@@ -87,7 +87,7 @@ def _unused(folder: Folder, manifest: object) -> Iterator[str]:
     elif isinstance(manifest, ReferenceManifest) and manifest.state is not None:
         contents = State(folder, manifest.state).read()
         keys = [manifest.state, *filter(None, [contents.pretrained])]
-        whole, network = [State(folder, key).read() for key in keys], contents.settings.network
+        whole, network = [contents, *(State(folder, key).read() for key in keys[1:])], contents.settings.network
         states += whole
         used = {
             "shards": {shard.key for state in whole for shard in state.shards},
