@@ -97,19 +97,23 @@ def _match(before: np.ndarray, now: np.ndarray, after: np.ndarray, weight: np.nd
             penalty[row * _LANES + k] = 1 + _PREFER_SLOW * (abs(row - _REACH) + abs(k - _REACH))
     # Each site's own cost of every displacement is worked out once, and kept for the few rows that add it up.
     own = np.empty((2 * _BOX + 1, width, len(penalty)), np.float32)
-    total = np.empty(len(penalty), np.float32)
+    columns, total = np.empty(own.shape[1:], np.float32), np.empty(len(penalty), np.float32)
     total_bits = total.view(np.int32)
     for y in range(-_BOX, height):
         if y + _BOX < height:
             _own_costs(ahead, now, behind, weight, y + _BOX, own[(y + _BOX) % len(own)])
+        summed = 0  # Neighbouring sites share the sums over their boxes' columns, which are known up to here.
         for x in range(width):
             if y < 0 or weight[y, x] < 0.5:
                 continue
             total[:] = np.float32(1e-12)
-            for at_y in range(max(0, y - _BOX), min(height, y + _BOX + 1)):
-                for at_x in range(max(0, x - _BOX), min(width, x + _BOX + 1)):
-                    if weight[at_y, at_x] >= 0.1:
-                        _add(own[at_y % len(own), at_x], total)
+            for at_x in range(max(0, x - _BOX), min(width, x + _BOX + 1)):
+                if at_x >= summed:
+                    columns[at_x], summed = 0, at_x + 1
+                    for at_y in range(max(0, y - _BOX), min(height, y + _BOX + 1)):
+                        if weight[at_y, at_x] >= 0.1:
+                            _add(own[at_y % len(own), at_x], columns[at_x])
+                _add(columns[at_x], total)
             # Positive floats rank as their bits do. With the place in the lowest bits, the best is one vector minimum.
             for i in range(len(total)):
                 total[i] *= penalty[i]
