@@ -20,6 +20,7 @@ class Manifest(Protocol):
 
 
 M = TypeVar("M", bound=Manifest)
+Earlier = TypeVar("Earlier", bound=Manifest)
 
 
 class DamagedManifest(SbcError):
@@ -88,12 +89,26 @@ def version_of(folder: Folder) -> int:
     return int((_envelope(folder, MANIFEST) or {})["format_version"])
 
 
-def is_outdated(folder: Folder, kind: type[Manifest], key: str = MANIFEST) -> bool:
-    return (_envelope(folder, key) or {}).get("format_version") in range(1, kind.FORMAT_VERSION)
+def is_outdated(folder: Folder, kind: type[Manifest]) -> bool:
+    return _is_before(_envelope(folder, MANIFEST), kind)
+
+
+def _is_before(envelope: dict[str, Any] | None, kind: type[Manifest]) -> bool:
+    return (envelope or {}).get("format_version") in range(1, kind.FORMAT_VERSION)
 
 
 def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
-    envelope = _envelope(folder, key)
+    return _opened(_envelope(folder, key), expected, folder, key)
+
+
+def read_either(folder: Folder, current: type[M], earlier: type[Earlier], key: str) -> M | Earlier:
+    """Read a manifest whose earlier versions have another layout."""
+    if _is_before(envelope := _envelope(folder, key), current):
+        return _opened(envelope, earlier, folder, key)
+    return _opened(envelope, current, folder, key)
+
+
+def _opened(envelope: dict[str, Any] | None, expected: type[M], folder: Folder, key: str) -> M:
     if envelope is None:
         cause = f"is not a {expected.KIND} store" if folder.exists() else "no such file or folder"
         raise SbcError(f"{folder}: {cause}")

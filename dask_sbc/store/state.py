@@ -9,7 +9,7 @@ from dask_sbc.errors import SbcError
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.layout import ObservationRecord, ShardRecord
-from dask_sbc.store.manifest import is_outdated, read_manifest, write_manifest
+from dask_sbc.store.manifest import read_either, write_manifest
 from dask_sbc.store.records import Item, Key, Settings
 
 
@@ -49,9 +49,9 @@ class State(NamedTuple):
         return f"states/{self.key}.json"
 
     def read(self) -> Contents:
-        if is_outdated(self.folder, Contents, self._file):
-            return read_manifest(self.folder, _Lists, self._file).contents()
-        contents = read_manifest(self.folder, Contents, self._file)
+        contents = read_either(self.folder, Contents, _Lists, self._file)
+        if isinstance(contents, _Lists):
+            return contents.contents()
         if not _adds_up(contents):
             raise SbcError(f"{self.folder}: is damaged: the shards of state {self.key} do not hold its items")
         return contents
