@@ -106,6 +106,8 @@ def test_a_stream_tells_of_an_event_while_it_lasts_and_copes_with_a_reused_array
 
 def test_a_stream_does_not_grow(scene):
     clip, held = walking(7, 64, (0, 64)), []
+    # The fixture's cluster runs in this process too, and its monitor's buffers come and go.
+    ours = [tracemalloc.Filter(False, f"*/{package}/*") for package in ("distributed", "psutil", "tornado", "asyncio")]
 
     def camera():
         for lap in range(30):
@@ -114,7 +116,7 @@ def test_a_stream_does_not_grow(scene):
                 gc.collect()
                 # Python's cache of attribute look-ups keeps up to 4096 names alive, and fills slowly.
                 getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
-                held.append(tracemalloc.get_traced_memory()[0])
+                held.append(sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces))
 
     detector = sbc.Detector(scene)
     detector.predict(clip)

@@ -105,6 +105,23 @@ def test_a_run_on_s3_equals_a_local_one_and_leaks_no_credential(cluster, bucket,
     assert not [name for name, data in (stored | local).items() if any(secret in data for secret in secrets)]
 
 
+def test_tables_of_many_rows_are_added_to_merged_and_reclaimed(bucket, output, tmp_path, client, monkeypatch):
+    monkeypatch.setattr("dask_sbc.store.rows.TAIL_ROWS", 2)
+    monkeypatch.setattr("dask_sbc.store.segments.CHUNK_ROWS", 2)
+    monkeypatch.setattr("dask_sbc.store.segments._CHUNKS_PER_SHARD", 2)
+
+    def filled(store):
+        for first in range(0, 12, 3):
+            pictures = {f"{seed:02}": synthetic.image(seed, 16, 16) for seed in range(first, first + 3)}
+            sbc.score(pictures, sbc.fit(pictures, f"{store}/reference", append=True), f"{store}/results")
+        for name in "reference", "results":
+            assert reclaim(folder := Folder.at(f"{store}/{name}")) and len((folder / "rows").names()) > 1
+        return stores.findings(sbc.open_results(f"{store}/results"))
+
+    found = filled(output)
+    assert len(found) == 12 and found == filled(tmp_path)
+
+
 def test_passing_errors_are_retried(cluster, bucket, expected, output):
     bucket.fail("", 29, 503, "SlowDown")
     cluster.run(*score(output))
