@@ -97,8 +97,8 @@ def _is_before(envelope: dict[str, Any] | None, kind: type[Manifest]) -> bool:
     return (envelope or {}).get("format_version") in range(1, kind.FORMAT_VERSION)
 
 
-def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
-    return _opened(_envelope(folder, key), expected, folder, key)
+def read_manifest(folder: Folder, expected: type[M]) -> M:
+    return _opened(_envelope(folder, MANIFEST), expected, folder, MANIFEST)
 
 
 def read_either(folder: Folder, current: type[M], earlier: type[Earlier], key: str) -> M | Earlier:
