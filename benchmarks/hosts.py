@@ -12,7 +12,7 @@ import psutil
 
 import dask_sbc as sbc
 from benchmarks.metering import DASK, SBC, service
-from tests import object_store, stores
+from tests.support import object_store, stores
 
 _ADDRESSES = {"head": "10.0.0.1", "left": "10.0.0.2", "right": "10.0.0.3"}
 _HEAD = _ADDRESSES["head"]
@@ -99,7 +99,9 @@ def on_three_hosts(scratch: Path) -> Iterator[str]:
     with _network(), ExitStack() as stack:
         hosts = _Hosts(scratch, stack)
         material, quiet = stores.make_material(hosts.files / "material"), ("--dashboard-address", "127.0.0.1:0")
-        hosts.start("head", "s3", sys.executable, "-m", "tests.object_store", _HEAD, 9000, scratch / "no-faults")
+        hosts.start(
+            "head", "s3", sys.executable, "-m", "tests.support.object_store", _HEAD, 9000, scratch / "no-faults"
+        )
         hosts.start("head", "scheduler", *DASK, "scheduler", "--host", _HEAD, "--protocol", "tls", *quiet)
         local = hosts.files / "local"
         hosts.run("alone", *SBC, "score", material / "new", "--reference", material / "normal", "-o", local)

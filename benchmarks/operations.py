@@ -18,8 +18,8 @@ from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reference import snapshot_of
 from datasets import umn
-from tests import stores
-from tests.processes import Cluster
+from tests.support import stores
+from tests.support.processes import Cluster
 
 _KILLS = 20
 _SPEEDUP_SECONDS = 900

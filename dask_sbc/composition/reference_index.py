@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.features.descriptor import Descriptor
-from dask_sbc.composition.features.filters import soft_floor
 from dask_sbc.composition.gather import BlockFindings, Composition, gather, shift_bits
 from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.composition.index import NOT_FOUND, KeyIndex, Neighbours, build_index, look_up, nothing_forbidden
@@ -18,6 +17,7 @@ from dask_sbc.composition.refine import Prices
 from dask_sbc.composition.search import ANY, IGNORED, Block, Exclusion, Grown, Terms, search_block
 from dask_sbc.composition.shape_codes import ShapeCode
 from dask_sbc.composition.shard import Shard, worth_indexing
+from dask_sbc.imaging.filters import soft_floor
 
 _KEYS_PER_SHARD, _ROUTER_KEYS = 8192, 2**20
 _MIN_VOTERS, _CELLS_PER_VOTER = 256, 128

@@ -8,8 +8,8 @@ from scipy import ndimage
 
 from dask_sbc.composition.carrying import PERIOD
 from dask_sbc.composition.features.descriptor import Descriptor, cell_grid
-from dask_sbc.composition.features.filters import rows_of
 from dask_sbc.composition.model import Encoder
+from dask_sbc.imaging.filters import rows_of
 from dask_sbc.jit import kernel
 
 _SIDE = 8

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from dask_sbc.counting.foreground import Background, Light
-from dask_sbc.detection.alignment import Texture, register, shrink
+from dask_sbc.imaging.registration import NormalizedTexture, block_mean, register
 from dask_sbc.jit import inner, kernel
 
 _CONTRAST, _TOLERANCES = 0.16, (8, 20)  # of the scene's brightness, and within these grey levels
@@ -48,8 +48,8 @@ def is_other_view(picture: np.ndarray, other: np.ndarray) -> bool:
     return bool((ours * theirs).sum() < _SAME_VIEW * np.sqrt(np.square(ours).sum() * np.square(theirs).sum()))
 
 
-def _texture(frame: np.ndarray) -> Texture:
-    return Texture.of(np.log(shrink(frame[..., 1], 3) + 8))
+def _texture(frame: np.ndarray) -> NormalizedTexture:
+    return NormalizedTexture.of(np.log(block_mean(frame[..., 1], 3) + 8))
 
 
 def _commonest(frames: np.ndarray, within: int) -> np.ndarray:

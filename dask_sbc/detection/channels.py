@@ -8,8 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.composition.features.filters import blur
-from dask_sbc.detection.alignment import Pose, shrink
 from dask_sbc.detection.experience import (
     BLOCK,
     SLOWEST,
@@ -25,6 +23,8 @@ from dask_sbc.detection.experience import (
 from dask_sbc.detection.faults import FAULTS, Look, picture_severities, severities
 from dask_sbc.detection.observation import MOMENT_SECONDS, Observation
 from dask_sbc.detection.scenery import Scenery, View, beyond, matching_gains
+from dask_sbc.imaging.filters import blur
+from dask_sbc.imaging.registration import Pose, block_mean
 
 CHANNELS = ("composition", "speed", "direction", "place", "still")
 _BODY = 1.5
@@ -191,7 +191,7 @@ def _staying(scenery: Scenery, still: int, view: int, habits: Habits) -> np.ndar
             beyond([known] * 2, here.nearly_all, gains[::-1].copy()),
         )
         differences.append(np.maximum(come, gone))
-    own, accepted = np.split(blur(shrink(np.array(differences)), 1.0), [len(differences) - len(habits.accepted)])
+    own, accepted = np.split(blur(block_mean(np.array(differences)), 1.0), [len(differences) - len(habits.accepted)])
     difference = own.min(axis=0)
     # A change of light alters much of the picture a little, and so raises the bar for all of it.
     noise = _STILL_FAINT + _STILL_ABOVE_NOISE * np.quantile(difference, 0.9) + _STILL_UNSETTLED * habits.unsettled

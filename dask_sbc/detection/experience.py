@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.composition.features.filters import blur
-from dask_sbc.detection.alignment import shrink, warp
 from dask_sbc.detection.scenery import View, beyond, matching_gains, sight
+from dask_sbc.imaging.filters import blur
+from dask_sbc.imaging.registration import block_mean, warp
 
 BLOCK = 8
 """Movement is counted in blocks of this many sites each way."""
@@ -118,7 +118,7 @@ class Habits(NamedTuple):
 
 
 def thumbnail(picture: np.ndarray) -> np.ndarray:
-    return shrink(np.nan_to_num(picture[0]), 4).ravel()
+    return block_mean(np.nan_to_num(picture[0]), 4).ravel()
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class Experience:
         unsettled = np.zeros(seen.shape, np.float32)
         for earlier, later in zip(stills, np.roll(stills, len(stills) // 2, axis=0), strict=True):
             unsettled = np.maximum(
-                unsettled, shrink(beyond([later] * 2, [earlier] * 2, matching_gains(later, earlier)))
+                unsettled, block_mean(beyond([later] * 2, [earlier] * 2, matching_gains(later, earlier)))
             )
         reach = _STAYING_SIGMA * side
         return Habits(
@@ -175,4 +175,4 @@ class Experience:
             if match > self.lock and seen.picture.shape == self.views[view].picture.shape:
                 picture = np.stack([warp(plane, pose) for plane in seen.picture])
                 place = np.kron(cells, np.ones([2 * sites[0] // len(cells)] * 2, np.float32))
-                yield picture, shrink(warp(place, pose)) > 0.5
+                yield picture, block_mean(warp(place, pose)) > 0.5

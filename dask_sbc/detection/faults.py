@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.features.filters import blur
-from dask_sbc.detection.alignment import shrink, warp
 from dask_sbc.detection.scenery import Scenery, Sighting, View, correlation, sight
+from dask_sbc.imaging.filters import blur
+from dask_sbc.imaging.registration import block_mean, warp
 
 FAULTS = ("covered", "frozen", "defocused", "moved")
 """In the order in which they are named when several tests fail."""
@@ -34,9 +34,9 @@ class Look(NamedTuple):
 
     @classmethod
     def of(cls, relief: np.ndarray) -> "Look":
-        coarse = blur(shrink(relief), 1.0)
+        coarse = blur(block_mean(relief), 1.0)
         detail = np.abs(relief - blur(relief, 1.0)).mean() / (np.abs(coarse).mean() + 1e-4)
-        return cls(shrink(np.abs(relief), 8), coarse, float(detail))
+        return cls(block_mean(np.abs(relief), 8), coarse, float(detail))
 
 
 def severities(scenery: Scenery, snapshot: int, of_picture: Callable[[int], np.ndarray]) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.features.filters import LUMA, blur, rows_of
-from dask_sbc.detection.alignment import Follower, Pose, relief, warp
-from dask_sbc.detection.flow import pool_moves, travel, velocities
 from dask_sbc.detection.takes import take_around
+from dask_sbc.imaging.filters import LUMA, blur, rows_of
+from dask_sbc.imaging.flow import pool_moves, travel, velocities
+from dask_sbc.imaging.registration import CameraTracker, Pose, log_highpass, warp
 from dask_sbc.jit import kernel
 
 _HALVED_ABOVE = 160
@@ -239,7 +239,7 @@ class Observer:
         moving = {frame for _, three in due for frame in three}
         waiting: dict[int, np.ndarray] = {}
         recent: list[tuple[np.ndarray, Pose]] = []
-        follower, latest, is_calm = Follower(), None, dict[int, bool]()
+        follower, latest, is_calm = CameraTracker(), None, dict[int, bool]()
         for number, frame in frames:
             if number % every == 0:
                 earlier, latest = latest, (self._reduced(frame) + np.float32(0.5)).astype(np.uint8)
@@ -252,7 +252,7 @@ class Observer:
                 step, three = due.popleft()
                 if len(set(three)) == 3 and not is_calm.get(cadence.beside(step).start):
                     for new in (waiting.pop(one) for one in three if one in waiting):
-                        plane = relief(logarithms(self._reduced(new), colour=False)[0])
+                        plane = log_highpass(logarithms(self._reduced(new), colour=False)[0])
                         recent = [*recent[-2:], (plane, follower.step(plane))]
                     self._measure(step - self._steps.start, recent)
                 waiting = {later: held for later, held in waiting.items() if later >= three[0]}

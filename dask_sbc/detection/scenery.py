@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.composition.features.filters import blur
-from dask_sbc.detection.alignment import Pose, Texture, registrations, relief, shrink, warp
 from dask_sbc.detection.observation import Observation, are_alike, logarithms
+from dask_sbc.imaging.filters import blur
+from dask_sbc.imaging.registration import NormalizedTexture, Pose, block_mean, log_highpass, registrations, warp
 from dask_sbc.jit import kernel
 
 _LOCK, _FEATURELESS = 0.3, 0.15
@@ -24,12 +24,12 @@ class View(NamedTuple):
     """One way in which the camera points: the reliefs (3, y, x) of a snapshot, and its texture."""
 
     picture: np.ndarray
-    texture: Texture
+    texture: NormalizedTexture
 
     @classmethod
     def of(cls, snapshot: np.ndarray) -> "View":
-        picture = np.stack([relief(plane) for plane in logarithms(snapshot, colour=True)])
-        return cls(picture, Texture.of(picture[0]))
+        picture = np.stack([log_highpass(plane) for plane in logarithms(snapshot, colour=True)])
+        return cls(picture, NormalizedTexture.of(picture[0]))
 
 
 class Sighting(NamedTuple):
@@ -65,7 +65,7 @@ def choose_views(snapshots: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
     """
     candidates = [View.of(snapshot) for snapshot in snapshots]
     # The most typical come first, so that the main view is no flash, and not the end of a pan.
-    thumbnails = np.stack([shrink(one.picture[0], 8).ravel() for one in candidates])
+    thumbnails = np.stack([block_mean(one.picture[0], 8).ravel() for one in candidates])
     chosen: list[int] = []
     matches = []
     for number in np.argsort(np.abs(thumbnails - np.median(thumbnails, axis=0)).sum(axis=1), kind="stable").tolist():
@@ -171,15 +171,15 @@ class Scenery:
         """
         if (snapshot := self.stand_in(snapshot), view, still) not in self._foregrounds:
             picture, known = self.aligned(snapshot, view), self.still(still, view)
-            excess = blur(shrink(beyond([picture] * 2, known.usual, matching_gains(picture, known.middle))), 0.8)
+            excess = blur(block_mean(beyond([picture] * 2, known.usual, matching_gains(picture, known.middle))), 0.8)
             noise = np.float32(_FAINT + _ABOVE_NOISE * np.sort(some := excess[::2, ::2].ravel())[len(some) * 3 // 4])
             self._foregrounds[snapshot, view, still] = np.clip(excess / noise - 1, 0, 1) * ~known.captions
         return self._foregrounds[snapshot, view, still]
 
 
-def captions(relief: np.ndarray) -> np.ndarray:
+def captions(highpass: np.ndarray) -> np.ndarray:
     """The sites of what looks like a burned-in clock or name: a long, thin row of strokes at the top or the bottom."""
-    strokes = shrink(np.nan_to_num(np.abs(np.diff(relief, axis=1, append=relief[:, -1:]))))
+    strokes = block_mean(np.nan_to_num(np.abs(np.diff(highpass, axis=1, append=highpass[:, -1:]))))
     band, length = max(1, round(_CAPTION_BAND * len(strokes))), max(3, strokes.shape[1] // 8)
     rows = ndimage.uniform_filter1d(strokes, length, axis=1, mode="constant")
     beside = np.pad(rows, [(3, 3), (0, 0)])

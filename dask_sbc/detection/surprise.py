@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.features.filters import soft_floor
 from dask_sbc.detection.channels import CHANNELS, Readings
+from dask_sbc.imaging.filters import soft_floor
 
 UNIT_SECONDS = 2.0
 """A surprise of b bits means that a channel rises so high in one of 2^b normal stretches of this length."""

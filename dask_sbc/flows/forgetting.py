@@ -10,11 +10,11 @@ from functools import cache, partial
 import pandas as pd
 from dask.utils import parse_timedelta
 
+from dask_sbc.cluster.record import remove_records
 from dask_sbc.errors import SbcError, attempt, blaming, counted
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.media.listing import revision_of
 from dask_sbc.media.source import Location, filesystem
-from dask_sbc.monitoring.record import remove_records
 from dask_sbc.store.failures import has_gone
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.hierarchy import METADATA

@@ -12,6 +12,7 @@ import pandas as pd
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import running
 from dask_sbc.engine.sources import FrameSelection, ProbedSource, check_unchanged, probe
 from dask_sbc.errors import SbcError, attempt, blaming, counted, listed
 from dask_sbc.flows.cameras import for_each_camera
@@ -19,7 +20,6 @@ from dask_sbc.media.encoding import picture_bytes, write_clip
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.media.source import Location, filesystem
 from dask_sbc.media.timeline import Timeline, frame_rate
-from dask_sbc.monitoring.run import running
 from dask_sbc.report.exported import Export, Record
 from dask_sbc.report.painting import box_overlay, mask_overlay
 from dask_sbc.store.extents import Event, source_mask

@@ -18,10 +18,10 @@ from distributed import Future
 
 from dask_sbc import __version__
 from dask_sbc.cluster.jobs import graph_of, map_items, submit
+from dask_sbc.cluster.run import running
 from dask_sbc.errors import SbcError
 from dask_sbc.media.encoding import clip_bytes, picture_bytes
 from dask_sbc.media.walking import ASSETS_MARKER
-from dask_sbc.monitoring.run import running
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 

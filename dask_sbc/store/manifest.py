@@ -20,7 +20,6 @@ class Manifest(Protocol):
 
 
 M = TypeVar("M", bound=Manifest)
-Earlier = TypeVar("Earlier", bound=Manifest)
 
 
 class DamagedManifest(SbcError):
@@ -97,15 +96,8 @@ def _is_before(envelope: dict[str, Any] | None, kind: type[Manifest]) -> bool:
     return (envelope or {}).get("format_version") in range(1, kind.FORMAT_VERSION)
 
 
-def read_manifest(folder: Folder, expected: type[M]) -> M:
-    return _opened(_envelope(folder, MANIFEST), expected, folder, MANIFEST)
-
-
-def read_either(folder: Folder, current: type[M], earlier: type[Earlier], key: str) -> M | Earlier:
-    """Read a manifest whose earlier versions have another layout."""
-    if _is_before(envelope := _envelope(folder, key), current):
-        return _opened(envelope, earlier, folder, key)
-    return _opened(envelope, current, folder, key)
+def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
+    return _opened(_envelope(folder, key), expected, folder, key)
 
 
 def _opened(envelope: dict[str, Any] | None, expected: type[M], folder: Folder, key: str) -> M:
@@ -129,6 +121,11 @@ def _opened(envelope: dict[str, Any] | None, expected: type[M], folder: Folder, 
         # Before 0.23, msgspec raises one of the last two for a whole number that is too large for a float.
         causes = msgspec.ValidationError, UnicodeError, SystemError, OverflowError
         with blaming(folder.child(key), "be read, it is damaged", *causes):
-            return _convert(envelope["content"], expected, folder)
+            content = envelope["content"]
+            if _is_before(envelope, expected):
+                from dask_sbc.store import migrate  # it imports the schemas, which import this module
+
+                content = migrate.upgrade(expected.KIND, envelope["format_version"], content, folder)
+            return content if isinstance(content, expected) else _convert(content, expected, folder)
     except SbcError as error:
         raise DamagedManifest(str(error)) from error

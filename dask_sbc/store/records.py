@@ -9,7 +9,7 @@ from dask_sbc.composition.features import DESCRIPTORS
 from dask_sbc.composition.features.descriptor import Descriptor
 from dask_sbc.composition.features.network import NetworkDescriptor
 from dask_sbc.detection.channels import CHANNELS
-from dask_sbc.detection.events import PICTURE_CHANNELS
+from dask_sbc.detection.events import CAUSES, PICTURE_CHANNELS
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source
 from dask_sbc.media.timeline import Pause
 
@@ -67,6 +67,11 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def has_channels(self) -> bool:
         return len(self.channels) > 1
+
+    @property
+    def causes(self) -> tuple[str, ...]:
+        """The names that the numbers in a map of causes stand for. Empty if composition is the only channel."""
+        return CAUSES if self.has_channels else ()
 
     @property
     def is_observed(self) -> bool:

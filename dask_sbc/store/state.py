@@ -1,41 +1,15 @@
 """Reading and writing the contents of a reference, in the reference itself or as a copy in results."""
 
 from collections.abc import Iterable
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from dask_sbc.errors import SbcError
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.layout import ObservationRecord, ShardRecord
-from dask_sbc.store.manifest import read_either, write_manifest
-from dask_sbc.store.records import Item, Key, Settings
-
-
-class _Lists(msgspec.Struct):
-    """A state of version 1 or 2, which lists everything in its one file."""
-
-    KIND: ClassVar[str] = Contents.KIND
-    FORMAT_VERSION: ClassVar[int] = 2
-
-    settings: Settings
-    model: Key
-    items: list[Item]
-    shards: list[ShardRecord]
-    observations: list[ObservationRecord] = []
-    pretrained: Key | None = None
-
-    def __post_init__(self) -> None:
-        owners = [segment.item for shard in self.shards for segment in shard.segments]
-        if not self.items or owners != sorted(owners) or set(owners) != set(range(len(self.items))):
-            raise ValueError("its shards do not hold its items")
-        if len(self.observations) != len(self.items) * self.settings.is_observed:
-            raise ValueError("it lacks the observations of its items")
-
-    def contents(self) -> Contents:
-        empty = Contents(self.settings, self.model, pretrained=self.pretrained)
-        return empty.extended(self.items, self.shards, self.observations)
+from dask_sbc.store.manifest import read_manifest, write_manifest
+from dask_sbc.store.records import Settings
 
 
 class State(NamedTuple):
@@ -49,9 +23,7 @@ class State(NamedTuple):
         return f"states/{self.key}.json"
 
     def read(self) -> Contents:
-        contents = read_either(self.folder, Contents, _Lists, self._file)
-        if isinstance(contents, _Lists):
-            return contents.contents()
+        contents = read_manifest(self.folder, Contents, self._file)
         if not _adds_up(contents):
             raise SbcError(f"{self.folder}: is damaged: the shards of state {self.key} do not hold its items")
         return contents

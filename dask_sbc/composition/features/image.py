@@ -6,8 +6,8 @@ from functools import cache, partial
 import numpy as np
 
 from dask_sbc.composition.features.descriptor import Round, cell_grid
-from dask_sbc.composition.features.filters import LUMA, blur, blur_along, pool_frames, pool_to_cells
 from dask_sbc.composition.model import Encoder
+from dask_sbc.imaging.filters import LUMA, blur, blur_along, pool_frames, pool_to_cells
 from dask_sbc.jit import kernel
 
 _STRIDE = 4

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
 from dask_sbc.composition.features.descriptor import Round, cell_grid
-from dask_sbc.composition.features.filters import LUMA, blur, pool_frames, rows_of
 from dask_sbc.composition.model import Encoder
+from dask_sbc.imaging.filters import LUMA, blur, pool_frames, rows_of
 from dask_sbc.jit import inner, kernel
 
 _PAIR_WEIGHTS = {-1: 1, 0: 2, 1: 1}

@@ -10,6 +10,7 @@ import numpy as np
 from dask_sbc import __version__
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run, running
 from dask_sbc.engine.options import FitOptions
 from dask_sbc.errors import SbcError, counted
 from dask_sbc.flows.archive import pairs
@@ -17,7 +18,6 @@ from dask_sbc.flows.archive.catalogue import Pose, catalogue_of
 from dask_sbc.flows.archive.queries import scratch_folder
 from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources
 from dask_sbc.flows.reference.fit import open_or_fit
-from dask_sbc.monitoring.run import Run, running
 from dask_sbc.retrieval.clusters import Link, find_clusters
 from dask_sbc.retrieval.similarity import mutual_similarity
 from dask_sbc.store.folder import Folder

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
+from dask_sbc.cluster.run import running
 from dask_sbc.config import setting
 from dask_sbc.flows.archive.tally import Tally
 from dask_sbc.flows.copies.entries import enter_sources, footage_of
@@ -12,7 +13,6 @@ from dask_sbc.flows.copies.searching import search_each, span_columns, working_f
 from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.reference.fit import fitted_reference
 from dask_sbc.media.source import Location
-from dask_sbc.monitoring.run import running
 from dask_sbc.retrieval.copies.overlaps import Overlap, group_duplicates, one_for_each_pair, overlaps_of
 from dask_sbc.retrieval.copies.search import Wanted
 from dask_sbc.retrieval.copies.spans import CopiedSpan

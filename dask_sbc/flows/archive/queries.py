@@ -11,6 +11,7 @@ from distributed import Future
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.jobs import graph_of, map_items
+from dask_sbc.cluster.run import running
 from dask_sbc.config import setting
 from dask_sbc.engine.grid import CellGrid, Chunk, grids_of
 from dask_sbc.engine.options import FitOptions
@@ -18,7 +19,6 @@ from dask_sbc.flows.archive.tally import Tally
 from dask_sbc.flows.inputs.finding import Reading, Sources, find_inputs
 from dask_sbc.flows.inputs.probing import probe_all
 from dask_sbc.flows.reference.fit import open_or_fit
-from dask_sbc.monitoring.run import running
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference, Snapshot

@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import median_high
 from typing import TYPE_CHECKING, Unpack
 
+from dask_sbc.cluster.run import Run, running
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.archive.queries import Matches, SearchRequest
@@ -17,7 +18,6 @@ from dask_sbc.flows.copies.searching import search_each, span_columns, working_f
 from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.reference.fit import fitted_reference
 from dask_sbc.media.source import Location
-from dask_sbc.monitoring.run import Run, running
 from dask_sbc.retrieval.copies.search import MIN_EVIDENCE, Wanted
 from dask_sbc.retrieval.copies.spans import CopiedSpan
 from dask_sbc.store.folder import Folder

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from dask_sbc.cluster.run import Run
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.media.source import Source
-from dask_sbc.monitoring.run import Run
 from dask_sbc.store.records import Item
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run
 from dask_sbc.engine.sources import Fail
 from dask_sbc.errors import SbcError, attempt, counted
 from dask_sbc.flows.copies.footage import Excerpt, Footage, StoredCells
 from dask_sbc.flows.inputs.probing import probe_all
 from dask_sbc.media.source import Source
-from dask_sbc.monitoring.run import Run
 from dask_sbc.retrieval.copies.fingerprints import source_keys
 from dask_sbc.retrieval.copies.thumbnails import Thumbnails
 from dask_sbc.store import thumbnails as stored

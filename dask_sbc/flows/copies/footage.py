@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.features.filters import LUMA
 from dask_sbc.composition.features.video import BRIGHTNESS_PLANE
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.reference.worker_cache import model_of
+from dask_sbc.imaging.filters import LUMA
 from dask_sbc.media.source import MAX_FRAMES
 from dask_sbc.media.timeline import Timeline, frame_rate
 from dask_sbc.retrieval.copies.thumbnails import Box, Frames, as_bytes, shrunk

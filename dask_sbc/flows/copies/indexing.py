@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run
 from dask_sbc.config import setting
 from dask_sbc.flows.reference.worker_cache import cached, remembered
-from dask_sbc.monitoring.run import Run
 from dask_sbc.retrieval.copies.candidates import MAX_SOURCES, KeyShard, index_keys
 from dask_sbc.retrieval.copies.fingerprints import KEY_BYTES
 from dask_sbc.retrieval.copies.search import Archive

@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError
@@ -19,7 +20,6 @@ from dask_sbc.flows.counting.placing import place_all, placed_key
 from dask_sbc.flows.inputs.finding import Inputs
 from dask_sbc.flows.inputs.probing import check_names, probe_all, renamed
 from dask_sbc.media.source import Source
-from dask_sbc.monitoring.run import Run, record_idle_run, running
 from dask_sbc.shapes.stamps import sides_of
 from dask_sbc.store.counting_model import CountingModel
 from dask_sbc.store.counts import (

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run
 from dask_sbc.counting.background import is_other_view
 from dask_sbc.counting.foreground import foreground
 from dask_sbc.counting.sightings import Sighting, sightings
@@ -15,7 +16,6 @@ from dask_sbc.errors import SbcError, attempt, counted
 from dask_sbc.flows.counting.periods import Footage, Period, read, selections, spread_over
 from dask_sbc.flows.mixture.em import Plan, fit_mixture
 from dask_sbc.flows.mixture.partitions import Partitions
-from dask_sbc.monitoring.run import Run
 from dask_sbc.shapes.figures import BODY, MARGIN, WIDEST, Figures, narrowed, single_figures
 from dask_sbc.shapes.perspective import Blob, fit_perspective
 from dask_sbc.store.counting_model import CountingModel, CountingModelManifest

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run
 from dask_sbc.counting.background import background_of, has_moved, is_other_view
 from dask_sbc.counting.foreground import Background
 from dask_sbc.engine.ignoring import has_other_aspect
@@ -16,7 +17,6 @@ from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.media.source import Source
 from dask_sbc.media.timeline import frame_rate
-from dask_sbc.monitoring.run import Run
 from dask_sbc.store.counts import work_folder
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run
 from dask_sbc.counting.census import FRAME
 from dask_sbc.counting.detections import DETECTION, detect
 from dask_sbc.engine.sources import Fail, FrameSelection
@@ -14,7 +15,6 @@ from dask_sbc.flows.counting.periods import ASSUMED_FPS, Footage, Period, read, 
 from dask_sbc.flows.inputs.stability import changed_while_read
 from dask_sbc.flows.reference.worker_cache import remembered
 from dask_sbc.media.source import Source
-from dask_sbc.monitoring.run import Run
 from dask_sbc.shapes.stamps import Stamps, stamps_of
 from dask_sbc.store.counting_model import CountingModel, CountingModelManifest
 from dask_sbc.store.counts import MODEL, Placed, work_folder

@@ -9,12 +9,12 @@ import numpy as np
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import running
 from dask_sbc.detection.accuracy import PixelCounts, PixelFigures
 from dask_sbc.errors import SbcError, attempt, counted, listed
 from dask_sbc.flows.evaluation.matching import Matcher
 from dask_sbc.media.listing import IMAGE_SUFFIXES, list_entries
 from dask_sbc.media.masks import read_pages
-from dask_sbc.monitoring.run import running
 from dask_sbc.store.evaluation import GOOD
 from dask_sbc.store.extents import enlarged
 from dask_sbc.store.folder import Folder

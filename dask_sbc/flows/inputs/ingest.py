@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.config import setting
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
@@ -18,7 +19,6 @@ from dask_sbc.flows.inputs.finding import STAGED, Inputs, Reading, ReadingOption
 from dask_sbc.flows.inputs.probing import check_names, probe_all, renamed
 from dask_sbc.flows.inputs.stability import changed_while_read
 from dask_sbc.media.source import Location, Source
-from dask_sbc.monitoring.run import Run, record_idle_run, running
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.corpus import Corpus, CorpusManifest, Volume, write_probe
 from dask_sbc.store.folder import Folder

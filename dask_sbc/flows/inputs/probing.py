@@ -6,11 +6,11 @@ from operator import attrgetter
 from typing import Protocol
 
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run
 from dask_sbc.engine.sources import Fail, ProbedSource, probe
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Source, is_named_by_path, names_by_path
-from dask_sbc.monitoring.run import Run
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 

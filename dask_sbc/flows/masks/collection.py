@@ -14,8 +14,8 @@ import msgspec
 import numpy as np
 
 from dask_sbc.cluster.jobs import Work, graph_of, map_items, submit
+from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.monitoring.run import Run, record_idle_run, running
 from dask_sbc.shapes.packed import pack, unpack
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder

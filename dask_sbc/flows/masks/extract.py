@@ -10,6 +10,7 @@ import numpy as np
 from scipy import ndimage
 
 from dask_sbc.batching import batched_by_weight
+from dask_sbc.cluster.run import Run
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
@@ -20,7 +21,6 @@ from dask_sbc.flows.masks.collection import Job, Request, check_shape, collect
 from dask_sbc.media.blobs import background_of, find_blobs
 from dask_sbc.media.source import Location, Source
 from dask_sbc.media.timeline import source_seconds
-from dask_sbc.monitoring.run import Run
 from dask_sbc.shapes.grid import centre, stretch
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, kind_of, read_manifest

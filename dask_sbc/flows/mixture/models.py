@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.flows.mixture.em import NOT_CONVERGED, EMState, Plan, choose_components, fit_mixture
 from dask_sbc.flows.mixture.estimator import seed_of
 from dask_sbc.flows.mixture.partitions import Partitions
 from dask_sbc.media.source import Location, filesystem, is_local
-from dask_sbc.monitoring.run import Run, record_idle_run, running
 from dask_sbc.shapes.mixture import Mixture, posterior
 from dask_sbc.shapes.packed import pack
 from dask_sbc.store.arrays import load_arrays, save_arrays

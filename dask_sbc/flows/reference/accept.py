@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import running
 from dask_sbc.engine.excerpts import excerpt_of
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.sources import check_unchanged, probe
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.scoring.graph import Recipe
 from dask_sbc.media.source import Location
-from dask_sbc.monitoring.run import running
 from dask_sbc.store.accepted import save_excerpt
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder

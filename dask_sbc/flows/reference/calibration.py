@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.cluster.jobs import map_items
+from dask_sbc.cluster.run import Run
 from dask_sbc.detection.calibration import HeldOut
 from dask_sbc.engine.composer import Composed
 from dask_sbc.engine.holdout import HeldOutWindow, thinned, windows_to_hold_out
 from dask_sbc.flows.reference.additions import Addition
 from dask_sbc.flows.reference.channels import fit_channels, mapper_of
 from dask_sbc.flows.scoring.graph import COMPOSE, Recipe, WindowRun, spans_of
-from dask_sbc.monitoring.run import Run
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Settings

@@ -6,6 +6,7 @@ from typing import Any
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run
 from dask_sbc.detection.lessons import Later, cut_into_pieces
 from dask_sbc.detection.observation import Observation
 from dask_sbc.engine.grid import CellGrid, Chunk
@@ -15,7 +16,6 @@ from dask_sbc.engine.teaching import Mapper, calibrate_channels, learn_lessons
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.reference.shards import Unreadable
 from dask_sbc.flows.reference.worker_cache import lessons_of
-from dask_sbc.monitoring.run import Run
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.layout import ObservationRecord

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from dask_sbc.cluster.jobs import each, map_items
+from dask_sbc.cluster.run import Run
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.monitoring.run import Run
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.hierarchy import children
 from dask_sbc.store.observations import read_observation_through

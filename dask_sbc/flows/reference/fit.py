@@ -10,6 +10,7 @@ from typing import Any, Literal, Unpack, overload
 import msgspec
 
 from dask_sbc.cluster.connect import sharing_a_cluster
+from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.composition.learning import is_outgrown
 from dask_sbc.config import setting
 from dask_sbc.engine.grid import CellGrid
@@ -29,7 +30,6 @@ from dask_sbc.flows.reference.shards import Unreadable, build_shards, find_unrea
 from dask_sbc.flows.reference.worker_cache import network_of
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Location, Source
-from dask_sbc.monitoring.run import Run, record_idle_run, running
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of

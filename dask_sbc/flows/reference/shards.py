@@ -9,6 +9,7 @@ from distributed import Future
 
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.cluster.jobs import Crash, each, graph_of, map_items, result_of, submit
+from dask_sbc.cluster.run import Run
 from dask_sbc.composition.features.descriptor import informative_cells
 from dask_sbc.composition.learning import learn_model
 from dask_sbc.engine.fitting import index_segments, learning_sample
@@ -16,7 +17,6 @@ from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.shard_plans import ShardPlan, absorbing, plan_shards, shard_capacity
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.reference.worker_cache import model_of
-from dask_sbc.monitoring.run import Run
 from dask_sbc.retrieval.shortlist import sample_keys
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.folder import Folder

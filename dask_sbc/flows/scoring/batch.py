@@ -9,6 +9,7 @@ from typing import NamedTuple
 from distributed import Future
 
 from dask_sbc.cluster.jobs import Crash, map_items, result_of
+from dask_sbc.cluster.run import Run
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.engine.composer import runs_of_windows, search_work
@@ -20,7 +21,6 @@ from dask_sbc.flows.scoring.graph import COMPOSE, Recipe, WindowRun, spans_of
 from dask_sbc.flows.scoring.packing import KeepRun, Kept, Packing, WaitingPictures, submit_packing
 from dask_sbc.flows.scoring.providers import ReferenceProvider
 from dask_sbc.media.source import Source
-from dask_sbc.monitoring.run import Run
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.packs import Packed

@@ -19,6 +19,7 @@ from distributed import Client, Future
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.blas import one_blas_thread
 from dask_sbc.cluster.jobs import Work, submit
+from dask_sbc.cluster.parts import PartReporter
 from dask_sbc.composition.gather import BlockFindings
 from dask_sbc.composition.reference_index import Area, block_areas
 from dask_sbc.composition.search import Exclusion
@@ -29,7 +30,6 @@ from dask_sbc.engine.composer import Composed, Composer, Described, Window, sear
 from dask_sbc.engine.grid import Chunk
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.reference.worker_cache import composer_of
-from dask_sbc.monitoring.parts import PartReporter
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import Alarms

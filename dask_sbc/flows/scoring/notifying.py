@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import msgspec
 
+from dask_sbc.cluster.metrics import Metrics
+from dask_sbc.cluster.webhook import Refused, Webhook
 from dask_sbc.errors import SbcError, counted
-from dask_sbc.monitoring.metrics import Metrics
-from dask_sbc.monitoring.webhook import Refused, Webhook
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results_manifest import EVENT_COLUMNS, Notice, ResultsManifest
 from dask_sbc.store.writer import Writer

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from distributed import Future
 
 from dask_sbc.cluster.jobs import graph_of, map_items, submit
+from dask_sbc.cluster.run import Run
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
 from dask_sbc.detection.calibration import own_neighbourhood
@@ -18,7 +19,6 @@ from dask_sbc.engine.sources import Fail, ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.reference.shards import Unreadable, fit_alone
 from dask_sbc.flows.scoring.graph import Recipe
-from dask_sbc.monitoring.run import Run
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of

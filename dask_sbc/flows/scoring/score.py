@@ -9,6 +9,10 @@ from numbers import Real
 from typing import Any, Literal, NamedTuple, Unpack, get_args, overload
 
 from dask_sbc.cluster.connect import sharing_a_cluster
+from dask_sbc.cluster.metrics import Metrics
+from dask_sbc.cluster.record import record_in, recording
+from dask_sbc.cluster.run import record_idle_run, running
+from dask_sbc.cluster.webhook import Webhook
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.errors import SbcError, counted
 from dask_sbc.flows.cameras import Cameras, find_cameras, for_each_camera, mask_of
@@ -24,10 +28,6 @@ from dask_sbc.flows.scoring.providers import FromItself, FromReference, Prior, R
 from dask_sbc.flows.scoring.thresholding import add_events, awaits_events, set_threshold
 from dask_sbc.media.source import Location, Source
 from dask_sbc.media.start_times import NameTime
-from dask_sbc.monitoring.metrics import Metrics
-from dask_sbc.monitoring.record import record_in, recording
-from dask_sbc.monitoring.run import record_idle_run, running
-from dask_sbc.monitoring.webhook import Webhook
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import Reference

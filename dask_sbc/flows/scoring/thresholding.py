@@ -6,9 +6,9 @@ import msgspec
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.jobs import Work, map_items, submit
+from dask_sbc.cluster.run import Run
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.scoring.notifying import announce
-from dask_sbc.monitoring.run import Run
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.result import Scored, Standing

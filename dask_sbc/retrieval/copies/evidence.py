@@ -7,7 +7,7 @@ so what the archive repeats cannot raise the bar.
 
 import numpy as np
 
-from dask_sbc.composition.features.filters import blur
+from dask_sbc.imaging.filters import blur
 
 _LOOK_ALIKE, _UNRELATED = 0.22, 0.5  # the least share of a change's energy that each leaves unexplained
 _NOISE, _CHANGING, _LIGHT = 0.1, 1.0, 9.0  # squared grey levels

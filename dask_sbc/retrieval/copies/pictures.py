@@ -6,7 +6,7 @@ Two takes from one camera share most of their detail, so shared detail is not en
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.composition.features.filters import blur
+from dask_sbc.imaging.filters import blur
 from dask_sbc.retrieval.copies.aligning import first_fit
 from dask_sbc.retrieval.copies.candidates import Candidate
 from dask_sbc.retrieval.copies.evidence import detail_bits

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.features.filters import blur
+from dask_sbc.imaging.filters import blur
 from dask_sbc.retrieval.copies.thumbnails import Box, Frames, Thumbnails, shrunk
 
 SPEEDS = 0.5, 2.0

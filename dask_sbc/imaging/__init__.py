@@ -1,0 +1,1 @@
+"""Image processing on arrays: filters, resampling, registration, backgrounds and optical flow."""

@@ -1,1 +1,0 @@
-"""A run's metrics, its record, and the dashboard page."""

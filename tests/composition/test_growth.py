@@ -1,0 +1,77 @@
+"""Growing regions, and tidying them."""
+
+import numpy as np
+import pytest
+
+from dask_sbc.composition import growth
+from dask_sbc.composition.growth import NOBODY, Claims, grow_regions, nearby_shifts, pair
+from dask_sbc.composition.index import nothing_forbidden
+from dask_sbc.composition.refine import Prices, refine
+from tests.support import naive, synthetic
+
+
+class Scene:
+    """Two references that are much alike, and a query of uneven likeness to both, so that shifts compete."""
+
+    def __init__(self, depth, seed):
+        rng, self.temporal = np.random.default_rng(seed), depth > 1
+        base = synthetic.descriptors(rng, depth, 12, 13)
+        references = [synthetic.noisy(rng, base, 6), synthetic.noisy(rng, base[:, 2:, 1:], 6)]
+        query = synthetic.noisy(rng, base, rng.choice([3, 15, 60], (depth, 12, 13, 1)))
+        index = synthetic.index(references, self.temporal)
+        model, shards = index.model, [index.shard(0), index.shard(1)]
+        self.oracle = naive.Evidence(query, references, model.null, model.match_bits)
+        self.pairing = pair(query, model.null.evaluate(query)[0], model.match_bits, shards)
+        self.shifts = np.array([(1, 0, -2, -1), (0, 0, 0, 0), (0, 0, 1, 0), (1, 1, 5, -4)], np.int32)
+        self.shape, self.rng = query.shape[:3], rng
+
+    def evidence_of(self, owner):
+        cells = np.ndindex(self.shape)
+        held = [self.oracle.at(cell, self.shifts[owner[cell]]) if owner[cell] >= 0 else 0 for cell in cells]
+        return np.array(held, np.float32).reshape(self.shape)
+
+    def scattered_owners(self):
+        owner = self.rng.integers(-1, 3, self.shape).astype(np.int32)
+        owner[np.isinf(self.evidence_of(owner))] = NOBODY
+        return owner
+
+
+@pytest.fixture(params=[(1, 0), (1, 1), (3, 2), (3, 3)], ids=str)
+def scene(request):
+    return Scene(*request.param)
+
+
+def test_growth_equals_the_oracle(scene):
+    claims = Claims.none(np.prod(scene.shape))
+    owned = [naive.cells_of(scene.evidence_of(np.full(scene.shape, number)) > 10) for number in range(2)]
+    seeds = np.array([max(owned[0]), min(owned[1]), (0, 5, 5), (0, 11, 0)], np.int32)
+    grow_regions(scene.pairing, seeds, scene.shifts, 0, scene.oracle.shift_bits, claims)
+    owner, share, evidence, pes = naive.grow_regions(scene.oracle, seeds, scene.shifts, float(growth._MARGIN))
+    assert (owner >= 0).any()
+    np.testing.assert_array_equal(claims.owner, owner.ravel())
+    for found, true in (claims.share, share), (claims.evidence, evidence), (claims.pes, pes):
+        np.testing.assert_allclose(found, true.ravel(), atol=1e-3)
+
+
+def test_nearby_shifts_offers_only_allowed_improvements(scene):
+    owner, seeds = scene.scattered_owners(), np.argwhere(np.ones(scene.shape)).astype(np.int32, order="C")
+    evidence, claims = scene.evidence_of(owner), Claims.none(owner.size)
+    claims.owner[:], claims.evidence[:] = owner.ravel(), evidence.ravel()
+    forbidden, better = nothing_forbidden(2), np.empty((len(seeds), 4), np.int32)
+    forbidden[1] = -99, 99
+    nearby_shifts(scene.pairing, seeds, scene.shifts, forbidden, claims, better)
+    offered = better[:, 0] != NOBODY
+    assert set(better[offered, 0]) == {0}
+    for seed, shift in zip(map(tuple, seeds[offered]), better[offered], strict=True):
+        assert scene.oracle.at(seed, shift) > evidence[seed] - 1e-3
+
+
+@pytest.mark.parametrize(("face", "region", "haste"), [(0.5, 0, False), (3, 0, False), (3, 20, False), (3, 0, True)])
+def test_tidying_raises_its_objective_and_keeps_the_evidence_right(scene, face, region, haste):
+    owner = scene.scattered_owners()
+    evidence = scene.evidence_of(owner)
+    for least_gain in (1, -1e-2) if region == 0 else (1,):  # single cells move without regard to a region's price
+        before = naive.tidiness(owner, evidence, face, region, scene.temporal)
+        refine(scene.pairing, scene.shifts, owner, evidence, Prices(face, region, 6 if scene.temporal else 4, haste))
+        assert naive.tidiness(owner, evidence, face, region, scene.temporal) > before + least_gain
+        np.testing.assert_allclose(evidence, scene.evidence_of(owner), atol=1e-3)

@@ -1,0 +1,129 @@
+"""Still cells are carried forward, with bounds that still hold; and reading only what is used changes no frame."""
+
+import numpy as np
+import pytest
+
+import dask_sbc as sbc
+from dask_sbc.composition import rest
+from dask_sbc.composition.features.video import VideoDescriptor
+from dask_sbc.composition.model import Encoder
+from dask_sbc.engine.composer import Composer, Window
+from dask_sbc.imaging.filters import rows_of
+from dask_sbc.media import videos
+from dask_sbc.media.source import Source
+from dask_sbc.store.records import Settings
+from tests.support import street, synthetic
+
+
+@pytest.mark.parametrize("shape", [(16, 24), (19, 13), (5, 3)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_each_patch_keeps_the_largest_change_of_its_sum_and_of_a_value(shape, dtype):
+    first, *later = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=(4, *shape, 3), dtype=dtype)
+    rows, columns = ([max(0, min(at, side - 8)) for at in range(0, side, 8)] for side in shape)
+    sums, peaks = np.zeros((2, len(rows), len(columns)), np.int32)
+    for frame in later:
+        rest._note_changes(rows_of(first), rows_of(frame), sums, peaks)
+    changes = [[(np.int64(later) - first)[:, y : y + 8, x : x + 8] for x in columns] for y in rows]
+    np.testing.assert_array_equal(sums, [[abs(one.sum(axis=(1, 2, 3))).max() for one in row] for row in changes])
+    np.testing.assert_array_equal(peaks, [[abs(one).max() for one in row] for row in changes])
+
+
+@pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(257)])
+def test_a_change_that_leaves_the_means_alone_is_no_rest(scale):
+    stripes = np.tile(np.uint8([30, 220]).repeat(4)[:, None], (16, 2, 3)) * scale
+    red, green = (np.full((8, 8, 3), colour, np.uint8) * scale for colour in ((200, 20, 20), (20, 200, 20)))
+    assert rest.still_cells([stripes, stripes + scale], 4).all()
+    for frames in [stripes, np.roll(stripes, 1, axis=1)], [red, green], [stripes, stripes + 4 * scale]:
+        assert not rest.still_cells(frames, 4).any()
+
+
+def test_cells_are_still_away_from_a_change_and_only_if_most_are():
+    first = synthetic.image(0, 90, 130)
+    small, large = first.copy(), first.copy()
+    small[42:45, 66:69] ^= 128
+    large[:40, :70] ^= 128
+    expected = np.ones((23, 33), np.bool_)
+    expected[8:14, 14:20] = False
+    np.testing.assert_array_equal(rest.still_cells([first, small, first], 4), expected)
+    assert not rest.still_cells([first, large], 4).any()
+
+
+def verge(seed, seconds, *things):
+    """The part of the street that its usual walkers never enter, on a day without wind."""
+    return street.filmed(street.street(seed, seconds, *things, wind=False)[:, :60], seed, noise=1)
+
+
+def test_only_windows_at_rest_repeat_and_the_others_are_described_as_ever():
+    clip = verge(0, 8, street.Thing(40, 30, 20.0, 3.9, 4.1, (6, 4)), street.Thing(0, 0, 0, 5.5, 5.7, (50, 90)))
+    descriptor, encoder = VideoDescriptor(), Encoder(100 * np.eye(16, dtype=np.float32), np.full(16, 99, np.float32))
+    every = np.stack([encoder.encode(features) for features in descriptor.describe(clip, 0, 40)])
+    cells, still = rest.describe_windows(descriptor, encoder, clip, 0, [0, 8, 16, 24, 32, 40])
+    assert still[:16].all() and still[32:].all() and not still[24:32].any()
+    assert 0.75 < still[16:24].mean() < 0.95 and not still[16:24, 10:12, 7:10].any()
+    np.testing.assert_array_equal(cells, every[np.r_[0:4, 0:4, 8:12, 8:12, 16:36, 32:36]])
+    later = rest.describe_windows(descriptor, encoder, clip[32 - descriptor.halo :], descriptor.halo, [0, 8, 16, 24])
+    for part, whole in zip(later, (cells, still), strict=True):
+        np.testing.assert_array_equal(part, whole[16:])
+
+
+def composer_of(reference):
+    return Composer(synthetic.index([reference], True), Settings(True, 48, 10, False, (16, 8, 128), shortcuts=True))
+
+
+def all_but_a_box(steps):
+    still = np.ones((steps, 12, 16), np.bool_)
+    still[:, 2:7, 3:9] = False
+    return still
+
+
+@pytest.mark.parametrize("moving", [False, True])
+@pytest.mark.parametrize("steps", [8, 14])
+def test_carried_regions_have_the_evidence_that_they_claim(steps, moving):
+    rng = np.random.default_rng(0)
+    reference, still = synthetic.descriptors(rng, 16, 12, 16), all_but_a_box(steps) | (not moving)
+    cells = synthetic.noisy(rng, reference[1:5], 3)[np.arange(steps) % 4]
+    if moving:
+        cells = synthetic.noisy(rng, np.where(still[..., None], cells, reference[1 : 1 + steps]), 1)
+    composer = composer_of(reference)
+    model, composed = composer.index.model, composer.compose(Window(cells, 32, (48, 64), None, still)).composition
+    null_bits, (_, kinds) = model.null.evaluate(cells)[0], model.null.evaluate(reference)
+    shift_bits = np.log2((np.add(reference.shape[:3], cells.shape[:3]) - 1).prod())
+    for label, region in enumerate(composed.regions, 1):
+        own = np.argwhere(composed.pieces == label)
+        theirs = tuple((own + region["shift"] + (32, 0, 0)).T)
+        assert min(axis.min() for axis in theirs) >= 0
+        shells = np.linalg.norm(cells[tuple(own.T)].astype(int) - reference[theirs], axis=1).astype(int)
+        evidence = null_bits[tuple(own.T)] - model.match_bits[kinds[theirs], shells]
+        assert region["les"] == pytest.approx(evidence.sum() - shift_bits, rel=1e-4)
+    assert (composed.pieces > 0).mean() > 0.95
+    assert 0.9 * composer.compose(Window(cells, 32, (48, 64))).composition.lower < composed.lower <= composed.upper
+
+
+@pytest.mark.parametrize(("end", "regions"), [(16, 1), (12, 3)])
+def test_a_copy_stays_one_piece_through_its_still_cells_until_the_reference_ends(end, regions):
+    reference = synthetic.descriptors(np.random.default_rng(0), 16, 12, 16)
+    cells = np.concatenate([reference[:end], reference[: 16 - end]])
+    composed = composer_of(reference[:end]).compose(Window(cells, 0, (48, 64), None, all_but_a_box(16))).composition
+    assert composed.pieces.all() and composed.regions["cells"].max() == end * 12 * 16
+    assert len(composed.regions) <= regions
+
+
+def test_a_still_scene_is_quiet_and_what_crosses_it_is_found():
+    normal = [verge(seed, 20, street.walker(4, y=40)) for seed in range(2)]
+    detector = sbc.Detector.fit(normal, source_fps=street.FPS)
+    clip = verge(5, 30, street.walker(15, y=40, speed=70))
+    events = detector.predict(clip, source_fps=street.FPS).events
+    assert len(events) and events.start_seconds.min() > 14 and events.end_seconds.max() < 18
+
+
+def test_frames_that_are_passed_over_change_no_other(tmp_path):
+    path = synthetic.write_video(tmp_path / "clip.mp4", synthetic.clip(0, 60, 64, 96), options={"bf": "3", "g": "25"})
+    source = Source("clip", "video", str(path), "")
+    marks = videos.probe(source).marks
+    every = np.stack(list(videos.read(source, marks, (64, 96))))
+    for seed in range(8):
+        some = np.unique(np.random.default_rng(seed).integers(60, size=9))
+        np.testing.assert_array_equal(list(videos.read(source, marks[some], (64, 96))), every[some])
+    for size in (21, 32), (20, 31), (22, 33):
+        plain, in_planes = (np.stack(list(videos.read(source, marks, size, way))).astype(int) for way in (False, True))
+        assert 0 < np.abs((plain - in_planes) @ (0.299, 0.587, 0.114)).mean(axis=(0, 1)).max() < 2

@@ -1,0 +1,194 @@
+"""The kernels under the channels, against naive versions and against known motion."""
+
+from collections import deque
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from dask_sbc.detection.channels import read, read_in_runs
+from dask_sbc.detection.observation import Cadence, Observer, logarithms, observed_size
+from dask_sbc.detection.scenery import Scenery, View, beyond, matching_gains
+from dask_sbc.detection.surprise import _widened
+from dask_sbc.engine.teaching import learn_lessons, map_here
+from dask_sbc.imaging.filters import gaussian_taps
+from dask_sbc.imaging.flow import velocities
+from dask_sbc.imaging.registration import NormalizedTexture, Pose, block_mean, log_highpass, register, warp, wide_blur
+from tests.support import naive, synthetic
+from tests.support.street import FPS, HEIGHT, Thing, filmed, shaking, street, walker
+
+SHAPES = [(1, 1), (2, 7), (5, 3), (16, 24), (21, 35)]
+
+
+def planes(*shape, seed=0):
+    return np.random.default_rng(seed).random(shape, np.float32)
+
+
+def relief_of(picture):
+    return log_highpass(logarithms(np.moveaxis(picture, 2, 0), colour=False)[0])
+
+
+def observed(clip, fps=FPS):
+    cadence = Cadence(fps, len(clip))
+    observer = Observer(cadence, clip.shape[1:3], range(cadence.steps), range(cadence.snapshots))
+    deque(observer.passing(enumerate(clip)), maxlen=0)
+    return observer.observation
+
+
+@pytest.mark.parametrize("factor", [2, 4, 8])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_shrink_equals_the_oracle(shape, factor):
+    stack = planes(3, *shape)
+    np.testing.assert_allclose(block_mean(stack, factor), [naive.shrunk(plane, factor) for plane in stack], atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_surroundings_equal_the_oracle(shape):
+    small = naive.correlate(naive.shrunk(planes(*shape), 4), gaussian_taps(0.5))
+    np.testing.assert_allclose(wide_blur(planes(*shape), 0.5), naive.enlarged(small, 4, shape), atol=1e-5)
+
+
+@pytest.mark.parametrize("pose", [(0, 0, 0), (1, -2, 0), (0.3, -1.7, 0), (-2.4, 0.6, 0.023), (90, 0, 0)])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_warp_equals_the_oracle(shape, pose):
+    plane = planes(*shape)
+    np.testing.assert_allclose(warp(plane, Pose(*map(float, pose))), naive.warped(plane, *pose), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize(("size", "factor"), [((1, 1), 1), ((13, 22), 1), ((164, 168), 2), ((161, 175), 2)])
+def test_a_snapshot_is_the_frame_reduced_to_whole_cells(size, factor, dtype):
+    top = np.iinfo(dtype).max
+    frame = np.random.default_rng(0).integers(top + 1, size=(*size, 3), dtype=dtype)
+    padded = np.pad(frame / top * 255, [(0, -size[0] % 4), (0, -size[1] % 4), (0, 0)], "edge")
+    (snapshot,) = observed(frame[None]).snapshots
+    assert snapshot.shape[1:] == observed_size(size)
+    np.testing.assert_allclose(snapshot, [naive.shrunk(padded[..., k], factor) for k in range(3)], atol=0.501)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_beyond_equals_the_oracle(shape):
+    ours, known = (np.sort(planes(2, 3, *shape, seed=seed), axis=0) for seed in (0, 1))
+    ours, gains = 4 * ours - 1.5, 0.5 + planes(2, 3) / 2
+    ours[..., planes(*shape, seed=2) < 0.1], known[..., planes(*shape, seed=3) < 0.03] = np.nan, np.nan
+    np.testing.assert_allclose(beyond(ours, known, gains), naive.excess(*ours, *known, gains), atol=1e-5)
+
+
+@pytest.mark.parametrize(("weaker", "gains"), [((0.8, 0.5, 0.5), (0.8, 0.5, 0.5)), ((0.1, 0, 0), (0.5, 0, 0))])
+def test_gains_scale_the_stronger_side_down_where_both_have_values(weaker, gains):
+    picture = planes(3, 21, 35) - 0.5
+    known = picture * np.float32(weaker)[:, None, None]
+    picture[:, :8], known[:, :, :8] = np.nan, np.nan
+    np.testing.assert_allclose(matching_gains(picture, known), [gains, (1, 1, 1)], atol=1e-3)
+    np.testing.assert_allclose(matching_gains(known, picture), [(1, 1, 1), gains], atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_logarithms_equal_their_formula(shape):
+    rgb = 255 * planes(3, *shape)
+    luma = np.tensordot((0.299, 0.587, 0.114), rgb, 1)
+    light, red, blue = np.log(np.array([luma, rgb[0], rgb[2]]) + luma[::2, ::2].mean() / 4 + 2)
+    np.testing.assert_allclose(logarithms(rgb, colour=True), [light, red - light, blue - light], atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_widening_is_a_dilation_within_each_frame(shape):
+    marked = planes(3, *shape) < 0.05
+    np.testing.assert_array_equal(_widened(marked), ndimage.maximum_filter(marked, (1, 5, 5)))
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 8, 13])
+def test_a_still_holds_the_ranks_of_its_snapshots_also_where_some_do_not_reach(count):
+    clip = filmed(street(0, 0.4 * count, offset=shaking(0, 2)))[:, 40:80, :48]
+    observation = observed(clip)
+    assert observation.cadence.snapshots == count
+    scenery = Scenery(observation, [View.of(observation.snapshots[0])], lock=-1.0)
+    true = np.apply_along_axis(naive.ranked, 0, np.stack([scenery.aligned(n, 0) for n in range(count)]))
+    assert np.isnan(true).any() or count == 1
+    still = scenery.still(count // 2, 0)
+    np.testing.assert_array_equal(still.middle, true[count // 2])
+    np.testing.assert_array_equal(still.usual, true[[count // 4, -1 - count // 4]])
+    np.testing.assert_array_equal(still.nearly_all, true[[count // 8, -1 - count // 8]])
+
+
+@pytest.mark.parametrize("pose", [(0.4, -0.3, 0), (-2.5, 1.2, 0.01), (11, -17.5, 0), (0, 0, -0.02)])
+def test_register_finds_a_known_pose_in_other_light_and_behind_a_large_figure(pose):
+    scene = synthetic.image(0, 160, 192).astype(np.float32)
+    moved = np.stack([naive.warped(scene[..., k], *pose) for k in range(3)], axis=2)[32:-32, 32:-32]
+    seen = scene[32:-32, 32:-32] * np.linspace(0.5, 0.9, 128)[:, None]
+    seen[20:70, 10:50] = synthetic.image(1, 50, 40)
+    found = register(NormalizedTexture.of(relief_of(moved)), NormalizedTexture.of(relief_of(seen)))
+    assert found[:2] == pytest.approx(pose[:2], abs=0.1) and found.turn == pytest.approx(pose[2], abs=0.002)
+
+
+def test_register_keeps_a_still_camera_still_while_things_move():
+    first, *others = (NormalizedTexture.of(relief_of(frame)) for frame in filmed(street(0, 1)))
+    assert {register(first, other) for other in others} == {Pose()}
+
+
+@pytest.mark.parametrize("velocity", [(0, 0.6), (1, 0), (-2.5, 1.5), (0, -6), (7, 9)])
+def test_velocities_are_those_of_a_figure_and_absent_elsewhere(velocity):
+    ground, figure, cover = synthetic.image(0, 96, 96), synthetic.image(1, 96, 96), np.zeros((96, 96, 1))
+    cover[36:60, 36:60] = 1
+    frames = []
+    for time in -1, 0, 1:
+        body, share = (ndimage.shift(a, (*np.multiply(time, velocity), 0), order=1) for a in (figure * cover, cover))
+        frames.append(relief_of(ground * (1 - share) + body))
+    moves = velocities(*frames)
+    inside = moves[:, 20:28, 20:28].reshape(2, -1)
+    assert np.isfinite(inside).mean() > 0.5
+    assert np.nanmedian(inside, axis=1) == pytest.approx(velocity, abs=0.2)
+    moves[:, 15:33, 15:33] = np.nan
+    assert np.isfinite(moves).mean() < 0.02
+
+
+@pytest.mark.parametrize(("fps", "shake"), [(10, 0), (10, 1.5), (30, 0), (5, 0)])
+def test_a_lasting_velocity_is_in_shorter_sides_a_second_at_any_rate_and_in_shake(fps, shake):
+    cart = Thing(8, 10, 24 * FPS / fps, start=0, size=(16, 16))  # 24 pixels a second when shown at `fps`
+    observation = observed(filmed(street(0, 3 * fps / FPS, cart, offset=shaking(0, shake))), fps)
+    middle = observation.cadence.steps // 2
+    (lasting,) = observation.lasting_velocities(middle, middle + 1)
+    found = lasting[:, 5:9, 24:30].reshape(2, -1)
+    assert np.median(found[:, found.any(axis=0)], axis=1) == pytest.approx((0, 24 / HEIGHT), abs=0.025)
+    assert not lasting[:, :14, 38:].any()
+
+
+@pytest.mark.parametrize("fps", [4, 10, 30])
+def test_passing_over_snapshots_that_are_alike_changes_the_readings_by_no_more_than_noise(fps, monkeypatch):
+    frames = 16 * fps
+    things = Thing(40, 0, 30 * FPS / fps, start=0.3 * frames / FPS), Thing(12, 20, start=0.5 * frames / FPS)
+    clip = filmed(street(1, frames / FPS, *things, wind=False)[:, :60, :64], noise=1)
+    experience = learn_lessons([observed(clip[: frames // 4], fps)], map_here).experience(mirror=False)
+    observation = observed(clip, fps)
+    scenery, steps = Scenery(observation, experience.views, experience.lock), range(observation.cadence.steps)
+    assert len({scenery.stand_in(n) for n in range(len(observation.snapshots))}) < 0.6 * len(observation.snapshots)
+    quick = read(observation, steps, experience).values.max(axis=(2, 3))
+    for module in "observation", "scenery":
+        monkeypatch.setattr(f"dask_sbc.detection.{module}.are_alike", lambda *_: False)
+    thorough = read(observed(clip, fps), steps, experience).values.max(axis=(2, 3))
+    assert thorough[:, [0, 2, 3]].max(axis=0).all()
+    assert (abs(quick - thorough) <= 0.15 * thorough.max(axis=0)).all()
+
+
+@pytest.mark.parametrize("shake", [0, 0.5])
+@pytest.mark.parametrize("fps", [1, 2, 7.5, 16, 30])
+def test_any_run_of_time_steps_reads_as_in_the_whole_item_from_the_frames_that_it_needs(fps, shake):
+    frames, rng = round(14 * fps) | 1, np.random.default_rng(0)
+    scene = street(1, frames / FPS, walker(0, y=50), Thing(50, 20, start=0.4 * frames / FPS), offset=shaking(0, shake))
+    clip = filmed(scene[:, 46:86, :48] if shake else scene[:, 34:64, :48], noise=1)
+    clip[-frames // 5 :] = 0
+    whole = observed(clip, fps)
+    cadence, lessons = whole.cadence, learn_lessons([observed(clip[: frames // 3], fps)], map_here)
+    experience = lessons.experience(mirror=False)
+    true = read(whole, range(cadence.steps), experience)
+    assert true.values.any() and true.faults.max() > 1
+    runs = read_in_runs(whole, [range(cadence.steps)[n : n + 7] for n in range(0, cadence.steps, 7)], experience)
+    for parts, of_whole in zip(zip(*runs, strict=True), true, strict=True):
+        np.testing.assert_array_equal(np.concatenate(parts), of_whole)
+    for start in 0, *rng.integers(cadence.steps, size=4), cadence.steps - 1:
+        stop = min(cadence.steps, start + rng.integers(1, 5))
+        needed = cadence.needs(start, stop)
+        observer = Observer(cadence, clip.shape[1:3], *needed)
+        deque(observer.passing((number, clip[number]) for number in cadence.frames_for(*needed).tolist()), maxlen=0)
+        for part, of_whole in zip(read(observer.observation, range(start, stop), experience), true, strict=True):
+            np.testing.assert_array_equal(part, of_whole[start:stop])

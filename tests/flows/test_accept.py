@@ -1,0 +1,120 @@
+"""`accept` makes one thing normal at one place, and nothing else."""
+
+import pickle
+
+import dask
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+import dask_sbc as sbc
+from dask_sbc.cli.main import main
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.reclaim import reclaim
+from tests.support import synthetic
+from tests.support.parts import HOLE, STUD, good_parts, part
+from tests.support.street import FPS, PACE, Thing, filmed, street, walker
+
+THINGS = {
+    "bag": Thing(30, 30, start=2, size=(10, 10)),
+    "bag elsewhere": Thing(8, 60, start=2, size=(10, 10)),
+    "runner": walker(4, speed=3 * PACE),
+    "cart": walker(4, speed=4.5 * PACE, look=5)._replace(size=(16, 22)),
+    "trespasser": walker(2, y=8),
+}
+
+
+def clip(name, seed=2, later=0.0, light=1.0):
+    thing = THINGS[name]
+    return filmed(light * street(seed, 14, thing._replace(start=thing.start + later)), seed)
+
+
+@pytest.fixture(scope="module")
+def camera(tmp_path_factory, session_client):
+    folder = tmp_path_factory.mktemp("camera")
+    with session_client.as_current():
+        sbc.fit({"normal": filmed(street(1, 30), 1)}, folder / "ref", source_fps=FPS)
+        sbc.score({name: clip(name) for name in THINGS}, folder / "ref", folder / "results", source_fps=FPS)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["bag", "runner", "trespasser"])
+def test_an_accepted_event_does_not_recur_and_the_others_do(name, camera, client):
+    results, before = sbc.open_results(camera / "results"), sbc.Detector(camera / "ref")
+    (event_id,) = results[name].events.id
+    reference = sbc.accept(results, event_id, reference=camera / "ref")
+    detector = pickle.loads(pickle.dumps(sbc.Detector(camera / "ref")))
+    try:
+        assert reference.accepted == [event_id] and detector.threshold == before.threshold
+        assert pd.read_csv(camera / "results/events.csv").query("accepted").id.tolist() == [event_id]
+        another_day = {other: clip(other, seed=3, later=0.7, light=0.8) for other in THINGS}
+        assert {other for other, frames in another_day.items() if detector.predict(frames).events.empty} == {name}
+    finally:
+        undone = sbc.accept(results, [event_id], reference=reference, undo=True)
+    assert not undone.accepted and not pd.read_csv(camera / "results/events.csv").accepted.any()
+    np.testing.assert_array_equal(*(d.predict(clip(name)).irregularity for d in (before, sbc.Detector(undone))))
+
+
+def test_the_cluster_excuses_the_same_as_a_detector_for_any_blocks(tmp_path, client):
+    with dask.config.set({"sbc.block": [32, 16, 16], "sbc.tile-cells": 1}):
+        reference = sbc.fit({"normal": filmed(street(1, 20), 1)}, tmp_path / "ref", source_fps=FPS)
+        results = sbc.score({"runner": clip("runner")}, reference, tmp_path / "results")
+        reference = sbc.accept(results, results["runner"].events.id, reference=reference)
+        results = sbc.score(
+            {"runner": clip("runner"), "again": clip("runner", 3, 0.7)}, reference, tmp_path / "results"
+        )
+    assert results["again"].events.empty and results["runner"].events.empty
+    assert pd.read_csv(tmp_path / "results/events.csv")[["item", "accepted"]].values.tolist() == [["runner", True]]
+    np.testing.assert_array_equal(
+        results["again"].irregularity, sbc.Detector(reference).predict(clip("runner", 3, 0.7)).irregularity
+    )
+
+
+FLAWS = {"scratch": {"scratch": True}, "missing": {"stud": None}, "swapped": {"hole": STUD, "stud": HOLE}}
+
+
+@pytest.fixture
+def line(tmp_path, client):
+    for name, flaw in FLAWS.items():
+        synthetic.write_image(tmp_path / f"new/{name}.png", part(100, **flaw))
+    results = sbc.score(tmp_path / "new", sbc.fit(good_parts(20), tmp_path / "ref"), tmp_path / "results")
+    return {name: results[f"{name}.png"].events.id.tolist() for name in FLAWS}
+
+
+@pytest.mark.parametrize("name", ["scratch", "missing"])
+def test_pictures_too_and_it_outlasts_appending_and_the_source(name, line, tmp_path):
+    arguments = ["accept", str(tmp_path / "results"), *line[name], "--reference", str(tmp_path / "ref")]
+    for _ in range(2):
+        assert CliRunner().invoke(main, arguments).output.endswith("1 accepted event\n")
+        (tmp_path / f"new/{name}.png").unlink(missing_ok=True)
+    sbc.fit({"more": part(50)}, tmp_path / "ref", append=True)
+    reclaim(Folder.at(tmp_path / "ref"))
+    detector = sbc.Detector(tmp_path / "ref")
+    assert {other for other, flaw in FLAWS.items() if not detector.predict(part(101, **flaw)).flagged} == {name}
+    assert CliRunner().invoke(main, [*arguments, "--undo"]).exit_code == 0
+    reclaim(Folder.at(tmp_path / "ref"))
+    assert not list((tmp_path / "ref").glob("accepted/*"))
+
+
+def test_what_cannot_be_accepted_changes_nothing(line, tmp_path):
+    sbc.fit({"other": part(30), "good": part(31)}, tmp_path / "other")
+    (tmp_path / "new/missing.png").unlink()
+    stores = [tmp_path / name / "zarr.json" for name in ("ref", "other", "results")]
+    before = [store.read_bytes() for store in stores]
+    for ids, reference, cause in [
+        ([*line["scratch"], "enosuchone"], "ref", "no event has the id 'enosuchone'"),
+        (line["scratch"], "other", "other: did not raise the event .* which came from .*ref"),
+        (line["scratch"] + line["missing"], "ref", "missing.png: has gone"),
+        (line["scratch"], "nowhere", "nowhere"),
+        ([], "ref", "no event was named"),
+    ]:
+        with pytest.raises(sbc.SbcError, match=cause):
+            sbc.accept(tmp_path / "results", ids, reference=tmp_path / reference)
+    assert [store.read_bytes() for store in stores] == before and not (tmp_path / "nowhere").exists()
+
+
+def test_a_fault_of_the_camera_is_not_accepted(camera, tmp_path, client):
+    results = sbc.score({"covered": filmed(np.full((60, 96, 128, 3), 12.0))}, camera / "ref", tmp_path / "results")
+    with pytest.raises(sbc.SbcError, match=r"the camera is covered.*fit --append"):
+        sbc.accept(results, results["covered"].events.id, reference=camera / "ref")

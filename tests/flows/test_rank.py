@@ -1,0 +1,80 @@
+"""Where `rank` says that a match lies, stills as queries, and the matches that it leaves out."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import dask_sbc as sbc
+from tests.support import synthetic
+
+pytestmark = pytest.mark.usefixtures("client")
+FPS = 25
+BOX = ["x0", "y0", "x1", "y1"]
+
+
+def scene(figure, frames, top=8, left=16, background=0):
+    """A fixed camera, and a patch of 32 × 32 pixels in which something moves."""
+    clip = np.repeat(synthetic.image(background, 64, 128)[None], frames, axis=0)
+    clip[:, top : top + 32, left : left + 32] = synthetic.clip(figure, frames, 32, 32)
+    return clip
+
+
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory, session_client):
+    """The figure 2 shows from 4 s to 5.6 s of the long clip, at the lower right."""
+    folder = tmp_path_factory.mktemp("ranked")
+    clips = {
+        "long": np.concatenate([scene(1, 100), scene(2, 40, 24, 80), scene(3, 20)]),
+        "other": scene(4, 40, background=1),
+        "frozen": scene(2, 40)[20:21].repeat(40, axis=0),
+    }
+    for name, clip in clips.items():
+        synthetic.write_video(folder / f"clips/{name}.mp4", clip, FPS, options={"crf": "12"})
+    with session_client.as_current():
+        return folder / "clips", sbc.fit(folder / "clips", folder / "ref", mirror=True)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_match_has_its_time_and_box_and_no_frozen_clip_outscores_it(archive, mirrored):
+    query = scene(2, 40)[:, :, :: -1 if mirrored else 1]
+    ranks = sbc.rank({"q": query}, archive[1], source_fps=FPS)
+    best = ranks.iloc[0]
+    assert (best.reference, best.mirrored) == ("long.mp4", mirrored)
+    assert (best.reference_start, best.reference_end) == pytest.approx((4, 5.6), abs=0.25)
+    assert best[BOX].tolist() == pytest.approx([80, 24, 112, 56], abs=8)
+    assert "frozen.mp4" not in set(ranks.reference)
+    assert list(ranks)[-7:] == ["query_class", "reference_start", "reference_end", *BOX]
+
+
+def test_a_picture_finds_its_frame_and_so_does_a_frozen_clip(archive):
+    frame = scene(2, 40, 24, 80)[30]
+    queries = {"picture": frame, "frozen": frame[None].repeat(20, axis=0)}
+    best = sbc.rank(queries, archive[1], top=1, source_fps=FPS)
+    assert best.reference.tolist() == ["long.mp4"] * 2
+    assert best.reference_start.tolist() == pytest.approx([5.2, 5.2], abs=0.1)
+
+
+def test_the_box_in_an_image_is_in_its_source_pixels(tmp_path):
+    held = {str(seed): synthetic.image(seed, 96, 128) for seed in range(3)}
+    reference = sbc.fit({name: one.repeat(2, 0).repeat(2, 1) for name, one in held.items()}, tmp_path / "ref", size=96)
+    query = synthetic.image(9, 96, 128)
+    query[:48, :64] = held["1"][40:88, 56:120]
+    best = sbc.rank({"q": query}, reference).iloc[0]
+    assert best.reference == "1" and np.isnan([best.reference_start, best.reference_end]).all()
+    assert best[BOX].tolist() == pytest.approx([112, 80, 240, 176], abs=20)
+
+
+def test_skip_self_leaves_out_the_same_file_and_not_a_copy_of_its_name(tmp_path):
+    for seed in range(3):
+        synthetic.write_image(tmp_path / f"held/{seed}.png", synthetic.image(0, 64, 96)[:, 8 * seed : 8 * seed + 64])
+    reference = sbc.fit(tmp_path / "held", tmp_path / "ref")
+    own = sbc.rank(tmp_path / "held", reference, top=2, shortlist=2, skip_self=True)
+    assert len(own) == 6 and (own["query"] != own.reference).all()
+    copies = sbc.rank(shutil.copytree(tmp_path / "held", tmp_path / "copies"), reference, top=1, skip_self=True)
+    assert copies.reference.tolist() == copies["query"].tolist() == ["0.png", "1.png", "2.png"]
+
+
+def test_an_only_item_that_skips_itself_has_no_match():
+    items = {"only": synthetic.image(0)}
+    assert len(sbc.rank(items, items)) == 1 and sbc.rank(items, items, skip_self=True).empty

@@ -1,0 +1,270 @@
+"""The pages of `rank`, `reuse` and `duplicates`, and the writing of a table with its page."""
+
+from functools import partial
+from math import nan
+from pathlib import Path
+
+import av
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from dask_sbc import SbcError
+from dask_sbc.engine.sources import probe
+from dask_sbc.flows.inputs.finding import Reading, find_inputs
+from dask_sbc.media.walking import ASSETS_MARKER
+from dask_sbc.report.duplicates import write_duplicates_view
+from dask_sbc.report.matches import write_rank_view, write_reuse_view
+from dask_sbc.report.searches import Answer, write_answer
+from dask_sbc.store.folder import Folder
+from tests.support import browser as chromium
+from tests.support import synthetic
+
+browser, page = chromium.browser, chromium.page
+
+
+def table_of(columns, *rows, failed=None):
+    table = pd.DataFrame(rows, columns=columns.split())
+    table.attrs["failed"] = failed or {}
+    return table
+
+
+ranks = partial(
+    table_of,
+    "query rank reference similarity ges_lower ges_upper mirrored reference_class "
+    "reference_start reference_end x0 y0 x1 y1",
+)
+spans = partial(
+    table_of, "query query_start query_end reference reference_start reference_end evidence mirrored speed x0 y0 x1 y1"
+)
+groups = partial(table_of, "item group width height seconds")
+pairs = partial(
+    table_of,
+    "item other duplicate share other_share start end other_start other_end speed mirrored x0 y0 x1 y1 evidence",
+)
+WHOLE = 0, 0, 64, 48
+RANKS = ranks(
+    ("<i>copy.mp4", 2, "still.png", 0.2, 10, 20, True, None, nan, nan, 0, 12, 16, 48),
+    ("<i>copy.mp4", 1, "film.mp4", 0.9, 50, 60, False, "x", 1.2, 3.2, *WHOLE),
+)
+SPANS = spans(("<i>copy.mp4", 0.4, 1.6, "film.mp4", 1.6, 2.8, 1234.0, False, 1.0, *WHOLE))
+VIEWS = [(write_rank_view, RANKS), (write_reuse_view, SPANS)]
+
+
+def items_in(folder):
+    inputs = find_inputs(folder, Reading(), Folder.at(folder.parent))
+    return {source.name: probe(source).item(25) for source in inputs.sources}
+
+
+@pytest.fixture
+def items(tmp_path, client):
+    film = synthetic.clip(0, frames=80)
+    synthetic.write_video(tmp_path / "references/film.mp4", film)
+    synthetic.write_image(tmp_path / "references/still.png", synthetic.image(0))
+    synthetic.write_video(tmp_path / "queries/<i>copy.mp4", film[30:])
+    synthetic.write_image(tmp_path / "queries/lonely.png", synthetic.image(1))
+    return [items_in(tmp_path / side) for side in ("queries", "references")]
+
+
+@pytest.fixture
+def ramps(tmp_path, client):
+    """A minute whose grey level is four times its second, and a copy at twice the speed."""
+    film = np.broadcast_to((np.arange(1500) * 4 / 25).round().astype(np.uint8)[:, None, None, None], (1500, 48, 64, 3))
+    synthetic.write_video(tmp_path / "ramps/slow.mp4", film, options={"qp": "0"})
+    synthetic.write_video(tmp_path / "ramps/fast.mp4", film[::2], options={"qp": "0"})
+    return items_in(tmp_path / "ramps")
+
+
+def seconds_shown(video, folder):
+    """For each frame of a clip of the ramps, the second of the slow one that it shows."""
+    with av.open(folder / video.get_attribute("src")) as container:
+        return np.array([frame.to_ndarray(format="rgb24").mean() / 4 for frame in container.decode(video=0)])
+
+
+def box_shown(outline):
+    box, picture = outline.bounding_box(), outline.locator("..").bounding_box()
+    x0, y0 = (box["x"] - picture["x"]) / picture["width"], (box["y"] - picture["y"]) / picture["height"]
+    return x0, y0, x0 + box["width"] / picture["width"], y0 + box["height"] / picture["height"]
+
+
+def visit(page, path):
+    page.goto(Path(path).as_uri())
+    page.locator("h2").wait_for()
+
+
+def test_a_query_stands_beside_its_matches(items, tmp_path, page):
+    visit(page, write_rank_view(RANKS, *items, tmp_path / "ranks #1.html"))
+    assert page.locator("h2").inner_text() == "<i>copy.mp4"
+    assert page.locator("figcaption strong").all_inner_texts() == ["The query", "1. film.mp4", "2. still.png"]
+    page.wait_for_function("document.querySelector('.mirrored img').naturalWidth === 64")
+    assert box_shown(page.locator(".outline")) == pytest.approx((0.75, 0.25, 1, 1), abs=0.01)  # mirrored with it
+    assert {"Similarity", "GES"} <= set(page.locator("dt").all_inner_texts())
+    page.locator(".row", has_text="lonely").click()
+    page.get_by_text("Nothing in the reference matches it.").wait_for()
+
+
+def test_a_match_plays_the_part_that_matched_a_still(items, ramps, tmp_path, page):
+    table = ranks(("lonely.png", 1, "slow.mp4", 0.9, 50, 60, False, "", 50.0, 54.0, 16, 0, 48, 24))
+    visit(page, write_rank_view(table, {"lonely.png": items[0]["lonely.png"]}, ramps, tmp_path / "ranks.html"))
+    assert seconds_shown(page.locator("video"), tmp_path) == pytest.approx(50 + np.arange(60) / 15, abs=1)
+    assert box_shown(page.locator(".outline")) == pytest.approx((0.25, 0, 0.75, 0.5), abs=0.01)
+    page.get_by_role("button", name="Play").click()
+    page.locator(".stamp", has_text="0:50.").wait_for()
+
+
+def test_both_sides_of_a_span_are_aligned(items, tmp_path, page):
+    visit(page, write_reuse_view(SPANS, *items, tmp_path / "spans.html"))
+    assert page.locator("h3").first.inner_text() == "0:00.4 to 0:01.6, from film.mp4"
+    assert "Evidence" in page.locator("dt").all_inner_texts() and not page.locator(".outline, .several").count()
+    posters = [Image.open(tmp_path / video.get_attribute("poster")) for video in page.locator("video").all()]
+    assert np.corrcoef(*(np.ravel(poster) for poster in posters))[0, 1] > 0.9
+    page.get_by_role("button", name="Play").click()
+    page.wait_for_function("[...document.querySelectorAll('video')].every(video => video.currentTime > 0)")
+
+
+@pytest.mark.parametrize(("end", "frames"), [(11, 150), (29, 300)])
+def test_a_long_span_plays_from_start_to_end_in_step_at_any_speed(ramps, tmp_path, page, end, frames):
+    table = spans(("fast.mp4", 1, end, "slow.mp4", 2, 2 * end, 99, False, 2.0, 16, 12, 64, 48))
+    visit(page, write_reuse_view(table, {"fast.mp4": ramps["fast.mp4"]}, ramps, tmp_path / "spans.html"))
+    copy, source = (seconds_shown(video, tmp_path) for video in page.locator("video").all())
+    assert len(copy) == frames and copy == pytest.approx(source, abs=1)
+    assert copy[[0, -1]] == pytest.approx([2, 2 * end], abs=1)
+    text = page.locator("main").inner_text()
+    assert "at 2× the speed" in text and ("10 excerpts of 2 s" in text) == (end > 21)
+    assert box_shown(page.locator(".outline")) == pytest.approx((0.25, 0.25, 1, 1), abs=0.01)
+    ours, theirs = (span.bounding_box() for span in page.locator("svg .span").all())
+    assert (ours["x"], ours["width"]) == pytest.approx((theirs["x"], theirs["width"]), abs=0.1)
+
+
+def test_footage_with_several_sources_names_them_and_counts_once(ramps, tmp_path, page):
+    rows = [(0, 10, "a.mp4"), (0.1, 10, "b.mp4"), (9.8, 15, "c.mp4")]
+    table = spans(*(("fast.mp4", *row, *row[:2], 99, False, 1.0, *WHOLE) for row in rows))
+    references = {row[2]: ramps["slow.mp4"] for row in rows}
+    visit(page, write_reuse_view(table, ramps, references, tmp_path / "spans.html", top=0))
+    assert page.locator(".several button").all_inner_texts() == ["b.mp4, 0:00.1 to 0:10.0", "a.mp4, 0:00.0 to 0:10.0"]
+    assert page.locator("h3").first.inner_text() == "0:15.0 of its 0:30.0 was found in 3 items"
+
+
+@pytest.mark.parametrize(("write", "table"), VIEWS)
+def test_a_failed_query_comes_first_and_is_never_cleared(items, tmp_path, page, write, table):
+    table = table.copy()
+    table.attrs["failed"] = {"lonely.png": "broke halfway", "<b>never.mp4": "<b>is no video"}
+    visit(page, write(table, *items, tmp_path / "view.html"))
+    listed = page.locator(".row").all_inner_texts()
+    assert listed[:2] == ["<b>never.mp4\nnot searched", "lonely.png\nnot searched"] and len(listed) == 3
+    assert page.locator("#summary").inner_text().startswith("2 not searched · 1 ")
+    assert page.locator(".failure p").first.inner_text() == "<b>is no video"
+    assert "No match 1" not in page.locator("#filters").inner_text()
+
+
+@pytest.mark.parametrize(("write", "table"), VIEWS)
+def test_the_search_finds_a_query_by_its_source(items, tmp_path, page, write, table):
+    visit(page, write(table, *items, tmp_path / "view.html", top=0))
+    page.get_by_label("Search names").fill("FILM")
+    assert page.locator(".row > :first-child").all_inner_texts() == ["<i>copy.mp4"]
+
+
+@pytest.mark.parametrize(("write", "table"), VIEWS)
+def test_no_rows_and_lost_sources_still_give_a_page(items, tmp_path, page, write, table):
+    (tmp_path / "references/film.mp4").unlink()
+    visit(page, write(table, *items, tmp_path / "view.html"))
+    assert "film.mp4: has gone" in page.locator(".note").inner_text()
+    visit(page, write(table[:0], *items, tmp_path / "view.html"))
+    assert page.locator(".row").count() == 2
+
+
+def test_duplicates_are_shown_by_group_and_shared_parts_after_them(items, ramps, tmp_path, page):
+    found = groups(
+        ("slow.mp4", 1, 64, 48, 60),
+        ("fast.mp4", 1, 64, 48, 30),
+        ("still.png", 2, 64, 48, nan),
+        ("lonely.png", 2, 64, 48, nan),
+        failed={"bad.mp4": "is no video"},
+    )
+    shared = pairs(
+        ("film.mp4", "slow.mp4", False, 0.5, 0.03, 0, 1.6, 0, 1.6, 1.0, False, *WHOLE, 50),
+        ("fast.mp4", "slow.mp4", True, 1, 0.998, 2, 6, 4, 12, 2.0, False, *WHOLE, 900),
+        ("lonely.png", "still.png", True, 1, 1, nan, nan, nan, nan, nan, False, *WHOLE, nan),
+    )
+    visit(page, write_duplicates_view(found, shared, items[0] | items[1] | ramps, tmp_path / "twice.html"))
+    assert page.locator("h2").inner_text() == "2 groups of duplicates"
+    assert page.locator(".failure dd").inner_text() == "is no video"
+    assert page.locator(".row > :first-child").all_inner_texts() == ["bad.mp4", "slow.mp4", "still.png", "film.mp4"]
+    page.locator(".row", has_text="fast.mp4").click()
+    page.get_by_text("99% of slow.mp4 is in fast.mp4").wait_for()
+    assert page.locator(".gallery figure:has(.tag) strong").inner_text() == "slow.mp4"
+    for video in (videos := page.locator(".pair video").all()):
+        assert seconds_shown(video, tmp_path) == pytest.approx(4 + np.arange(60) * 2 / 15, abs=1)
+    assert len(videos) == 2
+    page.locator(".row", has_text="lonely.png").click()
+    page.get_by_text("identical, byte for byte").wait_for()
+    assert page.locator("img").count() == 4
+    page.locator(".row", has_text="film.mp4").click()
+    page.get_by_text("They are not duplicates").wait_for()
+
+
+@pytest.mark.parametrize(
+    ("failed", "answer"),
+    [({}, "No duplicates"), ({"bad.mp4": "no"}, "No duplicates among the items that were searched")],
+)
+def test_no_duplicates_is_a_plain_answer(items, tmp_path, page, failed, answer):
+    visit(page, write_duplicates_view(groups(failed=failed), pairs(), items[0], tmp_path / "twice.html"))
+    assert page.locator("h2").inner_text() == answer
+
+
+def test_thousands_of_groups_can_be_browsed(items, tmp_path, page):
+    names = [(f"a{number}.png", f"b{number}.png") for number in range(3000)]
+    found = groups(*((name, number, 64, 48, nan) for number, both in enumerate(names, 1) for name in both))
+    others = [(one, other) for one, _ in names[:80] for _, other in names[80:160]]
+    rest = nan, nan, nan, nan, nan, False, *WHOLE, 70
+    shared = pairs(
+        *((*both, True, 1, 1, *rest) for both in names), *((*both, False, 0.1, 0.1, *rest) for both in others)
+    )
+    everything = dict.fromkeys(found["item"], items[1]["still.png"])
+    visit(page, write_duplicates_view(found, shared, everything, tmp_path / "twice.html"))
+    assert page.locator(".row").count() == 200
+    assert "6,400 pairs share only a part" in (text := page.locator("main").inner_text()) and "only the 5,000" in text
+    page.get_by_label("Search names").fill("b2999")
+    page.locator(".row").click()
+    page.get_by_text("Pictures were made for the first 100 groups.").wait_for()
+    assert page.locator("h2").inner_text().startswith("Group 3000:")
+
+
+@pytest.mark.parametrize("theirs", ["view.html", "view_files/photo.jpg", "view_files", "view.html/notes.txt"])
+def test_what_others_wrote_is_left_alone(items, tmp_path, theirs):
+    (tmp_path / theirs).parent.mkdir(exist_ok=True)
+    (tmp_path / theirs).write_text("Mine.")
+    before = set(tmp_path.rglob("*"))
+    with pytest.raises(SbcError, match="view"):
+        write_rank_view(RANKS, *items, tmp_path / "view.html")
+    assert (tmp_path / theirs).read_text() == "Mine." and set(tmp_path.rglob("*")) == before
+    write_spans(SPANS, items, tmp_path / "view.csv", view=False)
+    assert (tmp_path / theirs).read_text() == "Mine."
+
+
+def write_spans(table, items, file, view):
+    answer = Answer(table, partial(write_reuse_view, table, *items))
+    return write_answer(lambda _: answer, table.columns, str(file), view)
+
+
+@pytest.mark.parametrize("theirs", [[], ["spans_files/notes.txt"]])
+def test_no_view_leaves_no_earlier_page(items, tmp_path, theirs):
+    out = tmp_path / "out"
+    write_spans(SPANS, items, out / "spans.csv", view=True)
+    for name in theirs:
+        (out / name).write_text("Mine.")
+    write_spans(SPANS[:0], items, out / "spans.csv", view=False)
+    assert {path.relative_to(out).as_posix() for path in out.rglob("*.*") if path.name != ASSETS_MARKER} == {
+        "spans.csv",
+        *theirs,
+    }
+    assert (out / "spans_files").exists() == bool(theirs)
+    assert write_spans(SPANS, items, out / "spans.csv", view=True).endswith("spans.html")
+
+
+def test_the_summary_names_what_was_not_searched_and_a_table_with_fewer_columns_is_replaced(items, tmp_path):
+    write_spans(SPANS.iloc[:, :8], items, tmp_path / "spans.csv", view=False)
+    said = write_spans(spans(failed={"bad.mp4": "is no video"}), items, tmp_path / "spans.csv", view=False)
+    assert said.splitlines()[1:] == ["1 item not searched, and so not in the table: bad.mp4"]
+    assert pd.read_csv(tmp_path / "spans.csv").shape == (0, 13)

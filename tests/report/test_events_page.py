@@ -1,0 +1,166 @@
+"""Events in the report: playing them, the timeline, what is new, accepting, and the page of several cameras."""
+
+import shlex
+import shutil
+from datetime import UTC, datetime
+
+import av
+import msgspec
+import pytest
+from playwright.sync_api import expect
+
+import dask_sbc as sbc
+from dask_sbc.media.timeline import Pause
+from dask_sbc.report import moments
+from dask_sbc.store.events import with_times
+from dask_sbc.store.extents import Event
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import read_manifest, write_manifest
+from dask_sbc.store.results_manifest import History, ResultsManifest
+from tests.support import browser as chromium
+from tests.support import synthetic
+
+browser, page = chromium.browser, chromium.page
+
+CAMERAS = "gate", "it's $(a) #yard"
+
+
+def event(number, first, last, kind="speed"):
+    seconds = first / 25, (last + 1) / 25
+    name = "eaaaaaaaa" + "abcdefghij"[number]
+    return Event(20.0 + number, first, last, *seconds, 8, 8, 24, 24, first, seconds[0], id=name, kind=kind)
+
+
+EVENTS = [event(7, 0, 159, "still"), *(event(6 - n, 20 + 20 * n, 29 + 20 * n) for n in range(7))]
+
+
+def edit(results, history=None, **changes):
+    manifest = read_manifest(Folder.at(results), ResultsManifest)
+    scored = manifest.scored["day.mkv"] = msgspec.structs.replace(manifest.scored["day.mkv"], **changes)
+    if history:
+        manifest.histories["day.mkv"] = History(scored.item.digest, history)
+    write_manifest(Folder.at(results), manifest)
+    return scored
+
+
+@pytest.fixture(scope="module")
+def material(tmp_path_factory, session_client):
+    folder = tmp_path_factory.mktemp("video")
+    synthetic.write_video(folder / "normal.mkv", synthetic.clip(0, frames=200), codec="ffv1")
+    synthetic.write_video(folder / "day.mkv", synthetic.clip(1, frames=200), codec="ffv1")
+    with session_client.as_current():
+        reference = sbc.fit(folder / "normal.mkv", folder / "the 'ref'; $HOME")
+        sbc.score(folder / "day.mkv", reference, folder / "results", threshold=1e6)
+    return folder
+
+
+@pytest.fixture
+def results(material, tmp_path, client):
+    return shutil.copytree(material / "results", tmp_path / CAMERAS[1])
+
+
+def test_every_event_plays_whole_in_the_order_of_time(results, page):
+    edit(results, events=EVENTS[::-1])
+    sbc.write_report(results)
+    page.goto((results / "report.html").as_uri())
+    cards = page.locator(".card[id]")
+    expect(cards).to_have_count(8)
+    assert [card.get_attribute("id") for card in cards.all()] == [one.id for one in EVENTS]
+    for card, one in zip(cards.all(), EVENTS, strict=True):
+        with av.open(results / card.locator("video").nth(1).get_attribute("src")) as clip:
+            assert 0 < clip.streams.video[0].frames - (one.end_frame + 1 - one.start_frame) <= 28
+    cards.first.get_by_label("Time").fill("5.5")
+    cards.first.get_by_role("button", name="Play").click()
+    page.wait_for_function("[0, 1].every(n => document.querySelectorAll('video')[n].currentTime > 5.6)")
+    expect(cards.first.locator("video").nth(2)).to_have_class("waiting")
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.wait_for_function("document.querySelector('.timeline').clientWidth < 390")
+    expect(page.locator(".timeline text", has_text="0:01")).to_have_count(0)
+    assert page.locator(".timeline text").first.bounding_box()["height"] >= 12
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    page.locator(".timeline").scroll_into_view_if_needed()
+    box = page.locator(".timeline .event").nth(3).bounding_box()
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + 20)
+    expect(cards.nth(3).get_by_role("button", name="Play")).to_be_in_viewport(ratio=1)
+    expect(cards.nth(3).locator("video").nth(1)).to_be_in_viewport(ratio=0.99)
+
+
+def test_of_very_many_events_all_get_clips_and_the_strongest_are_compared(results, monkeypatch):
+    monkeypatch.setattr(moments, "_COMPARED_EVENTS", 2)
+    result = sbc.open_results(results)["day.mkv"]
+    found = moments.moments_of(result._scored, EVENTS, result._files, result._settings)
+    assert [bool(moment.compared) for moment in found] == [True, True] + [False] * 6
+    assert all(moment.step in moment.clip for moment in found)
+
+
+def test_a_pause_takes_no_room_on_the_timeline(results, page):
+    item = edit(results).item
+    late = event(1, 150, 199)._replace(start_seconds=3006.0, end_seconds=3008.0)
+    edit(results, item=msgspec.structs.replace(item, seconds=3008.0, pauses=(Pause(4.0, 3000.0),)), events=[late])
+    sbc.write_report(results)
+    page.goto((results / "report.html").as_uri())
+    expect(page.locator(".timeline text", has_text="paused 50:00")).to_have_count(1)
+    axis, pause, shown = (page.locator(f".timeline .{kind}").first for kind in ("axis", "pause", "event"))
+    left, right = (float(axis.get_attribute(end)) for end in ("x1", "x2"))
+    assert float(pause.get_attribute("x1")) == pytest.approx((left + right) / 2)
+    assert float(shown.get_attribute("width")) == pytest.approx((right - left) / 4)
+
+
+def test_all_cameras_events_are_listed_filtered_and_ticked(material, results, page, caplog):
+    parent = results.parent
+    gate = shutil.copytree(results, parent / "gate")
+    (parent / "broken").mkdir()
+    (parent / "broken/zarr.json").write_text("{")
+    (parent / "notes.txt").write_text("No camera.")
+    first, second, third = (
+        with_times([one], datetime(2026, 3, day, tzinfo=UTC))[0] for day, one in enumerate(EVENTS[1:4], 1)
+    )
+    edit(gate, events=[second])
+    edit(results, events=[first._replace(kind="place")])
+    sbc.write_report(parent)
+    edit(results, events=[first._replace(kind="place"), third], history=[EVENTS[4]._replace(accepted=True)])
+    for _ in range(2):  # a run that adds nothing keeps the news
+        assert sbc.write_report(parent) == str(parent / "report.html")
+    assert "broken/zarr.json" in caplog.text
+
+    page.goto((parent / "report.html").as_uri())
+    rows = page.locator(".row")
+    expect(rows).to_contain_text(["2026-03-03", "2026-03-02", "2026-03-01", "into the file", "failed"])
+    page.wait_for_function("document.querySelector('.rebuilt img')?.naturalWidth > 0")
+    for one in third, second, first, EVENTS[4]:
+        page.locator(f"#{one.id} .tick input").check()
+        page.get_by_role("button", name="Next").click()
+    ending = ["--reference", str(material / "the 'ref'; $HOME")]
+    assert [shlex.split(line) for line in page.get_by_label("Command").input_value().splitlines()] == [
+        ["dask-sbc", "accept", str(results), third.id, first.id, *ending],
+        ["dask-sbc", "accept", str(gate), second.id, *ending],
+        ["dask-sbc", "accept", str(results), EVENTS[4].id, *ending, "--undo"],
+    ]
+    page.get_by_role("button", name="Copy").click()
+    page.focus("#search")
+    page.keyboard.press("ControlOrMeta+v")
+    assert third.id in page.input_value("#search")
+    page.fill("#search", "")
+
+    page.get_by_role("button", name="New 2").click()
+    expect(rows).to_contain_text(["2026-03-03", "accepted"])
+    page.get_by_role("button", name="All 5").click()
+    page.get_by_label("Camera").select_option(CAMERAS[1])
+    expect(rows).to_have_count(3)
+    page.get_by_label("Kind").select_option("Out of place")
+    rows.click()
+    page.locator(f"#{first.id}").wait_for()
+    page.get_by_role("link", name="Open in the report of").click()
+    expect(page.locator("h2")).to_have_text("day.mkv")
+    expect(page.locator(f"#{first.id} h3")).to_be_in_viewport()
+
+
+def test_accepting_draws_nothing_again(results):
+    edit(results, events=EVENTS[1:2])
+    sbc.write_report(results)
+    runs = len(list((results / "runs").iterdir()))
+    edit(results, events=[EVENTS[1]._replace(accepted=True)])
+    sbc.write_report(results)
+    assert len(list((results / "runs").iterdir())) == runs
+    assert '"accepted": true' in (results / "report.html").read_text()

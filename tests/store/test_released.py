@@ -1,0 +1,192 @@
+"""Stores that a release wrote must open in every later one. Never regenerate one; add a folder.
+
+`python -m tests.store.test_released FOLDER` writes a set in the present formats.
+"""
+
+import json
+import pickle
+import shutil
+import sys
+import warnings
+from pathlib import Path
+
+import dask.config
+import numpy as np
+import pandas as pd
+import pytest
+from skimage import data
+from sklearn.base import clone
+from sklearn.exceptions import InconsistentVersionWarning
+
+import dask_sbc as sbc
+from dask_sbc.flows.masks.ingest import ingest_masks
+from dask_sbc.flows.mixture.models import fit_shapes
+from dask_sbc.store.corpus import Corpus
+from dask_sbc.store.counts import Counts
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.info import describe
+from dask_sbc.store.masks import Masks
+from dask_sbc.store.reclaim import reclaim
+from dask_sbc.store.reference import Snapshot
+from dask_sbc.store.shape_model import Fitting
+from tests.support import synthetic
+from tests.support.reading import open_reference
+
+STORES = Path(__file__).parents[1] / "released"
+
+
+def masks():
+    return np.tril(np.ones((8, 6, 6), bool)) ^ (np.arange(8) % 2 == 0)[:, None, None]
+
+
+def yard():
+    video = np.stack([data.gravel()[:60, :160] // 64 + 90] * 60)
+    for frame in range(60):
+        video[frame, 10:30, 10 + 2 * frame : 18 + 2 * frame] = 250
+        video[frame, 34:54, 140 - 2 * frame : 148 - 2 * frame] = 200
+    return video
+
+
+def tiles(numbers):
+    return {f"{number:03}": synthetic.image(number, 8, 8) for number in numbers}
+
+
+def write_many(folder):
+    """A reference whose items lie in a segment and in its tail, and results that hold a copy of both."""
+    sbc.fit(tiles(range(260)), folder / "reference-many")
+    sbc.score(
+        tiles([7, 260]), sbc.fit(tiles([260]), folder / "reference-many", append=True), folder / "results-of-many"
+    )
+    reclaim(Folder.at(folder / "reference-many"))
+
+
+def write(folder):
+    folder.mkdir()
+    clips = {name: synthetic.clip(seed, 8, 16, 24) for seed, name in enumerate("ab")}
+    sbc.ingest(clips, folder / "corpus", source_fps=10)
+    pictures = {name: synthetic.image(seed, 24, 32) for seed, name in enumerate("ab")}
+    np.save(folder / "query.npy", np.hstack([pictures["a"][:, :16], pictures["b"][:, 16:]]))
+    figures = {}
+    for kind, held, query in ("video", clips, folder / "corpus"), ("images", pictures, folder / "query.npy"):
+        reference = sbc.fit(held, folder / f"reference-{kind}", mirror=kind == "images")
+        results = sbc.score(query, reference, folder / f"results-{kind}")
+        figures[kind] = {name: observed(result) for name, result in results.items()}
+    many = {f"{number:03}": pictures["a"][:8, :8] for number in range(300)}
+    sbc.score(many, {"a": many["000"]}, folder / "results-many", threshold=1e6, keep="events")
+    shutil.rmtree(folder / "results-many/reference")
+    write_many(folder)
+    sbc.count({"yard": yard()}, folder / "counts", lines=[(80, 0, 80, 60)], source_fps=10, view=False)
+    np.save(folder / "masks.npy", masks())
+    ingest_masks(folder / "masks.npy", folder / "masks")
+    fit_shapes(folder / "masks", folder / "model", Fitting(2, "uniform", 1, 20, 1e-3, 0))
+    (folder / "figures.json").write_text(json.dumps(figures, indent=1) + "\n")
+    for unwanted in [*folder.glob("**/runs"), *folder.glob("**/leases"), *folder.glob("**/arrays")]:
+        shutil.rmtree(unwanted)
+    (folder / "masks.npy").unlink()
+
+
+def observed(result):
+    regions = result.regions()
+    return [
+        *(result.ges_lower, result.ges_upper, result.score, result.threshold, len(result.events)),
+        *(float(np.sum(cells)) for cells in (result.pes, result.irregularity, result.pieces, result.frame_scores)),
+        *(float(regions[column].sum()) for column in ("les", "length", "x1", "reference_x1", "end_seconds")),
+    ]
+
+
+@pytest.fixture(params=sorted(path.name for path in STORES.glob("[0-9]*")))
+def stored(request, tmp_path, client):
+    return shutil.copytree(STORES / request.param, tmp_path / "stored")
+
+
+def test_each_kind_is_kept(stored):
+    kinds = {describe(str(path))["kind"] for path in stored.iterdir() if path.is_dir()}
+    assert kinds - {"counts"} == {"corpus", "reference", "results", "masks", "shape model"}
+
+
+def test_rows_in_a_segment_and_pictures_that_were_not_kept():
+    results = sbc.open_results(STORES / "2/results-many")
+    assert len(results.summary) == 300 and results["299"].kept == [] and list((STORES / "2").glob("*/rows/*/table"))
+    assert results["299"].frame_scores.item() == results["000"].score
+
+
+def test_a_reference_whose_items_are_rows(tmp_path, client):
+    folder, then = (
+        shutil.copytree(STORES / "2/reference-many", tmp_path / "ref"),
+        sbc.open_results(STORES / "2/results-of-many"),
+    )
+    assert open_reference(folder).items == list(tiles(range(261))) and list(folder.glob("rows/*/table"))
+    for name, result in sbc.score(tiles([7, 260]), folder, tmp_path / "results").items():
+        assert result.regions().reference.tolist() == then[name].regions().reference.tolist() == [name]
+        assert result.ges_lower == pytest.approx(then[name].ges_lower, rel=0.05)
+    assert sbc.fit(tiles([3, 261]), folder, append=True).items[-2:] == ["260", "261"]
+
+
+def test_counts_and_their_model(tmp_path, client):
+    then = Counts(STORES / "2/counts")
+    now = sbc.count({"yard": yard()}, tmp_path, model=STORES / "2/counts/model.zarr", source_fps=10, view=False)
+    assert sorted(then.crossings.direction) == ["left", "right"] and describe(then.url)["tracks"] == 2
+    pd.testing.assert_frame_equal(now.counts, then.counts)
+
+
+def test_a_corpus_holds_its_pixels_and_times(stored):
+    corpus = Corpus(stored / "corpus")
+    assert list(corpus) == ["a", "b"] and corpus.source_size("a") == (16, 24)
+    np.testing.assert_allclose(corpus["b"], synthetic.clip(1, 8, 16, 24), atol=1)
+    np.testing.assert_allclose(corpus.timestamps("b"), np.arange(8) / 10)
+
+
+@pytest.mark.parametrize(("kind", "query"), [("video", "corpus"), ("images", "query.npy")])
+def test_results_hold_their_values_and_the_reference_still_gives_them(stored, kind, query):
+    figures = json.loads((stored / "figures.json").read_text())[kind]
+    results, reference = sbc.open_results(stored / f"results-{kind}"), open_reference(stored / f"reference-{kind}")
+    anew = sbc.score(stored / query, reference, stored / "anew")
+    assert list(results) == list(figures) and reference.items == ["a", "b"]
+    for name, values in figures.items():
+        assert observed(results[name]) == pytest.approx(values, rel=1e-5)
+        assert anew[name].ges_lower == pytest.approx(results[name].ges_lower, rel=0.05)
+    assert len(sbc.rank(stored / query, reference, top=1)) == len(figures)
+
+
+def test_a_reference_without_channels_keeps_its_raw_scores_and_can_be_appended_to(client, tmp_path):
+    stored = shutil.copytree(STORES / "1", tmp_path / "stored")
+    then = sbc.open_results(stored / "results-video")
+    now = sbc.score(stored / "corpus", stored / "reference-video", stored / "now")
+    for name, result in then.items():
+        np.testing.assert_allclose(now[name].irregularity, result.irregularity, atol=1 / 32)
+        assert now[name].threshold == result.threshold
+        pd.testing.assert_frame_equal(now[name].events, result.events)
+        assert result.events[["kind", "fault"]].to_numpy().tolist() == [["composition", ""]]
+
+    new = synthetic.clip(2, 8, 16, 24)
+    before = sbc.Detector(stored / "reference-video").predict(new)
+    grown = sbc.fit({"c": new}, stored / "reference-video", append=True, source_fps=10)
+    assert grown.items == ["a", "b", "c"] and grown.threshold is not None
+    assert not Snapshot.read(Folder.at(grown.url)).contents.settings.has_channels
+    assert sbc.Detector(grown).predict(new).score < before.score
+    assert sbc.open_results(stored / "results-video")["a"].score == then["a"].score
+
+
+def test_masks_and_their_model(stored):
+    np.testing.assert_array_equal(Masks(stored / "masks")[:], masks())
+    model = sbc.WeightedBernoulliMixture.load(stored / "model")
+    np.testing.assert_allclose(model.weights_, 0.5)
+    np.testing.assert_array_equal(model.means_[model.predict(masks())] > 0.5, masks())
+
+
+def test_a_pickled_estimator_loads_and_predicts_the_same(client):
+    """Release 0.1 fitted it to `masks`, and wrote the answers of its methods beside it."""
+    pickled = (STORES / "pickles/mixture-0.1.pickle").read_bytes()
+    assert b"dask_sbc.flows.estimator" in pickled
+    with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):  # of scikit-learn's version
+        model = pickle.loads(pickled)
+    assert type(model) is sbc.WeightedBernoulliMixture
+    with np.load(STORES / "pickles/mixture-0.1.npz") as released:
+        for method in "predict", "predict_proba", "score_samples", "code_length":
+            np.testing.assert_allclose(getattr(model, method)(released["masks"]), released[method], rtol=1e-6)
+        np.testing.assert_allclose(clone(model).fit(released["masks"]).means_, model.means_, rtol=1e-6)
+
+
+if __name__ == "__main__":
+    with dask.config.set({"sbc.settle": "0s"}):
+        write(Path(sys.argv[1]))
