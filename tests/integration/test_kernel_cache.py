@@ -110,8 +110,8 @@ def test_a_damaged_cache_is_a_miss(package, files):
 
 def test_the_vector_kernels_are_right_without_vector_extensions():
     oracles = (
-        "test_index.py::test_distance_equals_the_oracle",
-        "test_mixture.py::test_the_kernels_do_not_overflow_on_full_masks",
+        "composition/test_index.py::test_distance_equals_the_oracle",
+        "flows/test_mixture.py::test_the_kernels_do_not_overflow_on_full_masks",
     )
     ran = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *oracles],
