@@ -113,6 +113,23 @@ def _add_shifted(plane: np.ndarray, step_y: int, step_x: int, taps: np.ndarray, 
                     into[x] += weight * out_of[x]
 
 
+def dilate(mask: np.ndarray, radius: int = 1) -> np.ndarray:
+    """Dilate each plane of a boolean (..., y, x) by a square of 2 * `radius` + 1 pixels.
+
+    >>> dilate(np.array([[True, False, False]]))
+    array([[ True,  True, False]])
+    """
+    padded = np.zeros((*mask.shape[:-2], mask.shape[-2] + radius, mask.shape[-1] + radius), bool)
+    padded[..., : mask.shape[-2], : mask.shape[-1]] = mask
+    flat = padded.ravel()  # long runs are fast, and the padding keeps rows and planes apart
+    for stride in 1, padded.shape[-1]:
+        before = flat.copy()
+        for step in range(stride, (radius + 1) * stride, stride):
+            flat[step:] |= before[:-step]
+            flat[:-step] |= before[step:]
+    return padded[..., : mask.shape[-2], : mask.shape[-1]]
+
+
 def soft_floor(values: np.ndarray, width: float) -> np.ndarray:
     """width · log2(1 + 2^(values / width)): the values, bent so that they stay above 0 and keep their order."""
     # NumPy vectorises exp and log on more processors than exp2, log2 and logaddexp2.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dask_sbc.imaging.filters import blur
-from dask_sbc.imaging.registration import block_mean
+from dask_sbc.imaging.resampling import block_mean
 from dask_sbc.jit import inner, kernel
 
 _REACH = 6

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import fft
 
 from dask_sbc.imaging.filters import blur
+from dask_sbc.imaging.resampling import block_mean, upsample
 from dask_sbc.jit import inner, kernel
 
 _LIGHT_SIGMA = 1.5
@@ -39,19 +40,9 @@ class Pose(NamedTuple):
         return Pose(-self.y, -self.x, -self.turn)
 
 
-def block_mean(planes: np.ndarray, factor: int = 2) -> np.ndarray:
-    """Means over blocks of (..., y, x). The edge repeats to fill the last ones."""
-    stack = np.ascontiguousarray(planes, np.float32).reshape(-1, *planes.shape[-2:])
-    small = np.zeros((len(stack), -(-stack.shape[1] // factor), -(-stack.shape[2] // factor)), np.float32)
-    _shrink(stack, factor, small)
-    return small.reshape(*planes.shape[:-2], *small.shape[1:])
-
-
 def wide_blur(plane: np.ndarray, sigma: float = _LIGHT_SIGMA) -> np.ndarray:
     """A wide blur of (y, x), computed on blocks of 4 x 4 pixels. `sigma` is in blocks."""
-    wide = np.empty(plane.shape, np.float32)
-    _enlarge(blur(block_mean(plane, 4), sigma), 4, wide)
-    return wide
+    return upsample(blur(block_mean(plane, 4), sigma), 4, plane.shape)
 
 
 def log_highpass(logarithm: np.ndarray) -> np.ndarray:
@@ -154,44 +145,6 @@ def sample(plane: np.ndarray, y: np.float32, x: np.float32) -> np.float32:
     upper = plane[top, left] + across * (plane[top, right] - plane[top, left])
     lower = plane[bottom, left] + across * (plane[bottom, right] - plane[bottom, left])
     return upper + down * (lower - upper)
-
-
-@kernel
-def _shrink(planes: np.ndarray, factor: int, small: np.ndarray) -> None:
-    _, height, width = planes.shape
-    row, share = np.empty(small.shape[2] * factor, np.float32), np.float32(1 / factor**2)
-    for plane in range(len(planes)):
-        for y in range(small.shape[1]):
-            row[:] = 0
-            for k in range(factor):
-                source = planes[plane, min(y * factor + k, height - 1)]
-                for x in range(width):
-                    row[x] += source[x]
-            for x in range(width, len(row)):
-                row[x] = row[width - 1]
-            into = small[plane, y]
-            if factor == 2:  # a known stride vectorises
-                for x in range(len(into)):
-                    into[x] = share * (row[2 * x] + row[2 * x + 1])
-            else:
-                for k in range(factor):
-                    for x in range(len(into)):
-                        into[x] += share * row[np.uint64(x * factor + k)]
-
-
-@kernel
-def _enlarge(small: np.ndarray, factor: int, plane: np.ndarray) -> None:
-    rows = np.empty((len(small), plane.shape[1]), np.float32)
-    for x in range(plane.shape[1]):
-        at = min(max((x + 0.5) / factor - 0.5, 0.0), small.shape[1] - 1.0)
-        left, right, across = np.uint64(at), np.uint64(min(at + 1, small.shape[1] - 1)), np.float32(at % 1)
-        for y in range(len(small)):
-            rows[y, x] = small[y, left] + across * (small[y, right] - small[y, left])
-    for y in range(len(plane)):
-        at = min(max((y + 0.5) / factor - 0.5, 0.0), len(small) - 1.0)
-        top, bottom, down = np.uint64(at), np.uint64(min(at + 1, len(small) - 1)), np.float32(at % 1)
-        for x in range(plane.shape[1]):
-            plane[y, x] = rows[top, x] + down * (rows[bottom, x] - rows[top, x])
 
 
 @kernel

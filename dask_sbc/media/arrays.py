@@ -10,8 +10,9 @@ import numpy as np
 import zarr
 
 from dask_sbc.errors import SbcError, blaming
+from dask_sbc.imaging.resampling import resize
 from dask_sbc.media.axes import UNUSED, find_axes, named_axes
-from dask_sbc.media.pixels import range_doubt, resize, to_rgb
+from dask_sbc.media.pixels import range_doubt, to_rgb
 from dask_sbc.media.source import (
     Probe,
     Source,

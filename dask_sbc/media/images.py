@@ -13,10 +13,11 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from dask_sbc.errors import SbcError, blaming
+from dask_sbc.imaging.resampling import resize
 from dask_sbc.media.deep_colour import decode_deep_colour, is_deep_colour
 from dask_sbc.media.depths import White, stated_white
 from dask_sbc.media.orientation import Orientation
-from dask_sbc.media.pixels import at_depth, range_doubt, resize, to_rgb
+from dask_sbc.media.pixels import at_depth, range_doubt, to_rgb
 from dask_sbc.media.source import MAX_PIXELS, Probe, Source, check_limits, filesystem, numbered
 from dask_sbc.media.stacks import Stack, as_colours, stack_of
 from dask_sbc.media.start_times import image_start

@@ -1,9 +1,10 @@
 """Bringing pixels of any type and channel count to RGB at the working size."""
 
 import numpy as np
-from PIL import Image
 
 from dask_sbc.errors import SbcError
+from dask_sbc.imaging.resampling import resize  # noqa  # FORWARD
+from dask_sbc.imaging.resampling import rotate as turned  # noqa  # FORWARD
 
 _OVERSHOOT = 0.25  # filters and added noise leave floats a little outside 0..1
 _TWELVE_BITS = 4096
@@ -34,27 +35,6 @@ def at_depth(rgb: np.ndarray, bits: int) -> np.ndarray:
     if 8 * rgb.itemsize == bits:
         return rgb
     return rgb * np.uint16(257) if bits == 16 else to_bytes(rgb)
-
-
-def resize(rgb: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    if rgb.shape[:2] == size:
-        return rgb
-    if rgb.dtype == np.uint8:
-        return np.asarray(Image.fromarray(rgb).resize(size[::-1], Image.Resampling.BILINEAR))
-    planes = [
-        Image.fromarray(rgb[..., channel].astype(np.float32)).resize(size[::-1], Image.Resampling.BILINEAR)
-        for channel in range(3)
-    ]
-    return np.rint(np.dstack([np.asarray(plane) for plane in planes])).astype(np.uint16)
-
-
-def turned(rgb: np.ndarray, degrees: int) -> np.ndarray:
-    """A frame turned counter-clockwise about its middle. Its edges repeat into the corners."""
-    if not degrees:
-        return rgb
-    from skimage.transform import rotate
-
-    return np.asarray(np.rint(rotate(rgb.astype(np.float32), degrees, order=3, mode="edge")), rgb.dtype)
 
 
 def to_bytes(rgb: np.ndarray) -> np.ndarray:
