@@ -86,7 +86,7 @@ def _call_on_each(batch: list[Any], function: Callable[..., Any], arguments: tup
     return [function(item, *arguments) for item in batch]
 
 
-def _one_by_one(items: Iterable[T]) -> Iterator[list[T]]:
+def one_by_one(items: Iterable[T]) -> Iterator[list[T]]:
     return ([item] for item in items)
 
 
@@ -99,7 +99,7 @@ def map_items(
     work: Work,
     items: Iterable[T],
     *,
-    batches: Callable[[Iterable[T]], Iterable[list[T]]] = _one_by_one,
+    batches: Callable[[Iterable[T]], Iterable[list[T]]] = one_by_one,
     blame: Callable[[T], object] | None = None,
     on_error: Callable[[T, SbcError], None] = _raise,
     wanted: Callable[[T], bool] = lambda item: True,

@@ -25,8 +25,8 @@ class PartReporter(NamedTuple):
 class Parts:
     """The finished parts of one job. A part that is done twice, as after a worker's death, counts once."""
 
-    def __init__(self, weight: float) -> None:
-        self.reporter = PartReporter(uuid.uuid4().hex, weight)
+    def __init__(self, weight: float, reporter: PartReporter | None = None) -> None:
+        self.reporter = reporter or PartReporter(uuid.uuid4().hex, weight)
         self.amounts: dict[str, float] = {}
         _listening[self.reporter.job] = self
 

@@ -51,6 +51,16 @@ class Run:
         self._jobs[job] = Parts(weight)
         return self._jobs[job].reporter
 
+    def track(self, reporter: PartReporter | None) -> None:
+        """Count what a running task tells this reporter as progress, until `untrack`."""
+        if reporter:
+            if not self._jobs:
+                listen_for_parts(self.client)
+            self._jobs[reporter] = Parts(reporter.weight, reporter)
+
+    def untrack(self, reporter: PartReporter | None) -> None:
+        self._jobs.pop(reporter, None)
+
     def close_job(self, job: Hashable) -> None:
         self._jobs.pop(job, None)
 
@@ -136,9 +146,16 @@ def running(
     metrics = Metrics(command, str(output or table or ""))
     record = record_in(output, metrics) if output else record_beside(table) if table else None
     # The record is written before the cluster is closed, which waits for running tasks.
-    with sharing_a_cluster(), recording(metrics, record, settings), ExitStack() as stack:
+    with sharing_a_cluster(), recording(metrics, record, settings), on_cluster(metrics, sees) as run:
+        yield run
+
+
+@contextmanager
+def on_cluster(metrics: Metrics, sees: Sequence[str]) -> Iterator[Run]:
+    """Join or start a cluster, check its workers, and show the progress of the block."""
+    with ExitStack() as stack:
         client = stack.enter_context(connect())
-        stack.enter_context(span(f"sbc {command}"))
+        stack.enter_context(span(f"sbc {metrics.command}"))
         columns = (
             TextColumn("{task.description}", markup=False),
             BarColumn(),

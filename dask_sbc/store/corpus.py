@@ -70,12 +70,16 @@ class Corpus(Mapping[str, da.Array]):
         return self._manifest.volumes[name].item.size
 
     def _volume(self, name: str) -> Folder:
-        return self._folder / "items" / self._manifest.volumes[name].key
+        return volume_folder(self._folder, self._manifest.volumes[name].key)
+
+
+def volume_folder(corpus: Folder, key: str) -> Folder:
+    return corpus / "items" / key
 
 
 def corpus_sources(folder: Folder, hints: Hints) -> list[Source]:
     volumes = read_manifest(folder, CorpusManifest).volumes
-    return [Source(name, "volume", (folder / "items" / v.key).url, v.key, hints) for name, v in volumes.items()]
+    return [Source(name, "volume", volume_folder(folder, v.key).url, v.key, hints) for name, v in volumes.items()]
 
 
 def write_probe(volume: Folder, probe: Probe) -> None:

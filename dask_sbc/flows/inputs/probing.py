@@ -1,21 +1,15 @@
 """Reading the sources' headers on the cluster."""
 
-import logging
-from collections.abc import Iterable, Iterator, Mapping
-from operator import attrgetter
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
-from dask_sbc.cluster.jobs import each, map_items
-from dask_sbc.cluster.run import Run
-from dask_sbc.engine.sources import Fail, ProbedSource, probe
-from dask_sbc.errors import SbcError, attempt
+from dask_sbc.cluster.runner import probe_all  # noqa  # FORWARD
+from dask_sbc.engine.sources import Fail
+from dask_sbc.errors import SbcError
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Source, is_named_by_path, names_by_path
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
-
-logger = logging.getLogger(__name__)
-_IMAGES_PER_PROBE = 64
 
 
 class HasItem(Protocol):
@@ -23,21 +17,6 @@ class HasItem(Protocol):
 
     @property
     def item(self) -> Item: ...
-
-
-def probe_all(run: Run, sources: Iterable[Source], fail: Fail) -> Iterator[ProbedSource]:
-    """Probe on the workers, as the results are asked for, and in no fixed order."""
-    doubts: set[str | None] = {None}
-    work = each("probe", _probe)
-    for source, probed in map_items(
-        run.client, work, sources, batches=_batches, blame=attrgetter("url"), on_error=fail
-    ):
-        if probed.probe.doubt not in doubts:  # once, however many share it
-            doubts.add(probed.probe.doubt)
-            logger.warning("%s: %s", source.name, probed.probe.doubt)
-        if probed.probe.loss:
-            logger.warning("%s: %s", source.name, probed.probe.loss)
-        yield probed
 
 
 def noting_in(causes: dict[str, str]) -> Fail:
@@ -71,21 +50,3 @@ def renamed(sources: Iterable[Source], known: Mapping[str, HasItem]) -> dict[str
         and name in known
         and known[old].item.source.url == known[name].item.source.url == url
     }
-
-
-def _batches(sources: Iterable[Source]) -> Iterator[list[Source]]:
-    batch: list[Source] = []
-    for source in sources:
-        if source.kind == "video":
-            yield [source]
-            continue
-        batch.append(source)
-        if len(batch) == _IMAGES_PER_PROBE:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
-
-
-def _probe(source: Source) -> ProbedSource | SbcError:
-    return attempt(probe, source)
