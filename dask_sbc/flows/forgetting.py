@@ -2,7 +2,7 @@
 
 import logging
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
@@ -16,19 +16,17 @@ from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.media.listing import revision_of
 from dask_sbc.media.source import Location, filesystem
 from dask_sbc.store.failures import has_gone
-from dask_sbc.store.folder import Folder
-from dask_sbc.store.hierarchy import METADATA
+from dask_sbc.store.folder import METADATA, Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.packs import ITEMS
 from dask_sbc.store.reclaim import remove_unused, size_of
-from dask_sbc.store.result import Scored
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results import Results, folder_of, results_in
-from dask_sbc.store.results_manifest import Forgotten, ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest, Tombstone
 from dask_sbc.store.writer import writing
 
 logger = logging.getLogger(__name__)
-_Row = tuple[str, str, int, int]
+_Removal = tuple[str, str, int, int]
 
 
 def forget(
@@ -41,7 +39,7 @@ def forget(
 ) -> pd.DataFrame:
     """Remove the items that are named, old or missing from results, with their events, and free their space.
 
-    No source is touched. `score` passes over a forgotten file until its content changes, or it is given `again`.
+    No source is touched. `score` skips a forgotten file until its content changes, or it is given `again`.
 
     Parameters
     ----------
@@ -79,13 +77,28 @@ def forget(
     stores = results_in(folder_of(results))
     named = _by_camera(names, stores)
 
-    def of_camera(camera: str) -> list[_Row]:
+    def remove_items(camera: str, manifest: ResultsManifest) -> list[_Removal]:
+        folder, rows = stores[camera], []
+        pack_bytes = cache(partial(size_of, folder / ITEMS))
+        _prune_tombstones(manifest)
+        for name, reason in _select(folder, manifest, named[camera], before, missing):
+            shown, events, size = posixpath.join(camera, name), 0, 0
+            if row := manifest.scored.get(name):
+                items_in_pack = row.packed.pack.shape[0] // row.grid[0]
+                events, size = len(manifest.events_of(name)), pack_bytes(row.folder_key) // items_in_pack
+            verb = "Would forget" if dry_run else "Forgetting"
+            logger.info("%s %s: %s, %s", verb, shown, reason, counted(events, "event"))
+            rows.append((shown, reason, events, size))
+            _remove(manifest, name)
+        return rows
+
+    def of_camera(camera: str) -> list[_Removal]:
         folder = stores[camera]
         if dry_run:
-            return _choose(folder, read_manifest(folder, ResultsManifest), camera, named[camera], before, missing, True)
+            return remove_items(camera, read_manifest(folder, ResultsManifest))
         with writing(folder, ResultsManifest()) as writer:
-            rows = _choose(folder, writer.manifest, camera, named[camera], before, missing, False)
-            writer.commit()  # first, so that the manifest never names what has gone
+            rows = remove_items(camera, writer.manifest)
+            writer.commit()  # first, so that the manifest never refers to deleted data
             write_tables(folder, writer.manifest)
             remove_unused(folder, writer.manifest)
             if before is not None:
@@ -99,7 +112,7 @@ def forget(
 
 
 def _ago(age: str | timedelta) -> datetime:
-    """A bare number is refused: taken for seconds where days were meant, it would remove everything."""
+    """The time `age` ago. A bare number is refused: days that were read as seconds would remove everything."""
     with suppress(ValueError, LookupError, OverflowError):
         has_unit = isinstance(age, str) and age[:1].isdecimal() and age[-1].isalpha()
         is_clear = has_unit and not str(age).endswith("M")  # Dask would read months as minutes
@@ -109,89 +122,72 @@ def _ago(age: str | timedelta) -> datetime:
 
 
 def _by_camera(names: set[str], stores: dict[str, Folder]) -> dict[str, set[str]]:
-    """Each store's share of the names. All are looked up before anything is removed."""
-    shares: dict[str, set[str]] = {camera: set() for camera in stores}
+    """Group the names by their store, and check that all exist before anything is removed."""
+    grouped: dict[str, set[str]] = {camera: set() for camera in stores}
+    manifest_of = cache(lambda camera: read_manifest(stores[camera], ResultsManifest))
     for name in sorted(names):
         camera, _, item = ("", "", name) if "" in stores else name.partition("/")
         if camera not in stores:
             raise SbcError(f"no camera has the item {name!r}; name it as CAMERA/ITEM")
-        shares[camera].add(item)
-    for camera, share in shares.items():
-        if share:
-            manifest = read_manifest(stores[camera], ResultsManifest)
-            if unknown := [
-                n for n in share if not (n in manifest.scored or n in manifest.failed or n in manifest.forgotten)
-            ]:
-                raise SbcError(f"{stores[camera]}: has no item {min(unknown)!r}; summary.csv lists the names")
-    return shares
+        manifest = manifest_of(camera)
+        if not (item in manifest.scored or item in manifest.failed or item in manifest.forgotten):
+            raise SbcError(f"{stores[camera]}: has no item {item!r}; summary.csv lists the names")
+        grouped[camera].add(item)
+    return grouped
 
 
-def _choose(
-    folder: Folder,
-    manifest: ResultsManifest,
-    camera: str,
-    named: set[str],
-    before: datetime | None,
-    missing: bool,
-    dry_run: bool,
-) -> list[_Row]:
-    """Take the chosen items out of the manifest in memory, and say so."""
-    _drop_marks_of_gone_files(manifest)
-    rows, size_of_pack = [], cache(partial(size_of, folder / ITEMS))
+def _select(
+    folder: Folder, manifest: ResultsManifest, named: set[str], before: datetime | None, missing: bool
+) -> Iterator[tuple[str, str]]:
+    """Yield the name of each item that is to be forgotten, and the reason."""
     for name in manifest.names():
-        scored = manifest.scored.get(name)
-        url = scored.item.source.url if scored else manifest.url_of_failure(name)
         if name in named:
-            reason = "named"
-        elif missing and url and has_gone(url):
-            reason = "missing"
-        elif before is not None and (made := _made(folder, manifest, name)) is not None and made < before:
-            reason = "old"
-        else:
-            continue
-        events, size = (
-            (len(manifest.events_of(name)), size_of_pack(scored.folder_key) // _sharers(scored)) if scored else (0, 0)
-        )
-        rows.append((shown := posixpath.join(camera, name), reason, events, size))
-        logger.info(
-            "%s %s: %s, %s", "Would forget" if dry_run else "Forgetting", shown, reason, counted(events, "event")
-        )
-        manifest.remove(name)
-        if scored and scored.item.source.kind == "memory":
-            continue  # an array is scored only when it is passed again
-        if url and not has_gone(url):
-            revision = scored.item.source.revision if scored else str(attempt(revision_of, url))
-            manifest.forgotten[name] = Forgotten(url, revision, scored.item.digest if scored else None)
-    return rows
+            yield name, "named"
+        elif missing and (url := _source_url(manifest, name)) and has_gone(url):
+            yield name, "missing"
+        elif before is not None and (made := _item_time(folder, manifest, name)) is not None and made < before:
+            yield name, "old"
 
 
-def _sharers(scored: Scored) -> int:
-    """How many items were packed together with this one, itself included."""
-    return scored.packed.pack.shape[0] // scored.grid[0] if scored.packed else 1
+def _remove(manifest: ResultsManifest, name: str) -> None:
+    """Remove an item from the manifest in memory, and leave a tombstone if its file still exists."""
+    row, url = manifest.scored.get(name), _source_url(manifest, name)
+    manifest.remove(name)
+    is_array = row and row.item.source.kind == "memory"  # it is scored only when it is passed again
+    if url and not is_array and not has_gone(url):
+        revision = row.item.source.revision if row else str(attempt(revision_of, url))
+        manifest.forgotten[name] = Tombstone(url, revision, row.item.digest if row else None)
 
 
-def _drop_marks_of_gone_files(manifest: ResultsManifest) -> None:
-    """If every file has gone, the disk is more likely unmounted, and they would all be announced on its return."""
-    gone = [name for name, mark in manifest.forgotten.items() if has_gone(mark.url)]
-    urls = (scored.item.source.url for scored in manifest.scored.values())
+def _source_url(manifest: ResultsManifest, name: str) -> str | None:
+    row = manifest.scored.get(name)
+    return row.item.source.url if row else manifest.failed_urls.get(name)
+
+
+def _prune_tombstones(manifest: ResultsManifest) -> None:
+    """Drop the tombstones of deleted files, unless every known file has gone.
+
+    The disk is then more likely unmounted, and the forgotten events would all be announced again on its return.
+    """
+    gone = [name for name, tombstone in manifest.forgotten.items() if has_gone(tombstone.url)]
+    urls = (row.item.source.url for row in manifest.scored.values())
     if gone and (len(gone) < len(manifest.forgotten) or not all(map(has_gone, urls))):
         for name in gone:
             del manifest.forgotten[name]
 
 
-def _made(folder: Folder, manifest: ResultsManifest, name: str) -> datetime | None:
-    """The time from which an item's age counts, or None if it has none yet."""
-    scored = manifest.scored.get(name)
-    if scored is None:
-        urls = [manifest.url_of_failure(name)]
-    elif scored.flagged and scored.events is None:  # a run was killed before it could announce them
+def _item_time(folder: Folder, manifest: ResultsManifest, name: str) -> datetime | None:
+    """The time from which an item's age counts, or None if it must not be forgotten for its age."""
+    row = manifest.scored.get(name)
+    if row is None:
+        urls = [manifest.failed_urls.get(name)]
+    elif row.tag.awaits_events:  # a run was killed before it could announce them
         return None
-    elif scored.start_time is not None:
-        return scored.start_time + timedelta(seconds=scored.item.seconds)
+    elif row.start_time is not None:
+        return row.start_time + timedelta(seconds=row.item.seconds)
     else:
-        source = scored.item.source
-        written = f"{ITEMS}/{scored.folder_key}/pes/{METADATA}"
-        urls = [(source.url, *source.parts)[-1], folder.child(written)]
+        source = row.item.source
+        urls = [(source.url, *source.parts)[-1], row.packed.pack.folder(folder).child(f"pes/{METADATA}")]
     for url in filter(None, urls):
         fs, path = filesystem(url)
         with suppress(SbcError), blaming(url, "be read", OSError, NotImplementedError):

@@ -1,4 +1,4 @@
-"""Zarr arrays in which a lost or damaged chunk is an error, and which many tasks can fill at once."""
+"""Zarr arrays and groups. A missing or damaged chunk is an error, and many tasks can fill an array at once."""
 
 import json
 import zlib
@@ -15,19 +15,19 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, Wrappe
 
 from dask_sbc.errors import blaming
 from dask_sbc.media.source import is_local, zarr_options
-from dask_sbc.store.folder import Folder
-from dask_sbc.store.hierarchy import METADATA, write_groups
+from dask_sbc.store.folder import METADATA, Folder
 
 _CHUNK_BYTES = 2 * 2**20
+_GROUP = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}'
 _BLOSC: dict[str, dict[str, Any]] = {
     "lz4": {"cname": "lz4", "shuffle": "shuffle"},
     "zstd": {"cname": "zstd", "shuffle": "shuffle"},
-    # For values that recur whole and far apart. It halves the PES, which is constant over a region.
+    # For whole values that repeat far apart. It halves the size of the PES, which is constant over a region.
     "repeats": {"cname": "zstd", "shuffle": "noshuffle", "blocksize": 2**20},
 }
 
 
-class _Complete(WrapperStore[Any]):
+class _StrictStore(WrapperStore[Any]):
     """A zarr store that raises for a missing chunk. Every chunk is written, so a fill value would hide a loss."""
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
@@ -47,7 +47,7 @@ def _zarr_store(folder: Folder) -> Any:
 class StoredArray:
     """An array that is chunked along its first axis alone. It can be sliced, and sent to workers.
 
-    With `rows_per_shard`, the chunks of so many rows share a file.
+    If `rows_per_shard` is set, the chunks of that many rows are stored in one file.
     """
 
     folder: Folder
@@ -89,7 +89,7 @@ class StoredArray:
         self.folder.write(METADATA, files[METADATA].to_bytes())
 
     def write_rows(self, start: int, rows: np.ndarray) -> None:
-        """Write whole files, which no other task may share. The metadata need not exist yet."""
+        """Write rows that fill whole files, so that no two tasks share one. The metadata need not exist yet."""
         per_file = self.rows_per_shard or self.rows_per_chunk
         if start % per_file or (len(rows) % per_file and start + len(rows) != self.shape[0]):
             raise AssertionError(f"{self.folder}: rows {start} to {start + len(rows)} are not whole files")
@@ -103,18 +103,18 @@ class StoredArray:
 
     def __getitem__(self, selection: Any) -> np.ndarray:
         with blaming(self.folder, "be read", Exception):
-            store = StorePath(_Complete(_zarr_store(self.folder)))
+            store = StorePath(_StrictStore(_zarr_store(self.folder)))
             return np.asarray(zarr.Array(zarr.AsyncArray(self._in_memory({}).metadata, store))[selection])
 
     def lazy(self) -> da.Array:
-        return lazily(self, self.folder.url)
+        return as_dask_array(self, self.folder.url)
 
     def _checksum(self) -> int:
         """A checksum of shape, type and chunking. Without it, a damaged digit could silently shorten the array."""
         return zlib.crc32(json.dumps([self.shape, self.dtype.name, self.rows_per_chunk]).encode())
 
     def _in_memory(self, files: dict[str, Any]) -> Any:
-        """The array over a dict. Zarr encodes into that, and `Folder` writes each file atomically, in one request."""
+        """Create the array in a dict. Zarr encodes into that, and `Folder` then writes each file atomically."""
         return zarr.create_array(
             MemoryStore(files),
             shape=self.shape,
@@ -124,14 +124,14 @@ class StoredArray:
             compressors=[BloscCodec(clevel=1, **_BLOSC[self.compressor]), Crc32cCodec()],
             fill_value=self.fill_value,
             chunk_key_encoding={"name": "default", "separator": "."},
-            dimension_names=self.axes or None,
+            dimension_names=tuple(self.axes) if self.axes else None,
             attributes={**self.attributes, "checksum": self._checksum()},
             config={"write_empty_chunks": True},
         )
 
 
-def lazily(array: Any, *identity: object) -> da.Array:
-    """A Dask array over anything that can be sliced, and has a `shape`, a `dtype` and `chunks`."""
+def as_dask_array(array: Any, *identity: object) -> da.Array:
+    """Wrap anything that can be sliced and has `shape`, `dtype` and `chunks`. `identity` names it in the graph."""
     meta = np.empty((0,) * len(array.shape), array.dtype)
     lazy: da.Array = da.from_array(array, array.chunks, name=f"sbc-read-{tokenize(*identity)}", meta=meta)
     return lazy
@@ -143,7 +143,7 @@ def rows_per_chunk(shape: Sequence[int], dtype: np.dtype) -> int:
 
 
 def save_arrays(folder: Folder, axes: Mapping[str, str], /, **arrays: np.ndarray) -> None:
-    """`axes` gives some arrays' axes, as "t y x". Those of the others are numbered, since xarray needs names."""
+    """Save arrays by name. `axes` names the axes of some, as "t y x". For xarray, the others are numbered."""
     for name, values in arrays.items():
         names = axes[name].split() if name in axes else [f"{name}_{axis}" for axis in range(values.ndim)]
         array = StoredArray(
@@ -154,10 +154,22 @@ def save_arrays(folder: Folder, axes: Mapping[str, str], /, **arrays: np.ndarray
 
 
 def save_group(folder: Folder, axes: Mapping[str, str], /, **arrays: np.ndarray) -> None:
-    """`save_arrays` into a group KIND/KEY of a store."""
+    """Save arrays in a store's folder KIND/KEY, and make it a zarr group."""
     write_groups(folder)
     save_arrays(folder, axes, **arrays)
 
 
 def load_arrays(folder: Folder, *names: str) -> list[np.ndarray]:
     return [np.ascontiguousarray(StoredArray.open(folder / name)[...]) for name in names]
+
+
+def write_groups(folder: Folder) -> None:
+    """Make a store's folder KIND/KEY and its parent zarr groups, so that zarr and xarray can browse the store."""
+    for group in folder.parent, folder:
+        if not group.exists(METADATA):
+            group.write(METADATA, _GROUP)
+
+
+def children(group: Folder) -> list[str]:
+    """The names in a zarr group or array, without that of its metadata."""
+    return [name for name in group.names() if name != METADATA]

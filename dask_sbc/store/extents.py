@@ -1,4 +1,4 @@
-"""From boxes of cells to the source's own pixels, frames and seconds, for regions and for events."""
+"""Converting events, regions and maps from cells and time steps to the source's own pixels, frames and seconds."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -8,22 +8,21 @@ import numpy as np
 from msgspec import Meta
 from PIL import Image
 
-from dask_sbc.composition.gather import turns_of
-from dask_sbc.detection.events import CAUSES, Track, find_events_in_takes, lowest_level
+from dask_sbc.detection.events import Track, find_events_in_takes, lowest_level
 from dask_sbc.detection.faults import FAULTS
 from dask_sbc.media.timeline import long_pauses, source_seconds
 from dask_sbc.store.contents import Contents
+from dask_sbc.store.packs import ItemFiles
 from dask_sbc.store.records import Count, Item, Settings
-from dask_sbc.store.windows import ItemFiles
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 class Event(NamedTuple):
-    """When, where and how strong, in the source's frames, seconds and pixels. `end_frame` is included.
+    """An event's score and extent, in the source's frames, seconds and pixels. `end_frame` is included.
 
-    `kind` is the channel that was most surprised, or "camera", and then `fault` says what is wrong with it.
+    `kind` is the channel with the highest score, or "camera" for a camera fault, which `fault` then names.
     The RECORD_FIELDS are set only in results. `start_time` is in UTC, and empty if it is not known.
     """
 
@@ -48,11 +47,16 @@ class Event(NamedTuple):
 RECORD_FIELDS = ("id", "start_time", "accepted")
 
 
-def event_of(track: Track, steps: np.ndarray, size: tuple[int, int], settings: Settings) -> Event:
-    """A track in a source of this size. `steps` holds the STEP rows of its first, peak and last time step."""
-    extent = extent_columns(np.array([[(0, 3), *track.box[1:]]]), steps, size, settings)
+def event_of(
+    track: Track, steps: np.ndarray, size: tuple[int, int], settings: Settings, causes: Sequence[str] = ()
+) -> Event:
+    """Convert a track to an event in a source of this size.
+
+    `steps` holds the STEP rows of its first, peak and last time step. `causes` is the legend of a stored item.
+    """
+    extent = _extent_columns(np.array([[(0, 3), *track.box[1:]]]), steps, size, settings)
     peak = {"peak_frame": steps["start_frame"][1].item(), "peak_seconds": steps["start_seconds"][1].item()}
-    cause = CAUSES[track.cause]
+    cause = (causes or settings.causes or ["composition"])[track.cause]
     kind: dict[str, Any] = {"kind": "camera", "fault": cause} if cause in FAULTS else {"kind": cause}
     return Event(track.peak, **{name: values.item() for name, values in extent.items()}, **peak, **kind)
 
@@ -64,12 +68,13 @@ def event_table(events: Sequence[Event]) -> "pd.DataFrame":
 
 
 def events_above(threshold: float, files: ItemFiles, item: Item, settings: Settings) -> list[Event]:
+    """Find the events of a stored item at this threshold."""
     tracks = tracks_above(threshold, files, item, settings)
-    return [event_of(track, files.steps[track.moments], item.size, settings) for track in tracks]
+    return [event_of(track, files.steps[track.moments], item.size, settings, files.causes) for track in tracks]
 
 
 def tracks_above(threshold: float, files: ItemFiles, item: Item, settings: Settings) -> list[Track]:
-    """The events of a stored item, in cells. Only windows that rise above the threshold are read."""
+    """Find the events of a stored item, in cells. Only windows that rise above the threshold are read."""
     return find_events_in_takes(
         _maps_above(lowest_level(threshold, settings.has_channels), files, settings),
         threshold,
@@ -90,7 +95,7 @@ def _maps_above(
 
 
 def cells_to_pixels(boxes: np.ndarray, sizes: np.ndarray, settings: Settings) -> np.ndarray:
-    """Boxes (n, (y, x), (from, until)) in the pixels of sources of `sizes` (n, 2)."""
+    """Convert boxes (n, (y, x), (start, stop)) from cells to the pixels of sources of `sizes` (n, 2), rounding out."""
     working = np.rint(sizes * settings.side / sizes.min(axis=1, keepdims=True))
     pixels = boxes * settings.descriptor.stride * (sizes / working)[:, :, None]
     outward = np.stack([np.floor(pixels[..., 0] + 1e-6), np.ceil(pixels[..., 1] - 1e-6)], axis=-1)
@@ -98,7 +103,7 @@ def cells_to_pixels(boxes: np.ndarray, sizes: np.ndarray, settings: Settings) ->
 
 
 def source_mask(cells: np.ndarray, size: tuple[int, int], settings: Settings) -> np.ndarray:
-    """For each pixel of a source of this size, the value of the cell (..., y, x) in which it lies."""
+    """Upsample maps (..., y, x) of cells to the pixels of a source of this size, by nearest neighbour."""
     rows, columns = (
         ((np.arange(length) + 0.5) * working / length // settings.descriptor.stride).astype(np.intp)
         for length, working in zip(size, settings.working_size(size), strict=True)
@@ -106,35 +111,35 @@ def source_mask(cells: np.ndarray, size: tuple[int, int], settings: Settings) ->
     return cells.take(rows, axis=-2).take(columns, axis=-1)
 
 
-def enlarged(cells: np.ndarray, size: tuple[int, int], settings: Settings) -> np.ndarray:
-    """A map (y, x) of cells, interpolated bilinearly at the pixels of a source of this size."""
+def upsample_map(cells: np.ndarray, size: tuple[int, int], settings: Settings) -> np.ndarray:
+    """Upsample a map (y, x) of cells to the pixels of a source of this size, bilinearly."""
     # The last cells may reach past the picture's edge.
     height, width = np.divide(settings.working_size(size), settings.descriptor.stride).tolist()
     return np.asarray(Image.fromarray(cells).resize(size[::-1], Image.Resampling.BILINEAR, (0, 0, width, height)))
 
 
-def extent_columns(
+def _extent_columns(
     boxes: np.ndarray, steps: np.ndarray, size: tuple[int, int], settings: Settings
 ) -> dict[str, np.ndarray]:
-    """The extent of boxes (n, (t, y, x), (from, until)), whose times are rows of `steps`."""
+    """The frames, seconds and pixels of boxes (n, (t, y, x), (start, stop)) of cells. Their times index `steps`."""
     first, last = steps[boxes[:, 0, 0]], steps[boxes[:, 0, 1] - 1]
     return {
         "start_frame": first["start_frame"],
         "end_frame": last["end_frame"],
         "start_seconds": first["start_seconds"],
         "end_seconds": last["end_seconds"],
-        **box_columns(cells_to_pixels(boxes[:, 1:], np.array([size]), settings), ""),
+        **_box_columns(cells_to_pixels(boxes[:, 1:], np.array([size]), settings), ""),
     }
 
 
-def box_columns(pixels: np.ndarray, prefix: str) -> dict[str, np.ndarray]:
+def _box_columns(pixels: np.ndarray, prefix: str) -> dict[str, np.ndarray]:
     return {f"{prefix}{axis}{end}": pixels[:, "yx".index(axis), end] for end in (0, 1) for axis in "xy"}
 
 
 def region_columns(
     first: int, regions: np.ndarray, steps: np.ndarray, item: Item, reference: Contents
 ) -> dict[str, Any]:
-    """The table of one window's REGION rows. The window begins at time step `first`, and `steps` is its STEP table."""
+    """The columns of `regions()` for a window that starts at time step `first`, from its REGION and STEP tables."""
     settings, box, shift = reference.settings, regions["box"], regions["shift"]
     numbers, of_region = np.unique(regions["item"], return_inverse=True)
     sources = [reference.items[number] for number in numbers]
@@ -155,13 +160,13 @@ def region_columns(
         "shift_t": np.rint(shift[:, 0] * settings.step_seconds * item.frames / item.footage_seconds).astype(np.int64),
         "shift_y": np.rint(shift[:, 1] * pixels_per_cell).astype(np.int64),
         "shift_x": np.rint(shift[:, 2] * pixels_per_cell).astype(np.int64),
-        **extent_columns(box - np.array([[first], [0], [0]]), steps, item.size, settings),
+        **_extent_columns(box - np.array([[first], [0], [0]]), steps, item.size, settings),
         "reference_start_seconds": starts,
         "reference_end_seconds": ends,
-        **box_columns(in_source, "reference_"),
+        **_box_columns(in_source, "reference_"),
         "window": np.full(len(regions), first // settings.block[0]),
         "piece": np.arange(1, len(regions) + 1),
-        **({"turn": turns_of(regions).astype(np.int64)} if settings.turn else {}),
+        **({"turn": regions["turn"].astype(np.int64)} if settings.turn else {}),
     }
 
 
@@ -180,3 +185,6 @@ def frame_scores(steps: np.ndarray, frames: int) -> np.ndarray:
     scores = np.zeros(frames, np.float32)
     np.maximum.at(scores, covered, np.repeat(steps["peak"], counts))
     return scores
+
+
+enlarged = upsample_map  # FORWARD

@@ -21,7 +21,9 @@ import numpy as np
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.source import absolute_url, filesystem, is_local
 
+METADATA = "zarr.json"
 PARTIAL = ".partial"
+"""The suffix of a file or folder that is being written or removed."""
 _CONFLICT_TRIES = 6
 _REMOVALS_AT_ONCE = 10
 
@@ -54,7 +56,7 @@ class Folder:
     def exists(self, key: str = "") -> bool:
         fs, path = filesystem(self.child(key))
         with self._blaming(key, "be read"), suppress(FileNotFoundError, NotADirectoryError):
-            # fsspec takes any error of a disk for absence, and a store with no manifest is started anew.
+            # fsspec reports any disk error as a missing file, and a store without a manifest would be started anew.
             return bool(os.stat(path) if is_local(self.url) else fs.exists(path))
         return False
 
@@ -65,7 +67,7 @@ class Folder:
             if fs.isfile(path):
                 raise SbcError(f"{self.url}: is a file, and a folder is needed")
             paths = {name.rstrip("/") for name in fs.ls(path, detail=False)}
-            return sorted(map(posixpath.basename, paths - {path}))  # a console marks a folder by a key of its name
+            return sorted(map(posixpath.basename, paths - {path}))  # S3's console stores a key for the folder itself
         return []
 
     def read(self, key: str) -> bytes:
@@ -80,7 +82,7 @@ class Folder:
 
     @contextmanager
     def streaming(self, key: str) -> Iterator[BinaryIO]:
-        """`write`, for a file that need not fit in memory. If the block raises, the old content stays."""
+        """Open a file for writing it atomically, piece by piece. If the block raises, the old content stays."""
         url = self.child(key)
         with self._blaming(key, "be written"):
             if is_local(url):
@@ -98,7 +100,7 @@ class Folder:
             upload.close()
 
     def reading(self, key: str) -> BinaryIO:
-        """`read`, for a file that need not fit in memory."""
+        """Open a file for reading it piece by piece."""
         fs, path = filesystem(self.child(key))
         with self._blaming(key, "be read"):
             file: BinaryIO = fs.open(path)
@@ -117,7 +119,7 @@ class Folder:
                         break
                     if status != HTTPStatus.CONFLICT or tries == _CONFLICT_TRIES:
                         raise
-                time.sleep(0.05 * 2**tries)  # S3 answers so while another request for the key is under way
+                time.sleep(0.05 * 2**tries)  # S3 answers 409 while another request for the key is under way
         return False
 
     def remove(self, key: str = "") -> None:
@@ -139,8 +141,8 @@ class Folder:
 
     def read_tables(self, key: str, *names: str) -> list[np.ndarray]:
         data = io.BytesIO(self.read(key))
-        with blaming(self.child(key), "be read, it is damaged", Exception):  # each flipped field has its own error
-            # NumPy reads only as far as a header says, and a checksum is compared only at the end.
+        with blaming(self.child(key), "be read, it is damaged", Exception):  # the error depends on what is damaged
+            # zipfile checks a member's CRC at its end, which NumPy never reaches if a damaged header shortens it.
             if (damaged := zipfile.ZipFile(data).testzip()) is not None:
                 raise ValueError(f"{damaged} does not match its checksum")
             data.seek(0)
@@ -165,6 +167,7 @@ class Folder:
 
 @contextmanager
 def _replacing(path: str) -> Iterator[BinaryIO]:
+    """Open a temporary file that replaces `path` when the block ends."""
     if not os.path.isdir(parent := os.path.dirname(path)):
         os.makedirs(parent, exist_ok=True)
     partial = os.path.join(parent, uuid.uuid4().hex + PARTIAL)
@@ -179,12 +182,12 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
 
 
 def _http_status(error: OSError) -> object:
-    """The status of the answer from S3 that an error was made from, if it was."""
+    """The HTTP status of the S3 response that caused an error, or None."""
     return getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
 
 
 def _remove_objects(fs: Any, paths: Iterable[str]) -> None:
-    """One request for each. `fs.rm` would take [, * and ? in keys for patterns, and say nothing of refusals."""
+    """Delete objects one by one. `fs.rm` would treat [, * and ? in keys as patterns, and would ignore refusals."""
 
     def remove(path: str) -> None:
         with suppress(FileNotFoundError):
@@ -197,4 +200,4 @@ def _remove_objects(fs: Any, paths: Iterable[str]) -> None:
 
 def _removal_order(path: str) -> tuple[int, bool]:
     """A sort key that removes markers and metadata before the data that they declare complete."""
-    return path.count("/"), not path.endswith("/zarr.json")
+    return path.count("/"), not path.endswith(f"/{METADATA}")

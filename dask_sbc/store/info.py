@@ -1,4 +1,4 @@
-"""A description of any store, for people."""
+"""The description of a store that `dask-sbc info` prints."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -20,6 +20,7 @@ Facts = dict[str, object]
 
 
 def describe(location: str) -> Facts:
+    """Describe a store of any kind, as labels and values."""
     folder = Folder.at(location)
     kind = kind_of(folder)
     if kind not in _KINDS:

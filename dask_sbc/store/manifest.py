@@ -1,4 +1,4 @@
-"""A store's manifest, kept in the attributes of its root zarr group. Writing it commits the store's data."""
+"""A store's manifest, which is kept in the attributes of its root zarr group. Writing it commits the store's data."""
 
 import hashlib
 import json
@@ -8,13 +8,12 @@ import msgspec
 
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.walking import STORE_ATTRIBUTE
-from dask_sbc.store.folder import Folder
-from dask_sbc.store.hierarchy import METADATA
-
-MANIFEST = METADATA
+from dask_sbc.store.folder import METADATA, Folder
 
 
 class Manifest(Protocol):
+    """A msgspec struct that is the schema of one kind of store."""
+
     KIND: ClassVar[str]
     FORMAT_VERSION: ClassVar[int]
 
@@ -23,30 +22,31 @@ M = TypeVar("M", bound=Manifest)
 
 
 class DamagedManifest(SbcError):
-    """A manifest of the expected kind, and of no later version, that cannot be read."""
+    """A manifest has the expected kind and is not too new, but cannot be read."""
 
 
-def key_of(*facts: Any) -> str:
-    """A hash of the values that decide some data, as 24 hex digits, by which to name that data."""
-    return _checksum(msgspec.to_builtins(facts))
+def key_of(*inputs: Any) -> str:
+    """Hash the values that determine some data to 24 hex digits, under which that data is stored."""
+    return _checksum(msgspec.to_builtins(inputs))
 
 
 def _checksum(plain: Any) -> str:
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def write_manifest(folder: Folder, manifest: Manifest, key: str = MANIFEST) -> None:
+def write_manifest(folder: Folder, manifest: Manifest, key: str = METADATA) -> None:
     write_checked(folder, manifest_bytes(manifest), type(manifest), key)
 
 
-def write_checked(folder: Folder, data: bytes, kind: type[Manifest], key: str = MANIFEST) -> None:
-    """Write `manifest_bytes`, unless a reader would refuse them."""
+def write_checked(folder: Folder, data: bytes, schema: type[Manifest], key: str = METADATA) -> None:
+    """Write the output of `manifest_bytes`, after checking that a reader would accept it."""
     with blaming(folder, "be written, and is left as it was", msgspec.ValidationError, UnicodeError):
-        _convert(json.loads(data)["attributes"][STORE_ATTRIBUTE]["content"], kind, folder)
+        _convert(json.loads(data)["attributes"][STORE_ATTRIBUTE]["content"], schema, folder)
     folder.write(key, data)
 
 
 def manifest_bytes(manifest: Manifest) -> bytes:
+    """Encode a manifest as the metadata of a zarr group."""
     content = msgspec.to_builtins(manifest, enc_hook=lambda table: table.to_stored())
     envelope = {
         "kind": manifest.KIND,
@@ -55,21 +55,54 @@ def manifest_bytes(manifest: Manifest) -> bytes:
         "content": content,
     }
     group = {"zarr_format": 3, "node_type": "group", "attributes": {STORE_ATTRIBUTE: envelope}}
-    return json.dumps(group, sort_keys=True).encode()  # so the order in which items finish leaves no trace
+    return json.dumps(group, sort_keys=True).encode()  # sorted, so the bytes do not depend on which task ended first
 
 
-def _convert(content: object, kind: type[M], folder: Folder) -> M:
-    """The one type that msgspec does not know is `Rows`, which reads from the folder later."""
+def read_manifest(folder: Folder, schema: type[M], key: str = METADATA) -> M:
+    """Read and validate a manifest. One of an earlier format version is upgraded in memory."""
+    envelope = _read_envelope(folder, key)
+    if envelope is None:
+        cause = f"is not a {schema.KIND} store" if folder.exists() else "no such file or folder"
+        raise SbcError(f"{folder}: {cause}")
+    if envelope.get("kind") != schema.KIND:
+        kind = " ".join(str(envelope.get("kind")).split())[:40]
+        raise SbcError(f"{folder}: is a {kind} store, and a {schema.KIND} store is needed")
+    version, content, latest = envelope.get("format_version", 0), envelope.get("content"), schema.FORMAT_VERSION
+    if isinstance(version, int) and version > latest:
+        raise SbcError(
+            f"{folder}: has format version {version}, and this release reads up to {latest}; upgrade dask_sbc"
+        )
+    if version not in range(1, latest + 1) or envelope.get("checksum") != _checksum(content):
+        raise DamagedManifest(f"{folder.child(key)}: is damaged: it does not match its checksum or version")
+    try:
+        # Before 0.23, msgspec raises one of the last two for a whole number that is too large for a float.
+        causes = msgspec.ValidationError, UnicodeError, SystemError, OverflowError
+        with blaming(folder.child(key), "be read, it is damaged", *causes):
+            if version < latest:
+                from dask_sbc.store import migrate  # it imports the schemas, which import this module
 
-    def table(hint: Any, stored: object) -> object:
-        return get_origin(hint).from_stored(folder, *get_args(hint), stored)
-
-    fields = msgspec.structs.fields(kind)  # type: ignore[arg-type]
-    absent: dict[str, object] = {field.name: {} for field in fields if hasattr(field.type, "from_stored")}
-    return msgspec.convert(absent | content if isinstance(content, dict) else content, kind, dec_hook=table)
+                content = migrate.upgrade(schema.KIND, version, content, folder)
+            return content if isinstance(content, schema) else _convert(content, schema, folder)
+    except SbcError as error:
+        raise DamagedManifest(str(error)) from error
 
 
-def _envelope(folder: Folder, key: str) -> dict[str, Any] | None:
+def kind_of(folder: Folder) -> str | None:
+    """The kind of dask_sbc store in a folder, such as "corpus", or None if it holds none."""
+    envelope = _read_envelope(folder)
+    return None if envelope is None else str(envelope.get("kind"))
+
+
+def version_of(folder: Folder) -> Any:
+    """The format version in which a store was last committed, or None. It is not validated."""
+    return (_read_envelope(folder) or {}).get("format_version")
+
+
+def is_outdated(folder: Folder, schema: type[Manifest]) -> bool:
+    return version_of(folder) in range(1, schema.FORMAT_VERSION)
+
+
+def _read_envelope(folder: Folder, key: str = METADATA) -> dict[str, Any] | None:
     if not folder.exists(key):
         return None
     with blaming(folder.child(key), "be read, it is damaged", ValueError, AttributeError, TypeError, RecursionError):
@@ -77,55 +110,21 @@ def _envelope(folder: Folder, key: str) -> dict[str, Any] | None:
         return None if envelope is None else dict(envelope)
 
 
-def kind_of(folder: Folder) -> str | None:
-    """The kind of dask_sbc store in a folder, such as "corpus", or None if it holds none."""
-    envelope = _envelope(folder, MANIFEST)
-    return None if envelope is None else str(envelope.get("kind"))
+def _convert(content: object, schema: type[M], folder: Folder) -> M:
+    """Convert JSON to the schema. Each `Rows` field, even an absent one, is bound to the folder of its segments."""
+
+    def table(hint: Any, stored: object) -> object:
+        return get_origin(hint).from_stored(folder, *get_args(hint), stored)
+
+    fields = msgspec.structs.fields(schema)  # type: ignore[arg-type]
+    absent: dict[str, object] = {field.name: {} for field in fields if hasattr(field.type, "from_stored")}
+    return msgspec.convert(absent | content if isinstance(content, dict) else content, schema, dec_hook=table)
 
 
-def version_of(folder: Folder) -> int:
-    """The format version in which a store was last committed. Fields that an earlier one lacks have defaults."""
-    return int((_envelope(folder, MANIFEST) or {})["format_version"])
+def prepare_commit(folder: Folder) -> None:  # SHIM: use migrate.prepare_commit
+    from dask_sbc.store import migrate
+
+    migrate.prepare_commit(folder)
 
 
-def is_outdated(folder: Folder, kind: type[Manifest]) -> bool:
-    return _is_before(_envelope(folder, MANIFEST), kind)
-
-
-def _is_before(envelope: dict[str, Any] | None, kind: type[Manifest]) -> bool:
-    return (envelope or {}).get("format_version") in range(1, kind.FORMAT_VERSION)
-
-
-def read_manifest(folder: Folder, expected: type[M], key: str = MANIFEST) -> M:
-    return _opened(_envelope(folder, key), expected, folder, key)
-
-
-def _opened(envelope: dict[str, Any] | None, expected: type[M], folder: Folder, key: str) -> M:
-    if envelope is None:
-        cause = f"is not a {expected.KIND} store" if folder.exists() else "no such file or folder"
-        raise SbcError(f"{folder}: {cause}")
-    if envelope.get("kind") != expected.KIND:
-        kind = " ".join(str(envelope.get("kind")).split())[:40]
-        raise SbcError(f"{folder}: is a {kind} store, and a {expected.KIND} store is needed")
-    version = envelope.get("format_version")
-    if isinstance(version, int) and version > expected.FORMAT_VERSION:
-        raise SbcError(
-            f"{folder}: has format version {version}, and this release reads up to {expected.FORMAT_VERSION}; "
-            "upgrade dask_sbc"
-        )
-    if version not in range(1, expected.FORMAT_VERSION + 1) or envelope.get("checksum") != _checksum(
-        envelope.get("content")
-    ):
-        raise DamagedManifest(f"{folder.child(key)}: is damaged: it does not match its checksum or version")
-    try:
-        # Before 0.23, msgspec raises one of the last two for a whole number that is too large for a float.
-        causes = msgspec.ValidationError, UnicodeError, SystemError, OverflowError
-        with blaming(folder.child(key), "be read, it is damaged", *causes):
-            content = envelope["content"]
-            if _is_before(envelope, expected):
-                from dask_sbc.store import migrate  # it imports the schemas, which import this module
-
-                content = migrate.upgrade(expected.KIND, envelope["format_version"], content, folder)
-            return content if isinstance(content, expected) else _convert(content, expected, folder)
-    except SbcError as error:
-        raise DamagedManifest(str(error)) from error
+MANIFEST = METADATA  # FORWARD

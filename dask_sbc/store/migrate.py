@@ -1,13 +1,118 @@
-"""Reading stores of earlier format versions. Nothing here writes, so a read-only store opens too."""
+"""Reading stores of earlier format versions, so that the other modules know only the present one.
 
+A store is upgraded in memory each time it is opened, so a read-only store opens too. Its next commit writes the
+manifest in the present format. Arrays and row segments are never rewritten: the manifest records which layout they
+have, and they are converted as they are read.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
+import msgspec
+import numpy as np
+from numpy.lib.recfunctions import require_fields
+
+from dask_sbc.composition.gather import REGION
+from dask_sbc.errors import blaming
 from dask_sbc.store import migrate_reference
+from dask_sbc.store.arrays import StoredArray, children, write_groups
+from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import version_of
+from dask_sbc.store.packs import MAPS, ItemFiles
+from dask_sbc.store.records import Item
+from dask_sbc.store.results_manifest import with_ids
+
+FORMAT_2_CAUSES = (
+    *("composition", "speed", "direction", "place", "still"),
+    *("covered", "frozen", "defocused", "moved"),
+    *("composition", "pretrained", "place"),
+)
+"""What the stored cause numbers of format 2 stand for: the channels of video, camera faults, and those of pictures."""
 
 
 def upgrade(kind: str, version: int, content: Any, folder: Folder) -> Any:
     """Convert a manifest's JSON content from an earlier version to the present schema, or to an instance of it."""
+    with _blaming(folder):
+        if kind in ("corpus", "reference", "results"):
+            _add_failed_urls(content)
+        if kind == "results":
+            _upgrade_results(content)
     if kind in ("reference", "reference state"):
         return migrate_reference.upgrade(kind, version, content, folder)
     return content
+
+
+def upgrade_rows(schema: str, rows: list[str], folder: Folder) -> list[str]:
+    """Convert the JSON rows of a segment that `upgrade` has marked with an earlier `schema`."""
+    with _blaming(folder):
+        convert = {"results 2": _upgrade_result_row}[schema]
+        return [json.dumps(convert(json.loads(row))) for row in rows]
+
+
+def prepare_commit(store: Folder) -> None:
+    """Write what a store needs before its first commit in the present format: format 1 lacks the zarr groups."""
+    if version_of(store) == 1:
+        for kind in "items", "models", "shards":
+            for key in children(store / kind):
+                if "." not in key:  # a stray file
+                    write_groups(store / kind / key)
+
+
+class WindowFiles(ItemFiles):
+    """A scored item of format 1, which has an array for each map, and an .npz file of tables for each window."""
+
+    def read_map(self, name: str, start: int, stop: int) -> np.ndarray:
+        array = StoredArray(self.folder / name, self.grid, np.dtype(MAPS[name]), min(self.depth, self.grid[0]))
+        return array[start:stop]
+
+    def read_steps(self, windows: range) -> np.ndarray:
+        return np.concatenate([self._table("steps", number) for number in windows])
+
+    def read_regions(self, windows: range) -> Iterator[np.ndarray]:
+        return (require_fields(self._table("regions", number), REGION) for number in windows)  # adds `turn`, as 0
+
+    def _table(self, name: str, window: int) -> np.ndarray:
+        return self.folder.read_tables(f"{self.edges[window]}.npz", name)[0]
+
+
+def _add_failed_urls(content: Any) -> None:
+    """Format 1 has the URL of a failed item only at the start of its message."""
+    urls = content.setdefault("failed_urls", {})
+    for name, message in content.get("failed", {}).items():
+        parent, found, _ = message.partition(f"/{name}: ")
+        if found:
+            urls.setdefault(name, f"{parent}/{name}")
+
+
+def _upgrade_results(content: Any) -> None:
+    table = content.get("scored", {})
+    tail, segments = table[:2] if isinstance(table, list) else (table, [])
+    for row in tail.values():
+        _upgrade_result_row(row)
+    for segment in segments:
+        segment["schema"] = "results 2"
+
+
+def _upgrade_result_row(row: Any) -> Any:
+    """Upgrade a row of format 1 or 2 in place, and return it. A deleted row is None."""
+    if row is None:
+        return None
+    row.setdefault("threshold", None)
+    if row.get("packed"):
+        pack = row["packed"]["pack"]
+        pack[6] = FORMAT_2_CAUSES if pack[6] else ()  # it was a flag
+    else:  # the item has a folder of its own, which is read as a pack of layout 1
+        row["packed"] = {"pack": [row["key"], row["grid"], 1, 1, 1, 1, (), 1]}
+    events = msgspec.convert(row.get("events") or [], list[Event])
+    if not all(event.id for event in events):
+        row["events"] = with_ids(events, msgspec.convert(row["item"], Item))
+        row["has_news"] = True
+    return row
+
+
+def _blaming(folder: Folder) -> AbstractContextManager[None]:
+    """The JSON is validated only after it is upgraded, so it may have any structure here."""
+    return blaming(folder, "be read, it is damaged", ValueError, LookupError, TypeError, AttributeError)

@@ -1,16 +1,22 @@
-"""The rows of results, and how an item's events keep their ids from one scoring to the next."""
+"""The schema of a results store: a row for each item, and its events, which keep their ids when it is scored again."""
 
+import base64
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime
-from typing import Any, ClassVar, Literal
+from datetime import UTC, datetime, timedelta
+from itertools import count
+from math import prod
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from dask_sbc.errors import SbcError
-from dask_sbc.store.events import recognise, utc_text, with_ids, with_times
-from dask_sbc.store.extents import Event
+from dask_sbc.store.extents import Event, events_above
 from dask_sbc.store.failures import WithFailures
-from dask_sbc.store.result import Scored, Standing
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.packs import Cells, ItemFiles, PackedFiles, PackSlot
+from dask_sbc.store.records import Frames, Item, Key, Settings
 from dask_sbc.store.rows import Rows
 
 SUMMARY_COLUMNS = ["item", "status", "ges_lower", "ges_upper", "score", "threshold", "flagged", "message"]
@@ -18,11 +24,77 @@ SUMMARY_COLUMNS += ["reference", "reference_state", "start_time"]
 EVENT_COLUMNS = ["item", *Event._fields, "current", "camera"]
 Keep = Literal["all", "events"]
 OWN_REFERENCES = "self"
-"""The folder in which each item is its own reference while it is scored with --self."""
+"""The folder of the temporary references of --self, where each item is scored against itself."""
+
+
+class RowStatus(NamedTuple):
+    """The fields by which result rows are counted, so that a run finds out what is to do without reading the rows."""
+
+    scoring: str
+    threshold: float | None
+    kept_above: float | None
+    flagged: bool
+    awaits_events: bool
+    has_news: bool
+
+    def serves(self, threshold: float | None) -> bool:
+        """Whether enough maps were kept to find the events at this threshold, or at any threshold for None."""
+        return self.kept_above is None or (threshold is not None and threshold >= self.kept_above)
+
+
+class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A scored item. `key` hashes all that its result depends on, and `state` is the key of the reference's state.
+
+    `events` is None until they have been looked for. `has_news` means that they have changed since they were last
+    checked for notifications.
+    """
+
+    item: Item
+    key: Key
+    scoring: Key
+    state: Key
+    grid: tuple[Frames, Cells, Cells]
+    lower: float
+    upper: float
+    log_n: float
+    score: float
+    threshold: float | None
+    packed: PackSlot
+    events: list[Event] | None = None
+    start_time: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    has_news: bool = False
+
+    @property
+    def flagged(self) -> bool:
+        return self.threshold is not None and self.score > self.threshold
+
+    @property
+    def tag(self) -> RowStatus:
+        flagged, awaits_events = self.flagged, self.flagged and self.events is None
+        return RowStatus(self.scoring, self.threshold, self.packed.kept_above, flagged, awaits_events, self.has_news)
+
+    @property
+    def folder_key(self) -> str:
+        return self.packed.pack.key
+
+    def files(self, results: Folder, settings: Settings) -> ItemFiles:
+        """Open the item's maps, regions and time steps."""
+        pack = self.packed.pack
+        arguments = self.item.name, pack.folder(results), self.grid, settings.block[0]
+        if pack.layout == 1:
+            from dask_sbc.store.migrate import WindowFiles  # it imports this module
+
+            return WindowFiles(*arguments)
+        return PackedFiles(*arguments, self.packed, causes=pack.causes)
+
+    def find_events(self, files: ItemFiles, settings: Settings) -> list[Event]:
+        if self.threshold is None or not self.flagged:
+            return []
+        return events_above(self.threshold, files, self.item, settings)
 
 
 class Scoring(msgspec.Struct, frozen=True):
-    """What items were scored against: a reference's URL, or None for themselves; and a shape prior's URL.
+    """What items were scored against: the URL of a reference (None for --self), and that of a shape prior.
 
     `outliers` has the score of each picture that stands out from the rest of the reference.
     """
@@ -32,10 +104,11 @@ class Scoring(msgspec.Struct, frozen=True):
     outliers: dict[str, float] = {}
 
 
-class History(msgspec.Struct, frozen=True):
-    """Events that an item with this `digest` had before, whose ids pass to the events that are found in their place.
+class EventHistory(msgspec.Struct, frozen=True):
+    """The earlier events of an item with this `digest`. An event that is found at the same place inherits the id.
 
-    The `past` ones stay listed even if they are not found again. The `provisional` ones then go, unless accepted.
+    The `past` events stay listed even if they are not found again. The `provisional` ones are then dropped, unless
+    they were accepted.
     """
 
     digest: str
@@ -43,15 +116,15 @@ class History(msgspec.Struct, frozen=True):
     provisional: list[Event] = []
 
 
-class Notice(msgspec.Struct):
-    """An event's row that waits for its receiver, and how often that has refused it."""
+class OutboxEntry(msgspec.Struct):
+    """The row of an event that is yet to be delivered, and how often the receiver has refused it."""
 
     message: dict[str, Any]
     refusals: int = 0
 
 
-class Forgotten(msgspec.Struct, frozen=True):
-    """The mark of a file that is not to be scored again. One that could not be read has no `digest`."""
+class Tombstone(msgspec.Struct, frozen=True):
+    """The record of a forgotten file, which is not to be scored again. An unreadable file has no `digest`."""
 
     url: str
     revision: str
@@ -59,146 +132,209 @@ class Forgotten(msgspec.Struct, frozen=True):
 
 
 class ResultsManifest(WithFailures, msgspec.Struct):
-    """An item is both `scored` and `failed` if a later attempt has failed. Its result then stands.
+    """The manifest of results. An item is both `scored` and `failed` if it has a result and a later attempt failed.
 
-    `announced` has the ids of each item's events that were put into the `outbox`, which holds them by id until they
-    are delivered. `camera` is the name of the sources' folder under --per-folder, and `keep` the latest --keep.
+    The `outbox` holds events by id until they are delivered, and `announced` has the ids of each item's events that
+    were ever put there. `camera` is the name of the sources' folder under --per-folder, and `keep` the latest --keep.
     """
 
     KIND: ClassVar[str] = "results"
-    FORMAT_VERSION: ClassVar[int] = 2
+    FORMAT_VERSION: ClassVar[int] = 3
 
     scorings: dict[str, Scoring] = {}
-    scored: Rows[Scored] = msgspec.field(default_factory=Rows)
-    histories: Rows[History] = msgspec.field(default_factory=Rows)
+    scored: Rows[ResultRow] = msgspec.field(default_factory=Rows)
+    histories: Rows[EventHistory] = msgspec.field(default_factory=Rows)
     announced: Rows[list[str]] = msgspec.field(default_factory=Rows)
-    outbox: dict[str, Notice] = {}
-    forgotten: Rows[Forgotten] = msgspec.field(default_factory=Rows)
+    outbox: dict[str, OutboxEntry] = {}
+    forgotten: Rows[Tombstone] = msgspec.field(default_factory=Rows)
     camera: str = ""
     keep: Keep = "all"
 
     def __post_init__(self) -> None:
-        if not {standing.scoring for standing in self.standings()} <= self.scorings.keys():
+        if not {status.scoring for status in self.status_counts()} <= self.scorings.keys():
             raise ValueError("an item names a scoring that is not listed")
 
-    def standings(self) -> dict[Standing, int]:
-        """How many scored items have each."""
-        return {Standing._make(tag): count for tag, count in self.scored.tally.items()}
+    def status_counts(self) -> dict[RowStatus, int]:
+        """The number of scored items of each status. No row is read for it."""
+        return {RowStatus._make(tag): number for tag, number in self.scored.tally.items()}
 
-    def scored_with(self, wanted: Callable[[Standing], bool]) -> Iterator[Scored]:
-        return self.scored.having(lambda tag: wanted(Standing._make(tag)))
+    standings = status_counts  # SHIM: use status_counts
+
+    def scored_with(self, wanted: Callable[[RowStatus], bool]) -> Iterator[ResultRow]:
+        return self.scored.having(lambda tag: wanted(RowStatus._make(tag)))
 
     def names(self) -> list[str]:
-        """Of the scored and the failed."""
+        """The sorted names of all items, scored or failed."""
         return sorted({*self.scored, *self.failed})
 
     def summary_rows(self, names: Iterable[str]) -> Iterator[list[object]]:
+        """The SUMMARY_COLUMNS of each of these items."""
         for name in names:
-            if (done := self.scored.get(name)) is None:
-                yield [name, "failed", None, None, None, None, False, self.failed[name], "", "", ""]
-            else:
-                figures = done.lower, done.upper, done.score, done.threshold, done.flagged
-                reference = self.scorings[done.scoring].reference or ""
-                yield [name, "ok", *figures, self._message(done), reference, done.state, utc_text(done.start_time)]
-
-    def _message(self, scored: Scored) -> str:
-        """What a reader of a scored item's row should know."""
-        cause = self.failed.get(scored.item.name)
-        kept = cause and f"the result is from an earlier run; the latest failed: {cause}"
-        return "; ".join(filter(None, [scored.item.loss, kept]))
+            row, cause = self.scored.get(name), self.failed.get(name)
+            if row is None:
+                yield [name, "failed", None, None, None, None, False, cause, "", "", ""]
+                continue
+            notes = row.item.loss, cause and f"the result is from an earlier run; the latest failed: {cause}"
+            figures = row.lower, row.upper, row.score, row.threshold, row.flagged
+            reference = self.scorings[row.scoring].reference or ""
+            yield [name, "ok", *figures, "; ".join(filter(None, notes)), reference, row.state, utc_text(row.start_time)]
 
     def event_rows(self, names: Iterable[str]) -> Iterator[list[object]]:
-        for scored in filter(None, map(self.scored.get, names)):
-            current = {event.id for event in scored.events or ()}
-            yield from ([scored.item.name, *event, event.id in current, self.camera] for event in self._events(scored))
+        """The EVENT_COLUMNS of each event of these items."""
+        for row in filter(None, map(self.scored.get, names)):
+            current = {event.id for event in row.events or ()}
+            yield from ([row.item.name, *event, event.id in current, self.camera] for event in self._events(row))
 
     def events_of(self, name: str) -> list[Event]:
         """A scored item's current events, and then those that only an earlier scoring found."""
         return self._events(self.scored[name])
 
-    def _events(self, scored: Scored) -> list[Event]:
-        history = self.histories.get(scored.item.name, History(""))
-        return [*(scored.events or ()), *history.provisional, *history.past]
-
-    def find_event(self, event_id: str) -> tuple[Scored, Event]:
-        """The event with this id, and its item's row."""
-        for scored in self.scored.values():
-            for event in self._events(scored):
+    def find_event(self, event_id: str) -> tuple[ResultRow, Event]:
+        """Return the row of the item that has the event with this id, and the event."""
+        for row in self.scored.values():
+            for event in self._events(row):
                 if event.id == event_id:
-                    return scored, event
+                    return row, event
         raise SbcError(f"no event has the id {event_id!r}; events.csv lists the ids")
 
-    def set_accepted(self, event_id: str, accepted: bool) -> None:
-        scored, event = self.find_event(event_id)
-        if accepted:
-            self.outbox.pop(event_id, None)
-        self._rewrite_events(
-            scored, lambda events: [e._replace(accepted=accepted) if e == event else e for e in events]
-        )
+    def enter(self, row: ResultRow) -> None:
+        """Add or replace a row whose events are yet to be found.
 
-    def enter(self, scored: Scored) -> None:
-        """Put in a row whose events are yet to be found. Those of another scoring of the same content stay listed."""
-        name = scored.item.name
+        If the content is the same and the scoring another, the old row's events stay listed.
+        """
+        name = row.item.name
         if (old := self.scored.get(name)) is not None:
-            self.withdraw(name, keep_events=old.scoring != scored.scoring)
-            if old.item.digest != scored.item.digest:
+            self.withdraw(name, keep_events=old.scoring != row.scoring)
+            if old.item.digest != row.item.digest:
                 self.announced.pop(name, None)
             elif old.start_time is not None:
-                scored = msgspec.structs.replace(scored, start_time=old.start_time)
-        if name in self.histories and self.histories[name].digest != scored.item.digest:
+                row = replace(row, start_time=old.start_time)
+        if name in self.histories and self.histories[name].digest != row.item.digest:
             del self.histories[name]
-        self._put(scored)
-        if name in self.histories and not scored.flagged:
+        self._put(row)
+        if name in self.histories and not row.flagged:
             self.set_events(name, [])
 
     def withdraw(self, name: str, keep_events: bool = False) -> None:
-        """Take out an item's row, and remember its events for when it is entered again."""
-        scored = self.scored.pop(name)
-        history = self.histories.pop(name, History(scored.item.digest))
-        past, provisional = history.past, [*history.provisional, *(scored.events or ())]
+        """Remove an item's row, and move its events to its history: as past ones with `keep_events`."""
+        row = self.scored.pop(name)
+        history = self.histories.pop(name, EventHistory(row.item.digest))
+        past, provisional = history.past, [*history.provisional, *(row.events or ())]
         if keep_events:
             past, provisional = past + provisional, []
         if past or provisional:
-            self.histories[name] = History(history.digest, past, provisional)
+            self.histories[name] = EventHistory(history.digest, past, provisional)
 
     def set_events(self, name: str, found: Sequence[Event]) -> None:
-        scored = self.scored[name]
-        history = self.histories.pop(name, History(scored.item.digest))
-        events, left = recognise(found, history.provisional + history.past)
-        events = with_times(with_ids(events, scored.item, left, self.camera), scored.start_time)
-        if past := [event for event in left if event.accepted or event in history.past]:
-            self.histories[name] = History(history.digest, with_times(past, scored.start_time))
-        self._put(msgspec.structs.replace(scored, events=events))
+        """Store the events found in an item. Each inherits its id from the item's history, or gets a new one."""
+        row = self.scored[name]
+        history = self.histories.pop(name, EventHistory(row.item.digest))
+        events, unmatched = match_events(found, history.provisional + history.past)
+        events = with_times(with_ids(events, row.item, unmatched, self.camera), row.start_time)
+        if past := [event for event in unmatched if event.accepted or event in history.past]:
+            self.histories[name] = EventHistory(history.digest, with_times(past, row.start_time))
+        self._put(replace(row, events=events))
+
+    def set_accepted(self, event_id: str, accepted: bool) -> None:
+        row, event = self.find_event(event_id)
+        if accepted:
+            self.outbox.pop(event_id, None)
+        self._rewrite_events(row, lambda events: [e._replace(accepted=accepted) if e == event else e for e in events])
 
     def set_start_time(self, name: str, time: datetime) -> None:
-        scored = msgspec.structs.replace(self.scored[name], start_time=time)
-        self._rewrite_events(scored, lambda events: with_times(events, time))
-
-    def _rewrite_events(self, scored: Scored, rewrite: Callable[[list[Event]], list[Event]]) -> None:
-        if history := self.histories.get(scored.item.name):
-            self.histories[scored.item.name] = History(
-                history.digest, *map(rewrite, (history.past, history.provisional))
-            )
-        self._put(msgspec.structs.replace(scored, events=scored.events and rewrite(scored.events)))
-
-    def _put(self, scored: Scored) -> None:
-        self.scored[scored.item.name] = msgspec.structs.replace(scored, has_news=bool(self._events(scored)))
+        self._rewrite_events(replace(self.scored[name], start_time=time), lambda events: with_times(events, time))
 
     def rename(self, old: str, new: str) -> None:
-        """Drop the row of a file that is scored under a new name too, and hand its events' ids to that."""
+        """Remove the row of a file that has been scored under a new name too, and pass its events' ids to the new."""
         self.withdraw(old, keep_events=self.scored[old].scoring != self.scored[new].scoring)
-        history, announced, scored = self.histories.get(old), self.announced.get(old), self.scored[new]
+        history, announced, row = self.histories.get(old), self.announced.get(old), self.scored[new]
         self.remove(old)
-        if history and history.digest == scored.item.digest:
+        if history and history.digest == row.item.digest:
             self.histories[new] = history
             if announced:
                 self.announced[new] = [*self.announced.get(new, ()), *announced]
-            self._put(scored)
-            if scored.events is not None or not scored.flagged:
-                self.set_events(new, scored.events or [])
+            self._put(row)
+            if row.events is not None or not row.flagged:
+                self.set_events(new, row.events or [])
 
     def remove(self, name: str) -> None:
-        """Take out all that is known of an item. What waits in the outbox is still delivered."""
+        """Remove an item's row, failure and history. Its events that wait in the outbox are still delivered."""
         self.forget_failure(name)
-        for by_name in self.scored, self.histories, self.announced:
-            by_name.pop(name, None)
+        for table in self.scored, self.histories, self.announced:
+            table.pop(name, None)
+
+    def _events(self, row: ResultRow) -> list[Event]:
+        history = self.histories.get(row.item.name, EventHistory(""))
+        return [*(row.events or ()), *history.provisional, *history.past]
+
+    def _rewrite_events(self, row: ResultRow, rewrite: Callable[[list[Event]], list[Event]]) -> None:
+        if old := self.histories.get(row.item.name):
+            self.histories[row.item.name] = EventHistory(old.digest, rewrite(old.past), rewrite(old.provisional))
+        self._put(replace(row, events=row.events and rewrite(row.events)))
+
+    def _put(self, row: ResultRow) -> None:
+        self.scored[row.item.name] = replace(row, has_news=bool(self._events(row)))
+
+
+def with_ids(events: Sequence[Event], item: Item, taken: Sequence[Event] = (), camera: str = "") -> list[Event]:
+    """Give an id to each event that has none: a hash of the camera, the item's name and content, and the extent."""
+    used, named = {event.id for event in (*events, *taken)}, []
+    for event in events:
+        if not event.id:
+            keys = (key_of(camera, item.name, item.digest, _extent(event), attempt) for attempt in count())
+            # An id begins with a letter, so that no spreadsheet takes it for a number.
+            ids = ("e" + base64.b32encode(bytes.fromhex(key)).decode().lower()[:9] for key in keys)
+            event = event._replace(id=next(one for one in ids if one not in used))
+            used.add(event.id)
+        named.append(event)
+    return named
+
+
+def with_times(events: Sequence[Event], item_start: datetime | None) -> list[Event]:
+    """Set each event's `start_time` from the time at which its item began."""
+    return [
+        event._replace(start_time=utc_text(item_start and item_start + timedelta(seconds=event.start_seconds)))
+        for event in events
+    ]
+
+
+def utc_text(time: datetime | None) -> str:
+    """Format a time as ISO 8601 of a fixed width, such as 2026-03-01T22:15:07.400Z. None gives an empty string."""
+    return "" if time is None else time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def match_events(found: Sequence[Event], known: Sequence[Event]) -> tuple[list[Event], list[Event]]:
+    """Match found events to known ones, one to one, the pair with the highest overlap first.
+
+    Return the found events, each with the id and acceptance of its match, and the known events that have no match.
+    """
+    pairs = [(_overlap(new, old), n, k) for n, new in enumerate(found) for k, old in enumerate(known)]
+    matched: dict[int, Event] = {}
+    unmatched = dict(enumerate(known))
+    for _, n, k in sorted((pair for pair in pairs if pair[0]), reverse=True):
+        if n not in matched and k in unmatched:
+            old = unmatched.pop(k)
+            matched[n] = found[n]._replace(id=old.id, accepted=old.accepted)
+    return [matched.get(n, new) for n, new in enumerate(found)], list(unmatched.values())
+
+
+def _extent(event: Event) -> tuple[tuple[int, int], ...]:
+    return (event.start_frame, event.end_frame + 1), (event.y0, event.y1), (event.x0, event.x1)
+
+
+def _overlap(one: Event, other: Event) -> float:
+    """Intersection over union in time and space, or 0 if less than half of the smaller event lies in the other.
+
+    A camera fault overlaps everything in view, so it matches only the same fault.
+    """
+    if one.fault != other.fault or one.start_frame > other.end_frame or other.start_frame > one.end_frame:
+        return 0
+    extents = _extent(one), _extent(other)
+    sizes = [prod(until - since for since, until in extent) for extent in extents]
+    shared = prod(max(0, min(a[1], b[1]) - max(a[0], b[0])) for a, b in zip(*extents, strict=True))
+    return shared / (sum(sizes) - shared) if 2 * shared >= min(sizes) > 0 else 0
+
+
+History = EventHistory  # FORWARD
+Notice = OutboxEntry  # FORWARD
+Forgotten = Tombstone  # FORWARD

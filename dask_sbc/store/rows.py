@@ -1,48 +1,70 @@
-"""A table of rows by name, in which reading or changing one costs about the same at any size.
+"""A table of rows by name, in which reading or changing one row costs about the same at any size.
 
-The latest changes, the *tail*, are part of the manifest. When they are many they become a segment, and segments of one
-size are merged. A newer row hides an older one of its name. Format 1 is a table that is all tail.
+It is a log-structured merge tree. The latest changes, the *tail*, are part of the manifest. A long tail is written as
+a *segment*, an immutable array of rows sorted by name, and segments of similar size are merged. A newer row hides an
+older one of the same name.
 """
 
 import heapq
 import json
 import math
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from copy import copy
-from itertools import groupby
+from functools import cached_property
+from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import numpy as np
 
-from dask_sbc.errors import blaming
-from dask_sbc.store.folder import Folder
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.store.arrays import StoredArray, children, write_groups
+from dask_sbc.store.folder import METADATA, PARTIAL, Folder
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.records import Positive
-from dask_sbc.store.segments import RawRow, Segment, SegmentEntry, write_segment
+from dask_sbc.store.records import Key, Positive
 
 V = TypeVar("V")
 Tag = tuple[str | bool | int | float | None, ...]
+ROWS = "rows"
 TAIL_ROWS, _MERGED_AT_ONCE = 256, 4
-_REMOVED = "null"
+CHUNK_ROWS, _CHUNKS_PER_SHARD, _CACHED_CHUNKS = 256, 32, 16
+_DELETED = "null"
 
 
-class _Stored(msgspec.Struct, Generic[V], array_like=True):
+class _SegmentEntry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A manifest's record of a segment, whose names run from `first` to `last`. `index` is the checksum of its index.
+
+    `schema` is set by `migrate` if the rows are of an earlier format.
+    """
+
+    key: Key
+    rows: Positive
+    first: str
+    last: str
+    index: Key
+    schema: str = ""
+
+
+class _StoredRows(msgspec.Struct, Generic[V], array_like=True):
+    """A table in a manifest. One that has no segments is stored as its tail alone."""
+
     tail: dict[str, V | None]
-    segments: list[SegmentEntry]
+    segments: list[_SegmentEntry]
     tally: list[tuple[Tag, Positive]]
 
 
 class Rows(MutableMapping[str, V]):
-    """It iterates in the order of names. To change a row, assign it again.
+    """A mapping that iterates in the order of its names. To change a row, assign it again.
 
-    `tally` counts the rows by their attribute `tag`, if they have one, which answers many questions without a read.
+    `tally` counts the rows by their attribute `tag`, if they have one. It answers many queries without reading a row.
     """
 
     def __init__(self) -> None:
         self._tail: dict[str, V | None] = {}
-        self._segments: list[Segment] = []
+        self._segments: list[_RowSegment] = []
         self._row_type: Any = None
         self._store = Folder("")
         self.tally: Counter[Tag] = Counter()
@@ -52,9 +74,9 @@ class Rows(MutableMapping[str, V]):
         rows = cls()
         rows._store, rows._row_type = store, row_type
         if isinstance(stored, list):
-            whole = msgspec.convert(stored, _Stored[row_type])
+            whole = msgspec.convert(stored, _StoredRows[row_type])
             rows._tail, rows.tally = whole.tail, Counter(dict(whole.tally))
-            rows._segments = [Segment(store, entry) for entry in whole.segments]
+            rows._segments = [_RowSegment(store, entry) for entry in whole.segments]
         else:
             rows._tail = msgspec.convert(stored, dict[str, row_type])
             rows.tally = Counter(map(_tag, rows._tail.values()))
@@ -63,7 +85,7 @@ class Rows(MutableMapping[str, V]):
     def to_stored(self) -> object:
         if not self._segments:
             return self._tail
-        return _Stored(self._tail, [one.entry for one in self._segments], sorted(self.tally.items(), key=repr))
+        return _StoredRows(self._tail, [one.entry for one in self._segments], sorted(self.tally.items(), key=repr))
 
     def copy(self) -> "Rows[V]":
         rows = copy(self)
@@ -71,9 +93,9 @@ class Rows(MutableMapping[str, V]):
         return rows
 
     def saved_in(self, store: Folder) -> "Rows[V]":
-        """A copy that a manifest in this store can name. Segments that the store lacks are written to it."""
+        """Return a copy for a manifest in this store, after writing the segments that the store lacks."""
         rows = self.copy()
-        rows._store, rows._segments = store, [segment.copied_to(store) for segment in self._segments]
+        rows._store, rows._segments = store, [segment.copy_to(store) for segment in self._segments]
         rows.flush()
         return rows
 
@@ -82,15 +104,13 @@ class Rows(MutableMapping[str, V]):
         return [segment.entry.key for segment in self._segments]
 
     def __getitem__(self, name: str) -> V:
-        row = self._tail[name] if name in self._tail else self._decoded(self._stored_row(name))
+        row: V | None = self._decode(self._find(name))
         if row is None:
             raise KeyError(name)
         return row
 
     def __contains__(self, name: object) -> bool:
-        if name in self._tail:
-            return self._tail[str(name)] is not None
-        return isinstance(name, str) and self._stored_row(name) != _REMOVED
+        return isinstance(name, str) and self._find(name) not in (None, _DELETED)
 
     def __setitem__(self, name: str, row: V) -> None:
         self.pop(name, None)
@@ -103,7 +123,7 @@ class Rows(MutableMapping[str, V]):
         if not self.tally[tag]:
             del self.tally[tag]
         if self._segments:
-            self._tail[name] = None
+            self._tail[name] = None  # hides the row in the segments
         else:
             del self._tail[name]
 
@@ -114,33 +134,33 @@ class Rows(MutableMapping[str, V]):
         return self.names_between("", None)
 
     def items(self) -> Iterator[tuple[str, V]]:  # type: ignore[override]
-        """Unlike a dict's, these can be gone through only once."""
-        return ((name, self._decoded(row)) for name, row in self._present("", None))
+        """An iterator, where a dict gives a view."""
+        return ((name, self._decode(row)) for name, row in self._scan("", None))
 
     def values(self) -> Iterator[V]:  # type: ignore[override]
         return (row for _, row in self.items())
 
     def among(self, names: Iterable[str]) -> dict[str, V]:
-        """The rows of those of these names that there are. Each chunk is read once."""
+        """Look up many names, reading each chunk once. Those that are absent are left out."""
         return {name: row for name in sorted(set(names)) if (row := self.get(name)) is not None}
 
     def names_between(self, low: str, high: str | None) -> Iterator[str]:
-        """From `low` on, and before `high`."""
-        return (name for name, _ in self._present(low, high))
+        """The names in [low, high). None stands for no upper bound."""
+        return (name for name, _ in self._scan(low, high))
 
     def having(self, wanted: Callable[[Tag], bool]) -> Iterator[V]:
-        """The rows whose tags are wanted. The newest are read first, and no more once all are found."""
+        """The rows whose tags are wanted. The newest are read first, and reading stops once all are found."""
         left, seen = sum(count for tag, count in self.tally.items() if wanted(tag)), set()
         for layer in [list(self._tail.items()), *(segment.between("", None) for segment in reversed(self._segments))]:
-            for name, row in layer if left else ():
-                if name not in seen and (row := self._decoded(row)) is not None and wanted(_tag(row)):
+            for name, stored in layer if left else ():
+                if name not in seen and (row := self._decode(stored)) is not None and wanted(_tag(row)):
                     yield row
                     if not (left := left - 1):
                         return
                 seen.add(name)
 
     def signature(self, low: str, high: str | None) -> list[object]:
-        """Values that change whenever a row from `low` to before `high` does. No segment is read for them."""
+        """Values that change whenever a row in [low, high) does. No segment is read for them."""
         return [[one.entry.key for one in self._segments if one.overlaps(low, high)], self._tail_between(low, high)]
 
     def flush(self) -> None:
@@ -148,7 +168,7 @@ class Rows(MutableMapping[str, V]):
         if len(self._tail) <= TAIL_ROWS:
             return
         kept, count = len(self._segments), len(self._tail)
-        while True:
+        while True:  # merge with the newest segments for as long as enough of them are in the same size tier
             first = kept
             while first and _tier(self._segments[first - 1].entry.rows) <= _tier(count):
                 first -= 1
@@ -156,37 +176,124 @@ class Rows(MutableMapping[str, V]):
                 break
             kept, count = first, count + sum(segment.entry.rows for segment in self._segments[first:kept])
         tail = [(name, json.dumps(msgspec.to_builtins(row))) for name, row in self._tail_between("", None)]
-        merged: Iterable[RawRow] = _newest([tail, *(one.between("", None) for one in reversed(self._segments[kept:]))])
-        if not kept:  # nothing older is left for a removal to hide
-            merged = (row for row in merged if row[1] != _REMOVED)
-        entry = write_segment(self._store, key_of(self.segment_keys, tail), merged)
-        self._segments, self._tail = self._segments[:kept] + ([Segment(self._store, entry)] if entry else []), {}
+        merged = _merge([tail, *(one.between("", None) for one in reversed(self._segments[kept:]))])
+        if not kept:  # no older segment is left in which a deleted row would have to be hidden
+            merged = (row for row in merged if row[1] != _DELETED)
+        segment = _RowSegment.write(self._store, key_of(self.segment_keys, tail), merged)
+        self._segments, self._tail = self._segments[:kept] + ([segment] if segment else []), {}
 
     def _tail_between(self, low: str, high: str | None) -> list[tuple[str, V | None]]:
         return sorted(row for row in self._tail.items() if low <= row[0] and (high is None or row[0] < high))
 
-    def _present(self, low: str, high: str | None) -> Iterator[tuple[str, Any]]:
-        """Each name with its row, which is still JSON if it comes from a segment."""
-        tail = [(name, _REMOVED if row is None else row) for name, row in self._tail_between(low, high)]
-        layers = [tail, *(segment.between(low, high) for segment in reversed(self._segments))]
-        return (row for row in _newest(layers) if row[1] != _REMOVED)
+    def _scan(self, low: str, high: str | None) -> Iterator[tuple[str, Any]]:
+        """Each name in [low, high) with its row, not yet decoded."""
+        layers = [self._tail_between(low, high), *(one.between(low, high) for one in reversed(self._segments))]
+        return (row for row in _merge(layers) if row[1] not in (None, _DELETED))
 
-    def _stored_row(self, name: str) -> str:
-        return next(filter(None, (segment.get(name) for segment in reversed(self._segments))), _REMOVED)
+    def _find(self, name: str) -> V | str | None:
+        if name in self._tail:
+            return self._tail[name]
+        return next(filter(None, (segment.get(name) for segment in reversed(self._segments))), None)
 
-    def _decoded(self, row: Any) -> Any:
-        """No row is plain text, so text is JSON from a segment."""
+    def _decode(self, row: Any) -> Any:
+        """A string is JSON from a segment, since no table has strings for rows."""
         if not isinstance(row, str):
             return row
         with blaming(self._store, "be read, a row is damaged", ValueError):
-            return None if row == _REMOVED else msgspec.convert(json.loads(row), self._row_type)
+            return None if row == _DELETED else msgspec.convert(json.loads(row), self._row_type)
+
+
+class _RowSegment:
+    """A zarr array of (name, row) pairs as JSON. Its index has the first name of each chunk, so a look-up reads one."""
+
+    def __init__(self, store: Folder, entry: _SegmentEntry) -> None:
+        self.entry, self._array = entry, _segment_array(store, entry.key, entry.rows)
+        self._chunks: dict[int, dict[str, str]] = {}
+
+    @classmethod
+    def write(cls, store: Folder, key: str, rows: Iterator[tuple[str, str]]) -> "_RowSegment | None":
+        """Write sorted rows, a shard at a time. Return None if there are none."""
+        index, count, last = list[str](), 0, ""
+        while shard := list(islice(rows, CHUNK_ROWS * _CHUNKS_PER_SHARD)):
+            # Names are JSON too, since a file's name need not be UTF-8.
+            text = np.array([(json.dumps(name), row) for name, row in shard], np.dtypes.StringDType())
+            _segment_array(store, key, count + len(shard)).write_rows(count, text)
+            index += [name for name, _ in shard[::CHUNK_ROWS]]
+            count, last = count + len(shard), shard[-1][0]
+        if not count:
+            return None
+        write_groups(store / ROWS / key)
+        _segment_array(store, key, count, first_names=index).write_metadata()
+        return cls(store, _SegmentEntry(key, count, index[0], last, key_of(index)))
+
+    def overlaps(self, low: str, high: str | None) -> bool:
+        return low <= self.entry.last and (high is None or self.entry.first < high)
+
+    def get(self, name: str) -> str | None:
+        if not self.entry.first <= name <= self.entry.last:
+            return None
+        return self._chunk(bisect_right(self._index, name) - 1).get(name)
+
+    def between(self, low: str, high: str | None) -> Iterator[tuple[str, str]]:
+        if self.overlaps(low, high):
+            for number in range(max(0, bisect_right(self._index, low) - 1), len(self._index)):
+                if high is not None and self._index[number] >= high:
+                    return
+                rows = self._chunk(number).items()
+                yield from (row for row in rows if low <= row[0] and (high is None or row[0] < high))
+
+    def copy_to(self, store: Folder) -> "_RowSegment":
+        copied = _RowSegment(store, self.entry)
+        source, target = self._array.folder, copied._array.folder
+        if not target.exists(METADATA):
+            write_groups(target.parent)
+            chunks = [name for name in children(source) if not name.endswith(PARTIAL)]
+            for name in [*chunks, METADATA]:  # the metadata marks the copy as complete
+                target.write(name, source.read(name))
+        return copied
+
+    @cached_property
+    def _index(self) -> list[str]:
+        folder = self._array.folder
+        if not folder.exists(METADATA):
+            raise SbcError(f"{folder}: has gone; open the store again if it has been reclaimed since")
+        with blaming(folder, "be read, it is damaged", ValueError, KeyError, TypeError):
+            index: list[str] = json.loads(folder.read(METADATA))["attributes"]["first_names"]
+            if key_of(index) != self.entry.index:
+                raise ValueError("its index does not match its checksum")
+        return index
+
+    def _chunk(self, number: int) -> dict[str, str]:
+        if (chunk := self._chunks.get(number)) is None:
+            names, rows = self._array[number * CHUNK_ROWS : (number + 1) * CHUNK_ROWS].T.tolist()
+            if self.entry.schema:
+                from dask_sbc.store import migrate  # it imports the schemas, which import this module
+
+                rows = migrate.upgrade_rows(self.entry.schema, rows, self._array.folder)
+            chunk = dict(zip(json.loads(f"[{','.join(names)}]"), rows, strict=True))
+            self._chunks = dict([*self._chunks.items(), (number, chunk)][-_CACHED_CHUNKS:])
+        return chunk
 
 
 def tables_of(manifest: object) -> list[Rows[Any]]:
+    """The fields of a manifest that are `Rows`."""
     return [value for value in msgspec.structs.astuple(manifest) if isinstance(value, Rows)]  # type: ignore[arg-type]
 
 
-def _newest(layers: Iterable[Iterable[tuple[str, Any]]]) -> Iterator[tuple[str, Any]]:
+def _segment_array(store: Folder, key: str, rows: int, **attributes: object) -> StoredArray:
+    return StoredArray(
+        store / ROWS / key / "table",
+        (rows, 2),
+        np.dtype(np.dtypes.StringDType()),
+        CHUNK_ROWS,
+        ("row", "column"),
+        "repeats",
+        CHUNK_ROWS * _CHUNKS_PER_SHARD,
+        attributes={"columns": ["name", "content"], **attributes},
+    )
+
+
+def _merge(layers: Iterable[Iterable[tuple[str, Any]]]) -> Iterator[tuple[str, Any]]:
     """Merge sorted layers. Of the rows of one name, the first layer's wins."""
     return (next(alike) for _, alike in groupby(heapq.merge(*layers, key=itemgetter(0)), itemgetter(0)))
 

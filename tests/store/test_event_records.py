@@ -11,10 +11,9 @@ from PIL import ExifTags, Image
 
 import dask_sbc as sbc
 from dask_sbc.media.start_times import NameTime, video_start
-from dask_sbc.store.events import recognise
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest, match_events
 from dask_sbc.store.writer import writing
 from tests.support import inspected, stores, synthetic
 from tests.support.inspected import run
@@ -71,8 +70,8 @@ def test_an_event_is_not_taken_for_one_elsewhere_or_for_a_fault():
     known = Event(9, 10, 20, 1, 2, 0, 0, 10, 10, 15, 1.5, id="known", accepted=True)
     same = known._replace(id="", accepted=False, end_frame=30)
     others = [same._replace(x0=8, x1=18), same._replace(start_frame=21), same._replace(fault="covered")]
-    assert recognise(others, [known]) == (others, [known])
-    assert recognise([*others, same], [known]) == ([*others, known._replace(end_frame=30)], [])
+    assert match_events(others, [known]) == (others, [known])
+    assert match_events([*others, same], [known]) == ([*others, known._replace(end_frame=30)], [])
 
 
 def test_another_cameras_reference_is_a_warning(first, tmp_path):

@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.store import result_tables, rows, segments
+from dask_sbc.store import result_tables, rows
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.corpus import Corpus
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.formatting import csv_bytes
 from dask_sbc.store.manifest import _checksum, read_manifest, version_of
 from dask_sbc.store.reclaim import reclaim
-from dask_sbc.store.results_manifest import EVENT_COLUMNS, SUMMARY_COLUMNS, History, ResultsManifest
-from dask_sbc.store.tables import csv_bytes
+from dask_sbc.store.results_manifest import EVENT_COLUMNS, SUMMARY_COLUMNS, EventHistory, ResultsManifest
 from dask_sbc.store.writer import writing
 from tests.support import stores, synthetic
 
@@ -31,8 +31,8 @@ ODD_NAMES = ["=sum", 'two\r\nlines,"', "caf\udce9", "\U0001f600", "null"]
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr(rows, "TAIL_ROWS", 4)
-    monkeypatch.setattr(segments, "CHUNK_ROWS", 8)
-    monkeypatch.setattr(segments, "_CHUNKS_PER_SHARD", 4)
+    monkeypatch.setattr(rows, "CHUNK_ROWS", 8)
+    monkeypatch.setattr(rows, "_CHUNKS_PER_SHARD", 4)
     monkeypatch.setattr(result_tables, "BLOCK_NAMES", 8)
 
 
@@ -76,7 +76,7 @@ def test_a_table_is_a_dict_and_its_csv_files_are_current(store, seed):
                 elif way < 0.35:
                     manifest.failed[name] = str(way)
                 elif way < 0.45:
-                    manifest.histories[name] = History("", [model.events[0]._replace(peak_score=way)])
+                    manifest.histories[name] = EventHistory("", [model.events[0]._replace(peak_score=way)])
                 else:
                     manifest.scored[name] = expected[name] = named(model, name, threshold=rng.choice([1.0, 2.0]))
             writer.commit()
@@ -103,7 +103,7 @@ def test_opening_reading_and_adding_one_read_few_rows(store, client, monkeypatch
     sbc.score({"0300+": synthetic.clip(3, 8, 16, 24)}, RELEASED / "reference-video", store.url, source_fps=10)
     chunks.clear()  # that was another scoring, which every row's signature depends on
     sbc.score({"0400+": synthetic.clip(4, 8, 16, 24)}, RELEASED / "reference-video", store.url, source_fps=10)
-    assert sum("/rows/" in url for url in chunks) < 12 < 600 / segments.CHUNK_ROWS
+    assert sum("/rows/" in url for url in chunks) < 12 < 600 / rows.CHUNK_ROWS
     assert_tables_are_whole(store)
 
 
@@ -149,7 +149,7 @@ def test_a_kill_at_any_write_of_a_migration_or_a_compaction_loses_nothing(tmp_pa
 
     attempt(whole := shutil.copytree(first, tmp_path / "whole"), None)
     expected = dict(read_manifest(Folder.at(whole), ResultsManifest).scored.items())
-    assert version_of(Folder.at(whole)) == 2 and stores.findings(sbc.open_results(whole)).items() >= before.items()
+    assert version_of(Folder.at(whole)) == 3 and stores.findings(sbc.open_results(whole)).items() >= before.items()
     for fatal in random.Random(0).sample(range(len(writes)), 20):
         attempt(folder := shutil.copytree(first, tmp_path / str(fatal)), fatal)
         survivors = dict(read_manifest(Folder.at(folder), ResultsManifest).scored.items())
