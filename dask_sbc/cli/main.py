@@ -1,4 +1,4 @@
-"""The commands on footage, and how errors become exit statuses."""
+"""The `dask-sbc` group, and the commands that fit, score and review."""
 
 from typing import Any
 
@@ -7,40 +7,39 @@ import click
 import dask_sbc as sbc
 from dask_sbc.cli import archive, options
 from dask_sbc.cli.shapes import count, masks, shapes
-from dask_sbc.cli.terminal import Commands, traceback_option
+from dask_sbc.cli.terminal import CommandGroup, traceback_option
 from dask_sbc.errors import counted
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=CommandGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(sbc.__version__)
 @traceback_option
 def main(traceback: bool) -> None:
     """Compose videos and images from pieces of a reference, and find what is left over.
 
-    SRC is a file, a folder, a glob, a zarr array or a corpus. The exit status is 0 when all is done, 1 when some
-    items, cameras or notifications failed and the rest are done, and 2 for a wrong call, when nothing was usable,
-    or after any other error.
+    SRC is a file, a folder, a glob, a zarr array or a corpus. The exit status is 0 on success, 1 if some items,
+    cameras or notifications failed and the rest succeeded, and 2 for a usage error, if no source was usable, or after
+    any other error.
     """
 
 
-main.add_command(masks)
-main.add_command(shapes)
-main.add_command(count)
+for command in (masks, shapes, count, archive.rank, archive.cluster, archive.reuse, archive.duplicates):
+    main.add_command(command)
 
 
 @main.command()
-@click.option("-o", "--output", default="dask-sbc-demo", show_default=True, metavar="DIR", help="The folder to fill.")
+@click.option("-o", "--output", default="dask-sbc-demo", show_default=True, metavar="DIR", help="The output folder.")
 @options.on_cluster
 def demo(output: str) -> None:
-    """Run the whole job on made-up footage."""
-    from dask_sbc.report.demo import run_demo
+    """Fit, score and write a report on synthetic footage."""
+    from dask_sbc.cli.demo import run_demo
 
     click.echo(run_demo(output))
 
 
 @main.command()
 @options.source_list
-@options.output("CORPUS.zarr", "The corpus to make or extend.")
+@options.output("CORPUS.zarr", "The corpus to create or extend.")
 @options.size
 @options.reading
 @options.on_cluster
@@ -59,10 +58,10 @@ def ingest(**arguments: Any) -> None:
     metavar="builtin|dinov2-small|PATH",
     help="For images, add a pretrained network: by name, a folder with its weights, or MODEL.onnx.  [default: builtin]",
 )
-@click.option("--turn", type=int, metavar="DEGREES", help="For images, let parts lie turned by up to this, either way.")
+@click.option("--turn", type=int, metavar="DEGREES", help="For images, allow rotation by up to this angle either way.")
 @options.false_alarm_rate
 @click.option("--append", is_flag=True, help="Add the sources to an existing reference.")
-@click.option("--overwrite", is_flag=True, help="Fit anew, and replace whatever reference is there.")
+@click.option("--overwrite", is_flag=True, help="Fit from scratch, and replace any existing reference.")
 @options.per_folder
 @options.reading
 @options.on_cluster
@@ -77,15 +76,15 @@ def fit(**arguments: Any) -> None:
 
 @main.command()
 @options.source_list
-@click.option("--reference", metavar="REF", help="A fitted reference, or a SRC to fit on the way.")
+@click.option("--reference", metavar="REF", help="A fitted reference, or a SRC to fit first.")
 @click.option("--self", "from_itself", is_flag=True, help="Compose each part of an item from the rest of it.")
-@options.output("RESULTS", "The results to make or extend.")
-@click.option("--shape-prior", metavar="MODEL.zarr", help="Price the regions' shapes with this model.")
+@options.output("RESULTS", "The results to create or extend.")
+@click.option("--shape-prior", metavar="MODEL.zarr", help="Use this model as the prior of the regions' shapes.")
 @options.false_alarm_rate
-@click.option("--threshold", type=float, metavar="T", help="Flag what scores above T, whatever the rate.")
-@click.option("--again", is_flag=True, help="Score these sources anew, even if their results are current.")
-@click.option("--only-new", is_flag=True, help="Do not score items again because the reference has changed.")
-@click.option("--name-time", metavar="PATTERN", help="Read each item's start time from its name, as %Y%m%d-%H%M%S.")
+@click.option("--threshold", type=float, metavar="T", help="Flag scores above T. Overrides --false-alarm-rate.")
+@click.option("--again", is_flag=True, help="Score these sources again, even if their results are current.")
+@click.option("--only-new", is_flag=True, help="Keep existing results even if the reference has changed.")
+@click.option("--name-time", metavar="PATTERN", help="Read each item's start time from its name, e.g. %Y%m%d-%H%M%S.")
 @click.option("--time-zone", metavar="ZONE", help="The zone of those times, such as UTC or Europe/Berlin.")
 @click.option("--notify", metavar="URL", envvar="SBC_NOTIFY", show_envvar=True, help="Post each new event as JSON.")
 @click.option(
@@ -100,7 +99,7 @@ def fit(**arguments: Any) -> None:
 def score(from_itself: bool, **arguments: Any) -> None:
     """Compose sources from a reference, and score what is left over.
 
-    --mirror, --size, --fps and --ignore are for --self, and for a reference that is fitted on the way.
+    --mirror, --size, --fps and --ignore are for --self, and for a reference that is given as a SRC.
     """
     if from_itself == (arguments["reference"] is not None):
         raise click.UsageError("give either --reference or --self")
@@ -129,9 +128,9 @@ def report(results: str, top: int | None) -> None:
 @main.command()
 @click.argument("results")
 @click.option("--labels", metavar="LABELS.csv", help="Columns item and label; for video also start_frame, end_frame.")
-@click.option("--masks", metavar="DIR", help="Masks of the pictures' defects, for the figures over pixels.")
-@click.option("--recall", type=float, metavar="R", help="Also find the threshold that catches this share, as 0.95.")
-@click.option("-o", "--output", metavar="FIGURES.json", help="Write all figures, curves and names to this file.")
+@click.option("--masks", metavar="DIR", help="Ground-truth masks of defects, for pixel-level metrics.")
+@click.option("--recall", type=float, metavar="R", help="Also find the threshold that reaches this recall, e.g. 0.95.")
+@click.option("-o", "--output", metavar="METRICS.json", help="Write all metrics, curves and mistakes to this file.")
 @options.on_cluster
 def evaluate(**arguments: Any) -> None:
     """Compare results with labels, and find a threshold for `score --threshold`.
@@ -144,7 +143,7 @@ def evaluate(**arguments: Any) -> None:
 
 @main.command()
 @click.argument("results")
-@options.output("DIR", "The folder to fill.")
+@options.output("DIR", "The output folder.")
 @click.option("--margin", default=3.0, show_default=True, metavar="S", help="Seconds before and after each event.")
 @options.on_cluster
 def export(**arguments: Any) -> None:
@@ -156,14 +155,14 @@ def export(**arguments: Any) -> None:
 @main.command()
 @click.argument("results")
 @click.argument("items", nargs=-1, metavar="[ITEM]...")
-@click.option("--older-than", metavar="AGE", help="Also the items that were recorded longer ago, such as 30d or 12h.")
-@click.option("--missing", is_flag=True, help="Also the items whose source has gone.")
+@click.option("--older-than", metavar="AGE", help="Also remove items recorded longer ago than this, e.g. 30d or 12h.")
+@click.option("--missing", is_flag=True, help="Also remove items whose source no longer exists.")
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and change nothing.")
 def forget(**arguments: Any) -> None:
     """Remove items from results, and free their space.
 
-    No source is touched, and `score` passes over a forgotten file until it changes. Below the RESULTS of --per-folder,
-    name an item as CAMERA/ITEM.
+    No source is touched, and `score` skips a forgotten file until it changes. In the RESULTS of --per-folder, name an
+    item as CAMERA/ITEM.
     """
     from dask.utils import format_bytes
 
@@ -176,24 +175,18 @@ def forget(**arguments: Any) -> None:
 @click.argument("results")
 @click.argument("events", nargs=-1, required=True, metavar="EVENT_ID...")
 @click.option("--reference", required=True, metavar="REF", help="The reference that raised the events.")
-@click.option("--undo", is_flag=True, help="Take earlier acceptances back.")
+@click.option("--undo", is_flag=True, help="Undo the acceptance of these events.")
 @options.on_cluster
 def accept(**arguments: Any) -> None:
-    """Make what these events show normal from now on, at their own places."""
+    """Mark events as false alarms, so that the same thing at the same place is normal from now on."""
     reference = sbc.accept(**arguments)
     click.echo(f"{reference.url}: {counted(len(reference.accepted), 'accepted event')}")
-
-
-main.add_command(archive.rank)
-main.add_command(archive.cluster)
-main.add_command(archive.reuse)
-main.add_command(archive.duplicates)
 
 
 @main.command()
 @click.argument("store")
 def info(store: str) -> None:
-    """Describe any store."""
+    """Print a summary of a corpus, a reference, results or any other store."""
     from dask_sbc.store.info import describe
 
     for label, value in describe(store).items():

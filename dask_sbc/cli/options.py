@@ -9,7 +9,7 @@ import click
 Command = Callable[..., Any]
 
 
-def _together(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def _combined(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
 
 
@@ -20,27 +20,27 @@ def output(metavar: str, text: str) -> Callable[[Command], Command]:
 source_list = click.argument("sources", nargs=-1, required=True, metavar="SRC...")
 root = click.option("--root", metavar="DIR", help="Name items by their path below this folder.")
 size = click.option("--size", type=int, metavar="N", help="Cap the shorter side at N pixels.  [default: 256]")
-settings = _together(
+settings = _combined(
     click.option("--mirror", is_flag=True, help="Also compose from left-right mirror images."),
     size,
     click.option("--fps", type=float, metavar="R", help="Cap the frame rate at R.  [default: 30]"),
-    click.option("--ignore", metavar="MASK.png", help="Leave out the area that is white in this picture."),
+    click.option("--ignore", metavar="MASK.png", help="Ignore the area that is white in this picture."),
 )
 false_alarm_rate = click.option(
     "--false-alarm-rate",
     type=float,
     metavar="P",
-    help="The share of normal images, or minutes of video, to flag.  [default: the reference's, at first 0.02]",
+    help="The fraction of normal images, or minutes of video, to flag.  [default: the reference's, or 0.02]",
 )
 per_folder = click.option(
-    "--per-folder", is_flag=True, help="Take each folder in SRC as a camera, whose stores are below the ones named."
+    "--per-folder", is_flag=True, help="Treat each folder in SRC as a camera, with its own store in each named folder."
 )
-reading = _together(
+reading = _combined(
     root,
     click.option("--frames", is_flag=True, help="Read each folder of images as one clip."),
     click.option("--axes", metavar="tyxc", help="The axes of arrays, such as cyx."),
     click.option("--value-range", type=(float, float), metavar="BLACK WHITE", help="The values of black and white."),
-    click.option("--source-fps", type=float, metavar="R", help="Frames a second of sources that have no clock."),
+    click.option("--source-fps", type=float, metavar="R", help="The frame rate of sources without timestamps."),
 )
 
 

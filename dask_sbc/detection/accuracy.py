@@ -1,4 +1,4 @@
-"""How well scores tell the anomalous from the normal: curves, confusion tables, and thresholds to choose."""
+"""Classification metrics of anomaly scores: ROC and precision-recall curves, confusion tables, and best thresholds."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +7,12 @@ import msgspec
 import numpy as np
 
 _CURVE_STEP = 1 / 400
-_DROPPED_BITS = 12
-"""Of a float32. Pixels whose scores agree to one part in 2,048 count as tied."""
-_STRIP = 2**20
+_DROPPED_BITS = 12  # of a float32, so pixels whose scores agree to one part in 2,048 share a bin
+_CHUNK = 2**20  # pixels that are sorted at once
 
 
-class Confusion(msgspec.Struct, frozen=True):
-    """What is flagged at a `threshold`, which is None if the items have different ones.
+class ConfusionTable(msgspec.Struct, frozen=True):
+    """The confusion matrix and its rates at a `threshold`, which is None if the items have different ones.
 
     `misses` and `false_alarms` name items, or runs of frames as "ITEM:FIRST-LAST".
     """
@@ -30,11 +29,11 @@ class Confusion(msgspec.Struct, frozen=True):
     false_alarms: list[str]
 
 
-class Curves(msgspec.Struct, frozen=True):
-    """The counts of both classes, and the figures that need no threshold.
+class CurveMetrics(msgspec.Struct, frozen=True):
+    """The counts of both classes, and the metrics that need no threshold.
 
     `roc` holds points (false-positive rate, recall), and `precision_recall` points (recall, precision). Both are
-    thinned for drawing; the areas are those of the whole curves.
+    simplified for drawing; the areas are those of the exact curves.
     """
 
     normal: int
@@ -45,25 +44,60 @@ class Curves(msgspec.Struct, frozen=True):
     precision_recall: list[tuple[float, float]]
 
 
-class Figures(Curves, frozen=True):
-    """Curves, and the tables at the results' own threshold, at that of the best F1, and at the wanted recall."""
+class ThresholdMetrics(CurveMetrics, frozen=True):
+    """Curves, and the confusion tables at the results' threshold, at the best F1, and at the wanted recall."""
 
-    current: Confusion | None
-    best_f1: Confusion
-    at_recall: Confusion | None
+    current: ConfusionTable | None
+    best_f1: ConfusionTable
+    at_recall: ConfusionTable | None
 
 
-class PixelFigures(Curves, frozen=True):
+class PixelMetrics(CurveMetrics, frozen=True):
     """Curves over the pixels of all pictures together, and the mean of the pictures' own AUROCs."""
 
     mean_auroc: float | None
 
 
-def curves(truth: np.ndarray, scores: np.ndarray, counts: np.ndarray | None = None) -> dict[str, Any]:
-    """The fields of `Curves`. Each sample stands for `counts` equal ones, by default one."""
+def threshold_metrics(
+    truth: np.ndarray,
+    scores: np.ndarray,
+    thresholds: np.ndarray,
+    recall: float | None,
+    names: Callable[[np.ndarray], list[str]],
+) -> ThresholdMetrics | None:
+    """All metrics of n samples, or None if they are of one class.
+
+    `truth` is true for the anomalous ones, and `thresholds` holds each one's current threshold, or NaN. `names` takes a
+    boolean selection (n,) of the samples, and returns their names.
+    """
+    from sklearn import metrics  # slow to import, and only `evaluate` needs it
+
+    if not _has_both_classes(truth):
+        return None
+    scores = scores.astype(np.float64)
+
+    def table(threshold: float | None) -> ConfusionTable:
+        flagged = scores > (thresholds if threshold is None else threshold)
+        tn, fp, fn, tp = metrics.confusion_matrix(truth, flagged).ravel().tolist()
+        rates = metrics.precision_recall_fscore_support(truth, flagged, average="binary", zero_division=0)[:3]
+        precision, found, f1 = map(float, rates)
+        wrong = names(truth & ~flagged), names(flagged & ~truth)
+        return ConfusionTable(threshold, tp, fn, fp, tn, precision, found, f1, *wrong)
+
+    current = np.unique(thresholds)
+    best, wanted = choose_thresholds(truth, scores, recall)
+    return ThresholdMetrics(
+        **_curves(truth, scores, np.ones(len(truth), np.int64)),
+        current=None if np.isnan(current).all() else table(float(current[0]) if len(current) == 1 else None),
+        best_f1=table(best),
+        at_recall=None if wanted is None else table(wanted),
+    )
+
+
+def _curves(truth: np.ndarray, scores: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
+    """The fields of `CurveMetrics`, for samples that each occur `counts` times."""
     from sklearn import metrics
 
-    counts = np.ones(len(truth), np.int64) if counts is None else counts
     false_rate, true_rate, _ = metrics.roc_curve(truth, scores, sample_weight=counts)
     precision, recall, _ = metrics.precision_recall_curve(truth, scores, sample_weight=counts)
     return {
@@ -71,42 +105,9 @@ def curves(truth: np.ndarray, scores: np.ndarray, counts: np.ndarray | None = No
         "anomalous": int(counts[truth].sum()),
         "auroc": float(metrics.auc(false_rate, true_rate)),
         "average_precision": float(metrics.average_precision_score(truth, scores, sample_weight=counts)),
-        "roc": _thinned(false_rate, true_rate),
-        "precision_recall": _thinned(recall[::-1], precision[::-1]),
+        "roc": _simplified(false_rate, true_rate),
+        "precision_recall": _simplified(recall[::-1], precision[::-1]),
     }
-
-
-def figures(
-    truth: np.ndarray,
-    scores: np.ndarray,
-    thresholds: np.ndarray,
-    recall: float | None,
-    names: Callable[[np.ndarray], list[str]],
-) -> Figures:
-    """All figures of samples (n,) of both classes.
-
-    `thresholds` holds each sample's own, or NaN. `names` is given a boolean array, and names the samples in it.
-    """
-    from sklearn import metrics
-
-    scores = scores.astype(np.float64)
-
-    def table(threshold: float | None) -> Confusion:
-        flagged = scores > (thresholds if threshold is None else threshold)
-        (passed, false), (missed, caught) = metrics.confusion_matrix(truth, flagged).tolist()
-        rates = metrics.precision_recall_fscore_support(truth, flagged, average="binary", zero_division=0)[:3]
-        precision, found, f1 = map(float, rates)
-        wrong = names(truth & ~flagged), names(flagged & ~truth)
-        return Confusion(threshold, caught, missed, false, passed, precision, found, f1, *wrong)
-
-    own = np.unique(thresholds)
-    best, wanted = choose_thresholds(truth, scores, recall)
-    return Figures(
-        **curves(truth, scores),
-        current=None if np.isnan(own).all() else table(float(own[0]) if len(own) == 1 else None),
-        best_f1=table(best),
-        at_recall=None if wanted is None else table(wanted),
-    )
 
 
 def choose_thresholds(truth: np.ndarray, scores: np.ndarray, recall: float | None) -> tuple[float, float | None]:
@@ -121,7 +122,7 @@ def choose_thresholds(truth: np.ndarray, scores: np.ndarray, recall: float | Non
     """
     from sklearn.metrics import precision_recall_curve
 
-    precisions, recalls, levels = precision_recall_curve(truth, scores)  # for flagging what is at a level or above
+    precisions, recalls, levels = precision_recall_curve(truth, scores)  # of flagging scores >= level
     usable = np.flatnonzero(levels > 0)[::-1]
     if not len(usable):
         return 1.0, None if recall is None else 1.0
@@ -130,13 +131,13 @@ def choose_thresholds(truth: np.ndarray, scores: np.ndarray, recall: float | Non
 
     def below(choice: np.intp) -> float:
         level = usable[choice]
-        return _between(max(float(levels[level - 1]), 0.0) if level else 0.0, float(levels[level]))
+        return _round_between(max(float(levels[level - 1]), 0.0) if level else 0.0, float(levels[level]))
 
     return below(f1.argmax()), None if recall is None else below(np.argmax(recalls >= min(recall, recalls[-1])))
 
 
-def _between(low: float, high: float) -> float:
-    """A short number near the middle, which `high` exceeds and `low` does not, also in the maps' single precision."""
+def _round_between(low: float, high: float) -> float:
+    """A number of few digits near the middle of [low, high), which stays below `high` in the maps' float32 too."""
     for digits in range(1, 10):
         short = float(f"{(low + high) / 2:.{digits}g}")
         if abs(short - (low + high) / 2) <= (high - low) / 4 and np.float32(short) < np.float32(high):
@@ -144,53 +145,55 @@ def _between(low: float, high: float) -> float:
     return low
 
 
-def _thinned(x: np.ndarray, y: np.ndarray) -> list[tuple[float, float]]:
-    """The points at which a curve in the unit square has gone a visible step further, and its two ends."""
+def _simplified(x: np.ndarray, y: np.ndarray) -> list[tuple[float, float]]:
+    """Subsample a curve in the unit square to a point for each _CURVE_STEP of its length, and both ends."""
     travelled = np.cumsum(np.abs(np.diff(x)) + np.abs(np.diff(y))) // _CURVE_STEP
     kept = np.append(True, np.diff(travelled, prepend=0) > 0)
     kept[-1] = True
     return list(zip(x[kept].round(5).tolist(), y[kept].round(5).tolist(), strict=True))
 
 
-class PixelCounts:
-    """How many normal and anomalous pixels have each score. Its size does not grow with the number of pictures."""
+class PixelHistogram:
+    """Counts of normal and of anomalous pixels by score. Its size is fixed, however many pictures are added."""
 
     def __init__(self) -> None:
         self._counts = np.zeros(2 ** (33 - _DROPPED_BITS), np.int64)
         self._aurocs: list[float] = []
 
     @staticmethod
-    def of(scores: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """One picture's bins and their counts. A bin is a score's leading bits, and then the pixel's class."""
+    def count(scores: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """One picture's occupied bins and their counts. A bin's number is the score's leading bits, then the class."""
         bits, truth = np.ascontiguousarray(scores, np.float32).view(np.uint32).ravel(), mask.ravel()
-        strips = [
-            np.unique(bits[at : at + _STRIP] >> _DROPPED_BITS << 1 | truth[at : at + _STRIP], return_counts=True)
-            for at in range(0, len(bits), _STRIP)
+        chunks = [
+            np.unique(bits[at : at + _CHUNK] >> _DROPPED_BITS << 1 | truth[at : at + _CHUNK], return_counts=True)
+            for at in range(0, len(bits), _CHUNK)
         ]
-        bins, counts = map(np.concatenate, zip(*strips, strict=True))
+        bins, counts = map(np.concatenate, zip(*chunks, strict=True))
         bins, places = np.unique(bins, return_inverse=True)
         return bins, np.bincount(places, counts).astype(np.int64)
 
     def add(self, bins: np.ndarray, counts: np.ndarray) -> None:
+        """Add what `count` gave for one picture."""
         from sklearn.metrics import roc_auc_score
 
         self._counts[bins] += counts
-        truth, scores = _samples(bins)
-        if has_both_classes(truth):
+        truth, scores = _decode_bins(bins)
+        if _has_both_classes(truth):
             self._aurocs.append(float(roc_auc_score(truth, scores, sample_weight=counts)))
 
-    def figures(self) -> PixelFigures | None:
+    def metrics(self) -> PixelMetrics | None:
         """None if all pixels are of one class."""
-        truth, scores = _samples(bins := np.flatnonzero(self._counts))
-        if not has_both_classes(truth):
+        truth, scores = _decode_bins(bins := np.flatnonzero(self._counts))
+        if not _has_both_classes(truth):
             return None
-        mean = float(np.mean(sorted(self._aurocs))) if self._aurocs else None  # sorted: pictures come in any order
-        return PixelFigures(**curves(truth, scores, self._counts[bins]), mean_auroc=mean)
+        mean = float(np.mean(sorted(self._aurocs))) if self._aurocs else None  # the same sum in any order
+        return PixelMetrics(**_curves(truth, scores, self._counts[bins]), mean_auroc=mean)
 
 
-def _samples(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _decode_bins(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The class and the score of each bin."""
     return (bins & 1).astype(np.bool_), (bins.astype(np.uint32) >> 1 << _DROPPED_BITS).view(np.float32)
 
 
-def has_both_classes(truth: np.ndarray) -> bool:
+def _has_both_classes(truth: np.ndarray) -> bool:
     return bool(truth.any() and not truth.all())

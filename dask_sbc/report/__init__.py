@@ -1,1 +1,1 @@
-"""Pictures and pages for people."""
+"""Static HTML pages of the commands' outputs."""

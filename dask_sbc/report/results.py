@@ -1,22 +1,23 @@
-"""`report`: the page of a results store."""
+"""`report`: the page of a results store, and the page of all cameras' events."""
 
+import logging
 import posixpath
 import shlex
 import statistics
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 import msgspec
 
+from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.engine.sources import check_unchanged
 from dask_sbc.errors import SbcError, attempt
+from dask_sbc.media.drawing import HeatScale
 from dask_sbc.media.source import Location
-from dask_sbc.report.cameras import write_cameras_page
-from dask_sbc.report.detail import item_view, outlier_view
-from dask_sbc.report.moments import in_order
-from dask_sbc.report.news import Listed
-from dask_sbc.report.painting import Scale
-from dask_sbc.report.site import Json, Maker, Site, check_top, view_key
+from dask_sbc.report.item_view import chronological, item_view, outlier_view
+from dask_sbc.report.site import Json, Site, ViewMaker, check_own_page, check_top, relative_url, view_key, write_page
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
@@ -25,7 +26,18 @@ from dask_sbc.store.results import Results, cameras_in, folder_of
 from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.state import State
 
-_FEWEST = 50
+logger = logging.getLogger(__name__)
+_PAGE, _ASSETS, _LISTED_KEYS = "report.html", "report", "report/listed.json"
+_DEFAULT_TOP = 50
+_ITEM_FIELDS = ("key", "note", "self", "accept", "pauses", "video")
+"""What an event's row on the page of all cameras takes from its item's row."""
+
+
+class _ListedKeys(msgspec.Struct, frozen=True):
+    """The keys of all items and events that a report lists, and of those that it marks as new."""
+
+    known: frozenset[str]
+    new: frozenset[str] = frozenset()
 
 
 def write_report(results: Results | Location, *, top: int | None = None) -> str:
@@ -61,87 +73,113 @@ def write_report(results: Results | Location, *, top: int | None = None) -> str:
         check_top(top)
     folder = folder_of(results)
     if cameras := cameras_in(folder):
-        return write_cameras_page(folder, cameras, partial(_report, top=top))
-    _report(folder, top)
-    return folder.child("report.html")
+        _write_cameras_page(folder, cameras, top)
+    else:
+        _write_results_page(folder, top)
+    return folder.child(_PAGE)
 
 
-def _report(folder: Folder, top: int | None) -> Json:
-    """Write the report of one results store, and return the data of its page."""
+def _write_cameras_page(parent: Folder, cameras: Sequence[str], top: int | None) -> None:
+    """Write each camera's report, and a page that lists all their events, the latest first."""
+    check_own_page(parent / _PAGE)
+    links = {camera: relative_url(camera) for camera in cameras}
+    events: list[Json] = []
+    failures: list[Json] = []
+    with sharing_a_cluster():
+        for camera, link in links.items():
+            of_camera = {"camera": camera, "folder": link}
+            if isinstance(rows := attempt(_write_results_page, Folder(f"{parent.url}/{camera}"), top), SbcError):
+                logger.error("%s", rows)
+                failures.append(of_camera | {"name": camera, "failed": f"No report could be made. {rows}"})
+                continue
+            for row in rows:
+                item = of_camera | {"name": f"{camera}/{row['name']}", "item": row["name"]}
+                if cause := row.get("failed") or row.get("failure"):
+                    failures.append(item | {"failed": cause})
+                item |= {name: row[name] for name in _ITEM_FIELDS if name in row}
+                events += [item | {"id": f"{camera}/{one['id']}", "events": [one]} for one in row.get("events") or ()]
+    # The sort is stable, so events without a clock time stay in the order of their names and seconds.
+    events.sort(key=lambda row: (row["name"], row["events"][0]["start_seconds"]))
+    events.sort(key=lambda row: row["events"][0]["start_time"], reverse=True)
+    data = {"rows": events + failures, "cameras": links}
+    write_page(parent / _PAGE, "cameras.js", posixpath.basename(parent.url), data)
+
+
+def _write_results_page(folder: Folder, top: int | None) -> list[Json]:
+    """Write the report of one results store, and return its rows."""
     manifest = read_manifest(folder, ResultsManifest)
-    site = Site(folder / "report.html", folder / "report")
-    ranked = sorted(
-        manifest.scored.values(),
-        key=lambda scored: (not scored.flagged, -scored.score, scored.item.name),
-    )
+    site = Site(folder / _PAGE, folder / _ASSETS)
+    ranked = sorted(manifest.scored.values(), key=lambda scored: (not scored.flagged, -scored.score, scored.item.name))
     thresholds = [scored.threshold for scored in ranked if scored.threshold is not None]
-    scale = Scale.of([scored.score for scored in ranked], statistics.median_low(thresholds) if thresholds else None)
+    scale = HeatScale.of([scored.score for scored in ranked], statistics.median_low(thresholds) if thresholds else None)
     evaluation = _evaluation(folder, manifest)
     labels = evaluation.pop("labels", {}) if evaluation else {}
-    listed = Listed.after_earlier(folder / "report", (key for scored in ranked for key in _keys(scored, manifest)))
+    listed = _listed_keys(folder, frozenset(key for scored in ranked for key in _keys(scored, manifest)))
     rows = [_row(folder, scored, manifest, labels.get(scored.item.name), listed.new) for scored in ranked]
-    wanted = _wanted(rows, top)
-    makers: dict[str, Maker] = {}
+
+    limit = _DEFAULT_TOP if top is None else top
+    alarms = [row for row in rows if row["flagged"] or row["events"]] if top is None else []
+    mistakes = [row for row in rows if row["mistake"]]
+    pictured = {row["name"] for row in (*rows[:limit], *mistakes[:limit], *alarms)}
+    makers: dict[str, ViewMaker] = {}
     for row, scored in zip(rows, ranked, strict=True):
-        gone = attempt(check_unchanged, scored.item) if site.has_shown(row["name"]) else None
+        gone = attempt(check_unchanged, scored.item) if site.has_view_of(row["name"]) else None
         if gone:
             row["note"] = f"{gone}. Its pictures were made before that, and show what was scored."
-        if gone or row["name"] in wanted:
+        if gone or row["name"] in pictured:
             # Accepting an event, or learning its clock time, changes no picture.
             events = [event._replace(accepted=False, start_time="") for event in manifest.events_of(row["name"])]
             row["key"] = key = view_key(scored.folder_key, scored.item, events, scale)
-            reference = manifest.scorings[scored.scoring].reference
-            makers[key] = partial(item_view, folder, scored, events, reference, scale)
-    rows += [
-        {"name": name, "failed": _cause(name, manifest)}
-        for name in sorted(manifest.failed)
-        if name not in manifest.scored
-    ]
-    rows += _outliers(folder, manifest, _FEWEST if top is None else top, makers)
+            makers[key] = partial(item_view, folder, scored, events, manifest.scorings[scored.scoring].reference, scale)
+    for name in sorted(manifest.failed.keys() - manifest.scored.keys()):
+        rows.append({"name": name, "failed": _failure(name, manifest)})
+    for row, maker in _outliers(folder, manifest, limit):
+        rows.append(row)
+        makers[row["key"]] = maker
+
     site.make(makers, folder, {row["key"]: row["name"] for row in rows if "key" in row})
     data = {"rows": rows, "stops": scale.stops(), "thresholds": sorted(set(thresholds)), "evaluation": evaluation}
     site.publish("results.js", posixpath.basename(folder.url), data)
-    listed.write(folder / "report")
-    return data
-
-
-def _wanted(rows: Sequence[Json], top: int | None) -> set[str]:
-    """The names of the items that get pictures."""
-    most = _FEWEST if top is None else top
-    eventful = [row for row in rows if row["flagged"] or row["events"]] if top is None else []
-    mistakes = [row for row in rows if row["mistake"]]
-    return {row["name"] for row in (*rows[:most], *mistakes[:most], *eventful)}
+    folder.write(_LISTED_KEYS, msgspec.json.encode(listed, order="sorted"))
+    return rows
 
 
 def _keys(scored: Scored, manifest: ResultsManifest) -> list[str]:
-    """What an item and its events are known by from one report to the next."""
+    """The keys that identify an item and its events from one report to the next."""
     return [key_of(scored.item.name, scored.item.digest), *(event.id for event in manifest.events_of(scored.item.name))]
 
 
-def _cause(name: str, manifest: ResultsManifest) -> str:
-    """Why an item failed, without the path of its own file. A file within it keeps its own name."""
-    cause = manifest.failed[name]
-    url = manifest.url_of_failure(name)
+def _listed_keys(folder: Folder, keys: frozenset[str]) -> _ListedKeys:
+    """Mark as new the keys that the previous report lacked, or if there are none, those that it marked itself."""
+    if folder.exists(_LISTED_KEYS):
+        with suppress(msgspec.DecodeError):
+            previous = msgspec.json.decode(folder.read(_LISTED_KEYS), type=_ListedKeys)
+            return _ListedKeys(keys, keys - previous.known or keys & previous.new)
+    return _ListedKeys(keys)
+
+
+def _failure(name: str, manifest: ResultsManifest) -> str:
+    """Why an item failed, without the item's own path. A file inside it, such as a frame, keeps its name."""
+    cause, url = manifest.failed[name], manifest.url_of_failure(name)
     return cause.removeprefix(f"{url}: ").removeprefix(f"{url}/") if url else cause
 
 
-def _outliers(folder: Folder, manifest: ResultsManifest, top: int, makers: dict[str, Maker]) -> list[Json]:
-    """A row for each picture that stands out from the rest of its reference. Their views are added to `makers`."""
-    rows: dict[str, Json] = {}
+def _outliers(folder: Folder, manifest: ResultsManifest, limit: int) -> Iterable[tuple[Json, ViewMaker]]:
+    """A row and the maker of its view for each of the references' outlying pictures."""
+    found: dict[str, tuple[Json, ViewMaker]] = {}
     for scoring, state in dict.fromkeys((scored.scoring, scored.state) for scored in manifest.scored.values()):
-        if outliers := manifest.scorings[scoring].outliers:
+        if outliers := dict(islice(manifest.scorings[scoring].outliers.items(), limit)):
             contents = State(folder, state).read()
-            items = contents.named(list(outliers)[:top])
-            for name, score in list(outliers.items())[:top]:
-                makers[key := view_key(items[name], contents.settings)] = partial(
-                    outlier_view, items[name], contents.settings
-                )
-                rows[name] = {"name": f"reference: {name}", "outlier": True, "score": score, "key": key}
-    return list(rows.values())
+            items = contents.named(list(outliers))
+            for name, score in outliers.items():
+                key = view_key(items[name], contents.settings)
+                row = {"name": f"reference: {name}", "outlier": True, "score": score, "key": key}
+                found[name] = row, partial(outlier_view, items[name], contents.settings)
+    return found.values()
 
 
 def _evaluation(folder: Folder, manifest: ResultsManifest) -> Json | None:
-    """The latest figures of `evaluate`, or a note on why they are not shown, or None if there are none."""
+    """The latest metrics of `evaluate`, or a note on why they are not shown, or None if there are none."""
     if not folder.exists(EVALUATION):
         return None
     try:
@@ -154,17 +192,18 @@ def _evaluation(folder: Folder, manifest: ResultsManifest) -> Json | None:
 
 
 def _row(folder: Folder, scored: Scored, manifest: ResultsManifest, label: str | None, new: Set[str]) -> Json:
+    """A scored item's row in the list. `label` is its label in `evaluate`, and `new` has the keys to mark as new."""
     name, reference = scored.item.name, manifest.scorings[scored.scoring].reference
     current = {event.id for event in scored.events or ()}
     events = [
         event._asdict() | {"number": number, "new": event.id in new, "current": event.id in current}
-        for number, event in enumerate(in_order(manifest.events_of(name)), 1)
+        for number, event in enumerate(chronological(manifest.events_of(name)), 1)
     ]
     return {
         "label": label,
         "mistake": label is not None and scored.threshold is not None and scored.flagged == (label == GOOD),
         "name": name,
-        "failure": _cause(name, manifest) if name in manifest.failed else None,
+        "failure": _failure(name, manifest) if name in manifest.failed else None,
         "score": round(scored.score, 3),
         "threshold": scored.threshold,
         "flagged": scored.flagged,

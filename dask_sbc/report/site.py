@@ -1,4 +1,8 @@
-"""A page that opens from disk, and its folder of assets. Assets are named by their content, and kept between runs."""
+"""Static pages that open from disk.
+
+A page holds a list of rows. The details of a row are a *view*: a script with its data, and its pictures and clips.
+Views are made on the workers, lie in the page's folder of assets, and are reused by later runs.
+"""
 
 import hashlib
 import json
@@ -6,7 +10,6 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from numbers import Integral
 from typing import Any
 from urllib.parse import quote
@@ -15,6 +18,7 @@ import jinja2
 import msgspec
 import numpy as np
 from distributed import Future
+from numpy.typing import ArrayLike
 
 from dask_sbc import __version__
 from dask_sbc.cluster.jobs import graph_of, map_items, submit
@@ -26,20 +30,32 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 
 Json = dict[str, Any]
+ViewMaker = Callable[["Assets"], Json]
 _SIGNATURE = b'<meta name="generator" content="dask-sbc">'
-_ASSET = re.compile(r"[0-9a-f]{24}\.(jpg|mp4|js)")
-_USED = re.compile(r'"(?:picture|clip)": "([0-9a-f]{24}\.(?:jpg|mp4))"')
-_DATA = re.compile(rb'<script id="data"[^>]*>(.*?)</script>')
+_ASSET_NAME = re.compile(r"[0-9a-f]{24}\.(jpg|mp4|js)")
+_ASSET_LINK = re.compile(r'"(?:picture|clip)": "([0-9a-f]{24}\.(?:jpg|mp4))"')
+_PAGE_DATA = re.compile(rb'<script id="data"[^>]*>(.*?)</script>')
+
+
+class _ViewRecord(msgspec.Struct):
+    """A view's entry in the index of assets. Only a `complete` view, made without errors, is reused.
+
+    `subject` is a hash of the name of the item that it shows.
+    """
+
+    files: list[str]
+    complete: bool
+    subject: str = ""
 
 
 class Assets:
-    """Writes the pictures and clips of one detailed view, and collects `notes` on what could not be shown.
+    """Writes the files of the view `key`, and collects `notes` on what could not be shown.
 
-    `earlier` is the key of the last report's view of the same subject.
+    Pictures and clips are named by their content. `previous` is the key of the last run's view of the same subject.
     """
 
-    def __init__(self, folder: Folder, earlier: str | None = None) -> None:
-        self._folder, self._earlier = folder, earlier
+    def __init__(self, folder: Folder, key: str, subject: str, previous: str | None) -> None:
+        self._folder, self._key, self._subject, self._previous = folder, key, subject, previous
         self._written: set[str] = set()
         self.notes: list[str] = []
 
@@ -49,9 +65,22 @@ class Assets:
     def clip(self, frames: Iterable[np.ndarray], fps: float) -> str:
         return self._add(clip_bytes(frames, fps), "mp4")
 
+    def video(self, frames: Iterable[np.ndarray], fps: float, poster: int) -> Json:
+        """Write a "clip", and frame number `poster` as its "picture". Frames are streamed, so any length fits."""
+        files = {}
+
+        def with_poster() -> Iterator[np.ndarray]:
+            for number, frame in enumerate(frames):
+                if number == poster:
+                    files["picture"] = self.picture(frame)
+                yield frame
+
+        files["clip"] = self.clip(with_poster(), fps)
+        return files
+
     @contextmanager
     def showing(self, what: str) -> Iterator[None]:
-        """Turn a failure into a note, so that the rest of the view is still made."""
+        """Turn an SbcError into a note, so that the rest of the view is still made."""
         try:
             yield
         except SbcError as error:
@@ -61,19 +90,27 @@ class Assets:
         if text not in self.notes:
             self.notes.append(text)
 
-    def earlier_view(self) -> Json | None:
-        """The last report's view of the same subject, if it can be read. Its pictures may be used in the new view."""
-        if self._earlier:
+    def previous_view(self) -> Json | None:
+        """The last run's view of the same subject, if it can be read. The new view may use its files."""
+        if self._previous:
             with suppress(SbcError, ValueError):
-                script = self._folder.read(f"{self._earlier}.js").decode()
+                script = self._folder.read(f"{self._previous}.js").decode()
                 return dict(json.loads(script[script.index("{") : -2]))
         return None
 
-    def finish(self, key: str, view: Json) -> list[str]:
-        """Write the view as a script, since a page on disk may not fetch. Return its files."""
-        text = json.dumps(view | {"notes": self.notes})
-        self._folder.write(f"{key}.js", f'loaded("{key}", {text});'.encode())
-        return sorted({*_USED.findall(text), f"{key}.js"})
+    def make_view(self, maker: ViewMaker) -> _ViewRecord:
+        view = None
+        with self.showing("the details"):
+            view = maker(self)
+        return self.write_view(view)
+
+    def write_view(self, view: Json | None) -> _ViewRecord:
+        """Write a view as a script, since a page on disk cannot fetch. For None, the previous view is used."""
+        if view is None and (previous := self.previous_view()):
+            view = previous | {"stands_in": True}
+        text = json.dumps((view or {}) | {"notes": self.notes})
+        self._folder.write(f"{self._key}.js", f'loaded("{self._key}", {text});'.encode())
+        return _ViewRecord(sorted({*_ASSET_LINK.findall(text), f"{self._key}.js"}), not self.notes, self._subject)
 
     def _add(self, data: bytes, suffix: str) -> str:
         name = f"{hashlib.sha256(data).hexdigest()[:24]}.{suffix}"
@@ -83,23 +120,125 @@ class Assets:
         return name
 
 
-Maker = Callable[[Assets], Json]
+class Site:
+    """A page and its folder of assets, by default NAME_files. Raises if another program wrote either."""
+
+    def __init__(self, page: Folder, assets: Folder | None = None) -> None:
+        check_own_page(page)
+        self._page, self._assets = page, assets or _default_assets(page)
+        self._files = set(self._assets.names())
+        self._views: dict[str, _ViewRecord] = {}
+        if self._files:
+            if ASSETS_MARKER not in self._files:
+                raise SbcError(
+                    f"{self._assets}: holds files that dask-sbc did not write, and is not overwritten; move it away"
+                )
+            with suppress(msgspec.DecodeError):  # every view is then made again
+                self._views = msgspec.json.decode(self._assets.read(ASSETS_MARKER), type=dict[str, _ViewRecord])
+        if not all(view.subject for view in self._views.values()):  # release 0.1 has the names only in the page
+            for row in _read_rows(page):
+                if row.get("key") in self._views:
+                    self._views[row["key"]].subject = key_of(row["name"])
+        self._previous = {view.subject: key for key, view in self._views.items()}  # the latest of each comes last
+        self._wanted: set[str] = set()
+
+    def has_view_of(self, name: str) -> bool:
+        """Whether an earlier run made a view of this item."""
+        return key_of(name) in self._previous
+
+    def make(
+        self, makers: Mapping[str, ViewMaker], store: Folder | None = None, names: Mapping[str, str] | None = None
+    ) -> None:
+        """Make the views with these keys on the workers, except those that an earlier run has completed.
+
+        `names` gives each key's item, for `Assets.previous_view`. The run's record goes into `store`.
+        """
+        self._wanted = set(makers)
+        complete = {key for key, view in self._views.items() if view.complete and self._files.issuperset(view.files)}
+        self._write_index()  # marks the folder as ours before anything else is in it
+        if not (due := [key for key in makers if key not in complete]):
+            return
+
+        def assets_of(key: str) -> Assets:
+            subject = key_of((names or {}).get(key, key))
+            return Assets(self._assets, key, subject, self._previous.get(subject))
+
+        def start(key: str) -> Future:
+            return submit(run.client, "draw", Assets.make_view, assets_of(key), makers[key])
+
+        def record(key: str, view: _ViewRecord) -> None:
+            self._views.pop(key, None)
+            self._views[key] = view
+            run.metrics.items_done += 1
+            run.advance()
+
+        def record_crash(key: str, crash: SbcError) -> None:
+            (assets := assets_of(key)).note(f"Cannot show the details. {crash}")
+            record(key, assets.write_view(None))
+
+        with running("report", output=store, settings={"views": len(makers)}) as run:
+            run.metrics.items_skipped = len(makers) - len(due)
+            run.begin("Drawing", len(due))
+            try:
+                for key, view in map_items(run.client, graph_of(start), due, on_error=record_crash):
+                    record(key, view)
+            finally:
+                self._write_index()
+
+    def publish(self, script: str, title: str, data: Json) -> str:
+        """Write the page, remove the assets that it no longer uses, and return its path or URL."""
+        write_page(self._page, script, title, data | {"assets": relative_url(posixpath.basename(self._assets.url))})
+        self._views = {key: view for key, view in self._views.items() if key in self._wanted}
+        self._write_index()
+        for name in filter(_ASSET_NAME.fullmatch, self._files.difference(*(v.files for v in self._views.values()))):
+            self._assets.remove(name)
+        return self._page.url
+
+    def _write_index(self) -> None:
+        self._assets.write(ASSETS_MARKER, msgspec.json.encode(self._views))
 
 
-class _Made(msgspec.Struct):
-    """The files of one view, and whether it was made without errors. Only a complete view is reused.
-
-    `subject` is the key of the name of what it shows.
-    """
-
-    files: list[str]
-    complete: bool
-    subject: str = ""
+def check_own_page(page: Folder) -> None:
+    if page.exists() and _SIGNATURE not in page.read("")[:512]:
+        raise SbcError(f"{page}: was not written by dask-sbc, and is not overwritten; move it away")
 
 
-def view_key(*facts: Any) -> str:
-    """The name of a detailed view: a hash of the package's version and of everything that decides the view."""
-    return key_of(__version__, *facts)
+def write_page(page: Folder, script: str, title: str, data: Json) -> None:
+    """Write the HTML file in which `script`, a file of the folder page/, displays `data`."""
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "page"), autoescape=True)
+    text = templates.get_template("page.html").render(script=script, title=title, data=data)
+    page.write("", text.encode(errors="replace"))
+
+
+def remove_page(page: Folder, with_assets: bool) -> None:
+    """Remove what `Site(page)` has published, with or without its assets. Other programs' files are left alone."""
+    assets, text = _default_assets(page), b""
+    with suppress(SbcError):  # absent, a folder or unreadable
+        text = page.read("")
+    if _SIGNATURE in text[:512] and f'"assets": "{relative_url(posixpath.basename(assets.url))}"'.encode() in text:
+        page.remove()
+    if with_assets and assets.exists(ASSETS_MARKER):
+        for name in filter(_ASSET_NAME.fullmatch, assets.names()):
+            assets.remove(name)
+        # If other files remain, so does the index, or the next run would refuse the folder.
+        if assets.names() == [ASSETS_MARKER]:
+            assets.remove()
+
+
+def _default_assets(page: Folder) -> Folder:
+    return Folder(posixpath.splitext(page.url)[0] + "_files")
+
+
+def _read_rows(page: Folder) -> list[Json]:
+    if page.exists() and (data := _PAGE_DATA.search(page.read(""))):
+        with suppress(ValueError):
+            return list(json.loads(data[1])["rows"])
+    return []
+
+
+def view_key(*inputs: Any) -> str:
+    """A view's key: a hash of the package's version and of everything that the view depends on."""
+    return key_of(__version__, *inputs)
 
 
 def check_top(top: int) -> None:
@@ -107,134 +246,15 @@ def check_top(top: int) -> None:
         raise SbcError(f"--top must be a whole number, 0 or more, not {top}")
 
 
-def link_to(name: str) -> str:
-    """The relative URL of a file or folder beside a page."""
+def relative_url(name: str) -> str:
+    """The link to a file or folder beside a page."""
     return quote(name, errors="surrogateescape")
 
 
-class Page:
-    """An HTML page. It is not overwritten if another program wrote it."""
-
-    def __init__(self, file: Folder) -> None:
-        self._file = file
-        if file.exists() and _SIGNATURE not in file.read("")[:512]:
-            raise SbcError(f"{file}: was not written by dask-sbc, and is not overwritten; move it away")
-
-    def rows(self) -> list[Json]:
-        """The rows of the page as it was last written."""
-        if self._file.exists() and (data := _DATA.search(self._file.read(""))):
-            with suppress(ValueError):
-                return list(json.loads(data[1])["rows"])
-        return []
-
-    def write(self, script: str, title: str, data: Json) -> str:
-        templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "page"), autoescape=True)
-        page = templates.get_template("page.html").render(script=script, title=title, data=data)
-        self._file.write("", page.encode(errors="replace"))
-        return self._file.url
+def relative_box(box: ArrayLike, size: tuple[int, int]) -> list[float]:
+    """A box (x0, y0, x1, y1) in pixels, as fractions of a picture of `size` (y, x)."""
+    return list(np.clip(np.divide(box, np.tile(size[::-1], 2)), 0, 1).round(4).tolist())
 
 
-class Site:
-    """An HTML page and its folder of assets. Neither is overwritten if another program wrote it."""
-
-    def __init__(self, page: Folder, assets: Folder) -> None:
-        self._page, self._assets = Page(page), assets
-        self._present = set(assets.names())
-        if self._present and ASSETS_MARKER not in self._present:
-            raise SbcError(f"{assets}: holds files that dask-sbc did not write, and is not overwritten; move it away")
-        self._made: dict[str, _Made] = {}
-        if self._present:
-            with suppress(msgspec.DecodeError):  # everything is then made again
-                self._made = msgspec.json.decode(assets.read(ASSETS_MARKER), type=dict[str, _Made])
-        if not all(made.subject for made in self._made.values()):  # release 0.1 names them only in the page
-            for row in self._page.rows():
-                if row.get("key") in self._made:
-                    self._made[row["key"]].subject = key_of(row["name"])
-        self._earlier = {made.subject: key for key, made in self._made.items()}  # the latest of each comes last
-        self._wanted: set[str] = set()
-
-    def has_shown(self, name: str) -> bool:
-        return key_of(name) in self._earlier
-
-    def make(
-        self, makers: Mapping[str, Maker], store: Folder | None = None, names: Mapping[str, str] | None = None
-    ) -> None:
-        """Make the views on the workers, except those that an earlier run has left complete.
-
-        `names` says by key what a view shows, so that its maker can draw on the earlier view of the same. The run's
-        record goes into `store`.
-        """
-        self._wanted = set(makers)
-        subjects = {key: key_of((names or {}).get(key, key)) for key in makers}
-        kept = {
-            key
-            for key, made in self._made.items()
-            if key in makers and made.complete and self._present.issuperset(made.files)
-        }
-        self._write_marker()  # claims the folder before anything else is in it
-        if due := [key for key in makers if key not in kept]:
-            with running("report", output=store, settings={"views": len(makers)}) as run:
-                run.metrics.items_skipped = len(kept)
-                run.begin("Drawing", len(due))
-
-                def start(key: str) -> Future:
-                    assets = Assets(self._assets, self._earlier.get(subjects[key]))
-                    return submit(run.client, "draw", _make, assets, key, makers[key])
-
-                def record(key: str, made: _Made) -> None:
-                    self._made.pop(key, None)
-                    self._made[key] = msgspec.structs.replace(made, subject=subjects[key])
-                    run.metrics.items_done += 1
-                    run.advance()
-
-                def crashed(key: str, crash: SbcError) -> None:
-                    assets = Assets(self._assets, self._earlier.get(subjects[key]))
-                    record(key, _make(assets, key, partial(_raise, crash)))
-
-                try:
-                    for key, made in map_items(run.client, graph_of(start), due, on_error=crashed):
-                        record(key, made)
-                finally:
-                    self._write_marker()
-
-    def publish(self, script: str, title: str, data: Json) -> str:
-        """Write the page, remove the assets that it no longer uses, and return its path."""
-        url = self._page.write(script, title, data | {"assets": link_to(posixpath.basename(self._assets.url))})
-        self._made = {key: made for key, made in self._made.items() if key in self._wanted}
-        self._write_marker()
-        for name in self._present.difference(*(made.files for made in self._made.values())):
-            if _ASSET.fullmatch(name):
-                self._assets.remove(name)
-        return url
-
-    def _write_marker(self) -> None:
-        self._assets.write(ASSETS_MARKER, msgspec.json.encode(self._made))
-
-
-def remove_site(page: Folder, assets: Folder, with_assets: bool) -> None:
-    """Remove a page that was published with these assets, and perhaps them. What others wrote there is left alone."""
-    text = b""
-    with suppress(SbcError):  # what is absent, a folder or unreadable is no page of ours
-        text = page.read("")
-    if _SIGNATURE in text[:512] and f'"assets": "{link_to(posixpath.basename(assets.url))}"'.encode() in text:
-        page.remove()
-    if with_assets and assets.exists(ASSETS_MARKER):
-        for name in filter(_ASSET.fullmatch, assets.names()):
-            assets.remove(name)
-        # Beside others' files the marker stays, or the next page would be refused the folder.
-        if assets.names() == [ASSETS_MARKER]:
-            assets.remove()
-
-
-def _make(assets: Assets, key: str, maker: Maker) -> _Made:
-    """If the maker fails altogether, the earlier view stands in."""
-    view = None
-    with assets.showing("the details"):
-        view = maker(assets)
-    if view is None and (earlier := assets.earlier_view()):
-        view = earlier | {"stands_in": True}
-    return _Made(assets.finish(key, view or {}), complete=not assets.notes)
-
-
-def _raise(error: SbcError, _: Assets) -> Json:
-    raise error
+def remove_site(page: Folder, assets: Folder, with_assets: bool) -> None:  # SHIM: use remove_page
+    remove_page(page, with_assets)

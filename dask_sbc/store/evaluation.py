@@ -1,4 +1,4 @@
-"""The figures that `evaluate` gives. The latest are kept in the results, for the report."""
+"""The metrics that `evaluate` returns. The latest are kept in the results, for the report."""
 
 import json
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from dask_sbc.detection.accuracy import Confusion, Figures, PixelFigures
+from dask_sbc.detection.accuracy import ConfusionTable, PixelMetrics, ThresholdMetrics
 from dask_sbc.errors import SbcError, blaming, listed
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
@@ -23,41 +23,43 @@ class Evaluation(msgspec.Struct, frozen=True):
     Attributes
     ----------
     items, frames, pixels
-        The figures over whole items, over the frames of clips, and over the pixels of pictures. Each is None if its
+        The metrics over whole items, over the frames of clips, and over the pixels of pictures. Each is None if its
         labels were not given, or are of one class.
     labels
-        For each item that counted, "good" or the kind of its anomaly.
+        For each item that was evaluated, "good" or the kind of its anomaly.
     wanted_recall
-        What the tables `at_recall` aim for.
+        The recall that the `at_recall` tables were asked to reach.
     scores_key
-        A hash of these items' scores, by which the report knows whether the figures still hold.
+        A hash of these items' scores, by which the report knows whether the metrics are still current.
     """
 
-    items: Figures | None
-    frames: Figures | None
-    pixels: PixelFigures | None
+    items: ThresholdMetrics | None
+    frames: ThresholdMetrics | None
+    pixels: PixelMetrics | None
     labels: dict[str, str]
     wanted_recall: float | None
     scores_key: str
 
     def __repr__(self) -> str:
         levels = {"item": self.items, "frame": self.frames, "pixel": self.pixels}
-        return f"<Evaluation: {', '.join(f'{level} AUROC {of.auroc:.3f}' for level, of in levels.items() if of)}>"
+        return (
+            f"<Evaluation: {', '.join(f'{name} AUROC {level.auroc:.3f}' for name, level in levels.items() if level)}>"
+        )
 
     def __str__(self) -> str:
         kinds = Counter(self.labels.values()).most_common()
         lines = [f"Labels: {listed([f'{count} {kind}' for kind, count in kinds], _NAMES_SHOWN)}"]
-        for level, of in {"Items": self.items, "Frames": self.frames, "Pixels": self.pixels}.items():
-            if of is not None:
-                areas = f"AUROC {of.auroc:.4f}, average precision {of.average_precision:.4f}"
-                lines += ["", f"{level}: {areas} ({of.normal:,} normal, {of.anomalous:,} anomalous)"]
-                lines += self._tables(of) if isinstance(of, Figures) else []
+        for name, level in {"Items": self.items, "Frames": self.frames, "Pixels": self.pixels}.items():
+            if level is not None:
+                areas = f"AUROC {level.auroc:.4f}, average precision {level.average_precision:.4f}"
+                lines += ["", f"{name}: {areas} ({level.normal:,} normal, {level.anomalous:,} anomalous)"]
+                lines += self._tables(level) if isinstance(level, ThresholdMetrics) else []
         # A name may hold line breaks or terminal escapes.
         return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
 
-    def _tables(self, figures: Figures) -> Iterator[str]:
-        named = {"current": figures.current, "best F1": figures.best_f1}
-        named[f"recall {self.wanted_recall}"] = figures.at_recall
+    def _tables(self, metrics: ThresholdMetrics) -> Iterator[str]:
+        named = {"current": metrics.current, "best F1": metrics.best_f1}
+        named[f"recall {self.wanted_recall}"] = metrics.at_recall
         tables = {title: table for title, table in named.items() if table is not None}
         rows = [["", "threshold", "caught", "missed", "false alarms", "passed", "precision", "recall", "F1"]]
         rows += [[title, *_cells(table)] for title, table in tables.items()]
@@ -70,7 +72,7 @@ class Evaluation(msgspec.Struct, frozen=True):
                     yield f"  {what} ({title}): {listed(names, _NAMES_SHOWN)}"
 
 
-def _cells(table: Confusion) -> list[str]:
+def _cells(table: ConfusionTable) -> list[str]:
     counts = table.true_positives, table.false_negatives, table.false_positives, table.true_negatives
     rates = table.precision, table.recall, table.f1
     # Every digit of the threshold is shown, since a rounded one could flag other items.
@@ -78,7 +80,7 @@ def _cells(table: Confusion) -> list[str]:
 
 
 def scores_key(manifest: ResultsManifest, names: Iterable[str]) -> str:
-    """It changes when one of these items is scored anew or goes, and not with the threshold."""
+    """A hash that changes when one of these items is scored again or removed, but not with the threshold."""
     rows = (manifest.scored.get(name) for name in sorted(names))
     return key_of([row and (row.key, row.score) for row in rows])
 
@@ -88,14 +90,14 @@ def write_evaluation(file: Folder, evaluation: Evaluation) -> None:
 
 
 def read_evaluation(file: Folder) -> Evaluation:
-    with blaming(file, "be read as figures", ValueError, RecursionError):
+    with blaming(file, "be read as metrics", ValueError, RecursionError):
         return msgspec.convert(json.loads(file.read("")), Evaluation)
 
 
-def check_own_figures(file: Folder) -> None:
-    """Raise if the file holds anything but figures, so that no other file is overwritten."""
+def check_own_evaluation(file: Folder) -> None:
+    """Raise if the file exists and is not an evaluation, so that it is not overwritten."""
     if file.exists() and file.read(""):
         try:
             read_evaluation(file)
         except SbcError:
-            raise SbcError(f"{file}: exists and holds no figures of `evaluate`; name another file") from None
+            raise SbcError(f"{file}: exists and holds no metrics of `evaluate`; name another file") from None

@@ -22,7 +22,7 @@ def f1(truth, flagged):
 @pytest.mark.parametrize("seed", range(25))
 def test_the_thresholds_are_the_best_of_all_cuts(seed):
     truth, scores = sample(seed)
-    found = accuracy.figures(
+    found = accuracy.threshold_metrics(
         truth, scores, np.full(len(truth), 2.0), 0.8, lambda chosen: np.flatnonzero(chosen).tolist()
     )
     cuts = [scores >= level for level in np.unique(scores[scores > 0])]
@@ -43,15 +43,15 @@ def test_a_score_of_zero_is_beyond_every_threshold():
     assert accuracy.choose_thresholds(np.array([True, True, False, False]), np.array([0, 8.0, 2, 0]), 1) == (5, 5)
 
 
-def test_pixel_counts_give_the_figures_of_all_pixels(monkeypatch):
-    monkeypatch.setattr(accuracy, "_STRIP", 1000)
-    rng, counts = np.random.default_rng(0), accuracy.PixelCounts()
+def test_the_histogram_gives_the_metrics_of_all_pixels(monkeypatch):
+    monkeypatch.setattr(accuracy, "_CHUNK", 1000)
+    rng, counts = np.random.default_rng(0), accuracy.PixelHistogram()
     masks = rng.random((4, 50, 70)) < np.array([0, 0.05, 0.1, 0.3])[:, None, None]
     maps = (rng.normal(1, 1, masks.shape) + masks).astype(np.float32)
     maps[0, 0, 0] = 1e9  # bins of equal width would put all else into one
     for scores, mask in zip(maps, masks, strict=True):
-        counts.add(*counts.of(scores, mask))
-    found = counts.figures()
+        counts.add(*counts.count(scores, mask))
+    found = counts.metrics()
     assert (found.normal, found.anomalous) == ((~masks).sum(), masks.sum())
     assert found.auroc == pytest.approx(roc_auc_score(masks.ravel(), maps.ravel()), abs=1e-5)
     assert found.average_precision == pytest.approx(average_precision_score(masks.ravel(), maps.ravel()), abs=2e-4)

@@ -1,4 +1,4 @@
-"""`evaluate`, and its figures in the report."""
+"""`evaluate`, and its metrics in the report."""
 
 import json
 import shutil
@@ -47,7 +47,7 @@ def footage(tmp_path_factory, session_client):
         return sbc.score(inspected.write_clips(folder / "new"), inspected.fit_walkers(folder), folder / "results")
 
 
-def test_the_command_names_the_mistakes_and_writes_the_figures(results, tmp_path):
+def test_the_command_names_the_mistakes_and_writes_the_metrics(results, tmp_path):
     for _ in range(2):
         status, text, messages = run("evaluate", results, "-o", tmp_path / "figures.json")
         assert (status, messages) == (0, [])
@@ -82,7 +82,7 @@ def test_pixels_are_pooled_over_all_pictures(results, tmp_path, form, white):
     assert pixels.auroc == pytest.approx(roc_auc_score(np.ravel(truth), np.ravel(maps)), abs=2e-4)
 
 
-def test_without_labels_the_masks_tell(material, tmp_path, client):
+def test_without_labels_the_masks_give_them(material, tmp_path, client):
     parts = {name: inspected.part(0, name == "flawed") for name in ("flawed", "blank mask", "no mask")}
     scored = sbc.score(parts, material / "parts.zarr", tmp_path / "results")
     assert "give --labels" in run("evaluate", scored.url)[2][0]
@@ -112,7 +112,7 @@ def test_what_is_left_out_is_named(results, tmp_path, caplog):
         ("--masks small", "0_mask.png: is 32x24, and crack/0.png is 64x48"),
         ("--masks others", "no mask matches an item"),
         ("--recall 95", "such as 0.95"),
-        ("-o good.csv", "holds no figures"),
+        ("-o good.csv", "holds no metrics"),
     ],
 )
 def test_bad_input_gets_one_line_and_changes_nothing(results, tmp_path, monkeypatch, options, message):
@@ -134,7 +134,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(results, tmp_path, monkeypa
         "clip,label,start_seconds,end_seconds\ncalm.mp4,good,,\nintruder.mp4,intrusion,1.6,2.6\n",
     ],
 )
-def test_spans_give_figures_over_frames(footage, tmp_path, table):
+def test_spans_give_metrics_over_frames(footage, tmp_path, table):
     (tmp_path / "labels.csv").write_text(table)
     evaluation = sbc.evaluate(footage, labels=tmp_path / "labels.csv")
     truth = np.isin(np.arange(200), 100 + np.arange(*inspected.INTRUSION))
@@ -148,7 +148,7 @@ def test_frames_are_left_out_and_named_by_their_own_numbers(footage, caplog):
     frames = np.zeros(100, int)
     frames[:3], frames[5:8], frames[30:], frames[45:60] = -1, 1, -1, 1
     evaluation = sbc.evaluate(footage, labels={"intruder": frames})
-    assert evaluation.items is None and "no figures over whole items" in caplog.text
+    assert evaluation.items is None and "no metrics over whole items" in caplog.text
     assert (evaluation.frames.normal, evaluation.frames.current.misses) == (24, ["gate/intruder.mp4:5-7"])
     assert sbc.evaluate(footage, labels={"intruder": 1, "calm": 0}).frames is None
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from dask_sbc import SbcError
-from dask_sbc.flows.evaluation.labels import folder_labels, given_labels, item_kind
+from dask_sbc.flows.labels import folder_labels, given_labels, item_kind
 
 URLS = {name: f"/data/line 1/{name}" for name in ("good/001.png", "crack/001.png", "crack/Tür 2.png", "=3.png")}
 PLAIN = "item,label\ngood/001.png,good\ncrack/Tür 2.png,bad\n"

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import string
 from datetime import UTC, datetime
 
 import av
@@ -11,7 +12,6 @@ from playwright.sync_api import expect
 
 import dask_sbc as sbc
 from dask_sbc.media.timeline import Pause
-from dask_sbc.report import moments
 from dask_sbc.store.events import with_times
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
@@ -27,7 +27,7 @@ CAMERAS = "gate", "it's $(a) #yard"
 
 def event(number, first, last, kind="speed"):
     seconds = first / 25, (last + 1) / 25
-    name = "eaaaaaaaa" + "abcdefghij"[number]
+    name = "eaaaaaaaa" + string.ascii_lowercase[number]
     return Event(20.0 + number, first, last, *seconds, 8, 8, 24, 24, first, seconds[0], id=name, kind=kind)
 
 
@@ -86,12 +86,29 @@ def test_every_event_plays_whole_in_the_order_of_time(results, page):
     expect(cards.nth(3).locator("video").nth(1)).to_be_in_viewport(ratio=0.99)
 
 
-def test_of_very_many_events_all_get_clips_and_the_strongest_are_compared(results, monkeypatch):
-    monkeypatch.setattr(moments, "_COMPARED_EVENTS", 2)
-    result = sbc.open_results(results)["day.mkv"]
-    found = moments.moments_of(result._scored, EVENTS, result._files, result._settings)
-    assert [bool(moment.compared) for moment in found] == [True, True] + [False] * 6
-    assert all(moment.step in moment.clip for moment in found)
+def test_of_very_many_events_all_get_clips_and_the_strongest_twenty_are_compared(results, page):
+    edit(results, events=[event(number, 8 * number, 8 * number + 3) for number in range(22)])
+    sbc.write_report(results)
+    page.goto((results / "report.html").as_uri())
+    cards = page.locator(".card[id]")
+    expect(cards).to_have_count(22)
+    # A clip's poster is the frame of its peak.
+    assert [card.locator("video[poster]").count() for card in cards.all()] == [2, 2] + [3] * 20
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault", "title"),
+    [("hour", "", "hour"), ("constructor", "", "constructor"), ("camera", "dazzled", "Camera fault: dazzled")],
+)
+def test_an_event_of_an_unknown_kind_is_shown_under_its_name(results, page, kind, fault, title):
+    edit(results, events=[EVENTS[1]._replace(kind=kind, fault=fault), EVENTS[2]])
+    sbc.write_report(results.parent)
+    page.goto((results.parent / "report.html").as_uri())
+    page.get_by_label("Kind").select_option(title)
+    expect(page.locator(".row")).to_contain_text([title])
+    page.goto(f"{(results / 'report.html').as_uri()}#{EVENTS[1].id}")
+    expect(page.locator(f"#{EVENTS[1].id} h3")).to_contain_text(title)
+    expect(page.locator(f"#{EVENTS[1].id} video")).to_have_count(3)
 
 
 def test_a_pause_takes_no_room_on_the_timeline(results, page):

@@ -16,13 +16,7 @@ from playwright.sync_api import expect
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
-from dask_sbc.engine.sources import probe
-from dask_sbc.flows.inputs.finding import Reading, find_inputs
-from dask_sbc.media import videos
-from dask_sbc.report import demo
 from dask_sbc.report import results as report
-from dask_sbc.report.painting import Scale, heat_overlay
-from dask_sbc.report.reel import Reel
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest, write_manifest
 from dask_sbc.store.results_manifest import ResultsManifest
@@ -143,7 +137,7 @@ def test_markup_in_names_stays_text(results, page):
     [
         ("new", "flawed.png: has gone", 3),
         ("normal", "Cannot show a source of pieces", 3),
-        ("ref", "Source of a neighbouring piece", 5),
+        ("ref", "Source of the nearest piece", 5),
     ],
 )
 def test_it_says_what_has_gone_and_shows_it_once_it_is_back(results, page, gone, said, pictures):
@@ -178,7 +172,7 @@ def test_pictures_are_kept_mended_and_cleared_away(results, page):
     assert assets(results).keys() == before.keys()
     sbc.write_report(results, top=0)
     assert not assets(results)
-    assert "Run report without --top" in show(page, results)
+    assert "Without --top" in show(page, results)
 
 
 def pictures(page):
@@ -218,7 +212,7 @@ def test_a_replaced_source_does_not_inherit_pictures(results, page):
 
 
 def test_every_flagged_item_has_pictures_by_default(results, page, monkeypatch):
-    monkeypatch.setattr(report, "_FEWEST", 1)
+    monkeypatch.setattr(report, "_DEFAULT_TOP", 1)
     edit(results, "mirror.png", threshold=-1.0)
     sbc.write_report(results)
     for name in "flawed.png", "mirror.png":
@@ -252,7 +246,7 @@ def test_a_picture_that_stands_out_in_the_reference_is_shown_even_after_its_remo
         [picture] = pictures(page)
         assert np.median(np.abs(np.asarray(Image.open(results / picture), int) - synthetic.image(2))) < 8
         (results.parent / "normal/4.png").unlink(missing_ok=True)
-    page.get_by_role("button", name="Odd in the reference 1").click()
+    page.get_by_role("button", name="Reference outliers 1").click()
     expect(page.locator(".row")).to_have_count(1)
 
 
@@ -338,38 +332,3 @@ def test_a_wrong_call_gets_one_line(results, monkeypatch, theirs, arguments, cau
     outcome = CliRunner().invoke(main, ["report", *arguments])
     assert outcome.exit_code == 2 and cause in outcome.stderr and len(outcome.stderr.splitlines()) == 1
     assert not theirs or Path(theirs).read_text() == "Mine."
-
-
-def test_normal_levels_get_no_colour():
-    levels = np.repeat(np.array([[[0, 89, 100, 500]]], np.float32), 4, axis=2)[0]
-    painted = heat_overlay(np.full((4, 64, 3), 90, np.uint8), levels, Scale.of([120], 100), 4)
-    assert (np.ptp(painted[0, 8::16], axis=1) > 0).tolist() == [False, False, True, True]
-
-
-def test_sparse_frames_are_sought(tmp_path, monkeypatch):
-    path = synthetic.write_video(tmp_path / "long.mp4", synthetic.clip(0, frames=300))
-    footage = probe(find_inputs(path, Reading(), Folder.at(tmp_path)).sources[0])
-    reel = Reel(footage.item(25), (32, 48), 25)
-    everything, decoded, decode = np.stack(list(reel.frames(np.arange(300)))), [], videos._decode_from_time
-
-    def counting(*arguments, **options):
-        for frame in decode(*arguments, **options):
-            decoded.append(frame.pts)
-            yield frame
-
-    monkeypatch.setattr(videos, "_decode_from_time", counting)
-    wanted = np.array([3, 4, 150, 299])
-    np.testing.assert_array_equal(list(reel.frames(wanted)), everything[wanted])
-    assert len(decoded) <= 24
-
-
-def test_the_demo_ends_in_a_report(tmp_path, client, page, monkeypatch):
-    shorter = {
-        name: (seed, 2, ball and (0.2, 1.8)) for name, (seed, _, ball, *other) in demo._CLIPS.items() if not other
-    }
-    monkeypatch.setattr(demo, "_CLIPS", {name: shorter[name] for name in shorter if name[-5] not in "34t"})
-    outcome = CliRunner().invoke(main, ["demo", "-o", str(tmp_path)])
-    assert outcome.exit_code == 0 and "Warning" not in outcome.output
-    assert outcome.stdout.endswith(f"{tmp_path}/results/report.html\n")
-    assert Image.open(tmp_path / "demo.png").width > 1000
-    assert "Closest normal footage" in show(page, tmp_path / "results", "ball.mp4")

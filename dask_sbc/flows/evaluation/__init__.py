@@ -1,1 +1,0 @@
-"""Comparing results with labels and masks."""

@@ -1,4 +1,4 @@
-// The figures of `evaluate`: curves, confusion tables, and the mistakes by name.
+// The metrics of `evaluate`: curves, confusion tables, and the mistakes by name.
 const MOST_NAMES = 500;
 const RADII = { current: 3, best_f1: 5.5, at_recall: 8 }; // rings of three sizes, since the tables may coincide
 const ring = (key, cx, cy) => svg("circle", { class: `point ${key}`, cx, cy, r: RADII[key] });
@@ -13,7 +13,7 @@ function mistakeFilters() {
   return { Missed: (row) => row.mistake && !row.flagged, "False alarms": (row) => row.mistake && row.flagged };
 }
 
-// A curve in the unit square. `chance` is the line that guessing gives, and `marks` holds [table's key, x, y].
+// A curve in the unit square. `chance` is the curve of random scores, and `marks` holds [table's key, x, y].
 function plot(title, across, up, points, chance, marks) {
   const x = (share) => 48 + 260 * share, y = (share) => 272 - 260 * share;
   const line = (kind, path) => svg("polyline", { class: kind, points: path.map(([a, b]) => `${x(a)},${y(b)}`).join(" ") });
@@ -57,22 +57,22 @@ function mistakeList(title, names, itemOf) {
   return names.length && html("details", {}, html("summary", {}, title), links);
 }
 
-function figuresCard(level, figures, recall, itemOf) {
-  const { normal, anomalous } = figures, usual = anomalous / (normal + anomalous);
+function metricsCard(level, metrics, recall, itemOf) {
+  const { normal, anomalous } = metrics, usual = anomalous / (normal + anomalous);
   const tables = Object.entries({ current: "When evaluated", best_f1: "Best F1", at_recall: `Recall ${recall}` })
-    .map(([key, title]) => [key, title, figures[key]])
+    .map(([key, title]) => [key, title, metrics[key]])
     .filter(([, , table]) => table);
   // Average precision is the area under steps, not under straight lines between the points.
-  const steps = figures.precision_recall.flatMap(([a, b], at, all) => (at ? [[all[at - 1][0], b], [a, b]] : []));
+  const steps = metrics.precision_recall.flatMap(([a, b], at, all) => (at ? [[all[at - 1][0], b], [a, b]] : []));
   const onRoc = tables.map(([key, , table]) => [key, table.false_positives / normal, table.recall]);
   const onSteps = tables.map(([key, , table]) => [key, table.recall, table.precision]);
-  const area = `Average precision ${figures.average_precision.toFixed(4)}`;
+  const area = `Average precision ${metrics.average_precision.toFixed(4)}`;
   return card(
     html("h3", {}, `${level}: ${whole(normal)} normal, ${whole(anomalous)} anomalous`),
     html(
       "div",
       { class: "plots" },
-      plot(`AUROC ${figures.auroc.toFixed(4)}`, "False-alarm rate", "Recall", figures.roc, [[0, 0], [1, 1]], onRoc),
+      plot(`AUROC ${metrics.auroc.toFixed(4)}`, "False-alarm rate", "Recall", metrics.roc, [[0, 0], [1, 1]], onRoc),
       plot(area, "Recall", "Precision", steps, [[0, usual], [1, usual]], onSteps),
     ),
     tables.length && confusionTable(tables),
@@ -84,12 +84,12 @@ function figuresCard(level, figures, recall, itemOf) {
 }
 
 function evaluationView({ note: why, items, frames, pixels, wanted_recall: recall }) {
-  const advice = "Dashed lines are what guessing gives. To use a threshold, pass it to score --threshold.";
+  const advice = "Dashed lines show chance. To use a threshold, pass it to score --threshold.";
   return [
     html("div", {}, html("h2", {}, "Evaluation"), !why && quiet(advice)),
     note(why),
-    items && figuresCard("Items", items, recall, (name) => name),
-    frames && figuresCard("Frames", frames, recall, (run) => run.slice(0, run.lastIndexOf(":"))),
-    pixels && figuresCard("Pixels", pixels),
+    items && metricsCard("Items", items, recall, (name) => name),
+    frames && metricsCard("Frames", frames, recall, (run) => run.slice(0, run.lastIndexOf(":"))),
+    pixels && metricsCard("Pixels", pixels),
   ];
 }

@@ -1,4 +1,29 @@
 // The card of one event, or of an item's peak. What is an event in a video is called a finding in a picture.
+
+// A title and an explanation for each channel and camera fault. Any other kind is shown under its own name.
+const REASONS = {
+  composition: ["Unfamiliar", "Nothing in the reference looks or moves like this."],
+  speed: ["Too fast", "Something moves faster than things do at this place in the reference."],
+  direction: ["Wrong way", "Something moves in a direction that is rare at this place in the reference."],
+  place: ["Out of place", "Something passes where nothing passes in the reference."],
+  still: ["Left, taken or lying still", "For many seconds this place has looked as it never does in the reference."],
+  covered: ["Camera covered", "Much of the picture has gone blank. No other event is raised while this lasts."],
+  frozen: ["Camera frozen", "The picture has stopped changing, as it never does in the reference."],
+  defocused: ["Camera out of focus", "The picture has lost its fine detail. No other event is raised while this lasts."],
+  moved: ["Camera moved", "The camera no longer points as in the reference. No other event is raised while this lasts."],
+};
+const PICTURE_REASONS = {
+  composition: ["Unfamiliar", "No good picture has anything that looks like this."],
+  pretrained: ["Unfamiliar", "To the pretrained network, no good picture has anything that looks like this."],
+  place: ["Missing or misplaced", "No good picture looks like this at this place."],
+};
+function reason(event, isVideo) {
+  const known = isVideo ? REASONS : PICTURE_REASONS, name = event.fault || event.kind;
+  if (Object.hasOwn(known, name)) return known[name];
+  if (event.fault) return [`Camera fault: ${name}`, "Something is wrong with the camera."];
+  return [name, `The channel “${name}” finds this unusual, compared with the reference.`];
+}
+
 const bits = (value) => value.toFixed(1);
 const during = (event) => `${clock(event.start_seconds)} to ${clock(event.end_seconds)}`;
 const utcText = (event) => event.start_time && `${event.start_time.slice(0, 19).replace("T", " ")} UTC`;
@@ -24,11 +49,11 @@ function eventHead(row, event) {
 }
 
 const UNKEPT = "Its maps and pieces were not kept. To see them, score it with --keep all.";
-const UNCOMPARED = "Only the item's strongest are compared with the reference.";
+const UNCOMPARED = "Only this item's highest-scoring events are compared with the reference.";
 
 function closestFigure(row, closest) {
   const searched = row.video ? "Closest normal footage" : "Closest good picture";
-  const title = row.self ? "Elsewhere in this item" : closest && !closest.searched ? "Source of a neighbouring piece" : searched;
+  const title = row.self ? "Elsewhere in this item" : closest && !closest.searched ? "Source of the nearest piece" : searched;
   return figure(frame(closest, closest?.box), title, closest ? originText(closest) : "No piece was found.");
 }
 
@@ -65,4 +90,42 @@ function viewNotes(row, view) {
     view.notes.slice(0, 3).map(note),
     more > 0 && html("details", {}, html("summary", {}, `${more} more`), view.notes.slice(3).map((text) => quiet(text))),
   ];
+}
+
+// Ticking false alarms, and the commands that accept them. `row.accept` has the results and the reference, quoted for a shell.
+const ticked = new Map();
+
+function tickBox(row, event) {
+  if (!row.accept) return null;
+  const key = `${row.accept[0]} ${event.id}`;
+  const onchange = () => (box.checked ? ticked.set(key, { row, event }) : ticked.delete(key), showCommands());
+  const box = html("input", { type: "checkbox", onchange });
+  box.checked = ticked.has(key);
+  return html("label", { class: "tick" }, box, event.accepted ? " Undo its acceptance" : " False alarm");
+}
+
+function showCommands() {
+  const groups = new Map();
+  for (const { row, event } of ticked.values()) {
+    const [results, reference] = row.accept, ending = `--reference ${reference}${event.accepted ? " --undo" : ""}`;
+    const key = JSON.stringify([results, ending]);
+    if (!groups.has(key)) groups.set(key, { results, ending, ids: [] });
+    groups.get(key).ids.push(event.id);
+  }
+  const commands = [...groups.values()].map(({ results, ending, ids }) => `dask-sbc accept ${results} ${ids.join(" ")} ${ending}`);
+  const text = html("textarea", { readonly: "", rows: 2, "aria-label": "Command" }, commands.join("\n"));
+  // Unlike navigator.clipboard, this also works on a page that is served over plain HTTP.
+  const copy = (click) => (text.select(), (click.target.textContent = document.execCommand("copy") ? "Copied" : "Selected"));
+  const clear = () => {
+    ticked.clear();
+    for (const box of document.querySelectorAll(".tick input")) box.checked = false;
+    showCommands();
+  };
+  byId("commands").hidden = !ticked.size;
+  byId("commands").replaceChildren(
+    html("span", {}, `${whole(ticked.size)} ticked. Nothing changes until you run this:`),
+    html("button", { onclick: copy }, "Copy"),
+    html("button", { onclick: clear }, "Clear"),
+    text,
+  );
 }

@@ -26,7 +26,7 @@ function matchFigure(match, preview) {
 async function rankView(row) {
   const [own, ...previews] = await loadAll([row, ...row.matches].map(({ key }) => key));
   const [best, ...others] = row.matches.map((match, place) => matchFigure(match, previews[place]));
-  // Like items are not aligned in time, so each has a control of its own.
+  // Similar items are not aligned in time, so each has a control of its own.
   const playing = (shown, preview) => shown && html("div", {}, shown, previewPlayer(shown, preview));
   const query = figure(previewFrame(own), "The query", row.name);
   const excerpted = previews.slice(1).find((preview) => preview?.excerpts);
@@ -51,5 +51,5 @@ browseSearched({
   ],
   names: (row) => row.matches.map((match) => match.reference),
   view: rankView,
-  doubt: "Nothing is known of what it is like. Mend or replace the file, and search again.",
+  doubt: "Its matches are unknown. Repair or replace the file, and search again.",
 });

@@ -30,7 +30,7 @@ function legend() {
 function verdict(row) {
   const score = `Score ${bits(row.score)} bits`;
   if (row.threshold === null) {
-    const why = row.self ? "It was composed from itself" : "The reference had nothing to hold out";
+    const why = row.self ? "It was composed from itself" : "The reference is too small for calibration";
     return html("p", {}, `${score}. ${why}, so there is no threshold.`);
   }
   const word = html("strong", { class: row.flagged ? "alarm" : "" }, row.flagged ? "Flagged. " : "Not flagged. ");
@@ -54,12 +54,12 @@ function timelineCard(row, view) {
 async function outlierView(row) {
   const view = await load(row.key);
   const why = `Held out of the reference, it scores ${bits(row.score)} bits, far above the other good pictures.`;
-  const advice = "If it shows a defect, it hides that defect's like. Fit the reference again without it.";
+  const advice = "If it shows a defect, similar defects will pass as normal. Fit the reference again without it.";
   const picture = view.picture && card(html("div", { class: "panels compared" }, figure(frame(view), "In the reference")));
   return [html("div", {}, html("h2", {}, row.name), html("p", {}, `${why} ${advice}`)), view.notes.map(note), picture];
 }
 
-const TOO_SLIGHT = {
+const TOO_SMALL = {
   event: "It rose above the threshold too briefly to count as an event.",
   finding: "Too little of it is above the threshold to count as a finding.",
 };
@@ -68,15 +68,15 @@ async function itemView(row) {
   if (row.outlier) return outlierView(row);
   const title = html("h2", {}, row.name);
   if (row.failed) return [title, note(`This item could not be scored: ${row.failed}`)];
-  const evidence = quiet(`Evidence of its composition (GES): ${whole(row.ges[0])} to ${whole(row.ges[1])} bits.`);
+  const evidence = quiet(`Global evidence score (GES): ${whole(row.ges[0])} to ${whole(row.ges[1])} bits.`);
   const head = [
     html("div", {}, title, verdict(row), labelText(row), evidence),
     row.failure && note(`This result is from an earlier run. The latest failed: ${row.failure}`),
-    row.flagged && !row.unfinished && !row.events.some((event) => event.current) && note(TOO_SLIGHT[eventNoun(row)]),
+    row.flagged && !row.unfinished && !row.events.some((event) => event.current) && note(TOO_SMALL[eventNoun(row)]),
     row.flagged && row.unfinished && note(`Scoring stopped before its ${eventNoun(row)}s were found. Run it again.`),
     note(row.loss),
   ];
-  const advice = row.flagged ? "Run report without --top for those of all flagged items." : `For those of every item, use --top ${scored.length}.`;
+  const advice = row.flagged ? "Without --top, report makes them for all flagged items." : `To get them for every item, use --top ${scored.length}.`;
   const view = row.key ? await load(row.key) : { notes: [`No pictures were made for this item. ${advice}`] };
   const others = view.moments?.filter((moment) => !row.events.some((event) => event.id === moment.event));
   return [
@@ -97,7 +97,7 @@ function summary() {
     count(scored.length, "item"),
     thresholds.length ? `${flagged} above ${against}` : "no threshold",
     failed.length && `${whole(failed.length)} failed`,
-    outliers.length && `${count(outliers.length, "odd picture")} in the reference`,
+    outliers.length && `${count(outliers.length, "outlier")} in the reference`,
     pictured < scored.length && `pictures for ${whole(pictured)}`,
   ]).join(" · ");
 }
@@ -113,7 +113,7 @@ browse({
     ...ifAny("Accepted", (row) => row.events?.some((event) => event.accepted)),
     Failed: (row) => row.failed || row.failure,
     ...mistakeFilters(),
-    ...ifAny("Odd in the reference", (row) => row.outlier),
+    ...ifAny("Reference outliers", (row) => row.outlier),
   },
   menus: { Kind: kindMenu() },
   parts: (row) => (row.events ?? []).map((event) => event.id),
@@ -122,7 +122,7 @@ browse({
     row.failed
       ? [html("span", { class: "alarm" }, "failed"), html("span", { class: "quiet wide" }, row.failed)]
       : row.outlier
-      ? [html("span", { class: "alarm" }, "odd")]
+      ? [html("span", { class: "alarm" }, "outlier")]
       : [
           html("span", { class: row.flagged ? "alarm" : "quiet" }, `${row.flagged ? "▲ " : ""}${bits(row.score)}`, row.new && tag("new")),
           bar(row.score / longest, row.threshold === null ? null : row.threshold / longest, row.flagged),

@@ -75,5 +75,5 @@ browseSearched({
       ? [row.matches.length > 1 && sourceLanes(row), await Promise.all(row.matches.map((span) => spanCard(row, span))), glossary(TERMS)]
       : quiet("It was searched, and no span of it was found in the reference."),
   ],
-  doubt: "It may or may not hold copies. Mend or replace the file, and search again.",
+  doubt: "It may or may not hold copies. Repair or replace the file, and search again.",
 });

@@ -1,4 +1,4 @@
-// What every page shares: building elements, times, and loading views on demand.
+// What every page shares: building elements, formatting times, loading views on demand, and axes.
 const data = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 const whole = (number) => Math.round(number).toLocaleString("en");
@@ -34,7 +34,7 @@ function clock(seconds, digits = 1) {
   return `${Math.floor(minutes / 60)}:${String(minutes % 60).padStart(2, "0")}:${rest}`;
 }
 
-// Between a source's own seconds and those of its footage, which leave out its `pauses`, each [at, seconds].
+// Convert between a source's seconds and footage seconds, which leave out its `pauses`, each [at, seconds].
 const sourceTime = (time, pauses) => pauses.reduce((sum, [at, lasts]) => sum + (at <= time ? lasts : 0), time);
 const footageTime = (time, pauses) => pauses.reduce((left, [at, lasts]) => (left > at ? Math.max(at, left - lasts) : left), time);
 
@@ -49,4 +49,20 @@ async function load(key, folder = data.assets) {
   if (!views.has(src)) return { notes: [`Cannot show the details: keep the folder ${unescape(folder)} beside this page.`] };
   const isFile = (name, value) => ["picture", "clip"].includes(name) && typeof value === "string";
   return JSON.parse(views.get(src), (name, value) => (isFile(name, value) ? `${folder}/${value}` : value));
+}
+
+// The axes of charts over time.
+const TIME_STEPS = [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 86400];
+const stepFor = (range, most, steps) => steps.find((step) => range / step <= most) ?? range;
+function ticks(low, high, step) {
+  const first = Math.ceil(low / step);
+  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, number) => (first + number) * step);
+}
+
+// Holds a chart, and calls `draw` with each new width, so that its text keeps its size.
+function redrawn(chart, draw) {
+  const holder = html("div", {}, chart);
+  const observer = new ResizeObserver(() => (holder.isConnected ? draw(holder.clientWidth) : observer.disconnect()));
+  observer.observe(holder);
+  return holder;
 }
