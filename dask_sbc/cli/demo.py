@@ -17,7 +17,7 @@ from dask_sbc.media import courtyard
 from dask_sbc.media.drawing import HeatScale, heat_overlay, label_colours, pixel_labels
 from dask_sbc.media.encoding import clip_bytes, picture_bytes
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.result import Result
+from dask_sbc.store.results import Result
 
 _MARKER = ".dask-sbc-demo"
 _CLIPS: dict[str, tuple[Any, ...]] = {  # the arguments of courtyard.frames

@@ -32,13 +32,12 @@ from dask_sbc.media.listing import IMAGE_SUFFIXES, list_entries
 from dask_sbc.media.masks import read_pages
 from dask_sbc.media.source import Location
 from dask_sbc.store.evaluation import EVALUATION, GOOD, Evaluation, check_own_evaluation, scores_key, write_evaluation
-from dask_sbc.store.extents import enlarged, frame_scores
+from dask_sbc.store.extents import frame_scores, upsample_map
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Settings
-from dask_sbc.store.result import Scored
 from dask_sbc.store.results import Results, folder_of
-from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
 from dask_sbc.store.state import settings_by_state
 
 logger = logging.getLogger(__name__)
@@ -154,7 +153,7 @@ def _warn_left_out(names: list[str], why: str) -> None:
 
 
 def _item_metrics(
-    scored: Mapping[str, Scored], kinds: Mapping[str, str], recall: float | None
+    scored: Mapping[str, ResultRow], kinds: Mapping[str, str], recall: float | None
 ) -> ThresholdMetrics | None:
     truth = np.array([kinds[name] != GOOD for name in scored], np.bool_)
     scores, thresholds = np.array([(row.score, row.threshold) for row in scored.values()], np.float64).reshape(-1, 2).T
@@ -162,7 +161,7 @@ def _item_metrics(
 
 
 def _frame_metrics(
-    results: Folder, scored: Mapping[str, Scored], labels: Mapping[str, list[Label]], recall: float | None
+    results: Folder, scored: Mapping[str, ResultRow], labels: Mapping[str, list[Label]], recall: float | None
 ) -> ThresholdMetrics | None:
     """The metrics over the frames of all clips together, if any label has a span."""
     if not any(label.span for name in scored for label in labels.get(name, ())):
@@ -219,7 +218,7 @@ def _find_masks(folder: Folder, urls: Mapping[str, str], kinds: Mapping[str, str
 
 
 def _pixel_metrics(
-    results: Folder, scored: Mapping[str, Scored], kinds: Mapping[str, str], masks: Mapping[str, str]
+    results: Folder, scored: Mapping[str, ResultRow], kinds: Mapping[str, str], masks: Mapping[str, str]
 ) -> tuple[PixelMetrics | None, set[str]]:
     """Compare pictures with their masks on the workers. Also return the items whose masks mark anything."""
     used = [scored[name] for name, kind in kinds.items() if kind == GOOD or (kind != IGNORE and name in masks)]
@@ -246,7 +245,7 @@ def _pixel_metrics(
     return histogram.metrics(), marked
 
 
-def _count_pixels(task: tuple[Scored, Settings, str | None], results: Folder) -> tuple[np.ndarray, np.ndarray, bool]:
+def _count_pixels(task: tuple[ResultRow, Settings, str | None], results: Folder) -> tuple[np.ndarray, np.ndarray, bool]:
     """One picture's histogram, and whether its mask marks anything. Without a mask's URL, all pixels are normal."""
     scored, settings, url = task
     height, width = size = scored.item.size
@@ -257,5 +256,5 @@ def _count_pixels(task: tuple[Scored, Settings, str | None], results: Folder) ->
             f"{url}: is {mask.shape[1]}x{mask.shape[0]}, and {scored.item.name} is {width}x{height}; "
             "a mask must have its picture's size"
         )
-    scores = enlarged(scored.files(results, settings).map("irregularity")[0], size, settings)
+    scores = upsample_map(scored.files(results, settings).map("irregularity")[0], size, settings)
     return *PixelHistogram.count(scores, mask), bool(mask.any())

@@ -27,13 +27,12 @@ from dask_sbc.media.source import Location, filesystem
 from dask_sbc.media.timeline import frame_rate
 from dask_sbc.media.walking import EXPORT_RECORD
 from dask_sbc.store.extents import Event, source_mask
-from dask_sbc.store.file_names import bare_name, folded, safe_path
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.formatting import casefold_path, name_without_suffix, safe_path
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.records import Item, Settings
-from dask_sbc.store.result import Scored
 from dask_sbc.store.results import Results, folder_of, results_in
-from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
 from dask_sbc.store.state import settings_by_state
 
 logger = logging.getLogger(__name__)
@@ -52,7 +51,7 @@ class _Export(NamedTuple):
 
 
 class _ItemExports(NamedTuple):
-    scored: Scored
+    scored: ResultRow
     settings: Settings
     exports: list[_Export]
 
@@ -74,7 +73,7 @@ class _ExportRecord:
         if EXPORT_RECORD in folder.names():
             with blaming(folder / EXPORT_RECORD, "be read, it is damaged", ValueError, RecursionError):
                 self._files = msgspec.convert(json.loads(folder.read(EXPORT_RECORD)), dict[str, _ExportedFile])
-        self._owners = {folded(path): file.owner for path, file in self._files.items()}
+        self._owners = {casefold_path(path): file.owner for path, file in self._files.items()}
 
     def claim(self, camera: str, item: Item, event: Event | None, key: str) -> _Export:
         """Assign the plain paths if they are free or already this item's, and otherwise numbered ones."""
@@ -86,7 +85,7 @@ class _ExportRecord:
             files = {content: f"{stem}~{number}{suffix}" for content, suffix in suffixes.items()}
         for path in files.values():
             self._files.setdefault(path, _ExportedFile(posixpath.join(camera, item.name), owner))
-            self._owners[folded(path)] = owner
+            self._owners[casefold_path(path)] = owner
             self._claimed.add(path)
         return _Export(event, files, key)
 
@@ -108,8 +107,8 @@ class _ExportRecord:
         self.folder.write(EXPORT_RECORD, json.dumps(msgspec.to_builtins(kept), indent=1, sort_keys=True).encode())
 
     def _is_free(self, path: str, owner: str) -> bool:
-        if folded(path) in self._owners:
-            return self._owners[folded(path)] == owner and path not in self._claimed
+        if casefold_path(path) in self._owners:
+            return self._owners[casefold_path(path)] == owner and path not in self._claimed
         return not self.folder.exists(path)
 
 
@@ -118,7 +117,9 @@ def _file_stem(camera: str, item: Item, event: Event | None) -> str:
 
     Without a camera or a clock time, it has the item's name. Without a clock time, it has the seconds into the item.
     """
-    stem = safe_path(camera if camera and event and event.start_time else f"{camera}/{bare_name(item.source)}")
+    stem = safe_path(
+        camera if camera and event and event.start_time else f"{camera}/{name_without_suffix(item.source)}"
+    )
     if event is None:
         return stem
     time = re.sub(r"\.\d+|[^\dTZ]", "", event.start_time) or f"{event.start_seconds:08.2f}s"

@@ -20,8 +20,8 @@ from dask_sbc.media.source import Location
 from dask_sbc.media.timeline import footage_seconds, source_seconds
 from dask_sbc.store.evaluation import GOOD
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.formatting import escape_formula
 from dask_sbc.store.records import Item
-from dask_sbc.store.tables import as_text
 
 logger = logging.getLogger(__name__)
 Labels: TypeAlias = Location | pd.DataFrame | Mapping[str, Any]
@@ -77,7 +77,7 @@ class ItemMatcher:
     """
 
     def __init__(self, urls: Mapping[str, str]) -> None:
-        self._exact = {str(as_text(name)): name for name in urls} | {name: name for name in urls}
+        self._exact = {str(escape_formula(name)): name for name in urls} | {name: name for name in urls}
         self._by_name: dict[_Parts, set[str]] = defaultdict(set)
         self._by_suffix: dict[_Parts, set[str]] = defaultdict(set)
         for name, url in urls.items():

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.composition.gather import turns_of
 from dask_sbc.composition.reference_index import Area
 from dask_sbc.composition.search import Block
 from dask_sbc.detection.takes import take_around
@@ -24,7 +23,7 @@ from dask_sbc.retrieval.closest import Shift, closest_shift
 from dask_sbc.store.extents import Event, cells_to_pixels
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item, Settings
-from dask_sbc.store.result import Scored
+from dask_sbc.store.results_manifest import ResultRow
 from dask_sbc.store.state import State
 
 _TIMELINE_POINTS, _STRIP_FRAMES = 1000, 6
@@ -45,7 +44,7 @@ class _Moment(NamedTuple):
 
 
 def item_view(
-    results: Folder, scored: Scored, events: Sequence[Event], reference: str | None, scale: HeatScale, assets: Assets
+    results: Folder, scored: ResultRow, events: Sequence[Event], reference: str | None, scale: HeatScale, assets: Assets
 ) -> Json:
     """Write an item's pictures and clips to `assets`, and return the data that the page shows them with.
 
@@ -80,7 +79,7 @@ class _ItemRenderer:
     """Draws one item at the working size. Whatever cannot be read is left out, and noted in `assets`."""
 
     def __init__(
-        self, results: Folder, scored: Scored, reference: str | None, scale: HeatScale, assets: Assets
+        self, results: Folder, scored: ResultRow, reference: str | None, scale: HeatScale, assets: Assets
     ) -> None:
         self.scored, self.reference, self.scale, self.assets = scored, reference, scale, assets
         self.contents = State(results, scored.state).read()
@@ -299,8 +298,8 @@ class _ItemRenderer:
 
 def _shift_of(regions: np.ndarray, label: int) -> Shift:
     """The shift of the piece with this label, which is row `label` − 1 of its window's REGION table."""
-    region, turn = regions[label - 1], int(turns_of(regions)[label - 1])
-    return Shift(int(region["item"]), bool(region["mirrored"]), tuple(region["shift"].tolist()), turn)
+    region = regions[label - 1]
+    return Shift(int(region["item"]), bool(region["mirrored"]), tuple(region["shift"].tolist()), int(region["turn"]))
 
 
 def _nearest_piece(labels: np.ndarray, regions: np.ndarray, y: slice, x: slice) -> Shift | None:

@@ -21,9 +21,8 @@ from dask_sbc.report.site import Json, Site, ViewMaker, check_own_page, check_to
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
-from dask_sbc.store.result import Scored
 from dask_sbc.store.results import Results, cameras_in, folder_of
-from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
 from dask_sbc.store.state import State
 
 logger = logging.getLogger(__name__)
@@ -144,7 +143,7 @@ def _write_results_page(folder: Folder, top: int | None) -> list[Json]:
     return rows
 
 
-def _keys(scored: Scored, manifest: ResultsManifest) -> list[str]:
+def _keys(scored: ResultRow, manifest: ResultsManifest) -> list[str]:
     """The keys that identify an item and its events from one report to the next."""
     return [key_of(scored.item.name, scored.item.digest), *(event.id for event in manifest.events_of(scored.item.name))]
 
@@ -160,7 +159,7 @@ def _listed_keys(folder: Folder, keys: frozenset[str]) -> _ListedKeys:
 
 def _failure(name: str, manifest: ResultsManifest) -> str:
     """Why an item failed, without the item's own path. A file inside it, such as a frame, keeps its name."""
-    cause, url = manifest.failed[name], manifest.url_of_failure(name)
+    cause, url = manifest.failed[name], manifest.failed_urls.get(name)
     return cause.removeprefix(f"{url}: ").removeprefix(f"{url}/") if url else cause
 
 
@@ -191,7 +190,7 @@ def _evaluation(folder: Folder, manifest: ResultsManifest) -> Json | None:
     return dict(msgspec.to_builtins(evaluation))
 
 
-def _row(folder: Folder, scored: Scored, manifest: ResultsManifest, label: str | None, new: Set[str]) -> Json:
+def _row(folder: Folder, scored: ResultRow, manifest: ResultsManifest, label: str | None, new: Set[str]) -> Json:
     """A scored item's row in the list. `label` is its label in `evaluate`, and `new` has the keys to mark as new."""
     name, reference = scored.item.name, manifest.scorings[scored.scoring].reference
     current = {event.id for event in scored.events or ()}

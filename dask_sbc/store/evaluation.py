@@ -42,9 +42,8 @@ class Evaluation(msgspec.Struct, frozen=True):
 
     def __repr__(self) -> str:
         levels = {"item": self.items, "frame": self.frames, "pixel": self.pixels}
-        return (
-            f"<Evaluation: {', '.join(f'{name} AUROC {level.auroc:.3f}' for name, level in levels.items() if level)}>"
-        )
+        aurocs = [f"{name} AUROC {level.auroc:.3f}" for name, level in levels.items() if level]
+        return f"<Evaluation: {', '.join(aurocs)}>"
 
     def __str__(self) -> str:
         kinds = Counter(self.labels.values()).most_common()

@@ -12,11 +12,10 @@ from playwright.sync_api import expect
 
 import dask_sbc as sbc
 from dask_sbc.media.timeline import Pause
-from dask_sbc.store.events import with_times
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest, write_manifest
-from dask_sbc.store.results_manifest import History, ResultsManifest
+from dask_sbc.store.results_manifest import EventHistory, ResultsManifest, with_times
 from tests.support import browser as chromium
 from tests.support import synthetic
 
@@ -38,7 +37,7 @@ def edit(results, history=None, **changes):
     manifest = read_manifest(Folder.at(results), ResultsManifest)
     scored = manifest.scored["day.mkv"] = msgspec.structs.replace(manifest.scored["day.mkv"], **changes)
     if history:
-        manifest.histories["day.mkv"] = History(scored.item.digest, history)
+        manifest.histories["day.mkv"] = EventHistory(scored.item.digest, history)
     write_manifest(Folder.at(results), manifest)
     return scored
 
