@@ -66,7 +66,7 @@ def test_age_is_that_of_the_recording_or_else_of_the_file(score, tmp_path):
     assert sbc.forget("out", missing=True)[["item", "reason"]].to_numpy().tolist() == [["b.png", "missing"]]
 
 
-def test_marks_go_with_their_files_but_not_with_the_whole_disk(score, tmp_path):
+def test_a_tombstone_is_dropped_with_its_file_but_not_while_the_disk_is_unmounted(score, tmp_path):
     sbc.forget("out", "a.png")
     shutil.move("new", "unmounted")
     sbc.forget("out", older_than="30d")

@@ -1,8 +1,9 @@
-"""Whatever a manifest holds, its readers give values or one line of SbcError."""
+"""However a manifest is damaged, reading it either works or raises an SbcError of one line."""
 
 import json
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,6 +46,8 @@ READERS = {
     "corpus": use_corpus,
     "reference": lambda path: open_reference(path)._repr_html_(),
     "results": use_results,
+    "results of format 1": use_results,
+    "results of format 2": use_results,
     "masks": lambda path: (Masks(path)[:2], origins_of(Masks(path))),
     "model": lambda path: read_prototypes(Folder.at(path)),
 }
@@ -60,6 +63,10 @@ def stores(tmp_path_factory, session_client):
         sbc.score(np.concatenate([clips["1"], synthetic.clip(5)]), reference, folder / "results")
         ingest_masks([str(folder / "masks.npy")], str(folder / "masks"))
         fit_shapes(str(folder / "masks"), str(folder / "model"), Fitting(2, "uniform", 1, 2, 0.1, 0))
+    for version in 1, 2:
+        shutil.copytree(
+            Path(__file__).parents[1] / f"released/{version}/results-video", folder / f"results of format {version}"
+        )
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Events keep their ids through every change but that of their file, and have clock times only where those are told."""
+"""Events keep their ids unless their file changes, and have clock times only where the source or its name gives one."""
 
 import shutil
 from datetime import UTC, datetime, timedelta
@@ -46,7 +46,7 @@ def test_events_outlast_a_reference_that_explains_them(first, caplog):
     assert "results of its own" not in caplog.text
 
 
-def test_only_new_still_scores_a_changed_file_whose_events_are_then_others(first, tmp_path):
+def test_only_new_scores_a_changed_file_and_its_events_get_new_ids(first, tmp_path):
     synthetic.write_image(tmp_path / "new/a.png", inspected.part(7, True))
     events = sbc.score("new", "ref", "out", only_new=True).events
     assert (events.id.isin(first.events.id) == (events.item == "b.png")).all() and len(set(events.item)) == 2
@@ -66,7 +66,7 @@ def test_ids_follow_a_threshold_and_only_the_accepted_outlast_it(first):
     assert back[back.accepted & back.current].id.tolist() == [chosen] and len(back) == len(first.events)
 
 
-def test_an_event_is_not_taken_for_one_elsewhere_or_for_a_fault():
+def test_an_event_matches_neither_one_elsewhere_nor_a_camera_fault():
     known = Event(9, 10, 20, 1, 2, 0, 0, 10, 10, 15, 1.5, id="known", accepted=True)
     same = known._replace(id="", accepted=False, end_frame=30)
     others = [same._replace(x0=8, x1=18), same._replace(start_frame=21), same._replace(fault="covered")]
@@ -78,11 +78,6 @@ def test_another_cameras_reference_is_a_warning(first, tmp_path):
     sbc.fit(inspected.write_parts(tmp_path / "good", "xyz", False), "other")
     status, _, lines = run("score", "new", "--reference", "other", "-o", "out")
     assert status == 0 and any(f"2 items scored against {tmp_path}/ref" in line for line in lines)
-
-
-def test_stored_events_of_format_1_have_ids():
-    events = sbc.open_results(Path(__file__).parents[1] / "released/1/results-video").events
-    assert len(events) and events.id.str.fullmatch("e[a-z2-7]{9}").all() and events.id.is_unique
 
 
 def test_a_picture_is_dated_only_with_its_zone(first, tmp_path):
@@ -136,7 +131,7 @@ def test_times_in_names(pattern, name, wanted):
 
 
 @pytest.mark.parametrize("text", ["2026-03-01 22:15:07", "1970-01-01T00:00:00Z", "9999-12-31T23:59:59Z", "Monday"])
-def test_metadata_that_tells_no_time(text):
+def test_an_implausible_or_zoneless_creation_time_is_ignored(text):
     assert video_start({"creation_time": text}) is None
 
 

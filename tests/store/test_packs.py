@@ -146,7 +146,7 @@ def test_scoring_again_keeps_the_result_of_a_source_that_fails(tmp_path, client)
 
 
 @pytest.mark.parametrize("frames", [1, 4])
-def test_the_shortest_clips_are_judged_too(camera, frames):
+def test_clips_shorter_than_a_window_are_scored(camera, frames):
     detector, clip = sbc.Detector(camera / "reference"), np.load(camera / "new/quiet.npy")[:frames]
     assert [detector.predict(one, source_fps=street.FPS).flagged for one in (clip, 0 * clip)] == [False, True]
 
