@@ -12,7 +12,7 @@ import pandas as pd
 import dask_sbc as sbc
 from benchmarks import peers
 from benchmarks.timing import measure, sbc_command
-from dask_sbc.flows.counting import learning
+from dask_sbc.flows import count as count_flow
 from datasets import pets
 
 _SLOW = 5
@@ -38,8 +38,8 @@ def slow(data: Path, scratch: Path) -> Iterator[str]:
 
 
 def prototypes(data: Path, scratch: Path) -> Iterator[str]:
-    for components, weights in (learning.COMPONENTS, "variance"), (learning.COMPONENTS, "uniform"), (1, "variance"):
-        with mock.patch.multiple(learning, COMPONENTS=components, PIXEL_WEIGHTS=weights):
+    for components, weights in (count_flow.COMPONENTS, "variance"), (count_flow.COMPONENTS, "uniform"), (1, "variance"):
+        with mock.patch.multiple(count_flow, COMPONENTS=components, PIXEL_WEIGHTS=weights):
             found = sbc.count(pets.video(data), scratch / f"{components}{weights}", view=False).detections
         yield f"K = {components}, {weights}: {pets.accuracy(found, pets.boxes(data))}"
 

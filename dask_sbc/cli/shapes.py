@@ -1,4 +1,4 @@
-"""The commands on masks, on shape models, and that which counts by them."""
+"""The commands `masks`, `shapes` and `count`."""
 
 import re
 from typing import Any
@@ -90,13 +90,13 @@ def shapes() -> None:
 @options.on_cluster
 def fit(masks: str, output: str, overwrite: bool, **settings: Any) -> None:
     """Fit a weighted Bernoulli mixture by EM, and draw it."""
-    from dask_sbc.flows.mixture.models import fit_shapes
-    from dask_sbc.report.prototypes import draw_model
-    from dask_sbc.store.shape_model import Fitting
+    from dask_sbc.flows.mixture.models import PICTURE, fit_shapes
+    from dask_sbc.media.source import absolute_url
+    from dask_sbc.store.shape_model import MixtureOptions
 
-    fitted = fit_shapes(masks, output, Fitting(**settings), overwrite=overwrite)
+    fitted = fit_shapes(masks, output, MixtureOptions(**settings), overwrite=overwrite)
     click.echo(
-        f"{draw_model(output)}: {fitted.components} prototypes of {fitted.masks} masks, "
+        f"{absolute_url(output)}/{PICTURE}: {fitted.components} prototypes of {fitted.masks} masks, "
         f"log-likelihood {fitted.history[-1]:.3f} after {len(fitted.history)} iterations"
     )
 

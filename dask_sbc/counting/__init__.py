@@ -1,1 +1,1 @@
-"""Counting figures in fixed-camera video: its background, its foreground, and the tracks of what is placed on that."""
+"""Counting figures in fixed-camera video: detection, tracking, zones and lines."""

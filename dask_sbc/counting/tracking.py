@@ -1,7 +1,7 @@
-"""Tracks: detections linked from frame to frame by assignment, and joined again after an occlusion.
+"""Multi-object tracking: detections are assigned to tracks frame by frame, and tracks rejoined after an occlusion.
 
-Distances are in heights of the figure, and the worth of a link is in bits: what knowing a figure's past saves of its
-place and its colours. Only the last few seconds are held, so footage may be of any length.
+Distances are in units of the figure's height. An assignment is scored by its log-likelihood ratio in bits, from the
+position and the colours. Only the last few seconds are held in memory, so footage may be of any length.
 """
 
 from dataclasses import dataclass
@@ -10,35 +10,35 @@ from itertools import pairwise
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from dask_sbc.counting.detections import DETECTION
+from dask_sbc.counting.detection import DETECTION
 
 POSITION = np.dtype([("frame", "i8"), ("track", "i8"), ("component", "i2"), ("place", "f4", 2), ("height", "f4")])
-"""Where a track is in a source frame, as in DETECTION."""
-_WALK = 0.8  # heights a second
-_JITTER, _SWERVE = 0.07, 0.35  # of a placed foot, and of the velocity after a second
-_ELSEWHERE = 60.0  # the square heights in which a new figure might as well appear
-_SAME_COLOURS, _OTHER_COLOURS, _MISCOLOURED = 12.0, 40.0, 0.1
-_COAST, _OCCLUSION, _PROBATION = 0.45, 3.0, 8.0  # seconds
-_MISS_BITS = 1.5  # for each second that a figure is hidden
-_LOOK, _MOST_BITS, _TRACK_BITS = 0.5, 25.0, 15.0
-"""Frames that lie within _LOOK seconds repeat each other. A track is real once its figures have saved _TRACK_BITS."""
-_ARRIVAL, _GROUP = 1.0, 2.0  # heights
-"""A new figure must move by _ARRIVAL, which an opened door or a flicker does not. One need not that was there when the
-footage began, or that may have been hidden in a group."""
-_SETTLED = _OCCLUSION + _PROBATION + 1
+"""A track's position in one source frame. The fields mean what they do in DETECTION."""
+_WALKING_SPEED = 0.8  # heights a second
+_POSITION_SIGMA, _VELOCITY_SIGMA = 0.07, 0.35  # of a detection, and of the change of velocity in a second
+_BIRTH_AREA = 60.0  # square heights over which a new figure is equally likely to appear
+_SAME_COLOUR, _OTHER_COLOUR = 12.0, 40.0  # the mean colour difference within one figure's track, and between two
+_COLOUR_OUTLIERS = 0.1
+_COAST, _OCCLUSION, _PROBATION = 0.45, 3.0, 8.0  # seconds to predict a missed track, to rejoin one, and to confirm one
+_MISS_BITS = 1.5  # the penalty for each second that a figure is hidden
+_CORRELATION_TIME = 0.5  # seconds; frames that are closer share their evidence
+_MAX_BITS, _CONFIRM_BITS = 25.0, 15.0  # the most evidence from one detection, and the total that confirms a track
+_MIN_TRAVEL = 1.0  # heights that a new figure must move, which an opened door or a flicker does not
+_GROUP_RADIUS = 2.0  # heights
+_LATENCY = _OCCLUSION + _PROBATION + 1
 _SMOOTHING = 0.8  # seconds each way
-_RECENT = 32  # detections that a track keeps after they are handed over
+_HISTORY = 32  # detections that a track keeps, for smoothing, after they have been reported
 
 
 @dataclass(eq=False)
-class _Track:
-    """The latest detections of one figure, and its motion by a Kalman filter. One on probation has the `number` 0."""
+class _KalmanTrack:
+    """One figure's latest detections and constant-velocity Kalman filter. Its `number` is 0 until it is confirmed."""
 
     found: list[np.void]
     times: list[float]
     place: np.ndarray
     velocity: np.ndarray
-    spread: tuple[float, float, float]
+    covariance: tuple[float, float, float]
     colours: np.ndarray
     height: float
     origin: np.ndarray | None
@@ -46,25 +46,25 @@ class _Track:
     number: int = 0
 
     @classmethod
-    def of(cls, one: np.void, time: float, must_arrive: bool) -> "_Track":
+    def of(cls, one: np.void, time: float, must_move: bool) -> "_KalmanTrack":
         place, colours = one["place"].astype(float), one["colours"].astype(float)
-        spread, origin = (_JITTER**2, 0, _WALK**2), place if must_arrive else None
-        return cls([one], [time], place, np.zeros(2), spread, colours, float(one["height"]), origin)
+        covariance, origin = (_POSITION_SIGMA**2, 0, _WALKING_SPEED**2), place if must_move else None
+        return cls([one], [time], place, np.zeros(2), covariance, colours, float(one["height"]), origin)
 
-    def has_arrived(self) -> bool:
-        return self.origin is None or bool(np.hypot(*(self.place - self.origin)) > _ARRIVAL * self.height)
+    def has_moved(self) -> bool:
+        return self.origin is None or bool(np.hypot(*(self.place - self.origin)) > _MIN_TRAVEL * self.height)
 
-    def expected(self, time: float) -> tuple[np.ndarray, tuple[float, float, float]]:
-        """The place at a time; and the variance of that, its covariance with the velocity, and the velocity's."""
-        step, (pp, pv, vv), noise = time - self.times[-1], self.spread, _SWERVE**2
-        spread = pp + step * (2 * pv + step * (vv + step * noise / 3)), pv + step * (vv + step * noise / 2)
-        return self.place + step * self.velocity, (*spread, vv + step * noise)
+    def predict(self, time: float) -> tuple[np.ndarray, tuple[float, float, float]]:
+        """The position at a time, and the covariances position-position, position-velocity and velocity-velocity."""
+        step, (pp, pv, vv), noise = time - self.times[-1], self.covariance, _VELOCITY_SIGMA**2
+        covariance = pp + step * (2 * pv + step * (vv + step * noise / 3)), pv + step * (vv + step * noise / 2)
+        return self.place + step * self.velocity, (*covariance, vv + step * noise)
 
     def add(self, one: np.void, time: float) -> None:
-        place, (pp, pv, vv) = self.expected(time)
-        total, error = pp + _JITTER**2, one["place"] - place
+        place, (pp, pv, vv) = self.predict(time)
+        total, error = pp + _POSITION_SIGMA**2, one["place"] - place
         self.place, self.velocity = place + pp / total * error, self.velocity + pv / total * error
-        self.spread = pp - pp * pp / total, pv - pp * pv / total, vv - pv * pv / total
+        self.covariance = pp - pp * pp / total, pv - pp * pv / total, vv - pv * pv / total
         rate = max(1 / (len(self.found) + 1), min(0.5, (time - self.times[-1]) / 2))
         self.colours += rate * (one["colours"] - self.colours)
         self.height += 0.5 * (float(one["height"]) - self.height)
@@ -74,144 +74,148 @@ class _Track:
             del self.found[0], self.times[0]
 
 
-class Tracker:
-    """Follows figures through the frames that it is given in order. Tracks are numbered from 1."""
+class FigureTracker:
+    """Tracks figures through consecutive runs of frames. Tracks are numbered from 1."""
 
     def __init__(self) -> None:
-        self._tracks: list[_Track] = []
+        self._tracks: list[_KalmanTrack] = []
         self._count, self._time, self._resumed, self._seconds = 0, 0.0, 0.0, -np.inf
-        self._seen: list[tuple[int, float]] = []
+        self._recent: list[tuple[int, float]] = []
 
-    def follow(self, detections: np.ndarray, frames: np.ndarray, seconds: np.ndarray) -> None:
-        """Take some frames that were looked at, with their times and all their DETECTIONs."""
-        each = np.split(detections, np.searchsorted(detections["frame"], frames[1:]))
-        usual = float(np.median(np.diff(seconds))) if len(seconds) > 1 else _LOOK
-        haste = max(1.0, _usual_stride(each) / (_WALK * max(usual, 1e-3)))  # as in a time lapse, or among vehicles
-        for frame, now, found in zip(frames.tolist(), seconds.tolist(), each, strict=False):
-            step = min(haste * max(now - self._seconds, 1e-3), 2 * _SETTLED)
+    def update(self, detections: np.ndarray, frames: np.ndarray, seconds: np.ndarray) -> None:
+        """Add the DETECTIONs of the next sampled frames, whose source numbers and times are given."""
+        by_frame = np.split(detections, np.searchsorted(detections["frame"], frames[1:]))
+        interval = float(np.median(np.diff(seconds))) if len(seconds) > 1 else _CORRELATION_TIME
+        # Time is rescaled so that figures move at walking speed, also in a time lapse or if they are vehicles.
+        speedup = max(1.0, _median_displacement(by_frame) / (_WALKING_SPEED * max(interval, 1e-3)))
+        for frame, now, found in zip(frames.tolist(), seconds.tolist(), by_frame, strict=False):
+            step = min(speedup * max(now - self._seconds, 1e-3), 2 * _LATENCY)
             before, self._time, self._seconds = self._time, self._time + step, now
             self._resumed = self._time if step > _OCCLUSION else self._resumed
-            self._seen.append((frame, self._time))
-            self._link(found, before, min(haste * usual / _LOOK, 1))
+            self._recent.append((frame, self._time))
+            self._associate(found, before, min(speedup * interval / _CORRELATION_TIME, 1))
             self._confirm()
 
-    def settled(self) -> int:
-        """The source frame before which nothing will change any more."""
-        self._seen = self._seen[max(0, sum(time < self._time - _SETTLED for _, time in self._seen) - 2) :]
-        return self._seen[0][0] if self._seen else 0
+    def final_before(self) -> int:
+        """The source frame before which later updates cannot change any position."""
+        self._recent = self._recent[max(0, sum(time < self._time - _LATENCY for _, time in self._recent) - 2) :]
+        return self._recent[0][0] if self._recent else 0
 
     def positions(self, start: int, stop: int, stride: int) -> np.ndarray:
-        """The POSITIONs in a range of source frames, of which one in `stride` was looked at. Ask once for each."""
+        """The POSITIONs in a range of source frames, sampled at `stride`. A range can be taken only once."""
         parts = [np.zeros(0, POSITION)]
         for track in self._tracks:
             if track.number:
                 found = _smoothed(np.array(track.found, DETECTION), np.array(track.times))
                 first, last = found["frame"][0] - (stride - 1) // 2, found["frame"][-1] + stride // 2
-                parts.append(_between(found, np.arange(max(start, first), min(stop, last + 1)), track.number))
-                spent = max(0, int(np.searchsorted(found["frame"], stop)) - _RECENT)
+                parts.append(_interpolate(found, np.arange(max(start, first), min(stop, last + 1)), track.number))
+                spent = max(0, int(np.searchsorted(found["frame"], stop)) - _HISTORY)
                 del track.found[:spent], track.times[:spent]
         self._tracks = [track for track in self._tracks if track.found[-1]["frame"] + stride >= stop]
         rows = np.concatenate(parts)
         return rows[np.lexsort((rows["track"], rows["frame"]))]
 
-    def _link(self, found: np.ndarray, before: float, share: float) -> None:
+    def _associate(self, found: np.ndarray, before: float, evidence_weight: float) -> None:
         now = self._time
         self._tracks = [track for track in self._tracks if track.number or before - track.times[-1] <= _COAST]
         near = [track for track in self._tracks if before - track.times[-1] <= _COAST and now - before <= _OCCLUSION]
         owners = {}
         if near and len(found):
-            places, spreads = zip(*(track.expected(now) for track in near), strict=True)
+            places, covariances = zip(*(track.predict(now) for track in near), strict=True)
             heights, hidden = np.array([(track.height, before - track.times[-1]) for track in near]).T
-            apart = (np.array(places)[:, None] - found["place"]) / heights[:, None, None]
-            worth = _nearness(apart, np.array(spreads)[:, :1] + _JITTER**2)
-            worth += _likeness(np.array([track.colours for track in near]), found["colours"])
-            worth += np.array([(track.number > 0) for track in near])[:, None] - _MISS_BITS * hidden[:, None]
-            owners = {column: near[row] for row, column in _best_pairs(worth)}
+            offsets = (np.array(places)[:, None] - found["place"]) / heights[:, None, None]
+            bits = _position_bits(offsets, np.array(covariances)[:, :1] + _POSITION_SIGMA**2)
+            bits += _colour_bits(np.array([track.colours for track in near]), found["colours"])
+            bits += np.array([(track.number > 0) for track in near])[:, None] - _MISS_BITS * hidden[:, None]
+            owners = {column: near[row] for row, column in _assign(bits)}
         for number, one in enumerate(found):
             if track := owners.get(number):
                 track.add(one, now)
             else:
-                self._tracks.append(track := _Track.of(one, now, must_arrive=not self._may_have_been_there(one)))
-            track.bits += share * min(float(one["bits"]), _MOST_BITS)
+                self._tracks.append(track := _KalmanTrack.of(one, now, must_move=not self._could_be_hidden(one)))
+            track.bits += evidence_weight * min(float(one["bits"]), _MAX_BITS)
 
-    def _may_have_been_there(self, one: np.void) -> bool:
+    def _could_be_hidden(self, one: np.void) -> bool:
+        """Whether a new figure may have been present already: at the start of the footage, or within a group."""
         others = (track for track in self._tracks if track.number and self._time - track.times[-1] <= _OCCLUSION)
-        beside = sum(np.hypot(*(track.place - one["place"])) < _GROUP * one["height"] for track in others)
+        beside = sum(np.hypot(*(track.place - one["place"])) < _GROUP_RADIUS * one["height"] for track in others)
         return bool(self._time - self._resumed <= _COAST or beside > 1)
 
     def _confirm(self) -> None:
-        """Give each track that has proved real a number: that of a lost one which it continues, or a new one."""
-        proved = [track for track in self._tracks if not track.number and track.bits >= _TRACK_BITS]
-        if not proved:
+        """Number the tracks that have enough evidence: as the lost track that one continues, or else anew."""
+        confirmed = [track for track in self._tracks if not track.number and track.bits >= _CONFIRM_BITS]
+        if not confirmed:
             return
-        lost = [track for track in self._tracks if track.number and 0 < self._time - track.times[-1] < _SETTLED]
-        worth = np.array([[_continuation(old, new) for new in proved] for old in lost]).reshape(len(lost), len(proved))
-        for row, column in _best_pairs(worth):
-            old, new = lost[row], proved[column]
+        lost = [track for track in self._tracks if track.number and 0 < self._time - track.times[-1] < _LATENCY]
+        bits = np.array([[_rejoin_bits(old, new) for new in confirmed] for old in lost]).reshape(
+            len(lost), len(confirmed)
+        )
+        for row, column in _assign(bits):
+            old, new = lost[row], confirmed[column]
             for one, time in zip(new.found, new.times, strict=True):
                 if time > old.times[-1]:
                     old.add(one, time)
             new.number = old.number
             self._tracks.remove(new)
-        for track in proved:
-            if not track.number and track.has_arrived():
+        for track in confirmed:
+            if not track.number and track.has_moved():
                 track.number = self._count = self._count + 1
 
 
-def _usual_stride(each: list[np.ndarray]) -> float:
-    """How far the nearest figure of the next frame lies from most figures."""
-    strides = [
+def _median_displacement(by_frame: list[np.ndarray]) -> float:
+    """The median distance from a detection to the nearest one in the next frame, or 0 if there are too few."""
+    distances = [
         np.linalg.norm(one["place"][:, None] - other["place"], axis=2).min(axis=1) / one["height"]
-        for one, other in pairwise(each)
+        for one, other in pairwise(by_frame)
         if len(one) and len(other)
     ]
-    return float(np.median(np.concatenate(strides))) if len(strides) > 10 else 0.0
+    return float(np.median(np.concatenate(distances))) if len(distances) > 10 else 0.0
 
 
-def _nearness(apart: np.ndarray, variance: np.ndarray | float) -> np.ndarray:
-    """The bits that a prediction saves of a place (..., 2). Student's tails allow for a misplaced foot."""
-    density = (1 + np.square(apart).sum(axis=-1) / (6 * variance)) ** -4 / (2 * np.pi * variance)
-    return np.asarray(np.log2(_ELSEWHERE * density))
+def _position_bits(offsets: np.ndarray, variance: np.ndarray | float) -> np.ndarray:
+    """The log-likelihood ratio of prediction errors (..., 2). Student's t allows for misplaced feet."""
+    density = (1 + np.square(offsets).sum(axis=-1) / (6 * variance)) ** -4 / (2 * np.pi * variance)
+    return np.asarray(np.log2(_BIRTH_AREA * density))
 
 
-def _likeness(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """The bits (n, m) for two sets of colours being one figure's. In an occlusion they may be another's."""
-    apart = np.abs(ours[:, None] - theirs).mean(axis=2)
-    odds = _OTHER_COLOURS / _SAME_COLOURS * np.exp(apart / _OTHER_COLOURS - apart / _SAME_COLOURS)
-    return np.asarray(2 * np.log2(_MISCOLOURED + (1 - _MISCOLOURED) * odds))
+def _colour_bits(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """The log-likelihood ratio (n, m) that two sets of colours are one figure's. Occlusions cause outliers."""
+    offsets = np.abs(ours[:, None] - theirs).mean(axis=2)
+    odds = _OTHER_COLOUR / _SAME_COLOUR * np.exp(offsets / _OTHER_COLOUR - offsets / _SAME_COLOUR)
+    return np.asarray(2 * np.log2(_COLOUR_OUTLIERS + (1 - _COLOUR_OUTLIERS) * odds))
 
 
-def _continuation(old: _Track, new: _Track) -> float:
-    """The bits for a new track being a lost one, which would have crossed the gap at their mean velocity."""
+def _rejoin_bits(old: _KalmanTrack, new: _KalmanTrack) -> float:
+    """The log-likelihood ratio that a new track continues a lost one, at their mean velocity across the gap."""
     gap = new.times[0] - old.times[-1]
     if not -_COAST < gap <= _OCCLUSION:
         return -np.inf
-    apart = new.found[0]["place"] - old.place - gap * (old.velocity + new.velocity) / 2
-    variance = 8 * _JITTER**2 + gap**2 * (old.spread[2] + new.spread[2] + abs(gap) * _SWERVE**2) / 4
-    likeness = _likeness(old.colours[None], new.colours[None]).item()
-    return float(_nearness(apart / old.height, variance) + likeness - _MISS_BITS * max(gap, 0))
+    offsets = new.found[0]["place"] - old.place - gap * (old.velocity + new.velocity) / 2
+    variance = (
+        8 * _POSITION_SIGMA**2 + gap**2 * (old.covariance[2] + new.covariance[2] + abs(gap) * _VELOCITY_SIGMA**2) / 4
+    )
+    colour_bits = _colour_bits(old.colours[None], new.colours[None]).item()
+    return float(_position_bits(offsets / old.height, variance) + colour_bits - _MISS_BITS * max(gap, 0))
 
 
-def _best_pairs(worth: np.ndarray) -> list[tuple[int, int]]:
-    """The rows and columns, each used once, that are worth the most together."""
-    rows, columns = linear_sum_assignment(np.maximum(worth, 0), maximize=True)
-    return [
-        (row, column) for row, column in zip(rows.tolist(), columns.tolist(), strict=True) if worth[row, column] > 0
-    ]
+def _assign(bits: np.ndarray) -> list[tuple[int, int]]:
+    """The one-to-one pairs (row, column) of the highest total bits. Pairs of 0 bits or less are left out."""
+    rows, columns = linear_sum_assignment(np.maximum(bits, 0), maximize=True)
+    return [(int(row), int(column)) for row, column in zip(rows, columns, strict=True) if bits[row, column] > 0]
 
 
 def _smoothed(found: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Places and heights by a line through their neighbours. A half-hidden figure saved few bits, and counts less."""
-    apart = times - times[:, None]
-    weights = np.maximum(1 - np.square(apart / _SMOOTHING), 0) ** 2 * found["bits"]
-    total, first, second = ((weights * apart**power).sum(axis=1, keepdims=True) for power in range(3))
-    weights *= second + 1e-6 * total - first * apart
+    """Smooth positions and heights by local linear regression. A half-hidden figure has few bits, and counts less."""
+    offsets = times - times[:, None]
+    weights = np.maximum(1 - np.square(offsets / _SMOOTHING), 0) ** 2 * found["bits"]
+    total, first, second = ((weights * offsets**power).sum(axis=1, keepdims=True) for power in range(3))
+    weights *= second + 1e-6 * total - first * offsets
     weights /= weights.sum(axis=1, keepdims=True)
     found["place"], found["height"] = weights @ found["place"], weights @ found["height"]
     return found
 
 
-def _between(found: np.ndarray, frames: np.ndarray, number: int) -> np.ndarray:
+def _interpolate(found: np.ndarray, frames: np.ndarray, number: int) -> np.ndarray:
     rows = np.zeros(len(frames), POSITION)
     rows["frame"], rows["track"] = frames, number
     rows["component"] = found["component"][np.maximum(np.searchsorted(found["frame"], frames, "right") - 1, 0)]

@@ -1,27 +1,44 @@
-"""`count`: its tables, and its page."""
+"""`count`, and its page: each item's count over time, a clip with the placed shapes, and a map of where they went."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Unpack
 
 import msgspec
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
+from skimage.color import hsv2rgb
+from skimage.segmentation import find_boundaries
 
-from dask_sbc.cluster.connect import sharing_a_cluster
-from dask_sbc.flows.counting.count import held_model, update_counts
-from dask_sbc.flows.counting.marks import read_marks
-from dask_sbc.flows.inputs.checks import nothing_usable
+from dask_sbc.counting.zones import MAP_CELL, ActivitySummary, Line
+from dask_sbc.engine.counting import in_working_pixels
+from dask_sbc.flows.count import read_areas, updated_counts
 from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.media.source import Location
-from dask_sbc.report.figures import counted_view
-from dask_sbc.report.site import Json, view_key
+from dask_sbc.report.painting import Scale, heat_overlay
+from dask_sbc.report.reel import Reel
+from dask_sbc.report.site import Assets, Json, view_key
 from dask_sbc.report.table_pages import remove_page, site_at
-from dask_sbc.store.counting_model import CountingModel
-from dask_sbc.store.counts import Counts, CountsManifest
+from dask_sbc.shapes.figures import FigureModel
+from dask_sbc.store.counts import (
+    SUMMARY_FILE,
+    CountedItem,
+    CountingModel,
+    CountsManifest,
+    CountTables,
+    ZonesAndLines,
+    work_folder,
+)
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.writer import writing
 
 PAGE = "report.html"
 _PICTURED = 50
+_OPACITY = 0.6
+_SHOWN_ROWS = 0.3, 0.6, 0.95
+_MIN_FPS = 1.0
+_OUTLINE_COLOUR = "#4ce0ff"
+_TEXT: Json = {"font": ImageFont.load_default(12), "stroke_width": 1, "stroke_fill": "black"}
 
 
 def count(
@@ -34,7 +51,7 @@ def count(
     size: int | None = None,
     view: bool = True,
     **reading: Unpack[ReadingOptions],
-) -> Counts:
+) -> CountTables:
     """Count and follow the usual moving figure in one fixed camera's videos, with no labels and no calibration.
 
     Run again, it keeps the model and does only the items that are new, changed or failed.
@@ -76,30 +93,114 @@ def count(
     >>> counts.summary.tracks.item(), sorted(counts.crossings.direction)
     (2, ['left', 'right'])
     """
-    folder, marks = Folder.at(output), read_marks(zones, lines)
-    given = None if model is None else CountingModel.read(Folder.at(model))
-    inputs = find_inputs(sources, Reading(**reading), folder)
-    with writing(folder, CountsManifest()) as writer, sharing_a_cluster():
-        update_counts(writer, inputs, given, marks, size)
+    folder, areas = Folder.at(output), read_areas(zones, lines)
+    with updated_counts(find_inputs(sources, Reading(**reading), folder), folder, model, areas, size) as manifest:
         remove_page(folder.child(PAGE), with_assets=not view)  # also with `view`, since drawing may be interrupted
         if view:
-            _write_page(folder, writer.manifest)
-        nothing_usable(inputs.sources, writer.manifest.failed)
-    return Counts(folder.url)
+            _write_page(folder, manifest)
+    return CountTables(folder.url)
 
 
 def _write_page(folder: Folder, manifest: CountsManifest) -> None:
-    site, makers, marks = site_at(folder.child(PAGE)), {}, manifest.marks
+    site, makers, areas = site_at(folder.child(PAGE)), {}, manifest.areas
     rows: list[Json] = [{"name": name, "failure": cause} for name, cause in sorted(manifest.failed.items())]
     busiest = sorted(manifest.counted, key=lambda name: (-manifest.counted[name].totals.highest_count, name))
     pictured = set(busiest[:_PICTURED])
     for name in sorted(manifest.counted.keys() - manifest.failed.keys()):
         row = manifest.counted[name]
-        key, item = view_key(row.key, name in pictured), row.placed.item
-        makers[key] = partial(counted_view, folder, row, marks, name in pictured)
+        key, item = view_key(row.key, name in pictured), row.item
+        makers[key] = partial(_item_view, folder, row, areas, name in pictured)
         facts = {"name": name, "key": key, "seconds": item.seconds, "frames": item.frames, "pauses": item.pauses}
         rows.append(facts | msgspec.structs.asdict(row.totals))
     site.make(makers)
-    model, zones = held_model(folder), [name for name, _ in marks.zones]
-    about = {"zones": zones, "lines": marks.lines, "lone": model and model.manifest.lone, "top": _PICTURED}
+    model = CountingModel.of_counts(folder)
+    about = {"zones": areas.zone_names, "lines": areas.lines, "lone": model and model.manifest.lone, "top": _PICTURED}
     site.publish("counts.js", folder.url.rpartition("/")[2], {"rows": rows, **about})
+
+
+def _item_view(folder: Folder, row: CountedItem, areas: ZonesAndLines, pictured: bool, assets: Assets) -> Json:
+    detected, model = row.detected, CountingModel.of_counts(folder) if pictured else None
+    summary = ActivitySummary(*work_folder(folder, row.key).read_tables(SUMMARY_FILE, *ActivitySummary._fields))
+    points = [[round(t, 2), round(total / n, 2) if n else None, most] for t, n, total, most in summary.curve.tolist()]
+    view: Json = {"points": points}
+    if not pictured:
+        return view
+    zones, lines = in_working_pixels(areas, detected)
+    outlines = _outlines(detected.size, areas.zone_names, zones, lines)
+    (scene,) = work_folder(folder, detected.scene).read_tables("0.npz", "picture")
+    view["map"] = {
+        "picture": assets.picture(_with_outlines(_occupancy_map(scene, summary.visited), outlines)),
+        "size": detected.size,
+    }
+    if model:
+        view["model"] = {"picture": assets.picture(_model_picture(model.view, model.figures)), "size": detected.size}
+    with assets.showing("its clip"):
+        frames, positions = summary.frames[:: detected.stride], summary.positions
+        fps = max(_MIN_FPS, 1 / (detected.stride * float(np.median(frames["end"] - frames["start"]))))
+        shown, pixels = [], Reel(detected.item, detected.size, fps).source_frames(frames["frame"])
+        for number, frame in zip(frames["frame"], pixels, strict=False):
+            drawn = _with_figures(frame, positions[positions["frame"] == number], model.figures) if model else frame
+            shown.append(_with_outlines(drawn, outlines))
+        view["busiest"] = {
+            "picture": assets.picture(shown[len(shown) // 2]),
+            "clip": assets.clip(shown, fps),
+            "size": detected.size,
+            "seconds": len(shown) / fps,
+            "times": frames["start"].round(2).tolist(),
+        }
+    return view
+
+
+def _with_figures(frame: np.ndarray, positions: np.ndarray, figures: FigureModel) -> np.ndarray:
+    picture = Image.fromarray(frame)
+    for one in np.sort(positions, order="height"):  # near figures are drawn over far ones
+        (x, foot), height, track = one["place"].tolist(), float(one["height"]), int(one["track"])
+        _draw_figure(picture, figures, one["component"], x, foot, height, track)
+        ImageDraw.Draw(picture).text((x, foot - height - 2), str(track), "white", anchor="ms", **_TEXT)
+    return np.asarray(picture)
+
+
+def _draw_figure(
+    picture: Image.Image, figures: FigureModel, component: int, x: float, foot: float, height: float, label: int
+) -> None:
+    alpha = Image.fromarray((255 * _OPACITY * figures.render(component, height)).astype(np.uint8))
+    colour = tuple((255 * hsv2rgb(np.array([label * 0.618034 % 1, 0.8, 1]))).astype(int).tolist())
+    picture.paste(colour, (round(x - alpha.width / 2), round(foot - (height + alpha.height) / 2)), alpha)
+
+
+def _model_picture(view: np.ndarray, figures: FigureModel) -> np.ndarray:
+    """Each prototype, at the size that it has in a few rows of the scene."""
+    picture, (rows, columns) = Image.fromarray(view // 2), figures.size
+    for foot in np.multiply(_SHOWN_ROWS, rows):
+        for number in range(len(figures.means)):
+            x = columns * (number + 1) / (len(figures.means) + 1)
+            _draw_figure(picture, figures, number, x, foot, float(figures.perspective.height(foot)), number)
+    return np.asarray(picture)
+
+
+def _occupancy_map(scene: np.ndarray, visited: np.ndarray) -> np.ndarray:
+    """The scene under a heat map of dwell time. Without the square root, one standing figure would hide all paths."""
+    levels = np.sqrt(ndimage.gaussian_filter(visited, 1)).astype(np.float32)
+    top = float(np.quantile(levels[levels > 0], 0.995)) if levels.any() else 1.0
+    return heat_overlay(scene, levels, Scale(0.05 * top, 0.35 * top, top), MAP_CELL)
+
+
+def _outlines(
+    size: tuple[int, int], names: Sequence[str], zones: Sequence[np.ndarray], lines: Sequence[Line]
+) -> Image.Image:
+    draw = ImageDraw.Draw(layer := Image.new("RGBA", size[::-1]))
+    for name, zone in zip(names, zones, strict=True):
+        layer.paste(_OUTLINE_COLOUR, mask=Image.fromarray(find_boundaries(zone)))
+        y, x = np.unravel_index(ndimage.distance_transform_edt(np.pad(zone, 1)).argmax(), np.add(size, 2))
+        draw.text((int(x), int(y)), name, _OUTLINE_COLOUR, anchor="mm", **_TEXT)
+    for number, line in enumerate(lines, 1):
+        draw.line(line, _OUTLINE_COLOUR, 2)
+        draw.text(
+            ((line[0] + line[2]) / 2, (line[1] + line[3]) / 2), f"line {number}", _OUTLINE_COLOUR, anchor="mm", **_TEXT
+        )
+    return layer
+
+
+def _with_outlines(frame: np.ndarray, outlines: Image.Image) -> np.ndarray:
+    (picture := Image.fromarray(frame)).paste(outlines, mask=outlines)
+    return np.asarray(picture)

@@ -1,1 +1,1 @@
-"""The weighted Bernoulli mixture over binary masks. Nothing here knows of Dask or of files."""
+"""The weighted Bernoulli mixture over binary masks, its use as a prior, and placing its prototypes on a mask."""

@@ -1,19 +1,37 @@
-"""The usual figure of one camera: its size at each place, and the prototypes of its shape."""
+"""The model of a camera's usual figure: its height at each row of the frame, and the prototypes of its shape."""
 
 from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.shapes.perspective import Perspective
+from dask_sbc.imaging.resampling import resize
 
+MIN_HEIGHT = 10
+"""A figure of fewer pixels has no usable shape."""
 BODY, MARGIN, WIDEST = 32, 2, 160
-"""On the grid of figures, a figure is BODY rows tall, with MARGIN rows above and below. The middle is its centroid."""
-_SINGLE = 0.7, 1.4  # times the usual area
+"""A normalised figure is BODY rows tall, with MARGIN rows above and below, and at most WIDEST columns wide."""
+_RANSAC_TRIALS = 400
+_HEIGHT_SIGMA, _BULK_SIGMA = 0.08, 0.18  # of the logarithms, among lone figures
+_INLIER_SIGMAS = 2.0
+_RIDGE = 5.0  # pixels; feet whose rows differ by less say little of the slope
+_SLOPES = -0.1, 1.5
+_SINGLE_AREAS = 0.7, 1.4  # times the median area
 _RARE = 0.02
+_OUTLINE_PROBABILITY = 0.2
 
 
-class Figures(NamedTuple):
+class Perspective(NamedTuple):
+    """On level ground a figure's height in pixels is linear in the row of its feet."""
+
+    at_top: float
+    slope: float
+
+    def height(self, foot: np.ndarray) -> np.ndarray:
+        return np.asarray(np.maximum(self.at_top + self.slope * foot, MIN_HEIGHT))
+
+
+class FigureModel(NamedTuple):
     """The `perspective` in frames of this `size`, and the `weights` (K,) and `means` (K, y, x) of single figures."""
 
     size: tuple[int, int]
@@ -21,24 +39,67 @@ class Figures(NamedTuple):
     weights: np.ndarray
     means: np.ndarray
 
+    def render(self, component: int, height: float) -> np.ndarray:
+        """A prototype (y, x) with its margins, resized so that the figure is `height` pixels tall."""
+        rows, columns = (max(1, round(side * height / BODY)) for side in self.means.shape[1:])
+        return resize(self.means[component], (rows, columns))
 
-def upright_mask(blob: np.ndarray) -> np.ndarray:
-    """A mask that is cropped to its blob, on the grid of figures (BODY + 2 MARGIN, WIDEST)."""
+    def extents(self) -> np.ndarray:
+        """The left and right edges (K, 2) of each prototype, from its middle and in units of the figure's height."""
+        is_inside = self.means.max(axis=1) > _OUTLINE_PROBABILITY
+        half = is_inside.shape[1] / 2
+        return np.asarray(np.c_[is_inside.argmax(axis=1) - half, half - is_inside[:, ::-1].argmax(axis=1)] / BODY)
+
+
+def fit_perspective(blobs: np.ndarray) -> tuple[Perspective, np.ndarray]:
+    """Fit the perspective by RANSAC, and return it with flags (n,) for its inliers, which are the lone figures.
+
+    `blobs` (n, 4) has the row below each blob, its middle column, its height and its area, in pixels. Fragments and
+    groups come in all sizes, so only lone figures share one line and one bulk (area over height squared). Small blobs
+    count less, and so do those that recur in one place.
+    """
+    foot, x, height, area = blobs.T.astype(float)
+    bulk, cell = np.log(area / height**2), np.median(height) / 2
+    _, cells, crowding = np.unique(np.c_[foot, x] // cell, axis=0, return_inverse=True, return_counts=True)
+    weights = height / np.sqrt(crowding[cells])
+
+    def residuals(line: Perspective, usual: float) -> np.ndarray:
+        return np.asarray(np.hypot(np.log(height / line.height(foot)) / _HEIGHT_SIGMA, (bulk - usual) / _BULK_SIGMA))
+
+    def support(line: Perspective, usual: float) -> np.ndarray:
+        return np.asarray(weights * np.exp(-0.5 * residuals(line, usual) ** 2))
+
+    def regress(rows: np.ndarray | slice, weights: np.ndarray) -> tuple[Perspective, float]:
+        mean_foot, mean_height, usual = (np.average(one[rows], weights=weights) for one in (foot, height, bulk))
+        offsets = foot[rows] - mean_foot
+        variance = np.average(offsets**2, weights=weights) + _RIDGE**2
+        slope = np.clip(np.average(offsets * height[rows], weights=weights) / variance, *_SLOPES)
+        return Perspective(float(mean_height - slope * mean_foot), float(slope)), float(usual)
+
+    pairs = np.random.default_rng(0).choice(len(blobs), (_RANSAC_TRIALS, 2), p=weights / weights.sum())
+    best = max((regress(pair, np.ones(2)) for pair in pairs), key=lambda trial: support(*trial).sum())
+    for _ in range(10):
+        best = regress(slice(None), support(*best) + 1e-12)
+    return best[0], residuals(*best) < _INLIER_SIGMAS
+
+
+def normalise_blob(blob: np.ndarray) -> np.ndarray:
+    """Scale a cropped mask to BODY rows, and centre it by its centroid on a grid of (BODY + 2 MARGIN, WIDEST)."""
     scale, middle = len(blob) / BODY, np.nonzero(blob)[1].mean()
     smooth = ndimage.uniform_filter(np.pad(blob, 1).astype(np.float32), 2 * int(scale / 2) + 1, mode="constant")
     offset = (0.5 - MARGIN) * scale + 0.5, (0.5 - WIDEST / 2) * scale + middle + 1
     return np.asarray(ndimage.affine_transform(smooth, [scale] * 2, offset, (BODY + 2 * MARGIN, WIDEST), order=1) > 0.5)
 
 
-def narrowed(masks: np.ndarray) -> np.ndarray:
-    """Masks (n, y, WIDEST) without the columns on both sides that hardly any of them reaches."""
+def trim_columns(masks: np.ndarray) -> np.ndarray:
+    """Crop normalised masks (n, y, WIDEST) equally on both sides, by the columns that hardly any of them reaches."""
     reached = np.flatnonzero(masks.any(axis=1).mean(axis=0) > _RARE)
     spare = max(0, min(reached[0], WIDEST - 1 - reached[-1]) - MARGIN)
     return masks[:, :, spare : WIDEST - spare]
 
 
 def single_figures(weights: np.ndarray, means: np.ndarray) -> np.ndarray:
-    """Which components are one figure. That of a pair covers much more than the usual one, and a fragment's less."""
+    """Flags (K,) for the components that are one figure. Pairs and fragments have an area far from the median."""
     areas = means.sum(axis=(1, 2))
     ratios = areas / np.quantile(areas, 0.5, weights=weights, method="inverted_cdf")
-    return np.asarray((ratios > _SINGLE[0]) & (ratios < _SINGLE[1]) & (weights >= _RARE))
+    return np.asarray((ratios > _SINGLE_AREAS[0]) & (ratios < _SINGLE_AREAS[1]) & (weights >= _RARE))

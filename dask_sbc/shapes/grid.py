@@ -4,6 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from dask_sbc.imaging.resampling import area_weights
+
 
 def stretch(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Resample a mask to `shape` by area, without keeping its aspect.
@@ -38,5 +40,4 @@ def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
 @lru_cache(maxsize=256)
 def _overlaps(old: int, new: int) -> np.ndarray:
     """The overlap (old, new) of cells along one axis, in integer units so that ties do not depend on rounding."""
-    olds, news = np.arange(old + 1)[:, None] * new, np.arange(new + 1) * old
-    return np.maximum(np.minimum(olds[1:], news[1:]) - np.maximum(olds[:-1], news[:-1]), 0).astype(np.float64)
+    return np.rint(old * area_weights(old, new).T)

@@ -1,4 +1,4 @@
-"""The weighted Bernoulli mixture: its likelihood, and the two steps of EM.
+"""The weighted Bernoulli mixture: its likelihood, the two steps of EM, and the initialisation.
 
 Masks are flattened to D pixels and packed by `packed.pack`. Equations are numbered as in docs/shapes.md.
 """
@@ -9,12 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_sbc.jit import kernel
-from dask_sbc.shapes.packed import WHOLE, Projection, pixel_sums
+from dask_sbc.shapes.packed import FIXED_ONE, LinearMap, mask_hashes, pixel_sums, unpack
 
 SMOOTHING = 0.1
 """The pseudo-count: each component is fitted as if it also held this many full masks, and as many empty ones."""
 _NEGLIGIBLE = -40.0  # nats; a term this far below the largest is lost in a float64 sum
 _DUPLICATE = 0.01
+_SAMPLE_MASKS, _SAMPLE_PIXELS = 2048, 2**25
+_KMEANS_ROUNDS = 3
+_CENTRE_WEIGHT = 0.5  # against the mean of all masks; sharper starts freeze EM in its first assignment
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Mixture:
     means: np.ndarray
     pixel_weights: np.ndarray
 
-    def log_joint(self) -> Projection:
+    def log_joint(self) -> LinearMap:
         """log π_k + Σ_d v_d [x_d log μ_kd + (1 − x_d) log(1 − μ_kd)], the log of π_k times Eq. 2.
 
         Returns
@@ -41,7 +44,7 @@ class Mixture:
         array([[0.5]])
         """
         on, off = self.pixel_weights * np.log(self.means), self.pixel_weights * np.log1p(-self.means)
-        return Projection(on - off, np.log(self.weights) + off.sum(axis=1))
+        return LinearMap(on - off, np.log(self.weights) + off.sum(axis=1))
 
     def plain(self) -> "Mixture":
         """The unweighted mixture of Eq. 1. Unlike Eq. 2 it is normalised, so it gives code lengths.
@@ -73,18 +76,19 @@ class Mixture:
 
 
 @dataclass(frozen=True)
-class Statistics:
-    """The sufficient statistics Σ r_nk, Σ r_nk x_nd and log-likelihood, in units of 1 / WHOLE so sums are exact."""
+class SufficientStatistics:
+    """The sums Σ r_nk, Σ r_nk x_nd and log-likelihood, in units of 1 / FIXED_ONE so sums are exact."""
 
     members: np.ndarray
     pixels: np.ndarray
     likelihood: int
 
-    def __add__(self, other: "Statistics") -> "Statistics":
-        return Statistics(self.members + other.members, self.pixels + other.pixels, self.likelihood + other.likelihood)
+    def __add__(self, other: "SufficientStatistics") -> "SufficientStatistics":
+        members, pixels = self.members + other.members, self.pixels + other.pixels
+        return SufficientStatistics(members, pixels, self.likelihood + other.likelihood)
 
 
-def posterior(words: np.ndarray, log_joint: Projection) -> tuple[np.ndarray, np.ndarray]:
+def posterior(words: np.ndarray, log_joint: LinearMap) -> tuple[np.ndarray, np.ndarray]:
     """Each mask's responsibilities, and its term of the log-likelihood (Eq. 3).
 
     Parameters
@@ -112,12 +116,12 @@ def posterior(words: np.ndarray, log_joint: Projection) -> tuple[np.ndarray, np.
     return joint, _normalise(joint)
 
 
-def total_likelihood(words: np.ndarray, log_joint: Projection) -> int:
-    """The log-likelihood of the packed masks, in units of 1 / WHOLE nats."""
+def total_likelihood(words: np.ndarray, log_joint: LinearMap) -> int:
+    """The log-likelihood of the packed masks, in units of 1 / FIXED_ONE nats."""
     return _exact_sum(posterior(words, log_joint)[1])
 
 
-def expect(words: np.ndarray, log_joint: Projection) -> Statistics:
+def expect(words: np.ndarray, log_joint: LinearMap) -> SufficientStatistics:
     """The E step on one partition of the masks. The arguments are those of `posterior`.
 
     Returns
@@ -129,15 +133,15 @@ def expect(words: np.ndarray, log_joint: Projection) -> Statistics:
     --------
     >>> from dask_sbc.shapes.packed import pack
     >>> mixture = Mixture(np.array([0.5, 0.5]), np.array([[0.9], [0.3]]), np.ones(1))
-    >>> (expect(pack(np.array([[1], [1]])), mixture.log_joint()).members / WHOLE).round(3)
+    >>> (expect(pack(np.array([[1], [1]])), mixture.log_joint()).members / FIXED_ONE).round(3)
     array([1.5, 0.5])
     """
     responsibilities, likelihoods = posterior(words, log_joint)
-    shares = np.rint(responsibilities * WHOLE).astype(np.int32)
-    return Statistics(shares.sum(axis=0, dtype=np.int64), pixel_sums(words, shares), _exact_sum(likelihoods))
+    shares = np.rint(responsibilities * FIXED_ONE).astype(np.int32)
+    return SufficientStatistics(shares.sum(axis=0, dtype=np.int64), pixel_sums(words, shares), _exact_sum(likelihoods))
 
 
-def maximise(statistics: Statistics, pixel_weights: np.ndarray) -> Mixture:
+def maximise(statistics: SufficientStatistics, pixel_weights: np.ndarray) -> Mixture:
     """The M step: μ_kd = (S_kd + a) / (N_k + 2a) and π_k ∝ N_k + a, where a is SMOOTHING.
 
     Parameters
@@ -153,18 +157,18 @@ def maximise(statistics: Statistics, pixel_weights: np.ndarray) -> Mixture:
 
     Examples
     --------
-    >>> four_masks = Statistics(np.array([4 * WHOLE]), np.array([[2 * WHOLE, 0]]), 0)
+    >>> four_masks = Statistics(np.array([4 * FIXED_ONE]), np.array([[2 * FIXED_ONE, 0]]), 0)
     >>> maximise(four_masks, np.ones(2)).means.round(3)
     array([[0.5  , 0.024]])
     """
-    members, pixels = statistics.members / WHOLE, statistics.pixels[:, : len(pixel_weights)] / WHOLE
+    members, pixels = statistics.members / FIXED_ONE, statistics.pixels[:, : len(pixel_weights)] / FIXED_ONE
     weights = (members + SMOOTHING) / (members + SMOOTHING).sum()
     return Mixture(weights, (pixels + SMOOTHING) / (members[:, None] + 2 * SMOOTHING), pixel_weights)
 
 
 def _exact_sum(values: np.ndarray) -> int:
     fractions, wholes = np.modf(values)
-    return int(wholes.sum()) * WHOLE + int(np.rint(fractions * WHOLE).sum())
+    return int(wholes.sum()) * FIXED_ONE + int(np.rint(fractions * FIXED_ONE).sum())
 
 
 @kernel
@@ -182,3 +186,92 @@ def _normalise(joint: np.ndarray) -> np.ndarray:
             joint[n, k] /= total
         logs[n] = peak + math.log(total)
     return logs
+
+
+@dataclass(frozen=True)
+class InitialStatistics:
+    """The number of masks, how often each pixel is `on`, and a sample of the masks. Those of partitions add up.
+
+    The sample is the `capacity` distinct masks of lowest hash (`keys`), with their `counts`. It is the same however the
+    masks are split.
+    """
+
+    masks: int
+    on: np.ndarray
+    capacity: int
+    keys: np.ndarray
+    counts: np.ndarray
+    sample: np.ndarray
+
+    @classmethod
+    def of(cls, words: np.ndarray, pixels: int, components: int) -> "InitialStatistics":
+        capacity = max(components, min(_SAMPLE_MASKS, _SAMPLE_PIXELS // pixels))
+        on = pixel_sums(words, np.ones((words.shape[1], 1), np.int32))[0, :pixels]
+        keys, first, counts = (
+            a[:capacity] for a in np.unique(mask_hashes(words), return_index=True, return_counts=True)
+        )
+        return cls(words.shape[1], on, capacity, keys, counts, words.take(first, axis=1))
+
+    def __add__(self, other: "InitialStatistics") -> "InitialStatistics":
+        keys, first, place = np.unique(np.append(self.keys, other.keys), return_index=True, return_inverse=True)
+        counts, kept = np.bincount(place, np.append(self.counts, other.counts)).astype(np.int64), slice(self.capacity)
+        sample = np.hstack([self.sample, other.sample]).take(first[kept], axis=1)
+        return InitialStatistics(
+            self.masks + other.masks, self.on + other.on, self.capacity, keys[kept], counts[kept], sample
+        )
+
+    @property
+    def variances(self) -> np.ndarray:
+        """The pixel weights of the paper: the variance of each pixel over all masks.
+
+        Returns
+        -------
+        v : (D,) ndarray
+            From 0 to 1/4.
+
+        Examples
+        --------
+        >>> from dask_sbc.shapes.packed import pack
+        >>> InitialStatistics.of(pack(np.array([[1, 1], [1, 0]])), pixels=2, components=1).variances
+        array([0.  , 0.25])
+        """
+        return np.asarray(self.on / self.masks * (1 - self.on / self.masks))
+
+
+def initialise(
+    initial: InitialStatistics, components: int, pixel_weights: np.ndarray, rng: np.random.Generator
+) -> Mixture:
+    """Initial parameters: greedy k-means++ and k-means on the sample, blended with the mean of all masks."""
+    # Every pixel counts a little, so that distinct masks are never at distance 0.
+    metric = pixel_weights / (pixel_weights.max() or 1) + 1e-3
+    centres = _seeds(initial, components, metric, rng)
+    for _ in range(_KMEANS_ROUNDS):
+        nearest = _distances(initial.sample, centres, metric).argmin(axis=1)
+        members = (nearest[:, None] == np.arange(components)).astype(np.int32)
+        sums, sizes = pixel_sums(initial.sample, members)[:, : len(metric)], members.sum(axis=0)[:, None]
+        centres = np.where(sizes > 0, sums / np.maximum(sizes, 1), centres)
+    overall = (initial.on + SMOOTHING) / (initial.masks + 2 * SMOOTHING)
+    return Mixture(
+        np.full(components, 1 / components), _CENTRE_WEIGHT * centres + (1 - _CENTRE_WEIGHT) * overall, pixel_weights
+    )
+
+
+def _distances(words: np.ndarray, centres: np.ndarray, metric: np.ndarray) -> np.ndarray:
+    """Σ metric · (x − centre)², which is linear in x since x² = x."""
+    return np.maximum(LinearMap(metric * (1 - 2 * centres), (metric * centres**2).sum(axis=1))(words), 0)
+
+
+def _seeds(initial: InitialStatistics, components: int, metric: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Choose `components` distinct masks of the sample by greedy k-means++."""
+    chosen: list[int] = []
+    nearest = np.full(len(initial.keys), metric.sum())
+    for _ in range(components):
+        odds = initial.counts * (nearest + 1e-9)
+        odds[chosen] = 0
+        tried = rng.choice(len(odds), 4 + int(2 * math.log(components)) if chosen else 1, p=odds / odds.sum())
+        distances = _distances(initial.sample, unpack(initial.sample[:, tried], len(metric)).astype(float), metric)
+        left = np.minimum(nearest[:, None], distances)
+        best = (initial.counts[:, None] * left).sum(axis=0).argmin()
+        chosen.append(int(tried[best]))
+        nearest = left[:, best]
+    return unpack(initial.sample[:, chosen], len(metric)).astype(float)

@@ -1,52 +1,58 @@
-"""The folder that `count` fills: its manifest, its tables, and the work that later runs reuse."""
+"""The counts store: its manifest, its tables, its counting model, and the work files that later runs reuse."""
 
 import shutil
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import msgspec
+import numpy as np
 
-from dask_sbc.counting.census import Line
-from dask_sbc.errors import blaming
-from dask_sbc.media.source import Location, filesystem
+from dask_sbc.counting.zones import Line
+from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.source import Location
+from dask_sbc.shapes.figures import FigureModel, Perspective
+from dask_sbc.store.arrays import load_arrays, save_arrays
 from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import key_of, read_manifest
+from dask_sbc.store.formatting import csv_bytes, escape_formula
+from dask_sbc.store.manifest import key_of, kind_of, read_manifest, write_manifest
 from dask_sbc.store.records import Count, Item, Key, Positive, Side
-from dask_sbc.store.tables import as_text, csv_bytes
 
 if TYPE_CHECKING:
     import pandas as pd
 
-MODEL, WORK, MOT = "model.zarr", "work", "mot"
+MODEL, WORK, MOT, SUMMARY_FILE = "model.zarr", "work", "mot", "digest.npz"
 ITEM_TABLES = "counts", "detections", "tracks", "crossings"
 """The tables that are joined from a part for each item."""
 
 
-class Marks(msgspec.Struct, frozen=True):
+class ZonesAndLines(msgspec.Struct, frozen=True):
     """What the user has drawn on the scene: zones by name, as PNG masks, and lines in the sources' pixels."""
 
     zones: tuple[tuple[str, bytes], ...] = ()
     lines: tuple[Line, ...] = ()
 
+    @property
+    def zone_names(self) -> list[str]:
+        return [name for name, _ in self.zones]
+
     def columns(self, table: str) -> list[str]:
-        names = [name for name, _ in self.zones]
         return {
-            "counts": ["item", "frame", "seconds", "count", *(f"count_in_{name}" for name in names)],
+            "counts": ["item", "frame", "seconds", "count", *(f"count_in_{name}" for name in self.zone_names)],
             "detections": ["item", "frame", "track", "component", "x0", "y0", "x1", "y1"],
             "tracks": [
                 *("item", "track", "first_frame", "last_frame", "start_seconds", "end_seconds", "seconds"),
-                *(f"seconds_in_{name}" for name in names),
+                *(f"seconds_in_{name}" for name in self.zone_names),
             ],
             "crossings": ["item", "track", "line", "frame", "seconds", "direction"],
             "summary": ["item", "frames", "uncounted_frames", "mean_count", "highest_count", "tracks", "mean_seconds"],
         }[table]
 
 
-class Placed(msgspec.Struct, frozen=True):
-    """An item whose figures are placed, at the working `size`, in one frame of each `stride`.
+class DetectedItem(msgspec.Struct, frozen=True):
+    """An item whose figures have been detected, at the working `size`, in one frame of each `stride`.
 
-    Its backgrounds are in the folder `scene`, and its `spans` of detections in the folder `key`.
+    Its backgrounds are in the work folder `scene`, and the detections of its `spans` in the work folder `key`.
     """
 
     item: Item
@@ -56,8 +62,11 @@ class Placed(msgspec.Struct, frozen=True):
     stride: Positive
     spans: Positive
 
+    def counted_key(self, areas: ZonesAndLines) -> str:
+        return key_of("counted", self.key, areas)
 
-class Totals(msgspec.Struct, frozen=True):
+
+class CountTotals(msgspec.Struct, frozen=True):
     """`visitors` and `seconds_in` are summed over the tracks, for the picture and then each zone.
 
     `crossings` has the number in each direction for each line.
@@ -71,13 +80,17 @@ class Totals(msgspec.Struct, frozen=True):
     crossings: list[dict[str, Count]]
 
 
-class Counted(msgspec.Struct, frozen=True):
-    """An item whose parts of the tables are in the folder `key`, and whose MOTChallenge file is `mot`."""
+class CountedItem(msgspec.Struct, frozen=True):
+    """An item whose parts of the tables are in the work folder `key`, and whose MOTChallenge file is `mot`."""
 
-    placed: Placed
+    detected: DetectedItem = msgspec.field(name="placed")
     key: Key
     mot: str
-    totals: Totals
+    totals: CountTotals
+
+    @property
+    def item(self) -> Item:
+        return self.detected.item
 
 
 class CountsManifest(WithFailures):
@@ -86,8 +99,8 @@ class CountsManifest(WithFailures):
     KIND: ClassVar[str] = "counts"
     FORMAT_VERSION: ClassVar[int] = 1
 
-    marks: Marks = Marks()
-    counted: dict[str, Counted] = msgspec.field(default_factory=dict)
+    areas: ZonesAndLines = msgspec.field(name="marks", default=ZonesAndLines())
+    counted: dict[str, CountedItem] = msgspec.field(default_factory=dict)
     tables: str = ""
 
 
@@ -97,13 +110,13 @@ def work_folder(folder: Folder, key: str) -> Folder:
 
 def write_count_tables(folder: Folder, manifest: CountsManifest) -> None:
     """Join the items' parts, unless the tables are there and current."""
-    rows, marks = sorted(manifest.counted.items()), manifest.marks
-    key = key_of([row.key for _, row in rows], marks)
+    rows, areas = sorted(manifest.counted.items()), manifest.areas
+    key = key_of([row.key for _, row in rows], areas)
     for table in (*ITEM_TABLES, "summary"):
         if key == manifest.tables and folder.exists(f"{table}.csv"):
             continue
         with folder.streaming(f"{table}.csv") as file:
-            file.write(csv_bytes([marks.columns(table)]))
+            file.write(csv_bytes([areas.columns(table)]))
             for name, row in rows:
                 if table == "summary":
                     file.write(csv_bytes([_summary(name, row)]))
@@ -113,15 +126,14 @@ def write_count_tables(folder: Folder, manifest: CountsManifest) -> None:
     manifest.tables = key
 
 
-def _summary(name: str, row: Counted) -> tuple[object, ...]:
-    totals = row.totals
-    tracks, means = totals.visitors[0], (totals.mean_count, totals.seconds_in[0] / max(1, totals.visitors[0]))
-    frames = row.placed.item.frames, totals.uncounted_frames
-    return name, *frames, round(means[0], 3), totals.highest_count, tracks, round(means[1], 3)
+def _summary(name: str, row: CountedItem) -> tuple[object, ...]:
+    totals, tracks = row.totals, row.totals.visitors[0]
+    mean_count, mean_seconds = round(totals.mean_count, 3), round(totals.seconds_in[0] / max(1, tracks), 3)
+    return name, row.item.frames, totals.uncounted_frames, mean_count, totals.highest_count, tracks, mean_seconds
 
 
 def remove_unused_work(folder: Folder, manifest: CountsManifest) -> None:
-    used = {key for row in manifest.counted.values() for key in (row.key, row.placed.key, row.placed.scene)}
+    used = {key for row in manifest.counted.values() for key in (row.key, row.detected.key, row.detected.scene)}
     for name in set((folder / WORK).names()) - used:
         folder.remove(f"{WORK}/{name}")
 
@@ -131,12 +143,12 @@ def counts_facts(_: Folder, manifest: CountsManifest) -> dict[str, object]:
     return {
         "items": len(rows),
         "failed": len(manifest.failed),
-        "frames": sum(row.placed.item.frames for row in rows),
+        "frames": sum(row.item.frames for row in rows),
         "tracks": sum(row.totals.visitors[0] for row in rows),
     }
 
 
-class Counts:
+class CountTables:
     """What `count` has written. Each table is read when it is first asked for.
 
     Attributes
@@ -148,36 +160,76 @@ class Counts:
     url : str
     """
 
+    summary = cached_property(lambda self: self._read("summary"))
+    counts = cached_property(lambda self: self._read("counts"))
+    detections = cached_property(lambda self: self._read("detections"))
+    tracks = cached_property(lambda self: self._read("tracks"))
+    crossings = cached_property(lambda self: self._read("crossings"))
+
     def __init__(self, location: Location) -> None:
         folder = Folder.at(location)
         manifest = read_manifest(folder, CountsManifest)
         self.url, self.failed = folder.url, manifest.failed
-        self._names = {str(as_text(name)).encode(errors="backslashreplace").decode(): name for name in manifest.counted}
-
-    @cached_property
-    def summary(self) -> "pd.DataFrame":
-        return self._read("summary")
-
-    @cached_property
-    def counts(self) -> "pd.DataFrame":
-        return self._read("counts")
-
-    @cached_property
-    def detections(self) -> "pd.DataFrame":
-        return self._read("detections")
-
-    @cached_property
-    def tracks(self) -> "pd.DataFrame":
-        return self._read("tracks")
-
-    @cached_property
-    def crossings(self) -> "pd.DataFrame":
-        return self._read("crossings")
+        self._names = {
+            str(escape_formula(name)).encode(errors="backslashreplace").decode(): name for name in manifest.counted
+        }
 
     def _read(self, name: str) -> "pd.DataFrame":
         import pandas as pd
 
-        fs, path = filesystem(f"{self.url}/{name}.csv")
-        with blaming(path, "be read", OSError), fs.open(path) as file:
+        path = Folder(self.url) / f"{name}.csv"
+        with blaming(path, "be read", OSError), path.reading("") as file:
             table = pd.read_csv(file, dtype={"item": str}, keep_default_na=False, na_values=[""])
         return table.assign(item=table["item"].map(self._names))
+
+
+class CountingModelManifest(msgspec.Struct, frozen=True):
+    """`key` is a hash of the model. It was learned from `lone` blobs of a single figure, in frames of this `size`."""
+
+    KIND: ClassVar[str] = "counting model"
+    FORMAT_VERSION: ClassVar[int] = 1
+
+    key: Key
+    size: tuple[Side, Side]
+    perspective: Perspective
+    lone: Positive
+
+
+class CountingModel(NamedTuple):
+    """A camera's usual figure, and the background (y, x, 3) of the `view` in which it was learned."""
+
+    manifest: CountingModelManifest
+    figures: FigureModel
+    view: np.ndarray
+
+    @classmethod
+    def read(cls, folder: Folder) -> "CountingModel":
+        manifest = read_manifest(folder, CountingModelManifest)
+        weights, means, view = load_arrays(folder, "weights", "means", "view")
+        if means.ndim != 3 or weights.shape != means.shape[:1] or view.shape != (*manifest.size, 3):
+            raise SbcError(f"{folder}: is damaged: its arrays are not the model that it describes")
+        return cls(manifest, FigureModel(manifest.size, manifest.perspective, weights, means), view)
+
+    @classmethod
+    def of_counts(cls, folder: Folder) -> "CountingModel | None":
+        """The model of a counts store, if it has one yet."""
+        return cls.read(folder / MODEL) if kind_of(folder / MODEL) else None
+
+    def write(self, folder: Folder) -> None:
+        axes = {"weights": "component", "means": "component row column", "view": "y x c"}
+        save_arrays(folder, axes, weights=self.figures.weights, means=self.figures.means, view=self.view)
+        write_manifest(folder, self.manifest)
+
+
+def counting_model_facts(folder: Folder, manifest: CountingModelManifest) -> dict[str, object]:
+    rows, columns = manifest.size
+    top, bottom = manifest.perspective.height(np.array([0, rows]))
+    return {
+        "frames": f"{columns}x{rows} pixels",
+        "figures": f"{top:.0f} pixels tall at the top, {bottom:.0f} at the bottom",
+        "prototypes": len(CountingModel.read(folder).figures.weights),
+        "lone figures": manifest.lone,
+    }
+
+
+Counts = CountTables  # FORWARD

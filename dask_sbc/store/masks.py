@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_sbc.errors import SbcError
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
+from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.records import Positive
@@ -16,7 +17,7 @@ from dask_sbc.store.records import Positive
 _MOST_ROWS = 16384
 
 
-class Origin(NamedTuple):
+class MaskOrigin(NamedTuple):
     """A mask's name, and its place in its source's frames and pixels. `x1` and `y1` are not included."""
 
     name: str
@@ -28,40 +29,39 @@ class Origin(NamedTuple):
     y1: int
 
 
-class Collection(msgspec.Struct, frozen=True):
+class MaskCollection(msgspec.Struct, frozen=True):
     """The number and shape of a store's masks. `key` is a hash of the sources and settings that made them."""
 
     key: str
     count: Positive
     shape: tuple[Positive, ...]
 
+    def array_in(self, store: Folder) -> StoredArray:
+        shape, dtype, axes = (self.count, *self.shape), np.dtype(np.bool_), ("mask", *"tyx"[-len(self.shape) :])
+        return StoredArray(store / "masks", shape, dtype, min(_MOST_ROWS, rows_per_chunk(shape, dtype)), axes, "zstd")
 
-class MasksManifest(msgspec.Struct):
+
+class MasksManifest(WithFailures):
     KIND: ClassVar[str] = "masks"
     FORMAT_VERSION: ClassVar[int] = 1
 
-    collection: Collection | None = None
-    failed: dict[str, str] = {}
+    collection: MaskCollection | None = None
 
 
 def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
-def mask_array(folder: Folder, collection: Collection) -> StoredArray:
-    shape, dtype = (collection.count, *collection.shape), np.dtype(np.bool_)
-    axes = ("mask", *"tyx"[-len(collection.shape) :])
-    return StoredArray(folder / "masks", shape, dtype, min(_MOST_ROWS, rows_per_chunk(shape, dtype)), axes, "zstd")
-
-
-def origin_tables(origins: Sequence[Origin]) -> dict[str, np.ndarray]:
+def origin_tables(origins: Sequence[MaskOrigin]) -> dict[str, np.ndarray]:
     texts = np.array([[text.encode(errors="backslashreplace") for text in origin[:2]] for origin in origins])
     return {"texts": texts, "places": np.array([origin[2:] for origin in origins], np.int32)}
 
 
-def read_origins(folder: Folder, key: str, rows: list[int] | slice = slice(None)) -> list[Origin]:
+def read_origins(folder: Folder, key: str, rows: list[int] | slice = slice(None)) -> list[MaskOrigin]:
     texts, places = (table[rows].tolist() for table in folder.read_tables(key, "texts", "places"))
-    return [Origin(name.decode(), source.decode(), *place) for (name, source), place in zip(texts, places, strict=True)]
+    return [
+        MaskOrigin(name.decode(), source.decode(), *place) for (name, source), place in zip(texts, places, strict=True)
+    ]
 
 
 class Masks:
@@ -75,7 +75,7 @@ class Masks:
         if manifest.collection is None:
             raise SbcError(f"{self._folder}: is unfinished; run the command that makes it again")
         self.url, self.key, self.failed = self._folder.url, manifest.collection.key, dict(manifest.failed)
-        self.array = mask_array(self._folder, manifest.collection)
+        self.array = manifest.collection.array_in(self._folder)
         self.shape, self.dtype = self.array.shape, self.array.dtype
 
     def __len__(self) -> int:
@@ -90,7 +90,7 @@ class Masks:
     def __repr__(self) -> str:
         return f"<Masks: {len(self)} of {shape_text(self.shape[1:])} at {self.url}>"
 
-    def chunk_origins(self, start: int) -> list[Origin]:
+    def chunk_origins(self, start: int) -> list[MaskOrigin]:
         """The origins of the chunk whose first mask is `start`."""
         return read_origins(self._folder, f"origins/{start}.npz")
 

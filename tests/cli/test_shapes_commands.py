@@ -9,8 +9,6 @@ from dask_sbc import SbcError, WeightedBernoulliMixture
 from dask_sbc.cli.main import main
 from dask_sbc.flows.mixture import em
 from dask_sbc.store import masks as masks_store
-from dask_sbc.store.folder import Folder
-from dask_sbc.store.shape_model import read_prototypes
 from tests.support.naive_mixture import planted
 
 MASKS = planted(400, noise=0.2)[0]
@@ -59,19 +57,19 @@ def test_an_interrupted_fit_resumes_from_its_last_iteration(monkeypatch):
     line = "shapes fit masks.zarr -o model.zarr -k 6 --tol 0 --max-iter 6"
     call(line, 130)
     with pytest.raises(SbcError, match="unfinished"):
-        read_prototypes(Folder.at("model.zarr"))
+        WeightedBernoulliMixture.load("model.zarr")
     call(line)
     call(line)
     assert done == [0, 1, 2, 3, 3, 4, 5]
     whole = WeightedBernoulliMixture(6, tol=0, max_iter=6).fit(MASKS)
-    assert_array_equal(read_prototypes(Folder.at("model.zarr"))[1], whole.means_)
+    assert_array_equal(WeightedBernoulliMixture.load("model.zarr").means_, whole.means_)
 
 
 def test_wrong_calls_name_a_remedy_and_keep_the_model():
     call("shapes fit masks.zarr -o model.zarr -k 2")
     assert "--overwrite" in call("shapes fit masks.zarr -o model.zarr -k 3", 2)
     assert "there are 400" in call("shapes fit masks.zarr -o model.zarr -k 401 --overwrite", 2)
-    assert len(read_prototypes(Folder.at("model.zarr"))[0]) == 2
+    assert WeightedBernoulliMixture.load("model.zarr").n_components == 2
     call("masks ingest a.npy -o small.zarr --shape 6x6")
     assert "--shape 12x13" in call("shapes score small.zarr --model model.zarr -o scores.csv", 2)
     assert "is a folder" in call("shapes score masks.zarr --model model.zarr -o model.zarr", 2)

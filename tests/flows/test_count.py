@@ -9,7 +9,6 @@ from click.testing import CliRunner
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
-from dask_sbc.flows.counting import placing
 from tests.conftest import worker_processes
 from tests.support import browser as chromium
 from tests.support import plaza, stores, synthetic
@@ -72,7 +71,7 @@ def test_the_motchallenge_file_counts_from_one(folder):
     assert ours["item"][0] == "'=crowd.mp4"
 
 
-def test_a_second_run_does_nothing_and_other_marks_place_nothing_again(folder, counts):
+def test_a_second_run_does_nothing_and_other_lines_reuse_the_detections(folder, counts):
     before = stores.stamps(counts, "**/*.csv") | (placed := stores.stamps(counts, "work/*/0.npz"))
     again(folder, counts)
     assert before.items() <= stores.stamps(counts).items()
@@ -125,12 +124,12 @@ def test_a_fast_camera_has_a_row_and_boxes_for_each_frame(folder, tmp_path, clie
 
 
 def test_short_spans_on_worker_processes_give_the_same_and_resume(folder, tmp_path, monkeypatch, client):
-    monkeypatch.setattr(placing, "SPAN_FRAMES", 25)
+    monkeypatch.setattr("dask_sbc.flows.count.SPAN_FRAMES", 25)
     expected = again(folder, folder / "short", view=False)
     pd.testing.assert_frame_equal(expected.tracks, again(folder, folder / "counts").tracks)
     with worker_processes(2):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("dask_sbc.flows.counting.count._Counting._follow", interrupt)
+            patch.setattr("dask_sbc.flows.count._track", interrupt)
             again(folder, tmp_path, view=False)
         spans = sorted(tmp_path.glob("work/*/[1-9].npz"))
         assert len(spans) == 6

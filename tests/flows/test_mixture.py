@@ -17,12 +17,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Binarizer
 
 from dask_sbc import SbcError, WeightedBernoulliMixture
-from dask_sbc.flows.mixture import partitions as mask_partitions
-from dask_sbc.flows.mixture.em import Plan, fit_mixture
-from dask_sbc.flows.mixture.estimator import seed_of
-from dask_sbc.flows.mixture.partitions import Partitions
+from dask_sbc.flows.mixture import em
+from dask_sbc.flows.mixture.em import EMOptions, Partitions, fit_mixture
+from dask_sbc.flows.mixture.models import seed_of
 from dask_sbc.shapes.mixture import SMOOTHING, Mixture, expect, maximise, posterior
-from dask_sbc.shapes.packed import WHOLE, Projection, pack, pixel_sums
+from dask_sbc.shapes.packed import FIXED_ONE, LinearMap, pack, pixel_sums
 from tests.conftest import worker_processes
 from tests.support import naive_mixture as naive
 
@@ -47,7 +46,7 @@ def test_the_likelihood_and_one_step_equal_the_oracle(components, pixels):
     likelihoods = np.log(naive.joint(*arguments).sum(axis=1))
     assert_allclose(posterior(pack(masks), mixture.log_joint())[1], likelihoods, atol=1e-5)
     statistics = expect(pack(masks), mixture.log_joint())
-    assert statistics.likelihood / WHOLE == pytest.approx(likelihoods.sum())
+    assert statistics.likelihood / FIXED_ONE == pytest.approx(likelihoods.sum())
     stepped, (weights, means) = maximise(statistics, mixture.pixel_weights), naive.em_step(*arguments, SMOOTHING)
     assert_allclose(stepped.weights, weights, atol=1e-6)
     assert_allclose(stepped.means, means, atol=1e-5)
@@ -56,8 +55,8 @@ def test_the_likelihood_and_one_step_equal_the_oracle(components, pixels):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_kernels_do_not_overflow_on_full_masks(sign):
     words = pack(np.ones((5000, 130), bool))
-    assert_allclose(Projection(np.full((2, 130), sign * 7.0), np.zeros(2))(words), sign * 910)
-    assert_array_equal(pixel_sums(words, np.full((5000, 1), WHOLE, np.int32))[0, :130], 5000 * WHOLE)
+    assert_allclose(LinearMap(np.full((2, 130), sign * 7.0), np.zeros(2))(words), sign * 910)
+    assert_array_equal(pixel_sums(words, np.full((5000, 1), FIXED_ONE, np.int32))[0, :130], 5000 * FIXED_ONE)
 
 
 def test_integer_weights_equal_duplicated_pixels():
@@ -103,8 +102,8 @@ def test_restarts_keep_the_most_likely():
 @pytest.mark.parametrize("kind", ["dask", "ragged", "filtered", "zarr", "bytes", "unheld"])
 def test_chunked_equals_whole(kind, monkeypatch):
     whole = fitted(MASKS)
-    monkeypatch.setattr(mask_partitions, "_PARTITION_MASKS", 290)
-    monkeypatch.setattr(mask_partitions, "_MEMORY_SHARE", 0 if kind == "unheld" else 0.3)
+    monkeypatch.setattr(em, "_PARTITION_MASKS", 290)
+    monkeypatch.setattr(em, "_MEMORY_SHARE", 0 if kind == "unheld" else 0.3)
     masks = {
         "ragged": lambda: da.from_array(MASKS, ((1, 0, 2999), 5, 4)),
         "filtered": lambda: da.from_array(MASKS, 700)[da.ones(3000, chunks=700, dtype=bool)],
@@ -134,7 +133,9 @@ def test_workers_and_their_death_change_nothing():
         with get_task_stream(client) as stream:
             assert_array_equal(fitted(MASKS).means_, expected.means_)
         assert len({task["worker"] for task in stream.data if str(task["key"]).startswith("sbc-em")}) == 2
-        em_state = fit_mixture(Partitions.of(MASKS).persisted(), Plan(4, "variance", 1, 5, 0, seed_of(0)), Killer())
+        em_state = fit_mixture(
+            Partitions.of(MASKS).persisted(), EMOptions(4, "variance", 1, 5, 0, seed_of(0)), Killer()
+        )
         assert_array_equal(em_state.history, expected.history_)
         client.wait_for_workers(2)
         client.retire_workers(list(client.nthreads())[:1], close_workers=True)

@@ -9,8 +9,9 @@ from scipy import ndimage
 import dask_sbc as sbc
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode
 from dask_sbc.flows.masks.extract import extract_masks
-from dask_sbc.flows.mixture.models import Fitting, fit_shapes
+from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.shapes.prior import ShapePrior
+from dask_sbc.store.shape_model import MixtureOptions
 from tests.support import synthetic
 
 
@@ -75,7 +76,7 @@ def test_a_prior_from_other_items_raises_the_lower_bound(client, tmp_path, tempo
     reference = sbc.fit({str(i): item for i, item in enumerate(held)}, tmp_path / "ref")
     sbc.score({str(seed): patchwork(seed) for seed in range(6)}, reference, tmp_path / "seen")
     extract_masks(tmp_path / "seen", tmp_path / "masks", shape=(8, 8))
-    fit_shapes(tmp_path / "masks", tmp_path / "model", Fitting(2, "uniform", 1, 20, 1e-3, 0))
+    fit_shapes(tmp_path / "masks", tmp_path / "model", MixtureOptions(2, "uniform", 1, 20, 1e-3, 0))
     plain = sbc.score({"q": patchwork(9)}, reference, tmp_path / "out")["q"]
     priced = sbc.score({"q": patchwork(9)}, reference, tmp_path / "out", shape_prior=tmp_path / "model")["q"]
     regions = priced.regions()

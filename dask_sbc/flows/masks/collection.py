@@ -1,90 +1,76 @@
-"""Filling a masks store from jobs whose number of masks is not known beforehand.
+"""Filling a masks store from sources whose number of masks is not known beforehand.
 
-Each job writes its masks to part files, which an interrupted run reuses. Then one task for each chunk of the store's
-array copies that chunk's masks from the part files.
+First each task writes its masks to part files, and a checkpoint that lists them. Then one task for each chunk of the
+store's array copies that chunk's masks from the part files.
 """
 
 import math
-from bisect import bisect_right
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, chain, pairwise
-from typing import NamedTuple, Protocol
+from functools import lru_cache, partial
+from itertools import chain, groupby
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
-from dask_sbc.cluster.jobs import Work, graph_of, map_items, submit
-from dask_sbc.cluster.run import Run, record_idle_run, running
-from dask_sbc.errors import SbcError, blaming
+from dask_sbc.batching import batched_by_weight
+from dask_sbc.cluster.jobs import Work, each, map_items, submit
+from dask_sbc.cluster.run import Run
+from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, run_job, write_checkpoint
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.inputs.finding import Inputs
+from dask_sbc.media.source import Source
 from dask_sbc.shapes.packed import pack, unpack
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.masks import (
-    Collection,
+    MaskCollection,
+    MaskOrigin,
     Masks,
     MasksManifest,
-    Origin,
-    mask_array,
     origin_tables,
     read_origins,
     shape_text,
 )
 from dask_sbc.store.writer import Writer, writing
 
+MaskStream = Iterator[tuple[np.ndarray, MaskOrigin]]
 MAX_GRID = 2**22
 _PARTS = "parts"
 _PART_PIXELS, _PART_MASKS = 2**24, 2**14
 
 
-class Partition(Protocol):
-    """Some of one source's masks. If any partition of a source fails, the whole source is left out."""
+class MaskReader(NamedTuple):
+    """Reads some of a source's masks. `key` is a hash of all that decides them, and `load` its fraction of a task."""
 
-    @property
-    def name(self) -> str:
-        """The source's name."""
-
-    @property
-    def key(self) -> str:
-        """A hash of everything that decides its masks."""
-
-    def masks(self) -> Iterator[tuple[np.ndarray, Origin]]: ...
+    source: Source
+    key: str
+    read: Callable[[], MaskStream]
+    load: float = 1
+    checkpoint: Folder | None = None
 
 
-Job = Sequence[Partition]
+class MasksRequest(NamedTuple):
+    """What a command puts into a store. `key` is a hash of its sources and `rules`, and `if_empty` an error message."""
+
+    command: str
+    key: str
+    rules: object
+    inputs: Inputs
+    readers: Callable[[Job], Iterable[MaskReader]]
+    if_empty: str
 
 
-class _MaskRows(msgspec.Struct, frozen=True):
-    """`count` consecutive masks of one source, from row `start` of the part file `part`."""
+class _PartRows(NamedTuple):
+    """Consecutive masks of one source, in the rows from `start` to `stop` of the part file `part`."""
 
     source: str
     shape: tuple[int, ...]
     part: str
     start: int
-    count: int
-
-
-class _JobResult(msgspec.Struct):
-    """Where a job put its masks, and the error of each source that failed. It is stored under these field names."""
-
-    stretches: list[_MaskRows] = []
-    failed: dict[str, str] = {}
-
-
-class Request(NamedTuple):
-    """What `collect` is to put into a store.
-
-    `key` is a hash of the sources and settings. `jobs` lists the work, and adds the errors of unusable sources to the
-    dict that it is given. `if_empty` is the error if no mask is found. `settings` go into the run's record, and `sees`
-    are the URLs that workers must be able to read.
-    """
-
-    command: str
-    key: str
-    jobs: Callable[[Run, dict[str, str]], Iterable[Job]]
-    if_empty: str
-    settings: dict[str, object]
-    sees: Sequence[str]
+    stop: int
 
 
 def check_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -93,143 +79,109 @@ def check_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(int, shape))
 
 
-def collect(request: Request, folder: Folder, overwrite: bool) -> Masks:
-    """Run the request's jobs and write their masks to the store, unless it already holds them.
-
-    With `overwrite`, the old masks are kept until all the new ones have been read.
-    """
+def write_masks(request: MasksRequest, folder: Folder, overwrite: bool) -> Masks:
+    """Fill the store, unless it is current. With `overwrite`, old masks are kept until all new ones have been read."""
     with writing(folder, MasksManifest()) as writer:
-        held = writer.manifest.collection
-        if held is not None and held.key != request.key and not overwrite:
+        manifest, inputs = writer.manifest, request.inputs
+        if manifest.collection and manifest.collection.key != request.key and not overwrite:
             raise SbcError(f"{folder}: holds masks of other sources or settings; pass --overwrite, or another output")
-        if held is None or overwrite or writer.manifest.failed:
-            sees = [folder.url, *request.sees]
-            with running(request.command, output=folder, settings=request.settings, sees=sees) as run:
-                failed: dict[str, str] = {}
-                row_ranges = _run_jobs(run, list(request.jobs(run, failed)), folder / _PARTS, failed)
-                for cause in failed.values():
-                    run.fail(cause)
-                if not row_ranges:
-                    raise SbcError(next(iter(failed.values()), request.if_empty))
-                _assemble(run, writer, Collection(request.key, *_extent(row_ranges)), row_ranges)
-                run.metrics.items_done = len({rows.source for rows in row_ranges})
-            writer.manifest.failed = failed
-            writer.commit()
-        else:
-            record_idle_run(request.command, folder, request.settings, len(set(request.sees)))
+        is_current, failed = bool(manifest.collection) and not (overwrite or manifest.failed), dict(manifest.failed)
+        settings, sees = {"rules": request.rules}, [folder.url, *(source.url for source in inputs.sources)]
+        with run_job(
+            request.command, inputs, writer, is_current=lambda _: is_current, settings=settings, sees=sees
+        ) as job:
+            try:
+                if not is_current:
+                    rows = _read_all(job, request.readers(job), folder / _PARTS)
+                    if not rows:
+                        raise SbcError(next(iter(job.failed.values()), request.if_empty))
+                    _assemble(job.run, writer, request.key, rows)
+                    failed = job.failed
+            finally:  # the stored failures describe the stored masks, not a run that left them as they were
+                manifest.failed, manifest.failed_urls = failed, {}
         folder.remove(_PARTS)
     return Masks(folder.url)
 
 
-def _run_jobs(run: Run, jobs: list[Job], parts: Folder, failed: dict[str, str]) -> list[_MaskRows]:
-    run.begin("Reading masks", sum(map(len, jobs)))
-    places = {id(partition): place for place, partition in enumerate(chain.from_iterable(jobs))}
-    found: dict[int, list[_MaskRows]] = {}
-    for partition, result in map_items(
-        run.client,
-        Work(lambda client, job: submit(client, "masks", _results_by_partition, job, parts)),
-        chain.from_iterable(jobs),
-        batches=lambda _: map(list, jobs),
-        blame=lambda partition: partition.name,
-        on_error=lambda partition, crash: failed.update({partition.name: str(crash)}),
-    ):
-        found[places[id(partition)]] = result.stretches
-        failed.update(result.failed)
-        run.advance()
-    return [rows for place in sorted(found) for rows in found[place] if rows.source not in failed]
+def _read_all(job: Job, readers: Iterable[MaskReader], parts: Folder) -> list[_PartRows]:
+    """Write the part files, and list their rows in the readers' order. A source with a failed reader is left out."""
+    by_source: dict[Source, list[MaskReader]] = {}
+    for batch in batched_by_weight(readers, attrgetter("load"), 1):
+        checkpoint = parts / f"{key_of([reader.key for reader in batch])}.json"
+        for reader in batch:
+            by_source.setdefault(reader.source, []).append(reader._replace(checkpoint=checkpoint))
+    plans = [
+        ItemPlan(source, source, [Subtask(reader, 1 / len(own), reader.checkpoint) for reader in own])
+        for source, own in by_source.items()
+    ]
+    listing = lru_cache(1)(partial(read_checkpoint, dict[str, list[_PartRows]]))
+
+    def restore(subtask: Subtask) -> list[_PartRows] | SbcError:
+        return listing(Subtask(None, 1, subtask.checkpoint)).get(subtask.argument.key, SbcError("it has failed before"))
+
+    def batches(due: Iterable[MaskReader]) -> Iterator[list[MaskReader]]:
+        return (list(batch) for _, batch in groupby(due, attrgetter("checkpoint")))
+
+    work, found = Work(lambda client, batch: submit(client, "masks", _write_parts, batch, parts)), {}
+    for source, results in job.map("Reading masks", work, plans, batches=batches, restore=restore):
+        found[source] = list(chain(*results))
+        job.done(source)
+    return [rows for source in by_source for rows in found.get(source, ())]
 
 
-def _results_by_partition(job: Job, parts: Folder) -> list[_JobResult]:
-    """One result for each partition. A job's masks are stored together, so the first result covers them all."""
-    return [_run_job(job, parts), *(_JobResult() for _ in job[1:])]
+def _write_parts(readers: list[MaskReader], parts: Folder) -> list[list[_PartRows] | SbcError]:
+    """Write a batch's masks to shared part files and then its checkpoint. Returns each reader's rows or error."""
+    rows: dict[str, list[_PartRows]] = {reader.key: [] for reader in readers}
+    errors: dict[str, SbcError] = {}
+
+    def stream() -> Iterator[tuple[str, np.ndarray, MaskOrigin]]:
+        for reader in readers:
+            try:
+                yield from ((reader.key, *found) for found in reader.read())
+            except SbcError as error:
+                errors[reader.key] = SbcError(str(error))
+
+    for shape, alike in groupby(stream(), lambda one: one[1].shape):
+        for batch in batched_by_weight(alike, lambda one: max(one[1].size, _PART_PIXELS / _PART_MASKS), _PART_PIXELS):
+            (keys, masks, origins), part = zip(*batch, strict=True), f"{uuid.uuid4().hex}.npz"
+            parts.write_tables(part, {"words": pack(np.stack(masks)), **origin_tables(origins)})
+            for key in set(keys):
+                start = keys.index(key)
+                rows[key].append(_PartRows(origins[start].source, shape, part, start, start + keys.count(key)))
+    assert readers[0].checkpoint is not None
+    write_checkpoint(readers[0].checkpoint, {key: own for key, own in rows.items() if key not in errors})
+    return list((rows | errors).values())
 
 
-def _run_job(job: Job, parts: Folder) -> _JobResult:
-    key = key_of([partition.key for partition in job])
-    if parts.exists(f"{key}.json"):
-        with blaming(parts / f"{key}.json", "be read, it is damaged", msgspec.DecodeError):
-            return msgspec.json.decode(parts.read(f"{key}.json"), type=_JobResult)
-    result = _JobResult()
-    for number, batch in enumerate(_batches(_masks_of(job, result.failed))):
-        masks, origins = zip(*batch, strict=True)
-        part = f"{key}-{number}.npz"
-        parts.write_tables(part, {"words": pack(np.stack(masks)), **origin_tables(origins)})
-        edges = [i for i in range(len(batch) + 1) if i in (0, len(batch)) or origins[i].source != origins[i - 1].source]
-        result.stretches += [
-            _MaskRows(origins[start].source, masks[0].shape, part, start, stop - start)
-            for start, stop in pairwise(edges)
-        ]
-    if not result.failed:
-        parts.write(f"{key}.json", msgspec.json.encode(result))
-    return result
-
-
-def _masks_of(job: Job, failed: dict[str, str]) -> Iterator[tuple[np.ndarray, Origin]]:
-    for partition in job:
-        try:
-            yield from partition.masks()
-        except SbcError as error:
-            failed[partition.name] = str(error)
-
-
-def _batches(masks: Iterable[tuple[np.ndarray, Origin]]) -> Iterator[list[tuple[np.ndarray, Origin]]]:
-    batch: list[tuple[np.ndarray, Origin]] = []
-    for mask, origin in masks:
-        if batch and (mask.shape != batch[0][0].shape or len(batch) >= min(_PART_MASKS, _PART_PIXELS / mask.size)):
-            yield batch
-            batch = []
-        batch.append((mask, origin))
-    if batch:
-        yield batch
-
-
-def _extent(row_ranges: list[_MaskRows]) -> tuple[int, tuple[int, ...]]:
-    """The number of masks and their shape, which must be the same for all."""
-    first = row_ranges[0]
-    if other := next((rows for rows in row_ranges if rows.shape != first.shape), None):
+def _assemble(run: Run, writer: Writer[MasksManifest], key: str, rows: list[_PartRows]) -> None:
+    """Replace the store's masks by these rows of the part files."""
+    folder, first = writer.folder, rows[0]
+    if other := next((one for one in rows if one.shape != first.shape), None):
         raise SbcError(
             f"{other.source}: is {shape_text(other.shape)}, and {first.source} is {shape_text(first.shape)}; "
             "bring them to one size with --shape"
         )
-    return sum(rows.count for rows in row_ranges), first.shape
-
-
-def _assemble(run: Run, writer: Writer[MasksManifest], collection: Collection, row_ranges: list[_MaskRows]) -> None:
-    folder, array = writer.folder, mask_array(writer.folder, collection)
-    writer.manifest.collection = None
+    collection = MaskCollection(key, sum(one.stop - one.start for one in rows), first.shape)
+    array, writer.manifest.collection = collection.array_in(folder), None
     writer.commit()
     folder.remove("masks")
     folder.remove("origins")
+    each_mask = ((one.part, row) for one in rows for row in range(one.start, one.stop))
+    chunks = enumerate(batched_by_weight(each_mask, lambda _: 1, array.rows_per_chunk))
     run.begin("Writing masks", collection.count)
-    for (_, rows), _ in map_items(
-        run.client,
-        graph_of(lambda chunk: submit(run.client, "gather-masks", _write_chunk, folder, array, *chunk)),
-        _chunks(row_ranges, array.rows_per_chunk),
-        blame=lambda _: f"{folder}: cannot be written",
-    ):
-        run.advance(sum(len(taken) for _, taken in rows))
+    work = each("gather-masks", _write_chunk, folder, array)
+    for (_, masks), _ in map_items(run.client, work, chunks, blame=lambda _: f"{folder}: cannot be written"):
+        run.advance(len(masks))
     array.write_metadata()
     writer.manifest.collection = collection
 
 
-def _chunks(row_ranges: list[_MaskRows], size: int) -> Iterator[tuple[int, list[tuple[str, range]]]]:
-    """For each chunk of `size` masks, the number of its first mask and the rows that it takes from each part file."""
-    edges = [0, *accumulate(rows.count for rows in row_ranges)]
-    for start in range(0, edges[-1], size):
-        rows = []
-        for i in range(bisect_right(edges, start) - 1, min(len(row_ranges), bisect_right(edges, start + size - 1))):
-            whole = range(row_ranges[i].start, row_ranges[i].start + row_ranges[i].count)
-            rows.append((row_ranges[i].part, whole[max(0, start - edges[i]) : start + size - edges[i]]))
-        yield start, rows
-
-
-def _write_chunk(folder: Folder, array: StoredArray, start: int, rows: list[tuple[str, range]]) -> None:
-    by_part: dict[str, list[int]] = {}
-    for part, taken in rows:
-        by_part.setdefault(part, []).extend(taken)
-    words, origins = [], []
-    for part, numbers in by_part.items():
-        words.append((folder / _PARTS).read_tables(part, "words")[0][:, numbers])
-        origins += read_origins(folder / _PARTS, part, numbers)
+def _write_chunk(chunk: tuple[int, list[tuple[str, int]]], folder: Folder, array: StoredArray) -> None:
+    """Write one chunk of the array and its origins, given its number and each mask's part file and row."""
+    start, words, origins = chunk[0] * array.rows_per_chunk, [], []
+    for part, masks in groupby(chunk[1], itemgetter(0)):
+        rows = [row for _, row in masks]
+        words.append((folder / _PARTS).read_tables(part, "words")[0][:, rows])
+        origins += read_origins(folder / _PARTS, part, rows)
     array.write_rows(start, unpack(np.hstack(words), math.prod(array.shape[1:])).reshape(-1, *array.shape[1:]))
     folder.write_tables(f"origins/{start}.npz", origin_tables(origins))

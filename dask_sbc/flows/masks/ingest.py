@@ -1,34 +1,35 @@
 """`masks ingest`: mask images and arrays into one store."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from dask_sbc.cluster.runner import Job
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.flows.inputs.finding import foreign_arrays
-from dask_sbc.flows.masks.collection import MAX_GRID, Job, Request, check_shape, collect
+from dask_sbc.flows.inputs.finding import Inputs, foreign_arrays
+from dask_sbc.flows.masks.collection import MAX_GRID, MaskReader, MasksRequest, MaskStream, check_shape, write_masks
 from dask_sbc.media.arrays import ARRAY_ERRORS, open_array
 from dask_sbc.media.listing import IMAGE_SUFFIXES, Entry, list_entries, once_each
 from dask_sbc.media.masks import archive_rows, archive_shapes, binary, read_pages
-from dask_sbc.media.source import Location, absolute_url
+from dask_sbc.media.source import Location, Source, absolute_url
 from dask_sbc.shapes.grid import bounding_box, centre
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, kind_of
-from dask_sbc.store.masks import Masks, Origin, shape_text
+from dask_sbc.store.masks import MaskOrigin, Masks, shape_text
 
 _SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}
-_IMAGES_PER_JOB = 128
-_PICTURE_SIDE = 8  # from here on, (H, W, channels) is likelier than a stack of masks so thin
-_READ_PIXELS, _JOB_READS = 2**22, 8
+_IMAGES_PER_TASK = 128
+_PICTURE_SIDE = 8  # with sides this long, (H, W, 1 or 3) is taken for a picture, not for a stack of thin masks
+_READ_PIXELS, _READS_PER_TASK = 2**22, 8
 
 
 @dataclass(frozen=True)
-class _Rules:
+class _IngestRules:
     shape: tuple[int, ...] | None
     threshold: float | None
     volumes: bool
@@ -48,54 +49,14 @@ class _Rules:
             raise SbcError(f"{label}: masks of {shape_text(stacked[1:])} are too large to model; pass --shape")
         return stacked
 
-    def placed(self, masks: np.ndarray, name: str, first: int | None) -> Iterator[tuple[np.ndarray, Origin]]:
+    def with_origins(self, masks: np.ndarray, name: str, first: int | None) -> MaskStream:
         """Yield each mask, resampled if a shape was asked for, with its origin. A stack is numbered from `first`."""
         for number, mask in enumerate(masks, first or 0):
             box = (0, 0, mask.shape[-1], mask.shape[-2])
             if self.shape is not None:
                 *_, y, x = bounding_box(mask)
                 mask, box = centre(mask, self.shape), (x.start, y.start, x.stop, y.stop)
-            yield mask, Origin(name if first is None else f"{name}/{number}", name, number, *box)
-
-
-@dataclass(frozen=True)
-class _File:
-    """A partition of a mask file: an image, the array `member` of an .npz file, or `rows` of another array."""
-
-    entry: Entry
-    rules: _Rules
-    shape: tuple[int, ...] | None = None
-    member: str | None = None
-    rows: tuple[int, int] = (0, 0)
-
-    @property
-    def name(self) -> str:
-        return self.entry.name if self.member is None else f"{self.entry.name}/{self.member}"
-
-    @property
-    def key(self) -> str:
-        return key_of(self)
-
-    def masks(self) -> Iterator[tuple[np.ndarray, Origin]]:
-        if self.shape is None:
-            pages = read_pages(self.entry.url, self.rules.threshold)
-            masks = pages.reshape(self.rules.stacked(pages.shape, self.entry.url))
-            yield from self.rules.placed(masks, self.name, None if len(masks) == 1 else 0)
-            return
-        label = self.entry.url if self.member is None else f"{self.entry.url}: {self.member}"
-        stacked, first = self.rules.stacked(self.shape, label), self.rows[0]
-        for values in self._batches(self.shape[0] if stacked[0] == 1 else _rows_per_read(stacked)):
-            masks = binary(values.reshape(-1, *stacked[1:]), label, self.rules.threshold)
-            yield from self.rules.placed(masks, self.name, None if stacked[0] == 1 else first)
-            first += len(masks)
-
-    def _batches(self, step: int) -> Iterator[np.ndarray]:
-        if self.member is not None:
-            yield from archive_rows(self.entry.url, self.member, step)
-            return
-        array, (start, stop) = open_array(self.entry.url), self.rows
-        with blaming(self.entry.url, "be read", *ARRAY_ERRORS):
-            yield from (np.asarray(array[first : min(first + step, stop)]) for first in range(start, stop, step))
+            yield mask, MaskOrigin(name if first is None else f"{name}/{number}", name, number, *box)
 
 
 def ingest_masks(
@@ -129,17 +90,23 @@ def ingest_masks(
     """
     if threshold is not None and not (isinstance(threshold, Real) and math.isfinite(threshold)):
         raise SbcError(f"--threshold must be a number, not {threshold!r}")
-    rules = _Rules(None if shape is None else check_shape(shape), threshold, volumes)
+    rules = _IngestRules(None if shape is None else check_shape(shape), threshold, volumes)
     entries = _entries(list(sources) if isinstance(sources, list | tuple) else [sources], root)
-    request = Request(
-        "masks ingest",
-        key_of(entries, rules),
-        lambda _, failed: _jobs(entries, rules, failed),
-        f"{entries[0].url}: holds no masks; give arrays of shape (n, H, W) or (n, T, H, W)",
-        {"rules": rules},
-        [entry.url for entry in entries],
-    )
-    return collect(request, Folder.at(output), overwrite)
+    inputs = Inputs()
+    for entry in entries:
+        is_array = entry.is_zarr or entry.suffix in (".npy", ".npz")
+        inputs.sources.append(Source(entry.name, "array" if is_array else "image", entry.url, entry.revision))
+
+    def readers(job: Job) -> Iterator[MaskReader]:
+        for source in job.sources:
+            try:
+                yield from _readers(source, rules)
+            except SbcError as error:
+                job.fail(source, error)
+
+    if_empty = f"{entries[0].url}: holds no masks; give arrays of shape (n, H, W) or (n, T, H, W)"
+    request = MasksRequest("masks ingest", key_of(entries, rules), rules, inputs, readers, if_empty)
+    return write_masks(request, Folder.at(output), overwrite)
 
 
 def _entries(sources: list[Any], root: Location | None) -> list[Entry]:
@@ -160,30 +127,47 @@ def _entries(sources: list[Any], root: Location | None) -> list[Entry]:
     return list(by_name.values())
 
 
-def _rows_per_read(stacked: tuple[int, ...]) -> int:
-    return max(1, _READ_PIXELS // math.prod(stacked[1:]))
+def _readers(source: Source, rules: _IngestRules) -> Iterator[MaskReader]:
+    """One reader for an image, one for each array of an .npz file, or one for each run of rows of another array."""
+    key = partial(key_of, source, rules)
+    if source.kind == "image":
+        yield MaskReader(source, key(), partial(_read_image, source, rules), 1 / _IMAGES_PER_TASK)
+    elif source.url.lower().endswith(".npz"):
+        for member, shape in archive_shapes(source.url).items():
+            if len(shape) > 1:  # arrays of one axis are labels and the like
+                own = replace(source, name=f"{source.name}/{member}")
+                yield MaskReader(own, key(member), partial(_read_array, own, rules, shape, member, range(shape[0])))
+    else:
+        shape = tuple(open_array(source.url).shape)
+        rows, step = range(shape[0]), _READS_PER_TASK * _rows_per_read(shape, rules.stacked(shape, source.url))
+        for start in rows[::step]:
+            yield MaskReader(source, key(start), partial(_read_array, source, rules, shape, None, rows[start:][:step]))
 
 
-def _jobs(entries: Iterable[Entry], rules: _Rules, failed: dict[str, str]) -> Iterator[Job]:
-    for is_array, group in groupby(entries, lambda entry: entry.is_zarr or entry.suffix in (".npy", ".npz")):
-        alike = list(group)
-        if not is_array:
-            for start in range(0, len(alike), _IMAGES_PER_JOB):
-                yield [_File(entry, rules) for entry in alike[start : start + _IMAGES_PER_JOB]]
-            continue
-        for entry in alike:
-            try:
-                yield from ([partition] for partition in _partitions(entry, rules))
-            except SbcError as error:
-                failed[entry.name] = str(error)
+def _rows_per_read(shape: tuple[int, ...], stacked: tuple[int, ...]) -> int:
+    """How much of an array's first axis to read at once. That is all of it if the array is a single mask."""
+    return shape[0] if stacked[0] == 1 else max(1, _READ_PIXELS // math.prod(stacked[1:]))
 
 
-def _partitions(entry: Entry, rules: _Rules) -> list[_File]:
-    if entry.suffix == ".npz":  # its arrays of one axis are labels and the like
-        return [_File(entry, rules, shape, key) for key, shape in archive_shapes(entry.url).items() if len(shape) > 1]
-    shape = tuple(open_array(entry.url).shape)
-    stacked = rules.stacked(shape, entry.url)
-    step = shape[0] if stacked[0] == 1 else _JOB_READS * _rows_per_read(stacked)
-    return [
-        _File(entry, rules, shape, None, (start, min(start + step, shape[0]))) for start in range(0, shape[0], step)
-    ]
+def _read_image(source: Source, rules: _IngestRules) -> MaskStream:
+    pages = read_pages(source.url, rules.threshold)
+    masks = pages.reshape(rules.stacked(pages.shape, source.url))
+    return rules.with_origins(masks, source.name, None if len(masks) == 1 else 0)
+
+
+def _read_array(
+    source: Source, rules: _IngestRules, shape: tuple[int, ...], member: str | None, rows: range
+) -> MaskStream:
+    label = source.url if member is None else f"{source.url}: {member}"
+    stacked = rules.stacked(shape, label)
+    step = _rows_per_read(shape, stacked)
+    batches = _array_rows(source.url, rows, step) if member is None else archive_rows(source.url, member, step)
+    for number, values in enumerate(batches):
+        masks = binary(values.reshape(-1, *stacked[1:]), label, rules.threshold)
+        yield from rules.with_origins(masks, source.name, None if stacked[0] == 1 else rows[number * step])
+
+
+def _array_rows(url: str, rows: range, step: int) -> Iterator[np.ndarray]:
+    array = open_array(url)
+    with blaming(url, "be read", *ARRAY_ERRORS):
+        yield from (np.asarray(array[start : min(start + step, rows.stop)]) for start in rows[::step])

@@ -1,31 +1,191 @@
-"""Distributed EM: workers compute the statistics of their partitions, and only those and the parameters travel."""
+"""Distributed EM. The masks are split into packed partitions, whose statistics the workers compute and add up.
+
+Only the statistics and the parameters travel.
+"""
 
 import logging
 import math
+import operator
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from numbers import Integral, Real
 from typing import Any, Protocol
 
+import dask
+import dask.array as da
 import numpy as np
+import zarr
+from dask.delayed import Delayed
+from dask.system import CPU_COUNT
+from distributed import Client
+from distributed.system import MEMORY_LIMIT
 
+from dask_sbc.cluster.connect import current_client
+from dask_sbc.cluster.jobs import result_of
+from dask_sbc.cluster.task import Task
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.mixture.partitions import Partitions
-from dask_sbc.shapes.mixture import Mixture, expect, maximise, total_likelihood
-from dask_sbc.shapes.packed import WHOLE
-from dask_sbc.shapes.start import InitialStatistics, start
+from dask_sbc.media.arrays import open_array, path_of
+from dask_sbc.media.masks import binary
+from dask_sbc.shapes.mixture import InitialStatistics, Mixture, expect, initialise, maximise, total_likelihood
+from dask_sbc.shapes.packed import FIXED_ONE, pack
 from dask_sbc.store.masks import shape_text
 
 logger = logging.getLogger(__name__)
-MOST_COMPONENTS = 64
-_CANDIDATE_COMPONENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, MOST_COMPONENTS)
+_MAX_COMPONENTS = 64
+_CANDIDATE_COMPONENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, _MAX_COMPONENTS)
 NOT_CONVERGED = "EM has not converged after {} iterations; allow more, or raise the tolerance"
 _HELD_OUT = 0.2
 _MIN_GAIN = 0.002  # of the code length
 _PATIENCE = 2
+_PARTITION_PIXELS, _PARTITION_MASKS, _FEWEST_MASKS = 2**26, 2**16, 1024
+_READ_PIXELS = 2**22
+_FAN_IN = 8
+_MEMORY_SHARE = 0.3
 
 
 @dataclass(frozen=True)
-class Plan:
+class Partitions:
+    """Masks of one `shape` in consecutive partitions: the task that packs each, and its number of masks."""
+
+    tasks: list[Delayed]
+    sizes: list[int]
+    shape: tuple[int, ...]
+    client: Client | None
+
+    @classmethod
+    def of(cls, masks: Any) -> "Partitions":
+        """Partition a NumPy, Dask or zarr array. Sizes follow the number of threads, and change no result."""
+        client, count, pixels = current_client(), masks.shape[0], math.prod(masks.shape[1:])
+        threads = CPU_COUNT if client is None else max(1, sum(client.nthreads().values()))
+        size = max(
+            1, min(_PARTITION_PIXELS // pixels, _PARTITION_MASKS, max(_FEWEST_MASKS, -(-count // (2 * threads))))
+        )
+        partitions = _joined_blocks(masks, size) if isinstance(masks, da.Array) else _slices(masks, size, client)
+        tasks, sizes = zip(*partitions, strict=True)
+        return cls(list(tasks), list(sizes), tuple(masks.shape[1:]), client)
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.shape)
+
+    def persisted(self) -> "Partitions":
+        """Keep the partitions in memory if they fit with room to spare. If not, every pass reads them again."""
+        memory = MEMORY_LIMIT
+        if self.client is not None:
+            workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
+            memory = sum(worker["memory_limit"] or MEMORY_LIMIT for worker in workers) or memory
+        if sum(self.sizes) * self.pixels / 8 > _MEMORY_SHARE * memory:
+            return self
+        tasks = dask.persist(*self.tasks) if self.client is None else self.client.persist(self.tasks)
+        return replace(self, tasks=list(tasks))
+
+    def split(self, share: float) -> tuple["Partitions", "Partitions"]:
+        """Split into training and held-out masks. The held-out `share` is spread evenly."""
+        runs = list(zip(self.tasks, np.cumsum([0, *self.sizes[:-1]]).tolist(), self.sizes, strict=True))
+        rest, chosen = (
+            replace(
+                self,
+                tasks=[_task("split", _select, task, start, share, side) for task, start, _ in runs],
+                sizes=[int((_is_held_out(start, size, share) == side).sum()) for _, start, size in runs],
+            )
+            for side in (False, True)
+        )
+        return rest, chosen
+
+    def map(self, name: str, function: Callable[..., Any], *arguments: Any) -> list[Delayed]:
+        """Tasks of `function(words, *arguments)`, one for each partition. The arguments are sent only once."""
+        shared = [_node("parameters", argument) for argument in arguments]
+        return [_task(name, function, task, *shared) for task in self.tasks]
+
+    def sum(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Compute the sum of `map`'s results, by a tree reduction."""
+        level = self.map(name, function, *arguments)
+        while len(level) > 1:
+            level = [_task("reduce", _add, *level[i : i + _FAN_IN]) for i in range(0, len(level), _FAN_IN)]
+        return self.compute(level)[0]
+
+    def compute(self, tasks: Sequence[Delayed]) -> list[Any]:
+        if self.client is None:
+            return list(dask.compute(*tasks))
+        return [result_of(future) for future in self.client.compute(list(tasks), retries=1)]
+
+
+def _task(name: str, function: Callable[..., Any], *arguments: Any) -> Delayed:
+    key = f"sbc-{name}-{uuid.uuid4().hex}"
+    task: Delayed = dask.delayed(Task(function))(*arguments, dask_key_name=key)
+    return task
+
+
+def _node(name: str, value: Any) -> Delayed:
+    node: Delayed = dask.delayed(value, name=f"sbc-{name}-{uuid.uuid4().hex}", traverse=False)
+    return node
+
+
+def _add(*terms: Any) -> Any:
+    return reduce(operator.add, terms)
+
+
+def _is_held_out(start: int, count: int, share: float) -> np.ndarray:
+    # Steps of the golden ratio cannot alias with a period in the order of the masks.
+    return (np.arange(start, start + count) + 1) * 0.6180339887498949 % 1 < share
+
+
+def _select(words: np.ndarray, start: int, share: float, side: bool) -> np.ndarray:
+    return words.compress(_is_held_out(start, words.shape[1], share) == side, axis=1)
+
+
+def _chunk_rows(masks: Any) -> int:
+    return 1 if isinstance(masks, np.ndarray) else int(masks.chunks[0])
+
+
+def _read(masks: Any, start: int = 0, stop: int | None = None) -> np.ndarray:
+    """Read and pack masks a few chunks at a time, so that a whole partition is never in memory unpacked.
+
+    An array on disk is opened anew. If it were sent, a worker that could not see it would read it as empty.
+    """
+    masks = open_array(masks) if isinstance(masks, str) else masks
+    stop, rows = masks.shape[0] if stop is None else stop, _chunk_rows(masks)
+    step = rows * max(1, _READ_PIXELS // (rows * math.prod(masks.shape[1:])))
+    pieces = (np.asarray(masks[first : min(first + step, stop)]) for first in range(start, stop, step))
+    return _join(*(pack(binary(piece, "masks", remedy="threshold them, as in masks > 0.5")) for piece in pieces))
+
+
+def _join(*pieces: np.ndarray) -> np.ndarray:
+    return np.hstack(pieces)
+
+
+def _slices(masks: Any, size: int, client: Client | None) -> Iterator[tuple[Delayed, int]]:
+    size = _chunk_rows(masks) * max(1, size // _chunk_rows(masks))
+    is_here = isinstance(masks, np.ndarray) or isinstance(getattr(masks, "store", None), zarr.storage.MemoryStore)
+    source = _node("masks", path_of(masks) or masks)
+    for start in range(0, masks.shape[0], size):
+        stop = min(start + size, masks.shape[0])
+        if is_here and client is not None:
+            # Not scattered: what came in a graph can be restored when its worker dies.
+            yield client.persist(_task("pack", _join, _node("words", _read(masks, start, stop)))), stop - start
+        else:
+            yield _task("pack", _read, source, start, stop), stop - start
+
+
+def _joined_blocks(masks: da.Array, size: int) -> Iterator[tuple[Delayed, int]]:
+    whole = masks.rechunk(dict.fromkeys(range(1, masks.ndim), -1))
+    pieces: list[Delayed] = []
+    count = 0
+    for block, rows in zip(whole.to_delayed().ravel(), whole.chunks[0], strict=True):
+        if pieces and count + rows > size:
+            yield _task("join", _join, *pieces), count
+            pieces, count = [], 0
+        if rows:
+            pieces.append(_task("pack", _read, block))
+            count += rows
+    if pieces:
+        yield _task("join", _join, *pieces), count
+
+
+@dataclass(frozen=True)
+class EMOptions:
     """The checked settings of one fit, as `WeightedBernoulliMixture` describes them."""
 
     components: int
@@ -57,85 +217,95 @@ class EMState:
     converged: bool = False
 
 
-class Checkpoint(Protocol):
-    """Storage for the state of each named initialisation, from which an interrupted fit resumes."""
+class EMCheckpoints(Protocol):
+    """Stores the state of each named initialisation, from which an interrupted fit resumes."""
 
     def resume(self, name: str) -> EMState | None: ...
 
-    def record(self, name: str, em_state: EMState) -> None: ...
+    def record(self, name: str, state: EMState) -> None: ...
 
 
-def initial_statistics(partitions: Partitions, components: int) -> InitialStatistics:
+def _initial_statistics(partitions: Partitions, components: int) -> InitialStatistics:
     initial: InitialStatistics = partitions.sum("survey", InitialStatistics.of, partitions.pixels, components)
     return initial
 
 
 def fit_mixture(
-    partitions: Partitions, plan: Plan, checkpoint: Checkpoint | None = None, label: str = "masks", advise: bool = True
+    partitions: Partitions,
+    options: EMOptions,
+    checkpoints: EMCheckpoints | None = None,
+    label: str = "masks",
+    warn_redundant: bool = True,
 ) -> EMState:
     """Run EM from each initialisation and return the most likely result, its components by falling weight.
 
-    With `advise`, warn of components that are not needed.
+    With `warn_redundant`, log the components that are empty or duplicates.
     """
-    initial = initial_statistics(partitions, plan.components)
-    if plan.components > len(initial.keys):
+    initial = _initial_statistics(partitions, options.components)
+    if options.components > len(initial.keys):
         raise SbcError(
-            f"{label}: {plan.components} components need as many distinct masks, and there are {len(initial.keys)}; "
+            f"{label}: {options.components} components need as many distinct masks, and there are {len(initial.keys)}; "
             "ask for fewer components, or add masks"
         )
-    best = _best_start(partitions, initial, plan, checkpoint, "fit")
+    best = _best_start(partitions, initial, options, checkpoints, "fit")
     order = np.argsort(-best.mixture.weights, kind="stable")
     mixture = replace(best.mixture, weights=best.mixture.weights[order], means=best.mixture.means[order])
-    if advise and len(redundant := np.flatnonzero(mixture.redundant(initial.masks))):
+    if warn_redundant and len(redundant := np.flatnonzero(mixture.redundant(initial.masks))):
         logger.warning("components %s are empty or repeat another; fewer would do", ", ".join(map(str, redundant)))
     return replace(best, mixture=mixture)
 
 
-def choose_components(partitions: Partitions, plan: Plan, checkpoint: Checkpoint) -> tuple[int, dict[int, float]]:
+def choose_components(
+    partitions: Partitions, options: EMOptions, checkpoints: EMCheckpoints
+) -> tuple[int, dict[int, float]]:
     """Choose K by held-out code length. Returns K, and the mean bits of a held-out mask for each K tried."""
     training, held_out = partitions.split(_HELD_OUT)
     chosen, bits = 1, dict[int, float]()
     if not sum(held_out.sizes):
         return chosen, bits
-    initial = initial_statistics(training, MOST_COMPONENTS)
+    initial = _initial_statistics(training, _MAX_COMPONENTS)
     for components in _CANDIDATE_COMPONENTS:
         if components > len(initial.keys) or sum(tried > chosen for tried in bits) == _PATIENCE:
             break
-        em_state = _best_start(training, initial, replace(plan, components=components), checkpoint, "trial")
-        nats = held_out.sum("code", total_likelihood, em_state.mixture.plain().log_joint()) / WHOLE
+        state = _best_start(training, initial, replace(options, components=components), checkpoints, "trial")
+        nats = held_out.sum("code", total_likelihood, state.mixture.plain().log_joint()) / FIXED_ONE
         bits[components] = -nats / math.log(2) / sum(held_out.sizes)
         logger.info("K = %d: %.1f bits a held-out mask", components, bits[components])
         if bits[components] < (1 - _MIN_GAIN) * bits[chosen]:
             chosen = components
-    if chosen == MOST_COMPONENTS:
+    if chosen == _MAX_COMPONENTS:
         logger.warning("held-out masks were still getting shorter at K = %d; ask for more with -k", chosen)
     return chosen, bits
 
 
 def _best_start(
-    partitions: Partitions, initial: InitialStatistics, plan: Plan, checkpoint: Checkpoint | None, stage: str
+    partitions: Partitions,
+    initial: InitialStatistics,
+    options: EMOptions,
+    checkpoints: EMCheckpoints | None,
+    stage: str,
 ) -> EMState:
-    pixel_weights, best = _pixel_weights(plan.pixel_weights, initial, partitions.shape), None
-    for attempt in range(plan.n_init):
-        name, rng = f"{stage}-k{plan.components}-start{attempt + 1}", np.random.default_rng([plan.seed, attempt])
-        em_state = (checkpoint and checkpoint.resume(name)) or EMState(
-            start(initial, plan.components, pixel_weights, rng)
+    pixel_weights, best = _pixel_weights(options.pixel_weights, initial, partitions.shape), None
+    for attempt in range(options.n_init):
+        name, rng = f"{stage}-k{options.components}-start{attempt + 1}", np.random.default_rng([options.seed, attempt])
+        state = (checkpoints and checkpoints.resume(name)) or EMState(
+            initialise(initial, options.components, pixel_weights, rng)
         )
-        while not em_state.converged and len(em_state.history) < plan.max_iter:
-            em_state = _iterate(partitions, em_state, plan.tol)
-            if checkpoint:
-                checkpoint.record(name, em_state)
-        if best is None or em_state.history[-1] > best.history[-1]:
-            best = em_state
+        while not state.converged and len(state.history) < options.max_iter:
+            state = _iterate(partitions, state, options.tol)
+            if checkpoints:
+                checkpoints.record(name, state)
+        if best is None or state.history[-1] > best.history[-1]:
+            best = state
     assert best is not None
     return best
 
 
-def _iterate(partitions: Partitions, em_state: EMState, tol: float) -> EMState:
-    statistics = partitions.sum("em", expect, em_state.mixture.log_joint())
-    likelihood = (statistics.likelihood / WHOLE + em_state.mixture.smoothing_term()) / sum(partitions.sizes)
-    converged = bool(em_state.history) and abs(likelihood - em_state.history[-1]) < tol
-    return EMState(maximise(statistics, em_state.mixture.pixel_weights), (*em_state.history, likelihood), converged)
+def _iterate(partitions: Partitions, state: EMState, tol: float) -> EMState:
+    statistics = partitions.sum("em", expect, state.mixture.log_joint())
+    likelihood = (statistics.likelihood / FIXED_ONE + state.mixture.smoothing_term()) / sum(partitions.sizes)
+    converged = bool(state.history) and abs(likelihood - state.history[-1]) < tol
+    return EMState(maximise(statistics, state.mixture.pixel_weights), (*state.history, likelihood), converged)
 
 
 def _pixel_weights(choice: Any, initial: InitialStatistics, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,26 +1,35 @@
-"""`WeightedBernoulliMixture`: the mixture as a scikit-learn estimator."""
+"""`WeightedBernoulliMixture`: the mixture as a scikit-learn estimator.
 
+Pickles name this module and the class, so both names must stay importable.
+"""
+
+import hashlib
 import math
+import os
 import warnings
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, Self
 
 import dask.array as da
 import numpy as np
+import zarr
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.mixture.em import NOT_CONVERGED, Plan, fit_mixture
-from dask_sbc.flows.mixture.partitions import Partitions, as_masks
+from dask_sbc.flows.mixture.em import NOT_CONVERGED, EMOptions, EMState, Partitions, fit_mixture
+from dask_sbc.flows.mixture.models import PICTURE, draw_model, seed_of
 from dask_sbc.media.source import Location
 from dask_sbc.shapes.mixture import Mixture, posterior
-from dask_sbc.shapes.packed import Projection
-from dask_sbc.store.arrays import load_arrays
+from dask_sbc.shapes.packed import LinearMap
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.masks import shape_text
-from dask_sbc.store.shape_model import read_fitted, read_prototypes
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.masks import Masks, shape_text
+from dask_sbc.store.shape_model import MixtureOptions, MixtureSummary, ShapeModel, ShapeModelManifest
+from dask_sbc.store.writer import writing
 
 
 class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
@@ -58,6 +67,8 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
     n_iter_ : int
     converged_ : bool
         If it is false and `tol` is above 0, `fit` has raised a `ConvergenceWarning`.
+    n_samples_fit_ : int
+        The number of training masks.
     n_features_in_ : int
         The pixels of a mask.
     feature_names_in_ : ndarray
@@ -93,24 +104,52 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
 
     @classmethod
     def load(cls, location: Location) -> Self:
-        """Return the fitted estimator in a store that `dask-sbc shapes fit` wrote."""
-        folder = Folder.at(location)
-        fitted = read_fitted(folder)
-        options = {name: getattr(fitted.fitting, name) for name in ("pixel_weights", "n_init", "max_iter", "tol")}
-        model = cls(fitted.components, random_state=fitted.fitting.seed, **options)
-        mixture = Mixture(*read_prototypes(folder), *load_arrays(folder, "pixel_weights"))
-        return model._adopt(mixture, fitted.shape, np.array(fitted.history), fitted.converged)
+        """Return the fitted estimator in a store that `save` or `dask-sbc shapes fit` wrote."""
+        summary, weights, means, pixel_weights = ShapeModel.read(Folder.at(location))
+        options = summary.options
+        model = cls(summary.components, n_init=options.n_init, max_iter=options.max_iter, tol=options.tol)
+        model.pixel_weights = pixel_weights if options.pixel_weights == "custom" else options.pixel_weights
+        model.random_state = options.seed
+        if summary.feature_names is not None:
+            model.feature_names_in_ = np.array(summary.feature_names, object)
+        state = EMState(Mixture(weights, means, pixel_weights), tuple(summary.history), summary.converged)
+        return model._set_fitted(state, summary.masks, summary.shape)
+
+    def save(self, location: Location, *, overwrite: bool = False) -> None:
+        """Write the fitted model as the store that `dask-sbc shapes fit` writes.
+
+        Parameters
+        ----------
+        location
+            A new or empty folder, or a shape model.
+        overwrite
+            Replace a different model. That stays readable until this one is complete, also if writing fails.
+        """
+        mixture, folder, count = self._mixture(), Folder.at(location), len(self.weights_)
+        weighting = self.pixel_weights if isinstance(self.pixel_weights, str) else "custom"
+        seed = int(self.random_state) if isinstance(self.random_state, Integral) else None
+        options = MixtureOptions(count, weighting, int(self.n_init), int(self.max_iter), float(self.tol), seed)
+        masks, shape = getattr(self, "n_samples_fit_", None), self.means_.shape[1:]  # older pickles lack the number
+        names = list(map(str, self.feature_names_in_)) if hasattr(self, "feature_names_in_") else None
+        facts: Any = options, masks, shape, count, bool(self.converged_), self.history_.tolist(), [], names
+        key = key_of(facts, [hashlib.sha256(array.tobytes()).hexdigest() for array in vars(mixture).values()])
+        model = ShapeModel.of(MixtureSummary(key, *facts), mixture)
+        with writing(folder, ShapeModelManifest()) as writer:
+            if writer.manifest.fitted and writer.manifest.fitted.key != key and not overwrite:
+                raise SbcError(f"{folder}: holds another shape model; pass overwrite=True, or another location")
+            model.write(writer)
+            folder.write(PICTURE, draw_model(model))
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit the mixture to the masks `X` (n, ...) by EM, and return the estimator. `y` is ignored."""
         seed = seed_of(self.random_state)
-        plan = Plan(self.n_components, self.pixel_weights, self.n_init, self.max_iter, self.tol, seed)
-        partitions = Partitions.of(as_masks(X)).persisted()
-        em_state = fit_mixture(partitions, plan)
+        options = EMOptions(self.n_components, self.pixel_weights, self.n_init, self.max_iter, self.tol, seed)
+        partitions = Partitions.of(_as_masks(X)).persisted()
+        state = fit_mixture(partitions, options)
         self._check_names(X, reset=True)
-        if not em_state.converged and self.tol > 0:
+        if not state.converged and self.tol > 0:
             warnings.warn(NOT_CONVERGED.format(self.max_iter), ConvergenceWarning, stacklevel=2)
-        return self._adopt(em_state.mixture, partitions.shape, np.array(em_state.history), em_state.converged)
+        return self._set_fitted(state, sum(partitions.sizes), partitions.shape)
 
     def fit_predict(self, X: Any, y: Any = None) -> Any:
         """Fit the mixture, and return each mask's most probable component, (n,)."""
@@ -118,15 +157,15 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
 
     def predict(self, X: Any) -> Any:
         """Each mask's most probable component, (n,)."""
-        return self._for_each(X, _components, self._mixture(), np.intp)
+        return self._map_masks(X, _components, self._mixture(), np.intp)
 
     def predict_proba(self, X: Any) -> Any:
         """The probability of each component given each mask, (n, K)."""
-        return self._for_each(X, _responsibilities, self._mixture(), np.float64, len(self.weights_))
+        return self._map_masks(X, _responsibilities, self._mixture(), np.float64, len(self.weights_))
 
     def score_samples(self, X: Any) -> Any:
         """Each mask's weighted log-likelihood in nats, (n,). It is normalised only under uniform pixel weights."""
-        return self._for_each(X, _likelihoods, self._mixture(), np.float64)
+        return self._map_masks(X, _likelihoods, self._mixture(), np.float64)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of `score_samples`. To compare models of other pixel weights or K, use `code_length`."""
@@ -134,7 +173,7 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
 
     def code_length(self, X: Any) -> Any:
         """Each mask's code length in bits, (n,): −log2 of its probability under the unweighted mixture."""
-        return self._for_each(X, _likelihoods, self._mixture().plain(), np.float64) / -math.log(2)
+        return self._map_masks(X, _likelihoods, self._mixture().plain(), np.float64) / -math.log(2)
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Masks (n_samples, ...) drawn from the plain mixture, and the component of each."""
@@ -145,10 +184,11 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
         components = rng.choice(len(self.weights_), n_samples, p=self.weights_)
         return np.stack([rng.random(self.means_.shape[1:]) < self.means_[k] for k in components]), components
 
-    def _adopt(self, mixture: Mixture, shape: tuple[int, ...], history: np.ndarray, converged: bool) -> Self:
-        self.weights_, self.means_ = mixture.weights, mixture.means.reshape(-1, *shape)
-        self.pixel_weights_, self.n_features_in_ = mixture.pixel_weights.reshape(shape), math.prod(shape)
-        self.history_, self.n_iter_, self.converged_ = history, len(history), converged
+    def _set_fitted(self, state: EMState, masks: int | None, shape: tuple[int, ...]) -> Self:
+        self.weights_, self.means_ = state.mixture.weights, state.mixture.means.reshape(-1, *shape)
+        self.pixel_weights_ = state.mixture.pixel_weights.reshape(shape)
+        self.n_samples_fit_, self.n_features_in_ = masks, math.prod(shape)
+        self.history_, self.n_iter_, self.converged_ = np.array(state.history), len(state.history), state.converged
         return self
 
     def _check_names(self, X: Any, reset: bool) -> None:
@@ -162,9 +202,9 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
         check_is_fitted(self)
         return Mixture(self.weights_, self.means_.reshape(len(self.weights_), -1), self.pixel_weights_.ravel())
 
-    def _for_each(self, X: Any, function: Callable[..., np.ndarray], mixture: Mixture, dtype: Any, *width: int) -> Any:
+    def _map_masks(self, X: Any, function: Callable[..., np.ndarray], mixture: Mixture, dtype: Any, *width: int) -> Any:
         self._check_names(X, reset=False)
-        masks = as_masks(X)
+        masks = _as_masks(X)
         if masks.shape[1:] != self.means_.shape[1:]:
             raise SbcError(
                 f"masks: have shape {masks.shape}, and the model is of {shape_text(self.means_.shape[1:])} masks; "
@@ -180,17 +220,35 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
         return da.concatenate(blocks)
 
 
-def seed_of(random_state: Any) -> int:
-    return int(check_random_state(random_state).randint(2**31 - 1))
+def _as_masks(given: Any) -> Any:
+    """Check an array, a masks store or its path, and return a sliceable array (n, ...) without loading it."""
+    if isinstance(given, str | os.PathLike):
+        given = Masks(given)
+    if isinstance(given, Masks):
+        return given.array
+    if issparse(given._meta if isinstance(given, da.Array) else given):
+        raise SbcError("masks: sparse input is not taken; make it dense, as with toarray()")
+    if isinstance(given, zarr.Group) and "masks" in given:
+        given = given["masks"]
+    if isinstance(given, da.Array):
+        given = given.copy().compute_chunk_sizes() if np.isnan(given.shape).any() else given
+    elif not isinstance(given, zarr.Array):
+        try:
+            given = np.asarray(given)
+        except ValueError:
+            raise SbcError("masks: have several sizes; bring them to one with `masks ingest --shape`") from None
+    if given.ndim < 2 or 0 in given.shape:
+        raise SbcError(f"masks: an array of shape {given.shape} holds no masks; give one of shape (n, ...)")
+    return given
 
 
-def _responsibilities(words: np.ndarray, log_joint: Projection) -> np.ndarray:
+def _responsibilities(words: np.ndarray, log_joint: LinearMap) -> np.ndarray:
     return posterior(words, log_joint)[0]
 
 
-def _likelihoods(words: np.ndarray, log_joint: Projection) -> np.ndarray:
+def _likelihoods(words: np.ndarray, log_joint: LinearMap) -> np.ndarray:
     return posterior(words, log_joint)[1]
 
 
-def _components(words: np.ndarray, log_joint: Projection) -> np.ndarray:
+def _components(words: np.ndarray, log_joint: LinearMap) -> np.ndarray:
     return np.asarray(log_joint(words).argmax(axis=1))

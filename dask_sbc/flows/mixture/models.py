@@ -1,36 +1,38 @@
-"""`shapes fit` and `shapes score`: fitting the mixture to a masks store, and scoring a store with it."""
+"""`shapes fit` and `shapes score`: fitting the mixture to a masks store, drawing it, and scoring a store with it."""
 
 import logging
 import math
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 import numpy as np
+from sklearn.utils import check_random_state
 
 from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.cluster.run import Run, record_idle_run, running
-from dask_sbc.errors import SbcError, blaming
-from dask_sbc.flows.mixture.em import NOT_CONVERGED, EMState, Plan, choose_components, fit_mixture
-from dask_sbc.flows.mixture.estimator import seed_of
-from dask_sbc.flows.mixture.partitions import Partitions
-from dask_sbc.media.source import Location, filesystem, is_local
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.mixture.em import NOT_CONVERGED, EMOptions, EMState, Partitions, choose_components, fit_mixture
+from dask_sbc.media.charts import arranged, chart, grey_panel
+from dask_sbc.media.encoding import picture_bytes
+from dask_sbc.media.source import Location
 from dask_sbc.shapes.mixture import Mixture, posterior
 from dask_sbc.shapes.packed import pack
-from dask_sbc.store.arrays import load_arrays, save_arrays
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.formatting import check_own_table, csv_bytes
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.masks import Masks, Origin, shape_text
-from dask_sbc.store.shape_model import Fitted, Fitting, ShapeModelManifest, read_prototypes
-from dask_sbc.store.tables import check_own_table, csv_bytes
-from dask_sbc.store.writer import Writer, writing
+from dask_sbc.store.masks import MaskOrigin, Masks, shape_text
+from dask_sbc.store.shape_model import ARRAYS, BACKUP, MixtureOptions, MixtureSummary, ShapeModel, ShapeModelManifest
+from dask_sbc.store.writer import writing
 
 logger = logging.getLogger(__name__)
-SCORE_COLUMNS = ("mask", "component", "probability", "log_likelihood", "bits", *Origin._fields[1:])
+PICTURE = "prototypes.png"
+SCORE_COLUMNS = ("mask", "component", "probability", "log_likelihood", "bits", *MaskOrigin._fields[1:])
 _PROGRESS = "progress"
-_ARRAYS = ("weights", "means", "pixel_weights")
+_MAX_SHOWN, _SLICES, _WIDTH = 64, 4, 1120
 
 
-class _Checkpoints:
+class _StoredCheckpoints:
     """Saves the EM state to the store after every iteration, and reports it as the run's progress."""
 
     def __init__(self, folder: Folder, run: Run, max_iter: int) -> None:
@@ -41,113 +43,107 @@ class _Checkpoints:
         self._run.metrics.likelihoods = ()
         if not self._folder.exists(f"{name}.npz"):
             return None
-        *arrays, history, converged = self._folder.read_tables(f"{name}.npz", *_ARRAYS, "history", "converged")
+        *arrays, history, converged = self._folder.read_tables(f"{name}.npz", *ARRAYS, "history", "converged")
         self._run.metrics.likelihoods = tuple(history.tolist())
         self._run.advance(len(history))
         return EMState(Mixture(*arrays), tuple(history.tolist()), bool(converged))
 
-    def record(self, name: str, em_state: EMState) -> None:
-        state = {"history": np.array(em_state.history), "converged": np.array(em_state.converged)}
-        self._folder.write_tables(f"{name}.npz", {**vars(em_state.mixture), **state})
-        self._run.metrics.likelihoods = em_state.history
-        self._run.advance(note=f"iteration {len(em_state.history)}, log-likelihood {em_state.history[-1]:.3f}")
+    def record(self, name: str, state: EMState) -> None:
+        progress = {"history": np.array(state.history), "converged": np.array(state.converged)}
+        self._folder.write_tables(f"{name}.npz", vars(state.mixture) | progress)
+        self._run.metrics.likelihoods = state.history
+        self._run.advance(note=f"iteration {len(state.history)}, log-likelihood {state.history[-1]:.3f}")
 
 
-def fit_shapes(masks: Location, output: Location, fitting: Fitting, *, overwrite: bool = False) -> Fitted:
-    """Fit a mixture to a masks store. An interrupted fit resumes from its last iteration."""
+def seed_of(random_state: Any) -> int:
+    """Draw a seed from a `random_state` of scikit-learn, so that the command and the estimator agree."""
+    return int(check_random_state(random_state).randint(2**31 - 1))
+
+
+def fit_shapes(masks: Location, output: Location, options: MixtureOptions, overwrite: bool = False) -> MixtureSummary:
+    """Fit a mixture to a masks store, and draw it. An interrupted fit resumes from its last iteration."""
     store, folder = Masks(masks), Folder.at(output)
-    key = key_of(store.key, store.shape, fitting)
-    settings = {"masks": store.url, **msgspec.structs.asdict(fitting)}
+    key, settings = key_of(store.key, store.shape, options), {"masks": store.url, **msgspec.structs.asdict(options)}
     with writing(folder, ShapeModelManifest()) as writer:
-        fitted = writer.manifest.fitted
-        if fitted is not None and fitted.key != key and not overwrite:
-            raise SbcError(f"{folder}: was fitted to other masks or settings; pass --overwrite, or another output")
-        if fitted is None or overwrite:
+        stored = writer.manifest.fitted
+        if stored is None or overwrite:
             with running("shapes fit", output=folder, settings=settings, sees=[store.url]) as run:
-                checkpoint = _Checkpoints(folder / _PROGRESS / key, run, fitting.max_iter)
-                partitions, components, bits = (
-                    Partitions.of(store.array).persisted(),
-                    fitting.components,
-                    dict[int, float](),
-                )
-                if components is None:
-                    components, bits = choose_components(partitions, _plan(fitting, 1), checkpoint)
-                em_state = fit_mixture(partitions, _plan(fitting, components), checkpoint, store.url)
-                run.metrics.likelihoods = em_state.history  # the best start need not be the last
-            if not em_state.converged and fitting.tol > 0:
-                logger.warning("%s", NOT_CONVERGED.format(fitting.max_iter))
-            history, tried = list(em_state.history), list(bits.items())
-            fitted = Fitted(key, fitting, len(store), partitions.shape, components, em_state.converged, history, tried)
-            _save(writer, fitted, em_state.mixture)
-        else:
+                model = _fit(run, store, options, key, folder / _PROGRESS / key)
+            model.write(writer)
+        elif stored.key == key:
             record_idle_run("shapes fit", folder, settings, len(store))
+            model = ShapeModel.read(folder)
+            if folder.exists(BACKUP):  # an interrupted replacement has left the arrays incomplete
+                model.write(writer)
+        else:
+            raise SbcError(f"{folder}: was fitted to other masks or settings; pass --overwrite, or another output")
         folder.remove(_PROGRESS)
-    return fitted
+        folder.write(PICTURE, draw_model(model))
+    return model.summary
 
 
-def _plan(fitting: Fitting, components: int) -> Plan:
-    settings: dict[str, Any] = msgspec.structs.asdict(fitting)
-    return Plan(**settings | {"components": components, "seed": seed_of(fitting.seed)})
+def _fit(run: Run, store: Masks, options: MixtureOptions, key: str, progress: Folder) -> ShapeModel:
+    checkpoints = _StoredCheckpoints(progress, run, options.max_iter)
+    partitions = Partitions.of(store.array).persisted()
+    em = EMOptions(1, options.pixel_weights, options.n_init, options.max_iter, options.tol, seed_of(options.seed))
+    k, bits = (options.components, {}) if options.components else choose_components(partitions, em, checkpoints)
+    state = fit_mixture(partitions, replace(em, components=k), checkpoints, store.url)
+    run.metrics.likelihoods = state.history  # the best initialisation need not be the last
+    if not state.converged and options.tol > 0:
+        logger.warning("%s", NOT_CONVERGED.format(options.max_iter))
+    outcome = state.converged, list(state.history), list(bits.items())
+    return ShapeModel.of(MixtureSummary(key, options, len(store), partitions.shape, k, *outcome), state.mixture)
 
 
-def _save(writer: Writer[ShapeModelManifest], fitted: Fitted, mixture: Mixture) -> None:
-    writer.manifest.fitted = None  # no reader may take a mix of an old model and the new
-    writer.commit()
-    for name in _ARRAYS:
-        writer.folder.remove(name)
-    means, pixel_weights = mixture.means.reshape(-1, *fitted.shape), mixture.pixel_weights.reshape(fitted.shape)
-    grid = " ".join("tyx"[-len(fitted.shape) :])
-    axes = {"weights": "component", "means": f"component {grid}", "pixel_weights": grid}
-    save_arrays(writer.folder, axes, weights=mixture.weights, means=means, pixel_weights=pixel_weights)
-    writer.manifest.fitted = fitted
-    writer.commit()
+def draw_model(model: ShapeModel) -> bytes:
+    """A PNG of the prototypes, both kinds of weights, the convergence and the choice of K."""
+    summary, weights, means, pixel_weights = model
+    columns = 8 if means.ndim == 3 else 3
+    size, top = (_WIDTH // columns, 164), pixel_weights.max()
+    panels = [grey_panel(f"{k}: {weights[k]:.1%}", _flat(mean), 1, size) for k, mean in enumerate(means[:_MAX_SHOWN])]
+    title = "Mean log-likelihood" + (f" of {summary.masks:,} masks" if summary.masks else "")
+    charts = [
+        grey_panel(f"Pixel weights, 0 to {top:.2f}", _flat(pixel_weights), top),
+        chart("Weights", "component", list(enumerate(weights)), bars=True),
+        chart(title, "iteration" + " (not converged)" * (not summary.converged), list(enumerate(summary.history, 1))),
+    ]
+    if summary.held_out_bits:
+        charts.append(chart("Held-out bits", f"K (chosen: {summary.components})", summary.held_out_bits))
+    rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
+    return picture_bytes(arranged([*rows, charts]), "PNG")
+
+
+def _flat(values: np.ndarray) -> np.ndarray:
+    """Make a prototype 2-D: a volume becomes a row of a few of its slices."""
+    slices = values.reshape(-1, *np.atleast_2d(values).shape[-2:])
+    return np.hstack(list(slices[np.unique(np.linspace(0, len(slices) - 1, _SLICES).round().astype(int))]))
 
 
 def score_shapes(masks: Location, model: Location, output: Location) -> int:
     """Write a CSV row for each mask of a store, in the store's order, and return their number."""
-    store, folder, target = Masks(masks), Folder.at(model), Folder.at(output)
-    weights, means = read_prototypes(folder)
-    if means.shape[1:] != store.shape[1:]:
+    store, table = Masks(masks), Folder.at(output)
+    summary, weights, means, pixel_weights = ShapeModel.read(folder := Folder.at(model))
+    if summary.shape != store.shape[1:]:
         raise SbcError(
             f"{store.url}: holds masks of {shape_text(store.shape[1:])}, and {folder} is a model of "
-            f"{shape_text(means.shape[1:])}; make the masks with --shape {shape_text(means.shape[1:])}"
+            f"{shape_text(summary.shape)}; make the masks with --shape {shape_text(summary.shape)}"
         )
-    mixture = Mixture(weights, means.reshape(len(weights), -1), load_arrays(folder, "pixel_weights")[0].ravel())
-    fs, path = filesystem(target.url)
-    with blaming(target, "be written", OSError):
-        check_own_table(target, SCORE_COLUMNS)
-        if is_local(target.url):
-            fs.makedirs(target.parent.url, exist_ok=True)
-    # The rows stream to a file that takes the output's place only when it is whole.
-    with (
-        running(
-            "shapes score", table=target, settings={"masks": store.url, "model": folder.url}, sees=[store.url]
-        ) as run,
-        blaming(target, "be written", OSError),
-    ):
-        file = fs.open(path, "wb", autocommit=False)
-        try:
-            with file:
-                _write_scores(run, store, mixture, file)
-        except BaseException:
-            file.discard()
-            raise
-        file.commit()
+    check_own_table(table, SCORE_COLUMNS)
+    mixture = Mixture(weights, means.reshape(len(weights), -1), pixel_weights.ravel())
+    settings = {"masks": store.url, "model": folder.url}
+    with running("shapes score", table=table, settings=settings, sees=[store.url]) as run, table.streaming("") as file:
+        run.begin("Scoring masks", len(store))
+        file.write(csv_bytes([SCORE_COLUMNS]))
+        size, written, waiting = store.array.rows_per_chunk, 0, {}
+        work, starts = each("score-masks", _score_chunk, store, mixture), range(0, len(store), size)
+        for start, rows in map_items(run.client, work, starts, blame=lambda _: f"{store.url}: cannot be scored"):
+            waiting[start] = rows
+            while written in waiting:
+                file.write(waiting.pop(written))
+                written += size
+            run.metrics.items_done += min(size, len(store) - start)
+            run.advance(min(size, len(store) - start))
     return len(store)
-
-
-def _write_scores(run: Run, store: Masks, mixture: Mixture, file: Any) -> None:
-    run.begin("Scoring masks", len(store))
-    file.write(csv_bytes([SCORE_COLUMNS]))
-    size, due, early = store.array.rows_per_chunk, 0, {}
-    work, starts = each("score-masks", _score_chunk, store, mixture), range(0, len(store), size)
-    for start, rows in map_items(run.client, work, starts, blame=lambda _: f"{store.url}: cannot be scored"):
-        early[start] = rows
-        while due in early:
-            file.write(early.pop(due))
-            due += size
-        run.metrics.items_done += min(size, len(store) - start)
-        run.advance(min(size, len(store) - start))
 
 
 def _score_chunk(start: int, store: Masks, mixture: Mixture) -> bytes:
