@@ -1,4 +1,4 @@
-"""Grouping things into batches of a bounded weight."""
+"""Grouping items into batches of a bounded weight."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -6,20 +6,20 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def batched_by_weight(things: Iterable[T], weight: Callable[[T], float], limit: float) -> Iterator[list[T]]:
-    """Consecutive runs of things that weigh at most `limit` together, or of one thing that weighs more."""
+def batched_by_weight(items: Iterable[T], weight: Callable[[T], float], limit: float) -> Iterator[list[T]]:
+    """Group consecutive items into batches that weigh at most `limit`. A heavier item is a batch of its own."""
     batch: list[T] = []
-    load = 0.0
-    for thing in things:
-        if batch and load + weight(thing) > limit:
+    total = 0.0
+    for item in items:
+        if batch and total + weight(item) > limit:
             yield batch
-            batch, load = [], 0.0
-        batch.append(thing)
-        load += weight(thing)
+            batch, total = [], 0.0
+        batch.append(item)
+        total += weight(item)
     if batch:
         yield batch
 
 
 def up_to(limit: float, weight: Callable[[T], float]) -> Callable[[Iterable[T]], Iterator[list[T]]]:
     """`batched_by_weight` as the `batches` of `map_items`."""
-    return lambda things: batched_by_weight(things, weight, limit)
+    return lambda items: batched_by_weight(items, weight, limit)

@@ -1,4 +1,4 @@
-"""The settings, which live under `sbc` in Dask's configuration: their defaults, and what each may be."""
+"""The settings, which live under `sbc` in Dask's configuration: their defaults, and their validation."""
 
 import math
 import os
@@ -17,8 +17,8 @@ LOWEST_RATE = 1e-100
 """The lowest false-alarm rate. Its inverse must stay far from overflowing."""
 
 
-class Rule(NamedTuple):
-    """What a value must be, in words. `parse` gives its meaning, or raises if it is anything else."""
+class Validator(NamedTuple):
+    """`parse` converts a value or raises, and `wanted` describes the valid values for the error message."""
 
     wanted: str
     parse: Callable[[Any], Any]
@@ -58,24 +58,24 @@ def _address(value: Any) -> Any:
     return value
 
 
-FPS = Rule("above 0, from 1e-6 to 1e9", _within(1e-6, 1e9))
-_CELLS = Rule("a number of cells above 0", _within(1, math.inf))
-_SETTINGS: dict[str, tuple[Any, Rule]] = {
-    "size": (256, Rule("a whole number of at least 4 pixels, and below 2**31", _within(4, 2**31 - 1, Integral))),
+FPS = Validator("above 0, from 1e-6 to 1e9", _within(1e-6, 1e9))
+_CELLS = Validator("a number of cells above 0", _within(1, math.inf))
+_SETTINGS: dict[str, tuple[Any, Validator]] = {
+    "size": (256, Validator("a whole number of at least 4 pixels, and below 2**31", _within(4, 2**31 - 1, Integral))),
     "fps": (30, FPS),
-    "false-alarm-rate": (0.02, Rule("between 0 and 1, such as 0.02 for 2%", _within(LOWEST_RATE, 1 - 1e-16))),
-    "block": ([32, 128, 128], Rule("three whole numbers above 0, such as [32, 128, 128]", _block)),
-    "shard-bytes": ("64 MiB", Rule("a size above 0, such as 64MiB", _within(1, read=parse_bytes))),
+    "false-alarm-rate": (0.02, Validator("between 0 and 1, such as 0.02 for 2%", _within(LOWEST_RATE, 1 - 1e-16))),
+    "block": ([32, 128, 128], Validator("three whole numbers above 0, such as [32, 128, 128]", _block)),
+    "shard-bytes": ("64 MiB", Validator("a size above 0, such as 64MiB", _within(1, read=parse_bytes))),
     "tile-cells": (600_000, _CELLS),
     "span-cells": (2_400_000, _CELLS),
-    "scratch": (None, Rule("a path or URL", _or_none(os.fspath))),
-    "settle": ("1s", Rule("a time such as 0s, 90s or 5m", _within(0, 1e9, read=parse_timedelta))),
-    "workers": (None, Rule("a whole number of processes", _or_none(_within(0, kind=Integral)))),
-    "cache": (None, Rule("a size such as 500MB", _or_none(_within(0, read=parse_bytes)))),
-    "tune-allocator": (None, Rule("true or false", _or_none({True: True, False: False}.__getitem__))),
-    "dashboard-address": ("127.0.0.1:8787", Rule("an address such as 127.0.0.1:8787", _or_none(_address))),
-    "notify-timeout": ("10s", Rule("a time above 0, such as 10s", _within(1e-3, 1e6, read=parse_timedelta))),
-    "lease": ("120s", Rule("a time above 0, such as 120s or 5m", _within(1e-3, 1e9, read=parse_timedelta))),
+    "scratch": (None, Validator("a path or URL", _or_none(os.fspath))),
+    "settle": ("1s", Validator("a time such as 0s, 90s or 5m", _within(0, 1e9, read=parse_timedelta))),
+    "workers": (None, Validator("a whole number of processes", _or_none(_within(0, kind=Integral)))),
+    "cache": (None, Validator("a size such as 500MB", _or_none(_within(0, read=parse_bytes)))),
+    "tune-allocator": (None, Validator("true or false", _or_none({True: True, False: False}.__getitem__))),
+    "dashboard-address": ("127.0.0.1:8787", Validator("an address such as 127.0.0.1:8787", _or_none(_address))),
+    "notify-timeout": ("10s", Validator("a time above 0, such as 10s", _within(1e-3, 1e6, read=parse_timedelta))),
+    "lease": ("120s", Validator("a time above 0, such as 120s or 5m", _within(1e-3, 1e9, read=parse_timedelta))),
 }
 dask.config.update_defaults({"sbc": {name: deepcopy(default) for name, (default, _) in _SETTINGS.items()}})
 
@@ -83,8 +83,8 @@ dask.config.update_defaults({"sbc": {name: deepcopy(default) for name, (default,
 def setting(name: str, given: Any = None) -> Any:
     """The value given for the option of this name, or else the configured one. Times are in seconds, sizes in bytes.
 
-    A wrong value raises `SbcError`. If this module is first imported inside `dask.config.set`, the end of that block
-    takes our defaults with it.
+    A wrong value raises `SbcError`. The default is passed to Dask again, because Dask drops it at the end of a
+    `dask.config.set` block in which this module was first imported.
     """
     default, rule = _SETTINGS[name]
     if given is not None:
@@ -94,6 +94,9 @@ def setting(name: str, given: Any = None) -> Any:
 
 
 def check_settings() -> None:
-    """Raise for any wrong setting, so that it does not come to light in the middle of a run."""
+    """Raise for any wrong setting, so that it is not found in the middle of a run."""
     for name in _SETTINGS:
         setting(name)
+
+
+Rule = Validator  # FORWARD

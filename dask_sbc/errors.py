@@ -1,4 +1,4 @@
-"""The one error that users are meant to see, and the making of messages."""
+"""The error that users are meant to see, and helpers for its messages."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,15 +12,17 @@ class SbcError(ValueError):
 
 
 def counted(count: int, noun: str) -> str:
+    """A number with its noun: "1 item" or "2 items"."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: list[str], most: int = 3) -> str:
+    """The first few names, as in "a, b, c and 5 more"."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def attempt(function: Callable[..., T], *arguments: Any) -> T | SbcError:
-    """The result, or the error without its traceback, so that a task fails one item and does the others."""
+    """Call a function, and return its `SbcError` instead of raising it, so that one item does not fail a whole task."""
     try:
         return function(*arguments)
     except SbcError as error:
@@ -29,7 +31,7 @@ def attempt(function: Callable[..., T], *arguments: Any) -> T | SbcError:
 
 @contextmanager
 def blaming(what: object, action: str, *causes: type[BaseException]) -> Iterator[None]:
-    """Turn a library's errors into one line that says what could not be done with which file."""
+    """Raise errors of the types `causes` as an `SbcError` that reads "WHAT: cannot ACTION: REASON"."""
     try:
         yield
     except SbcError:

@@ -1,27 +1,43 @@
-"""Choosing the cluster that a call uses: the user's, that of the task it runs in, a named one, or a local one."""
+"""Choosing the cluster that a call uses: the user's, the current task's, a named one, or a temporary local one."""
 
 import logging
+import os
+import signal
 import threading
+from asyncio import AbstractEventLoop
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from multiprocessing import resource_tracker
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import dask.config
-from distributed import Client, get_worker
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster, SpecCluster, get_worker
 
-from dask_sbc.blas import one_blas_thread
-from dask_sbc.cluster.allocator import keep_freed_arrays
-from dask_sbc.cluster.jobs import freeing_the_task_slot
-from dask_sbc.cluster.local import local_cluster
+from dask_sbc.cluster.tasks import freeing_the_task_slot
 from dask_sbc.config import check_settings, setting
 from dask_sbc.errors import blaming
-from dask_sbc.process_state import keeping_caches
+from dask_sbc.process_state import (
+    ignoring_warnings,
+    keep_freed_arrays,
+    keeping_caches,
+    one_blas_thread,
+    reference_counted,
+)
 
 logger = logging.getLogger(__name__)
+C = TypeVar("C", bound=SpecCluster)
+_DASHBOARD_LOGGERS = "asyncio", "tornado.application", "bokeh.util.tornado", "bokeh.server.protocol_handler"
+_CONFIGURATION = {
+    "distributed.admin.low-level-log-length": 10,  # by default the last 1,000 messages are kept, tasks and all
+    "distributed.worker.profile.enabled": False,  # its sys._current_frames() can deadlock Python 3.11.7
+    "distributed.admin.tick.interval": "500ms",  # waking every 20 ms costs a few hundredths of a core
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
 
 
-class _Call(threading.local):
+class _ThreadState(threading.local):
     """The state of the call that this thread is in. A context variable would be inherited by the cluster's tasks."""
 
     choice: tuple[str | None, int | None] | None = None
@@ -29,8 +45,8 @@ class _Call(threading.local):
     client: Client | None = None
 
 
-_call = _Call()
-_ours: WeakSet[Client] = WeakSet()
+_state = _ThreadState()
+_local_clients: WeakSet[Client] = WeakSet()
 
 
 @contextmanager
@@ -38,18 +54,18 @@ def cluster_choice(scheduler: str | None, workers: int | None) -> Iterator[None]
     """Apply a command's --scheduler and --workers to `connect`. Nothing starts until there is work for it."""
     if setting("tune-allocator") is not False:  # the command line's process is our own
         keep_freed_arrays()
-    with _noting("choice", (scheduler, workers) if scheduler or workers else None):
+    with _setting_state("choice", (scheduler, workers) if scheduler or workers else None):
         yield
 
 
 @contextmanager
 def sharing_a_cluster() -> Iterator[ExitStack]:
     """Keep the client that `connect` opens inside this block, and the caches, until the outermost such block ends."""
-    if _call.stack is not None:
-        yield _call.stack
+    if _state.stack is not None:
+        yield _state.stack
         return
     check_settings()
-    with keeping_caches(), ExitStack() as stack, _noting("stack", stack):
+    with keeping_caches(), ExitStack() as stack, _setting_state("stack", stack):
         yield stack
 
 
@@ -64,21 +80,21 @@ def connect() -> Iterator[Client]:
         stack.enter_context(freeing_the_task_slot())
         if (client := current_client()) is None:
             client = _open_client(stack)
-            stack.enter_context(_noting("client", client))
+            stack.enter_context(_setting_state("client", client))
             if client.dashboard_link:
                 logger.info("Dashboard: %s", client.dashboard_link)
         yield client
 
 
-def is_ours(client: Client) -> bool:
-    """Whether `connect` started this client's cluster."""
-    return client in _ours
+def is_temporary(client: Client) -> bool:
+    """Whether this client's cluster is a temporary one that `connect` started."""
+    return client in _local_clients
 
 
 def current_client() -> Client | None:
     """The client that `connect` has opened in this thread, or else the user's, if there is one."""
     with suppress(ValueError):
-        return _call.client or Client.current()
+        return _state.client or Client.current()
     return None
 
 
@@ -87,26 +103,128 @@ def _open_client(stack: ExitStack) -> Client:
         worker = get_worker()
     except ValueError:  # not in a task
         pass
-    else:  # under this name a client shows the worker's certificate
+    else:  # a client with this name presents the worker's TLS certificate
         return stack.enter_context(
             Client(worker.scheduler.address, security=worker.security, name="worker", set_as_default=False)
         )
-    scheduler, workers = _call.choice or (dask.config.get("scheduler-address", None), setting("workers"))
+    scheduler, workers = _state.choice or (dask.config.get("scheduler-address", None), setting("workers"))
     if scheduler:
         with blaming(scheduler, "reach the scheduler", OSError, ValueError, RuntimeError, TypeError):
             return stack.enter_context(Client(scheduler, set_as_default=False))
     stack.enter_context(one_blas_thread())
     client: Client = stack.enter_context(Client(stack.enter_context(local_cluster(workers)), set_as_default=False))
-    _ours.add(client)
+    _local_clients.add(client)
     return client
 
 
 @contextmanager
-def _noting(field: str, value: Any) -> Iterator[None]:
-    """Set a field of this thread's call for the duration of the block."""
-    before = getattr(_call, field)
-    setattr(_call, field, value)
+def _setting_state(field: str, value: Any) -> Iterator[None]:
+    """Set a field of this thread's state for the duration of the block."""
+    before = getattr(_state, field)
+    setattr(_state, field, value)
     try:
         yield
     finally:
-        setattr(_call, field, before)
+        setattr(_state, field, before)
+
+
+@reference_counted
+@contextmanager
+def local_cluster(workers: int | None) -> Iterator[LocalCluster]:
+    """A cluster of `workers` processes, or with None of threads in this process. It closes when its last user leaves.
+
+    Threads are the default because the kernels release the GIL, threads start at once and share one copy of the
+    reference, and a script needs no `__main__` guard.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(_configured())
+        if workers is not None:
+            stack.enter_context(_restoring_the_environment())
+        cluster: Any = stack.enter_context(closing_quietly(_start(workers)))
+        cluster.loop.asyncio_loop.set_exception_handler(_report_all_but_stray_timeouts)
+        yield cluster
+
+
+@contextmanager
+def closing_quietly(cluster: C) -> Iterator[C]:
+    """Close the cluster after the block. Suppress the errors that an open dashboard logs as it is cancelled."""
+
+    async def loop_thread() -> int:
+        return threading.get_ident()
+
+    with ExitStack() as filters, cluster:
+        thread = cluster.sync(loop_thread)
+
+        def is_from_elsewhere(record: logging.LogRecord) -> bool:
+            return bool(record.thread != thread)
+
+        try:
+            yield cluster
+        finally:
+            for logger in map(logging.getLogger, _DASHBOARD_LOGGERS):
+                logger.addFilter(is_from_elsewhere)
+                filters.callback(logger.removeFilter, is_from_elsewhere)
+
+
+def _start(workers: int | None) -> LocalCluster:
+    preloads = [*dask.config.get("distributed.scheduler.preload"), "dask_sbc.cluster.dashboard"]
+    # A nanny does not merge this section with the configured one, but replaces it.
+    settings = dask.config.merge(dask.config.get("sbc", {}), {"tune-allocator": setting("tune-allocator") is not False})
+    for_processes: dict[str, Any] = {"config": {"sbc": settings}}
+    # If the dashboard's port is busy another is taken, and its address is shown.
+    with ignoring_warnings("Port .* is already in use"), _blocking_sigint(workers):
+        return LocalCluster(
+            n_workers=workers or 1,
+            threads_per_worker=1 if workers else CPU_COUNT,
+            processes=workers is not None,
+            host="127.0.0.1",
+            protocol="tcp://",
+            dashboard_address=setting("dashboard-address"),
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"preload": preloads},
+            silence_logs=logging.CRITICAL,  # errors reach the client through their tasks
+            **({} if workers is None else for_processes),
+        )
+
+
+@reference_counted
+def _configured() -> dask.config.set:
+    """Apply `_CONFIGURATION` once for all overlapping clusters, since Dask's configuration is process-wide."""
+    return dask.config.set(_CONFIGURATION)
+
+
+@reference_counted
+@contextmanager
+def _restoring_the_environment() -> Iterator[None]:
+    """Undo the variables that Dask sets for its workers, which would limit the user's later subprocesses."""
+    names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"]
+    before = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _report_all_but_stray_timeouts(loop: AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A closing cluster may drop a Tornado timer that has just fired. Asyncio reports that whenever it is collected."""
+    error = context.get("exception")
+    if not (isinstance(error, TimeoutError) and error.args == ("Timeout",) and "never retrieved" in context["message"]):
+        loop.default_exception_handler(context)
+
+
+@contextmanager
+def _blocking_sigint(workers: int | None) -> Iterator[None]:
+    """Start workers with SIGINT blocked: Ctrl-C reaches the whole process group, and the client stops them itself."""
+    if workers is None or not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it later would lift the block
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

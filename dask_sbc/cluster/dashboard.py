@@ -6,22 +6,85 @@ nothing while nobody looks at it.
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, cast
 
-from distributed import Scheduler
+from distributed import Scheduler, SchedulerPlugin
 from jinja2 import ChoiceLoader, Environment, PackageLoader
 from prometheus_client import REGISTRY
+from prometheus_client.core import GaugeMetricFamily, Metric
 from tornado import web
 
-from dask_sbc.cluster.metrics import clock
-from dask_sbc.cluster.plugin import MetricsPlugin
+from dask_sbc.cluster.metrics import TOPIC, format_duration
 
 PAGE = "composition"
+_MAX_RUNS = 100
+_OUTCOMES = ("running", "done", "items failed", "not delivered", "error", "interrupted", "lost")
+# The Prometheus name and help of each field of a snapshot. They are gauges, since every run starts from zero.
+_METRICS = {
+    "items_done": ("items_done", "Items that the run has finished"),
+    "items_failed": ("items_failed", "Items that have failed"),
+    "items_skipped": ("items_skipped", "Items that were up to date"),
+    "items_flagged": ("items_flagged", "Items that the run has flagged"),
+    "events_delivered": ("events_delivered", "Events that the run has delivered to its receiver"),
+    "events_undelivered": ("events_undelivered", "Events that the receiver has not taken, kept for the next run"),
+    "frames": ("frames", "Frames that the run has finished"),
+    "frames_per_second": ("frames_per_second", "Frames over the time since the run began"),
+    "progress": ("progress_ratio", "The share of the present stage that is done"),
+    "seconds_left": ("remaining_seconds", "The time that the present stage still needs, at its pace so far"),
+    "seconds": ("duration_seconds", "The time that the run has taken"),
+    "started": ("start_time_seconds", "When the run began, since 1970"),
+    "likelihood": ("em_log_likelihood", "EM's mean log-likelihood, in nats a mask"),
+}
 
 
-def _moment(seconds: float) -> str:
+class MetricsPlugin(SchedulerPlugin):
+    """A scheduler plugin and Prometheus collector that keeps the latest metrics of each command and output."""
+
+    name = "sbc-board"
+
+    def __init__(self) -> None:
+        self._runs: dict[tuple[str, str], dict[str, Any]] = {}
+
+    @property
+    def runs(self) -> list[dict[str, Any]]:
+        """The latest snapshot of each run: running ones first, and then the newest first."""
+        return sorted(self._runs.values(), key=lambda run: (run["outcome"] != "running", -run["started"]))
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic != TOPIC:
+            return
+        key = msg["command"], msg["output"]
+        self._runs.pop(key, None)
+        self._runs[key] = msg | {"heard": time.monotonic()}
+        if len(self._runs) > _MAX_RUNS:
+            del self._runs[next(iter(self._runs))]
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        for run in self._runs.values():
+            if run["client"] == client and run["outcome"] == "running":
+                run.update(outcome="lost", seconds_left=None)
+
+    def describe(self) -> list[Metric]:
+        """Register no metric names with Prometheus, so that several schedulers may share a process."""
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        for field, (name, meaning) in _METRICS.items():
+            gauge = GaugeMetricFamily(f"sbc_{name}", meaning, labels=["command", "output"])
+            for labels, run in self._runs.items():
+                if run[field] is not None:
+                    gauge.add_metric(labels, run[field])
+            yield gauge
+        gauge = GaugeMetricFamily("sbc_outcome", "1 for the run's outcome", labels=["command", "output", "outcome"])
+        for labels, run in self._runs.items():
+            for outcome in _OUTCOMES:
+                gauge.add_metric([*labels, outcome], run["outcome"] == outcome)
+        yield gauge
+
+
+def _format_time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
@@ -34,10 +97,10 @@ def _polyline(values: Sequence[float]) -> str:
 _templates = Environment(
     loader=ChoiceLoader([PackageLoader("dask_sbc.cluster"), PackageLoader("distributed.http")]), autoescape=True
 )
-_templates.filters.update(clock=clock, moment=_moment, polyline=_polyline)
+_templates.filters.update(clock=format_duration, moment=_format_time, polyline=_polyline)
 
 
-class _Page(web.RequestHandler):
+class _PageHandler(web.RequestHandler):
     def initialize(
         self, scheduler: Scheduler, plugin: MetricsPlugin, template: str, navigation: dict[str, Any]
     ) -> None:
@@ -68,10 +131,10 @@ def _add_page(scheduler: Scheduler, plugin: MetricsPlugin, prefix: str) -> None:
     from distributed.dashboard.scheduler import template_variables  # loads Bokeh, which --no-dashboard avoids
 
     navigation = template_variables(scheduler)
-    navigation["pages"].insert(1, PAGE)  # the stock pages share this very list
+    navigation["pages"].insert(1, PAGE)  # the stock pages share this list
     shared = {"scheduler": scheduler, "plugin": plugin, "navigation": navigation}
     routes: list[Any] = [
-        (re.escape(f"{prefix}/{path}"), _Page, shared | {"template": template})
+        (re.escape(f"{prefix}/{path}"), _PageHandler, shared | {"template": template})
         for path, template in ((PAGE, "page.html"), (f"{PAGE}/runs", "runs.html"))
     ]
     scheduler.http_application.add_application(web.Application(routes))

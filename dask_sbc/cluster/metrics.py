@@ -1,16 +1,26 @@
-"""The metrics of a run, which its log lines, its record, the dashboard page and Prometheus all show."""
+"""A run's metrics, which its log, the dashboard and Prometheus show, and the JSON record that it leaves of them."""
 
+import logging
 import re
+import socket
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, is_dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
 
+import dask_sbc
+from dask_sbc.errors import SbcError
+from dask_sbc.store.folder import Folder
+
+logger = logging.getLogger(__name__)
 TOPIC = "sbc"
+RUNS = "runs"
+_NOT_RECORDED = ("stage_started", "done", "underway", "total", "seconds_left", "likelihoods")
 _UNFINISHED = ("running", "error", "interrupted")
 _SECRET_NAME = re.compile(r"secret|token|password|credential|access.key|storage.options", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
@@ -21,8 +31,8 @@ _QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]*=\S*")  # where a signed URL has its 
 class Metrics:
     """The counters and state of one run.
 
-    `done` of `total` is the progress of the present stage, and `underway` what unfinished jobs add to it. `started` and
-    `stage_started` are in seconds since 1970. `likelihoods` has EM's at each iteration.
+    `done` of `total` is the progress of the current stage, and `underway` is what running tasks have reported besides.
+    `started` and `stage_started` are in seconds since 1970. `likelihoods` has EM's log-likelihood at each iteration.
     """
 
     command: str
@@ -49,7 +59,7 @@ class Metrics:
     latest_failures: tuple[str, ...] = ()
 
     def close_stage(self) -> None:
-        """Add the time since `stage_started` to the present stage's total."""
+        """Add the time since `stage_started` to the current stage's total."""
         now = time.time()
         if self.stage:  # a new dict, because another thread may be reading the old one
             spent = self.stage_seconds.get(self.stage, 0) + now - self.stage_started
@@ -66,18 +76,18 @@ class Metrics:
         """The metrics and the rates derived from them, as JSON types without credentials."""
         now, done, total = time.time(), self.done + self.underway, self.total
         seconds = max(now - self.started, 1e-6)
-        has_pace = self.outcome == "running" and done > 0
+        has_rate = self.outcome == "running" and done > 0
         rates = {
             "seconds": seconds,
             "frames_per_second": self.frames / seconds,
             "progress": 1 if self.outcome not in _UNFINISHED else min(done / total, 1) if total else 0,
             "likelihood": self.likelihoods[-1] if self.likelihoods else None,
-            "seconds_left": max(total - done, 0) / done * (now - self.stage_started) if has_pace else None,
+            "seconds_left": max(total - done, 0) / done * (now - self.stage_started) if has_rate else None,
         }
-        return dict(publishable(asdict(self) | rates))
+        return dict(redacted(asdict(self) | rates))
 
 
-def publishable(value: Any) -> Any:
+def redacted(value: Any) -> Any:
     """A value in JSON's types, without credentials. An object of an unknown type gives only its URL or its type."""
     if isinstance(value, str):  # a file's name need not be valid Unicode
         return _QUERY.sub(r"\1", _LOGIN.sub("", value)).encode(errors="backslashreplace").decode()
@@ -86,7 +96,7 @@ def publishable(value: Any) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     if hasattr(value, "url") or hasattr(value, "__fspath__"):
-        return publishable(str(getattr(value, "url", value)))
+        return redacted(str(getattr(value, "url", value)))
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.asdict(value)
     elif is_dataclass(value):
@@ -95,14 +105,71 @@ def publishable(value: Any) -> Any:
         value = value._asdict()
     if isinstance(value, Mapping):
         return {
-            publishable(str(name)): "(withheld)" if _SECRET_NAME.search(str(name)) else publishable(inner)
+            redacted(str(name)): "(withheld)" if _SECRET_NAME.search(str(name)) else redacted(inner)
             for name, inner in value.items()
         }
     if isinstance(value, list | tuple):
-        return [publishable(inner) for inner in value]
+        return [redacted(inner) for inner in value]
     return f"({type(value).__name__})"
 
 
-def clock(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """A duration as H:MM:SS."""
     return str(timedelta(seconds=round(seconds)))
+
+
+@contextmanager
+def recording(metrics: Metrics, file: Folder | None, settings: Mapping[str, Any] | None) -> Iterator[None]:
+    """Write the run's record before and after the block, so that a killed run leaves one that says "running"."""
+    _write_record(metrics, file, settings)
+    try:
+        with setting_outcome(metrics):
+            yield
+    finally:
+        _write_record(metrics, file, settings)
+
+
+@contextmanager
+def setting_outcome(metrics: Metrics) -> Iterator[None]:
+    """Set the run's outcome from how the block ends: done, items failed, not delivered, interrupted or error."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        metrics.end("interrupted")
+        raise
+    except BaseException as error:
+        # Only our own messages are known to hold nothing private.
+        metrics.end("error", str(error) if isinstance(error, SbcError) else type(error).__name__)
+        raise
+    metrics.end("items failed" if metrics.items_failed else "not delivered" if metrics.events_undelivered else "done")
+
+
+def record_file(metrics: Metrics, store: Folder | None, table: Folder | None = None) -> Folder | None:
+    """The path of a run's record: a new file in its store, or the one beside its table, which the next run replaces."""
+    if store:
+        return store / f"{RUNS}/{datetime.fromtimestamp(metrics.started, UTC):%Y%m%dT%H%M%SZ}-{metrics.id}.json"
+    return table and Folder(f"{table.url}.run.json")
+
+
+def remove_records(store: Folder, before: datetime) -> None:
+    """Remove the records of the runs that began before this time in UTC."""
+    for name in (store / RUNS).names():
+        if re.fullmatch(r"\d{8}T\d{6}Z-\w+\.json", name) and name < f"{before:%Y%m%dT%H%M%SZ}":
+            store.remove(f"{RUNS}/{name}")
+
+
+def _write_record(metrics: Metrics, file: Folder | None, settings: Mapping[str, Any] | None) -> None:
+    if file is None:
+        return
+    record = {name: value for name, value in metrics.snapshot().items() if name not in _NOT_RECORDED} | {
+        "started": datetime.fromtimestamp(metrics.started, UTC),
+        "ended": None if metrics.outcome == "running" else datetime.now(UTC),
+        "version": dask_sbc.__version__,
+        "host": socket.gethostname(),
+        "settings": redacted(settings or {}),
+    }
+    text = msgspec.json.format(msgspec.json.encode(record)) + b"\n"
+    try:
+        file.write("", text)
+    except SbcError as error:  # it must not hide the run's own error, nor undo its success
+        logger.warning("the run's record is not up to date: %s", error)

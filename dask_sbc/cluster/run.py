@@ -1,28 +1,64 @@
-"""One run of a command: its cluster, its progress and its metrics."""
+"""One run of a command on a cluster, and the reporting of its progress."""
 
 import logging
 import sys
 import threading
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
-from distributed import Client, span
+from dask.utils import format_bytes
+from distributed import Client, get_worker, span
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from dask_sbc.cluster.connect import connect, is_ours, sharing_a_cluster
-from dask_sbc.cluster.metrics import TOPIC, Metrics, clock
-from dask_sbc.cluster.parts import PartReporter, Parts, listen_for_parts
-from dask_sbc.cluster.record import concluding, record_beside, record_in, recording, write_record
-from dask_sbc.cluster.workers import check_workers, require_memory
+from dask_sbc.cluster.connect import connect, is_temporary, sharing_a_cluster
+from dask_sbc.cluster.metrics import (
+    TOPIC,
+    Metrics,
+    format_duration,
+    record_file,
+    recording,
+    setting_outcome,
+)
+from dask_sbc.cluster.workers import check_workers
+from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import Folder
 
 logger = logging.getLogger(__name__)
+_PROGRESS_TOPIC = "sbc-parts"  # one for all runs, since the scheduler never forgets a topic
 _PUBLISH_SECONDS = 1.0
 _LOG_SECONDS = 10.0
 _LATEST = 10
+
+
+@dataclass(frozen=True)
+class ProgressReporter:
+    """Called in a running task with the name and size of a finished step. A unit of size is `weight` of progress."""
+
+    weight: float
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __call__(self, step: str, size: float) -> None:
+        with suppress(ValueError):  # not on a worker
+            get_worker().log_event(_PROGRESS_TOPIC, {"id": self.id, "step": step, "amount": size * self.weight})
+
+
+class _Reported(dict[str, float]):
+    """One reporter's progress by step, so that a step that is repeated after a worker's death counts once."""
+
+
+_reported_by_id: WeakValueDictionary[str, _Reported] = WeakValueDictionary()
+
+
+def _receive_progress(event: tuple[float, dict[str, Any]]) -> None:
+    _, message = event
+    if (reported := _reported_by_id.get(message["id"])) is not None:
+        reported[message["step"]] = message["amount"]
 
 
 class Run:
@@ -30,13 +66,15 @@ class Run:
 
     def __init__(self, metrics: Metrics, client: Client, bar: Progress) -> None:
         self.client, self.metrics, self._bar = client, metrics, bar
-        self._jobs: dict[Hashable, Parts] = {}
+        self._tracked: dict[ProgressReporter, _Reported] = {}
+        self._bytes_that_fit = 0
         self._task, self._note = bar.add_task(metrics.command, total=None), ""
 
     def begin(self, stage: str, total: float) -> None:
+        """Start a stage, which is complete when `advance` has added up to `total`."""
         self.metrics.close_stage()
         self.metrics.stage, self.metrics.done, self.metrics.total, self._note = stage, 0, total, ""
-        self._jobs, self.metrics.underway = {}, 0
+        self._tracked, self.metrics.underway = {}, 0
         self._bar.reset(self._task, total=total, description=stage)
 
     def advance(self, amount: float = 1, note: str = "") -> None:
@@ -44,30 +82,21 @@ class Run:
         self._note = note
         self._show_progress()
 
-    def open_job(self, job: Hashable, weight: float) -> PartReporter:
-        """Count the parts that a job's tasks report as progress, until `close_job`. Then `advance` by all of it."""
-        if not self._jobs:
-            listen_for_parts(self.client)
-        self._jobs[job] = Parts(weight)
-        return self._jobs[job].reporter
-
-    def track(self, reporter: PartReporter | None) -> None:
+    def track(self, reporter: ProgressReporter | None) -> None:
         """Count what a running task tells this reporter as progress, until `untrack`."""
         if reporter:
-            if not self._jobs:
-                listen_for_parts(self.client)
-            self._jobs[reporter] = Parts(reporter.weight, reporter)
+            if not self._tracked:
+                self.client.subscribe_topic(_PROGRESS_TOPIC, _receive_progress)
+            self._tracked[reporter] = _reported_by_id[reporter.id] = _Reported()
 
-    def untrack(self, reporter: PartReporter | None) -> None:
-        self._jobs.pop(reporter, None)
-
-    def close_job(self, job: Hashable) -> None:
-        self._jobs.pop(job, None)
+    def untrack(self, reporter: ProgressReporter | None) -> None:
+        if reporter:
+            self._tracked.pop(reporter, None)
 
     def _show_progress(self) -> None:
         metrics = self.metrics
         # Copies, because other threads add to both.
-        metrics.underway = sum(sum(parts.amounts.copy().values()) for parts in self._jobs.copy().values())
+        metrics.underway = sum(sum(steps.copy().values()) for steps in self._tracked.copy().values())
         self._bar.update(
             self._task, completed=metrics.done + metrics.underway, description=f"{metrics.stage} {self._note}"
         )
@@ -82,8 +111,17 @@ class Run:
         self.metrics.latest_flagged = ((name, score), *self.metrics.latest_flagged)[:_LATEST]
 
     def require_memory(self, what: str, nbytes: int) -> None:
-        """Refuse a task that needs more than a thread's share of the smallest worker. This asks the scheduler."""
-        require_memory(self.client, what, nbytes)
+        """Raise an error about `what` if `nbytes` is more than the memory per thread of the smallest worker."""
+        if nbytes <= self._bytes_that_fit:  # so the scheduler is not asked for every item
+            return
+        workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
+        limits = [worker["memory_limit"] // worker["nthreads"] for worker in workers if worker["memory_limit"]]
+        if limits and nbytes > min(limits):
+            raise SbcError(
+                f"{what}: needs {format_bytes(nbytes)} of memory, and the smallest worker has "
+                f"{format_bytes(min(limits))} for each thread; give workers more memory or fewer threads"
+            )
+        self._bytes_that_fit = nbytes
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -92,7 +130,7 @@ class Run:
         reporter = threading.Thread(target=self._report, args=(ended,), name="sbc-metrics", daemon=True)
         reporter.start()
         try:
-            with concluding(self.metrics):
+            with setting_outcome(self.metrics):
                 yield
         finally:
             ended.set()
@@ -122,7 +160,7 @@ class Run:
             self._note,
             *(f"{now[f'items_{kind}']} {kind}" for kind in ("done", "failed", "flagged") if now[f"items_{kind}"]),
             f"{now['frames_per_second']:.0f} frames/s" if now["frames"] else "",
-            "" if now["seconds_left"] is None else f"{clock(now['seconds_left'])} left",
+            "" if now["seconds_left"] is None else f"{format_duration(now['seconds_left'])} left",
         ]
         with suppress(Exception):  # a lost scheduler is reported by the work itself
             parts.append("" if self.client.nthreads() else "waiting for a worker")
@@ -138,13 +176,13 @@ def running(
     settings: Mapping[str, Any] | None = None,
     sees: Sequence[str] = (),
 ) -> Iterator[Run]:
-    """Join or start a cluster, and report on the work that is done in the block.
+    """Join or start a cluster, and report on the work in the block. For work on sources, use `run_job`.
 
-    The run's record goes with its `settings` into the store `output`, or beside the file `table`. Workers that we
-    did not start must have our version and see the URLs in `sees`; of many, the first ones and a sample are tried.
+    The run's record goes with its `settings` into the store `output`, or beside the file `table`. The workers of a
+    cluster that was already running are checked for the same version, and for access to the URLs in `sees`.
     """
     metrics = Metrics(command, str(output or table or ""))
-    record = record_in(output, metrics) if output else record_beside(table) if table else None
+    record = record_file(metrics, output, table)
     # The record is written before the cluster is closed, which waits for running tasks.
     with sharing_a_cluster(), recording(metrics, record, settings), on_cluster(metrics, sees) as run:
         yield run
@@ -166,7 +204,7 @@ def on_cluster(metrics: Metrics, sees: Sequence[str]) -> Iterator[Run]:
         bar = Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
         run = Run(metrics, client, bar if bar.disable else stack.enter_context(bar))
         stack.enter_context(run.reporting())
-        if not is_ours(client):
+        if not is_temporary(client):
             run.begin("Checking workers", 1)
             check_workers(client, sees)
             run.advance()
@@ -175,5 +213,6 @@ def on_cluster(metrics: Metrics, sees: Sequence[str]) -> Iterator[Run]:
 
 def record_idle_run(command: str, output: Folder, settings: Mapping[str, Any] | None, skipped: int) -> None:
     """Leave the record of a run that found nothing to do, and so needed no cluster."""
-    metrics = Metrics(command, str(output), outcome="nothing to do", items_skipped=skipped)
-    write_record(metrics, record_in(output, metrics), settings)
+    metrics = Metrics(command, str(output), items_skipped=skipped)
+    with recording(metrics, record_file(metrics, output), settings):
+        metrics.end("nothing to do")

@@ -23,11 +23,9 @@ import msgspec
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.connect import sharing_a_cluster
-from dask_sbc.cluster.jobs import Work, each, map_items, one_by_one
-from dask_sbc.cluster.metrics import Metrics
-from dask_sbc.cluster.parts import PartReporter
-from dask_sbc.cluster.record import record_beside, record_in, recording
-from dask_sbc.cluster.run import Run, on_cluster
+from dask_sbc.cluster.metrics import Metrics, record_file, recording
+from dask_sbc.cluster.run import ProgressReporter, Run, on_cluster
+from dask_sbc.cluster.tasks import Work, each, map_items, one_by_one
 from dask_sbc.engine.sources import Fail, ProbedSource, probe
 from dask_sbc.errors import SbcError, attempt, blaming
 from dask_sbc.media.listing import revision_of
@@ -37,6 +35,7 @@ from dask_sbc.store.writer import Writer
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+DEFERRED = "%s: is still being written, and is left for the next run"
 _IMAGES_PER_PROBE = 64
 _CACHED_LISTINGS = 256
 
@@ -70,7 +69,7 @@ class Subtask(NamedTuple):
     argument: Any
     share: float = 1
     checkpoint: Folder | None = None
-    progress: PartReporter | None = None
+    progress: ProgressReporter | None = None
 
 
 class ItemPlan(NamedTuple, Generic[T]):
@@ -119,6 +118,7 @@ class Job:
         self._due = {source.name: source for source in sources}
         self._active: dict[str, _ActiveItem] = {}
         self._obsolete: list[Folder] = []
+        self._is_quiet = False
 
     @cached_property
     def run(self) -> Run:
@@ -128,6 +128,15 @@ class Job:
     @property
     def has_started(self) -> bool:
         return "run" in vars(self)
+
+    def subjob(self, sources: list[Source], *, quiet: bool = False) -> "Job":
+        """A job on other sources, such as a reference's, that shares this run and has its own `failed`.
+
+        With `quiet` its failures are neither logged nor counted as the run's.
+        """
+        job = Job(sources, self.metrics, None, lambda: self.run)
+        job._is_quiet = quiet
+        return job
 
     def probe(self, sources: Iterable[Source] | None = None) -> Iterator[ProbedSource]:
         """Read the headers of these sources, by default the job's own. Those that cannot be read fail."""
@@ -142,6 +151,7 @@ class Job:
         total: int | None = None,
         batches: Callable[[Iterable[Any]], Iterable[list[Any]]] = one_by_one,
         restore: Callable[[Subtask], Any] = lambda subtask: None,
+        poll: Callable[[], None] = lambda: None,
     ) -> Iterator[tuple[T, list[Any]]]:
         """Run one stage, and yield each item as it finishes, with the results of its subtasks in their order.
 
@@ -161,6 +171,8 @@ class Job:
             Groups consecutive arguments into the lists that are submitted together.
         restore
             Reads a subtask's result from its checkpoint. If it raises `SbcError`, the subtask is run again.
+        poll
+            Called after each subtask, for work that goes on beside the stage.
         """
         if total is None:
             total = len(plans if isinstance(plans, Sized) else self.sources)
@@ -194,6 +206,7 @@ class Job:
             if len(item.results) == item.count:
                 finished.append(item)
             yield from collect()
+            poll()
             if self._writer and self._writer.commit_if_due():
                 self._remove_obsolete()
         yield from collect()
@@ -249,7 +262,8 @@ class Job:
         self.run.advance(1 - item.share_done if item else 1)
         if not self._is_deferred(source):
             self.failed[source.name] = str(error)
-            self.run.fail(str(error))
+            if not self._is_quiet:
+                self.run.fail(str(error))
             if self._writer:
                 self._writer.manifest.add_failure(source, str(error))
 
@@ -307,7 +321,7 @@ def run_job(
         elif writer:
             writer.manifest.forget_failure(source.name)
     metrics = Metrics(command, str(place or ""), items_skipped=len(inputs.sources) - len(due))
-    record = place and (record_in(place, metrics) if writer else record_beside(place))
+    record = record_file(metrics, store=place if writer else None, table=place)
 
     def start() -> Run:
         inputs.stage()
@@ -375,12 +389,12 @@ def _probe(source: Source) -> ProbedSource | SbcError:
 
 def changed_while_read(source: Source) -> bool:
     """Whether a video has changed since it was listed, as when a recorder writes in bursts. If so, log it."""
-    return source.kind == "video" and is_being_written(source.url, source.revision)
-
-
-def is_being_written(url: str, revision: str) -> bool:
-    """Whether a file no longer has this revision. If so, log it. Of a deleted file, what was read stands."""
-    present = attempt(revision_of, url)
-    if changed := not isinstance(present, SbcError) and present != revision:
-        logger.info("%s: is still being written, and is left for the next run", url)
+    if changed := source.kind == "video" and has_changed(source.url, source.revision):
+        logger.info(DEFERRED, source.url)
     return changed
+
+
+def has_changed(url: str, revision: str) -> bool:
+    """Whether a file has another revision now. A deleted file has not changed: what was read of it is still valid."""
+    present = attempt(revision_of, url)
+    return not isinstance(present, SbcError) and present != revision

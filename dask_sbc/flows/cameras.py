@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.errors import SbcError, blaming, counted
-from dask_sbc.flows.inputs.finding import flatten_sources
+from dask_sbc.flows.inputs import flatten_sources
 from dask_sbc.media.listing import MEDIA_SUFFIXES
 from dask_sbc.media.source import Location, filesystem
 from dask_sbc.media.walking import Walker
@@ -26,7 +26,7 @@ class Cameras(dict[str, T]):
 
 
 def find_cameras(sources: object, root: Location | None, *parents: Folder) -> dict[str, Folder]:
-    """The folders in the one folder that `sources` names. `parents` are to hold a store for each of them."""
+    """The subfolders of the one folder that `sources` names. Each of `parents` will hold a store for each camera."""
     given = [value for _, value in flatten_sources(sources)]
     if len(given) != 1 or not isinstance(given[0], str):
         raise SbcError("--per-folder needs one folder as its source, which holds a folder for each camera")
@@ -53,8 +53,8 @@ def find_cameras(sources: object, root: Location | None, *parents: Folder) -> di
     return {name: top / name for name in names}
 
 
-def mask_of(camera: str, ignore: Location | None) -> Location | None:
-    """`ignore` is one picture for all cameras, or a folder with CAMERA.png for those that need one."""
+def camera_mask(camera: str, ignore: Location | None) -> Location | None:
+    """A camera's ignore mask. `ignore` is one picture for all cameras, or a folder with CAMERA.png for some."""
     if ignore is None:
         return None
     masks = Folder.at(ignore)
@@ -65,20 +65,23 @@ def mask_of(camera: str, ignore: Location | None) -> Location | None:
 
 
 def for_each_camera(names: Iterable[str], job: Callable[[str], T]) -> Cameras[T]:
-    """Do the jobs in turn. One that fails is logged as an error; if all fail, that is raised."""
-    cameras, unsaid = Cameras[T](), list[str]()
+    """Run each camera's job in turn. A failure is logged and the others go on. If all fail, the error is raised."""
+    cameras, unlogged = Cameras[T](), list[str]()
     with sharing_a_cluster():
         for name in names:
             try:
                 cameras[name] = job(name)
             except Exception as error:
-                is_ours = isinstance(error, SbcError)
-                cameras.failed[name] = str(error) if is_ours else f"unexpected {type(error).__name__}: {error}"
-                unsaid.append(name)
+                is_expected = isinstance(error, SbcError)
+                cameras.failed[name] = str(error) if is_expected else f"unexpected {type(error).__name__}: {error}"
+                unlogged.append(name)
                 last = error
-            # A wrong option fails every camera alike, and is then said once.
-            while unsaid and (cameras or len(set(cameras.failed.values())) > 1):
-                logger.error("camera %s: %s", unsaid[0], cameras.failed[unsaid.pop(0)])
+            # A wrong option fails every camera alike, so errors are held back until one differs, and else raised once.
+            while unlogged and (cameras or len(set(cameras.failed.values())) > 1):
+                logger.error("camera %s: %s", unlogged[0], cameras.failed[unlogged.pop(0)])
     if cameras.failed and not cameras:
-        raise last if unsaid else SbcError(f"none of the {len(cameras.failed)} cameras could be done")
+        raise last if unlogged else SbcError(f"none of the {len(cameras.failed)} cameras could be done")
     return cameras
+
+
+mask_of = camera_mask  # FORWARD

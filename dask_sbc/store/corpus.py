@@ -8,13 +8,13 @@ import dask.array as da
 import msgspec
 import numpy as np
 
+from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import arrays
-from dask_sbc.media.pixels import resize
 from dask_sbc.media.source import Hints, Probe, Source, numbered
 from dask_sbc.store.arrays import StoredArray
-from dask_sbc.store.display import items_table
 from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.formatting import items_table
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Item, Key, Positive
 from dask_sbc.store.rows import Rows
@@ -78,11 +78,13 @@ def volume_folder(corpus: Folder, key: str) -> Folder:
 
 
 def corpus_sources(folder: Folder, hints: Hints) -> list[Source]:
+    """A source for each item of a corpus."""
     volumes = read_manifest(folder, CorpusManifest).volumes
     return [Source(name, "volume", volume_folder(folder, v.key).url, v.key, hints) for name, v in volumes.items()]
 
 
 def write_probe(volume: Folder, probe: Probe) -> None:
+    """Store the original file's size, timestamps and damage report, which `probe_volume` reads back."""
     times = np.zeros(0) if probe.times is None else probe.times
     volume.write_tables("source.npz", {"facts": np.array([*probe.size, probe.is_clip, probe.frames]), "times": times})
     if probe.loss:
@@ -92,9 +94,11 @@ def write_probe(volume: Folder, probe: Probe) -> None:
 def probe_volume(volume: Folder) -> Probe:
     facts, times = volume.read_tables("source.npz", "facts", "times")
     height, width, is_clip, frames = facts.tolist()
-    held = min(StoredArray.open(volume / "pixels").shape[1:3])
+    stored_side = min(StoredArray.open(volume / "pixels").shape[1:3])
     loss = volume.read(_LOSS).decode(errors="replace") if is_clip and volume.exists(_LOSS) else ""
-    return Probe((height, width), bool(is_clip), times if len(times) else None, numbered(frames), None, held, loss)
+    return Probe(
+        (height, width), bool(is_clip), times if len(times) else None, numbered(frames), None, stored_side, loss
+    )
 
 
 def read_volume(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:

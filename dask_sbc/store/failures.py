@@ -1,4 +1,4 @@
-"""The failed items of a corpus, a reference or results, which are kept for as long as their files are."""
+"""The failed items of a corpus, a reference or results, listed until they succeed or their files are deleted."""
 
 import os
 from collections.abc import Iterable
@@ -31,19 +31,13 @@ class WithFailures(msgspec.Struct, kw_only=True):
         listed = {source.name: source.url for source in sources}
         urls = {url for name, url in listed.items() if is_named_by_path(name, url)}
         for name in self.failed.keys() - listed.keys():
-            url = self.url_of_failure(name)
+            url = self.failed_urls.get(name)
             if url and ((url in urls and is_named_by_path(name, url)) or has_gone(url)):
                 self.forget_failure(name)
 
-    def url_of_failure(self, name: str) -> str | None:
-        if name in self.failed_urls:
-            return self.failed_urls[name]
-        folder, found, _ = self.failed[name].partition(f"/{name}: ")  # release 0.1 has the URL only in the cause
-        return f"{folder}/{name}" if found else None
-
 
 def has_gone(url: str) -> bool:
-    """A link without a target has not gone, nor has what cannot be looked for."""
+    """Whether a file is known to be deleted. A broken link is not, nor is a file whose folder cannot be read."""
     if is_local(url) and os.path.islink(url):
         return False
     exists = attempt(Folder(url).exists)

@@ -15,8 +15,8 @@ import psutil
 
 from dask_sbc.config import check_settings, setting
 from dask_sbc.errors import SbcError
+from dask_sbc.store import migrate
 from dask_sbc.store.folder import PARTIAL, Folder
-from dask_sbc.store.hierarchy import add_groups_to_format_1
 from dask_sbc.store.manifest import (
     DamagedManifest,
     M,
@@ -34,7 +34,7 @@ _COMMIT_SECONDS = 5.0
 _COMMIT_SHARE = 0.05  # of the run's time
 
 
-class _Holder(msgspec.Struct):
+class _LeaseHolder(msgspec.Struct):
     """The content of a lease file: which process holds it, and until when."""
 
     host: str
@@ -45,14 +45,14 @@ class _Holder(msgspec.Struct):
     token: str
 
     @classmethod
-    def this_process(cls, seconds: float = 0, token: str = "") -> "_Holder":
+    def this_process(cls, seconds: float = 0, token: str = "") -> "_LeaseHolder":
         # Containers may share a host name and not their processes.
         space = os.stat("/proc/self/ns/pid").st_ino if psutil.LINUX else 0
         host = socket.gethostname()
         return cls(host, f"{host} {space}", os.getpid(), psutil.Process().create_time(), time.time() + seconds, token)
 
     def is_alive(self) -> bool:
-        if self.machine == _Holder.this_process().machine:
+        if self.machine == _LeaseHolder.this_process().machine:
             try:
                 process = psutil.Process(self.pid)
                 if process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - self.started) > 5:
@@ -102,10 +102,10 @@ class _Lease:
     def _latest(self) -> int:
         return max((int(name) for name in self._folder.names() if name.isdecimal()), default=0)
 
-    def _holder(self, number: int) -> _Holder | None:
+    def _holder(self, number: int) -> _LeaseHolder | None:
         for _ in range(3):  # a lease is empty for an instant after it is created
             try:
-                return msgspec.json.decode(self._folder.read(str(number)), type=_Holder)
+                return msgspec.json.decode(self._folder.read(str(number)), type=_LeaseHolder)
             except msgspec.DecodeError:
                 time.sleep(0.2)
             except SbcError:
@@ -114,7 +114,7 @@ class _Lease:
         return None
 
     def _claim(self) -> bytes:
-        return msgspec.json.encode(_Holder.this_process(self._seconds, self._token))
+        return msgspec.json.encode(_LeaseHolder.this_process(self._seconds, self._token))
 
     def _renew(self) -> None:
         while not self._released.wait(self._seconds / 4):
@@ -133,6 +133,7 @@ class Writer(Generic[M]):
         self._next_commit = time.monotonic() + _COMMIT_SECONDS
 
     def commit(self) -> None:
+        """Write the manifest if it has changed. Raises if the lease was lost."""
         began = time.monotonic()
         for table in tables_of(self.manifest):
             table.flush()
@@ -140,12 +141,13 @@ class Writer(Generic[M]):
         if (digest := sha256(content).digest()) != self._committed:
             self._lease.check()
             if self._is_outdated:
-                add_groups_to_format_1(self.folder)
+                migrate.prepare_commit(self.folder)
             write_checked(self.folder, content, type(self.manifest))
             self._committed, self._is_outdated = digest, False
         self._next_commit = time.monotonic() + max(_COMMIT_SECONDS, (time.monotonic() - began) / _COMMIT_SHARE)
 
     def commit_if_due(self) -> bool:
+        """Commit if a few seconds have passed, or longer if commits are slow. Returns whether it did."""
         if is_due := time.monotonic() >= self._next_commit:
             self.commit()
         return is_due

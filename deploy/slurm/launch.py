@@ -13,10 +13,9 @@ import click
 import dask.config
 from distributed import Client, Security, SpecCluster
 
-from dask_sbc.cli.interrupt import interruptible
 from dask_sbc.cli.main import main
-from dask_sbc.cli.terminal import exiting_on_errors, traceback_option
-from dask_sbc.cluster.local import closing_quietly
+from dask_sbc.cli.terminal import exiting_on_errors, interruptible, traceback_option
+from dask_sbc.cluster.connect import closing_quietly
 
 GRACE_SECONDS = 25  # to cancel the jobs after a signal; Slurm sends SIGKILL 30 s after SIGTERM by default
 

@@ -5,7 +5,7 @@ import logging
 
 from tornado import web, websocket
 
-from dask_sbc.cluster.local import local_cluster
+from dask_sbc.cluster.connect import local_cluster
 
 
 def test_a_message_from_a_browser_that_is_cut_off_is_not_reported(caplog):

@@ -22,7 +22,7 @@ from dask_sbc.cluster.run import Run, running
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.shape_model import Fitting
+from dask_sbc.store.shape_model import MixtureOptions
 from tests.support import synthetic
 from tests.support.browser import (
     browser,  # noqa: F401
@@ -61,7 +61,7 @@ def test_each_run_leaves_a_record_on_a_scheduler_without_our_page(client, tmp_pa
     assert "b.npy" in record["latest_failures"][0] and record["settings"]["rules"]["threshold"] == 0.5
     assert record["started"] < record["ended"] and "Reading masks" in record["stage_seconds"]
     for _ in range(2):
-        fitted = fit_shapes(tmp_path / "masks", tmp_path / "model", Fitting(2, "variance", 1, 50, 1e-3, 0))
+        fitted = fit_shapes(tmp_path / "masks", tmp_path / "model", MixtureOptions(2, "variance", 1, 50, 1e-3, 0))
     first, second = records(tmp_path / "model")
     assert (first["outcome"], first["likelihood"]) == ("done", fitted.history[-1])
     assert (second["outcome"], second["items_skipped"], second["settings"]) == ("nothing to do", 100, first["settings"])
@@ -214,7 +214,7 @@ def test_the_curve_is_the_kept_models_and_progress_ends_at_1(client, tmp_path):
     np.save(tmp_path / "a.npy", planted(100, noise=0.3)[0])
     ingest_masks([tmp_path / "a.npy"], tmp_path / "masks", threshold=0.5)
     for seed in range(3):
-        fitted = fit_shapes(tmp_path / "masks", tmp_path / f"{seed}", Fitting(5, "variance", 3, 50, 1e-2, seed))
+        fitted = fit_shapes(tmp_path / "masks", tmp_path / f"{seed}", MixtureOptions(5, "variance", 3, 50, 1e-2, seed))
         last = client.get_events(TOPIC)[-1][1]
         assert list(last["likelihoods"]) == fitted.history
         assert (last["likelihood"], last["progress"]) == (fitted.history[-1], 1)
@@ -223,15 +223,15 @@ def test_the_curve_is_the_kept_models_and_progress_ends_at_1(client, tmp_path):
 def test_progress_moves_within_an_item_and_queries_count_as_they_finish(client, tmp_path, monkeypatch):
     clips = {name: synthetic.clip(seed, frames=200) for seed, name in enumerate("ab")}
     reference = sbc.fit({"a": clips["a"][:32]}, tmp_path / "ref")
-    seen, close, advance = [], Run.close_job, Run.advance
+    seen, close, advance = [], Run.untrack, Run.advance
 
-    def closing(run, job):
+    def closing(run, reporter):
         until(lambda: run.metrics.underway > 0.999)
         seen.append((run.metrics.done, run.metrics.snapshot()["progress"]))
-        close(run, job)
+        close(run, reporter)
 
     monkeypatch.setattr(run_module, "_PUBLISH_SECONDS", 0.05)
-    monkeypatch.setattr(Run, "close_job", closing)
+    monkeypatch.setattr(Run, "untrack", closing)
     sbc.score({"b": clips["b"]}, reference, tmp_path / "results")
     assert seen == [(0, pytest.approx(1))]
 
@@ -243,7 +243,7 @@ def test_progress_moves_within_an_item_and_queries_count_as_they_finish(client, 
     for search in sbc.rank, sbc.reuse:
         seen.clear()
         search({name: clip[:32] for name, clip in clips.items()}, reference)
-        assert 1 in seen and seen[-1] == 2
+        assert 1 in seen and client.get_events(TOPIC)[-1][1]["items_done"] == 2
 
 
 def test_the_page_follows_the_dashboards_prefix():

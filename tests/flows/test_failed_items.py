@@ -4,7 +4,6 @@ import os
 import shutil
 
 import dask.config
-import msgspec
 import numpy as np
 import pytest
 
@@ -12,9 +11,7 @@ import dask_sbc as sbc
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import read_manifest, write_manifest
-from dask_sbc.store.results_manifest import ResultsManifest
-from dask_sbc.store.shape_model import Fitting, read_prototypes
+from dask_sbc.store.shape_model import MixtureOptions, read_prototypes
 from tests.support import stores, synthetic
 
 RUNS = {
@@ -56,16 +53,6 @@ def test_a_failure_outlasts_runs_on_other_sources_and_ends_with_its_file(tmp_pat
     os.remove("monday/link.png")
     assert not run("monday").failed
     assert not any("failed" in path.read_text() for path in tmp_path.glob("out/summary.csv"))
-
-
-def test_a_failure_that_was_stored_without_its_url_ends_with_its_file(tmp_path):
-    (tmp_path / "monday/broken.png").write_text("No picture.")
-    RUNS["score"]("monday")
-    manifest = read_manifest(Folder.at("out"), ResultsManifest)
-    write_manifest(Folder.at("out"), msgspec.structs.replace(manifest, failed_urls={}))
-    assert list(RUNS["score"]("tuesday").failed) == ["broken.png"]
-    os.remove("monday/broken.png")
-    assert not RUNS["score"]("tuesday").failed
 
 
 @pytest.mark.parametrize("again", [False, True])
@@ -129,7 +116,7 @@ def test_overwriting_mends_a_damaged_reference(tmp_path, part):
 def test_overwriting_mends_masks_and_shape_models(tmp_path):
     np.save("masks.npy", masks := np.random.default_rng(0).random((20, 6, 6)) > 0.5)
     ingest_masks("masks.npy", "masks")
-    fit_shapes("masks", "model", fitting := Fitting(2, "uniform", 1, 2, 0.1, 0))
+    fit_shapes("masks", "model", fitting := MixtureOptions(2, "uniform", 1, 2, 0.1, 0))
     means = read_prototypes(Folder.at("model"))[1]
     for chunk in *tmp_path.glob("masks/masks/c.*"), *tmp_path.glob("model/means/c.*"):
         chunk.unlink()

@@ -7,7 +7,7 @@ import pytest
 import zarr
 
 import dask_sbc as sbc
-from dask_sbc.flows.inputs.finding import Reading, find_inputs
+from dask_sbc.flows.inputs import Reading, find_inputs
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.store.folder import Folder
 from tests.support import synthetic

@@ -10,7 +10,7 @@ import dask.config
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.cluster import webhook
+from dask_sbc.flows import notify
 from tests.support import inspected, stores
 from tests.support.inspected import run
 from tests.support.processes import Cluster, free_port
@@ -26,7 +26,7 @@ def reference(tmp_path_factory, session_client):
 @pytest.fixture
 def words(reference, tmp_path, client, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(webhook._RETRIES, "backoff_factor", 0)
+    monkeypatch.setattr(notify._RETRIES, "backoff_factor", 0)
     inspected.write_parts(tmp_path / "new", "abcde")
     return "score", tmp_path / "new", "--reference", reference, "-o", tmp_path / "out"
 
@@ -94,11 +94,11 @@ def test_a_passing_fault_is_retried_and_silence_is_given_up():
     statuses, released = iter([503, 200]), threading.Event()
     with Receiver() as receiver:
         receiver.answer = lambda message: next(statuses)
-        webhook.Webhook(receiver.url).post("key", {"id": "key"})
+        notify.Webhook(receiver.url).post("key", {"id": "key"})
         assert receiver.ids == ["key"]
         receiver.answer = lambda message: released.wait(60) and None
         with dask.config.set({"sbc.notify-timeout": 0.05}), pytest.raises(sbc.SbcError, match="in time") as raised:
-            webhook.Webhook(receiver.url).post("key", {})
+            notify.Webhook(receiver.url).post("key", {})
         released.set()
     assert SECRET not in "".join(traceback.format_exception(raised.value))
 

@@ -19,8 +19,8 @@ import pytest
 from distributed import Client, Security
 
 from dask_sbc import SbcError
-from dask_sbc.cluster.jobs import result_of, submit
 from dask_sbc.cluster.run import running
+from dask_sbc.cluster.tasks import result_of, submit
 from dask_sbc.flows.masks.ingest import ingest_masks
 from tests.cluster.test_monitoring import records, until
 

@@ -21,15 +21,14 @@ from distributed import Client
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import dask_sbc as sbc
-from dask_sbc.blas import one_blas_thread
 from dask_sbc.cli.main import main
-from dask_sbc.cluster import allocator
 from dask_sbc.cluster.connect import connect
-from dask_sbc.cluster.jobs import result_of, submit
+from dask_sbc.cluster.tasks import result_of, submit
 from dask_sbc.config import setting
 from dask_sbc.engine.ignoring import ignored_pixels
 from dask_sbc.flows.reference import worker_cache
 from dask_sbc.media.images import open_image
+from dask_sbc.process_state import keep_freed_arrays, one_blas_thread
 from dask_sbc.report import reel
 from tests.conftest import worker_processes
 from tests.support import synthetic
@@ -206,14 +205,14 @@ def test_only_the_stray_timeouts_of_our_own_cluster_go_unreported(caplog):
 
 
 def is_tuned():
-    return allocator.keep_freed_arrays.cache_info().currsize == 1
+    return keep_freed_arrays.cache_info().currsize == 1
 
 
 @pytest.mark.parametrize(
     ("workers", "configured", "tuned"), [(None, None, False), (None, True, True), (1, None, True), (1, False, False)]
 )
 def test_the_allocator_is_tuned_in_our_own_workers_or_on_request(workers, configured, tuned):
-    allocator.keep_freed_arrays.cache_clear()
+    keep_freed_arrays.cache_clear()
     settings = {"sbc.workers": workers, "sbc.tune-allocator": configured, "sbc.cache": "7 MB"}
     with dask.config.set(settings), connect() as client:
         assert result_of(submit(client, "ask", is_tuned)) == tuned
@@ -230,6 +229,6 @@ def test_the_users_worker_processes_are_tuned_only_as_deployed():
 
 
 def test_the_command_line_tunes_its_own_process(material, tmp_path):
-    allocator.keep_freed_arrays.cache_clear()
+    keep_freed_arrays.cache_clear()
     assert CliRunner().invoke(main, ["ingest", str(material / "new"), "-o", str(tmp_path / "corpus")]).exit_code == 0
     assert is_tuned()

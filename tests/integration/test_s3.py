@@ -107,8 +107,8 @@ def test_a_run_on_s3_equals_a_local_one_and_leaks_no_credential(cluster, bucket,
 
 def test_tables_of_many_rows_are_added_to_merged_and_reclaimed(bucket, output, tmp_path, client, monkeypatch):
     monkeypatch.setattr("dask_sbc.store.rows.TAIL_ROWS", 2)
-    monkeypatch.setattr("dask_sbc.store.segments.CHUNK_ROWS", 2)
-    monkeypatch.setattr("dask_sbc.store.segments._CHUNKS_PER_SHARD", 2)
+    monkeypatch.setattr("dask_sbc.store.rows.CHUNK_ROWS", 2)
+    monkeypatch.setattr("dask_sbc.store.rows._CHUNKS_PER_SHARD", 2)
 
     def filled(store):
         for first in range(0, 12, 3):

@@ -150,10 +150,10 @@ class Tripwire:
 
     def install(self):
         from dask_sbc.store.arrays import StoredArray
-        from dask_sbc.store.parts import Part
+        from dask_sbc.store.parts import ResultPart
 
-        write, write_part = StoredArray.write_rows, Part.write
-        Part.write = lambda *arguments: self._pass() or write_part(*arguments)
+        write, write_part = StoredArray.write_rows, ResultPart.write
+        ResultPart.write = lambda *arguments: self._pass() or write_part(*arguments)
         StoredArray.write_rows = lambda array, *arguments: self._pass() or write(array, *arguments)
 
     def arm(self, writes):

@@ -1,34 +1,59 @@
-"""From composed windows to packs, with only what is to be kept of them."""
+"""Writing composed items into packs, the sharded arrays of a results store."""
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
 from distributed import Client, Future
 
-from dask_sbc.cluster.jobs import submit
+from dask_sbc.cluster.tasks import WorkerCrash, result_of, submit
 from dask_sbc.engine.composer import Composed
+from dask_sbc.errors import SbcError
 from dask_sbc.store.extents import tracks_above
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.packs import SHARD_CELLS, Pack, Packed, write_shard
-from dask_sbc.store.parts import PARTS, Part, PartFiles, Written
+from dask_sbc.store.packs import SHARD_CELLS, Pack, PackSlot, write_shard
+from dask_sbc.store.parts import PARTS, PartFiles, ResultPart
 from dask_sbc.store.records import Item, Settings
 
-_AROUND_SECONDS = 1.0
-_MOST_PICTURES, _MOST_CELLS, _LONGEST_WAIT = 1024, SHARD_CELLS // 4, 15.0
-Runs = tuple[tuple[int, int], ...]
+_EVENT_MARGIN_SECONDS = 1.0
+_MAX_PICTURES, _MAX_CELLS, _MAX_WAIT_SECONDS = 1024, SHARD_CELLS // 4, 15.0
+Intervals = tuple[tuple[int, int], ...]
 
 
-class Packing(NamedTuple):
-    """An item with the result `key`. With `kept_above`, only its events at that threshold are to be kept."""
+class RunResult(NamedTuple):
+    """What the client learns of a run of windows that ends at the time step `stop`.
+
+    `totals` are those of its `ResultPart`, and `max_regions` is the most in any window. A picture also sends its
+    `part`, and a video that is a single run is `packed` already.
+    """
+
+    stop: int
+    totals: np.ndarray
+    max_regions: int
+    part: ResultPart | None = None
+    packed: PackSlot | None = None
+
+    @classmethod
+    def of(cls, part: ResultPart) -> "RunResult":
+        return cls(int(part.edges[-1]), part.totals, int(part.counts.max()))
+
+
+class ResultSpec(NamedTuple):
+    """Where and how an item's result is stored. `key` names the result, and `state` the reference's state.
+
+    With `kept_above`, maps and regions are stored only around the events at that threshold.
+    """
 
     results: Folder
     key: str
+    state: str
     item: Item
+    start_time: datetime | None
     grid: tuple[int, int, int]
     settings: Settings
     kept_above: float | None
@@ -37,108 +62,141 @@ class Packing(NamedTuple):
     def parts(self) -> Folder:
         return self.results / PARTS / self.key
 
-    def files(self, windows: Mapping[int, Written], *held: Part) -> PartFiles:
-        names, depth = {start: one.part for start, one in windows.items()}, self.settings.block[0]
-        return PartFiles(self.item.name, self.parts, self.grid, depth, names, {part.name: part for part in held})
+    def files(self, bounds: Sequence[int]) -> PartFiles:
+        depth, causes = self.settings.block[0], self.settings.causes
+        return PartFiles(self.item.name, self.parts, self.grid, depth, bounds, causes=causes)
 
-    def pack(self, windows: Mapping[int, Written]) -> Pack:
-        key, regions = key_of([self.key], self.kept_above), max(one.regions for one in windows.values())
-        return Pack.of_video(key, self.files(windows), regions, self.settings.has_channels)
+    def in_memory(self, part: ResultPart) -> PartFiles:
+        """The files of an item that is all in one part."""
+        files = self.files([0, self.grid[0]])
+        files.cached[0] = part
+        return files
 
-
-class Kept(NamedTuple):
-    """What became of a run of windows. A picture comes back as its `part`, and a whole video is `packed` already."""
-
-    windows: dict[int, Written]
-    part: Part | None = None
-    packed: Packed | None = None
+    def video_pack(self, files: PartFiles, max_regions: int) -> Pack:
+        return Pack.of_video(key_of([self.key], self.kept_above), files, max_regions)
 
 
-@dataclass(frozen=True)
-class KeepRun:
-    """Runs on the worker that has composed the windows of which `steps` is the STEP table."""
-
-    packing: Packing
-    steps: np.ndarray
-
-    def __call__(self, composed: Iterable[Composed]) -> Kept:
-        packing, part = self.packing, Part.of(composed, self.steps)
-        windows = part.windows()
-        if packing.grid[0] == 1:
-            return Kept(windows, part)
-        if len(self.steps) < packing.grid[0]:
-            part.write(packing.parts)
-            return Kept(windows)
-        files, pack = packing.files(windows, part), packing.pack(windows)
-        kept = _to_keep(packing, files)
-        return Kept(windows, packed=_first([_pack(kept, packing, files, pack, shard) for shard in pack.shards()]))
+def store_run(spec: ResultSpec, steps: np.ndarray, windows: Iterable[Composed]) -> RunResult:
+    """Store the windows that a worker has just composed, whose STEP table is `steps`."""
+    part = ResultPart.of(windows, steps)
+    result = RunResult.of(part)
+    if spec.grid[0] == 1:
+        return result._replace(part=part)
+    if len(steps) < spec.grid[0]:
+        part.write(spec.parts)
+        return result
+    files = spec.in_memory(part)
+    kept, pack = _kept_intervals(spec, files), spec.video_pack(files, result.max_regions)
+    return result._replace(packed=_first([_pack_shard(kept, spec, files, pack, shard) for shard in pack.shards()]))
 
 
-def submit_packing(client: Client, packing: Packing, windows: Mapping[int, Written]) -> Future:
-    """A future of the place of a video all of whose `windows` are in parts. Each shard is a task."""
-    files, pack = packing.files(windows), packing.pack(windows)
-    kept = submit(client, "events", _to_keep, packing, files) if packing.kept_above else ()
+class ComposedItem(NamedTuple):
+    """An item with the results of all its runs, in order."""
+
+    spec: ResultSpec
+    runs: list[RunResult]
+
+
+class Packer:
+    """Packs composed items while others are being composed, and calls `on_packed` with the place or error of each.
+
+    A video is packed on the cluster. Pictures wait on the client, compressed, until they fill a pack or a few seconds
+    have passed.
+    """
+
+    def __init__(self, client: Client, on_packed: Callable[[ComposedItem, PackSlot | SbcError], None]) -> None:
+        self._client, self._on_packed = client, on_packed
+        self._videos: dict[Future, ComposedItem] = {}
+        self._pictures: list[tuple[ComposedItem, ResultPart]] = []
+        self._largest_grid, self._deadline = np.ones(3, int), math.inf
+
+    def add(self, item: ComposedItem) -> None:
+        first = item.runs[0]
+        if first.packed is not None:
+            self._on_packed(item, first.packed)
+        elif first.part is None:
+            self._videos[submit_packing(self._client, item)] = item
+        else:
+            # Each picture in a pack is padded to the size of the largest.
+            count = len(self._pictures) + 1
+            if count > _MAX_PICTURES or count * np.maximum(self._largest_grid, item.spec.grid).prod() > _MAX_CELLS:
+                self._pack_pictures()
+            self._pictures.append((item, first.part))
+            self._largest_grid = np.maximum(self._largest_grid, item.spec.grid)
+            self._deadline = min(self._deadline, time.monotonic() + _MAX_WAIT_SECONDS)
+
+    def poll(self, wait: bool = False) -> None:
+        """Report the videos that are packed, or with `wait` all of them, and pack the pictures that are overdue."""
+        for future in [future for future in self._videos if wait or future.done()]:
+            try:
+                packed = result_of(future)
+            except WorkerCrash as crash:
+                packed = crash
+            self._on_packed(self._videos.pop(future), packed)
+        if time.monotonic() > self._deadline:
+            self._pack_pictures()
+
+    def close(self) -> None:
+        """Pack the pictures that wait, and give up the videos, whose parts the next run resumes from."""
+        for future in self._videos:
+            future.release()
+        self._pack_pictures()
+
+    def _pack_pictures(self) -> None:
+        if not self._pictures:
+            return
+        items, parts = zip(*sorted(self._pictures, key=lambda picture: picture[0].spec.item.name), strict=True)
+        files = [item.spec.in_memory(part) for item, part in zip(items, parts, strict=True)]
+        common, max_regions = items[0].spec, max(item.runs[0].max_regions for item in items)
+        key = key_of([item.spec.key for item in items], common.kept_above)
+        pack = Pack.of_pictures(key, files, max_regions)
+        places = [
+            PackSlot(pack, number, common.kept_above, ((0, 1),) if _is_flagged(common, one) else ())
+            for number, one in enumerate(files)
+        ]
+        write_shard(common.results, pack, range(len(files)), list(zip(files, places, strict=True)))
+        self._pictures, self._largest_grid, self._deadline = [], np.ones(3, int), math.inf
+        for item, place in zip(items, places, strict=True):
+            self._on_packed(item, place)
+
+
+def submit_packing(client: Client, item: ComposedItem) -> Future:
+    """Pack a video from its parts, with one task for each shard. The future gives its `PackSlot`."""
+    spec, bounds = item.spec, [0, *(run.stop for run in item.runs)]
+    files = spec.files(bounds)
+    pack = spec.video_pack(files, max(run.max_regions for run in item.runs))
+    kept = submit(client, "events", _kept_intervals, spec, files) if spec.kept_above else ()
     shards = []
     for shard in pack.shards():
-        own = packing.files({start: windows[start] for start in files.edges[shard.start : shard.stop]})
-        shards.append(submit(client, "pack", _pack, kept, packing, own, pack, shard))
+        first, last = bisect_right(bounds, files.edges[shard.start]) - 1, bisect_left(bounds, files.edges[shard.stop])
+        shards.append(
+            submit(client, "pack", _pack_shard, kept, spec, spec.files(bounds[first : last + 1]), pack, shard)
+        )
     return submit(client, "pack", _first, shards)
 
 
-def _first(places: Sequence[Packed]) -> Packed:
+def _first(places: Sequence[PackSlot]) -> PackSlot:
     return places[0]
 
 
-def _pack(kept: Runs, packing: Packing, files: PartFiles, pack: Pack, shard: range) -> Packed:
-    packed = Packed(pack, 0, packing.kept_above, kept)
-    write_shard(packing.results, pack, shard, [(files, packed)])
+def _pack_shard(kept: Intervals, spec: ResultSpec, files: PartFiles, pack: Pack, shard: range) -> PackSlot:
+    packed = PackSlot(pack, 0, spec.kept_above, kept)
+    write_shard(spec.results, pack, shard, [(files, packed)])
     return packed
 
 
-def _to_keep(packing: Packing, files: PartFiles) -> Runs:
-    """The windows that hold an event or lie close to one, and that of the peak if it is flagged."""
-    if packing.kept_above is None or float(files.steps["peak"].max()) <= packing.kept_above:
+def _is_flagged(spec: ResultSpec, files: PartFiles) -> bool:
+    return spec.kept_above is not None and float(files.steps["peak"].max()) > spec.kept_above
+
+
+def _kept_intervals(spec: ResultSpec, files: PartFiles) -> Intervals:
+    """The whole windows near an event, or near the peak of a flagged video without events, for --keep events."""
+    if spec.kept_above is None or not _is_flagged(spec, files):
         return ()
-    edges, around = np.array(files.edges), math.ceil(_AROUND_SECONDS / packing.settings.step_seconds)
-    spans = [track.box[0] for track in tracks_above(packing.kept_above, files, packing.item, packing.settings)]
+    edges, margin = np.array(files.edges), math.ceil(_EVENT_MARGIN_SECONDS / spec.settings.step_seconds)
+    spans = [track.box[0] for track in tracks_above(spec.kept_above, files, spec.item, spec.settings)]
     is_kept = np.zeros(len(edges) - 1, np.bool_)
     for start, stop in spans or [files.steps["peak"].argmax() + np.arange(2)]:
-        is_kept |= (edges[:-1] < stop + around) & (edges[1:] > start - around)
+        is_kept |= (edges[:-1] < stop + margin) & (edges[1:] > start - margin)
     changes = edges[np.diff(is_kept, prepend=False, append=False)].tolist()
     return tuple(zip(changes[::2], changes[1::2], strict=True))
-
-
-class WaitingPictures:
-    """Pictures that wait on the client, compressed, for enough others to fill a pack."""
-
-    def __init__(self) -> None:
-        self._waiting: dict[str, tuple[Packing, Part]] = {}
-        self._plane, self._since = (0, 0), 0.0
-
-    def has_room_for(self, packing: Packing) -> bool:
-        """All take the room of the largest."""
-        plane = np.maximum(self._plane, packing.grid[1:])
-        return len(self._waiting) < _MOST_PICTURES and (len(self._waiting) + 1) * int(plane.prod()) <= _MOST_CELLS
-
-    def have_waited_long(self) -> bool:
-        return bool(self._waiting) and time.monotonic() - self._since > _LONGEST_WAIT
-
-    def add(self, packing: Packing, part: Part) -> None:
-        self._since = self._since if self._waiting else time.monotonic()
-        self._plane = max(self._plane[0], packing.grid[1]), max(self._plane[1], packing.grid[2])
-        self._waiting[packing.item.name] = packing, part
-
-    def pack(self) -> dict[str, Packed]:
-        """Write them, and return the place of each."""
-        if not self._waiting:
-            return {}
-        packings, parts = zip(*(self._waiting[name] for name in sorted(self._waiting)), strict=True)
-        files = [packing.files(part.windows(), part) for packing, part in zip(packings, parts, strict=True)]
-        above, regions = packings[0].kept_above, max(int(part.counts[0]) for part in parts)
-        key = key_of([packing.key for packing in packings], above)
-        pack = Pack.of_pictures(key, files, regions, packings[0].settings.has_channels)
-        flagged = (above is not None and float(part.steps["peak"][0]) > above for part in parts)
-        places = [Packed(pack, first, above, ((0, 1),) * is_flagged) for first, is_flagged in enumerate(flagged)]
-        write_shard(packings[0].results, pack, range(len(files)), list(zip(files, places, strict=True)))
-        self._waiting, self._plane = {}, (0, 0)
-        return {one.name: place for one, place in zip(files, places, strict=True)}

@@ -4,43 +4,37 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any, Literal, NamedTuple, Unpack, get_args, overload
 
 from dask_sbc.cluster.connect import sharing_a_cluster
-from dask_sbc.cluster.metrics import Metrics
-from dask_sbc.cluster.record import record_in, recording
-from dask_sbc.cluster.run import record_idle_run, running
-from dask_sbc.cluster.webhook import Webhook
+from dask_sbc.cluster.runner import AllFailed, run_job
 from dask_sbc.engine.options import FitOptions, check_rate
-from dask_sbc.errors import SbcError, counted
-from dask_sbc.flows.cameras import Cameras, find_cameras, for_each_camera, mask_of
-from dask_sbc.flows.inputs.checks import nothing_usable
-from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
-from dask_sbc.flows.inputs.probing import check_names, renamed
+from dask_sbc.errors import SbcError, attempt, counted
+from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
+from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, check_names, find_inputs, renamed_items
+from dask_sbc.flows.notify import Webhook, send_events
 from dask_sbc.flows.reference.fit import open_or_fit
-from dask_sbc.flows.scoring.batch import Batch, item_key
-from dask_sbc.flows.scoring.choosing import due_sources, forgotten_name
-from dask_sbc.flows.scoring.dating import date_by_name
-from dask_sbc.flows.scoring.notifying import deliver, has_news
+from dask_sbc.flows.scoring.composing import compose_sources, result_key
+from dask_sbc.flows.scoring.events import add_events, set_threshold
 from dask_sbc.flows.scoring.providers import FromItself, FromReference, Prior, ReferenceProvider
-from dask_sbc.flows.scoring.thresholding import add_events, awaits_events, set_threshold
-from dask_sbc.media.source import Location, Source
+from dask_sbc.media.digests import content_digest
+from dask_sbc.media.source import Location, Source, names_by_path
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import Reference
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results import Results
-from dask_sbc.store.results_manifest import OWN_REFERENCES, Keep, ResultsManifest
+from dask_sbc.store.results_manifest import OWN_REFERENCES, Keep, ResultsManifest, Tombstone
 from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
 
 
-class _Routine(NamedTuple):
-    """The options that say what a run does with the results that are there already, and with its events."""
+class _UpdateOptions(NamedTuple):
+    """The options that say which items are scored again, how they are dated, and where their events are sent."""
 
     again: bool
     only_new: bool
@@ -157,13 +151,13 @@ def score(  # type: ignore[misc]
     if time_zone is not None and name_time is None:
         raise SbcError("--time-zone is the zone of the times in names, and needs --name-time")
     pattern = None if name_time is None else NameTime(name_time, time_zone)
-    routine = _Routine(again, only_new, pattern, None if notify is None else Webhook(notify))
+    update = _UpdateOptions(again, only_new, pattern, None if notify is None else Webhook(notify))
     how, top = Reading(**reading), Folder.at(output)
 
     def score_into(
         folder: Folder, sources: Sources, reference: Reference | Sources | None, camera: str = ""
     ) -> Results:
-        options = FitOptions.of(size, fps, mirror, mask_of(camera, ignore) if camera else ignore)
+        options = FitOptions.of(size, fps, mirror, camera_mask(camera, ignore) if camera else ignore)
         inputs = find_inputs(sources, how, folder)
         prior = None if shape_prior is None else Prior.read(Folder.at(shape_prior))
         fitted = None if reference is None else open_or_fit(reference, how, options, folder / "reference")
@@ -179,7 +173,7 @@ def score(  # type: ignore[misc]
             if writer.manifest.keep == "events" and provider.threshold is None:
                 raise SbcError(f"{folder}: --keep events needs a threshold; give --threshold, or --keep all")
             writer.manifest.camera = camera or writer.manifest.camera
-            _update(writer, inputs, provider, routine)
+            _update(writer, inputs, provider, update)
         return Results(folder.url)
 
     if not per_folder:
@@ -196,34 +190,118 @@ def score(  # type: ignore[misc]
     )
 
 
-def _update(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider, routine: _Routine) -> None:
-    """Bring the results up to date, and commit what was done however the run ends."""
+def _update(
+    writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider, options: _UpdateOptions
+) -> None:
+    """Bring the results up to date, and write their tables however the run ends."""
+    manifest = writer.manifest
     _warn_of_another_reference(writer, provider)
-    if routine.again:
-        _discard(writer, inputs, provider)
-    writer.manifest.forget_past_failures(inputs.sources)
+    if options.again:  # a result stays until a new one replaces it
+        for source in inputs.sources:
+            manifest.forgotten.pop(_forgotten_name(manifest, source), None)
+        _remove_parts(writer, inputs.sources, provider)
     try:
-        _score(writer, inputs, provider, routine)
-        writer.folder.remove(OWN_REFERENCES)
-        _refuse_if_all_failed(writer.manifest, inputs)
+        _run(writer, inputs, provider, options)
+    except AllFailed:  # the call is at fault, so the results of unchanged sources are not marked as failed
+        for source in inputs.sources:
+            if source.name in manifest.scored and manifest.scored[source.name].item.source == source:
+                manifest.forget_failure(source.name)
+        raise
     finally:
-        _settle_names(writer.manifest, inputs.sources, None)
         writer.commit()
-        write_tables(writer.folder, writer.manifest)
-    _remove_parts(writer, (source for source in inputs.sources if source.name not in writer.manifest.failed), provider)
+        write_tables(writer.folder, manifest)
+    _remove_parts(writer, (source for source in inputs.sources if source.name not in manifest.failed), provider)
     _warn_of_higher_thresholds(writer, provider)
 
 
+def _run(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider, options: _UpdateOptions) -> None:
+    """The stages of `score`: compose the sources that are not current, find events, and notify."""
+    manifest, scoring = writer.manifest, provider.scoring
+    used = {status.scoring for status in manifest.status_counts()}
+    manifest.scorings = {key: manifest.scorings[key] for key in used} | {provider.key: scoring}
+    set_threshold(writer, provider.key, provider.threshold)
+    against = {"reference": scoring.reference, "shape_prior": scoring.shape_prior}
+    with run_job(
+        "score",
+        inputs,
+        writer,
+        is_current=lambda source: not options.again and _is_current(manifest, source, provider, options.only_new),
+        settings=against | {"scoring": provider.key, "threshold": provider.threshold},
+        sees=[scoring.reference] if scoring.reference else [],
+    ) as job:
+        try:
+            if job.sources:
+                compose_sources(job, writer, provider)
+        finally:
+            for old, new in renamed_items(inputs.sources, manifest.scored).items():
+                manifest.rename(old, new)
+        if options.name_time:
+            _set_start_times(manifest, inputs.sources, options.name_time)
+        add_events(job, writer, announcing=options.webhook is not None)
+        if options.webhook:
+            send_events(job, writer, options.webhook)
+    writer.folder.remove(OWN_REFERENCES)
+
+
+def _is_current(manifest: ResultsManifest, source: Source, provider: ReferenceProvider, only_new: bool) -> bool:
+    """Whether a source is forgotten, or has a result of this scoring with all the maps that are to be kept.
+
+    With `only_new`, any result of the unchanged file will do.
+    """
+    if _is_forgotten(manifest, source):
+        return True
+    if (scored := manifest.scored.get(source.name)) is None:
+        return False
+    if only_new:
+        return scored.key == result_key(source, scored.scoring)
+    kept_above = provider.threshold if manifest.keep == "events" else None
+    return scored.key == result_key(source, provider.key) and scored.tag.serves(kept_above)
+
+
+def _is_forgotten(manifest: ResultsManifest, source: Source) -> bool:
+    """Whether `forget` has marked this file. The mark follows a moved or touched file, until its content changes."""
+    name = _forgotten_name(manifest, source)
+    if (mark := manifest.forgotten.get(name)) is None:
+        return False
+    if (mark.url, mark.revision) == (source.url, source.revision):
+        return True
+    if mark.digest == attempt(content_digest, source):
+        manifest.forgotten[name] = Tombstone(source.url, source.revision, mark.digest)
+        return True
+    if mark.url == source.url:
+        del manifest.forgotten[name]
+    return False
+
+
+def _forgotten_name(manifest: ResultsManifest, source: Source) -> str:
+    """The name under which the source's file was forgotten, perhaps with another --root, or else its present name."""
+    for name in names_by_path(source.url) if manifest.forgotten else ():
+        if name in manifest.forgotten and manifest.forgotten[name].url == source.url:
+            return name
+    return source.name
+
+
+def _set_start_times(manifest: ResultsManifest, sources: Iterable[Source], pattern: NameTime) -> None:
+    """Take start times from the items' names. They override the metadata, which often has the time of closing."""
+    undated = []
+    for name in (source.name for source in sources if source.name in manifest.scored):
+        if (time := pattern.read(name)) is None:
+            undated.append(name)
+        elif time != manifest.scored[name].start_time:
+            manifest.set_start_time(name, time)
+    if undated:
+        logger.warning("--name-time gives no clear time for %s, such as %s", counted(len(undated), "name"), undated[0])
+
+
 def _remove_parts(writer: Writer[ResultsManifest], sources: Iterable[Source], provider: ReferenceProvider) -> None:
-    if held := set((writer.folder / PARTS).names()):
-        for source in sources:
-            if (key := item_key(source, provider.key)) in held:
-                writer.folder.remove(f"{PARTS}/{key}")
+    if present := set((writer.folder / PARTS).names()):
+        for key in present.intersection(result_key(source, provider.key) for source in sources):
+            writer.folder.remove(f"{PARTS}/{key}")
 
 
 def _warn_of_higher_thresholds(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
-    standings = writer.manifest.standings().items()
-    if left := sum(n for s, n in standings if s.scoring == provider.key and s.threshold != provider.threshold):
+    counts = writer.manifest.status_counts().items()
+    if left := sum(n for s, n in counts if s.scoring == provider.key and s.threshold != provider.threshold):
         logger.warning(
             "%s: a higher threshold stays for %s, of which only the events were kept; to lower it, score their sources "
             "without --only-new",
@@ -232,72 +310,14 @@ def _warn_of_higher_thresholds(writer: Writer[ResultsManifest], provider: Refere
 
 
 def _warn_of_another_reference(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
-    """An earlier state of this reference is no other, nor is this state at another place."""
+    """Warn of items that were scored against a reference with both another URL and another state."""
     manifest, ours = writer.manifest, provider.scoring.reference
     others: Counter[str] = Counter()
-    for standing, count in manifest.standings().items():
-        if standing.scoring != provider.key and (url := manifest.scorings[standing.scoring].reference) != ours:
+    for status, count in manifest.status_counts().items():
+        if status.scoring != provider.key and (url := manifest.scorings[status.scoring].reference) != ours:
             others[url or "themselves"] += count
     if others:
         logger.warning(
             "%s: holds %s scored against %s, and this run scores against %s; give each camera results of its own",
             *(writer.folder, counted(others.total(), "item"), min(others), ours or "the items themselves"),
         )
-
-
-def _refuse_if_all_failed(manifest: ResultsManifest, inputs: Inputs) -> None:
-    """The fault then lies with the call, so it is not held against the results of sources that have not changed."""
-    try:
-        nothing_usable(inputs.sources, manifest.failed)
-    except SbcError:
-        for source in inputs.sources:
-            if source.name in manifest.scored and manifest.scored[source.name].item.source == source:
-                manifest.forget_failure(source.name)
-        raise
-
-
-def _discard(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider) -> None:
-    """Remove what this run would resume from or pass over. A result stays until a new one takes its place."""
-    for source in inputs.sources:
-        writer.manifest.forgotten.pop(forgotten_name(writer.manifest, source), None)
-    _remove_parts(writer, inputs.sources, provider)
-
-
-def _score(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider, routine: _Routine) -> None:
-    manifest = writer.manifest
-    used = {standing.scoring for standing in manifest.standings()}
-    manifest.scorings = {key: manifest.scorings[key] for key in used} | {provider.key: provider.scoring}
-    set_threshold(writer, provider.key, provider.threshold)
-    due = list(inputs.sources)
-    if not routine.again:
-        due = due_sources(manifest, due, provider.key, provider.threshold, routine.only_new)
-    against = {"reference": provider.scoring.reference, "shape_prior": provider.scoring.shape_prior}
-    settings = {**against, "scoring": provider.key, "threshold": provider.threshold}
-    if not due and not awaits_events(manifest):
-        _settle_names(manifest, inputs.sources, routine.name_time)
-        if routine.webhook is None or not has_news(manifest):
-            record_idle_run("score", writer.folder, settings, len(inputs.sources))
-            return
-        metrics = Metrics("score", str(writer.folder), items_skipped=len(inputs.sources))
-        with recording(metrics, record_in(writer.folder, metrics), settings):  # this needs no cluster
-            deliver(writer, routine.webhook, metrics)
-        return
-    inputs.stage()
-    sees = [*inputs.samples(), *filter(None, [provider.scoring.reference])]
-    with running("score", output=writer.folder, settings=settings, sees=sees) as run:
-        run.metrics.items_skipped = len(inputs.sources) - len(due)
-        Batch(run, writer, provider).score(due)
-        _settle_names(manifest, inputs.sources, routine.name_time)
-        add_events(run, writer, announcing=routine.webhook is not None)
-        if routine.webhook is not None and has_news(manifest):
-            run.begin("Notifying", 1)
-            deliver(writer, routine.webhook, run.metrics)
-            run.advance()
-
-
-def _settle_names(manifest: ResultsManifest, sources: Sequence[Source], pattern: NameTime | None) -> None:
-    """Drop the earlier names of files that have a new one, and read the times in the names."""
-    for old, new in renamed(sources, manifest.scored).items():
-        manifest.rename(old, new)
-    if pattern is not None:
-        date_by_name(manifest, sources, pattern)

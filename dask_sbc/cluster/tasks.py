@@ -1,0 +1,219 @@
+"""Submitting tasks to the cluster, a bounded number at a time, and isolating the items that crash a worker."""
+
+import socket
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple, TypeVar
+
+from distributed import Client, Future, KilledWorker, as_completed, rejoin, secede
+from distributed.comm import CommClosedError
+
+import dask_sbc
+from dask_sbc.config import setting
+from dask_sbc.errors import SbcError
+from dask_sbc.process_state import keep_freed_arrays
+
+T = TypeVar("T")
+_BATCHES_PER_THREAD = 2
+_RECOUNT_SECONDS = 2.0
+
+
+class VersionedTask:
+    """A function to run on a worker, after checking that the worker has the client's version of this package.
+
+    The `last` arguments are bound here to hide them from Dask, which would search them for futures and rebuild every
+    tuple in them.
+    """
+
+    def __init__(self, function: Callable[..., Any], *last: Any) -> None:
+        self._function, self._last, self._version = function, last, dask_sbc.__version__
+
+    def __call__(self, *first: Any) -> Any:
+        if self._version != dask_sbc.__version__:  # its results might differ silently
+            raise SbcError(
+                f"a worker on {socket.gethostname()} has dask_sbc {dask_sbc.__version__}, and this is {self._version}: "
+                "install the same there, and run the command again"
+            )
+        if setting("tune-allocator"):
+            keep_freed_arrays()
+        return self._function(*first, *self._last)
+
+
+class WorkerCrash(SbcError):
+    """A task that killed its workers, or ran them out of memory."""
+
+
+def submit(client: Client, name: str, function: Callable[..., Any], *arguments: Any) -> Future:
+    """One task, shown as `sbc-<name>` on the dashboard. Tasks are idempotent, so one that raises is retried once.
+
+    Futures, and lists of futures, must be the first arguments.
+    """
+    inputs = list(takewhile(_is_future, arguments))
+    # The scheduler keeps a record of each group of tasks for good, and a plain string is a group of its own.
+    key = f"sbc-{name}-{client.id[-12:]}", uuid.uuid4().hex
+    with _scheduler_errors(client):
+        future: Future = client.submit(VersionedTask(function, *arguments[len(inputs) :]), *inputs, key=key, retries=1)
+    return future
+
+
+def _is_future(argument: Any) -> bool:
+    return isinstance(argument[0] if isinstance(argument, list) and argument else argument, Future)
+
+
+@contextmanager
+def freeing_the_task_slot() -> Iterator[None]:
+    """Inside a Dask task, let the worker run other tasks meanwhile: the tasks that it waits for may need its thread."""
+    with ExitStack() as stack:
+        with suppress(ValueError, AttributeError, KeyError):  # no task, not a thread of Dask's pool, or already freed
+            secede()
+            stack.callback(rejoin)
+        yield
+
+
+def result_of(future: Future) -> Any:
+    """Wait for a task's result. A dead worker or a lack of memory is raised as `WorkerCrash`."""
+    try:
+        with freeing_the_task_slot(), _scheduler_errors(future.client):
+            return future.result()
+    except KilledWorker as error:
+        raise WorkerCrash("it killed its worker each time; a decoder crashed or memory ran out") from error
+    except MemoryError as error:
+        raise WorkerCrash("it ran its worker out of memory") from error
+
+
+class Work(NamedTuple):
+    """What `map_items` runs. `start` submits the tasks of one batch of items, and returns the last one's future.
+
+    That future holds a list with an outcome for each item, or with `lone` the outcome of the batch's only item.
+    """
+
+    start: Callable[[Client, list[Any]], Future]
+    lone: bool = False
+
+
+def each(name: str, function: Callable[..., Any], *arguments: Any) -> Work:
+    """One task for each batch, which calls `function(item, *arguments)` on its items in turn."""
+    return Work(lambda client, batch: submit(client, name, _call_on_each, batch, function, arguments))
+
+
+def graph_of(start: Callable[[Any], Future]) -> Work:
+    """Several tasks for each item, which `start(item)` submits."""
+    return Work(lambda _, batch: start(*batch), lone=True)
+
+
+def _call_on_each(batch: list[Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
+    return [function(item, *arguments) for item in batch]
+
+
+def one_by_one(items: Iterable[T]) -> Iterator[list[T]]:
+    return ([item] for item in items)
+
+
+def _raise(_: object, error: SbcError) -> None:
+    raise error
+
+
+def map_items(
+    client: Client,
+    work: Work,
+    items: Iterable[T],
+    *,
+    batches: Callable[[Iterable[T]], Iterable[list[T]]] = one_by_one,
+    blame: Callable[[T], object] | None = None,
+    on_error: Callable[[T, SbcError], None] = _raise,
+    wanted: Callable[[T], bool] = lambda item: True,
+) -> Iterator[tuple[T, Any]]:
+    """Run `work` on the cluster, and yield each item with its result as they finish.
+
+    `items` is drawn only as there is room. A task fails one item by *returning* an SbcError as its outcome; an error
+    that it raises ends the run. The items of a batch that kills its worker may only have shared it with the culprit,
+    so they are run again one at a time, before any new batch.
+
+    Parameters
+    ----------
+    batches
+        Groups the items into the lists that are submitted together. By default each is alone.
+    blame
+        What to name in the message when an item crashes its worker.
+    on_error
+        Called with each item that fails, and its error. By default the error is raised.
+    wanted
+        Items for which this has become false are neither retried nor yielded.
+    """
+    remaining = iter(batches(items))
+    suspects: list[T] = []
+
+    def outcomes() -> Iterator[tuple[T, Any]]:
+        while True:
+            for batch, future in _run_bounded(
+                client, lambda: None if suspects else next(remaining, None), partial(work.start, client)
+            ):
+                try:
+                    yield from results(batch, future)
+                except WorkerCrash:
+                    suspects.extend(batch)
+            if not suspects:
+                return
+            for item in filter(wanted, suspects):
+                try:
+                    yield from results([item], work.start(client, [item]))
+                except WorkerCrash as crash:
+                    yield item, WorkerCrash(f"{blame(item)}: {crash}") if blame else crash
+            suspects.clear()
+
+    def results(batch: list[T], future: Future) -> Iterable[tuple[T, Any]]:
+        return zip(batch, [result_of(future)] if work.lone else result_of(future), strict=True)
+
+    for item, outcome in outcomes():
+        if not wanted(item):
+            continue
+        if isinstance(outcome, SbcError):
+            on_error(item, outcome)
+        else:
+            yield item, outcome
+
+
+def _run_bounded(
+    client: Client, draw: Callable[[], T | None], start: Callable[[T], Future]
+) -> Iterator[tuple[T, Future]]:
+    """Keep a few batches running for each thread until `draw` gives None, and yield each with its finished future."""
+    running: dict[Future, T] = {}
+    finished = as_completed(loop=client.loop, raise_errors=False)
+    capacity, last_count = 1, -_RECOUNT_SECONDS
+    try:
+        while True:
+            with _scheduler_errors(client):
+                if time.monotonic() - last_count >= _RECOUNT_SECONDS:  # workers join and leave
+                    capacity, last_count = (
+                        _BATCHES_PER_THREAD * max(1, sum(client.nthreads().values())),
+                        time.monotonic(),
+                    )
+                while len(running) < capacity and (batch := draw()) is not None:
+                    future = start(batch)
+                    running[future] = batch
+                    finished.add(future)
+            if not running:
+                return
+            future = next(finished)
+            yield running.pop(future), future
+    finally:
+        for future in running:
+            future.release()
+
+
+@contextmanager
+def _scheduler_errors(client: Client) -> Iterator[None]:
+    """Turn the various errors that Dask raises when the scheduler is lost into one SbcError."""
+    try:
+        yield
+    except SbcError:
+        raise
+    except Exception as error:
+        if client.status == "running" and not isinstance(error, CancelledError | CommClosedError):
+            raise
+        raise SbcError("the scheduler was lost or cancelled the work; run the command again to resume") from error

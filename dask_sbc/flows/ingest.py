@@ -1,0 +1,151 @@
+"""`ingest`: decode sources into a corpus of chunked zarr volumes."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from dask_sbc.batching import up_to
+from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, run_job
+from dask_sbc.cluster.tasks import each
+from dask_sbc.config import setting
+from dask_sbc.engine.options import check_size
+from dask_sbc.engine.sources import FrameSelection, ProbedSource
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.inputs import STAGED, Reading, ReadingOptions, Sources, check_names, find_inputs, renamed_items
+from dask_sbc.media.source import Location, Source
+from dask_sbc.store.arrays import StoredArray, rows_per_chunk, write_groups
+from dask_sbc.store.corpus import Corpus, CorpusManifest, Volume, volume_folder, write_probe
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.records import scaled_size
+from dask_sbc.store.writer import writing
+
+_TASK_FRAMES = 1024
+_IMAGE_FRAMES = 32  # opening and writing a file costs as much as this many frames
+
+
+class _FrameRun(NamedTuple):
+    """The frames that one task decodes: whole chunks of `rows` frames of one volume, from frame `start` on."""
+
+    selection: FrameSelection
+    volume: Folder
+    shape: tuple[int, ...]
+    rows: int
+    start: int
+    checkpoint: Folder | None
+
+
+def ingest(sources: Sources, output: Location, *, size: int | None = None, **reading: Unpack[ReadingOptions]) -> Corpus:
+    """Decode videos, images and arrays into a corpus, which `fit` and `score` take as a source.
+
+    Items that the corpus already holds, unchanged, are skipped, and an interrupted item resumes.
+
+    Parameters
+    ----------
+    sources : path, array, Corpus, or a list or mapping of them
+        Files, folders, globs or arrays. A mapping gives them names.
+    output : path or URL
+        The corpus to make or extend.
+    size : int, optional
+        The cap on each item's shorter side, in pixels. By default the corpus's own, or else `sbc.size`.
+    **reading
+        `root`, `frames`, `axes`, `value_range` and `source_fps`: how sources are named and read.
+
+    Returns
+    -------
+    Corpus
+        A mapping from item name to a lazy (t, y, x, 3) array. Its `failed` gives the cause for each unreadable source.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import dask_sbc as sbc
+    >>> clip = np.zeros((10, 64, 96), np.uint8)
+    >>> corpus = sbc.ingest({"clip": clip}, "corpus.zarr", size=32)
+    >>> corpus["clip"].shape
+    (10, 32, 48, 3)
+    """
+    folder = Folder.at(output)
+    inputs = find_inputs(sources, Reading(**reading), folder)
+    with writing(folder, CorpusManifest(check_size(size))) as writer:
+        manifest = writer.manifest
+        if size not in (None, manifest.size):
+            raise SbcError(f"{folder}: was ingested with --size {manifest.size}; use another output for --size {size}")
+        check_names(inputs.sources, manifest.volumes, folder)
+        settings = {"size": manifest.size}
+        with run_job("ingest", inputs, writer, is_current=partial(_is_current, manifest), settings=settings) as job:
+            try:
+                _decode_all(job, folder, manifest)
+            finally:
+                for name in renamed_items(inputs.sources, manifest.volumes):
+                    del manifest.volumes[name]
+            folder.remove(STAGED)
+    return Corpus(folder.url)
+
+
+def _key(source: Source, manifest: CorpusManifest) -> str:
+    return key_of(source.name, source.revision, source.hints, manifest.size)
+
+
+def _is_current(manifest: CorpusManifest, source: Source) -> bool:
+    volume = manifest.volumes.get(source.name)
+    return volume is not None and volume.key == _key(source, manifest) and source.name not in manifest.failed
+
+
+def _decode_all(job: Job, folder: Folder, manifest: CorpusManifest) -> None:
+    """Decode the job's sources, and add each to the manifest when all its frames are written."""
+
+    def plan(probed: ProbedSource) -> ItemPlan[ProbedSource]:
+        volume = volume_folder(folder, _key(probed.source, manifest))
+        return ItemPlan(probed.source, probed, _subtasks(probed, volume, manifest.size), probed.probe.frames)
+
+    batches = up_to(_TASK_FRAMES, _cost)
+    for probed, _ in job.map("Decoding", each("decode", _decode), map(plan, job.probe()), batches=batches):
+        key = _key(probed.source, manifest)
+        write_probe(volume_folder(folder, key), probed.probe)
+        manifest.volumes[probed.source.name] = Volume(probed.item(setting("fps")), key)
+        job.done(probed.source)
+
+
+def _cost(frame_run: _FrameRun) -> int:
+    return max(len(frame_run.selection.marks), _IMAGE_FRAMES)
+
+
+def _subtasks(probed: ProbedSource, volume: Folder, side: int) -> Iterator[Subtask]:
+    probe = probed.probe
+    size = scaled_size(probe.size, min(side, *probe.size))
+    shape = (probe.frames, *size, 3)
+    rows = rows_per_chunk(shape, np.dtype(np.uint8))
+    length = rows * max(1, _TASK_FRAMES // rows)
+    for start in range(0, probe.frames, length):
+        frames = np.arange(start, min(start + length, probe.frames))
+        checkpoint = volume / f"{start}.done" if probe.frames > length else None
+        argument = _FrameRun(FrameSelection.of(probed, frames, size), volume, shape, rows, start, checkpoint)
+        yield Subtask(argument, len(frames) / probe.frames, checkpoint)
+
+
+def _decode(frame_run: _FrameRun) -> SbcError | None:
+    """Decode and write a run of frames. An error in the source is returned, and an error in writing is raised."""
+    frames, pixels = frame_run.selection.read(), None
+    for start in range(frame_run.start, frame_run.start + len(frame_run.selection.marks), frame_run.rows):
+        try:
+            chunk = list(islice(frames, frame_run.rows))
+            if len({frame.dtype for frame in chunk} | ({pixels.dtype} if pixels else set())) > 1:
+                raise SbcError(
+                    f"{frame_run.selection.source.url}: mixes frames of 8 and 16 bits; convert them to one depth"
+                )
+        except SbcError as error:
+            return SbcError(str(error))
+        pixels = StoredArray(
+            frame_run.volume / "pixels", frame_run.shape, chunk[0].dtype, frame_run.rows, tuple("tyxc")
+        )
+        pixels.write_rows(start, np.stack(chunk))
+        if start == 0:
+            write_groups(frame_run.volume)
+            pixels.write_metadata()
+    if frame_run.checkpoint:
+        frame_run.checkpoint.write("", b"")
+    return None

@@ -1,0 +1,88 @@
+"""The main stage of `score`: compose each item on the cluster, pack it, and add its row to the manifest."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+
+from dask_sbc.cluster.run import ProgressReporter
+from dask_sbc.cluster.runner import ItemPlan, Job, Subtask
+from dask_sbc.composition.reference_index import window_edges
+from dask_sbc.engine.composer import runs_of_windows, search_work
+from dask_sbc.errors import SbcError, attempt
+from dask_sbc.flows.scoring.graph import COMPOSE, WindowRun, spans_of
+from dask_sbc.flows.scoring.packing import ComposedItem, Packer, ResultSpec, RunResult, store_run
+from dask_sbc.flows.scoring.providers import Ready, ReferenceProvider
+from dask_sbc.media.source import Source
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.packs import PackSlot
+from dask_sbc.store.parts import ResultPart, part_name
+from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
+from dask_sbc.store.state import State
+from dask_sbc.store.writer import Writer
+
+
+def result_key(source: Source, scoring: str) -> str:
+    return key_of(source.name, source.url, source.revision, source.hints, scoring)
+
+
+def compose_sources(job: Job, writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
+    """Score the job's sources. Their events are found afterwards."""
+
+    def add_row(item: ComposedItem, packed: PackSlot | SbcError) -> None:
+        spec, source = item.spec, item.spec.item.source
+        if isinstance(packed, SbcError):
+            job.fail(source, SbcError(f"{source.url}: {packed}"))
+            return
+        lower, upper, log_n, peaks = np.concatenate([run.totals for run in item.runs]).T.tolist()
+        totals = math.fsum(lower), math.fsum(upper), math.fsum(log_n), max(peaks)  # exact, so the order is irrelevant
+        identity = spec.item, spec.key, provider.key, spec.state, spec.grid
+        scored = ResultRow(*identity, *totals, provider.threshold, start_time=spec.start_time, packed=packed)
+        writer.manifest.enter(scored)
+        job.done(source, obsolete=spec.parts if len(item.runs) > 1 else None)
+        if scored.flagged:
+            job.run.flag(source.name, scored.score)
+
+    plans = _plans(job, writer, provider)
+    with closing(Packer(job.run.client, add_row)) as packer:
+        for (spec, state), runs in job.map(
+            "Composing", COMPOSE, plans, batches=spans_of, restore=_restore, poll=packer.poll
+        ):
+            provider.release(state)
+            packer.add(ComposedItem(spec, runs))
+        packer.poll(wait=True)
+
+
+def _plans(
+    job: Job, writer: Writer[ResultsManifest], provider: ReferenceProvider
+) -> Iterator[ItemPlan[tuple[ResultSpec, State]]]:
+    kept_above = provider.threshold if writer.manifest.keep == "events" else None
+    for ready in provider.prepare(job.run, job.probe(), job.fail):
+        grid, state = ready.grid, ready.recipe.state
+        source, probe = grid.probed.source, grid.probed.probe
+        if error := attempt(job.run.require_memory, source.url, grid.task_bytes()):
+            job.fail(source, error)
+            continue
+        key, item = result_key(source, provider.key), grid.probed.item(grid.settings.fps)
+        spec = ResultSpec(writer.folder, key, state.key, item, probe.start_time, grid.shape, grid.settings, kept_above)
+        yield ItemPlan(source, (spec, state), _subtasks(ready, spec), probe.frames)
+
+
+def _subtasks(ready: Ready, spec: ResultSpec) -> Iterator[Subtask]:
+    """One for each run of consecutive windows. A task reports each block that it searches, by its number of cells."""
+    grid, steps = ready.grid, spec.grid[0]
+    edges = window_edges(steps, spec.settings.block[0])
+    for run in runs_of_windows(edges, set(), search_work(spec.grid[1:], spec.settings)):
+        start, stop = run[0], run[-1]
+        progress = ProgressReporter(1 / math.prod(spec.grid)) if len(edges) > 2 else None
+        chunk, store = grid.chunk_to_score(start, stop), partial(store_run, spec, grid.steps(start, stop))
+        windows = WindowRun(spec.item.name, chunk, grid.size, run, ready.recipe, store, ready.exclusion, progress)
+        checkpoint = spec.parts / part_name(start, stop) if stop - start < steps else None
+        yield Subtask(windows, (stop - start) / steps, checkpoint, progress)
+
+
+def _restore(subtask: Subtask) -> RunResult:
+    assert subtask.checkpoint is not None
+    return RunResult.of(ResultPart.read(subtask.checkpoint))
