@@ -183,6 +183,7 @@ def _work_keys(source: Source, size: tuple[int, int], model: CountingModel | Non
 def _update(
     writer: Writer[CountsManifest], inputs: Inputs, model: CountingModel | None, areas: ZonesAndLines, side: int | None
 ) -> None:
+    """Run the job, and write the tables. Items are also tracked again if the zones or lines have changed."""
     folder, manifest, size = writer.folder, writer.manifest, model.manifest.size if model else None
 
     def is_current(source: Source) -> bool:
@@ -198,19 +199,30 @@ def _update(
         size = size or max(sizes, key=sizes.count, default=None)
         return _find_backgrounds(job, probed, size, folder) if size else []
 
+    def track(items: list[DetectedItem]) -> None:
+        plans, extents = [], model.figures.extents() if model else np.zeros((1, 2))
+        for detected in sorted(items, key=lambda one: one.item.name):
+            source = detected.item.source
+            mot = row.mot if (row := manifest.counted.get(source.name)) else _unused_mot_path(source, mot_paths)
+            plans.append(ItemPlan(source, source, [Subtask((detected, mot))]))
+        for source, [result] in job.map("Tracking", each("track", write_tracks, folder, areas, extents), plans):
+            manifest.counted[source.name] = result
+            job.done(source)
+
+    mot_paths = {casefold_path(row.mot) for row in manifest.counted.values()}
     settings = {"zones": areas.zone_names, "lines": areas.lines, "size": side}
     with run_job("count", inputs, writer, is_current=is_current, settings=settings, sees=[folder.url]) as job:
         batches = math.ceil(len(job.sources) / _BATCH)
         if model is None and (model := _learn(job, map(batch, range(batches)))):
             model.write(folder / MODEL)
         for clips in map(batch, range(batches)):
-            _track(job, writer, _detect(job, clips, model, folder), model, areas)
+            track(_detect(job, clips, model, folder))
         outdated = [
             row.detected
             for row in manifest.counted.values()
             if row.key != row.detected.counted_key(areas) or not (folder / MOT).exists(row.mot)
         ]
-        _track(job, writer, outdated, model, areas)
+        track(outdated)
         for old in renamed(inputs.sources, manifest.counted):
             (folder / MOT).remove(manifest.counted.pop(old).mot)
         manifest.areas = areas
@@ -279,10 +291,10 @@ def _learn(job: Job, batches: Iterable[list[_CameraClip]]) -> CountingModel | No
             view = views[np.argmin([sum(is_other_view(one, other) for other in views[::3]) for one in views])]
         few, earlier = {periods[number] for number in spread_evenly(len(periods), _FIRST_PASS_PERIODS)}, blobs
         for chosen, most in (few, _FIRST_PASS_FRAMES), (set(periods), None):
-            plans = [ItemPlan(clip.source, clip.source.name, _blob_subtasks(clip, chosen, most)) for clip in clips]
-            found = dict(
-                job.map("Looking for lone figures", each("blobs", partial(attempt, sample_blobs), view), plans)
-            )
+            due = (clip for clip in clips if clip.source.name not in job.failed and chosen.intersection(clip.periods))
+            plans = [ItemPlan(clip.source, clip.source.name, _blob_subtasks(clip, chosen, most)) for clip in due]
+            work = each("blobs", partial(attempt, sample_blobs), view)
+            found = dict(job.map("Looking for lone figures", work, plans))
             blobs = np.concatenate([earlier, *(part for name in sorted(found) for part in found[name])])
             blobs = blobs[spread_evenly(len(blobs), _MAX_BLOBS)]
             if len(blobs) and fit_perspective(blobs["measures"])[1].sum() >= _ENOUGH_LONE:
@@ -348,32 +360,13 @@ def _detect(job: Job, clips: list[_CameraClip], model: CountingModel | None, fol
 
     plans = [plan(clip) for clip in clips if clip.source.name not in job.failed]
     work = each("detect", write_detections, model and model.figures)
-    return [detected for detected, _ in job.map("Placing figures", work, plans)]
+    return [detected for detected, _ in job.map("Detecting figures", work, plans)]
 
 
-def _track(
-    job: Job,
-    writer: Writer[CountsManifest],
-    items: list[DetectedItem],
-    model: CountingModel | None,
-    areas: ZonesAndLines,
-) -> None:
-    """Track the items, and enter their rows in the manifest."""
-    rows = writer.manifest.counted
-    taken = {casefold_path(row.mot) for row in rows.values()}
-
-    def mot_path(source: Source) -> str:
-        if source.name in rows:
-            return rows[source.name].mot
-        stem, number = safe_path(name_without_suffix(source)), 1
-        while casefold_path(path := f"{stem}{f'~{number}' * (number > 1)}.txt") in taken:
-            number += 1
-        taken.add(casefold_path(path))
-        return path
-
-    ordered = sorted(items, key=lambda one: one.item.name)
-    plans = [ItemPlan(one.item.source, one.item, [Subtask((one, mot_path(one.item.source)))]) for one in ordered]
-    work = each("track", write_tracks, writer.folder, areas, model.figures.extents() if model else np.zeros((1, 2)))
-    for item, [row] in job.map("Following", work, plans):
-        rows[item.name] = row
-        job.done(item.source)
+def _unused_mot_path(source: Source, taken: set[str]) -> str:
+    """Choose the path of an item's MOTChallenge file, and add it to the case-folded paths that are `taken`."""
+    stem, number = safe_path(name_without_suffix(source)), 1
+    while casefold_path(path := f"{stem}{f'~{number}' * (number > 1)}.txt") in taken:
+        number += 1
+    taken.add(casefold_path(path))
+    return path

@@ -8,18 +8,16 @@ import msgspec
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
-from skimage.color import hsv2rgb
 from skimage.segmentation import find_boundaries
 
 from dask_sbc.counting.zones import MAP_CELL, ActivitySummary, Line
 from dask_sbc.engine.counting import in_working_pixels
 from dask_sbc.flows.count import read_areas, updated_counts
+from dask_sbc.flows.frames import FrameReader
 from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.media.drawing import HeatScale, heat_overlay, label_colours
 from dask_sbc.media.source import Location
-from dask_sbc.report.painting import Scale, heat_overlay
-from dask_sbc.report.reel import Reel
-from dask_sbc.report.site import Assets, Json, view_key
-from dask_sbc.report.table_pages import remove_page, site_at
+from dask_sbc.report.site import Assets, Json, Site, remove_page, view_key
 from dask_sbc.shapes.figures import FigureModel
 from dask_sbc.store.counts import (
     SUMMARY_FILE,
@@ -37,7 +35,7 @@ _PICTURED = 50
 _OPACITY = 0.6
 _SHOWN_ROWS = 0.3, 0.6, 0.95
 _MIN_FPS = 1.0
-_OUTLINE_COLOUR = "#4ce0ff"
+_CYAN = "#4ce0ff"
 _TEXT: Json = {"font": ImageFont.load_default(12), "stroke_width": 1, "stroke_fill": "black"}
 
 
@@ -95,14 +93,14 @@ def count(
     """
     folder, areas = Folder.at(output), read_areas(zones, lines)
     with updated_counts(find_inputs(sources, Reading(**reading), folder), folder, model, areas, size) as manifest:
-        remove_page(folder.child(PAGE), with_assets=not view)  # also with `view`, since drawing may be interrupted
+        remove_page(folder / PAGE, with_assets=not view)  # also with `view`, since drawing may be interrupted
         if view:
             _write_page(folder, manifest)
     return CountTables(folder.url)
 
 
 def _write_page(folder: Folder, manifest: CountsManifest) -> None:
-    site, makers, areas = site_at(folder.child(PAGE)), {}, manifest.areas
+    site, makers, areas = Site(folder / PAGE), {}, manifest.areas
     rows: list[Json] = [{"name": name, "failure": cause} for name, cause in sorted(manifest.failed.items())]
     busiest = sorted(manifest.counted, key=lambda name: (-manifest.counted[name].totals.highest_count, name))
     pictured = set(busiest[:_PICTURED])
@@ -128,26 +126,19 @@ def _item_view(folder: Folder, row: CountedItem, areas: ZonesAndLines, pictured:
     zones, lines = in_working_pixels(areas, detected)
     outlines = _outlines(detected.size, areas.zone_names, zones, lines)
     (scene,) = work_folder(folder, detected.scene).read_tables("0.npz", "picture")
-    view["map"] = {
-        "picture": assets.picture(_with_outlines(_occupancy_map(scene, summary.visited), outlines)),
-        "size": detected.size,
-    }
+    occupancy = _with_outlines(_occupancy_map(scene, summary.visited), outlines)
+    view["map"] = {"picture": assets.picture(occupancy), "size": detected.size}
     if model:
         view["model"] = {"picture": assets.picture(_model_picture(model.view, model.figures)), "size": detected.size}
     with assets.showing("its clip"):
         frames, positions = summary.frames[:: detected.stride], summary.positions
         fps = max(_MIN_FPS, 1 / (detected.stride * float(np.median(frames["end"] - frames["start"]))))
-        shown, pixels = [], Reel(detected.item, detected.size, fps).source_frames(frames["frame"])
+        shown, pixels = [], FrameReader(detected.item, detected.size).source_frames(frames["frame"])
         for number, frame in zip(frames["frame"], pixels, strict=False):
             drawn = _with_figures(frame, positions[positions["frame"] == number], model.figures) if model else frame
             shown.append(_with_outlines(drawn, outlines))
-        view["busiest"] = {
-            "picture": assets.picture(shown[len(shown) // 2]),
-            "clip": assets.clip(shown, fps),
-            "size": detected.size,
-            "seconds": len(shown) / fps,
-            "times": frames["start"].round(2).tolist(),
-        }
+        facts = {"size": detected.size, "seconds": len(shown) / fps, "times": frames["start"].round(2).tolist()}
+        view["busiest"] = assets.video(shown, fps, poster=len(shown) // 2) | facts
     return view
 
 
@@ -164,7 +155,7 @@ def _draw_figure(
     picture: Image.Image, figures: FigureModel, component: int, x: float, foot: float, height: float, label: int
 ) -> None:
     alpha = Image.fromarray((255 * _OPACITY * figures.render(component, height)).astype(np.uint8))
-    colour = tuple((255 * hsv2rgb(np.array([label * 0.618034 % 1, 0.8, 1]))).astype(int).tolist())
+    colour = tuple(label_colours(label, 0.8).astype(int).tolist())
     picture.paste(colour, (round(x - alpha.width / 2), round(foot - (height + alpha.height) / 2)), alpha)
 
 
@@ -182,7 +173,7 @@ def _occupancy_map(scene: np.ndarray, visited: np.ndarray) -> np.ndarray:
     """The scene under a heat map of dwell time. Without the square root, one standing figure would hide all paths."""
     levels = np.sqrt(ndimage.gaussian_filter(visited, 1)).astype(np.float32)
     top = float(np.quantile(levels[levels > 0], 0.995)) if levels.any() else 1.0
-    return heat_overlay(scene, levels, Scale(0.05 * top, 0.35 * top, top), MAP_CELL)
+    return heat_overlay(scene, levels, HeatScale(0.05 * top, 0.35 * top, top), MAP_CELL)
 
 
 def _outlines(
@@ -190,14 +181,12 @@ def _outlines(
 ) -> Image.Image:
     draw = ImageDraw.Draw(layer := Image.new("RGBA", size[::-1]))
     for name, zone in zip(names, zones, strict=True):
-        layer.paste(_OUTLINE_COLOUR, mask=Image.fromarray(find_boundaries(zone)))
+        layer.paste(_CYAN, mask=Image.fromarray(find_boundaries(zone)))
         y, x = np.unravel_index(ndimage.distance_transform_edt(np.pad(zone, 1)).argmax(), np.add(size, 2))
-        draw.text((int(x), int(y)), name, _OUTLINE_COLOUR, anchor="mm", **_TEXT)
+        draw.text((int(x), int(y)), name, _CYAN, anchor="mm", **_TEXT)
     for number, line in enumerate(lines, 1):
-        draw.line(line, _OUTLINE_COLOUR, 2)
-        draw.text(
-            ((line[0] + line[2]) / 2, (line[1] + line[3]) / 2), f"line {number}", _OUTLINE_COLOUR, anchor="mm", **_TEXT
-        )
+        draw.line(line, _CYAN, 2)
+        draw.text(((line[0] + line[2]) / 2, (line[1] + line[3]) / 2), f"line {number}", _CYAN, anchor="mm", **_TEXT)
     return layer
 
 

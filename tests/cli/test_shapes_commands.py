@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
 from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
@@ -9,6 +10,7 @@ from dask_sbc import SbcError, WeightedBernoulliMixture
 from dask_sbc.cli.main import main
 from dask_sbc.flows.mixture import em
 from dask_sbc.store import masks as masks_store
+from dask_sbc.store.arrays import StoredArray
 from tests.support.naive_mixture import planted
 
 MASKS = planted(400, noise=0.2)[0]
@@ -77,3 +79,17 @@ def test_wrong_calls_name_a_remedy_and_keep_the_model():
     assert "HxW" in call("masks ingest a.npy -o other.zarr --shape 6", 2)
     np.save("grey.npy", MASKS * 0.5)
     assert "grey.npy: is no mask" in call("masks ingest a.npy grey.npy -o other.zarr", 1)
+
+
+def test_fitting_again_completes_the_arrays_after_a_failed_replacement(monkeypatch):
+    def fail(*_):
+        raise SbcError("the disk is full")
+
+    call("shapes fit masks.zarr -o model.zarr -k 2")
+    means = WeightedBernoulliMixture.load("model.zarr").means_
+    with monkeypatch.context() as patch:
+        patch.setattr(StoredArray, "write_metadata", fail)
+        assert "the disk is full" in call("shapes fit masks.zarr -o model.zarr -k 3 --overwrite", 2)
+    assert_array_equal(WeightedBernoulliMixture.load("model.zarr").means_, means)
+    call("shapes fit masks.zarr -o model.zarr -k 2")
+    assert_array_equal(zarr.open_array("model.zarr/means", mode="r"), means)

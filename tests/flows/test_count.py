@@ -129,7 +129,7 @@ def test_short_spans_on_worker_processes_give_the_same_and_resume(folder, tmp_pa
     pd.testing.assert_frame_equal(expected.tracks, again(folder, folder / "counts").tracks)
     with worker_processes(2):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("dask_sbc.flows.count._track", interrupt)
+            patch.setattr("dask_sbc.shapes.figures.FigureModel.extents", interrupt)  # as tracking begins
             again(folder, tmp_path, view=False)
         spans = sorted(tmp_path.glob("work/*/[1-9].npz"))
         assert len(spans) == 6
@@ -139,6 +139,15 @@ def test_short_spans_on_worker_processes_give_the_same_and_resume(folder, tmp_pa
     assert kept.items() <= stores.stamps(tmp_path).items()
     for table in TABLES:
         assert (tmp_path / f"{table}.csv").read_text() == (folder / f"short/{table}.csv").read_text()
+
+
+def test_batches_of_any_size_give_the_same_after_one_in_which_nothing_moves(folder, tmp_path, monkeypatch, client):
+    clips = {"a": plaza.footage([], 20), "b": plaza.footage(plaza.CROWD), "c": plaza.footage([], 4)}
+    together = sbc.count(clips, tmp_path / "together", source_fps=10, view=False)
+    monkeypatch.setattr("dask_sbc.flows.count._BATCH", 1)
+    apart = sbc.count(clips, tmp_path / "apart", source_fps=10, view=False)
+    assert apart.summary.tracks.tolist() == [0, 6] and list(apart.failed) == list(together.failed) == ["c"]
+    pd.testing.assert_frame_equal(apart.detections, together.detections)
 
 
 def interrupt(*_):

@@ -1,3 +1,5 @@
+"""`masks ingest` and `masks extract`."""
+
 import numpy as np
 import pytest
 import tifffile
@@ -14,6 +16,7 @@ from dask_sbc.flows.masks.extract import extract_masks
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.shapes.grid import centre, stretch
 from dask_sbc.store import masks as masks_store
+from dask_sbc.store.arrays import StoredArray
 from tests.support.naive_mixture import planted
 from tests.support.reading import origins_of
 
@@ -102,6 +105,41 @@ def test_a_refused_call_loses_nothing(tmp_path):
         ingest_masks(tmp_path, tmp_path / "out.zarr", overwrite=True)
     assert_array_equal(masks_store.Masks(tmp_path / "out.zarr"), MASKS)
     assert ingest_masks(tmp_path, tmp_path / "out.zarr", shape=(6, 6), overwrite=True).shape == (100, 6, 6)
+
+
+def test_a_replacement_without_usable_sources_keeps_the_masks_and_their_failures(tmp_path):
+    np.save(tmp_path / "a.npy", MASKS)
+    np.save(tmp_path / "grey.npy", MASKS * 0.5)
+    ingest_masks(tmp_path / "a.npy", tmp_path / "out.zarr")
+    with pytest.raises(sbc.SbcError, match=r"grey.npy: is no mask"):
+        ingest_masks(tmp_path / "grey.npy", tmp_path / "out.zarr", overwrite=True)
+    store = masks_store.Masks(tmp_path / "out.zarr")
+    assert_array_equal(store, MASKS)
+    assert not store.failed
+
+
+def test_an_interrupted_run_reads_again_only_what_failed(tmp_path, monkeypatch):
+    for number in range(5):
+        Image.fromarray(BYTES[number]).save(tmp_path / f"{number}.png")
+    read_pages, asked = mask_ingest.read_pages, []
+
+    def fail_once(url, threshold):
+        asked.append(name := url.rpartition("/")[2])
+        if name == "2.png" and asked.count(name) == 1:
+            raise sbc.SbcError(f"{url}: cannot be read")
+        return read_pages(url, threshold)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(mask_ingest, "read_pages", fail_once)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(StoredArray, "write_metadata", interrupt)
+        ingest_masks(tmp_path, tmp_path / "out.zarr")
+    store = ingest_masks(tmp_path, tmp_path / "out.zarr")
+    assert_array_equal(store, MASKS[:5])
+    assert asked == [f"{number}.png" for number in (0, 1, 2, 3, 4, 2)]
+    assert not store.failed and not (tmp_path / "out.zarr/parts").exists()
 
 
 def test_no_masks_is_an_error(tmp_path):

@@ -39,7 +39,7 @@ NOT_CONVERGED = "EM has not converged after {} iterations; allow more, or raise 
 _HELD_OUT = 0.2
 _MIN_GAIN = 0.002  # of the code length
 _PATIENCE = 2
-_PARTITION_PIXELS, _PARTITION_MASKS, _FEWEST_MASKS = 2**26, 2**16, 1024
+_PARTITION_PIXELS, _PARTITION_MASKS, _MIN_MASKS = 2**26, 2**16, 1024
 _READ_PIXELS = 2**22
 _FAN_IN = 8
 _MEMORY_SHARE = 0.3
@@ -59,9 +59,8 @@ class Partitions:
         """Partition a NumPy, Dask or zarr array. Sizes follow the number of threads, and change no result."""
         client, count, pixels = current_client(), masks.shape[0], math.prod(masks.shape[1:])
         threads = CPU_COUNT if client is None else max(1, sum(client.nthreads().values()))
-        size = max(
-            1, min(_PARTITION_PIXELS // pixels, _PARTITION_MASKS, max(_FEWEST_MASKS, -(-count // (2 * threads))))
-        )
+        size = max(_MIN_MASKS, math.ceil(count / (2 * threads)))
+        size = max(1, min(size, _PARTITION_MASKS, _PARTITION_PIXELS // pixels))
         partitions = _joined_blocks(masks, size) if isinstance(masks, da.Array) else _slices(masks, size, client)
         tasks, sizes = zip(*partitions, strict=True)
         return cls(list(tasks), list(sizes), tuple(masks.shape[1:]), client)
@@ -157,12 +156,13 @@ def _join(*pieces: np.ndarray) -> np.ndarray:
 
 
 def _slices(masks: Any, size: int, client: Client | None) -> Iterator[tuple[Delayed, int]]:
+    """Partition a NumPy or zarr array into runs of whole chunks, of about `size` masks."""
     size = _chunk_rows(masks) * max(1, size // _chunk_rows(masks))
-    is_here = isinstance(masks, np.ndarray) or isinstance(getattr(masks, "store", None), zarr.storage.MemoryStore)
+    in_memory = isinstance(masks, np.ndarray) or isinstance(getattr(masks, "store", None), zarr.storage.MemoryStore)
     source = _node("masks", path_of(masks) or masks)
     for start in range(0, masks.shape[0], size):
         stop = min(start + size, masks.shape[0])
-        if is_here and client is not None:
+        if in_memory and client is not None:
             # Not scattered: what came in a graph can be restored when its worker dies.
             yield client.persist(_task("pack", _join, _node("words", _read(masks, start, stop)))), stop - start
         else:
@@ -170,6 +170,7 @@ def _slices(masks: Any, size: int, client: Client | None) -> Iterator[tuple[Dela
 
 
 def _joined_blocks(masks: da.Array, size: int) -> Iterator[tuple[Delayed, int]]:
+    """Partition a Dask array by joining its packed blocks, up to `size` masks."""
     whole = masks.rechunk(dict.fromkeys(range(1, masks.ndim), -1))
     pieces: list[Delayed] = []
     count = 0

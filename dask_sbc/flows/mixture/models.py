@@ -13,7 +13,7 @@ from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.mixture.em import NOT_CONVERGED, EMOptions, EMState, Partitions, choose_components, fit_mixture
-from dask_sbc.media.charts import arranged, chart, grey_panel
+from dask_sbc.media.drawing import chart, grey_panel, montage
 from dask_sbc.media.encoding import picture_bytes
 from dask_sbc.media.source import Location
 from dask_sbc.shapes.mixture import Mixture, posterior
@@ -110,7 +110,7 @@ def draw_model(model: ShapeModel) -> bytes:
     if summary.held_out_bits:
         charts.append(chart("Held-out bits", f"K (chosen: {summary.components})", summary.held_out_bits))
     rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
-    return picture_bytes(arranged([*rows, charts]), "PNG")
+    return picture_bytes(montage([*rows, charts]), "PNG")
 
 
 def _flat(values: np.ndarray) -> np.ndarray:
