@@ -1,4 +1,4 @@
-"""How kernels are compiled: serial, without the GIL, and cached on disk until any source that they use changes."""
+"""Numba decorators. Kernels are serial, release the GIL, and are cached on disk until a source they use changes."""
 
 import ast
 import hashlib
@@ -46,10 +46,10 @@ class _KernelCache(FunctionCache):
 
 
 class _CacheFiles(IndexDataCacheFile):
-    """A kernel's index and machine code on disk. Whatever is stale, damaged or unreadable is a miss.
+    """A kernel's cache files. A stale, damaged or unreadable one is a cache miss.
 
     Numba reuses the names of code files, and writes the index first. So after a crash, or beside another process, a
-    fresh index may name old code. Each code file therefore says what it was compiled from.
+    fresh index may point to old code. Each code file therefore records the source hash and signature it was built from.
     """
 
     def save(self, key: Any, data: Any) -> None:

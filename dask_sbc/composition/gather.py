@@ -1,4 +1,4 @@
-"""Joining a window's blocks into regions, selecting those worth their length, and computing PES and both bounds."""
+"""Joining a window's blocks into regions, keeping those whose LES exceeds their length, and computing the bounds."""
 
 import math
 from collections.abc import Sequence
@@ -27,13 +27,12 @@ REGION = np.dtype(
 """A region of the lower bound. Its box is (axis, (start, stop)) in the query item's cells. Format 1 has no turn."""
 
 
-class BlockFindings(NamedTuple):
-    """What the search found in the block of a window that starts at `corner`.
+class BlockRegions(NamedTuple):
+    """The search's result for the block that starts at `corner` in its window.
 
-    `shifts` (n, 5) holds (item, pose, dt, dy, dx) from the query item's coordinates to the reference
-    item's. The rest is (t, y, x): each cell's row in `shifts` or −1, its evidence there, the best LES / |R| of the
-    regions grown, and the bits that the best of them leaves unexplained. `excused` is for the detection, and is
-    only carried along.
+    `shifts` (n, 5) holds (item, pose, dt, dy, dx), from the query item's coordinates to the reference item's. The maps
+    are (t, y, x). `owner` is each cell's row in `shifts` or −1, `evidence` its e(q, τ) there, `pes` its best LES / |R|,
+    and `remaining` the bits that its best region leaves unexplained. `excused` is passed through to the detection.
     """
 
     corner: tuple[int, int, int]
@@ -110,7 +109,7 @@ def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def gather(
-    blocks: Sequence[BlockFindings],
+    blocks: Sequence[BlockRegions],
     start: int,
     reference_shapes: np.ndarray,
     code: ShapeCode,
@@ -120,7 +119,7 @@ def gather(
 
     Parameters
     ----------
-    blocks : sequence of BlockFindings
+    blocks : sequence of BlockRegions
         They tile the window.
     start : int
         The window's first time step in its item.
@@ -142,7 +141,7 @@ def gather(
 
     >>> from dask_sbc.composition.shape_codes import OutlineCode
     >>> owner, zeros = np.zeros((1, 2, 2), np.int32), np.zeros((1, 2, 2), np.float32)
-    >>> block = BlockFindings((0, 0, 0), np.zeros((1, 5), np.int64), owner, zeros + 10, zeros, zeros)
+    >>> block = BlockRegions((0, 0, 0), np.zeros((1, 5), np.int64), owner, zeros + 10, zeros, zeros)
     >>> window = gather([block], 0, np.array([[1, 3, 3]]), OutlineCode(temporal=False))
     >>> window.regions["les"], round(window.lower, 2), window.upper
     (array([36.]), 10.35, 36.0)
@@ -175,9 +174,9 @@ def gather(
     # These regions join the pool that PES is taken from, which is why lower ≤ upper.
     savings = np.append(0, regions["les"] / regions["cells"]).astype(np.float32)
     np.maximum(pes, savings[labels], out=pes)
-    pays = regions["les"] > regions["length"]
-    pieces = np.append(0, np.cumsum(pays) * pays).astype(np.int32)[labels]
-    return Composition(regions[pays], pieces, pes, remaining, math.log2(max(MIN_REGION_COUNTS, labels.size + 1)))
+    is_kept = regions["les"] > regions["length"]
+    pieces = np.append(0, np.cumsum(is_kept) * is_kept).astype(np.int32)[labels]
+    return Composition(regions[is_kept], pieces, pes, remaining, math.log2(max(MIN_REGION_COUNTS, labels.size + 1)))
 
 
 @kernel
@@ -198,3 +197,6 @@ def _measure_regions(labels: np.ndarray, count: int, owner: np.ndarray, evidence
                         boxes[region, axis, 0] = min(boxes[region, axis, 0], at)
                         boxes[region, axis, 1] = max(boxes[region, axis, 1], at + 1)
     return owners, cells, totals, boxes
+
+
+BlockFindings = BlockRegions  # FORWARD

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.distance import squared_distance
-from dask_sbc.composition.index import is_forbidden
+from dask_sbc.composition.index import is_forbidden, squared_distance
 from dask_sbc.composition.shard import Shard
 from dask_sbc.jit import inner, kernel
 
@@ -16,7 +15,7 @@ IMPOSSIBLE = np.float32(-1e9)
 """The evidence of a cell that a shift moves outside its reference segment."""
 
 
-class Pairing(NamedTuple):
+class MatchContext(NamedTuple):
     """A block of the query and the reference shards to match it with, as flat arrays for the kernels.
 
     A shift is (segment, dt, dy, dx), from the block's coordinates to that segment's.
@@ -31,12 +30,14 @@ class Pairing(NamedTuple):
     reference_components: tuple[np.ndarray, ...]
 
 
-def pair(cells: np.ndarray, null_bits: np.ndarray, match_bits: np.ndarray, shards: Sequence[Shard]) -> Pairing:
-    """Build the `Pairing` of a block's descriptors (t, y, x, dimensions) and −log2 p0 (t, y, x) with some shards."""
+def match_context(
+    cells: np.ndarray, null_bits: np.ndarray, match_bits: np.ndarray, shards: Sequence[Shard]
+) -> MatchContext:
+    """Bundle a block's descriptors (t, y, x, dimensions), their −log2 p0 and the −log2 p1 table with shards."""
     segments = np.concatenate([shard.segments for shard in shards])
     segments["slot"] = np.repeat(np.arange(len(shards)), [len(shard.segments) for shard in shards])
     slots = [*shards, *[shards[0]] * (MAX_SHARDS - len(shards))]  # one tuple length, so one compilation
-    return Pairing(
+    return MatchContext(
         cells.shape[:3],
         np.array(cells, order="C").reshape(-1, cells.shape[-1]),
         null_bits.flatten(),
@@ -48,38 +49,40 @@ def pair(cells: np.ndarray, null_bits: np.ndarray, match_bits: np.ndarray, shard
 
 
 @inner
-def evidence_at(pairing: Pairing, cell: int, references: np.ndarray, components: np.ndarray, row: int) -> np.float32:
+def evidence_at(
+    context: MatchContext, cell: int, references: np.ndarray, components: np.ndarray, row: int
+) -> np.float32:
     """e = log2 p1(d | r) − log2 p0(d) in bits, for the block's flat `cell` and the shard's `row`."""
-    shell = np.uint32(np.sqrt(np.float32(squared_distance(pairing.cells, cell, references, row))))
-    return pairing.null_bits[np.uint64(cell)] - pairing.match_bits[components[np.uint64(row)], shell]
+    shell = np.uint32(np.sqrt(np.float32(squared_distance(context.cells, cell, references, row))))
+    return context.null_bits[np.uint64(cell)] - context.match_bits[components[np.uint64(row)], shell]
 
 
 @inner
-def evidence_under(pairing: Pairing, shifts: np.ndarray, shift: int, t: int, y: int, x: int) -> np.float32:
+def evidence_under(context: MatchContext, shifts: np.ndarray, shift: int, t: int, y: int, x: int) -> np.float32:
     """e(q, τ) in bits for the cell q = (t, y, x) and τ = `shifts[shift]`, or IMPOSSIBLE. Only kernels can call it."""
-    segment = pairing.segments[shifts[shift, 0]]
+    segment = context.segments[shifts[shift, 0]]
     to_t, to_y, to_x = t + shifts[shift, 1], y + shifts[shift, 2], x + shifts[shift, 3]
     if not (0 <= to_t < segment.depth and 0 <= to_y < segment.height and 0 <= to_x < segment.width):
         return IMPOSSIBLE
-    cell = (t * pairing.shape[1] + y) * pairing.shape[2] + x
+    cell = (t * context.shape[1] + y) * context.shape[2] + x
     row = segment.offset + (to_t * segment.height + to_y) * segment.width + to_x
     return evidence_at(
-        pairing, cell, pairing.reference_cells[segment.slot], pairing.reference_components[segment.slot], row
+        context, cell, context.reference_cells[segment.slot], context.reference_components[segment.slot], row
     )
 
 
-NOBODY = -1
-_MARGIN = np.float32(0.85)
-"""Evidence is scaled by this before it competes for a cell. Otherwise every shift would refill a still background."""
-STEPS = ((0, 0, 1), (0, 0, -1), (0, 1, 0), (0, -1, 0), (1, 0, 0), (-1, 0, 0))
+UNASSIGNED = -1
+_TAKEOVER_MARGIN = np.float32(0.85)
+"""Evidence is scaled by this when it competes for a cell. Otherwise every shift would refill a still background."""
+_NEIGHBOUR_STEPS = ((0, 0, 1), (0, 0, -1), (0, 1, 0), (0, -1, 0), (1, 0, 0), (-1, 0, 0))
 """From a cell to those that share a face with it. The first four stay in the frame."""
 
 
-class Claims(NamedTuple):
-    """The best that the regions found so far offer each cell of a block, as flat arrays.
+class CellAssignments(NamedTuple):
+    """Each cell's best region so far, as flat arrays over a block, in bits.
 
-    A region's share for a cell is the cell's evidence scaled by LES / Σ e. The `owner` is the shift with
-    the best `share`, and `evidence` is the cell's under it. `pes` is the best LES / |R|.
+    A cell's *share* of a region's LES is its evidence times LES / Σ e. `owner` is the number of the shift with the best
+    `share`, or UNASSIGNED, and `evidence` is the cell's under that shift. `pes` is the best LES / |R|.
     """
 
     owner: np.ndarray
@@ -88,11 +91,13 @@ class Claims(NamedTuple):
     pes: np.ndarray
 
     @classmethod
-    def none(cls, cells: int) -> "Claims":
-        return cls(np.full(cells, NOBODY, np.int32), *(np.zeros(cells, np.float32) for _ in range(3)))
+    def none(cls, cells: int) -> "CellAssignments":
+        return cls(np.full(cells, UNASSIGNED, np.int32), *(np.zeros(cells, np.float32) for _ in range(3)))
 
 
-class _Flood(NamedTuple):
+class _FloodState(NamedTuple):
+    """Scratch arrays: each cell's last visitor, and the (t, y, x, flat index) and evidence of the region's cells."""
+
     visited: np.ndarray
     places: np.ndarray
     evidence: np.ndarray
@@ -100,13 +105,18 @@ class _Flood(NamedTuple):
 
 @kernel
 def grow_regions(
-    pairing: Pairing, seeds: np.ndarray, shifts: np.ndarray, first: int, shift_bits: float, claims: Claims
+    context: MatchContext,
+    seeds: np.ndarray,
+    shifts: np.ndarray,
+    first: int,
+    shift_bits: float,
+    assignments: CellAssignments,
 ) -> None:
-    """Grow one region from each seed in turn, and record its LES / |R| and its shares in `claims`.
+    """Grow one region from each seed in turn, and record its LES / |R| and its shares in `assignments`.
 
     Parameters
     ----------
-    pairing : Pairing
+    context : MatchContext
     seeds : (n, 3) ndarray of int32
         Cells of the block, as (t, y, x).
     shifts : (m, 4) ndarray of int32
@@ -115,7 +125,7 @@ def grow_regions(
         Seed i grows under `shifts[first + i]`.
     shift_bits : float
         The cost of a shift: LES = Σ e − `shift_bits`.
-    claims : Claims
+    assignments : CellAssignments
         Updated in place, in bits, by each region whose LES is positive. Nothing is returned.
 
     Examples
@@ -125,24 +135,24 @@ def grow_regions(
     >>> from dask_sbc.composition.shard import SEGMENT
     >>> cells, segments = np.zeros((1, 2, 2, 16), np.uint8), np.array([(0, 0, 0, 1, 2, 2, 0, 0)], SEGMENT)
     >>> shard = Shard(segments, cells.reshape(4, 16), np.zeros(4, np.uint8), tree=None)
-    >>> pairing = pair(cells, np.full(4, 12, np.float32), np.full((1, 1), 2, np.float32), [shard])
-    >>> claims = Claims.none(4)
-    >>> grow_regions(pairing, np.zeros((1, 3), np.int32), np.zeros((1, 4), np.int32), 0, 8.0, claims)
-    >>> claims.pes
+    >>> context = match_context(cells, np.full(4, 12, np.float32), np.full((1, 1), 2, np.float32), [shard])
+    >>> assignments = CellAssignments.none(4)
+    >>> grow_regions(context, np.zeros((1, 3), np.int32), np.zeros((1, 4), np.int32), 0, 8.0, assignments)
+    >>> assignments.pes
     array([8., 8., 8., 8.], dtype=float32)
     """
-    _, height, width = pairing.shape
-    count = len(claims.owner)
-    flood = _Flood(np.zeros(count, np.int32), np.empty((count + 1, 4), np.int32), np.empty(count + 1, np.float32))
+    _, height, width = context.shape
+    count = len(assignments.owner)
+    flood = _FloodState(np.zeros(count, np.int32), np.empty((count + 1, 4), np.int32), np.empty(count + 1, np.float32))
     for i in range(len(seeds)):
         t, y, x = np.int64(seeds[i, 0]), np.int64(seeds[i, 1]), np.int64(seeds[i, 2])
         seed = (t * height + y) * width + x
-        evidence = evidence_under(pairing, shifts, first + i, t, y, x)
-        if evidence * _MARGIN <= claims.evidence[seed]:
+        evidence = evidence_under(context, shifts, first + i, t, y, x)
+        if evidence * _TAKEOVER_MARGIN <= assignments.evidence[seed]:
             continue
         flood.places[0, 0], flood.places[0, 1], flood.places[0, 2], flood.places[0, 3] = t, y, x, seed
         flood.evidence[0], flood.visited[seed] = evidence, i + 1
-        size = _fill(pairing, shifts, first + i, claims.share, flood, i + 1)
+        size = _flood_fill(context, shifts, first + i, assignments.share, flood, i + 1)
         total = 0.0
         for member in range(size):
             total += flood.evidence[member]
@@ -152,17 +162,23 @@ def grow_regions(
         scale, saving = np.float32(les / total), np.float32(les / size)
         for member in range(size):
             cell, evidence = np.uint32(flood.places[member, 3]), flood.evidence[member]
-            claims.pes[cell] = max(claims.pes[cell], saving)
-            if evidence * scale > claims.share[cell]:
-                claims.owner[cell], claims.share[cell], claims.evidence[cell] = first + i, evidence * scale, evidence
+            assignments.pes[cell] = max(assignments.pes[cell], saving)
+            if evidence * scale > assignments.share[cell]:
+                assignments.owner[cell], assignments.share[cell], assignments.evidence[cell] = (
+                    first + i,
+                    evidence * scale,
+                    evidence,
+                )
 
 
 @inner
-def _fill(pairing: Pairing, shifts: np.ndarray, shift: int, share: np.ndarray, flood: _Flood, stamp: int) -> int:
-    """Extend the flood from its first cell while evidence clearly beats `share`. Returns the region's size."""
-    depth, height, width = pairing.shape
-    segment = pairing.segments[shifts[shift, 0]]
-    references, components = pairing.reference_cells[segment.slot], pairing.reference_components[segment.slot]
+def _flood_fill(
+    context: MatchContext, shifts: np.ndarray, shift: int, share: np.ndarray, flood: _FloodState, stamp: int
+) -> int:
+    """Grow a region from its first cell while the evidence clearly beats `share`. Return the region's size."""
+    depth, height, width = context.shape
+    segment = context.segments[shifts[shift, 0]]
+    references, components = context.reference_cells[segment.slot], context.reference_components[segment.slot]
     dt, dy, dx = np.int64(shifts[shift, 1]), np.int64(shifts[shift, 2]), np.int64(shifts[shift, 3])
     to_height, to_width = segment.height, segment.width
     origin = segment.offset + (dt * to_height + dy) * to_width + dx
@@ -171,7 +187,7 @@ def _fill(pairing: Pairing, shifts: np.ndarray, shift: int, share: np.ndarray, f
     x0, x1 = max(0, -dx), min(width, to_width - dx)
     _, places, found = flood
     size, done = np.uint64(1), np.uint64(0)
-    # A front at a time, and each cell is always written and only sometimes kept: branches would be mispredicted.
+    # Breadth first and branch-free: each cell is always written, and kept by advancing the end of the list.
     while done < size:
         end = size
         for member in range(done, size):
@@ -185,23 +201,18 @@ def _fill(pairing: Pairing, shifts: np.ndarray, shift: int, share: np.ndarray, f
         done = size
         for new in range(done, end):
             row = origin + (places[new, 0] * to_height + places[new, 1]) * to_width + places[new, 2]
-            found[new] = evidence_at(pairing, np.int64(places[new, 3]), references, components, row)
+            found[new] = evidence_at(context, np.int64(places[new, 3]), references, components, row)
         for new in range(done, end):
-            t, y, x, cell, evidence = (
-                places[new, 0],
-                places[new, 1],
-                places[new, 2],
-                np.int64(places[new, 3]),
-                found[new],
-            )
+            t, y, x, cell = places[new, 0], places[new, 1], places[new, 2], np.int64(places[new, 3])
+            evidence = found[new]
             places[size, 0], places[size, 1], places[size, 2], places[size, 3], found[size] = t, y, x, cell, evidence
-            size += np.uint64(evidence * _MARGIN > share[np.uint64(cell)])
+            size += np.uint64(evidence * _TAKEOVER_MARGIN > share[np.uint64(cell)])
     return np.int64(size)
 
 
 @inner
-def _visit(flood: _Flood, stamp: int, end: np.uint64, t: int, y: int, x: int, cell: int) -> np.uint64:
-    """List a cell at `end`, unless it has been visited, and return the new end."""
+def _visit(flood: _FloodState, stamp: int, end: np.uint64, t: int, y: int, x: int, cell: int) -> np.uint64:
+    """Append a cell at `end` unless it has been visited, and return the new end."""
     is_new, flood.visited[np.uint64(cell)] = flood.visited[np.uint64(cell)] != stamp, stamp
     flood.places[end, 0], flood.places[end, 1], flood.places[end, 2], flood.places[end, 3] = t, y, x, cell
     return end + np.uint64(is_new)
@@ -209,32 +220,46 @@ def _visit(flood: _Flood, stamp: int, end: np.uint64, t: int, y: int, x: int, ce
 
 @kernel
 def nearby_shifts(
-    pairing: Pairing, seeds: np.ndarray, shifts: np.ndarray, forbidden: np.ndarray, claims: Claims, better: np.ndarray
+    context: MatchContext,
+    seeds: np.ndarray,
+    shifts: np.ndarray,
+    forbidden: np.ndarray,
+    assignments: CellAssignments,
+    better: np.ndarray,
 ) -> None:
     """Write to `better` (n, 4) the best local alternative to each seed's shift.
 
-    The candidates are the shifts of nearby cells, and the seed's own shift moved by one cell. The segment is NOBODY
-    where none beats the seed's present evidence.
+    The candidates are the shifts of nearby cells, and the seed's own shift moved by one cell. The segment is
+    UNASSIGNED where none beats the seed's present evidence.
     """
-    depth, height, width = pairing.shape
+    depth, height, width = context.shape
     trial = np.empty((1, 4), np.int32)
     for i in range(len(seeds)):
         t, y, x = np.int64(seeds[i, 0]), np.int64(seeds[i, 1]), np.int64(seeds[i, 2])
         seed = (t * height + y) * width + x
-        best, better[i, 0] = claims.evidence[seed], NOBODY
-        for step_t, step_y, step_x in STEPS:
+        best, better[i, 0] = assignments.evidence[seed], UNASSIGNED
+        for step_t, step_y, step_x in _NEIGHBOUR_STEPS:
             for reach in (0, 1, 3):
                 at_t, at_y, at_x = t + reach * step_t, y + reach * step_y, x + reach * step_x
                 if not (0 <= at_t < depth and 0 <= at_y < height and 0 <= at_x < width):
                     continue
-                owner = claims.owner[(at_t * height + at_y) * width + at_x]
-                if owner == NOBODY:
+                owner = assignments.owner[(at_t * height + at_y) * width + at_x]
+                if owner == UNASSIGNED:
                     continue
                 nudge = 1 if reach == 0 else 0
                 trial[0, 0], trial[0, 1] = shifts[owner, 0], shifts[owner, 1] + nudge * step_t
                 trial[0, 2], trial[0, 3] = shifts[owner, 2] + nudge * step_y, shifts[owner, 3] + nudge * step_x
-                evidence = evidence_under(pairing, trial, 0, t, y, x)
+                evidence = evidence_under(context, trial, 0, t, y, x)
                 if evidence > best and not is_forbidden(forbidden, trial[0, 0], trial[0, 1], trial[0, 2], trial[0, 3]):
                     best = evidence
                     for column in range(4):
                         better[i, column] = trial[0, column]
+
+
+NOBODY = UNASSIGNED  # FORWARD
+
+Claims = CellAssignments  # FORWARD
+
+Pairing = MatchContext  # FORWARD
+
+pair = match_context  # FORWARD

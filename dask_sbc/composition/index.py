@@ -1,14 +1,84 @@
-"""A k-d tree for approximate nearest neighbours among keys, the PCA projections of cells' neighbourhoods.
+"""Approximate nearest neighbours among *keys*, the PCA projections of cells' neighbourhoods, by a k-d tree.
 
-It splits at the median, so flat footage cannot unbalance it.
+The tree splits at the median, so flat footage cannot unbalance it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
-from dask_sbc.composition.distance import prefetch_rows, squared_distance
-from dask_sbc.jit import inner, kernel
+from dask_sbc.jit import inner, intrinsic, kernel
+
+LANES = 16
+"""Rows must be a multiple of this many bytes."""
+_CACHE_LINE = 64
+
+
+@intrinsic
+def squared_distance(_: Any, left: Any, left_row: Any, right: Any, right_row: Any) -> Any:
+    """Σ (left[left_row] − right[right_row])² for two C-ordered uint8 matrices of one width. For kernels only.
+
+    Numba widens integer sums to 64 bits, which keeps LLVM from using its multiply-add instructions. These vectors name
+    no instruction set, so the code is right on any processor.
+    """
+    if not all(m.dtype == types.uint8 and m.ndim == 2 and m.layout == "C" for m in (left, right)):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        packed, wide = ir.VectorType(ir.IntType(8), LANES), ir.VectorType(word, LANES)
+        matrices = [context.make_array(signature.args[i])(context, builder, arguments[i]) for i in (0, 2)]
+        width = builder.extract_value(matrices[0].shape, 1)
+        rows = [
+            builder.bitcast(builder.gep(matrix.data, [builder.mul(row, width)]), packed.as_pointer())
+            for matrix, row in zip(matrices, arguments[1::2], strict=True)
+        ]
+
+        def add_pairs(vector: Any) -> Any:
+            half = vector.type.count // 2
+            even, odd = (ir.Constant(ir.VectorType(word, half), list(range(i, 2 * half, 2))) for i in (0, 1))
+            return builder.add(
+                builder.shuffle_vector(vector, vector, even), builder.shuffle_vector(vector, vector, odd)
+            )
+
+        def squares(group: Any) -> Any:
+            a, b = (builder.zext(builder.load(builder.gep(row, [group]), align=1), wide) for row in rows)
+            difference = builder.sub(a, b)
+            return add_pairs(builder.mul(difference, difference))
+
+        total = cgutils.alloca_once_value(builder, squares(width.type(0)))
+        with cgutils.for_range(builder, builder.udiv(width, width.type(LANES)), start=width.type(1)) as loop:
+            builder.store(builder.add(builder.load(total), squares(loop.index)), total)
+        lanes = builder.load(total)
+        reduce = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(word, [lanes.type]), f"llvm.vector.reduce.add.v{LANES // 2}i32"
+        )
+        return builder.call(reduce, [lanes])
+
+    return types.int32(left, types.intp, right, types.intp), generate
+
+
+@intrinsic
+def prefetch_rows(_: Any, matrix: Any, first: Any, end: Any) -> Any:
+    """Prefetch matrix[first:end], which is C-ordered, into the processor's cache. For kernels only."""
+    if matrix.ndim != 2 or matrix.layout != "C":
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        array, word = context.make_array(matrix)(context, builder, arguments[0]), ir.IntType(32)
+        start, stride = builder.bitcast(array.data, cgutils.voidptr_t), builder.extract_value(array.strides, 0)
+        prefetch = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(ir.VoidType(), [start.type, word, word, word]), "llvm.prefetch.p0"
+        )
+        low, high = (builder.mul(row, stride) for row in arguments[1:])
+        with cgutils.for_range_slice(builder, low, high, stride.type(_CACHE_LINE)) as (offset, _):
+            builder.call(prefetch, [builder.gep(start, [offset]), word(0), word(3), word(1)])  # read, keep, data
+
+    return types.void(matrix, types.intp, types.intp), generate
+
 
 KEY_BYTES = 32
 _UNIT = 128  # the projection holds whole multiples of 1 / _UNIT
@@ -16,7 +86,7 @@ _KEY_BATCH = 2048
 
 
 class KeyModel(NamedTuple):
-    """The map from a cell to its key: the offsets (n, 3) of its neighbourhood, their principal axes and mean.
+    """Maps a cell to its key: the offsets `taps` (n, 3) of its neighbourhood, and a PCA of the descriptors there.
 
     The projection holds small whole numbers, so its float32 sums are exact in any order and on any BLAS.
     """
@@ -84,7 +154,7 @@ class KeyIndex(NamedTuple):
 
 
 class Neighbours(NamedTuple):
-    """For each key the closest entries so far, nearest first: distances (n, k) and entries (n, k, 4)."""
+    """Each key's k nearest entries so far, nearest first: squared distances (n, k) and entries (n, k, 4)."""
 
     distances: np.ndarray
     entries: np.ndarray
@@ -132,7 +202,7 @@ def look_up(
     """Update the nearest neighbours in `found` by searching the `leaves` closest leaves for each key.
 
     `first_segment` is added to the entries' segments, so that several indexes can fill one result.
-    An entry is passed over if the shift to it from the key's place is forbidden.
+    An entry is skipped if the shift to it from the key's cell in `places` is `forbidden`.
     """
     # The leaves are all chosen first, so that each can be fetched from memory while those before it are compared.
     leaves = min(leaves, len(index.splits))
@@ -185,7 +255,7 @@ def _promising_leaves(index: KeyIndex, keys: np.ndarray, leaves: int) -> np.ndar
             rows[visit, 0], rows[visit, 1] = low, high
             if waiting == 0:
                 break
-            # The bound and the place in one word, so that finding the best is one vectorised minimum.
+            # With the bound and the index in one word, argmin is one vectorised minimum.
             least = np.int64(_FAR) << 32
             for branch in range(waiting):
                 least = min(least, (np.int64(bounds[branch]) << 32) | branch)
@@ -200,6 +270,7 @@ def _promising_leaves(index: KeyIndex, keys: np.ndarray, leaves: int) -> np.ndar
 
 @kernel
 def _partition(keys: np.ndarray, order: np.ndarray, splits: np.ndarray) -> None:
+    """Fill `splits`, and permute `order` into tree order, by splitting each node at the median of its widest axis."""
     ranges = np.zeros((2 * len(splits), 2), np.int64)
     ranges[1, 1] = len(keys)
     values, moved = np.empty(len(keys), np.uint8), np.empty(len(keys), np.int32)

@@ -1,4 +1,4 @@
-"""Learning a model from a sample of the reference, by matching each piece of it against the others."""
+"""Learning a `Model` from short samples of the reference, by matching each against the others."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,28 +6,28 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.blas import one_blas_thread
-from dask_sbc.composition.features.descriptor import Descriptor, Round
+from dask_sbc.composition.features.descriptor import Descriptor, SearchRound
 from dask_sbc.composition.index import NOT_FOUND, KeyModel, fit_key_model, neighbourhoods
 from dask_sbc.composition.model import Encoder, Model, NullModel, fit_null_model, fit_width_weights, match_bits
-from dask_sbc.composition.search import ANY, Exclusion, forbidden_shifts, nearest_entries
-from dask_sbc.composition.shard import Segment, build_shard, worth_indexing
+from dask_sbc.composition.search import UNLIMITED, Exclusion, forbidden_shifts, nearest_entries
+from dask_sbc.composition.shard import Segment, build_shard, changed_cells
 
-_PIECE_STEPS = 6
-_MAX_PIECES = 32
+_SAMPLE_STEPS = 6
+_MAX_SAMPLES = 32
 _OUTGROWN = 4
 _LEARNING_CELLS = 300_000
 _SAMPLE_CELLS = 12_000
-_MATCH_STEPS = 6.0  # how many descriptor steps a usual mismatch spans, if the range allows
-_RANGE_STEPS = 110  # of the 128 on either side; the rest is room for what the sample lacks
+_MATCH_STEPS = 6.0  # how many descriptor steps a typical residual spans, if the range allows
+_RANGE_STEPS = 110  # of the 128 on either side of the mean; the rest is room for values that the samples lack
 _MAX_GAIN = 4000.0  # steps for a feature's whole range, so that a flat reference does not magnify noise
 _RIDGE, _PRINCIPAL_SHARE = 0.1, 0.25
 _TYPICAL_QUANTILE = 0.3
-_ALONE_REACH = (ANY, 8, 8)
-_LOOK_UP = Round((1, 1, 1), 1.0, leaves=4, candidates=1)
+_SELF_EXCLUSION = (UNLIMITED, 8, 8)
+_LOOK_UP = SearchRound((1, 1, 1), 1.0, leaves=4, candidates=1)
 
 
 class _Matches(NamedTuple):
-    """Pairs of rows in the pieces' cells laid end to end: a cell, and its best match elsewhere."""
+    """Sampled cells (`query`) and their best matches elsewhere (`match`), as rows of all the samples' `cells`."""
 
     keys: KeyModel
     cells: np.ndarray
@@ -36,47 +36,47 @@ class _Matches(NamedTuple):
 
 
 def sample_windows(grids: Sequence[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """(item, start, stop) of a bounded number of pieces, spread evenly over items of these (t, y, x) cells."""
-    pieces = [
-        (item, start, min(start + _PIECE_STEPS, steps))
+    """Choose a bounded number of (item, start, stop), spread evenly over items with these shapes (t, y, x)."""
+    samples = [
+        (item, start, min(start + _SAMPLE_STEPS, steps))
         for item, (steps, _, _) in enumerate(grids)
-        for start in range(0, max(1, steps - _PIECE_STEPS + 1), 2 * _PIECE_STEPS)
+        for start in range(0, max(1, steps - _SAMPLE_STEPS + 1), 2 * _SAMPLE_STEPS)
     ]
-    cells = max(min(steps, _PIECE_STEPS) * height * width for steps, height, width in grids)
-    count = min(len(pieces), _MAX_PIECES, max(2, _LEARNING_CELLS // cells))
-    return [pieces[(2 * i + 1) * len(pieces) // (2 * count)] for i in range(count)]
+    cells = max(min(steps, _SAMPLE_STEPS) * height * width for steps, height, width in grids)
+    count = min(len(samples), _MAX_SAMPLES, max(2, _LEARNING_CELLS // cells))
+    return [samples[(2 * i + 1) * len(samples) // (2 * count)] for i in range(count)]
 
 
 def is_outgrown(grid_of: Callable[[int], tuple[int, int, int]], items: int, learned_items: int) -> bool:
-    """Whether a model of all the items would have a far larger sample than that of the first ones."""
-    grids = [grid_of(number) for number in range(min(items, _MAX_PIECES))]  # these fill the sample
+    """Whether to learn the model again: all `items` would give far more samples than the first `learned_items`."""
+    grids = [grid_of(number) for number in range(min(items, _MAX_SAMPLES))]  # these fill the sample
     return len(sample_windows(grids)) >= _OUTGROWN * len(sample_windows(grids[:learned_items] or grids))
 
 
-def learn_model(pieces: Sequence[np.ndarray], descriptor: Descriptor) -> Model:
-    """Learn from features (t, y, x, dimensions) of pieces that are far apart in the reference."""
+def learn_model(samples: Sequence[np.ndarray], descriptor: Descriptor) -> Model:
+    """Learn the encoder, the keys and both densities from features (t, y, x, n) of the `sample_windows`."""
     with one_blas_thread():  # sums must not depend on the number of threads
         rng = np.random.default_rng(0)
-        features = np.concatenate([piece.reshape(-1, piece.shape[-1]) for piece in pieces])
+        features = np.concatenate([window.reshape(-1, window.shape[-1]) for window in samples])
         basis = _basis(features, descriptor.dimensions)
         encoder = _encoder(features, basis, _MAX_GAIN)
-        matches = _match(pieces, encoder, descriptor.taps, rng)
+        matches = _match(samples, encoder, descriptor.taps, rng)
         if descriptor.whitening and len(matches.query) > descriptor.dimensions:
             residuals = (features[matches.query] - features[matches.match]).astype(np.float64) @ basis
             variances, axes = np.linalg.eigh(residuals.T @ residuals / len(residuals))
             variances = variances + _RIDGE * variances.mean() + (_MATCH_STEPS / _MAX_GAIN) ** 2
             whitener = (axes * (variances / variances.mean()) ** -descriptor.whitening) @ axes.T
             encoder = _encoder(features, basis @ whitener, _MATCH_STEPS / np.sqrt(variances.mean()))
-            matches = _match(pieces, encoder, descriptor.taps, rng)
+            matches = _match(samples, encoder, descriptor.taps, rng)
         rows = np.concatenate([matches.query, rng.integers(len(features), size=min(len(features), _SAMPLE_CELLS))])
         null = fit_null_model(matches.cells[rng.permutation(rows)[: _SAMPLE_CELLS // 2]])
         return Model(encoder, null, matches.keys, *_match_model(matches, null))
 
 
 def _basis(features: np.ndarray, dimensions: int) -> np.ndarray:
-    """The axes (features, dimensions) that are kept: all, or else the principal ones and sums of all the others.
+    """The axes (features, dimensions) to project on: all, or else the principal ones and sums of all the others.
 
-    What is new lies mostly off the principal axes. Sums of the other axes keep distances along those, on average.
+    Anomalies lie mostly off the principal axes. Sums of the other axes preserve distances along those, on average.
     """
     if features.shape[1] == dimensions:
         return np.eye(dimensions)
@@ -96,19 +96,19 @@ def _encoder(features: np.ndarray, whitener: np.ndarray, wanted_gain: float) -> 
 
 
 def _sample_places(cells: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Half from what changes and half from anywhere, so that a still background does not crowd out the rest."""
-    changing = rng.permutation(np.argwhere(worth_indexing(cells)))[: count // 2]
+    """Sample cells (n, 3), half among those that change, so that a still background does not dominate."""
+    changing = rng.permutation(np.argwhere(changed_cells(cells)))[: count // 2]
     return np.concatenate([changing, rng.integers(0, cells.shape[:3], (len(changing), 3))]).astype(np.int32)
 
 
-def _match(pieces: Sequence[np.ndarray], encoder: Encoder, taps: np.ndarray, rng: np.random.Generator) -> _Matches:
-    volumes = [encoder.encode(piece) for piece in pieces]
-    places = [_sample_places(cells, _SAMPLE_CELLS // len(pieces), rng) for cells in volumes]
+def _match(samples: Sequence[np.ndarray], encoder: Encoder, taps: np.ndarray, rng: np.random.Generator) -> _Matches:
+    volumes = [encoder.encode(window) for window in samples]
+    places = [_sample_places(cells, _SAMPLE_CELLS // len(samples), rng) for cells in volumes]
     keys = fit_key_model(
         np.concatenate([neighbourhoods(c, p, taps) for c, p in zip(volumes, places, strict=True)]), taps
     )
     shard = build_shard([Segment(number, False, 0, cells) for number, cells in enumerate(volumes)], None, keys)
-    reach = (ANY, ANY, ANY) if len(pieces) > 1 else _ALONE_REACH
+    reach = (UNLIMITED, UNLIMITED, UNLIMITED) if len(samples) > 1 else _SELF_EXCLUSION
     queries, entries = [], []
     for number, (cells, at) in enumerate(zip(volumes, places, strict=True)):
         forbidden = forbidden_shifts(shard.segments, np.zeros(3, np.int64), Exclusion(number, reach))
@@ -120,6 +120,7 @@ def _match(pieces: Sequence[np.ndarray], encoder: Encoder, taps: np.ndarray, rng
 
 
 def _match_model(matches: _Matches, null: NullModel) -> tuple[np.ndarray, np.ndarray]:
+    """Fit `Model.width_weights` and `Model.typical_bits`."""
     query, match = matches.cells[matches.query], matches.cells[matches.match]
     shells = np.linalg.norm(query.astype(np.float64) - match, axis=1).astype(np.intp)
     query_components, match_components = null.evaluate(query)[1], null.evaluate(match)[1]

@@ -1,6 +1,6 @@
-"""What is learned from a reference: the encoder, the match model p1(d | r) and the null model p0(d).
+"""The probability model: the encoder of descriptors, the match model p1(d | r) and the null model p0(d).
 
-p1 is a mixture of round Gaussian profiles around the reference's descriptor r. It is tabulated by *shell*, the whole
+p1 is a mixture of isotropic Gaussians around the reference's descriptor r. It is tabulated by *shell*, the integer
 part of the distance between d and r. p0 is a Gaussian mixture with a wide tail around each component.
 """
 
@@ -12,12 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln, logsumexp
 
-from dask_sbc.composition.distance import squared_distance
-from dask_sbc.composition.index import KeyModel
+from dask_sbc.composition.index import KeyModel, squared_distance
 from dask_sbc.jit import inner, kernel
 
 WIDTHS = 2.0 ** np.arange(-0.5, 6.1, 0.5)
-"""Standard deviations in descriptor steps, from a near-exact copy to no likeness."""
+"""The standard deviations of p1's Gaussians in descriptor steps, from a near-exact copy to an unrelated cell."""
 _LOOSE = 8
 _SMOOTHING = 0.02  # share of each component's weight that is spread over all widths
 
@@ -37,7 +36,19 @@ def _log_profiles(dimensions: int) -> np.ndarray:
 
 
 def match_bits(weights: np.ndarray, dimensions: int) -> np.ndarray:
-    """The table of −log2 p1, (components, shells), for weights (components, widths) whose rows sum to 1.
+    """Tabulate the match model.
+
+    Parameters
+    ----------
+    weights : (components, len(WIDTHS)) ndarray
+        The mixture weights for each null-model component of r. Rows sum to 1.
+    dimensions : int
+        Of a descriptor.
+
+    Returns
+    -------
+    bits : (components, shells) ndarray of float32
+        −log2 p1(d | r), by r's component and the integer part of ‖d − r‖.
 
     Examples
     --------
@@ -78,14 +89,34 @@ _EXP_SERIES = tuple(np.float32(1 / math.factorial(n)) for n in range(7, -1, -1))
 
 
 class NullModel(NamedTuple):
-    """Weights (components,), means and variances (components, dimensions)."""
+    """p0(d), a diagonal Gaussian mixture: weights (components,), means and variances (components, dimensions)."""
 
     weights: np.ndarray
     means: np.ndarray
     variances: np.ndarray
 
     def evaluate(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return −log2 p0 and the most probable component of each descriptor in (..., dimensions)."""
+        """Evaluate the null model.
+
+        Parameters
+        ----------
+        cells : (..., dimensions) ndarray of uint8
+
+        Returns
+        -------
+        bits : (...) ndarray of float32
+            −log2 p0(d).
+        components : (...) ndarray of uint8
+            Each descriptor's most probable component.
+
+        Examples
+        --------
+        At the mean of a unit Gaussian, each of 16 dimensions costs log2(2π) / 2 bits.
+
+        >>> null = NullModel(np.ones(1), np.full((1, 16), 128.0), np.ones((1, 16)))
+        >>> null.evaluate(np.full((1, 16), 128, np.uint8))[0].round()
+        array([21.], dtype=float32)
+        """
         peak_bits = 0.5 * np.log2(2 * np.pi * self.variances).sum(axis=1) - np.log2((1 - TAIL_SHARE) * self.weights)
         curvature = 0.5 / math.log(2) / self.variances
         rows = np.ascontiguousarray(cells).reshape(-1, cells.shape[-1])
@@ -138,12 +169,8 @@ def _mixture_bits(
             for i in range(_BATCH):
                 costs[k, i] = peak_bits[k]
             for d in range(0, dimensions, 2):
-                mean, weight, next_mean, next_weight = (
-                    means[k, d],
-                    curvature[k, d],
-                    means[k, d + 1],
-                    curvature[k, d + 1],
-                )
+                mean, weight = means[k, d], curvature[k, d]
+                next_mean, next_weight = means[k, d + 1], curvature[k, d + 1]
                 for i in range(_BATCH):
                     offset, next_offset = values[d, i] - mean, values[d + 1, i] - next_mean
                     costs[k, i] = costs[k, i] + offset * offset * weight + next_offset * next_offset * next_weight
@@ -158,7 +185,7 @@ def _mixture_bits(
 
 @inner
 def _add_densities(costs: np.ndarray, least: np.ndarray, total: np.ndarray) -> None:
-    """Write the `least` of the bits (terms, _BATCH), and the `total` of all their densities in units of its own.
+    """The two parts of a log-sum-exp over `costs` (terms, _BATCH): their minimum, and Σ 2^(minimum − cost).
 
     With many dimensions the densities themselves would underflow.
     """
@@ -169,11 +196,11 @@ def _add_densities(costs: np.ndarray, least: np.ndarray, total: np.ndarray) -> N
             least[i] = costs[k, i] if costs[k, i] < least[i] else least[i]
     for k in range(len(costs)):
         for i in range(_BATCH):
-            total[i] += _halvings(costs[k, i] - least[i])
+            total[i] += _exp2_negative(costs[k, i] - least[i])
 
 
 @inner
-def _halvings(bits: np.float32) -> np.float32:
+def _exp2_negative(bits: np.float32) -> np.float32:
     """2^−bits to the precision of float32, or nearly 0. Unlike `exp2`, this vectorises."""
     bits = bits if bits < np.float32(100) else np.float32(100)
     whole = np.int32(bits + np.float32(0.5))
@@ -185,12 +212,12 @@ def _halvings(bits: np.float32) -> np.float32:
 
 @kernel
 def _add_tail(cells: np.ndarray, centres: np.ndarray, tail_bits: np.ndarray, bits: np.ndarray) -> None:
-    """Add to the densities 2^−bits what each centre adds on the cell's shell around it, 2^−tail_bits."""
-    felt = np.flatnonzero(bits > tail_bits[0] - np.log2(np.float32(len(centres))) - _NEGLIGIBLE_BITS)
+    """Add the wide tail around each of `centres` to the densities 2^−bits. `tail_bits` is tabulated by shell."""
+    affected = np.flatnonzero(bits > tail_bits[0] - np.log2(np.float32(len(centres))) - _NEGLIGIBLE_BITS)
     terms = np.zeros((len(centres) + 1, _BATCH), np.float32)
     least, total = np.empty(_BATCH, np.float32), np.empty(_BATCH, np.float32)
-    for start in range(0, len(felt), _BATCH):
-        batch = felt[start : start + _BATCH]
+    for start in range(0, len(affected), _BATCH):
+        batch = affected[start : start + _BATCH]
         for i in range(len(batch)):
             terms[-1, i] = bits[batch[i]]
             for k in range(len(centres)):
@@ -214,7 +241,7 @@ class Encoder(NamedTuple):
         return cells.reshape(*features.shape[:-1], -1)
 
     def decode(self, cells: np.ndarray, feature: int) -> np.ndarray:
-        """One feature of descriptors (..., dimensions), up to their rounding and to what a reduction dropped."""
+        """Recover one feature from descriptors (..., dimensions), up to rounding and any dimensions dropped."""
         is_square = self.matrix.shape[0] == self.matrix.shape[1]
         column = (np.linalg.inv(self.matrix) if is_square else np.linalg.pinv(self.matrix))[:, feature]
         return np.asarray(cells @ column + (0.5 - self.offset) @ column)
@@ -222,7 +249,7 @@ class Encoder(NamedTuple):
 
 @kernel
 def _to_bytes(values: np.ndarray, offsets: np.ndarray, cells: np.ndarray) -> None:
-    """Add the offsets, which repeat, and clip."""
+    """Add the offsets, repeated along `values`, and clip to bytes."""
     for start in range(0, len(values), len(offsets)):
         some, into = values[start : start + len(offsets)], cells[start:]
         for i in range(len(some)):
@@ -233,10 +260,10 @@ def _to_bytes(values: np.ndarray, offsets: np.ndarray, cells: np.ndarray) -> Non
 
 @dataclass(frozen=True)
 class Model:
-    """The encoder, both densities and the keys.
+    """All that the composition learns from a reference.
 
-    `width_weights` (components, widths) is the match model. `typical_bits` (components,) is what a held-out match
-    usually leaves unexplained of a cell of each component.
+    `width_weights` (components, widths) is the match model. `typical_bits` (components,) is the typical −log2 p1 of a
+    held-out match, for a query cell of each component.
     """
 
     encoder: Encoder

@@ -1,4 +1,4 @@
-"""A reference as the search sees it, and the way from a window's cells to its composition."""
+"""A searchable reference: choosing the shards for each block, searching them, and turning the result into scores."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.features.descriptor import Descriptor
-from dask_sbc.composition.gather import BlockFindings, Composition, gather, shift_bits
+from dask_sbc.composition.gather import BlockRegions, Composition, gather, shift_bits
 from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.composition.index import NOT_FOUND, KeyIndex, Neighbours, build_index, look_up, nothing_forbidden
 from dask_sbc.composition.model import Model
-from dask_sbc.composition.refine import Prices
-from dask_sbc.composition.search import ANY, IGNORED, Block, Exclusion, Grown, Terms, search_block
+from dask_sbc.composition.refine import RegionCosts
+from dask_sbc.composition.search import IGNORED, UNLIMITED, Block, Exclusion, GrownRegions, search_block
 from dask_sbc.composition.shape_codes import ShapeCode
-from dask_sbc.composition.shard import Shard, worth_indexing
+from dask_sbc.composition.shard import Shard, changed_cells
 from dask_sbc.imaging.filters import soft_floor
 
 _KEYS_PER_SHARD, _ROUTER_KEYS = 8192, 2**20
@@ -25,20 +25,23 @@ _NEIGHBOURS = 12
 
 
 def route_keys(shard: Shard) -> np.ndarray:
-    """The keys that stand for a shard. They are in tree order, so even steps cover all that it holds."""
+    """A sample of a shard's keys for the `Router`. They are in tree order, so even steps cover them all."""
     count = len(shard.tree.keys)
     return shard.tree.keys[np.linspace(0, count - 1, min(count, _KEYS_PER_SHARD)).astype(np.intp)]
 
 
 class Router(NamedTuple):
-    """An index whose entries name shards, and each shard's first and last item and time step, (shards, 2, 2)."""
+    """Chooses the shards to search for a block, through a small k-d tree of keys from all of them.
+
+    `extents` (shards, 2, 2) holds each shard's first and last item, and its first and last time step.
+    """
 
     tree: KeyIndex
     extents: np.ndarray
 
     @classmethod
     def of(cls, shard_keys: Iterable[np.ndarray], extents: np.ndarray) -> "Router":
-        """From each shard's `route_keys`. Many shards keep fewer each, so that the router does not grow with them."""
+        """Build it from each shard's `route_keys`, thinned so that its size does not grow with the number of shards."""
         share = max(1, _ROUTER_KEYS // len(extents))
         routes = [keys[:: math.ceil(len(keys) / share)].copy() for keys in shard_keys]
         entries = np.zeros((sum(map(len, routes)), 4), np.uint16)
@@ -46,32 +49,32 @@ class Router(NamedTuple):
         return cls(build_index(np.concatenate(routes), entries), extents)
 
     def choose_shards(self, block: Block, model: Model, exclusion: Exclusion | None = None) -> list[int]:
-        """The shards that together come closest to a sample of the block's cells, taken greedily."""
-        cells, barred = block.cells[block.area], self._barred(block, exclusion)
-        voting = worth_indexing(cells)
+        """Greedily choose the shards that together come closest to a sample of the block's cells."""
+        cells, excluded = block.cells[block.area], self._excluded(block, exclusion)
+        voting = changed_cells(cells)
         if (voting & ~block.left_out).any():
             voting &= ~block.left_out
         places = np.argwhere(voting).astype(np.int32)
         voters = min(len(places), max(_MIN_VOTERS, voting.size // _CELLS_PER_VOTER))
         places = places[np.linspace(0, len(places) - 1, voters).astype(np.intp)]
-        found, forbidden = Neighbours.none(len(places), _NEIGHBOURS), nothing_forbidden(len(barred))
-        forbidden[barred] = -ANY, ANY
+        found, forbidden = Neighbours.none(len(places), _NEIGHBOURS), nothing_forbidden(len(excluded))
+        forbidden[excluded] = -UNLIMITED, UNLIMITED
         look_up(self.tree, 0, model.keys.keys(cells, places), places, forbidden, 8, found)
         log_distance = np.log1p(found.distances.astype(np.float64))
-        closeness = np.zeros((len(places), len(barred)))
+        closeness = np.zeros((len(places), len(excluded)))
         gain = np.where(found.distances == NOT_FOUND, 0, log_distance[:, -1:] - log_distance)
         np.maximum.at(closeness, (np.arange(len(places))[:, None], found.entries[..., 0]), gain)
         chosen: list[int] = []
-        for _ in range(min(MAX_SHARDS, len(barred))):
+        for _ in range(min(MAX_SHARDS, len(excluded))):
             covered = closeness[:, chosen].max(axis=1, initial=0, keepdims=True)
-            worth = np.where(barred, -1, np.maximum(closeness, covered).sum(axis=0))
-            worth[chosen] = -2
-            chosen.append(int(worth.argmax()))
+            coverage = np.where(excluded, -1, np.maximum(closeness, covered).sum(axis=0))
+            coverage[chosen] = -2
+            chosen.append(int(coverage.argmax()))
         return sorted(chosen)
 
-    def _barred(self, block: Block, exclusion: Exclusion | None) -> np.ndarray:
-        """The shards that the exclusion leaves nothing of. They are the most like the block, and of no use to it."""
-        if exclusion is None or exclusion.reach[1:] != (ANY, ANY):
+    def _excluded(self, block: Block, exclusion: Exclusion | None) -> np.ndarray:
+        """A mask of the shards that are wholly excluded. They resemble the block most, and would waste a slot."""
+        if exclusion is None or exclusion.reach[1:] != (UNLIMITED, UNLIMITED):
             return np.zeros(len(self.extents), np.bool_)
         items, steps = self.extents[:, 0], self.extents[:, 1]
         first, last = block.start + block.area[0].start, block.start + block.area[0].stop - 1
@@ -84,7 +87,7 @@ _FLOOR_BITS = 2
 
 
 def window_edges(steps: int, depth: int) -> list[int]:
-    """Where an item's windows begin, and its end. A short remainder joins the last window."""
+    """The first time step of each window of `depth`, and then `steps`. A short remainder joins the last window."""
     return [*range(0, max(1, steps - depth // 4), depth), steps]
 
 
@@ -98,8 +101,8 @@ def block_areas(shape: Sequence[int], block: Sequence[int]) -> list[Area]:
 class ReferenceIndex:
     """A reference's model and shards, ready to be searched.
 
-    `volumes` are the shapes (n, 3) of the items that a shift may lead into, and how many have each. Few shards need no
-    `router`.
+    `volumes` holds the shapes (n, 3) in cells of the reference's items, and how many items have each. `shard` loads a
+    shard by its number. Without a `router`, every block searches all shards.
     """
 
     descriptor: Descriptor
@@ -113,19 +116,19 @@ class ReferenceIndex:
         numbers = self.router.choose_shards(block, self.model, exclusion) if self.router else range(self.shard_count)
         return [self.shard(number) for number in numbers]
 
-    def grow(self, block: Block, exclusion: Exclusion | None = None) -> Grown:
-        terms = Terms(self.descriptor.rounds, self._shift_bits(block), exclusion)
-        return search_block(block, self.shards_for(block, exclusion), self.model, terms)
+    def grow(self, block: Block, exclusion: Exclusion | None = None) -> GrownRegions:
+        shards = self.shards_for(block, exclusion)
+        return search_block(block, shards, self.model, self.descriptor.rounds, self._shift_bits(block), exclusion)
 
     def search(
         self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None, haste: bool = False
-    ) -> BlockFindings:
-        """Grow regions, and refine them at whichever of the code's prices for a face gives the best lower bound."""
+    ) -> BlockRegions:
+        """Grow regions, refine them under each of the code's face costs, and keep the best lower bound."""
         grown = self.grow(block, exclusion)
         region_bits = self._shift_bits(block) + math.log2(math.prod(block.cells.shape[:3])) + 1
         faces = 6 if self.descriptor.temporal else 4
-        prices = (Prices(face, region_bits, faces, haste) for face in (code.face_bits, *code.other_face_bits))
-        trials = [grown.refined(one) for one in prices]
+        costs = (RegionCosts(face, region_bits, faces, haste) for face in (code.face_bits, *code.other_face_bits))
+        trials = [grown.refined(one) for one in costs]
         if len(trials) == 1:
             return trials[0]
         return max(trials, key=lambda findings: self.gather([findings._replace(corner=(0, 0, 0))], 0, code).lower)
@@ -133,12 +136,12 @@ class ReferenceIndex:
     def _shift_bits(self, block: Block) -> float:
         return shift_bits(block.cells.shape[:3], *self.volumes)
 
-    def gather(self, blocks: Sequence[BlockFindings], start: int, code: ShapeCode) -> Composition:
+    def gather(self, blocks: Sequence[BlockRegions], start: int, code: ShapeCode) -> Composition:
         shapes, counts = self.volumes
         return gather(blocks, start, shapes, code, counts)
 
     def irregularity(self, remaining: np.ndarray) -> np.ndarray:
-        """The bits that remain of each cell, pooled over its neighbourhood, beyond what a good match leaves.
+        """Turn unexplained bits (t, y, x) into irregularity: their local mean beyond a typical match's.
 
         The floor at 0 is soft, so that the faint rim of a defect still ranks above the background.
         """

@@ -8,21 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.carrying import PERIOD
-from dask_sbc.composition.growth import NOBODY, Pairing, evidence_under
+from dask_sbc.composition.growth import UNASSIGNED, MatchContext, evidence_under
+from dask_sbc.composition.still import STILL_PERIOD
 from dask_sbc.jit import inner, kernel
 
 _SWEEPS = 3
-_RIVALS = 3  # how many neighbouring shifts a region is tried under
+_MERGE_CANDIDATES = 3  # how many neighbouring shifts a region is tried under
 _LARGEST_MERGED = 1024  # a larger region's outline is too small a share of it for a merger to pay
-_HOPE = 5.0  # bits. Growth gave each cell about its best shift, so another seldom offers this much more.
+_MAX_EVIDENCE_GAIN = 5.0  # bits. Growth gave each cell about its best shift, so another seldom offers this much more.
 _OUTSIDE = -2
 
 
-class Prices(NamedTuple):
-    """The estimate of a region's cost: bits for each face, bits for its shift and position, and 4 or 6 faces a cell.
+class RegionCosts(NamedTuple):
+    """An estimate of a region's cost: bits for each face, bits for its shift and position, and 4 or 6 faces a cell.
 
-    In `haste`, there is one round, and a cell is not tried under a shift that would have to suit it far better.
+    With `haste` there is one round, and a cell is not tried under a shift that would need far more evidence to win.
     """
 
     face: float
@@ -31,10 +31,10 @@ class Prices(NamedTuple):
     haste: bool = False
 
 
-class _Grid(NamedTuple):
+class _PaddedBlock(NamedTuple):
     """The block as flat arrays, padded by one cell so that the kernels need no bounds checks.
 
-    `pending` marks the cells at a border that are still to be looked at. `row` and `frame` are the strides of y and t.
+    `pending` marks the border cells that are yet to be examined. `row` and `frame` are the strides of y and t.
     """
 
     owner: np.ndarray
@@ -45,97 +45,99 @@ class _Grid(NamedTuple):
 
 
 def refine(
-    pairing: Pairing,
+    context: MatchContext,
     shifts: np.ndarray,
     owner: np.ndarray,
     evidence: np.ndarray,
-    prices: Prices,
+    costs: RegionCosts,
     still: np.ndarray | None = None,
 ) -> None:
-    """Reassign cells in place. `owner` and `evidence` are (t, y, x), and no shift is listed twice.
+    """Reassign cells in place. `owner` and `evidence` are (t, y, x), and `shifts` (n, 4) has no repeats.
 
-    The cells (y, x) that are `still` stay out of all regions after the first PERIOD.
+    Cells (y, x) that are `still` stay out of all regions after the first STILL_PERIOD.
     """
     owners, evidences = np.pad(owner, 1, constant_values=_OUTSIDE), np.pad(evidence, 1)
     if still is not None:
-        np.copyto(owners[1 + PERIOD : -1, 1:-1, 1:-1], _OUTSIDE, where=still)
-    grid = _Grid(owners.ravel(), evidences.ravel(), np.zeros(owners.size, np.bool_), owners.shape[2], owners[0].size)
+        np.copyto(owners[1 + STILL_PERIOD : -1, 1:-1, 1:-1], _OUTSIDE, where=still)
+    grid = _PaddedBlock(
+        owners.ravel(), evidences.ravel(), np.zeros(owners.size, np.bool_), owners.shape[2], owners[0].size
+    )
     for side in 1, grid.row, grid.frame:
         differs = grid.owner[side:] != grid.owner[:-side]
         grid.pending[side:] |= differs
         grid.pending[:-side] |= differs
-    for move in (_move_borders, _merge_regions) if prices.haste else (_merge_regions, _move_borders) * 2:
-        move(pairing, shifts, grid, prices)
-    owner[...], evidence[...] = np.maximum(owners[1:-1, 1:-1, 1:-1], NOBODY), evidences[1:-1, 1:-1, 1:-1]
+    for move in (_move_borders, _merge_regions) if costs.haste else (_merge_regions, _move_borders) * 2:
+        move(context, shifts, grid, costs)
+    owner[...], evidence[...] = np.maximum(owners[1:-1, 1:-1, 1:-1], UNASSIGNED), evidences[1:-1, 1:-1, 1:-1]
 
 
 @inner
-def _sides(grid: _Grid) -> tuple[int, ...]:
+def _neighbour_offsets(grid: _PaddedBlock) -> tuple[int, ...]:
     return 1, -1, grid.row, -grid.row, grid.frame, -grid.frame
 
 
 @inner
-def _evidence_of(pairing: Pairing, shifts: np.ndarray, shift: int, grid: _Grid, cell: int) -> np.float32:
+def _evidence_of(context: MatchContext, shifts: np.ndarray, shift: int, grid: _PaddedBlock, cell: int) -> np.float32:
     t, within = divmod(np.uint32(cell), np.uint32(grid.frame))
     y, x = divmod(within, np.uint32(grid.row))
-    return evidence_under(pairing, shifts, shift, np.int64(t) - 1, np.int64(y) - 1, np.int64(x) - 1)
+    return evidence_under(context, shifts, shift, np.int64(t) - 1, np.int64(y) - 1, np.int64(x) - 1)
 
 
 @inner
-def _reassign(grid: _Grid, cell: int, shift: int, evidence: np.float32) -> None:
+def _reassign(grid: _PaddedBlock, cell: int, shift: int, evidence: np.float32) -> None:
     grid.owner[np.uint64(cell)], grid.evidence[np.uint64(cell)], grid.pending[np.uint64(cell)] = shift, evidence, True
-    for side in _sides(grid):
+    for side in _neighbour_offsets(grid):
         grid.pending[np.uint64(cell + side)] = True
 
 
 @kernel
-def _move_borders(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Prices) -> None:
+def _move_borders(context: MatchContext, shifts: np.ndarray, grid: _PaddedBlock, costs: RegionCosts) -> None:
     """Move single cells to a neighbour's shift, or out of all regions, where that saves bits."""
     owner, pending = grid.owner, grid.pending
-    around, hope = np.empty(6, np.int32), _HOPE if prices.haste else np.inf
+    around, max_gain = np.empty(6, np.int32), _MAX_EVIDENCE_GAIN if costs.haste else np.inf
     for _ in range(_SWEEPS):
         for cell in range(len(owner)):
             if not pending[cell] or owner[cell] == _OUTSIDE:
                 continue
             own, agreeing = owner[cell], 0
-            for number, side in enumerate(_sides(grid)):
+            for number, side in enumerate(_neighbour_offsets(grid)):
                 around[number] = owner[np.uint64(cell + side)]
                 agreeing += around[number] == own
-            if agreeing < prices.faces_per_cell:
-                # A face shared with the same shift spares both cells their side of it.
+            if agreeing < costs.faces_per_cell:
+                # A neighbour under the same shift saves two faces: one of each cell.
                 best, best_evidence = own, grid.evidence[cell]
-                best_value = best_evidence + prices.face * (2 * agreeing - prices.faces_per_cell)
-                if own == NOBODY or best_value < 0:
-                    best, best_evidence, best_value = np.int32(NOBODY), np.float32(0), 0.0
-                is_settled = best_evidence + hope + prices.face * (prices.faces_per_cell - 2 * agreeing) < best_value
-                for number in range(0 if is_settled else prices.faces_per_cell):
-                    rival, agreeing = around[number], 0
-                    if rival < 0 or rival == own:
+                best_value = best_evidence + costs.face * (2 * agreeing - costs.faces_per_cell)
+                if own == UNASSIGNED or best_value < 0:
+                    best, best_evidence, best_value = np.int32(UNASSIGNED), np.float32(0), 0.0
+                is_settled = best_evidence + max_gain + costs.face * (costs.faces_per_cell - 2 * agreeing) < best_value
+                for number in range(0 if is_settled else costs.faces_per_cell):
+                    candidate, agreeing = around[number], 0
+                    if candidate < 0 or candidate == own:
                         continue
                     for other in range(6):
-                        agreeing += around[other] == rival
-                        around[other] = _OUTSIDE if around[other] == rival else around[other]
-                    faces = prices.face * (2 * agreeing - prices.faces_per_cell)
-                    if best_evidence + hope + faces >= best_value:
-                        offer = _evidence_of(pairing, shifts, rival, grid, cell)
+                        agreeing += around[other] == candidate
+                        around[other] = _OUTSIDE if around[other] == candidate else around[other]
+                    faces = costs.face * (2 * agreeing - costs.faces_per_cell)
+                    if best_evidence + max_gain + faces >= best_value:
+                        offer = _evidence_of(context, shifts, candidate, grid, cell)
                         if offer + faces > best_value:
-                            best, best_evidence, best_value = rival, offer, offer + faces
+                            best, best_evidence, best_value = candidate, offer, offer + faces
                 if best != own:
                     _reassign(grid, cell, best, best_evidence)
             pending[cell] = False
 
 
 @inner
-def _collect(grid: _Grid, start: int, visited: np.ndarray, members: np.ndarray) -> int:
+def _collect_region(grid: _PaddedBlock, start: int, visited: np.ndarray, members: np.ndarray) -> int:
     """Fill `members` with the connected region of the cell `start`, and return its size.
 
-    That is 0 for one that is too large to merge, or touches cells of the same shift that an earlier call has visited.
-    So what is left of a large region is passed over at once.
+    Return 0 if it is too large to merge, or reaches cells that an earlier call visited. So the remainder of a large
+    region is skipped at once.
     """
     own, size, done = grid.owner[start], np.uint64(1), np.uint64(0)
     members[0], visited[start] = start, start
     while done < size and size <= _LARGEST_MERGED:
-        for side in _sides(grid):
+        for side in _neighbour_offsets(grid):
             cell = np.uint64(members[done] + side)
             if grid.owner[cell] == own:
                 if visited[cell] == 0:
@@ -148,11 +150,11 @@ def _collect(grid: _Grid, start: int, visited: np.ndarray, members: np.ndarray) 
 
 
 @kernel
-def _merge_regions(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Prices) -> None:
+def _merge_regions(context: MatchContext, shifts: np.ndarray, grid: _PaddedBlock, costs: RegionCosts) -> None:
     """Move whole regions to a neighbour's shift where that saves bits."""
     owner, row, frame = grid.owner, np.uint64(grid.row), np.uint64(grid.frame)
     visited, members = np.zeros(len(owner), np.int32), np.empty(len(owner), np.int32)
-    shared, rivals = np.zeros(len(shifts), np.int64), np.empty(len(shifts), np.int32)
+    shared, candidates = np.zeros(len(shifts), np.int64), np.empty(len(shifts), np.int32)
     for start in range(len(owner)):
         own = owner[start]
         if own < 0 or visited[start]:
@@ -162,37 +164,39 @@ def _merge_regions(pairing: Pairing, shifts: np.ndarray, grid: _Grid, prices: Pr
         if (owner[at - np.uint64(1)] == own) | (owner[at - row] == own) | (owner[at - frame] == own):
             visited[at] = start
             continue
-        size = _collect(grid, start, visited, members)
+        size = _collect_region(grid, start, visited, members)
         if size == 0:
             continue
-        rival_count, faces, total = 0, size * prices.faces_per_cell, 0.0
+        candidate_count, faces, total = 0, size * costs.faces_per_cell, 0.0
         for i in range(size):
             total += grid.evidence[np.uint64(members[i])]
-            for side in _sides(grid):
+            for side in _neighbour_offsets(grid):
                 other = owner[np.uint64(members[i] + side)]
                 faces -= other == own
                 if other >= 0 and other != own:
                     if shared[other] == 0:
-                        rivals[rival_count] = other
-                        rival_count += 1
+                        candidates[candidate_count] = other
+                        candidate_count += 1
                     shared[other] += 1
 
-        best, best_value = own, max(0.0, total - prices.region - prices.face * faces)
-        for _ in range(min(_RIVALS, rival_count)):
-            rival = rivals[0]
-            for i in range(rival_count):
-                if shared[rivals[i]] > shared[rival]:
-                    rival = rivals[i]
-            value = total + prices.face * (2 * shared[rival] - faces)
+        best, best_value = own, max(0.0, total - costs.region - costs.face * faces)
+        for _ in range(min(_MERGE_CANDIDATES, candidate_count)):
+            candidate = candidates[0]
+            for i in range(candidate_count):
+                if shared[candidates[i]] > shared[candidate]:
+                    candidate = candidates[i]
+            value = total + costs.face * (2 * shared[candidate] - faces)
             for i in range(size):
-                value += _evidence_of(pairing, shifts, rival, grid, members[i]) - grid.evidence[np.uint64(members[i])]
-                if value <= best_value - prices.region:  # the remaining cells are unlikely to make that up
+                value += (
+                    _evidence_of(context, shifts, candidate, grid, members[i]) - grid.evidence[np.uint64(members[i])]
+                )
+                if value <= best_value - costs.region:  # the remaining cells are unlikely to make that up
                     break
-            shared[rival] = 0
+            shared[candidate] = 0
             if value > best_value:
-                best, best_value = rival, value
-        for i in range(rival_count):
-            shared[rivals[i]] = 0
+                best, best_value = candidate, value
+        for i in range(candidate_count):
+            shared[candidates[i]] = 0
         if best != own:
             for i in range(size):
-                _reassign(grid, members[i], best, _evidence_of(pairing, shifts, best, grid, members[i]))
+                _reassign(grid, members[i], best, _evidence_of(context, shifts, best, grid, members[i]))

@@ -1,4 +1,4 @@
-"""length(s): real codes for a region's position and shape. docs/method.md says how each is decoded."""
+"""length(s): decodable codes for a region's position and shape. docs/method.md says how each is decoded."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from dask_sbc.shapes.prior import ShapePrior
 
 
 class ShapeCode(Protocol):
-    """A code for connected regions in a grid, with Σ 2^−length ≤ 1 over all of them."""
+    """A code for connected regions in a grid. It must meet Kraft's inequality, Σ 2^−length ≤ 1 over all of them."""
 
     @property
     def face_bits(self) -> float:
@@ -19,7 +19,7 @@ class ShapeCode(Protocol):
 
     @property
     def other_face_bits(self) -> tuple[float, ...]:
-        """Other prices for a face at which to refine regions. The result with the best lower bound is kept."""
+        """Other values of `face_bits` to refine regions with. The result with the best lower bound is kept."""
 
     def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """length(s) in bits of the regions 1..n of `labels` (t, y, x). `boxes` is (n, axis, (start, stop))."""
@@ -81,7 +81,7 @@ class PriorCode:
 
     @property
     def other_face_bits(self) -> tuple[float, ...]:
-        """A prior pays for cells and not for faces, so it can afford rougher outlines."""
+        """A prior charges for cells and not for faces, so rougher outlines may be cheaper under it."""
         return self.face_bits / 2, self.face_bits / 5
 
     def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A shard: some segments of the reference, with the index over their cells."""
+"""A shard: some segments of the reference, with the k-d tree over their cells."""
 
 import math
 from collections.abc import Sequence
@@ -6,27 +6,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.distance import squared_distance
-from dask_sbc.composition.index import KEY_BYTES, KeyIndex, KeyModel, build_index
+from dask_sbc.composition.index import KEY_BYTES, KeyIndex, KeyModel, build_index, squared_distance
 from dask_sbc.composition.model import NullModel
 from dask_sbc.jit import kernel
 
 SEGMENT = np.dtype(
     [(name, np.int64) for name in ("item", "pose", "start", "depth", "height", "width", "offset", "slot")]
 )
-"""A segment, which is consecutive time steps of one item: its first step there, its shape and its first row here.
+"""A row for each `Segment` of a shard: its first time step in its item, its shape, and its first row in the shard.
 
-`pose` is twice the degrees by which it is turned, plus 1 if it is mirrored. `slot` is the shard's position among those
-of one search.
+`pose` is twice its rotation in degrees, plus 1 if it is mirrored. `slot` is the shard's position among those of one
+search.
 """
-_STILL = 12.0
-"""A cell is indexed again once its descriptor has moved this far, squared, for each dimension."""
+_UNCHANGED_DISTANCE = 12.0
+"""The mean squared difference per dimension up to which a cell is not indexed again."""
 _MAX_CHANGES = 600_000
 """Where the whole picture moves, a large shard indexes only every nth cell. Neighbours share most of their keys."""
 
 
 class Segment(NamedTuple):
-    """Cells (t, y, x, dimensions) of one reference item, from time step `start` on."""
+    """Cells (t, y, x, dimensions) of one reference item from time step `start` on, rotated by `turn` degrees."""
 
     item: int
     mirrored: bool
@@ -36,7 +35,7 @@ class Segment(NamedTuple):
 
 
 def split_pose(pose: Any) -> tuple[Any, Any]:
-    """Whether a SEGMENT's pose is mirrored, and its turn in degrees. Also of an array of them."""
+    """Split a SEGMENT's pose, or an array of them, into (is mirrored, rotation in degrees)."""
     return pose % 2 == 1, pose // 2
 
 
@@ -72,10 +71,10 @@ def cell_bytes(dimensions: int) -> int:
 
 
 def build_shard(segments: Sequence[Segment], null: NullModel | None, key_model: KeyModel) -> Shard:
-    """Concatenate segments and index their cells. Without a null model, every cell has component 0."""
+    """Concatenate segments and index their `changed_cells`. Without a null model, every cell has component 0."""
     table = np.zeros(len(segments), SEGMENT)
     keys, entries, offset = [], [], 0
-    changed = [worth_indexing(segment.cells) for segment in segments]
+    changed = [changed_cells(segment.cells) for segment in segments]
     step = max(1, math.ceil(sum(chosen[1:].sum() for chosen in changed) / _MAX_CHANGES))
     for number, (item, mirrored, start, cells, turn) in enumerate(segments):
         table[number] = (item, 2 * turn + mirrored, start, *cells.shape[:3], offset, 0)
@@ -88,16 +87,16 @@ def build_shard(segments: Sequence[Segment], null: NullModel | None, key_model: 
     return Shard(table, rows, components, build_index(np.concatenate(keys), np.concatenate(entries)))
 
 
-def worth_indexing(cells: np.ndarray) -> np.ndarray:
-    """Which cells (t, y, x) get a key: those that differ from the last indexed cell at the same (y, x)."""
+def changed_cells(cells: np.ndarray) -> np.ndarray:
+    """A mask (t, y, x) of the cells that get a key: those that differ from the last such cell at their (y, x)."""
     chosen = np.ones(cells.shape[:3], np.bool_)
     rows = np.ascontiguousarray(cells).reshape(-1, cells.shape[-1])
-    _drop_still(rows, int(_STILL * rows.shape[1]), chosen.reshape(len(cells), -1))
+    _drop_unchanged(rows, int(_UNCHANGED_DISTANCE * rows.shape[1]), chosen.reshape(len(cells), -1))
     return chosen
 
 
 @kernel
-def _drop_still(rows: np.ndarray, tolerance: int, chosen: np.ndarray) -> None:
+def _drop_unchanged(rows: np.ndarray, tolerance: int, chosen: np.ndarray) -> None:
     depth, area = chosen.shape
     last_indexed = np.arange(area)
     for t in range(1, depth):

@@ -1,4 +1,4 @@
-"""Separable filters on float32 planes, whose edges repeat. They are several times faster than SciPy's."""
+"""Gaussian blurs and dilation. The blurs work on float32 planes, and are faster than SciPy's and OpenCV's."""
 
 import math
 from functools import cache
@@ -10,25 +10,26 @@ from dask_sbc.jit import inner, kernel
 LUMA = (0.299, 0.587, 0.114)
 
 
-def rows_of(frame: np.ndarray) -> np.ndarray:
-    """A frame (y, x, 3) as rows of interleaved RGB, in the one layout that kernels are compiled for."""
+def interleaved_rows(frame: np.ndarray) -> np.ndarray:
+    """Reshape a frame (y, x, 3) to (y, 3 * x), writable and C-ordered, so that kernels compile for one layout."""
     return (frame if frame.flags.carray else frame.copy()).reshape(len(frame), -1)
 
 
 @cache
 def gaussian_taps(sigma: float) -> np.ndarray:
+    """The normalised 1-D Gaussian kernel, cut off at about 2.5 `sigma`."""
     radius = max(1, int(2.5 * sigma + 0.25))
     taps = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
     return (taps / taps.sum()).astype(np.float32)
 
 
 def blur(planes: np.ndarray, sigma: float) -> np.ndarray:
-    """A Gaussian blur of (..., y, x)."""
+    """Blur each plane of (..., y, x) with a Gaussian of `sigma` pixels. The edges repeat."""
     return _filter(planes, gaussian_taps(sigma), 1)
 
 
 def pool_to_cells(planes: np.ndarray, sigma: float, stride: int) -> np.ndarray:
-    """The mean over each cell of (..., y, x), after a Gaussian blur. The sides must be whole cells."""
+    """Blur (..., y, x), then average over cells of `stride` x `stride` pixels. The sides must be whole cells."""
     return _filter(planes, _cell_taps(sigma, stride), stride)
 
 
@@ -46,6 +47,7 @@ def _filter(planes: np.ndarray, taps: np.ndarray, stride: int) -> np.ndarray:
 
 @kernel
 def _correlate(planes: np.ndarray, taps: np.ndarray, stride: int, filtered: np.ndarray) -> None:
+    """Apply `taps` along y and then x, keeping every `stride`-th result."""
     _, height, width = planes.shape
     margin = (len(taps) - stride) // 2
     row = np.empty(-(-(width + 2 * margin) // stride) * stride, np.float32)
@@ -58,24 +60,24 @@ def _correlate(planes: np.ndarray, taps: np.ndarray, stride: int, filtered: np.n
         for y in range(filtered.shape[1]):
             for k in range(len(taps)):
                 down[k] = (plane * height + min(max(y * stride + k - margin, 0), height - 1)) * width
-            _weigh(pixels, down, taps, row, np.uint64(margin), np.uint64(width))
+            _weighted_sums(pixels, down, taps, row, np.uint64(margin), np.uint64(width))
             for x in range(margin):
                 row[x], row[margin + width + x] = row[margin], row[margin + width - 1]
-            if stride > 1:  # dealt into phases, the pixels under one tap lie side by side
+            if stride > 1:  # polyphase order makes the pixels under each tap contiguous
                 for phase in range(stride):
                     for x in range(len(row) // stride):
                         phases[np.uint64(phase * (len(row) // stride) + x)] = row[np.uint64(x * stride + phase)]
             first = (plane * filtered.shape[1] + y) * filtered.shape[2]
-            _weigh(phases, across, taps, results, np.uint64(first), np.uint64(filtered.shape[2]))
+            _weighted_sums(phases, across, taps, results, np.uint64(first), np.uint64(filtered.shape[2]))
 
 
 @inner
-def _weigh(
+def _weighted_sums(
     values: np.ndarray, starts: np.ndarray, taps: np.ndarray, sums: np.ndarray, first: np.uint64, count: np.uint64
 ) -> None:
-    """Write `count` sums from `first` on, of the runs of values at `starts`. There are three taps or more.
+    """sums[first + x] = Σ taps[k] · values[starts[k] + x] for x < `count`. There are at least three taps.
 
-    Unsigned indexes need no test for wrapping round, which would keep these loops from vectorising.
+    Unsigned indexes spare numba's check for negative ones, which would keep these loops from vectorising.
     """
     a, b, c, u, v, w = starts[0], starts[1], starts[2], taps[0], taps[1], taps[2]
     for x in range(count):
@@ -91,9 +93,9 @@ def _weigh(
 
 
 def blur_along(plane: np.ndarray, step: tuple[int, int], sigma: float) -> np.ndarray:
-    """A Gaussian blur of (y, x) along the direction `step` (dy, dx) alone. `sigma` is in pixels.
+    """Blur (y, x) with a 1-D Gaussian of `sigma` pixels along the direction `step` (dy, dx).
 
-    Beyond the edges it takes zeros: a repeated edge would draw lines that are not there.
+    It pads with zeros, since a repeated edge would draw lines that are not there.
     """
     taps = gaussian_taps(sigma / float(np.hypot(*step)))
     blurred = np.zeros(plane.shape, np.float32)
@@ -131,15 +133,18 @@ def dilate(mask: np.ndarray, radius: int = 1) -> np.ndarray:
 
 
 def soft_floor(values: np.ndarray, width: float) -> np.ndarray:
-    """width · log2(1 + 2^(values / width)): the values, bent so that they stay above 0 and keep their order."""
+    """A softplus, width · log2(1 + 2^(values / width)): a smooth max(values, 0) that keeps their order."""
     # NumPy vectorises exp and log on more processors than exp2, log2 and logaddexp2.
     scale = width / math.log(2)
     return np.asarray(np.maximum(values, 0) + scale * np.log(1 + np.exp(np.abs(values) / -scale)))
 
 
-def pool_frames(surplus: np.ndarray, sigma: float) -> np.ndarray:
-    """Blur each frame of (t, y, x) with nothing irregular beyond its edges.
+def blur_zero_padded(scores: np.ndarray, sigma: float) -> np.ndarray:
+    """Blur each plane of scores (t, y, x), with zeros beyond its edges.
 
     Mirroring the edges would count their cells twice, and put most false alarms there.
     """
-    return blur(np.pad(surplus, [(0, 0), (1, 1), (1, 1)]), sigma)[:, 1:-1, 1:-1]
+    return blur(np.pad(scores, [(0, 0), (1, 1), (1, 1)]), sigma)[:, 1:-1, 1:-1]
+
+
+rows_of = interleaved_rows  # FORWARD

@@ -82,7 +82,7 @@ def _shrink(planes: np.ndarray, factor: int, small: np.ndarray) -> None:
             for x in range(width, len(row)):
                 row[x] = row[width - 1]
             into = small[plane, y]
-            if factor == 2:  # a known stride vectorises
+            if factor == 2:  # a constant stride vectorises
                 for x in range(len(into)):
                     into[x] = share * (row[2 * x] + row[2 * x + 1])
             else:

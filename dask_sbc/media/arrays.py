@@ -1,4 +1,4 @@
-"""Zarr arrays and .npy files as images and clips."""
+"""Reading zarr arrays and .npy files as images and clips, and finding which axis is time, height, width or colour."""
 
 import math
 import posixpath
@@ -11,8 +11,7 @@ import zarr
 
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.imaging.resampling import resize
-from dask_sbc.media.axes import UNUSED, find_axes, named_axes
-from dask_sbc.media.pixels import range_doubt, to_rgb
+from dask_sbc.media.pixels import range_warning, to_rgb
 from dask_sbc.media.source import (
     Probe,
     Source,
@@ -20,14 +19,64 @@ from dask_sbc.media.source import (
     check_limits,
     filesystem,
     is_local,
-    numbered,
+    numbered_marks,
     zarr_options,
 )
 from dask_sbc.process_state import ignoring_warnings
 
+UNUSED = "-"
+"""An axis of length 1 that has no meaning."""
+_LETTERS = {
+    **dict.fromkeys(["t", "time", "frame", "frames", "z"], "t"),
+    **dict.fromkeys(["y", "row", "height"], "y"),
+    **dict.fromkeys(["x", "col", "column", "width"], "x"),
+    **dict.fromkeys(["c", "channel", "channels", "band", "rgb"], "c"),
+}
+
+
+def named_axes(shape: Sequence[int], names: Sequence[object]) -> str | None:
+    """Translate axis names to a string such as "tyxc", or None if they describe no image or video.
+
+    The names may leave out the axes of length 1.
+    """
+    if len(names) == sum(length != 1 for length in shape):
+        remaining = iter(names)
+        names = [UNUSED if length == 1 else next(remaining) for length in shape]
+    if len(names) != len(shape):
+        return None
+    letters = [_LETTERS.get(str(name).lower(), "?") for name in names]
+    spare = "?t" if letters.count("t") > 1 else "?"  # given both time and depth, drop the one of length 1
+    axes = "".join(UNUSED if length == 1 and a in spare else a for a, length in zip(letters, shape, strict=True))
+    used = axes.replace(UNUSED, "")
+    well_formed = {"y", "x"} <= set(used) <= set("tyxc") and len(set(used)) == len(used)
+    return axes if well_formed and ("c" not in axes or 1 <= shape[axes.index("c")] <= 4) else None
+
+
+def find_axes(shape: Sequence[int], given: str | None, names: Sequence[object], label: str) -> str:
+    """The axes as a string such as "tyxc": those `given` by the user, else the array's `names`, else the default."""
+    if given:
+        axes = named_axes(shape, given)
+    else:
+        squeezed = [length for length in shape if length != 1]
+        guesses = (names, _default_axes(shape), _default_axes(squeezed) if len(shape) > 3 else "")
+        axes = next(filter(None, (named_axes(shape, guess) for guess in guesses)), None)
+    if axes is None:
+        raise SbcError(
+            f"{label}: cannot read the shape {tuple(shape)} as {given or 'a picture'}; name its axes with "
+            "--axes, from t, y, x and c (1 to 4 channels)"
+        )
+    return axes
+
+
+def _default_axes(shape: Sequence[int]) -> str:
+    ends_in_colour = len(shape) > 2 and shape[-1] <= 4
+    usual = {3: "yxc", 4: "tyxc"} if ends_in_colour else {2: "yx", 3: "tyx", 5: "tczyx"}
+    return usual.get(len(shape), "")
+
+
 ARRAY_ERRORS = (Exception,)  # each codec and each object store has errors of its own
 _READ_BYTES = 32 * 2**20
-_ZARR_REMARKS = "Object at .* is not recognized|Numcodecs codecs are not in|Both zarr.json"
+_ZARR_WARNINGS = "Object at .* is not recognized|Numcodecs codecs are not in|Both zarr.json"
 
 
 def open_array(url: str) -> Any:
@@ -43,7 +92,7 @@ def open_array(url: str) -> Any:
 
 
 def path_of(array: Any) -> str | None:
-    """Where a zarr array lies on disk. The array itself may know that only relative to this process's folder."""
+    """The absolute path of a zarr array on a local disk, else None. Workers may have another working directory."""
     if isinstance(array, zarr.Array) and isinstance(array.store, zarr.storage.LocalStore):
         return str((array.store.root / array.path).absolute())
     return None
@@ -51,7 +100,7 @@ def path_of(array: Any) -> str | None:
 
 def array_paths(url: str) -> list[str]:
     """The path below `url` of each image or clip in a zarr store. Of an OME-Zarr pyramid, only the finest level."""
-    with ignoring_warnings(_ZARR_REMARKS), blaming(url, "be read as zarr", *ARRAY_ERRORS):
+    with ignoring_warnings(_ZARR_WARNINGS), blaming(url, "be read as zarr", *ARRAY_ERRORS):
         root = zarr.open(url, mode="r", storage_options=zarr_options(url))
         if isinstance(root, zarr.Array):
             return [""]
@@ -70,18 +119,18 @@ def probe(source: Source) -> Probe:
     names = _axis_names(array, source.url)
     axes = find_axes(array.shape, source.hints.axes, names, label)
     size, frames = checked_extent(array.shape, axes, label)
-    doubt = None
+    warning = None
     if frames == 3 and "c" not in axes and not (source.hints.axes or named_axes(array.shape, names)):
-        doubt = "read as three grey frames; for one colour image pass --axes cyx"
+        warning = "read as three grey frames; for one colour image pass --axes cyx"
     elif "c" in axes and array.shape[axes.index("c")] == 2:
-        doubt = "its two channels are read as grey and opacity; if they are not, pass one of them alone"
+        warning = "its two channels are read as grey and opacity; if they are not, pass one of them alone"
     elif array.dtype.itemsize == 2 and source.hints.value_range is None:
-        doubt = range_doubt(next(read_slices(array, axes, np.array([frames // 2]), source.url)))
-    return Probe(size, "t" in axes, None, numbered(frames), doubt)
+        warning = range_warning(next(read_slices(array, axes, np.array([frames // 2]), source.url)))
+    return Probe(size, "t" in axes, None, numbered_marks(frames), warning)
 
 
 def checked_extent(shape: Sequence[int], axes: str, label: str) -> tuple[tuple[int, int], int]:
-    """The size (y, x) and the count of frames, if they are within the limits."""
+    """Return the size (y, x) and the number of frames. Raise if they are past the limits."""
     lengths = dict(zip(axes, shape, strict=True))
     size, frames = (lengths["y"], lengths["x"]), lengths.get("t", 1)
     check_limits(label, size, frames)
@@ -89,6 +138,7 @@ def checked_extent(shape: Sequence[int], axes: str, label: str) -> tuple[tuple[i
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
+    """Yield the frames at these rows of `Probe.marks`, as RGB of this size."""
     array, label = open_array(source.url), _label(source)
     axes = find_axes(array.shape, source.hints.axes, _axis_names(array, source.url), label)
     for frame in read_slices(array, axes, marks[:, 0], source.url):
@@ -96,7 +146,7 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[n
 
 
 def read_slices(array: Any, axes: str, frames: np.ndarray, url: str) -> Iterator[np.ndarray]:
-    """The ascending `frames` of an array as (y, x[, c]), a bounded number at a time."""
+    """Yield the ascending `frames` of an array as (y, x[, c]), reading a bounded number at a time."""
     order = [axes.replace(UNUSED, "").index(axis) for axis in "tyxc" if axis in axes]
 
     def sliced(times: slice) -> np.ndarray:
@@ -114,7 +164,7 @@ def read_slices(array: Any, axes: str, frames: np.ndarray, url: str) -> Iterator
 
 
 def _open_zarr(url: str) -> zarr.Array:
-    with ignoring_warnings(_ZARR_REMARKS):
+    with ignoring_warnings(_ZARR_WARNINGS):
         array = zarr.open_array(url, mode="r", storage_options=zarr_options(url))
     if any(getattr(codec, "codec_id", None) == "pickle" for codec in (*array.filters, *array.compressors)):
         raise SbcError(f"{url}: holds pickles, which could run code; save it with another codec")
@@ -127,7 +177,7 @@ def _label(source: Source) -> str:
 
 
 def _pyramids(node: Any) -> Any:
-    """The OME-Zarr images of a group."""
+    """The OME-Zarr multiscale images that a group describes."""
     return node.attrs.get("ome", node.attrs).get("multiscales", ())
 
 
@@ -136,7 +186,7 @@ def _axis_names(array: Any, url: str) -> Sequence[object]:
         return ()
     names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
     if not names:
-        with ignoring_warnings(_ZARR_REMARKS), suppress(*ARRAY_ERRORS):  # most arrays lie in no OME-Zarr group
+        with ignoring_warnings(_ZARR_WARNINGS), suppress(*ARRAY_ERRORS):  # most arrays lie in no OME-Zarr group
             group = zarr.open_group(posixpath.dirname(url), mode="r", storage_options=zarr_options(url))
             axes = _pyramids(group)[0]["axes"]
             names = [axis["name"] if isinstance(axis, dict) else axis for axis in axes]

@@ -1,4 +1,4 @@
-"""Opening a video with FFmpeg, and taking its packets and frames in spite of damage."""
+"""Opening a video with FFmpeg, demuxing and decoding it in spite of damage, and detecting truncation."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,8 +28,8 @@ _TS_PACKET_BYTES = 188
 _MJPEG_SUFFIXES = (".mjpeg", ".mjpg")
 
 
-class Part(NamedTuple):
-    """The video with this `pid` from `offset` bytes into a file on. Only a TS has other parts than the first."""
+class StreamPart(NamedTuple):
+    """The video stream `pid`, from `offset` bytes into a file on. Only a TS whose PID changes has several."""
 
     offset: int = 0
     pid: int = 0
@@ -40,12 +40,12 @@ class _NoVideo(SbcError):
 
 
 @contextmanager
-def open_video(url: str, part: Part | None = None) -> Iterator[tuple[Any, Any]]:
-    """A file's container and its first video stream, or those of a later part."""
-    offset, pid = part or Part()
+def open_video(url: str, part: StreamPart | None = None) -> Iterator[tuple[Any, Any]]:
+    """Yield a file's container and its first video stream, or the stream of a later `part`."""
+    offset, pid = part or StreamPart()
     with blaming(url, "be decoded", av.FFmpegError, OSError), ExitStack() as stack:
         container = _container(stack, url, offset, None)
-        # Cameras put all sorts of headers between their JPEGs. The raw reader passes over them, and over damage.
+        # Cameras put all sorts of headers between their JPEGs. The raw demuxer skips those, and damage too.
         if container.format.name in ("mpjpeg", "jpeg_pipe") if container else url.lower().endswith(_MJPEG_SUFFIXES):
             container = _container(stack, url, offset, "mjpeg")
         if container is None:
@@ -72,17 +72,17 @@ def _container(stack: ExitStack, url: str, offset: int, format_name: str | None)
     return None
 
 
-def part_after(url: str, position: int) -> Part | None:
-    """The video that comes first in a TS after the packet at this byte."""
+def part_after(url: str, position: int) -> StreamPart | None:
+    """The first video stream in a TS after the packet at the byte `position`."""
     offset = position + _TS_PACKET_BYTES
-    with suppress(_NoVideo), open_video(url, Part(offset)) as (container, _):
+    with suppress(_NoVideo), open_video(url, StreamPart(offset)) as (container, _):
         streams = [s for s in container.streams.video if s.codec_context and s.codec_context.width]
-        return next((Part(offset, packet.stream.id) for packet in packets(container, *streams)), None)
+        return next((StreamPart(offset, packet.stream.id) for packet in packets(container, *streams)), None)
     return None
 
 
-def is_raw(container: Any) -> bool:
-    """Whether the format has no timestamps, so that any which FFmpeg gives are made up."""
+def lacks_timestamps(container: Any) -> bool:
+    """Whether the format is a raw stream, for which FFmpeg makes timestamps up."""
     return bool(container.format.flags & av.format.Flags.no_timestamps.value)
 
 
@@ -92,13 +92,13 @@ def nominal_rate(stream: Any) -> float:
 
 
 def packets(container: Any, *streams: Any) -> Iterator[Any]:
-    """The packets that hold data, of these streams or of all."""
+    """Yield the non-empty packets of these streams, or of all."""
     with suppress(IndexError):  # PyAV raises it after the last packet, if a stream has appeared since it opened
         yield from (packet for packet in container.demux(*streams) if packet.size)
 
 
 def decode(stream: Any, packet: Any) -> list[Any] | None:
-    """The frames that a packet lets out, or None if it is damaged. No packet lets out the last frames."""
+    """Decode a packet into frames, or return None if it is damaged. A `packet` of None flushes the decoder."""
     try:
         return list(stream.decode(packet))
     except av.error.MemoryError:
@@ -107,8 +107,49 @@ def decode(stream: Any, packet: Any) -> list[Any] | None:
         return None
 
 
-def frames_of(stream: Any, wanted: Iterator[Any]) -> Iterator[Any]:
-    """The frames of those of the packets that can be decoded."""
+def decode_packets(stream: Any, wanted: Iterator[Any]) -> Iterator[Any]:
+    """Yield the frames of the packets, skipping damaged ones, and then flush the decoder."""
     for packet in wanted:
         yield from decode(stream, packet) or ()
     yield from decode(stream, None) or ()
+
+
+_SLACK_SECONDS = 0.25
+_UNKNOWN_SIZES = (0, 2**32 - 1)
+_INDEX_ENTRY_BYTES = 16
+
+
+def check_not_truncated(container: Any, stream: Any, end: float, period: float, url: str) -> None:
+    """Raise if the packets `end` before the header's duration. Most truncated files decode without an error.
+
+    `end` and a frame's `period` are in seconds.
+    """
+    name, slack = container.format.name, max(_SLACK_SECONDS, 3 * period)
+    if name == "avi":
+        promised, slack = stream.frames * float(stream.time_base), 1.5 * period
+    elif name.startswith("mov"):
+        entries = stream.index_entries
+        if len(entries) and (last := entries[len(entries) - 1]).pos + last.size > container.size > 0:
+            raise SbcError(f"{url}: is cut short: its header lists frames that lie past its end")
+        promised = float((stream.duration or 0) * stream.time_base)
+    elif name.startswith(("matroska", "flv")):
+        promised = (container.duration or 0) / av.time_base
+    else:
+        return
+    if end < promised - slack and not (name == "avi" and _avi_is_complete(url)):
+        raise SbcError(f"{url}: is cut short: it ends at {end:.2f} s, and its header promises {promised:.2f} s")
+
+
+def _avi_is_complete(url: str) -> bool:
+    """Whether an AVI is as long as its RIFF chunks say. One that was written to a pipe states no length.
+
+    Its frame count alone would mislead, since that includes empty frames which repeat the last picture.
+    """
+    fs, path = filesystem(url)
+    size, end = fs.size(path), 0
+    while (header := fs.cat_file(path, start=end, end=end + 8) if end < size else b"").startswith(b"RIFF"):
+        if (length := int.from_bytes(header[4:], "little")) in _UNKNOWN_SIZES:
+            return end == 0
+        end += 8 + length
+    # An interrupted download may have its full length, and end in zeros.
+    return 0 < end <= size and any(fs.cat_file(path, start=end - _INDEX_ENTRY_BYTES, end=end))

@@ -1,7 +1,6 @@
-"""Images, files of several pages and folders of frames, through Pillow.
+"""Reading images, files of several pages and folders of frames with Pillow.
 
-A frame's mark is (its page or its number in a stack, the bits of the first frame), so that all the frames of
-a clip come at one depth.
+A row of `Probe.marks` is (page or frame number, bit depth). The depth is the first frame's, and all are read at it.
 """
 
 from collections.abc import Iterator
@@ -14,12 +13,17 @@ from PIL import ExifTags, Image
 
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.imaging.resampling import resize
-from dask_sbc.media.deep_colour import decode_deep_colour, is_deep_colour
-from dask_sbc.media.depths import White, stated_white
-from dask_sbc.media.orientation import Orientation
-from dask_sbc.media.pixels import at_depth, range_doubt, to_rgb
-from dask_sbc.media.source import MAX_PIXELS, Probe, Source, check_limits, filesystem, numbered
-from dask_sbc.media.stacks import Stack, as_colours, stack_of
+from dask_sbc.media.pixels import Orientation, at_depth, range_warning, to_rgb
+from dask_sbc.media.scientific import (
+    TiffStack,
+    WhiteLevel,
+    channels_to_rgb,
+    decode_deep_colour,
+    is_deep_colour,
+    stack_of,
+    white_level,
+)
+from dask_sbc.media.source import MAX_PIXELS, Probe, Source, check_limits, filesystem, numbered_marks
 from dask_sbc.media.start_times import image_start
 from dask_sbc.process_state import ignoring_warnings
 
@@ -27,15 +31,16 @@ from dask_sbc.process_state import ignoring_warnings
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
 _ASPECT_SLACK = 0.05
 _NATIVE = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
-"""Libtiff gives values in this machine's byte order, and for these types Pillow would swap them once more."""
+"""Raw modes to override: libtiff returns native byte order, and for these Pillow would swap the bytes again."""
 
 
 @contextmanager
 def open_image(url: str) -> Iterator[Image.Image]:
+    """Open an image lazily. Any error inside the block becomes an SbcError that names the file."""
     fs, path = filesystem(url)
     Image.init()
     with (
-        ignoring_warnings(category=UserWarning, module=r"PIL\."),  # on damaged tags; whatever matters is an error here
+        ignoring_warnings(category=UserWarning, module=r"PIL\."),  # damaged tags; real damage still raises
         blaming(url, "be read as an image", Exception),  # each decoder has errors of its own
         fs.open(path, "rb") as file,
     ):
@@ -58,7 +63,7 @@ def is_image(url: str) -> bool:
 
 
 def page_numbers(image: Image.Image) -> list[int]:
-    """The pages that are frames: not the previews that cameras and scanners add."""
+    """The pages that are frames, leaving out the previews that cameras and scanners add."""
     if image.format == "MPO":
         return [0]
     pages = range(getattr(image, "n_frames", 1))
@@ -74,23 +79,24 @@ def page_numbers(image: Image.Image) -> list[int]:
 
 def probe(source: Source) -> Probe:
     with open_image(source.parts[0] if source.parts else source.url) as image:
-        white, stack = stated_white(image), stack_of(image, source.url)
+        white, stack = white_level(image), stack_of(image, source.url)
         pages = page_numbers(image) if stack is None else list(range(len(stack.planes)))
         image.seek(pages[0])
         orientation, start_time = _orientation(image), image_start(image)
         size = image.size[::-1] if image.format == "TIFF" else orientation.size(image.size[::-1])
         check_limits(source.url, size, len(source.parts or pages))
         is_deep, is_ranged = _is_deep(image), source.hints.value_range is not None
-        doubt = range_doubt(_pixels(image, orientation)) if is_deep and not (is_ranged or white) else None
-        doubt = (stack and stack.doubt) or doubt
-        marks = numbered(len(source.parts)) if source.parts else numbered(pages[-1] + 1)[pages]
+        warning = range_warning(_pixels(image, orientation)) if is_deep and not (is_ranged or white) else None
+        warning = (stack and stack.warning) or warning
+        marks = numbered_marks(len(source.parts)) if source.parts else numbered_marks(pages[-1] + 1)[pages]
         marks[:, 1] = 16 if is_deep or is_ranged else 8
         if source.kind == "frames":
-            return Probe(size, True, None, marks, doubt, start_time=start_time)
-        return Probe(size, len(pages) > 1, _animation_times(image, pages), marks, doubt, start_time=start_time)
+            return Probe(size, True, None, marks, warning, start_time=start_time)
+        return Probe(size, len(pages) > 1, _animation_times(image, pages), marks, warning, start_time=start_time)
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
+    """Yield the frames at these rows of `Probe.marks`, as RGB of this size."""
     for url, pixels, white in _pages(source, marks[:, 0].tolist()):
         height, width = pixels.shape[:2]
         if abs(height * size[1] - width * size[0]) > _ASPECT_SLACK * width * size[0] + max(height, width):
@@ -99,10 +105,10 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[n
         yield resize(at_depth(to_rgb(pixels, value_range, url), marks[0, 1]), size)
 
 
-def _pages(source: Source, pages: list[int]) -> Iterator[tuple[str, np.ndarray, White | None]]:
+def _pages(source: Source, pages: list[int]) -> Iterator[tuple[str, np.ndarray, WhiteLevel | None]]:
     for url in source.parts or [source.url]:
         with open_image(url) as image:
-            white, stack = stated_white(image), stack_of(image, url)
+            white, stack = white_level(image), stack_of(image, url)
             for page in [0] if source.parts else pages:
                 yield url, _page(image, page, url) if stack is None else _stacked(image, stack, page, url), white
 
@@ -113,14 +119,16 @@ def _page(image: Image.Image, page: int, url: str) -> np.ndarray:
     return _pixels(image, _orientation(image))
 
 
-def _stacked(image: Any, stack: Stack, frame: int, url: str) -> np.ndarray:
+def _stacked(image: Any, stack: TiffStack, frame: int, url: str) -> np.ndarray:
+    """One frame of a stack: each channel's maximum over depth."""
+
     def plane(number: int) -> np.ndarray:
         if stack.offset is not None:
             return stack.plane_at(image, number)
         pixels = _page(image, number, url)
         return np.asarray(image) if image.mode in ("L", "P") and pixels.ndim == 3 else pixels
 
-    return as_colours([reduce(np.maximum, map(plane, slices)) for slices in stack.planes[frame, :3].tolist()])
+    return channels_to_rgb([reduce(np.maximum, map(plane, slices)) for slices in stack.planes[frame, :3].tolist()])
 
 
 def _animation_times(image: Image.Image, pages: list[int]) -> np.ndarray | None:

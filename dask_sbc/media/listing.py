@@ -1,18 +1,143 @@
-"""From files, folders and globs to named sources."""
+"""Expanding files, folders and globs into named sources, leaving out this package's own outputs."""
 
 import glob
-import hashlib
+import json
 import logging
 import os
 import posixpath
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
 from dask_sbc.errors import SbcError, blaming, counted
 from dask_sbc.media.images import is_image
-from dask_sbc.media.source import Hints, Source, filesystem, is_local, is_named_by_path
-from dask_sbc.media.walking import Info, Walker, local_info, natural_order
+from dask_sbc.media.source import Hints, Source, digest_of, filesystem, is_local, is_named_by_path
+
+ASSETS_MARKER = "dask-sbc-assets.json"
+"""The file that marks a folder as a report's assets."""
+EXPORT_RECORD = "dask-sbc-export.json"
+"""Lists the files that `export` wrote below its folder."""
+STORE_ATTRIBUTE = "dask_sbc"
+"""The attribute of a zarr group that makes it one of this package's stores."""
+_ZARR_FILES = frozenset({"zarr.json", ".zarray", ".zgroup"})
+Info = dict[str, Any]
+"""An entry of fsspec's `ls(detail=True)`."""
+
+
+class FolderWalker:
+    """One traversal of a file system. `ancestors` identifies the folders on the way down, to detect loops."""
+
+    def __init__(self, fs: Any) -> None:
+        self._fs, self._exported = fs, set[str]()
+
+    def walk(self, info: Info, ancestors: tuple[Any, ...] = ()) -> Iterator[Info]:
+        """Yield a file or zarr store itself, or all of those below a folder."""
+        if info["type"] != "directory":
+            if info["type"] != "other":  # a pipe would block
+                yield info
+            return
+        try:
+            children = self._children(info, ancestors)
+        except PermissionError:
+            if not ancestors:
+                raise
+            yield info  # it becomes a failed item, and the walk goes on
+            return
+        if ASSETS_MARKER in children:
+            return
+        if not _ZARR_FILES.isdisjoint(children):
+            yield info
+            return
+        for child in _visible(children):
+            yield from self.walk(child, (*ancestors, _identity(info)))
+
+    def first_level(self, folder: str) -> tuple[list[str], list[str]]:
+        """The names of a folder's visible subfolders, and of its files. A broken link counts as a folder."""
+        children = _visible(self._children(self._fs.info(folder), ()))
+        folders = [_name(child) for child in children if child["type"] == "directory" or "size" not in child]
+        return folders, [_name(child) for child in children if _name(child) not in folders]
+
+    def glob(self, base: str, pattern: str) -> list[Info]:
+        """Walk all that matches a pattern below the folder `base`.
+
+        Fsspec's glob would enter our stores, skip broken links, and give up on a folder with a link that loops.
+        """
+        if not self._fs.isdir(base):
+            return []
+        parts = [part for part in pattern.split("/") if part]
+        found = {info["name"]: info for info in self._matches(self._fs.info(base), parts, ())}
+        return [found[name] for name in sorted(found)]
+
+    def _matches(self, info: Info, parts: Sequence[str], ancestors: tuple[Any, ...]) -> Iterator[Info]:
+        if not parts or parts == ["**"]:
+            yield from self.walk(info, ancestors)
+            return
+        if info["type"] != "directory":
+            return
+        if parts[0] == "**":
+            yield from self._matches(info, parts[1:], ancestors)
+        with suppress(*[PermissionError] * bool(ancestors)):
+            children = self._children(info, ancestors)
+            if ancestors and (ASSETS_MARKER in children or self._is_our_store(children)):
+                return
+            for child in _visible(children):
+                if fnmatchcase(_name(child), parts[0]):
+                    yield from self._matches(child, parts[parts[0] != "**" :], (*ancestors, _identity(info)))
+
+    def _children(self, folder: Info, ancestors: tuple[Any, ...]) -> dict[str, Info]:
+        if _identity(folder) in ancestors:  # a symbolic link that loops
+            return {}
+        path = folder["name"].rstrip("/") or "/"
+        children = {_name(child): child for child in self._list(path)}
+        if ancestors and EXPORT_RECORD in children:  # an export is read only if the user names it
+            self._exported.update(f"{path}/{name}" for name in self._json(children[EXPORT_RECORD]))
+        return {name: child for name, child in children.items() if child["name"] not in self._exported}
+
+    def _list(self, folder: str) -> list[Info]:
+        if "file" not in self._fs.protocol:
+            return [child for child in self._fs.ls(folder, detail=True) if child["name"].rstrip("/") != folder]
+        # fsspec silently skips a broken link, and gives up on the folder at one that loops.
+        return [local_info(self._fs, posixpath.join(folder, name)) for name in os.listdir(folder)]
+
+    def _is_our_store(self, children: dict[str, Info]) -> bool:
+        return "zarr.json" in children and STORE_ATTRIBUTE in (
+            self._json(children["zarr.json"]).get("attributes") or ()
+        )
+
+    def _json(self, file: Info) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError, RecursionError):  # then this package did not write it
+            return dict(json.loads(self._fs.cat_file(file["name"])))
+        return {}
+
+
+def local_info(fs: Any, path: str) -> Info:
+    """Like `fs.info`, but a broken link counts as a file, which then fails as an item."""
+    info = {"name": path, "type": "file"}
+    with suppress(OSError):
+        info.update(fs.info(path))
+    return info
+
+
+def natural_order(name: str) -> tuple[list[Any], str]:
+    """A sort key that puts 2.png before 10.png."""
+    return [int(part) if i % 2 else part.lower() for i, part in enumerate(re.split(r"([0-9]+)", name))], name
+
+
+def _name(info: Info) -> str:
+    return str(posixpath.basename(info["name"].rstrip("/")))
+
+
+def _identity(folder: Info) -> Any:
+    return folder.get("ino") or folder["name"]
+
+
+def _visible(children: dict[str, Info]) -> list[Info]:
+    hidden = ".", "__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN"
+    return [children[name] for name in sorted(children, key=natural_order) if not name.startswith(hidden)]
+
 
 logger = logging.getLogger(__name__)
 IMAGE_SUFFIXES = frozenset(
@@ -27,8 +152,8 @@ MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy"}
 _SUFFIXES_NAMED = 10
 
 
-class Entry(NamedTuple):
-    """A file, or a zarr store, with the name that it would have as an item."""
+class FileEntry(NamedTuple):
+    """A file or zarr store that was found. `name` is the name that it would have as an item."""
 
     name: str
     url: str
@@ -41,20 +166,20 @@ class Entry(NamedTuple):
         return posixpath.splitext(self.url)[1].lower()
 
 
-Found = TypeVar("Found", Entry, Source)
+Found = TypeVar("Found", FileEntry, Source)
 
 
-def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[Entry]:
-    """The file at `url`, or those with one of `suffixes` in the folder or glob that it names."""
+def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[FileEntry]:
+    """The file at `url`, or those with one of `suffixes` in that folder or glob. Names are relative to `root`."""
     fs, path = filesystem(url)
     with blaming(url, "be listed", OSError):
         if os.path.lexists(path) if is_local(url) else fs.exists(path):
             top = local_info(fs, path) if is_local(url) else fs.info(path)
-            found = _usable(Walker(fs).walk(top), suffixes, url) if top["type"] == "directory" else [top]
+            found = _usable(FolderWalker(fs).walk(top), suffixes, url) if top["type"] == "directory" else [top]
             base = posixpath.dirname(path) if found == [top] else path
         elif glob.has_magic(path):
-            base = _fixed_part(fs, path)
-            found = _usable(Walker(fs).glob(base, path.removeprefix(base)), suffixes, url)
+            base = _glob_base(fs, path)
+            found = _usable(FolderWalker(fs).glob(base, path.removeprefix(base)), suffixes, url)
         else:
             raise SbcError(f"{url}: no such file or folder")
         if not found:
@@ -64,7 +189,7 @@ def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[E
         return [_entry(fs, info, base, is_local(url)) for info in found]
 
 
-def media_source(entry: Entry, hints: Hints) -> Source:
+def media_source(entry: FileEntry, hints: Hints) -> Source:
     """The source for an entry. Its suffix chooses the reader; for an unknown one, Pillow is tried before FFmpeg."""
     if entry.is_zarr or entry.suffix == ".npy":
         return Source(entry.name, "array", entry.url, entry.revision, hints)
@@ -89,19 +214,15 @@ def join_frames(sources: Iterable[Source]) -> list[Source]:
     return clips
 
 
-def once_each(found: Sequence[Found]) -> list[Found]:
-    """Of the paths by which overlapping folders and globs name one file, keep the longest."""
+def without_repeats(found: Sequence[Found]) -> list[Found]:
+    """Where overlapping folders or globs give one file several names, keep only the longest."""
     by_path = sorted((one for one in found if is_named_by_path(one.name, one.url)), key=lambda one: len(one.name))
     longest = {one.url: one.name for one in by_path}
     return [one for one in found if not is_named_by_path(one.name, one.url) or one.name == longest[one.url]]
 
 
-def digest_of(lines: Iterable[str]) -> str:
-    return hashlib.sha256("\n".join(lines).encode(errors="surrogateescape")).hexdigest()[:24]
-
-
 def _usable(found: Iterable[Info], suffixes: frozenset[str], url: str) -> list[Info]:
-    """The stores, and the files with one of the suffixes. The other files are counted in the log."""
+    """Keep zarr stores and files with one of the suffixes, and log a count of the others."""
     usable, others = [], Counter[str]()
     for info in found:
         if info["type"] == "directory" or (suffix := posixpath.splitext(info["name"])[1].lower()) in suffixes:
@@ -115,22 +236,22 @@ def _usable(found: Iterable[Info], suffixes: frozenset[str], url: str) -> list[I
     return usable
 
 
-def _fixed_part(fs: Any, pattern: str) -> str:
-    """The folder that a glob starts from. Brackets in the name of a folder that exists are no pattern."""
+def _glob_base(fs: Any, pattern: str) -> str:
+    """The folder that a glob starts from. Brackets in the name of an existing folder are taken literally."""
     base = posixpath.dirname(pattern)
     while glob.has_magic(base) and not fs.isdir(base):
         base = posixpath.dirname(base)
     return base
 
 
-def _entry(fs: Any, info: dict[str, Any], base: str, local: bool) -> Entry:
+def _entry(fs: Any, info: dict[str, Any], base: str, local: bool) -> FileEntry:
     path = info["name"].rstrip("/")
     url = path if local else fs.unstrip_protocol(path)
     if not path.startswith(base.rstrip("/") + "/"):
         raise SbcError(f"{url}: is not below the root {base}")
     modified = info.get("mtime") if info["type"] != "directory" else None  # an object appears whole or not at all
     is_zarr = info["type"] == "directory"
-    return Entry(posixpath.relpath(path, base), url, "" if is_zarr else _revision(info), is_zarr, modified)
+    return FileEntry(posixpath.relpath(path, base), url, "" if is_zarr else _revision(info), is_zarr, modified)
 
 
 def _revision(info: dict[str, Any]) -> str:
@@ -149,3 +270,8 @@ def revision_of(url: str) -> str:
             return _revision(info)
         files = sorted(fs.find(path, detail=True).items())
     return digest_of(f"{name.removeprefix(path)} {_revision(info)}" for name, info in files)
+
+
+Entry = FileEntry  # FORWARD
+
+once_each = without_repeats  # FORWARD

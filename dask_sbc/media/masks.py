@@ -1,4 +1,4 @@
-"""Images and arrays as binary masks."""
+"""Reading images and arrays as binary masks."""
 
 import math
 import zipfile
@@ -14,15 +14,15 @@ from PIL import Image, ImageOps
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.arrays import ARRAY_ERRORS
 from dask_sbc.media.images import grey_values, open_image, page_numbers
+from dask_sbc.media.scientific import stack_of
 from dask_sbc.media.source import check_limits, filesystem
-from dask_sbc.media.stacks import stack_of
 
 _WHITES = (0, 1, 255, 65535)
-_FLAG = "say where foreground starts with --threshold"
+_REMEDY = "say where foreground starts with --threshold"
 
 
-def binary(values: np.ndarray, label: str, threshold: float | None = None, remedy: str = _FLAG) -> np.ndarray:
-    """Masks (n, ...) as booleans. Without a threshold, each may hold only 0 and one of 1, 255 and 65535."""
+def binary(values: np.ndarray, label: str, threshold: float | None = None, remedy: str = _REMEDY) -> np.ndarray:
+    """Convert masks (n, ...) to booleans. Without a threshold, each may hold only 0 and one of 1, 255 and 65535."""
     if values.dtype.kind not in "buif":
         raise SbcError(f"{label}: holds {values.dtype}, which is no mask; give booleans or numbers")
     if values.dtype == np.bool_ or not values.size:
@@ -34,8 +34,8 @@ def binary(values: np.ndarray, label: str, threshold: float | None = None, remed
     if threshold is not None:
         return values > threshold
     on = values != 0
-    is_plain = values.dtype.kind == "u" and whites.max() <= 1
-    if not is_plain and not (np.isin(whites, _WHITES).all() and np.array_equal(on, (values == whites) & on)):
+    is_zero_one = values.dtype.kind == "u" and whites.max() <= 1
+    if not is_zero_one and not (np.isin(whites, _WHITES).all() and np.array_equal(on, (values == whites) & on)):
         raise SbcError(
             f"{label}: is no mask: it has values from {values.min():g} to {values.max():g} that are not just "
             f"0 and 1, or 0 and 255; {remedy}"
@@ -78,18 +78,18 @@ def _foreground(image: Image.Image, url: str, threshold: float | None) -> np.nda
             return np.asarray(image) != 0
         if not np.ptp(rgb[brightest > 0], axis=0).any():  # one colour on black
             return np.asarray(brightest > 0)
-        raise SbcError(f"{url}: is no mask: it has several colours; {_FLAG}")
+        raise SbcError(f"{url}: is no mask: it has several colours; {_REMEDY}")
     return _of_grey(brightest, url, threshold)
 
 
 def _of_grey(values: np.ndarray, url: str, threshold: float | None) -> np.ndarray:
     """Binarise a grey image. One of only 0 and 1 ignores the threshold, which is meant for others in its folder."""
-    is_plain = values.dtype.kind == "u" and values.max() <= 1
-    return np.asarray(binary(values[None], url, None if is_plain else threshold)[0])
+    is_zero_one = values.dtype.kind == "u" and values.max() <= 1
+    return np.asarray(binary(values[None], url, None if is_zero_one else threshold)[0])
 
 
 @contextmanager
-def _archive(url: str) -> Iterator[zipfile.ZipFile]:
+def _open_npz(url: str) -> Iterator[zipfile.ZipFile]:
     fs, path = filesystem(url)
     errors = (*ARRAY_ERRORS, zipfile.BadZipFile, zlib.error)
     with blaming(url, "be read as .npz", *errors), fs.open(path, "rb") as file, zipfile.ZipFile(file) as archive:
@@ -102,14 +102,14 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 def archive_shapes(url: str) -> dict[str, tuple[int, ...]]:
     """The shape of each array in an .npz file."""
-    with _archive(url) as archive:
+    with _open_npz(url) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         return {key: _header(archive.open(f"{key}.npy"))[0] for key in keys}
 
 
 def archive_rows(url: str, key: str, rows: int) -> Iterator[np.ndarray]:
     """Yield an array of an .npz file `rows` at a time, since the whole may not fit in memory."""
-    with _archive(url) as archive, archive.open(f"{key}.npy") as file:
+    with _open_npz(url) as archive, archive.open(f"{key}.npy") as file:
         shape, by_column, dtype = _header(file)
         if dtype.kind not in "buif":
             raise SbcError(f"{url}: {key} holds {dtype}, which is no mask; give booleans or numbers")

@@ -1,4 +1,6 @@
-"""Bringing pixels of any type and channel count to RGB at the working size."""
+"""Converting decoded pixels of any type, channel count and orientation to upright RGB."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +13,7 @@ _TWELVE_BITS = 4096
 
 
 def to_rgb(pixels: np.ndarray, value_range: tuple[float, float] | None, url: str) -> np.ndarray:
-    """(y, x) or (y, x, 1 to 4) as (y, x, 3). What is transparent is shown over black."""
+    """Convert (y, x) or (y, x, 1 to 4) to (y, x, 3) of uint8 or uint16. Transparency is composited over black."""
     stored = pixels.reshape(*pixels.shape[:2], -1)
     pixels = _to_unsigned(stored, value_range, url)
     if pixels.shape[2] in (2, 4):
@@ -20,8 +22,8 @@ def to_rgb(pixels: np.ndarray, value_range: tuple[float, float] | None, url: str
     return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels
 
 
-def range_doubt(pixels: np.ndarray) -> str | None:
-    """A warning if 16-bit pixels use only 12 bits or fewer, else None. They may be a camera's, or just very dark."""
+def range_warning(pixels: np.ndarray) -> str | None:
+    """A warning if 16-bit pixels use only 12 bits or fewer, else None. They may be 12-bit data, or just dark."""
     if pixels.dtype.kind in "ui" and pixels.itemsize == 2 and 0 < pixels.max() < _TWELVE_BITS:
         return (
             f"fills little of its 16 bits, and is read from {np.iinfo(pixels.dtype).min} to "
@@ -38,7 +40,7 @@ def at_depth(rgb: np.ndarray, bits: int) -> np.ndarray:
 
 
 def to_bytes(rgb: np.ndarray) -> np.ndarray:
-    """A frame as uint8."""
+    """Convert a frame to uint8."""
     return rgb if rgb.dtype == np.uint8 else (rgb >> 8).astype(np.uint8)
 
 
@@ -54,13 +56,13 @@ def _to_unsigned(pixels: np.ndarray, value_range: tuple[float, float] | None, ur
             return pixels.astype(f"u{width}", copy=False)
         if kind == "b":
             return np.where(pixels, np.uint8(255), np.uint8(0))
-        value_range = _usual_range(pixels, url)
+        value_range = _default_range(pixels, url)
     low, high = value_range
     scaled = (pixels.astype(np.float64) - low) * (65535 / (high - low))
     return np.rint(np.clip(scaled, 0, 65535)).astype(np.uint16)
 
 
-def _usual_range(pixels: np.ndarray, url: str) -> tuple[float, float]:
+def _default_range(pixels: np.ndarray, url: str) -> tuple[float, float]:
     if pixels.dtype.kind == "i" and pixels.dtype.itemsize <= 2:
         return np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max
     high, slack = (1, _OVERSHOOT) if pixels.dtype.kind == "f" else (255, 0)
@@ -70,3 +72,28 @@ def _usual_range(pixels: np.ndarray, url: str) -> tuple[float, float]:
             "name black and white with --value-range"
         )
     return 0, high
+
+
+class Orientation(NamedTuple):
+    """How to rotate or mirror a stored picture for display: swap the axes, then reverse either of the new ones."""
+
+    swap: bool = False
+    flip_y: bool = False
+    flip_x: bool = False
+
+    @classmethod
+    def of_exif(cls, tag: object) -> "Orientation":
+        return cls(tag in (5, 6, 7, 8), tag in (3, 4, 7, 8), tag in (2, 3, 6, 7))
+
+    @classmethod
+    def of_matrix(cls, matrix: np.ndarray) -> "Orientation":
+        """From a video's 3x3 display matrix, to the nearest quarter turn."""
+        a, b, _, c, d = matrix.tolist()[:5]
+        return cls(True, b < 0, c < 0) if abs(b) > abs(a) else cls(False, d < 0, a < 0)
+
+    def size(self, size: tuple[int, int]) -> tuple[int, int]:
+        return size[::-1] if self.swap else size
+
+    def apply(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = pixels.swapaxes(0, 1) if self.swap else pixels
+        return pixels[:: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1]

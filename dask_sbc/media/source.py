@@ -1,8 +1,9 @@
-"""What an item is read from, and what is known of it before it is decoded."""
+"""An item's source: its URL, its metadata, the limits on its size, and hashes of its content."""
 
+import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
@@ -11,18 +12,19 @@ import fsspec
 import numpy as np
 from fsspec.core import split_protocol
 
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, blaming
 
 Location = str | os.PathLike[str]
 MAX_PIXELS = 150_000_000
 MAX_FRAMES = 20_000_000
 MAX_NAME_LENGTH = 1024
 MAX_CHUNK_BYTES = 2_000_000_000
+_SAMPLE_BYTES = 2**18
 
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user says of a source that may not record it: its axes, its values of black and white, its rate."""
+    """The user's --axes, --value-range and --source-fps, for a source that does not record them."""
 
     axes: str | None = None
     value_range: tuple[float, float] | None = None
@@ -52,14 +54,14 @@ class Source:
 
 
 class Probe(NamedTuple):
-    """What is known of a source before it is decoded.
+    """A source's metadata, read before its pixels are.
 
-    `size` is the (height, width) at which it is shown.
+    `size` is the (height, width) at which it is displayed.
     `times` holds each frame's start in seconds and then the end, or is None if the source has no timestamps.
-    `marks` (frames, n) is whatever the source's reader needs to find each frame.
-    `doubt` is a warning about a guess that may be wrong, with the option that overrides it.
+    `marks` (frames, n) is the seek table: what the source's reader needs to find each frame.
+    `warning` names a guess that may be wrong, and the option that overrides it.
     `reduced_side` is the shorter side at which a corpus holds the pixels.
-    `loss` says what damage has cost, if anything.
+    `loss` describes the frames that were lost to damage, if any.
     `start_time` is when it was recorded, if its metadata says so.
     """
 
@@ -67,7 +69,7 @@ class Probe(NamedTuple):
     is_clip: bool
     times: np.ndarray | None
     marks: np.ndarray
-    doubt: str | None = None
+    warning: str | None = None
     reduced_side: int | None = None
     loss: str = ""
     start_time: datetime | None = None
@@ -78,16 +80,21 @@ class Probe(NamedTuple):
         return self.reduced_side or min(self.size)
 
     @property
+    def doubt(self) -> str | None:  # SHIM: use warning
+        return self.warning
+
+    @property
     def frames(self) -> int:
         return len(self.marks)
 
 
-def numbered(frames: int) -> np.ndarray:
+def numbered_marks(frames: int) -> np.ndarray:
     """`Probe.marks` for a reader that finds frames by their number."""
     return np.repeat(np.arange(frames)[:, None], 2, axis=1)
 
 
 def check_limits(url: str, size: tuple[int, int], frames: int) -> None:
+    """Raise if a source is empty, or too large to be read."""
     if min(*size, frames) < 1:
         raise SbcError(f"{url}: holds no pixels ({frames} frames of {size[1]}x{size[0]})")
     if size[0] * size[1] > MAX_PIXELS:
@@ -103,7 +110,7 @@ def check_chunks(url: str, chunks: Sequence[int], itemsize: int) -> None:
 
 
 def is_named_by_path(name: str, url: str) -> bool:
-    """Whether an item has its name from where it lies, and not from a mapping."""
+    """Whether an item's name is the end of its URL, and not the key of a mapping."""
     return url.endswith(f"/{name}")
 
 
@@ -121,7 +128,7 @@ def filesystem(url: str) -> tuple[Any, str]:
     if is_local(url):
         return fsspec.filesystem("file"), url
     try:
-        # Other processes write here too, so a remembered listing would be wrong.
+        # Other processes write here too, so a cached listing would go stale.
         found: tuple[Any, str] = fsspec.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise SbcError(f"{url}: {error}") from error
@@ -129,12 +136,12 @@ def filesystem(url: str) -> tuple[Any, str]:
 
 
 def zarr_options(url: str) -> dict[str, Any] | None:
-    """The `storage_options` with which zarr sees a URL as `filesystem` does."""
+    """The `storage_options` that make zarr open a URL as `filesystem` does."""
     return None if is_local(url) else {"use_listings_cache": False}
 
 
 def absolute_url(location: str | os.PathLike[str]) -> str:
-    """A form of a path or URL that means the same on every worker."""
+    """Normalise a path or URL, so that it means the same on every worker."""
     if not isinstance(location, str | os.PathLike):
         raise SbcError(f"a path or URL is needed here, not {type(location).__name__}")
     text = os.fspath(location)
@@ -143,3 +150,49 @@ def absolute_url(location: str | os.PathLike[str]) -> str:
     if "@" in text.partition("://")[2].partition("/")[0]:
         raise SbcError("a URL holds a login, which would be stored; give it to each worker's environment instead")
     return text.rstrip("/")
+
+
+def digest_of(lines: Iterable[str]) -> str:
+    """A short hash of some lines of text."""
+    return hashlib.sha256("\n".join(lines).encode(errors="surrogateescape")).hexdigest()[:24]
+
+
+def content_digest(source: Source) -> str:
+    """Hash a source's content, to recognise it after a move and to tell apart files of equal size and time.
+
+    An image or .npy file is read whole, and a video in samples. For a folder, its revision and samples of three of its
+    files are hashed.
+    """
+    if source.kind in ("memory", "volume"):  # these are named by their content
+        return source.revision
+    fs, path = filesystem(source.url)
+    with blaming(source.url, "be read", OSError):
+        if source.kind == "video":
+            return _sampled_digest(source.url)
+        if fs.isfile(path):
+            with fs.open(path, "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+        files = source.parts or [source.url + name.removeprefix(path) for name in sorted(fs.find(path))]
+        if not files:
+            raise SbcError(f"{source.url}: cannot be read: no such file")
+        return digest_of([source.revision, *(_sampled_digest(files[len(files) * share // 4]) for share in (0, 2, 3))])
+
+
+def _sampled_digest(url: str) -> str:
+    """A hash of a file's size, start, middle and end. In compressed video, any edit changes these."""
+    fs, path = filesystem(url)
+    size = fs.size(path)
+    starts = range(0, size, _SAMPLE_BYTES) if size <= 3 * _SAMPLE_BYTES else (0, size // 2, size - _SAMPLE_BYTES)
+    parts = [fs.cat_file(path, start=at, end=min(size, at + _SAMPLE_BYTES)) for at in starts]
+    return hashlib.sha256(b"".join([str(size).encode(), *parts])).hexdigest()[:24]
+
+
+def array_digest(frames: np.ndarray) -> str:
+    """Hash an array's shape, type and values."""
+    digest = hashlib.sha256(f"{frames.shape} {frames.dtype}".encode())
+    for frame in frames:
+        digest.update(np.ascontiguousarray(frame).data)
+    return digest.hexdigest()
+
+
+numbered = numbered_marks  # FORWARD

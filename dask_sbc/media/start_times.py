@@ -1,4 +1,4 @@
-"""When a recording began by the clock, from its metadata or its name. A time without a zone tells nothing."""
+"""A recording's wall-clock start, from its metadata or its file name. Times without a zone are ignored."""
 
 import re
 from collections.abc import Mapping
@@ -22,20 +22,20 @@ _DATE_AND_HOUR = {"%Y", "%m", "%d", "%H"}
 
 
 def video_start(tags: Mapping[str, str]) -> datetime | None:
-    """From a container's tags. Apple's stays true when a clip is edited."""
-    return _stated(tags.get("com.apple.quicktime.creationdate", "")) or _stated(tags.get("creation_time", ""))
+    """The start in a container's tags. Apple's tag comes first, since it survives editing."""
+    return _parse_zoned(tags.get("com.apple.quicktime.creationdate", "")) or _parse_zoned(tags.get("creation_time", ""))
 
 
 def image_start(image: Image.Image) -> datetime | None:
-    """From EXIF, which writes a date as 2026:03:01."""
+    """The capture time in EXIF, which writes a date as 2026:03:01."""
     with suppress(Exception):  # damaged tags have errors of many kinds, and the picture may be whole
         tags = Image.Image.getexif(image).get_ifd(ExifTags.IFD.Exif)  # a PNG's own method would decode it
         text = tags[ExifTags.Base.DateTimeOriginal] + tags[ExifTags.Base.OffsetTimeOriginal]
-        return _stated(text.replace(":", "-", 2))
+        return _parse_zoned(text.replace(":", "-", 2))
     return None
 
 
-def _stated(text: str) -> datetime | None:
+def _parse_zoned(text: str) -> datetime | None:
     with suppress(ValueError):
         time = datetime.fromisoformat(text)
         if time.tzinfo is not None and time.year in _YEARS:
@@ -44,7 +44,7 @@ def _stated(text: str) -> datetime | None:
 
 
 class NameTime:
-    """Reads the time in a name by a pattern such as "%Y%m%d-%H%M%S", as the clock of a zone such as "Europe/Berlin"."""
+    """Parses the time in file names, by a pattern such as "%Y%m%d-%H%M%S" and a zone such as "Europe/Berlin"."""
 
     def __init__(self, pattern: str, zone: str | None) -> None:
         parts = re.findall(r"%.?|[^%]+", str(pattern), re.DOTALL)
@@ -66,7 +66,7 @@ class NameTime:
         self._expression = re.compile(before + expression + after, re.ASCII)
 
     def read(self, name: str) -> datetime | None:
-        """The last time in the name, in UTC. None also for an hour that a change of the clocks repeats or skips."""
+        """The last time in the name, in UTC. None if there is none, or daylight saving repeats or skips its hour."""
         for match in reversed(list(self._expression.finditer(name))):
             with suppress(ValueError):
                 if self._fields == ["%s"]:

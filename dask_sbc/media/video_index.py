@@ -1,8 +1,8 @@
-"""Which frames a video shows, when, and how each is found again.
+"""Indexing a video: its frames, their times, how to seek to each, and what was lost to damage.
 
-A frame's mark is (its stamp, the stamp of the key frame that decoding must start from, and the two numbers of its
-`Part`). In MP4 and Matroska with an orderly clock, seeking is exact: the stamp is the timestamp, and the part's offset
-is BY_TIME. Elsewhere the stamp is the number of the frame's packet in its part.
+A row of `Probe.marks` is (stamp, stamp of the key frame to decode from, offset and PID of the `StreamPart`). In MP4 and
+Matroska with consistent timestamps, seeking is exact: the stamp is the timestamp, and the offset is BY_TIME. Elsewhere
+the stamp is the number of the frame's packet in its part.
 """
 
 from collections.abc import Iterator
@@ -11,18 +11,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_sbc.errors import SbcError, counted
-from dask_sbc.media.clock import frame_times
-from dask_sbc.media.containers import Part, decode, is_raw, nominal_rate, open_video, packets, part_after
+from dask_sbc.media.containers import (
+    StreamPart,
+    check_not_truncated,
+    decode,
+    lacks_timestamps,
+    nominal_rate,
+    open_video,
+    packets,
+    part_after,
+)
 from dask_sbc.media.source import MAX_FRAMES
-from dask_sbc.media.wholeness import check_whole
+from dask_sbc.media.timeline import frame_times
 
 BY_TIME = -1
-REORDERING = 32  # packets by which a frame can be stored out of its turn
+MAX_REORDERING = 32  # packets between a frame's places in decoding order and display order
 _UNSTAMPED = np.iinfo(np.int64).min
 _FRAMING_BYTES = 128  # more than Matroska and FLV put between two packets
 _TS_CLOCK = 2**33
-_MOST_KEYS_BACK = 3
-_LONGEST_DROPOUT = 10.0  # a join upsets a TS's counters as a loss does, so a longer gap there is taken for a pause
+_MAX_KEYS_BACK = 3
+_LONGEST_DROPOUT = 10.0  # seconds. Joining TS files breaks their counters too, so a longer gap counts as a pause
 _PACKET = np.dtype(
     [
         *((name, np.int64) for name in ("stamp", "position")),
@@ -32,7 +40,7 @@ _PACKET = np.dtype(
 """A packet `is_hidden` by an edit list, and `is_broken` if it cannot be decoded."""
 
 
-class Index(NamedTuple):
+class VideoIndex(NamedTuple):
     """A video's `times`, `marks` and `loss`, as in `Probe`."""
 
     times: np.ndarray
@@ -40,10 +48,10 @@ class Index(NamedTuple):
     loss: str
 
 
-class _Frames(NamedTuple):
-    """The frames of one part, in the order shown, and how many packets were broken.
+class _PartFrames(NamedTuple):
+    """The frames of one part in display order, and the number of packets that could not be decoded.
 
-    `is_suspect` says that the frames missing before one, if any, were lost to damage.
+    `is_suspect` marks frames near damage, so that a gap before one is a loss. `is_patched` marks error concealment.
     """
 
     seconds: np.ndarray
@@ -53,18 +61,18 @@ class _Frames(NamedTuple):
     broken: int
 
 
-class _Scan:
-    """One pass over a container: a `table` of the video's packets, and the numbers of those `shown`, in order.
+class _PacketScan:
+    """One pass over a part: a `table` of its video packets, and the numbers of those `shown`, in display order.
 
-    Unless it is `thorough` the decoder reads only each frame's header, which costs next to nothing, and shows none.
+    Unless it is `thorough`, the decoder only parses each frame's header, which is nearly free, and `shown` stays empty.
     """
 
-    def __init__(self, url: str, part: Part, thorough: bool) -> None:
+    def __init__(self, url: str, part: StreamPart, thorough: bool) -> None:
         self.shown: list[int] = []
         self.patched: set[int] = set()
         self.end = 0.0
         """The latest end of a packet in seconds, sound included."""
-        self.next_part: Part | None = None
+        self.next_part: StreamPart | None = None
         self._url, self._part, self._other_video = url, part, np.inf
         with open_video(url, part) as (container, stream):
             self._pid = stream.id
@@ -76,15 +84,17 @@ class _Scan:
                 stream.codec_context.skip_frame = "ALL"
             listed = {e.pos: e.timestamp for e in stream.index_entries if e.size} if self.format == "avi" else {}
             self.table = np.fromiter(self._rows(container, stream), _PACKET)
-            self._note(decode(stream, None))
-            self._restamp(listed)
-            # A stream has no header to promise its length.
+            self._record(decode(stream, None))
+            self._correct_avi_stamps(listed)
+            # A stream has no header that states its length.
             may_be_cut = not (self.is_seekable or self.next_part or self.format == "mjpeg")
             if may_be_cut and max(self.shown, default=-1) in self.patched:
                 raise SbcError(f"{url}: is cut short: its last frame, at {self.end:.2f} s, is incomplete")
-            if not is_raw(container):
+            if not lacks_timestamps(container):
                 steps = np.diff(np.unique(self.table["stamp"][self.table["stamp"] != _UNSTAMPED])) * self.time_base
-                check_whole(container, stream, self.end, float(np.median(steps)) if len(steps) else self.period, url)
+                check_not_truncated(
+                    container, stream, self.end, float(np.median(steps)) if len(steps) else self.period, url
+                )
 
     def _rows(self, container: Any, stream: Any) -> Iterator[tuple[int, int, bool, bool, bool, bool]]:
         number, reached, started, skipped, is_short = 0, 0, False, False, False
@@ -94,7 +104,7 @@ class _Scan:
             stamp = packet.dts if self.format == "avi" or packet.pts is None else packet.pts
             if stamp is not None:
                 self.end = max(self.end, (stamp + (packet.duration or 0)) * float(packet.time_base))
-            if self.format in ("matroska", "flv") and packet.pos is not None:  # these skip damage in silence
+            if self.format in ("matroska", "flv") and packet.pos is not None:  # these demuxers skip damage silently
                 skipped |= number > 0 and packet.pos - reached > _FRAMING_BYTES
                 reached = max(reached, packet.pos) + packet.size
             if packet.stream.index != stream.index:
@@ -104,33 +114,33 @@ class _Scan:
             if number > MAX_FRAMES:
                 raise SbcError(f"{self._url}: is past the limit of {MAX_FRAMES:,} frames; split it")
             jumps = None not in (due, packet.dts) and abs(packet.dts - due) * self.time_base > 3 * self.period
-            if jumps and position is not None and self._hands_over(position):
+            if jumps and position is not None and self._pid_changes(position):
                 return
             position, due = packet.pos or position, packet.dts
             packet.pts = packet.dts = number
             started, is_short = started or packet.is_keyframe, packet.is_corrupt
             # A recording may begin between two key frames. That is no loss, unless its first one was wiped.
-            is_broken = not self._take(stream, packet) if started else is_broken or not any(memoryview(packet))
+            is_broken = not self._try_decode(stream, packet) if started else is_broken or not any(memoryview(packet))
             row = packet.is_keyframe, packet.is_discard, is_broken, skipped or packet.is_corrupt
             yield _UNSTAMPED if stamp is None else stamp, packet.pos or 0, *row
             number, skipped = number + 1, False
         if is_short and self.format != "mpegts":  # there the flag marks a mere gap in a counter
             raise SbcError(f"{self._url}: is cut short at {self.end:.1f} s")
         if position is not None:
-            self._hands_over(position)
+            self._pid_changes(position)
 
-    def _take(self, stream: Any, packet: Any) -> bool:
-        """Decode a packet, and say whether it could be."""
+    def _try_decode(self, stream: Any, packet: Any) -> bool:
+        """Decode a packet, and return whether that succeeded."""
         if self.format == "mjpeg" and b"\xff\xd9" not in bytes(packet):  # the decoder would show half a JPEG
             return False
-        self._note(frames := decode(stream, packet))
+        self._record(frames := decode(stream, packet))
         return frames is not None
 
-    def _note(self, frames: list[Any] | None) -> None:
+    def _record(self, frames: list[Any] | None) -> None:
         self.shown += [frame.pts for frame in frames or () if frame.pts is not None]
         self.patched.update(frame.pts for frame in frames or () if frame.is_corrupt)
 
-    def _restamp(self, listed: dict[int, int]) -> None:
+    def _correct_avi_stamps(self, listed: dict[int, int]) -> None:
         """FFmpeg stamps an AVI's packets by counting them. Where some are lost, only its index has the true times."""
         stamps = np.array([listed.get(position - 8, -1) for position in self.table["position"].tolist()], np.int64)
         if len(listed) > len(stamps) > 0 and stamps.min() >= 0:
@@ -143,11 +153,11 @@ class _Scan:
         return bool(self.table["is_broken"].any() or self.table["follows_loss"].any())
 
     @property
-    def has_orderly_clock(self) -> bool:
-        """Whether a timestamp names one frame, and sorting by it gives the order in which they are shown."""
+    def has_consistent_stamps(self) -> bool:
+        """Whether timestamps are unique, and sorting by them gives the display order."""
         stamps, is_key = self.table["stamp"], self.table["is_key"]
         latest = (is_key | (not self.reorders))[1:]
-        # What an edit list hides between two edits takes the timestamps of frames that are shown.
+        # Frames that an edit list hides between two edits reuse the timestamps of visible ones.
         visible, hidden = stamps[~self.table["is_hidden"]], stamps[self.table["is_hidden"]]
         return bool(
             len(visible)
@@ -157,14 +167,14 @@ class _Scan:
             and not ((hidden > visible.min()) & (hidden < visible.max())).any()
         )
 
-    def _hands_over(self, position: int) -> bool:
-        """Whether another PID takes over after the packet at this byte. Video beside ours is another camera's."""
+    def _pid_changes(self, position: int) -> bool:
+        """Whether another PID takes over after this byte. One that runs alongside is a second camera."""
         if self.format == "mpegts" and self._other_video > position:
             following = part_after(self._url, position)
             self.next_part = following if following and following.pid != self._pid else None
         return self.next_part is not None
 
-    def frames(self) -> _Frames:
+    def frames(self) -> _PartFrames:
         table = self.table
         if self.is_thorough:
             shown = np.array(self.shown, np.int64)
@@ -175,42 +185,42 @@ class _Scan:
         stamps = table["stamp"][np.sort(shown) if self.format == "avi" else shown]
         is_patched = np.isin(shown, list(self.patched))
         damage = np.sort([*np.flatnonzero(table["is_broken"] | table["follows_loss"]), *self.patched])
-        entry = _entries(shown, table["is_key"][shown], damage)
-        by_time = self.is_seekable and self.has_orderly_clock and bool((np.diff(stamps) > 0).all())
+        entry = _entry_points(shown, table["is_key"][shown], damage)
+        by_time = self.is_seekable and self.has_consistent_stamps and bool((np.diff(stamps) > 0).all())
         found_by = stamps if by_time else shown
         marks = np.column_stack(
-            [found_by, found_by[entry], np.tile(Part(BY_TIME) if by_time else self._part, (len(shown), 1))]
+            [found_by, found_by[entry], np.tile(StreamPart(BY_TIME) if by_time else self._part, (len(shown), 1))]
         )
-        since = shown[entry[np.maximum(np.arange(len(shown)) - 1, 0)]] - REORDERING
-        is_suspect = np.searchsorted(damage, shown + REORDERING) > np.searchsorted(damage, since)
+        since = shown[entry[np.maximum(np.arange(len(shown)) - 1, 0)]] - MAX_REORDERING
+        is_suspect = np.searchsorted(damage, shown + MAX_REORDERING) > np.searchsorted(damage, since)
         ticks = stamps % _TS_CLOCK if self.format == "mpegts" else stamps  # FFmpeg carries a few frames past a wrap
         seconds = np.where(stamps == _UNSTAMPED, np.nan, ticks * self.time_base)
         if self.format == "mpegts":
             is_suspect &= ~(np.diff(seconds, prepend=np.nan) > _LONGEST_DROPOUT)
-        return _Frames(seconds, marks, is_suspect, is_patched, int(table["is_broken"].sum()))
+        return _PartFrames(seconds, marks, is_suspect, is_patched, int(table["is_broken"].sum()))
 
 
-def _entries(shown: np.ndarray, is_key: np.ndarray, damage: np.ndarray) -> np.ndarray:
-    """For each frame, the one that decoding starts from. `shown` and `damage` are numbers of packets.
+def _entry_points(shown: np.ndarray, is_key: np.ndarray, damage: np.ndarray) -> np.ndarray:
+    """For each frame, the key frame to start decoding from. `shown` and `damage` are packet numbers.
 
-    A decoder patches damage from what it has seen. So that it has always seen the same, it starts a key frame earlier.
+    Error concealment depends on earlier frames. To make it repeatable, a damaged GOP is entered from an intact one.
     """
     keys = np.union1d(0, np.flatnonzero(is_key))[: len(shown)]
     ends = np.append(shown[keys[1:]], np.inf)
     is_clean = np.searchsorted(damage, shown[keys]) == np.searchsorted(damage, ends, side="right")
     own = np.arange(len(keys))
-    start = np.maximum(np.maximum.accumulate(np.where(is_clean, own, 0)), own - _MOST_KEYS_BACK)
+    start = np.maximum(np.maximum.accumulate(np.where(is_clean, own, 0)), own - _MAX_KEYS_BACK)
     return np.asarray(keys[start][np.searchsorted(keys, np.arange(len(shown)), side="right") - 1])
 
 
-def index_video(url: str, fps: float | None = None) -> Index:
-    """Index a file. With `fps` its frames come at that rate, whatever it says."""
-    scan = _Scan(url, Part(), thorough=False)
-    if not scan.is_thorough and (scan.is_damaged or not scan.has_orderly_clock):
-        scan = _Scan(url, Part(), thorough=True)
+def index_video(url: str, fps: float | None = None) -> VideoIndex:
+    """Index a file. `fps` overrides the frame rate that it states."""
+    scan = _PacketScan(url, StreamPart(), thorough=False)
+    if not scan.is_thorough and (scan.is_damaged or not scan.has_consistent_stamps):
+        scan = _PacketScan(url, StreamPart(), thorough=True)
     parts, period = [scan.frames()], scan.period
     while scan.next_part is not None:
-        scan = _Scan(url, scan.next_part, thorough=True)
+        scan = _PacketScan(url, scan.next_part, thorough=True)
         parts.append(scan.frames())
     seconds, marks, is_suspect, is_patched = (np.concatenate(column) for column in list(zip(*parts, strict=True))[:4])
     if not len(marks):
@@ -218,11 +228,11 @@ def index_video(url: str, fps: float | None = None) -> Index:
     times = frame_times(seconds, period)
     if fps is not None:
         times = np.append(0, np.cumsum(np.maximum(1, np.rint(np.diff(times) / (times[-1] - times[-2]))))) / fps
-    return Index(times, marks, _loss(times, is_suspect, is_patched, sum(part.broken for part in parts)))
+    return VideoIndex(times, marks, _describe_damage(times, is_suspect, is_patched, sum(part.broken for part in parts)))
 
 
-def _loss(times: np.ndarray, is_suspect: np.ndarray, is_patched: np.ndarray, broken: int) -> str:
-    """What damage has cost, in words. Frames that left no packet behind are counted by the gaps in time."""
+def _describe_damage(times: np.ndarray, is_suspect: np.ndarray, is_patched: np.ndarray, broken: int) -> str:
+    """The message for `Probe.loss`. Frames that left no packet behind are counted from the gaps in time."""
     period = times[-1] - times[-2]
     missing = np.maximum(np.rint(np.diff(times[:-1], prepend=0) / period) - 1, 0) * is_suspect
     lost, patched = max(broken, int(missing.sum())), int(is_patched.sum())

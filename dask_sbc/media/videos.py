@@ -1,4 +1,4 @@
-"""Videos through PyAV: what they hold, and exact reading of any stretch."""
+"""Probing videos with PyAV, and reading any selection of their frames exactly."""
 
 from bisect import bisect_right
 from collections.abc import Container, Iterator
@@ -10,42 +10,41 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from dask_sbc.errors import SbcError
-from dask_sbc.media.containers import Part, frames_of, is_raw, nominal_rate, open_video, packets
-from dask_sbc.media.orientation import Orientation
-from dask_sbc.media.pixels import range_doubt, to_rgb
+from dask_sbc.media.containers import StreamPart, decode_packets, lacks_timestamps, nominal_rate, open_video, packets
+from dask_sbc.media.pixels import Orientation, range_warning, to_rgb
 from dask_sbc.media.source import Probe, Source, check_limits
 from dask_sbc.media.start_times import video_start
-from dask_sbc.media.video_index import BY_TIME, REORDERING, index_video
+from dask_sbc.media.video_index import BY_TIME, MAX_REORDERING, index_video
 
-_LEADS = (0, 64, 1024)
-"""How many frames before a key frame to start. With intra refresh, a decoder shows nothing for a while after one."""
-_SPARING = ("h264",)  # others may use a frame that they mark as no reference, as HEVC does across temporal layers
+_PREROLLS = (0, 64, 1024)
+"""How many frames before a key frame to start, tried in turn. With intra refresh, the first frames are not output."""
+_SKIPPABLE_CODECS = ("h264",)  # others may predict from a non-reference frame, as HEVC does across temporal layers
 _PLANAR = ("yuv420p", "yuvj420p")
 
 
 def probe(source: Source) -> Probe:
     with open_video(source.url) as (container, stream):
-        has_clock, states_rate = not is_raw(container), bool(stream.codec_context.framerate)
+        has_clock, states_rate = not lacks_timestamps(container), bool(stream.codec_context.framerate)
         start_time = video_start(container.metadata)
-        first = next(frames_of(stream, packets(container, stream)), None)
+        first = next(decode_packets(stream, packets(container, stream)), None)
         if first is None:
             raise SbcError(f"{source.url}: holds no frames")
         size = _orientation(first).size((first.height, round(first.width * (stream.sample_aspect_ratio or 1))))
         check_limits(source.url, size, 1)
         is_unranged = _is_deep(first) and source.hints.value_range is None
-        doubt = range_doubt(first.to_ndarray(format="rgb48le")) if is_unranged else None
+        warning = range_warning(first.to_ndarray(format="rgb48le")) if is_unranged else None
     index = index_video(source.url, None if has_clock else source.hints.fps)
     check_limits(source.url, size, len(index.marks))
     if not (has_clock or states_rate or source.hints.fps):
         rate = 1 / (index.times[-1] - index.times[-2])
-        doubt = f"has no clock, and is read at {rate:.4g} frames/s; give the true rate with --source-fps"
-    return Probe(size, True, index.times, index.marks, doubt, loss=index.loss, start_time=start_time)
+        warning = f"has no clock, and is read at {rate:.4g} frames/s; give the true rate with --source-fps"
+    return Probe(size, True, index.times, index.marks, warning, loss=index.loss, start_time=start_time)
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int], in_planes: bool = False) -> Iterator[np.ndarray]:
-    """With `in_planes`, large frames are reduced before they are converted.
+    """Yield the frames at these rows of `Probe.marks`, as RGB of this size.
 
-    That is faster. It halves the resolution of colour, which video uses only at half the working size.
+    With `in_planes`, large frames are shrunk in YUV. That is faster, and halves the resolution of colour.
     """
     reducer, scaler, orientation = VideoReformatter(), VideoReformatter(), None
     for part in np.split(marks, np.flatnonzero(np.diff(marks[:, 2])) + 1):
@@ -58,13 +57,13 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int], in_planes: bo
 
 
 def _marked_frames(url: str, marks: np.ndarray) -> Iterator[Any]:
-    """One frame for each mark of a part. One that does not come is served by the next that does."""
+    """Yield one frame for each mark of a part. A frame that the decoder does not output is replaced by the next."""
     stamps, (_, key_stamp, offset, pid), done = marks[:, 0].tolist(), marks[0].tolist(), 0
     places = {stamp: place for place, stamp in enumerate(stamps)}
-    for lead in _LEADS:
-        with open_video(url, Part(max(offset, 0), pid)) as (container, stream):
+    for preroll in _PREROLLS:
+        with open_video(url, StreamPart(max(offset, 0), pid)) as (container, stream):
             decode = partial(_decode_from_time, wanted=places) if offset == BY_TIME else _decode_from_packet
-            for frame in decode(container, stream, key_stamp, lead):
+            for frame in decode(container, stream, key_stamp, preroll):
                 # A packet may show no frame of its own, such as a second field.
                 due = bisect_right(stamps, frame.pts) if offset == BY_TIME else places.get(frame.pts, -1) + 1
                 yield from [frame] * (due - done)
@@ -76,13 +75,13 @@ def _marked_frames(url: str, marks: np.ndarray) -> Iterator[Any]:
 
 
 def _orientation(frame: Any) -> Orientation:
-    """`frame.rotation` would take a mirror image for a half turn."""
+    """Read the display matrix. `frame.rotation` would take a mirror image for a half turn."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     return Orientation() if matrix is None else Orientation.of_matrix(np.frombuffer(bytes(matrix), np.int32))
 
 
 def _is_deep(frame: Any) -> bool:
-    """Scientific cameras store raw counts in 16 bits. Video of 10 or 12 bits fills its range, and 8 bits serve it."""
+    """Whether to read 16 bits, as scientific cameras need. Video of 10 or 12 bits fills its range, so 8 will do."""
     return bool(frame.format.components[0].bits == 16)
 
 
@@ -93,29 +92,31 @@ def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter, source: So
     return to_rgb(rgb, source.hints.value_range, source.url) if _is_deep(frame) else rgb
 
 
-def _decode_from_time(container: Any, stream: Any, key_stamp: int, lead: int, wanted: Container[int]) -> Iterator[Any]:
-    """The frames from a key frame on, or none if it takes a longer `lead` to show that frame.
+def _decode_from_time(
+    container: Any, stream: Any, key_stamp: int, preroll: int, wanted: Container[int]
+) -> Iterator[Any]:
+    """Seek by timestamp and yield the frames from a key frame on, or none if that needs a longer `preroll`.
 
-    Frames whose stamps are not `wanted` are passed over, if no other frame is predicted from them.
+    Non-reference frames whose stamps are not `wanted` are skipped.
     """
 
-    def sparing() -> Iterator[Any]:
+    def skipping() -> Iterator[Any]:
         for packet in packets(container, stream):
-            is_spare = can_spare and packet.pts is not None and packet.pts not in wanted and not packet.is_keyframe
-            stream.codec_context.skip_frame = "NONREF" if is_spare else "DEFAULT"
+            is_unneeded = can_skip and packet.pts is not None and packet.pts not in wanted and not packet.is_keyframe
+            stream.codec_context.skip_frame = "NONREF" if is_unneeded else "DEFAULT"
             yield packet
 
-    can_spare = stream.codec_context.name in _SPARING
-    container.seek(key_stamp - round(lead / nominal_rate(stream) / stream.time_base), stream=stream)
-    frames = (f for f in frames_of(stream, sparing()) if f.pts is not None and f.pts >= key_stamp)
+    can_skip = stream.codec_context.name in _SKIPPABLE_CODECS
+    container.seek(key_stamp - round(preroll / nominal_rate(stream) / stream.time_base), stream=stream)
+    frames = (f for f in decode_packets(stream, skipping()) if f.pts is not None and f.pts >= key_stamp)
     first = next(frames, None)
-    if first is not None and (first.pts == key_stamp or lead == _LEADS[-1]):
+    if first is not None and (first.pts == key_stamp or preroll == _PREROLLS[-1]):
         yield first
         yield from frames
 
 
-def _decode_from_packet(container: Any, stream: Any, key_stamp: int, lead: int) -> Iterator[Any]:
-    """The same, where packets are counted. Those before the key frame are read but not decoded."""
+def _decode_from_packet(container: Any, stream: Any, key_stamp: int, preroll: int) -> Iterator[Any]:
+    """Like `_decode_from_time`, but by counting packets. Those before the key frame are read and not decoded."""
 
     def numbered() -> Iterator[Any]:
         for number, packet in enumerate(packets(container, stream)):
@@ -123,12 +124,12 @@ def _decode_from_packet(container: Any, stream: Any, key_stamp: int, lead: int) 
             yield packet
 
     def is_early(packet: Any) -> bool:
-        return not packet.is_keyframe or (packet.pts < key_stamp - lead and lead != _LEADS[-1])
+        return not packet.is_keyframe or (packet.pts < key_stamp - preroll and preroll != _PREROLLS[-1])
 
-    frames = frames_of(stream, dropwhile(is_early, numbered()))
+    frames = decode_packets(stream, dropwhile(is_early, numbered()))
     for frame in frames:
         if frame.pts == key_stamp:
             yield frame
             yield from frames
-        elif frame.pts is not None and frame.pts > key_stamp + REORDERING and lead != _LEADS[-1]:
+        elif frame.pts is not None and frame.pts > key_stamp + MAX_REORDERING and preroll != _PREROLLS[-1]:
             return

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dask_sbc.composition.gather import BlockFindings
+from dask_sbc.composition.gather import BlockRegions
 from dask_sbc.composition.reference_index import block_areas
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode
@@ -37,7 +37,7 @@ def gathered(index, evidence, shift_of, pes):
         for cell in region:
             owner[cell], held[cell] = number, evidence.at(cell, shift)
     shifts = np.array([(item, 0, *move) for item, *move in shift_of.values()], np.int64).reshape(-1, 5)
-    findings = BlockFindings((0, 0, 0), shifts, owner, held, pes, np.zeros_like(held))
+    findings = BlockRegions((0, 0, 0), shifts, owner, held, pes, np.zeros_like(held))
     return index.gather([findings], 0, OutlineCode(index.descriptor.temporal))
 
 
@@ -81,7 +81,9 @@ def test_the_real_search_gives_each_cell_of_a_copy_the_mean_les(shape):
     query = reference[:, 1:, 1 : 1 + shape[2]].copy()
     evidence = naive.Evidence(query, [reference], index.model.null, index.model.match_bits)
     les = evidence.les(naive.cells_of(np.ones(shape)), (0, 0, 1, 1))
-    np.testing.assert_allclose(index.grow(Block(query, 0, *block_areas(shape, shape))).claims.pes, les / 8, rtol=1e-4)
+    np.testing.assert_allclose(
+        index.grow(Block(query, 0, *block_areas(shape, shape))).assignments.pes, les / 8, rtol=1e-4
+    )
     composed = compose(index, query)
     assert composed.upper == pytest.approx(les, rel=1e-4)
     assert naive.exhaustive_search(evidence, index.descriptor.temporal, composed.log_n)[0] <= composed.upper

@@ -1,12 +1,12 @@
-"""Growing regions, and tidying them."""
+"""Growing regions, and refining them."""
 
 import numpy as np
 import pytest
 
 from dask_sbc.composition import growth
-from dask_sbc.composition.growth import NOBODY, Claims, grow_regions, nearby_shifts, pair
+from dask_sbc.composition.growth import UNASSIGNED, CellAssignments, grow_regions, match_context, nearby_shifts
 from dask_sbc.composition.index import nothing_forbidden
-from dask_sbc.composition.refine import Prices, refine
+from dask_sbc.composition.refine import RegionCosts, refine
 from tests.support import naive, synthetic
 
 
@@ -21,7 +21,7 @@ class Scene:
         index = synthetic.index(references, self.temporal)
         model, shards = index.model, [index.shard(0), index.shard(1)]
         self.oracle = naive.Evidence(query, references, model.null, model.match_bits)
-        self.pairing = pair(query, model.null.evaluate(query)[0], model.match_bits, shards)
+        self.context = match_context(query, model.null.evaluate(query)[0], model.match_bits, shards)
         self.shifts = np.array([(1, 0, -2, -1), (0, 0, 0, 0), (0, 0, 1, 0), (1, 1, 5, -4)], np.int32)
         self.shape, self.rng = query.shape[:3], rng
 
@@ -32,7 +32,7 @@ class Scene:
 
     def scattered_owners(self):
         owner = self.rng.integers(-1, 3, self.shape).astype(np.int32)
-        owner[np.isinf(self.evidence_of(owner))] = NOBODY
+        owner[np.isinf(self.evidence_of(owner))] = UNASSIGNED
         return owner
 
 
@@ -42,36 +42,38 @@ def scene(request):
 
 
 def test_growth_equals_the_oracle(scene):
-    claims = Claims.none(np.prod(scene.shape))
+    assignments = CellAssignments.none(np.prod(scene.shape))
     owned = [naive.cells_of(scene.evidence_of(np.full(scene.shape, number)) > 10) for number in range(2)]
     seeds = np.array([max(owned[0]), min(owned[1]), (0, 5, 5), (0, 11, 0)], np.int32)
-    grow_regions(scene.pairing, seeds, scene.shifts, 0, scene.oracle.shift_bits, claims)
-    owner, share, evidence, pes = naive.grow_regions(scene.oracle, seeds, scene.shifts, float(growth._MARGIN))
+    grow_regions(scene.context, seeds, scene.shifts, 0, scene.oracle.shift_bits, assignments)
+    owner, share, evidence, pes = naive.grow_regions(scene.oracle, seeds, scene.shifts, float(growth._TAKEOVER_MARGIN))
     assert (owner >= 0).any()
-    np.testing.assert_array_equal(claims.owner, owner.ravel())
-    for found, true in (claims.share, share), (claims.evidence, evidence), (claims.pes, pes):
+    np.testing.assert_array_equal(assignments.owner, owner.ravel())
+    for found, true in (assignments.share, share), (assignments.evidence, evidence), (assignments.pes, pes):
         np.testing.assert_allclose(found, true.ravel(), atol=1e-3)
 
 
 def test_nearby_shifts_offers_only_allowed_improvements(scene):
     owner, seeds = scene.scattered_owners(), np.argwhere(np.ones(scene.shape)).astype(np.int32, order="C")
-    evidence, claims = scene.evidence_of(owner), Claims.none(owner.size)
-    claims.owner[:], claims.evidence[:] = owner.ravel(), evidence.ravel()
+    evidence, assignments = scene.evidence_of(owner), CellAssignments.none(owner.size)
+    assignments.owner[:], assignments.evidence[:] = owner.ravel(), evidence.ravel()
     forbidden, better = nothing_forbidden(2), np.empty((len(seeds), 4), np.int32)
     forbidden[1] = -99, 99
-    nearby_shifts(scene.pairing, seeds, scene.shifts, forbidden, claims, better)
-    offered = better[:, 0] != NOBODY
+    nearby_shifts(scene.context, seeds, scene.shifts, forbidden, assignments, better)
+    offered = better[:, 0] != UNASSIGNED
     assert set(better[offered, 0]) == {0}
     for seed, shift in zip(map(tuple, seeds[offered]), better[offered], strict=True):
         assert scene.oracle.at(seed, shift) > evidence[seed] - 1e-3
 
 
 @pytest.mark.parametrize(("face", "region", "haste"), [(0.5, 0, False), (3, 0, False), (3, 20, False), (3, 0, True)])
-def test_tidying_raises_its_objective_and_keeps_the_evidence_right(scene, face, region, haste):
+def test_refinement_raises_its_objective_and_keeps_the_evidence_right(scene, face, region, haste):
     owner = scene.scattered_owners()
     evidence = scene.evidence_of(owner)
     for least_gain in (1, -1e-2) if region == 0 else (1,):  # single cells move without regard to a region's price
         before = naive.tidiness(owner, evidence, face, region, scene.temporal)
-        refine(scene.pairing, scene.shifts, owner, evidence, Prices(face, region, 6 if scene.temporal else 4, haste))
+        refine(
+            scene.context, scene.shifts, owner, evidence, RegionCosts(face, region, 6 if scene.temporal else 4, haste)
+        )
         assert naive.tidiness(owner, evidence, face, region, scene.temporal) > before + least_gain
         np.testing.assert_allclose(evidence, scene.evidence_of(owner), atol=1e-3)

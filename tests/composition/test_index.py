@@ -4,7 +4,6 @@ import numba
 import numpy as np
 import pytest
 
-from dask_sbc.composition.distance import squared_distance
 from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.composition.index import (
     KEY_BYTES,
@@ -14,10 +13,11 @@ from dask_sbc.composition.index import (
     look_up,
     neighbourhoods,
     nothing_forbidden,
+    squared_distance,
 )
 from dask_sbc.composition.reference_index import Router, route_keys
-from dask_sbc.composition.search import ANY, Block, Exclusion
-from dask_sbc.composition.shard import _STILL, Segment, build_shard, worth_indexing
+from dask_sbc.composition.search import UNLIMITED, Block, Exclusion
+from dask_sbc.composition.shard import _UNCHANGED_DISTANCE, Segment, build_shard, changed_cells
 from tests.support import naive, synthetic
 
 
@@ -88,10 +88,10 @@ def test_few_leaves_find_a_key_that_is_held():
 
 
 def test_worth_indexing_equals_the_oracle():
-    drift = np.random.default_rng(0).normal(0, np.sqrt(_STILL) / 2, (20, 3, 5, synthetic.DIMENSIONS))
+    drift = np.random.default_rng(0).normal(0, np.sqrt(_UNCHANGED_DISTANCE) / 2, (20, 3, 5, synthetic.DIMENSIONS))
     cells = np.clip(128 + drift.cumsum(axis=0), 0, 255).astype(np.uint8)
-    chosen = worth_indexing(cells)
-    np.testing.assert_array_equal(chosen, naive.worth_indexing(cells, _STILL * synthetic.DIMENSIONS))
+    chosen = changed_cells(cells)
+    np.testing.assert_array_equal(chosen, naive.worth_indexing(cells, _UNCHANGED_DISTANCE * synthetic.DIMENSIONS))
     assert 0 < chosen[1:].mean() < 1
 
 
@@ -134,9 +134,9 @@ def test_routing_chooses_the_shards_that_hold_the_query(sources):
 @pytest.mark.parametrize(
     ("exclusion", "usable"),
     [
-        (Exclusion(0, (2, ANY, ANY)), {3, 7}),
-        (Exclusion(1, (2, ANY, ANY)), {3, 6, 7}),
-        (Exclusion(0, (ANY, 2, 2)), {3, 6, 7}),
+        (Exclusion(0, (2, UNLIMITED, UNLIMITED)), {3, 7}),
+        (Exclusion(1, (2, UNLIMITED, UNLIMITED)), {3, 6, 7}),
+        (Exclusion(0, (UNLIMITED, 2, 2)), {3, 6, 7}),
     ],
 )
 def test_routing_spends_no_place_on_a_shard_that_is_held_out(exclusion, usable):

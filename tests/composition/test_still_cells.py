@@ -1,16 +1,14 @@
-"""Still cells are carried forward, with bounds that still hold; and reading only what is used changes no frame."""
+"""Still cells are carried forward, with bounds that still hold."""
 
 import numpy as np
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.composition import rest
 from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.composition.model import Encoder
+from dask_sbc.composition.still import _track_changes, describe_windows, still_cells
 from dask_sbc.engine.composer import Composer, Window
-from dask_sbc.imaging.filters import rows_of
-from dask_sbc.media import videos
-from dask_sbc.media.source import Source
+from dask_sbc.imaging.filters import interleaved_rows
 from dask_sbc.store.records import Settings
 from tests.support import street, synthetic
 
@@ -22,7 +20,7 @@ def test_each_patch_keeps_the_largest_change_of_its_sum_and_of_a_value(shape, dt
     rows, columns = ([max(0, min(at, side - 8)) for at in range(0, side, 8)] for side in shape)
     sums, peaks = np.zeros((2, len(rows), len(columns)), np.int32)
     for frame in later:
-        rest._note_changes(rows_of(first), rows_of(frame), sums, peaks)
+        _track_changes(interleaved_rows(first), interleaved_rows(frame), sums, peaks)
     changes = [[(np.int64(later) - first)[:, y : y + 8, x : x + 8] for x in columns] for y in rows]
     np.testing.assert_array_equal(sums, [[abs(one.sum(axis=(1, 2, 3))).max() for one in row] for row in changes])
     np.testing.assert_array_equal(peaks, [[abs(one).max() for one in row] for row in changes])
@@ -32,9 +30,9 @@ def test_each_patch_keeps_the_largest_change_of_its_sum_and_of_a_value(shape, dt
 def test_a_change_that_leaves_the_means_alone_is_no_rest(scale):
     stripes = np.tile(np.uint8([30, 220]).repeat(4)[:, None], (16, 2, 3)) * scale
     red, green = (np.full((8, 8, 3), colour, np.uint8) * scale for colour in ((200, 20, 20), (20, 200, 20)))
-    assert rest.still_cells([stripes, stripes + scale], 4).all()
+    assert still_cells([stripes, stripes + scale], 4).all()
     for frames in [stripes, np.roll(stripes, 1, axis=1)], [red, green], [stripes, stripes + 4 * scale]:
-        assert not rest.still_cells(frames, 4).any()
+        assert not still_cells(frames, 4).any()
 
 
 def test_cells_are_still_away_from_a_change_and_only_if_most_are():
@@ -44,8 +42,8 @@ def test_cells_are_still_away_from_a_change_and_only_if_most_are():
     large[:40, :70] ^= 128
     expected = np.ones((23, 33), np.bool_)
     expected[8:14, 14:20] = False
-    np.testing.assert_array_equal(rest.still_cells([first, small, first], 4), expected)
-    assert not rest.still_cells([first, large], 4).any()
+    np.testing.assert_array_equal(still_cells([first, small, first], 4), expected)
+    assert not still_cells([first, large], 4).any()
 
 
 def verge(seed, seconds, *things):
@@ -57,11 +55,11 @@ def test_only_windows_at_rest_repeat_and_the_others_are_described_as_ever():
     clip = verge(0, 8, street.Thing(40, 30, 20.0, 3.9, 4.1, (6, 4)), street.Thing(0, 0, 0, 5.5, 5.7, (50, 90)))
     descriptor, encoder = VideoDescriptor(), Encoder(100 * np.eye(16, dtype=np.float32), np.full(16, 99, np.float32))
     every = np.stack([encoder.encode(features) for features in descriptor.describe(clip, 0, 40)])
-    cells, still = rest.describe_windows(descriptor, encoder, clip, 0, [0, 8, 16, 24, 32, 40])
+    cells, still = describe_windows(descriptor, encoder, clip, 0, [0, 8, 16, 24, 32, 40])
     assert still[:16].all() and still[32:].all() and not still[24:32].any()
     assert 0.75 < still[16:24].mean() < 0.95 and not still[16:24, 10:12, 7:10].any()
     np.testing.assert_array_equal(cells, every[np.r_[0:4, 0:4, 8:12, 8:12, 16:36, 32:36]])
-    later = rest.describe_windows(descriptor, encoder, clip[32 - descriptor.halo :], descriptor.halo, [0, 8, 16, 24])
+    later = describe_windows(descriptor, encoder, clip[32 - descriptor.halo :], descriptor.halo, [0, 8, 16, 24])
     for part, whole in zip(later, (cells, still), strict=True):
         np.testing.assert_array_equal(part, whole[16:])
 
@@ -114,16 +112,3 @@ def test_a_still_scene_is_quiet_and_what_crosses_it_is_found():
     clip = verge(5, 30, street.walker(15, y=40, speed=70))
     events = detector.predict(clip, source_fps=street.FPS).events
     assert len(events) and events.start_seconds.min() > 14 and events.end_seconds.max() < 18
-
-
-def test_frames_that_are_passed_over_change_no_other(tmp_path):
-    path = synthetic.write_video(tmp_path / "clip.mp4", synthetic.clip(0, 60, 64, 96), options={"bf": "3", "g": "25"})
-    source = Source("clip", "video", str(path), "")
-    marks = videos.probe(source).marks
-    every = np.stack(list(videos.read(source, marks, (64, 96))))
-    for seed in range(8):
-        some = np.unique(np.random.default_rng(seed).integers(60, size=9))
-        np.testing.assert_array_equal(list(videos.read(source, marks[some], (64, 96))), every[some])
-    for size in (21, 32), (20, 31), (22, 33):
-        plain, in_planes = (np.stack(list(videos.read(source, marks, size, way))).astype(int) for way in (False, True))
-        assert 0 < np.abs((plain - in_planes) @ (0.299, 0.587, 0.114)).mean(axis=(0, 1)).max() < 2

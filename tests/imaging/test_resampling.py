@@ -1,11 +1,9 @@
-"""Resizing and dilation, against SciPy and NumPy."""
+"""Resizing, against SciPy and NumPy."""
 
 import numpy as np
 import pytest
-from scipy import ndimage
 
-from dask_sbc.imaging.filters import dilate
-from dask_sbc.imaging.resampling import area_weights, resize, upsample
+from dask_sbc.imaging.resampling import area_weights, block_mean, resize, upsample
 from tests.support import naive
 
 
@@ -33,8 +31,8 @@ def test_area_weights_average_a_repeated_axis(old, new, shift):
     np.testing.assert_allclose(area_weights(old, new, shift) @ values, fine.reshape(new, old).mean(axis=1))
 
 
-@pytest.mark.parametrize("radius", [0, 1, 2, 5])
-@pytest.mark.parametrize("shape", [(1, 1), (2, 7), (3, 21, 35)])
-def test_dilation_equals_scipys_within_each_plane(shape, radius):
-    mask = np.random.default_rng(0).random(shape) < 0.1
-    np.testing.assert_array_equal(dilate(mask, radius), ndimage.maximum_filter(mask, 2 * radius + 1, axes=(-2, -1)))
+@pytest.mark.parametrize("factor", [2, 4, 8])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 7), (5, 3), (16, 24), (21, 35)])
+def test_block_mean_equals_the_oracle(shape, factor):
+    stack = np.random.default_rng(0).random((3, *shape), np.float32)
+    np.testing.assert_allclose(block_mean(stack, factor), [naive.shrunk(plane, factor) for plane in stack], atol=1e-5)

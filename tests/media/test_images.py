@@ -90,12 +90,12 @@ DEEP_WRITERS = {
 def test_sixteen_bit_colour_keeps_every_bit_and_twelve_bits_are_not_stretched_unasked(tmp_path, name):
     DEEP_WRITERS[name](path := tmp_path / name, DEEP)
     np.testing.assert_array_equal(read(path), [DEEP / 65535])
-    assert footage_at(path).probe.doubt is None
+    assert footage_at(path).probe.warning is None
 
     DEEP_WRITERS[name](path, DEEP >> 4)
     np.testing.assert_array_equal(read(path), [(DEEP >> 4) / 65535])
     np.testing.assert_allclose(read(path, value_range=(0, 4095)), [(DEEP >> 4) / 4095], atol=1e-5)
-    assert name == "opaque.png" or "--value-range" in footage_at(path).probe.doubt
+    assert name == "opaque.png" or "--value-range" in footage_at(path).probe.warning
 
 
 @pytest.mark.parametrize("pages", [CLIP, CLIP[..., 0] * np.uint16(200), CLIP * np.uint16(200)], ids=lambda a: a.ndim)

@@ -11,8 +11,7 @@ import dask_sbc as sbc
 from dask_sbc.detection.events import CAUSES, find_events_in_takes
 from dask_sbc.detection.observation import Cadence
 from dask_sbc.engine.grid import CellGrid
-from dask_sbc.media.clock import frame_times
-from dask_sbc.media.timeline import Timeline, find_pauses, frame_rate
+from dask_sbc.media.timeline import Timeline, find_pauses, frame_rate, frame_times
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import snapshot_of
 from tests.support import synthetic

@@ -189,8 +189,8 @@ def test_a_raw_stream_takes_its_rate_from_the_user(tmp_path, suffix, codec):
     told, untold = footage_at(path, source_fps=10).probe, footage_at(path).probe
     np.testing.assert_allclose(told.times, np.arange(11) / 10)
     np.testing.assert_allclose(untold.times, np.arange(11) / 25)
-    assert told.doubt is None
-    assert untold.doubt is None if codec else "25 frames/s" in untold.doubt and "--source-fps" in untold.doubt
+    assert told.warning is None
+    assert untold.warning is None if codec else "25 frames/s" in untold.warning and "--source-fps" in untold.warning
 
 
 def test_a_file_with_a_clock_keeps_it(tmp_path):

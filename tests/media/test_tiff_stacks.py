@@ -35,7 +35,7 @@ def test_a_stack_is_a_clip_and_its_channels_are_colours(tmp_path, writer, dtype)
         )
     for axes in ("TCYX", "ZCYX"):
         np.testing.assert_array_equal(read(write_stack(path, planes[:, 0, :3], axes, writer)), values[:, 0, ..., :3])
-    assert footage_at(path).probe.doubt is None
+    assert footage_at(path).probe.warning is None
 
     np.testing.assert_array_equal(
         read(write_stack(path, planes[0, 0, :2], "CYX", writer)), values[:1, 0, ..., :3] * [1, 1, 0]
@@ -43,8 +43,8 @@ def test_a_stack_is_a_clip_and_its_channels_are_colours(tmp_path, writer, dtype)
     assert not footage_at(path).probe.is_clip
 
     np.testing.assert_array_equal(read(write_stack(path, planes, "TZCYX", writer)), values.max(axis=1)[..., :3])
-    assert "3 of its 4 channels" in footage_at(path).probe.doubt
-    assert "2 slices" in footage_at(path).probe.doubt
+    assert "3 of its 4 channels" in footage_at(path).probe.warning
+    assert "2 slices" in footage_at(path).probe.warning
 
 
 def test_channels_that_are_stored_one_after_another(tmp_path):
@@ -94,7 +94,7 @@ def test_narrow_samples_span_the_depth_that_the_header_states(tmp_path, name):
     expected = TWELVE_BITS // 2 / 4095
     np.testing.assert_allclose(read(path)[0, ..., 1], expected, atol=2e-3)
     np.testing.assert_allclose(read(path, value_range=(0, 4095))[0, ..., 1], expected, atol=2e-3)
-    assert footage_at(path).probe.doubt is None
+    assert footage_at(path).probe.warning is None
 
 
 def test_samples_that_were_widened_before_they_were_stored_are_not_clipped(tmp_path):

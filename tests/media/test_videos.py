@@ -129,7 +129,7 @@ def test_sixteen_bit_video_keeps_every_bit(tmp_path):
     counts = CLIP[..., 0] * np.uint16(15)
     path = record(tmp_path / "a.mkv", counts, codec="ffv1", layout="gray16le")
     np.testing.assert_allclose(read(path, value_range=(0, 4095))[..., 1], counts / 4095, atol=1e-3)
-    assert "--value-range" in footage_at(path).probe.doubt
+    assert "--value-range" in footage_at(path).probe.warning
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
@@ -187,3 +187,16 @@ def test_time_steps_cover_every_source_frame(source_fps, frames):
     assert np.abs(timeline.shown_at(working) - nearest).max() <= 0.57
     first, last = timeline.covered(np.arange(0, timeline.working_frames + 2, 2))
     assert {frame for a, b in zip(first, last, strict=True) for frame in range(a, b + 1)} == set(range(frames))
+
+
+def test_skipping_frames_changes_none_of_the_others(tmp_path):
+    path = synthetic.write_video(tmp_path / "clip.mp4", synthetic.clip(0, 60, 64, 96), options={"bf": "3", "g": "25"})
+    source = Source("clip", "video", str(path), "")
+    marks = videos.probe(source).marks
+    every = np.stack(list(videos.read(source, marks, (64, 96))))
+    for seed in range(8):
+        some = np.unique(np.random.default_rng(seed).integers(60, size=9))
+        np.testing.assert_array_equal(list(videos.read(source, marks[some], (64, 96))), every[some])
+    for size in (21, 32), (20, 31), (22, 33):
+        plain, in_planes = (np.stack(list(videos.read(source, marks, size, way))).astype(int) for way in (False, True))
+        assert 0 < np.abs((plain - in_planes) @ (0.299, 0.587, 0.114)).mean(axis=(0, 1)).max() < 2

@@ -5,4 +5,4 @@ from dask_sbc.composition.features.image import ImageDescriptor
 from dask_sbc.composition.features.video import VideoDescriptor
 
 DESCRIPTORS: dict[str, Descriptor] = {"image": ImageDescriptor(), "video": VideoDescriptor()}
-"""Stored cells are only of use with the code that made them, so a changed descriptor gets a new name."""
+"""Stored cells can only be compared with cells from the same code, so a changed descriptor gets a new name."""

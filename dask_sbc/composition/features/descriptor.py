@@ -1,4 +1,4 @@
-"""The interface of a descriptor: what the engine needs to know of it."""
+"""The interface that a descriptor offers to the engine."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
@@ -10,11 +10,11 @@ from dask_sbc.composition.model import Encoder
 _MIN_CHANGING = 0.001
 
 
-class Round(NamedTuple):
-    """One round of seeds. Each `group` (t, y, x) of cells offers its worst, and the worst `share` of those are taken.
+class SearchRound(NamedTuple):
+    """One round of the search. The worst-explained cell of each `group` (t, y, x) is a possible seed.
 
-    A seed visits `leaves` leaves of each index and tries its `candidates` nearest keys. These budgets bound the
-    cost of footage that matches nothing.
+    The worst `share` of those are used. Each visits `leaves` leaves of each k-d tree, and grows a region from each of
+    its `candidates` nearest keys. These budgets bound the cost of footage that matches nothing.
     """
 
     group: tuple[int, int, int]
@@ -24,7 +24,7 @@ class Round(NamedTuple):
 
 
 class Descriptor(Protocol):
-    """Turns frames into features, and says how their cells are best searched and scored."""
+    """Turns frames into features for each cell, and holds the parameters for searching and pooling those cells."""
 
     temporal: bool
     """Whether it describes video. Otherwise it describes single images."""
@@ -36,12 +36,12 @@ class Descriptor(Protocol):
     halo: int
     """How many frames before and after its own a time step depends on."""
     taps: np.ndarray
-    """Offsets (n, 3) of the cells that make a key."""
-    rounds: tuple[Round, ...]
+    """Offsets (n, 3) of the neighbouring cells whose descriptors form a cell's search key."""
+    rounds: tuple[SearchRound, ...]
     whitening: float
-    """The power, from 0 to 1/2, to which the covariance of matches is divided out."""
+    """Features are multiplied by the covariance of match residuals to the power −whitening, from 0 to 1/2."""
     overlap: int
-    """How many cells repeat one observation: a descriptor pools about three cells along each axis."""
+    """How many cells share the same pixels: a descriptor pools about three cells along each axis."""
     work: int
     """The cost of searching a cell, relative to a cell of video."""
 
@@ -49,18 +49,21 @@ class Descriptor(Protocol):
         """Features (y, x, n) for each of `steps` time steps, the first of which starts after `lead` frames."""
 
     def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
-        """Which of the cells (t, y, x, dimensions) show a change in time."""
+        """A mask (t, y, x) of the cells (t, y, x, dimensions) whose brightness changes over time."""
 
     def pool(self, surplus: np.ndarray) -> np.ndarray:
-        """Average a map (t, y, x) over the few cells that an irregularity spans. Beyond its edges it is 0."""
+        """Smooth unexplained bits (t, y, x) over the few cells that an anomaly spans, with zeros beyond the edges."""
 
 
 def informative_cells(descriptor: Descriptor, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
-    """The cells that tell what an item shows: those that change, or all of them if hardly any do."""
+    """A mask of the cells by which to compare items: those that change, or all if hardly any do."""
     changing = descriptor.changing(cells, encoder)
     return changing if changing.mean() >= _MIN_CHANGING else np.ones_like(changing)
 
 
 def cell_grid(size: tuple[int, int], stride: int) -> tuple[int, int]:
-    """How many cells (y, x) cover a working size. The last ones may hang over its edge."""
+    """How many cells (y, x) cover a working size. The last ones may extend past its edge."""
     return -(-size[0] // stride), -(-size[1] // stride)
+
+
+Round = SearchRound  # FORWARD

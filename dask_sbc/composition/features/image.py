@@ -5,9 +5,9 @@ from functools import cache, partial
 
 import numpy as np
 
-from dask_sbc.composition.features.descriptor import Round, cell_grid
+from dask_sbc.composition.features.descriptor import SearchRound, cell_grid
 from dask_sbc.composition.model import Encoder
-from dask_sbc.imaging.filters import LUMA, blur, blur_along, pool_frames, pool_to_cells
+from dask_sbc.imaging.filters import LUMA, blur, blur_along, blur_zero_padded, pool_to_cells
 from dask_sbc.jit import kernel
 
 _STRIDE = 4
@@ -25,19 +25,21 @@ STRIP_PIXELS, _HALO = 2**20, 24
 
 
 class ImageDescriptor:
+    """The built-in `Descriptor` for still images."""
+
     temporal = False
     stride = _STRIDE
     dimensions = 32
     frames_per_step = 1
     halo = 0
     taps = np.array([(0, y, x) for y in (-2, 0, 2) for x in (-2, 0, 2)], np.int32)
-    rounds: tuple[Round, ...] = (
-        Round((1, 8, 8), 1.0, 4, 2),
-        Round((1, 4, 4), 1.0, 4, 2),
-        Round((1, 2, 2), 0.5, 4, 2),
-        Round((1, 1, 1), 0.06, 8, 4),
-        Round((1, 1, 1), 0.015, 48, 16),
-        Round((1, 1, 1), 0.003, 256, 32),  # the score is a peak, so a miss here is a false alarm
+    rounds: tuple[SearchRound, ...] = (
+        SearchRound((1, 8, 8), 1.0, 4, 2),
+        SearchRound((1, 4, 4), 1.0, 4, 2),
+        SearchRound((1, 2, 2), 0.5, 4, 2),
+        SearchRound((1, 1, 1), 0.06, 8, 4),
+        SearchRound((1, 1, 1), 0.015, 48, 16),
+        SearchRound((1, 1, 1), 0.003, 256, 32),  # the score is a peak, so a miss here is a false alarm
     )
     whitening = 0.125
     overlap = 9
@@ -50,8 +52,8 @@ class ImageDescriptor:
         return np.zeros(cells.shape[:3], np.bool_)
 
     def pool(self, surplus: np.ndarray) -> np.ndarray:
-        """The best of four elongated averages, since cracks and scratches are thin."""
-        plane = pool_frames(surplus, _SCORE_ACROSS)[0]
+        """The maximum of four oriented blurs, since cracks and scratches are thin."""
+        plane = blur_zero_padded(surplus, _SCORE_ACROSS)[0]
         return np.stack([blur_along(plane, direction, _SCORE_ALONG) for direction in _DIRECTIONS]).max(axis=0)[None]
 
 
@@ -63,7 +65,7 @@ def _features(frame: np.ndarray) -> np.ndarray:
         first = max(0, top - halo)
         for plane, pooled in zip(planes, _pooled(frame[first * _STRIDE : (top + rows + halo) * _STRIDE]), strict=False):
             plane[top : top + rows] = pooled[top - first :][:rows]
-    # Dividing by the root of the local contrast evens out the light, and still tells rough from smooth.
+    # Dividing by the square root of the local contrast evens out the light, and still tells rough from smooth.
     strengths = planes[len(_COLOUR_WEIGHTS) : -1]
     contrast = blur(strengths[: 2 * len(_DIRECTIONS)].mean(axis=0) * np.float32(np.pi / 2), _CONTRAST_CELLS)
     gain = np.sqrt(_USUAL_CONTRAST / (contrast + _MIN_CONTRAST))
@@ -74,7 +76,7 @@ def _features(frame: np.ndarray) -> np.ndarray:
 
 
 def _pooled(frame: np.ndarray) -> Iterator[np.ndarray]:
-    """The mean colours of each cell, and then the strength of each sign of each response."""
+    """Yield planes of cells: three of mean colour, then the positive and the negative part of each filter response."""
     channels = np.ascontiguousarray(frame.transpose(2, 0, 1))
     if frame.shape[0] % _STRIDE or frame.shape[1] % _STRIDE:
         channels = np.pad(channels, [(0, 0), (0, -frame.shape[0] % _STRIDE), (0, -frame.shape[1] % _STRIDE)], "edge")
@@ -89,7 +91,7 @@ def _pooled(frame: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _responses(luma: np.ndarray) -> Iterator[np.ndarray]:
-    """Signed filter responses, edges first, each scaled to the contrast of what it answers."""
+    """Yield signed responses to edges, ridges, lines and spots, each in units of the pattern's contrast."""
     padded = np.pad(blur(luma, _EDGE), 1, "edge")
     along_y, along_x = padded[2:, 1:-1] - padded[:-2, 1:-1], padded[1:-1, 2:] - padded[1:-1, :-2]
     yield from (along_x, (along_x + along_y) * 0.5**0.5, along_y, (along_x - along_y) * 0.5**0.5)

@@ -1,12 +1,14 @@
-"""Cells from a pretrained network: an ONNX graph that maps a picture to a grid of features."""
+"""Features from a pretrained network: running an ONNX graph, and building one from DINOv2's weights."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from dask_sbc.composition.features.descriptor import Round, cell_grid
+from dask_sbc.composition.features.descriptor import SearchRound, cell_grid
 from dask_sbc.composition.features.image import ImageDescriptor
 from dask_sbc.errors import SbcError, blaming
 
@@ -14,17 +16,17 @@ INSTALL = "install it with `pip install '.[pretrained]'` in a clone of dask_sbc"
 
 
 class NetworkDescriptor(ImageDescriptor):
-    """Takes a `Network`'s features in place of frames. They see far around their cell, so a key is one cell alone."""
+    """Takes a `Network`'s features in place of frames. Their receptive field is wide, so a key is one cell."""
 
     dimensions = 128
     whitening = 0.25
     taps = np.zeros((1, 3), np.int32)
-    rounds: tuple[Round, ...] = (
-        Round((1, 4, 4), 1.0, 4, 2),
-        Round((1, 2, 2), 1.0, 4, 2),
-        Round((1, 1, 1), 0.5, 8, 4),
-        Round((1, 1, 1), 0.1, 48, 16),
-        Round((1, 1, 1), 0.02, 256, 32),
+    rounds: tuple[SearchRound, ...] = (
+        SearchRound((1, 4, 4), 1.0, 4, 2),
+        SearchRound((1, 2, 2), 1.0, 4, 2),
+        SearchRound((1, 1, 1), 0.5, 8, 4),
+        SearchRound((1, 1, 1), 0.1, 48, 16),
+        SearchRound((1, 1, 1), 0.02, 256, 32),
     )
     work = 200  # nearly all of it the network's
 
@@ -59,15 +61,15 @@ class Network:
             session = onnxruntime.InferenceSession(self.graph, options, ["CPUExecutionProvider"])
         inputs, outputs = session.get_inputs(), session.get_outputs()
         if len(inputs) != 1 or inputs[0].type != "tensor(float)" or len(inputs[0].shape) != 4:
-            raise SbcError(f"{self.name}: must take one float32 picture (1, 3, y, x), and takes {_listed(inputs)}")
+            raise SbcError(f"{self.name}: must take one float32 picture (1, 3, y, x), and takes {_signature(inputs)}")
         if len(outputs) != 1:
             raise SbcError(
-                f"{self.name}: must give one grid (1, features, rows, columns), and gives {_listed(outputs)}"
+                f"{self.name}: must give one grid (1, features, rows, columns), and gives {_signature(outputs)}"
             )
         return session
 
     def fixed_sides(self) -> list[int | None]:
-        """The height and the width that the graph insists on, each None if it is free."""
+        """The input height and width that the graph requires, each None if it is free."""
         return [side if isinstance(side, int) else None for side in self._session.get_inputs()[0].shape[2:]]
 
     def run(self, frame: np.ndarray) -> np.ndarray:
@@ -83,7 +85,7 @@ class Network:
         return np.asarray(features)
 
     def describe(self, frame: np.ndarray, stride: int) -> np.ndarray:
-        """The features of a frame's cells. A grid that is a row or a column off is stretched over them."""
+        """The features (y, x, n) of a frame's cells. The network's grid is resampled if its size differs."""
         features = self.run(frame)
         for axis, cells in enumerate(cell_grid(frame.shape[:2], stride)):
             if (count := features.shape[axis]) != cells:
@@ -91,5 +93,108 @@ class Network:
         return np.pad(features, [(0, 0), (0, 0), (0, max(0, NetworkDescriptor.dimensions - features.shape[2]))])
 
 
-def _listed(tensors: Iterable[Any]) -> str:
+def _signature(tensors: Iterable[Any]) -> str:
     return " and ".join(f"{tensor.type} {tuple(tensor.shape)}" for tensor in tensors)
+
+
+PATCH = 14
+BLOCKS = (3, 6)
+"""The blocks whose outputs are the features. Later ones are more semantic, and describe texture less."""
+_HEAD_WIDTH = 64
+_MEAN, _DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+_LARGEST_WEIGHT = 63  # with a full byte, the sums of processors that lack VNNI would saturate
+_RUNTIME_DOMAIN = "com.microsoft"
+
+
+def dinov2_graph(
+    weights: Mapping[str, np.ndarray], size: tuple[int, int], blocks: Sequence[int] = BLOCKS, quantised: bool = True
+) -> bytes:
+    """The first blocks of DINOv2 (Oquab et al., 2023) as a graph for `Network`.
+
+    It takes pictures of one `size` (y, x), in whole patches. `weights` are named as in `transformers`. Each of `blocks`
+    gives features of unit length. With `quantised` weights it runs about twice as fast.
+    """
+    graph, grid = _Graph(weights, quantised), (size[0] // PATCH, size[1] // PATCH)
+    tokens, outputs = graph.embed(grid), []
+    for block in range(max(blocks)):
+        tokens = graph.block(tokens, f"encoder.layer.{block}")
+        if block + 1 in blocks:
+            outputs.append(graph.add("LpNormalization", tokens, axis=-1))
+    patches = graph.add("Slice", graph.add("Concat", *outputs, axis=2), *(np.array([n]) for n in (1, 2**31, 1)))
+    features = graph.add("Reshape", graph.add("Transpose", patches, perm=[0, 2, 1]), np.array([1, -1, *grid]))
+    return graph.serialised(size, features, (1, graph.width * len(blocks), *grid))
+
+
+class _Graph:
+    """Builds an ONNX graph node by node."""
+
+    def __init__(self, weights: Mapping[str, np.ndarray], quantised: bool) -> None:
+        self._weights, self._quantised = weights, quantised
+        self._nodes: list[Any] = []
+        self._constants: list[Any] = []
+        self._names = (f"value{number}" for number in count())
+        self.width = weights["embeddings.cls_token"].shape[-1]
+
+    def add(self, operator: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
+        """Add a node, and return the name of its output. Arrays among the inputs become constants."""
+        from onnx import helper, numpy_helper
+
+        names = []
+        for value in inputs:
+            if isinstance(value, np.ndarray):
+                exact = value.astype(np.float32) if value.dtype.kind == "f" else value
+                self._constants.append(numpy_helper.from_array(exact, next(self._names)))
+            names.append(value if isinstance(value, str) else self._constants[-1].name)
+        self._nodes.append(helper.make_node(operator, names, [output := next(self._names)], **attributes))
+        return output
+
+    def embed(self, grid: tuple[int, int]) -> str:
+        weights, name = self._weights, "embeddings.patch_embeddings.projection"
+        kernel = weights[f"{name}.weight"] / _DEVIATION[:, None, None]
+        bias = weights[f"{name}.bias"] - (kernel * _MEAN[:, None, None]).sum(axis=(1, 2, 3))
+        planes = self.add("Conv", "image", kernel, bias, strides=[PATCH, PATCH])
+        patches = self.add("Transpose", self.add("Reshape", planes, np.array([1, self.width, -1])), perm=[0, 2, 1])
+        class_position, *learned = weights["embeddings.position_embeddings"][0]
+        positions = np.concatenate([class_position[None], _resize_embeddings(np.array(learned), grid)])
+        return self.add("Add", self.add("Concat", weights["embeddings.cls_token"], patches, axis=1), positions)
+
+    def block(self, tokens: str, name: str) -> str:
+        normed = self._norm(tokens, f"{name}.norm1")
+        projections = [self._linear(normed, f"{name}.attention.attention.{part}") for part in ("query", "key", "value")]
+        attended = self.add(
+            "MultiHeadAttention", *projections, num_heads=self.width // _HEAD_WIDTH, domain=_RUNTIME_DOMAIN
+        )
+        update = self._linear(attended, f"{name}.attention.output.dense", f"{name}.layer_scale1")
+        tokens = self.add("Add", tokens, update)
+        hidden = self._linear(self._norm(tokens, f"{name}.norm2"), f"{name}.mlp.fc1")
+        hidden = self.add("Gelu", hidden, domain=_RUNTIME_DOMAIN)
+        return self.add("Add", tokens, self._linear(hidden, f"{name}.mlp.fc2", f"{name}.layer_scale2"))
+
+    def _norm(self, tokens: str, name: str) -> str:
+        scale, bias = self._weights[f"{name}.weight"], self._weights[f"{name}.bias"]
+        return self.add("LayerNormalization", tokens, scale, bias, epsilon=1e-6)
+
+    def _linear(self, tokens: str, name: str, scale: str | None = None) -> str:
+        gain = 1.0 if scale is None else self._weights[f"{scale}.lambda1"]
+        matrix, bias = self._weights[f"{name}.weight"].T * gain, self._weights[f"{name}.bias"] * gain
+        if not self._quantised:
+            return self.add("Add", self.add("MatMul", tokens, matrix), bias)
+        steps = np.abs(matrix).max(axis=0) / _LARGEST_WEIGHT + 1e-20
+        whole = np.rint(matrix / steps).astype(np.int8)
+        return self.add("DynamicQuantizeMatMul", tokens, whole, steps, "", bias, domain=_RUNTIME_DOMAIN)
+
+    def serialised(self, size: tuple[int, int], output: str, shape: Sequence[int]) -> bytes:
+        from onnx import TensorProto, helper
+
+        image = helper.make_tensor_value_info("image", TensorProto.FLOAT, (1, 3, *size))
+        features = helper.make_tensor_value_info(output, TensorProto.FLOAT, shape)
+        graph = helper.make_graph(self._nodes, "dinov2", [image], [features], self._constants)
+        operators = [helper.make_opsetid("", 17), helper.make_opsetid(_RUNTIME_DOMAIN, 1)]
+        return bytes(helper.make_model(graph, opset_imports=operators, ir_version=8).SerializeToString())
+
+
+def _resize_embeddings(embeddings: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
+    """Resize position embeddings (side², width) bicubically from their square grid to another."""
+    side = round(len(embeddings) ** 0.5)
+    planes = (Image.fromarray(np.ascontiguousarray(plane.reshape(side, side), np.float32)) for plane in embeddings.T)
+    return np.stack([np.array(plane.resize(grid[::-1], Image.Resampling.BICUBIC)).ravel() for plane in planes], axis=1)

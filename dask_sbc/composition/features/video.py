@@ -7,48 +7,49 @@ from itertools import islice
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
-from dask_sbc.composition.features.descriptor import Round, cell_grid
+from dask_sbc.composition.features.descriptor import SearchRound, cell_grid
 from dask_sbc.composition.model import Encoder
-from dask_sbc.imaging.filters import LUMA, blur, pool_frames, rows_of
+from dask_sbc.imaging.filters import LUMA, blur, blur_zero_padded, interleaved_rows
 from dask_sbc.jit import inner, kernel
 
 _PAIR_WEIGHTS = {-1: 1, 0: 2, 1: 1}
-"""A step averages the changes between frames, by their distance from its own. More would blur a gait."""
+"""The weights with which a time step averages its own frame pair and those beside it. More would blur a gait."""
 _POOL_CELLS, _POOL_STEPS = 2.75, 1.5
-_LEANING = 32 / math.log(2)  # a cell weighs twice as much for each 32 bits
+_SOFTMAX_BITS = 32 / math.log(2)  # in pooling, a cell weighs twice as much for each 32 bits
 _CUT_REACH = 4
 _CUT_RATIO = 2.0
 _CUT_FLOOR = 0.002
 _MOVING = 0.008  # a change of brightness from frame to frame that is more than noise
-_CONTRAST = 0.12  # every frame is scaled to this mean deviation, so exposure is of no account
+_CONTRAST = 0.12  # every frame is scaled to this mean deviation, which cancels exposure
 _MIN_CONTRAST = 0.03  # but the noise of a blank frame is not magnified
 _QUARTER_LUMA = {size: np.array(LUMA, np.float32) / np.float32(4 * (256**size - 1)) for size in (1, 2)}
 
 
 class VideoDescriptor:
+    """The built-in `Descriptor` for video."""
+
     temporal = True
     stride = 4
     dimensions = 16
     frames_per_step = 2
     halo = max(_PAIR_WEIGHTS) + _CUT_REACH
     taps = np.array([(0, 0, 0), (0, 2, 0), (0, -2, 0), (0, 0, 2), (0, 0, -2), (1, 0, 0), (-1, 0, 0)], np.int32)
-    rounds: tuple[Round, ...] = (
-        Round((32, 16, 16), 1.0, 2, 2),
-        Round((8, 8, 8), 1.0, 2, 2),
-        Round((4, 4, 4), 0.5, 2, 2),
-        Round((2, 2, 2), 0.1, 3, 2),
-        Round((1, 2, 2), 0.02, 8, 3),
+    rounds: tuple[SearchRound, ...] = (
+        SearchRound((32, 16, 16), 1.0, 2, 2),
+        SearchRound((8, 8, 8), 1.0, 2, 2),
+        SearchRound((4, 4, 4), 0.5, 2, 2),
+        SearchRound((2, 2, 2), 0.1, 3, 2),
+        SearchRound((1, 2, 2), 0.02, 8, 3),
     )
     whitening = 0.0
     overlap = 27
     work = 1
 
     def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
-        coming = enumerate(_pairs(iter(frames)))  # pair i is the change from frame i to frame i + 1
-        pairs: dict[int, _Pair] = {}
-        reach = max(_PAIR_WEIGHTS) + _CUT_REACH
+        upcoming = enumerate(_pairs(iter(frames)))  # pair i is the change from frame i to frame i + 1
+        pairs: dict[int, _FramePair] = {}
         for own in range(lead, lead + 2 * steps, 2):
-            pairs.update(islice(coming, own + reach - max(pairs, default=-1)))
+            pairs.update(islice(upcoming, own + self.halo - max(pairs, default=-1)))
             centre = min(own, max(pairs) + 1)  # a step may begin past the last frame
             weights = {centre + step: weight for step, weight in _PAIR_WEIGHTS.items() if centre + step in pairs}
             steady = {number: weight for number, weight in weights.items() if not _is_cut(number, pairs)} or weights
@@ -56,34 +57,34 @@ class VideoDescriptor:
             shares = np.array([weight / total for weight in steady.values()] + [0, 0], np.float32)
             first, second, third, *_ = moments * 3
             yield _features(weighted_sum(first, second, third, shares))
-            pairs = {number: pair for number, pair in pairs.items() if number >= own + 2 - reach}
+            pairs = {number: pair for number, pair in pairs.items() if number >= own + 2 - self.halo}
 
     def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
         return encoder.decode(cells, CHANGE_PLANE) > change_feature(_MOVING)
 
     def pool(self, surplus: np.ndarray) -> np.ndarray:
-        """A mean that leans to the worst cells, so that a figure is not lost in the still background around it."""
-        spread = pool_frames(np.exp(surplus / _LEANING) - 1, _POOL_CELLS)
+        """A log-mean-exp, which favours the worst cells so that a small object is not averaged away."""
+        spread = blur_zero_padded(np.exp(surplus / _SOFTMAX_BITS) - 1, _POOL_CELLS)
         pooled = gaussian_filter1d(spread, _POOL_STEPS, axis=0, truncate=2.5)
         # A window's outermost steps have too few neighbours, and would give most false alarms.
         margin = min(2, (len(pooled) - 1) // 2)
         inner = np.clip(np.arange(len(pooled)), margin, len(pooled) - 1 - margin)
-        return np.asarray(_LEANING * np.log(np.maximum(1 + pooled[inner], 1e-6)))
+        return np.asarray(_SOFTMAX_BITS * np.log(np.maximum(1 + pooled[inner], 1e-6)))
 
 
-class _Pair:
-    """Two successive frames' levels, and their mean `change`."""
+class _FramePair:
+    """The pyramids of two successive frames, and the mean absolute `change` between them."""
 
     def __init__(self, before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> None:
         change = after[1] - before[1]
-        # A blinking light moves the frame's mean, and with it all that is still. The median change undoes that.
+        # A blinking light shifts the frame's mean, and so every normalised pixel. The median change undoes that.
         sample = change[::2, ::2].flatten()
         sample.partition(len(sample) // 2)
         self.change, self._drift = float(np.abs(change).sum()) / change.size, sample[len(sample) // 2]
         self._before, self._after, self._moments = before, after, np.zeros(0)
 
     def moments(self) -> np.ndarray:
-        """(scale, MOMENTS, y, x). A pair that only tells whether another is a cut has no need of them."""
+        """The structure tensors (scale, MOMENTS, y, x). They are lazy, since finding cuts does not need them."""
         if not self._moments.size:  # `cached_property` would lock out the other threads, before Python 3.12
             self._moments = np.empty((2, MOMENTS, *self._after[1].shape), np.float32)
             for scale in range(2):
@@ -91,15 +92,15 @@ class _Pair:
         return self._moments
 
 
-def _is_cut(pair: int, pairs: Mapping[int, _Pair]) -> bool:
-    """A cut or a key frame changes the whole picture far more than the pairs around it do. It is no motion."""
-    # The very next pairs are passed over, so that a single odd frame, which makes two such pairs, counts too.
+def _is_cut(pair: int, pairs: Mapping[int, _FramePair]) -> bool:
+    """Whether a pair changes far more than those around it, as at a cut or a key frame. That is not motion."""
+    # Adjacent pairs are left out, so that a single odd frame, which makes two such pairs, is detected too.
     near = range(pair - _CUT_REACH, pair + _CUT_REACH + 1)
     around = [pairs[n].change for n in near if abs(n - pair) > 1 and n in pairs]
     return bool(around) and pairs[pair].change > _CUT_RATIO * max(around) + _CUT_FLOOR
 
 
-def _levels(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _pyramid(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Normalised brightness at half of the working size, and at the size of the cells."""
     height, width = cell_grid(frame.shape[:2], VideoDescriptor.stride)
     if frame.shape[:2] != (4 * height, 4 * width):
@@ -108,17 +109,17 @@ def _levels(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         frame[:rows, :columns], frame[:rows, columns:] = given, given[:, -1:]
         frame[rows:] = frame[rows - 1]
     fine, coarse = np.empty((2 * height, 2 * width), np.float32), np.empty((height, width), np.float32)
-    half_luma(rows_of(frame), _QUARTER_LUMA[frame.itemsize], fine, coarse)
+    half_luma(interleaved_rows(frame), _QUARTER_LUMA[frame.itemsize], fine, coarse)
     normalise(fine.ravel(), coarse.ravel(), _CONTRAST, _MIN_CONTRAST)
     return fine, blur(coarse, 0.6)
 
 
-def _pairs(frames: Iterator[np.ndarray]) -> Iterator[_Pair]:
-    levels = map(_levels, frames)
+def _pairs(frames: Iterator[np.ndarray]) -> Iterator[_FramePair]:
+    levels = map(_pyramid, frames)
     before = next(levels)
     after: tuple[np.ndarray, np.ndarray] | None = next(levels, before)  # a lone frame stands still
     while after is not None:
-        yield _Pair(before, after)
+        yield _FramePair(before, after)
         before, after = after, next(levels, None)
 
 
@@ -139,7 +140,7 @@ _ZERO, _HALF, _NOISE = np.float32(0), np.float32(0.5), np.float32(1e-5)
 _OUTLIER = 2.0  # mean deviations
 CHANGE_PLANE, BRIGHTNESS_PLANE = 4, 2
 AT_REST = {plane: float(_CHANGE * _NOISE**0.25) * (plane % 5 == CHANGE_PLANE) for plane in (0, 1, *range(3, 10))}
-"""The planes of motion, and what each holds where nothing moves."""
+"""The value of each motion feature where nothing moves."""
 
 
 def change_feature(change: float) -> float:
@@ -149,7 +150,7 @@ def change_feature(change: float) -> float:
 
 @kernel
 def half_luma(rgb: np.ndarray, weights: np.ndarray, fine: np.ndarray, coarse: np.ndarray) -> None:
-    """Weighted sums over 2 x 2 pixels of rows of interleaved RGB, and the means of 2 x 2 of those."""
+    """Write luma at half size to `fine` and at a quarter to `coarse`. `weights` apply to sums of 2 x 2 RGB pixels."""
     red, green, blue = weights[0], weights[1], weights[2]
     row = np.empty(rgb.shape[1], np.float32)
     for y in range(fine.shape[0]):
@@ -162,18 +163,16 @@ def half_luma(rgb: np.ndarray, weights: np.ndarray, fine: np.ndarray, coarse: np
             )
     for y in range(coarse.shape[0]):
         for x in range(coarse.shape[1]):
-            upper, lower = (
-                fine[2 * y, 2 * x] + fine[2 * y, 2 * x + 1],
-                fine[2 * y + 1, 2 * x] + fine[2 * y + 1, 2 * x + 1],
-            )
+            upper = fine[2 * y, 2 * x] + fine[2 * y, 2 * x + 1]
+            lower = fine[2 * y + 1, 2 * x] + fine[2 * y + 1, 2 * x + 1]
             coarse[y, x] = np.float32(0.25) * (upper + lower)
 
 
 @kernel
 def normalise(fine: np.ndarray, coarse: np.ndarray, contrast: float, min_contrast: float) -> None:
-    """Shift and scale two flat levels alike, so that the coarse one has mean 0 and this mean deviation.
+    """Shift and scale two flattened pyramid levels alike, so that `coarse` has mean 0 and mean deviation `contrast`.
 
-    Both are estimated twice, the second time with outliers pulled in. Otherwise a bright newcomer would change
+    Both are estimated twice, the second time with outliers clipped. Otherwise a bright object that enters would change
     every cell of the frame.
     """
     mean, reach = np.float32(0), np.float32(np.inf)
@@ -194,15 +193,8 @@ def normalise(fine: np.ndarray, coarse: np.ndarray, contrast: float, min_contras
 @kernel
 def weighted_sum(first: np.ndarray, second: np.ndarray, third: np.ndarray, weights: np.ndarray) -> np.ndarray:
     total = np.empty_like(first)
-    into, a, b, c, u, v, w = (
-        total.ravel(),
-        first.ravel(),
-        second.ravel(),
-        third.ravel(),
-        weights[0],
-        weights[1],
-        weights[2],
-    )
+    into, a, b, c = total.ravel(), first.ravel(), second.ravel(), third.ravel()
+    u, v, w = weights[0], weights[1], weights[2]
     for i in range(len(into)):
         into[i] = u * a[i] + v * b[i] + w * c[i]
     return total
@@ -210,7 +202,7 @@ def weighted_sum(first: np.ndarray, second: np.ndarray, third: np.ndarray, weigh
 
 @kernel
 def pair_moments(before: np.ndarray, after: np.ndarray, moments: np.ndarray) -> None:
-    """Fill `moments` (MOMENTS, y, x) from two frames of the same size, or of twice the size."""
+    """Fill `moments` (MOMENTS, y, x) from two frames that are (y, x) or (2y, 2x)."""
     height, width = before.shape
     stride = height // moments.shape[1]
     quarter = np.float32(0.25)
@@ -252,15 +244,15 @@ def _strength(energy: np.float32) -> np.float32:
 
 @inner
 def _above_noise(change: np.float32) -> np.float32:
-    """Near 0 for the flicker of sensors and codecs and near 1 beyond it, so that what is still repeats closely."""
+    """A gate that is near 0 for sensor and codec noise and near 1 above it, so that still cells match closely."""
     return change / (change + _FLICKER)
 
 
 @inner
 def _motion(moments: np.ndarray, pixels: np.float32, planes: np.ndarray, first: int) -> None:
-    """Five planes: Lucas-Kanade flow along x and y, its size, the rate of change, and the change itself.
+    """Write five planes: Lucas-Kanade flow along x and y, its magnitude, change over gradient, and the change itself.
 
-    Speeds are compressed as f / (f0 + |f|), or fast normal motion would drown the rest.
+    Speeds are compressed as f / (f0 + |f|), or fast normal motion would outweigh all other features.
     """
     for i in range(moments.shape[1]):
         xx, xy, yy = moments[0, i] + _DAMPING, moments[1, i], moments[2, i] + _DAMPING
@@ -283,8 +275,8 @@ def _motion(moments: np.ndarray, pixels: np.float32, planes: np.ndarray, first: 
 def motion_features(fine: np.ndarray, coarse: np.ndarray, planes: np.ndarray) -> None:
     """Fill 16 `planes` from the moments (MOMENTS, cells) at half of the working size and at a quarter.
 
-    They are five of motion at each scale, but for the fine flow's size, whose place the brightness takes; then
-    edges in four directions at the fine scale and in two at the coarse one.
+    Planes 0-4 and 5-9 are `_motion` at the fine and the coarse scale, except that plane 2 is brightness. Planes 10-13
+    are fine edges in four directions, and 14-15 coarse edges in two.
     """
     _motion(fine, np.float32(2), planes, 0)
     _motion(coarse, np.float32(4), planes, 5)

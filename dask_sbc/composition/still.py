@@ -1,0 +1,200 @@
+"""Saving work on cells that do not change during a window.
+
+They are searched only in its first STILL_PERIOD time steps, and those results are carried forward. If the whole window
+is still, only those steps are described too.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import count, islice, pairwise
+
+import numpy as np
+
+from dask_sbc.composition.features.descriptor import Descriptor, cell_grid
+from dask_sbc.composition.gather import BlockRegions
+from dask_sbc.composition.growth import UNASSIGNED, MatchContext, evidence_under
+from dask_sbc.composition.model import Encoder
+from dask_sbc.imaging.filters import dilate, interleaved_rows
+from dask_sbc.jit import kernel
+
+STILL_PERIOD = 4
+"""The time steps that are carried forward. One would not do, since irregularity is pooled over time."""
+
+
+def repeat_period(found: BlockRegions, steps: int) -> BlockRegions:
+    """Repeat the regions of a block's first STILL_PERIOD over `steps`. Each repeat maps to the same reference cells."""
+    periods, rows = np.divmod(np.arange(steps), STILL_PERIOD)
+    owner = found.owner[rows]
+    owner += (owner >= 0) * (len(found.shifts) * periods[:, None, None]).astype(owner.dtype)
+    shifts = _rewound_shifts(found.shifts, steps)
+    return BlockRegions(found.corner, shifts, owner, found.evidence[rows], found.pes[rows], found.remaining[rows])
+
+
+def carry_values(values: np.ndarray, still: np.ndarray) -> np.ndarray:
+    """A copy of a map (t, y, x) in which the `still` cells (y, x) repeat their first STILL_PERIOD."""
+    return np.where(still, values[np.arange(len(values)) % STILL_PERIOD], values)
+
+
+def carry_shifts(
+    context: MatchContext,
+    shifts: np.ndarray,
+    still: np.ndarray,
+    face_bits: float,
+    owner: np.ndarray,
+    evidence: np.ndarray,
+) -> np.ndarray:
+    """Fill in `owner` and the true `evidence` (t, y, x) of still cells after the first period. Return all shifts.
+
+    A region keeps its shift while the reference stays still too. Once that loses more evidence than it saves in faces,
+    a new region starts, which maps to the same reference cells as the first period.
+    """
+    more, (y, x) = _rewound_shifts(shifts, len(owner)), np.nonzero(still)
+    _carry(context, more, len(shifts), y, x, np.float32(2 * face_bits / STILL_PERIOD), owner, evidence)
+    return more
+
+
+def _rewound_shifts(shifts: np.ndarray, steps: int) -> np.ndarray:
+    """Repeat shifts (..., dt, dy, dx) for each period of `steps`, with dt moved back by the period's start."""
+    more = np.tile(shifts, (-(-steps // STILL_PERIOD), 1, 1))
+    more[..., -3] -= STILL_PERIOD * np.arange(len(more))[:, None]
+    return more.reshape(-1, shifts.shape[1])
+
+
+@kernel
+def _carry(
+    context: MatchContext,
+    shifts: np.ndarray,
+    count: int,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    saved_bits: np.float32,
+    owner: np.ndarray,
+    evidence: np.ndarray,
+) -> None:
+    """`shifts` is what `_rewound_shifts` makes of the `count` shifts that were found."""
+    present, merit = np.arange(count).astype(np.int32), np.empty(count)
+    for first in range(STILL_PERIOD, len(owner), STILL_PERIOD):
+        merit[:] = 0
+        for is_retry in (False, True):
+            for t in range(first, min(first + STILL_PERIOD, len(owner))):
+                for i in range(len(rows)):
+                    y, x = rows[i], columns[i]
+                    own = owner[t - first, y, x]
+                    if own == UNASSIGNED or (is_retry and merit[own] >= 0):
+                        continue
+                    if is_retry:
+                        present[own] = own + count * (first // STILL_PERIOD)
+                    found = evidence_under(context, shifts, present[own], t, y, x)
+                    owner[t, y, x], evidence[t, y, x] = present[own], found
+                    if not is_retry:
+                        merit[own] += found + saved_bits - evidence[t - first, y, x]
+
+
+_PATCH = 8
+_TOLERANCE, _MIN_NOISE, _MAX_NOISE = 0.07, 1.0, 3.0  # of the picture's mean deviation, and within these grey levels
+_MAX_PIXEL_CHANGE = 48  # A patch's mean hides fine stripes that slide, and a lamp that changes colour.
+_MAX_MOVING_SHARE = 0.25
+"""In a busier window, carrying would save no time."""
+
+
+def still_cells(frames: Iterable[np.ndarray], stride: int) -> np.ndarray:
+    """A mask (y, x) of the cells in and around which all frames are within noise of the first.
+
+    If too few are, the mask is empty.
+    """
+    rows = map(interleaved_rows, frames)
+    first = next(rows)
+    (height, width), level = (len(first), first.shape[1] // 3), np.iinfo(first.dtype).max // 255
+    sums, peaks = np.zeros((2, -(-height // _PATCH), -(-width // _PATCH)), np.int32)
+    _track_changes(np.zeros_like(first), first, sums, peaks)
+    pixels = 3 * min(_PATCH, height) * min(_PATCH, width)
+    limit = np.clip(
+        _TOLERANCE * np.abs(sums - sums.mean()).mean(), _MIN_NOISE * level * pixels, _MAX_NOISE * level * pixels
+    )
+    sums[:] = peaks[:] = 0
+    for later in rows:
+        _track_changes(first, later, sums, peaks)
+        if np.count_nonzero(sums > limit) > _MAX_MOVING_SHARE / 2 * sums.size:  # dilation would double that
+            return np.zeros(cell_grid((height, width), stride), np.bool_)
+    # A cell's receptive field reaches about one patch beyond its own.
+    moving = dilate((sums > limit) | (peaks > _MAX_PIXEL_CHANGE * level))
+    moving |= moving.mean() > _MAX_MOVING_SHARE
+    y, x = (np.arange(cells) * stride // _PATCH for cells in cell_grid((height, width), stride))
+    return np.asarray(~moving[y[:, None], x])
+
+
+def describe_windows(
+    descriptor: Descriptor, encoder: Encoder, frames: Iterable[np.ndarray], lead: int, edges: list[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The descriptors (t, y, x, dimensions) of the windows between the time steps `edges`, and a mask of still cells.
+
+    The first edge is 0, and comes after `lead` frames. A short window has no still cells.
+    """
+    buffer, per_step, halo = _FrameBuffer(frames), descriptor.frames_per_step, descriptor.halo
+
+    def first_frame(step: int) -> int:
+        return max(0, lead + step * per_step - halo)
+
+    def described(start: int, stop: int) -> Iterator[np.ndarray]:
+        first = first_frame(start)
+        return map(
+            encoder.encode, descriptor.describe(buffer.since(first), lead + start * per_step - first, stop - start)
+        )
+
+    shape, running = (edges[-1], *cell_grid(next(buffer.since(0)).shape[:2], descriptor.stride)), None
+    cells, still = np.empty((*shape, descriptor.dimensions), np.uint8), np.zeros(shape, np.bool_)
+    for start, stop in pairwise(edges):
+        if stop - start >= 2 * STILL_PERIOD:
+            own = islice(buffer.since(first_frame(start)), lead + stop * per_step + halo - first_frame(start))
+            still[start:stop] = still_cells(own, descriptor.stride)
+        if still[start].all():
+            for step, some in enumerate(described(start, start + STILL_PERIOD), start):
+                cells[step:stop:STILL_PERIOD], running = some, None
+            buffer.drop_before(first_frame(stop))
+        else:
+            running = running or described(start, edges[-1])
+            for step in range(start, stop):
+                cells[step] = next(running)
+                buffer.drop_before(first_frame(step + 1))
+    return cells, still
+
+
+class _FrameBuffer:
+    """Buffers a stream of frames, so that several iterators can read them until they are dropped."""
+
+    def __init__(self, frames: Iterable[np.ndarray]) -> None:
+        self._upcoming, self._frames = enumerate(frames), dict[int, np.ndarray]()
+
+    def since(self, first: int) -> Iterator[np.ndarray]:
+        for number in count(first):
+            while number not in self._frames:
+                if (arrival := next(self._upcoming, None)) is None:
+                    return
+                self._frames[arrival[0]] = arrival[1]
+            yield self._frames[number]
+
+    def drop_before(self, first: int) -> None:
+        self._frames = {number: frame for number, frame in self._frames.items() if number >= first}
+
+
+@kernel
+def _track_changes(first: np.ndarray, later: np.ndarray, sums: np.ndarray, peaks: np.ndarray) -> None:
+    """Update each patch's largest change of its sum (`sums`) and of any value (`peaks`) from two frames.
+
+    The frames are `interleaved_rows`. The last patches overlap their neighbours.
+    """
+    height, width = first.shape
+    down, across = min(_PATCH, height), min(3 * _PATCH, width)
+    totals, most = np.empty(width, np.int32), np.empty(width, np.int32)
+    for y in range(len(sums)):
+        totals[:] = most[:] = 0
+        top = min(y * down, height - down)
+        for row in range(top, top + down):
+            before, after = first[row], later[row]
+            for i in range(width):
+                change = np.int32(np.int32(after[i]) - np.int32(before[i]))
+                totals[i], most[i] = totals[i] + change, max(most[i], np.int32(abs(change)))
+        for x in range(sums.shape[1]):
+            left, total, peak = np.uint64(min(x * across, width - across)), np.int32(0), peaks[y, x]
+            for i in range(left, left + np.uint64(across)):
+                total, peak = np.int32(total + totals[i]), max(peak, most[i])
+            sums[y, x], peaks[y, x] = max(sums[y, x], abs(total)), peak
