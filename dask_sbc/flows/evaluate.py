@@ -12,8 +12,8 @@ from numbers import Real
 import numpy as np
 
 from dask_sbc.batching import up_to
-from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.cluster.run import running
+from dask_sbc.cluster.tasks import each, map_items
 from dask_sbc.detection.accuracy import PixelHistogram, PixelMetrics, ThresholdMetrics, threshold_metrics
 from dask_sbc.errors import SbcError, attempt, counted, listed
 from dask_sbc.flows.labels import (

@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 
 from dask_sbc.batching import up_to
-from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.cluster.run import running
+from dask_sbc.cluster.tasks import each, map_items
 from dask_sbc.errors import SbcError, attempt, blaming, counted, listed
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.flows.frames import FrameReader

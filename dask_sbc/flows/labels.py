@@ -46,7 +46,7 @@ _SPAN_COLUMNS = {
 _HEADER_WORDS = frozenset(_YES_OR_NO_COLUMNS + _WORD_COLUMNS).union(*_SPAN_COLUMNS)
 
 _Line = tuple[int, list[str]]  # a line's number and its cells
-_Parts = tuple[str, ...]
+_Parts = tuple[str, ...]  # a path's components
 
 
 class LabelSpan(NamedTuple):
@@ -88,7 +88,7 @@ class ItemMatcher:
                     self._by_suffix[suffix].add(name)
 
     def find(self, texts: Iterable[str]) -> dict[str, list[str]]:
-        """The items that each text may mean.
+        """The names of the items that each text may refer to.
 
         If no text matches, they may be paths from before the sources moved, so their leading folders are ignored. This
         is a last resort, since it would also match another camera's clips of the same names.

@@ -21,8 +21,8 @@ from distributed import Future
 from numpy.typing import ArrayLike
 
 from dask_sbc import __version__
-from dask_sbc.cluster.jobs import graph_of, map_items, submit
 from dask_sbc.cluster.run import running
+from dask_sbc.cluster.tasks import graph_of, map_items, submit
 from dask_sbc.errors import SbcError
 from dask_sbc.media.encoding import clip_bytes, picture_bytes
 from dask_sbc.media.walking import ASSETS_MARKER
@@ -62,9 +62,6 @@ class Assets:
     def picture(self, rgb: np.ndarray) -> str:
         return self._add(picture_bytes(rgb, "JPEG"), "jpg")
 
-    def clip(self, frames: Iterable[np.ndarray], fps: float) -> str:
-        return self._add(clip_bytes(frames, fps), "mp4")
-
     def video(self, frames: Iterable[np.ndarray], fps: float, poster: int) -> Json:
         """Write a "clip", and frame number `poster` as its "picture". Frames are streamed, so any length fits."""
         files = {}
@@ -75,7 +72,7 @@ class Assets:
                     files["picture"] = self.picture(frame)
                 yield frame
 
-        files["clip"] = self.clip(with_poster(), fps)
+        files["clip"] = self._add(clip_bytes(with_poster(), fps), "mp4")
         return files
 
     @contextmanager

@@ -4,7 +4,7 @@ import numpy as np
 
 from dask_sbc.engine.sources import probe
 from dask_sbc.flows.frames import FrameReader
-from dask_sbc.flows.inputs.finding import Reading, find_inputs
+from dask_sbc.flows.inputs import Reading, find_inputs
 from dask_sbc.media import videos
 from dask_sbc.store.folder import Folder
 from tests.support import synthetic

@@ -1,1 +1,0 @@
-from dask_sbc.cli.terminal import interruptible  # noqa  # FORWARD
