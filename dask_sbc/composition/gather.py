@@ -24,7 +24,7 @@ REGION = np.dtype(
         ("turn", np.int16),
     ]
 )
-"""A region of the lower bound. Its box is (axis, (start, stop)) in the query item's cells. Format 1 has no turn."""
+"""A region of the lower bound. `box` is (axis, (start, stop)) in the query item's cells; `turn` is in degrees."""
 
 
 class BlockRegions(NamedTuple):
@@ -69,11 +69,6 @@ class Composition(NamedTuple):
     def upper(self) -> float:
         """The upper bound of GES in bits: Σ PES(q)."""
         return float(self.pes.sum(dtype=np.float64))
-
-
-def turns_of(regions: np.ndarray) -> np.ndarray:
-    """The degrees by which each row of a stored REGION table is turned."""
-    return regions["turn"] if "turn" in (regions.dtype.names or ()) else np.zeros(len(regions), np.int16)
 
 
 def shift_bits(query_shape: Sequence[int], reference_shapes: np.ndarray, counts: np.ndarray | int = 1) -> float:

@@ -13,12 +13,13 @@ from dask_sbc.jit import inner, kernel
 
 _LIGHT_SIGMA = 1.5
 """The scale, in blocks of 4 x 4 pixels, above which variation is taken to be illumination."""
-_CONTRAST_FLOOR = 0.02
+_CONTRAST_FLOOR = np.float32(0.005)
 _ITERATIONS, _CONVERGED = 14, 0.01
 _OUTLIER_SCALE = np.float32(0.25)
 """The residual in normalised texture at which a pixel gets half of its weight."""
 _REQUIRED_COST_RATIO = 0.9  # of the identity's cost, which another transform must beat
-_STATIC_COST, _SMALL_MOTION_COST = 0.12, 0.55  # the identity's cost below which to skip refinement; phase correlation
+_STATIC_COST = 0.12  # if the identity costs less, nothing else is tried
+_SMALL_MOTION_COST = 0.55  # if it costs less, phase correlation is skipped
 _MIN_GRADIENT, _MAX_STATIC_SHIFT = np.float32(0.1), 0.06
 _LANES, _SUMS = 64, 11
 """Gauss-Newton needs _SUMS sums. Each is kept in _LANES parts, so it vectorises and adds alike on every machine."""
@@ -59,8 +60,7 @@ class NormalizedTexture(NamedTuple):
     def of(cls, picture: np.ndarray) -> "NormalizedTexture":
         smooth = blur(picture, 0.8)
         detail = smooth - blur(smooth, 2.0)
-        plane = detail / (wide_blur(np.abs(detail)) + np.float32(_CONTRAST_FLOOR / 4))
-        return cls(plane)
+        return cls(detail / (wide_blur(np.abs(detail)) + _CONTRAST_FLOOR))
 
 
 def register(fixed: NormalizedTexture, moving: NormalizedTexture) -> RigidTransform:
@@ -84,10 +84,8 @@ def registrations(
     """
     identity_cost = _refine_transform(fixed.plane, moving.plane, np.zeros(3), 0)
     best, least_cost = np.zeros(3), _REQUIRED_COST_RATIO * identity_cost
-    shifts = chain(
-        [(0, 0)], _phase_correlation_peaks(fixed, moving, proposals[-1]) if identity_cost > _SMALL_MOTION_COST else ()
-    )
-    tried = set()
+    peaks = _phase_correlation_peaks(fixed, moving, proposals[-1]) if identity_cost > _SMALL_MOTION_COST else ()
+    shifts, tried = chain([(0, 0)], peaks), set()
     for first, end in pairwise([0, *(count + 1 for count in proposals)]):
         for start in islice(shifts, end - first):
             if identity_cost >= _STATIC_COST and start not in tried:
@@ -121,11 +119,9 @@ def _is_static(before: np.ndarray, after: np.ndarray) -> bool:
         for x in range(1, before.shape[1] - 1):
             limit = abs(after[y, x] - before[y, x]) * np.float32(2 / _MAX_STATIC_SHIFT)
             along_y, along_x = abs(before[y + 1, x] - before[y - 1, x]), abs(before[y, x + 1] - before[y, x - 1])
-            across, across_stay = (
-                across + (along_x > _MIN_GRADIENT),
-                across_stay + (along_x > max(_MIN_GRADIENT, limit)),
-            )
-            down, down_stay = down + (along_y > _MIN_GRADIENT), down_stay + (along_y > max(_MIN_GRADIENT, limit))
+            across, down = across + (along_x > _MIN_GRADIENT), down + (along_y > _MIN_GRADIENT)
+            across_stay += along_x > max(_MIN_GRADIENT, limit)
+            down_stay += along_y > max(_MIN_GRADIENT, limit)
     return 2 * across_stay > across and 2 * down_stay > down
 
 
@@ -168,10 +164,8 @@ def _warp(plane: np.ndarray, transform: np.ndarray, warped: np.ndarray) -> None:
     height, width = plane.shape
     for y in range(height):
         for x in range(width):
-            to_y, to_x = (
-                y + transform[0] + transform[2] * (x - width / 2),
-                x + transform[1] - transform[2] * (y - height / 2),
-            )
+            to_y = y + transform[0] + transform[2] * (x - width / 2)
+            to_x = x + transform[1] - transform[2] * (y - height / 2)
             if -0.5 <= to_y <= height - 0.5 and -0.5 <= to_x <= width - 0.5:
                 warped[y, x] = _bilinear(plane, np.float32(to_y), np.float32(to_x))
 
