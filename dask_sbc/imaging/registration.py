@@ -221,10 +221,8 @@ def _residuals(fixed: np.ndarray, moving: np.ndarray, transform: np.ndarray, res
     """Write warped `moving` minus `fixed` at each point, or NaN outside. The shift in x is constant along a row."""
     (height, width), point, turn = fixed.shape, 0, np.float32(transform[2])
     for y in range(2, height - 2, 3):
-        start_y, move = (
-            np.float32(y + transform[0] - transform[2] * width / 2),
-            transform[1] - transform[2] * (y - height / 2),
-        )
+        start_y = np.float32(y + transform[0] - transform[2] * width / 2)
+        move = transform[1] - transform[2] * (y - height / 2)
         whole = int(np.floor(move)) if abs(move) < width else width
         across = np.float32(move - whole)
         for x in range(2, width - 2, 2):
