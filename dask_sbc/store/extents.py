@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
 from msgspec import Meta
-from PIL import Image
 
 from dask_sbc.detection.events import Track, find_events_in_takes, lowest_level
 from dask_sbc.detection.faults import FAULTS
+from dask_sbc.imaging.resampling import resize
 from dask_sbc.media.timeline import long_pauses, source_seconds
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.packs import ItemFiles
@@ -115,7 +115,7 @@ def upsample_map(cells: np.ndarray, size: tuple[int, int], settings: Settings) -
     """Upsample a map (y, x) of cells to the pixels of a source of this size, bilinearly."""
     # The last cells may reach past the picture's edge.
     height, width = np.divide(settings.working_size(size), settings.descriptor.stride).tolist()
-    return np.asarray(Image.fromarray(cells).resize(size[::-1], Image.Resampling.BILINEAR, (0, 0, width, height)))
+    return resize(cells, size, (height, width))
 
 
 def _extent_columns(

@@ -204,7 +204,7 @@ class ResultsManifest(WithFailures, msgspec.Struct):
         """
         name = row.item.name
         if (old := self.scored.get(name)) is not None:
-            self.withdraw(name, keep_events=old.scoring != row.scoring)
+            self._withdraw(name, keep_events=old.scoring != row.scoring)
             if old.item.digest != row.item.digest:
                 self.announced.pop(name, None)
             elif old.start_time is not None:
@@ -214,16 +214,6 @@ class ResultsManifest(WithFailures, msgspec.Struct):
         self._put(row)
         if name in self.histories and not row.flagged:
             self.set_events(name, [])
-
-    def withdraw(self, name: str, keep_events: bool = False) -> None:
-        """Remove an item's row, and move its events to its history: as past ones with `keep_events`."""
-        row = self.scored.pop(name)
-        history = self.histories.pop(name, EventHistory(row.item.digest))
-        past, provisional = history.past, [*history.provisional, *(row.events or ())]
-        if keep_events:
-            past, provisional = past + provisional, []
-        if past or provisional:
-            self.histories[name] = EventHistory(history.digest, past, provisional)
 
     def set_events(self, name: str, found: Sequence[Event]) -> None:
         """Store the events found in an item. Each inherits its id from the item's history, or gets a new one."""
@@ -246,7 +236,7 @@ class ResultsManifest(WithFailures, msgspec.Struct):
 
     def rename(self, old: str, new: str) -> None:
         """Remove the row of a file that has been scored under a new name too, and pass its events' ids to the new."""
-        self.withdraw(old, keep_events=self.scored[old].scoring != self.scored[new].scoring)
+        self._withdraw(old, keep_events=self.scored[old].scoring != self.scored[new].scoring)
         history, announced, row = self.histories.get(old), self.announced.get(old), self.scored[new]
         self.remove(old)
         if history and history.digest == row.item.digest:
@@ -262,6 +252,16 @@ class ResultsManifest(WithFailures, msgspec.Struct):
         self.forget_failure(name)
         for table in self.scored, self.histories, self.announced:
             table.pop(name, None)
+
+    def _withdraw(self, name: str, keep_events: bool) -> None:
+        """Remove an item's row, and move its events to its history: as past ones with `keep_events`."""
+        row = self.scored.pop(name)
+        history = self.histories.pop(name, EventHistory(row.item.digest))
+        past, provisional = history.past, [*history.provisional, *(row.events or ())]
+        if keep_events:
+            past, provisional = past + provisional, []
+        if past or provisional:
+            self.histories[name] = EventHistory(history.digest, past, provisional)
 
     def _events(self, row: ResultRow) -> list[Event]:
         history = self.histories.get(row.item.name, EventHistory(""))
