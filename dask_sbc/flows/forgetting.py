@@ -10,7 +10,7 @@ from functools import cache, partial
 import pandas as pd
 from dask.utils import parse_timedelta
 
-from dask_sbc.cluster.record import remove_records
+from dask_sbc.cluster.metrics import remove_records
 from dask_sbc.errors import SbcError, attempt, blaming, counted
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.media.listing import revision_of

@@ -76,7 +76,7 @@ def events_above(threshold: float, files: ItemFiles, item: Item, settings: Setti
 def tracks_above(threshold: float, files: ItemFiles, item: Item, settings: Settings) -> list[Track]:
     """Find the events of a stored item, in cells. Only windows that rise above the threshold are read."""
     return find_events_in_takes(
-        _maps_above(lowest_level(threshold, settings.has_channels), files, settings),
+        _maps_above(lowest_level(threshold, bool(files.causes)), files),
         threshold,
         settings.step_seconds,
         files.grid[0],
@@ -84,13 +84,11 @@ def tracks_above(threshold: float, files: ItemFiles, item: Item, settings: Setti
     )
 
 
-def _maps_above(
-    level: float, files: ItemFiles, settings: Settings
-) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+def _maps_above(level: float, files: ItemFiles) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
     for first, last in pairwise(files.edges):
         if len(above := np.flatnonzero(files.steps["peak"][first:last] > level)) and files.is_kept(first, last):
             window = files.map("irregularity")[first:last]
-            causes = files.map("causes")[first:last] if settings.has_channels else [None] * len(window)
+            causes = files.map("causes")[first:last] if files.causes else [None] * len(window)
             yield from ((first + int(step), window[step], causes[step]) for step in above)
 
 
@@ -185,6 +183,3 @@ def frame_scores(steps: np.ndarray, frames: int) -> np.ndarray:
     scores = np.zeros(frames, np.float32)
     np.maximum.at(scores, covered, np.repeat(steps["peak"], counts))
     return scores
-
-
-enlarged = upsample_map  # FORWARD

@@ -6,8 +6,7 @@ from typing import Any
 
 from dask_sbc.errors import SbcError
 from dask_sbc.store.corpus import CorpusManifest
-from dask_sbc.store.counting_model import CountingModelManifest, counting_model_facts
-from dask_sbc.store.counts import CountsManifest, counts_facts
+from dask_sbc.store.counts import CountingModelManifest, CountsManifest, counting_model_facts, counts_facts
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest, version_of
 from dask_sbc.store.masks import MasksManifest, masks_facts

@@ -119,12 +119,3 @@ def _convert(content: object, schema: type[M], folder: Folder) -> M:
     fields = msgspec.structs.fields(schema)  # type: ignore[arg-type]
     absent: dict[str, object] = {field.name: {} for field in fields if hasattr(field.type, "from_stored")}
     return msgspec.convert(absent | content if isinstance(content, dict) else content, schema, dec_hook=table)
-
-
-def prepare_commit(folder: Folder) -> None:  # SHIM: use migrate.prepare_commit
-    from dask_sbc.store import migrate
-
-    migrate.prepare_commit(folder)
-
-
-MANIFEST = METADATA  # FORWARD

@@ -49,7 +49,7 @@ class ItemFiles(ABC):
     folder: Folder
     grid: tuple[int, int, int]
     depth: int
-    causes: tuple[str, ...] = field(default=(), kw_only=True)
+    causes: tuple[str, ...] = field(kw_only=True)
 
     @cached_property
     def edges(self) -> list[int]:
@@ -131,21 +131,19 @@ class Pack(msgspec.Struct, frozen=True, array_like=True):
     layout: Literal[1, 2] = 2
 
     @classmethod
-    def of_video(cls, key: str, files: ItemFiles, regions: int, has_causes: bool = False) -> "Pack":
+    def of_video(cls, key: str, files: ItemFiles, regions: int) -> "Pack":
         depth = min(files.depth, files.grid[0])
         windows, cells = -(-files.grid[0] // depth), depth * math.prod(files.grid[1:])
         chunk = max(1, min(windows, min(_VIDEO_CHUNK_CELLS, SHARD_CELLS) // cells))
         shard = chunk * min(-(-windows // chunk), max(1, SHARD_CELLS // (chunk * cells)))
-        return cls(key, files.grid, depth, max(1, regions), chunk, shard, files.causes or _legend(has_causes))
+        return cls(key, files.grid, depth, max(1, regions), chunk, shard, files.causes)
 
     @classmethod
-    def of_pictures(cls, key: str, pictures: Sequence[ItemFiles], regions: int, has_causes: bool = False) -> "Pack":
+    def of_pictures(cls, key: str, pictures: Sequence[ItemFiles], regions: int) -> "Pack":
         count, height, width = len(pictures), *(max(one.grid[axis] for one in pictures) for axis in (1, 2))
         chunk = min(count, max(1, _PICTURE_CHUNK_CELLS // (height * width)))
         shard = -(-count // chunk) * chunk
-        return cls(
-            key, (count, height, width), 1, max(1, regions), chunk, shard, pictures[0].causes or _legend(has_causes)
-        )
+        return cls(key, (count, height, width), 1, max(1, regions), chunk, shard, pictures[0].causes)
 
     @property
     def windows(self) -> int:
@@ -174,12 +172,6 @@ class Pack(msgspec.Struct, frozen=True, array_like=True):
             return array(table, dtype, self.chunk, names, "zstd", self.shard, attributes={"columns": _REGION_COLUMNS})
         legend = {"names": self.causes} if name == "causes" else {}
         return array(self.shape, dtype, chunk, "tyx", "repeats" if name == "pes" else "zstd", shard, attributes=legend)
-
-
-def _legend(has_causes: bool) -> tuple[str, ...]:  # SHIM: give the files their `causes`, and drop `has_causes`
-    from dask_sbc.store.migrate import FORMAT_2_CAUSES
-
-    return FORMAT_2_CAUSES if has_causes else ()
 
 
 class PackSlot(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -275,6 +267,3 @@ def erase_pictures(results: Folder, pack: Pack, used: Collection[int]) -> None:
 def _as_floats(table: np.ndarray) -> np.ndarray:
     """Convert a REGION or STEP table to a matrix. Every integer in them is exact as a float64."""
     return structured_to_unstructured(table, np.float64) if len(table) else np.zeros((0, len(_REGION_COLUMNS)))
-
-
-Packed = PackSlot  # FORWARD

@@ -84,7 +84,7 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
         if pack.layout == 1:
             from dask_sbc.store.migrate import WindowFiles  # it imports this module
 
-            return WindowFiles(*arguments)
+            return WindowFiles(*arguments, causes=pack.causes)
         return PackedFiles(*arguments, self.packed, causes=pack.causes)
 
     def find_events(self, files: ItemFiles, settings: Settings) -> list[Event]:
@@ -157,8 +157,6 @@ class ResultsManifest(WithFailures, msgspec.Struct):
     def status_counts(self) -> dict[RowStatus, int]:
         """The number of scored items of each status. No row is read for it."""
         return {RowStatus._make(tag): number for tag, number in self.scored.tally.items()}
-
-    standings = status_counts  # SHIM: use status_counts
 
     def scored_with(self, wanted: Callable[[RowStatus], bool]) -> Iterator[ResultRow]:
         return self.scored.having(lambda tag: wanted(RowStatus._make(tag)))
@@ -333,8 +331,3 @@ def _overlap(one: Event, other: Event) -> float:
     sizes = [prod(until - since for since, until in extent) for extent in extents]
     shared = prod(max(0, min(a[1], b[1]) - max(a[0], b[0])) for a, b in zip(*extents, strict=True))
     return shared / (sum(sizes) - shared) if 2 * shared >= min(sizes) > 0 else 0
-
-
-History = EventHistory  # FORWARD
-Notice = OutboxEntry  # FORWARD
-Forgotten = Tombstone  # FORWARD

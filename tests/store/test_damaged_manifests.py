@@ -17,7 +17,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
 from dask_sbc.store.manifest import _checksum
 from dask_sbc.store.masks import Masks
-from dask_sbc.store.shape_model import Fitting, read_prototypes
+from dask_sbc.store.shape_model import MixtureOptions
 from tests.support import synthetic
 from tests.support.reading import open_reference, origins_of
 
@@ -49,7 +49,7 @@ READERS = {
     "results of format 1": use_results,
     "results of format 2": use_results,
     "masks": lambda path: (Masks(path)[:2], origins_of(Masks(path))),
-    "model": lambda path: read_prototypes(Folder.at(path)),
+    "model": lambda path: sbc.WeightedBernoulliMixture.load(path).means_,
 }
 
 
@@ -62,7 +62,7 @@ def stores(tmp_path_factory, session_client):
         reference = sbc.fit(sbc.ingest(clips, folder / "corpus"), folder / "reference")
         sbc.score(np.concatenate([clips["1"], synthetic.clip(5)]), reference, folder / "results")
         ingest_masks([str(folder / "masks.npy")], str(folder / "masks"))
-        fit_shapes(str(folder / "masks"), str(folder / "model"), Fitting(2, "uniform", 1, 2, 0.1, 0))
+        fit_shapes(str(folder / "masks"), str(folder / "model"), MixtureOptions(2, "uniform", 1, 2, 0.1, 0))
     for version in 1, 2:
         shutil.copytree(
             Path(__file__).parents[1] / f"released/{version}/results-video", folder / f"results of format {version}"

@@ -5,10 +5,8 @@ with a camera fault, a runner, an accepted event, a failure and a forgotten file
 """
 
 import json
-import pickle
 import shutil
 import sys
-import warnings
 from pathlib import Path
 
 import dask.config
@@ -16,19 +14,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from skimage import data
-from sklearn.base import clone
-from sklearn.exceptions import InconsistentVersionWarning
 
 import dask_sbc as sbc
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.store.corpus import Corpus
-from dask_sbc.store.counts import Counts
+from dask_sbc.store.counts import CountTables
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
 from dask_sbc.store.masks import Masks
 from dask_sbc.store.reclaim import reclaim
-from dask_sbc.store.shape_model import Fitting
+from dask_sbc.store.shape_model import MixtureOptions
 from tests.support import synthetic
 from tests.support.reading import open_reference
 
@@ -78,7 +74,7 @@ def write(folder):
     sbc.count({"yard": yard()}, folder / "counts", lines=[(80, 0, 80, 60)], source_fps=10, view=False)
     np.save(folder / "masks.npy", masks())
     ingest_masks(folder / "masks.npy", folder / "masks")
-    fit_shapes(folder / "masks", folder / "model", Fitting(2, "uniform", 1, 20, 1e-3, 0))
+    fit_shapes(folder / "masks", folder / "model", MixtureOptions(2, "uniform", 1, 20, 1e-3, 0))
     (folder / "figures.json").write_text(json.dumps(figures, indent=1) + "\n")
     for unwanted in [*folder.glob("**/runs"), *folder.glob("**/leases"), *folder.glob("**/arrays")]:
         shutil.rmtree(unwanted)
@@ -121,7 +117,7 @@ def test_a_reference_whose_items_are_rows(tmp_path, client):
 
 
 def test_counts_and_their_model(tmp_path, client):
-    then = Counts(STORES / "2/counts")
+    then = CountTables(STORES / "2/counts")
     now = sbc.count({"yard": yard()}, tmp_path, model=STORES / "2/counts/model.zarr", source_fps=10, view=False)
     assert sorted(then.crossings.direction) == ["left", "right"] and describe(then.url)["tracks"] == 2
     pd.testing.assert_frame_equal(now.counts, then.counts)
@@ -169,19 +165,6 @@ def test_masks_and_their_model(stored):
     model = sbc.WeightedBernoulliMixture.load(stored / "model")
     np.testing.assert_allclose(model.weights_, 0.5)
     np.testing.assert_array_equal(model.means_[model.predict(masks())] > 0.5, masks())
-
-
-def test_a_pickled_estimator_loads_and_predicts_the_same(client):
-    """Release 0.1 fitted it to `masks`, and wrote the answers of its methods beside it."""
-    pickled = (STORES / "pickles/mixture-0.1.pickle").read_bytes()
-    assert b"dask_sbc.flows.estimator" in pickled
-    with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):  # of scikit-learn's version
-        model = pickle.loads(pickled)
-    assert type(model) is sbc.WeightedBernoulliMixture
-    with np.load(STORES / "pickles/mixture-0.1.npz") as released:
-        for method in "predict", "predict_proba", "score_samples", "code_length":
-            np.testing.assert_allclose(getattr(model, method)(released["masks"]), released[method], rtol=1e-6)
-        np.testing.assert_allclose(clone(model).fit(released["masks"]).means_, model.means_, rtol=1e-6)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,0 @@
-from dask_sbc.store.results_manifest import with_times  # noqa  # FORWARD
