@@ -19,8 +19,8 @@ import numpy as np
 from PIL import Image
 
 from dask_sbc.cluster.connect import sharing_a_cluster
-from dask_sbc.cluster.jobs import each
 from dask_sbc.cluster.runner import AllFailed, ItemPlan, Job, Subtask, raise_if_all_failed, run_job
+from dask_sbc.cluster.tasks import each
 from dask_sbc.counting.zones import FRAME, Line
 from dask_sbc.engine.counting import (
     BLOB,
@@ -37,8 +37,7 @@ from dask_sbc.engine.ignoring import has_other_aspect, read_mask
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError, attempt, counted
-from dask_sbc.flows.inputs.finding import Inputs
-from dask_sbc.flows.inputs.probing import check_names, renamed
+from dask_sbc.flows.inputs import Inputs, check_names, renamed_items
 from dask_sbc.flows.mixture.em import EMOptions, Partitions, fit_mixture
 from dask_sbc.imaging.background import is_other_view
 from dask_sbc.media.source import Location, Source, absolute_url
@@ -223,7 +222,7 @@ def _update(
             if row.key != row.detected.counted_key(areas) or not (folder / MOT).exists(row.mot)
         ]
         track(outdated)
-        for old in renamed(inputs.sources, manifest.counted):
+        for old in renamed_items(inputs.sources, manifest.counted):
             (folder / MOT).remove(manifest.counted.pop(old).mot)
         manifest.areas = areas
         write_count_tables(folder, manifest)

@@ -14,7 +14,7 @@ from dask_sbc.counting.zones import MAP_CELL, ActivitySummary, Line
 from dask_sbc.engine.counting import in_working_pixels
 from dask_sbc.flows.count import read_areas, updated_counts
 from dask_sbc.flows.frames import FrameReader
-from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.media.drawing import HeatScale, heat_overlay, label_colours
 from dask_sbc.media.source import Location
 from dask_sbc.report.site import Assets, Json, Site, remove_page, view_key

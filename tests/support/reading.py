@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from dask_sbc.engine.sources import FrameSelection, probe
-from dask_sbc.flows.inputs.finding import Reading, find_inputs
+from dask_sbc.flows.inputs import Reading, find_inputs
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reference import Reference, Snapshot
 

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.batching import batched_by_weight
-from dask_sbc.cluster.jobs import Work, each, map_items, submit
 from dask_sbc.cluster.run import Run
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, run_job, write_checkpoint
+from dask_sbc.cluster.tasks import Work, each, map_items, submit
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.inputs.finding import Inputs
+from dask_sbc.flows.inputs import Inputs
 from dask_sbc.media.source import Source
 from dask_sbc.shapes.packed import pack, unpack
 from dask_sbc.store.arrays import StoredArray

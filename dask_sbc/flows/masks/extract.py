@@ -15,7 +15,7 @@ from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.inputs.finding import STAGED, Inputs, Reading, ReadingOptions, Sources, find_inputs, flatten_sources
+from dask_sbc.flows.inputs import STAGED, Inputs, Reading, ReadingOptions, Sources, find_inputs, flatten_sources
 from dask_sbc.flows.masks.collection import MaskReader, MasksRequest, MaskStream, check_shape, write_masks
 from dask_sbc.imaging.background import colour_distance, interior_blobs, temporal_quantile
 from dask_sbc.media.pixels import to_bytes

@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_sbc.cluster.runner import Job
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.flows.inputs.finding import Inputs, foreign_arrays
+from dask_sbc.flows.inputs import Inputs, foreign_arrays
 from dask_sbc.flows.masks.collection import MAX_GRID, MaskReader, MasksRequest, MaskStream, check_shape, write_masks
 from dask_sbc.media.arrays import ARRAY_ERRORS, open_array
 from dask_sbc.media.listing import IMAGE_SUFFIXES, Entry, list_entries, once_each

@@ -23,8 +23,7 @@ from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
 from dask_sbc.cluster.connect import current_client
-from dask_sbc.cluster.jobs import result_of
-from dask_sbc.cluster.task import Task
+from dask_sbc.cluster.tasks import VersionedTask, result_of
 from dask_sbc.errors import SbcError
 from dask_sbc.media.arrays import open_array, path_of
 from dask_sbc.media.masks import binary
@@ -113,7 +112,7 @@ class Partitions:
 
 def _task(name: str, function: Callable[..., Any], *arguments: Any) -> Delayed:
     key = f"sbc-{name}-{uuid.uuid4().hex}"
-    task: Delayed = dask.delayed(Task(function))(*arguments, dask_key_name=key)
+    task: Delayed = dask.delayed(VersionedTask(function))(*arguments, dask_key_name=key)
     return task
 
 

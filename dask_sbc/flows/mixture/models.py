@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 from sklearn.utils import check_random_state
 
-from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.cluster.run import Run, record_idle_run, running
+from dask_sbc.cluster.tasks import each, map_items
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.mixture.em import NOT_CONVERGED, EMOptions, EMState, Partitions, choose_components, fit_mixture
 from dask_sbc.media.drawing import chart, grey_panel, montage
