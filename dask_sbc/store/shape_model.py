@@ -11,7 +11,7 @@ from dask_sbc.store.arrays import load_arrays, save_arrays
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.masks import shape_text
-from dask_sbc.store.records import Positive
+from dask_sbc.store.records import Key, Positive
 from dask_sbc.store.writer import Writer
 
 ARRAYS = "weights", "means", "pixel_weights"
@@ -39,7 +39,7 @@ class MixtureSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     estimator from an earlier release's pickle.
     """
 
-    key: str
+    key: Key
     options: MixtureOptions = msgspec.field(name="fitting")
     masks: Positive | None
     shape: tuple[Positive, ...]

@@ -14,7 +14,7 @@ from dask_sbc.errors import SbcError, blaming
 from dask_sbc.flows.inputs import Inputs, foreign_arrays
 from dask_sbc.flows.masks.collection import MAX_GRID, MaskReader, MasksRequest, MaskStream, check_shape, write_masks
 from dask_sbc.media.arrays import ARRAY_ERRORS, open_array
-from dask_sbc.media.listing import IMAGE_SUFFIXES, Entry, list_entries, once_each
+from dask_sbc.media.listing import IMAGE_SUFFIXES, FileEntry, list_entries, without_repeats
 from dask_sbc.media.masks import archive_rows, archive_shapes, binary, read_pages
 from dask_sbc.media.source import Location, Source, absolute_url
 from dask_sbc.shapes.grid import bounding_box, centre
@@ -109,8 +109,8 @@ def ingest_masks(
     return write_masks(request, Folder.at(output), overwrite)
 
 
-def _entries(sources: list[Any], root: Location | None) -> list[Entry]:
-    entries: list[Entry] = []
+def _entries(sources: list[Any], root: Location | None) -> list[FileEntry]:
+    entries: list[FileEntry] = []
     for source in sources:
         for found in list_entries(absolute_url(source), None if root is None else absolute_url(root), _SUFFIXES):
             if found.is_zarr and kind_of(Folder(found.url)) is not None:
@@ -118,8 +118,8 @@ def _entries(sources: list[Any], root: Location | None) -> list[Entry]:
                 entries += foreign_arrays(found) if found.url == absolute_url(source) else []
             else:
                 entries += foreign_arrays(found) if found.is_zarr else [found]
-    by_name: dict[str, Entry] = {}
-    for entry in once_each(entries):
+    by_name: dict[str, FileEntry] = {}
+    for entry in without_repeats(entries):
         if (other := by_name.setdefault(entry.name, entry)).url != entry.url:
             raise SbcError(f"{other.url} and {entry.url} are both named {entry.name}; tell them apart with --root")
     if not by_name:
