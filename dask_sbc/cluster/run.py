@@ -17,14 +17,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from dask_sbc.cluster.connect import connect, is_temporary, sharing_a_cluster
-from dask_sbc.cluster.metrics import (
-    TOPIC,
-    Metrics,
-    format_duration,
-    record_file,
-    recording,
-    setting_outcome,
-)
+from dask_sbc.cluster.metrics import TOPIC, Metrics, format_duration, record_file, recording, setting_outcome
 from dask_sbc.cluster.workers import check_workers
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import Folder
@@ -102,11 +95,13 @@ class Run:
         )
 
     def fail(self, message: str) -> None:
+        """Count and log a failed item."""
         self.metrics.items_failed += 1
         self.metrics.latest_failures = (message, *self.metrics.latest_failures)[:_LATEST]
         logger.error("%s", message)
 
     def flag(self, name: str, score: float) -> None:
+        """Count a flagged item."""
         self.metrics.items_flagged += 1
         self.metrics.latest_flagged = ((name, score), *self.metrics.latest_flagged)[:_LATEST]
 
@@ -143,7 +138,7 @@ class Run:
             self._show_progress()
             if self._bar.disable and time.monotonic() - logged >= _LOG_SECONDS:
                 logged = time.monotonic()
-                logger.info("%s", self._line())
+                logger.info("%s", self._log_line())
             self._publish()
         self._publish()
 
@@ -153,7 +148,7 @@ class Run:
             with suppress(Exception):  # a lost scheduler is reported by the work itself
                 self.client.log_event(TOPIC, message)
 
-    def _line(self) -> str:
+    def _log_line(self) -> str:
         now = self.metrics.snapshot()
         parts = [
             f"{now['stage'] or now['command']}: {now['progress']:.0%}",
@@ -194,12 +189,8 @@ def on_cluster(metrics: Metrics, sees: Sequence[str]) -> Iterator[Run]:
     with ExitStack() as stack:
         client = stack.enter_context(connect())
         stack.enter_context(span(f"sbc {metrics.command}"))
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeRemainingColumn(),
-        )
+        label = TextColumn("{task.description}", markup=False)
+        columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
         console = Console(stderr=True, force_jupyter=False)
         bar = Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
         run = Run(metrics, client, bar if bar.disable else stack.enter_context(bar))

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import islice, tee
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -38,6 +38,10 @@ T = TypeVar("T")
 DEFERRED = "%s: is still being written, and is left for the next run"
 _IMAGES_PER_PROBE = 64
 _CACHED_LISTINGS = 256
+
+
+class AllFailed(SbcError):
+    """No source of a command could be used."""
 
 
 class JobInputs(Protocol):
@@ -93,6 +97,8 @@ class _ActiveItem:
 
 
 class _Submitted(NamedTuple):
+    """A subtask with its item, and its position among that item's subtasks."""
+
     owner: _ActiveItem
     number: int
     subtask: Subtask
@@ -118,16 +124,18 @@ class Job:
         self._due = {source.name: source for source in sources}
         self._active: dict[str, _ActiveItem] = {}
         self._obsolete: list[Folder] = []
+        self._run: Run | None = None
         self._is_quiet = False
 
-    @cached_property
+    @property
     def run(self) -> Run:
         """The cluster and the progress display. They start on first use, so a job with nothing to do needs neither."""
-        return self._start()
+        self._run = self._run or self._start()
+        return self._run
 
     @property
     def has_started(self) -> bool:
-        return "run" in vars(self)
+        return self._run is not None
 
     def subjob(self, sources: list[Source], *, quiet: bool = False) -> "Job":
         """A job on other sources, such as a reference's, that shares this run and has its own `failed`.
@@ -253,7 +261,7 @@ class Job:
             self._obsolete.append(obsolete)
 
     def fail(self, source: Source, error: SbcError) -> None:
-        """Record an item's first failure, and drop its remaining subtasks."""
+        """Drop an item's remaining subtasks, and record its first failure unless its file is still growing."""
         item = self._active.pop(source.name, None)
         for subtask in item.running.values() if item else ():
             self.run.untrack(subtask.progress)
@@ -301,9 +309,9 @@ def run_job(
     inputs
         The sources. Arrays in memory are staged when the cluster starts.
     output
-        The writer of a store whose manifest is a `WithFailures`. It is committed however the block ends, and files
-        that are still being written are left for its next run.
-        Or the CSV file that the command will write, or None. There is no next run then, so such files fail.
+        The writer of a store whose manifest is a `WithFailures`: it is committed however the block ends, and files
+        that are still being written are left for its next run. For a command without a store, the CSV file that it
+        will write, or None: such files then fail, since a table without their rows would read as "no match".
     is_current
         Whether the store holds a source's result already.
     settings
@@ -341,11 +349,8 @@ def run_job(
     raise_if_all_failed([*inputs.sources, *unsettled], job.failed)
 
 
-class AllFailed(SbcError):
-    """No source of a command could be used."""
-
-
 def raise_if_all_failed(sources: Sequence[Source], failed: Mapping[str, str]) -> None:
+    """Raise `AllFailed` with the first source's cause, if `failed` has a cause for every source."""
     if sources and all(source.name in failed for source in sources):
         first = failed[sources[0].name]
         raise AllFailed(first if len(sources) == 1 else f"none of the {len(sources)} sources could be used: {first}")

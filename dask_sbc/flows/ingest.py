@@ -13,7 +13,7 @@ from dask_sbc.cluster.tasks import each
 from dask_sbc.config import setting
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.inputs import STAGED, Reading, ReadingOptions, Sources, check_names, find_inputs, renamed_items
 from dask_sbc.media.source import Location, Source
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk, write_groups
@@ -129,23 +129,19 @@ def _subtasks(probed: ProbedSource, volume: Folder, side: int) -> Iterator[Subta
 
 def _decode(frame_run: _FrameRun) -> SbcError | None:
     """Decode and write a run of frames. An error in the source is returned, and an error in writing is raised."""
-    frames, pixels = frame_run.selection.read(), None
-    for start in range(frame_run.start, frame_run.start + len(frame_run.selection.marks), frame_run.rows):
-        try:
-            chunk = list(islice(frames, frame_run.rows))
-            if len({frame.dtype for frame in chunk} | ({pixels.dtype} if pixels else set())) > 1:
-                raise SbcError(
-                    f"{frame_run.selection.source.url}: mixes frames of 8 and 16 bits; convert them to one depth"
-                )
-        except SbcError as error:
-            return SbcError(str(error))
-        pixels = StoredArray(
-            frame_run.volume / "pixels", frame_run.shape, chunk[0].dtype, frame_run.rows, tuple("tyxc")
-        )
+    selection, volume, shape, rows, first, checkpoint = frame_run
+    frames, dtypes = selection.read(), set()
+    for start in range(first, first + len(selection.marks), rows):
+        if isinstance(chunk := attempt(list[np.ndarray], islice(frames, rows)), SbcError):
+            return chunk
+        dtypes |= {frame.dtype for frame in chunk}
+        if len(dtypes) > 1:
+            return SbcError(f"{selection.source.url}: mixes frames of 8 and 16 bits; convert them to one depth")
+        pixels = StoredArray(volume / "pixels", shape, chunk[0].dtype, rows, tuple("tyxc"))
         pixels.write_rows(start, np.stack(chunk))
         if start == 0:
-            write_groups(frame_run.volume)
+            write_groups(volume)
             pixels.write_metadata()
-    if frame_run.checkpoint:
-        frame_run.checkpoint.write("", b"")
+    if checkpoint:
+        checkpoint.write("", b"")
     return None

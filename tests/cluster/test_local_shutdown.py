@@ -1,4 +1,4 @@
-"""A local cluster closes without a word, whatever its dashboard is in the middle of."""
+"""A local cluster logs nothing when it closes, even while its dashboard is serving a page."""
 
 import asyncio
 import logging

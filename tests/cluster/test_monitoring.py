@@ -95,7 +95,7 @@ def test_a_record_that_cannot_be_written_costs_only_a_warning(client, tmp_path, 
     assert run.metrics.outcome == "done" and "record is not up to date" in caplog.text
 
 
-def test_figures_are_published_by_the_clock_and_not_for_each_step(client, monkeypatch):
+def test_metrics_are_published_at_an_interval_and_not_for_each_step(client, monkeypatch):
     monkeypatch.setattr(run_module, "_PUBLISH_SECONDS", 3600)
     with running("score") as run:
         run.begin("Composing", 500)
@@ -116,7 +116,7 @@ def test_without_a_terminal_there_are_log_lines(client, monkeypatch, caplog):
     assert " frames/s, 0:" in caplog.messages[-1] and caplog.messages[-1].endswith(" left")
 
 
-def test_rates_follow_from_the_figures(monkeypatch):
+def test_rates_follow_from_the_counters(monkeypatch):
     metrics = Metrics("score", started=0, stage_started=60, done=1, total=4, frames=500)
     with monkeypatch.context() as patch:
         patch.setattr("dask_sbc.cluster.metrics.time", type("Clock", (), {"time": lambda: 100}))

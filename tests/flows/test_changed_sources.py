@@ -1,4 +1,4 @@
-"""Sources that change, move, look alike from outside or are broken: each is taken for what it holds."""
+"""Sources that change, move, share a size and time, or are broken: each is identified by its content."""
 
 import json
 import os

@@ -10,8 +10,7 @@ import pytest
 import dask_sbc as sbc
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.flows.mixture.models import fit_shapes
-from dask_sbc.store.folder import Folder
-from dask_sbc.store.shape_model import MixtureOptions, read_prototypes
+from dask_sbc.store.shape_model import MixtureOptions
 from tests.support import stores, synthetic
 
 RUNS = {
@@ -117,12 +116,12 @@ def test_overwriting_mends_masks_and_shape_models(tmp_path):
     np.save("masks.npy", masks := np.random.default_rng(0).random((20, 6, 6)) > 0.5)
     ingest_masks("masks.npy", "masks")
     fit_shapes("masks", "model", fitting := MixtureOptions(2, "uniform", 1, 2, 0.1, 0))
-    means = read_prototypes(Folder.at("model"))[1]
+    means = sbc.WeightedBernoulliMixture.load("model").means_
     for chunk in *tmp_path.glob("masks/masks/c.*"), *tmp_path.glob("model/means/c.*"):
         chunk.unlink()
     np.testing.assert_array_equal(ingest_masks("masks.npy", "masks", overwrite=True)[:], masks)
     fit_shapes("masks", "model", fitting, overwrite=True)
-    np.testing.assert_array_equal(read_prototypes(Folder.at("model"))[1], means)
+    np.testing.assert_array_equal(sbc.WeightedBernoulliMixture.load("model").means_, means)
 
 
 def test_overwriting_forgets_the_false_alarm_rate():

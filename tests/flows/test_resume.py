@@ -8,7 +8,7 @@ import dask.config
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.errors import SbcError
+from dask_sbc import SbcError
 from dask_sbc.media import videos
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import reclaim

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.errors import SbcError
+from dask_sbc import SbcError
 from dask_sbc.flows.reference import worker_cache
 from dask_sbc.store.arrays import load_arrays, save_arrays
 from dask_sbc.store.folder import Folder

@@ -1,4 +1,4 @@
-"""Processes that die, join and leave. A rerun gives the very bytes of an undisturbed run."""
+"""Processes that die, join and leave. A rerun gives the same bytes as an undisturbed run."""
 
 import os
 import shutil

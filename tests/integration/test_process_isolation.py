@@ -185,7 +185,7 @@ def test_overlapping_blas_limits(other):
 def test_a_library_that_is_loaded_later_is_limited_too():
     script = """
 import numpy, threadpoolctl
-from dask_sbc.blas import one_blas_thread
+from dask_sbc.process_state import one_blas_thread
 with one_blas_thread():
     import sklearn.cluster
     with one_blas_thread():

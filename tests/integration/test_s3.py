@@ -10,7 +10,7 @@ import s3fs
 import zarr
 
 import dask_sbc as sbc
-from dask_sbc.errors import SbcError
+from dask_sbc import SbcError
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import reclaim
 from dask_sbc.store.results_manifest import ResultsManifest

@@ -6,7 +6,7 @@ import time
 import dask.config
 import pytest
 
-from dask_sbc.errors import SbcError
+from dask_sbc import SbcError
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.results_manifest import ResultsManifest

@@ -139,9 +139,9 @@ def find_inputs(given: object, reading: Reading, output: Folder) -> Inputs:
             inputs.sources += [_with_name(source, name, len(found)) for source in found]
             continue
         _check_array(value, name or "array", reading)
-        token = _digest(value)
-        inputs.unstaged[url := output.child(f"{STAGED}/{token}")] = value
-        inputs.sources.append(Source(name or "array", "memory", url, token, reading.hints))
+        digest = _digest(value)
+        inputs.unstaged[url := output.child(f"{STAGED}/{digest}")] = value
+        inputs.sources.append(Source(name or "array", "memory", url, digest, reading.hints))
     inputs.sources = _distinct(join_frames(inputs.sources) if reading.frames else inputs.sources)
     fresh = _unsettled_urls(entries)
     inputs.unsettled = [source for source in inputs.sources if not fresh.isdisjoint((source.url, *source.parts))]
@@ -194,6 +194,7 @@ def _sources_at(url: str, entries: Iterable[Entry], reading: Reading) -> list[So
 
 
 def _with_name(source: Source, name: str | None, siblings: int) -> Source:
+    """Apply the key of a mapping: it names a lone source, and is a prefix for those of a folder."""
     if name is None:
         return source
     return replace(source, name=name if siblings == 1 else f"{name}/{source.name}")

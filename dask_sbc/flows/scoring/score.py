@@ -85,14 +85,14 @@ def score(  # type: ignore[misc]
     sources
         Files, folders, globs, arrays or a corpus, or a mapping from names to arrays.
     reference
-        A fitted reference or its path. Any other source is fitted on the way. With None, each part of an item is
+        A fitted reference or its path. Any other source is fitted first. With None, each part of an item is
         composed from the rest of that item.
     output
         The results to make or extend.
     shape_prior
-        A model from `dask-sbc shapes fit`, which prices the regions' shapes.
+        A model from `dask-sbc shapes fit`, under which the code lengths of the regions' shapes are computed.
     false_alarm_rate
-        The share of normal images or minutes that may be flagged, if not the reference's. Changing it searches
+        The share of normal images or minutes that may be flagged, if not the reference's. Changing it composes
         nothing again.
     threshold
         The score above which items are flagged, in place of the one that a false-alarm rate gives.
@@ -100,7 +100,7 @@ def score(  # type: ignore[misc]
         Discard these sources' results and score them anew, for instance after a file of theirs was lost, or after
         `forget`.
     mirror, size, fps, ignore
-        As in `fit`, for a reference that is fitted on the way and for None.
+        As in `fit`, for a reference that is not fitted yet, or is None.
     only_new
         Leave alone the items that were scored against an earlier state of the reference, or against another.
     name_time, time_zone
@@ -152,15 +152,15 @@ def score(  # type: ignore[misc]
         raise SbcError("--time-zone is the zone of the times in names, and needs --name-time")
     pattern = None if name_time is None else NameTime(name_time, time_zone)
     update = _UpdateOptions(again, only_new, pattern, None if notify is None else Webhook(notify))
-    how, top = Reading(**reading), Folder.at(output)
+    read_as, top = Reading(**reading), Folder.at(output)
 
     def score_into(
         folder: Folder, sources: Sources, reference: Reference | Sources | None, camera: str = ""
     ) -> Results:
         options = FitOptions.of(size, fps, mirror, camera_mask(camera, ignore) if camera else ignore)
-        inputs = find_inputs(sources, how, folder)
+        inputs = find_inputs(sources, read_as, folder)
         prior = None if shape_prior is None else Prior.read(Folder.at(shape_prior))
-        fitted = None if reference is None else open_or_fit(reference, how, options, folder / "reference")
+        fitted = None if reference is None else open_or_fit(reference, read_as, options, folder / "reference")
         with writing(folder, ResultsManifest()) as writer, sharing_a_cluster():
             check_names(inputs.sources, writer.manifest.scored, folder)
             provider: ReferenceProvider = FromItself(folder, options, threshold, prior)
@@ -183,7 +183,7 @@ def score(  # type: ignore[misc]
     references = None if reference is None else Folder.at(reference)
     if references is not None and not references.exists():
         raise SbcError(f"{references}: no such file or folder")
-    cameras = find_cameras(sources, how.root, top, *filter(None, [references]))
+    cameras = find_cameras(sources, read_as.root, top, *filter(None, [references]))
     return for_each_camera(
         cameras,
         lambda name: score_into(top / name, cameras[name].url, references.child(name) if references else None, name),
