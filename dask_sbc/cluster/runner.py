@@ -380,9 +380,9 @@ def probe_all(run: Run, sources: Iterable[Source], fail: Fail) -> Iterator[Probe
         blame=attrgetter("url"),
         on_error=fail,
     ):
-        if probed.probe.doubt not in logged:  # once, however many sources share it
-            logged.add(probed.probe.doubt)
-            logger.warning("%s: %s", source.name, probed.probe.doubt)
+        if probed.probe.warning not in logged:  # once, however many sources share it
+            logged.add(probed.probe.warning)
+            logger.warning("%s: %s", source.name, probed.probe.warning)
         if probed.probe.loss:
             logger.warning("%s: %s", source.name, probed.probe.loss)
         yield probed

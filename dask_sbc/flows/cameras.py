@@ -7,9 +7,8 @@ from typing import TypeVar
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.errors import SbcError, blaming, counted
 from dask_sbc.flows.inputs import flatten_sources
-from dask_sbc.media.listing import MEDIA_SUFFIXES
+from dask_sbc.media.listing import MEDIA_SUFFIXES, FolderWalker
 from dask_sbc.media.source import Location, filesystem
-from dask_sbc.media.walking import Walker
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of
 
@@ -42,7 +41,7 @@ def find_cameras(sources: object, root: Location | None, *parents: Folder) -> di
     with blaming(top, "be listed", OSError):
         if not fs.isdir(path):
             raise SbcError(f"{top}: is no folder, and --per-folder needs one")
-        folders, files = Walker(fs).first_level(path)
+        folders, files = FolderWalker(fs).first_level(path)
     names = [name for name in folders if not any(f"{p.url}/".startswith(f"{top.child(name)}/") for p in parents)]
     if not names:
         raise SbcError(f"{top}: holds no folders, and --per-folder needs one for each camera")

@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import arrays
-from dask_sbc.media.source import Hints, Probe, Source, numbered
+from dask_sbc.media.source import Hints, Probe, Source, numbered_marks
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
@@ -97,7 +97,7 @@ def probe_volume(volume: Folder) -> Probe:
     stored_side = min(StoredArray.open(volume / "pixels").shape[1:3])
     loss = volume.read(_LOSS).decode(errors="replace") if is_clip and volume.exists(_LOSS) else ""
     return Probe(
-        (height, width), bool(is_clip), times if len(times) else None, numbered(frames), None, stored_side, loss
+        (height, width), bool(is_clip), times if len(times) else None, numbered_marks(frames), None, stored_side, loss
     )
 
 

@@ -15,8 +15,7 @@ import zarr
 import dask_sbc as sbc
 from dask_sbc.flows.masks.extract import extract_masks
 from dask_sbc.flows.reference import fit as fitting
-from dask_sbc.media.digests import content_digest
-from dask_sbc.media.source import Source
+from dask_sbc.media.source import Source, content_digest
 from dask_sbc.store.reference import snapshot_of
 from tests.conftest import worker_processes
 from tests.support import synthetic

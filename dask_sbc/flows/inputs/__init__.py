@@ -16,17 +16,15 @@ from dask_sbc.config import setting
 from dask_sbc.engine.arrays import hints_of
 from dask_sbc.engine.sources import Fail
 from dask_sbc.errors import SbcError
-from dask_sbc.media.arrays import array_paths, checked_extent, path_of
-from dask_sbc.media.axes import find_axes
-from dask_sbc.media.digests import content_digest
+from dask_sbc.media.arrays import array_paths, checked_extent, find_axes, path_of
 from dask_sbc.media.listing import (
     MEDIA_SUFFIXES,
-    Entry,
+    FileEntry,
     join_frames,
     list_entries,
     media_source,
-    once_each,
     revision_of,
+    without_repeats,
 )
 from dask_sbc.media.source import (
     MAX_NAME_LENGTH,
@@ -35,6 +33,7 @@ from dask_sbc.media.source import (
     Source,
     absolute_url,
     check_chunks,
+    content_digest,
     is_named_by_path,
     names_by_path,
 )
@@ -167,13 +166,13 @@ def flatten_sources(given: object) -> Iterator[tuple[str | None, Any]]:
         raise SbcError(f"a source must be a path, an array, or a list or mapping of them, not {type(given).__name__}")
 
 
-def foreign_arrays(entry: Entry) -> list[Entry]:
+def foreign_arrays(entry: FileEntry) -> list[FileEntry]:
     """The arrays of a zarr store that another tool wrote."""
     paths = array_paths(entry.url)
-    return [Entry(entry.name + path, entry.url + path, revision_of(entry.url + path), True) for path in paths]
+    return [FileEntry(entry.name + path, entry.url + path, revision_of(entry.url + path), True) for path in paths]
 
 
-def _sources_at(url: str, entries: Iterable[Entry], reading: Reading) -> list[Source]:
+def _sources_at(url: str, entries: Iterable[FileEntry], reading: Reading) -> list[Source]:
     """The sources among the entries that were listed at `url`."""
     sources = []
     for entry in entries:
@@ -203,7 +202,7 @@ def _with_name(source: Source, name: str | None, siblings: int) -> Source:
 def _distinct(sources: list[Source]) -> list[Source]:
     """Each source once, sorted by name. Raises if a name is invalid or belongs to two sources."""
     by_name: dict[str, Source] = {}
-    for source in once_each(sources):
+    for source in without_repeats(sources):
         if not 0 < len(source.name) <= MAX_NAME_LENGTH:
             raise SbcError(f"{source.name[:60]!r}: a name must have 1 to {MAX_NAME_LENGTH} characters")
         other = by_name.setdefault(source.name, source)
@@ -255,7 +254,7 @@ def _stage(folder: Folder, array: Any) -> None:
     stored.write_metadata()
 
 
-def _unsettled_urls(entries: Sequence[Entry]) -> set[str]:
+def _unsettled_urls(entries: Sequence[FileEntry]) -> set[str]:
     """The URLs of files that were modified within the last `sbc.settle`.
 
     If that time is short, wait for it to pass and return only the files that changed meanwhile.

@@ -19,8 +19,7 @@ from dask_sbc.flows.reference.fit import open_or_fit
 from dask_sbc.flows.scoring.composing import compose_sources, result_key
 from dask_sbc.flows.scoring.events import add_events, set_threshold
 from dask_sbc.flows.scoring.providers import FromItself, FromReference, Prior, ReferenceProvider
-from dask_sbc.media.digests import content_digest
-from dask_sbc.media.source import Location, Source, names_by_path
+from dask_sbc.media.source import Location, Source, content_digest, names_by_path
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.parts import PARTS
