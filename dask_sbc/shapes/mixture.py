@@ -33,7 +33,7 @@ class Mixture:
 
         Returns
         -------
-        Projection
+        LinearMap
             A linear function from n packed masks to (n, K) values in nats.
 
         Examples
@@ -95,7 +95,7 @@ def posterior(words: np.ndarray, log_joint: LinearMap) -> tuple[np.ndarray, np.n
     ----------
     words : (ceil(D / 64), n) ndarray of uint64
         Packed masks.
-    log_joint : Projection
+    log_joint : LinearMap
         From `Mixture.log_joint`.
 
     Returns
@@ -126,7 +126,7 @@ def expect(words: np.ndarray, log_joint: LinearMap) -> SufficientStatistics:
 
     Returns
     -------
-    Statistics
+    SufficientStatistics
         N_k (K,), S_kd (K, D rounded up to 64) and the log-likelihood. Those of several partitions add up.
 
     Examples
@@ -146,7 +146,7 @@ def maximise(statistics: SufficientStatistics, pixel_weights: np.ndarray) -> Mix
 
     Parameters
     ----------
-    statistics : Statistics
+    statistics : SufficientStatistics
         Summed over all masks.
     pixel_weights : (D,) ndarray
         Only passed on: v multiplies the whole of a pixel's term, so it cancels here.
@@ -157,7 +157,7 @@ def maximise(statistics: SufficientStatistics, pixel_weights: np.ndarray) -> Mix
 
     Examples
     --------
-    >>> four_masks = Statistics(np.array([4 * FIXED_ONE]), np.array([[2 * FIXED_ONE, 0]]), 0)
+    >>> four_masks = SufficientStatistics(np.array([4 * FIXED_ONE]), np.array([[2 * FIXED_ONE, 0]]), 0)
     >>> maximise(four_masks, np.ones(2)).means.round(3)
     array([[0.5  , 0.024]])
     """
