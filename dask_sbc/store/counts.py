@@ -230,6 +230,3 @@ def counting_model_facts(folder: Folder, manifest: CountingModelManifest) -> dic
         "prototypes": len(CountingModel.read(folder).figures.weights),
         "lone figures": manifest.lone,
     }
-
-
-Counts = CountTables  # FORWARD
