@@ -80,10 +80,6 @@ class Probe(NamedTuple):
         return self.reduced_side or min(self.size)
 
     @property
-    def doubt(self) -> str | None:  # SHIM: use warning
-        return self.warning
-
-    @property
     def frames(self) -> int:
         return len(self.marks)
 
