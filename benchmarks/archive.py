@@ -58,35 +58,35 @@ def cluster(data: Path, scratch: Path) -> Iterator[str]:
 
 def _excerpts(data: Path) -> dict[str, np.ndarray]:
     """Ten distinct 16-frame excerpts of each Weizmann clip, each with its own start, crop and side."""
-    rng, selections = np.random.default_rng(0), {}
+    rng, excerpts = np.random.default_rng(0), {}
     for path in weizmann.clips(data):
         with av.open(path) as container:
             frames = np.stack([frame.to_ndarray(format="gray") for frame in container.decode(video=0)])
         for number, start in enumerate(np.linspace(0, len(frames) - 16, 10).astype(int)):
             y, x = rng.integers(16, size=2)
-            selections[f"{path.stem}/{number}"] = frames[start : start + 16, y : y + 128, x : x + 160][
+            excerpts[f"{path.stem}/{number}"] = frames[start : start + 16, y : y + 128, x : x + 160][
                 ..., :: (-1) ** number
             ]
-    return selections
+    return excerpts
 
 
 def rank_scaling(data: Path, scratch: Path) -> Iterator[str]:
     """The queries are of a person whom the reference lacks, so that no match is a near copy."""
-    selections = _excerpts(data)
-    held = sorted(name for name in selections if not name.startswith("daria"))
-    queries = {name: selections[name] for name in sorted(selections.keys() - held)[::2]}
+    excerpts = _excerpts(data)
+    stored = sorted(name for name in excerpts if not name.startswith("daria"))
+    queries = {name: excerpts[name] for name in sorted(excerpts.keys() - stored)[::2]}
     seconds = []
     with connect():
-        for size, names in enumerate((held[::10], held)):
-            reference = sbc.fit({name: selections[name] for name in names}, scratch / f"{size}.zarr")
+        for size, names in enumerate((stored[::10], stored)):
+            reference = sbc.fit({name: excerpts[name] for name in names}, scratch / f"{size}.zarr")
             sbc.rank(dict(list(queries.items())[:1]), reference)
             began = time.process_time()
             ranks = sbc.rank(queries, reference)
             seconds.append(time.process_time() - began)
-        yield f"{len(held)} items against {len(held[::10])}: {seconds[1] / seconds[0]:.2f}x the CPU time for each query"
-        every = sbc.rank(queries, reference, top=1, shortlist=len(held))
+        yield f"{len(stored)} items against {len(stored[::10])}: {seconds[1] / seconds[0]:.2f}x the CPU time a query"
+        every = sbc.rank(queries, reference, top=1, shortlist=len(stored))
     same = (ranks[ranks["rank"] == 1].reference.to_numpy() == every.reference.to_numpy()).sum()
-    yield f"the same best match as composing all {len(held)} pairs for {same} of {len(queries)} queries"
+    yield f"the same best match as composing all {len(stored)} pairs for {same} of {len(queries)} queries"
 
 
 def append(data: Path, scratch: Path) -> Iterator[str]:

@@ -24,7 +24,8 @@ _SEEDS = 1, 2
 _TINY = 1e-3  # bits, so that every look-alike that is fitted at all has a row
 
 
-def _judge(spans: pd.DataFrame, copies: Sequence[splices.Copy]) -> str:
+def _span_accuracy(spans: pd.DataFrame, copies: Sequence[splices.Copy]) -> str:
+    """Count the planted copies that have a row within 0.2 s and with an IoU of 0.7, and the other rows."""
     true, found = set(), 0
     for copy in copies:
         rows = spans[(spans["query"] == copy.query) & (spans.reference.str.removeprefix("twin-") == copy.reference)]
@@ -48,17 +49,17 @@ def reuse(data: Path, scratch: Path, repeated: bool = False, **edits: bool) -> I
         copies += [copy._replace(query=f"{seed}/{copy.query}") for copy in splices.make(data, folder, seed, **edits)]
         if repeated:
             splices.repeat_a_third(folder)
-        held, queries, table = folder / "reference", folder / "queries", folder / "spans.csv"
-        seconds[0] += sbc_command("reuse", queries, "--reference", held, "-o", table, "--no-view").cpu
+        archive, queries, table = folder / "reference", folder / "queries", folder / "spans.csv"
+        seconds[0] += sbc_command("reuse", queries, "--reference", archive, "-o", table, "--no-view").cpu
         ours.append(pd.read_csv(table).assign(query=lambda rows, seed=seed: f"{seed}/" + rows["query"]))
         for distance, tables in theirs.items():
-            usage = measure(peers.python("pdq"), Path(__file__).with_name("run_pdq.py"), held, queries, distance)
+            usage = measure(peers.python("pdq"), Path(__file__).with_name("run_pdq.py"), archive, queries, distance)
             rows = pd.read_csv(io.StringIO(usage.output), comment="#")
             tables.append(rows.assign(query=f"{seed}/" + rows["query"]).drop(columns="evidence", errors="ignore"))
             seconds[1] += usage.cpu / len(theirs)
-    yield f"{_judge(pd.concat(ours, ignore_index=True), copies)}; {seconds[0] / seconds[1]:.1f}x PDQ's CPU time"
+    yield f"{_span_accuracy(pd.concat(ours, ignore_index=True), copies)}; {seconds[0] / seconds[1]:.1f}x PDQ's CPU time"
     for distance, tables in theirs.items():
-        yield f"PDQ within {distance} bits: {_judge(pd.concat(tables, ignore_index=True), copies)}"
+        yield f"PDQ within {distance} bits: {_span_accuracy(pd.concat(tables, ignore_index=True), copies)}"
     yield f"CPU seconds: {seconds[0]:.0f} against {seconds[1]:.0f}"
 
 
@@ -66,11 +67,11 @@ def files_gone(data: Path, scratch: Path) -> Iterator[str]:
     copies = splices.make(data, scratch, _SEEDS[-1])
     reference = sbc.fit(scratch / "reference", scratch / "ref.zarr")
     shutil.rmtree(scratch / "reference")
-    yield _judge(sbc.reuse(scratch / "queries", reference), copies)
+    yield _span_accuracy(sbc.reuse(scratch / "queries", reference), copies)
 
 
 def look_alikes(data: Path, scratch: Path) -> Iterator[str]:
-    """Each take is sought among the other takes of its camera, also as a mirror image. No row is a copy."""
+    """Each take is searched for among the other takes of its camera, also as a mirror image. No row is a copy."""
     cameras = [weizmann.clips(data), sorted((data / "ped2/clips").iterdir())]
     cameras += [sorted(scene.glob("*/*.mp4")) for scene in sorted((data / "umn").glob("scene*"))]
     with connect():
@@ -82,7 +83,7 @@ def look_alikes(data: Path, scratch: Path) -> Iterator[str]:
     yield f"{(evidence >= MIN_EVIDENCE).sum()} false spans; the best look-alike has {max(evidence, default=0):.0f} bits"
 
 
-def _judge_groups(items: Sequence[Path], originals: Mapping[Path, Path]) -> str:
+def _group_accuracy(items: Sequence[Path], originals: Mapping[Path, Path]) -> str:
     groups = sbc.duplicates({str(path): path for path in (*items, *originals)})
     pairs = {frozenset(map(Path, pair)) for _, names in groups.groupby("group").item for pair in combinations(names, 2)}
     missed = [twin.stem.split("-")[0] for twin, path in originals.items() if frozenset((twin, path)) not in pairs]
@@ -94,22 +95,22 @@ def _judge_groups(items: Sequence[Path], originals: Mapping[Path, Path]) -> str:
 
 def duplicate_clips(data: Path, scratch: Path) -> Iterator[str]:
     for seed in _SEEDS:
-        yield _judge_groups(weizmann.clips(data), twins.of_clips(data, scratch / str(seed), seed))
+        yield _group_accuracy(weizmann.clips(data), twins.of_clips(data, scratch / str(seed), seed))
 
 
 def duplicate_pictures(data: Path, scratch: Path) -> Iterator[str]:
     with connect():
         for name, folder in inspection.SETS.items():
             paths = sorted((data / folder).glob("train/good/*"))
-            yield f"{name}: {_judge_groups(paths, twins.of_pictures(paths, scratch / name, _SEEDS[-1]))}"
+            yield f"{name}: {_group_accuracy(paths, twins.of_pictures(paths, scratch / name, _SEEDS[-1]))}"
 
 
 def _unlike_clips(data: Path, count: int) -> Iterator[Clip]:
-    """Clips of which none is a copy of another: a Weizmann clip, cropped, at a slant of its own."""
+    """Clips of which none is a copy of another: a Weizmann clip, cropped, with a shear of its own."""
     rng, clips = np.random.default_rng(0), [read(path, path.stem) for path in weizmann.clips(data)]
     for number in range(count):
-        clip, slant = clips[number % len(clips)], 0.15 * (number // len(clips) - 5)
-        shear, offset = [[1, 0], [slant, 1]], (0, -72 * slant)
+        clip, slope = clips[number % len(clips)], 0.15 * (number // len(clips) - 5)
+        shear, offset = [[1, 0], [slope, 1]], (0, -72 * slope)
         grey = [affine_transform(frame[..., 1], shear, offset, order=1, mode="mirror") for frame in clip.frames[:40]]
         frames = np.stack(grey)[:, *crop(grey[0], rng), None].repeat(3, axis=-1)
         yield Clip(f"{number}.mp4", clip.fps, list(frames))

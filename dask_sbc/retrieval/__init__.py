@@ -1,1 +1,1 @@
-"""Similarity between items, shortlists, and copied spans."""
+"""Retrieval: the similarity of items, shortlists, clusters and copy detection."""

@@ -1,4 +1,4 @@
-"""Spectral clustering of a sparse graph, in which each item is linked to those that are most like it."""
+"""Spectral clustering of the items' nearest-neighbour graph."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,14 +9,14 @@ from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import eigsh
 
 ALONE = -1
-"""The cluster of an item that is like no other."""
+"""The cluster label of an item that resembles no other."""
 _NEIGHBOURS = 10
-_MOST_CLUSTERS = 50
+_MAX_CLUSTERS = 50
 _DENSE_ITEMS = 1000
 
 
 class Link(NamedTuple):
-    """How alike two items are, as found with `item` as the query. The similarity is positive."""
+    """An edge of the graph: the positive similarity of two items, measured with `item` as the query."""
 
     item: int
     other: int
@@ -24,14 +24,14 @@ class Link(NamedTuple):
 
 
 def find_clusters(count: int, links: Sequence[Link], k: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Group `count` items into `k` clusters, or into as many as stand apart.
+    """Group `count` items into `k` clusters, or by default into as many as the eigengap suggests.
 
     Returns
     -------
     labels : (count,) ndarray of int
         From 0, the largest cluster first. An item without links is ALONE, unless it is needed to make up `k`.
     typicality : (count,) ndarray
-        The weight of an item's links within its cluster, as a share of the highest there. It is 0 for ALONE.
+        The weight of an item's links within its cluster, relative to the highest in that cluster. It is 0 for ALONE.
 
     Examples
     --------
@@ -43,28 +43,28 @@ def find_clusters(count: int, links: Sequence[Link], k: int | None = None) -> tu
     linked, labels = np.flatnonzero(is_linked), np.full(count, ALONE)
     if len(linked):
         labels[linked] = _spectral(graph[linked][:, linked], k and min(k, len(linked)))
-    made = labels.max() + 1
-    spare = np.flatnonzero(~is_linked)[: max(0, (k or int(count == 1)) - made)]
-    labels[spare] = made + np.arange(len(spare))
+    n_clusters = labels.max() + 1
+    spare = np.flatnonzero(~is_linked)[: max(0, (k or int(count == 1)) - n_clusters)]
+    labels[spare] = n_clusters + np.arange(len(spare))
     labels = _by_size(labels)
     return labels, _typicality(graph, labels)
 
 
 def _affinities(count: int, links: Sequence[Link]) -> sparse.csr_array:
-    """The symmetric graph of each item's best matches, of which the r-th weighs at most 1 / r.
+    """The symmetric affinity matrix of each item's nearest neighbours. The r-th neighbour weighs at max_k 1 / r.
 
-    Some items are easy to compose and match everything well, so a similarity is judged against those that are usual
-    for its two items. Medians keep one copy of an item from making all its other matches look poor.
+    Some items are easy to compose and match everything well, so a similarity is divided by a local scale of its
+    two items. That scale is a median, which keeps a copy of an item from making its other matches look poor.
     """
     table = np.array(links, np.float64).reshape(-1, 3)
     found = sparse.csr_array((table[:, 2], table[:, :2].T.astype(np.int32)), shape=(count, count))
     graph = found.maximum(found.T).tocsr()
     rows = [slice(*graph.indptr[item : item + 2]) for item in range(count)]
-    usual = np.array(
+    scales = np.array(
         [np.median(np.sort(graph.data[row])[-_NEIGHBOURS:]) if row.stop > row.start else 1 for row in rows]
     )
     for item, row in enumerate(rows):
-        scaled = graph.data[row] / np.sqrt(usual[item] * usual[graph.indices[row]])
+        scaled = graph.data[row] / np.sqrt(scales[item] * scales[graph.indices[row]])
         ranks = 1 + np.argsort(np.argsort(-scaled, kind="stable"))
         graph.data[row] = np.minimum(scaled, 1) / ranks * (ranks <= _NEIGHBOURS)
     graph.eliminate_zeros()
@@ -72,25 +72,25 @@ def _affinities(count: int, links: Sequence[Link]) -> sparse.csr_array:
 
 
 def _spectral(graph: sparse.csr_array, k: int | None) -> np.ndarray:
-    """Ng, Jordan and Weiss's clustering. Without `k`, it is where the eigenvalues have their widest gap."""
+    """Ng, Jordan and Weiss's clustering. By default `k` lies at the widest gap between the eigenvalues."""
     from sklearn.cluster import KMeans
 
     count = graph.shape[0]
     if k == count:
         return np.arange(count)
-    part_count, parts = connected_components(graph, directed=False)
-    parts, most = _by_size(parts), k or min(_MOST_CLUSTERS, count // 2)
-    if part_count >= most:  # no part has to be cut. If there are too many, the smallest share a cluster
-        return np.minimum(parts, k - 1) if k else parts
-    # Each part has the eigenvalue 1, and an iterative solver would miss some of those if it were given them all.
+    n_components, components = connected_components(graph, directed=False)
+    components, max_k = _by_size(components), k or min(_MAX_CLUSTERS, count // 2)
+    if n_components >= max_k:  # nothing has to be cut; surplus components share the last cluster
+        return np.minimum(components, k - 1) if k else components
+    # Each component has the eigenvalue 1, and an iterative solver on the whole graph would miss some of those.
     values, vectors = [], []
-    for part in range(part_count):
-        members = np.flatnonzero(parts == part)
-        its_values, its_vectors = _eigenpairs(graph[members][:, members], most + 2 - part_count)
-        values += its_values.tolist()
-        vectors += [(members, vector) for vector in its_vectors.T]
-    order = np.argsort(np.negative(values), kind="stable")[: most + 1]
-    k = k or part_count + int(np.diff(np.take(values, order))[part_count - 1 :].argmin())
+    for component in range(n_components):
+        members = np.flatnonzero(components == component)
+        part_values, part_vectors = _eigenpairs(graph[members][:, members], max_k + 2 - n_components)
+        values += part_values.tolist()
+        vectors += [(members, vector) for vector in part_vectors.T]
+    order = np.argsort(np.negative(values), kind="stable")[: max_k + 1]
+    k = k or n_components + int(np.diff(np.take(values, order))[n_components - 1 :].argmin())
     points = np.zeros((count, k))
     for column, number in enumerate(order[:k]):
         members, vector = vectors[number]
@@ -111,7 +111,7 @@ def _eigenpairs(graph: sparse.csr_array, wanted: int) -> tuple[np.ndarray, np.nd
 
 
 def _by_size(labels: np.ndarray) -> np.ndarray:
-    """The clusters numbered anew: the largest first, and of equal ones that with the first item."""
+    """Renumber clusters by descending size. Ties go by their first item."""
     grouped, renumbered = labels != ALONE, labels.copy()
     _, first, numbers, sizes = np.unique(labels[grouped], return_index=True, return_inverse=True, return_counts=True)
     renumbered[grouped] = np.argsort(np.lexsort((first, -sizes)))[numbers]

@@ -1,4 +1,4 @@
-"""Shortlisting the reference segments that resemble a query, from a sample of the keys of each."""
+"""Shortlisting the reference segments that resemble a query: by sampled keys, or for a still by frame signatures."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.distance import squared_distance
+from dask_sbc.composition.features.video import BRIGHTNESS_PLANE
 from dask_sbc.composition.index import (
     NOT_FOUND,
     KeyIndex,
@@ -15,7 +15,10 @@ from dask_sbc.composition.index import (
     build_index,
     look_up,
     nothing_forbidden,
+    squared_distance,
 )
+from dask_sbc.composition.model import Encoder
+from dask_sbc.imaging.resampling import area_weights
 from dask_sbc.jit import kernel
 
 SAMPLE_KEYS = 256
@@ -23,21 +26,22 @@ _NEIGHBOURS, _LEAVES = 48, 16
 _TREE_KEYS = 2**21
 _BASELINE_QUANTILE = 0.1
 _SEGMENT_BITS = 16  # an entry's columns are uint16, so a segment's number takes two
+_SIGNATURE_SIDE, _SIGNATURE_BATCH = 16, 4096
 
 
-def spread_over(length: int, count: int) -> np.ndarray:
-    """`count` numbers below `length`, of which any first few are spread evenly. Golden-ratio steps avoid aliasing."""
+def even_sample(length: int, count: int) -> np.ndarray:
+    """`count` indexes below `length`, any prefix of which is spread evenly. Golden-ratio steps avoid aliasing."""
     return (np.arange(count) * 0.6180339887 % 1 * length).astype(np.intp)
 
 
 def sample_keys(cells: np.ndarray, informative: np.ndarray, keys: KeyModel) -> np.ndarray:
-    """SAMPLE_KEYS keys of the `informative` cells (t, y, x)."""
-    places = np.argwhere(informative)
-    return keys.keys(cells, places[np.sort(spread_over(len(places), SAMPLE_KEYS))])
+    """The keys of an even sample of SAMPLE_KEYS cells, among those that `informative` (t, y, x) marks."""
+    positions = np.argwhere(informative)
+    return keys.keys(cells, positions[np.sort(even_sample(len(positions), SAMPLE_KEYS))])
 
 
 class SegmentIndex(NamedTuple):
-    """A tree over sampled keys of all `segments` segments. `sample(i)` loads the whole sample of segment i."""
+    """A search tree over the sampled keys of `segments` segments. `sample(i)` loads all sampled keys of segment i."""
 
     tree: KeyIndex
     segments: int
@@ -45,7 +49,7 @@ class SegmentIndex(NamedTuple):
 
     @classmethod
     def of(cls, batches: Iterable[np.ndarray], segments: int, sample: Callable[[int], np.ndarray]) -> "SegmentIndex":
-        """Build it from all samples, in batches (n, SAMPLE_KEYS, bytes). With many segments, they are thinned."""
+        """Index the samples, given in batches (n, SAMPLE_KEYS, bytes). They are thinned to bound the tree's size."""
         step = math.ceil(segments * SAMPLE_KEYS / _TREE_KEYS)
         keys = np.concatenate([batch[:, ::step].copy() for batch in batches])
         entries = np.zeros((segments * keys.shape[1], 4), np.uint16)
@@ -53,16 +57,16 @@ class SegmentIndex(NamedTuple):
         return cls(build_index(keys.reshape(len(entries), -1), entries), segments, sample)
 
     def closest(self, sample: np.ndarray, count: int) -> np.ndarray:
-        """The `count` segments that hold most neighbours of a query's sampled keys, by falling `closeness`."""
+        """The `count` segments with most votes from the neighbours of a query's keys, by descending `closeness`."""
         found = Neighbours.none(len(sample), _NEIGHBOURS)
         look_up(self.tree, 0, sample, np.zeros((len(sample), 3), np.int32), nothing_forbidden(1), _LEAVES, found)
         voted = (found.entries[..., 1] << _SEGMENT_BITS) + found.entries[..., 2]
         weights = (found.distances != NOT_FOUND) / np.sqrt(np.arange(1, _NEIGHBOURS + 1))
         votes = np.bincount(voted.ravel(), weights.ravel(), self.segments)
-        return self.in_order(sample, np.argsort(-votes, kind="stable")[:count])
+        return self.by_closeness(sample, np.argsort(-votes, kind="stable")[:count])
 
-    def in_order(self, sample: np.ndarray, segments: np.ndarray) -> np.ndarray:
-        """The segments by falling `closeness`. Ties keep their order."""
+    def by_closeness(self, sample: np.ndarray, segments: np.ndarray) -> np.ndarray:
+        """Sort segments by descending `closeness`. The sort is stable."""
         return segments[np.argsort(-self.closeness(sample, segments), kind="stable")]
 
     def closeness(self, sample: np.ndarray, segments: np.ndarray) -> np.ndarray:
@@ -81,7 +85,20 @@ class SegmentIndex(NamedTuple):
 @kernel
 def _nearest_distances(sample: np.ndarray, other: np.ndarray, nearest: np.ndarray) -> None:
     for i in range(len(sample)):
-        least = np.int32(NOT_FOUND)
+        smallest = np.int32(NOT_FOUND)
         for j in range(len(other)):
-            least = min(least, squared_distance(sample, i, other, j))
-        nearest[i] = least
+            smallest = min(smallest, squared_distance(sample, i, other, j))
+        nearest[i] = smallest
+
+
+def frame_signatures(cells: np.ndarray, encoder: Encoder) -> np.ndarray:
+    """The brightness of each time step of cells (t, y, x, dimensions) on a 16 × 16 grid, as float16 (t, 256)."""
+    rows, columns = (area_weights(side, _SIGNATURE_SIDE) for side in cells.shape[1:3])
+    pooled = rows @ encoder.decode(cells, BRIGHTNESS_PLANE) @ columns.T
+    return np.asarray(pooled.reshape(len(cells), -1), np.float16)
+
+
+def signature_distances(signature: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The squared distance from one frame signature to each of the others."""
+    batches = np.split(others, range(_SIGNATURE_BATCH, len(others), _SIGNATURE_BATCH))
+    return np.concatenate([np.square(batch.astype(np.float32) - signature).sum(axis=1) for batch in batches])

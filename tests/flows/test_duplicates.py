@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
-from dask_sbc.flows.copies import searching
+from dask_sbc.flows.archive import copies
 from tests.support import synthetic
 from tests.support.processes import Cluster, wait_until
 from tests.support.synthetic import take
@@ -90,9 +90,17 @@ def test_the_command_gives_a_plain_answer_for_one_item_and_names_a_broken_one(ar
     assert not list(tmp_path.glob("dask-sbc-*"))
 
 
+def test_identical_files_that_cannot_be_decoded_all_fail(tmp_path):
+    whole = synthetic.write_image(tmp_path / "good.png", synthetic.image(0)).read_bytes()
+    for name in "a.png", "b.png":
+        (tmp_path / name).write_bytes(whole[: len(whole) // 2])
+    groups = sbc.duplicates(tmp_path)
+    assert groups.empty and sorted(groups.attrs["failed"]) == ["a.png", "b.png"]
+
+
 def hold_the_fourth_search():
-    calls, find = [], searching.find_copies
-    searching.find_copies = lambda *a: calls.append(1) or (wait_until(lambda: len(calls) < 4) and find(*a))
+    calls, find = [], copies.find_copies
+    copies.find_copies = lambda *a: calls.append(1) or (wait_until(lambda: len(calls) < 4) and find(*a))
 
 
 def test_a_killed_run_resumes_with_what_it_had_searched(archive, tmp_path, monkeypatch):
@@ -100,7 +108,7 @@ def test_a_killed_run_resumes_with_what_it_had_searched(archive, tmp_path, monke
     with Cluster(tmp_path / "cluster", {}, prepare=hold_the_fourth_search) as cluster:
         cluster.command(*command)
         wait_until(lambda: len(list(tmp_path.glob("dask-sbc-*/indexes/*/findings/*/*.json"))) == 3)
-    calls, find = [], searching.find_copies
-    monkeypatch.setattr(searching, "find_copies", lambda *a: calls.append(1) or find(*a))
+    calls, find = [], copies.find_copies
+    monkeypatch.setattr(copies, "find_copies", lambda *a: calls.append(1) or find(*a))
     assert CliRunner().invoke(main, command, catch_exceptions=False).exit_code == 0
     assert members(pd.read_csv(tmp_path / "groups.csv")) == GROUPS and len(calls) == 7 - 3

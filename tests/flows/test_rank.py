@@ -1,12 +1,19 @@
-"""Where `rank` says that a match lies, stills as queries, and the matches that it leaves out."""
+"""`rank`: the order of matches, where they lie, stills as queries, and the matches that it leaves out."""
 
+import json
 import shutil
 
+import dask.config
 import numpy as np
+import pandas as pd
 import pytest
+from click.testing import CliRunner
 
 import dask_sbc as sbc
+from dask_sbc.cli.main import main
+from tests.conftest import worker_processes
 from tests.support import synthetic
+from tests.support.synthetic import take
 
 pytestmark = pytest.mark.usefixtures("client")
 FPS = 25
@@ -78,3 +85,69 @@ def test_skip_self_leaves_out_the_same_file_and_not_a_copy_of_its_name(tmp_path)
 def test_an_only_item_that_skips_itself_has_no_match():
     items = {"only": synthetic.image(0)}
     assert len(sbc.rank(items, items)) == 1 and sbc.rank(items, items, skip_self=True).empty
+
+
+@pytest.fixture(scope="module")
+def takes(tmp_path_factory, session_client):
+    folder = tmp_path_factory.mktemp("takes")
+    for seed in range(3):
+        synthetic.write_video(folder / f"takes/{seed}.mp4", take(seed), FPS)
+    with session_client.as_current():
+        return sbc.fit(folder / "takes", folder / "ref", mirror=True)
+
+
+def test_rank_finds_the_source_its_class_and_its_side_through_a_shortlist(tmp_path):
+    images = {f"{'ab'[seed % 2]}/{seed}": synthetic.image(seed) for seed in range(30)}
+    with dask.config.set({"sbc.shard-bytes": "137 kB"}):
+        reference = sbc.fit(images, tmp_path / "ref", mirror=True)
+    queries = {"plain": synthetic.image(7) // 8 * 8, "flipped": synthetic.image(12)[:, ::-1]}
+    ranks = sbc.rank(queries, reference, top=2, shortlist=2)
+    best = ranks[ranks["rank"] == 1]
+    assert best[["query", "reference", "mirrored", "query_class"]].values.tolist() == [
+        ["flipped", "a/12", True, "a"],
+        ["plain", "b/7", False, "b"],
+    ]
+    assert (best.ges_lower > 0).all() and (ranks.ges_lower <= ranks.ges_upper).all()
+    assert ranks.groupby("query").similarity.is_monotonic_decreasing.all()
+
+
+def test_similarity_needs_both_directions_and_does_not_favour_length():
+    part = take(0, 40)
+    held = {"same": part, "contains it": np.concatenate([take(1, 60), part, take(2, 60)]), "other": take(3, 160)}
+    assert sbc.rank({"q": part}, held).reference.tolist()[:2] == ["same", "contains it"]
+
+
+def test_the_command_reports_a_broken_query_and_does_the_rest(takes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    synthetic.write_video(tmp_path / "q/other.mp4", take(20), FPS)
+    synthetic.write_video(tmp_path / "q/still.mp4", take(0, 1).repeat(60, axis=0), FPS)
+    (tmp_path / "q/broken.mp4").write_text("no video")
+    (tmp_path / "mine.csv").write_text("a,b\n1,2\n")
+
+    def run(output):
+        return CliRunner().invoke(main, ["rank", "q", "--reference", takes.url, "-o", output], catch_exceptions=False)
+
+    ran = run("ranks.csv")
+    assert ran.exit_code == 1 and "broken.mp4" in ran.stderr
+    assert set(pd.read_csv("ranks.csv")["query"]) == {"other.mp4", "still.mp4"}
+    record = json.loads((tmp_path / "ranks.csv.run.json").read_text())
+    assert (record["outcome"], record["items_done"], record["settings"]["state"]) == ("items failed", 2, takes.state)
+    assert run("mine.csv").exit_code == 2
+    files = {path.name for path in tmp_path.iterdir() if path.is_file()}
+    assert files == {"mine.csv", "ranks.csv", "ranks.csv.run.json", "ranks.html"}
+
+
+def test_ranks_do_not_depend_on_the_workers(takes):
+    queries = {"q": np.concatenate([take(10, 30), take(2)[5:75]])}
+    here = sbc.rank(queries, takes, source_fps=FPS)
+    with worker_processes(2):
+        there = sbc.rank(queries, takes, source_fps=FPS)
+    assert len(here)
+    pd.testing.assert_frame_equal(here, there, check_exact=True)
+
+
+def test_more_matches_than_one_task_takes_all_have_their_bounds():
+    items = {str(n): synthetic.image(0, 32, 96)[:, n : n + 48] for n in range(26)}
+    few, many = (sbc.rank({"q": items["9"]}, items, top=top, shortlist=26) for top in (3, 26))
+    assert len(many) == 26 and (many.ges_lower <= many.ges_upper).all()
+    pd.testing.assert_frame_equal(few, many[:3], check_exact=True)

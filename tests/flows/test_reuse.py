@@ -9,9 +9,6 @@ import pytest
 from PIL import Image, ImageOps
 
 import dask_sbc as sbc
-from dask_sbc.flows.copies.footage import Excerpt
-from dask_sbc.retrieval.copies.spans import best_run
-from dask_sbc.retrieval.copies.thumbnails import Box, picture_box
 from tests.conftest import worker_processes
 from tests.support import synthetic
 from tests.support.synthetic import take
@@ -145,20 +142,20 @@ def test_a_fitted_reference_is_searched_with_its_files_or_without(takes, tmp_pat
     assert "has gone" not in caplog.text
     (tmp_path / "takes/1.mp4").unlink()
     without = sbc.reuse(query, reference, source_fps=FPS)
-    assert "has gone" in caplog.text and "1.mp4" in caplog.text
+    assert "has gone" in caplog.text and "1.mp4" in caplog.text and "ERROR" not in caplog.text
     for spans in with_files, without:
         assert spans[["reference", "mirrored"]].values.tolist() == [["1.mp4", True]]
         np.testing.assert_allclose(spans[TIMES], [[2, 5, 0.68, 3.68]], atol=0.3)
 
 
-def test_a_cache_spares_the_thumbnails_until_a_file_changes(takes, tmp_path, monkeypatch):
+def test_a_cache_spares_the_thumbnails_until_a_file_changes(takes, tmp_path):
     archive, query = shutil.copytree(takes, tmp_path / "archive"), {"q": take(5)}
     assert len(sbc.reuse(query, archive, cache=tmp_path / "cache", source_fps=FPS)) == 0
-    made, make = [], Excerpt.thumbnails
-    monkeypatch.setattr(Excerpt, "thumbnails", lambda one, *a: made.append(one.selection.source.name) or make(one, *a))
+    parts = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/*.npz")}
     synthetic.write_video(archive / "2.mp4", take(5), FPS)
     assert sbc.reuse(query, archive, cache=tmp_path / "cache", source_fps=FPS).reference.tolist() == ["2.mp4"]
-    assert made == ["2.mp4"]
+    now = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/*.npz")}
+    assert len(parts) == 3 and len(now) == 4 and parts.items() < now.items()
 
 
 def test_spans_depend_on_neither_the_workers_nor_the_shards(takes):
@@ -179,14 +176,10 @@ def test_pictures_and_a_bad_threshold_are_refused(takes):
     assert spans["query"].tolist() == ["clip"] and "is an image" in spans.attrs["failed"]["picture"]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_the_best_run_equals_its_oracle(seed):
-    bits = np.random.default_rng(seed).integers(-9, 10, 30) * 10.0
-    first, stop, total = best_run(bits)
-    assert total == bits[first:stop].sum() == max(bits[i:j].sum() for j in range(31) for i in range(j))
-
-
-def test_bars_are_equal_dark_and_flat():
-    grey = barred(take(0, 1))[0, ..., 1].astype(np.float32)
-    assert picture_box(grey) == Box(0, 1, 1 / 8, 7 / 8)
-    assert picture_box(grey[:, 20:]) == picture_box(255 - grey) == Box()
+def test_an_unreadable_file_of_the_archive_is_reported_and_the_rest_are_searched(takes, tmp_path, caplog):
+    archive = shutil.copytree(takes, tmp_path / "archive")
+    (archive / "0.mp4").write_text("no video")
+    spans = sbc.reuse(takes / "1.mp4", archive)
+    assert spans.reference.tolist() == ["1.mp4"] and spans.attrs["failed"] == {} and "0.mp4" in caplog.text
+    with pytest.raises(sbc.SbcError, match=r"0\.mp4"):
+        sbc.reuse(takes / "1.mp4", archive / "0.mp4")

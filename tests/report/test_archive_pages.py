@@ -8,20 +8,31 @@ import av
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 
-from dask_sbc import SbcError
+from dask_sbc.cli.main import main
 from dask_sbc.engine.sources import probe
-from dask_sbc.flows.inputs.finding import Reading, find_inputs
-from dask_sbc.media.walking import ASSETS_MARKER
-from dask_sbc.report.duplicates import write_duplicates_view
-from dask_sbc.report.matches import write_rank_view, write_reuse_view
-from dask_sbc.report.searches import Answer, write_answer
+from dask_sbc.flows.archive.output import ArchiveResult
+from dask_sbc.flows.inputs import Reading, find_inputs
+from dask_sbc.report.archive import write_duplicates_page, write_rank_page, write_reuse_page
 from dask_sbc.store.folder import Folder
 from tests.support import browser as chromium
 from tests.support import synthetic
 
 browser, page = chromium.browser, chromium.page
+
+
+def write_rank_view(table, queries, references, path):
+    return write_rank_page(ArchiveResult(table, queries, references), Folder.at(path))
+
+
+def write_reuse_view(table, queries, references, path):
+    return write_reuse_page(ArchiveResult(table, queries, references), Folder.at(path))
+
+
+def write_duplicates_view(table, pair_table, items, path):
+    return write_duplicates_page(ArchiveResult(table, items, pairs=pair_table), Folder.at(path))
 
 
 def table_of(columns, *rows, failed=None):
@@ -141,7 +152,7 @@ def test_footage_with_several_sources_names_them_and_counts_once(ramps, tmp_path
     rows = [(0, 10, "a.mp4"), (0.1, 10, "b.mp4"), (9.8, 15, "c.mp4")]
     table = spans(*(("fast.mp4", *row, *row[:2], 99, False, 1.0, *WHOLE) for row in rows))
     references = {row[2]: ramps["slow.mp4"] for row in rows}
-    visit(page, write_reuse_view(table, ramps, references, tmp_path / "spans.html", top=0))
+    visit(page, write_reuse_view(table, ramps, references, tmp_path / "spans.html"))
     assert page.locator(".several button").all_inner_texts() == ["b.mp4, 0:00.1 to 0:10.0", "a.mp4, 0:00.0 to 0:10.0"]
     assert page.locator("h3").first.inner_text() == "0:15.0 of its 0:30.0 was found in 3 items"
 
@@ -160,7 +171,7 @@ def test_a_failed_query_comes_first_and_is_never_cleared(items, tmp_path, page, 
 
 @pytest.mark.parametrize(("write", "table"), VIEWS)
 def test_the_search_finds_a_query_by_its_source(items, tmp_path, page, write, table):
-    visit(page, write(table, *items, tmp_path / "view.html", top=0))
+    visit(page, write(table, *items, tmp_path / "view.html"))
     page.get_by_label("Search names").fill("FILM")
     assert page.locator(".row > :first-child").all_inner_texts() == ["<i>copy.mp4"]
 
@@ -231,40 +242,48 @@ def test_thousands_of_groups_can_be_browsed(items, tmp_path, page):
     assert page.locator("h2").inner_text().startswith("Group 3000:")
 
 
-@pytest.mark.parametrize("theirs", ["view.html", "view_files/photo.jpg", "view_files", "view.html/notes.txt"])
-def test_what_others_wrote_is_left_alone(items, tmp_path, theirs):
-    (tmp_path / theirs).parent.mkdir(exist_ok=True)
-    (tmp_path / theirs).write_text("Mine.")
-    before = set(tmp_path.rglob("*"))
-    with pytest.raises(SbcError, match="view"):
-        write_rank_view(RANKS, *items, tmp_path / "view.html")
-    assert (tmp_path / theirs).read_text() == "Mine." and set(tmp_path.rglob("*")) == before
-    write_spans(SPANS, items, tmp_path / "view.csv", view=False)
-    assert (tmp_path / theirs).read_text() == "Mine."
+@pytest.fixture
+def run(client, tmp_path, monkeypatch):
+    """Runs `duplicates` on two equal pictures, with the table out/groups.csv."""
+    monkeypatch.chdir(tmp_path)
+    for name in "a.png", "b.png":
+        synthetic.write_image(tmp_path / "in" / name, synthetic.image(0))
+    command = ["duplicates", "in", "-o", "out/groups.csv"]
+    return lambda *options: CliRunner().invoke(main, [*command, *options], catch_exceptions=False)
 
 
-def write_spans(table, items, file, view):
-    answer = Answer(table, partial(write_reuse_view, table, *items))
-    return write_answer(lambda _: answer, table.columns, str(file), view)
+@pytest.mark.parametrize("name", ["groups.html", "groups_files/photo.jpg", "groups_files", "groups.html/notes.txt"])
+def test_another_programs_page_or_assets_are_left_alone(run, tmp_path, name):
+    (theirs := tmp_path / "out" / name).parent.mkdir(parents=True)
+    theirs.write_text("Mine.")
+    before, ran = set(tmp_path.rglob("*")), run()
+    assert ran.exit_code == 2 and name.partition("/")[0] in ran.stderr and set(tmp_path.rglob("*")) == before
+    assert run("--no-view").exit_code == 0 and theirs.read_text() == "Mine."
 
 
-@pytest.mark.parametrize("theirs", [[], ["spans_files/notes.txt"]])
-def test_no_view_leaves_no_earlier_page(items, tmp_path, theirs):
+@pytest.mark.parametrize("name", ["groups.csv", "groups_pairs.csv"])
+def test_a_table_with_other_columns_is_not_overwritten(run, tmp_path, name):
+    (theirs := tmp_path / "out" / name).parent.mkdir()
+    theirs.write_text("item,group\n")
+    ran = run()
+    assert ran.exit_code == 2 and name in ran.stderr and list(theirs.parent.iterdir()) == [theirs]
+    assert theirs.read_text() == "item,group\n"
+
+
+@pytest.mark.parametrize("theirs", [[], ["groups_files/notes.txt"]])
+def test_no_view_leaves_no_earlier_page(run, tmp_path, theirs):
     out = tmp_path / "out"
-    write_spans(SPANS, items, out / "spans.csv", view=True)
+    assert run().exit_code == 0 and list(out.glob("groups_files/*.jpg"))
     for name in theirs:
         (out / name).write_text("Mine.")
-    write_spans(SPANS[:0], items, out / "spans.csv", view=False)
-    assert {path.relative_to(out).as_posix() for path in out.rglob("*.*") if path.name != ASSETS_MARKER} == {
-        "spans.csv",
-        *theirs,
-    }
-    assert (out / "spans_files").exists() == bool(theirs)
-    assert write_spans(SPANS, items, out / "spans.csv", view=True).endswith("spans.html")
+    assert run("--no-view").exit_code == 0
+    files = {path.relative_to(out).as_posix() for path in out.rglob("*.*") if path.suffix != ".json"}
+    assert files == {"groups.csv", "groups_pairs.csv", *theirs} and (out / "groups_files").exists() == bool(theirs)
+    assert run().stdout.endswith("groups.html\n")
 
 
-def test_the_summary_names_what_was_not_searched_and_a_table_with_fewer_columns_is_replaced(items, tmp_path):
-    write_spans(SPANS.iloc[:, :8], items, tmp_path / "spans.csv", view=False)
-    said = write_spans(spans(failed={"bad.mp4": "is no video"}), items, tmp_path / "spans.csv", view=False)
-    assert said.splitlines()[1:] == ["1 item not searched, and so not in the table: bad.mp4"]
-    assert pd.read_csv(tmp_path / "spans.csv").shape == (0, 13)
+def test_the_summary_names_what_was_not_searched_and_an_empty_table_replaces_the_last(run, tmp_path):
+    assert "2 duplicates in 1 group among 2 items" in run("--no-view").stdout
+    (tmp_path / "in/b.png").write_text("no picture")
+    assert run("--no-view").stdout.splitlines()[2:] == ["1 item not searched, and so not in the table: b.png"]
+    assert pd.read_csv("out/groups.csv").shape == (0, 5)

@@ -1,1 +1,1 @@
-"""`rank` and `reuse`."""
+"""The commands that search an archive: `rank`, `cluster`, `reuse` and `duplicates`."""

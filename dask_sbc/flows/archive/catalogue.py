@@ -1,109 +1,166 @@
-"""A reference's segments as a worker sees them: which belong to an item, and which resemble a query."""
+"""A fitted reference as the archive's tasks read it: shortlisting its items for a query, and comparing with them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.shard import Segment
-from dask_sbc.flows.reference.worker_cache import cached, index_of, remembered
-from dask_sbc.retrieval import stills
-from dask_sbc.retrieval.shortlist import SegmentIndex
-from dask_sbc.store.layout import Placed
-from dask_sbc.store.records import Settings
+from dask_sbc.composition.features.descriptor import informative_cells
+from dask_sbc.composition.reference_index import ReferenceIndex
+from dask_sbc.composition.shard import Segment, build_shard
+from dask_sbc.flows.reference.worker_cache import cached, model_of, remembered
+from dask_sbc.retrieval import similarity
+from dask_sbc.retrieval.shortlist import SegmentIndex, frame_signatures, sample_keys, signature_distances
+from dask_sbc.retrieval.similarity import QUICK, ChunkComparisons, ItemPose, PreparedItem
 from dask_sbc.store.shards import load_samples, read_cells
 from dask_sbc.store.state import State
 
-_PAIR_CELLS = 2_000_000
-"""A long reference item is compared through its closest segments only, up to this many cells."""
-_VOTED_PER_PLACE = 8
+_MAX_ITEM_CELLS = 2_000_000  # a long reference item is compared through its closest segments only
+_SEGMENTS_PER_CANDIDATE = 8
 
 
-class Pose(NamedTuple):
-    """A reference item, or its mirror image.
+class QueryChunk(NamedTuple):
+    """A chunk of a query, ready to be compared. Its `signature` is a sample of its keys.
 
-    A comparison uses only one of them. With both, a one-handed wave would compose a two-handed one.
+    If the reference is video and nothing moves in the chunk, it `is_still`: then one frame is `prepared`, and the
+    `signature` is that frame's.
     """
 
-    item: int
-    mirrored: bool
-
-
-class Sketch(NamedTuple):
-    """What a query is looked up by: a sample of its keys, or if it is a still among videos, its thumbnail."""
-
-    values: np.ndarray
+    segment: Segment
+    prepared: PreparedItem
+    signature: np.ndarray
     is_still: bool
 
 
-class Catalogue(NamedTuple):
-    """All segments of the reference, their numbers for each pose, and the index that shortlists them."""
+class Catalogue:
+    """The segments of a reference, by number. `by_pose` lists those of each item's poses, in the order of time."""
 
-    state: State
-    settings: Settings
-    placed: list[Placed]
-    by_pose: dict[Pose, list[int]]
-    segments: SegmentIndex
+    def __init__(self, state: State) -> None:
+        contents = state.read()
+        self._state, self._placed = state, list(contents.placed())
+        self.settings, self.model = contents.settings, model_of(state.folder, contents.model)
+        self.segments = [placed.segment for placed in self._placed]
+        self.by_pose: dict[ItemPose, list[int]] = {}
+        for number, segment in enumerate(self.segments):
+            if not segment.turn:
+                self.by_pose.setdefault(ItemPose(segment.item, segment.mirrored), []).append(number)
 
-    def poses(self, item: int) -> list[Pose]:
-        return [pose for pose in (Pose(item, False), Pose(item, True)) if pose in self.by_pose]
+    def read(self, number: int, steps: range | None = None) -> Segment:
+        """A segment with its cells, or its part within a range of its item's time steps."""
+        item, mirrored, start, stop = attrgetter("item", "mirrored", "start", "stop")(self.segments[number])
+        if steps is not None:
+            start, stop = max(start, steps.start), min(stop, steps.stop)
+        return Segment(item, mirrored, start, read_cells(self._state.folder, self._placed[number], start, stop))
 
-    def closest_items(self, sketch: Sketch, count: int) -> list[int]:
-        """The numbers of at most `count` items, the closest first."""
-        if sketch.is_still:  # the stored samples are of what moves, and say nothing of how a frame looks
-            segments = self._in_order(sketch, np.arange(len(self.placed)))
+    def prepare_query(self, segment: Segment) -> QueryChunk:
+        cells, model, descriptor, block = segment.cells, self.model, self.settings.descriptor, self.settings.block
+        informative = informative_cells(descriptor, cells, model.encoder)
+        if descriptor.temporal and informative.all() and not descriptor.changing(cells, model.encoder).all():
+            frame = segment._replace(cells=cells[len(cells) // 2, None])
+            signature = frame_signatures(frame.cells, model.encoder)[0]
+            return QueryChunk(segment, similarity.prepare_still(frame, model, block), signature, True)
+        prepared = similarity.prepare([segment], [informative], model, block, descriptor.overlap)
+        return QueryChunk(segment, prepared, sample_keys(cells, informative, model.keys), False)
+
+    def shortlist(self, query: QueryChunk, length: int, skipped: Sequence[int]) -> list[int]:
+        """The numbers of at most `length` items that are not `skipped`, the closest to the query first."""
+        if query.is_still:  # the stored keys describe motion, and say nothing of how a frame looks
+            numbers = self._by_closeness(query, np.arange(len(self.segments)))
         else:
-            segments = self.segments.closest(sketch.values, count * len(self.poses(0)) * _VOTED_PER_PLACE)
-        return list(dict.fromkeys(self.placed[segment].segment.item for segment in segments))[:count]
+            count = (length + len(skipped)) * len(self._poses(0)) * _SEGMENTS_PER_CANDIDATE
+            numbers = self._segment_index().closest(query.signature, count)
+        items = dict.fromkeys(self.segments[number].item for number in numbers)
+        return [item for item in items if item not in skipped][:length]
 
-    def closest_segments(self, pose: Pose, sketch: Sketch) -> tuple[int, ...]:
-        """The numbers of the segments that stand for a pose, in the order of time."""
+    def compare(self, query: QueryChunk, items: Sequence[int], kept: float = 1) -> ChunkComparisons:
+        """Compose the query from each of the items, and the reverse. Those that share no region with it are left out.
+
+        A quick composition chooses each item's pose, and the fraction of the items that is `kept` for a thorough one.
+        """
+
+        @cache
+        def quick_bits(pose: ItemPose) -> float:
+            return similarity.saving(query.prepared, self._prepare_source(pose, query), self.model, QUICK).bits
+
+        poses = [max(poses, key=quick_bits) if len(poses) > 1 else poses[0] for poses in map(self._poses, items)]
+        if (count := math.ceil(kept * len(poses))) < len(poses):
+            poses = sorted(poses, key=quick_bits, reverse=True)[:count]
+        sources, shape = (self._prepare_source(pose, query) for pose in poses), query.segment.cells.shape[:3]
+        comparisons = (similarity.compare(query.prepared, source_item, self.model, shape) for source_item in sources)
+        return ChunkComparisons(query.prepared.cells, query.is_still, list(filter(None, comparisons)))
+
+    def ges_bounds(self, query: QueryChunk, poses: Sequence[ItemPose]) -> Iterator[tuple[float, float]]:
+        """The bounds of GES for the whole chunk, background included, composed from each of the poses in turn."""
+        indexes = (self._index_of_pose(pose, query) for pose in poses)
+        return similarity.ges_bounds(query.segment, indexes, self.model.null, self.settings.block)
+
+    def _poses(self, item: int) -> list[ItemPose]:
+        return [pose for pose in (ItemPose(item, False), ItemPose(item, True)) if pose in self.by_pose]
+
+    def _prepare_source(self, pose: ItemPose, query: QueryChunk) -> PreparedItem:
+        """The part of an item that a query is compared with: its closest segments, or for a still its closest frame."""
+        model, descriptor, block = self.model, self.settings.descriptor, self.settings.block
+        if query.is_still:
+            number = int(self._by_closeness(query, np.array(self.by_pose[pose]))[0])
+            step = self.segments[number].start + int(self._frame_distances(query, number).argmin())
+            return similarity.prepare_still(self.read(number, range(step, step + 1)), model, block)
+        numbers = self._closest_segments(pose, query)
+
+        def load() -> PreparedItem:
+            segments = list(map(self.read, numbers))
+            # Only changing cells count, even if there are none: a frozen clip's background would beat any true match.
+            masks = [descriptor.changing(one.cells, model.encoder) | (not descriptor.temporal) for one in segments]
+            return similarity.prepare(segments, masks, model, block, descriptor.overlap)
+
+        return cached((self._state, "prepared", numbers), load)
+
+    def _index_of_pose(self, pose: ItemPose, query: QueryChunk) -> ReferenceIndex:
+        model, numbers, last = self.model, self._closest_segments(pose, query), self.segments[self.by_pose[pose][-1]]
+        shard = cached(
+            (self._state, "shard", numbers), lambda: build_shard(list(map(self.read, numbers)), model.null, model.keys)
+        )
+        shapes = np.array([(last.stop, *last.shape[1:])] * len(self._poses(pose.item)))
+        return ReferenceIndex(self.settings.descriptor, model, (shapes, 1), 1, lambda _: shard)
+
+    def _closest_segments(self, pose: ItemPose, query: QueryChunk) -> tuple[int, ...]:
         numbers = np.array(self.by_pose[pose])
-        if len(numbers) > (count := max(1, _PAIR_CELLS // math.prod(self.placed[numbers[-1]].segment.shape))):
-            numbers = np.sort(self._in_order(sketch, numbers)[:count])
+        if len(numbers) > (count := max(1, _MAX_ITEM_CELLS // math.prod(self.segments[numbers[-1]].shape))):
+            numbers = np.sort(self._by_closeness(query, numbers)[:count])
         return tuple(numbers.tolist())
 
-    def closest_frame(self, pose: Pose, sketch: Sketch) -> Segment:
-        """The one time step of a pose that looks most like a still."""
-        number = int(self._in_order(sketch, np.array(self.by_pose[pose]))[0])
-        step = self.placed[number].segment.start + int(self._distances(sketch, number).argmin())
-        return Segment(*pose, step, read_cells(self.state.folder, self.placed[number], step, step + 1))
+    def _by_closeness(self, query: QueryChunk, numbers: np.ndarray) -> np.ndarray:
+        if not query.is_still:
+            return self._segment_index().by_closeness(query.signature, numbers)
+        return numbers[np.argsort([self._frame_distances(query, n).min() for n in numbers.tolist()], kind="stable")]
 
-    def read(self, numbers: Sequence[int]) -> list[Segment]:
-        """These segments, with their cells."""
-        placed = [self.placed[number] for number in numbers]
-        cells = [read_cells(self.state.folder, one, one.segment.start, one.segment.stop) for one in placed]
-        return [Segment(*one.segment[:3], its) for one, its in zip(placed, cells, strict=True)]
+    def _frame_distances(self, query: QueryChunk, number: int) -> np.ndarray:
+        signatures = cached(
+            (self._state, "signatures", number), lambda: frame_signatures(self.read(number).cells, self.model.encoder)
+        )
+        return signature_distances(query.signature, signatures)
 
-    def _in_order(self, sketch: Sketch, numbers: np.ndarray) -> np.ndarray:
-        if not sketch.is_still:
-            return self.segments.in_order(sketch.values, numbers)
-        nearest = [self._distances(sketch, number).min() for number in numbers.tolist()]
-        return numbers[np.argsort(nearest, kind="stable")]
+    @remembered
+    def _segment_index(self) -> SegmentIndex:
+        folder, shards = self._state.folder, [placed.shard for placed in self._placed]
+        rows = [row for _, run in groupby(shards) for row, _ in enumerate(run)]
 
-    def _distances(self, sketch: Sketch, number: int) -> np.ndarray:
-        def load() -> np.ndarray:
-            return stills.thumbnails(self.read([number])[0].cells, index_of(self.state).model.encoder)
+        def samples_of(shard: str) -> np.ndarray:
+            return cached((folder, shard, "samples"), lambda: load_samples(folder, shard))
 
-        return stills.distances(sketch.values, cached((self.state, "thumbnails", number), load))
+        batches = (samples_of(shard) for shard, _ in groupby(shards))
+        return SegmentIndex.of(batches, len(shards), lambda number: samples_of(shards[number])[rows[number]])
 
 
 @remembered
 def catalogue_of(state: State) -> Catalogue:
-    contents = state.read()
-    placed = list(contents.placed())
-    by_pose: dict[Pose, list[int]] = {}
-    for number, one in enumerate(placed):
-        if not one.segment.turn:
-            by_pose.setdefault(Pose(*one.segment[:2]), []).append(number)
-    rows = [row for _, alike in groupby(placed, attrgetter("shard")) for row, _ in enumerate(alike)]
+    """The catalogue that this worker keeps between tasks."""
+    return Catalogue(state)
 
-    def samples_of(shard: str) -> np.ndarray:
-        return cached((state.folder, shard, "samples"), lambda: load_samples(state.folder, shard))
 
-    batches = (samples_of(shard.key) for shard in contents.shards)
-    index = SegmentIndex.of(batches, len(placed), lambda number: samples_of(placed[number].shard)[rows[number]])
-    return Catalogue(state, contents.settings, placed, by_pose, index)
+def state_record(state: State) -> dict[str, str]:
+    """How a run's record names the reference that was searched."""
+    return {"reference": state.folder.url, "state": state.key}

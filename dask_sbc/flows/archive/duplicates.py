@@ -1,48 +1,36 @@
 """`duplicates`: the items of an archive that are copies of each other."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Unpack
 
-from dask_sbc.cluster.run import running
+from dask_sbc.cluster.runner import Job, run_job
 from dask_sbc.config import setting
-from dask_sbc.flows.archive.tally import Tally
-from dask_sbc.flows.copies.entries import enter_sources, footage_of
-from dask_sbc.flows.copies.indexing import build_index
-from dask_sbc.flows.copies.searching import search_each, span_columns, working_folder
-from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.errors import counted
+from dask_sbc.flows.archive.copies import search_copies, span_columns
+from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, pairs_file, scratch_folder
+from dask_sbc.flows.archive.thumbnails import source_thumbnails
+from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.reference.fit import fitted_reference
 from dask_sbc.media.source import Location
-from dask_sbc.retrieval.copies.overlaps import Overlap, group_duplicates, one_for_each_pair, overlaps_of
-from dask_sbc.retrieval.copies.search import Wanted
-from dask_sbc.retrieval.copies.spans import CopiedSpan
-from dask_sbc.retrieval.copies.thumbnails import Box
+from dask_sbc.retrieval.copies.search import CopyCriteria
+from dask_sbc.retrieval.copies.spans import Overlap, group_duplicates, one_for_each_pair, overlaps_of
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.formatting import check_own_table
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference
-from dask_sbc.store.thumbnails import Entry
+from dask_sbc.store.thumbnails import ThumbnailCache, ThumbnailEntry
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-COLUMNS: dict[str, type] = {"item": str, "group": int, "width": int, "height": int, "seconds": float}
-PAIR_COLUMNS: dict[str, type] = {
+COLUMNS: Columns = {"item": str, "group": int, "width": int, "height": int, "seconds": float}
+PAIR_COLUMNS: Columns = {
     "item": str,
     "other": str,
     "duplicate": bool,
     **dict.fromkeys(("share", "other_share", "start", "end", "other_start", "other_end", "speed"), float),
     "mirrored": bool,
-    **dict.fromkeys(("x0", "y0", "x1", "y1"), int),
+    **BOX_COLUMNS,
     "evidence": float,
 }
-
-
-class Duplicates(NamedTuple):
-    """The two tables of `duplicates`, with all the items that were searched."""
-
-    groups: "pd.DataFrame"
-    pairs: "pd.DataFrame"
-    items: dict[str, Item]
 
 
 def duplicates(
@@ -57,7 +45,7 @@ def duplicates(
     Parameters
     ----------
     sources : Reference, path, array, Corpus, or a list or mapping of them
-        The items. A fitted reference stands for its items' files.
+        The items. For a fitted reference, its items' files are read.
     return_pairs : bool
         Return the table of pairs as well.
     cache : path, optional
@@ -69,7 +57,7 @@ def duplicates(
     -------
     groups : pandas.DataFrame
         One row for each item that has a duplicate: item, group, width, height and seconds. Groups are numbered from
-        1, and the member that shows the most comes first. `attrs["failed"]` gives the cause for each item that could
+        1, and the most complete member comes first. `attrs["failed"]` gives the cause for each item that could
         not be read.
     pairs : pandas.DataFrame
         Only with `return_pairs`. One row for each two items that share footage: item, other, duplicate, and the share
@@ -85,61 +73,52 @@ def duplicates(
     0  camera      1
     1  detail      1
     """
-    found = find_duplicates(sources, cache, Reading(**reading), None)
-    return (found.groups, found.pairs) if return_pairs else found.groups
+    found = find_duplicates(sources, None, cache, **reading)
+    return (found.table, found.pairs) if return_pairs else found.table
 
 
 def find_duplicates(
-    sources: Reference | Sources, cache: Location | None, reading: Reading, table: Folder | None
-) -> Duplicates:
-    """`table` is the CSV file that a command will write."""
-    with working_folder(table) as work:
-        if reference := fitted_reference(sources):
-            inputs, fps = Inputs([item.source for item in reference.contents.items]), reference.contents.settings.fps
+    sources: Reference | Sources, file: Folder | None, cache: Location | None, **reading: Unpack[ReadingOptions]
+) -> ArchiveResult:
+    """Run `duplicates` for a command that will write its table of groups to `file`."""
+    with scratch_folder(file, COLUMNS) as scratch:
+        if file:
+            check_own_table(pairs_file(file), list(PAIR_COLUMNS))
+        if fitted := fitted_reference(sources):
+            inputs, fps = Inputs([item.source for item in fitted.contents.items]), fitted.contents.settings.fps
         else:
-            inputs, fps = find_inputs(sources, reading, work), float(setting("fps"))
-        inputs.stage()
-        kept = work if cache is None else Folder.at(cache)
-        with running("duplicates", table=table, sees=inputs.samples()) as run:
-            tally = Tally(run, inputs.sources, inputs.unsettled)
-            entries = enter_sources(run, inputs.sources, fps, kept, tally.fail)
-            items, firsts = {entry.item.name: entry.item for entry in entries}, dict[str, Entry]()
-            # Of files with the same bytes one is searched, so that a thousand of them crowd out nothing.
-            overlaps = [
-                _identical(entry.item, firsts[entry.key].item)
-                for entry in entries
-                if firsts.setdefault(entry.key, entry) is not entry
-            ]
-            run.metrics.items_done += len(overlaps)
+            inputs, fps = find_inputs(sources, Reading(**reading), scratch), float(setting("fps"))
+        thumbnails = ThumbnailCache(Folder.at(cache or scratch.url))
+        with run_job("duplicates", inputs, file) as job:
+            entries, distinct, overlaps = source_thumbnails(job, fps, thumbnails), dict[str, ThumbnailEntry](), []
+            # Of identical files only one is searched, so that they cannot crowd out other neighbours.
+            for entry in entries:
+                if (first := distinct.setdefault(entry.key, entry).item) is not entry.item:
+                    seconds = 0 if entry.is_still else entry.item.footage_seconds
+                    overlaps.append(Overlap.of_identical(entry.item.name, first.name, seconds))
+                    job.done(entry.item.source)
             for is_still in False, True:
-                alike = [entry for entry in firsts.values() if (entry.item.frames == 1) == is_still]
-                overlaps += _overlaps(tally, alike, fps, work, kept)
-            return _tables(tally, overlaps, items)
+                of_kind = [entry for entry in distinct.values() if entry.is_still == is_still]
+                overlaps += _search_each_other(job, of_kind, fps, thumbnails, scratch)
+    return _result(overlaps, {entry.item.name: entry.item for entry in entries}, job.failed)
 
 
-def _identical(item: Item, other: Item) -> Overlap:
-    seconds = item.footage_seconds * (item.frames > 1)
-    return Overlap(
-        item.name, other.name, 1.0, 1.0, CopiedSpan(0, False, 0, seconds, 0, seconds, Box(), Box(), math.nan)
-    )
-
-
-def _overlaps(tally: Tally, entries: Sequence[Entry], fps: float, work: Folder, cache: Folder) -> Iterator[Overlap]:
-    """Search each entry among the others. A pair may be found from both sides."""
+def _search_each_other(
+    job: Job, entries: Sequence[ThumbnailEntry], fps: float, cache: ThumbnailCache, scratch: Folder
+) -> Iterator[Overlap]:
+    """Search for each entry among the others. A pair may be found in both directions."""
     if len(entries) < 2:
-        tally.run.metrics.items_done += len(entries)
+        job.metrics.items_done += len(entries)
         return
-    index, numbers = build_index(tally.run, entries, work, cache), {one.item.name: n for n, one in enumerate(entries)}
-    sources = [(entry.item.name, entry.item.footage_seconds) for entry in entries]
-    tally.run.begin("Searching", len(entries))
-    footage = footage_of(tally.run, (entry.item.source for entry in entries), fps, tally.fail)
-    queries = ((one, [numbers[one.item.name]]) for one in footage)
-    for item, spans in search_each(tally, queries, index, entries, Wanted(mirror=True, every=False)):
-        yield from overlaps_of(item.name, item.footage_seconds, spans, sources)
+    durations = [(entry.item.name, entry.item.footage_seconds) for entry in entries]
+    queries, criteria = [entry.item.source for entry in entries], CopyCriteria(mirror=True, exhaustive=False)
+    for item, spans in search_copies(job, queries, entries, criteria, cache, scratch, fps=fps, skip_self=True):
+        yield from overlaps_of(item.name, item.footage_seconds, spans, durations)
 
 
-def _tables(tally: Tally, overlaps: Sequence[Overlap], items: dict[str, Item]) -> Duplicates:
-    pairs = one_for_each_pair(one for one in overlaps if tally.failed.keys().isdisjoint((one.item, one.other)))
+def _result(overlaps: Sequence[Overlap], items: dict[str, Item], failed: Mapping[str, str]) -> ArchiveResult:
+    items = {name: item for name, item in items.items() if name not in failed}
+    pairs = one_for_each_pair(one for one in overlaps if one.item in items and one.other in items)
     barred = {one.other for one in overlaps if one.other_has_bars}
     groups = group_duplicates(pairs, {name: math.prod(item.size) for name, item in items.items()}, barred)
     numbers = {name: number for number, names in enumerate(groups, 1) for name in names}
@@ -147,22 +126,15 @@ def _tables(tally: Tally, overlaps: Sequence[Overlap], items: dict[str, Item]) -
         [name, number, *items[name].size[::-1], round(items[name].seconds, 3) if items[name].frames > 1 else math.nan]
         for name, number in numbers.items()
     ]
-    rows = [
-        (one.item, one.other, numbers.get(one.item, 0) == numbers.get(one.other), *_pair_columns(one, items))
-        for one in pairs
-    ]
-    rows.sort(key=lambda row: (not row[2], *row[:2]))
-    return Duplicates(tally.table(members, COLUMNS), tally.table(rows, PAIR_COLUMNS), items)
+    rows = sorted((_pair_row(pair, items, numbers) for pair in pairs), key=lambda row: (not row[2], *row[:2]))
+    found = f"{len(members)} duplicates in {counted(len(groups), 'group')}" if groups else "no duplicates"
+    summary, pair_table = f"{found} among {counted(len(items), 'item')}", make_table(rows, PAIR_COLUMNS, failed)
+    return ArchiveResult(make_table(members, COLUMNS, failed), items, summary=summary, pairs=pair_table)
 
 
-def _pair_columns(pair: Overlap, items: dict[str, Item]) -> list[float]:
-    times, box = span_columns(pair.span, items[pair.item], items[pair.other])
-    times = [math.nan] * len(times) if pair.span.is_still else times
-    return [
-        round(pair.share, 3),
-        round(pair.other_share, 3),
-        *times,
-        pair.span.mirrored,
-        *box,
-        round(pair.span.evidence, 1),
-    ]
+def _pair_row(pair: Overlap, items: Mapping[str, Item], groups: Mapping[str, int]) -> list[object]:
+    span, shares = pair.span, (round(pair.share, 3), round(pair.other_share, 3))
+    times, box = span_columns(span, items[pair.item], items[pair.other])
+    times = [math.nan] * len(times) if span.is_still else times
+    is_duplicate = groups.get(pair.item, 0) == groups.get(pair.other)
+    return [pair.item, pair.other, is_duplicate, *shares, *times, span.mirrored, *box, round(span.evidence, 1)]

@@ -9,53 +9,51 @@ from typing import TYPE_CHECKING, NamedTuple, Unpack
 import numpy as np
 from distributed import Future
 
-from dask_sbc.cluster.jobs import submit
+from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, run_job
+from dask_sbc.cluster.tasks import each, graph_of, submit
 from dask_sbc.composition.reference_index import window_edges
+from dask_sbc.composition.shard import Segment
 from dask_sbc.engine.composer import runs_of_windows
-from dask_sbc.engine.grid import CellGrid, Chunk
-from dask_sbc.errors import SbcError
-from dask_sbc.flows.archive import pairs
-from dask_sbc.flows.archive.catalogue import Pose
-from dask_sbc.flows.archive.pairs import Comparison
-from dask_sbc.flows.archive.queries import Matches, Search, SearchRequest, searching
-from dask_sbc.flows.inputs.finding import Reading, ReadingOptions, Sources
+from dask_sbc.engine.grid import Chunk, grids_of
+from dask_sbc.engine.options import FitOptions
+from dask_sbc.errors import SbcError, attempt
+from dask_sbc.flows.archive.catalogue import QueryChunk, catalogue_of, state_record
+from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, scratch_folder
+from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.flows.reference.fit import open_or_fit
 from dask_sbc.media.source import Source
 from dask_sbc.media.timeline import source_seconds
-from dask_sbc.retrieval.similarity import similarity
+from dask_sbc.retrieval.similarity import ChunkComparisons, Comparison, ItemPose, merge_chunks, similarity
 from dask_sbc.store.extents import cells_to_pixels
+from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item, Settings
-from dask_sbc.store.reference import Reference
+from dask_sbc.store.reference import Reference, Snapshot
+from dask_sbc.store.state import State
 
 if TYPE_CHECKING:
     import pandas as pd
 
-COLUMNS: dict[str, type] = {
+COLUMNS: Columns = {
     "query": str,
     "rank": int,
     "reference": str,
-    "similarity": float,
-    "ges_lower": float,
-    "ges_upper": float,
+    **dict.fromkeys(("similarity", "ges_lower", "ges_upper"), float),
     "mirrored": bool,
-    "reference_class": str,
-    "query_class": str,
-    "reference_start": float,
-    "reference_end": float,
-    "x0": int,
-    "y0": int,
-    "x1": int,
-    "y1": int,
+    **dict.fromkeys(("reference_class", "query_class"), str),
+    **dict.fromkeys(("reference_start", "reference_end"), float),
+    **BOX_COLUMNS,
 }
 _SHORTLIST_MARGIN, _FINALIST_MARGIN = 24, 8
-_PAIRS_PER_TASK, _BOUNDS_PER_TASK = 16, 24
+_ITEMS_PER_TASK, _BOUNDS_PER_TASK = 16, 24
+_CHUNK_CELLS = 1_000_000  # not a setting, because here a chunk's length changes the result
 
 
-class _Lengths(NamedTuple):
-    """How many items are composed quickly with a query, how many of those thoroughly, and how many are given."""
+class _RankedQuery(NamedTuple):
+    """A query, its chunks, and its best matches in order."""
 
-    shortlist: int
-    finalists: int
-    top: int
+    item: Item
+    chunks: list[Chunk]
+    matches: list[Comparison]
 
 
 def rank(
@@ -78,7 +76,7 @@ def rank(
     reference : Reference, path or sources
         A fitted reference or its path. Anything else is fitted first, into a temporary store.
     top : int
-        How many items to give for each query.
+        How many matches to return for each query.
     shortlist : int, optional
         How many items to compose each query with. By default 24 more than `top`, of which a quick composition
         drops the 16 poorest.
@@ -92,7 +90,7 @@ def rank(
     Returns
     -------
     pandas.DataFrame
-        One row for each match: query, rank, reference, similarity (bits a cell), ges_lower and ges_upper (bits),
+        One row for each match: query, rank, reference, similarity (bits per cell), ges_lower and ges_upper (bits),
         mirrored, reference_class (that item's folder), query_class (that of the query's best match), and where in the
         item the match lies: reference_start and reference_end (seconds; NaN for images), x0, y0, x1 and y1 (pixels).
         `attrs["failed"]` gives the cause for each query that could not be read.
@@ -106,36 +104,130 @@ def rank(
         query  rank reference
     0  like b     1         b
     """
-    request = SearchRequest(sources, reference, mirror, Reading(**reading))
-    return rank_items(request, top, shortlist, skip_self).table
+    return rank_items(sources, reference, None, top, shortlist, mirror, skip_self, **reading).table
 
 
-def rank_items(request: SearchRequest, top: int, shortlist: int | None, skip_self: bool = False) -> Matches:
-    length = top + _SHORTLIST_MARGIN if shortlist is None else shortlist
+def rank_items(
+    sources: Sources,
+    reference: Reference | Sources,
+    file: Folder | None,
+    top: int,
+    shortlist: int | None,
+    mirror: bool,
+    skip_self: bool,
+    **options: Unpack[ReadingOptions],
+) -> ArchiveResult:
+    """Run `rank` for a command that will write its table to `file`."""
+    reading, length = Reading(**options), top + _SHORTLIST_MARGIN if shortlist is None else shortlist
+    finalists = top + _FINALIST_MARGIN if shortlist is None else length
     if not 1 <= top <= length:
         raise SbcError(f"--top must be at least 1 and at most --shortlist, not {top}")
-    with searching("rank", request, {"top": top, "shortlist": length, "skip_self": skip_self}) as search:
-        chunks: dict[str, list[Chunk]] = {}
-        finalists = top + _FINALIST_MARGIN if shortlist is None else length
-        best = _most_similar(search, chunks, _Lengths(length, finalists, top), skip_self)
-        bounds = _bounds(search, chunks, best)
-        rows, contents = [], search.reference.contents
-        for query in sorted(best.keys() - search.failed.keys()):
-            classes = [posixpath.dirname(contents.items[match.pose.item].name) for match in best[query]]
-            for place, match in enumerate(best[query]):
-                item = contents.items[match.pose.item]
-                _, lowers, uppers = zip(*bounds[query, match.pose], strict=True)
-                values = _similarity(match), math.fsum(lowers), math.fsum(uppers), match.pose.mirrored
-                where = _in_source(match, item, contents.settings)
-                rows.append([query, place + 1, item.name, *values, classes[place], classes[0], *where])
-        return search.finish(rows, COLUMNS)
+    with scratch_folder(file, COLUMNS) as scratch:
+        inputs = find_inputs(sources, reading, scratch)
+        fitted = open_or_fit(reference, reading, FitOptions(mirror=mirror, alarms=False), scratch / "reference")()
+        state, items = fitted.state, fitted.contents.items
+        settings = {"top": top, "shortlist": length, "skip_self": skip_self} | state_record(state)
+        with run_job("rank", inputs, file, settings=settings, sees=[state.folder.url]) as job:
+            ranked = list(_rank_queries(job, fitted, top, length, finalists, skip_self))
+            # Chunks are described again, since keeping them until the best items are known takes unbounded memory.
+            plans = [ItemPlan(query.item.source, query, _bound_subtasks(query)) for query in ranked if query.matches]
+            bounded = job.map("Bounding", each("bound", _bound, state), plans)
+            rows = [row for query, bounds in bounded for row in _rows(query, bounds, items, fitted.contents.settings)]
+            queries = {query.item.name: query.item for query in ranked if query.item.name not in job.failed}
+            job.metrics.items_done = len(queries)  # without those that failed only in the second stage
+    return ArchiveResult(make_table(sorted(rows), COLUMNS, job.failed), queries, {item.name: item for item in items})
 
 
-def _similarity(match: Comparison) -> float:
-    return similarity(match.forward, match.backward)
+def _rank_queries(
+    job: Job, reference: Snapshot, top: int, length: int, finalists: int, skip_self: bool
+) -> Iterator[_RankedQuery]:
+    """Compose each chunk quickly with a shortlist of `length` items, and thoroughly with the best `finalists`."""
+    state, items, settings = reference.state, reference.contents.items, reference.contents.settings
+    tasks, kept = math.ceil(min(length, len(items)) / _ITEMS_PER_TASK), finalists / min(length, len(items))
+    skipped = defaultdict(list)
+    for number, item in enumerate(items if skip_self else []):
+        skipped[_identity(item.source)].append(number)
+
+    def plans() -> Iterator[ItemPlan[_RankedQuery]]:
+        probed = job.probe()
+        if settings.temporal:  # against video, a picture is a clip of one frame
+            probed = (source._replace(probe=source.probe._replace(is_clip=True)) for source in probed)
+        for grid in grids_of(probed, settings, job.fail):
+            item, edges = grid.probed.item(settings.fps), window_edges(grid.shape[0], settings.block[0])
+            runs = runs_of_windows(edges, set(), math.prod(grid.shape[1:]), _CHUNK_CELLS)
+            chunks = [grid.chunk(run[0], run[-1]) for run in runs]
+            subtasks = [Subtask(chunk, 1 / len(chunks)) for chunk in chunks]
+            yield ItemPlan(item.source, _RankedQuery(item, chunks, []), subtasks, item.frames)
+
+    def start(chunk: Chunk) -> Future:
+        client, own = job.run.client, skipped[_identity(chunk.selection.source)]
+        query = submit(client, "shortlist", _shortlist, chunk, state, length, own)
+        parts = [submit(client, "compare", _compare, query, state, slice(i, None, tasks), kept) for i in range(tasks)]
+        return submit(client, "collect", _collect, parts)
+
+    for query, chunks in job.map("Comparing", graph_of(start), plans()):
+        matches = sorted(merge_chunks(chunks), key=lambda one: (-similarity(one.forward, one.backward), one.pose))
+        job.done(query.item.source)
+        yield query._replace(matches=matches[:top])
 
 
-def _in_source(match: Comparison, item: Item, settings: Settings) -> tuple[float, ...]:
+def _identity(source: Source) -> Hashable:
+    """What `skip_self` recognises a source by: its URL, or for an array in memory its name and content."""
+    return (source.name, source.revision) if source.kind == "memory" else source.url
+
+
+def _describe(chunk: Chunk, state: State) -> QueryChunk | SbcError:
+    catalogue = catalogue_of(state)
+    cells = attempt(chunk.cells, catalogue.model.encoder)
+    return cells if isinstance(cells, SbcError) else catalogue.prepare_query(Segment(0, False, chunk.start, cells))
+
+
+def _shortlist(chunk: Chunk, state: State, length: int, skipped: list[int]) -> tuple[QueryChunk, list[int]] | SbcError:
+    query = _describe(chunk, state)
+    return query if isinstance(query, SbcError) else (query, catalogue_of(state).shortlist(query, length, skipped))
+
+
+def _compare(
+    shortlisted: tuple[QueryChunk, list[int]] | SbcError, state: State, part: slice, kept: float
+) -> ChunkComparisons | SbcError:
+    if isinstance(shortlisted, SbcError):
+        return shortlisted
+    query, items = shortlisted
+    return catalogue_of(state).compare(query, items[part], kept)
+
+
+def _collect(parts: Sequence[ChunkComparisons]) -> ChunkComparisons | SbcError:
+    if isinstance(parts[0], SbcError):  # then every part is that error
+        return parts[0]
+    return parts[0]._replace(comparisons=[comparison for part in parts for comparison in part.comparisons])
+
+
+def _bound_subtasks(query: _RankedQuery) -> list[Subtask]:
+    poses = [match.pose for match in query.matches]
+    tasks = math.ceil(len(poses) / _BOUNDS_PER_TASK)
+    arguments = [(chunk, poses[i::tasks]) for chunk in query.chunks for i in range(tasks)]
+    return [Subtask(argument, 1 / len(arguments)) for argument in arguments]
+
+
+def _bound(argument: tuple[Chunk, list[ItemPose]], state: State) -> dict[ItemPose, tuple[float, float]] | SbcError:
+    chunk, poses = argument
+    if isinstance(query := _describe(chunk, state), SbcError):
+        return query
+    return dict(zip(poses, catalogue_of(state).ges_bounds(query, poses), strict=True))
+
+
+def _rows(
+    query: _RankedQuery, bounds: list[dict[ItemPose, tuple[float, float]]], items: Sequence[Item], settings: Settings
+) -> Iterator[tuple[object, ...]]:
+    classes = [posixpath.dirname(items[match.pose.item].name) for match in query.matches]
+    for place, match in enumerate(query.matches):
+        item, pose = items[match.pose.item], match.pose
+        ges = map(math.fsum, zip(*(part[pose] for part in bounds if pose in part), strict=True))
+        scores, location = (similarity(match.forward, match.backward), *ges), _location(match, item, settings)
+        yield query.item.name, place + 1, item.name, *scores, pose.mirrored, classes[place], classes[0], *location
+
+
+def _location(match: Comparison, item: Item, settings: Settings) -> tuple[float, ...]:
     """Where a match lies in its item: the start and end in seconds, then x0, y0, x1 and y1 in pixels."""
     (y0, y1), (x0, x1) = cells_to_pixels(match.box[None, 1:], np.array([item.size]), settings)[0].tolist()
     if match.pose.mirrored:
@@ -145,88 +237,3 @@ def _in_source(match: Comparison, item: Item, settings: Settings) -> tuple[float
     first, last = match.box[0] * settings.step_seconds
     start, end = source_seconds(first, item.pauses), source_seconds(last, item.pauses, is_end=True)
     return round(float(start), 6), round(min(float(end), item.seconds), 6), x0, y0, x1, y1
-
-
-def _identity(source: Source) -> Hashable:
-    """What a query shares with itself in the reference. An array in memory has no file, so its name stands in."""
-    return (source.name, source.revision) if source.kind == "memory" else source.url
-
-
-def _chunks(grid: CellGrid) -> list[Chunk]:
-    edges = window_edges(grid.shape[0], grid.settings.block[0])
-    # Here a chunk's length changes the result, so the limit is fixed and not a setting.
-    runs = runs_of_windows(edges, set(), math.prod(grid.shape[1:]), limit=1_000_000)
-    return [grid.chunk(run[0], run[-1]) for run in runs]
-
-
-def _most_similar(
-    search: Search, chunks: dict[str, list[Chunk]], lengths: _Lengths, skip_self: bool
-) -> dict[str, list[Comparison]]:
-    """For each query, its `top` items, best first. Adds each query's chunks to `chunks`."""
-    client, state, held = search.run.client, search.reference.state, search.reference.contents.items
-    length, finalists, top = lengths
-    tasks, kept = math.ceil(min(length, len(held)) / _PAIRS_PER_TASK), finalists / min(length, len(held))
-    skipped = defaultdict(list)
-    for number, item in enumerate(held if skip_self else []):
-        skipped[_identity(item.source)].append(number)
-
-    def all_chunks() -> Iterator[Chunk]:
-        for grid in search.grids(pictures=True):
-            yield from chunks.setdefault(grid.probed.source.name, _chunks(grid))
-
-    def start(chunk: Chunk) -> Future:
-        query = submit(client, "describe", pairs.describe, chunk, state)
-        own = skipped[_identity(chunk.selection.source)]
-        items = submit(client, "shortlist", pairs.shortlist, query, state, length, own)
-        shares = [
-            submit(client, "compare", pairs.compare, query, items, slice(i, None, tasks), state, kept)
-            for i in range(tasks)
-        ]
-        return submit(client, "collect", _collect, query, shares)
-
-    search.run.begin("Comparing", len(search.sources))
-    found: dict[str, list[pairs.Findings]] = defaultdict(list)
-    for chunk, findings in search.over(all_chunks(), start):
-        name = chunk.selection.source.name
-        found[name].append(findings)
-        search.advance(name, 1 / len(chunks[name]))
-    return {
-        name: sorted(pairs.over_chunks(findings), key=lambda match: (-_similarity(match), match.pose))[:top]
-        for name, findings in found.items()
-    }
-
-
-def _bounds(
-    search: Search, chunks: dict[str, list[Chunk]], best: dict[str, list[Comparison]]
-) -> dict[tuple[str, Pose], list[pairs.Bounds]]:
-    """The bounds of GES of every chunk, for each query and each of its best items.
-
-    Chunks are described again, since keeping them all until the best items are known would take unbounded memory.
-    """
-    client, state = search.run.client, search.reference.state
-
-    def start(chunk: Chunk) -> Future:
-        query = submit(client, "describe", pairs.describe, chunk, state)
-        poses = [match.pose for match in best[chunk.selection.source.name]]
-        tasks = math.ceil(len(poses) / _BOUNDS_PER_TASK)
-        shares = [submit(client, "bound", pairs.bound, query, poses[i::tasks], state) for i in range(tasks)]
-        return submit(client, "collect", _collect_bounds, query, shares)
-
-    due = [chunk for name, items in best.items() if items and name not in search.failed for chunk in chunks[name]]
-    search.run.begin("Bounding", len(due))
-    bounds = defaultdict(list)
-    for chunk, found in search.over(iter(due), start):
-        for one in found:
-            bounds[chunk.selection.source.name, one.pose].append(one)
-        search.run.advance()
-    return bounds
-
-
-def _collect(query: pairs.Query | SbcError, shares: Sequence[list[Comparison]]) -> pairs.Findings | SbcError:
-    return query if isinstance(query, SbcError) else query.findings([one for share in shares for one in share])
-
-
-def _collect_bounds(
-    query: pairs.Query | SbcError, shares: Sequence[list[pairs.Bounds]]
-) -> list[pairs.Bounds] | SbcError:
-    return query if isinstance(query, SbcError) else [one for share in shares for one in share]

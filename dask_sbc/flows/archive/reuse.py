@@ -1,44 +1,39 @@
 """`reuse`: the spans of each query that were copied from the reference."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median_high
 from typing import TYPE_CHECKING, Unpack
 
-from dask_sbc.cluster.run import Run, running
+from dask_sbc.cluster.runner import Job, raise_if_all_failed, run_job
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.archive.queries import Matches, SearchRequest
-from dask_sbc.flows.archive.tally import Tally
-from dask_sbc.flows.copies.entries import enter_reference, enter_sources, footage_of
-from dask_sbc.flows.copies.footage import Footage
-from dask_sbc.flows.copies.indexing import build_index
-from dask_sbc.flows.copies.searching import search_each, span_columns, working_folder
-from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.flows.archive.catalogue import state_record
+from dask_sbc.flows.archive.copies import search_copies, span_columns
+from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, scratch_folder
+from dask_sbc.flows.archive.thumbnails import reference_thumbnails, source_thumbnails
+from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.reference.fit import fitted_reference
 from dask_sbc.media.source import Location
-from dask_sbc.retrieval.copies.search import MIN_EVIDENCE, Wanted
+from dask_sbc.retrieval.copies.search import MIN_EVIDENCE, CopyCriteria
 from dask_sbc.retrieval.copies.spans import CopiedSpan
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference
-from dask_sbc.store.thumbnails import Entry
+from dask_sbc.store.thumbnails import ThumbnailCache, ThumbnailEntry
 
 if TYPE_CHECKING:
     import pandas as pd
 
-COLUMNS: dict[str, type] = {
+COLUMNS: Columns = {
     "query": str,
-    "query_start": float,
-    "query_end": float,
+    **dict.fromkeys(("query_start", "query_end"), float),
     "reference": str,
-    "reference_start": float,
-    "reference_end": float,
-    "evidence": float,
+    **dict.fromkeys(("reference_start", "reference_end", "evidence"), float),
     "mirrored": bool,
     "speed": float,
-    **dict.fromkeys(("x0", "y0", "x1", "y1"), int),
+    **BOX_COLUMNS,
 }
 _NO_VIDEO = "the reference is images, and reuse finds spans of video; look for images with rank or duplicates"
 
@@ -90,66 +85,61 @@ def reuse(
          query reference  reference_start  reference_end
     0  montage      film              2.0            4.0
     """
-    request = SearchRequest(sources, reference, mirror, Reading(**reading))
-    return reused_spans(request, min_evidence, skip_self, cache).table
+    return find_reuse(sources, reference, None, min_evidence, mirror, skip_self, cache, **reading).table
 
 
-def reused_spans(
-    request: SearchRequest, min_evidence: float | None, skip_self: bool, cache: Location | None
-) -> Matches:
+def find_reuse(
+    sources: Sources,
+    reference: Reference | Sources,
+    file: Folder | None,
+    min_evidence: float | None,
+    mirror: bool,
+    skip_self: bool,
+    cache: Location | None,
+    **options: Unpack[ReadingOptions],
+) -> ArchiveResult:
+    """Run `reuse` for a command that will write its table to `file`."""
     if min_evidence is not None and not 0 < min_evidence < math.inf:
         raise SbcError(f"--min-evidence must be a number of bits above 0, not {min_evidence}")
-    with working_folder(request.table) as work:
-        queries, fitted = find_inputs(request.sources, request.reading, work), fitted_reference(request.reference)
+    with scratch_folder(file, COLUMNS) as scratch:
+        reading, cached = Reading(**options), ThumbnailCache(Folder.at(cache or scratch.url))
+        queries, fitted = find_inputs(sources, reading, scratch), fitted_reference(reference)
         if fitted and not fitted.contents.settings.temporal:
             raise SbcError(_NO_VIDEO)
-        # The root names the queries.
-        held = Inputs() if fitted else find_inputs(request.reference, replace(request.reading, root=None), work)
-        queries.stage()
-        held.stage()
-        kept, mirror = Folder.at(cache or work.url), request.mirror or (fitted and fitted.contents.settings.mirror)
-        wanted = Wanted(bool(mirror), float(min_evidence or MIN_EVIDENCE))
-        state = {"reference": fitted.state.folder.url, "state": fitted.state.key} if fitted else {}
-        sees = [*queries.samples(), *([state["reference"]] if fitted else held.samples())]
-        with running("reuse", table=request.table, settings={"min_evidence": min_evidence, **state}, sees=sees) as run:
-            entries = enter_reference(run, fitted, kept) if fitted else _enter_videos(run, held, kept)
-            index, tally = build_index(run, entries, work, kept), Tally(run, queries.sources, queries.unsettled)
-            fps = fitted.contents.settings.fps if fitted else _usual_rate(entries)
-            run.begin("Searching", len(queries.sources))
-            found = search_each(tally, _clips(tally, fps, entries if skip_self else []), index, entries, wanted)
-            rows = [_row(query, span, entries[span.source].item) for query, spans in found for span in spans]
-            table = tally.table(rows, COLUMNS).sort_values(list(COLUMNS), ignore_index=True)
-            return Matches(table, tally.queries, {entry.item.name: entry.item for entry in entries})
+        # The root names only the queries.
+        archive = Inputs() if fitted else find_inputs(reference, replace(reading, root=None), scratch)
+        archive.stage()
+        mirror = bool(mirror or (fitted and fitted.contents.settings.mirror))
+        criteria = CopyCriteria(mirror, float(min_evidence or MIN_EVIDENCE))
+        settings = {"min_evidence": min_evidence, **(state_record(fitted.state) if fitted else {})}
+        sees = [fitted.state.folder.url] if fitted else archive.samples()
+        with run_job("reuse", queries, file, settings=settings, sees=sees) as job:
+            entries = reference_thumbnails(job, fitted, cached) if fitted else _videos(job, archive, cached)
+            fps = fitted.contents.settings.fps if fitted else _median_rate(entries)
+            found = list(
+                search_copies(job, job.sources, entries, criteria, cached, scratch, fps=fps, skip_self=skip_self)
+            )
+    rows = sorted(_row(query, span, entries[span.source].item) for query, spans in found for span in spans)
+    searched, references = {query.name: query for query, _ in found}, {one.item.name: one.item for one in entries}
+    return ArchiveResult(make_table(rows, COLUMNS, job.failed), searched, references)
 
 
-def _enter_videos(run: Run, held: Inputs, cache: Folder) -> list[Entry]:
-    """The entries of a reference's sources. Those that cannot be used are named, and the rest are searched."""
-    tally = Tally(run, held.sources, held.unsettled)
-    entries = enter_sources(run, held.sources, float(setting("fps")), cache, tally.fail)
-    tally.conclude()
-    if not (videos := [entry for entry in entries if entry.item.frames > 1]):
+def _videos(job: Job, archive: Inputs, cache: ThumbnailCache) -> list[ThumbnailEntry]:
+    """The thumbnails of an archive that is not fitted. Its failures are reported, and kept apart from the queries'."""
+    job = job.subjob(archive.sources)
+    for source in archive.unsettled:
+        job.fail(source, SbcError(f"{source.url}: is still being written"))
+    entries = source_thumbnails(job, float(setting("fps")), cache)
+    raise_if_all_failed([*archive.sources, *archive.unsettled], job.failed)
+    if not (videos := [entry for entry in entries if not entry.is_still]):
         raise SbcError(_NO_VIDEO)
     return videos
 
 
-def _usual_rate(entries: Sequence[Entry]) -> float:
-    """The frames a second of a query that has no clock."""
+def _median_rate(entries: Sequence[ThumbnailEntry]) -> float:
+    """The archive's median frame rate, which is assumed for queries without timestamps."""
     rates = (float(f"{entry.item.frames / entry.item.footage_seconds:.4g}") for entry in entries)
     return min(float(setting("fps")), median_high(rates))
-
-
-def _clips(tally: Tally, fps: float, skipped: Sequence[Entry]) -> Iterator[tuple[Footage, list[int]]]:
-    """Each query that is a clip, with the numbers that its own file has among the entries."""
-    own: dict[str, list[int]] = {}
-    for number, entry in enumerate(skipped):
-        own.setdefault(entry.item.source.url, []).append(number)
-    for footage in footage_of(tally.run, tally.sources, fps, tally.fail):
-        source = footage.item.source
-        if footage.probed.probe.is_clip:
-            yield footage, own.get(source.url, [])
-        else:
-            label = source.name if source.kind == "memory" else source.url
-            tally.fail(source, SbcError(f"{label}: is an image, and reuse finds spans of video; look for it with rank"))
 
 
 def _row(query: Item, span: CopiedSpan, source: Item) -> list[object]:

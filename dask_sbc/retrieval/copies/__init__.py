@@ -1,1 +1,1 @@
-"""Finding copies: footage that is its source again under one box, one speed and one shift in time."""
+"""Copy detection: finding footage that repeats a source under one crop, one speed and one time offset."""

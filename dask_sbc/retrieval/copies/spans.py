@@ -1,26 +1,29 @@
-"""Copied spans: where they end, which of several rivals count, and joining those that were found in parts."""
+"""Copied spans: suppressing redundant ones, joining their parts, and the overlaps and duplicates that they imply."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
-from dask_sbc.retrieval.copies.thumbnails import Box
+from dask_sbc.retrieval.copies.thumbnails import UnitBox
 
-Stretch = tuple[float, float]
+Interval = tuple[float, float]
 """A start and an end, in seconds."""
 
-_STILL_BITS = 0.01  # so that a copy goes on through moments in which neither side changes
-_BRIDGED_SECONDS, _SLIP_SECONDS, _DRIFT = 1.0, 0.25, 0.01
-_AS_GOOD = 0.8
-_UNSEEN_SECONDS = 0.06
+_BRIDGED_SECONDS, _SYNC_SECONDS, _DRIFT = 1.0, 0.25, 0.01
+_AS_GOOD = 0.8  # of the stronger span's evidence per second
+_TIMING_RESOLUTION = 0.06  # seconds
+_WHOLE, _TRIMMED = 0.9, 0.5  # the fraction of its original that a duplicate, and a trimmed copy, must keep
 
 
 class CopiedSpan(NamedTuple):
     """From `start` to `end` the query shows this `box` of a source, from `source_start` to `source_end`.
 
-    `picture` is what lies between the source's bars, and `evidence` is in bits. A still picture lasts no time.
+    `content` is the box inside the source's bars, and `evidence` is in bits. A still picture has `end == start`.
     """
 
     source: int
@@ -29,8 +32,8 @@ class CopiedSpan(NamedTuple):
     end: float
     source_start: float
     source_end: float
-    box: Box
-    picture: Box
+    box: UnitBox
+    content: UnitBox
     evidence: float
 
     @property
@@ -45,87 +48,68 @@ class CopiedSpan(NamedTuple):
         return self.source_start + self.speed * (time - self.start)
 
     def over(self, start: float, end: float) -> "CopiedSpan":
-        """The same copy, over another stretch of the query."""
+        """The same copy, extended or cut to another interval of the query."""
         return self._replace(
             start=start, end=end, source_start=self.source_time(start), source_end=self.source_time(end)
         )
 
-    def within(self, query_seconds: float, source_seconds: float) -> "CopiedSpan":
-        """The part that both items have."""
+    def clipped(self, query_seconds: float, source_seconds: float) -> "CopiedSpan":
+        """The span, cut to the durations of the query and the source."""
         first, last = (self.start + (time - self.source_start) / self.speed for time in (0, source_seconds))
         return self.over(max(self.start, first, 0), min(self.end, last, query_seconds))
 
-    def at_plain_speed(self) -> "CopiedSpan":
-        """At a speed of exactly 1, if the span is too short to tell its own speed from that."""
+    def with_rounded_speed(self) -> "CopiedSpan":
+        """Round the speed to 1, if the difference adds up to less than the timing's resolution."""
         gained = (self.speed - 1) * (self.end - self.start)
-        if abs(gained) > _UNSEEN_SECONDS:
+        if abs(gained) > _TIMING_RESOLUTION:
             return self
         return self._replace(source_start=self.source_start + gained / 2, source_end=self.source_end - gained / 2)
 
 
-def best_run(bits: np.ndarray) -> tuple[int, int, float]:
-    """The start, stop and sum of the consecutive moments that have the most evidence.
-
-    >>> best_run(np.array([-9, 9, 9, -1, 9, 0, -50, 1]))
-    (1, 6, 26.0)
-    """
-    sums = np.append(0, np.cumsum(bits + _STILL_BITS))
-    stop = int((sums[1:] - np.minimum.accumulate(sums[:-1])).argmax()) + 1
-    first = int(sums[:stop].argmin())
-    return first, stop, float(bits[first:stop].sum())
-
-
-def worth_taking(bits: np.ndarray) -> int:
-    """How many of the first moments have the most evidence together.
-
-    >>> worth_taking(np.array([-1, 5, -2, -9, 3])), worth_taking(np.array([-1, 0]))
-    (2, 0)
-    """
-    return int(np.append(0, np.cumsum(bits)).argmax())
-
-
-def shared_seconds(one: Stretch, other: Stretch) -> float:
+def _shared_seconds(one: Interval, other: Interval) -> float:
     return max(0.0, min(one[1], other[1]) - max(one[0], other[0]))
 
 
-def outdoes(best: CopiedSpan, rival: CopiedSpan) -> bool:
-    """Whether a span makes a weaker one in the same source needless.
+def suppresses(best: CopiedSpan, rival: CopiedSpan) -> bool:
+    """Whether `rival` is a weaker match of the same footage in the same source, and so redundant.
 
-    A repeated movement nearly matches at each of its cycles. Footage that the source holds twice matches as well at
-    both places, and those are apart.
+    Periodic motion nearly matches at each of its cycles, and those matches are suppressed. Footage that the source
+    holds twice matches equally well in two disjoint intervals, and both are kept.
     """
-    shared = shared_seconds((best.start, best.end), (rival.start, rival.end))
+    shared = _shared_seconds((best.start, best.end), (rival.start, rival.end))
     if best.source != rival.source or best.evidence < rival.evidence or shared < (rival.end - rival.start) / 2:
         return False
-    is_apart = not shared_seconds((best.source_start, best.source_end), (rival.source_start, rival.source_end))
+    is_disjoint = not _shared_seconds((best.source_start, best.source_end), (rival.source_start, rival.source_end))
     is_as_good = rival.evidence / (rival.end - rival.start) >= _AS_GOOD * best.evidence / (best.end - best.start)
-    return not (is_apart and is_as_good)
+    return not (is_disjoint and is_as_good)
 
 
-def without_rivals(spans: Iterable[CopiedSpan]) -> list[CopiedSpan]:
+def suppress_redundant(spans: Iterable[CopiedSpan]) -> list[CopiedSpan]:
+    """Non-maximum suppression within each source. The result is sorted by start time."""
     kept: dict[int, list[CopiedSpan]] = {}
     for span in sorted(spans, key=lambda span: (-span.evidence, span)):
         better = kept.setdefault(span.source, [])
-        if not any(outdoes(one, span) for one in better):
+        if not any(suppresses(one, span) for one in better):
             better.append(span)
     return sorted((span for better in kept.values() for span in better), key=attrgetter("start", "source"))
 
 
-def join_spans(spans: Iterable[CopiedSpan], still: Sequence[Stretch] = ()) -> list[CopiedSpan]:
-    """Make one span of the parts of each copy. It goes on through a `still` stretch of the query that it reaches."""
+def join_spans(spans: Iterable[CopiedSpan], still: Sequence[Interval]) -> list[CopiedSpan]:
+    """Join the spans that continue each other. They extend through `still` intervals of the query that they touch."""
     joined: dict[int, list[CopiedSpan]] = {}
     for span in sorted(spans, key=lambda span: (span.start, span)):
-        earlier, reach = joined.setdefault(span.source, []), _through(span, still)
-        for place, (one, its_reach) in enumerate((one, _through(one, still)) for one in earlier):
-            if reach[0] <= its_reach[1] + _BRIDGED_SECONDS and _continues(one, span):
+        earlier, extent = joined.setdefault(span.source, []), _extended(span, still)
+        for place, (one, earlier_extent) in enumerate((one, _extended(one, still)) for one in earlier):
+            if extent[0] <= earlier_extent[1] + _BRIDGED_SECONDS and _continues(one, span):
                 earlier[place] = _joined(one, span)
                 break
         else:
             earlier.append(span)
-    return [span.over(*_through(span, still)) for spans in joined.values() for span in spans]
+    return [span.over(*_extended(span, still)) for spans in joined.values() for span in spans]
 
 
-def _through(span: CopiedSpan, still: Sequence[Stretch]) -> Stretch:
+def _extended(span: CopiedSpan, still: Sequence[Interval]) -> Interval:
+    """The span's interval, extended by the still intervals that it touches."""
     start, end = span.start, span.end
     for first, last in sorted(still):
         end = last if first <= end < last else end
@@ -135,16 +119,16 @@ def _through(span: CopiedSpan, still: Sequence[Stretch]) -> Stretch:
 
 
 def _continues(first: CopiedSpan, second: CopiedSpan) -> bool:
-    """Whether the second lies where the first would have led."""
-    slip = _SLIP_SECONDS + _DRIFT * max(0, second.start - first.end)
+    """Whether the second span agrees with the first in its time mapping, box and mirroring."""
+    tolerance = _SYNC_SECONDS + _DRIFT * max(0, second.start - first.end)
     meeting = second.start, min(first.end, second.end)
-    is_in_step = all(abs(first.source_time(time) - second.source_time(time)) <= slip for time in meeting)
+    is_in_step = all(abs(first.source_time(time) - second.source_time(time)) <= tolerance for time in meeting)
     return first.mirrored == second.mirrored and is_in_step and np.allclose(first.box, second.box, atol=0.05)
 
 
 def _joined(first: CopiedSpan, second: CopiedSpan) -> CopiedSpan:
     stronger, last = max(first, second, key=attrgetter("evidence")), max(first, second, key=attrgetter("end"))
-    shared = shared_seconds((first.start, first.end), (second.start, second.end))
+    shared = _shared_seconds((first.start, first.end), (second.start, second.end))
     counted_twice = shared * min(span.evidence / (span.end - span.start) for span in (first, second))
     return stronger._replace(
         start=first.start,
@@ -152,4 +136,101 @@ def _joined(first: CopiedSpan, second: CopiedSpan) -> CopiedSpan:
         source_start=first.source_start,
         source_end=last.source_end,
         evidence=first.evidence + second.evidence - counted_twice,
+    )
+
+
+class Overlap(NamedTuple):
+    """The fraction of each of two items that the other holds too, and the strongest span that `item` copies."""
+
+    item: str
+    other: str
+    share: float
+    other_share: float
+    span: CopiedSpan
+
+    @classmethod
+    def of_identical(cls, item: str, other: str, seconds: float) -> "Overlap":
+        """The overlap of two files with the same content, for which no evidence is measured."""
+        return cls(item, other, 1.0, 1.0, CopiedSpan(0, False, 0, seconds, 0, seconds, UnitBox(), UnitBox(), math.nan))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether each item holds nearly all of the other."""
+        return self.span.is_still or min(self.share, self.other_share) >= _WHOLE
+
+    @property
+    def trimmed(self) -> tuple[str, str] | None:
+        """The names (shorter, longer) if one item is a trimmed copy of the other, or else None."""
+        (less, longer), (more, shorter) = sorted([(self.share, self.item), (self.other_share, self.other)])
+        return (shorter, longer) if not self.is_whole and more >= _WHOLE and less >= _TRIMMED else None
+
+    @property
+    def is_cropped(self) -> bool:
+        return self.span.box.area < _WHOLE * self.span.content.area
+
+    @property
+    def other_has_bars(self) -> bool:
+        return self.span.content.area < _WHOLE
+
+
+def overlaps_of(
+    item: str, seconds: float, spans: Iterable[CopiedSpan], sources: Sequence[tuple[str, float]]
+) -> Iterator[Overlap]:
+    """An item's overlap with each source of its spans. `sources` holds each source's name and duration."""
+    by_source = defaultdict(list)
+    for span in spans:
+        by_source[span.source].append(span)
+    for source, shared in by_source.items():
+        (other, other_seconds), best = sources[source], max(shared, key=attrgetter("evidence"))
+        if best.is_still:
+            yield Overlap(item, other, 1.0, min(1.0, best.box.area / best.content.area), best)
+        else:
+            shared_length = _union_length((span.start, span.end) for span in shared)
+            source_length = _union_length((span.source_start, span.source_end) for span in shared)
+            yield Overlap(item, other, min(1.0, shared_length / seconds), min(1.0, source_length / other_seconds), best)
+
+
+def _union_length(intervals: Iterable[Interval]) -> float:
+    """The length of the union of intervals.
+
+    >>> _union_length([(0, 2), (5, 6), (1, 3), (1.5, 2.5)])
+    4.0
+    """
+    total, reached = 0.0, 0.0
+    for start, end in sorted(intervals):
+        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
+    return total
+
+
+def one_for_each_pair(overlaps: Iterable[Overlap]) -> list[Overlap]:
+    """Keep one of each pair's two directions: preferably the cropped item's, which locates the crop, or the larger."""
+    pairs: dict[frozenset[str], Overlap] = {}
+    for one in sorted(
+        overlaps,
+        key=lambda one: (not (one.is_whole or one.trimmed), not one.is_cropped, -one.share - one.other_share, one[:2]),
+    ):
+        pairs.setdefault(frozenset((one.item, one.other)), one)
+    return list(pairs.values())
+
+
+def group_duplicates(pairs: Sequence[Overlap], pixels: Mapping[str, int], barred: Collection[str]) -> list[list[str]]:
+    """Group duplicates, given each item's number of `pixels` and the items that are `barred`, or letterboxed.
+
+    Within a group, cropped or trimmed, barred and small items come last. A trimmed copy joins the group that contains
+    it, unless several do: an intro lies in several episodes, and joins none of them.
+    """
+    joined, containers = DisjointSet(pixels), defaultdict(set)
+    for one in filter(attrgetter("is_whole"), pairs):
+        joined.merge(one.item, one.other)
+    trimmed = [one.trimmed for one in pairs if one.trimmed]
+    for shorter, longer in trimmed:
+        containers[joined[shorter]].add(joined[longer])
+    # A trim of a trim has more containers, which have been merged by the time that its turn comes.
+    for shorter in sorted(containers, key=lambda name: (len(containers[name]), name)):
+        if len({joined[longer] for longer in containers[shorter]}) == 1:
+            joined.merge(shorter, min(containers[shorter]))
+    lesser = {shorter for shorter, _ in trimmed} | {one.item for one in pairs if one.is_cropped and one.is_whole}
+    groups = (names for names in joined.subsets() if len(names) > 1)
+    return sorted(
+        sorted(names, key=lambda name: (name in lesser, name in barred, -pixels[name], name)) for names in groups
     )

@@ -1,0 +1,181 @@
+"""The copy search of `reuse` and `duplicates` on the cluster: index an archive's keys, then search with each query."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from dask_sbc.batching import up_to
+from dask_sbc.cluster.run import Run
+from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, write_checkpoint
+from dask_sbc.cluster.tasks import each, map_items
+from dask_sbc.composition.index import KeyIndex
+from dask_sbc.config import setting
+from dask_sbc.errors import SbcError, attempt
+from dask_sbc.flows.archive.thumbnails import BATCH_FRAMES, PICTURE_FRAMES, SourceSection, resample
+from dask_sbc.flows.reference.worker_cache import cached, remembered
+from dask_sbc.media.source import Source
+from dask_sbc.media.timeline import source_seconds
+from dask_sbc.retrieval.copies.keys import ENTRY_LIMIT, KEY_BYTES, index_keys
+from dask_sbc.retrieval.copies.search import CopyCriteria, CopyIndex, SectionCopies, find_copies
+from dask_sbc.retrieval.copies.spans import CopiedSpan, Interval, join_spans, suppress_redundant
+from dask_sbc.retrieval.copies.thumbnails import ThumbnailGrid, Thumbnails
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.records import Item
+from dask_sbc.store.thumbnails import PART_STEPS, ThumbnailCache, ThumbnailEntry, load_keys, load_pictures
+
+_CONTENTS = "contents.json"
+_NOT_A_CLIP = "is an image, and reuse finds spans of video; look for it with rank"
+_END_SECONDS = 0.3  # the precision of a span's ends
+_ShardParts = list[tuple[int, Folder]]  # the number of a source, and the file of one of its parts
+
+
+class _IndexContents(NamedTuple):
+    """The cache key and the grid of each source's thumbnails, and the number of each shard's first source."""
+
+    is_still: bool
+    sources: list[tuple[str, ThumbnailGrid]]
+    firsts: list[int]
+
+
+class _SearchTask(NamedTuple):
+    section: SourceSection
+    skipped: Sequence[int]
+    checkpoint: Folder
+
+
+def search_copies(
+    job: Job,
+    queries: Sequence[Source],
+    entries: Sequence[ThumbnailEntry],
+    criteria: CopyCriteria,
+    cache: ThumbnailCache,
+    scratch: Folder,
+    *,
+    fps: float,
+    skip_self: bool,
+) -> Iterator[tuple[Item, list[CopiedSpan]]]:
+    """Index the entries, which are all pictures or all videos, and yield each query with its copied spans.
+
+    A span's `source` is an index into `entries`. Queries without timestamps run at `fps`.
+    """
+    folder, own = _build_index(job.run, entries, cache, scratch), defaultdict(list)
+    for number, entry in enumerate(entries if skip_self else []):
+        own[entry.item.source.url].append(number)
+
+    def plans() -> Iterator[ItemPlan[tuple[Item, list[Interval]]]]:
+        for query in resample(job, queries, fps):
+            item, source = query.item, query.item.source
+            if not (query.probed.probe.is_clip or entries[0].is_still):
+                label = source.name if source.kind == "memory" else source.url
+                job.fail(source, SbcError(f"{label}: {_NOT_A_CLIP}"))
+                continue
+            sections, subtasks = query.sections(), []
+            for section in sections:
+                key = key_of(item.digest, source.hints, section.seconds, own[source.url], criteria)
+                file = folder / f"findings/{key[:2]}/{key}.json"
+                subtasks.append(Subtask(_SearchTask(section, own[source.url], file), 1 / len(sections), file))
+            yield ItemPlan(source, (item, [section.seconds for section in sections]), subtasks, item.frames)
+
+    for (item, intervals), found in job.map(
+        "Searching",
+        each("find-copies", _search, folder, cache, criteria),
+        plans(),
+        total=len(queries),
+        batches=up_to(BATCH_FRAMES, lambda task: max(task.section.frames, PICTURE_FRAMES)),
+        restore=partial(read_checkpoint, SectionCopies),
+    ):
+        spans = [span for section in found for span in section.spans]
+        if item.frames > 1:
+            still = [interval for interval, section in zip(intervals, found, strict=True) if not section.has_motion]
+            spans = suppress_redundant(
+                span.with_rounded_speed().clipped(item.footage_seconds, entries[span.source].item.footage_seconds)
+                for span in join_spans(spans, still)
+            )
+        job.done(item.source)
+        yield item, spans
+
+
+def _search(
+    task: _SearchTask, folder: Folder, cache: ThumbnailCache, criteria: CopyCriteria
+) -> SectionCopies | SbcError:
+    if isinstance(frames := attempt(task.section.read), SbcError):
+        return frames
+    return write_checkpoint(task.checkpoint, find_copies(frames, _open_index(folder, cache), criteria, task.skipped))
+
+
+def _build_index(run: Run, entries: Sequence[ThumbnailEntry], cache: ThumbnailCache, scratch: Folder) -> Folder:
+    """Build the shards that an earlier run has not left, and return their folder."""
+    shards, sources = list(_plan_shards(entries, cache)), [(entry.key, entry.grid) for entry in entries]
+    contents = _IndexContents(entries[0].is_still, sources, [parts[0][0] for parts in shards])
+    folder = scratch / "indexes" / key_of(contents, list(map(len, shards)))
+    folder.write(_CONTENTS, msgspec.json.encode(contents))
+    due = [(file, parts) for number, parts in enumerate(shards) if not (file := folder / f"{number}.npz").exists()]
+    run.begin("Indexing", len(due))
+    for _ in map_items(run.client, each("index-keys", _build_shard), due):
+        run.advance()
+    return folder
+
+
+def _plan_shards(entries: Sequence[ThumbnailEntry], cache: ThumbnailCache) -> Iterator[_ShardParts]:
+    parts, room = _ShardParts(), (capacity := setting("shard-bytes") // KEY_BYTES)
+    for source, entry in enumerate(entries):
+        for number, count in enumerate(entry.counts):
+            if parts and (count > room or source - parts[0][0] >= ENTRY_LIMIT):
+                yield parts
+                parts, room = [], capacity
+            if count:
+                parts.append((source, cache.part_file(entry.key, number)))
+                room -= count
+    if parts:
+        yield parts
+
+
+def _build_shard(shard: tuple[Folder, _ShardParts]) -> None:
+    file, parts = shard
+    file.write_tables("", index_keys((source - parts[0][0], load_keys(part)) for source, part in parts)._asdict())
+
+
+@remembered
+def _open_index(folder: Folder, cache: ThumbnailCache) -> CopyIndex:
+    """Shards and thumbnails are loaded into the worker's bounded cache as the search asks for them."""
+    contents = msgspec.json.decode(folder.read(_CONTENTS), type=_IndexContents)
+
+    def shards() -> Iterator[tuple[int, KeyIndex]]:
+        for number, first in enumerate(contents.firsts):
+            load = partial(folder.read_tables, f"{number}.npz", *KeyIndex._fields)
+            yield first, KeyIndex(*cached((folder, number), load, lambda arrays: sum(one.nbytes for one in arrays)))
+
+    def read(key: str, start: int, stop: int) -> np.ndarray:
+        parts = []
+        for part in range(start // PART_STEPS, -(-stop // PART_STEPS)):
+            pictures = cached(file := cache.part_file(key, part), partial(load_pictures, file))
+            parts.append(pictures[max(start - part * PART_STEPS, 0) : stop - part * PART_STEPS])
+        return np.concatenate(parts)
+
+    thumbnails = [Thumbnails(grid, partial(read, key)) for key, grid in contents.sources]
+    return CopyIndex(
+        contents.is_still, thumbnails, np.array([(g.start, g.period) for _, g in contents.sources]), shards
+    )
+
+
+def span_columns(span: CopiedSpan, query: Item, source: Item) -> tuple[list[float], list[int]]:
+    """A span's start and end in each item's own time, then its speed; and x0, y0, x1, y1 in the source's pixels."""
+    times = *_item_times(query, span.start, span.end), *_item_times(source, span.source_start, span.source_end)
+    # The edges are precise to about a hundredth, so those near the picture's are snapped to them.
+    top, bottom, left, right = (round(edge) if abs(edge - round(edge)) < 0.02 else edge for edge in span.box)
+    box = [round(edge * side) for edge, side in zip((left, top, right, bottom), source.size[::-1] * 2, strict=True)]
+    return [*times, round(span.speed, 3)], box
+
+
+def _item_times(item: Item, start: float, end: float) -> list[float]:
+    """Map an interval of footage to the item's own time, which includes pauses. A pause near either end is left out."""
+    for pause in item.pauses:
+        if start < pause.at < end and min(pause.at - start, end - pause.at) < _END_SECONDS:
+            start, end = (pause.at, end) if pause.at - start < end - pause.at else (start, pause.at)
+    seconds = source_seconds(start, item.pauses), source_seconds(end, item.pauses, is_end=True)
+    return [round(float(time), 3) + 0.0 for time in seconds]

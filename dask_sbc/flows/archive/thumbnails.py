@@ -1,0 +1,236 @@
+"""Reading items for copy detection, and filling the cache with their thumbnails and keys on the cluster."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from dask_sbc.batching import up_to
+from dask_sbc.cluster.runner import ItemPlan, Job, Subtask
+from dask_sbc.cluster.tasks import each
+from dask_sbc.composition.features.video import BRIGHTNESS_PLANE
+from dask_sbc.engine.sources import FrameSelection, ProbedSource
+from dask_sbc.errors import SbcError, attempt, counted
+from dask_sbc.flows.archive.catalogue import catalogue_of
+from dask_sbc.imaging.filters import LUMA
+from dask_sbc.media.source import MAX_FRAMES, Source
+from dask_sbc.media.timeline import Timeline, frame_rate
+from dask_sbc.retrieval.copies.keys import source_keys
+from dask_sbc.retrieval.copies.thumbnails import GreyFrames, ThumbnailGrid, UnitBox, as_bytes, to_thumbnails
+from dask_sbc.retrieval.similarity import ItemPose
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.records import scaled_size
+from dask_sbc.store.reference import Snapshot
+from dask_sbc.store.state import State
+from dask_sbc.store.thumbnails import PART_STEPS, VERSION, ThumbnailCache, ThumbnailEntry, load_keys, save_part
+
+logger = logging.getLogger(__name__)
+BATCH_FRAMES, PICTURE_FRAMES = 256, 16
+"""Short clips and pictures share a task up to so many frames. A picture costs as much as PICTURE_FRAMES."""
+_SIDE, _PICTURE_SIDE, _MIN_SIDE = 48, 128, 16  # a thumbnail's shorter side; a query's frames have twice that
+_MAX_ASPECT = 8  # a narrower picture gets a shorter side, so that its longer one is bounded
+_MAX_FPS = 31
+_PERIOD, _BLUR = 0.08, 0.45  # in seconds, and in periods
+_SECTION_SECONDS, _SECTION_FRAMES, _SECTION_OVERLAP = 20, 200, 0.15
+_STEPS_AT_ONCE = 64
+_CELL_BLUR, _STEP_BLUR = 0.71, 0.87  # of stored cells, in cells and in frames
+
+
+class SourceSection(NamedTuple):
+    """Consecutive frames of a source from number `first` on, at a constant `fps`."""
+
+    selection: FrameSelection
+    first: int
+    fps: float
+
+    @property
+    def frames(self) -> int:
+        return int(self.selection.repeats.sum())
+
+    @property
+    def seconds(self) -> tuple[float, float]:
+        return self.first / self.fps, (self.first + self.frames) / self.fps
+
+    def read(self) -> GreyFrames:
+        luma = np.array(LUMA, np.float32)
+        grey = [as_bytes(rgb @ (luma * np.float32(255 / np.iinfo(rgb.dtype).max))) for rgb in self.selection.read()]
+        return GreyFrames(np.stack(grey), (self.first + np.arange(len(grey) + 1)) / self.fps)
+
+    def thumbnails(self, grid: ThumbnailGrid, steps: range) -> np.ndarray:
+        frames, times = self.read(), grid.start + np.array(steps) * grid.period
+        batches = (frames.at(batch, grid.blur) for batch in np.array_split(times, -(-len(times) // _STEPS_AT_ONCE)))
+        return np.concatenate([as_bytes(to_thumbnails(batch, UnitBox(), grid.size)) for batch in batches])
+
+
+class ResampledSource:
+    """A source as small frames at a constant rate. One without timestamps runs at `fps`."""
+
+    def __init__(self, probed: ProbedSource, fps: float) -> None:
+        self.probed, self.item = probed, probed.item(fps)
+        rate = frame_rate(times := probed.times(fps))
+        self._timeline = Timeline(times, rate / math.ceil(rate / _MAX_FPS), 0, self.item.pauses)
+        self._frames = 1 if self.item.frames == 1 else self._timeline.working_frames
+        if self._frames > MAX_FRAMES:
+            raise SbcError(f"{probed.source.url}: its footage lasts past the limit of {MAX_FRAMES:,} frames")
+        side, size = _PICTURE_SIDE if self.item.frames == 1 else _SIDE, probed.probe.size
+        side = max(1, min(side, _MAX_ASPECT * side * min(size) // max(size)))
+        self._frame_size = scaled_size(size, min(2 * side, probed.probe.side))
+        side = min(side, max(probed.probe.side // 2, min(probed.probe.side, _MIN_SIDE)))
+        period = max(_PERIOD, 1 / self._timeline.fps)
+        steps = math.floor((self._frames - 0.5) / self._timeline.fps / period) + 1
+        self.grid = ThumbnailGrid(steps, scaled_size(size, side), 0.0, period, _BLUR * period)
+
+    def sections(self) -> list[SourceSection]:
+        """The sections in which a query is searched. They overlap, so that a copy that is cut by one is still found."""
+        length = max(_SECTION_SECONDS * self._timeline.fps, _SECTION_FRAMES)
+        edges = np.linspace(0, self._frames, math.ceil(self._frames / length) + 1).round().astype(int).tolist()
+        return [self._section(start - round(_SECTION_OVERLAP * length), stop) for start, stop in pairwise(edges)]
+
+    def thumbnail_reader(self, steps: range) -> Callable[[], np.ndarray]:
+        """A function that makes these thumbnails on a worker."""
+        per_step = self.grid.period * self._timeline.fps
+        section = self._section(math.floor((steps.start - 2) * per_step), math.ceil((steps.stop + 2) * per_step))
+        return partial(section.thumbnails, self.grid, steps)
+
+    def _section(self, start: int, stop: int) -> SourceSection:
+        numbers = np.arange(max(start, 0), min(stop, self._frames))
+        selection = FrameSelection.of(self.probed, self._timeline.shown_at(numbers), self._frame_size)
+        return SourceSection(selection, int(numbers[0]), self._timeline.fps)
+
+
+class _StoredItem(NamedTuple):
+    """A reference item whose file has gone. Its stored cells hold a coarse copy of its brightness."""
+
+    state: State
+    number: int
+    size: tuple[int, int]
+
+    @property
+    def grid(self) -> ThumbnailGrid:
+        catalogue = catalogue_of(self.state)
+        last, settings = catalogue.segments[catalogue.by_pose[ItemPose(self.number, False)][-1]], catalogue.settings
+        size = scaled_size(self.size, min(_SIDE, *last.shape[1:]))
+        return ThumbnailGrid(last.stop, size, 0.5 / settings.fps, settings.step_seconds, _STEP_BLUR / settings.fps)
+
+    def thumbnail_reader(self, steps: range) -> Callable[[], np.ndarray]:
+        return partial(self._thumbnails, steps)
+
+    def _thumbnails(self, steps: range) -> np.ndarray:
+        catalogue, parts = catalogue_of(self.state), []
+        stride, working_size = catalogue.settings.descriptor.stride, catalogue.settings.working_size(self.size)
+        for number in catalogue.by_pose[ItemPose(self.number, False)]:
+            if catalogue.segments[number].start < steps.stop and steps.start < catalogue.segments[number].stop:
+                grey = 128 + 255 * catalogue.model.encoder.decode(catalogue.read(number, steps).cells, BRIGHTNESS_PLANE)
+                height, width = np.multiply(grey.shape[1:], stride) / working_size  # the last cells overhang the edge
+                parts.append(as_bytes(to_thumbnails(grey, UnitBox(0, height, 0, width), self.grid.size, _CELL_BLUR)))
+        return np.concatenate(parts)
+
+
+class _ThumbnailTask(NamedTuple):
+    entry: ThumbnailEntry
+    steps: range
+    read: Callable[[], np.ndarray]
+    file: Folder
+
+
+def resample(job: Job, sources: Iterable[Source], fps: float) -> Iterator[ResampledSource]:
+    """Probe sources lazily. Those that cannot be used fail."""
+    for probed in job.probe(sources):
+        if isinstance(resampled := attempt(ResampledSource, probed, fps), SbcError):
+            job.fail(probed.source, resampled)
+        else:
+            yield resampled
+
+
+def source_thumbnails(job: Job, fps: float, cache: ThumbnailCache) -> list[ThumbnailEntry]:
+    """Cache the thumbnails of a job's sources, and return the entries of those that can be read, in their order."""
+    known = cache.load_entries()
+    keys = {source.name: key_of(replace(source, name=""), fps) for source in job.sources}
+    if new := [source for source in job.sources if keys[source.name] not in known]:
+        items = (
+            (ThumbnailEntry(one.item, key_of(VERSION, one.item.digest, one.item.source.hints, one.grid), one.grid), one)
+            for one in resample(job, new, fps)
+        )
+        if made := _fill_cache(job, items, len(new), cache):
+            cache.save_entries(known := known | {keys[name]: entry for name, entry in made.items()})
+    found = ((source, known[keys[source.name]]) for source in job.sources if keys[source.name] in known)
+    return [entry._replace(item=msgspec.structs.replace(entry.item, source=source)) for source, entry in found]
+
+
+def reference_thumbnails(job: Job, reference: Snapshot, cache: ThumbnailCache) -> list[ThumbnailEntry]:
+    """An entry for each video of a reference: from its file, or from its cells if the file has gone or changed."""
+    state, items, settings = reference.state, reference.contents.items, reference.contents.settings
+    read = source_thumbnails(job.subjob([item.source for item in items], quiet=True), settings.fps, cache)
+    digests, lost = {item.name: item.digest for item in items}, []
+    entries = {entry.item.name: entry for entry in read if entry.item.digest == digests[entry.item.name]}
+    for number, item in enumerate(items):
+        if item.name not in entries:
+            stored, key = (
+                _StoredItem(state, number, item.size),
+                key_of(VERSION, item.digest, item.source.hints, settings),
+            )
+            lost.append((ThumbnailEntry(item, key, stored.grid), stored))
+    if lost:
+        logger.warning(
+            "%s: has %s whose file has gone or changed, such as %s; copies are sought in the stored cells, "
+            "which can miss small figures",
+            *(state.folder, counted(len(lost), "item"), lost[0][0].item.source.url),
+        )
+        entries |= _fill_cache(job := job.subjob([], quiet=True), lost, len(lost), cache)
+        for cause in job.failed.values():
+            raise SbcError(cause)
+    return [entries[item.name] for item in items]
+
+
+def _fill_cache(
+    job: Job, items: Iterable[tuple[ThumbnailEntry, ResampledSource | _StoredItem]], total: int, cache: ThumbnailCache
+) -> dict[str, ThumbnailEntry]:
+    """Make the parts of each entry, once for identical files. Returns the complete entries by name."""
+    entries, firsts = [], dict[str, ThumbnailEntry]()
+
+    def plans() -> Iterator[ItemPlan[str]]:
+        for entry, item in items:
+            entries.append(entry)
+            if firsts.setdefault(entry.key, entry) is entry:
+                yield ItemPlan(entry.item.source, entry.key, _subtasks(entry, item.thumbnail_reader, cache))
+            else:
+                job.run.advance()
+
+    work, batches = each("thumbnails", _make_part), up_to(BATCH_FRAMES, _task_frames)
+    counts = dict(job.map("Making thumbnails", work, plans(), total=total, batches=batches, restore=_count_keys))
+    for entry in entries:
+        if entry.key not in counts:
+            job.fail(entry.item.source, SbcError(job.failed[firsts[entry.key].item.name]))
+    return {one.item.name: one._replace(counts=tuple(counts[one.key])) for one in entries if one.key in counts}
+
+
+def _subtasks(
+    entry: ThumbnailEntry, reader: Callable[[range], Callable[[], np.ndarray]], cache: ThumbnailCache
+) -> Iterator[Subtask]:
+    for part, start in enumerate(range(0, entry.grid.steps, PART_STEPS)):
+        steps, file = range(start, min(start + PART_STEPS, entry.grid.steps)), cache.part_file(entry.key, part)
+        yield Subtask(_ThumbnailTask(entry, steps, reader(steps), file), len(steps) / entry.grid.steps, file)
+
+
+def _task_frames(task: _ThumbnailTask) -> int:
+    return max(2 * len(task.steps), PICTURE_FRAMES)
+
+
+def _count_keys(subtask: Subtask) -> int:
+    return len(load_keys(subtask.argument.file).steps)
+
+
+def _make_part(task: _ThumbnailTask) -> int | SbcError:
+    """Store the thumbnails and keys of one part, and return the number of keys."""
+    if isinstance(pictures := attempt(task.read), SbcError):
+        return pictures
+    keys = source_keys(pictures, task.entry.grid.period, task.entry.is_still)
+    save_part(task.file, pictures, keys._replace(steps=keys.steps + task.steps.start))
+    return len(keys.steps)

@@ -1,1 +1,0 @@
-"""The search for copies that `reuse` and `duplicates` share."""
