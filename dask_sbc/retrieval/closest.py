@@ -15,7 +15,7 @@ from dask_sbc.jit import kernel
 
 _ROUND = SearchRound((1, 1, 1), 1.0, leaves=8, candidates=4)
 _SEEDS, _SAMPLE, _FINALISTS = 256, 2048, 8
-_MOVES = np.array([(0, *move) for move in product((0, -1, 1), repeat=3)], np.int32)  # no move is first, to win ties
+_MOVES = np.array([(0, *move) for move in product((0, -1, 1), repeat=3)], np.int32)  # zero comes first, to win ties
 
 
 class Shift(NamedTuple):

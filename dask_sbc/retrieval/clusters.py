@@ -51,7 +51,7 @@ def find_clusters(count: int, links: Sequence[Link], k: int | None = None) -> tu
 
 
 def _affinities(count: int, links: Sequence[Link]) -> sparse.csr_array:
-    """The symmetric affinity matrix of each item's nearest neighbours. The r-th neighbour weighs at max_k 1 / r.
+    """The symmetric affinity matrix of each item's nearest neighbours. The r-th neighbour weighs at most 1 / r.
 
     Some items are easy to compose and match everything well, so a similarity is divided by a local scale of its
     two items. That scale is a median, which keeps a copy of an item from making its other matches look poor.

@@ -14,7 +14,8 @@ from dask_sbc.retrieval.copies.thumbnails import UnitBox
 Interval = tuple[float, float]
 """A start and an end, in seconds."""
 
-_BRIDGED_SECONDS, _SYNC_SECONDS, _DRIFT = 1.0, 0.25, 0.01
+_MAX_GAP_SECONDS = 1.0  # between two spans that are joined
+_SYNC_SECONDS, _DRIFT = 0.25, 0.01  # how far their source times may disagree, and how much more per second of gap
 _AS_GOOD = 0.8  # of the stronger span's evidence per second
 _TIMING_RESOLUTION = 0.06  # seconds
 _WHOLE, _TRIMMED = 0.9, 0.5  # the fraction of its original that a duplicate, and a trimmed copy, must keep
@@ -100,7 +101,7 @@ def join_spans(spans: Iterable[CopiedSpan], still: Sequence[Interval]) -> list[C
     for span in sorted(spans, key=lambda span: (span.start, span)):
         earlier, extent = joined.setdefault(span.source, []), _extended(span, still)
         for place, (one, earlier_extent) in enumerate((one, _extended(one, still)) for one in earlier):
-            if extent[0] <= earlier_extent[1] + _BRIDGED_SECONDS and _continues(one, span):
+            if extent[0] <= earlier_extent[1] + _MAX_GAP_SECONDS and _continues(one, span):
                 earlier[place] = _joined(one, span)
                 break
         else:
