@@ -10,10 +10,11 @@ from dask_sbc.composition.features.descriptor import Round
 from dask_sbc.composition.search import Exclusion, forbidden_shifts, nearest_entries
 from dask_sbc.detection.calibration import own_neighbourhood
 from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.loading import index_of, network_of
 from dask_sbc.engine.sources import probe
-from dask_sbc.flows.reference.worker_cache import index_of, network_of
+from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.media.source import Source
-from dask_sbc.store.reference import Reference, snapshot_of
+from dask_sbc.store.reference import Reference, fitted_of
 
 _EVERY_CELL = Round((1, 1, 1), 1.0, leaves=8, candidates=1)
 
@@ -25,9 +26,10 @@ def nearest_neighbours(
 
     It has our descriptors, their context and our index, and no regions or densities.
     """
-    state, contents, _ = snapshot_of(reference)
-    settings, network = contents.settings, partial(network_of, state.folder, contents.settings.network)
-    index = index_of(state._replace(key=contents.pretrained) if pretrained else state)
+    state, contents, _ = fitted_of(reference)
+    store, settings = WorkerStore(state.folder), contents.settings
+    network = partial(network_of, store, settings.network)
+    index = index_of(store, contents.pretrained if pretrained else state.key)
     probed = probe(Source(path.name, "video" if settings.temporal else "image", str(path), ""))
     grid = CellGrid(probed, settings.pretrained, network) if pretrained else CellGrid(probed, settings)
     cells = grid.chunk(0, grid.shape[0]).cells(index.model.encoder)

@@ -11,34 +11,31 @@ from sklearn.metrics import roc_auc_score
 import dask_sbc as sbc
 from benchmarks.baselines import nearest_neighbours
 from dask_sbc.composition.reference_index import window_edges
-from dask_sbc.detection.channels import CHANNELS, read
-from dask_sbc.detection.surprise import without_light
 from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.loading import channels_of, index_of
 from dask_sbc.engine.sources import probe
-from dask_sbc.flows.reference.worker_cache import index_of, lessons_of
+from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.media.source import Source
 from dask_sbc.store.extents import frame_scores
-from dask_sbc.store.reference import Reference, snapshot_of
+from dask_sbc.store.reference import Reference, fitted_of
 from datasets import ped2, scenes, umn, weizmann
 
 
 def peaks(path: Path, reference: Reference) -> dict[str, np.ndarray]:
     """Each channel's surprise in each frame, before the commonplace fades. And plain nearest neighbours' distance."""
-    state, contents, manifest = snapshot_of(reference)
+    state, contents, manifest = fitted_of(reference)
     settings = contents.settings
     grid = CellGrid(probe(Source(path.name, "video", str(path), "")), settings)
-    steps = grid.shape[0]
-    windows = Composer(index_of(state), settings, outlines=False).compose_windows(
-        grid, window_edges(steps, settings.block[0])
-    )
-    others = read(
-        grid.chunk_to_score(0, steps).observe()[1], range(steps), lessons_of(state).experience(settings.mirror)
-    )
-    maps = [without_light(np.concatenate([window.irregularity for window in windows])), *others.values.swapaxes(0, 1)]
+    steps, store = grid.shape[0], WorkerStore(state.folder)
+    composer, models = Composer(index_of(store, state.key), settings, outlines=False), channels_of(store, state.key)
+    windows = composer.compose_windows(grid, window_edges(steps, settings.block[0]))
+    (others,) = models.score_video(grid.chunk_to_score(0, steps).observe().observation, [range(steps)])
+    maps = models.channels[0].score(np.concatenate([window.irregularity for window in windows]))
+    maps += list(others.values.swapaxes(0, 1))
     by_step = {
         name: tail.surprise(values.max(axis=(1, 2)))
-        for name, tail, values in zip(CHANNELS, manifest.scales.tails, maps, strict=True)
+        for name, tail, values in zip(settings.channels, manifest.fusion.tails, maps, strict=True)
     }
     by_step["neighbours"], table, by_frame = (
         nearest_neighbours(path, reference).max(axis=(1, 2)),

@@ -16,7 +16,7 @@ from benchmarks.metering import Cost, metered
 from dask_sbc.cluster.jobs import graph_of, map_items, submit
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import snapshot_of
+from dask_sbc.store.reference import fitted_of
 from datasets import umn
 from tests.support import stores
 from tests.support.processes import Cluster
@@ -135,7 +135,7 @@ def storage(data: Path, scratch: Path) -> Iterator[str]:
         footage, folder = umn.load(data, scene), scratch / scene
         reference = sbc.fit(footage.reference, folder / "reference")
         asked = sum(map(len, sbc.ingest(footage.queries, folder / "corpus").values()))
-        held = sum(item.frames for item in snapshot_of(reference).contents.items)
+        held = sum(item.frames for item in fitted_of(reference).contents.items)
         parts = {"corpus": ("corpus/items", asked)}
         parts["reference"] = "reference", held
         yield f"{scene}, for 90,000 frames of 320x208: " + "; ".join(

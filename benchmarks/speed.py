@@ -17,7 +17,7 @@ from benchmarks import peers
 from benchmarks.timing import Usage, measure, sbc_command, spread
 from benchmarks.workloads import decoded, encoded
 from dask_sbc.cluster.connect import connect
-from dask_sbc.store.reference import snapshot_of
+from dask_sbc.store.reference import fitted_of
 from datasets import inspection, umn
 
 REPEATS = 3
@@ -102,8 +102,8 @@ def images(data: Path, scratch: Path) -> Iterator[str]:
 def larger_reference(data: Path, scratch: Path) -> Iterator[str]:
     hall, lawn = umn.load(data, "scene2"), umn.load(data, "scene1")
     distinct = [*hall.reference, *hall.queries[::2], *lawn.reference, *lawn.queries, data / "pets09/vtest.avi"]
-    small = snapshot_of(sbc.fit(hall.reference[1], scratch / "small")).contents
-    large = snapshot_of(sbc.fit(distinct, scratch / "large", root=data)).contents
+    small = fitted_of(sbc.fit(hall.reference[1], scratch / "small")).contents
+    large = fitted_of(sbc.fit(distinct, scratch / "large", root=data)).contents
     times = large.shards[-1].stop / small.shards[-1].stop
     few, many = copies(hall.queries[1:2], scratch / "few", 1), copies(hall.queries[1:2], scratch / "many", 4)
     ratios = [

@@ -12,7 +12,7 @@ import dask_sbc as sbc
 from dask_sbc.cluster.connect import connect
 from dask_sbc.composition import reference_index as index
 from dask_sbc.composition import search
-from dask_sbc.detection import observation, surprise
+from dask_sbc.detection import fusion, observation
 from dask_sbc.engine import composer, grid
 from dask_sbc.engine import sources as engine_sources
 from dask_sbc.flows.inputs import probing
@@ -55,8 +55,8 @@ def main(sources: str, reference: str, output: str) -> None:
         ("describe", grid.Chunk, ["cells"]),
         ("describe", grid, ["describe_windows"]),
         ("channels", observation.Observer, ["_reduced", "_measure"]),
-        ("channels", composer.VideoChannels, ["describe"]),
-        ("channels", surprise.Scales, ["judge", "combine"]),
+        ("channels", composer.ChannelScorer, ["describe"]),
+        ("channels", fusion.VideoFusion, ["prepare", "combine"]),
         ("look up", index.ReferenceIndex, ["search"]),  # with the null model, and choosing the seeds
         ("grow", search, ["grow_regions", "nearby_shifts"]),
         ("gather", search, ["refine"]),

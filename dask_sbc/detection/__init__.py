@@ -1,1 +1,1 @@
-"""From what a composition leaves unexplained to scores, thresholds and events."""
+"""From channels' scores to alarms: the channels, their tails and fusion, thresholds, events and accuracy."""

@@ -7,16 +7,20 @@ from typing import NamedTuple
 from scipy.special import betaincinv
 
 from dask_sbc.composition.search import ANY
-from dask_sbc.detection.spread import Spread, fitted_threshold
-from dask_sbc.detection.surprise import threshold_bits
+from dask_sbc.detection.tails import PICTURE_PRIOR, ExponentialTail, TailPrior
 
-_MARGIN_BITS, _CONFIDENCE = 0.5, 0.9
+UNIT_SECONDS = 2.0
+"""A surprise of b bits means that a channel rises so high in one of 2^b normal stretches of this length."""
+_CONFIDENCE = 0.9
+_FURTHER_OUT, _LEAST_IN_TAIL = 5, 30
+_RAW_VIDEO_PRIOR = TailPrior(0.0, 0.0, weight=1, min_scale=0.1)
+"""Unexplained bits have a ceiling. A scale in proportion to their level would put the threshold above it."""
 _WHOLE_ITEM_SECONDS, _FAR_SECONDS, _NEAR_SECONDS = 60.0, 30.0, 2.0
 _NEIGHBOURHOOD_CELLS = 12
 
 
-class HeldOut(NamedTuple):
-    """The peak score of a window of `steps` time steps of a reference item, composed from the rest."""
+class HeldOutScore(NamedTuple):
+    """The peak score of `steps` time steps of a reference item, scored against the rest of the reference."""
 
     item: int
     start: int
@@ -25,17 +29,17 @@ class HeldOut(NamedTuple):
 
 
 class Calibration(NamedTuple):
-    """The held-out windows of a reference. `step_seconds` is None for images.
+    """The held-out scores of a reference. `step_seconds` is None for pictures.
 
-    With `has_tails` the threshold for any rate comes from a fitted tail. The scores of video are then surprise.
+    `tails` is how many a score of video is the highest surprise under, or 0 if scores are not surprise.
     """
 
-    windows: Sequence[HeldOut]
+    windows: Sequence[HeldOutScore]
     step_seconds: float | None
-    has_tails: bool = False
+    tails: int = 0
 
     def units(self) -> tuple[list[float], int]:
-        """The peak score of each held-out image or minute, and the count of whole ones."""
+        """The peak score of each held-out picture or minute, and the count of whole ones."""
         return unit_scores(self.windows, 60 / self.step_seconds if self.step_seconds else 1)
 
     def amount(self) -> str:
@@ -44,14 +48,32 @@ class Calibration(NamedTuple):
         return f"{steps * self.step_seconds / 60:.2f} minutes" if self.step_seconds else f"{steps} images"
 
     def threshold(self, rate: float) -> float | None:
+        """The score that this share of normal pictures or minutes exceeds: the tail's, or the counted one if higher.
+
+        Counting never lowers it, since held-out material shares the reference's light and weather, and new will not.
+        """
+        if not self.windows:
+            return None
         scores, units = self.units()
-        if not (self.has_tails and scores):
-            return threshold_for(scores, units, rate)
+        if outliers := len(self.outliers()):  # one defect among 49 would otherwise be the threshold
+            scores = sorted(scores)[:-outliers] + [sorted(scores)[-outliers - 1]] * outliers
+        return max(self._tail_threshold(rate), counted_threshold(scores[:units], rate))
+
+    def _tail_threshold(self, rate: float) -> float:
+        peaks = [window.peak for window in self.windows]
         if self.step_seconds is None:
-            return fitted_threshold(scores, rate)
-        # Held-out minutes can raise it and never lower it: they share the reference's weather, and new ones will not.
-        counted = threshold_for(scores, units, rate) if units >= units_needed(rate) else None
-        return max(threshold_bits(rate), counted or 0.0)
+            # A low rate also heeds smaller tails, if there are pictures enough.
+            share, shares = PICTURE_PRIOR.share / _FURTHER_OUT, [PICTURE_PRIOR.share]
+            while share * len(peaks) >= _LEAST_IN_TAIL and rate <= share / _FURTHER_OUT**2:
+                shares.append(share)
+                share /= _FURTHER_OUT
+            tails = [ExponentialTail.fit(peaks, PICTURE_PRIOR._replace(share=share)) for share in shares]
+            return max(PICTURE_PRIOR.min_scale, *(tail.quantile(rate) for tail in tails))
+        bits = math.log2(60 / UNIT_SECONDS / -math.log1p(-rate))
+        if self.tails:
+            return bits + math.log2(self.tails)
+        units = sum(window.steps for window in self.windows) * self.step_seconds / UNIT_SECONDS
+        return ExponentialTail.fit(peaks, _RAW_VIDEO_PRIOR, units).value(bits)
 
     def shortfall(self, rate: float) -> str | None:
         """A warning, if too little was held out to vouch for the rate."""
@@ -60,45 +82,42 @@ class Calibration(NamedTuple):
         if self.units()[1] >= units_needed(rate):
             return None
         amount, unit = self.amount().split()
-        how = "an estimate from a fitted tail" if self.has_tails else "set above every held-out score"
         doubt = "may be higher"
-        if self.has_tails and self.step_seconds is None:
+        if self.step_seconds is None:
             above = sum(window.peak > (self.threshold(rate) or 0) for window in self.windows)
             most = betaincinv(above + 1, len(self.windows) - above, _CONFIDENCE) if above < len(self.windows) else 1
             doubt = f"is {_CONFIDENCE:.0%} sure to be under {math.ceil(100 * most)}%"
         return (
             f"a false-alarm rate of {rate:g} needs {units_needed(rate)} held-out {unit}, and the reference has "
-            f"{amount}, so the threshold is {how} and the true rate {doubt}"
+            f"{amount}, so the threshold is an estimate from a fitted tail and the true rate {doubt}"
         )
 
-    def outliers(self) -> list[HeldOut]:
+    def outliers(self) -> list[HeldOutScore]:
         """The pictures that stand out from the rest, the furthest first. Nine good references in ten have none."""
-        if not (self.has_tails and self.step_seconds is None and self.windows):
+        if self.step_seconds is not None or not self.windows:
             return []
-        limit = Spread.fit([window.peak for window in self.windows]).exceeded_by((1 - _CONFIDENCE) / len(self.windows))
+        tail = ExponentialTail.fit([window.peak for window in self.windows], PICTURE_PRIOR)
+        limit = tail.quantile((1 - _CONFIDENCE) / len(self.windows))
         return sorted((window for window in self.windows if window.peak > limit), key=lambda window: -window.peak)
 
 
 def units_needed(rate: float) -> int:
-    """The fewest held-out images or minutes that can vouch for a false-alarm rate."""
+    """The fewest held-out pictures or minutes that can vouch for a false-alarm rate."""
     return max(1, math.ceil(1 / rate - 1e-9) - 1)
 
 
-def threshold_for(scores: Sequence[float], units: int, rate: float) -> float | None:
-    """A score that a new normal unit exceeds with a probability of at most `rate`.
+def counted_threshold(scores: Sequence[float], rate: float) -> float:
+    """A score that a new normal unit exceeds with a probability of at most `rate`, or 0 if the scores are too few.
 
-    The first `units` of `scores` are whole images or minutes. A new one is equally likely to take any rank among
-    them, so the threshold is the ⌈(n + 1)(1 − rate)⌉-th smallest. With too few it lies above every score.
+    A new unit is equally likely to take any rank among the n scores, so this is the ⌈(n + 1)(1 − rate)⌉-th smallest.
     """
-    if not scores:
-        return None
-    if units < units_needed(rate):
-        return max(scores) + _MARGIN_BITS
-    return sorted(scores[:units])[max(1, math.ceil((units + 1) * (1 - rate) - 1e-9)) - 1]
+    if len(scores) < units_needed(rate):
+        return 0.0
+    return sorted(scores)[max(1, math.ceil((len(scores) + 1) * (1 - rate) - 1e-9)) - 1]
 
 
-def unit_scores(windows: Sequence[HeldOut], steps_per_unit: float) -> tuple[list[float], int]:
-    """The peak of each image or minute of windows, the last perhaps a part of one, and the count of whole ones."""
+def unit_scores(windows: Sequence[HeldOutScore], steps_per_unit: float) -> tuple[list[float], int]:
+    """The peak of each picture or minute of windows, the last perhaps a part of one, and the count of whole ones."""
     peaks: dict[int, float] = {}
     steps = 0
     for window in windows:
@@ -109,9 +128,9 @@ def unit_scores(windows: Sequence[HeldOut], steps_per_unit: float) -> tuple[list
 
 
 def held_out_reach(steps: int, step_seconds: float, alone: bool) -> tuple[int, int, int] | None:
-    """How much of its own item a held-out cell may not use; None if that would leave it nothing.
+    """The distance (t, y, x) within which a held-out cell may not use its own item; None if that leaves it nothing.
 
-    Short items are held out whole. A long one may be its camera's only footage, so its far parts stay.
+    Short items are held out whole. A long one may be its camera's only footage, so its distant parts stay.
     """
     if not alone and steps * step_seconds <= _WHOLE_ITEM_SECONDS:
         return ANY, ANY, ANY
@@ -120,7 +139,7 @@ def held_out_reach(steps: int, step_seconds: float, alone: bool) -> tuple[int, i
 
 
 def own_neighbourhood(grid: tuple[int, int, int], step_seconds: float) -> tuple[int, int, int]:
-    """What a cell may not be composed from, when an item is composed from itself."""
+    """The distance (t, y, x) within which a cell may not use its own item, when that is composed from itself."""
     if grid[0] >= 12:
         return max(4, min(grid[0] // 3, math.ceil(_NEAR_SECONDS / step_seconds))), ANY, ANY
     reach = max(1, min(_NEIGHBOURHOOD_CELLS, max(grid[1:]) // 3))

@@ -1,81 +1,109 @@
 """Faults of the whole picture: a camera that is covered, frozen, defocused or moved."""
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.detection.scenery import Scenery, Sighting, View, correlation, sight
+from dask_sbc.detection.alignment import AlignedFrames, correlation, register_to_view
+from dask_sbc.detection.observation import MOMENT_SECONDS
+from dask_sbc.detection.scene import SceneModel
 from dask_sbc.imaging.filters import blur
-from dask_sbc.imaging.registration import block_mean, warp
+from dask_sbc.imaging.registration import warp
+from dask_sbc.imaging.resampling import block_mean
 
 FAULTS = ("covered", "frozen", "defocused", "moved")
 """In the order in which they are named when several tests fail."""
 _BLANK, _BLANK_SHARE = 0.25, 0.4
 """Covered: this share of the textured blocks keeps less than a quarter of its contrast."""
-_ALIVE = 1.2
+_MIN_CHANGE = 1.2
 """Frozen: nothing changes by this many grey levels from one snapshot to the next."""
-_SHARP = 0.38
-"""Defocused: fine detail has fallen to this share, beside the coarse."""
-_STEADY = 0.05
+_MIN_DETAIL = 0.38
+"""Defocused: fine detail has fallen to this share, relative to the coarse."""
+_MAX_SHIFT = 0.05
 """Moved: the picture lies further from every view than this share of its shorter side."""
-_ALIKE, _LID = 0.4, 4.0
-_ELSEWHERE = 1.4
-"""The severity of a scene that is in no view. It is low, so that it is no fault of a camera that moves about."""
-_WORST = 100.0
+_SAME_SCENE = 0.4
+"""The correlation of coarse structure above which a picture that cannot be registered still shows the view."""
+_LID, _OTHER_SCENE, _WORST = 4.0, 1.4, 100.0
+"""Severities. That of another scene is low, so that it is no fault of a camera that moves about."""
 
 
-class Look(NamedTuple):
-    """A picture's `contrast` in blocks, its `coarse` structure, and how strong its fine `detail` is beside that."""
+class _Sharpness(NamedTuple):
+    """A picture's `contrast` in blocks, its `coarse` structure, and its fine `detail` relative to that."""
 
     contrast: np.ndarray
     coarse: np.ndarray
     detail: float
 
     @classmethod
-    def of(cls, relief: np.ndarray) -> "Look":
-        coarse = blur(block_mean(relief), 1.0)
-        detail = np.abs(relief - blur(relief, 1.0)).mean() / (np.abs(coarse).mean() + 1e-4)
-        return cls(block_mean(np.abs(relief), 8), coarse, float(detail))
+    def of(cls, highpass: np.ndarray) -> "_Sharpness":
+        coarse = blur(block_mean(highpass), 1.0)
+        detail = np.abs(highpass - blur(highpass, 1.0)).mean() / (np.abs(coarse).mean() + 1e-4)
+        return cls(block_mean(np.abs(highpass), 8), coarse, float(detail))
 
 
-def severities(scenery: Scenery, snapshot: int, of_picture: Callable[[int], np.ndarray]) -> np.ndarray:
-    """How bad each of FAULTS is in one snapshot. Above 1 it would be a fault if it lasted.
+class FaultDetector:
+    """Gives the severity of each of FAULTS in the snapshots of one observation. Above 1 it is a fault."""
 
-    `of_picture` gives the `picture_severities` of a snapshot.
-    """
-    found, green = of_picture(scenery.stand_in(snapshot)).copy(), scenery.pixels(snapshot)[1]
-    if snapshot > scenery.cadence.take(snapshot).start:
-        change = np.abs(green.astype(np.float32) - scenery.pixels(snapshot - 1)[1])
-        # A brighter picture counts as more frozen, so that a still night in the reference excuses no freeze by day.
-        frozen = min(_ALIVE / max(float(blur(change, 1.0).max()), 1e-3), 2 + float(green.mean()) ** 0.5)
-        found[FAULTS.index("frozen")] = frozen
-    return found
+    def __init__(self, frames: AlignedFrames, scene: SceneModel) -> None:
+        self._frames, self._known_views = frames, list(scene.seen) or [0]
+        self._usual = [_Sharpness.of(view.picture[0]) for view in scene.views]
+        self._reach = frames.schedule.in_snapshots(MOMENT_SECONDS)
+        self._of_pictures: dict[int, np.ndarray] = {}
+        self._momentary: dict[int, np.ndarray] = {}
+        self._lasting: dict[int, np.ndarray] = {}
+
+    def lasting(self, snapshot: int) -> np.ndarray:
+        """The median severities of the snapshots within a moment of this one."""
+        if snapshot not in self._lasting:
+            schedule = self._frames.schedule
+            near = schedule.near(snapshot, self._reach)
+            ranked = np.sort([self._of_snapshot(n) for n in near], axis=0)
+            # One snapshot shows nothing lasting, but it is all there is of the shortest clips.
+            self._lasting[snapshot] = ranked[(len(near) - 1) // 2] * (len(near) > 1 or schedule.snapshots == 1)
+        return self._lasting[snapshot]
+
+    def nearby(self, snapshot: int) -> np.ndarray:
+        """The highest `lasting` severities within a moment of this snapshot."""
+        return np.asarray(np.max([self.lasting(n) for n in self._frames.schedule.near(snapshot, self._reach)], axis=0))
+
+    def _of_snapshot(self, snapshot: int) -> np.ndarray:
+        if snapshot not in self._momentary:
+            frames = self._frames
+            if (alike := frames.representative(snapshot)) not in self._of_pictures:
+                self._of_pictures[alike] = self._of_picture(alike)
+            found, green = self._of_pictures[alike].copy(), frames.pixels(snapshot)[1]
+            if snapshot > frames.schedule.take(snapshot).start:
+                change = float(blur(np.abs(green.astype(np.float32) - frames.pixels(snapshot - 1)[1]), 1.0).max())
+                # A brighter picture counts as more frozen, so a still night in the reference hides no freeze by day.
+                found[FAULTS.index("frozen")] = min(_MIN_CHANGE / max(change, 1e-3), 2 + float(green.mean()) ** 0.5)
+            self._momentary[snapshot] = found
+        return self._momentary[snapshot]
+
+    def _of_picture(self, snapshot: int) -> np.ndarray:
+        """The severities that need no second snapshot."""
+        frames = self._frames
+        number, pose, match = frames.best_registration(snapshot, self._known_views)
+        view, picture, usual = frames.views[number].picture[0], frames.picture(snapshot).picture[0], self._usual[number]
+        if picture.shape != view.shape:
+            return np.array([0, 0, 0, _OTHER_SCENE], np.float32)
+        if is_registered := match > frames.min_correlation:
+            picture = np.where(np.isnan(warped := warp(picture, pose)), view, warped)
+
+        contrast, coarse, detail = _Sharpness.of(picture)
+        textured = usual.contrast >= np.median(usual.contrast) / 2
+        covered = float((contrast < _BLANK * usual.contrast)[textured].mean()) / _BLANK_SHARE
+        is_alike = is_registered or correlation(coarse, usual.coarse) > _SAME_SCENE
+        defocused = _MIN_DETAIL * usual.detail / max(detail, usual.detail / _WORST, 1e-9) if is_alike else 0.0
+        moved = pose.distance(view.shape) / min(view.shape) / _MAX_SHIFT if is_registered else 0.0
+        if not is_alike:  # another scene has things in it, and a lid has only noise and shading
+            has_things = np.abs(coarse).mean() > np.abs(usual.coarse).mean() / 3 and detail > _MIN_DETAIL * usual.detail
+            covered, moved = (covered, _OTHER_SCENE) if has_things else (_LID, 0.0)
+        return np.array([covered, 0, defocused, moved], np.float32)
 
 
-def picture_severities(scenery: Scenery, snapshot: int, sighting: Sighting, usual: Look) -> np.ndarray:
-    """Those that one picture can show, given its best sighting and the look of that view."""
-    view = scenery.views[sighting.view].picture[0]
-    picture, is_locked = scenery.picture(snapshot).picture[0], sighting.match > scenery.lock
-    if picture.shape != view.shape:
-        return np.array([0, 0, 0, _ELSEWHERE], np.float32)
-    if is_locked:
-        picture = np.where(np.isnan(warped := warp(picture, sighting.pose)), view, warped)
-
-    (contrast, coarse, detail), (usual_contrast, usual_coarse, usual_detail) = Look.of(picture), usual
-    textured = usual_contrast >= np.median(usual_contrast) / 2
-    covered = float((contrast < _BLANK * usual_contrast)[textured].mean()) / _BLANK_SHARE
-    is_alike = is_locked or correlation(coarse, usual_coarse) > _ALIKE
-    defocused = _SHARP * usual_detail / max(detail, usual_detail / _WORST, 1e-9) if is_alike else 0.0
-    moved = sighting.pose.distance(view.shape) / min(view.shape) / _STEADY if is_locked else 0.0
-    if not is_alike:  # another scene has things in it, and a lid has only noise and shading
-        has_things = np.abs(coarse).mean() > np.abs(usual_coarse).mean() / 3 and detail > _SHARP * usual_detail
-        covered, moved = (covered, _ELSEWHERE) if has_things else (_LID, 0.0)
-    return np.array([covered, 0, defocused, moved], np.float32)
-
-
-def wandering(views: Sequence[View], lock: float) -> np.ndarray:
+def severities_between_views(scene: SceneModel) -> np.ndarray:
     """The severities that the reference shows by having views of one scene from several poses."""
-    sightings, shape = [sight(view, views, 0) for view in views[1:]], views[0].picture.shape[1:]
-    farthest = max((one.pose.distance(shape) for one in sightings if one.match > lock), default=0.0)
-    return np.array([0, 0, 0, farthest / min(shape) / _STEADY], np.float32)
+    views, shape = scene.views, scene.views[0].picture.shape[1:]
+    registrations = [register_to_view(view, views, 0) for view in views[1:]]
+    shifts = [one.pose.distance(shape) for one in registrations if one.correlation > scene.min_correlation]
+    return np.array([0, 0, 0, max(shifts, default=0.0) / min(shape) / _MAX_SHIFT], np.float32)

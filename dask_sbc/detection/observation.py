@@ -1,20 +1,31 @@
-"""What is measured of video for the channels beside composition. It does not depend on any reference."""
+"""What is measured of video for the channels beside composition: optical flow, and small snapshots.
 
+None of it depends on a reference. A *site* is 2 x 2 observed pixels. A *take* is the time steps of an item from one
+long pause of its recorder to the next.
+"""
+
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sbc.detection.takes import take_around
 from dask_sbc.imaging.filters import LUMA, blur, rows_of
 from dask_sbc.imaging.flow import pool_moves, travel, velocities
 from dask_sbc.imaging.registration import CameraTracker, Pose, log_highpass, warp
 from dask_sbc.jit import kernel
 
+
+def take_around(step: int, cuts: Sequence[int], item_steps: int) -> range:
+    """The take that holds a time step. `cuts` are the first steps of all takes but the first, ascending."""
+    before = bisect_right(cuts, step)
+    return range(cuts[before - 1] if before else 0, cuts[before] if before < len(cuts) else item_steps)
+
+
 _HALVED_ABOVE = 160
 """Frames whose shorter side is longer than this are observed at half their size."""
-_SNAPSHOT_SECONDS, _STILL_SECONDS, _MEDIAN_SECONDS, _TRAVEL_SECONDS = 0.33, 1.6, 8.0, 0.5
+_SNAPSHOT_SECONDS, _GROUP_SECONDS, _MEDIAN_SECONDS, _TRAVEL_SECONDS = 0.33, 1.6, 8.0, 0.5
 MOMENT_SECONDS = 1.0
 """A fault must show in most snapshots this near, and then mutes the channels for as long before and after."""
 _SLOW_FPS = 15
@@ -24,7 +35,7 @@ UNITS = 16
 UNKNOWN = np.int16(-32768)
 
 
-class Cadence(NamedTuple):
+class SamplingSchedule(NamedTuple):
     """How often each thing is measured in an item of `frames` working frames at `fps`. A time step is two frames.
 
     `cuts` are the first time steps after its long pauses. Snapshots are compared only within a take.
@@ -44,13 +55,13 @@ class Cadence(NamedTuple):
         return 1 if self.fps <= _SLOW_FPS else 2
 
     @property
-    def travel(self) -> int:
-        """Over how many measurements before and after a moving thing is followed."""
+    def track_reach(self) -> int:
+        """Over how many measurements before and after a moving thing is tracked."""
         return max(1, int(_TRAVEL_SECONDS * self.fps / 2 / self.gap + 0.5))
 
-    def followed(self, start: int, stop: int) -> range:
-        """The time steps at which velocities are measured, over which what moves from `start` to `stop` is followed."""
-        first, end = (start // self.gap - self.travel) * self.gap, stop + self.travel * self.gap
+    def tracked_steps(self, start: int, stop: int) -> range:
+        """The measured time steps that are needed to track what moves between `start` and `stop`."""
+        first, end = (start // self.gap - self.track_reach) * self.gap, stop + self.track_reach * self.gap
         return range(max(0, first), min(self.steps, end), self.gap)
 
     def measured(self, steps: range) -> range:
@@ -90,43 +101,45 @@ class Cadence(NamedTuple):
         take = self.take(snapshot)
         return range(max(take.start, snapshot - reach), min(take.stop, snapshot + reach + 1))
 
-    def still_at(self, snapshot: int) -> int:
-        """The snapshot in the middle of the still that stands for this one."""
-        return min(self.leader(snapshot) + self.in_snapshots(_STILL_SECONDS) // 2, self.take(snapshot).stop - 1)
+    def median_at(self, snapshot: int) -> int:
+        """The centre of the median that is used for this snapshot."""
+        return min(self.group_start(snapshot) + self.in_snapshots(_GROUP_SECONDS) // 2, self.take(snapshot).stop - 1)
 
-    def leader(self, snapshot: int) -> int:
-        """The first of the snapshots that share this one's still."""
-        return snapshot - (snapshot - self.take(snapshot).start) % self.in_snapshots(_STILL_SECONDS)
+    def group_start(self, snapshot: int) -> int:
+        """The first of the snapshots that share this one's median."""
+        return snapshot - (snapshot - self.take(snapshot).start) % self.in_snapshots(_GROUP_SECONDS)
 
-    def beside(self, step: int) -> range:
+    def snapshots_beside(self, step: int) -> range:
         """The snapshot at or before a time step, and the next if there is one."""
         return range(step // self.snapshot_steps, min(step // self.snapshot_steps + 2, self.snapshots))
 
-    def still_before(self, still: int) -> int:
-        """The still that comes before this one, or the first one of a take itself."""
-        return self.still_at(max(self.take(still).start, still - self.in_snapshots(_STILL_SECONDS)))
+    def median_before(self, centre: int) -> int:
+        """The centre of the median before this one. The first of a take gives itself."""
+        return self.median_at(max(self.take(centre).start, centre - self.in_snapshots(_GROUP_SECONDS)))
 
-    def around(self, still: int) -> range:
-        """The snapshots that a still is the median of. At a take's ends the stretch is moved, and not cut."""
-        reach, take = self.in_snapshots(_MEDIAN_SECONDS / 2), self.take(still)
-        first = max(take.start, min(still - reach, take.stop - 1 - 2 * reach))
+    def median_window(self, centre: int) -> range:
+        """The snapshots of the median with this centre. At a take's ends the window is moved, and not cut."""
+        reach, take = self.in_snapshots(_MEDIAN_SECONDS / 2), self.take(centre)
+        first = max(take.start, min(centre - reach, take.stop - 1 - 2 * reach))
         return range(first, min(take.stop, first + 2 * reach + 1))
 
     def needs(self, start: int, stop: int) -> tuple[range, range]:
         """The time steps whose velocities, and the snapshots, on which the channels from `start` to `stop` depend."""
         ends, reach = (self.snapshot_at(start), self.snapshot_at(stop - 1)), 2 * self.in_snapshots(MOMENT_SECONDS) + 1
-        first = min(self.around(self.still_before(self.still_at(ends[0]))).start, self.near(ends[0], reach).start)
-        end = max(self.around(self.still_at(ends[1])).stop, self.near(ends[1], reach).stop)
-        followed = self.followed(start, stop)
-        return range(followed.start, followed.stop), range(self.leader(first), end)
+        first = min(
+            self.median_window(self.median_before(self.median_at(ends[0]))).start, self.near(ends[0], reach).start
+        )
+        end = max(self.median_window(self.median_at(ends[1])).stop, self.near(ends[1], reach).stop)
+        followed = self.tracked_steps(start, stop)
+        return range(followed.start, followed.stop), range(self.group_start(first), end)
 
     def frames_for(self, steps: range, snapshots: range) -> np.ndarray:
         """The working frames that these are measured from, in order."""
-        shots = [*snapshots, *(snapshot for step in self.measured(steps) for snapshot in self.beside(step))]
+        shots = [*snapshots, *(snapshot for step in self.measured(steps) for snapshot in self.snapshots_beside(step))]
         return np.union1d(self.frames_of(steps), 2 * self.snapshot_steps * np.array(shots, np.int64))
 
     def frames_of(self, steps: range) -> np.ndarray:
-        """The three frames (n, 3) of each measurement in these time steps. An item's outermost borrow the next's."""
+        """The three frames (n, 3) of each measurement in these time steps, moved inwards at an item's ends."""
         last = (self.frames - 1) // self.gap * self.gap
         middles = np.maximum(np.minimum(2 * np.array(self.measured(steps), np.int64), last - self.gap), self.gap)
         return np.minimum(middles[:, None] + self.gap * np.arange(-1, 2), last)
@@ -140,7 +153,7 @@ class Observation(NamedTuple):
     `snapshots` (n, 3, y, x) are small RGB pictures.
     """
 
-    cadence: Cadence
+    schedule: SamplingSchedule
     first_step: int
     velocities: Any
     first_snapshot: int
@@ -149,20 +162,20 @@ class Observation(NamedTuple):
     def part(self, steps: range, snapshots: range) -> "Observation":
         rows = slice(steps.start - self.first_step, steps.stop - self.first_step)
         pictures = self.snapshots[snapshots.start - self.first_snapshot : snapshots.stop - self.first_snapshot]
-        return Observation(self.cadence, steps.start, self.velocities[rows], snapshots.start, pictures)
+        return Observation(self.schedule, steps.start, self.velocities[rows], snapshots.start, pictures)
 
     def lasting_velocities(self, start: int, stop: int) -> np.ndarray:
-        """(t, (y, x), sites y, sites x) of what travels, in shorter sides of the picture a second, or else 0."""
-        cadence, followed = self.cadence, self.cadence.followed(start, stop)
-        held = self.velocities[followed.start - self.first_step : followed.stop - self.first_step][:: cadence.gap]
-        rows = (np.arange(start, stop) - followed.start) // cadence.gap
-        lasting = travel(_pooled(held), range(rows[0], rows[-1] + 1), cadence.travel)
-        lasting *= np.float32(cadence.fps / cadence.gap / (2 * min(held.shape[2:])))
-        return lasting if cadence.gap == 1 else np.asarray(lasting[rows - rows[0]])
+        """(t, (y, x), sites y, sites x) of what keeps moving, in shorter sides of the picture a second, or else 0."""
+        schedule, followed = self.schedule, self.schedule.tracked_steps(start, stop)
+        held = self.velocities[followed.start - self.first_step : followed.stop - self.first_step][:: schedule.gap]
+        rows = (np.arange(start, stop) - followed.start) // schedule.gap
+        lasting = travel(_pooled(held), range(rows[0], rows[-1] + 1), schedule.track_reach)
+        lasting *= np.float32(schedule.fps / schedule.gap / (2 * min(held.shape[2:])))
+        return lasting if schedule.gap == 1 else np.asarray(lasting[rows - rows[0]])
 
 
 def _pooled(held: np.ndarray) -> np.ndarray:
-    """What `travel` takes, from stored velocities. In a still scene most rows have none."""
+    """Stored velocities, pooled for tracking. In a quiet scene most rows have none."""
     pooled = np.zeros((len(held), 3, *held.shape[2:]), np.float32)
     for row, moves in enumerate(held):
         if (known := moves[:1] != UNKNOWN).any():
@@ -178,12 +191,12 @@ def are_alike(snapshot: np.ndarray, other: np.ndarray) -> bool:
 
 
 def observed_size(size: tuple[int, int]) -> tuple[int, int]:
-    """Whole cells of a working size, in observed pixels."""
+    """The size in observed pixels of the whole cells that cover a working size."""
     per_cell = 2 if min(size) > _HALVED_ABOVE else 4
     return -(-size[0] // 4) * per_cell, -(-size[1] // 4) * per_cell
 
 
-def logarithms(rgb: np.ndarray, colour: bool) -> np.ndarray:
+def log_planes(rgb: np.ndarray, colour: bool) -> np.ndarray:
     """Log brightness (1, y, x) of planes (3, y, x), and with `colour` two planes of log colour ratios after it.
 
     An offset in proportion to the mean keeps the noise of dark parts small, whatever the exposure.
@@ -218,11 +231,11 @@ def _lifted(rgb: np.ndarray, planes: np.ndarray) -> None:
 class Observer:
     """Measures the time steps `steps` and the `snapshots` of an item, as its frames pass by."""
 
-    def __init__(self, cadence: Cadence, size: tuple[int, int], steps: range, snapshots: range) -> None:
-        self._cadence, self._size, self._steps, self._snapshots = cadence, observed_size(size), steps, snapshots
+    def __init__(self, schedule: SamplingSchedule, size: tuple[int, int], steps: range, snapshots: range) -> None:
+        self._schedule, self._size, self._steps, self._snapshots = schedule, observed_size(size), steps, snapshots
         sites = self._size[0] // 2, self._size[1] // 2
         self.observation = Observation(
-            cadence,
+            schedule,
             steps.start,
             np.full((len(steps), 2, *sites), UNKNOWN),
             snapshots.start,
@@ -230,16 +243,16 @@ class Observer:
         )
 
     def passing(self, frames: Iterable[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
-        """Hand on numbered working frames, which must include the cadence's `frames_for`, and measure them.
+        """Hand on numbered working frames, which must include the schedule's `frames_for`, and measure them.
 
         Between two snapshots that are alike, nothing is taken to move.
         """
-        cadence, every = self._cadence, 2 * self._cadence.snapshot_steps
-        due = deque(zip(cadence.measured(self._steps), cadence.frames_of(self._steps).tolist(), strict=True))
+        schedule, every = self._schedule, 2 * self._schedule.snapshot_steps
+        due = deque(zip(schedule.measured(self._steps), schedule.frames_of(self._steps).tolist(), strict=True))
         moving = {frame for _, three in due for frame in three}
         waiting: dict[int, np.ndarray] = {}
         recent: list[tuple[np.ndarray, Pose]] = []
-        follower, latest, is_calm = CameraTracker(), None, dict[int, bool]()
+        camera, latest, is_calm = CameraTracker(), None, dict[int, bool]()
         for number, frame in frames:
             if number % every == 0:
                 earlier, latest = latest, (self._reduced(frame) + np.float32(0.5)).astype(np.uint8)
@@ -248,12 +261,12 @@ class Observer:
                 is_calm[snapshot - 1] = bool(due) and earlier is not None and are_alike(earlier, latest)
             if number in moving:
                 waiting[number] = frame
-            while due and number >= max(due[0][1][-1], every * cadence.beside(due[0][0])[-1]):
+            while due and number >= max(due[0][1][-1], every * schedule.snapshots_beside(due[0][0])[-1]):
                 step, three = due.popleft()
-                if len(set(three)) == 3 and not is_calm.get(cadence.beside(step).start):
+                if len(set(three)) == 3 and not is_calm.get(schedule.snapshots_beside(step).start):
                     for new in (waiting.pop(one) for one in three if one in waiting):
-                        plane = log_highpass(logarithms(self._reduced(new), colour=False)[0])
-                        recent = [*recent[-2:], (plane, follower.step(plane))]
+                        plane = log_highpass(log_planes(self._reduced(new), colour=False)[0])
+                        recent = [*recent[-2:], (plane, camera.step(plane))]
                     self._measure(step - self._steps.start, recent)
                 waiting = {later: held for later, held in waiting.items() if later >= three[0]}
             yield number, frame
@@ -289,3 +302,6 @@ def _reduce(rgb: np.ndarray, factor: int, gain: np.float32, small: np.ndarray) -
             else:
                 for x in range(small.shape[2]):
                     small[colour, y, x] = gain * (row[np.uint64(6 * x + colour)] + row[np.uint64(6 * x + 3 + colour)])
+
+
+Cadence = SamplingSchedule  # FORWARD

@@ -1,64 +1,125 @@
-"""Events that were accepted as normal, as a second reference that holds only for their own places."""
+"""Events that were accepted as normal: cutting one out, and searching them as a second reference for their places."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from dask_sbc.composition.gather import BlockFindings
 from dask_sbc.composition.growth import NOBODY
-from dask_sbc.composition.reference_index import ReferenceIndex
+from dask_sbc.composition.reference_index import ReferenceIndex, window_edges
 from dask_sbc.composition.search import IGNORED, Block
 from dask_sbc.composition.shard import Segment, build_shard
-from dask_sbc.detection.excuses import Excuses, excused_causes
-from dask_sbc.store.accepted import Excerpt
+from dask_sbc.detection.channels import ChannelType, causes_named
+from dask_sbc.detection.channels.still import Still
+from dask_sbc.detection.suppression import SuppressionMask, peaks_along, suppressed_causes
+from dask_sbc.engine.grid import CellGrid
+from dask_sbc.store.extents import Event
+from dask_sbc.store.records import Settings
+from dask_sbc.store.reference import AcceptedRecord
+from dask_sbc.store.reference_arrays import AcceptedExcerpt
+
+if TYPE_CHECKING:
+    from dask_sbc.engine.composer import Composer
+
+_MOST_STEPS, _STILL_STEPS = 256, 32
+_MARGIN_CELLS = 7
+"""Irregularity is pooled over about so many cells each way, so all of them must be explained."""
 
 
-class Accepted(NamedTuple):
-    """A reference with a segment for each excerpt."""
+def excerpt_of(
+    event: Event, threshold: float, grid: CellGrid, composer: "Composer"
+) -> tuple[AcceptedExcerpt, tuple[str, ...]]:
+    """The cells of an event that rose towards this threshold, with a margin, and the channels that they raised.
+
+    Of a long event, only the time around its peak is kept.
+    """
+    settings, steps = grid.settings, _steps_of(event, grid)
+    level = threshold * min(cause.rule.hysteresis for cause in causes_named(settings.causes, settings.temporal))
+    edges = [steps.start + edge for edge in window_edges(len(steps), settings.block[0])]
+    windows = list(composer.compose_windows(grid, edges))
+    box = np.zeros(grid.shape[1:], np.bool_)
+    down, across = np.divide(grid.size, grid.probed.probe.size) / grid.descriptor.stride
+    box[int(event.y0 * down) : int(event.y1 * down) + 1, int(event.x0 * across) : int(event.x1 * across) + 1] = True
+    irregularity = np.concatenate([window.irregularity for window in windows]) * box
+    raised = irregularity > level
+    causes = np.concatenate([window.causes for window in windows])[raised] if settings.causes else ()
+    names = {settings.channels[0], *(settings.causes[cause] for cause in np.unique(causes))}
+
+    # If nothing is raised any more, the reference has learned of it since, and the whole box is kept.
+    shown = ndimage.maximum_filter(raised | (box & ~raised.any()), (5, 2 * _MARGIN_CELLS + 1, 2 * _MARGIN_CELLS + 1))
+    _, rows, columns = ndimage.find_objects(shown.astype(np.uint8))[0]
+    features = [one[rows, columns].astype(np.float16) for one in grid.chunk(steps.start, steps.stop).features()]
+    stills = np.zeros((0, 3, 1, 1), np.uint8)
+    if event.kind == Still.name:
+        snapshots = grid.chunk_to_score(middle := steps[len(steps) // 2], middle + 1).observe().observation.snapshots
+        stills = np.median(snapshots, axis=0, keepdims=True).astype(np.uint8)
+    place, peaks = np.asarray(shown.any(axis=0)), peaks_along(irregularity)
+    excerpt = AcceptedExcerpt(np.stack(features), shown[:, rows, columns], place, peaks, stills, level)
+    return excerpt, tuple(sorted(names))
+
+
+def _steps_of(event: Event, grid: CellGrid) -> range:
+    table = grid.steps(0, grid.shape[0])
+    first, peak = np.searchsorted(table["end_frame"], [event.start_frame, event.peak_frame]).tolist()
+    end = int(np.searchsorted(table["start_frame"], event.end_frame, side="right"))
+    length = min(end - first, _STILL_STEPS if event.kind == Still.name else _MOST_STEPS)
+    start = min(max(peak - length // 2, first), end - length)
+    return range(start, start + length)
+
+
+class AcceptedIndex(NamedTuple):
+    """An index with a segment for each of the `excerpts`, whose `causes` are bit masks over the `channels`."""
 
     reference: ReferenceIndex
-    excerpts: Sequence[Excerpt]
+    excerpts: Sequence[AcceptedExcerpt]
+    causes: np.ndarray
+    channels: Sequence[ChannelType]
 
     @classmethod
-    def of(cls, excerpts: Sequence[Excerpt], reference: ReferenceIndex) -> "Accepted | None":
-        if not excerpts:
-            return None
+    def of(
+        cls,
+        excerpts: Sequence[AcceptedExcerpt],
+        records: Sequence[AcceptedRecord],
+        reference: ReferenceIndex,
+        settings: Settings,
+    ) -> "AcceptedIndex":
         model = reference.model
         # Whatever else went on in an excerpt's box is blanked, or it would be accepted too.
         volumes = [model.encoder.encode(one.features.astype(np.float32)) * one.shown[..., None] for one in excerpts]
         shard = build_shard([Segment(n, False, 0, cells) for n, cells in enumerate(volumes)], model.null, model.keys)
         index = replace(reference, shard_count=1, shard=[shard].__getitem__, router=None)
-        return cls(index, [one._replace(features=np.zeros(0), shown=np.zeros(0)) for one in excerpts])
+        causes = [sum(1 << n for n, name in enumerate(settings.channels) if name in one.causes) for one in records]
+        light = [one._replace(features=np.zeros(0), shown=np.zeros(0)) for one in excerpts]
+        return cls(index, light, np.array(causes), settings.channel_types)
 
     def places(self, cells: Sequence[int]) -> np.ndarray:
         """Each excerpt's place (n, y, x) in an item of these cells (y, x). One of another shape has none."""
         nowhere = np.zeros(cells, np.bool_)
         return np.array([one.place if one.place.shape == nowhere.shape else nowhere for one in self.excerpts])
 
-    def excused(self, block: Block, remaining: np.ndarray) -> np.ndarray:
-        """The bits of the causes that are excused in a block, of which the reference leaves `remaining` bits."""
+    def suppressed(self, block: Block, remaining: np.ndarray) -> np.ndarray:
+        """The `suppressed_causes` of a block, of which the reference leaves `remaining` bits unexplained."""
         places = self.places(block.cells.shape[1:3])
         elsewhere = np.asarray(~places.any(axis=0))
         block = block._replace(ignored=elsewhere if block.ignored is None else elsewhere | block.ignored)
         if block.left_out.all():
-            return np.zeros(remaining.shape, np.uint16)
+            return np.zeros(remaining.shape, np.uint8)
         grown = self.reference.grow(block)
         owners = np.append(grown.shifts[:, 0], NOBODY)[grown.claims.owner].reshape(remaining.shape)
         y, x = np.ogrid[block.area[1], block.area[2]]
-        causes = np.array([one.causes for one in self.excerpts])[owners] * (places[owners, y, x] & (owners != NOBODY))
+        causes = self.causes[owners] * (places[owners, y, x] & (owners != NOBODY))
         theirs, ours = map(self.reference.irregularity, (np.where(block.left_out, IGNORED, remaining), grown.remaining))
-        return excused_causes(causes, theirs - ours)
+        return suppressed_causes(causes, theirs - ours, self.channels)
 
-    def excuses(self, blocks: Sequence[BlockFindings], shape: Sequence[int]) -> Excuses:
-        """Those of a window of this shape, from what is `excused` in its blocks."""
-        causes = np.zeros(shape, np.uint16)
+    def mask(self, blocks: Sequence[BlockFindings], shape: Sequence[int]) -> SuppressionMask:
+        """That of a window of this shape, from what is `suppressed` in its blocks."""
+        causes = np.zeros(shape, np.int64)
         for block in blocks:
             assert block.excused is not None
             causes[block.area] = block.excused
-        peaks = np.reshape(
-            [one.peaks for one in self.excerpts if one.peaks.shape == causes.shape[1:]], (-1, *shape[1:])
-        )
-        places = np.asarray(self.places(shape[1:]).any(axis=0))
-        return Excuses(causes, places, peaks, min(one.level for one in self.excerpts))
+        peaks = [one.peaks for one in self.excerpts if one.peaks.shape == causes.shape[1:]]
+        places, level = np.asarray(self.places(shape[1:]).any(axis=0)), min(one.level for one in self.excerpts)
+        return SuppressionMask(causes, len(self.channels), places, np.reshape(peaks, (-1, *shape[1:])), level)

@@ -1,13 +1,17 @@
-"""A cache of large objects that threads share."""
+"""Caches that threads share."""
 
 import threading
 from collections.abc import Callable, Hashable
+from functools import wraps
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from zict import LRU
 
+from dask_sbc.process_state import clear_after_calls
+
 T = TypeVar("T")
+_REMEMBERED = 16
 
 
 class Cache:
@@ -37,3 +41,22 @@ class Cache:
             with self._lock:
                 self._entries[key] = value, size(value)
             return value
+
+    def clear(self) -> None:
+        """A task that is running keeps what it uses."""
+        with self._lock:
+            self._entries.clear()
+
+
+_results = Cache(_REMEMBERED)
+clear_after_calls(_results.clear)
+
+
+def remembered(load: Callable[..., T]) -> Callable[..., T]:
+    """Keep a function's latest few results while a call of the package lasts. It is for what every task needs."""
+
+    @wraps(load)
+    def once(*arguments: Hashable) -> T:
+        return _results.get((load, arguments), lambda: load(*arguments))
+
+    return once

@@ -4,18 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
-import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dask_sbc.composition.reference_index import window_edges
-from dask_sbc.engine.arrays import ArrayOptions, Arrays, hints_of, probe_array, probe_arrays
-from dask_sbc.engine.composer import Composed, Composer
-from dask_sbc.engine.fitting import fit_in_memory
+from dask_sbc.engine.composer import ComposedWindow, Composer, in_process
+from dask_sbc.engine.executor import Executor
+from dask_sbc.engine.fit import fit_reference
 from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.loading import index_of
 from dask_sbc.engine.options import FitOptions
+from dask_sbc.engine.sources import ArrayOptions, Arrays, hints_of, probe_array, probe_arrays
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.extents import region_columns, region_table
+from dask_sbc.store.reference_arrays import MemoryStore
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,7 +41,7 @@ class QueryComposition:
         The bits that the best pieces leave unexplained around each cell.
     """
 
-    def __init__(self, grid: CellGrid, reference: Contents, windows: Sequence[Composed]) -> None:
+    def __init__(self, grid: CellGrid, reference: Contents, windows: Sequence[ComposedWindow]) -> None:
         parts, item = [window.composition for window in windows], grid.probed.item(grid.settings.fps)
         self.ges_lower, self.ges_upper = math.fsum(p.lower for p in parts), math.fsum(p.upper for p in parts)
         self.log_n = math.fsum(part.log_n for part in parts)
@@ -105,9 +107,9 @@ def compose(
     hints = hints_of(**reading)
     probed = probe_array(query, "query", hints)
     sources, options = probe_arrays(reference, hints), FitOptions(size, fps, mirror, alarms=False)
-    settings = options.settings_for(sources)
-    settings = msgspec.structs.replace(settings, shortcuts=settings.temporal)  # so that it gives what `score` does
-    contents, index = fit_in_memory(sources, settings)
+    with in_process():
+        contents, manifest = fit_reference(sources, options.settings_for(sources), Executor(), store := MemoryStore())
+        index = index_of(store, manifest.state)
     grid = CellGrid(probed, contents.settings)
     edges = window_edges(grid.shape[0], contents.settings.block[0])
     return QueryComposition(grid, contents, list(Composer(index, contents.settings).compose_windows(grid, edges)))

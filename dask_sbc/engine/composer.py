@@ -5,30 +5,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from dask_sbc.blas import one_blas_thread
 from dask_sbc.composition.carrying import PERIOD, repeated
+from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.gather import BlockFindings, Composition
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
 from dask_sbc.config import setting
-from dask_sbc.detection.balance import OtherMaps
-from dask_sbc.detection.channels import read_in_runs
-from dask_sbc.detection.experience import Experience
-from dask_sbc.detection.surprise import Scales, Verdict
-from dask_sbc.engine.accepted import Accepted
+from dask_sbc.detection.base import Picture
+from dask_sbc.detection.fusion import ChannelModels, ChannelScores, Fusion, PictureScores, VideoFusion, VideoScores
+from dask_sbc.engine.accepted import AcceptedIndex
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.ignoring import cells_left_out
 from dask_sbc.process_state import keeping_caches
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
 
-_READ_AT_ONCE = 1_000_000  # velocities. The readings of so many take about 25 MB.
+_SCORED_AT_ONCE = 1_000_000  # velocities. The channels' maps for so many take about 25 MB.
 
 
 @contextmanager
@@ -51,8 +50,8 @@ class Window(NamedTuple):
     still: np.ndarray | None = None
 
 
-class Composed(NamedTuple):
-    """What became of the window that begins at time step `start`. Without channels there are no `causes`."""
+class ComposedWindow(NamedTuple):
+    """The window that begins at time step `start`. `causes` index `Settings.causes`, if there are several channels."""
 
     start: int
     composition: Composition
@@ -60,47 +59,53 @@ class Composed(NamedTuple):
     causes: np.ndarray | None = None
 
 
-class Described(NamedTuple):
-    """The cells of a chunk, what the channels beside composition say of them, and which are still."""
+class DescribedChunk(NamedTuple):
+    """The cells of a chunk, their scores in the channels beside composition, and which of them are still."""
 
     cells: np.ndarray
-    verdict: Verdict | OtherMaps | None = None
+    scores: ChannelScores | None = None
     still: np.ndarray | None = None
 
-    def during(self, rows: slice) -> "Described":
+    def during(self, rows: slice) -> "DescribedChunk":
         still = None if self.still is None else self.still[rows]
-        return Described(self.cells[rows], self.verdict and self.verdict.during(rows), still)
+        return DescribedChunk(self.cells[rows], self.scores and self.scores.during(rows), still)
 
 
-class OtherChannels(Protocol):
-    """What a reference knows beside the cells that are composed."""
+class ChannelScorer(NamedTuple):
+    """A reference's channels and their fusion. `pretrained` is its network, with what composes that one's features."""
 
-    def describe(self, chunk: Chunk, encoder: Encoder) -> Described: ...
+    models: ChannelModels
+    fusion: Fusion
+    pretrained: tuple[Network, "Composer"] | None = None
 
-    def combine(self, irregularity: np.ndarray, verdict: Any) -> tuple[np.ndarray, np.ndarray]:
-        """From the composition's irregularity and the verdict on its window: that of all channels, and its causes."""
-
-
-class VideoChannels(NamedTuple):
-    experience: Experience
-    scales: Scales
-
-    def describe(self, chunk: Chunk, encoder: Encoder) -> Described:
-        cells, observation, still = chunk.observe(encoder)
-        steps, length = (
-            range(chunk.start, chunk.start + chunk.steps),
-            max(8, _READ_AT_ONCE // observation.velocities[0].size),
-        )
-        runs = (steps[first : first + length] for first in range(0, len(steps), length))
+    def describe(self, chunk: Chunk, encoder: Encoder) -> DescribedChunk:
         ignored = cells_left_out(chunk.settings, chunk.selection.size)
-        verdicts = [
-            self.scales.judge(readings, cells.shape[1:3], ignored)
-            for readings in read_in_runs(observation, runs, self.experience)
+        if not isinstance(self.fusion, VideoFusion):
+            cells = chunk.cells(encoder)
+            maps = self.models.score(Picture(cells[0], self._compose_pretrained(chunk)))
+            return DescribedChunk(cells, PictureScores(maps, ignored))
+        cells, observation, still = chunk.observe(encoder)
+        steps = range(chunk.start, chunk.start + chunk.steps)
+        length = max(8, _SCORED_AT_ONCE // observation.velocities[0].size)
+        runs = [steps[first : first + length] for first in range(0, len(steps), length)]
+        parts = [
+            self.fusion.prepare(one, cells.shape[1:3], ignored) for one in self.models.score_video(observation, runs)
         ]
-        return Described(cells, Verdict(*map(np.concatenate, zip(*verdicts, strict=True))), still)
+        return DescribedChunk(cells, VideoScores(*map(np.concatenate, zip(*parts, strict=True))), still)
 
-    def combine(self, irregularity: np.ndarray, verdict: Verdict) -> tuple[np.ndarray, np.ndarray]:
-        return self.scales.combine(irregularity, verdict)
+    def combine(self, irregularity: np.ndarray, scores: ChannelScores) -> tuple[np.ndarray, np.ndarray]:
+        """From the composition's irregularity and the other channels' scores: that of all, and its causes."""
+        (composition,) = self.models.channels[0].score(irregularity)
+        return self.fusion.combine(composition, scores, irregularity > 0)
+
+    def _compose_pretrained(self, chunk: Chunk) -> np.ndarray | None:
+        if self.pretrained is None:
+            return None
+        network, composer = self.pretrained
+        seen = chunk.pretrained(lambda: network)
+        return np.asarray(
+            composer.compose(Window(composer.describe(seen).cells, 0, seen.selection.size)).irregularity[0]
+        )
 
 
 @dataclass(frozen=True)
@@ -115,20 +120,20 @@ class Composer:
     settings: Settings
     prior: ShapePrior | None = None
     outlines: bool = True
-    channels: OtherChannels | None = None
-    accepted: Accepted | None = None
+    channels: ChannelScorer | None = None
+    accepted: AcceptedIndex | None = None
 
     @property
     def code(self) -> ShapeCode:
         plain = OutlineCode(self.settings.temporal)
         return plain if self.prior is None else PriorCode(self.prior, plain)
 
-    def describe(self, chunk: Chunk) -> Described:
+    def describe(self, chunk: Chunk) -> DescribedChunk:
         encoder = self.index.model.encoder
         if self.channels is not None:
             return self.channels.describe(chunk, encoder)
         cells, still = chunk.cells_to_compose(encoder)
-        return Described(cells, None, still)
+        return DescribedChunk(cells, None, still)
 
     def search(self, window: Window, area: Area) -> BlockFindings:
         """Find the regions of one block."""
@@ -137,36 +142,36 @@ class Composer:
         is_at_rest = still is not None and still.all()
         searched = block._replace(area=(slice(0, PERIOD), *area[1:])) if is_at_rest else block._replace(still=still)
         if self.outlines:
-            findings = self.index.search(searched, self.code, window.exclusion, self.settings.shortcuts)
+            findings = self.index.search(searched, self.code, window.exclusion, self.settings.temporal)
         else:
             findings = self.index.grow(searched, window.exclusion).without_regions()
         findings = repeated(findings, len(window.cells)) if is_at_rest else findings
-        return findings._replace(excused=self.accepted and self.accepted.excused(block, findings.remaining))
+        return findings._replace(excused=self.accepted and self.accepted.suppressed(block, findings.remaining))
 
     def gather(
-        self, blocks: Sequence[BlockFindings], start: int, verdict: Verdict | OtherMaps | None = None
-    ) -> Composed:
-        """Join the blocks of one window, and the other channels' verdict on it."""
+        self, blocks: Sequence[BlockFindings], start: int, scores: ChannelScores | None = None
+    ) -> ComposedWindow:
+        """Join the blocks of one window, and its scores in the other channels."""
         composition = self.index.gather(blocks, start, self.code)
         irregularity, causes = self.index.irregularity(composition.remaining), None
-        if verdict is not None and self.channels is not None:
-            irregularity, causes = self.channels.combine(irregularity, verdict)
+        if scores is not None and self.channels is not None:
+            irregularity, causes = self.channels.combine(irregularity, scores)
         if self.accepted is not None:
-            irregularity = self.accepted.excuses(blocks, irregularity.shape).apply(irregularity, causes)
-        return Composed(start, composition, irregularity, causes)
+            irregularity = self.accepted.mask(blocks, irregularity.shape).apply(irregularity, causes)
+        return ComposedWindow(start, composition, irregularity, causes)
 
-    def compose(self, window: Window, verdict: Verdict | OtherMaps | None = None) -> Composed:
+    def compose(self, window: Window, scores: ChannelScores | None = None) -> ComposedWindow:
         areas = block_areas(window.cells.shape[:3], self.settings.block)
-        return self.gather([self.search(window, area) for area in areas], window.start, verdict)
+        return self.gather([self.search(window, area) for area in areas], window.start, scores)
 
-    def compose_windows(self, grid: CellGrid, edges: Sequence[int]) -> Iterator[Composed]:
+    def compose_windows(self, grid: CellGrid, edges: Sequence[int]) -> Iterator[ComposedWindow]:
         """Describe and compose the windows of an item between the time steps `edges`, a bounded run at a time."""
         for run in runs_of_windows(edges, set(), search_work(grid.shape[1:], self.settings)):
             with in_process():  # not across a yield, where the caller's code runs
                 described, composed = self.describe(grid.chunk_to_score(run[0], run[-1])), []
                 for start, stop in pairwise(run):
-                    cells, verdict, still = described.during(slice(start - run[0], stop - run[0]))
-                    composed.append(self.compose(Window(cells, start, grid.size, None, still), verdict))
+                    cells, scores, still = described.during(slice(start - run[0], stop - run[0]))
+                    composed.append(self.compose(Window(cells, start, grid.size, None, still), scores))
             yield from composed
 
 
@@ -188,3 +193,6 @@ def runs_of_windows(
 def search_work(shape: Sequence[int], settings: Settings) -> int:
     """The cost of searching cells of this shape, in cells of video."""
     return math.prod(shape) * settings.descriptor.work
+
+
+Composed = ComposedWindow  # FORWARD

@@ -4,27 +4,87 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import count, repeat
 from numbers import Real
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.config import setting
-from dask_sbc.detection.calibration import Calibration
-from dask_sbc.engine.arrays import ArrayOptions, Arrays, hints_of, probe_array, probe_arrays
-from dask_sbc.engine.composer import Composer
-from dask_sbc.engine.fitting import fit_detector
+from dask_sbc.detection.channels import causes_named
+from dask_sbc.detection.events import find_events
+from dask_sbc.engine.composer import in_process
+from dask_sbc.engine.executor import Executor
+from dask_sbc.engine.fit import fit_reference
 from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.loading import CachingStore, composer_of
 from dask_sbc.engine.options import FitOptions, check_rate
-from dask_sbc.engine.prediction import Prediction
-from dask_sbc.engine.stored import open_composer, open_index_here
+from dask_sbc.engine.sources import ArrayOptions, Arrays, hints_of, probe_array, probe_arrays
 from dask_sbc.engine.stream import LiveEvent, stream_events
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Location
+from dask_sbc.store.extents import RECORD_FIELDS, event_of, event_table, frame_scores, source_mask
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import Reference, Snapshot, snapshot_of
+from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of, fitted_of
+from dask_sbc.store.reference_arrays import MemoryStore, ReferenceStore
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Prediction:
+    """The same values that `score` stores for an item, in memory.
+
+    Attributes
+    ----------
+    score, threshold, flagged
+        The peak of `frame_scores`, where higher is more irregular, and whether it is above the threshold.
+    irregularity : ndarray
+        The score of each cell, (t, y, x).
+    frame_scores : ndarray
+        The peak irregularity of each source frame.
+    """
+
+    def __init__(
+        self, grid: CellGrid, irregularity: np.ndarray, causes: np.ndarray | None, threshold: float | None
+    ) -> None:
+        self._settings, self._causes = grid.settings, causes
+        self._size, self._is_clip = grid.probed.probe.size, grid.probed.probe.is_clip
+        self._cuts = grid.cuts
+        self._steps = grid.steps(0, len(irregularity))
+        self._steps["peak"] = irregularity.max(axis=(1, 2))
+        self.irregularity, self.frame_scores = irregularity, frame_scores(self._steps, grid.probed.probe.frames)
+        self.score, self.threshold = float(irregularity.max()), threshold
+        self.flagged = threshold is not None and self.score > threshold
+
+    def __repr__(self) -> str:
+        return f"<Prediction: score {self.score:.1f}, {'flagged' if self.flagged else 'not flagged'}>"
+
+    @cached_property
+    def events(self) -> "pd.DataFrame":
+        """What rose above the threshold: `peak_score`, the extent, the time of the peak, `kind` and `fault`."""
+        if self.threshold is None or not self.flagged:
+            return event_table([]).drop(columns=list(RECORD_FIELDS))
+        settings = self._settings
+        steps = zip(count(), self.irregularity, repeat(None) if self._causes is None else self._causes)
+        causes = causes_named(settings.causes, settings.temporal)
+        found = find_events(steps, self.threshold, causes, settings.step_seconds, len(self._steps), self._cuts)
+        events = [event_of(one, self._steps[one.moments], self._size, settings) for one in found]
+        return event_table(events).drop(columns=list(RECORD_FIELDS))
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        """Which of the source's pixels lie in a cell above the threshold: (y, x), or (t, y, x) for a clip."""
+        above = self.irregularity > (np.inf if self.threshold is None else self.threshold)
+        by_frame = np.zeros((len(self.frame_scores), *above.shape[1:]), np.bool_)
+        for step, cells in zip(self._steps, above, strict=True):
+            by_frame[step["start_frame"] : step["end_frame"] + 1] |= cells
+        mask = source_mask(by_frame, self._size, self._settings)
+        return mask if self._is_clip else mask[0]
+
 
 logger = logging.getLogger(__name__)
 
@@ -63,10 +123,10 @@ class Detector:
         check_rate(false_alarm_rate)
         if not isinstance(reference, Reference | str | os.PathLike):
             raise SbcError(f"a Detector opens a fitted reference, not {type(reference).__name__}; try Detector.fit")
-        stored = snapshot_of(reference) if isinstance(reference, Reference) else Snapshot.read(Folder.at(reference))
-        state, contents, manifest = stored
-        composer = open_composer(state, contents, manifest.alarms, lambda one: open_index_here(one.folder, one.read()))
-        self._set_up(composer, stored.calibration, false_alarm_rate or stored.false_alarm_rate)
+        stored = (
+            fitted_of(reference) if isinstance(reference, Reference) else FittedReference.read(Folder.at(reference))
+        )
+        self._open(CachingStore(stored.state.folder), stored.manifest, false_alarm_rate or stored.false_alarm_rate)
 
     @classmethod
     def fit(
@@ -100,12 +160,18 @@ class Detector:
         """
         check_rate(false_alarm_rate)
         probed, rate = probe_arrays(arrays, hints_of(**reading)), setting("false-alarm-rate", false_alarm_rate)
+        options, store = FitOptions.of(size, fps, mirror, ignore, features, turn), MemoryStore()
+        with in_process():
+            _, manifest = fit_reference(probed, options.settings_for(probed, store), Executor(), store, rate=rate)
+        store.drop_observations()
         detector = cls.__new__(cls)
-        detector._set_up(*fit_detector(probed, FitOptions.of(size, fps, mirror, ignore, features, turn), rate), rate)
+        detector._open(store, manifest, rate)
         return detector
 
-    def _set_up(self, composer: Composer, calibration: Calibration, rate: float) -> None:
-        self._composer = composer
+    def _open(self, store: ReferenceStore, manifest: ReferenceManifest, rate: float) -> None:
+        with in_process():
+            self._composer = composer_of(store, manifest.state, manifest.alarms)
+        calibration = calibration_of(manifest, self._composer.settings)
         self.threshold = calibration.threshold(rate)
         if shortfall := calibration.shortfall(rate):
             logger.warning("%s", shortfall)

@@ -14,11 +14,11 @@ from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.rest import describe_windows
-from dask_sbc.detection.observation import Cadence, Observation, Observer
+from dask_sbc.detection.observation import Observation, Observer, SamplingSchedule
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
-from dask_sbc.media.pixels import turned
+from dask_sbc.imaging.resampling import rotate
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
 from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate, long_pauses
 from dask_sbc.store.records import Settings
@@ -31,16 +31,18 @@ _SLOW = 0.9
 _MAX_CELLS = 2**16 - 1  # index entries are uint16
 
 
-class Watch(NamedTuple):
-    """What is to be observed of a chunk's frames, whose working `numbers` then need not follow each other."""
+class ObservationPlan(NamedTuple):
+    """The time steps and snapshots to observe in a chunk, and the `numbers` of its working frames, which may skip."""
 
-    cadence: Cadence
+    schedule: SamplingSchedule
     steps: range
     snapshots: range
     numbers: np.ndarray
 
 
-class Observed(NamedTuple):
+class ObservedChunk(NamedTuple):
+    """A chunk's cells, its observation, and which cells are still."""
+
     cells: np.ndarray
     observation: Observation
     still: np.ndarray | None
@@ -61,7 +63,7 @@ class Chunk(NamedTuple):
     steps: int
     lead: int
     fades: np.ndarray | None = None
-    watch: Watch | None = None
+    plan: ObservationPlan | None = None
     turn: int = 0
     network: Callable[[], Network] | None = None
 
@@ -73,14 +75,14 @@ class Chunk(NamedTuple):
         return self.selection.read() if self.fades is None else cross_fade(self.selection.read(), self.fades)
 
     def features(self, frames: Iterable[np.ndarray] | None = None) -> Iterator[np.ndarray]:
-        """The features of each time step, from the chunk's own frames or from a rework of them."""
+        """The features of each time step, from the chunk's own frames or from the given ones."""
         frames = self.frames() if frames is None else frames
         return self.settings.descriptor.describe(map(self._prepared, frames), self.lead, self.steps)
 
     def _prepared(self, frame: np.ndarray) -> np.ndarray:
         frame = self._painted(frame)
-        if self.turn:  # a query's paint does not turn with its part
-            frame = self._painted(turned(frame, self.turn))
+        if self.turn:  # in a query, the ignored area does not turn with the part
+            frame = self._painted(rotate(frame, self.turn))
         frame = frame[:, ::-1] if self.mirrored else frame
         return frame if self.network is None else self.network().describe(frame, self.settings.descriptor.stride)
 
@@ -100,24 +102,24 @@ class Chunk(NamedTuple):
     def cells_to_compose(
         self, encoder: Encoder, frames: Iterable[np.ndarray] | None = None
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The cells of a chunk that is whole windows. With the settings' shortcuts, also which of them are still."""
-        if not self.settings.shortcuts:
+        """The cells of a chunk that is whole windows. Of video, also which of them are still."""
+        if not self.settings.temporal:
             return self.cells(encoder, frames), None
         frames = map(self._prepared, self.frames()) if frames is None else frames
         edges = window_edges(self.steps, self.settings.block[0])
         return describe_windows(self.settings.descriptor, encoder, frames, self.lead, edges)
 
-    def observe(self, encoder: Encoder | None = None) -> Observed:
+    def observe(self, encoder: Encoder | None = None) -> ObservedChunk:
         """The observation, and with an encoder the `cells_to_compose`, from one reading of the frames."""
-        assert self.watch is not None
-        cadence, steps, snapshots, numbers = self.watch
-        observer = Observer(cadence, self.selection.size, steps, snapshots)
+        assert self.plan is not None
+        schedule, steps, snapshots, numbers = self.plan
+        observer = Observer(schedule, self.selection.size, steps, snapshots)
         passing = observer.passing(zip(numbers.tolist(), map(self._painted, self.frames()), strict=True))
-        own = _with_halo(self.start, self.start + self.steps, self.settings, cadence.frames)
+        own = _with_halo(self.start, self.start + self.steps, self.settings, schedule.frames)
         frames = (frame for number, frame in passing if number in own)
         cells, still = (np.zeros(0), None) if encoder is None else self.cells_to_compose(encoder, frames)
         deque(passing, maxlen=0)
-        return Observed(cells, observer.observation, still)
+        return ObservedChunk(cells, observer.observation, still)
 
 
 def _with_halo(start: int, stop: int, settings: Settings, frames: int) -> range:
@@ -156,33 +158,33 @@ class CellGrid:
 
     def chunk_to_score(self, start: int, stop: int) -> Chunk:
         """The same, with all the frames that the reference's channels depend on."""
-        return self._chunk(start, stop, False, self.cadence.needs(start, stop) if self.settings.is_observed else None)
+        return self._chunk(start, stop, False, self.schedule.needs(start, stop) if self.settings.is_observed else None)
 
     def chunk_to_observe(self, start: int, stop: int) -> Chunk:
-        """What observes these time steps and the snapshots in them, and no more."""
-        every = self.cadence.snapshot_steps
+        """Select the frames needed for flow and snapshots in [start, stop)."""
+        every = self.schedule.snapshot_steps
         return self._chunk(start, stop, False, (range(start, stop), range(-(-start // every), -(-stop // every))))
 
     @property
-    def cadence(self) -> Cadence:
-        return Cadence(self.settings.fps, self.timeline.working_frames, self.cuts)
+    def schedule(self) -> SamplingSchedule:
+        return SamplingSchedule(self.settings.fps, self.timeline.working_frames, self.cuts)
 
     def _chunk(self, start: int, stop: int, mirrored: bool, observed: tuple[range, range] | None) -> Chunk:
         own = _with_halo(start, stop, self.settings, self.timeline.working_frames)
-        numbers, watch = np.arange(own.start, own.stop), None
+        numbers, plan = np.arange(own.start, own.stop), None
         if observed is not None:
-            numbers = np.union1d(numbers, self.cadence.frames_for(*observed))
-            watch = Watch(self.cadence, *observed, numbers)
+            numbers = np.union1d(numbers, self.schedule.frames_for(*observed))
+            plan = ObservationPlan(self.schedule, *observed, numbers)
         frames, fades = self.timeline.shown_at(numbers), None
         if self._is_slow:
             positions = fade_positions(self.timeline, numbers)
             frames = np.arange(int(positions[0]), math.ceil(positions[-1]) + 1)
             fades = positions - frames[0]
         selection, lead = (
-            FrameSelection.of(self.probed, frames, self.size)._replace(in_planes=self.settings.shortcuts),
+            FrameSelection.of(self.probed, frames, self.size)._replace(in_planes=True),
             start * self.descriptor.frames_per_step - own.start,
         )
-        return Chunk(selection, self.settings, mirrored, start, stop - start, lead, fades, watch)
+        return Chunk(selection, self.settings, mirrored, start, stop - start, lead, fades, plan)
 
     def task_bytes(self) -> int:
         """About the memory that the largest task on this item needs, beside the worker's cache."""

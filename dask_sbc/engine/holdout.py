@@ -1,20 +1,24 @@
-"""Which windows of a reference are held out, to learn how normal material scores."""
+"""Composing parts of a reference from the rest of it, to learn how normal material scores."""
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-import numpy as np
-
+from dask_sbc.batching import batched_by_weight
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.search import Exclusion
-from dask_sbc.detection.calibration import HeldOut, held_out_reach, units_needed
-from dask_sbc.detection.surprise import without_light
-from dask_sbc.store.contents import Contents
-from dask_sbc.store.layout import Placed
+from dask_sbc.config import setting
+from dask_sbc.detection.base import ChannelState
+from dask_sbc.detection.calibration import HeldOutScore, held_out_reach, units_needed
+from dask_sbc.engine.composer import Composer, Window, search_work
+from dask_sbc.engine.executor import Call, Executor
+from dask_sbc.engine.loading import index_of
+from dask_sbc.store.contents import Contents, PlacedSegment
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Settings
+from dask_sbc.store.reference_arrays import ReferenceStore
 
 _LEAST_IMAGES, _LEAST_MINUTES, _SPARE = 1000, 120, 1.1
 
@@ -22,7 +26,7 @@ _LEAST_IMAGES, _LEAST_MINUTES, _SPARE = 1000, 120, 1.1
 class HeldOutWindow(NamedTuple):
     """The time steps from `start` to `stop` of a stored segment, and what they may not be composed from."""
 
-    placed: Placed
+    placed: PlacedSegment
     start: int
     stop: int
     size: tuple[int, int]
@@ -32,14 +36,35 @@ class HeldOutWindow(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         return self.stop - self.start, *self.placed.segment.shape[1:]
 
-    @property
-    def rows(self) -> slice:
-        """Its cells among those of its shard."""
-        return self.placed.rows(self.start, self.stop)
 
-    def scored(self, irregularity: np.ndarray, settings: Settings) -> HeldOut:
-        peak = (without_light(irregularity) if settings.is_observed else irregularity).max()
-        return HeldOut(self.placed.segment.item, self.start, self.stop - self.start, float(peak))
+def hold_out(
+    executor: Executor,
+    store: ReferenceStore,
+    key: str,
+    contents: Contents,
+    known: Sequence[HeldOutScore],
+    first_item: int | None,
+    rate: float,
+) -> list[HeldOutScore]:
+    """The composition's held-out peaks in the state `key`: the `known` ones, and those of `windows_to_hold_out`."""
+    settings, limit = contents.settings, setting("tile-cells")
+    if first_item is not None:
+        known = thinned(known, settings, rate) if first_item else []
+    windows = list(windows_to_hold_out(contents, known, first_item, rate))
+    batches = batched_by_weight(windows, lambda one: max(search_work(one.shape, settings), limit / 64), limit)
+    calls = (Call("search", partial(_compose, store, key, settings, batch), len(batch)) for batch in batches)
+    found = [score for scores in executor.run("Calibrating", len(windows), calls) for score in scores]
+    return sorted({(one.item, one.start): one for one in [*known, *found]}.values())
+
+
+def _compose(store: ReferenceStore, key: str, settings: Settings, batch: Sequence[HeldOutWindow]) -> list[HeldOutScore]:
+    composer, scores = Composer(index_of(store, key), settings, outlines=False), []
+    for placed, start, stop, size, exclusion in batch:
+        values = composer.compose(Window(store.read_cells(placed, start, stop), start, size, exclusion)).irregularity
+        if settings.has_channels:
+            (values,) = settings.channel_types[0](ChannelState({}, {})).score(values)
+        scores.append(HeldOutScore(placed.segment.item, start, stop - start, float(values.max())))
+    return scores
 
 
 def _enough_steps(settings: Settings, rate: float) -> float:
@@ -47,15 +72,15 @@ def _enough_steps(settings: Settings, rate: float) -> float:
     return units * 60 / settings.step_seconds if settings.temporal else units
 
 
-def thinned(known: Sequence[HeldOut], settings: Settings, rate: float) -> list[HeldOut]:
-    """At most twice as much as the `rate` needs, chosen blindly. Each append adds a window, and would slow the next."""
+def thinned(known: Sequence[HeldOutScore], settings: Settings, rate: float) -> list[HeldOutScore]:
+    """At most twice what the `rate` needs, chosen without regard to scores. Else each append would slow the next."""
     shuffled = sorted(known, key=lambda window: key_of(window.item, window.start))
     totals, most = accumulate(window.steps for window in shuffled), 2 * _enough_steps(settings, rate)
     return sorted(window for window, total in zip(shuffled, totals, strict=True) if total <= most)
 
 
 def windows_to_hold_out(
-    contents: Contents, known: Sequence[HeldOut], first_item: int | None, rate: float
+    contents: Contents, known: Sequence[HeldOutScore], first_item: int | None, rate: float
 ) -> Iterator[HeldOutWindow]:
     """The windows of the items from `first_item` on, and those of the `known` ones that need scoring again.
 
@@ -65,7 +90,7 @@ def windows_to_hold_out(
     """
     settings = contents.settings
 
-    def edges(one: Placed) -> list[int]:
+    def edges(one: PlacedSegment) -> list[int]:
         return [one.segment.start + edge for edge in window_edges(one.segment.shape[0], settings.block[0])]
 
     added = [one for one in contents.placed(range(first_item or 0, len(contents.items))) if one.segment.is_plain]

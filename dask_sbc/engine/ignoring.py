@@ -5,10 +5,11 @@ from functools import lru_cache
 
 import numpy as np
 from PIL import Image
-from scipy.ndimage import binary_dilation
 from skimage.measure import block_reduce
 
 from dask_sbc.errors import SbcError
+from dask_sbc.imaging.filters import dilate
+from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import images
 from dask_sbc.media.encoding import picture_bytes
 from dask_sbc.media.source import Source
@@ -54,7 +55,7 @@ def check_ignore_mask(settings: Settings, size: tuple[int, int], label: str) -> 
 def ignored_pixels(mask: bytes, size: tuple[int, int]) -> np.ndarray:
     """Every working pixel that the mask touches."""
     picture = Image.open(io.BytesIO(mask)).convert("L")
-    return np.asarray(picture.resize(size[::-1], Image.Resampling.BILINEAR)) > 0
+    return resize(np.asarray(picture), size) > 0
 
 
 clear_after_calls(ignored_pixels.cache_clear)
@@ -62,7 +63,7 @@ clear_after_calls(ignored_pixels.cache_clear)
 
 def ignored_cells(mask: bytes, size: tuple[int, int], stride: int) -> np.ndarray:
     """The painted cells and those beside them, which see the paint's edge."""
-    return np.asarray(binary_dilation(block_reduce(ignored_pixels(mask, size), stride, np.any), np.ones((3, 3))))
+    return dilate(block_reduce(ignored_pixels(mask, size), stride, np.any))
 
 
 def cells_left_out(settings: Settings, size: tuple[int, int]) -> np.ndarray | None:

@@ -1,23 +1,105 @@
 """From the settings that were asked for to those that the footage allows."""
 
+import hashlib
+import os
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from numbers import Integral
 from statistics import median_high
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
-from dask_sbc.composition.features.network import Network
+from dask_sbc.composition.features.dinov2 import PATCH, dinov2_graph
+from dask_sbc.composition.features.network import INSTALL, Network
 from dask_sbc.config import check_settings, setting
-from dask_sbc.detection.channels import CHANNELS
-from dask_sbc.detection.events import PICTURE_CHANNELS
+from dask_sbc.detection.channels import channels_by_name
 from dask_sbc.engine.ignoring import read_mask
-from dask_sbc.engine.networks import BUILT_IN, Features
 from dask_sbc.engine.sources import ProbedSource
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.source import Location, absolute_url
 from dask_sbc.media.timeline import frame_rate
-from dask_sbc.store.records import Settings, built_in_features
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.records import PRETRAINED, NetworkRecord, Settings, built_in_features
+from dask_sbc.store.reference_arrays import ReferenceStore
+
+BUILT_IN, DINOV2 = "builtin", "dinov2-small"
+_WEIGHTS = "model.safetensors"
+_SHORTER_PATCHES, _MOST_PATCHES, _MOST_ENLARGED = 24, 1600, 2
+_FREE_SIDE = 224  # a multiple of 14, 16 and 32, which are the usual strides
+
+
+class NetworkSource(NamedTuple):
+    """A pretrained network that was asked for. A file's `name` ends in its digest, so one name is one network."""
+
+    name: str
+    file: Folder | None = None
+
+    @classmethod
+    def named(cls, choice: Location) -> "NetworkSource":
+        if not isinstance(choice, str | os.PathLike):
+            raise SbcError(f"--features must be a name or a path, not {type(choice).__name__}")
+        if choice == BUILT_IN:
+            return cls(BUILT_IN)
+        if not all(map(find_spec, ("onnxruntime", "onnx", "huggingface_hub", "safetensors"))):
+            raise SbcError(f"--features {choice} needs the extra `pretrained`; {INSTALL}")
+        if choice == DINOV2:
+            return cls(DINOV2)
+        given = Folder.at(choice)
+        file = given if given.url.lower().endswith(".onnx") else given / _WEIGHTS
+        if not file.exists():
+            raise SbcError(
+                f"{file}: no such file; --features takes {BUILT_IN}, {DINOV2}, a folder with the {_WEIGHTS} of DINOv2, "
+                "or a file that ends in .onnx"
+            )
+        return cls(f"{posixpath.basename(given.url)} ({hashlib.sha256(file.read('')).hexdigest()[:8]})", file)
+
+    def network_for(self, size: tuple[int, int]) -> tuple[NetworkRecord, Network]:
+        """The network for pictures of about this working size (y, x)."""
+        if self.file is not None and self.file.url.lower().endswith(".onnx"):
+            network = Network(self.file.read(""), self.file.url)
+            free = (_FREE_SIDE * max(1, round(side / _FREE_SIDE)) for side in size)
+            height, width = (fixed or side for fixed, side in zip(network.fixed_sides(), free, strict=True))
+        else:
+            height, width = _whole_patches(size)
+            network = Network(self._dinov2((height, width)), self.name)
+        rows, columns, _ = network.run(np.full((height, width, 3), 128, np.uint8)).shape
+        stride = max(1, round((height * width / rows / columns) ** 0.5))
+        if max(abs(height / stride - rows), abs(width / stride - columns)) > 2 + max(rows, columns) / 8:
+            raise SbcError(
+                f"{network.name}: must give one grid (1, features, rows, columns) over the picture, and gives "
+                f"{rows} rows and {columns} columns for {width}x{height}; are its features last?"
+            )
+        return NetworkRecord(
+            self.name, hashlib.sha256(network.graph).hexdigest()[:24], (height, width), stride
+        ), network
+
+    def _dinov2(self, size: tuple[int, int]) -> bytes:
+        from safetensors.numpy import load
+
+        file = self.file or _downloaded()
+        with blaming(file, "be read as the weights of DINOv2", Exception):
+            return dinov2_graph(load(file.read("")), size)
+
+
+def _whole_patches(size: tuple[int, int]) -> tuple[int, int]:
+    scale = min(_SHORTER_PATCHES / min(size), (_MOST_PATCHES / size[0] / size[1]) ** 0.5, _MOST_ENLARGED / PATCH)
+    return PATCH * max(2, round(size[0] * scale)), PATCH * max(2, round(size[1] * scale))
+
+
+def _downloaded() -> Folder:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Folder.at(hf_hub_download(f"facebook/{DINOV2}", _WEIGHTS))
+    except Exception as error:
+        raise SbcError(
+            f"{DINOV2}: cannot be downloaded from huggingface.co ({type(error).__name__}); without a network, give "
+            f"--features a folder that holds its {_WEIGHTS}"
+        ) from error
 
 
 def check_size(size: int | None) -> int:
@@ -37,8 +119,7 @@ class FitOptions:
     mirror: bool = False
     ignore: bytes | None = None
     alarms: bool = True
-    channels: tuple[str, ...] | None = None
-    features: Features | None = None
+    features: NetworkSource | None = None
     turn: int | None = None
 
     def __post_init__(self) -> None:
@@ -59,7 +140,9 @@ class FitOptions:
         turn: int | None = None,
     ) -> "FitOptions":
         mask = None if ignore is None else read_mask(absolute_url(ignore))
-        return cls(size, fps, mirror, mask, features=None if features is None else Features.named(features), turn=turn)
+        return cls(
+            size, fps, mirror, mask, features=None if features is None else NetworkSource.named(features), turn=turn
+        )
 
     def conflicts(self, settings: Settings, caps: tuple[int, float]) -> list[str]:
         """The options that a reference of these settings, fitted under these caps, does not meet."""
@@ -86,8 +169,8 @@ class FitOptions:
         """For a run's record."""
         return {"size": self.caps[0], "fps": self.caps[1], "mirror": self.mirror, "ignore": self.ignore is not None}
 
-    def settings_for(self, probed: Sequence[ProbedSource]) -> Settings:
-        """The scale and rate of the median item, within the caps."""
+    def settings_for(self, probed: Sequence[ProbedSource], store: ReferenceStore | None = None) -> Settings:
+        """The scale and rate of the median item, within the caps. A network that was asked for is put in `store`."""
         clips = [f for f in probed if f.probe.frames > 1]
         stills = [f for f in probed if not f.probe.is_clip]
         if clips and stills:
@@ -100,29 +183,28 @@ class FitOptions:
         rates = [frame_rate(f.probe.times) for f in probed if f.probe.times is not None]
         depth, height, width = setting("block")
         fps = min(cap, median_high(rates or [cap]))
-        block, features = (depth, height, width), built_in_features(temporal=not stills)
-        channels = (self.channels or (PICTURE_CHANNELS[::2] if stills else CHANNELS)) if self.alarms else CHANNELS[:1]
-        if not stills and (self.turn or self._is_pretrained):
-            raise SbcError(
-                f"{'--turn' if self.turn else '--features'} is for images, and {probed[0].source.name} is a clip"
-            )
-        turn, shortcuts = int(self.turn or 0), channels == CHANNELS
-        return Settings(
-            not stills, int(side), fps, bool(self.mirror), block, self.ignore, features, channels, None, turn, shortcuts
+        network = self.features if self.features and self.features.name != BUILT_IN else None
+        if not stills and (self.turn or network):
+            option = "--turn" if self.turn else "--features"
+            raise SbcError(f"{option} is for images, and {probed[0].source.name} is a clip")
+        channels = tuple(name for name in channels_by_name(not stills) if network or name != PRETRAINED)
+        settings = Settings(
+            temporal=not stills,
+            side=int(side),
+            fps=fps,
+            mirror=bool(self.mirror),
+            block=(depth, height, width),
+            features=built_in_features(temporal=not stills),
+            channels=channels if self.alarms else channels[:1],
+            ignore=self.ignore,
+            turn=int(self.turn or 0),
         )
-
-    @property
-    def _is_pretrained(self) -> bool:
-        return self.features is not None and self.features.name != BUILT_IN
-
-    def settings_and_network(self, probed: Sequence[ProbedSource]) -> tuple[Settings, Network | None]:
-        """With the pretrained network that was asked for, made for pictures of the median aspect."""
-        settings = self.settings_for(probed)
-        if self.features is None or not self._is_pretrained:
-            return settings, None
+        if network is None or store is None:
+            return settings
         sizes = sorted((one.probe.size for one in probed), key=lambda size: size[0] / size[1])
-        record, network = self.features.network_for(settings.working_size(sizes[len(sizes) // 2]))
-        return msgspec.structs.replace(settings, channels=PICTURE_CHANNELS, network=record), network
+        record, made = network.network_for(settings.working_size(sizes[len(sizes) // 2]))  # for the median aspect
+        store.save_network(record, made)
+        return msgspec.structs.replace(settings, network=record)
 
 
 def _network_name(settings: Settings) -> str:

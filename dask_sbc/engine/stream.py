@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from dask_sbc.composition.reference_index import window_edges
-from dask_sbc.detection.events import LONGEST_LAG, Tracker, Trail
-from dask_sbc.detection.observation import Cadence
-from dask_sbc.engine.arrays import probe_array
+from dask_sbc.detection.channels import causes_named
+from dask_sbc.detection.events import EventTrack, EventTracker
+from dask_sbc.detection.observation import SamplingSchedule
 from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.grid import CellGrid
-from dask_sbc.engine.sources import FrameSelection, ProbedSource
+from dask_sbc.engine.sources import FrameSelection, ProbedSource, probe_array
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Hints, Probe, Source, numbered
 from dask_sbc.store.extents import RECORD_FIELDS, event_of
@@ -95,7 +95,7 @@ def _reach(start: int, settings: Settings) -> tuple[int, int]:
         max((start + depth) * per_step + halo, (start + depth + depth // 4) * per_step),
     )
     if settings.is_observed:
-        shortest, endless = Cadence(settings.fps, 2 * start + 1), Cadence(settings.fps, 2**62)
+        shortest, endless = SamplingSchedule(settings.fps, 2 * start + 1), SamplingSchedule(settings.fps, 2**62)
         first = min(first, shortest.frames_for(*shortest.needs(start, start + 1))[0] - 2 * shortest.snapshot_steps)
         end = max(end, endless.frames_for(*endless.needs(start, start + depth))[-1] + 2)
     return int(first), int(end)
@@ -120,55 +120,54 @@ def stream_events(
 ) -> Iterator[LiveEvent]:
     """Yield each event when it is established, and keep it up to date until it ends."""
     settings = composer.settings
-    tracker, lag = (
-        Tracker(threshold, settings.step_seconds, 0),
-        int(LONGEST_LAG / settings.step_seconds) * settings.is_observed,
-    )
-    announced: dict[Trail, LiveEvent] = {}
-    steps: dict[int, np.void] = {}  # the STEP rows that trails refer to
+    causes = causes_named(settings.causes, settings.temporal)
+    tracker = EventTracker(threshold, causes, settings.step_seconds, 0)
+    lag = int(max(max(cause.rule.lag) for cause in causes) / settings.step_seconds)
+    announced: dict[EventTrack, LiveEvent] = {}
+    steps: dict[int, np.void] = {}  # the STEP rows that tracks refer to
 
-    def update(ended: list[Trail], size: tuple[int, int]) -> list[LiveEvent]:
+    def update(ended: list[EventTrack], size: tuple[int, int]) -> list[LiveEvent]:
         """Bring the events up to date, and return those that are new."""
-        _hand_on(announced)
+        _follow_merges(announced)
         new = []
-        for trail in ended + tracker.live:
-            if tracker.is_established(trail) and trail.merged_into is None:
-                track = tracker.track(trail)
-                event = event_of(track, np.array([steps[step] for step in track.moments]), size, settings)
+        for track in ended + tracker.live:
+            if tracker.is_established(track) and track.merged_into is None:
+                found = tracker.event(track)
+                event = event_of(found, np.array([steps[step] for step in found.moments]), size, settings)
                 values = {name: value for name, value in event._asdict().items() if name not in RECORD_FIELDS}
-                if trail not in announced:
-                    new.append(announced.setdefault(trail, LiveEvent(**values)))
-                vars(announced[trail]).update(values, status="ended" if trail in ended else "open")
-        for trail in set(announced) - set(tracker.live) - set(tracker.recent):
-            del announced[trail]
+                if track not in announced:
+                    new.append(announced.setdefault(track, LiveEvent(**values)))
+                vars(announced[track]).update(values, status="ended" if track in ended else "open")
+        for track in set(announced) - set(tracker.live) - set(tracker.recent):
+            del announced[track]
         return sorted(new, key=lambda event: (event.start_frame, event.y0, event.x0))
 
     size = 0, 0
     for grid, edges in _windows(frames, _Buffer(settings, fps, hints), settings):
         tracker.item_steps, size, first = grid.shape[0], grid.probed.probe.size, max(0, edges[0] - lag)
-        steps = {step: steps[step] for trail in tracker.live for step in tracker.track(trail).moments}
+        steps = {step: steps[step] for track in tracker.live for step in tracker.event(track).moments}
         steps.update(enumerate(grid.steps(first, min(grid.shape[0], edges[-1] + lag)), first))
         ended = [
-            trail
+            track
             for window in composer.compose_windows(grid, edges)
             for step in zip(
                 count(window.start), window.irregularity, repeat(None) if window.causes is None else window.causes
             )
-            for trail in tracker.add(*step)
+            for track in tracker.add(*step)
         ]
         yield from update(ended, size)
     yield from update(tracker.finish(), size)
 
 
-def _hand_on(announced: dict[Trail, LiveEvent]) -> None:
-    """Where trails have merged, the event that was announced first goes on for all of them."""
-    heirs: dict[Trail, LiveEvent] = {}
-    for trail, event in announced.items():
-        heir = trail
-        while heir.merged_into is not None:
-            heir = heir.merged_into
-        is_settled = heir is not trail and "ended" in (event.status, getattr(announced.get(heir), "status", None))
-        if is_settled or heirs.setdefault(heir, event) is not event:
+def _follow_merges(announced: dict[EventTrack, LiveEvent]) -> None:
+    """Where tracks have merged, the event that was announced first goes on for all of them."""
+    targets: dict[EventTrack, LiveEvent] = {}
+    for track, event in announced.items():
+        target = track
+        while target.merged_into is not None:
+            target = target.merged_into
+        is_settled = target is not track and "ended" in (event.status, getattr(announced.get(target), "status", None))
+        if is_settled or targets.setdefault(target, event) is not event:
             event.status = "merged"
     announced.clear()
-    announced.update(heirs)
+    announced.update(targets)

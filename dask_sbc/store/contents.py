@@ -1,18 +1,111 @@
-"""What one state of a reference holds: its settings, its items, and where their cells lie."""
+"""One state of a reference: its settings, its items, and where their cells lie. Results hold a copy of it.
 
+Segments follow each other item by item, and shards cut up that run of cells.
+"""
+
+import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar, NamedTuple, cast
 
 import msgspec
 import numpy as np
 
-from dask_sbc.store.layout import Grid, Member, ObservationRecord, Placed, ShardEntry, ShardRecord
-from dask_sbc.store.manifest import key_of
-from dask_sbc.store.records import Item, Key, Settings
+from dask_sbc.errors import SbcError
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import key_of, read_manifest, write_manifest
+from dask_sbc.store.records import Count, Frames, Item, Key, Positive, Settings
 from dask_sbc.store.rows import Rows
+
+Position = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+"""A number of cells from the start of the first shard. Merging shards changes none."""
+Grid = tuple[int, int, int]
+
+
+class SegmentRecord(NamedTuple):
+    """A segment: cells of the given shape from time step `start` of item number `item`.
+
+    The item is turned counter-clockwise by `turn` degrees, and then perhaps mirrored.
+    """
+
+    item: Count
+    mirrored: bool
+    start: Count
+    shape: tuple[Frames, Positive, Positive]
+    turn: int = 0
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.mirrored or self.turn)
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.shape[0]
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.shape)
+
+
+Segments = Annotated[list[SegmentRecord], msgspec.Meta(min_length=1)]
+
+
+class ShardEntry(NamedTuple):
+    """A shard that ends at `stop`, with its first and last item, and the first and last time step of those."""
+
+    key: Key
+    stop: Position
+    items: tuple[Count, Count]
+    steps: tuple[Count, Count]
+
+
+class ShardRecord(msgspec.Struct, frozen=True):
+    key: Key
+    segments: Segments
+
+    def entry(self, start: int) -> ShardEntry:
+        first, last = self.segments[0], self.segments[-1]
+        stop = start + sum(segment.cells for segment in self.segments)
+        return ShardEntry(self.key, stop, (first.item, last.item), (first.start, last.stop - 1))
+
+
+class ObservationRecord(NamedTuple):
+    """Where an item's observation is stored, and the item's length in working frames and its cuts."""
+
+    key: Key
+    frames: Frames
+    cuts: tuple[Count, ...] = ()
+
+
+class IndexedItem(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An item as a reference holds it. Its segments lie end to end from `start`."""
+
+    item: Item
+    start: Position
+    segments: Segments
+    observation: ObservationRecord | None = None
+
+    @property
+    def grid(self) -> Grid:
+        """Its (t, y, x) cells."""
+        return self.segments[-1].stop, *self.segments[-1].shape[1:]
+
+    tag = grid
+
+
+class PlacedSegment(NamedTuple):
+    """A segment, with its shard's key and its first row there."""
+
+    segment: SegmentRecord
+    shard: str
+    offset: int
+
+    def rows(self, start: int, stop: int) -> slice:
+        """The rows of the shard that hold these time steps of the item."""
+        area = math.prod(self.segment.shape[1:])
+        return slice(*(self.offset + (step - self.segment.start) * area for step in (start, stop)))
 
 
 class Contents(msgspec.Struct, frozen=True):
@@ -24,12 +117,12 @@ class Contents(msgspec.Struct, frozen=True):
     """
 
     KIND: ClassVar[str] = "reference state"
-    FORMAT_VERSION: ClassVar[int] = 3
+    FORMAT_VERSION: ClassVar[int] = 4
 
     settings: Settings
     model: Key
     shards: list[ShardEntry] = []
-    members: Rows[Member] = msgspec.field(default_factory=Rows)
+    members: Rows[IndexedItem] = msgspec.field(default_factory=Rows)
     numbers: Rows[int] = msgspec.field(default_factory=Rows)
     digests: Rows[tuple[int, int]] = msgspec.field(default_factory=Rows)
     pretrained: Key | None = None
@@ -49,7 +142,7 @@ class Contents(msgspec.Struct, frozen=True):
         members, numbers, digests = self.members.copy(), self.numbers.copy(), self.digests.copy()
         for number, item in enumerate(items, first):
             observation = observations[number - first] if observations else None
-            members[_row_name(number)] = Member(item, end, segments[number], observation)
+            members[_row_name(number)] = IndexedItem(item, end, segments[number], observation)
             end += sum(segment.cells for segment in segments[number])
         # In a table's own order, so that each of its chunks is read once.
         numbers.update(sorted((item.name, number) for number, item in enumerate(items, first)))
@@ -66,7 +159,7 @@ class Contents(msgspec.Struct, frozen=True):
     def items(self) -> Sequence[Item]:
         return _Items(self)
 
-    def member(self, number: int) -> Member:
+    def member(self, number: int) -> IndexedItem:
         return self.members[_row_name(number)]
 
     def names(self) -> list[str]:
@@ -78,13 +171,15 @@ class Contents(msgspec.Struct, frozen=True):
         items = (self.items[number] for number in sorted(self.numbers.among(names).values()))
         return {item.name: item for item in items}
 
-    def placed(self, numbers: Iterable[int] | None = None) -> Iterator[Placed]:
+    def placed(self, numbers: Iterable[int] | None = None) -> Iterator[PlacedSegment]:
         """The segments of these items, or of all."""
         for member in self.members.values() if numbers is None else map(self.member, numbers):
             position = member.start
             for segment in member.segments:
                 shard = bisect_right(self.shards, position, key=attrgetter("stop"))
-                yield Placed(segment, self.shards[shard].key, position - (self.shards[shard - 1].stop if shard else 0))
+                yield PlacedSegment(
+                    segment, self.shards[shard].key, position - (self.shards[shard - 1].stop if shard else 0)
+                )
                 position += segment.cells
 
     def record_of(self, shard: ShardEntry) -> ShardRecord:
@@ -126,3 +221,42 @@ class _Items(Sequence[Item]):
 
 def _row_name(number: int) -> str:
     return f"{number:010}"
+
+
+class ReferenceState(NamedTuple):
+    """All that a task needs to find one state of a reference."""
+
+    folder: Folder
+    key: str
+
+    @property
+    def _file(self) -> str:
+        return f"states/{self.key}.json"
+
+    def read(self) -> Contents:
+        contents = read_manifest(self.folder, Contents, self._file)
+        if not _adds_up(contents):
+            raise SbcError(f"{self.folder}: is damaged: the shards of state {self.key} do not hold its items")
+        return contents
+
+    def write(self, contents: Contents) -> None:
+        """The tables go first, so that a kill leaves no state that lacks them."""
+        tables = {name: getattr(contents, name).saved_in(self.folder) for name in ("members", "numbers", "digests")}
+        write_manifest(self.folder, msgspec.structs.replace(contents, **tables), self._file)
+
+
+def _adds_up(contents: Contents) -> bool:
+    """Whether the counts agree, and the last item is where the shards end."""
+    count, shards = len(contents.members), contents.shards
+    if not (count and shards and len(contents.numbers) == count == shards[-1].items[1] + 1):
+        return False
+    try:
+        last = contents.member(count - 1)
+    except KeyError:
+        return False
+    is_placed = last.start + sum(segment.cells for segment in last.segments) == shards[-1].stop
+    return is_placed and (last.observation is not None) == contents.settings.is_observed
+
+
+def settings_by_state(folder: Folder, keys: Iterable[str]) -> dict[str, Settings]:
+    return {key: ReferenceState(folder, key).read().settings for key in set(keys)}

@@ -8,8 +8,8 @@ import msgspec
 from dask_sbc.composition.features import DESCRIPTORS
 from dask_sbc.composition.features.descriptor import Descriptor
 from dask_sbc.composition.features.network import NetworkDescriptor
-from dask_sbc.detection.channels import CHANNELS
-from dask_sbc.detection.events import CAUSES, PICTURE_CHANNELS
+from dask_sbc.detection.channels import ChannelType, channel_types
+from dask_sbc.detection.faults import FAULTS
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source
 from dask_sbc.media.timeline import Pause
 
@@ -34,16 +34,23 @@ class NetworkRecord(NamedTuple):
 
 PRETRAINED = "pretrained"
 _TURN_STEP, _FINE_TURN_STEP = 10, 5
-_CHANNEL_LISTS = CHANNELS[:1], CHANNELS, PICTURE_CHANNELS[::2], PICTURE_CHANNELS
 
 
 class Settings(msgspec.Struct, frozen=True):
-    """The working scale: the shorter side in pixels, frames a second, and the block (t, y, x) in cells.
+    """How a reference and its queries are described and searched.
 
-    `ignore` is a PNG file, white where items are left out. `features` names the descriptor. Stores that lack the
-    name were made with the built-in one. With composition as the only one of `channels`, the score is its raw one.
-    Pieces may come from pictures that are turned by up to `turn` degrees either way. With `shortcuts`, still cells
-    of video are carried forward, regions are refined in haste, and large frames are reduced before they become RGB.
+    Attributes
+    ----------
+    temporal, side, fps
+        Whether it is video, and the working scale: the shorter side in pixels, and frames a second.
+    mirror, turn
+        Whether pieces may come from mirror images, and from pictures turned by up to so many degrees either way.
+    block
+        The cells (t, y, x) that are searched together.
+    features, channels
+        The names of the descriptor and of the channels. With the composition alone, the score is its raw one.
+    ignore
+        A PNG file, white where items are left out.
     """
 
     temporal: bool
@@ -51,27 +58,28 @@ class Settings(msgspec.Struct, frozen=True):
     fps: Measure
     mirror: bool
     block: tuple[Positive, Positive, Positive]
+    features: str
+    channels: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
     ignore: bytes | None = None
-    features: str | None = None
-    channels: tuple[str, ...] = CHANNELS[:1]
     network: NetworkRecord | None = None
     turn: Annotated[int, msgspec.Meta(ge=0, le=180)] = 0
-    shortcuts: bool = False
 
     def __post_init__(self) -> None:
-        if self.features is not None and self.features not in (*DESCRIPTORS, *[PRETRAINED] * bool(self.network)):
+        if self.features not in (*DESCRIPTORS, *[PRETRAINED] * bool(self.network)):
             raise ValueError(f"it needs the descriptor {self.features!r}, which this release lacks")
-        if self.channels not in _CHANNEL_LISTS:
-            raise ValueError(f"it needs the channels {', '.join(self.channels)}, which this release lacks")
 
     @property
     def has_channels(self) -> bool:
         return len(self.channels) > 1
 
     @property
+    def channel_types(self) -> list[ChannelType]:
+        return channel_types(self.channels, self.temporal)
+
+    @property
     def causes(self) -> tuple[str, ...]:
         """The names that the numbers in a map of causes stand for. Empty if composition is the only channel."""
-        return CAUSES if self.has_channels else ()
+        return (*self.channels, *FAULTS * self.temporal) if self.has_channels else ()
 
     @property
     def is_observed(self) -> bool:
@@ -81,7 +89,7 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def pretrained(self) -> "Settings":
         """Those of the pretrained channel, which is a composition of its own."""
-        return msgspec.structs.replace(self, features=PRETRAINED, channels=CHANNELS[:1])
+        return msgspec.structs.replace(self, features=PRETRAINED, channels=self.channels[:1])
 
     @property
     def poses(self) -> list[tuple[bool, int]]:
@@ -94,7 +102,7 @@ class Settings(msgspec.Struct, frozen=True):
     def descriptor(self) -> Descriptor:
         if self.network and self.features == PRETRAINED:
             return NetworkDescriptor(self.network.stride)
-        return DESCRIPTORS[self.features or built_in_features(self.temporal)]
+        return DESCRIPTORS[self.features]
 
     @property
     def step_seconds(self) -> float:

@@ -8,95 +8,102 @@ from typing import Annotated, ClassVar, NamedTuple
 import msgspec
 
 from dask_sbc.config import LOWEST_RATE, setting
-from dask_sbc.detection.balance import Balance
-from dask_sbc.detection.calibration import Calibration, HeldOut
-from dask_sbc.detection.channels import CHANNELS
-from dask_sbc.detection.faults import FAULTS
-from dask_sbc.detection.lessons import Later
-from dask_sbc.detection.surprise import Scales
+from dask_sbc.detection.calibration import Calibration, HeldOutScore
+from dask_sbc.detection.folds import Appended
+from dask_sbc.detection.fusion import Fusion, VideoFusion
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import MAX_FRAMES
-from dask_sbc.store.contents import Contents
+from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.display import items_table
 from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Count, Key, Settings
-from dask_sbc.store.state import State
 
 logger = logging.getLogger(__name__)
 
 
-class Alarms(NamedTuple):
-    """What decides scores beside a reference's state: how its channels are weighed, and its accepted excerpts' keys."""
+class AcceptedRecord(NamedTuple):
+    """The key of an accepted event's excerpt, and the names of the channels that it raised."""
 
-    weighing: Scales | Balance | None = None
-    accepted: tuple[str, ...] = ()
+    key: Key
+    causes: tuple[str, ...]
+
+
+class AlarmModel(NamedTuple):
+    """What decides scores beside a reference's state: the fusion of its channels, and its accepted events."""
+
+    fusion: Fusion | None = None
+    accepted: tuple[AcceptedRecord, ...] = ()
 
 
 class ReferenceManifest(WithFailures, msgspec.Struct):
-    """`held_out` has the composition's raw peaks, and `held_out_pretrained` those of a pretrained channel.
+    """A reference's present state, and its calibration.
 
-    With several channels, `combined` has the same windows' scores, under the `scales` of video or the `balance` of
-    pictures. `unsettled` names the sources that were still being written, and that a later fit is to take.
-    `accepted` has the key of the excerpt for each id of an accepted event. `later` counts the last items, which were
-    added without learning the other channels anew.
+    Attributes
+    ----------
+    unsettled
+        The sources that were still being written, and that a later fit is to take.
+    caps, learned_items
+        The --size and --fps that it was fitted under, and how many items its model was learned from.
+    held_out, held_out_pretrained
+        The raw peaks of the composition, and of the pretrained one.
+    combined
+        With several channels, the same windows' scores under the `fusion`.
+    accepted
+        By the id of each accepted event.
     """
 
     KIND: ClassVar[str] = "reference"
-    FORMAT_VERSION: ClassVar[int] = 2
+    FORMAT_VERSION: ClassVar[int] = 3
 
     state: Key | None = None
     unsettled: list[str] = []
     caps: tuple[int, float] = (0, 0.0)
     learned_items: Count = 0
-    held_out: list[HeldOut] = []
     false_alarm_rate: Annotated[float, msgspec.Meta(ge=LOWEST_RATE, lt=1)] | None = None
-    scales: Scales | None = None
-    combined: list[HeldOut] = []
-    balance: Balance | None = None
-    held_out_pretrained: list[HeldOut] = []
-    accepted: dict[str, Key] = {}
-    later: Later = Later()
+    held_out: list[HeldOutScore] = []
+    held_out_pretrained: list[HeldOutScore] = []
+    fusion: Fusion | None = None
+    combined: list[HeldOutScore] = []
+    accepted: dict[str, AcceptedRecord] = {}
+    appended: Appended = Appended()
 
     @property
-    def alarms(self) -> Alarms:
-        return Alarms(self.scales or self.balance, tuple(sorted(self.accepted.values())))
+    def alarms(self) -> AlarmModel:
+        return AlarmModel(self.fusion, tuple(sorted(self.accepted.values())))
 
     def __post_init__(self) -> None:
-        if not all(
-            0 < window.steps <= MAX_FRAMES and math.isfinite(window.peak) for window in self.held_out + self.combined
-        ):
+        if not all(0 < one.steps <= MAX_FRAMES and math.isfinite(one.peak) for one in self.held_out + self.combined):
             raise ValueError("a held-out window has no length or no score")
-        if self.balance is not None and not all(spread.slope > 0 for spread in self.balance.spreads):
-            raise ValueError("a channel has no slope")
-        if self.scales is not None:
-            tails, limits = self.scales
-            if (len(tails), len(limits)) != (len(CHANNELS), len(FAULTS)) or not all(tail.per_bit > 0 for tail in tails):
-                raise ValueError("its scales do not fit its channels")
+        if self.fusion and not all(tail.scale > 0 and tail.share > 0 for tail in self.fusion.tails):
+            raise ValueError("a channel's tail does not fall")
 
 
 def calibration_of(manifest: ReferenceManifest, settings: Settings) -> Calibration:
     windows = manifest.combined if settings.has_channels else manifest.held_out
-    return Calibration(windows, settings.step_seconds if settings.temporal else None, settings.has_channels)
+    tails = len(manifest.fusion.tails) if manifest.fusion else 0
+    return Calibration(windows, settings.step_seconds if settings.temporal else None, tails)
 
 
-class Snapshot(NamedTuple):
+class FittedReference(NamedTuple):
     """A reference in the state that it had when it was read."""
 
-    state: State
+    state: ReferenceState
     contents: Contents
     manifest: ReferenceManifest
 
     @classmethod
-    def read(cls, folder: Folder) -> "Snapshot":
+    def read(cls, folder: Folder) -> "FittedReference":
         manifest = read_manifest(folder, ReferenceManifest)
         if manifest.state is None:
             raise SbcError(f"{folder}: its fit did not finish; run the fit again")
-        state = State(folder, manifest.state)
+        state = ReferenceState(folder, manifest.state)
         contents = state.read()
-        if contents.settings.has_channels != bool(manifest.scales if contents.settings.temporal else manifest.balance):
-            raise SbcError(f"{folder}: is damaged: its scales do not fit its channels")
+        settings, fusion = contents.settings, manifest.fusion
+        fused = fusion.channels if fusion else settings.channels[:1]
+        if fused != settings.channels or isinstance(fusion, VideoFusion) != settings.is_observed:
+            raise SbcError(f"{folder}: is damaged: its tails do not fit its channels")
         return cls(state, contents, manifest)
 
     @property
@@ -128,25 +135,31 @@ class Reference:
     the events that were accepted as normal.
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self.url, self.state = snapshot.state.folder.url, snapshot.state.key
-        self.failed = dict(snapshot.manifest.failed)
-        self.false_alarm_rate, self.threshold = snapshot.false_alarm_rate, snapshot.threshold()
-        self.outliers, self.accepted = snapshot.outliers(), sorted(snapshot.manifest.accepted)
+    def __init__(self, fitted: FittedReference) -> None:
+        self._fitted = fitted
+        self.url, self.state = fitted.state.folder.url, fitted.state.key
+        self.failed = dict(fitted.manifest.failed)
+        self.false_alarm_rate, self.threshold = fitted.false_alarm_rate, fitted.threshold()
+        self.outliers, self.accepted = fitted.outliers(), sorted(fitted.manifest.accepted)
 
     @cached_property
     def items(self) -> list[str]:
-        return self._snapshot.contents.names()
+        return self._fitted.contents.names()
 
     def __repr__(self) -> str:
-        return f"<Reference of {len(self._snapshot.contents.items)} items at {self.url}>"
+        return f"<Reference of {len(self._fitted.contents.items)} items at {self.url}>"
 
     def _repr_html_(self) -> str:
         threshold = "no threshold" if self.threshold is None else f"threshold {self.threshold:.2f} bits"
-        return items_table(f"{repr(self)[1:-1]}, {threshold}", self._snapshot.contents.items, self.failed)
+        return items_table(f"{repr(self)[1:-1]}, {threshold}", self._fitted.contents.items, self.failed)
 
 
-def snapshot_of(reference: Reference) -> Snapshot:
-    """What the package works with. It is no attribute, since users would come to rely on it."""
-    return reference._snapshot
+def fitted_of(reference: Reference) -> FittedReference:
+    """The package's own view of a reference. It is no attribute, since users would come to rely on it."""
+    return reference._fitted
+
+
+Snapshot = FittedReference  # FORWARD
+
+
+snapshot_of = fitted_of  # FORWARD

@@ -10,7 +10,8 @@ import pytest
 import dask_sbc as sbc
 from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.composition.search import ANY
-from dask_sbc.detection.calibration import HeldOut, held_out_reach, threshold_for, unit_scores, units_needed
+from dask_sbc.detection.calibration import HeldOutScore, counted_threshold, held_out_reach, unit_scores, units_needed
+from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import find_events
 from tests.support import synthetic
 from tests.support.synthetic import walking, weave
@@ -34,19 +35,18 @@ def cloth(tmp_path_factory, session_client):
 @pytest.mark.parametrize("rate", [0.02, 0.1, 0.3])
 def test_a_threshold_keeps_its_rate_on_exchangeable_scores(rate):
     draws = np.random.default_rng(0).normal(size=(4000, 100))
-    alarms = np.mean([row[-1] > threshold_for(row[:-1].tolist(), 99, rate) for row in draws])
+    alarms = np.mean([row[-1] > counted_threshold(row[:-1].tolist(), rate) for row in draws])
     assert alarms == pytest.approx(rate, abs=3 * np.sqrt(rate / 4000))
 
 
-def test_too_few_scores_give_a_threshold_above_them_all_and_none_give_none():
+def test_too_few_scores_give_no_counted_threshold():
     assert units_needed(0.02) == 49
-    assert threshold_for([3.0, 9.0, 12.0], 2, 0.02) > 12
-    assert threshold_for([], 0, 0.02) is None
-    assert threshold_for([3.0], 0, 1 - 1e-12) > 3
+    assert [counted_threshold([3.0] * count, 0.02) for count in (0, 48, 49)] == [0, 0, 3]
+    assert counted_threshold([3.0], 1 - 1e-12) == 3
 
 
 def test_windows_are_pooled_by_the_minute():
-    windows = [HeldOut(0, 30 * i, 30, float(i % 4)) for i in range(7)]
+    windows = [HeldOutScore(0, 30 * i, 30, float(i % 4)) for i in range(7)]
     assert unit_scores(windows, 90) == ([2.0, 3.0, 2.0], 2)
 
 
@@ -61,7 +61,7 @@ def test_events_bridge_gaps_drop_flicker_and_keep_places_apart():
     maps[5:12, 2:4, 2:5] = maps[18:24, 2:4, 4:7] = maps[50:60, 2:4, 2:5] = maps[8:20, 8:10, 30:33] = 11
     maps[20, 3, 5] = 15
     maps[70, 5, 20] = 30
-    events = find_events([(*step, None) for step in enumerate(maps)], 10, 0.1, 80)
+    events = find_events([(*step, None) for step in enumerate(maps)], 10, causes_named((), temporal=True), 0.1, 80)
     assert [event.box.tolist() for event in events] == [
         [[5, 24], [2, 4], [2, 7]],
         [[8, 20], [8, 10], [30, 33]],

@@ -5,9 +5,12 @@ from itertools import count, permutations
 import numpy as np
 import pytest
 
-from dask_sbc.detection.events import CAUSES, find_events, lowest_level
+from dask_sbc.detection.channels import causes_named
+from dask_sbc.detection.events import find_events, lowest_level
 
 THRESHOLD, STEP_SECONDS = 10, 0.2
+NAMES = "composition", "speed", "direction", "place", "still"
+CAUSES = causes_named(NAMES, temporal=True)
 
 
 class Maps:
@@ -15,12 +18,12 @@ class Maps:
         self.surprise, self.causes = np.zeros((steps, 40, 60), np.float32), np.zeros((steps, 40, 60), np.uint8)
 
     def add(self, cause, surprise, *where):
-        self.surprise[where], self.causes[where] = surprise, CAUSES.index(cause)
+        self.surprise[where], self.causes[where] = surprise, NAMES.index(cause)
         return self
 
     def events(self, level=-1):
         steps = (step for step in zip(count(), self.surprise, self.causes) if step[1].max() > level)
-        return find_events(steps, THRESHOLD, STEP_SECONDS, len(self.surprise))
+        return find_events(steps, THRESHOLD, CAUSES, STEP_SECONDS, len(self.surprise))
 
 
 def scattered(seed):
@@ -28,7 +31,7 @@ def scattered(seed):
     rng, maps = np.random.default_rng(seed), Maps()
     for _ in range(rng.integers(2, 14)):
         cause, start, (y, x), size = (
-            rng.choice(CAUSES[:5]),
+            rng.choice(NAMES),
             rng.integers(140),
             rng.uniform(0, (38, 58)),
             rng.integers(1, 9),
@@ -53,10 +56,10 @@ def test_events_never_nest_and_hold_their_peaks(seed):
     for inner, outer in permutations((event.box for event in events), 2):
         assert not ((outer[:, 0] <= inner[:, 0]) & (inner[:, 1] <= outer[:, 1])).all()
     for box, peak, cell, cause in events:
-        assert (peak, cause) == (maps.surprise[cell], maps.causes[cell]) and peak > THRESHOLD
+        assert (peak, cause) == (maps.surprise[cell], CAUSES[maps.causes[cell]]) and peak > THRESHOLD
         assert ((box[:, 0] <= cell) & (cell < box[:, 1])).all()
         assert (box[:, 0] >= 0).all() and (box[:, 1] <= maps.surprise.shape).all()
-    assert described(maps.events(lowest_level(THRESHOLD, has_channels=True))) == described(events)
+    assert described(maps.events(lowest_level(THRESHOLD, CAUSES))) == described(events)
 
 
 def test_what_happens_within_an_event_is_part_of_it():
@@ -64,14 +67,14 @@ def test_what_happens_within_an_event_is_part_of_it():
     for step in range(20, 100):
         maps.add("place", 20, step, slice(5, 9), slice(step // 2, step // 2 + 4))
     (event,) = maps.add("still", 15, *np.s_[50:60, 6:8, 20:22]).events()
-    assert (CAUSES[event.cause], event.box[0].tolist()) == ("place", [20, 100])
+    assert (event.cause.name, event.box[0].tolist()) == ("place", [20, 100])
 
 
 def test_a_faint_stretch_joins_two_fragments_and_alone_is_no_event():
     maps = Maps().add("place", 7, *np.s_[10:90, 5:9, 5:9])
     assert not maps.events()
     (event,) = maps.add("place", 20, *np.s_[10:20, 5:9, 5:9]).add("speed", 30, *np.s_[80:90, 5:9, 5:9]).events()
-    assert (CAUSES[event.cause], event.box.tolist()) == ("speed", [[10, 90], [5, 9], [5, 9]])
+    assert (event.cause.name, event.box.tolist()) == ("speed", [[10, 90], [5, 9], [5, 9]])
 
 
 @pytest.mark.parametrize(

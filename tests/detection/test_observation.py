@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from dask_sbc.detection.channels import read, read_in_runs
-from dask_sbc.detection.observation import Cadence, Observer, logarithms, observed_size
-from dask_sbc.detection.scenery import Scenery, View, beyond, matching_gains
-from dask_sbc.detection.surprise import _widened
-from dask_sbc.engine.teaching import learn_lessons, map_here
+import dask_sbc as sbc
+from dask_sbc.detection.alignment import AlignedFrames, View, matching_gains, range_excess
+from dask_sbc.detection.observation import Observer, SamplingSchedule, log_planes, observed_size
 from dask_sbc.imaging.filters import gaussian_taps
 from dask_sbc.imaging.flow import velocities
 from dask_sbc.imaging.registration import NormalizedTexture, Pose, block_mean, log_highpass, register, warp, wide_blur
@@ -24,15 +22,23 @@ def planes(*shape, seed=0):
     return np.random.default_rng(seed).random(shape, np.float32)
 
 
-def relief_of(picture):
-    return log_highpass(logarithms(np.moveaxis(picture, 2, 0), colour=False)[0])
+def highpass_of(picture):
+    return log_highpass(log_planes(np.moveaxis(picture, 2, 0), colour=False)[0])
 
 
 def observed(clip, fps=FPS):
-    cadence = Cadence(fps, len(clip))
-    observer = Observer(cadence, clip.shape[1:3], range(cadence.steps), range(cadence.snapshots))
+    schedule = SamplingSchedule(fps, len(clip))
+    observer = Observer(schedule, clip.shape[1:3], range(schedule.steps), range(schedule.snapshots))
     deque(observer.passing(enumerate(clip)), maxlen=0)
     return observer.observation
+
+
+def learned(clip, fps):
+    return sbc.Detector.fit([clip], source_fps=fps)._composer.channels.models
+
+
+def read(observation, steps, models):
+    return next(models.score_video(observation, [steps]))
 
 
 @pytest.mark.parametrize("factor", [2, 4, 8])
@@ -67,11 +73,11 @@ def test_a_snapshot_is_the_frame_reduced_to_whole_cells(size, factor, dtype):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_beyond_equals_the_oracle(shape):
+def test_range_excess_equals_the_oracle(shape):
     ours, known = (np.sort(planes(2, 3, *shape, seed=seed), axis=0) for seed in (0, 1))
     ours, gains = 4 * ours - 1.5, 0.5 + planes(2, 3) / 2
     ours[..., planes(*shape, seed=2) < 0.1], known[..., planes(*shape, seed=3) < 0.03] = np.nan, np.nan
-    np.testing.assert_allclose(beyond(ours, known, gains), naive.excess(*ours, *known, gains), atol=1e-5)
+    np.testing.assert_allclose(range_excess(ours, known, gains), naive.excess(*ours, *known, gains), atol=1e-5)
 
 
 @pytest.mark.parametrize(("weaker", "gains"), [((0.8, 0.5, 0.5), (0.8, 0.5, 0.5)), ((0.1, 0, 0), (0.5, 0, 0))])
@@ -88,27 +94,21 @@ def test_logarithms_equal_their_formula(shape):
     rgb = 255 * planes(3, *shape)
     luma = np.tensordot((0.299, 0.587, 0.114), rgb, 1)
     light, red, blue = np.log(np.array([luma, rgb[0], rgb[2]]) + luma[::2, ::2].mean() / 4 + 2)
-    np.testing.assert_allclose(logarithms(rgb, colour=True), [light, red - light, blue - light], atol=1e-5)
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_widening_is_a_dilation_within_each_frame(shape):
-    marked = planes(3, *shape) < 0.05
-    np.testing.assert_array_equal(_widened(marked), ndimage.maximum_filter(marked, (1, 5, 5)))
+    np.testing.assert_allclose(log_planes(rgb, colour=True), [light, red - light, blue - light], atol=1e-5)
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 8, 13])
-def test_a_still_holds_the_ranks_of_its_snapshots_also_where_some_do_not_reach(count):
+def test_a_median_holds_the_ranks_of_its_snapshots_also_where_some_do_not_reach(count):
     clip = filmed(street(0, 0.4 * count, offset=shaking(0, 2)))[:, 40:80, :48]
     observation = observed(clip)
-    assert observation.cadence.snapshots == count
-    scenery = Scenery(observation, [View.of(observation.snapshots[0])], lock=-1.0)
-    true = np.apply_along_axis(naive.ranked, 0, np.stack([scenery.aligned(n, 0) for n in range(count)]))
+    assert observation.schedule.snapshots == count
+    aligned = AlignedFrames(observation, [View.of(observation.snapshots[0])], min_correlation=-1.0)
+    true = np.apply_along_axis(naive.ranked, 0, np.stack([aligned.aligned(n, 0) for n in range(count)]))
     assert np.isnan(true).any() or count == 1
-    still = scenery.still(count // 2, 0)
+    still = aligned.median(count // 2, 0)
     np.testing.assert_array_equal(still.middle, true[count // 2])
-    np.testing.assert_array_equal(still.usual, true[[count // 4, -1 - count // 4]])
-    np.testing.assert_array_equal(still.nearly_all, true[[count // 8, -1 - count // 8]])
+    np.testing.assert_array_equal(still.quartiles, true[[count // 4, -1 - count // 4]])
+    np.testing.assert_array_equal(still.outer, true[[count // 8, -1 - count // 8]])
 
 
 @pytest.mark.parametrize("pose", [(0.4, -0.3, 0), (-2.5, 1.2, 0.01), (11, -17.5, 0), (0, 0, -0.02)])
@@ -117,12 +117,12 @@ def test_register_finds_a_known_pose_in_other_light_and_behind_a_large_figure(po
     moved = np.stack([naive.warped(scene[..., k], *pose) for k in range(3)], axis=2)[32:-32, 32:-32]
     seen = scene[32:-32, 32:-32] * np.linspace(0.5, 0.9, 128)[:, None]
     seen[20:70, 10:50] = synthetic.image(1, 50, 40)
-    found = register(NormalizedTexture.of(relief_of(moved)), NormalizedTexture.of(relief_of(seen)))
+    found = register(NormalizedTexture.of(highpass_of(moved)), NormalizedTexture.of(highpass_of(seen)))
     assert found[:2] == pytest.approx(pose[:2], abs=0.1) and found.turn == pytest.approx(pose[2], abs=0.002)
 
 
 def test_register_keeps_a_still_camera_still_while_things_move():
-    first, *others = (NormalizedTexture.of(relief_of(frame)) for frame in filmed(street(0, 1)))
+    first, *others = (NormalizedTexture.of(highpass_of(frame)) for frame in filmed(street(0, 1)))
     assert {register(first, other) for other in others} == {Pose()}
 
 
@@ -133,7 +133,7 @@ def test_velocities_are_those_of_a_figure_and_absent_elsewhere(velocity):
     frames = []
     for time in -1, 0, 1:
         body, share = (ndimage.shift(a, (*np.multiply(time, velocity), 0), order=1) for a in (figure * cover, cover))
-        frames.append(relief_of(ground * (1 - share) + body))
+        frames.append(highpass_of(ground * (1 - share) + body))
     moves = velocities(*frames)
     inside = moves[:, 20:28, 20:28].reshape(2, -1)
     assert np.isfinite(inside).mean() > 0.5
@@ -146,7 +146,7 @@ def test_velocities_are_those_of_a_figure_and_absent_elsewhere(velocity):
 def test_a_lasting_velocity_is_in_shorter_sides_a_second_at_any_rate_and_in_shake(fps, shake):
     cart = Thing(8, 10, 24 * FPS / fps, start=0, size=(16, 16))  # 24 pixels a second when shown at `fps`
     observation = observed(filmed(street(0, 3 * fps / FPS, cart, offset=shaking(0, shake))), fps)
-    middle = observation.cadence.steps // 2
+    middle = observation.schedule.steps // 2
     (lasting,) = observation.lasting_velocities(middle, middle + 1)
     found = lasting[:, 5:9, 24:30].reshape(2, -1)
     assert np.median(found[:, found.any(axis=0)], axis=1) == pytest.approx((0, 24 / HEIGHT), abs=0.025)
@@ -154,18 +154,23 @@ def test_a_lasting_velocity_is_in_shorter_sides_a_second_at_any_rate_and_in_shak
 
 
 @pytest.mark.parametrize("fps", [4, 10, 30])
-def test_passing_over_snapshots_that_are_alike_changes_the_readings_by_no_more_than_noise(fps, monkeypatch):
+def test_passing_over_snapshots_that_are_alike_changes_the_maps_by_no_more_than_noise(fps, monkeypatch):
     frames = 16 * fps
     things = Thing(40, 0, 30 * FPS / fps, start=0.3 * frames / FPS), Thing(12, 20, start=0.5 * frames / FPS)
     clip = filmed(street(1, frames / FPS, *things, wind=False)[:, :60, :64], noise=1)
-    experience = learn_lessons([observed(clip[: frames // 4], fps)], map_here).experience(mirror=False)
+    models = learned(clip[: frames // 4], fps)
     observation = observed(clip, fps)
-    scenery, steps = Scenery(observation, experience.views, experience.lock), range(observation.cadence.steps)
-    assert len({scenery.stand_in(n) for n in range(len(observation.snapshots))}) < 0.6 * len(observation.snapshots)
-    quick = read(observation, steps, experience).values.max(axis=(2, 3))
-    for module in "observation", "scenery":
+    aligned, steps = (
+        AlignedFrames(observation, models.scene.views, models.scene.min_correlation),
+        range(observation.schedule.steps),
+    )
+    assert len({aligned.representative(n) for n in range(len(observation.snapshots))}) < 0.6 * len(
+        observation.snapshots
+    )
+    quick = read(observation, steps, models).values.max(axis=(2, 3))
+    for module in "observation", "alignment":
         monkeypatch.setattr(f"dask_sbc.detection.{module}.are_alike", lambda *_: False)
-    thorough = read(observed(clip, fps), steps, experience).values.max(axis=(2, 3))
+    thorough = read(observed(clip, fps), steps, models).values.max(axis=(2, 3))
     assert thorough[:, [0, 2, 3]].max(axis=0).all()
     assert (abs(quick - thorough) <= 0.15 * thorough.max(axis=0)).all()
 
@@ -178,17 +183,16 @@ def test_any_run_of_time_steps_reads_as_in_the_whole_item_from_the_frames_that_i
     clip = filmed(scene[:, 46:86, :48] if shake else scene[:, 34:64, :48], noise=1)
     clip[-frames // 5 :] = 0
     whole = observed(clip, fps)
-    cadence, lessons = whole.cadence, learn_lessons([observed(clip[: frames // 3], fps)], map_here)
-    experience = lessons.experience(mirror=False)
-    true = read(whole, range(cadence.steps), experience)
+    schedule, models = whole.schedule, learned(clip[: frames // 3], fps)
+    true = read(whole, range(schedule.steps), models)
     assert true.values.any() and true.faults.max() > 1
-    runs = read_in_runs(whole, [range(cadence.steps)[n : n + 7] for n in range(0, cadence.steps, 7)], experience)
+    runs = models.score_video(whole, [range(schedule.steps)[n : n + 7] for n in range(0, schedule.steps, 7)])
     for parts, of_whole in zip(zip(*runs, strict=True), true, strict=True):
         np.testing.assert_array_equal(np.concatenate(parts), of_whole)
-    for start in 0, *rng.integers(cadence.steps, size=4), cadence.steps - 1:
-        stop = min(cadence.steps, start + rng.integers(1, 5))
-        needed = cadence.needs(start, stop)
-        observer = Observer(cadence, clip.shape[1:3], *needed)
-        deque(observer.passing((number, clip[number]) for number in cadence.frames_for(*needed).tolist()), maxlen=0)
-        for part, of_whole in zip(read(observer.observation, range(start, stop), experience), true, strict=True):
+    for start in 0, *rng.integers(schedule.steps, size=4), schedule.steps - 1:
+        stop = min(schedule.steps, start + rng.integers(1, 5))
+        needed = schedule.needs(start, stop)
+        observer = Observer(schedule, clip.shape[1:3], *needed)
+        deque(observer.passing((number, clip[number]) for number in schedule.frames_for(*needed).tolist()), maxlen=0)
+        for part, of_whole in zip(read(observer.observation, range(start, stop), models), true, strict=True):
             np.testing.assert_array_equal(part, of_whole[start:stop])

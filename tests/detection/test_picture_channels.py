@@ -10,8 +10,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import dask_sbc as sbc
 from dask_sbc.composition.features import DESCRIPTORS, image
-from dask_sbc.detection.places import Places, layout_of
-from dask_sbc.detection.spread import fitted_threshold
+from dask_sbc.detection.base import ChannelState
+from dask_sbc.detection.calibration import Calibration, HeldOutScore
+from dask_sbc.detection.channels.layout import Layout, layout_of
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import reclaim
 from tests.support import synthetic
@@ -23,6 +24,15 @@ def detector():
     return sbc.Detector.fit(good_parts(30))
 
 
+def layout_channel(layouts, items):
+    rows = {"layouts": layouts, "fold": items}
+    return Layout(ChannelState(rows, Layout.fit_parameters(rows)))
+
+
+def fitted_threshold(scores, rate):
+    return Calibration([HeldOutScore(n, 0, 1, score) for n, score in enumerate(scores)], None).threshold(rate)
+
+
 def test_good_parts_pass_also_when_they_sit_a_little_off(detector):
     for offset in (0, 0), (0, 1):
         assert sum(detector.predict(part(seed, offset=offset)).flagged for seed in range(100, 140)) <= 2
@@ -32,10 +42,10 @@ def test_a_picture_that_sits_a_cell_off_is_put_back_in_its_place():
     rng, shape = np.random.default_rng(0), (16, 16)
     scene = np.pad(rng.integers(20, 230, (56, 56, 16)), [(4, 4), (4, 4), (0, 0)])
     good = [(scene + rng.integers(0, 20, scene.shape)).astype(np.uint8) for _ in range(9)]
-    places = Places(np.stack([layout_of(cells, shape)[0] for cells in good[1:]]), np.arange(8))
+    places = layout_channel(np.stack([layout_of(cells, shape)[0] for cells in good[1:]]), np.arange(8))
     moved = np.roll(good[0], (1, -2), (0, 1))
     inside = np.s_[0, 1:-1, 1:-1]
-    np.testing.assert_allclose(places.layout_in_place(moved)[inside], layout_of(good[0], shape)[inside], rtol=1e-5)
+    np.testing.assert_allclose(places.aligned_layout(moved)[inside], layout_of(good[0], shape)[inside], rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +119,12 @@ def test_the_fitted_threshold_keeps_its_rate(count, rate):
     assert np.exp((50 - thresholds) / 8).mean() == pytest.approx(rate, rel=0.35)
 
 
+def test_the_counted_threshold_is_the_floor_where_good_pictures_are_of_two_kinds():
+    scores = np.r_[50 + np.random.default_rng(0).normal(0, 4, 920), np.linspace(60, 70, 80)]
+    assert (scores > fitted_threshold(scores, 0.02)).mean() <= 0.02
+    assert fitted_threshold([*scores[:60], 900], 0.02) < 90  # but one defect does not set it
+
+
 def test_a_lower_rate_never_gives_a_lower_threshold():
     for seed, count in enumerate([1, 7, 150, 4000]):
         scores = np.random.default_rng(seed).lognormal(3, 0.5, count)
@@ -121,9 +137,13 @@ def test_places_against_a_plain_search():
     cells = rng.integers(0, 256, (9, 12, 18, 16), np.uint8)
     layouts = np.stack([layout_of(one, (4, 6)) for one in cells])
     np.testing.assert_allclose(layouts[:, 0], cells.reshape(9, 4, 3, 6, 3, 16).mean(axis=(2, 4)), rtol=1e-5)
-    places, query = Places(layouts[:, 0], np.arange(9) // 2), layouts[0] * np.float32([1, 8, 8])[:, None, None, None]
-    whitened, changes = layouts[:, 0] @ places.whiteners[0], query[1:] @ places.whiteners[0]
-    for (y, x), distance in np.ndenumerate(places.distances(query, without=0)[0]):
+    places, query = (
+        layout_channel(layouts[:, 0], np.arange(9) // 2),
+        layouts[0] * np.float32([1, 8, 8])[:, None, None, None],
+    )
+    whitener = places.state.parameters["whiteners"][0]
+    whitened, changes = layouts[:, 0] @ whitener, query[1:] @ whitener
+    for (y, x), distance in np.ndenumerate(places.without((0,)).distances(query)[0]):
         # Least squares over the shift, whose own two squares count as well.
         design, wanted = np.vstack([changes[:, y, x].T, np.eye(2)]), whitened[2:, y, x] - whitened[0, y, x]
         squares = np.linalg.lstsq(design, np.pad(wanted, [(0, 0), (0, 2)]).T)[1]
@@ -181,13 +201,13 @@ def test_a_stored_reference_equals_one_in_memory_and_can_grow(tmp_path, client, 
 
 
 def test_places_are_compared_on_one_thread_whatever_the_worker_has(tmp_path, client, monkeypatch):
-    reference, threads, distances = sbc.fit(good_parts(3), tmp_path / "ref"), set(), Places.distances
+    reference, threads, distances = sbc.fit(good_parts(3), tmp_path / "ref"), set(), Layout.distances
 
     def counting(*arguments):
         threads.update(library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas")
         return distances(*arguments)
 
-    monkeypatch.setattr(Places, "distances", counting)
+    monkeypatch.setattr(Layout, "distances", counting)
     with threadpool_limits(2):
         sbc.score({"q": part(100)}, reference, tmp_path / "results")
     assert threads == {1}

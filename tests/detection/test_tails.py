@@ -3,31 +3,39 @@
 import numpy as np
 import pytest
 
-from dask_sbc.detection.calibration import Calibration, HeldOut, units_needed
-from dask_sbc.detection.channels import CHANNELS
-from dask_sbc.detection.lessons import cut_into_pieces
-from dask_sbc.detection.observation import Cadence
-from dask_sbc.detection.surprise import UNIT_SECONDS, Prior, fit_tail, threshold_bits
+from dask_sbc.detection.calibration import UNIT_SECONDS, Calibration, HeldOutScore, units_needed
+from dask_sbc.detection.folds import video_samples
+from dask_sbc.detection.observation import SamplingSchedule
+from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.media.source import Source
-from dask_sbc.store.contents import Contents
-from dask_sbc.store.layout import SegmentRecord, ShardRecord
+from dask_sbc.store.contents import Contents, SegmentRecord, ShardRecord
 from dask_sbc.store.records import Item, Settings
 
-PRIOR = Prior(floor=0.5, spread=0.06)
+PRIOR = TailPrior(floor=0.5, spread=0.06)
+CHANNELS = "composition", "speed", "direction", "place", "still"
+
+
+def calibration(peaks):
+    """Of video, with one peak for each minute."""
+    return Calibration([HeldOutScore(0, 60 * i, 60, peak) for i, peak in enumerate(peaks)], 1.0, len(CHANNELS))
+
+
+def threshold_bits(rate):
+    return calibration([0.0]).threshold(rate)
 
 
 def test_a_tail_gives_the_bits_of_the_true_one():
     draws = np.random.default_rng(0).exponential(0.1, (200, 1000)) + 1
     for bits in 6, 10:
-        found = [fit_tail(peaks, len(peaks), PRIOR).surprise(1 + 0.1 * np.log(2**bits)) for peaks in draws]
+        found = [ExponentialTail.fit(peaks, PRIOR).surprise(1 + 0.1 * np.log(2**bits)) for peaks in draws]
         assert np.median(found) == pytest.approx(bits, abs=0.4)
 
 
 @pytest.mark.parametrize("peaks", [[], [0.0], [0.0] * 50, [3.0] * 50, [1.0] * 49 + [900.0]])
 def test_a_tail_from_few_equal_or_wild_peaks_rises_and_does_not_flag_them(peaks):
-    tail = fit_tail(peaks, len(peaks), PRIOR)
-    assert 0 < tail.per_bit < np.inf
+    tail = ExponentialTail.fit(peaks, PRIOR)
+    assert 0 < tail.scale < np.inf
     assert tail.surprise(np.float32(max([*peaks, PRIOR.floor]))) < threshold_bits(0.02)
 
 
@@ -39,9 +47,6 @@ def test_the_rate_holds_for_all_channels_together(rate):
 
 
 def test_held_out_minutes_raise_the_threshold_once_they_can_vouch_for_the_rate():
-    def calibration(peaks):
-        return Calibration([HeldOut(0, 60 * i, 60, peak) for i, peak in enumerate(peaks)], 1.0, has_tails=True)
-
     assert calibration([40.0] * 8).threshold(0.1) == threshold_bits(0.1) < 40 == calibration([40.0] * 9).threshold(0.1)
     assert "an estimate" in calibration([40.0] * 8).shortfall(0.1) and calibration([40.0] * 9).shortfall(0.1) is None
     assert calibration([1.0] * 9).threshold(0.1) == threshold_bits(0.1)
@@ -49,7 +54,7 @@ def test_held_out_minutes_raise_the_threshold_once_they_can_vouch_for_the_rate()
 
 def hours_of_video(hours, steps=300):
     """The contents of a reference of one item at 10 frames a second, in segments of so many time steps."""
-    settings = Settings(True, 16, 10.0, False, (steps // 5, 8, 8), channels=CHANNELS)
+    settings = Settings(True, 16, 10.0, False, (steps // 5, 8, 8), "video", CHANNELS)
     item = Item(Source("a", "video", "a.mp4", ""), "", (16, 16), 36_000 * hours, 3600.0 * hours)
     segments = (SegmentRecord(0, False, start, (steps, 4, 4)) for start in range(0, item.frames // 2, steps))
     return Contents(settings, "model").extended([item], [ShardRecord(str(one.start), [one]) for one in segments])
@@ -57,7 +62,7 @@ def hours_of_video(hours, steps=300):
 
 def held_out(contents, known, first_item, rate):
     windows = windows_to_hold_out(contents, known, first_item, rate)
-    return [HeldOut(0, window.start, window.stop - window.start, 1.0) for window in windows]
+    return [HeldOutScore(0, window.start, window.stop - window.start, 1.0) for window in windows]
 
 
 @pytest.mark.parametrize("rate", [0.02, 0.004, 0.002])
@@ -74,12 +79,14 @@ def test_as_much_is_held_out_as_the_rate_needs_also_beyond_two_hours(rate):
 
 
 @pytest.mark.parametrize("fps", [0.1, 1, 2, 7.5, 30])
-def test_pieces_cover_every_time_step_once_and_leave_no_fold_empty(fps):
+def test_samples_cover_every_time_step_once_and_leave_no_fold_empty(fps):
     rng = np.random.default_rng(0)
     for _ in range(40):
-        cadences = [Cadence(fps, int(frames)) for frames in 10 ** rng.uniform(0, rng.uniform(0, 4), rng.integers(1, 6))]
-        pieces = cut_into_pieces(cadences)
-        covered = [(piece.item, step) for piece in pieces for step in piece.steps]
-        assert covered == [(item, step) for item, cadence in enumerate(cadences) for step in range(cadence.steps)]
-        assert {piece.fold for piece in pieces} == set(range(pieces[-1].fold + 1))
-        assert any(piece.still_steps for piece in pieces)
+        schedules = [
+            SamplingSchedule(fps, int(frames)) for frames in 10 ** rng.uniform(0, rng.uniform(0, 4), rng.integers(1, 6))
+        ]
+        samples = video_samples(schedules)
+        covered = [(sample.item, step) for sample in samples for step in sample.steps]
+        assert covered == [(item, step) for item, schedule in enumerate(schedules) for step in range(schedule.steps)]
+        assert {sample.fold for sample in samples} == set(range(samples[-1].fold + 1))
+        assert any(sample.keyframes for sample in samples)

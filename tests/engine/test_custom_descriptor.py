@@ -60,9 +60,9 @@ def test_the_null_model_is_its_formula_however_far_out(dimensions):
     np.testing.assert_allclose(null.evaluate(cells)[0], logsumexp(np.hstack([body, tail]), axis=1) / -np.log(2), 1e-5)
 
 
-def test_a_stored_state_keeps_its_key_when_settings_gain_a_field(tmp_path):
+def test_a_stored_state_keeps_its_key_when_the_settings_fields_change(tmp_path):
     stored = shutil.copytree(STORES / "1", tmp_path / "stored")
     reference = open_reference(stored / "reference-images")
-    assert Contents.new_key(reference._snapshot.contents) != reference.state
+    assert Contents.new_key(reference._fitted.contents) != reference.state
     (result,) = sbc.score(stored / "query.npy", reference, tmp_path / "results").values()
     assert result.reference_state == reference.state and len(result.regions())

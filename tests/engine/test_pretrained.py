@@ -16,10 +16,8 @@ from safetensors.numpy import load_file
 import dask_sbc as sbc
 from dask_sbc.composition.features.dinov2 import dinov2_graph
 from dask_sbc.composition.features.network import Network
-from dask_sbc.detection.balance import Balance, OtherMaps
-from dask_sbc.detection.events import CAUSES
-from dask_sbc.detection.spread import Spread
-from dask_sbc.engine import networks
+from dask_sbc.detection.fusion import PictureFusion, PictureScores
+from dask_sbc.detection.tails import ExponentialTail
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import reclaim
 from tests.conftest import worker_processes
@@ -73,10 +71,11 @@ def test_dinov2_is_kept_in_the_reference_and_gives_the_same_everywhere(weights, 
 
 
 def test_an_event_that_only_the_network_is_sure_of_has_its_kind():
-    balance, flat = Balance((Spread(10, 1),) * 5, fixedness=0, has_pretrained=True), np.full((8, 8), 9.0)
+    fusion = PictureFusion(("composition", "pretrained", "place"), (ExponentialTail(10, 1, 0.5, 3),) * 5, (1, 1, 0))
+    flat = np.full((8, 8), 9.0)
     spotted = flat + 30 * (np.indices((8, 8)) == 3).all(axis=0)
-    irregularity, causes = balance.combine(flat[None], OtherMaps(spotted, flat, flat, flat[:1, :1]))
-    assert irregularity[0, 3, 3] == irregularity.max() == (9 + 39) / 2 and CAUSES[causes[0, 3, 3]] == "pretrained"
+    irregularity, causes = fusion.combine(flat, PictureScores([spotted, flat, flat, flat[:1, :1]], None), flat > 0)
+    assert irregularity[0, 3, 3] == irregularity.max() == (9 + 39) / 2 and causes[0, 3, 3] == 1
 
 
 def test_quantised_weights_give_nearly_the_exact_features(weights):
@@ -141,7 +140,7 @@ def test_what_is_no_network_is_named(choice, cause, tmp_path, monkeypatch):
 
 
 def test_without_the_extra_the_error_says_how_to_install_it(monkeypatch):
-    monkeypatch.setattr(networks, "find_spec", lambda name: None)
+    monkeypatch.setattr("dask_sbc.engine.options.find_spec", lambda name: None)
     with pytest.raises(sbc.SbcError, match=r"pip install '\.\[pretrained\]'"):
         sbc.Detector.fit(good_parts(2), features="dinov2-small")
 

@@ -11,26 +11,23 @@ import numpy as np
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.detection.calibration import HeldOut
+from dask_sbc.detection.calibration import HeldOutScore
 from dask_sbc.engine.holdout import thinned
 from dask_sbc.media.source import Source
-from dask_sbc.store import rows, segments
+from dask_sbc.store import rows
 from dask_sbc.store.arrays import StoredArray
-from dask_sbc.store.contents import Contents
+from dask_sbc.store.contents import Contents, PlacedSegment, ReferenceState, SegmentRecord, ShardRecord
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.layout import Placed, SegmentRecord, ShardRecord
 from dask_sbc.store.manifest import key_of, write_manifest
-from dask_sbc.store.observations import load_lessons
-from dask_sbc.store.pictures import load_places
 from dask_sbc.store.reclaim import reclaim
 from dask_sbc.store.records import Item, Settings
-from dask_sbc.store.reference import snapshot_of
-from dask_sbc.store.state import State
+from dask_sbc.store.reference import fitted_of
+from dask_sbc.store.reference_arrays import ReferenceStore
 from tests.support import synthetic
 from tests.support.reading import open_reference
 from tests.support.street import FPS, PACE, filmed, street, walker
 
-MIRRORED = Settings(True, 16, 10.0, True, (8, 8, 8))
+MIRRORED = Settings(True, 16, 10.0, True, (8, 8, 8), "video", ("composition",))
 Version2 = msgspec.defstruct(
     "Version2", ["settings", "model", "items", "shards"], namespace={"KIND": Contents.KIND, "FORMAT_VERSION": 2}
 )
@@ -39,7 +36,7 @@ Version2 = msgspec.defstruct(
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr(rows, "TAIL_ROWS", 4)
-    monkeypatch.setattr(segments, "CHUNK_ROWS", 8)
+    monkeypatch.setattr(rows, "CHUNK_ROWS", 8)
 
 
 def made_up(rng, first, count):
@@ -66,7 +63,7 @@ def in_shards(rng, pieces):
 
 def assert_holds(contents, items, shards):
     placed = [
-        Placed(segment, shard.key, offset)
+        PlacedSegment(segment, shard.key, offset)
         for shard in shards
         for segment, offset in zip(shard.segments, accumulate([0, *(s.cells for s in shard.segments)]), strict=False)
     ]
@@ -89,8 +86,8 @@ def test_tables_hold_what_lists_would_and_earlier_states_do_not_change(seed, tmp
         new[0] = ShardRecord(new[0].key, [piece for shard in (*shards[kept:], new[0]) for piece in shard.segments])
         items, shards = items + added, shards[:kept] + new
         contents = (contents or Contents(MIRRORED, key_of())).extended(added, new)
-        State(folder, contents.new_key()).write(contents)
-        history.append((contents := State(folder, contents.new_key()).read(), items, shards))
+        ReferenceState(folder, contents.new_key()).write(contents)
+        history.append((contents := ReferenceState(folder, contents.new_key()).read(), items, shards))
     for then in history:
         assert_holds(*then)
     assert contents.members.segment_keys
@@ -107,7 +104,7 @@ def test_a_kill_while_a_list_becomes_tables_loses_nothing(tmp_path, monkeypatch)
                 raise KeyboardInterrupt
             writes.append(write(*arguments))
 
-        state = State(Folder.at(tmp_path / str(fatal)), key_of())
+        state = ReferenceState(Folder.at(tmp_path / str(fatal)), key_of())
         write_manifest(state.folder, Version2(MIRRORED, key_of(), items, shards), f"states/{state.key}.json")
         writes.clear()
         with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
@@ -123,6 +120,10 @@ def test_a_kill_while_a_list_becomes_tables_loses_nothing(tmp_path, monkeypatch)
         assert_holds(state.read(), items, shards)
 
 
+def learned(fitted, channel):
+    return ReferenceStore(fitted.state.folder).load_channels(fitted.state.key, fitted.contents.settings)[channel].rows
+
+
 def pictures(seeds):
     return {f"{seed:03}": synthetic.image(seed, 16, 16) for seed in seeds}
 
@@ -130,9 +131,9 @@ def pictures(seeds):
 @pytest.fixture
 def many(tmp_path, client, monkeypatch):
     monkeypatch.setattr("dask_sbc.engine.holdout._LEAST_IMAGES", 3)
-    monkeypatch.setattr("dask_sbc.flows.reference.additions.MOST_LAYOUTS", 100)
-    monkeypatch.setattr("dask_sbc.engine.shard_plans._MAX_SEGMENTS", 200)
-    monkeypatch.setattr("dask_sbc.flows.reference.advice._LATEST", 4)
+    monkeypatch.setattr("dask_sbc.detection.folds.MAX_PICTURES", 239)
+    monkeypatch.setattr("dask_sbc.engine.fit._MAX_SEGMENTS", 200)
+    monkeypatch.setattr("dask_sbc.flows.fit._LATEST", 4)
     return sbc.fit(pictures(range(240)), tmp_path / "ref", false_alarm_rate=0.1)
 
 
@@ -150,7 +151,7 @@ def test_opening_scoring_and_appending_read_few_items(many, tmp_path, monkeypatc
     result = sbc.score({"q": pictures([77])["077"]}, many.url, tmp_path / "results")["q"]
     assert result.regions().reference[0] == "077" and rows_read() <= 4
     grown = sbc.fit(pictures([5, 241]) | {"twin": pictures([9])["009"]}, many.url, append=True)
-    assert rows_read() < 240 / segments.CHUNK_ROWS and grown.items == [*many.items, "240", "241"]
+    assert rows_read() < 240 / rows.CHUNK_ROWS and grown.items == [*many.items, "240", "241"]
     assert max(path.stat().st_size for path in (tmp_path / "ref/states").iterdir()) < 5000
     with pytest.raises(sbc.SbcError, match="its name 005 is taken"):
         sbc.fit({"005": synthetic.image(999, 16, 16)}, many.url, append=True)
@@ -158,19 +159,19 @@ def test_opening_scoring_and_appending_read_few_items(many, tmp_path, monkeypatc
 
 def test_a_few_more_pictures_leave_the_places_as_they_are_unless_they_are_unusual_or_many(many):
     def append(added):
-        return snapshot_of(sbc.fit(added, many.url, append=True))
+        return fitted_of(sbc.fit(added, many.url, append=True))
 
-    first = snapshot_of(many).manifest
+    first = fitted_of(many).manifest
     highest = max(first.held_out, key=lambda window: window.peak).item
     grown = append({"like it": pictures([highest])[f"{highest:03}"] ^ 1})
-    assert grown.manifest.later == (1, 1) and grown.manifest.balance == first.balance
+    assert grown.manifest.appended == (1, 1) and grown.manifest.fusion == first.fusion
     lowered, new = sorted(set(grown.manifest.combined) - set(first.combined))
-    assert (lowered.item, new.item) == (highest, 240) and 240 not in load_places(grown.state).items
+    assert (lowered.item, new.item) == (highest, 240) and 240 not in learned(grown, "place")["fold"]
     assert lowered.peak < next(window.peak for window in first.combined if window.item == highest)
 
     anew = append({"odd": np.uint8(255) * (np.indices((16, 16)).sum(axis=0) % 6 < 3)})
-    assert anew.manifest.later == (0, 0) and {240, 241} < set(load_places(anew.state).items)
-    assert 247 in load_places(append(pictures(range(300, 306))).state).items
+    assert anew.manifest.appended == (0, 0) and {240, 241} < set(learned(anew, "place")["fold"])
+    assert 247 in learned(append(pictures(range(300, 306))), "place")["fold"]
 
 
 def test_results_keep_the_items_without_their_reference_and_reclaim_frees_only_what_is_unused(many, tmp_path):
@@ -185,31 +186,34 @@ def test_results_keep_the_items_without_their_reference_and_reclaim_frees_only_w
 
 
 def test_held_out_windows_do_not_pile_up_and_are_not_dropped_by_their_score():
-    settings, known = Settings(False, 16, 1.0, False, (1, 8, 8)), [HeldOut(n, 0, 1, float(n)) for n in range(6000)]
+    settings, known = (
+        Settings(False, 16, 1.0, False, (1, 8, 8), "image", ("composition",)),
+        [HeldOutScore(n, 0, 1, float(n)) for n in range(6000)],
+    )
     kept = thinned(known, settings, 0.02)
     assert len(kept) == 2000 and np.mean([window.peak for window in kept]) == pytest.approx(3000, rel=0.05)
     assert thinned(kept, settings, 0.02) == kept and thinned(known, settings, 0.0002) == known
 
 
 def test_a_little_more_video_is_learned_without_reading_the_rest_unless_it_is_unusual(tmp_path, client, monkeypatch):
-    monkeypatch.setattr("dask_sbc.detection.lessons._VIEW_SAMPLE", 3)
+    monkeypatch.setattr("dask_sbc.detection.folds._VIEW_SAMPLE", 3)
     folders, read = [], StoredArray.__getitem__
 
     def append(name, scene):
         folders.clear()
-        return snapshot_of(sbc.fit({name: filmed(scene)}, tmp_path / "ref", append=True, source_fps=FPS))
+        return fitted_of(sbc.fit({name: filmed(scene)}, tmp_path / "ref", append=True, source_fps=FPS))
 
-    first = snapshot_of(sbc.fit({"a": filmed(street(1, 30), 1)}, tmp_path / "ref", source_fps=FPS))
-    earlier, lessons = first.contents.member(0).observation.key, load_lessons(first.state)
+    first = fitted_of(sbc.fit({"a": filmed(street(1, 30), 1)}, tmp_path / "ref", source_fps=FPS))
+    earlier, folds = first.contents.member(0).observation.key, len(learned(first, "scene")["fold"])
     monkeypatch.setattr(StoredArray, "__getitem__", lambda a, at: folders.append(a.folder.url) or read(a, at))
     for count in 1, 2:
         grown = append(str(count), street(1 + count, 4))
-        assert grown.manifest.later == (count, 20 * count) and not any(earlier in url for url in folders)
-        *same, added = load_lessons(grown.state).counts
-        assert len(same) == len(lessons.counts) and added.seen.max() == 10 * count and added.moved.any()
+        assert grown.manifest.appended == (count, 20 * count) and not any(earlier in url for url in folders)
+        *same, seen = learned(grown, "scene")["seen"]
+        assert len(same) == folds and seen.max() == 10 * count and learned(grown, "speed")["moved"][-1].any()
     assert [window[:3] for window in grown.manifest.combined] == [window[:3] for window in grown.manifest.held_out]
 
     runners = street(5, 4, *(walker(n, speed=3 * PACE, look=n) for n in range(3)))
     assert sbc.Detector(tmp_path / "ref").predict(filmed(runners, 9)).flagged
-    assert append("runners", runners).manifest.later == (0, 0) and any(earlier in url for url in folders)
+    assert append("runners", runners).manifest.appended == (0, 0) and any(earlier in url for url in folders)
     assert not sbc.Detector(tmp_path / "ref").predict(filmed(runners, 9)).flagged

@@ -11,9 +11,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import numpy as np
 from distributed import Client, Future
 
 from dask_sbc.batching import batched_by_weight
@@ -24,41 +23,30 @@ from dask_sbc.composition.gather import BlockFindings
 from dask_sbc.composition.reference_index import Area, block_areas
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
-from dask_sbc.detection.balance import OtherMaps
-from dask_sbc.detection.surprise import Verdict
-from dask_sbc.engine.composer import Composed, Composer, Described, Window, search_work
+from dask_sbc.detection.fusion import ChannelScores
+from dask_sbc.engine.composer import ComposedWindow, Composer, DescribedChunk, Window, search_work
 from dask_sbc.engine.grid import Chunk
+from dask_sbc.engine.loading import composer_of
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.flows.reference.worker_cache import composer_of
+from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.shapes.prior import ShapePrior
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.records import Settings
-from dask_sbc.store.reference import Alarms
-from dask_sbc.store.state import State
+from dask_sbc.store.reference import AlarmModel
 
 
-class StoredQuery(Protocol):
-    """Time steps of an item whose cells are known already."""
-
-    @property
-    def shape(self) -> tuple[int, int, int]: ...
-
-    def cells(self) -> np.ndarray: ...
-
-
-Query = Chunk | StoredQuery
-
-
-class Recipe(NamedTuple):
+class ComposerSpec(NamedTuple):
     """What a task needs to open the Composer that its span is composed by."""
 
-    state: State
+    state: ReferenceState
     settings: Settings
     prior: ShapePrior | None = None
     outlines: bool = True
-    alarms: Alarms = Alarms()
+    alarms: AlarmModel = AlarmModel()
 
     def composer(self) -> Composer:
-        return replace(composer_of(self.state, self.alarms), prior=self.prior, outlines=self.outlines)
+        stored = composer_of(WorkerStore(self.state.folder), self.state.key, self.alarms)
+        return replace(stored, prior=self.prior, outlines=self.outlines)
 
 
 class WindowRun(NamedTuple):
@@ -69,11 +57,11 @@ class WindowRun(NamedTuple):
     """
 
     name: str
-    query: Query
+    query: Chunk
     size: tuple[int, int]
     edges: Sequence[int]
-    recipe: Recipe
-    keep: Callable[[Iterable[Composed]], Any]
+    recipe: ComposerSpec
+    keep: Callable[[Iterable[ComposedWindow]], Any]
     exclusion: Exclusion | None = None
     progress: PartReporter | None = None
 
@@ -123,47 +111,51 @@ COMPOSE = Work(submit_span)
 
 
 @one_blas_thread()  # a picture's distances from its places depend on the order of their sums
-def _describe(queries: Sequence[Query], recipe: Recipe) -> list[Described | SbcError]:
+def _describe(queries: Sequence[Chunk], recipe: ComposerSpec) -> list[DescribedChunk | SbcError]:
     composer = recipe.composer()
-    return [
-        attempt(composer.describe, query) if isinstance(query, Chunk) else Described(query.cells()) for query in queries
-    ]
+    return [attempt(composer.describe, query) for query in queries]
 
 
 class _Found(NamedTuple):
-    """What became of one block. The first block of a window carries the verdict on all of it."""
+    """One block's regions, or its source's error. The first block of a window carries the other channels' scores."""
 
     run: int
     start: int
     findings: BlockFindings | SbcError
-    verdict: Verdict | OtherMaps | None = None
+    scores: ChannelScores | None = None
 
 
-def _search(described: Sequence[Described | SbcError], tile: Sequence[_Target], recipe: Recipe) -> list[_Found]:
+def _search(
+    described: Sequence[DescribedChunk | SbcError], tile: Sequence[_Target], recipe: ComposerSpec
+) -> list[_Found]:
     composer, found = recipe.composer(), []
     for run, rows, start, area, size, exclusion, progress in tile:
         if isinstance(whole := described[run], SbcError):
             found.append(_Found(run, start, whole))
         else:
-            cells, verdict, still = whole.during(rows)
+            cells, scores, still = whole.during(rows)
             findings = composer.search(Window(cells, start, size, exclusion, still), area)
-            found.append(_Found(run, start, findings, None if any(findings.corner) else verdict))
+            found.append(_Found(run, start, findings, None if any(findings.corner) else scores))
             if progress:
                 progress(f"{start} {findings.corner}", math.prod(side.stop - side.start for side in area))
     return found
 
 
-def _gather(tiles: Sequence[Sequence[_Found]], keepers: Sequence[Callable[..., Any]], recipe: Recipe) -> list[Any]:
+def _gather(
+    tiles: Sequence[Sequence[_Found]], keepers: Sequence[Callable[..., Any]], recipe: ComposerSpec
+) -> list[Any]:
     composer = recipe.composer()
     errors: dict[int, SbcError] = {}
-    runs: list[dict[int, tuple[list[BlockFindings], Verdict | OtherMaps | None]]] = [{} for _ in keepers]
-    for run, start, findings, verdict in (found for tile in tiles for found in tile):
+    runs: list[dict[int, tuple[list[BlockFindings], ChannelScores | None]]] = [{} for _ in keepers]
+    for run, start, findings, scores in (found for tile in tiles for found in tile):
         if isinstance(findings, SbcError):
             errors[run] = findings
         else:
-            runs[run].setdefault(start, ([], verdict))[0].append(findings)
+            runs[run].setdefault(start, ([], scores))[0].append(findings)
     return [
-        errors.get(run)
-        or keep(composer.gather(blocks, start, verdict) for start, (blocks, verdict) in runs[run].items())
+        errors.get(run) or keep(composer.gather(blocks, start, scores) for start, (blocks, scores) in runs[run].items())
         for run, keep in enumerate(keepers)
     ]
+
+
+Recipe = ComposerSpec  # FORWARD

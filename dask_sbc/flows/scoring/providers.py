@@ -11,24 +11,27 @@ from dask_sbc.cluster.jobs import graph_of, map_items, submit
 from dask_sbc.cluster.run import Run
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
+from dask_sbc.detection import fusion
 from dask_sbc.detection.calibration import own_neighbourhood
+from dask_sbc.detection.channels import PICTURE_CHANNELS, VIDEO_CHANNELS
+from dask_sbc.engine.executor import Executor
+from dask_sbc.engine.fit import Unreadable, fit_reference, identity
 from dask_sbc.engine.grid import CellGrid, grids_of
 from dask_sbc.engine.options import FitOptions
-from dask_sbc.engine.shard_plans import identity, shard_capacity
 from dask_sbc.engine.sources import Fail, ProbedSource
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.reference.shards import Unreadable, fit_alone
-from dask_sbc.flows.scoring.graph import Recipe
+from dask_sbc.flows.scoring.graph import ComposerSpec
+from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.shapes.prior import ShapePrior
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Settings
-from dask_sbc.store.reference import Snapshot
+from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.results_manifest import OWN_REFERENCES, Scoring
-from dask_sbc.store.state import State
 
 
-class Prior(NamedTuple):
+class StoredShapePrior(NamedTuple):
     """A stored shape model, read for pricing regions. `key` changes with its values."""
 
     url: str
@@ -36,7 +39,7 @@ class Prior(NamedTuple):
     prior: ShapePrior
 
     @classmethod
-    def read(cls, folder: Folder) -> "Prior":
+    def read(cls, folder: Folder) -> "StoredShapePrior":
         from dask_sbc.store.shape_model import read_prototypes
 
         weights, means = read_prototypes(folder)
@@ -51,11 +54,11 @@ class Prior(NamedTuple):
         return self.prior
 
 
-class Ready(NamedTuple):
-    """An item with what it is composed from."""
+class PreparedItem(NamedTuple):
+    """An item, what it is composed from, and what of that it may not use."""
 
     grid: CellGrid
-    recipe: Recipe
+    recipe: ComposerSpec
     exclusion: Exclusion | None = None
 
 
@@ -65,47 +68,55 @@ class ReferenceProvider(Protocol):
     scoring: Scoring
     threshold: float | None
 
-    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[Ready]:
+    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[PreparedItem]:
         """Get items ready as they are asked for, and copy the description of their reference into the results."""
 
-    def release(self, state: State) -> None:
+    def release(self, state: ReferenceState) -> None:
         """An item that was composed from this state is done."""
 
 
 class FromReference:
     """Every item is composed from one fitted reference."""
 
-    def __init__(self, results: Folder, reference: Snapshot, threshold: float | None, prior: Prior | None) -> None:
+    def __init__(
+        self, results: Folder, reference: FittedReference, threshold: float | None, prior: StoredShapePrior | None
+    ) -> None:
         settings, alarms = reference.contents.settings, reference.manifest.alarms
-        self._recipe = Recipe(reference.state, settings, prior.for_settings(settings) if prior else None, alarms=alarms)
+        self._recipe = ComposerSpec(
+            reference.state, settings, prior.for_settings(settings) if prior else None, alarms=alarms
+        )
         self._results, self._contents, self.threshold = results, reference.contents, threshold
-        self.key = key_of(reference.state.key, prior and prior.key, *filter(None, alarms))
+        versions = fusion.VERSION, [channel.version for channel in settings.channel_types]
+        self.key = key_of(reference.state.key, prior and prior.key, alarms, versions)
         self.scoring = Scoring(reference.state.folder.url, prior.url if prior else None, reference.outliers())
 
-    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[Ready]:
-        State(self._results, self._recipe.state.key).write(self._contents)
-        return (Ready(grid, self._recipe) for grid in grids_of(probed, self._contents.settings, fail))
+    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[PreparedItem]:
+        ReferenceState(self._results, self._recipe.state.key).write(self._contents)
+        return (PreparedItem(grid, self._recipe) for grid in grids_of(probed, self._contents.settings, fail))
 
-    def release(self, state: State) -> None:
+    def release(self, state: ReferenceState) -> None:
         pass
 
 
 class FromItself:
     """Each item gets a reference of its own, which is removed when the item is done."""
 
-    def __init__(self, results: Folder, options: FitOptions, threshold: float | None, prior: Prior | None) -> None:
+    def __init__(
+        self, results: Folder, options: FitOptions, threshold: float | None, prior: StoredShapePrior | None
+    ) -> None:
         self._results, self._options, self._prior = results, replace(options, alarms=False), prior
         self.threshold = threshold
-        self.key = key_of(options.caps, options.mirror, options.ignore, setting("block"), prior and prior.key)
+        versions = VIDEO_CHANNELS[0].version, PICTURE_CHANNELS[0].version
+        self.key = key_of(options.caps, options.mirror, options.ignore, setting("block"), prior and prior.key, versions)
         self.scoring = Scoring(None, prior.url if prior else None)
 
-    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[Ready]:
+    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[PreparedItem]:
         def grids() -> Iterator[CellGrid]:
             for one in probed:
                 yield from grids_of([one], self._options.settings_for([one]), fail)
 
         def start(grid: CellGrid) -> Future:
-            return submit(run.client, "fit", _fit_own, grid, shard_capacity(grid), self._results)
+            return submit(run.client, "fit", _fit_own, grid, setting("shard-bytes"), self._results)
 
         for grid, fitted in map_items(
             run.client,
@@ -115,18 +126,21 @@ class FromItself:
             on_error=lambda grid, error: fail(grid.probed.source, error),
         ):
             settings = grid.settings
-            recipe = Recipe(fitted, settings, self._prior.for_settings(settings) if self._prior else None)
-            yield Ready(grid, recipe, Exclusion(0, own_neighbourhood(grid.shape, settings.step_seconds)))
+            recipe = ComposerSpec(fitted, settings, self._prior.for_settings(settings) if self._prior else None)
+            yield PreparedItem(grid, recipe, Exclusion(0, own_neighbourhood(grid.shape, settings.step_seconds)))
 
-    def release(self, state: State) -> None:
+    def release(self, state: ReferenceState) -> None:
         state.folder.remove()
 
 
-def _fit_own(grid: CellGrid, capacity: int, results: Folder) -> State | SbcError:
-    folder = results / OWN_REFERENCES / key_of(identity(grid))
+def _fit_own(grid: CellGrid, shard_bytes: int, results: Folder) -> ReferenceState | SbcError:
+    store = WorkerStore(results / OWN_REFERENCES / key_of(identity(grid)))
     try:
-        state, contents = fit_alone(grid, folder, capacity)
+        contents, _ = fit_reference([grid.probed], grid.settings, Executor(), store, shard_bytes=shard_bytes)
     except Unreadable as error:
         return SbcError(str(error))
-    State(results, state.key).write(contents)
-    return state
+    ReferenceState(results, key := contents.new_key()).write(contents)
+    return ReferenceState(store.folder, key)
+
+
+Prior = StoredShapePrior  # FORWARD

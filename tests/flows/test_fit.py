@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import Snapshot
+from dask_sbc.store.reference import FittedReference
 from tests.conftest import worker_processes
 from tests.engine.test_detector import assert_same
 from tests.support import synthetic
@@ -134,26 +134,26 @@ def test_appending_rain_teaches_it_rain_and_does_not_blind_it(heavy, speed, refe
     assert now.events.kind[0] == "composition"
 
 
-def test_a_lower_rate_holds_out_more_of_a_stored_reference_and_keeps_its_scales(tmp_path, monkeypatch):
+def test_a_lower_rate_holds_out_more_of_a_stored_reference_and_keeps_its_tails(tmp_path, monkeypatch):
     monkeypatch.setattr("dask_sbc.engine.holdout._LEAST_MINUTES", 0.1)
     clips = {str(seed): synthetic.clip(seed, 80, 16, 16) for seed in range(6)}
     manifests = []
     for rate in 0.9, 0.1:
         sbc.fit(clips, tmp_path / "ref", false_alarm_rate=rate, source_fps=4)
-        manifests.append(Snapshot.read(Folder.at(tmp_path / "ref")).manifest)
+        manifests.append(FittedReference.read(Folder.at(tmp_path / "ref")).manifest)
     few, more = manifests
-    assert set(few.combined) < set(more.combined) and (few.state, few.scales) == (more.state, more.scales)
+    assert set(few.combined) < set(more.combined) and (few.state, few.fusion) == (more.state, more.fusion)
 
 
 def test_a_lower_rate_judges_videos_that_were_added_later_without_their_own_fold(tmp_path, monkeypatch):
     monkeypatch.setattr("dask_sbc.engine.holdout._LEAST_MINUTES", 0.1)
-    monkeypatch.setattr("dask_sbc.detection.lessons._VIEW_SAMPLE", 3)
+    monkeypatch.setattr("dask_sbc.detection.folds._VIEW_SAMPLE", 3)
     clips = {str(seed): synthetic.clip(seed, 80, 16, 16) for seed in range(7)}
     sbc.fit(dict(list(clips.items())[:6]), tmp_path / "ref", false_alarm_rate=0.9, source_fps=4)
     manifests = []
     for rate in 0.9, 0.1:
         sbc.fit(clips, tmp_path / "ref", append=True, false_alarm_rate=rate, source_fps=4)
-        manifests.append(Snapshot.read(Folder.at(tmp_path / "ref")).manifest)
+        manifests.append(FittedReference.read(Folder.at(tmp_path / "ref")).manifest)
     few, more = manifests
-    assert few.later == more.later == (1, 40) and len(more.combined) > len(few.combined)
+    assert few.appended == more.appended == (1, 40) and len(more.combined) > len(few.combined)
     assert [one for one in few.combined if one.item == 6] == [one for one in more.combined if one.item == 6] != []

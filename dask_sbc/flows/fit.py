@@ -1,47 +1,46 @@
 """`fit`: describe, index and calibrate normal material, so that queries can be composed from it."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from statistics import median_high
 from typing import Any, Literal, Unpack, overload
 
-import msgspec
-
 from dask_sbc.cluster.connect import sharing_a_cluster
+from dask_sbc.cluster.executor import ClusterExecutor
+from dask_sbc.cluster.jobs import Crash
 from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.composition.learning import is_outgrown
 from dask_sbc.config import setting
+from dask_sbc.engine.channel_fit import calibrate
+from dask_sbc.engine.fit import Unreadable, fit_reference
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError, attempt, counted
 from dask_sbc.flows.cameras import Cameras, find_cameras, for_each_camera, mask_of
+from dask_sbc.flows.damage import find_unreadable, unmark_damaged
 from dask_sbc.flows.inputs.checks import nothing_usable
 from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.inputs.probing import noting_in, probe_all
-from dask_sbc.flows.reference.advice import name_outliers, say_what_was_scaled_away
-from dask_sbc.flows.reference.calibration import calibrate
-from dask_sbc.flows.reference.channels import observe
-from dask_sbc.flows.reference.damage import unmark_damaged
-from dask_sbc.flows.reference.shards import Unreadable, build_shards, find_unreadable, learn
-from dask_sbc.flows.reference.worker_cache import network_of
+from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.media.digests import content_digest
 from dask_sbc.media.source import Location, Source
-from dask_sbc.store.contents import Contents
+from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of
-from dask_sbc.store.pictures import save_network
 from dask_sbc.store.records import Item
-from dask_sbc.store.reference import Reference, ReferenceManifest, Snapshot, calibration_of, snapshot_of
-from dask_sbc.store.state import State
+from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of, fitted_of
 from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
 _Mode = Literal["keep", "append", "overwrite", "refresh"]
 """What to do with a reference that exists. "refresh" replaces it only if the call differs."""
+_MOST_NAMED, _LATEST = 10, 256
+_SMALLEST_DEFECT, _WORTH_SAYING = 3, 1.25
 
 
 @overload
@@ -137,10 +136,10 @@ def _fit_into(folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, 
         _fit(writer, inputs, options, mode, rate)
         if rate not in (None, writer.manifest.false_alarm_rate):
             _change_rate(writer, setting("false-alarm-rate", rate))
-    fitted = Snapshot.read(folder)
+    fitted = FittedReference.read(folder)
     fitted.warn_if_too_small()
-    name_outliers(fitted)
-    say_what_was_scaled_away(fitted)
+    _warn_of_outliers(fitted)
+    _warn_if_scaled_down(fitted)
     reference = Reference(fitted)
     if mode != "append":  # so that the names outlive the store. An append must not cost as much as reading them all.
         reference.items = fitted.contents.names()
@@ -149,32 +148,32 @@ def _fit_into(folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, 
 
 def open_or_fit(
     reference: Reference | Sources, how: Reading, options: FitOptions, folder: Folder, rooted: bool = False
-) -> Callable[[], Snapshot]:
+) -> Callable[[], FittedReference]:
     """Check a reference now, and give it when called. Sources are fitted into `folder` at that point.
 
     The root of `how` is taken to name only the queries, unless the reference is `rooted`.
     """
-    if (snapshot := fitted_reference(reference)) is not None:
-        if conflicts := options.conflicts(snapshot.contents.settings, snapshot.manifest.caps):
-            url = snapshot.state.folder
+    if (fitted := fitted_reference(reference)) is not None:
+        if conflicts := options.conflicts(fitted.contents.settings, fitted.manifest.caps):
+            url = fitted.state.folder
             raise SbcError(f"{url}: was not fitted with this {conflicts[0]}; fit it again with that option")
-        return lambda: snapshot
+        return lambda: fitted
     inputs = find_inputs(reference, how if rooted else replace(how, root=None), folder)
 
-    def fit_now() -> Snapshot:
+    def fit_now() -> FittedReference:
         with writing(folder, ReferenceManifest()) as writer:
             _fit(writer, inputs, options, "refresh")
-        return Snapshot.read(folder)
+        return FittedReference.read(folder)
 
     return fit_now
 
 
-def fitted_reference(reference: Reference | Sources) -> Snapshot | None:
+def fitted_reference(reference: Reference | Sources) -> FittedReference | None:
     """The reference that is named, or None for sources."""
     if isinstance(reference, Reference):
-        return snapshot_of(reference)
+        return fitted_of(reference)
     if isinstance(reference, str | os.PathLike) and kind_of(Folder.at(reference)) not in (None, "corpus"):
-        return Snapshot.read(Folder.at(reference))
+        return FittedReference.read(Folder.at(reference))
     return None
 
 
@@ -186,16 +185,14 @@ def _fit(
         if manifest.accepted:
             logger.warning("%s: loses its %s", folder, counted(len(manifest.accepted), "accepted event"))
         manifest = writer.manifest = ReferenceManifest()  # readers see the old one until this is committed
-    old = None if manifest.state is None else State(folder, manifest.state).read()
+    old = None if manifest.state is None else ReferenceState(folder, manifest.state).read()
     sources, base, rate = inputs.sources, None, setting("false-alarm-rate", rate or manifest.false_alarm_rate)
-    channels = None
     if old is not None and mode == "append":
         sources, base = _to_append(sources, old, options, writer), old
     elif not sources:
         raise SbcError(f"{folder}: every source is still being written")
     elif old is not None and (difference := _difference(sources, old, options, manifest)) is None:
         sources = sources if len(sources) > len(old.items) else []  # the others had failed, or were unsettled
-        channels = old.settings.channels  # trying a failed source again must not change what the scores mean
     elif old is not None and mode == "keep":
         raise SbcError(f"{folder}: {difference}")
     elif old is not None:
@@ -212,39 +209,78 @@ def _fit(
         if mode == "overwrite":
             unmark_damaged(run, folder)
         failed: dict[str, str] = {}
-        contents = _build(run, folder, _probed(run, sources, failed), replace(options, channels=channels), base, failed)
-        nothing_usable(inputs.sources, failed)
-        assert contents is not None
-        if lost := list(old.named(failed) if old else ()):
-            raise SbcError(f"{folder}: is left as it was, since it would lose an item: {failed[lost[0]]}")
+        probed, executor, store = _probed(run, sources, failed), ClusterExecutor(run, folder), WorkerStore(folder)
+        wanted_rate = rate if options.alarms else None
+        while True:  # an item that fails on the way is left out, and the fit starts over
+            nothing_usable(inputs.sources, failed)
+            if lost := list(old.named(failed) if old else ()):
+                raise SbcError(f"{folder}: is left as it was, since it would lose an item: {failed[lost[0]]}")
+            if not (probed := [one for one in probed if one.source.name not in failed]):
+                break
+            settings = base.settings if base else options.settings_for(probed, store)
+            # An item of the wrong kind or aspect stops the fit: it is a mistake in the call, not a broken file.
+            largest = max(grids := [CellGrid(one, settings) for one in probed], key=CellGrid.task_bytes)
+            run.require_memory(largest.probed.source.url, largest.task_bytes())
+            try:
+                contents, writer.manifest = fit_reference(
+                    probed,
+                    settings,
+                    executor,
+                    store,
+                    rate=wanted_rate,
+                    manifest=manifest,
+                    base=base,
+                )
+            except (Unreadable, Crash):
+                if not (broken := find_unreadable(run, grids)):
+                    raise
+                failed.update({name: str(error) for name, error in broken.items()})
+                continue
+            if base is None:
+                writer.manifest.caps, writer.manifest.learned_items = options.caps, len(contents.items)
+            else:
+                _report_append(folder, contents, manifest, writer.manifest, rate)
+            break
         for name in sorted(failed):
             run.fail(failed[name])
-        state = State(folder, manifest.state if manifest.state and contents is base else contents.new_key())
-        state.write(contents)  # even under the same key, since sources may have moved
-        before = None if base is None else calibration_of(manifest, base.settings).threshold(rate)
-        if state.key != manifest.state and options.alarms:
-            calibrate(run, state, contents, manifest, len(base.items) if base else 0, rate)
-        if base is not None:
-            after = calibration_of(manifest, base.settings).threshold(rate)
-            logger.info(
-                "%s: the threshold was %s, and is now %s",
-                folder,
-                *(f"{t:.2f}" if t else "none" for t in (before, after)),
-            )
         run.metrics.items_done = len(sources) - len(failed)
         run.metrics.items_skipped = len(inputs.sources) - len(sources)
-        manifest.state = state.key
-        _note_omissions(manifest, inputs, failed)
-        if base is None:
-            manifest.caps, manifest.learned_items = options.caps, len(contents.items)
+        _note_omissions(writer.manifest, inputs, failed)
         writer.commit()
-    if base is not None and is_outgrown(
-        lambda number: contents.member(number).grid, len(contents.items), manifest.learned_items
-    ):
+
+
+def _report_append(
+    folder: Folder, contents: Contents, before: ReferenceManifest, after: ReferenceManifest, rate: float
+) -> None:
+    thresholds = (calibration_of(one, contents.settings).threshold(rate) for one in (before, after))
+    logger.info("%s: the threshold was %s, and is now %s", folder, *(f"{t:.2f}" if t else "none" for t in thresholds))
+    if is_outgrown(lambda number: contents.member(number).grid, len(contents.items), after.learned_items):
         logger.warning(
             "%s: its model was learned from too little of what it now holds, and may miss defects; "
             "fit all the sources again with --overwrite",
             folder,
+        )
+
+
+def _warn_of_outliers(reference: FittedReference) -> None:
+    if outliers := reference.outliers():
+        named = [f"{name} ({score:.0f})" for name, score in outliers.items()]
+        logger.warning(
+            "%s: against a threshold of %.0f, these stand out from the rest: %s%s. A defect in the reference hides its "
+            "like, so look at them, and fit again without any that is not good",
+            *(reference.state.folder, reference.threshold(), ", ".join(named[:_MOST_NAMED])),
+            f" and {counted(len(named) - _MOST_NAMED, 'more picture')}" if len(named) > _MOST_NAMED else "",
+        )
+
+
+def _warn_if_scaled_down(reference: FittedReference) -> None:
+    settings, latest = reference.contents.settings, reference.contents.items[-_LATEST:]
+    side = median_high(min(item.size) for item in latest)
+    if not settings.temporal and (factor := side / settings.side) >= _WORTH_SAYING:
+        logger.warning(
+            "%s: its pictures are scaled from %d to %d pixels on the shorter side, so a defect under about %d pixels "
+            "across may pass; --size %d keeps them whole, at %.0f times the time and storage",
+            *(reference.state.folder, side, settings.side, math.ceil(_SMALLEST_DEFECT * factor), side, factor**2),
         )
 
 
@@ -261,12 +297,14 @@ def _note_omissions(manifest: ReferenceManifest, inputs: Inputs, failed: dict[st
 
 def _change_rate(writer: Writer[ReferenceManifest], rate: float) -> None:
     """A lower rate may need more of a large reference to be held out."""
-    state, contents, _ = Snapshot.read(writer.folder)
+    state, contents, _ = FittedReference.read(writer.folder)
     manifest = writer.manifest
     is_short = calibration_of(manifest, contents.settings).shortfall(rate) is not None
     if is_short and any(windows_to_hold_out(contents, manifest.held_out, None, rate)):
         with running("fit", output=writer.folder, settings={"false-alarm-rate": rate}, sees=[writer.folder.url]) as run:
-            calibrate(run, state, contents, manifest, None, rate)
+            calibrate(
+                ClusterExecutor(run, state.folder), WorkerStore(state.folder), state.key, contents, manifest, None, rate
+            )
     manifest.false_alarm_rate = rate
     writer.commit()
 
@@ -279,53 +317,6 @@ def _probed(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list
         usable.append(probed)
         run.advance()
     return sorted(usable, key=lambda probed: probed.source.name)
-
-
-def _build(
-    run: Run,
-    folder: Folder,
-    probed: Sequence[ProbedSource],
-    options: FitOptions,
-    base: Contents | None,
-    failed: dict[str, str],
-) -> Contents | None:
-    """Write a model, or take that of `base`, and shards. An item that fails on the way is left out."""
-    while probed:
-        settings, network = (base.settings, None) if base else options.settings_and_network(probed)
-        if network and settings.network:
-            save_network(folder, settings.network, network)
-        items = [one.item(settings.fps) for one in probed]
-        # An item of the wrong kind or aspect stops the fit: it is a mistake in the call, not a broken file.
-        grids = [CellGrid(one, settings) for one in probed]
-        largest = max(grids, key=CellGrid.task_bytes)
-        run.require_memory(largest.probed.source.url, largest.task_bytes())
-        try:
-            return _with_pretrained(run, folder, probed, items, _indexed(run, folder, grids, items, base))
-        except Unreadable:
-            if not (broken := find_unreadable(run, grids)):
-                raise
-            failed.update({name: str(error) for name, error in broken.items()})
-            probed = [one for one in probed if one.source.name not in broken]
-    return base
-
-
-def _indexed(run: Run, folder: Folder, grids: Sequence[CellGrid], items: list[Item], base: Contents | None) -> Contents:
-    base = base or Contents(grids[0].settings, learn(run, folder, grids))
-    shards = build_shards(run, folder, grids, base)
-    return base.extended(items, shards, observe(run, folder, grids) if base.settings.is_observed else ())
-
-
-def _with_pretrained(
-    run: Run, folder: Folder, probed: Sequence[ProbedSource], items: list[Item], contents: Contents
-) -> Contents:
-    """Index the same items as the network describes them, if there is one, in a state of their own."""
-    if (record := contents.settings.network) is None:
-        return contents
-    grids = [CellGrid(one, contents.settings.pretrained, partial(network_of, folder, record)) for one in probed]
-    earlier = State(folder, contents.pretrained).read() if contents.pretrained else None
-    described = _indexed(run, folder, grids, items, earlier)
-    State(folder, key := described.new_key()).write(described)
-    return msgspec.structs.replace(contents, pretrained=key)
 
 
 def _is_held(source: Source, item: Item) -> bool:

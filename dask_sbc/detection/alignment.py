@@ -1,4 +1,8 @@
-"""An item's snapshots laid over the reference's views: where the camera points, what stays, and what passes."""
+"""An item's snapshots registered to the reference's views, with their temporal medians and foregrounds.
+
+Pictures here are *high-pass* planes (3, y, x): log brightness and two log colour ratios, less their wide blur, so that
+little of the light is left in them.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.detection.observation import Observation, are_alike, logarithms
+from dask_sbc.detection.observation import Observation, are_alike, log_planes
 from dask_sbc.imaging.filters import blur
-from dask_sbc.imaging.registration import NormalizedTexture, Pose, block_mean, log_highpass, registrations, warp
+from dask_sbc.imaging.registration import NormalizedTexture, Pose, log_highpass, registrations, warp
+from dask_sbc.imaging.resampling import block_mean
 from dask_sbc.jit import kernel
 
-_LOCK, _FEATURELESS = 0.3, 0.15
+_MIN_CORRELATION, _FEATURELESS = 0.3, 0.15
 _MAX_VIEWS = 8
 _SAME_VIEW = 0.1
 """A snapshot that lies further from every view than this share of the shorter side makes a new one."""
@@ -21,37 +26,37 @@ _CAPTION_BAND, _CAPTION_CONTRAST = 0.12, 0.1
 
 
 class View(NamedTuple):
-    """One way in which the camera points: the reliefs (3, y, x) of a snapshot, and its texture."""
+    """One position of the camera: the high-pass planes of a snapshot, and the texture that it is registered by."""
 
     picture: np.ndarray
     texture: NormalizedTexture
 
     @classmethod
     def of(cls, snapshot: np.ndarray) -> "View":
-        picture = np.stack([log_highpass(plane) for plane in logarithms(snapshot, colour=True)])
+        picture = np.stack([log_highpass(plane) for plane in log_planes(snapshot, colour=True)])
         return cls(picture, NormalizedTexture.of(picture[0]))
 
 
-class Sighting(NamedTuple):
+class Registration(NamedTuple):
     """A snapshot's pose in the view of this number, and the correlation of their textures there."""
 
     view: int
     pose: Pose
-    match: float
+    correlation: float
 
 
-def sight(snapshot: View, views: Sequence[View], number: int) -> Sighting:
+def register_to_view(snapshot: View, views: Sequence[View], number: int) -> Registration:
     view = views[number]
     if view.picture.shape != snapshot.picture.shape:
-        return Sighting(number, Pose(), -1.0)  # above no lock, not even a featureless scene's
+        return Registration(number, Pose(), -1.0)  # above no minimum, not even a featureless scene's
     for pose in registrations(view.texture, snapshot.texture, (1, 6)):  # the likeliest may be a large figure's shift
-        if (match := correlation(view.texture.plane, warp(snapshot.texture.plane, pose))) > _LOCK:
+        if (match := correlation(view.texture.plane, warp(snapshot.texture.plane, pose))) > _MIN_CORRELATION:
             break
-    return Sighting(number, pose, match)
+    return Registration(number, pose, match)
 
 
 def correlation(a: np.ndarray, b: np.ndarray) -> float:
-    """Of two planes around 0, where both have values."""
+    """The correlation of two planes of zero mean, over the pixels where neither is NaN."""
     both = ~np.isnan(a + b)
     a, b = a[both], b[both]
     return float((a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum() + 1e-12))
@@ -60,7 +65,7 @@ def correlation(a: np.ndarray, b: np.ndarray) -> float:
 def choose_views(snapshots: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
     """A few of these snapshots (3, y, x), which have one size, such that most lie close to one of them.
 
-    Also the *lock*: the match above which a snapshot is taken to show a view. A scene with little texture gets a
+    Also the correlation above which a snapshot is taken to show a view. A scene with little texture gets a
     lower one, and one with none is always taken to be in view.
     """
     candidates = [View.of(snapshot) for snapshot in snapshots]
@@ -70,114 +75,129 @@ def choose_views(snapshots: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
     matches = []
     for number in np.argsort(np.abs(thumbnails - np.median(thumbnails, axis=0)).sum(axis=1), kind="stable").tolist():
         views, shape = [candidates[other] for other in chosen], snapshots[number].shape
-        sightings = [sight(candidates[number], views, view) for view in range(len(views))]
-        matches += [max(one.match for one in sightings)] if sightings else []
-        is_near = (one.match > _LOCK and one.pose.distance(shape) < _SAME_VIEW * min(shape[1:]) for one in sightings)
-        if len(chosen) < _MAX_VIEWS and not any(is_near):
+        found = [register_to_view(candidates[number], views, view) for view in range(len(views))]
+        matches += [max(one.correlation for one in found)] if found else []
+        shifts = (one.pose.distance(shape) for one in found if one.correlation > _MIN_CORRELATION)
+        if len(chosen) < _MAX_VIEWS and not any(shift < _SAME_VIEW * min(shape[1:]) for shift in shifts):
             chosen.append(number)
     usual = float(np.median(matches or [1.0]))
     if usual < _FEATURELESS:
         return snapshots[chosen[0]][None], -1.0
-    return np.stack([snapshots[number] for number in chosen]), min(_LOCK, usual / 2)
+    return np.stack([snapshots[number] for number in chosen]), min(_MIN_CORRELATION, usual / 2)
 
 
-class Still(NamedTuple):
-    """What some seconds of snapshots show at each pixel of a view, as reliefs (3, y, x). NaN where few reach.
+class TemporalMedian(NamedTuple):
+    """The median of some seconds of snapshots at each pixel of a view, as high-pass planes. NaN where few reach.
 
-    `middle` is their median. Half of them lie between the two planes of `usual`, and nearly all within `nearly_all`.
-    `captions` marks the sites (y, x) of burned-in text, in it or in the view.
+    Half of the snapshots lie between the two `quartiles`, and three quarters between the two `outer` planes.
+    `captions` marks the sites (y, x) of burned-in text, in the median or in the view.
     """
 
     middle: np.ndarray
-    usual: tuple[np.ndarray, np.ndarray]
-    nearly_all: tuple[np.ndarray, np.ndarray]
+    quartiles: tuple[np.ndarray, np.ndarray]
+    outer: tuple[np.ndarray, np.ndarray]
     captions: np.ndarray
 
 
-class Scenery:
-    """Works out what is asked about the snapshots of an observation, and each thing once.
+class AlignedFrames:
+    """Caches each snapshot's registration, median and foreground.
 
-    A snapshot that is like its leader is not worked out at all: the leader stands in for it.
+    A snapshot that differs only by noise from the first of its group is not processed: that one represents it.
     """
 
-    def __init__(self, observation: Observation, views: Sequence[View], lock: float) -> None:
-        self._observation, self.views, self.lock, self.cadence = observation, views, lock, observation.cadence
-        self._stand_ins: dict[int, int] = {}
+    def __init__(self, observation: Observation, views: Sequence[View], min_correlation: float) -> None:
+        self._observation, self.schedule = observation, observation.schedule
+        self.views, self.min_correlation = views, min_correlation
+        self._representatives: dict[int, int] = {}
         self._pictures: dict[int, View] = {}
-        self._sightings: dict[tuple[int, int], Sighting] = {}
+        self._registrations: dict[tuple[int, int], Registration] = {}
         self._aligned: dict[tuple[int, int], np.ndarray] = {}
         self._foregrounds: dict[tuple[int, int, int], np.ndarray] = {}
-        self._stills: dict[tuple[int, int], Still] = {}
+        self._medians: dict[tuple[int, int], TemporalMedian] = {}
 
-    def move_on(self, snapshot: int) -> None:
+    def release_before(self, snapshot: int) -> None:
         """Free what only earlier snapshots than this one need."""
-        still = self.cadence.still_at(snapshot)
-        first = self.cadence.leader(self.cadence.around(still).start)
+        centre = self.schedule.median_at(snapshot)
+        first = self.schedule.group_start(self.schedule.median_window(centre).start)
         self._pictures = {number: picture for number, picture in self._pictures.items() if number >= first}
         self._aligned = {key: picture for key, picture in self._aligned.items() if key[0] >= first}
-        self._stills = {key: held for key, held in self._stills.items() if key[0] >= still}
-        self._foregrounds = {key: held for key, held in self._foregrounds.items() if key[2] >= still}
+        self._medians = {key: held for key, held in self._medians.items() if key[0] >= centre}
+        self._foregrounds = {key: held for key, held in self._foregrounds.items() if key[2] >= centre}
 
     def pixels(self, snapshot: int) -> np.ndarray:
         return np.asarray(self._observation.snapshots[snapshot - self._observation.first_snapshot])
 
-    def stand_in(self, snapshot: int) -> int:
-        if snapshot not in self._stand_ins:
-            leader = self.cadence.leader(snapshot)
-            is_like = leader != snapshot and are_alike(self.pixels(leader), self.pixels(snapshot))
-            self._stand_ins[snapshot] = leader if is_like else snapshot
-        return self._stand_ins[snapshot]
+    def representative(self, snapshot: int) -> int:
+        if snapshot not in self._representatives:
+            first = self.schedule.group_start(snapshot)
+            is_like = first != snapshot and are_alike(self.pixels(first), self.pixels(snapshot))
+            self._representatives[snapshot] = first if is_like else snapshot
+        return self._representatives[snapshot]
 
     def picture(self, snapshot: int) -> View:
-        if (snapshot := self.stand_in(snapshot)) not in self._pictures:
+        if (snapshot := self.representative(snapshot)) not in self._pictures:
             self._pictures[snapshot] = View.of(self.pixels(snapshot))
         return self._pictures[snapshot]
 
-    def sighting(self, snapshot: int, view: int) -> Sighting:
-        if (snapshot := self.stand_in(snapshot), view) not in self._sightings:
-            self._sightings[snapshot, view] = sight(self.picture(snapshot), self.views, view)
-        return self._sightings[snapshot, view]
+    def registration(self, snapshot: int, view: int) -> Registration:
+        if (snapshot := self.representative(snapshot), view) not in self._registrations:
+            self._registrations[snapshot, view] = register_to_view(self.picture(snapshot), self.views, view)
+        return self._registrations[snapshot, view]
 
-    def best_sighting(self, snapshot: int, views: Sequence[int]) -> Sighting:
+    def best_registration(self, snapshot: int, views: Sequence[int]) -> Registration:
         """Of the views with these numbers, the one that the snapshot shows most of, and most clearly."""
         shape = self.pixels(snapshot).shape
-        sightings = (self.sighting(snapshot, view) for view in views)
-        return max(sightings, key=lambda one: one.match * max(0.1, 1 - 2 * one.pose.distance(shape) / min(shape[1:])))
+        found = (self.registration(snapshot, view) for view in views)
+        return max(found, key=lambda one: one.correlation * max(0.1, 1 - 2 * one.pose.distance(shape) / min(shape[1:])))
 
     def aligned(self, snapshot: int, view: int) -> np.ndarray:
-        if (snapshot := self.stand_in(snapshot), view) not in self._aligned:
-            pose = self.sighting(snapshot, view).pose
+        if (snapshot := self.representative(snapshot), view) not in self._aligned:
+            pose = self.registration(snapshot, view).pose
             self._aligned[snapshot, view] = np.stack([warp(plane, pose) for plane in self.picture(snapshot).picture])
         return self._aligned[snapshot, view]
 
-    def still(self, still: int, view: int) -> Still:
-        """Of the snapshots around this one that show the view."""
-        if (still, view) not in self._stills:
-            around = self.cadence.around(still)
-            members = [n for n in around[:: -(-len(around) // _MEDIAN_OF)] if self.sighting(n, view).match > self.lock]
-            ranked = np.stack([self.aligned(n, view) for n in members or [still]])
+    def median(self, centre: int, view: int) -> TemporalMedian:
+        """The median of the snapshots around this one that show the view."""
+        if (centre, view) not in self._medians:
+            around = self.schedule.median_window(centre)
+            members = [n for n in around[:: -(-len(around) // _MEDIAN_OF)] if self._shows(n, view)]
+            ranked = np.stack([self.aligned(n, view) for n in members or [centre]])
             _sort_rows(ranked.reshape(len(ranked), -1))
             middle, quarter, few = ranked[len(ranked) // 2].copy(), len(ranked) // 4, len(ranked) // 8
-            usual, nearly_all = ((ranked[k].copy(), ranked[-1 - k].copy()) for k in (quarter, few))
-            self._stills[still, view] = Still(
-                middle, usual, nearly_all, captions(middle[0]) | captions(self.views[view].picture[0])
+            quartiles, outer = ((ranked[k].copy(), ranked[-1 - k].copy()) for k in (quarter, few))
+            self._medians[centre, view] = TemporalMedian(
+                middle, quartiles, outer, caption_mask(middle[0]) | caption_mask(self.views[view].picture[0])
             )
-        return self._stills[still, view]
+        return self._medians[centre, view]
 
-    def foreground(self, snapshot: int, view: int, still: int) -> np.ndarray:
-        """From 0 to 1, how clearly each of the view's sites shows something that the still does not.
+    def foreground(self, snapshot: int, view: int, centre: int) -> np.ndarray:
+        """From 0 to 1, how clearly each of the view's sites differs from the median around the snapshot `centre`.
 
         Only what lies outside a pixel's usual range counts, so leaves and water, which vary all the time, do not.
         """
-        if (snapshot := self.stand_in(snapshot), view, still) not in self._foregrounds:
-            picture, known = self.aligned(snapshot, view), self.still(still, view)
-            excess = blur(block_mean(beyond([picture] * 2, known.usual, matching_gains(picture, known.middle))), 0.8)
+        if (snapshot := self.representative(snapshot), view, centre) not in self._foregrounds:
+            picture, known = self.aligned(snapshot, view), self.median(centre, view)
+            excess = blur(
+                block_mean(range_excess([picture] * 2, known.quartiles, matching_gains(picture, known.middle))), 0.8
+            )
             noise = np.float32(_FAINT + _ABOVE_NOISE * np.sort(some := excess[::2, ::2].ravel())[len(some) * 3 // 4])
-            self._foregrounds[snapshot, view, still] = np.clip(excess / noise - 1, 0, 1) * ~known.captions
-        return self._foregrounds[snapshot, view, still]
+            self._foregrounds[snapshot, view, centre] = np.clip(excess / noise - 1, 0, 1) * ~known.captions
+        return self._foregrounds[snapshot, view, centre]
+
+    def passing(self, snapshot: int, view: int) -> np.ndarray:
+        """From 0 to 1, how surely something passes each site: foreground that the next or last snapshot has nearby."""
+        neighbours = [n for n in self.schedule.near(snapshot, 1) if n != snapshot and self._shows(n, view)]
+        now = self.foreground(snapshot, view, centre := self.schedule.median_at(snapshot))
+        if not neighbours or not now.any():
+            return np.zeros_like(now)
+        then = np.max([self.foreground(n, view, centre) for n in neighbours], axis=0)
+        return np.asarray(np.minimum(now, ndimage.maximum_filter(then, min(now.shape) // 4)))
+
+    def _shows(self, snapshot: int, view: int) -> bool:
+        return self.registration(snapshot, view).correlation > self.min_correlation
 
 
-def captions(highpass: np.ndarray) -> np.ndarray:
+def caption_mask(highpass: np.ndarray) -> np.ndarray:
     """The sites of what looks like a burned-in clock or name: a long, thin row of strokes at the top or the bottom."""
     strokes = block_mean(np.nan_to_num(np.abs(np.diff(highpass, axis=1, append=highpass[:, -1:]))))
     band, length = max(1, round(_CAPTION_BAND * len(strokes))), max(3, strokes.shape[1] // 8)
@@ -189,8 +209,8 @@ def captions(highpass: np.ndarray) -> np.ndarray:
     return np.asarray(ndimage.maximum_filter(found, (7, length + 5))) if found.any() else found
 
 
-def beyond(picture: Sequence[np.ndarray], known: Sequence[np.ndarray], gains: np.ndarray) -> np.ndarray:
-    """At each pixel, how far one range of reliefs lies outside all that another has within a pixel of that place.
+def range_excess(picture: Sequence[np.ndarray], known: Sequence[np.ndarray], gains: np.ndarray) -> np.ndarray:
+    """At each pixel, how far one range of values lies outside all that another has within a pixel of that place.
 
     Each range is its lower and upper planes (3, y, x). `gains` (2, 3) first scales the two.
     """
@@ -201,7 +221,7 @@ def beyond(picture: Sequence[np.ndarray], known: Sequence[np.ndarray], gains: np
 
 @kernel
 def matching_gains(picture: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """The `gains` that match the contrast and saturation of two reliefs. A grey one is so judged by brightness alone.
+    """The `gains` that match the contrast and saturation of two pictures. A grey one is so judged by brightness alone.
 
     The stronger side is scaled down, so that noise is never magnified.
     """

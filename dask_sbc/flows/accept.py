@@ -6,26 +6,26 @@ from typing import NamedTuple
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.cluster.run import running
-from dask_sbc.engine.excerpts import excerpt_of
+from dask_sbc.engine.accepted import excerpt_of
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.sources import check_unchanged, probe
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.flows.scoring.graph import Recipe
+from dask_sbc.flows.scoring.graph import ComposerSpec
 from dask_sbc.media.source import Location
-from dask_sbc.store.accepted import save_excerpt
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
-from dask_sbc.store.reference import Reference, Snapshot
+from dask_sbc.store.reference import AcceptedRecord, FittedReference, Reference
+from dask_sbc.store.reference_arrays import ReferenceStore
 from dask_sbc.store.result import Scored
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results import Results, folder_of
 from dask_sbc.store.results_manifest import ResultsManifest
-from dask_sbc.store.state import State
 from dask_sbc.store.writer import writing
 
 
-class _Named(NamedTuple):
+class _ListedEvent(NamedTuple):
     """An event, its item's row, and the key of its excerpt."""
 
     scored: Scored
@@ -76,28 +76,29 @@ def accept(
     folder = Folder.at(reference.url if isinstance(reference, Reference) else reference)
     with (
         writing(listed, read_manifest(listed, ResultsManifest)) as marks,
-        writing(folder, Snapshot.read(folder).manifest) as writer,
+        writing(folder, FittedReference.read(folder).manifest) as writer,
         sharing_a_cluster(),
     ):
-        snapshot, held = Snapshot.read(folder), writer.manifest.accepted
+        fitted, held = FittedReference.read(folder), writer.manifest.accepted
         # An acceptance can be taken back when its event has long been forgotten.
-        named = [_find(one, marks.manifest, listed, snapshot) for one in ids if not (undo and one in held)]
+        named = [_find(one, marks.manifest, listed, fitted) for one in ids if not (undo and one in held)]
         if undo:
-            writer.manifest.accepted = {one: key for one, key in held.items() if one not in ids}
+            writer.manifest.accepted = {one: record for one, record in held.items() if one not in ids}
         else:
-            _store_excerpts([one for one in named if one.event.id not in held], snapshot)
-            writer.manifest.accepted = {one.event.id: one.key for one in named} | held
+            writer.manifest.accepted = held | _store_excerpts(
+                [one for one in named if one.event.id not in held], fitted
+            )
         writer.commit()  # first, so that no event is marked whose like would still be raised
         for one in ids:
             attempt(marks.manifest.set_accepted, one, not undo)
         marks.commit()
         write_tables(listed, marks.manifest)
-    return Reference(Snapshot.read(folder))
+    return Reference(FittedReference.read(folder))
 
 
-def _find(event_id: str, manifest: ResultsManifest, results: Folder, reference: Snapshot) -> _Named:
+def _find(event_id: str, manifest: ResultsManifest, results: Folder, reference: FittedReference) -> _ListedEvent:
     scored, event = manifest.find_event(event_id)
-    raised_by, maker = State(results, scored.state).read(), manifest.scorings[scored.scoring].reference
+    raised_by, maker = ReferenceState(results, scored.state).read(), manifest.scorings[scored.scoring].reference
     if raised_by.model != reference.contents.model:
         by = "--self" if maker is None else "an earlier fit" if maker == reference.state.folder.url else maker
         raise SbcError(f"{reference.state.folder}: did not raise the event {event_id}, which came from {by}")
@@ -106,26 +107,32 @@ def _find(event_id: str, manifest: ResultsManifest, results: Folder, reference: 
             f"{event_id}: says that the camera is {event.fault}, and accepting that would blind it; "
             "if the view has changed for good, add footage of it with fit --append"
         )
-    return _Named(scored, event, key_of(event_id, scored.item.digest, reference.state.key, list(event[1:9])))
+    return _ListedEvent(scored, event, key_of(event_id, scored.item.digest, reference.state.key, list(event[1:9])))
 
 
-def _store_excerpts(named: list[_Named], reference: Snapshot) -> None:
+def _store_excerpts(named: list[_ListedEvent], reference: FittedReference) -> dict[str, AcceptedRecord]:
+    """Return the record of each event, by its id."""
     for one in named:
         check_unchanged(one.scored.item)
+    records: dict[str, AcceptedRecord] = {}
     if named:
         state, settings = reference.state, reference.contents.settings
-        recipe = Recipe(state, settings, outlines=False, alarms=reference.manifest.alarms._replace(accepted=()))
+        spec = ComposerSpec(state, settings, outlines=False, alarms=reference.manifest.alarms._replace(accepted=()))
         sees = [state.folder.url, named[0].scored.item.source.url]
         with running("accept", output=state.folder, settings={"events": len(named)}, sees=sees) as run:
             run.begin("Cutting out", len(named))
-            work = each("excerpt", _store_excerpt, recipe)
-            for _ in map_items(run.client, work, named, blame=lambda one: one.scored.item.source.url):
+            work = each("excerpt", _store_excerpt, spec)
+            for one, record in map_items(run.client, work, named, blame=lambda one: one.scored.item.source.url):
+                records[one.event.id] = record
                 run.metrics.items_done += 1
                 run.advance()
+    return records
 
 
-def _store_excerpt(named: _Named, recipe: Recipe) -> None:
+def _store_excerpt(named: _ListedEvent, spec: ComposerSpec) -> AcceptedRecord:
     item, event = named.scored.item, named.event
-    grid = CellGrid(probe(item.source)._replace(pauses=item.pauses), recipe.settings)
+    grid = CellGrid(probe(item.source)._replace(pauses=item.pauses), spec.settings)
     threshold = min(named.scored.threshold or event.peak_score, event.peak_score)
-    save_excerpt(recipe.state.folder, named.key, excerpt_of(event, threshold, grid, recipe.composer()))
+    excerpt, causes = excerpt_of(event, threshold, grid, spec.composer())
+    ReferenceStore(spec.state.folder).save_excerpt(named.key, excerpt)
+    return AcceptedRecord(named.key, causes)

@@ -1,0 +1,37 @@
+"""The executor that runs the steps of a fit on the cluster."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Future
+
+from dask_sbc.cluster.jobs import graph_of, map_items, submit
+from dask_sbc.cluster.run import Run
+from dask_sbc.engine.executor import Call, Executor
+
+
+@dataclass(frozen=True)
+class ClusterExecutor(Executor):
+    """Shows its progress in `progress`. `output` is named when a task crashes its worker."""
+
+    progress: Run
+    output: object
+
+    def run(self, stage: str, total: float, calls: Iterable[Call]) -> Iterator[Any]:
+        self.progress.begin(stage, total)
+        failure = f"{self.output}: {stage.lower()} failed (lower --size or sbc.shard-bytes, or add memory)"
+        work, finished, turn = graph_of(lambda numbered: self._submit(numbered[1])), {}, 0
+        for (number, call), result in map_items(self.progress.client, work, enumerate(calls), blame=lambda _: failure):
+            self.progress.advance(call.work)
+            finished[number] = result
+            while turn in finished:
+                yield finished.pop(turn)
+                turn += 1
+
+    def skip(self, work: float) -> None:
+        self.progress.advance(work)
+
+    def _submit(self, call: Call) -> Future:
+        inputs = [[*map(self._submit, call.inputs)]] if call.inputs else []
+        return submit(self.progress.client, call.name, call.function, *inputs)

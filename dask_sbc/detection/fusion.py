@@ -1,0 +1,252 @@
+"""Running a reference's channels, and fusing their maps into one irregularity with a cause for each cell."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from dask_sbc.detection.base import Channel, ChannelState
+from dask_sbc.detection.channels import ChannelType, channel_types
+from dask_sbc.detection.faults import FAULTS, FaultDetector
+from dask_sbc.detection.observation import Observation
+from dask_sbc.detection.scene import SceneModel
+from dask_sbc.detection.tails import ExponentialTail
+from dask_sbc.imaging.filters import dilate, soft_floor
+from dask_sbc.imaging.resampling import resize
+
+VERSION = 1
+"""Part of each result's key, for what the channels share: observation, registration, faults and fusion."""
+FAULT_BITS = 100.0
+_FADE_BITS, _IDLE_BITS = 3.0, 5.0
+_FAULT_MARGIN = 1.5
+_ALONE = 0.4
+"""Adding a channel widens the sum's spread by this share. A defect that only the composition sees must not suffer."""
+_SURE = 3.0
+"""The excess, in scales of its tail, from which a channel of pictures is named whatever the later ones say."""
+
+
+class VideoMaps(NamedTuple):
+    """The raw `values` (t, maps, y, x) of the channels after the composition, in sites.
+
+    `active` (t, y, x) says where anything moves or passes. `faults` and `faults_nearby` (t, FAULTS) are severities.
+    """
+
+    values: np.ndarray
+    active: np.ndarray
+    faults: np.ndarray
+    faults_nearby: np.ndarray
+
+
+class ChannelModels(NamedTuple):
+    """A reference's channels as they were learned, the composition first, and for video its scene."""
+
+    channels: list[Channel[Any]]
+    scene: SceneModel | None
+
+    @classmethod
+    def of(
+        cls,
+        types: Sequence[ChannelType],
+        states: Mapping[str, ChannelState],
+        accepted: Sequence[tuple[np.ndarray, np.ndarray]] = (),
+    ) -> "ChannelModels":
+        scene = SceneModel(states[SceneModel.name], accepted) if SceneModel.name in states else None
+        return cls([one(states.get(one.name, ChannelState({}, {}))) for one in types], scene)
+
+    def without(self, folds: tuple[int, ...]) -> "ChannelModels":
+        return ChannelModels([one.without(folds) for one in self.channels], self.scene and self.scene.without(folds))
+
+    def score(self, clip: Any) -> list[np.ndarray]:
+        """The maps of the channels after the composition."""
+        return [values for channel in self.channels[1:] for values in channel.score(clip)]
+
+    def score_video(self, observation: Observation, runs: Sequence[range]) -> Iterator[VideoMaps]:
+        """The maps of each of some consecutive runs of time steps. They are large, so runs should be short."""
+        assert self.scene is not None
+        detector = None
+        for clips in self.scene.clips(observation, runs):
+            parts = []
+            for clip in clips:
+                detector = detector or FaultDetector(clip.frames, self.scene)
+                shape, active = clip.zeros().shape, clip.velocities.any(axis=1)
+                severities = detector.lasting(clip.snapshot), detector.nearby(clip.snapshot)
+                values = np.stack([np.broadcast_to(one, shape) for one in self.score(clip)], axis=1, dtype=np.float32)
+                active |= True if clip.view is None else clip.from_view(clip.passing) > 0
+                parts.append((values, active, *(np.broadcast_to(one, (shape[0], len(FAULTS))) for one in severities)))
+            yield VideoMaps(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class VideoScores(NamedTuple):
+    """For each cell (t, y, x), the highest surprise of any fault or channel but the composition, and its cause.
+
+    The composition counts in full where `active`, and not at all in the time steps that are `muted`.
+    """
+
+    surprise: np.ndarray
+    causes: np.ndarray
+    active: np.ndarray
+    muted: np.ndarray
+
+    def during(self, rows: slice) -> "VideoScores":
+        return VideoScores(*(values[rows] for values in self))
+
+
+class PictureScores(NamedTuple):
+    """The raw maps (y, x) of the channels after the composition, each on its own grid, and the `ignored` cells."""
+
+    maps: list[np.ndarray]
+    ignored: np.ndarray | None
+
+    def during(self, rows: slice) -> "PictureScores":
+        return self
+
+
+ChannelScores = VideoScores | PictureScores
+
+
+def _owners(channels: Iterable[Any]) -> np.ndarray:
+    """The number of the channel that each map belongs to."""
+    return np.array([number for number, channel in enumerate(channels) for _ in channel.priors], np.uint8)
+
+
+def fit_tails(models: ChannelModels, peaks: Sequence[Any], units: Sequence[float]) -> list[ExponentialTail]:
+    """A tail for each map, from its held-out peaks and the number of units that they cover."""
+    priors = [prior for channel in models.channels for prior in channel.priors]
+    return list(map(ExponentialTail.fit, peaks, priors, units))
+
+
+class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
+    """A cell's score is the highest surprise of any map, in bits.
+
+    There is one of `tails` for each map of the `channels`. `fault_limits` are the severities beyond which each of
+    FAULTS is one for this camera.
+    """
+
+    channels: tuple[str, ...]
+    tails: tuple[ExponentialTail, ...]
+    fault_limits: tuple[float, float, float, float]
+
+    @classmethod
+    def fit(cls, models: ChannelModels, tails: Sequence[ExponentialTail], faults: np.ndarray) -> "VideoFusion":
+        """`faults` are the worst severities in the reference, which are no faults."""
+        limits = np.maximum(1.0, _FAULT_MARGIN * faults).tolist()
+        return cls(tuple(channel.name for channel in models.channels), tuple(tails), tuple(limits))
+
+    def score(self, composition: float, peaks: np.ndarray) -> float:
+        """The score of a window, from the composition's peak and the other maps' (t, maps)."""
+        return float(max(self._composition_surprise(np.array(composition)), self._surprise(peaks).max()))
+
+    def prepare(self, maps: VideoMaps, cells: Sequence[int], ignored: np.ndarray | None) -> VideoScores:
+        """Fuse all but the composition, on a grid of `cells` (y, x). A fault hides all else, also just around it."""
+        values, owners = _to_cells(maps.values, cells), _owners(channel_types(self.channels, True))[1:]
+        surprise, causes = np.zeros_like(values[:, 0]), np.ones(values[:, 0].shape, np.uint8)
+        # Few cells have any surprise, and only those are worked out.
+        quiet = np.array(list(map(ExponentialTail.value, self.tails[1:], self._min_bits().tolist())), np.float32)
+        t, y, x = np.nonzero((values > quiet[:, None, None].clip(0)).any(axis=1))
+        bits = self._surprise(values[t, :, y, x])
+        surprise[t, y, x], causes[t, y, x] = bits.max(axis=1), owners[bits.argmax(axis=1)]
+        faults, muted = maps.faults > self.fault_limits, (maps.faults_nearby > self.fault_limits).any(axis=1)
+        surprise[muted] = 0
+        for step in np.flatnonzero(faults.any(axis=1)):
+            surprise[step], causes[step] = FAULT_BITS, len(self.channels) + faults[step].argmax()
+        if ignored is not None:
+            surprise[:, ignored] = 0
+        return VideoScores(surprise, causes, dilate(_to_cells(maps.active, cells), 2), np.asarray(muted))
+
+    def combine(self, composition: np.ndarray, others: Any, is_counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The irregularity (t, y, x) and its causes, from the composition's map and the `VideoScores`."""
+        bits = self._composition_surprise(composition)
+        # Where nothing happens, it is only the light that is new to the composition.
+        bits = np.where(others.active, bits, np.minimum(bits, np.float32(_IDLE_BITS)))
+        bits *= ~others.muted[:, None, None] & is_counted
+        causes = np.where(bits > others.surprise, np.uint8(0), others.causes)
+        return np.rint(np.maximum(bits, others.surprise) * 64) / np.float32(64), causes
+
+    def _composition_surprise(self, values: np.ndarray) -> np.ndarray:
+        """Its floor at 0 is soft, so that low values keep their order."""
+        return soft_floor(self.tails[0].surprise(values), 1)
+
+    def _min_bits(self) -> np.ndarray:
+        channels = channel_types(self.channels[1:], True)
+        return np.array([prior.min_bits for channel in channels for prior in channel.priors], np.float32)
+
+    def _surprise(self, values: np.ndarray) -> np.ndarray:
+        """Of raw values (n, maps). What is commonplace fades to 0, so the composition orders ordinary frames."""
+        bits = np.stack([tail.surprise(column) for tail, column in zip(self.tails[1:], values.T, strict=True)], axis=1)
+        starts = self._min_bits()
+        faded = np.minimum(bits, (bits - starts) * (1 + starts / _FADE_BITS))
+        return np.asarray(np.maximum(faded, 0) * (values > 0))
+
+
+def _to_cells(sites: np.ndarray, cells: Sequence[int]) -> np.ndarray:
+    """A small picture has four sites to a cell, which takes the highest."""
+    if sites.shape[-1] == cells[-1]:
+        return sites
+    return np.asarray(np.max([sites[..., y::2, x::2] for y in (0, 1) for x in (0, 1)], axis=0))
+
+
+class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):
+    """A picture's score is a weighted sum of the peaks of each channel's first map, in the composition's bits.
+
+    Each peak is scaled by its tail. A channel's further maps can only raise that sum, each on its own. There is one of
+    `tails` for each map of the `channels`, and one of `weights` for each channel.
+    """
+
+    channels: tuple[str, ...]
+    tails: tuple[ExponentialTail, ...]
+    weights: tuple[float, ...]
+
+    @classmethod
+    def fit(cls, models: ChannelModels, tails: Sequence[ExponentialTail], has_peaks: bool) -> "PictureFusion":
+        """Without held-out peaks nothing tells how far a part may lie from its like, so only appearance counts."""
+        fitted, weights, weighed = iter(tails), [], []
+        for channel in models.channels:
+            weight, own = channel.weigh(list(islice(fitted, len(channel.priors))))
+            counts = has_peaks or channel.is_appearance
+            weights.append(weight * counts)
+            weighed += own if counts else [tail._replace(scale=1e12) for tail in own]
+        return cls(tuple(channel.name for channel in models.channels), tuple(weighed), tuple(weights))
+
+    def score(self, composition: float, peaks: np.ndarray) -> float:
+        """The score of a picture, from the composition's peak and the other maps' (1, maps)."""
+        return round(self._candidates(np.array([composition, *peaks[0]])).max() * 64) / 64
+
+    def combine(self, composition: np.ndarray, others: Any, is_counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The irregularity (1, y, x), whose peak is the score, and its causes, from the `PictureScores`."""
+        raw, (owners, firsts, gains) = [composition, *others.maps], self._gains()
+        candidates = self._candidates(np.array([values.max() for values in raw], np.float64))
+        counted = np.ones(composition.shape, np.bool_) if others.ignored is None else ~others.ignored
+        maps = np.stack([resize(values, composition.shape) for values in raw]) * counted
+        # The map of a channel of little weight would only blur that of a defect.
+        mixed = np.tensordot(gains * np.square(self.weights), maps[firsts], 1) + 1e-3 * counted
+        irregularity = mixed + (candidates[0] - mixed.max()) * (mixed / mixed.max()) ** 8
+        if best := candidates.argmax():
+            # A further map says how much. Its channel's second map and the sum say where.
+            focus = maps[firsts[owners[best]] + 1] * (mixed + self.tails[0].scale) + 1e-3 * counted
+            irregularity = np.maximum(irregularity, candidates[best] * (focus / focus.max()) ** 4)
+        # What looks new is also new to its place, so the earlier channel is named wherever it is sure by itself.
+        excess = [np.minimum(tail.excess(values), _SURE) for tail, values in zip(self.tails, maps, strict=True)]
+        return (np.rint(irregularity * 64) / 64).astype(np.float32)[None], owners[np.argmax(excess, axis=0)][None]
+
+    def _gains(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each map's channel, each channel's first map, and that map's factor in the sum."""
+        channels = channel_types(self.channels, False)
+        firsts = np.searchsorted(owners := _owners(channels), range(len(channels)))
+        weights = np.array(self.weights) / sum(channel.is_appearance for channel in channels)
+        return owners, firsts, weights * self.tails[0].scale / [self.tails[first].scale for first in firsts]
+
+    def _candidates(self, peaks: np.ndarray) -> np.ndarray:
+        """For each map, the score that it gives on its own. The first is the sum, and other first maps give none."""
+        _, firsts, gains = self._gains()
+        usual = gains @ [self.tails[first].level for first in firsts]
+        scores = usual + self.tails[0].scale * np.array(list(map(ExponentialTail.excess, self.tails, peaks)))
+        added = np.dot(self.weights, [not channel.is_appearance for channel in channel_types(self.channels, False)])
+        alone = gains[0] * (1 + _ALONE * added) * (peaks[0] - self.tails[0].level)
+        scores[firsts] = -np.inf
+        scores[0] = max(gains @ peaks[firsts], (usual + alone) * (alone > 0))
+        return np.asarray(scores)
+
+
+Fusion = VideoFusion | PictureFusion

@@ -1,0 +1,74 @@
+"""Suppressing irregularity that repeats an event which was accepted as normal.
+
+Sets of causes are bit masks over a reference's n channels: bit c suppresses channel c, and bit n + c does so only where
+the score is about that of the accepted event.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from dask_sbc.detection.channels import ChannelType
+
+_EQUAL_WITHIN = 0.2
+_NEAR_CELLS, _NEAR_STEPS = 1, 1
+
+
+def suppressed_causes(accepted: np.ndarray, gain: np.ndarray, channels: Sequence[ChannelType]) -> np.ndarray:
+    """The causes that are suppressed in each cell.
+
+    `accepted` has the bits of the channels that raised the accepted event which explains a cell, and `gain` is how many
+    bits better than the reference that event explains it.
+    """
+    min_gains = [channel.min_gain for channel in channels] + [channel.min_gain_if_equal for channel in channels]
+    causes = np.zeros(gain.shape, np.min_scalar_type(1 << len(min_gains)))
+    for bit, min_gain in enumerate(min_gains):
+        if min_gain is not None:
+            causes[(accepted & 1 << bit % len(channels) > 0) & (gain > min_gain)] |= 1 << bit
+    return causes
+
+
+class SuppressionMask(NamedTuple):
+    """The `suppressed_causes` (t, y, x) of a window under so many `channels`.
+
+    `places` (y, x) marks where the accepted events were, `peaks` (n, y, x) holds their `peaks_along`, and `level` is
+    the lowest score that belonged to one.
+    """
+
+    causes: np.ndarray
+    channels: int
+    places: np.ndarray
+    peaks: np.ndarray
+    level: float
+
+    def apply(self, irregularity: np.ndarray, causes: np.ndarray | None) -> np.ndarray:
+        """Zero each connected part above the level whose peak is suppressed in most of its time steps."""
+        above, left = (irregularity > self.level) & self.places, irregularity.copy()
+        if not above.any():
+            return left
+        labels = ndimage.label(ndimage.maximum_filter(above, (1, 3, 3)))[0] * above
+        for label, (during, *_) in enumerate(ndimage.find_objects(labels), 1):
+            part = labels == label
+            steps = [t for t in range(during.start, during.stop) if part[t].any()]
+            peaks = [(t, *np.unravel_index((irregularity[t] * part[t]).argmax(), part[t].shape)) for t in steps]
+            votes = [self._suppresses(at, irregularity[at], 0 if causes is None else int(causes[at])) for at in peaks]
+            left[part] *= np.mean(votes) < 0.5
+        return left
+
+    def _suppresses(self, cell: tuple[Any, ...], value: float, cause: int) -> bool:
+        if cause >= self.channels:  # a camera fault
+            return False
+        reaches = zip(cell, (_NEAR_STEPS, _NEAR_CELLS, _NEAR_CELLS), strict=True)
+        near = self.causes[tuple(slice(max(0, at - reach), at + reach + 1) for at, reach in reaches)]
+        is_equal = bool((np.abs(self.peaks[:, cell[1], cell[2]] - value) < _EQUAL_WITHIN * value).any())
+        return bool((near & (1 << cause | is_equal << self.channels + cause)).any())
+
+
+def peaks_along(irregularity: np.ndarray) -> np.ndarray:
+    """For each place (y, x), the peak of an event's map (t, y, x) in the time step when that peak lay nearest."""
+    peaks, by_step = np.zeros(irregularity.shape[1:], np.float32), irregularity.reshape(len(irregularity), -1)
+    np.maximum.at(peaks.reshape(-1), by_step.argmax(axis=1), by_step.max(axis=1))
+    nearest = ndimage.distance_transform_edt(peaks == 0, return_distances=False, return_indices=True)
+    return np.asarray(peaks[tuple(nearest)])

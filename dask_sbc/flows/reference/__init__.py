@@ -1,1 +1,0 @@
-"""`fit`, and what workers keep of a reference."""

@@ -1,0 +1,225 @@
+"""The arrays of a reference, in a folder or in memory: models, shards, observations, channels and excerpts."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
+
+from dask_sbc.composition.features.network import Network
+from dask_sbc.composition.index import KeyIndex, KeyModel
+from dask_sbc.composition.model import Encoder, Model, NullModel
+from dask_sbc.composition.reference_index import route_keys
+from dask_sbc.composition.shard import SEGMENT, Shard
+from dask_sbc.detection.base import ChannelState
+from dask_sbc.detection.observation import Observation, SamplingSchedule, observed_size
+from dask_sbc.errors import blaming
+from dask_sbc.store import migrate_reference
+from dask_sbc.store.arrays import StoredArray, load_arrays, save_group
+from dask_sbc.store.contents import Contents, ObservationRecord, PlacedSegment, ReferenceState
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.hierarchy import write_groups
+from dask_sbc.store.records import NetworkRecord, Settings
+
+DONE = "done"
+"""The file that is written last in a group, and says that it is complete."""
+OBSERVATION_ROWS = 32
+"""The time steps, or the snapshots, in one chunk of an observation."""
+_AXES = {
+    "models": {"weights": "kind", "means": "kind dimension", "variances": "kind dimension"},
+    "shards": {
+        "cells": "cell dimension",
+        "kinds": "cell",
+        "keys": "entry key_dimension",
+        "entries": "entry coordinate",
+    },
+    "accepted": {"features": "t y x feature", "shown": "t y x"},
+    "networks": {"graph": "byte"},
+}
+
+
+class AcceptedExcerpt(NamedTuple):
+    """An accepted event's `features` (t, y, x, n) in its box, and which of those cells are `shown`.
+
+    `place` (y, x) marks where in the whole picture it was, and `peaks` how high it rose there, above `level`.
+    `stills` (n, 3, y, x) holds a snapshot if it was a thing that stayed, and else none.
+    """
+
+    features: np.ndarray
+    shown: np.ndarray
+    place: np.ndarray
+    peaks: np.ndarray
+    stills: np.ndarray
+    level: float
+
+
+@dataclass(frozen=True)
+class ReferenceStore:
+    """Reads and writes the groups KIND/KEY of a reference. A key is a hash of what decides the group's content."""
+
+    folder: Folder
+    PRELOADS: ClassVar[bool] = True
+    """Whether an index of few shards loads them when it is opened, and so no longer needs the store."""
+
+    def read_state(self, key: str) -> Contents:
+        return ReferenceState(self.folder, key).read()
+
+    def write_state(self, key: str, contents: Contents) -> None:
+        ReferenceState(self.folder, key).write(contents)
+
+    def has(self, group: str, file: str = DONE) -> bool:
+        return self.folder.exists(f"{group}/{file}")
+
+    def save_model(self, key: str, model: Model) -> None:
+        parts = {**model.encoder._asdict(), **model.null._asdict(), **model.keys._asdict()}
+        self._save("models", key, **parts, width_weights=model.width_weights, typical_bits=model.typical_bits)
+        self._write(f"models/{key}/{DONE}", b"")
+
+    def load_model(self, key: str) -> Model:
+        encoder, null, keys = (self.load("models", key, *part._fields) for part in (Encoder, NullModel, KeyModel))
+        match_model = self.load("models", key, "width_weights", "typical_bits")
+        return Model(Encoder(*encoder), NullModel(*null), KeyModel(*keys), *match_model)
+
+    def save_shard(self, key: str, shard: Shard, samples: np.ndarray) -> None:
+        """`samples` are the keys that stand for each of its segments in a shortlist."""
+        parts = {
+            "segments": structured_to_unstructured(shard.segments),
+            "cells": shard.cells,
+            "kinds": shard.components,
+        }
+        self._save("shards", key, **parts, **shard.tree._asdict(), routes=route_keys(shard), samples=samples)
+        self._write(f"shards/{key}/{DONE}", b"")
+
+    def load_shard(self, key: str) -> Shard:
+        segments, cells, components, *tree = self.load("shards", key, "segments", "cells", "kinds", *KeyIndex._fields)
+        return Shard(segments.view(SEGMENT).ravel(), cells, components, KeyIndex(*tree))
+
+    def read_cells(self, placed: PlacedSegment, start: int, stop: int) -> np.ndarray:
+        """The descriptors (t, y, x, dimensions) of an item's time steps within one segment."""
+        rows: np.ndarray = self._open(f"shards/{placed.shard}/cells")[placed.rows(start, stop)]
+        return rows.reshape(stop - start, *placed.segment.shape[1:], -1)
+
+    def observation(self, record: ObservationRecord, size: tuple[int, int], settings: Settings) -> Observation:
+        """That of an item whose source has this size. Its arrays are read as they are sliced."""
+        schedule, group = SamplingSchedule(settings.fps, record.frames, record.cuts), f"observations/{record.key}"
+        height, width = observed_size(settings.working_size(size))
+        shape = schedule.steps, 2, height // 2, width // 2
+        velocities = self._declare(f"{group}/velocities", shape, np.int16, ("t", "axis", "y", "x"), "zstd")
+        shape = schedule.snapshots, 3, height, width
+        snapshots = self._declare(f"{group}/snapshots", shape, np.uint8, ("snapshot", "c", "row", "column"), "lz4")
+        return Observation(schedule, 0, velocities, 0, snapshots)
+
+    def save_observation(self, key: str, whole: Observation, part: Observation) -> None:
+        """Write whole chunks of an `observation`."""
+        self._write_rows(whole.velocities, part.first_step, part.velocities)
+        self._write_rows(whole.snapshots, part.first_snapshot, part.snapshots)
+        self._write(f"observations/{key}/{part.first_step}.{DONE}", b"")
+
+    def save_channels(self, key: str, states: Mapping[str, ChannelState]) -> None:
+        """Each array is named CHANNEL.rows.NAME or CHANNEL.parameters.NAME, and the last file lists them."""
+        arrays = {
+            f"{channel}.{part}.{name}": values
+            for channel, state in states.items()
+            for part, named in state._asdict().items()
+            for name, values in named.items()
+        }
+        self._save("channels", key, **arrays)
+        self._write(f"channels/{key}/{DONE}", json.dumps(sorted(arrays)).encode())
+
+    def load_channels(self, key: str, settings: Settings) -> dict[str, ChannelState]:
+        if not self.has(f"channels/{key}") and (old := migrate_reference.channel_states(self.folder, key, settings)):
+            return old
+        with blaming(self.folder / f"channels/{key}", "be read, it is damaged", json.JSONDecodeError, UnicodeError):
+            names = json.loads(self._read(f"channels/{key}/{DONE}"))
+        states: dict[str, ChannelState] = {}
+        for full_name, values in zip(names, self.load("channels", key, *names), strict=True):
+            channel, part, name = full_name.split(".", 2)
+            getattr(states.setdefault(channel, ChannelState({}, {})), part)[name] = values
+        return states
+
+    def save_network(self, record: NetworkRecord, network: Network) -> None:
+        self._save("networks", record.key, graph=np.frombuffer(network.graph, np.uint8))
+
+    def load_network(self, record: NetworkRecord) -> Network:
+        return Network(self.load("networks", record.key, "graph")[0].tobytes(), f"{self.folder}: {record.name}")
+
+    def save_excerpt(self, key: str, excerpt: AcceptedExcerpt) -> None:
+        self._save("accepted", key, **{name: np.atleast_1d(value) for name, value in excerpt._asdict().items()})
+
+    def load_excerpt(self, key: str) -> AcceptedExcerpt:
+        features, shown, place, peaks, stills, level = self.load("accepted", key, *AcceptedExcerpt._fields)
+        return AcceptedExcerpt(features, shown, place, peaks, stills, float(level[0]))
+
+    def load(self, kind: str, key: str, *names: str) -> list[np.ndarray]:
+        return load_arrays(self.folder / kind / key, *names)
+
+    def _save(self, kind: str, key: str, /, **arrays: np.ndarray) -> None:
+        save_group(self.folder / kind / key, _AXES.get(kind, {}), **arrays)
+
+    def _read(self, path: str) -> bytes:
+        return self.folder.read(path)
+
+    def _write(self, path: str, data: bytes) -> None:
+        self.folder.write(path, data)
+
+    def _open(self, path: str) -> Any:
+        return StoredArray.open(self.folder / path)
+
+    def _declare(self, path: str, shape: tuple[int, ...], dtype: type, axes: tuple[str, ...], compressor: Any) -> Any:
+        """An array that several tasks fill, and that need not exist yet."""
+        return StoredArray(
+            self.folder / path, shape, np.dtype(dtype), min(OBSERVATION_ROWS, shape[0]), axes, compressor
+        )
+
+    def _write_rows(self, array: Any, first: int, rows: np.ndarray) -> None:
+        array.write_rows(first, rows)
+        if first == 0:
+            write_groups(array.folder.parent)
+            array.write_metadata()
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryStore(ReferenceStore):
+    """A reference that is held in this process, and is never written."""
+
+    folder: Folder = field(default=Folder("the reference"))
+    held: dict[str, Any] = field(default_factory=dict, repr=False)
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def drop_observations(self) -> None:
+        """Only fitting needs them."""
+        for path in [path for path in self.held if path.startswith("observations/")]:
+            del self.held[path]
+
+    def read_state(self, key: str) -> Contents:
+        contents: Contents = self.held[f"states/{key}"]
+        return contents
+
+    def write_state(self, key: str, contents: Contents) -> None:
+        self.held[f"states/{key}"] = contents
+
+    def has(self, group: str, file: str = DONE) -> bool:
+        return f"{group}/{file}" in self.held
+
+    def load(self, kind: str, key: str, *names: str) -> list[np.ndarray]:
+        return [self.held[f"{kind}/{key}/{name}"] for name in names]
+
+    def _save(self, kind: str, key: str, /, **arrays: np.ndarray) -> None:
+        self.held.update({f"{kind}/{key}/{name}": np.ascontiguousarray(values) for name, values in arrays.items()})
+
+    def _read(self, path: str) -> bytes:
+        return bytes(self.held[path])
+
+    def _write(self, path: str, data: bytes) -> None:
+        self.held[path] = data
+
+    def _open(self, path: str) -> Any:
+        return self.held[path]
+
+    def _declare(self, path: str, shape: tuple[int, ...], dtype: type, axes: tuple[str, ...], compressor: Any) -> Any:
+        return self.held.setdefault(path, np.zeros(shape, dtype))
+
+    def _write_rows(self, array: Any, first: int, rows: np.ndarray) -> None:
+        array[first : first + len(rows)] = rows
