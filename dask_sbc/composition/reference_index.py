@@ -120,15 +120,12 @@ class ReferenceIndex:
         shards = self.shards_for(block, exclusion)
         return search_block(block, shards, self.model, self.descriptor.rounds, self._shift_bits(block), exclusion)
 
-    def search(
-        self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None, haste: bool = False
-    ) -> BlockRegions:
+    def search(self, block: Block, code: ShapeCode, exclusion: Exclusion | None = None) -> BlockRegions:
         """Grow regions, refine them under each of the code's face costs, and keep the best lower bound."""
         grown = self.grow(block, exclusion)
         region_bits = self._shift_bits(block) + math.log2(math.prod(block.cells.shape[:3])) + 1
-        faces = 6 if self.descriptor.temporal else 4
-        costs = (RegionCosts(face, region_bits, faces, haste) for face in (code.face_bits, *code.other_face_bits))
-        trials = [grown.refined(one) for one in costs]
+        face_costs = code.face_bits, *code.other_face_bits
+        trials = [grown.refined(RegionCosts(face, region_bits, self.descriptor.temporal)) for face in face_costs]
         if len(trials) == 1:
             return trials[0]
         return max(trials, key=lambda findings: self.gather([findings._replace(corner=(0, 0, 0))], 0, code).lower)

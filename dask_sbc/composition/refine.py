@@ -20,15 +20,14 @@ _OUTSIDE = -2
 
 
 class RegionCosts(NamedTuple):
-    """An estimate of a region's cost: bits for each face, bits for its shift and position, and 4 or 6 faces a cell.
+    """An estimate of a region's cost: bits for each face, and for its shift and position.
 
-    With `haste` there is one round, and a cell is not tried under a shift that would need far more evidence to win.
+    A cell has six faces if the block is `temporal`, else four.
     """
 
     face: float
     region: float
-    faces_per_cell: int
-    haste: bool = False
+    temporal: bool
 
 
 class _PaddedBlock(NamedTuple):
@@ -54,6 +53,7 @@ def refine(
 ) -> None:
     """Reassign cells in place. `owner` and `evidence` are (t, y, x), and `shifts` (n, 4) has no repeats.
 
+    Video has far more cells than a picture, so it gets one round in place of two, and skips unpromising moves.
     Cells (y, x) that are `still` stay out of all regions after the first STILL_PERIOD.
     """
     owners, evidences = np.pad(owner, 1, constant_values=_OUTSIDE), np.pad(evidence, 1)
@@ -66,7 +66,7 @@ def refine(
         differs = grid.owner[side:] != grid.owner[:-side]
         grid.pending[side:] |= differs
         grid.pending[:-side] |= differs
-    for move in (_move_borders, _merge_regions) if costs.haste else (_merge_regions, _move_borders) * 2:
+    for move in (_move_borders, _merge_regions) if costs.temporal else (_merge_regions, _move_borders) * 2:
         move(context, shifts, grid, costs)
     owner[...], evidence[...] = np.maximum(owners[1:-1, 1:-1, 1:-1], UNASSIGNED), evidences[1:-1, 1:-1, 1:-1]
 
@@ -94,7 +94,8 @@ def _reassign(grid: _PaddedBlock, cell: int, shift: int, evidence: np.float32) -
 def _move_borders(context: MatchContext, shifts: np.ndarray, grid: _PaddedBlock, costs: RegionCosts) -> None:
     """Move single cells to a neighbour's shift, or out of all regions, where that saves bits."""
     owner, pending = grid.owner, grid.pending
-    around, max_gain = np.empty(6, np.int32), _MAX_EVIDENCE_GAIN if costs.haste else np.inf
+    around, max_gain = np.empty(6, np.int32), _MAX_EVIDENCE_GAIN if costs.temporal else np.inf
+    faces_per_cell = 6 if costs.temporal else 4
     for _ in range(_SWEEPS):
         for cell in range(len(owner)):
             if not pending[cell] or owner[cell] == _OUTSIDE:
@@ -103,21 +104,21 @@ def _move_borders(context: MatchContext, shifts: np.ndarray, grid: _PaddedBlock,
             for number, side in enumerate(_neighbour_offsets(grid)):
                 around[number] = owner[np.uint64(cell + side)]
                 agreeing += around[number] == own
-            if agreeing < costs.faces_per_cell:
+            if agreeing < faces_per_cell:
                 # A neighbour under the same shift saves two faces: one of each cell.
                 best, best_evidence = own, grid.evidence[cell]
-                best_value = best_evidence + costs.face * (2 * agreeing - costs.faces_per_cell)
+                best_value = best_evidence + costs.face * (2 * agreeing - faces_per_cell)
                 if own == UNASSIGNED or best_value < 0:
                     best, best_evidence, best_value = np.int32(UNASSIGNED), np.float32(0), 0.0
-                is_settled = best_evidence + max_gain + costs.face * (costs.faces_per_cell - 2 * agreeing) < best_value
-                for number in range(0 if is_settled else costs.faces_per_cell):
+                is_settled = best_evidence + max_gain + costs.face * (faces_per_cell - 2 * agreeing) < best_value
+                for number in range(0 if is_settled else faces_per_cell):
                     candidate, agreeing = around[number], 0
                     if candidate < 0 or candidate == own:
                         continue
                     for other in range(6):
                         agreeing += around[other] == candidate
                         around[other] = _OUTSIDE if around[other] == candidate else around[other]
-                    faces = costs.face * (2 * agreeing - costs.faces_per_cell)
+                    faces = costs.face * (2 * agreeing - faces_per_cell)
                     if best_evidence + max_gain + faces >= best_value:
                         offer = _evidence_of(context, shifts, candidate, grid, cell)
                         if offer + faces > best_value:
@@ -154,6 +155,7 @@ def _merge_regions(context: MatchContext, shifts: np.ndarray, grid: _PaddedBlock
     """Move whole regions to a neighbour's shift where that saves bits."""
     owner, row, frame = grid.owner, np.uint64(grid.row), np.uint64(grid.frame)
     visited, members = np.zeros(len(owner), np.int32), np.empty(len(owner), np.int32)
+    faces_per_cell = 6 if costs.temporal else 4
     shared, candidates = np.zeros(len(shifts), np.int64), np.empty(len(shifts), np.int32)
     for start in range(len(owner)):
         own = owner[start]
@@ -167,7 +169,7 @@ def _merge_regions(context: MatchContext, shifts: np.ndarray, grid: _PaddedBlock
         size = _collect_region(grid, start, visited, members)
         if size == 0:
             continue
-        candidate_count, faces, total = 0, size * costs.faces_per_cell, 0.0
+        candidate_count, faces, total = 0, size * faces_per_cell, 0.0
         for i in range(size):
             total += grid.evidence[np.uint64(members[i])]
             for side in _neighbour_offsets(grid):

@@ -41,17 +41,17 @@ def probe(source: Source) -> Probe:
     return Probe(size, True, index.times, index.marks, warning, loss=index.loss, start_time=start_time)
 
 
-def read(source: Source, marks: np.ndarray, size: tuple[int, int], in_planes: bool = False) -> Iterator[np.ndarray]:
+def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
     """Yield the frames at these rows of `Probe.marks`, as RGB of this size.
 
-    With `in_planes`, large frames are shrunk in YUV. That is faster, and halves the resolution of colour.
+    A frame of twice the size or more is shrunk in YUV 4:2:0. That is faster, and halves the resolution of colour.
     """
     reducer, scaler, orientation = VideoReformatter(), VideoReformatter(), None
     for part in np.split(marks, np.flatnonzero(np.diff(marks[:, 2])) + 1):
         for frame in _marked_frames(source.url, part):
             orientation = orientation or _orientation(frame)
             height, width = orientation.size(size)
-            if in_planes and frame.format.name in _PLANAR and frame.width >= 2 * width:
+            if frame.format.name in _PLANAR and frame.width >= 2 * width:
                 frame = reducer.reformat(frame, width, height, interpolation="AREA", threads=1)
             yield orientation.apply(_rgb(frame, (height, width), scaler, source))
 

@@ -66,14 +66,12 @@ def test_nearby_shifts_offers_only_allowed_improvements(scene):
         assert scene.oracle.at(seed, shift) > evidence[seed] - 1e-3
 
 
-@pytest.mark.parametrize(("face", "region", "haste"), [(0.5, 0, False), (3, 0, False), (3, 20, False), (3, 0, True)])
-def test_refinement_raises_its_objective_and_keeps_the_evidence_right(scene, face, region, haste):
+@pytest.mark.parametrize(("face", "region"), [(0.5, 0), (3, 0), (3, 20)])
+def test_refinement_raises_its_objective_and_keeps_the_evidence_right(scene, face, region):
     owner = scene.scattered_owners()
     evidence = scene.evidence_of(owner)
     for least_gain in (1, -1e-2) if region == 0 else (1,):  # single cells move without regard to a region's price
         before = naive.tidiness(owner, evidence, face, region, scene.temporal)
-        refine(
-            scene.context, scene.shifts, owner, evidence, RegionCosts(face, region, 6 if scene.temporal else 4, haste)
-        )
+        refine(scene.context, scene.shifts, owner, evidence, RegionCosts(face, region, scene.temporal))
         assert naive.tidiness(owner, evidence, face, region, scene.temporal) > before + least_gain
         np.testing.assert_allclose(evidence, scene.evidence_of(owner), atol=1e-3)

@@ -198,5 +198,7 @@ def test_skipping_frames_changes_none_of_the_others(tmp_path):
         some = np.unique(np.random.default_rng(seed).integers(60, size=9))
         np.testing.assert_array_equal(list(videos.read(source, marks[some], (64, 96))), every[some])
     for size in (21, 32), (20, 31), (22, 33):
-        plain, in_planes = (np.stack(list(videos.read(source, marks, size, way))).astype(int) for way in (False, True))
-        assert 0 < np.abs((plain - in_planes) @ (0.299, 0.587, 0.114)).mean(axis=(0, 1)).max() < 2
+        with av.open(str(path)) as container:
+            direct = [f.reformat(*size[::-1], "rgb24", interpolation="AREA").to_ndarray() for f in container.decode()]
+        shrunk = np.stack(list(videos.read(source, marks, size))).astype(int)
+        assert 0 < np.abs((shrunk - direct) @ (0.299, 0.587, 0.114)).mean(axis=(0, 1)).max() < 2
