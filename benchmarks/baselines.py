@@ -6,7 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from dask_sbc.composition.features.descriptor import Round
+from dask_sbc.composition.features.descriptor import SearchRound
 from dask_sbc.composition.search import Exclusion, forbidden_shifts, nearest_entries
 from dask_sbc.detection.calibration import own_neighbourhood
 from dask_sbc.engine.grid import CellGrid
@@ -16,7 +16,7 @@ from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.media.source import Source
 from dask_sbc.store.reference import Reference, fitted_of
 
-_EVERY_CELL = Round((1, 1, 1), 1.0, leaves=8, candidates=1)
+_EVERY_CELL = SearchRound((1, 1, 1), 1.0, leaves=8, candidates=1)
 
 
 def nearest_neighbours(

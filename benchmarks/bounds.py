@@ -11,7 +11,7 @@ from skimage.transform import resize
 import dask_sbc as sbc
 from dask_sbc.flows.masks.extract import extract_masks
 from dask_sbc.flows.mixture.models import fit_shapes
-from dask_sbc.store.shape_model import Fitting
+from dask_sbc.store.shape_model import MixtureOptions
 from datasets import inspection, umn
 
 
@@ -61,7 +61,7 @@ def prior(data: Path, scratch: Path) -> Iterator[str]:
         folder = scratch / name
         reference = sbc.fit(normal, folder / "ref")
         extract_masks(sbc.score(seen, reference, folder / "seen").url, folder / "masks", shape=(16, 16))
-        fit_shapes(folder / "masks", folder / "model", Fitting(32, "variance", 1, 100, 1e-3, 0))
+        fit_shapes(folder / "masks", folder / "model", MixtureOptions(32, "variance", 1, 100, 1e-3, 0))
         for code, model in ("plain", None), ("prior", folder / "model"):
             results = sbc.score(unseen, reference, folder / code, shape_prior=model)
             regions = pd.concat([result.regions() for result in results.values()])

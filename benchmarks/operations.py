@@ -13,7 +13,7 @@ import dask_sbc as sbc
 from benchmarks import workloads
 from benchmarks.hosts import on_three_hosts
 from benchmarks.metering import Cost, metered
-from dask_sbc.cluster.jobs import graph_of, map_items, submit
+from dask_sbc.cluster.tasks import graph_of, map_items, submit
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reference import fitted_of

@@ -12,8 +12,7 @@ from skimage import data as photographs
 import dask_sbc as sbc
 from benchmarks import peers
 from benchmarks.timing import measure, sbc_command
-from dask_sbc.composition.features.dinov2 import BLOCKS, dinov2_graph
-from dask_sbc.composition.features.network import Network
+from dask_sbc.composition.features.network import BLOCKS, Network, dinov2_graph
 from datasets import inspection
 
 _4K = 3840, 2160

@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import dask_sbc as sbc
+from dask_sbc.cluster import runner
 from dask_sbc.cluster.connect import connect
 from dask_sbc.composition import reference_index as index
 from dask_sbc.composition import search
 from dask_sbc.detection import fusion, observation
 from dask_sbc.engine import composer, grid
 from dask_sbc.engine import sources as engine_sources
-from dask_sbc.flows.inputs import probing
 from dask_sbc.flows.scoring import packing
-from dask_sbc.store.parts import Part
+from dask_sbc.store.parts import ResultPart
 
 seconds: Counter[str] = Counter()
 _inside = threading.local()
@@ -51,7 +51,7 @@ def main(sources: str, reference: str, output: str) -> None:
 
     engine_sources.FrameSelection.read = timed_read
     for stage, owner, names in (
-        ("decode", probing, ["probe"]),
+        ("decode", runner, ["probe"]),
         ("describe", grid.Chunk, ["cells"]),
         ("describe", grid, ["describe_windows"]),
         ("channels", observation.Observer, ["_reduced", "_measure"]),
@@ -66,7 +66,7 @@ def main(sources: str, reference: str, output: str) -> None:
             setattr(owner, name, timed(stage, getattr(owner, name)))
     # Zarr writes on threads of its own. On one core with one task at a time, the process's clock sees them.
     packing.write_shard = timed("write", packing.write_shard, time.process_time)
-    Part.of, Part.write = timed("write", Part.of), timed("write", Part.write)
+    ResultPart.of, ResultPart.write = timed("write", ResultPart.of), timed("write", ResultPart.write)
     with connect():
         sbc.score(sources, reference, output)
         seconds.clear()

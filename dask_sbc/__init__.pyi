@@ -6,14 +6,14 @@ from .flows.archive.clustering import cluster_items
 from .flows.archive.duplicates import duplicates
 from .flows.archive.rank import rank
 from .flows.archive.reuse import reuse
-from .flows.evaluation.evaluate import evaluate
+from .flows.evaluate import evaluate
+from .flows.export import export
 from .flows.fit import fit
 from .flows.forgetting import forget
-from .flows.inputs.ingest import ingest
+from .flows.ingest import ingest
 from .flows.mixture.estimator import WeightedBernoulliMixture
 from .flows.scoring.score import score
 from .report.counts import count
-from .report.export import export
 from .report.results import write_report
 from .store.results import open_results
 

@@ -97,6 +97,3 @@ def check_settings() -> None:
     """Raise for any wrong setting, so that it is not found in the middle of a run."""
     for name in _SETTINGS:
         setting(name)
-
-
-Rule = Validator  # FORWARD

@@ -1,6 +1,6 @@
 import os
 
-os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"  # see cluster/local.py
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"  # see cluster/connect.py
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"  # the tests run on every core
 os.environ["DASK_SBC__SETTLE"] = "0s"
 os.environ["DASK_SBC__DASHBOARD_ADDRESS"] = "127.0.0.1:0"

@@ -6,8 +6,8 @@ from typing import Any
 
 from distributed import Future
 
-from dask_sbc.cluster.jobs import graph_of, map_items, submit
 from dask_sbc.cluster.run import Run
+from dask_sbc.cluster.tasks import graph_of, map_items, submit
 from dask_sbc.engine.executor import Call, Executor
 
 

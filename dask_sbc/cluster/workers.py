@@ -10,8 +10,7 @@ from distributed import Client
 import dask_sbc
 from dask_sbc.cluster.tasks import result_of
 from dask_sbc.errors import SbcError, blaming, listed
-from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import METADATA
+from dask_sbc.store.folder import METADATA, Folder
 
 logger = logging.getLogger(__name__)
 _SAMPLE = 16

@@ -192,6 +192,3 @@ def _measure_regions(labels: np.ndarray, count: int, owner: np.ndarray, evidence
                         boxes[region, axis, 0] = min(boxes[region, axis, 0], at)
                         boxes[region, axis, 1] = max(boxes[region, axis, 1], at + 1)
     return owners, cells, totals, boxes
-
-
-BlockFindings = BlockRegions  # FORWARD

@@ -254,12 +254,3 @@ def nearby_shifts(
                     best = evidence
                     for column in range(4):
                         better[i, column] = trial[0, column]
-
-
-NOBODY = UNASSIGNED  # FORWARD
-
-Claims = CellAssignments  # FORWARD
-
-Pairing = MatchContext  # FORWARD
-
-pair = match_context  # FORWARD

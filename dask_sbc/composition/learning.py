@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.blas import one_blas_thread
 from dask_sbc.composition.features.descriptor import Descriptor, SearchRound
 from dask_sbc.composition.index import NOT_FOUND, KeyModel, fit_key_model, neighbourhoods
 from dask_sbc.composition.model import Encoder, Model, NullModel, fit_null_model, fit_width_weights, match_bits
 from dask_sbc.composition.search import UNLIMITED, Exclusion, forbidden_shifts, nearest_entries
 from dask_sbc.composition.shard import Segment, build_shard, changed_cells
+from dask_sbc.process_state import one_blas_thread
 
 _SAMPLE_STEPS = 6
 _MAX_SAMPLES = 32

@@ -74,10 +74,6 @@ class GrownRegions(NamedTuple):
     still: np.ndarray | None = None
 
     @property
-    def claims(self) -> CellAssignments:  # SHIM: use assignments
-        return self.assignments
-
-    @property
     def remaining(self) -> np.ndarray:
         """The bits that the best region leaves unexplained of each cell (t, y, x)."""
         return self._carried((self.context.null_bits - self.assignments.share).reshape(self.context.shape))
@@ -221,6 +217,3 @@ def _item_shifts(context: MatchContext, shifts: np.ndarray, origin: np.ndarray) 
     moves = shifts[:, 1:] - origin
     moves[:, 0] += segments["start"]
     return np.column_stack([segments["item"], segments["pose"], moves])
-
-
-ANY = UNLIMITED  # FORWARD

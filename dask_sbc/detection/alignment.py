@@ -12,7 +12,7 @@ from scipy import ndimage
 
 from dask_sbc.detection.observation import Observation, are_alike, log_planes
 from dask_sbc.imaging.filters import blur
-from dask_sbc.imaging.registration import NormalizedTexture, Pose, log_highpass, registrations, warp
+from dask_sbc.imaging.registration import NormalizedTexture, RigidTransform, log_highpass, registrations, warp
 from dask_sbc.imaging.resampling import block_mean
 from dask_sbc.jit import kernel
 
@@ -41,14 +41,14 @@ class Registration(NamedTuple):
     """A snapshot's pose in the view of this number, and the correlation of their textures there."""
 
     view: int
-    pose: Pose
+    pose: RigidTransform
     correlation: float
 
 
 def register_to_view(snapshot: View, views: Sequence[View], number: int) -> Registration:
     view = views[number]
     if view.picture.shape != snapshot.picture.shape:
-        return Registration(number, Pose(), -1.0)  # above no minimum, not even a featureless scene's
+        return Registration(number, RigidTransform(), -1.0)  # above no minimum, not even a featureless scene's
     for pose in registrations(view.texture, snapshot.texture, (1, 6)):  # the likeliest may be a large figure's shift
         if (match := correlation(view.texture.plane, warp(snapshot.texture.plane, pose))) > _MIN_CORRELATION:
             break

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from scipy.special import betaincinv
 
-from dask_sbc.composition.search import ANY
+from dask_sbc.composition.search import UNLIMITED
 from dask_sbc.detection.tails import PICTURE_PRIOR, ExponentialTail, TailPrior
 
 UNIT_SECONDS = 2.0
@@ -133,14 +133,14 @@ def held_out_reach(steps: int, step_seconds: float, alone: bool) -> tuple[int, i
     Short items are held out whole. A long one may be its camera's only footage, so its distant parts stay.
     """
     if not alone and steps * step_seconds <= _WHOLE_ITEM_SECONDS:
-        return ANY, ANY, ANY
+        return UNLIMITED, UNLIMITED, UNLIMITED
     reach = min(steps // 3, math.ceil(_FAR_SECONDS / step_seconds))
-    return (reach, ANY, ANY) if reach * step_seconds >= _NEAR_SECONDS else None
+    return (reach, UNLIMITED, UNLIMITED) if reach * step_seconds >= _NEAR_SECONDS else None
 
 
 def own_neighbourhood(grid: tuple[int, int, int], step_seconds: float) -> tuple[int, int, int]:
     """The distance (t, y, x) within which a cell may not use its own item, when that is composed from itself."""
     if grid[0] >= 12:
-        return max(4, min(grid[0] // 3, math.ceil(_NEAR_SECONDS / step_seconds))), ANY, ANY
+        return max(4, min(grid[0] // 3, math.ceil(_NEAR_SECONDS / step_seconds))), UNLIMITED, UNLIMITED
     reach = max(1, min(_NEIGHBOURHOOD_CELLS, max(grid[1:]) // 3))
-    return ANY, reach, reach
+    return UNLIMITED, reach, reach

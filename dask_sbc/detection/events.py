@@ -253,6 +253,3 @@ def _gap(box: np.ndarray, other: np.ndarray) -> int:
 
 def _union(boxes: list[np.ndarray]) -> np.ndarray:
     return np.column_stack([np.min(boxes, axis=0)[:, 0], np.max(boxes, axis=0)[:, 1]])
-
-
-Track = CellEvent  # FORWARD

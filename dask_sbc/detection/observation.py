@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sbc.imaging.filters import LUMA, blur, rows_of
-from dask_sbc.imaging.flow import pool_moves, travel, velocities
-from dask_sbc.imaging.registration import CameraTracker, Pose, log_highpass, warp
+from dask_sbc.imaging.filters import LUMA, blur, interleaved_rows
+from dask_sbc.imaging.flow import persistent_velocities, pool_velocities, velocities
+from dask_sbc.imaging.registration import CameraTracker, RigidTransform, log_highpass, warp
 from dask_sbc.jit import kernel
 
 
@@ -169,7 +169,7 @@ class Observation(NamedTuple):
         schedule, followed = self.schedule, self.schedule.tracked_steps(start, stop)
         held = self.velocities[followed.start - self.first_step : followed.stop - self.first_step][:: schedule.gap]
         rows = (np.arange(start, stop) - followed.start) // schedule.gap
-        lasting = travel(_pooled(held), range(rows[0], rows[-1] + 1), schedule.track_reach)
+        lasting = persistent_velocities(_pooled(held), range(rows[0], rows[-1] + 1), schedule.track_reach)
         lasting *= np.float32(schedule.fps / schedule.gap / (2 * min(held.shape[2:])))
         return lasting if schedule.gap == 1 else np.asarray(lasting[rows - rows[0]])
 
@@ -179,7 +179,7 @@ def _pooled(held: np.ndarray) -> np.ndarray:
     pooled = np.zeros((len(held), 3, *held.shape[2:]), np.float32)
     for row, moves in enumerate(held):
         if (known := moves[:1] != UNKNOWN).any():
-            pooled[row] = pool_moves(moves * (known * np.float32(1 / UNITS)), known)
+            pooled[row] = pool_velocities(moves * (known * np.float32(1 / UNITS)), known)
     return pooled
 
 
@@ -232,7 +232,7 @@ class Observer:
     """Measures the time steps `steps` and the `snapshots` of an item, as its frames pass by."""
 
     def __init__(self, schedule: SamplingSchedule, size: tuple[int, int], steps: range, snapshots: range) -> None:
-        self._schedule, self._size, self._steps, self._snapshots = schedule, observed_size(size), steps, snapshots
+        self._schedule, self._size, self._steps, self._fitteds = schedule, observed_size(size), steps, snapshots
         sites = self._size[0] // 2, self._size[1] // 2
         self.observation = Observation(
             schedule,
@@ -251,13 +251,13 @@ class Observer:
         due = deque(zip(schedule.measured(self._steps), schedule.frames_of(self._steps).tolist(), strict=True))
         moving = {frame for _, three in due for frame in three}
         waiting: dict[int, np.ndarray] = {}
-        recent: list[tuple[np.ndarray, Pose]] = []
+        recent: list[tuple[np.ndarray, RigidTransform]] = []
         camera, latest, is_calm = CameraTracker(), None, dict[int, bool]()
         for number, frame in frames:
             if number % every == 0:
                 earlier, latest = latest, (self._reduced(frame) + np.float32(0.5)).astype(np.uint8)
-                if (snapshot := number // every) in self._snapshots:
-                    self.observation.snapshots[snapshot - self._snapshots.start] = latest
+                if (snapshot := number // every) in self._fitteds:
+                    self.observation.snapshots[snapshot - self._fitteds.start] = latest
                 is_calm[snapshot - 1] = bool(due) and earlier is not None and are_alike(earlier, latest)
             if number in moving:
                 waiting[number] = frame
@@ -275,10 +275,10 @@ class Observer:
         small = np.empty((3, *self._size), np.float32)
         factor = 2 if self._size[0] < frame.shape[0] else 1
         gain = np.float32(255 / (256**frame.itemsize - 1) / factor**2)
-        _reduce(rows_of(frame), factor, gain, small)
+        _reduce(interleaved_rows(frame), factor, gain, small)
         return small
 
-    def _measure(self, row: int, recent: list[tuple[np.ndarray, Pose]]) -> None:
+    def _measure(self, row: int, recent: list[tuple[np.ndarray, RigidTransform]]) -> None:
         (before, _), (now, arrival), (after, departure) = recent
         before, after = warp(before, arrival.inverse(), now), warp(after, departure, now)
         moves = velocities(before, now, after)
@@ -302,6 +302,3 @@ def _reduce(rgb: np.ndarray, factor: int, gain: np.float32, small: np.ndarray) -
             else:
                 for x in range(small.shape[2]):
                     small[colour, y, x] = gain * (row[np.uint64(6 * x + colour)] + row[np.uint64(6 * x + 3 + colour)])
-
-
-Cadence = SamplingSchedule  # FORWARD

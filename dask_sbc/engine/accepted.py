@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.composition.gather import BlockFindings
-from dask_sbc.composition.growth import NOBODY
+from dask_sbc.composition.gather import BlockRegions
+from dask_sbc.composition.growth import UNASSIGNED
 from dask_sbc.composition.reference_index import ReferenceIndex, window_edges
 from dask_sbc.composition.search import IGNORED, Block
 from dask_sbc.composition.shard import Segment, build_shard
@@ -108,13 +108,13 @@ class AcceptedIndex(NamedTuple):
         if block.left_out.all():
             return np.zeros(remaining.shape, np.uint8)
         grown = self.reference.grow(block)
-        owners = np.append(grown.shifts[:, 0], NOBODY)[grown.claims.owner].reshape(remaining.shape)
+        owners = np.append(grown.shifts[:, 0], UNASSIGNED)[grown.assignments.owner].reshape(remaining.shape)
         y, x = np.ogrid[block.area[1], block.area[2]]
-        causes = self.causes[owners] * (places[owners, y, x] & (owners != NOBODY))
+        causes = self.causes[owners] * (places[owners, y, x] & (owners != UNASSIGNED))
         theirs, ours = map(self.reference.irregularity, (np.where(block.left_out, IGNORED, remaining), grown.remaining))
         return suppressed_causes(causes, theirs - ours, self.channels)
 
-    def mask(self, blocks: Sequence[BlockFindings], shape: Sequence[int]) -> SuppressionMask:
+    def mask(self, blocks: Sequence[BlockRegions], shape: Sequence[int]) -> SuppressionMask:
         """That of a window of this shape, from what is `suppressed` in its blocks."""
         causes = np.zeros(shape, np.int64)
         for block in blocks:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_sbc.batching import batched_by_weight
-from dask_sbc.blas import one_blas_thread
 from dask_sbc.detection import folds
 from dask_sbc.detection.base import Arrays, ChannelState, Learner, Picture
 from dask_sbc.detection.calibration import UNIT_SECONDS, HeldOutScore
@@ -25,6 +24,7 @@ from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.holdout import hold_out
 from dask_sbc.engine.loading import channels_of
 from dask_sbc.errors import SbcError
+from dask_sbc.process_state import one_blas_thread
 from dask_sbc.store.contents import Contents, PlacedSegment
 from dask_sbc.store.reference import ReferenceManifest, calibration_of
 from dask_sbc.store.reference_arrays import ReferenceStore

@@ -9,21 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.blas import one_blas_thread
-from dask_sbc.composition.carrying import PERIOD, repeated
+from dask_sbc.batching import batched_by_weight
 from dask_sbc.composition.features.network import Network
-from dask_sbc.composition.gather import BlockFindings, Composition
+from dask_sbc.composition.gather import BlockRegions, Composition
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
+from dask_sbc.composition.still import STILL_PERIOD, repeat_period
 from dask_sbc.config import setting
 from dask_sbc.detection.base import Picture
 from dask_sbc.detection.fusion import ChannelModels, ChannelScores, Fusion, PictureScores, VideoFusion, VideoScores
 from dask_sbc.engine.accepted import AcceptedIndex
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.ignoring import cells_left_out
-from dask_sbc.process_state import keeping_caches
+from dask_sbc.process_state import keeping_caches, one_blas_thread
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
 
@@ -135,22 +135,22 @@ class Composer:
         cells, still = chunk.cells_to_compose(encoder)
         return DescribedChunk(cells, None, still)
 
-    def search(self, window: Window, area: Area) -> BlockFindings:
+    def search(self, window: Window, area: Area) -> BlockRegions:
         """Find the regions of one block."""
         block = Block(window.cells, window.start, area, cells_left_out(self.settings, window.size))
         still = None if window.still is None or window.exclusion or not window.still[0].any() else window.still[0]
         is_at_rest = still is not None and still.all()
-        searched = block._replace(area=(slice(0, PERIOD), *area[1:])) if is_at_rest else block._replace(still=still)
+        searched = (
+            block._replace(area=(slice(0, STILL_PERIOD), *area[1:])) if is_at_rest else block._replace(still=still)
+        )
         if self.outlines:
-            findings = self.index.search(searched, self.code, window.exclusion, self.settings.temporal)
+            findings = self.index.search(searched, self.code, window.exclusion)
         else:
             findings = self.index.grow(searched, window.exclusion).without_regions()
-        findings = repeated(findings, len(window.cells)) if is_at_rest else findings
+        findings = repeat_period(findings, len(window.cells)) if is_at_rest else findings
         return findings._replace(excused=self.accepted and self.accepted.suppressed(block, findings.remaining))
 
-    def gather(
-        self, blocks: Sequence[BlockFindings], start: int, scores: ChannelScores | None = None
-    ) -> ComposedWindow:
+    def gather(self, blocks: Sequence[BlockRegions], start: int, scores: ChannelScores | None = None) -> ComposedWindow:
         """Join the blocks of one window, and its scores in the other channels."""
         composition = self.index.gather(blocks, start, self.code)
         irregularity, causes = self.index.irregularity(composition.remaining), None
@@ -166,7 +166,7 @@ class Composer:
 
     def compose_windows(self, grid: CellGrid, edges: Sequence[int]) -> Iterator[ComposedWindow]:
         """Describe and compose the windows of an item between the time steps `edges`, a bounded run at a time."""
-        for run in runs_of_windows(edges, set(), search_work(grid.shape[1:], self.settings)):
+        for run in runs_of_windows(edges, search_work(grid.shape[1:], self.settings)):
             with in_process():  # not across a yield, where the caller's code runs
                 described, composed = self.describe(grid.chunk_to_score(run[0], run[-1])), []
                 for start, stop in pairwise(run):
@@ -175,24 +175,13 @@ class Composer:
             yield from composed
 
 
-def runs_of_windows(
-    edges: Sequence[int], skip: set[int], work_per_step: int, limit: int | None = None
-) -> Iterator[list[int]]:
-    """The edges of runs of consecutive windows that each fit a span, leaving out the windows that start in `skip`."""
-    run: list[int] = []
-    for start, stop in pairwise(edges):
-        if run and (start in skip or (stop - run[0]) * work_per_step > setting("span-cells", limit)):
-            yield run
-            run = []
-        if start not in skip:
-            run = [*(run or [start]), stop]
-    if run:
-        yield run
+def runs_of_windows(edges: Sequence[int], work_per_step: int, limit: int | None = None) -> Iterator[list[int]]:
+    """The edges of runs of consecutive windows that each fit a span, or else `limit`."""
+    limit = setting("span-cells", limit)
+    for run in batched_by_weight(pairwise(edges), lambda window: (window[1] - window[0]) * work_per_step, limit):
+        yield [run[0][0], *(stop for _, stop in run)]
 
 
 def search_work(shape: Sequence[int], settings: Settings) -> int:
     """The cost of searching cells of this shape, in cells of video."""
     return math.prod(shape) * settings.descriptor.work
-
-
-Composed = ComposedWindow  # FORWARD

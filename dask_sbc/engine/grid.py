@@ -13,7 +13,7 @@ from dask_sbc.composition.features.image import STRIP_PIXELS
 from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
-from dask_sbc.composition.rest import describe_windows
+from dask_sbc.composition.still import describe_windows
 from dask_sbc.detection.observation import Observation, Observer, SamplingSchedule
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
@@ -21,8 +21,8 @@ from dask_sbc.errors import SbcError
 from dask_sbc.imaging.resampling import rotate
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
 from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate, long_pauses
+from dask_sbc.store.packs import STEP
 from dask_sbc.store.records import Settings
-from dask_sbc.store.windows import STEP
 
 logger = logging.getLogger(__name__)
 _DECODED_BYTES_PER_PIXEL, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL, _BYTES_PER_CELL = 16, 80, 30, 80
@@ -180,10 +180,8 @@ class CellGrid:
             positions = fade_positions(self.timeline, numbers)
             frames = np.arange(int(positions[0]), math.ceil(positions[-1]) + 1)
             fades = positions - frames[0]
-        selection, lead = (
-            FrameSelection.of(self.probed, frames, self.size)._replace(in_planes=True),
-            start * self.descriptor.frames_per_step - own.start,
-        )
+        selection = FrameSelection.of(self.probed, frames, self.size)
+        lead = start * self.descriptor.frames_per_step - own.start
         return Chunk(selection, self.settings, mirrored, start, stop - start, lead, fades, plan)
 
     def task_bytes(self) -> int:

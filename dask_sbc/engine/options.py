@@ -13,8 +13,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from dask_sbc.composition.features.dinov2 import PATCH, dinov2_graph
-from dask_sbc.composition.features.network import INSTALL, Network
+from dask_sbc.composition.features.network import INSTALL, PATCH, Network, dinov2_graph
 from dask_sbc.config import check_settings, setting
 from dask_sbc.detection.channels import channels_by_name
 from dask_sbc.engine.ignoring import read_mask

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dask_sbc.config import FPS, Rule
+from dask_sbc.config import FPS, Validator
 from dask_sbc.errors import SbcError
+from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import arrays, images, videos
-from dask_sbc.media.arrays import checked_extent
-from dask_sbc.media.axes import UNUSED, find_axes
-from dask_sbc.media.digests import array_digest, content_digest
-from dask_sbc.media.listing import digest_of, revision_of
-from dask_sbc.media.pixels import resize, to_rgb
-from dask_sbc.media.source import Hints, Probe, Source, numbered
+from dask_sbc.media.arrays import UNUSED, checked_extent, find_axes
+from dask_sbc.media.listing import revision_of
+from dask_sbc.media.pixels import to_rgb
+from dask_sbc.media.source import Hints, Probe, Source, array_digest, content_digest, digest_of, numbered_marks
 from dask_sbc.media.timeline import Pause, Timeline, find_pauses
 from dask_sbc.store.corpus import probe_volume, read_volume
 from dask_sbc.store.folder import Folder
@@ -56,14 +55,13 @@ class ProbedSource(NamedTuple):
 
 
 class FrameSelection(NamedTuple):
-    """Frames of a source at one size, each mark's `repeats` times. See `videos.read` for `in_planes`."""
+    """Frames of a source at one size, each mark's `repeats` times."""
 
     source: Source
     marks: np.ndarray
     repeats: np.ndarray
     size: tuple[int, int]
     pixels: Sequence[np.ndarray] | None = None
-    in_planes: bool = False
 
     @classmethod
     def of(cls, probed: ProbedSource, frames: np.ndarray, size: tuple[int, int]) -> "FrameSelection":
@@ -89,8 +87,6 @@ class FrameSelection(NamedTuple):
         source = self.source
         if self.pixels is not None:
             return (resize(to_rgb(frame, source.hints.value_range, source.name), self.size) for frame in self.pixels)
-        if source.kind == "video":
-            return videos.read(source, self.marks, self.size, self.in_planes)
         reader = read_volume if source.kind == "volume" else _MODULES[source.kind].read
         frames: Iterator[np.ndarray] = reader(source, self.marks, self.size)
         return frames
@@ -145,7 +141,7 @@ def _two_numbers(values: Any) -> tuple[float, float]:
     return black, white
 
 
-_VALUE_RANGE = Rule("two numbers, the values of black and white", _two_numbers)
+_VALUE_RANGE = Validator("two numbers, the values of black and white", _two_numbers)
 
 
 def probe_array(given: Any, name: str, hints: Hints) -> ProbedSource:
@@ -161,7 +157,7 @@ def probe_array(given: Any, name: str, hints: Hints) -> ProbedSource:
     frames = array[tuple(0 if axis == UNUSED else slice(None) for axis in axes)]
     frames = frames.transpose([used.index(axis) for axis in "tyxc" if axis in used])
     times = np.arange(count + 1) / hints.fps if hints.fps and "t" in used else None
-    probe = Probe(size, "t" in used, times, numbered(count))
+    probe = Probe(size, "t" in used, times, numbered_marks(count))
     return ProbedSource(Source(name, "memory", name, "", hints), probe, "", frames if "t" in used else frames[None])
 
 

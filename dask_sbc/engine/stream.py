@@ -15,7 +15,7 @@ from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.sources import FrameSelection, ProbedSource, probe_array
 from dask_sbc.errors import SbcError
-from dask_sbc.media.source import Hints, Probe, Source, numbered
+from dask_sbc.media.source import Hints, Probe, Source, numbered_marks
 from dask_sbc.store.extents import RECORD_FIELDS, event_of
 from dask_sbc.store.records import Settings
 
@@ -82,7 +82,7 @@ class _Buffer:
         """The stream as an item that ends with its latest frame."""
         assert self.size is not None
         times = np.arange(self._first, self._first + len(self._frames) + 1) / self._fps
-        probe = Probe(self.size, True, times, numbered(len(self._frames)))
+        probe = Probe(self.size, True, times, numbered_marks(len(self._frames)))
         return CellGrid(ProbedSource(_SOURCE, probe, "", self._frames, self._first, pauses=()), self._settings)
 
 

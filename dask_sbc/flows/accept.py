@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from dask_sbc.cluster.connect import sharing_a_cluster
-from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.cluster.run import running
+from dask_sbc.cluster.tasks import each, map_items
 from dask_sbc.engine.accepted import excerpt_of
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.sources import check_unchanged, probe
@@ -18,17 +18,16 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.reference import AcceptedRecord, FittedReference, Reference
 from dask_sbc.store.reference_arrays import ReferenceStore
-from dask_sbc.store.result import Scored
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results import Results, folder_of
-from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
 from dask_sbc.store.writer import writing
 
 
 class _ListedEvent(NamedTuple):
     """An event, its item's row, and the key of its excerpt."""
 
-    scored: Scored
+    scored: ResultRow
     event: Event
     key: str
 

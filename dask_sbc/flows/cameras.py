@@ -81,6 +81,3 @@ def for_each_camera(names: Iterable[str], job: Callable[[str], T]) -> Cameras[T]
     if cameras.failed and not cameras:
         raise last if unlogged else SbcError(f"none of the {len(cameras.failed)} cameras could be done")
     return cameras
-
-
-mask_of = camera_mask  # FORWARD

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from dask_sbc.batching import up_to
-from dask_sbc.cluster.jobs import each, map_items
 from dask_sbc.cluster.run import Run
+from dask_sbc.cluster.tasks import each, map_items
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.store.arrays import StoredArray
+from dask_sbc.store.arrays import StoredArray, children
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.hierarchy import children
 from dask_sbc.store.reference_arrays import DONE, ReferenceStore
 
 _CHUNK_STEPS, _TASK_CELLS = 256, 100_000

@@ -31,6 +31,7 @@ from dask_sbc.flows.labels import (
 from dask_sbc.media.listing import IMAGE_SUFFIXES, list_entries
 from dask_sbc.media.masks import read_pages
 from dask_sbc.media.source import Location
+from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.evaluation import EVALUATION, GOOD, Evaluation, check_own_evaluation, scores_key, write_evaluation
 from dask_sbc.store.extents import frame_scores, upsample_map
 from dask_sbc.store.folder import Folder
@@ -38,7 +39,6 @@ from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Settings
 from dask_sbc.store.results import Results, folder_of
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
-from dask_sbc.store.state import settings_by_state
 
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 2_000_000

@@ -23,9 +23,10 @@ from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.flows.frames import FrameReader
 from dask_sbc.media.drawing import box_overlay, mask_overlay
 from dask_sbc.media.encoding import picture_bytes, write_clip
+from dask_sbc.media.listing import EXPORT_RECORD
 from dask_sbc.media.source import Location, filesystem
 from dask_sbc.media.timeline import frame_rate
-from dask_sbc.media.walking import EXPORT_RECORD
+from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.extents import Event, source_mask
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import casefold_path, name_without_suffix, safe_path
@@ -33,7 +34,6 @@ from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.results import Results, folder_of, results_in
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
-from dask_sbc.store.state import settings_by_state
 
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 1_000_000

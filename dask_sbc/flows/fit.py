@@ -10,8 +10,9 @@ from typing import Any, Literal, Unpack, overload
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.executor import ClusterExecutor
-from dask_sbc.cluster.jobs import Crash
 from dask_sbc.cluster.run import Run, record_idle_run, running
+from dask_sbc.cluster.runner import probe_all, raise_if_all_failed
+from dask_sbc.cluster.tasks import WorkerCrash
 from dask_sbc.composition.learning import is_outgrown
 from dask_sbc.config import setting
 from dask_sbc.engine.channel_fit import calibrate
@@ -21,14 +22,11 @@ from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError, attempt, counted
-from dask_sbc.flows.cameras import Cameras, find_cameras, for_each_camera, mask_of
+from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
 from dask_sbc.flows.damage import find_unreadable, unmark_damaged
-from dask_sbc.flows.inputs.checks import nothing_usable
-from dask_sbc.flows.inputs.finding import Inputs, Reading, ReadingOptions, Sources, find_inputs
-from dask_sbc.flows.inputs.probing import noting_in, probe_all
+from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.worker_cache import WorkerStore
-from dask_sbc.media.digests import content_digest
-from dask_sbc.media.source import Location, Source
+from dask_sbc.media.source import Location, Source, content_digest
 from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of
@@ -128,7 +126,7 @@ def fit(  # type: ignore[misc]
     if not per_folder:
         return fit_one(sources, top, ignore)
     cameras = find_cameras(sources, how.root, top)
-    return for_each_camera(cameras, lambda name: fit_one(cameras[name].url, top / name, mask_of(name, ignore)))
+    return for_each_camera(cameras, lambda name: fit_one(cameras[name].url, top / name, camera_mask(name, ignore)))
 
 
 def _fit_into(folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None) -> Reference:
@@ -212,7 +210,7 @@ def _fit(
         probed, executor, store = _probed(run, sources, failed), ClusterExecutor(run, folder), WorkerStore(folder)
         wanted_rate = rate if options.alarms else None
         while True:  # an item that fails on the way is left out, and the fit starts over
-            nothing_usable(inputs.sources, failed)
+            raise_if_all_failed(inputs.sources, failed)
             if lost := list(old.named(failed) if old else ()):
                 raise SbcError(f"{folder}: is left as it was, since it would lose an item: {failed[lost[0]]}")
             if not (probed := [one for one in probed if one.source.name not in failed]):
@@ -231,7 +229,7 @@ def _fit(
                     manifest=manifest,
                     base=base,
                 )
-            except (Unreadable, Crash):
+            except (Unreadable, WorkerCrash):
                 if not (broken := find_unreadable(run, grids)):
                     raise
                 failed.update({name: str(error) for name, error in broken.items()})
@@ -313,7 +311,7 @@ def _probed(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list
     """The sources that can be opened, by name. The causes of the others go into `failed`."""
     run.begin("Reading headers", len(sources))
     usable = []
-    for probed in probe_all(run, sources, noting_in(failed)):
+    for probed in probe_all(run, sources, lambda source, error: failed.update({source.name: str(error)})):
         usable.append(probed)
         run.advance()
     return sorted(usable, key=lambda probed: probed.source.name)

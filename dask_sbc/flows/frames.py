@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_sbc.engine.sources import FrameSelection, ProbedSource, check_unchanged, probe
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.reference.worker_cache import cached
+from dask_sbc.flows.worker_cache import cached
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.process_state import clear_after_calls
 from dask_sbc.store.records import Item

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 from distributed import get_worker
 from distributed.system import MEMORY_LIMIT
 
-from dask_sbc.cluster.allocator import REUSED_BYTES, return_freed_memory
 from dask_sbc.composition.shard import Shard
 from dask_sbc.engine.cache import Cache
 from dask_sbc.engine.loading import shard_cache
-from dask_sbc.process_state import clear_after_calls
+from dask_sbc.process_state import REUSED_BYTES, clear_after_calls, return_freed_memory
 from dask_sbc.store.reference_arrays import ReferenceStore
 
 T = TypeVar("T")

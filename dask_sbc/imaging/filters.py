@@ -145,6 +145,3 @@ def blur_zero_padded(scores: np.ndarray, sigma: float) -> np.ndarray:
     Mirroring the edges would count their cells twice, and put most false alarms there.
     """
     return blur(np.pad(scores, [(0, 0), (1, 1), (1, 1)]), sigma)[:, 1:-1, 1:-1]
-
-
-rows_of = interleaved_rows  # FORWARD

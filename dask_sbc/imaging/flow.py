@@ -253,8 +253,3 @@ def _interquartile_mean(values: np.ndarray, count: int) -> np.float32:
     for i in range(dropped, count - dropped):
         total += values[i]
     return total / np.float32(count - 2 * dropped)
-
-
-travel = persistent_velocities  # FORWARD
-
-pool_moves = pool_velocities  # FORWARD

@@ -256,6 +256,3 @@ def _normal_equations(
                 lanes[number * _LANES + lane] += term
     for number in range(_SUMS):
         sums[number] = lanes[number * _LANES : (number + 1) * _LANES].sum()
-
-
-Pose = RigidTransform  # FORWARD

@@ -270,8 +270,3 @@ def revision_of(url: str) -> str:
             return _revision(info)
         files = sorted(fs.find(path, detail=True).items())
     return digest_of(f"{name.removeprefix(path)} {_revision(info)}" for name, info in files)
-
-
-Entry = FileEntry  # FORWARD
-
-once_each = without_repeats  # FORWARD

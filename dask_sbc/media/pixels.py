@@ -5,8 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.errors import SbcError
-from dask_sbc.imaging.resampling import resize  # noqa  # FORWARD
-from dask_sbc.imaging.resampling import rotate as turned  # noqa  # FORWARD
 
 _OVERSHOOT = 0.25  # filters and added noise leave floats a little outside 0..1
 _TWELVE_BITS = 4096

@@ -189,6 +189,3 @@ def array_digest(frames: np.ndarray) -> str:
     for frame in frames:
         digest.update(np.ascontiguousarray(frame).data)
     return digest.hexdigest()
-
-
-numbered = numbered_marks  # FORWARD

@@ -10,21 +10,22 @@ from scipy import ndimage
 
 from dask_sbc.composition.reference_index import Area
 from dask_sbc.composition.search import Block
-from dask_sbc.detection.takes import take_around
+from dask_sbc.detection.observation import take_around
 from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.loading import index_of
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.frames import FrameReader
-from dask_sbc.flows.reference.worker_cache import index_of
+from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.imaging.resampling import rotate
 from dask_sbc.media.drawing import HeatScale, heat_overlay, pixel_labels
 from dask_sbc.media.timeline import long_pauses, source_seconds
 from dask_sbc.report.site import Assets, Json, relative_box
 from dask_sbc.retrieval.closest import Shift, closest_shift
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.extents import Event, cells_to_pixels
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.results_manifest import ResultRow
-from dask_sbc.store.state import State
 
 _TIMELINE_POINTS, _STRIP_FRAMES = 1000, 6
 _COMPARED_EVENTS, _COMPARED_SECONDS = 20, 4.0
@@ -82,7 +83,7 @@ class _ItemRenderer:
         self, results: Folder, scored: ResultRow, reference: str | None, scale: HeatScale, assets: Assets
     ) -> None:
         self.scored, self.reference, self.scale, self.assets = scored, reference, scale, assets
-        self.contents = State(results, scored.state).read()
+        self.contents = ReferenceState(results, scored.state).read()
         self.settings = settings = self.contents.settings
         self.files = scored.files(results, settings)
         self.steps, self.size = self.files.steps, settings.working_size(scored.item.size)
@@ -235,14 +236,14 @@ class _ItemRenderer:
         """Search the reference for the shift that best explains a moment and its surroundings in these steps."""
         if self.reference is None or self.reader is None:
             return None
-        state = State(Folder(self.reference), self.scored.state)
+        state = ReferenceState(Folder(self.reference), self.scored.state)
         (during, y, x), (_, rows, columns) = moment.area, self.scored.grid
         context = max(rows, columns) if moment.event and moment.event.kind in _POSITIONAL_KINDS else _CONTEXT_CELLS
         start, stop = max(during.start, steps.start), min(during.stop, steps.stop)
         try:
             if not state.folder.exists(f"states/{state.key}.json"):
                 raise SbcError(f"{state.folder}: has gone, or has changed since this item was scored")
-            index = index_of(state)
+            index = index_of(WorkerStore(state.folder), state.key)
             cells = CellGrid(self.reader.probed, self.settings).chunk(start, stop).cells(index.model.encoder)
             area = slice(0, len(cells)), _padded(y, context, rows), _padded(x, context, columns)
             return closest_shift(index, Block(cells, start, area))

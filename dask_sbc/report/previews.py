@@ -97,8 +97,3 @@ def _preview(item: Item, span: Span, box: list[float] | None, seconds: float, li
             "excerpts": len(numbers) // _EXCERPT_FRAMES if len(numbers) < count else 0,
         }
     return view
-
-
-GLIMPSE_SECONDS = SHORT_CLIP_SECONDS  # FORWARD
-SPAN_SECONDS = LONG_CLIP_SECONDS  # FORWARD
-box_shares = crop_box  # FORWARD

@@ -18,12 +18,12 @@ from dask_sbc.media.drawing import HeatScale
 from dask_sbc.media.source import Location
 from dask_sbc.report.item_view import chronological, item_view, outlier_view
 from dask_sbc.report.site import Json, Site, ViewMaker, check_own_page, check_top, relative_url, view_key, write_page
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.results import Results, cameras_in, folder_of
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
-from dask_sbc.store.state import State
 
 logger = logging.getLogger(__name__)
 _PAGE, _ASSETS, _LISTED_KEYS = "report.html", "report", "report/listed.json"
@@ -168,7 +168,7 @@ def _outliers(folder: Folder, manifest: ResultsManifest, limit: int) -> Iterable
     found: dict[str, tuple[Json, ViewMaker]] = {}
     for scoring, state in dict.fromkeys((scored.scoring, scored.state) for scored in manifest.scored.values()):
         if outliers := dict(islice(manifest.scorings[scoring].outliers.items(), limit)):
-            contents = State(folder, state).read()
+            contents = ReferenceState(folder, state).read()
             items = contents.named(list(outliers))
             for name, score in outliers.items():
                 key = view_key(items[name], contents.settings)

@@ -25,7 +25,7 @@ from dask_sbc.cluster.run import running
 from dask_sbc.cluster.tasks import graph_of, map_items, submit
 from dask_sbc.errors import SbcError
 from dask_sbc.media.encoding import clip_bytes, picture_bytes
-from dask_sbc.media.walking import ASSETS_MARKER
+from dask_sbc.media.listing import ASSETS_MARKER
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 
@@ -251,7 +251,3 @@ def relative_url(name: str) -> str:
 def relative_box(box: ArrayLike, size: tuple[int, int]) -> list[float]:
     """A box (x0, y0, x1, y1) in pixels, as fractions of a picture of `size` (y, x)."""
     return list(np.clip(np.divide(box, np.tile(size[::-1], 2)), 0, 1).round(4).tolist())
-
-
-def remove_site(page: Folder, assets: Folder, with_assets: bool) -> None:  # SHIM: use remove_page
-    remove_page(page, with_assets)

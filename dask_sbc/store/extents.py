@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 import numpy as np
 from msgspec import Meta
 
-from dask_sbc.detection.events import Track, find_events_in_takes, lowest_level
+from dask_sbc.detection.channels import causes_named
+from dask_sbc.detection.events import CellEvent, Step, find_events, lowest_level
 from dask_sbc.detection.faults import FAULTS
 from dask_sbc.imaging.resampling import resize
 from dask_sbc.media.timeline import long_pauses, source_seconds
@@ -47,18 +48,13 @@ class Event(NamedTuple):
 RECORD_FIELDS = ("id", "start_time", "accepted")
 
 
-def event_of(
-    track: Track, steps: np.ndarray, size: tuple[int, int], settings: Settings, causes: Sequence[str] = ()
-) -> Event:
-    """Convert a track to an event in a source of this size.
-
-    `steps` holds the STEP rows of its first, peak and last time step. `causes` is the legend of a stored item.
-    """
-    extent = _extent_columns(np.array([[(0, 3), *track.box[1:]]]), steps, size, settings)
+def event_of(found: CellEvent, steps: np.ndarray, size: tuple[int, int], settings: Settings) -> Event:
+    """Convert an event from cells to a source of this size. `steps` holds the STEP rows of its `moments`."""
+    extent = _extent_columns(np.array([[(0, 3), *found.box[1:]]]), steps, size, settings)
     peak = {"peak_frame": steps["start_frame"][1].item(), "peak_seconds": steps["start_seconds"][1].item()}
-    cause = (causes or settings.causes or ["composition"])[track.cause]
+    cause = found.cause.name
     kind: dict[str, Any] = {"kind": "camera", "fault": cause} if cause in FAULTS else {"kind": cause}
-    return Event(track.peak, **{name: values.item() for name, values in extent.items()}, **peak, **kind)
+    return Event(found.peak, **{name: values.item() for name, values in extent.items()}, **peak, **kind)
 
 
 def event_table(events: Sequence[Event]) -> "pd.DataFrame":
@@ -69,22 +65,21 @@ def event_table(events: Sequence[Event]) -> "pd.DataFrame":
 
 def events_above(threshold: float, files: ItemFiles, item: Item, settings: Settings) -> list[Event]:
     """Find the events of a stored item at this threshold."""
-    tracks = tracks_above(threshold, files, item, settings)
-    return [event_of(track, files.steps[track.moments], item.size, settings, files.causes) for track in tracks]
+    found = tracks_above(threshold, files, item, settings)
+    return [event_of(one, files.steps[one.moments], item.size, settings) for one in found]
 
 
-def tracks_above(threshold: float, files: ItemFiles, item: Item, settings: Settings) -> list[Track]:
+def tracks_above(threshold: float, files: ItemFiles, item: Item, settings: Settings) -> list[CellEvent]:
     """Find the events of a stored item, in cells. Only windows that rise above the threshold are read."""
-    return find_events_in_takes(
-        _maps_above(lowest_level(threshold, bool(files.causes)), files),
-        threshold,
-        settings.step_seconds,
-        files.grid[0],
+    causes, cuts = (
+        causes_named(files.causes, settings.temporal),
         long_pauses(item.pauses, settings.step_seconds, files.grid[0]),
     )
+    steps = _steps_above(lowest_level(threshold, causes), files)
+    return find_events(steps, threshold, causes, settings.step_seconds, files.grid[0], cuts)
 
 
-def _maps_above(level: float, files: ItemFiles) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+def _steps_above(level: float, files: ItemFiles) -> Iterator[Step]:
     for first, last in pairwise(files.edges):
         if len(above := np.flatnonzero(files.steps["peak"][first:last] > level)) and files.is_kept(first, last):
             window = files.map("irregularity")[first:last]

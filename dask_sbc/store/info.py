@@ -11,7 +11,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest, version_of
 from dask_sbc.store.masks import MasksManifest, masks_facts
 from dask_sbc.store.records import Settings
-from dask_sbc.store.reference import ReferenceManifest, Snapshot
+from dask_sbc.store.reference import FittedReference, ReferenceManifest
 from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.shape_model import ShapeModelManifest, model_facts
 
@@ -56,7 +56,7 @@ def _corpus(_: Folder, manifest: CorpusManifest) -> Facts:
 def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
     if manifest.state is None:
         return {"state": "unfinished; run the fit again"}
-    reference = Snapshot.read(folder)
+    reference = FittedReference.read(folder)
     contents, rate, threshold = reference.contents, reference.false_alarm_rate, reference.threshold()
     return {
         "state": manifest.state,

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol, TypeVar, get_args, get_origin
 import msgspec
 
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.media.walking import STORE_ATTRIBUTE
+from dask_sbc.media.listing import STORE_ATTRIBUTE
 from dask_sbc.store.folder import METADATA, Folder
 
 

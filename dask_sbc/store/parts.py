@@ -105,6 +105,3 @@ class PartFiles(ItemFiles):
                 self.cached[first] = ResultPart.read(self.folder / part_name(first, last))
             yield self.cached[first], start, min(last, stop)
             start = last
-
-
-Part = ResultPart  # FORWARD

@@ -8,6 +8,7 @@ from typing import Any
 
 from dask_sbc.errors import SbcError, attempt, listed
 from dask_sbc.media.source import Source, filesystem
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.folder import METADATA, PARTIAL, Folder
 from dask_sbc.store.manifest import Manifest, kind_of, read_manifest
@@ -16,7 +17,6 @@ from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.results_manifest import OWN_REFERENCES, ResultsManifest
 from dask_sbc.store.rows import ROWS, tables_of
-from dask_sbc.store.state import State
 from dask_sbc.store.writer import writing
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ def _used_by_results(folder: Folder, manifest: ResultsManifest) -> UsedKeys:
     references = set()
     for row in manifest.scored.values():
         if manifest.scorings[row.scoring].reference:  # a state of --self has one item, and so no segments
-            references.add(State(folder, row.state))
+            references.add(ReferenceState(folder, row.state))
         used[ITEMS].add(row.folder_key)
         used["states"].add(f"{row.state}.json")
         used["arrays"] |= _staged_arrays([row.item.source])
@@ -89,15 +89,16 @@ def _used_by_results(folder: Folder, manifest: ResultsManifest) -> UsedKeys:
 def _used_by_reference(folder: Folder, manifest: ReferenceManifest) -> UsedKeys:
     if manifest.state is None:
         return {ROWS: _segments(manifest)}
-    contents = State(folder, manifest.state).read()
+    contents = ReferenceState(folder, manifest.state).read()
     keys = [manifest.state, *filter(None, [contents.pretrained])]
-    states, network = [contents, *(State(folder, key).read() for key in keys[1:])], contents.settings.network
+    states, network = [contents, *(ReferenceState(folder, key).read() for key in keys[1:])], contents.settings.network
     return {
         "shards": {shard.key for state in states for shard in state.shards},
         "observations": {one.observation.key for one in contents.members.values() if one.observation},
-        "lessons": {manifest.state},
-        "accepted": set(manifest.accepted.values()),
+        "channels": {manifest.state},
+        "lessons": {manifest.state},  # format 2 has these two in place of channels
         "places": {manifest.state},
+        "accepted": {one.key for one in manifest.accepted.values()},
         "networks": {network.key} if network else set(),
         "models": {state.model for state in states},
         "states": {f"{key}.json" for key in keys},

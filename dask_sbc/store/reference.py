@@ -14,9 +14,9 @@ from dask_sbc.detection.fusion import Fusion, VideoFusion
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import MAX_FRAMES
 from dask_sbc.store.contents import Contents, ReferenceState
-from dask_sbc.store.display import items_table
 from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.formatting import items_table
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Count, Key, Settings
 
@@ -157,9 +157,3 @@ class Reference:
 def fitted_of(reference: Reference) -> FittedReference:
     """The package's own view of a reference. It is no attribute, since users would come to rely on it."""
     return reference._fitted
-
-
-Snapshot = FittedReference  # FORWARD
-
-
-snapshot_of = fitted_of  # FORWARD

@@ -16,11 +16,10 @@ from dask_sbc.composition.shard import SEGMENT, Shard
 from dask_sbc.detection.base import ChannelState
 from dask_sbc.detection.observation import Observation, SamplingSchedule, observed_size
 from dask_sbc.errors import blaming
-from dask_sbc.store import migrate_reference
-from dask_sbc.store.arrays import StoredArray, load_arrays, save_group
+from dask_sbc.store import migrate
+from dask_sbc.store.arrays import StoredArray, load_arrays, save_group, write_groups
 from dask_sbc.store.contents import Contents, ObservationRecord, PlacedSegment, ReferenceState
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.hierarchy import write_groups
 from dask_sbc.store.records import NetworkRecord, Settings
 
 DONE = "done"
@@ -129,7 +128,7 @@ class ReferenceStore:
         self._write(f"channels/{key}/{DONE}", json.dumps(sorted(arrays)).encode())
 
     def load_channels(self, key: str, settings: Settings) -> dict[str, ChannelState]:
-        if not self.has(f"channels/{key}") and (old := migrate_reference.channel_states(self.folder, key, settings)):
+        if not self.has(f"channels/{key}") and (old := migrate.channel_states(self.folder, key, settings)):
             return old
         with blaming(self.folder / f"channels/{key}", "be read, it is damaged", json.JSONDecodeError, UnicodeError):
             names = json.loads(self._read(f"channels/{key}/{DONE}"))

@@ -12,9 +12,9 @@ import numpy as np
 
 from dask_sbc.composition.gather import REGION
 from dask_sbc.errors import SbcError, attempt, blaming
-from dask_sbc.media.charts import arranged, chart, grey_panel
+from dask_sbc.media.drawing import chart, grey_panel, montage
 from dask_sbc.media.encoding import picture_bytes
-from dask_sbc.store.contents import Contents
+from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.extents import Event, event_table, frame_scores, region_columns, region_table
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import html_table
@@ -27,7 +27,6 @@ from dask_sbc.store.results_manifest import (
     with_ids,
     with_times,
 )
-from dask_sbc.store.state import State
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -147,7 +146,7 @@ class Results(Mapping[str, Result]):
             raise KeyError(f"{name} failed: {self.failed[name]}" if name in self.failed else name)
         row = self._manifest.scored[name]
         if row.state not in self._references:
-            self._references[row.state] = State(self._folder, row.state).read()
+            self._references[row.state] = ReferenceState(self._folder, row.state).read()
         return Result(self._folder, row, self._references[row.state])
 
     def __iter__(self) -> Iterator[str]:
@@ -246,5 +245,5 @@ def _peak_picture(peak_map: np.ndarray, frame: int, scores: np.ndarray, threshol
         starts = np.arange(0, len(scores), 1 + len(scores) // 500)
         points = list(zip(starts.tolist(), np.maximum.reduceat(scores, starts), strict=True))
         panels.append(chart(f"Frame scores; the map is of frame {frame}", "frame", points, level=threshold))
-    data = base64.b64encode(picture_bytes(arranged([panels]), "PNG")).decode()
+    data = base64.b64encode(picture_bytes(montage([panels]), "PNG")).decode()
     return f'<img alt="irregularity at the peak" src="data:image/png;base64,{data}">'

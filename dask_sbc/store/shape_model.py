@@ -122,10 +122,3 @@ def model_facts(_: Folder, manifest: ShapeModelManifest) -> dict[str, object]:
         "pixel weights": summary.options.pixel_weights,
         "iterations": f"{len(summary.history)}, {'converged' if summary.converged else 'not converged'}",
     }
-
-
-def read_prototypes(folder: Folder) -> tuple[np.ndarray, np.ndarray]:  # SHIM: use ShapeModel.read
-    return ShapeModel.read(folder)[1:3]
-
-
-Fitting = MixtureOptions  # FORWARD

@@ -65,7 +65,9 @@ def test_only_windows_at_rest_repeat_and_the_others_are_described_as_ever():
 
 
 def composer_of(reference):
-    return Composer(synthetic.index([reference], True), Settings(True, 48, 10, False, (16, 8, 128), shortcuts=True))
+    return Composer(
+        synthetic.index([reference], True), Settings(True, 48, 10, False, (16, 8, 128), "video", ("composition",))
+    )
 
 
 def all_but_a_box(steps):

@@ -9,7 +9,7 @@ import pytest
 
 import dask_sbc as sbc
 from dask_sbc.composition.reference_index import ReferenceIndex
-from dask_sbc.composition.search import ANY
+from dask_sbc.composition.search import UNLIMITED
 from dask_sbc.detection.calibration import HeldOutScore, counted_threshold, held_out_reach, unit_scores, units_needed
 from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import find_events
@@ -51,7 +51,7 @@ def test_windows_are_pooled_by_the_minute():
 
 
 def test_neighbouring_frames_are_never_held_out_against_each_other():
-    assert held_out_reach(100, 0.08, alone=False) == (ANY, ANY, ANY)
+    assert held_out_reach(100, 0.08, alone=False) == (UNLIMITED, UNLIMITED, UNLIMITED)
     assert held_out_reach(10_000, 0.08, alone=True)[0] * 0.08 == pytest.approx(30)
     assert held_out_reach(20, 0.08, alone=True) is None
 

@@ -4,15 +4,11 @@ from collections import deque
 
 import numpy as np
 import pytest
-from scipy import ndimage
 
 import dask_sbc as sbc
 from dask_sbc.detection.alignment import AlignedFrames, View, matching_gains, range_excess
 from dask_sbc.detection.observation import Observer, SamplingSchedule, log_planes, observed_size
-from dask_sbc.imaging.filters import gaussian_taps
-from dask_sbc.imaging.flow import velocities
-from dask_sbc.imaging.registration import NormalizedTexture, Pose, block_mean, log_highpass, register, warp, wide_blur
-from tests.support import naive, synthetic
+from tests.support import naive
 from tests.support.street import FPS, HEIGHT, Thing, filmed, shaking, street, walker
 
 SHAPES = [(1, 1), (2, 7), (5, 3), (16, 24), (21, 35)]
@@ -20,10 +16,6 @@ SHAPES = [(1, 1), (2, 7), (5, 3), (16, 24), (21, 35)]
 
 def planes(*shape, seed=0):
     return np.random.default_rng(seed).random(shape, np.float32)
-
-
-def highpass_of(picture):
-    return log_highpass(log_planes(np.moveaxis(picture, 2, 0), colour=False)[0])
 
 
 def observed(clip, fps=FPS):
@@ -39,26 +31,6 @@ def learned(clip, fps):
 
 def read(observation, steps, models):
     return next(models.score_video(observation, [steps]))
-
-
-@pytest.mark.parametrize("factor", [2, 4, 8])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_shrink_equals_the_oracle(shape, factor):
-    stack = planes(3, *shape)
-    np.testing.assert_allclose(block_mean(stack, factor), [naive.shrunk(plane, factor) for plane in stack], atol=1e-5)
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_surroundings_equal_the_oracle(shape):
-    small = naive.correlate(naive.shrunk(planes(*shape), 4), gaussian_taps(0.5))
-    np.testing.assert_allclose(wide_blur(planes(*shape), 0.5), naive.enlarged(small, 4, shape), atol=1e-5)
-
-
-@pytest.mark.parametrize("pose", [(0, 0, 0), (1, -2, 0), (0.3, -1.7, 0), (-2.4, 0.6, 0.023), (90, 0, 0)])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_warp_equals_the_oracle(shape, pose):
-    plane = planes(*shape)
-    np.testing.assert_allclose(warp(plane, Pose(*map(float, pose))), naive.warped(plane, *pose), atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
@@ -109,37 +81,6 @@ def test_a_median_holds_the_ranks_of_its_snapshots_also_where_some_do_not_reach(
     np.testing.assert_array_equal(still.middle, true[count // 2])
     np.testing.assert_array_equal(still.quartiles, true[[count // 4, -1 - count // 4]])
     np.testing.assert_array_equal(still.outer, true[[count // 8, -1 - count // 8]])
-
-
-@pytest.mark.parametrize("pose", [(0.4, -0.3, 0), (-2.5, 1.2, 0.01), (11, -17.5, 0), (0, 0, -0.02)])
-def test_register_finds_a_known_pose_in_other_light_and_behind_a_large_figure(pose):
-    scene = synthetic.image(0, 160, 192).astype(np.float32)
-    moved = np.stack([naive.warped(scene[..., k], *pose) for k in range(3)], axis=2)[32:-32, 32:-32]
-    seen = scene[32:-32, 32:-32] * np.linspace(0.5, 0.9, 128)[:, None]
-    seen[20:70, 10:50] = synthetic.image(1, 50, 40)
-    found = register(NormalizedTexture.of(highpass_of(moved)), NormalizedTexture.of(highpass_of(seen)))
-    assert found[:2] == pytest.approx(pose[:2], abs=0.1) and found.turn == pytest.approx(pose[2], abs=0.002)
-
-
-def test_register_keeps_a_still_camera_still_while_things_move():
-    first, *others = (NormalizedTexture.of(highpass_of(frame)) for frame in filmed(street(0, 1)))
-    assert {register(first, other) for other in others} == {Pose()}
-
-
-@pytest.mark.parametrize("velocity", [(0, 0.6), (1, 0), (-2.5, 1.5), (0, -6), (7, 9)])
-def test_velocities_are_those_of_a_figure_and_absent_elsewhere(velocity):
-    ground, figure, cover = synthetic.image(0, 96, 96), synthetic.image(1, 96, 96), np.zeros((96, 96, 1))
-    cover[36:60, 36:60] = 1
-    frames = []
-    for time in -1, 0, 1:
-        body, share = (ndimage.shift(a, (*np.multiply(time, velocity), 0), order=1) for a in (figure * cover, cover))
-        frames.append(highpass_of(ground * (1 - share) + body))
-    moves = velocities(*frames)
-    inside = moves[:, 20:28, 20:28].reshape(2, -1)
-    assert np.isfinite(inside).mean() > 0.5
-    assert np.nanmedian(inside, axis=1) == pytest.approx(velocity, abs=0.2)
-    moves[:, 15:33, 15:33] = np.nan
-    assert np.isfinite(moves).mean() < 0.02
 
 
 @pytest.mark.parametrize(("fps", "shake"), [(10, 0), (10, 1.5), (30, 0), (5, 0)])

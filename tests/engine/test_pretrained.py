@@ -14,8 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import load_file
 
 import dask_sbc as sbc
-from dask_sbc.composition.features.dinov2 import dinov2_graph
-from dask_sbc.composition.features.network import Network
+from dask_sbc.composition.features.network import Network, dinov2_graph
 from dask_sbc.detection.fusion import PictureFusion, PictureScores
 from dask_sbc.detection.tails import ExponentialTail
 from dask_sbc.store.folder import Folder

@@ -13,10 +13,10 @@ import pytest
 import zarr
 
 import dask_sbc as sbc
+from dask_sbc.flows import fit as fitting
 from dask_sbc.flows.masks.extract import extract_masks
-from dask_sbc.flows.reference import fit as fitting
 from dask_sbc.media.source import Source, content_digest
-from dask_sbc.store.reference import snapshot_of
+from dask_sbc.store.reference import fitted_of
 from tests.conftest import worker_processes
 from tests.support import synthetic
 
@@ -69,7 +69,7 @@ def test_overwriting_learns_again_and_follows_sources_that_moved(tmp_path):
     assert grown.state != sbc.fit(paths, tmp_path / "ref", overwrite=True).state == fresh.state
     moved = sbc.fit(shutil.move(tmp_path / "normal", tmp_path / "moved"), tmp_path / "ref", overwrite=True)
     assert moved.threshold == fresh.threshold
-    assert all(os.path.exists(item.source.url) for item in snapshot_of(moved).contents.items)
+    assert all(os.path.exists(item.source.url) for item in fitted_of(moved).contents.items)
 
 
 @pytest.mark.parametrize("length", [0, 700])
@@ -83,11 +83,11 @@ def test_appending_again_beside_a_broken_file_fails_that_file_alone(tmp_path, le
 
 
 def test_a_fit_starts_over_once_however_many_files_break_late(tmp_path, monkeypatch):
-    paths, starts, learn = pictures(tmp_path / "normal", range(10, 22)), [], fitting.learn
+    paths, starts, learn = pictures(tmp_path / "normal", range(10, 22)), [], fitting.fit_reference
     for path in paths[::3]:
         path.write_bytes(path.read_bytes()[:700])
-    monkeypatch.setattr("dask_sbc.flows.reference.shards._TASK_CELLS", 1)
-    monkeypatch.setattr(fitting, "learn", lambda *arguments: starts.append(1) or learn(*arguments))
+    monkeypatch.setattr("dask_sbc.engine.fit._DESCRIBED_CELLS", 1)
+    monkeypatch.setattr(fitting, "fit_reference", lambda *a, **k: starts.append(1) or learn(*a, **k))
     reference = sbc.fit(paths, tmp_path / "ref")
     assert len(starts) == 2 and list(reference.failed) == [path.name for path in paths[::3]]
     assert reference.state == sbc.fit([path for path in paths if path not in paths[::3]], tmp_path / "clean").state
@@ -116,14 +116,14 @@ def test_a_query_that_is_still_being_written_is_not_taken_for_one_without_a_matc
 def test_a_small_corpus_sets_the_scale_of_its_reference_and_is_doubted_under_a_larger(tmp_path, caplog):
     paths = pictures(tmp_path / "normal", range(2))
     corpus = sbc.ingest(paths, tmp_path / "corpus", size=24)
-    assert snapshot_of(sbc.fit(corpus, tmp_path / "small")).contents.settings.side == 24
+    assert fitted_of(sbc.fit(corpus, tmp_path / "small")).contents.settings.side == 24
     assert len(sbc.score(corpus, paths, tmp_path / "results")) == 2
     assert sum("ingest it at that size" in message for message in caplog.messages) == 1
 
 
 def test_a_corpus_without_a_clock_takes_a_rate(tmp_path):
     corpus = sbc.ingest({"a": synthetic.clip(0)}, tmp_path / "corpus")
-    assert snapshot_of(sbc.fit(corpus, tmp_path / "ref", source_fps=10)).contents.settings.fps == 10
+    assert fitted_of(sbc.fit(corpus, tmp_path / "ref", source_fps=10)).contents.settings.fps == 10
 
 
 def test_the_defaults_outlast_a_first_use_inside_a_change_of_settings():

@@ -8,7 +8,7 @@ import pytest
 
 import dask_sbc as sbc
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import Snapshot
+from dask_sbc.store.reference import FittedReference
 from tests.support import inspected, stores, synthetic
 from tests.support.inspected import run
 
@@ -35,7 +35,9 @@ def here(site, tmp_path, monkeypatch, client):
 
 
 def test_each_camera_is_scored_as_it_would_be_alone():
-    assert [Snapshot.read(Folder.at(f"refs/{c}")).contents.settings.ignore is None for c in ("gate", "yard")] == [1, 0]
+    assert [
+        FittedReference.read(Folder.at(f"refs/{c}")).contents.settings.ignore is None for c in ("gate", "yard")
+    ] == [1, 0]
     assert run(*SCORE)[0] == run(*SCORE)[0] == 0 and sorted(os.listdir("new/out")) == ["gate", "yard"]
     gate, yard = (sbc.open_results(f"new/out/{camera}") for camera in ("gate", "yard"))
     assert yard.summary.equals(sbc.score("new/yard", "refs/yard", "alone").summary)

@@ -11,10 +11,11 @@ import pytest
 
 import dask_sbc as sbc
 from dask_sbc import SbcError
-from dask_sbc.flows.reference import worker_cache
+from dask_sbc.engine.loading import index_of
+from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.store.arrays import load_arrays, save_arrays
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import snapshot_of
+from dask_sbc.store.reference import fitted_of
 from tests.support import stores, synthetic
 
 
@@ -176,5 +177,5 @@ def test_the_router_does_not_grow_with_the_reference(client, tmp_path, monkeypat
     monkeypatch.setattr("dask_sbc.composition.reference_index._ROUTER_KEYS", 600)
     with dask.config.set({"sbc.shard-bytes": "18 kB"}):
         reference = sbc.fit({str(seed): synthetic.image(seed) for seed in range(8)}, tmp_path)
-    router = worker_cache.index_of(snapshot_of(reference).state).router.tree
+    router = index_of(WorkerStore(fitted_of(reference).state.folder), reference.state).router.tree
     assert len(router.keys) <= 600 and set(router.entries[:, 0]) == set(range(8))

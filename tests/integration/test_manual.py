@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from dask_sbc.cli.main import main
-from dask_sbc.report import courtyard
+from dask_sbc.media import courtyard
 from tests.support import synthetic
 
 ROOT = Path(__file__).parents[2]

@@ -25,11 +25,11 @@ from dask_sbc.cli.main import main
 from dask_sbc.cluster.connect import connect
 from dask_sbc.cluster.tasks import result_of, submit
 from dask_sbc.config import setting
+from dask_sbc.engine import cache
 from dask_sbc.engine.ignoring import ignored_pixels
-from dask_sbc.flows.reference import worker_cache
+from dask_sbc.flows import frames, worker_cache
 from dask_sbc.media.images import open_image
 from dask_sbc.process_state import keep_freed_arrays, one_blas_thread
-from dask_sbc.report import reel
 from tests.conftest import worker_processes
 from tests.support import synthetic
 from tests.support.stores import findings
@@ -151,8 +151,8 @@ def test_nothing_outlives_a_call(material, tmp_path):
         for call in calls:
             call()
             assert process_state() == before
-            assert not worker_cache._caches
-            assert ignored_pixels.cache_info().currsize == reel._probed.cache_info().currsize == 0
+            assert not worker_cache._caches and not cache._results._entries
+            assert ignored_pixels.cache_info().currsize == frames._probed.cache_info().currsize == 0
 
 
 def test_caches_last_until_the_last_call_ends(material, tmp_path, other):

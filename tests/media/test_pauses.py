@@ -8,17 +8,18 @@ import numpy as np
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.detection.events import CAUSES, find_events_in_takes
-from dask_sbc.detection.observation import Cadence
+from dask_sbc.detection.channels import causes_named
+from dask_sbc.detection.events import find_events
+from dask_sbc.detection.observation import SamplingSchedule
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.media.timeline import Timeline, find_pauses, frame_rate, frame_times
 from dask_sbc.store.records import Settings
-from dask_sbc.store.reference import snapshot_of
+from dask_sbc.store.reference import fitted_of
 from tests.support import synthetic
 from tests.support.reading import footage_at, read
 
 FPS, PAUSE = 25, 3000
-SETTINGS = Settings(True, 16, FPS, False, (32, 128, 128))
+SETTINGS = Settings(True, 16, FPS, False, (32, 128, 128), "video", ("composition",))
 
 
 def stamped(path, frames, seconds):
@@ -115,10 +116,10 @@ def test_a_slow_source_is_not_faded_across_a_pause(tmp_path):
 
 
 def test_what_stays_through_a_long_pause_is_an_event_on_each_side():
-    values, causes = np.pad(np.full((2, 2), 9.0), 3), np.full((8, 8), CAUSES.index("still"))
-    steps = [(step, values, causes) for step in range(90, 130)]
-    assert [track.box[0].tolist() for track in find_events_in_takes(steps, 5, 0.1, 300, [])] == [[45, 160]]
-    assert [track.box[0].tolist() for track in find_events_in_takes(steps, 5, 0.1, 300, [110])] == [
+    values, causes = np.pad(np.full((2, 2), 9.0), 3), np.zeros((8, 8), int)
+    steps, still = [(step, values, causes) for step in range(90, 130)], causes_named(["still"], temporal=True)
+    assert [track.box[0].tolist() for track in find_events(steps, 5, still, 0.1, 300, [])] == [[45, 160]]
+    assert [track.box[0].tolist() for track in find_events(steps, 5, still, 0.1, 300, [110])] == [
         [45, 109],
         [110, 160],
     ]
@@ -126,7 +127,7 @@ def test_what_stays_through_a_long_pause_is_an_event_on_each_side():
 
 @pytest.mark.parametrize("fps", [10, 30])
 def test_snapshots_are_compared_only_within_their_take(fps):
-    cadence = Cadence(fps, 800, (7, 100, 133))
+    cadence = SamplingSchedule(fps, 800, (7, 100, 133))
     for take in map(range, (0, *cadence.cuts), (*cadence.cuts, cadence.steps)):
         for step in take:
             assert all(snapshot * cadence.snapshot_steps in take for snapshot in cadence.needs(step, step + 1)[1])
@@ -154,7 +155,7 @@ def world(tmp_path_factory, session_client):
 
 def test_a_pause_is_not_held_out(world):
     _, references, _ = world
-    assert [snapshot_of(reference).calibration.amount() for reference in references] == ["0.13 minutes"] * 2
+    assert [fitted_of(reference).calibration.amount() for reference in references] == ["0.13 minutes"] * 2
     assert references[1].threshold == pytest.approx(references[0].threshold)
 
 

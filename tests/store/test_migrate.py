@@ -10,13 +10,13 @@ import zarr
 
 import dask_sbc as sbc
 from dask_sbc.store import migrate
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.corpus import Corpus
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
 from dask_sbc.store.manifest import _checksum, read_manifest
 from dask_sbc.store.reclaim import reclaim
 from dask_sbc.store.results_manifest import ResultsManifest
-from dask_sbc.store.state import State
 from tests.support import stores, synthetic
 from tests.support.reading import open_reference
 
@@ -94,7 +94,7 @@ def test_the_causes_of_format_2_keep_their_names():
     manifest = read_manifest(folder, ResultsManifest)
     for name, cause, kind in ("covered.npy", "covered", ("camera", "covered")), ("runner.npy", "speed", ("speed", "")):
         row = manifest.scored[name]
-        files = row.files(folder, settings := State(folder, row.state).read().settings)
+        files = row.files(folder, settings := ReferenceState(folder, row.state).read().settings)
         assert files.causes == migrate.FORMAT_2_CAUSES and len(files.causes) == 12
         assert files.causes[files.map("causes")[:].flat[files.map("irregularity")[:].argmax()]] == cause
         assert [(event.kind, event.fault) for event in row.find_events(files, settings)] == [kind]

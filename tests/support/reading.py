@@ -6,7 +6,7 @@ import pandas as pd
 from dask_sbc.engine.sources import FrameSelection, probe
 from dask_sbc.flows.inputs import Reading, find_inputs
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reference import Reference, Snapshot
+from dask_sbc.store.reference import FittedReference, Reference
 
 
 def footage_at(path, **reading):
@@ -23,7 +23,7 @@ def read(path, **reading):
 
 
 def open_reference(path):
-    return Reference(Snapshot.read(Folder.at(path)))
+    return Reference(FittedReference.read(Folder.at(path)))
 
 
 def origins_of(masks):

@@ -64,6 +64,3 @@ def informative_cells(descriptor: Descriptor, cells: np.ndarray, encoder: Encode
 def cell_grid(size: tuple[int, int], stride: int) -> tuple[int, int]:
     """How many cells (y, x) cover a working size. The last ones may extend past its edge."""
     return -(-size[0] // stride), -(-size[1] // stride)
-
-
-Round = SearchRound  # FORWARD

@@ -11,7 +11,7 @@ from dask_sbc.detection.channels.composition import SAME_THING_BITS
 from dask_sbc.detection.scene import VideoClip
 from dask_sbc.detection.tails import TailPrior
 from dask_sbc.imaging.filters import blur
-from dask_sbc.imaging.registration import Pose
+from dask_sbc.imaging.registration import RigidTransform
 
 DIRECTIONS, _SPEEDS = 8, 40
 _BLOCK = 8
@@ -42,7 +42,7 @@ class Movers(NamedTuple):
         directions = np.rint(np.arctan2(*velocities[:, y, x]) * (DIRECTIONS / 2 / np.pi)).astype(np.intp) % DIRECTIONS
         return cls(y, x, np.sqrt(squares[y, x]), directions)
 
-    def blocks(self, pose: Pose, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    def blocks(self, pose: RigidTransform, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """Their rows and columns among the blocks of a view in which the picture has this pose."""
         rows, columns = ((at - round(shift / 2)) // _BLOCK for at, shift in ((self.y, pose.y), (self.x, pose.x)))
         return rows.clip(0, shape[0] - 1), columns.clip(0, shape[1] - 1)

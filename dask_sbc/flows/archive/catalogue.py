@@ -12,12 +12,14 @@ import numpy as np
 from dask_sbc.composition.features.descriptor import informative_cells
 from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.composition.shard import Segment, build_shard
-from dask_sbc.flows.reference.worker_cache import cached, model_of, remembered
+from dask_sbc.engine.cache import remembered
+from dask_sbc.engine.loading import model_of
+from dask_sbc.flows.worker_cache import WorkerStore, cached
 from dask_sbc.retrieval import similarity
 from dask_sbc.retrieval.shortlist import SegmentIndex, frame_signatures, sample_keys, signature_distances
 from dask_sbc.retrieval.similarity import QUICK, ChunkComparisons, ItemPose, PreparedItem
-from dask_sbc.store.shards import load_samples, read_cells
-from dask_sbc.store.state import State
+from dask_sbc.store.contents import ReferenceState
+from dask_sbc.store.reference_arrays import ReferenceStore
 
 _MAX_ITEM_CELLS = 2_000_000  # a long reference item is compared through its closest segments only
 _SEGMENTS_PER_CANDIDATE = 8
@@ -39,10 +41,10 @@ class QueryChunk(NamedTuple):
 class Catalogue:
     """The segments of a reference, by number. `by_pose` lists those of each item's poses, in the order of time."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ReferenceState) -> None:
         contents = state.read()
         self._state, self._placed = state, list(contents.placed())
-        self.settings, self.model = contents.settings, model_of(state.folder, contents.model)
+        self.settings, self.model = contents.settings, model_of(WorkerStore(state.folder), contents.model)
         self.segments = [placed.segment for placed in self._placed]
         self.by_pose: dict[ItemPose, list[int]] = {}
         for number, segment in enumerate(self.segments):
@@ -54,7 +56,9 @@ class Catalogue:
         item, mirrored, start, stop = attrgetter("item", "mirrored", "start", "stop")(self.segments[number])
         if steps is not None:
             start, stop = max(start, steps.start), min(stop, steps.stop)
-        return Segment(item, mirrored, start, read_cells(self._state.folder, self._placed[number], start, stop))
+        return Segment(
+            item, mirrored, start, ReferenceStore(self._state.folder).read_cells(self._placed[number], start, stop)
+        )
 
     def prepare_query(self, segment: Segment) -> QueryChunk:
         cells, model, descriptor, block = segment.cells, self.model, self.settings.descriptor, self.settings.block
@@ -149,18 +153,20 @@ class Catalogue:
         rows = [row for _, run in groupby(shards) for row, _ in enumerate(run)]
 
         def samples_of(shard: str) -> np.ndarray:
-            return cached((folder, shard, "samples"), lambda: load_samples(folder, shard))
+            return cached(
+                (folder, shard, "samples"), lambda: ReferenceStore(folder).load("shards", shard, "samples")[0]
+            )
 
         batches = (samples_of(shard) for shard, _ in groupby(shards))
         return SegmentIndex.of(batches, len(shards), lambda number: samples_of(shards[number])[rows[number]])
 
 
 @remembered
-def catalogue_of(state: State) -> Catalogue:
+def catalogue_of(state: ReferenceState) -> Catalogue:
     """The catalogue that this worker keeps between tasks."""
     return Catalogue(state)
 
 
-def state_record(state: State) -> dict[str, str]:
+def state_record(state: ReferenceState) -> dict[str, str]:
     """How a run's record names the reference that was searched."""
     return {"reference": state.folder.url, "state": state.key}

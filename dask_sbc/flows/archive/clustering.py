@@ -13,15 +13,15 @@ from dask_sbc.engine.options import FitOptions
 from dask_sbc.errors import SbcError, counted
 from dask_sbc.flows.archive.catalogue import catalogue_of, state_record
 from dask_sbc.flows.archive.output import ArchiveResult, Columns, make_table, scratch_folder
+from dask_sbc.flows.fit import open_or_fit
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources
-from dask_sbc.flows.reference.fit import open_or_fit
 from dask_sbc.retrieval.clusters import ALONE, Link, find_clusters
 from dask_sbc.retrieval.similarity import ItemPose, merge_chunks, mutual_similarity
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference
-from dask_sbc.store.state import State
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -103,7 +103,7 @@ def cluster_sources(
     return ArchiveResult(table, {item.name: item for item in items}, summary=summary)
 
 
-def _link_items(job: Job, items: Sequence[Item], state: State, checkpoints: Folder) -> list[Link]:
+def _link_items(job: Job, items: Sequence[Item], state: ReferenceState, checkpoints: Folder) -> list[Link]:
     files = [checkpoints / f"{number}.json" for number in range(len(items))]
     plans = [ItemPlan(items[n].source, n, [Subtask((n, file), checkpoint=file)]) for n, file in enumerate(files)]
     links, is_still, restore = [], {}, partial(read_checkpoint, _ItemLinks)
@@ -115,7 +115,7 @@ def _link_items(job: Job, items: Sequence[Item], state: State, checkpoints: Fold
     return sorted(link for link in links if is_still[link.item] == is_still.get(link.other))
 
 
-def _link_item(argument: tuple[int, Folder], state: State) -> _ItemLinks:
+def _link_item(argument: tuple[int, Folder], state: ReferenceState) -> _ItemLinks:
     """Compare an item with its shortlist. A long item is represented by a few evenly spaced segments."""
     (item, checkpoint), catalogue, chunks = argument, catalogue_of(state), []
     segments = catalogue.by_pose[ItemPose(item, False)]

@@ -14,9 +14,10 @@ from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, wri
 from dask_sbc.cluster.tasks import each, map_items
 from dask_sbc.composition.index import KeyIndex
 from dask_sbc.config import setting
+from dask_sbc.engine.cache import remembered
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.archive.thumbnails import BATCH_FRAMES, PICTURE_FRAMES, SourceSection, resample
-from dask_sbc.flows.reference.worker_cache import cached, remembered
+from dask_sbc.flows.worker_cache import cached
 from dask_sbc.media.source import Source
 from dask_sbc.media.timeline import source_seconds
 from dask_sbc.retrieval.copies.keys import ENTRY_LIMIT, KEY_BYTES, index_keys

@@ -10,8 +10,8 @@ from dask_sbc.errors import counted
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, pairs_file, scratch_folder
 from dask_sbc.flows.archive.thumbnails import source_thumbnails
+from dask_sbc.flows.fit import fitted_reference
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
-from dask_sbc.flows.reference.fit import fitted_reference
 from dask_sbc.media.source import Location
 from dask_sbc.retrieval.copies.search import CopyCriteria
 from dask_sbc.retrieval.copies.spans import Overlap, group_duplicates, one_for_each_pair, overlaps_of

@@ -19,16 +19,16 @@ from dask_sbc.engine.options import FitOptions
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.archive.catalogue import QueryChunk, catalogue_of, state_record
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, scratch_folder
+from dask_sbc.flows.fit import open_or_fit
 from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources, find_inputs
-from dask_sbc.flows.reference.fit import open_or_fit
 from dask_sbc.media.source import Source
 from dask_sbc.media.timeline import source_seconds
 from dask_sbc.retrieval.similarity import ChunkComparisons, Comparison, ItemPose, merge_chunks, similarity
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.extents import cells_to_pixels
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item, Settings
-from dask_sbc.store.reference import Reference, Snapshot
-from dask_sbc.store.state import State
+from dask_sbc.store.reference import FittedReference, Reference
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -139,7 +139,7 @@ def rank_items(
 
 
 def _rank_queries(
-    job: Job, reference: Snapshot, top: int, length: int, finalists: int, skip_self: bool
+    job: Job, reference: FittedReference, top: int, length: int, finalists: int, skip_self: bool
 ) -> Iterator[_RankedQuery]:
     """Compose each chunk quickly with a shortlist of `length` items, and thoroughly with the best `finalists`."""
     state, items, settings = reference.state, reference.contents.items, reference.contents.settings
@@ -154,7 +154,7 @@ def _rank_queries(
             probed = (source._replace(probe=source.probe._replace(is_clip=True)) for source in probed)
         for grid in grids_of(probed, settings, job.fail):
             item, edges = grid.probed.item(settings.fps), window_edges(grid.shape[0], settings.block[0])
-            runs = runs_of_windows(edges, set(), math.prod(grid.shape[1:]), _CHUNK_CELLS)
+            runs = runs_of_windows(edges, math.prod(grid.shape[1:]), _CHUNK_CELLS)
             chunks = [grid.chunk(run[0], run[-1]) for run in runs]
             subtasks = [Subtask(chunk, 1 / len(chunks)) for chunk in chunks]
             yield ItemPlan(item.source, _RankedQuery(item, chunks, []), subtasks, item.frames)
@@ -176,19 +176,21 @@ def _identity(source: Source) -> Hashable:
     return (source.name, source.revision) if source.kind == "memory" else source.url
 
 
-def _describe(chunk: Chunk, state: State) -> QueryChunk | SbcError:
+def _describe(chunk: Chunk, state: ReferenceState) -> QueryChunk | SbcError:
     catalogue = catalogue_of(state)
     cells = attempt(chunk.cells, catalogue.model.encoder)
     return cells if isinstance(cells, SbcError) else catalogue.prepare_query(Segment(0, False, chunk.start, cells))
 
 
-def _shortlist(chunk: Chunk, state: State, length: int, skipped: list[int]) -> tuple[QueryChunk, list[int]] | SbcError:
+def _shortlist(
+    chunk: Chunk, state: ReferenceState, length: int, skipped: list[int]
+) -> tuple[QueryChunk, list[int]] | SbcError:
     query = _describe(chunk, state)
     return query if isinstance(query, SbcError) else (query, catalogue_of(state).shortlist(query, length, skipped))
 
 
 def _compare(
-    shortlisted: tuple[QueryChunk, list[int]] | SbcError, state: State, part: slice, kept: float
+    shortlisted: tuple[QueryChunk, list[int]] | SbcError, state: ReferenceState, part: slice, kept: float
 ) -> ChunkComparisons | SbcError:
     if isinstance(shortlisted, SbcError):
         return shortlisted
@@ -209,7 +211,9 @@ def _bound_subtasks(query: _RankedQuery) -> list[Subtask]:
     return [Subtask(argument, 1 / len(arguments)) for argument in arguments]
 
 
-def _bound(argument: tuple[Chunk, list[ItemPose]], state: State) -> dict[ItemPose, tuple[float, float]] | SbcError:
+def _bound(
+    argument: tuple[Chunk, list[ItemPose]], state: ReferenceState
+) -> dict[ItemPose, tuple[float, float]] | SbcError:
     chunk, poses = argument
     if isinstance(query := _describe(chunk, state), SbcError):
         return query

@@ -24,11 +24,11 @@ from dask_sbc.media.timeline import Timeline, frame_rate
 from dask_sbc.retrieval.copies.keys import source_keys
 from dask_sbc.retrieval.copies.thumbnails import GreyFrames, ThumbnailGrid, UnitBox, as_bytes, to_thumbnails
 from dask_sbc.retrieval.similarity import ItemPose
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import scaled_size
-from dask_sbc.store.reference import Snapshot
-from dask_sbc.store.state import State
+from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.thumbnails import PART_STEPS, VERSION, ThumbnailCache, ThumbnailEntry, load_keys, save_part
 
 logger = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ class ResampledSource:
 class _StoredItem(NamedTuple):
     """A reference item whose file has gone. Its stored cells hold a coarse copy of its brightness."""
 
-    state: State
+    state: ReferenceState
     number: int
     size: tuple[int, int]
 
@@ -164,7 +164,7 @@ def source_thumbnails(job: Job, fps: float, cache: ThumbnailCache) -> list[Thumb
     return [entry._replace(item=msgspec.structs.replace(entry.item, source=source)) for source, entry in found]
 
 
-def reference_thumbnails(job: Job, reference: Snapshot, cache: ThumbnailCache) -> list[ThumbnailEntry]:
+def reference_thumbnails(job: Job, reference: FittedReference, cache: ThumbnailCache) -> list[ThumbnailEntry]:
     """An entry for each video of a reference: from its file, or from its cells if the file has gone or changed."""
     state, items, settings = reference.state, reference.contents.items, reference.contents.settings
     read = source_thumbnails(job.subjob([item.source for item in items], quiet=True), settings.fps, cache)

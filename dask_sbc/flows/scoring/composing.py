@@ -14,13 +14,13 @@ from dask_sbc.engine.composer import runs_of_windows, search_work
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.scoring.graph import COMPOSE, WindowRun, spans_of
 from dask_sbc.flows.scoring.packing import ComposedItem, Packer, ResultSpec, RunResult, store_run
-from dask_sbc.flows.scoring.providers import Ready, ReferenceProvider
+from dask_sbc.flows.scoring.providers import PreparedItem, ReferenceProvider
 from dask_sbc.media.source import Source
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.packs import PackSlot
 from dask_sbc.store.parts import ResultPart, part_name
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
-from dask_sbc.store.state import State
 from dask_sbc.store.writer import Writer
 
 
@@ -57,7 +57,7 @@ def compose_sources(job: Job, writer: Writer[ResultsManifest], provider: Referen
 
 def _plans(
     job: Job, writer: Writer[ResultsManifest], provider: ReferenceProvider
-) -> Iterator[ItemPlan[tuple[ResultSpec, State]]]:
+) -> Iterator[ItemPlan[tuple[ResultSpec, ReferenceState]]]:
     kept_above = provider.threshold if writer.manifest.keep == "events" else None
     for ready in provider.prepare(job.run, job.probe(), job.fail):
         grid, state = ready.grid, ready.recipe.state
@@ -70,11 +70,11 @@ def _plans(
         yield ItemPlan(source, (spec, state), _subtasks(ready, spec), probe.frames)
 
 
-def _subtasks(ready: Ready, spec: ResultSpec) -> Iterator[Subtask]:
+def _subtasks(ready: PreparedItem, spec: ResultSpec) -> Iterator[Subtask]:
     """One for each run of consecutive windows. A task reports each block that it searches, by its number of cells."""
     grid, steps = ready.grid, spec.grid[0]
     edges = window_edges(steps, spec.settings.block[0])
-    for run in runs_of_windows(edges, set(), search_work(spec.grid[1:], spec.settings)):
+    for run in runs_of_windows(edges, search_work(spec.grid[1:], spec.settings)):
         start, stop = run[0], run[-1]
         progress = ProgressReporter(1 / math.prod(spec.grid)) if len(edges) > 2 else None
         chunk, store = grid.chunk_to_score(start, stop), partial(store_run, spec, grid.steps(start, stop))

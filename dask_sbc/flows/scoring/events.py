@@ -9,10 +9,10 @@ from dask_sbc.cluster.runner import Job
 from dask_sbc.cluster.tasks import Work, map_items, submit
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.notify import announce
+from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest, RowStatus
-from dask_sbc.store.state import settings_by_state
 from dask_sbc.store.writer import Writer
 
 _TASK_STEPS = 64

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 from distributed import Client, Future
 
 from dask_sbc.batching import batched_by_weight
-from dask_sbc.blas import one_blas_thread
-from dask_sbc.cluster.jobs import Work, submit
-from dask_sbc.cluster.parts import PartReporter
-from dask_sbc.composition.gather import BlockFindings
+from dask_sbc.cluster.run import ProgressReporter
+from dask_sbc.cluster.tasks import Work, submit
+from dask_sbc.composition.gather import BlockRegions
 from dask_sbc.composition.reference_index import Area, block_areas
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
@@ -29,6 +28,7 @@ from dask_sbc.engine.grid import Chunk
 from dask_sbc.engine.loading import composer_of
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.worker_cache import WorkerStore
+from dask_sbc.process_state import one_blas_thread
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.records import Settings
@@ -63,7 +63,7 @@ class WindowRun(NamedTuple):
     recipe: ComposerSpec
     keep: Callable[[Iterable[ComposedWindow]], Any]
     exclusion: Exclusion | None = None
-    progress: PartReporter | None = None
+    progress: ProgressReporter | None = None
 
 
 class _Target(NamedTuple):
@@ -75,7 +75,7 @@ class _Target(NamedTuple):
     area: Area
     size: tuple[int, int]
     exclusion: Exclusion | None
-    progress: PartReporter | None
+    progress: ProgressReporter | None
 
 
 def spans_of(runs: Iterable[WindowRun]) -> Iterator[list[WindowRun]]:
@@ -121,7 +121,7 @@ class _Found(NamedTuple):
 
     run: int
     start: int
-    findings: BlockFindings | SbcError
+    findings: BlockRegions | SbcError
     scores: ChannelScores | None = None
 
 
@@ -146,7 +146,7 @@ def _gather(
 ) -> list[Any]:
     composer = recipe.composer()
     errors: dict[int, SbcError] = {}
-    runs: list[dict[int, tuple[list[BlockFindings], ChannelScores | None]]] = [{} for _ in keepers]
+    runs: list[dict[int, tuple[list[BlockRegions], ChannelScores | None]]] = [{} for _ in keepers]
     for run, start, findings, scores in (found for tile in tiles for found in tile):
         if isinstance(findings, SbcError):
             errors[run] = findings
@@ -156,6 +156,3 @@ def _gather(
         errors.get(run) or keep(composer.gather(blocks, start, scores) for start, (blocks, scores) in runs[run].items())
         for run, keep in enumerate(keepers)
     ]
-
-
-Recipe = ComposerSpec  # FORWARD

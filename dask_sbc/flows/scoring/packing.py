@@ -11,7 +11,7 @@ import numpy as np
 from distributed import Client, Future
 
 from dask_sbc.cluster.tasks import WorkerCrash, result_of, submit
-from dask_sbc.engine.composer import Composed
+from dask_sbc.engine.composer import ComposedWindow
 from dask_sbc.errors import SbcError
 from dask_sbc.store.extents import tracks_above
 from dask_sbc.store.folder import Folder
@@ -76,7 +76,7 @@ class ResultSpec(NamedTuple):
         return Pack.of_video(key_of([self.key], self.kept_above), files, max_regions)
 
 
-def store_run(spec: ResultSpec, steps: np.ndarray, windows: Iterable[Composed]) -> RunResult:
+def store_run(spec: ResultSpec, steps: np.ndarray, windows: Iterable[ComposedWindow]) -> RunResult:
     """Store the windows that a worker has just composed, whose STEP table is `steps`."""
     part = ResultPart.of(windows, steps)
     result = RunResult.of(part)

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 from distributed import Future
 
-from dask_sbc.cluster.jobs import graph_of, map_items, submit
 from dask_sbc.cluster.run import Run
+from dask_sbc.cluster.tasks import graph_of, map_items, submit
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
 from dask_sbc.detection import fusion
@@ -40,9 +40,9 @@ class StoredShapePrior(NamedTuple):
 
     @classmethod
     def read(cls, folder: Folder) -> "StoredShapePrior":
-        from dask_sbc.store.shape_model import read_prototypes
+        from dask_sbc.store.shape_model import ShapeModel
 
-        weights, means = read_prototypes(folder)
+        weights, means = ShapeModel.read(folder)[1:3]
         if means.ndim not in (3, 4):
             raise SbcError(f"{folder}: its masks have the shape {means.shape[1:]}; a prior needs 2-D or 3-D masks")
         key = key_of(means.shape, hashlib.sha256(weights.tobytes() + means.tobytes()).hexdigest())
@@ -141,6 +141,3 @@ def _fit_own(grid: CellGrid, shard_bytes: int, results: Folder) -> ReferenceStat
         return SbcError(str(error))
     ReferenceState(results, key := contents.new_key()).write(contents)
     return ReferenceState(store.folder, key)
-
-
-Prior = StoredShapePrior  # FORWARD

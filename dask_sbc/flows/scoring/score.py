@@ -13,12 +13,12 @@ from dask_sbc.cluster.runner import AllFailed, run_job
 from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.errors import SbcError, attempt, counted
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
+from dask_sbc.flows.fit import open_or_fit
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, check_names, find_inputs, renamed_items
 from dask_sbc.flows.notify import Webhook, send_events
-from dask_sbc.flows.reference.fit import open_or_fit
 from dask_sbc.flows.scoring.composing import compose_sources, result_key
 from dask_sbc.flows.scoring.events import add_events, set_threshold
-from dask_sbc.flows.scoring.providers import FromItself, FromReference, Prior, ReferenceProvider
+from dask_sbc.flows.scoring.providers import FromItself, FromReference, ReferenceProvider, StoredShapePrior
 from dask_sbc.media.source import Location, Source, content_digest, names_by_path
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.folder import Folder
@@ -158,7 +158,7 @@ def score(  # type: ignore[misc]
     ) -> Results:
         options = FitOptions.of(size, fps, mirror, camera_mask(camera, ignore) if camera else ignore)
         inputs = find_inputs(sources, read_as, folder)
-        prior = None if shape_prior is None else Prior.read(Folder.at(shape_prior))
+        prior = None if shape_prior is None else StoredShapePrior.read(Folder.at(shape_prior))
         fitted = None if reference is None else open_or_fit(reference, read_as, options, folder / "reference")
         with writing(folder, ResultsManifest()) as writer, sharing_a_cluster():
             check_names(inputs.sources, writer.manifest.scored, folder)

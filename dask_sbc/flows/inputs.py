@@ -13,8 +13,7 @@ import zarr
 
 from dask_sbc.cluster.runner import DEFERRED, has_changed
 from dask_sbc.config import setting
-from dask_sbc.engine.arrays import hints_of
-from dask_sbc.engine.sources import Fail
+from dask_sbc.engine.sources import hints_of
 from dask_sbc.errors import SbcError
 from dask_sbc.media.arrays import array_paths, checked_extent, find_axes, path_of
 from dask_sbc.media.listing import (
@@ -274,10 +273,6 @@ class HasItem(Protocol):
 
     @property
     def item(self) -> Item: ...
-
-
-def noting_in(causes: dict[str, str]) -> Fail:  # SHIM: use Job.fail and Job.failed
-    return lambda source, error: causes.update({source.name: str(error)})
 
 
 def check_names(sources: Iterable[Source], known: Mapping[str, HasItem], output: Folder) -> None:

@@ -1,1 +1,0 @@
-from dask_sbc.cluster.run import ProgressReporter as PartReporter  # noqa  # FORWARD

@@ -1,1 +1,0 @@
-from dask_sbc.cluster.metrics import remove_records  # noqa  # FORWARD

@@ -1,1 +1,0 @@
-from dask_sbc.cluster.tasks import VersionedTask as Task  # noqa  # FORWARD

@@ -1,1 +1,0 @@
-from dask_sbc.composition.index import squared_distance  # noqa  # FORWARD

@@ -1,1 +1,0 @@
-from dask_sbc.composition.still import describe_windows  # noqa  # FORWARD

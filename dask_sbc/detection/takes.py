@@ -1,1 +1,0 @@
-from dask_sbc.detection.observation import take_around  # noqa  # FORWARD

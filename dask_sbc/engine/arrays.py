@@ -1,1 +1,0 @@
-from dask_sbc.engine.sources import hints_of  # noqa  # FORWARD

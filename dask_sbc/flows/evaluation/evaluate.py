@@ -1,1 +1,0 @@
-from dask_sbc.flows.evaluate import evaluate  # noqa  # FORWARD

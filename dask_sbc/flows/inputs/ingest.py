@@ -1,1 +1,0 @@
-from dask_sbc.flows.ingest import ingest  # noqa  # FORWARD

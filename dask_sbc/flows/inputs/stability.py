@@ -1,1 +1,0 @@
-from dask_sbc.cluster.runner import changed_while_read  # noqa  # FORWARD

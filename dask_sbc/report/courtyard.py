@@ -1,1 +1,0 @@
-from dask_sbc.media.courtyard import frames  # noqa  # FORWARD

@@ -1,1 +1,0 @@
-from dask_sbc.flows.export import export  # noqa  # FORWARD

@@ -1,1 +1,0 @@
-from dask_sbc.flows.frames import _probed  # noqa  # FORWARD

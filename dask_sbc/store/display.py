@@ -1,1 +1,0 @@
-from dask_sbc.store.formatting import items_table  # noqa  # FORWARD

@@ -1,1 +1,0 @@
-from dask_sbc.store.contents import PlacedSegment as Placed  # noqa  # FORWARD
