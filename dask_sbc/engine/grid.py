@@ -215,6 +215,14 @@ def grids_of(probed: Iterable[ProbedSource], settings: Settings, fail: Fail) -> 
                 *(one.source.name, one.probe.side, settings.side),
             )
         try:
-            yield CellGrid(one, settings)
+            grid = CellGrid(one, settings)
         except SbcError as error:
             fail(one.source, error)
+            continue
+        if settings.is_observed and 2 * len(grid.timeline.pauses) >= one.probe.frames:
+            logger.warning(
+                "%s: its frames lie too far apart to see anything move or stay at the reference's %g frames/s; "
+                "fit a reference to footage of its own rate",
+                *(one.source.name, settings.fps),
+            )
+        yield grid

@@ -15,7 +15,9 @@ from scipy.ndimage import maximum_filter1d, median_filter, uniform_filter1d
 
 _ROUNDING = 4e-3  # containers round timestamps to milliseconds
 _SHORTEST_PAUSE, _PAUSE_PERIODS = 0.5, 4
-_LONGEST_FRAME, _LONG_PAUSE = 5.0, 1.5
+_LONG_PAUSE = 1.5
+_LONGEST_PERIOD = 1.1
+"""A frame a second is still footage. A frame that is held for much longer would look like a frozen camera."""
 
 
 class Pause(NamedTuple):
@@ -28,7 +30,8 @@ class Pause(NamedTuple):
 def find_pauses(times: np.ndarray, fps: float) -> tuple[Pause, ...]:
     """Find the gaps in frame `times` that are far longer than the frame periods around them.
 
-    However slow a source is, a frame lasts at most a few seconds, or one frame at the working rate `fps`.
+    Frames too far apart to track anything are pauses too, unless the working rate `fps` is about as slow. So the
+    working frames, and with them the cost, follow the source's frames and not its clock.
 
     >>> find_pauses(np.array([0, 0.5, 1, 61, 61.5, 62]), 25)
     (Pause(at=1.5, seconds=59.5),)
@@ -36,8 +39,9 @@ def find_pauses(times: np.ndarray, fps: float) -> tuple[Pause, ...]:
     steps = np.diff(times)
     if steps.max() <= _SHORTEST_PAUSE:
         return ()
-    periods = np.minimum(median_filter(steps, 9, mode="reflect"), max(_LONGEST_FRAME, 1 / fps))
-    before = np.flatnonzero(steps > np.maximum(_SHORTEST_PAUSE, _PAUSE_PERIODS * periods))
+    usual, longest = median_filter(steps, 9, mode="reflect"), max(_LONGEST_PERIOD, _PAUSE_PERIODS / fps)
+    before = np.flatnonzero(steps > np.clip(_PAUSE_PERIODS * usual, _SHORTEST_PAUSE, longest))
+    periods = np.minimum(usual, max(_SHORTEST_PAUSE, 1 / fps))
     lengths = (steps - periods)[before]
     return tuple(map(Pause, (times[before + 1] - np.cumsum(lengths)).round(9).tolist(), lengths.round(9).tolist()))
 

@@ -105,8 +105,9 @@ def test_a_rate_that_truly_varies_is_left_alone(steps):
     assert find_pauses(times, FPS) == ()
 
 
-def test_snapshots_that_lie_hours_apart_cost_seconds_each():
-    assert len(shown(np.arange(10) * 3600.0)) == 10 * 5 * FPS
+@pytest.mark.parametrize("apart", [1.2, 3, 19, 3600])
+def test_snapshots_cost_half_a_second_each_however_far_apart(apart):
+    assert len(shown(np.arange(10) * apart)) == 10 * FPS / 2
 
 
 def test_a_slow_source_is_not_faded_across_a_pause(tmp_path):
@@ -151,6 +152,15 @@ def world(tmp_path_factory, session_client):
             for name, pauses in (("steady", []), ("paused", [100]))
         ]
         return folder, references, sbc.score(folder / "new", references[1], folder / "results")
+
+
+@pytest.mark.parametrize("apart", [1, 1.5, 3, 19])
+def test_a_slow_clip_is_no_frozen_camera_and_its_user_is_told_what_cannot_be_seen(
+    apart, world, client, tmp_path, caplog
+):
+    slow = sbc.score({"slow": synthetic.walking(1, 8)}, world[1][0], tmp_path, source_fps=1 / apart)["slow"]
+    assert "camera" not in set(slow.events.kind) and len(slow.irregularity) <= 8 * FPS / 2
+    assert ("too far apart" in caplog.text) == (apart > 1)
 
 
 def test_a_pause_is_not_held_out(world):
