@@ -231,8 +231,9 @@ def test_progress_moves_within_an_item_and_queries_count_as_they_finish(client, 
         close(run, reporter)
 
     monkeypatch.setattr(run_module, "_PUBLISH_SECONDS", 0.05)
-    monkeypatch.setattr(Run, "untrack", closing)
-    sbc.score({"b": clips["b"]}, reference, tmp_path / "results")
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "untrack", closing)
+        sbc.score({"b": clips["b"]}, reference, tmp_path / "results")
     assert seen == [(0, pytest.approx(1))]
 
     def advancing(run, *arguments):
