@@ -13,9 +13,18 @@ from dask_sbc.errors import SbcError
 from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import arrays, images, videos
 from dask_sbc.media.arrays import UNUSED, checked_extent, find_axes
-from dask_sbc.media.listing import revision_of
 from dask_sbc.media.pixels import to_rgb
-from dask_sbc.media.source import Hints, Probe, Source, array_digest, content_digest, digest_of, numbered_marks
+from dask_sbc.media.source import (
+    Hints,
+    Probe,
+    Source,
+    array_digest,
+    digest_of,
+    holds_content,
+    numbered_marks,
+    revision_of,
+    source_digests,
+)
 from dask_sbc.media.timeline import Pause, Timeline, find_pauses
 from dask_sbc.store.corpus import probe_volume, read_volume
 from dask_sbc.store.folder import Folder
@@ -28,7 +37,7 @@ Fail = Callable[[Source, SbcError], None]
 
 
 class ProbedSource(NamedTuple):
-    """A source whose size and frames are known. `digest` recognises its content at another URL.
+    """A source whose size and frames are known. `digest` and `sampled` are those of its `Item`.
 
     One that lies in memory has its frames (y, x[, c]) in `pixels`. Of a stream only the frames from number `first`
     on are held, and `probe` lists those. `pauses` are found in its times, unless they are given.
@@ -40,6 +49,11 @@ class ProbedSource(NamedTuple):
     pixels: Sequence[np.ndarray] | np.ndarray | None = None
     first: int = 0
     pauses: tuple[Pause, ...] | None = None
+    sampled: str = ""
+
+    @property
+    def digests(self) -> tuple[str, str]:
+        return self.digest, self.sampled
 
     def times(self, fps: float) -> np.ndarray:
         """The frames' times, at `fps` if the source has no clock."""
@@ -50,8 +64,8 @@ class ProbedSource(NamedTuple):
         return Timeline(times, fps, self.first, find_pauses(times, fps) if self.pauses is None else self.pauses)
 
     def item(self, fps: float) -> Item:
-        probe, seconds = self.probe, float(self.times(fps)[-1])
-        return Item(self.source, self.digest, probe.size, probe.frames, seconds, self.timeline(fps).pauses, probe.loss)
+        probe, seconds, pauses = self.probe, float(self.times(fps)[-1]), self.timeline(fps).pauses
+        return Item(self.source, self.digest, probe.size, probe.frames, seconds, pauses, probe.loss, self.sampled)
 
 
 class FrameSelection(NamedTuple):
@@ -93,10 +107,21 @@ class FrameSelection(NamedTuple):
 
 
 def probe(source: Source) -> ProbedSource:
+    """Read a source's metadata, and hash its content."""
+    found, (digest, sampled) = _read_metadata(source), source_digests(source)
+    return ProbedSource(source, found, digest, sampled=sampled)
+
+
+def probe_item(item: Item) -> ProbedSource:
+    """Open the source of a stored item, without hashing it again."""
+    return ProbedSource(item.source, _read_metadata(item.source), item.digest, pauses=item.pauses, sampled=item.sampled)
+
+
+def _read_metadata(source: Source) -> Probe:
     found = probe_volume(Folder(source.url)) if source.kind == "volume" else _MODULES[source.kind].probe(source)
     if found.times is None and found.is_clip and source.hints.fps:
         found = found._replace(times=np.arange(found.frames + 1) / source.hints.fps)
-    return ProbedSource(source, found, content_digest(source))
+    return found
 
 
 def check_unchanged(item: Item) -> None:
@@ -110,7 +135,7 @@ def check_unchanged(item: Item) -> None:
         revision = digest_of(f"{posixpath.basename(url)} {revision_of(url)}" for url in source.parts)
     else:
         revision = revision_of(source.url)
-    if revision != source.revision and content_digest(replace(source, revision=revision)) != item.digest:
+    if not holds_content(replace(source, revision=revision), item.content):
         raise SbcError(f"{source.url}: has changed since it was composed")
 
 

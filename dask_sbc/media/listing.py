@@ -14,7 +14,16 @@ from typing import Any, NamedTuple, TypeVar
 
 from dask_sbc.errors import SbcError, blaming, counted
 from dask_sbc.media.images import is_image
-from dask_sbc.media.source import Hints, Source, digest_of, filesystem, is_local, is_named_by_path
+from dask_sbc.media.source import (
+    Hints,
+    Source,
+    digest_of,
+    filesystem,
+    info_revision,
+    is_local,
+    is_named_by_path,
+    revision_of,  # noqa  # FORWARD
+)
 
 ASSETS_MARKER = "dask-sbc-assets.json"
 """The file that marks a folder as a report's assets."""
@@ -251,22 +260,4 @@ def _entry(fs: Any, info: dict[str, Any], base: str, local: bool) -> FileEntry:
         raise SbcError(f"{url}: is not below the root {base}")
     modified = info.get("mtime") if info["type"] != "directory" else None  # an object appears whole or not at all
     is_zarr = info["type"] == "directory"
-    return FileEntry(posixpath.relpath(path, base), url, "" if is_zarr else _revision(info), is_zarr, modified)
-
-
-def _revision(info: dict[str, Any]) -> str:
-    if info.get("islink") and os.path.exists(info["name"]):  # fsspec gives the link's own time
-        target = os.stat(info["name"])
-        return f"{target.st_size} {target.st_mtime}"
-    return f"{info.get('size')} {info.get('ETag') or info.get('mtime') or info.get('LastModified')}"
-
-
-def revision_of(url: str) -> str:
-    """A string that changes when a file, or any file of a zarr store, does: from sizes and times or ETags."""
-    fs, path = filesystem(url)
-    with blaming(url, "be read", OSError):
-        info = fs.info(path)
-        if info["type"] != "directory":
-            return _revision(info)
-        files = sorted(fs.find(path, detail=True).items())
-    return digest_of(f"{name.removeprefix(path)} {_revision(info)}" for name, info in files)
+    return FileEntry(posixpath.relpath(path, base), url, "" if is_zarr else info_revision(info), is_zarr, modified)

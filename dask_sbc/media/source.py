@@ -3,8 +3,9 @@
 import hashlib
 import math
 import os
+import posixpath
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +13,7 @@ import fsspec
 import numpy as np
 from fsspec.core import split_protocol
 
-from dask_sbc.errors import SbcError, blaming
+from dask_sbc.errors import SbcError, attempt, blaming
 
 Location = str | os.PathLike[str]
 MAX_PIXELS = 150_000_000
@@ -153,29 +154,98 @@ def digest_of(lines: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(lines).encode(errors="surrogateescape")).hexdigest()[:24]
 
 
-def content_digest(source: Source) -> str:
-    """Hash a source's content, to recognise it after a move and to tell apart files of equal size and time.
+def info_revision(info: dict[str, Any]) -> str:
+    """The revision of a file, from its entry in fsspec's `ls(detail=True)`."""
+    if info.get("islink") and os.path.exists(info["name"]):  # fsspec gives the link's own time
+        target = os.stat(info["name"])
+        return f"{target.st_size} {target.st_mtime}"
+    return f"{info.get('size')} {info.get('ETag') or info.get('mtime') or info.get('LastModified')}"
 
-    An image or .npy file is read whole, and a video in samples. For a folder, its revision and samples of three of its
-    files are hashed.
-    """
-    if source.kind in ("memory", "volume"):  # these are named by their content
+
+def revision_of(url: str) -> str:
+    """A string that changes when a file, or any file of a zarr store, does: from sizes and times or ETags."""
+    fs, path = filesystem(url)
+    with blaming(url, "be read", OSError):
+        info = fs.info(path)
+        if info["type"] != "directory":
+            return info_revision(info)
+        files = sorted(fs.find(path, detail=True).items())
+    return digest_of(f"{name.removeprefix(path)} {info_revision(info)}" for name, info in files)
+
+
+class StoredContent(NamedTuple):
+    """What a store recorded of a source: where it lay, and its revision and digest at that time."""
+
+    url: str
+    revision: str
+    digest: str | None
+
+
+def content_digest(source: Source) -> str:
+    """Hash all bytes of a source. Equal digests prove equal content, whatever the sources' names and dates."""
+    if source.kind in ("memory", "volume"):  # their revision is a hash of their content
         return source.revision
-    fs, path = filesystem(source.url)
+    with blaming(source.url, "be read", OSError):
+        if source.parts:
+            return digest_of(map(_file_digest, source.parts))
+        if files := _files_below(source):
+            return digest_of(f"{url.removeprefix(source.url)} {_file_digest(url)}" for url in files)
+        return _file_digest(source.url)
+
+
+def sampled_digest(source: Source) -> str:
+    """The digest that older stores hold of a video or folder, or "" if they hold its `content_digest`.
+
+    It covers only three samples, so it serves to find candidates for `holds_content`, and proves nothing.
+    """
     with blaming(source.url, "be read", OSError):
         if source.kind == "video":
-            return _sampled_digest(source.url)
-        if fs.isfile(path):
-            with fs.open(path, "rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()[:24]
-        files = source.parts or [source.url + name.removeprefix(path) for name in sorted(fs.find(path))]
-        if not files:
-            raise SbcError(f"{source.url}: cannot be read: no such file")
-        return digest_of([source.revision, *(_sampled_digest(files[len(files) * share // 4]) for share in (0, 2, 3))])
+            return _file_samples_digest(source.url)
+        if files := source.parts or _files_below(source):
+            samples = [_file_samples_digest(files[len(files) * share // 4]) for share in (0, 2, 3)]
+            return digest_of([source.revision, *samples])
+    return ""
 
 
-def _sampled_digest(url: str) -> str:
-    """A hash of a file's size, start, middle and end. In compressed video, any edit changes these."""
+def source_digests(source: Source) -> tuple[str, str]:
+    """The `content_digest` and the `sampled_digest`: the keys under which a store may list this content."""
+    return content_digest(source), sampled_digest(source)
+
+
+def holds_content(source: Source, stored: StoredContent, digests: tuple[str, str] | None = None) -> bool:
+    """Whether a source holds the stored content, even if it was moved, copied or touched.
+
+    Nothing is read if URL and revision are unchanged. Pass the source's `digests` if they are known.
+    """
+    if (source.url, source.revision) == (stored.url, stored.revision):
+        return True
+    whole, sampled = digests or source_digests(source)
+    if not sampled or stored.digest != sampled:
+        return stored.digest == whole
+    if source.kind != "video":  # a folder's sampled digest covers the name, size and time of every file
+        return True
+    # Samples can agree between different videos, so compare with the original while it exists. Once it has gone,
+    # the file must also have kept its name, or its size and time.
+    if attempt(revision_of, stored.url) == stored.revision:
+        return content_digest(replace(source, url=stored.url)) == whole
+    return source.revision == stored.revision or posixpath.basename(source.url) == posixpath.basename(stored.url)
+
+
+def _files_below(source: Source) -> list[str]:
+    """The URLs of the files of a zarr store. Any other source has none."""
+    fs, path = filesystem(source.url)
+    is_store = source.kind == "array" and not fs.isfile(path)
+    return [source.url + name.removeprefix(path) for name in sorted(fs.find(path))] if is_store else []
+
+
+def _file_digest(url: str) -> str:
+    fs, path = filesystem(url)
+    with fs.open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+
+
+def _file_samples_digest(url: str) -> str:
+    """A hash of a file's size, start, middle and end."""
     fs, path = filesystem(url)
     size = fs.size(path)
     starts = range(0, size, _SAMPLE_BYTES) if size <= 3 * _SAMPLE_BYTES else (0, size // 2, size - _SAMPLE_BYTES)

@@ -10,7 +10,7 @@ from dask_sbc.composition.features.descriptor import Descriptor
 from dask_sbc.composition.features.network import NetworkDescriptor
 from dask_sbc.detection.channels import ChannelType, channel_types
 from dask_sbc.detection.faults import FAULTS
-from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source
+from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source, StoredContent
 from dask_sbc.media.timeline import Pause
 
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
@@ -114,8 +114,9 @@ class Settings(msgspec.Struct, frozen=True):
 
 
 class Item(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A source as it was found. `digest` recognises its content at another URL.
+    """A source as it was found. `digest` is a hash of its content.
 
+    An item from an older store may have a `sampled_digest` as its `digest`. Newer items hold that in `sampled`.
     It lasts `seconds` with its `pauses`, which its time steps leave out. `loss` says what damage has cost.
     """
 
@@ -126,10 +127,20 @@ class Item(msgspec.Struct, frozen=True, omit_defaults=True):
     seconds: Measure
     pauses: tuple[Pause, ...] = ()
     loss: str = ""
+    sampled: str = ""
 
     @property
     def name(self) -> str:
         return self.source.name
+
+    @property
+    def digests(self) -> tuple[str, str]:
+        """The keys under which a store may list this content."""
+        return self.digest, self.sampled
+
+    @property
+    def content(self) -> StoredContent:
+        return StoredContent(self.source.url, self.source.revision, self.digest)
 
     @property
     def footage_seconds(self) -> float:
