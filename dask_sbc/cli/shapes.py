@@ -92,7 +92,7 @@ def fit(masks: str, output: str, overwrite: bool, **settings: Any) -> None:
     """Fit a weighted Bernoulli mixture by EM, and draw it."""
     from dask_sbc.flows.mixture.models import PICTURE, fit_shapes
     from dask_sbc.media.source import absolute_url
-    from dask_sbc.store.shape_model import MixtureOptions
+    from dask_sbc.store.shapes import MixtureOptions
 
     fitted = fit_shapes(masks, output, MixtureOptions(**settings), overwrite=overwrite)
     click.echo(

@@ -1,39 +1,100 @@
-"""Finding figures in one frame: as plain blobs to learn from, and by placing the learned prototypes."""
+"""Detecting figures by placing prototypes on the foreground so that its code is shortest (after Ge and Collins).
 
-from collections.abc import Iterator
+The code gives each figure's position, size and component, and then each pixel. A pixel is foreground with the
+highest probability that any figure gives it, so overlapping figures gain only once. The search is greedy: it adds,
+moves, merges and removes figures, and in the end every figure saves more bits than it costs.
+
+A figure is a row of four integers: the row below its feet, its column, the index of its size, and its component. In
+the kernels, `saved` (y, x) holds the bits that the figures painted so far save at each pixel.
+"""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
-from dask_sbc.imaging.background import ON, STRONG, Background, interior_blobs, is_shifted
-from dask_sbc.jit import kernel
-from dask_sbc.shapes.figures import MIN_HEIGHT, normalise_blob
-from dask_sbc.shapes.placing import BIT, TemplateBank, place
+from dask_sbc.counting.figures import BODY, FigureModel
+from dask_sbc.imaging.background import OFF, ON, UNSURE, Background, is_shifted
+from dask_sbc.jit import inner, kernel
 
 DETECTION = np.dtype(
     [("frame", "i8"), ("component", "i2"), ("place", "f4", 2), ("height", "f4"), ("bits", "f4"), ("colours", "f4", 6)]
 )
 """`place` is the middle of the feet (x, y) in working pixels, and `bits` what the figure saves beyond its cost."""
-_CLOSING = 5, 3  # or a belt of the ground's colour would cut a figure in two
-_MIN_AREA, _MIN_FILL, _MIN_STRONG = 40, 0.3, 0.25
 _SUSPECT_SHARE, _MAX_SHARE = 0.08, 0.7  # of the frame that is foreground
 _BANDS = np.array([(0.85, 0.5), (0.5, 0.15)])  # coat and trousers, in heights above the feet
 _HALF_WIDTH = 0.1
+_PIXEL_BIT, _UNIT_WEIGHT = 64, 4096
+BIT = _PIXEL_BIT * _UNIT_WEIGHT
+"""One bit in fixed point, so that sums are exact. It is the product of the units of a pixel's bits and its weight."""
+_EMPTY_PROBABILITY, _MAX_PROBABILITY = 0.02, 0.95  # that a pixel is foreground: outside all figures, and within one
+_SIZE_STEP, _SIZES_AROUND, _SIZE_SIGMA = 1.05, 6, 0.07
+_INDEPENDENT_PIXELS = 18.0  # of a figure
+_POSITIONS_PER_HEIGHT = 8
+_MAX_FIGURES = 1024
+_NEUTRAL = 2**14  # `saved` at an UNSURE pixel, so high that no figure gains or loses there
+_IMPOSSIBLE = -(2**60)
+_ROUNDS = 3
+_MOVES = np.array([(0, 1, 0), (0, -1, 0), (1, 0, 0), (-1, 0, 0), (0, 0, 1), (0, 0, -1), (1, 0, 1), (-1, 0, -1)])
+"""Steps down, across and in size. The last two keep the head in place, and the two before them the feet."""
+_MIN_COVER = 0.08  # of a template's rectangle
 
 
-def solid_blobs(frame: np.ndarray, background: Background) -> Iterator[tuple[tuple[float, ...], np.ndarray]]:
-    """The blobs that may each be one whole figure. Leaves and ripples give ragged and faint ones, which are left out.
+class TemplateBank(NamedTuple):
+    """K prototypes rendered at S sizes, with the bits that placing one costs and saves, in fixed point.
 
-    Each comes as its measures for `fit_perspective`, and its mask from `normalise_blob`.
+    Attributes
+    ----------
+    on, off : ndarray of int16
+        All templates end to end: the bits that each saves at a foreground pixel, and at a background pixel.
+    starts : (S, K) ndarray
+        The offset of each template in `on` and `off`.
+    layout : (S, 4) ndarray
+        The figure's height, and the template's rows, columns, and rows above the feet.
+    usual_sizes : (feet,) ndarray
+        The expected size for each row of the feet, which may lie below the frame.
+    costs : (feet, S) and component_costs : (K,) ndarray
+        The code lengths of a position and size, negative for a size that is not allowed there; and of a component.
+    row_weights : (y,) ndarray
+        The weight of a pixel. Neighbours are correlated, so a figure of any size counts as the same few pixels.
     """
-    classes = background.classify(frame)
-    is_on = classes >= ON
-    majority = ndimage.uniform_filter(is_on * np.uint8(90), 3) > 45
-    for (rows, columns), blob in interior_blobs(ndimage.grey_closing(majority, _CLOSING), margin=2):
-        mask = blob & is_on[rows, columns]
-        area, strong = int(mask.sum()), (classes[rows, columns][mask] == STRONG).sum()
-        if len(mask) >= MIN_HEIGHT and area >= max(_MIN_AREA, _MIN_FILL * mask.size) and strong >= _MIN_STRONG * area:
-            yield (rows.stop, (columns.start + columns.stop) / 2, len(mask), area), normalise_blob(mask)
+
+    on: np.ndarray
+    off: np.ndarray
+    starts: np.ndarray
+    layout: np.ndarray
+    usual_sizes: np.ndarray
+    costs: np.ndarray
+    component_costs: np.ndarray
+    row_weights: np.ndarray
+
+    @classmethod
+    def of(cls, model: FigureModel) -> "TemplateBank":
+        (rows, columns), height_at = model.size, model.perspective.height
+        expected = np.minimum(height_at(np.arange(rows + int(height_at(np.array(rows)) / 2))), 1.5 * rows)
+        sizes = np.log(expected / expected.min()) / math.log(_SIZE_STEP) + _SIZES_AROUND
+        heights = expected.min() * _SIZE_STEP ** (np.arange(round(sizes.max()) + _SIZES_AROUND + 1) - _SIZES_AROUND)
+
+        rendered = [model.render(component, height) for height in heights for component in range(len(model.means))]
+        starts = np.cumsum([0, *(one.size for one in rendered[:-1])]).reshape(len(heights), -1)
+        shapes = np.array([one.shape for one in rendered[:: len(model.means)]])
+        layout = np.c_[heights, shapes, (shapes[:, 0] + heights) / 2]
+        pixels = np.concatenate(rendered, axis=None).clip(_EMPTY_PROBABILITY, _MAX_PROBABILITY)
+        ratios = pixels / _EMPTY_PROBABILITY, (1 - pixels) / (1 - _EMPTY_PROBABILITY)
+        on, off = (np.rint(_PIXEL_BIT * np.log2(ratio)).astype(np.int16) for ratio in ratios)
+
+        deviations = np.arange(len(heights)) - sizes[:, None]
+        likelihoods = np.exp(-0.5 * (deviations * math.log(_SIZE_STEP) / _SIZE_SIGMA) ** 2) + 1e-30
+        positions = (columns * (_POSITIONS_PER_HEIGHT / expected) ** 2).sum()
+        costs = np.log2(positions * likelihoods.sum(axis=1)[:, None] / likelihoods)
+        costs[np.abs(deviations) > _SIZES_AROUND] = -1
+
+        middles = np.maximum.accumulate(np.arange(len(expected)) - expected / 2)
+        scales = np.interp(np.arange(rows), middles, expected) / BODY
+        areas = model.weights @ model.means.sum(axis=(1, 2)) * scales**2
+        row_weights = np.maximum(_UNIT_WEIGHT * _INDEPENDENT_PIXELS / areas, 1)
+        tables = layout, sizes, BIT * costs, -BIT * np.log2(model.weights), row_weights
+        return cls(on, off, starts, *(np.rint(table).astype(np.int64, order="C") for table in tables))
 
 
 def detect(frame: np.ndarray, background: Background, bank: TemplateBank) -> np.ndarray | None:
@@ -48,6 +109,220 @@ def detect(frame: np.ndarray, background: Background, bank: TemplateBank) -> np.
     found["height"] = heights
     found["colours"] = _mean_colours(np.ascontiguousarray(frame), classes, figures, heights).reshape(-1, 6)
     return found
+
+
+def place(mask: np.ndarray, bank: TemplateBank) -> tuple[np.ndarray, np.ndarray]:
+    """The figures (n, 4) in a mask from `Background.classify`, and what each saves beyond its cost, in 1 / BIT bits."""
+    figures, gains = np.zeros((_MAX_FIGURES, 4), np.int64), np.zeros(_MAX_FIGURES, np.int64)
+    count = _search(mask, bank, figures, gains)
+    return figures[:count].copy(), gains[:count].copy()
+
+
+@kernel
+def _search(mask: np.ndarray, bank: TemplateBank, figures: np.ndarray, gains: np.ndarray) -> int:
+    saved = np.where(mask == UNSURE, np.int16(_NEUTRAL), np.int16(0))
+    count = 0
+    for _ in range(_ROUNDS):
+        before = count
+        count = _add_figures(mask, saved, bank, figures, count)
+        if count == before:
+            break
+        for _ in range(2):
+            for number in range(count):
+                _unpaint(mask, saved, bank, figures, count, number)
+                _hill_climb(mask, saved, bank, figures[number])
+                _paint(mask, saved, bank, figures[number])
+        count = _merge(mask, saved, bank, figures, count)
+        count = _prune(mask, saved, bank, figures, count, gains)
+    return count
+
+
+@kernel
+def _add_figures(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figures: np.ndarray, count: int) -> int:
+    """Add figures, the most promising first. Saving half the cost is enough, since others may yet move."""
+    candidates = _candidates(mask, saved, bank)
+    estimates = np.array([_gain(mask, saved, bank, trial) for trial in candidates])
+    while len(candidates) and count < len(figures):
+        best = estimates.argmax()
+        slack = _cost(bank, candidates[best]) // 2
+        if estimates[best] <= -1.5 * slack:
+            break
+        now = _gain(mask, saved, bank, candidates[best])
+        if now < estimates[best]:  # a figure added since has taken some of its pixels
+            estimates[best] = now
+            continue
+        estimates[best], figures[count] = _IMPOSSIBLE, candidates[best]
+        if _hill_climb(mask, saved, bank, figures[count]) > -slack:
+            _paint(mask, saved, bank, figures[count])
+            count += 1
+    return count
+
+
+@kernel
+def _candidates(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank) -> np.ndarray:
+    """Figures of the usual size and shape, on a grid of positions, wherever some foreground is still unexplained."""
+    rows, columns = mask.shape
+    sums = np.zeros((rows + 1, columns + 1), np.int32)
+    for y in range(rows):
+        along = 0
+        for x in range(columns):
+            along += (mask[y, x] >= ON) & (saved[y, x] < 200)
+            sums[y + 1, x + 1] = sums[y, x + 1] + along
+    positions = []
+    trial, foot = np.zeros(4, np.int64), 1
+    while foot < len(bank.usual_sizes):
+        height, tall, wide, _ = bank.layout[bank.usual_sizes[foot]]
+        for x in range(0, columns, max(1, wide // 5)):
+            trial[0], trial[1], trial[2] = foot, x, bank.usual_sizes[foot]
+            top, bottom, left, right = _bounds(mask, bank, trial)
+            if sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left] > _MIN_COVER * tall * wide:
+                positions.append((foot, x))
+        foot += max(1, height // 5)
+    candidates = np.zeros((len(positions), 4), np.int64)
+    for number, (foot, x) in enumerate(positions):
+        candidates[number, 0], candidates[number, 1], candidates[number, 2] = foot, x, bank.usual_sizes[foot]
+    return candidates
+
+
+@kernel
+def _hill_climb(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figure: np.ndarray) -> int:
+    """Optimise an unpainted figure by local moves of shrinking length, and return its gain."""
+    best, trial, height = _gain(mask, saved, bank, figure), figure.copy(), bank.layout[figure[2], 0]
+    step, least = max(1, height // 12), max(1, height // 40)
+    while step >= least:
+        before = best
+        for move in range(len(_MOVES) + len(bank.component_costs)):
+            trial[:] = figure
+            if move < len(_MOVES):
+                trial[0] += _MOVES[move, 0] * step
+                trial[1] += _MOVES[move, 1] * step
+                trial[2] += _MOVES[move, 2]
+            else:
+                trial[3] = move - len(_MOVES)
+            gain = _gain(mask, saved, bank, trial)
+            if gain > best:
+                best = gain
+                figure[:] = trial
+        if best == before:
+            step //= 2
+    return best
+
+
+@kernel
+def _merge(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figures: np.ndarray, count: int) -> int:
+    """Replace two overlapping figures by one wherever that shortens the description, and return the new count."""
+    first = 0
+    while first < count:
+        for second in range(count - 1, first, -1):
+            one, other = figures[first].copy(), figures[second].copy()
+            height, _, wide, _ = bank.layout[one[2]]
+            if 2 * abs(one[1] - other[1]) > wide or abs(one[0] - other[0]) > 0.8 * height:
+                continue
+            figures[second], figures[count - 1] = figures[count - 1], other
+            _unpaint(mask, saved, bank, figures, count, count - 1)
+            both = _gain(mask, saved, bank, other)
+            _unpaint(mask, saved, bank, figures, count - 1, first)
+            both += _gain(mask, saved, bank, one)
+            figures[first, :3] = (one[:3] + other[:3]) // 2
+            if _hill_climb(mask, saved, bank, figures[first]) > both:
+                count -= 1
+            else:
+                figures[first] = one
+                _paint(mask, saved, bank, other)
+            _paint(mask, saved, bank, figures[first])
+        first += 1
+    return count
+
+
+@kernel
+def _prune(
+    mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figures: np.ndarray, count: int, gains: np.ndarray
+) -> int:
+    """Remove the figure of least gain until all gains are positive. Fill `gains`, and return the new count."""
+    while count:
+        for number in range(count):
+            _unpaint(mask, saved, bank, figures, count, number)
+            gains[number] = _gain(mask, saved, bank, figures[number])
+            _paint(mask, saved, bank, figures[number])
+        worst = gains[:count].argmin()
+        if gains[worst] > 0:
+            break
+        _unpaint(mask, saved, bank, figures, count, int(worst))
+        count -= 1
+        figures[worst] = figures[count]
+    return count
+
+
+@kernel
+def _unpaint(
+    mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figures: np.ndarray, count: int, number: int
+) -> None:
+    """Remove one figure from `saved`, by repainting the others within its bounds."""
+    top, bottom, left, right = _bounds(mask, bank, figures[number])
+    for y in range(top, bottom):
+        for x in range(left, right):
+            saved[y, x] = _NEUTRAL if mask[y, x] == UNSURE else 0
+    for other in range(count):
+        box = _bounds(mask, bank, figures[other])
+        if other != number and box[0] < bottom and top < box[1] and box[2] < right and left < box[3]:
+            _paint(mask, saved, bank, figures[other])
+
+
+@kernel
+def _paint(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figure: np.ndarray) -> None:
+    top, bottom, left, right = _bounds(mask, bank, figure)
+    for y in range(top, bottom):
+        start = _offset(bank, figure, y, left)
+        on, off, seen, row = bank.on[start:], bank.off[start:], mask[y, left:right], saved[y, left:right]
+        for x in range(len(row)):
+            row[x] = min(row[x], off[x]) if seen[x] == OFF else max(row[x], on[x])
+
+
+@kernel
+def _gain(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figure: np.ndarray) -> int:
+    """The bits by which adding this figure to the painted ones shortens the description."""
+    is_valid = 0 <= figure[0] < len(bank.usual_sizes) and 0 <= figure[2] < len(bank.layout)
+    if not is_valid or bank.costs[figure[0], figure[2]] < 0:
+        return _IMPOSSIBLE
+    top, bottom, left, right = _bounds(mask, bank, figure)
+    total = -_cost(bank, figure)
+    for y in range(top, bottom):
+        total += bank.row_weights[y] * _row_gain(mask, saved, bank, y, left, right, _offset(bank, figure, y, left))
+    return int(total)
+
+
+@inner
+def _row_gain(
+    mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, y: int, left: int, right: int, start: int
+) -> int:
+    on, off, seen, row = bank.on[start:], bank.off[start:], mask[y, left:right], saved[y, left:right]
+    total = np.int32(0)
+    for x in range(len(row)):
+        lost, won = min(np.int16(off[x] - row[x]), np.int16(0)), max(np.int16(on[x] - row[x]), np.int16(0))
+        total = np.int32(total + (lost if seen[x] == OFF else won))
+    return int(total)
+
+
+@inner
+def _cost(bank: TemplateBank, figure: np.ndarray) -> int:
+    return int(bank.costs[figure[0], figure[2]] + bank.component_costs[figure[3]])
+
+
+@inner
+def _bounds(mask: np.ndarray, bank: TemplateBank, figure: np.ndarray) -> tuple[int, int, int, int]:
+    """The top, bottom, left and right of a figure's template, clipped to the frame."""
+    rows, columns, layout = mask.shape[0], mask.shape[1], bank.layout[figure[2]]
+    top, left = figure[0] - layout[3], figure[1] - layout[2] // 2
+    bottom, right = min(max(top + layout[1], 0), rows), min(max(left + layout[2], 0), columns)
+    return min(max(top, 0), bottom), bottom, min(max(left, 0), right), right
+
+
+@inner
+def _offset(bank: TemplateBank, figure: np.ndarray, y: int, x: int) -> int:
+    """The index in `on` and `off` of the figure's value for a pixel of the frame."""
+    layout = bank.layout[figure[2]]
+    row, column = y - figure[0] + layout[3], x - figure[1] + layout[2] // 2
+    return int(bank.starts[figure[2], figure[3]] + row * layout[2] + column)
 
 
 @kernel

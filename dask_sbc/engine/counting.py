@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.counting.detection import DETECTION, detect, solid_blobs
+from dask_sbc.counting.detection import DETECTION, TemplateBank, detect
+from dask_sbc.counting.figures import BODY, MARGIN, WIDEST, FigureModel, solid_blobs
 from dask_sbc.counting.tracking import FigureTracker
 from dask_sbc.counting.zones import FRAME, ActivitySummary, Line, ZoneCounter, boxes_of, directions_of, is_in_view
 from dask_sbc.engine.ignoring import ignored_pixels
@@ -18,8 +19,6 @@ from dask_sbc.engine.sources import FrameSelection
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.imaging.background import Background, camera_moves, is_other_view
 from dask_sbc.media.pixels import to_bytes
-from dask_sbc.shapes.figures import BODY, MARGIN, WIDEST, FigureModel
-from dask_sbc.shapes.placing import TemplateBank
 from dask_sbc.store.counts import (
     ITEM_TABLES,
     MOT,

@@ -21,6 +21,7 @@ from PIL import Image
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.runner import AllFailed, ItemPlan, Job, Subtask, raise_if_all_failed, run_job
 from dask_sbc.cluster.tasks import each
+from dask_sbc.counting.figures import FigureModel, fit_perspective, single_figures, trim_columns
 from dask_sbc.counting.zones import FRAME, Line
 from dask_sbc.engine.counting import (
     BLOB,
@@ -42,7 +43,6 @@ from dask_sbc.flows.mixture.em import EMOptions, Partitions, fit_mixture
 from dask_sbc.imaging.background import is_other_view
 from dask_sbc.media.source import Location, Source, absolute_url
 from dask_sbc.media.timeline import frame_rate
-from dask_sbc.shapes.figures import FigureModel, fit_perspective, single_figures, trim_columns
 from dask_sbc.store.counts import (
     MODEL,
     MOT,

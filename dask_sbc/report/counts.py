@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 from skimage.segmentation import find_boundaries
 
+from dask_sbc.counting.figures import FigureModel
 from dask_sbc.counting.zones import MAP_CELL, ActivitySummary, Line
 from dask_sbc.engine.counting import in_working_pixels
 from dask_sbc.flows.count import read_areas, updated_counts
@@ -18,7 +19,6 @@ from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.media.drawing import HeatScale, heat_overlay, label_colours
 from dask_sbc.media.source import Location
 from dask_sbc.report.site import Assets, Json, Site, remove_page, view_key
-from dask_sbc.shapes.figures import FigureModel
 from dask_sbc.store.counts import (
     SUMMARY_FILE,
     CountedItem,

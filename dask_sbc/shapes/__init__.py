@@ -1,1 +1,1 @@
-"""The weighted Bernoulli mixture over binary masks, its use as a prior, and placing its prototypes on a mask."""
+"""The weighted Bernoulli mixture over binary masks, and its use as a prior on regions."""

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 import msgspec
 import numpy as np
 
+from dask_sbc.counting.figures import FigureModel, Perspective
 from dask_sbc.counting.zones import Line
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.source import Location
-from dask_sbc.shapes.figures import FigureModel, Perspective
 from dask_sbc.store.arrays import load_arrays, save_arrays
 from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder

@@ -9,7 +9,7 @@ from PIL import Image
 from dask_sbc import SbcError, WeightedBernoulliMixture
 from dask_sbc.cli.main import main
 from dask_sbc.flows.mixture import em
-from dask_sbc.store import masks as masks_store
+from dask_sbc.store import shapes as masks_store
 from dask_sbc.store.arrays import StoredArray
 from tests.support.naive_mixture import planted
 

@@ -15,7 +15,7 @@ from dask_sbc.flows.masks import ingest as mask_ingest
 from dask_sbc.flows.masks.extract import extract_masks
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.shapes.grid import centre, stretch
-from dask_sbc.store import masks as masks_store
+from dask_sbc.store import shapes as masks_store
 from dask_sbc.store.arrays import StoredArray
 from tests.support.naive_mixture import planted
 from tests.support.reading import origins_of

@@ -11,7 +11,7 @@ from dask_sbc.composition.shape_codes import OutlineCode, PriorCode
 from dask_sbc.flows.masks.extract import extract_masks
 from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.shapes.prior import ShapePrior
-from dask_sbc.store.shape_model import MixtureOptions
+from dask_sbc.store.shapes import MixtureOptions
 from tests.support import synthetic
 
 

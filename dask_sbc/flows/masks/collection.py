@@ -25,7 +25,7 @@ from dask_sbc.shapes.packed import pack, unpack
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.masks import (
+from dask_sbc.store.shapes import (
     MaskCollection,
     MaskOrigin,
     Masks,

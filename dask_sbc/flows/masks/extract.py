@@ -24,10 +24,10 @@ from dask_sbc.media.timeline import source_seconds
 from dask_sbc.shapes.grid import centre, stretch
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, kind_of, read_manifest
-from dask_sbc.store.masks import MaskOrigin, Masks
 from dask_sbc.store.records import scaled_size
 from dask_sbc.store.results import Result, Results
 from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.shapes import MaskOrigin, Masks
 
 MASKS_PER_WINDOW = 1000
 _RANGE_FRAMES, _BACKGROUND_FRAMES = 600, 31

@@ -20,7 +20,7 @@ from dask_sbc.media.source import Location, Source, absolute_url
 from dask_sbc.shapes.grid import bounding_box, centre
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, kind_of
-from dask_sbc.store.masks import MaskOrigin, Masks, shape_text
+from dask_sbc.store.shapes import MaskOrigin, Masks, shape_text
 
 _SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}
 _IMAGES_PER_TASK = 128

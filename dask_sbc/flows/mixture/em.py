@@ -22,6 +22,7 @@ from dask.system import CPU_COUNT
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
+from dask_sbc.batching import batched_by_weight
 from dask_sbc.cluster.connect import current_client
 from dask_sbc.cluster.tasks import VersionedTask, result_of
 from dask_sbc.errors import SbcError
@@ -29,7 +30,7 @@ from dask_sbc.media.arrays import open_array, path_of
 from dask_sbc.media.masks import binary
 from dask_sbc.shapes.mixture import InitialStatistics, Mixture, expect, initialise, maximise, total_likelihood
 from dask_sbc.shapes.packed import FIXED_ONE, pack
-from dask_sbc.store.masks import shape_text
+from dask_sbc.store.shapes import shape_text
 
 logger = logging.getLogger(__name__)
 _MAX_COMPONENTS = 64
@@ -171,17 +172,10 @@ def _slices(masks: Any, size: int, client: Client | None) -> Iterator[tuple[Dela
 def _joined_blocks(masks: da.Array, size: int) -> Iterator[tuple[Delayed, int]]:
     """Partition a Dask array by joining its packed blocks, up to `size` masks."""
     whole = masks.rechunk(dict.fromkeys(range(1, masks.ndim), -1))
-    pieces: list[Delayed] = []
-    count = 0
-    for block, rows in zip(whole.to_delayed().ravel(), whole.chunks[0], strict=True):
-        if pieces and count + rows > size:
-            yield _task("join", _join, *pieces), count
-            pieces, count = [], 0
-        if rows:
-            pieces.append(_task("pack", _read, block))
-            count += rows
-    if pieces:
-        yield _task("join", _join, *pieces), count
+    blocks = (block for block in zip(whole.to_delayed().ravel(), whole.chunks[0], strict=True) if block[1])
+    for batch in batched_by_weight(blocks, operator.itemgetter(1), size):
+        pieces, rows = zip(*batch, strict=True)
+        yield _task("join", _join, *(_task("pack", _read, piece) for piece in pieces)), sum(rows)
 
 
 @dataclass(frozen=True)
@@ -225,11 +219,6 @@ class EMCheckpoints(Protocol):
     def record(self, name: str, state: EMState) -> None: ...
 
 
-def _initial_statistics(partitions: Partitions, components: int) -> InitialStatistics:
-    initial: InitialStatistics = partitions.sum("survey", InitialStatistics.of, partitions.pixels, components)
-    return initial
-
-
 def fit_mixture(
     partitions: Partitions,
     options: EMOptions,
@@ -241,7 +230,7 @@ def fit_mixture(
 
     With `warn_redundant`, log the components that are empty or duplicates.
     """
-    initial = _initial_statistics(partitions, options.components)
+    initial = partitions.sum("survey", InitialStatistics.of, partitions.pixels, options.components)
     if options.components > len(initial.keys):
         raise SbcError(
             f"{label}: {options.components} components need as many distinct masks, and there are {len(initial.keys)}; "
@@ -263,7 +252,7 @@ def choose_components(
     chosen, bits = 1, dict[int, float]()
     if not sum(held_out.sizes):
         return chosen, bits
-    initial = _initial_statistics(training, _MAX_COMPONENTS)
+    initial = training.sum("survey", InitialStatistics.of, training.pixels, _MAX_COMPONENTS)
     for components in _CANDIDATE_COMPONENTS:
         if components > len(initial.keys) or sum(tried > chosen for tried in bits) == _PATIENCE:
             break

@@ -27,8 +27,7 @@ from dask_sbc.shapes.mixture import Mixture, posterior
 from dask_sbc.shapes.packed import LinearMap
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.masks import Masks, shape_text
-from dask_sbc.store.shape_model import MixtureOptions, MixtureSummary, ShapeModel, ShapeModelManifest
+from dask_sbc.store.shapes import Masks, MixtureOptions, MixtureSummary, ShapeModel, ShapeModelManifest, shape_text
 from dask_sbc.store.writer import writing
 
 

@@ -21,8 +21,17 @@ from dask_sbc.shapes.packed import pack
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import check_own_table, csv_bytes
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.masks import MaskOrigin, Masks, shape_text
-from dask_sbc.store.shape_model import ARRAYS, BACKUP, MixtureOptions, MixtureSummary, ShapeModel, ShapeModelManifest
+from dask_sbc.store.shapes import (
+    ARRAYS,
+    BACKUP,
+    MaskOrigin,
+    Masks,
+    MixtureOptions,
+    MixtureSummary,
+    ShapeModel,
+    ShapeModelManifest,
+    shape_text,
+)
 from dask_sbc.store.writer import writing
 
 logger = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from dask_sbc.counting.detection import TemplateBank, place
+from dask_sbc.counting.figures import BODY, MARGIN, FigureModel, Perspective, fit_perspective, single_figures
 from dask_sbc.imaging.background import OFF, ON, UNSURE
-from dask_sbc.shapes.figures import BODY, MARGIN, FigureModel, Perspective, fit_perspective, single_figures
-from dask_sbc.shapes.placing import TemplateBank, place
 
 SIZE = 60, 120
 MEANS = np.full((2, BODY + 2 * MARGIN, 16), 0.01)

@@ -1,16 +1,20 @@
-"""The model of a camera's usual figure: its height at each row of the frame, and the prototypes of its shape."""
+"""Learning a camera's usual figure from blobs: its height at each row of the frame, and the prototypes of its shape."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
+from dask_sbc.imaging.background import ON, STRONG, Background, interior_blobs
 from dask_sbc.imaging.resampling import resize
 
 MIN_HEIGHT = 10
 """A figure of fewer pixels has no usable shape."""
 BODY, MARGIN, WIDEST = 32, 2, 160
 """A normalised figure is BODY rows tall, with MARGIN rows above and below, and at most WIDEST columns wide."""
+_CLOSING = 5, 3  # or a belt of the ground's colour would cut a figure in two
+_MIN_AREA, _MIN_FILL, _MIN_STRONG = 40, 0.3, 0.25
 _RANSAC_TRIALS = 400
 _HEIGHT_SIGMA, _BULK_SIGMA = 0.08, 0.18  # of the logarithms, among lone figures
 _INLIER_SIGMAS = 2.0
@@ -83,7 +87,22 @@ def fit_perspective(blobs: np.ndarray) -> tuple[Perspective, np.ndarray]:
     return best[0], residuals(*best) < _INLIER_SIGMAS
 
 
-def normalise_blob(blob: np.ndarray) -> np.ndarray:
+def solid_blobs(frame: np.ndarray, background: Background) -> Iterator[tuple[tuple[float, ...], np.ndarray]]:
+    """The blobs that may each be one whole figure. Leaves and ripples give ragged and faint ones, which are left out.
+
+    Each comes as its measures for `fit_perspective`, and its normalised mask.
+    """
+    classes = background.classify(frame)
+    is_on = classes >= ON
+    majority = ndimage.uniform_filter(is_on * np.uint8(90), 3) > 45
+    for (rows, columns), blob in interior_blobs(ndimage.grey_closing(majority, _CLOSING), margin=2):
+        mask = blob & is_on[rows, columns]
+        area, strong = int(mask.sum()), (classes[rows, columns][mask] == STRONG).sum()
+        if len(mask) >= MIN_HEIGHT and area >= max(_MIN_AREA, _MIN_FILL * mask.size) and strong >= _MIN_STRONG * area:
+            yield (rows.stop, (columns.start + columns.stop) / 2, len(mask), area), _normalise_blob(mask)
+
+
+def _normalise_blob(blob: np.ndarray) -> np.ndarray:
     """Scale a cropped mask to BODY rows, and centre it by its centroid on a grid of (BODY + 2 MARGIN, WIDEST)."""
     scale, middle = len(blob) / BODY, np.nonzero(blob)[1].mean()
     smooth = ndimage.uniform_filter(np.pad(blob, 1).astype(np.float32), 2 * int(scale / 2) + 1, mode="constant")
