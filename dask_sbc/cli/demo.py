@@ -14,8 +14,7 @@ from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.errors import SbcError
 from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import courtyard
-from dask_sbc.media.drawing import HeatScale, heat_overlay, label_colours, pixel_labels
-from dask_sbc.media.encoding import clip_bytes, picture_bytes
+from dask_sbc.media.drawing import HeatScale, clip_bytes, heat_overlay, label_colours, picture_bytes, pixel_labels
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.results import Result
 

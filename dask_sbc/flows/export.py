@@ -21,8 +21,7 @@ from dask_sbc.cluster.tasks import each, map_items
 from dask_sbc.errors import SbcError, attempt, blaming, counted, listed
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.flows.frames import FrameReader
-from dask_sbc.media.drawing import box_overlay, mask_overlay
-from dask_sbc.media.encoding import picture_bytes, write_clip
+from dask_sbc.media.drawing import box_overlay, mask_overlay, picture_bytes, write_clip
 from dask_sbc.media.listing import EXPORT_RECORD
 from dask_sbc.media.source import Location, filesystem
 from dask_sbc.media.timeline import frame_rate

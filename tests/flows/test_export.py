@@ -8,7 +8,7 @@ import pytest
 from PIL import ExifTags, Image
 
 import dask_sbc as sbc
-from dask_sbc.media.encoding import write_clip
+from dask_sbc.media.drawing import write_clip
 from tests.conftest import worker_processes
 from tests.support import inspected, synthetic
 from tests.support.inspected import run
