@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from dask_sbc.engine.sources import FrameSelection, ProbedSource, check_unchanged, probe
+from dask_sbc.engine.sources import FrameSelection, check_unchanged, probe_item
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.worker_cache import cached
 from dask_sbc.media.pixels import to_bytes
@@ -14,13 +14,7 @@ from dask_sbc.process_state import clear_after_calls
 from dask_sbc.store.records import Item
 
 _DURATION_TOLERANCE = 0.5  # seconds
-
-
-@lru_cache(maxsize=16)
-def _probed(item: Item) -> ProbedSource:
-    return probe(item.source)._replace(pauses=item.pauses)
-
-
+_probed = lru_cache(maxsize=16)(probe_item)
 clear_after_calls(_probed.cache_clear)
 
 

@@ -52,7 +52,7 @@ def item_view(
     `reference` is the URL of what the item was scored against, or None under `--self`.
     """
     view = _ItemRenderer(results, scored, reference, scale, assets).view(events)
-    if assets.notes and (previous := assets.previous_view()) and _fill_gaps(view, previous):
+    if assets.notes and (previous := assets.previous_view()) and _fill_gaps(view, previous, scored.item):
         assets.notes.clear()
     return view
 
@@ -320,12 +320,12 @@ def _paste(target: np.ndarray, mask: np.ndarray, frame: np.ndarray, shift: Shift
     target[y, x] = frame[rows, columns]
 
 
-def _fill_gaps(view: Json, previous: Json) -> bool:
+def _fill_gaps(view: Json, previous: Json, item: Item) -> bool:
     """Copy from the previous view the pictures that cannot be made again, and return whether none is missing now.
 
     Moments that the view no longer has, as after a change of threshold, are kept under its key "earlier".
     """
-    if previous.get("digest", view["digest"]) != view["digest"]:
+    if previous.get("digest", item.digest) not in item.digests:
         return False
     is_same_result = previous.get("result", view["result"]) == view["result"]
     old_moments = {_position(moment): moment for moment in (*previous.get("earlier", ()), *previous.get("moments", ()))}
