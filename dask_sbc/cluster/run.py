@@ -16,9 +16,8 @@ from distributed import Client, get_worker, span
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from dask_sbc.cluster.connect import connect, is_temporary, sharing_a_cluster
+from dask_sbc.cluster.connect import check_workers, connect, is_temporary, sharing_a_cluster
 from dask_sbc.cluster.metrics import TOPIC, Metrics, format_duration, record_file, recording, setting_outcome
-from dask_sbc.cluster.workers import check_workers
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import Folder
 

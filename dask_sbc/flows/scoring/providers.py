@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from distributed import Future
 
@@ -62,19 +62,6 @@ class PreparedItem(NamedTuple):
     exclusion: Exclusion | None = None
 
 
-class ReferenceProvider(Protocol):
-    key: str
-    """Changes whenever an item's result would."""
-    scoring: Scoring
-    threshold: float | None
-
-    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[PreparedItem]:
-        """Get items ready as they are asked for, and copy the description of their reference into the results."""
-
-    def release(self, state: ReferenceState) -> None:
-        """An item that was composed from this state is done."""
-
-
 class FromReference:
     """Every item is composed from one fitted reference."""
 
@@ -91,11 +78,12 @@ class FromReference:
         self.scoring = Scoring(reference.state.folder.url, prior.url if prior else None, reference.outliers())
 
     def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[PreparedItem]:
+        """Copy the reference's state into the results, and prepare each item as it is asked for."""
         ReferenceState(self._results, self._recipe.state.key).write(self._contents)
         return (PreparedItem(grid, self._recipe) for grid in grids_of(probed, self._contents.settings, fail))
 
     def release(self, state: ReferenceState) -> None:
-        pass
+        """Called when an item that was composed from this state is done."""
 
 
 class FromItself:
@@ -131,6 +119,10 @@ class FromItself:
 
     def release(self, state: ReferenceState) -> None:
         state.folder.remove()
+
+
+ReferenceProvider = FromReference | FromItself
+"""Each has a `threshold`, and a `scoring` whose `key` changes whenever an item's result would."""
 
 
 def _fit_own(grid: CellGrid, shard_bytes: int, results: Folder) -> ReferenceState | SbcError:
