@@ -91,19 +91,20 @@ class FrameSelection(NamedTuple):
         worth_seeking = (keys[1:] > stamps[:-1]) & (np.diff(frames) > _SEEK_FRAMES)
         return [cls.of(probed, run, size) for run in np.split(frames, np.flatnonzero(worth_seeking) + 1)]
 
-    def read(self) -> Iterator[np.ndarray]:
-        """The frames in order, as RGB (y, x, 3) of uint8 or uint16."""
-        for frame, repeats in zip(self._distinct(), self.repeats, strict=True):
-            for _ in range(repeats):
-                yield frame
-
-    def _distinct(self) -> Iterator[np.ndarray]:
-        source = self.source
+    def read(self, background: float = 0) -> Iterator[np.ndarray]:
+        """The frames in order, as RGB (y, x, 3) of uint8 or uint16. `background` is as in `to_rgb`."""
+        source, marks, size = self.source, self.marks, self.size
+        frames: Iterator[np.ndarray]
         if self.pixels is not None:
-            return (resize(to_rgb(frame, source.hints.value_range, source.name), self.size) for frame in self.pixels)
-        reader = read_volume if source.kind == "volume" else _MODULES[source.kind].read
-        frames: Iterator[np.ndarray] = reader(source, self.marks, self.size)
-        return frames
+            frames = (
+                resize(to_rgb(one, source.hints.value_range, source.name, background), size) for one in self.pixels
+            )
+        elif source.kind in ("video", "volume"):  # these are opaque
+            frames = (videos.read if source.kind == "video" else read_volume)(source, marks, size)
+        else:
+            frames = _MODULES[source.kind].read(source, marks, size, background)
+        for frame, repeats in zip(frames, self.repeats, strict=True):
+            yield from [frame] * repeats
 
 
 def probe(source: Source) -> ProbedSource:

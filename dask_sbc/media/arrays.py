@@ -137,12 +137,12 @@ def checked_extent(shape: Sequence[int], axes: str, label: str) -> tuple[tuple[i
     return size, frames
 
 
-def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
-    """Yield the frames at these rows of `Probe.marks`, as RGB of this size."""
+def read(source: Source, marks: np.ndarray, size: tuple[int, int], background: float = 0) -> Iterator[np.ndarray]:
+    """Yield the frames at these rows of `Probe.marks`, as RGB of this size. `background` is as in `to_rgb`."""
     array, label = open_array(source.url), _label(source)
     axes = find_axes(array.shape, source.hints.axes, _axis_names(array, source.url), label)
     for frame in read_slices(array, axes, marks[:, 0], source.url):
-        yield resize(to_rgb(frame, source.hints.value_range, label), size)
+        yield resize(to_rgb(frame, source.hints.value_range, label, background), size)
 
 
 def read_slices(array: Any, axes: str, frames: np.ndarray, url: str) -> Iterator[np.ndarray]:

@@ -95,14 +95,14 @@ def probe(source: Source) -> Probe:
         return Probe(size, len(pages) > 1, _animation_times(image, pages), marks, warning, start_time=start_time)
 
 
-def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
-    """Yield the frames at these rows of `Probe.marks`, as RGB of this size."""
+def read(source: Source, marks: np.ndarray, size: tuple[int, int], background: float = 0) -> Iterator[np.ndarray]:
+    """Yield the frames at these rows of `Probe.marks`, as RGB of this size. `background` is as in `to_rgb`."""
     for url, pixels, white in _pages(source, marks[:, 0].tolist()):
         height, width = pixels.shape[:2]
         if abs(height * size[1] - width * size[0]) > _ASPECT_SLACK * width * size[0] + max(height, width):
             raise SbcError(f"{url}: a frame of {width}x{height} has another shape than the first of its clip")
         value_range = source.hints.value_range if white is None else white.range_of(pixels, source.hints.value_range)
-        yield resize(at_depth(to_rgb(pixels, value_range, url), marks[0, 1]), size)
+        yield resize(at_depth(to_rgb(pixels, value_range, url, background), marks[0, 1]), size)
 
 
 def _pages(source: Source, pages: list[int]) -> Iterator[tuple[str, np.ndarray, WhiteLevel | None]]:

@@ -6,6 +6,7 @@ import logging
 import os
 import posixpath
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -27,8 +28,10 @@ from dask_sbc.media.source import (
 
 ASSETS_MARKER = "dask-sbc-assets.json"
 """The file that marks a folder as a report's assets."""
+EXPORT_MARKERS = ".dask-sbc-export"
+"""The subfolder that has a marker for each file that `export` wrote into a folder."""
 EXPORT_RECORD = "dask-sbc-export.json"
-"""Lists the files that `export` wrote below its folder."""
+"""Older exports have no markers, and list all files below their folder in this one."""
 STORE_ATTRIBUTE = "dask_sbc"
 """The attribute of a zarr group that makes it one of this package's stores."""
 _ZARR_FILES = frozenset({"zarr.json", ".zarray", ".zgroup"})
@@ -36,13 +39,21 @@ Info = dict[str, Any]
 """An entry of fsspec's `ls(detail=True)`."""
 
 
+def export_marker(name: str) -> str:
+    """The name of an exported file's marker. Names that Windows or macOS would confuse have the same one."""
+    return unicodedata.normalize("NFC", name).casefold() + ".key"
+
+
 class FolderWalker:
-    """One traversal of a file system. `ancestors` identifies the folders on the way down, to detect loops."""
+    """One traversal of a file system, which skips exported files unless it is `with_exports`.
 
-    def __init__(self, fs: Any) -> None:
-        self._fs, self._exported = fs, set[str]()
+    `ancestors` identifies the folders on the way down, to detect loops.
+    """
 
-    def walk(self, info: Info, ancestors: tuple[Any, ...] = ()) -> Iterator[Info]:
+    def __init__(self, fs: Any, with_exports: bool = False) -> None:
+        self._fs, self._with_exports, self._exported = fs, with_exports, set[str]()
+
+    def walk(self, info: Info, ancestors: tuple[str, ...] = ()) -> Iterator[Info]:
         """Yield a file or zarr store itself, or all of those below a folder."""
         if info["type"] != "directory":
             if info["type"] != "other":  # a pipe would block
@@ -64,10 +75,20 @@ class FolderWalker:
             yield from self.walk(child, (*ancestors, _identity(info)))
 
     def first_level(self, folder: str) -> tuple[list[str], list[str]]:
-        """The names of a folder's visible subfolders, and of its files. A broken link counts as a folder."""
+        """The names of a folder's subfolders, but for those with nothing but exports, and of its files.
+
+        A broken link counts as a folder.
+        """
         children = _visible(self._children(self._fs.info(folder), ()))
-        folders = [_name(child) for child in children if child["type"] == "directory" or "size" not in child]
-        return folders, [_name(child) for child in children if _name(child) not in folders]
+        folders = [child for child in children if child["type"] == "directory" or "size" not in child]
+        files = [_name(child) for child in children if child not in folders]
+        return [_name(child) for child in folders if not self._holds_only_exports(child)], files
+
+    def _holds_only_exports(self, folder: Info) -> bool:
+        with suppress(OSError):
+            is_empty = not any(self.walk(folder))
+            return is_empty and any(path.startswith(folder["name"].rstrip("/") + "/") for path in self._exported)
+        return False
 
     def glob(self, base: str, pattern: str) -> list[Info]:
         """Walk all that matches a pattern below the folder `base`.
@@ -80,7 +101,7 @@ class FolderWalker:
         found = {info["name"]: info for info in self._matches(self._fs.info(base), parts, ())}
         return [found[name] for name in sorted(found)]
 
-    def _matches(self, info: Info, parts: Sequence[str], ancestors: tuple[Any, ...]) -> Iterator[Info]:
+    def _matches(self, info: Info, parts: Sequence[str], ancestors: tuple[str, ...]) -> Iterator[Info]:
         if not parts or parts == ["**"]:
             yield from self.walk(info, ancestors)
             return
@@ -96,13 +117,18 @@ class FolderWalker:
                 if fnmatchcase(_name(child), parts[0]):
                     yield from self._matches(child, parts[parts[0] != "**" :], (*ancestors, _identity(info)))
 
-    def _children(self, folder: Info, ancestors: tuple[Any, ...]) -> dict[str, Info]:
+    def _children(self, folder: Info, ancestors: tuple[str, ...]) -> dict[str, Info]:
         if _identity(folder) in ancestors:  # a symbolic link that loops
             return {}
         path = folder["name"].rstrip("/") or "/"
         children = {_name(child): child for child in self._list(path)}
-        if ancestors and EXPORT_RECORD in children:  # an export is read only if the user names it
-            self._exported.update(f"{path}/{name}" for name in self._json(children[EXPORT_RECORD]))
+        if self._with_exports:
+            return children
+        if ancestors and EXPORT_RECORD in children:  # SHIM: drop "ancestors and" once export writes markers
+            self._exported.update(f"{path}/{name}" for name in [EXPORT_RECORD, *self._json(children[EXPORT_RECORD])])
+        if children.get(EXPORT_MARKERS, {}).get("type") == "directory":
+            markers = set(map(_name, self._list(f"{path}/{EXPORT_MARKERS}")))
+            self._exported.update(child["name"] for name, child in children.items() if export_marker(name) in markers)
         return {name: child for name, child in children.items() if child["name"] not in self._exported}
 
     def _list(self, folder: str) -> list[Info]:
@@ -139,8 +165,9 @@ def _name(info: Info) -> str:
     return str(posixpath.basename(info["name"].rstrip("/")))
 
 
-def _identity(folder: Info) -> Any:
-    return folder.get("ino") or folder["name"]
+def _identity(folder: Info) -> str:
+    """A folder's path without links. Inode numbers would not do: they repeat between devices and on network shares."""
+    return str(os.path.realpath(folder["name"]) if "ino" in folder else folder["name"])
 
 
 def _visible(children: dict[str, Info]) -> list[Info]:
@@ -178,17 +205,21 @@ class FileEntry(NamedTuple):
 Found = TypeVar("Found", FileEntry, Source)
 
 
-def list_entries(url: str, root: str | None, suffixes: frozenset[str]) -> list[FileEntry]:
-    """The file at `url`, or those with one of `suffixes` in that folder or glob. Names are relative to `root`."""
+def list_entries(url: str, root: str | None, suffixes: frozenset[str], with_exports: bool = False) -> list[FileEntry]:
+    """The file at `url`, or those with one of `suffixes` in that folder or glob. Names are relative to `root`.
+
+    A folder or glob gives the files that `export` wrote only `with_exports`.
+    """
     fs, path = filesystem(url)
+    walker = FolderWalker(fs, with_exports)
     with blaming(url, "be listed", OSError):
         if os.path.lexists(path) if is_local(url) else fs.exists(path):
             top = local_info(fs, path) if is_local(url) else fs.info(path)
-            found = _usable(FolderWalker(fs).walk(top), suffixes, url) if top["type"] == "directory" else [top]
+            found = _usable(walker.walk(top), suffixes, url) if top["type"] == "directory" else [top]
             base = posixpath.dirname(path) if found == [top] else path
         elif glob.has_magic(path):
             base = _glob_base(fs, path)
-            found = _usable(FolderWalker(fs).glob(base, path.removeprefix(base)), suffixes, url)
+            found = _usable(walker.glob(base, path.removeprefix(base)), suffixes, url)
         else:
             raise SbcError(f"{url}: no such file or folder")
         if not found:

@@ -10,13 +10,17 @@ _OVERSHOOT = 0.25  # filters and added noise leave floats a little outside 0..1
 _TWELVE_BITS = 4096
 
 
-def to_rgb(pixels: np.ndarray, value_range: tuple[float, float] | None, url: str) -> np.ndarray:
-    """Convert (y, x) or (y, x, 1 to 4) to (y, x, 3) of uint8 or uint16. Transparency is composited over black."""
+def to_rgb(pixels: np.ndarray, value_range: tuple[float, float] | None, url: str, background: float = 0) -> np.ndarray:
+    """Convert (y, x) or (y, x, 1 to 4) to (y, x, 3) of uint8 or uint16.
+
+    Transparency is composited over the grey level `background`, from 0 for black to 1 for white.
+    """
     stored = pixels.reshape(*pixels.shape[:2], -1)
     pixels = _to_unsigned(stored, value_range, url)
     if pixels.shape[2] in (2, 4):
         alpha = (stored if stored.dtype.kind == "u" and stored.itemsize <= 2 else pixels)[..., -1:]
-        pixels = np.rint(pixels[..., :-1] * (alpha / np.float32(np.iinfo(alpha.dtype).max))).astype(pixels.dtype)
+        opacity, grey = alpha / np.float32(np.iinfo(alpha.dtype).max), background * np.iinfo(pixels.dtype).max
+        pixels = np.rint(pixels[..., :-1] * opacity + grey * (1 - opacity)).astype(pixels.dtype)
     return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels
 
 

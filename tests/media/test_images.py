@@ -13,6 +13,7 @@ import zarr
 from PIL import ExifTags, Image, ImageOps
 
 from dask_sbc import SbcError
+from dask_sbc.engine.sources import FrameSelection
 from dask_sbc.media.listing import MEDIA_SUFFIXES, list_entries
 from tests.support import synthetic
 from tests.support.reading import footage_at, read
@@ -273,3 +274,10 @@ def test_a_links_revision_follows_its_target(tmp_path):
     os.utime(target, (0, 0))
     (after,) = list_entries(str(tmp_path / "links"), None, MEDIA_SUFFIXES)
     assert before.revision != after.revision
+
+
+@pytest.mark.parametrize(("background", "shade"), [(0, 0), (0.5, 128), (1, 255)])
+def test_transparency_is_composited_over_the_background(tmp_path, background, shade):
+    Image.fromarray(np.array([[[9, 9, 9, 0], [9, 9, 9, 255]]], np.uint8)).save(path := tmp_path / "a.png")
+    selection = FrameSelection.of(footage_at(path), np.array([0]), (1, 2))
+    assert next(selection.read(background))[0, :, 0].tolist() == [shade, 9]
