@@ -16,7 +16,8 @@ from dask_sbc.composition.index import KeyIndex
 from dask_sbc.config import setting
 from dask_sbc.engine.cache import remembered
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.flows.archive.thumbnails import BATCH_FRAMES, PICTURE_FRAMES, SourceSection, resample
+from dask_sbc.flows.archive import thumbnails
+from dask_sbc.flows.archive.thumbnails import PART_STEPS, SourceSection, ThumbnailEntry, load_keys, part_file
 from dask_sbc.flows.worker_cache import cached
 from dask_sbc.media.source import Source
 from dask_sbc.media.timeline import source_seconds
@@ -27,7 +28,6 @@ from dask_sbc.retrieval.copies.thumbnails import ThumbnailGrid, Thumbnails
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Item
-from dask_sbc.store.thumbnails import PART_STEPS, ThumbnailCache, ThumbnailEntry, load_keys, load_pictures
 
 _CONTENTS = "contents.json"
 _NOT_A_CLIP = "is an image, and reuse finds spans of video; look for it with rank"
@@ -54,7 +54,7 @@ def search_copies(
     queries: Sequence[Source],
     entries: Sequence[ThumbnailEntry],
     criteria: CopyCriteria,
-    cache: ThumbnailCache,
+    cache: Folder,
     scratch: Folder,
     *,
     fps: float,
@@ -69,7 +69,7 @@ def search_copies(
         own[entry.item.source.url].append(number)
 
     def plans() -> Iterator[ItemPlan[tuple[Item, list[Interval]]]]:
-        for query in resample(job, queries, fps):
+        for query in thumbnails.resample(job, queries, fps):
             item, source = query.item, query.item.source
             if not (query.probed.probe.is_clip or entries[0].is_still):
                 label = source.name if source.kind == "memory" else source.url
@@ -87,7 +87,7 @@ def search_copies(
         each("find-copies", _search, folder, cache, criteria),
         plans(),
         total=len(queries),
-        batches=up_to(BATCH_FRAMES, lambda task: max(task.section.frames, PICTURE_FRAMES)),
+        batches=up_to(thumbnails.BATCH_FRAMES, lambda task: max(task.section.frames, thumbnails.PICTURE_FRAMES)),
         restore=partial(read_checkpoint, SectionCopies),
     ):
         spans = [span for section in found for span in section.spans]
@@ -101,15 +101,13 @@ def search_copies(
         yield item, spans
 
 
-def _search(
-    task: _SearchTask, folder: Folder, cache: ThumbnailCache, criteria: CopyCriteria
-) -> SectionCopies | SbcError:
+def _search(task: _SearchTask, folder: Folder, cache: Folder, criteria: CopyCriteria) -> SectionCopies | SbcError:
     if isinstance(frames := attempt(task.section.read), SbcError):
         return frames
     return write_checkpoint(task.checkpoint, find_copies(frames, _open_index(folder, cache), criteria, task.skipped))
 
 
-def _build_index(run: Run, entries: Sequence[ThumbnailEntry], cache: ThumbnailCache, scratch: Folder) -> Folder:
+def _build_index(run: Run, entries: Sequence[ThumbnailEntry], cache: Folder, scratch: Folder) -> Folder:
     """Build the shards that an earlier run has not left, and return their folder."""
     shards, sources = list(_plan_shards(entries, cache)), [(entry.key, entry.grid) for entry in entries]
     contents = _IndexContents(entries[0].is_still, sources, [parts[0][0] for parts in shards])
@@ -122,7 +120,7 @@ def _build_index(run: Run, entries: Sequence[ThumbnailEntry], cache: ThumbnailCa
     return folder
 
 
-def _plan_shards(entries: Sequence[ThumbnailEntry], cache: ThumbnailCache) -> Iterator[_ShardParts]:
+def _plan_shards(entries: Sequence[ThumbnailEntry], cache: Folder) -> Iterator[_ShardParts]:
     parts, room = _ShardParts(), (capacity := setting("shard-bytes") // KEY_BYTES)
     for source, entry in enumerate(entries):
         for number, count in enumerate(entry.counts):
@@ -130,7 +128,7 @@ def _plan_shards(entries: Sequence[ThumbnailEntry], cache: ThumbnailCache) -> It
                 yield parts
                 parts, room = [], capacity
             if count:
-                parts.append((source, cache.part_file(entry.key, number)))
+                parts.append((source, part_file(cache, entry.key, number)))
                 room -= count
     if parts:
         yield parts
@@ -142,7 +140,7 @@ def _build_shard(shard: tuple[Folder, _ShardParts]) -> None:
 
 
 @remembered
-def _open_index(folder: Folder, cache: ThumbnailCache) -> CopyIndex:
+def _open_index(folder: Folder, cache: Folder) -> CopyIndex:
     """Shards and thumbnails are loaded into the worker's bounded cache as the search asks for them."""
     contents = msgspec.json.decode(folder.read(_CONTENTS), type=_IndexContents)
 
@@ -151,17 +149,15 @@ def _open_index(folder: Folder, cache: ThumbnailCache) -> CopyIndex:
             load = partial(folder.read_tables, f"{number}.npz", *KeyIndex._fields)
             yield first, KeyIndex(*cached((folder, number), load, lambda arrays: sum(one.nbytes for one in arrays)))
 
-    def read(key: str, start: int, stop: int) -> np.ndarray:
-        parts = []
-        for part in range(start // PART_STEPS, -(-stop // PART_STEPS)):
-            pictures = cached(file := cache.part_file(key, part), partial(load_pictures, file))
-            parts.append(pictures[max(start - part * PART_STEPS, 0) : stop - part * PART_STEPS])
-        return np.concatenate(parts)
+    def load_part(key: str, part: int) -> np.ndarray:
+        return cached(file := part_file(cache, key, part), lambda: file.read_tables("", "pictures")[0])
 
-    thumbnails = [Thumbnails(grid, partial(read, key)) for key, grid in contents.sources]
-    return CopyIndex(
-        contents.is_still, thumbnails, np.array([(g.start, g.period) for _, g in contents.sources]), shards
-    )
+    def read(key: str, start: int, stop: int) -> np.ndarray:
+        firsts = range(start - start % PART_STEPS, stop, PART_STEPS)
+        return np.concatenate([load_part(key, at // PART_STEPS)[max(start - at, 0) : stop - at] for at in firsts])
+
+    sources = [Thumbnails(grid, partial(read, key)) for key, grid in contents.sources]
+    return CopyIndex(contents.is_still, sources, np.array([(g.start, g.period) for _, g in contents.sources]), shards)
 
 
 def span_columns(span: CopiedSpan, query: Item, source: Item) -> tuple[list[float], list[int]]:

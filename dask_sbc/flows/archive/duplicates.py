@@ -9,7 +9,7 @@ from dask_sbc.config import setting
 from dask_sbc.errors import counted
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, pairs_file, scratch_folder
-from dask_sbc.flows.archive.thumbnails import source_thumbnails
+from dask_sbc.flows.archive.thumbnails import ThumbnailEntry, source_thumbnails
 from dask_sbc.flows.fit import fitted_reference
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.media.source import Location
@@ -19,7 +19,6 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import check_own_table
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference
-from dask_sbc.store.thumbnails import ThumbnailCache, ThumbnailEntry
 
 COLUMNS: Columns = {"item": str, "group": int, "width": int, "height": int, "seconds": float}
 PAIR_COLUMNS: Columns = {
@@ -88,7 +87,7 @@ def find_duplicates(
             inputs, fps = Inputs([item.source for item in fitted.contents.items]), fitted.contents.settings.fps
         else:
             inputs, fps = find_inputs(sources, Reading(**reading), scratch), float(setting("fps"))
-        thumbnails = ThumbnailCache(Folder.at(cache or scratch.url))
+        thumbnails = Folder.at(cache or scratch.url)
         with run_job("duplicates", inputs, file) as job:
             entries, distinct, overlaps = source_thumbnails(job, fps, thumbnails), dict[str, ThumbnailEntry](), []
             # Of identical files only one is searched, so that they cannot crowd out other neighbours.
@@ -104,7 +103,7 @@ def find_duplicates(
 
 
 def _search_each_other(
-    job: Job, entries: Sequence[ThumbnailEntry], fps: float, cache: ThumbnailCache, scratch: Folder
+    job: Job, entries: Sequence[ThumbnailEntry], fps: float, cache: Folder, scratch: Folder
 ) -> Iterator[Overlap]:
     """Search for each entry among the others. A pair may be found in both directions."""
     if len(entries) < 2:

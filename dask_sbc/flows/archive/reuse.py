@@ -12,7 +12,7 @@ from dask_sbc.errors import SbcError
 from dask_sbc.flows.archive.catalogue import state_record
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, scratch_folder
-from dask_sbc.flows.archive.thumbnails import reference_thumbnails, source_thumbnails
+from dask_sbc.flows.archive.thumbnails import ThumbnailEntry, reference_thumbnails, source_thumbnails
 from dask_sbc.flows.fit import fitted_reference
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.media.source import Location
@@ -21,7 +21,6 @@ from dask_sbc.retrieval.copies.spans import CopiedSpan
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference
-from dask_sbc.store.thumbnails import ThumbnailCache, ThumbnailEntry
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -102,7 +101,7 @@ def find_reuse(
     if min_evidence is not None and not 0 < min_evidence < math.inf:
         raise SbcError(f"--min-evidence must be a number of bits above 0, not {min_evidence}")
     with scratch_folder(file, COLUMNS) as scratch:
-        reading, cached = Reading(**options), ThumbnailCache(Folder.at(cache or scratch.url))
+        reading, cached = Reading(**options), Folder.at(cache or scratch.url)
         queries, fitted = find_inputs(sources, reading, scratch), fitted_reference(reference)
         if fitted and not fitted.contents.settings.temporal:
             raise SbcError(_NO_VIDEO)
@@ -124,7 +123,7 @@ def find_reuse(
     return ArchiveResult(make_table(rows, COLUMNS, job.failed), searched, references)
 
 
-def _videos(job: Job, archive: Inputs, cache: ThumbnailCache) -> list[ThumbnailEntry]:
+def _videos(job: Job, archive: Inputs, cache: Folder) -> list[ThumbnailEntry]:
     """The thumbnails of an archive that is not fitted. Its failures are reported, and kept apart from the queries'."""
     job = job.subjob(archive.sources)
     for source in archive.unsettled:

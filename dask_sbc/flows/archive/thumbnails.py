@@ -1,4 +1,4 @@
-"""Reading items for copy detection, and filling the cache with their thumbnails and keys on the cluster."""
+"""Reading items for copy detection, and the cache of their thumbnails and keys, which is filled on the cluster."""
 
 import logging
 import math
@@ -16,22 +16,24 @@ from dask_sbc.cluster.runner import ItemPlan, Job, Subtask
 from dask_sbc.cluster.tasks import each
 from dask_sbc.composition.features.video import BRIGHTNESS_PLANE
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
-from dask_sbc.errors import SbcError, attempt, counted
+from dask_sbc.errors import SbcError, attempt, blaming, counted
 from dask_sbc.flows.archive.catalogue import catalogue_of
 from dask_sbc.imaging.filters import LUMA
 from dask_sbc.media.source import MAX_FRAMES, Source
 from dask_sbc.media.timeline import Timeline, frame_rate
-from dask_sbc.retrieval.copies.keys import source_keys
+from dask_sbc.retrieval.copies.keys import SourceKeys, source_keys
 from dask_sbc.retrieval.copies.thumbnails import GreyFrames, ThumbnailGrid, UnitBox, as_bytes, to_thumbnails
 from dask_sbc.retrieval.similarity import ItemPose
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.records import scaled_size
+from dask_sbc.store.records import Item, scaled_size
 from dask_sbc.store.reference import FittedReference
-from dask_sbc.store.thumbnails import PART_STEPS, VERSION, ThumbnailCache, ThumbnailEntry, load_keys, save_part
 
 logger = logging.getLogger(__name__)
+VERSION = 2
+"""Enters every name in the cache. Raise it when thumbnails, keys or digests change, so that old ones are not read."""
+PART_STEPS = 512
 BATCH_FRAMES, PICTURE_FRAMES = 256, 16
 """Short clips and pictures share a task up to so many frames. A picture costs as much as PICTURE_FRAMES."""
 _SIDE, _PICTURE_SIDE, _MIN_SIDE = 48, 128, 16  # a thumbnail's shorter side; a query's frames have twice that
@@ -41,6 +43,28 @@ _PERIOD, _BLUR = 0.08, 0.45  # in seconds, and in periods
 _SECTION_SECONDS, _SECTION_FRAMES, _SECTION_OVERLAP = 20, 200, 0.15
 _STEPS_AT_ONCE = 64
 _CELL_BLUR, _STEP_BLUR = 0.71, 0.87  # of stored cells, in cells and in frames
+
+
+class ThumbnailEntry(NamedTuple):
+    """An item whose thumbnails are cached under `key`, in parts of PART_STEPS with `counts` keys each."""
+
+    item: Item
+    key: str
+    grid: ThumbnailGrid
+    counts: tuple[int, ...] = ()
+
+    @property
+    def is_still(self) -> bool:
+        return self.item.frames == 1
+
+
+def part_file(cache: Folder, key: str, part: int) -> Folder:
+    """The file that holds one part's thumbnails, as "pictures", and the fields of its `SourceKeys`."""
+    return cache / f"thumbnails/{key[:2]}/{key}-{part}.npz"
+
+
+def load_keys(file: Folder) -> SourceKeys:
+    return SourceKeys(*file.read_tables("", *SourceKeys._fields))
 
 
 class SourceSection(NamedTuple):
@@ -149,9 +173,11 @@ def resample(job: Job, sources: Iterable[Source], fps: float) -> Iterator[Resamp
             yield resampled
 
 
-def source_thumbnails(job: Job, fps: float, cache: ThumbnailCache) -> list[ThumbnailEntry]:
+def source_thumbnails(job: Job, fps: float, cache: Folder) -> list[ThumbnailEntry]:
     """Cache the thumbnails of a job's sources, and return the entries of those that can be read, in their order."""
-    known = cache.load_entries()
+    listing = cache / f"entries-{VERSION}.json"  # the complete items, by a hash of their URL, revision and options
+    with blaming(listing, "be read, it is damaged; delete it", msgspec.DecodeError):
+        known = msgspec.json.decode(listing.read("") if listing.exists() else "{}", type=dict[str, ThumbnailEntry])
     keys = {source.name: key_of(replace(source, name=""), fps) for source in job.sources}
     if new := [source for source in job.sources if keys[source.name] not in known]:
         items = (
@@ -159,23 +185,22 @@ def source_thumbnails(job: Job, fps: float, cache: ThumbnailCache) -> list[Thumb
             for one in resample(job, new, fps)
         )
         if made := _fill_cache(job, items, len(new), cache):
-            cache.save_entries(known := known | {keys[name]: entry for name, entry in made.items()})
+            known |= {keys[name]: entry for name, entry in made.items()}
+            listing.write("", msgspec.json.encode(known))
     found = ((source, known[keys[source.name]]) for source in job.sources if keys[source.name] in known)
     return [entry._replace(item=msgspec.structs.replace(entry.item, source=source)) for source, entry in found]
 
 
-def reference_thumbnails(job: Job, reference: FittedReference, cache: ThumbnailCache) -> list[ThumbnailEntry]:
+def reference_thumbnails(job: Job, reference: FittedReference, cache: Folder) -> list[ThumbnailEntry]:
     """An entry for each video of a reference: from its file, or from its cells if the file has gone or changed."""
     state, items, settings = reference.state, reference.contents.items, reference.contents.settings
     read = source_thumbnails(job.subjob([item.source for item in items], quiet=True), settings.fps, cache)
     digests, lost = {item.name: item.digest for item in items}, []
-    entries = {entry.item.name: entry for entry in read if entry.item.digest == digests[entry.item.name]}
+    entries = {entry.item.name: entry for entry in read if digests[entry.item.name] in entry.item.digests}
     for number, item in enumerate(items):
         if item.name not in entries:
-            stored, key = (
-                _StoredItem(state, number, item.size),
-                key_of(VERSION, item.digest, item.source.hints, settings),
-            )
+            key = key_of(VERSION, item.digest, item.source.hints, settings)
+            stored = _StoredItem(state, number, item.size)
             lost.append((ThumbnailEntry(item, key, stored.grid), stored))
     if lost:
         logger.warning(
@@ -190,7 +215,7 @@ def reference_thumbnails(job: Job, reference: FittedReference, cache: ThumbnailC
 
 
 def _fill_cache(
-    job: Job, items: Iterable[tuple[ThumbnailEntry, ResampledSource | _StoredItem]], total: int, cache: ThumbnailCache
+    job: Job, items: Iterable[tuple[ThumbnailEntry, ResampledSource | _StoredItem]], total: int, cache: Folder
 ) -> dict[str, ThumbnailEntry]:
     """Make the parts of each entry, once for identical files. Returns the complete entries by name."""
     entries, firsts = [], dict[str, ThumbnailEntry]()
@@ -199,11 +224,12 @@ def _fill_cache(
         for entry, item in items:
             entries.append(entry)
             if firsts.setdefault(entry.key, entry) is entry:
-                yield ItemPlan(entry.item.source, entry.key, _subtasks(entry, item.thumbnail_reader, cache))
+                yield ItemPlan(entry.item.source, entry.key, _subtasks(entry, item, cache))
             else:
                 job.run.advance()
 
-    work, batches = each("thumbnails", _make_part), up_to(BATCH_FRAMES, _task_frames)
+    work = each("thumbnails", _make_part)
+    batches = up_to(BATCH_FRAMES, lambda task: max(2 * len(task.steps), PICTURE_FRAMES))
     counts = dict(job.map("Making thumbnails", work, plans(), total=total, batches=batches, restore=_count_keys))
     for entry in entries:
         if entry.key not in counts:
@@ -211,16 +237,12 @@ def _fill_cache(
     return {one.item.name: one._replace(counts=tuple(counts[one.key])) for one in entries if one.key in counts}
 
 
-def _subtasks(
-    entry: ThumbnailEntry, reader: Callable[[range], Callable[[], np.ndarray]], cache: ThumbnailCache
-) -> Iterator[Subtask]:
+def _subtasks(entry: ThumbnailEntry, item: ResampledSource | _StoredItem, cache: Folder) -> Iterator[Subtask]:
     for part, start in enumerate(range(0, entry.grid.steps, PART_STEPS)):
-        steps, file = range(start, min(start + PART_STEPS, entry.grid.steps)), cache.part_file(entry.key, part)
-        yield Subtask(_ThumbnailTask(entry, steps, reader(steps), file), len(steps) / entry.grid.steps, file)
-
-
-def _task_frames(task: _ThumbnailTask) -> int:
-    return max(2 * len(task.steps), PICTURE_FRAMES)
+        steps, file = range(start, min(start + PART_STEPS, entry.grid.steps)), part_file(cache, entry.key, part)
+        yield Subtask(
+            _ThumbnailTask(entry, steps, item.thumbnail_reader(steps), file), len(steps) / entry.grid.steps, file
+        )
 
 
 def _count_keys(subtask: Subtask) -> int:
@@ -232,5 +254,5 @@ def _make_part(task: _ThumbnailTask) -> int | SbcError:
     if isinstance(pictures := attempt(task.read), SbcError):
         return pictures
     keys = source_keys(pictures, task.entry.grid.period, task.entry.is_still)
-    save_part(task.file, pictures, keys._replace(steps=keys.steps + task.steps.start))
+    task.file.write_tables("", {**keys._asdict(), "steps": keys.steps + task.steps.start, "pictures": pictures})
     return len(keys.steps)
