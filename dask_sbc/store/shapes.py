@@ -1,13 +1,14 @@
 """The masks store, which has a boolean array (n, ...) and each mask's origin, and the shape model store."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
 
-from dask_sbc.errors import SbcError, attempt
+from dask_sbc.errors import SbcError
+from dask_sbc.media.source import Source
 from dask_sbc.shapes.mixture import Mixture
 from dask_sbc.store.arrays import StoredArray, load_arrays, rows_per_chunk, save_arrays
 from dask_sbc.store.failures import WithFailures
@@ -17,8 +18,41 @@ from dask_sbc.store.records import Key, Positive
 from dask_sbc.store.writer import Writer
 
 ARRAYS = "weights", "means", "pixel_weights"
-BACKUP = "backup"
+_STAGED = "staged"
 _MOST_ROWS = 16384
+
+
+def replace_arrays(
+    writer: Writer[Any], names: Sequence[str], write: Callable[[Folder], dict[str, Any]], has_old: bool
+) -> None:
+    """Commit the arrays that `write` puts into a folder, with the fields of the manifest that it returns.
+
+    Other programs open the arrays by fixed `names`, and object storage cannot rename. So new arrays that replace old
+    ones are written to a staging folder, which one commit makes current. Only then are they copied into place.
+    """
+    finish_replacing(writer)
+    folder = data_folder(writer.folder, has_old)
+    for name in names:
+        folder.remove(name)
+    writer.manifest = msgspec.structs.replace(writer.manifest, **write(folder), is_staged=has_old)
+    writer.commit()
+    finish_replacing(writer)
+
+
+def finish_replacing(writer: Writer[Any]) -> None:
+    """Copy committed arrays from the staging folder into place, and remove that folder."""
+    folder, staged = writer.folder, writer.folder / _STAGED
+    for name in staged.names() if writer.manifest.is_staged else ():
+        folder.remove(name)
+        for file in (staged / name).names():  # zarr.json sorts last, so zarr never opens an incomplete array
+            folder.write(f"{name}/{file}", staged.read(f"{name}/{file}"))
+    writer.manifest.is_staged = False
+    writer.commit()
+    staged.remove()
+
+
+def data_folder(store: Folder, is_staged: bool) -> Folder:
+    return store / _STAGED if is_staged else store
 
 
 class MaskOrigin(NamedTuple):
@@ -46,10 +80,19 @@ class MaskCollection(msgspec.Struct, frozen=True):
 
 
 class MasksManifest(WithFailures):
+    """`failed` lists the sources that the stored masks lack. It changes only with them, and not during a run."""
+
     KIND: ClassVar[str] = "masks"
     FORMAT_VERSION: ClassVar[int] = 1
 
     collection: MaskCollection | None = None
+    is_staged: bool = False
+
+    def add_failure(self, source: Source, cause: str) -> None:
+        pass
+
+    def forget_failure(self, name: str) -> None:
+        pass
 
 
 def shape_text(shape: Sequence[int]) -> str:
@@ -72,13 +115,14 @@ class Masks:
     """A store of masks. It slices like an array (n, ...), and `failed` gives the cause for each unusable source."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self._folder = Folder.at(location)
-        if self._folder.exists() and kind_of(self._folder) is None:
-            raise SbcError(f"{self._folder}: is not a masks store; make one of it with `dask-sbc masks ingest`")
-        manifest = read_manifest(self._folder, MasksManifest)
+        folder = Folder.at(location)
+        if folder.exists() and kind_of(folder) is None:
+            raise SbcError(f"{folder}: is not a masks store; make one of it with `dask-sbc masks ingest`")
+        manifest = read_manifest(folder, MasksManifest)
         if manifest.collection is None:
-            raise SbcError(f"{self._folder}: is unfinished; run the command that makes it again")
-        self.url, self.key, self.failed = self._folder.url, manifest.collection.key, dict(manifest.failed)
+            raise SbcError(f"{folder}: is unfinished; run the command that makes it again")
+        self.url, self.key, self.failed = folder.url, manifest.collection.key, dict(manifest.failed)
+        self._folder = data_folder(folder, manifest.is_staged)
         self.array = manifest.collection.array_in(self._folder)
         self.shape, self.dtype = self.array.shape, self.array.dtype
 
@@ -144,6 +188,7 @@ class ShapeModelManifest(msgspec.Struct):
     FORMAT_VERSION: ClassVar[int] = 1
 
     fitted: MixtureSummary | None = None
+    is_staged: bool = False
 
 
 class ShapeModel(NamedTuple):
@@ -161,37 +206,27 @@ class ShapeModel(NamedTuple):
 
     @classmethod
     def read(cls, folder: Folder) -> "ShapeModel":
-        summary = read_manifest(folder, ShapeModelManifest).fitted
-        if summary is None:
+        manifest = read_manifest(folder, ShapeModelManifest)
+        if manifest.fitted is None:
             raise SbcError(f"{folder}: is unfinished; run `dask-sbc shapes fit` again to resume it")
-        backup = folder / f"{BACKUP}/{summary.key}.npz"
-        model = cls(summary, *(backup.read_tables("", *ARRAYS) if backup.exists() else load_arrays(folder, *ARRAYS)))
+        model = cls(manifest.fitted, *load_arrays(data_folder(folder, manifest.is_staged), *ARRAYS))
         if not model._is_valid():
             raise SbcError(f"{folder}: is damaged: its arrays are not the mixture that it describes; fit it again")
         return model
 
     def write(self, writer: Writer[ShapeModelManifest]) -> None:
-        """Replace the store's model. Until the last commit, readers take the earlier model from a backup."""
+        """Store this model. An earlier one stays readable until this one is complete."""
         folder, shape = writer.folder, self.summary.shape
         if not self._is_valid():
             raise SbcError(f"{folder}: cannot be written: the weights must add up to 1, and no mean may be 0 or 1")
-        if writer.manifest.fitted:
-            earlier = attempt(ShapeModel.read, folder)
-            kept = self if isinstance(earlier, SbcError) else earlier  # the new model stands in for an unreadable one
-            folder.write_tables(f"{BACKUP}/{kept.summary.key}.npz", kept._arrays())
-            writer.manifest.fitted = kept.summary
-            writer.commit()
-        for name in ARRAYS:
-            folder.remove(name)
         grid = " ".join("tyx"[-len(shape) :] if len(shape) <= 3 else (f"axis_{n}" for n in range(len(shape))))
         axes = {"weights": "component", "means": f"component {grid}", "pixel_weights": grid}
-        save_arrays(folder, axes, **self._arrays())
-        writer.manifest.fitted = self.summary
-        writer.commit()
-        folder.remove(BACKUP)
 
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return {name: getattr(self, name) for name in ARRAYS}
+        def save(target: Folder) -> dict[str, Any]:
+            save_arrays(target, axes, **{name: getattr(self, name) for name in ARRAYS})
+            return {"fitted": self.summary}
+
+        replace_arrays(writer, ARRAYS, save, has_old=writer.manifest.fitted is not None)
 
     def _is_valid(self) -> bool:
         (summary, weights, means, pixel_weights), count = self, self.summary.components

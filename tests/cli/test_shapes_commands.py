@@ -10,7 +10,7 @@ from dask_sbc import SbcError, WeightedBernoulliMixture
 from dask_sbc.cli.main import main
 from dask_sbc.flows.mixture import em
 from dask_sbc.store import shapes as masks_store
-from dask_sbc.store.arrays import StoredArray
+from tests.support.kill_points import kill_points
 from tests.support.naive_mixture import planted
 
 MASKS = planted(400, noise=0.2)[0]
@@ -81,15 +81,11 @@ def test_wrong_calls_name_a_remedy_and_keep_the_model():
     assert "grey.npy: is no mask" in call("masks ingest a.npy grey.npy -o other.zarr", 1)
 
 
-def test_fitting_again_completes_the_arrays_after_a_failed_replacement(monkeypatch):
-    def fail(*_):
-        raise SbcError("the disk is full")
-
+def test_fitting_again_completes_a_replacement_that_was_killed(tmp_path):
     call("shapes fit masks.zarr -o model.zarr -k 2")
-    means = WeightedBernoulliMixture.load("model.zarr").means_
-    with monkeypatch.context() as patch:
-        patch.setattr(StoredArray, "write_metadata", fail)
-        assert "the disk is full" in call("shapes fit masks.zarr -o model.zarr -k 3 --overwrite", 2)
-    assert_array_equal(WeightedBernoulliMixture.load("model.zarr").means_, means)
-    call("shapes fit masks.zarr -o model.zarr -k 2")
-    assert_array_equal(zarr.open_array("model.zarr/means", mode="r"), means)
+    with kill_points(tmp_path / "model.zarr") as copies:
+        call("shapes fit masks.zarr -o model.zarr -k 3 --overwrite --max-iter 2")
+    assert {WeightedBernoulliMixture.load(copy).n_components for copy in copies} == {2, 3}
+    copy = next(copy for copy in copies if not (copy / "means").exists())
+    call(f"shapes fit masks.zarr -o {copy} -k 3 --max-iter 2")
+    assert_array_equal(zarr.open_array(copy / "means", mode="r"), WeightedBernoulliMixture.load("model.zarr").means_)

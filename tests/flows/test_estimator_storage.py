@@ -1,6 +1,5 @@
 """Saving, loading and unpickling `WeightedBernoulliMixture`."""
 
-import itertools
 import pickle
 import warnings
 from pathlib import Path
@@ -16,7 +15,7 @@ from sklearn.exceptions import InconsistentVersionWarning, NotFittedError
 
 from dask_sbc import SbcError, WeightedBernoulliMixture
 from dask_sbc.cli.main import main
-from dask_sbc.store.folder import Folder
+from tests.support.kill_points import kill_points
 from tests.support.naive_mixture import planted
 
 MASKS = planted(120, noise=0.2)[0]
@@ -87,29 +86,21 @@ def test_save_refuses_to_replace_anything_unasked(tmp_path):
     assert_same_model(WeightedBernoulliMixture.load(tmp_path / "model"), old)
 
 
-def test_a_save_that_fails_at_any_write_leaves_the_old_model(tmp_path, monkeypatch):
-    old, new = WeightedBernoulliMixture(2).fit(MASKS), WeightedBernoulliMixture(2).fit(MASKS[:60])
-    old.save(tmp_path)
-    write, left, failed_at = Folder.write, [], []
-
-    def write_until_full(folder, key, data):
-        if not next(left[0], False):
-            failed_at.append(key)
-            raise SbcError("the disk is full")
-        write(folder, key, data)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Folder, "write", write_until_full)
-        for allowed in itertools.count():
-            left[:] = [itertools.repeat(True, allowed)]
-            with pytest.raises(SbcError, match="the disk is full"):
-                new.save(tmp_path, overwrite=True)
-            if failed_at[-1] == "prototypes.png":  # which follows the commit
-                break
-            assert_same_model(WeightedBernoulliMixture.load(tmp_path), old)
-    assert len(failed_at) > 2 * len(ARRAYS) and not (tmp_path / "backup").exists()
-    assert_same_model(WeightedBernoulliMixture.load(tmp_path), new)
-    assert_array_equal(zarr.open_array(tmp_path / "means", mode="r"), new.means_)
+@pytest.mark.parametrize("components", [2, 3])
+def test_a_save_that_is_killed_at_any_point_leaves_one_whole_model(tmp_path, components):
+    old, new = WeightedBernoulliMixture(2).fit(MASKS), WeightedBernoulliMixture(components).fit(MASKS[:60])
+    old.save(tmp_path / "model")
+    with kill_points(tmp_path / "model") as copies:
+        new.save(tmp_path / "model", overwrite=True)
+    loaded = [WeightedBernoulliMixture.load(copy) for copy in copies]
+    is_new = [model.n_samples_fit_ == 60 for model in loaded]
+    assert is_new == sorted(is_new) and min(is_new.count(False), is_new.count(True)) > 2 * len(ARRAYS)
+    for model, expected in zip(loaded, is_new, strict=True):
+        assert_same_model(model, new if expected else old)
+    for copy in copies[::5]:
+        new.save(copy, overwrite=True)
+        assert_array_equal(zarr.open_array(copy / "means", mode="r"), new.means_)
+        assert not (copy / "staged").exists()
 
 
 @pytest.mark.parametrize(

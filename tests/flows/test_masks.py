@@ -17,6 +17,7 @@ from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.shapes.grid import centre, stretch
 from dask_sbc.store import shapes as masks_store
 from dask_sbc.store.arrays import StoredArray
+from tests.support.kill_points import kill_points
 from tests.support.naive_mixture import planted
 from tests.support.reading import origins_of
 
@@ -116,6 +117,27 @@ def test_a_replacement_without_usable_sources_keeps_the_masks_and_their_failures
     store = masks_store.Masks(tmp_path / "out.zarr")
     assert_array_equal(store, MASKS)
     assert not store.failed
+
+
+def test_a_replacement_that_is_killed_at_any_point_leaves_the_old_masks_or_the_new(tmp_path, monkeypatch):
+    monkeypatch.setattr(masks_store, "_MOST_ROWS", 20)
+    np.save(tmp_path / "old.npy", MASKS)
+    np.save(tmp_path / "new.npy", ~MASKS)
+    np.save(tmp_path / "grey.npy", MASKS * 0.5)
+    ingest_masks([tmp_path / "old.npy", tmp_path / "grey.npy"], tmp_path / "out.zarr")
+    with kill_points(tmp_path / "out.zarr") as copies:
+        ingest_masks(tmp_path / "new.npy", tmp_path / "out.zarr", overwrite=True)
+    found = set()
+    for copy in copies:
+        store = masks_store.Masks(copy)
+        (source,) = set(origins_of(store).source)
+        assert_array_equal(store, np.load(tmp_path / source))
+        assert list(store.failed) == ["grey.npy"] * (source == "old.npy")
+        found.add(source)
+        if not (copy / "masks/zarr.json").exists():
+            ingest_masks(tmp_path / "new.npy", copy)
+            assert_array_equal(zarr.open_array(copy / "masks", mode="r"), ~MASKS)
+    assert found == {"old.npy", "new.npy"}
 
 
 def test_an_interrupted_run_reads_again_only_what_failed(tmp_path, monkeypatch):

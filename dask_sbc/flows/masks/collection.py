@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.batching import batched_by_weight
-from dask_sbc.cluster.run import Run
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, run_job, write_checkpoint
 from dask_sbc.cluster.tasks import Work, each, map_items, submit
 from dask_sbc.errors import SbcError
@@ -30,11 +29,13 @@ from dask_sbc.store.shapes import (
     MaskOrigin,
     Masks,
     MasksManifest,
+    finish_replacing,
     origin_tables,
     read_origins,
+    replace_arrays,
     shape_text,
 )
-from dask_sbc.store.writer import Writer, writing
+from dask_sbc.store.writer import writing
 
 MaskStream = Iterator[tuple[np.ndarray, MaskOrigin]]
 MAX_GRID = 2**22
@@ -80,25 +81,23 @@ def check_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def write_masks(request: MasksRequest, folder: Folder, overwrite: bool) -> Masks:
-    """Fill the store, unless it is current. With `overwrite`, old masks are kept until all new ones have been read."""
+    """Fill the store, unless it is current. Old masks stay readable until the new ones are complete."""
     with writing(folder, MasksManifest()) as writer:
         manifest, inputs = writer.manifest, request.inputs
         if manifest.collection and manifest.collection.key != request.key and not overwrite:
             raise SbcError(f"{folder}: holds masks of other sources or settings; pass --overwrite, or another output")
-        is_current, failed = bool(manifest.collection) and not (overwrite or manifest.failed), dict(manifest.failed)
+        is_current = bool(manifest.collection) and not (overwrite or manifest.failed)
         settings, sees = {"rules": request.rules}, [folder.url, *(source.url for source in inputs.sources)]
         with run_job(
             request.command, inputs, writer, is_current=lambda _: is_current, settings=settings, sees=sees
         ) as job:
-            try:
-                if not is_current:
-                    rows = _read_all(job, request.readers(job), folder / _PARTS)
-                    if not rows:
-                        raise SbcError(next(iter(job.failed.values()), request.if_empty))
-                    _assemble(job.run, writer, request.key, rows)
-                    failed = job.failed
-            finally:  # the stored failures describe the stored masks, not a run that left them as they were
-                manifest.failed, manifest.failed_urls = failed, {}
+            if is_current:
+                finish_replacing(writer)
+            elif rows := _read_all(job, request.readers(job), folder / _PARTS):
+                write = partial(_assemble, job, folder / _PARTS, rows, request.key)
+                replace_arrays(writer, ["masks", "origins"], write, has_old=manifest.collection is not None)
+            else:
+                raise SbcError(next(iter(job.failed.values()), request.if_empty))
         folder.remove(_PARTS)
     return Masks(folder.url)
 
@@ -153,35 +152,32 @@ def _write_parts(readers: list[MaskReader], parts: Folder) -> list[list[_PartRow
     return list((rows | errors).values())
 
 
-def _assemble(run: Run, writer: Writer[MasksManifest], key: str, rows: list[_PartRows]) -> None:
-    """Replace the store's masks by these rows of the part files."""
-    folder, first = writer.folder, rows[0]
+def _assemble(job: Job, parts: Folder, rows: list[_PartRows], key: str, folder: Folder) -> dict[str, object]:
+    """Write the masks and origins in these rows of the part files to `folder`, and return the manifest's fields."""
+    first = rows[0]
     if other := next((one for one in rows if one.shape != first.shape), None):
         raise SbcError(
             f"{other.source}: is {shape_text(other.shape)}, and {first.source} is {shape_text(first.shape)}; "
             "bring them to one size with --shape"
         )
     collection = MaskCollection(key, sum(one.stop - one.start for one in rows), first.shape)
-    array, writer.manifest.collection = collection.array_in(folder), None
-    writer.commit()
-    folder.remove("masks")
-    folder.remove("origins")
+    array = collection.array_in(folder)
     each_mask = ((one.part, row) for one in rows for row in range(one.start, one.stop))
     chunks = enumerate(batched_by_weight(each_mask, lambda _: 1, array.rows_per_chunk))
-    run.begin("Writing masks", collection.count)
-    work = each("gather-masks", _write_chunk, folder, array)
-    for (_, masks), _ in map_items(run.client, work, chunks, blame=lambda _: f"{folder}: cannot be written"):
-        run.advance(len(masks))
+    job.run.begin("Writing masks", collection.count)
+    work = each("gather-masks", _write_chunk, parts, array)
+    for (_, masks), _ in map_items(job.run.client, work, chunks, blame=lambda _: f"{folder}: cannot be written"):
+        job.run.advance(len(masks))
     array.write_metadata()
-    writer.manifest.collection = collection
+    return {"collection": collection, "failed": dict(job.failed)}
 
 
-def _write_chunk(chunk: tuple[int, list[tuple[str, int]]], folder: Folder, array: StoredArray) -> None:
+def _write_chunk(chunk: tuple[int, list[tuple[str, int]]], parts: Folder, array: StoredArray) -> None:
     """Write one chunk of the array and its origins, given its number and each mask's part file and row."""
     start, words, origins = chunk[0] * array.rows_per_chunk, [], []
     for part, masks in groupby(chunk[1], itemgetter(0)):
         rows = [row for _, row in masks]
-        words.append((folder / _PARTS).read_tables(part, "words")[0][:, rows])
-        origins += read_origins(folder / _PARTS, part, rows)
+        words.append(parts.read_tables(part, "words")[0][:, rows])
+        origins += read_origins(parts, part, rows)
     array.write_rows(start, unpack(np.hstack(words), math.prod(array.shape[1:])).reshape(-1, *array.shape[1:]))
-    folder.write_tables(f"origins/{start}.npz", origin_tables(origins))
+    array.folder.parent.write_tables(f"origins/{start}.npz", origin_tables(origins))

@@ -23,13 +23,13 @@ from dask_sbc.store.formatting import check_own_table, csv_bytes
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.shapes import (
     ARRAYS,
-    BACKUP,
     MaskOrigin,
     Masks,
     MixtureOptions,
     MixtureSummary,
     ShapeModel,
     ShapeModelManifest,
+    finish_replacing,
     shape_text,
 )
 from dask_sbc.store.writer import writing
@@ -81,9 +81,8 @@ def fit_shapes(masks: Location, output: Location, options: MixtureOptions, overw
             model.write(writer)
         elif stored.key == key:
             record_idle_run("shapes fit", folder, settings, len(store))
+            finish_replacing(writer)
             model = ShapeModel.read(folder)
-            if folder.exists(BACKUP):  # an interrupted replacement has left the arrays incomplete
-                model.write(writer)
         else:
             raise SbcError(f"{folder}: was fitted to other masks or settings; pass --overwrite, or another output")
         folder.remove(_PROGRESS)
