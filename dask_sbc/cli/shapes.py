@@ -121,17 +121,18 @@ def score(masks: str, model: str, output: str) -> None:
 @click.option(
     "--line", "lines", type=_line, multiple=True, metavar="X0,Y0,X1,Y1", help="Count the crossings of this line."
 )
+@click.option("--reset", is_flag=True, help="Drop the zones and lines that the output remembers.")
 @click.option("--size", type=int, metavar="N", help="Cap the shorter side at N pixels.  [default: 360]")
 @click.option("--view/--no-view", default=True, help="Write DIR/report.html.  [default: view]")
 @options.reading
 @options.on_cluster
-def count(**arguments: Any) -> None:
+def count(zones: tuple[str, ...], lines: tuple[tuple[float, ...], ...], **arguments: Any) -> None:
     """Count and follow the people in fixed-camera video.
 
     It learns the scene's usual moving figure from the footage, and cannot tell a person from a thing of that shape.
-    --zone and --line may be repeated.
+    --zone and --line may be repeated, and the output remembers them for later runs.
     """
-    counts = sbc.count(**arguments)
+    counts = sbc.count(zones=zones or None, lines=lines or None, **arguments)
     summary = counts.summary
     found = f"{counted(summary.tracks.sum(), 'track')}, at most {max(summary.highest_count, default=0)} at once"
     click.echo(f"{counts.url}/counts.csv: {counted(len(summary), 'item')}, {found}")

@@ -10,11 +10,12 @@ import logging
 import math
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from PIL import Image
 
@@ -46,6 +47,7 @@ from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.counts import (
     MODEL,
     MOT,
+    CountedItem,
     CountingModel,
     CountingModelManifest,
     CountsManifest,
@@ -108,15 +110,18 @@ class _CameraClip(NamedTuple):
         return PeriodFrames(period.file, FrameSelection.apart(self.probed, np.array(frames), self.size))
 
 
-def read_areas(zones: Location | Iterable[Location], lines: Iterable[Sequence[float]]) -> ZonesAndLines:
-    """Read and check the user's zones and lines. A zone is named after its file."""
+def read_areas(zones: Location | Iterable[Location] | None, lines: Iterable[Sequence[float]] | None) -> dict[str, Any]:
+    """Read and check the fields of `ZonesAndLines` that the user has given. A zone is named after its file."""
+    given: dict[str, Any] = {} if lines is None else {"lines": tuple(map(_parse_line, lines))}
+    if zones is None:
+        return given
     masks: dict[str, bytes] = {}
     for url in map(absolute_url, [zones] if isinstance(zones, str | os.PathLike) else zones):
         name = posixpath.splitext(posixpath.basename(url))[0].encode(errors="replace").decode()
         if name in masks:
             raise SbcError(f"{url}: another zone is named {name} too; rename one of the files")
         masks[name] = read_mask(url, "the zone")
-    return ZonesAndLines(tuple(masks.items()), tuple(map(_parse_line, lines)))
+    return given | {"zones": tuple(masks.items())}
 
 
 def _parse_line(given: Sequence[float]) -> Line:
@@ -142,23 +147,44 @@ def _check_areas(areas: ZonesAndLines, size: tuple[int, int], label: str) -> Non
 
 @contextmanager
 def updated_counts(
-    inputs: Inputs, folder: Folder, model: Location | None, areas: ZonesAndLines, size: int | None
+    inputs: Inputs, folder: Folder, model: Location | None, drawn: dict[str, Any], size: int | None, reset: bool
 ) -> Iterator[CountsManifest]:
     """Count the new and changed sources, and yield the committed manifest while the lease and the cluster are held.
 
+    What `read_areas` has found to be `drawn` replaces the store's zones or lines, and `reset` drops the others.
     If every source has failed, that is raised after the block, so that a page can still list the causes.
     """
     given = None if model is None else CountingModel.read(Folder.at(model))
     with writing(folder, CountsManifest()) as writer, sharing_a_cluster():
         manifest = writer.manifest
+        areas = msgspec.structs.replace(ZonesAndLines() if reset else manifest.areas, **drawn)
         check_names(inputs.sources, manifest.counted, folder)
         for name, row in manifest.counted.items():
             _check_areas(areas, row.item.size, name)
         with suppress(AllFailed):
             _update(writer, inputs, _choose_model(folder, given, size), areas, size)
-        remove_unused_work(folder, manifest)
         yield manifest
         raise_if_all_failed(inputs.sources, manifest.failed)
+
+
+def publish_counts(writer: Writer[CountsManifest]) -> None:
+    """Commit the manifest, make the tables agree with it, and free what it no longer refers to."""
+    folder, manifest = writer.folder, writer.manifest
+    for row in _outdated(folder, manifest, manifest.areas):  # only a killed run leaves any
+        target, model = (row.detected, _mot_paths(manifest)(row.item.source)), CountingModel.of_counts(folder)
+        manifest.counted[row.item.name] = write_tracks(target, folder, manifest.areas, _extents(model))
+    write_count_tables(writer)
+    remove_unused_work(folder, manifest)
+
+
+def _outdated(folder: Folder, manifest: CountsManifest, areas: ZonesAndLines) -> list[CountedItem]:
+    """The rows that were tracked under another name or with other areas, or whose MOTChallenge file is missing."""
+    rows = manifest.counted.values()
+    return [row for row in rows if row.key != row.detected.counted_key(areas) or not (folder / MOT).exists(row.mot)]
+
+
+def _extents(model: CountingModel | None) -> np.ndarray:
+    return model.figures.extents() if model else np.zeros((1, 2))
 
 
 def _choose_model(folder: Folder, given: CountingModel | None, size: int | None) -> CountingModel | None:
@@ -193,22 +219,20 @@ def _update(
     def batch(number: int) -> list[_CameraClip]:
         """Each batch is spread over all the sources, so that the first is a fair sample to learn from."""
         nonlocal size
-        probed = list(_probe_videos(job, job.sources[number::batches], areas))
+        probed = list(_probe_videos(job, job.sources[number::batches], areas, bool(manifest.counted)))
         sizes = sorted(scaled_size(one.probe.size, min(side or _SIDE, one.probe.side)) for one in probed)
         size = size or max(sizes, key=sizes.count, default=None)
         return _find_backgrounds(job, probed, size, folder) if size else []
 
     def track(items: list[DetectedItem]) -> None:
-        plans, extents = [], model.figures.extents() if model else np.zeros((1, 2))
+        plans, mot_path = [], _mot_paths(manifest)
         for detected in sorted(items, key=lambda one: one.item.name):
             source = detected.item.source
-            mot = row.mot if (row := manifest.counted.get(source.name)) else _unused_mot_path(source, mot_paths)
-            plans.append(ItemPlan(source, source, [Subtask((detected, mot))]))
-        for source, [result] in job.map("Tracking", each("track", write_tracks, folder, areas, extents), plans):
+            plans.append(ItemPlan(source, source, [Subtask((detected, mot_path(source)))]))
+        for source, [result] in job.map("Tracking", each("track", write_tracks, folder, areas, _extents(model)), plans):
             manifest.counted[source.name] = result
             job.done(source)
 
-    mot_paths = {casefold_path(row.mot) for row in manifest.counted.values()}
     settings = {"zones": areas.zone_names, "lines": areas.lines, "size": side}
     with run_job("count", inputs, writer, is_current=is_current, settings=settings, sees=[folder.url]) as job:
         batches = math.ceil(len(job.sources) / _BATCH)
@@ -216,26 +240,27 @@ def _update(
             model.write(folder / MODEL)
         for clips in map(batch, range(batches)):
             track(_detect(job, clips, model, folder))
-        outdated = [
-            row.detected
-            for row in manifest.counted.values()
-            if row.key != row.detected.counted_key(areas) or not (folder / MOT).exists(row.mot)
-        ]
-        track(outdated)
+        track([row.detected for row in _outdated(folder, manifest, areas)])
         for old in renamed_items(inputs.sources, manifest.counted):
-            (folder / MOT).remove(manifest.counted.pop(old).mot)
+            del manifest.counted[old]
         manifest.areas = areas
-        write_count_tables(folder, manifest)
+        publish_counts(writer)
 
 
-def _probe_videos(job: Job, sources: Sequence[Source], areas: ZonesAndLines) -> Iterator[ProbedSource]:
+def _probe_videos(
+    job: Job, sources: Sequence[Source], areas: ZonesAndLines, fit_others: bool
+) -> Iterator[ProbedSource]:
+    """Areas that do not fit a source are the user's mistake, unless they `fit_others`. Then only that source fails."""
     for probed in job.probe(source for source in sources if source.name not in job.failed):
         source = probed.source
         if probed.probe.frames < _MIN_FRAMES:
             advice = "; read folders of frames with --frames" if source.kind == "image" else ""
             job.fail(source, SbcError(f"{source.url}: has too few frames to show a background{advice}"))
+        elif isinstance(error := attempt(_check_areas, areas, probed.probe.size, source.url), SbcError):
+            if not fit_others:
+                raise error
+            job.fail(source, error)
         else:
-            _check_areas(areas, probed.probe.size, source.name)
             yield probed
 
 
@@ -362,10 +387,17 @@ def _detect(job: Job, clips: list[_CameraClip], model: CountingModel | None, fol
     return [detected for detected, _ in job.map("Detecting figures", work, plans)]
 
 
-def _unused_mot_path(source: Source, taken: set[str]) -> str:
-    """Choose the path of an item's MOTChallenge file, and add it to the case-folded paths that are `taken`."""
-    stem, number = safe_path(name_without_suffix(source)), 1
-    while casefold_path(path := f"{stem}{f'~{number}' * (number > 1)}.txt") in taken:
-        number += 1
-    taken.add(casefold_path(path))
-    return path
+def _mot_paths(manifest: CountsManifest) -> Callable[[Source], str]:
+    """A function that gives a source's MOTChallenge file: that of its row, or else one that no other item has."""
+    taken = {casefold_path(row.mot) for row in manifest.counted.values()}
+
+    def choose(source: Source) -> str:
+        if (row := manifest.counted.get(source.name)) and row.mot:
+            return row.mot
+        stem, number = safe_path(name_without_suffix(source)), 1
+        while casefold_path(path := f"{stem}{f'~{number}' * (number > 1)}.txt") in taken:
+            number += 1
+        taken.add(casefold_path(path))
+        return path
+
+    return choose

@@ -44,15 +44,16 @@ def count(
     output: Location,
     *,
     model: Location | None = None,
-    zones: Location | Iterable[Location] = (),
-    lines: Iterable[Sequence[float]] = (),
+    zones: Location | Iterable[Location] | None = None,
+    lines: Iterable[Sequence[float]] | None = None,
+    reset: bool = False,
     size: int | None = None,
     view: bool = True,
     **reading: Unpack[ReadingOptions],
 ) -> CountTables:
     """Count and follow the usual moving figure in one fixed camera's videos, with no labels and no calibration.
 
-    Run again, it keeps the model and does only the items that are new, changed or failed.
+    Run again, it keeps the model, zones and lines, and does only the items that are new, changed or failed.
 
     Parameters
     ----------
@@ -66,6 +67,8 @@ def count(
         Pictures that are white where figures are also to be counted, by their feet.
     lines
         (x0, y0, x1, y1) in the sources' pixels, for each line whose crossings are to be counted.
+    reset
+        Drop the zones and lines of earlier runs. Without it, they stay until others are given.
     size
         The cap on the shorter side at which a model is learned, by default 360 pixels.
     view
@@ -91,8 +94,9 @@ def count(
     >>> counts.summary.tracks.item(), sorted(counts.crossings.direction)
     (2, ['left', 'right'])
     """
-    folder, areas = Folder.at(output), read_areas(zones, lines)
-    with updated_counts(find_inputs(sources, Reading(**reading), folder), folder, model, areas, size) as manifest:
+    folder, drawn = Folder.at(output), read_areas(zones, lines)
+    inputs = find_inputs(sources, Reading(**reading), folder)
+    with updated_counts(inputs, folder, model, drawn, size, reset) as manifest:
         remove_page(folder / PAGE, with_assets=not view)  # also with `view`, since drawing may be interrupted
         if view:
             _write_page(folder, manifest)

@@ -1,6 +1,7 @@
 """The counts store: its manifest, its tables, its counting model, and the work files that later runs reuse."""
 
 import shutil
+from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
@@ -13,10 +14,11 @@ from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.source import Location
 from dask_sbc.store.arrays import load_arrays, save_arrays
 from dask_sbc.store.failures import WithFailures
-from dask_sbc.store.folder import Folder
-from dask_sbc.store.formatting import csv_bytes, escape_formula
+from dask_sbc.store.folder import PARTIAL, Folder
+from dask_sbc.store.formatting import casefold_path, csv_bytes, escape_formula
 from dask_sbc.store.manifest import key_of, kind_of, read_manifest, write_manifest
 from dask_sbc.store.records import Count, Item, Key, Positive, Side
+from dask_sbc.store.writer import Writer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,7 +65,7 @@ class DetectedItem(msgspec.Struct, frozen=True):
     spans: Positive
 
     def counted_key(self, areas: ZonesAndLines) -> str:
-        return key_of("counted", self.key, areas)
+        return key_of("counted", self.key, self.item.name, areas)
 
 
 class CountTotals(msgspec.Struct, frozen=True):
@@ -94,7 +96,7 @@ class CountedItem(msgspec.Struct, frozen=True):
 
 
 class CountsManifest(WithFailures):
-    """`tables` is a hash of what the CSV files hold."""
+    """`areas` are remembered for later runs. `tables` is a hash of what the CSV files hold, of those that exist."""
 
     KIND: ClassVar[str] = "counts"
     FORMAT_VERSION: ClassVar[int] = 1
@@ -108,14 +110,19 @@ def work_folder(folder: Folder, key: str) -> Folder:
     return folder / f"{WORK}/{key}"
 
 
-def write_count_tables(folder: Folder, manifest: CountsManifest) -> None:
-    """Join the items' parts, unless the tables are there and current."""
+def write_count_tables(writer: Writer[CountsManifest]) -> None:
+    """Commit the manifest, and join the items' parts into the tables that are outdated or missing.
+
+    The outdated tables are removed just before the commit and the new ones appear just after it, so that a kill never
+    leaves tables of two runs.
+    """
+    folder, manifest = writer.folder, writer.manifest
     rows, areas = sorted(manifest.counted.items()), manifest.areas
     key = key_of([row.key for _, row in rows], areas)
-    for table in (*ITEM_TABLES, "summary"):
-        if key == manifest.tables and folder.exists(f"{table}.csv"):
-            continue
-        with folder.streaming(f"{table}.csv") as file:
+    due = [table for table in (*ITEM_TABLES, "summary") if key != manifest.tables or not folder.exists(f"{table}.csv")]
+    with ExitStack() as stack:
+        for table in due:
+            file = stack.enter_context(folder.streaming(f"{table}.csv"))
             file.write(csv_bytes([areas.columns(table)]))
             for name, row in rows:
                 if table == "summary":
@@ -123,7 +130,10 @@ def write_count_tables(folder: Folder, manifest: CountsManifest) -> None:
                 else:
                     with work_folder(folder, row.key).reading(f"{table}.csv") as part:
                         shutil.copyfileobj(part, file)
-    manifest.tables = key
+        for table in due:
+            folder.remove(f"{table}.csv")
+        manifest.tables = key
+        writer.commit()
 
 
 def _summary(name: str, row: CountedItem) -> tuple[object, ...]:
@@ -133,9 +143,25 @@ def _summary(name: str, row: CountedItem) -> tuple[object, ...]:
 
 
 def remove_unused_work(folder: Folder, manifest: CountsManifest) -> None:
-    used = {key for row in manifest.counted.values() for key in (row.key, row.detected.key, row.detected.scene)}
-    for name in set((folder / WORK).names()) - used:
-        folder.remove(f"{WORK}/{name}")
+    """Remove the work, MOTChallenge files and copies of arrays that the committed manifest does not refer to."""
+    rows = manifest.counted.values()
+    used = {key for row in rows for key in (row.key, row.detected.key, row.detected.scene)}
+    _remove_all_but(folder / WORK, used)
+    _remove_all_but(folder / MOT, {row.mot for row in rows})
+    _remove_all_but(folder / "arrays", {row.item.source.revision for row in rows})
+    _remove_all_but(folder, {name for name in folder.names() if not name.endswith(PARTIAL)})
+
+
+def _remove_all_but(folder: Folder, paths: set[str]) -> None:
+    """Paths are compared without case and accents' encoding, which a file system may not keep."""
+    below: dict[str, set[str]] = {}
+    for first, _, rest in (casefold_path(path).partition("/") for path in paths):
+        below.setdefault(first, set()).add(rest)
+    for name in folder.names():
+        if not (kept := below.get(casefold_path(name))):
+            folder.remove(name)
+        elif "" not in kept:
+            _remove_all_but(folder / name, kept)
 
 
 def counts_facts(_: Folder, manifest: CountsManifest) -> dict[str, object]:
@@ -145,6 +171,8 @@ def counts_facts(_: Folder, manifest: CountsManifest) -> dict[str, object]:
         "failed": len(manifest.failed),
         "frames": sum(row.item.frames for row in rows),
         "tracks": sum(row.totals.visitors[0] for row in rows),
+        "zones": ", ".join(manifest.areas.zone_names) or "none",
+        "lines": "; ".join(",".join(f"{value:g}" for value in line) for line in manifest.areas.lines) or "none",
     }
 
 

@@ -86,6 +86,6 @@ def test_fitting_again_completes_a_replacement_that_was_killed(tmp_path):
     with kill_points(tmp_path / "model.zarr") as copies:
         call("shapes fit masks.zarr -o model.zarr -k 3 --overwrite --max-iter 2")
     assert {WeightedBernoulliMixture.load(copy).n_components for copy in copies} == {2, 3}
-    copy = next(copy for copy in copies if not (copy / "means").exists())
+    copy = next(copy for copy in copies if not (copy / "means/zarr.json").exists())
     call(f"shapes fit masks.zarr -o {copy} -k 3 --max-iter 2")
     assert_array_equal(zarr.open_array(copy / "means", mode="r"), WeightedBernoulliMixture.load("model.zarr").means_)

@@ -12,6 +12,7 @@ from dask_sbc.cli.main import main
 from tests.conftest import worker_processes
 from tests.support import browser as chromium
 from tests.support import plaza, stores, synthetic
+from tests.support.kill_points import kill_points
 
 browser, page = chromium.browser, chromium.page
 LINE = 96, 0, 96, 96
@@ -80,6 +81,35 @@ def test_a_second_run_does_nothing_and_other_lines_reuse_the_detections(folder, 
     assert placed == stores.stamps(counts, "work/*/0.npz")
 
 
+def tables_in(output):
+    return {path.name: path.read_text() for path in output.glob("*.csv")}
+
+
+def test_zones_and_lines_are_remembered_until_they_are_replaced_or_reset(folder, counts):
+    before = tables_in(counts)
+    assert run("count", folder / "footage", "-o", counts, "--no-view").exit_code == 0
+    assert tables_in(counts) == before and "96,0,96,96" in run("info", counts).output
+    found = sbc.count(folder / "footage", counts, lines=[LINE, (60, 0, 60, 96)], view=False)
+    assert set(found.crossings.line) == {1, 2} and "count_in_left" in found.counts
+    assert run("count", folder / "footage", "-o", counts, "--no-view", "--reset").exit_code == 0
+    found = sbc.count(folder / "footage", counts, view=False)
+    assert found.crossings.empty and "count_in_left" not in found.counts
+
+
+def test_a_run_that_is_killed_at_any_point_leaves_no_table_of_another_run(folder, counts):
+    old = tables_in(counts)
+    with kill_points(counts) as copies:
+        again(folder, counts, zones=[], lines=[(60, 0, 60, 96)], view=False)
+    new = tables_in(counts)
+    assert old["crossings.csv"] != new["crossings.csv"] and len(copies) > 2 * len(TABLES)
+    for number, copy in enumerate(copies):
+        left = tables_in(copy).items()
+        assert left <= old.items() or left <= new.items()
+        if len(left) < len(TABLES) or number % 4 == 0:
+            again(folder, copy, view=False)
+            assert tables_in(copy) == old
+
+
 def test_new_files_are_added_with_the_same_model_and_bad_ones_fail_alone(folder, counts, tmp_path):
     model = stores.stamps(counts / "model.zarr")
     write(tmp_path / "new/=crowd.mkv", plaza.footage([plaza.Walker(60, [(0, -8), (20, 60), (70, 60), (90, 200)])], 110))
@@ -89,7 +119,7 @@ def test_new_files_are_added_with_the_same_model_and_bad_ones_fail_alone(folder,
     (tmp_path / "new/broken.mp4").write_bytes(b"no video")
     outcome = run("count", tmp_path / "new", "-o", counts)
     assert outcome.exit_code == 1 and "3 items, 7 tracks" in outcome.output
-    assert "panning.mp4: the camera moves" in outcome.output and "tall.mp4: is 60x96" in outcome.output
+    assert "panning.mp4: the camera moves" in outcome.output and "tall.mp4 (60x96)" in outcome.output
     table = pd.read_csv(counts / "counts.csv").groupby("item")["count"]
     assert table.get_group("'=crowd.mkv")[5:85].eq(1).all() and table.get_group("empty.mp4").tolist() == [0] * 20
     assert sorted(path.name for path in (counts / "mot").iterdir()) == ["=crowd.txt", "=crowd~2.txt", "empty.txt"]
