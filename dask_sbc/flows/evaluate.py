@@ -4,6 +4,7 @@ import logging
 import math
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from itertools import compress
@@ -28,6 +29,7 @@ from dask_sbc.flows.labels import (
     given_labels,
     item_kind,
 )
+from dask_sbc.media.images import open_image, page_numbers
 from dask_sbc.media.listing import IMAGE_SUFFIXES, list_entries
 from dask_sbc.media.masks import read_pages
 from dask_sbc.media.source import Location
@@ -36,7 +38,7 @@ from dask_sbc.store.evaluation import EVALUATION, GOOD, Evaluation, check_own_ev
 from dask_sbc.store.extents import frame_scores, upsample_map
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
-from dask_sbc.store.records import Settings
+from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.results import Results, folder_of
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
 
@@ -69,6 +71,7 @@ def evaluate(
         those in other folders anomalous. With no such folder, an item is anomalous if its mask marks anything.
     masks : path or URL, optional
         A folder of pictures that are black except at defects, named like the items, with or without `_mask`.
+        An item with several masks has them in a folder of its name.
     recall : float, optional
         Also find the highest threshold that flags this fraction of the anomalous items or frames.
     output : path or URL, optional
@@ -193,39 +196,45 @@ def _frame_metrics(
     return metrics
 
 
-def _find_masks(folder: Folder, urls: Mapping[str, str], kinds: Mapping[str, str]) -> dict[str, str]:
-    """The URL of each item's mask. A name that fits both a good and an anomalous item means the anomalous one."""
-    sources = set(urls.values())
-    entries = [entry for entry in list_entries(folder.url, None, IMAGE_SUFFIXES) if entry.url not in sources]
-    stems = {entry.url: posixpath.splitext(entry.name)[0] for entry in entries if not entry.is_zarr}
-    found = ItemMatcher(urls).find(form for stem in stems.values() for form in (stem, _MASK_SUFFIX.sub("", stem)))
-    masks: dict[str, str] = {}
+def _find_masks(folder: Folder, urls: Mapping[str, str], kinds: Mapping[str, str]) -> dict[str, list[str]]:
+    """The URLs of each item's masks: one named like the item, or all in a folder that is.
+
+    A name that fits both a good and an anomalous item means the anomalous one.
+    """
+    matcher, sources = ItemMatcher(urls), set(urls.values())
+    masks: dict[str, list[str]] = defaultdict(list)
     unmatched = []
-    for url, stem in stems.items():
-        names = found[stem] or found[_MASK_SUFFIX.sub("", stem)]
+    for entry in list_entries(folder.url, None, IMAGE_SUFFIXES, with_exports=True):
+        if entry.is_zarr or entry.url in sources:
+            continue
+        stem = posixpath.splitext(entry.name)[0]
+        by_file = matcher.find(stem) or matcher.find(_MASK_SUFFIX.sub("", stem))
+        names = by_file or matcher.find(posixpath.dirname(stem))
         names = [name for name in names if kinds.get(name) != GOOD] or names
         if len(names) > 1:
-            raise SbcError(f"{url}: may be the mask of {listed(names)}; put it in a folder named like the item's")
+            raise SbcError(f"{entry.url}: may be the mask of {listed(names)}; put it in a folder named like the item's")
         if not names:
-            unmatched.append(posixpath.relpath(url, folder.url))
-        elif masks.setdefault(names[0], url) != url:
-            raise SbcError(f"{names[0]}: has two masks, {masks[names[0]]} and {url}; keep one")
+            unmatched.append(entry.name)
+        elif by_file and names[0] in masks:
+            raise SbcError(f"{names[0]}: has two masks, {masks[names[0]][0]} and {entry.url}; keep one")
+        else:
+            masks[names[0]].append(entry.url)
     if not masks:
         raise SbcError(f"{folder}: no mask matches an item, as {posixpath.splitext(min(urls))[0]}_mask.png would")
     if unmatched:
         logger.warning("%s: no item matches %s: %s", folder, counted(len(unmatched), "mask"), listed(unmatched))
-    return masks
+    return dict(masks)
 
 
 def _pixel_metrics(
-    results: Folder, scored: Mapping[str, ResultRow], kinds: Mapping[str, str], masks: Mapping[str, str]
+    results: Folder, scored: Mapping[str, ResultRow], kinds: Mapping[str, str], masks: Mapping[str, list[str]]
 ) -> tuple[PixelMetrics | None, set[str]]:
     """Compare pictures with their masks on the workers. Also return the items whose masks mark anything."""
     used = [scored[name] for name, kind in kinds.items() if kind == GOOD or (kind != IGNORE and name in masks)]
     settings = settings_by_state(results, (row.state for row in used))
-    tasks = [(row, settings[row.state], masks.get(row.item.name)) for row in used]
+    tasks = [(row, settings[row.state], masks.get(row.item.name, [])) for row in used]
     histogram, marked = PixelHistogram(), set()
-    with running("evaluate", sees=[results.url, *[url for *_, url in tasks if url][:1]]) as run:
+    with running("evaluate", sees=[results.url, *next(iter(masks.values()))]) as run:
         run.begin("Comparing with masks", len(tasks))
         for (row, *_), (bins, counts, has_defect) in map_items(
             run.client,
@@ -245,16 +254,27 @@ def _pixel_metrics(
     return histogram.metrics(), marked
 
 
-def _count_pixels(task: tuple[ResultRow, Settings, str | None], results: Folder) -> tuple[np.ndarray, np.ndarray, bool]:
-    """One picture's histogram, and whether its mask marks anything. Without a mask's URL, all pixels are normal."""
-    scored, settings, url = task
-    height, width = size = scored.item.size
-    # JPEG leaves faint ringing around every edge.
-    mask = np.zeros(size, np.bool_) if url is None else read_pages(url, 127 if url.lower().endswith(_JPEG) else 0)[0]
-    if mask.shape != size:
-        raise SbcError(
-            f"{url}: is {mask.shape[1]}x{mask.shape[0]}, and {scored.item.name} is {width}x{height}; "
-            "a mask must have its picture's size"
-        )
-    scores = upsample_map(scored.files(results, settings).map("irregularity")[0], size, settings)
+def _count_pixels(task: tuple[ResultRow, Settings, list[str]], results: Folder) -> tuple[np.ndarray, np.ndarray, bool]:
+    """One picture's histogram, and whether its masks mark anything. Without masks, all pixels are normal."""
+    scored, settings, urls = task
+    mask = np.zeros(scored.item.size, np.bool_)
+    for url in urls:
+        mask |= _read_mask(url, scored.item)
+    scores = upsample_map(scored.files(results, settings).map("irregularity")[0], scored.item.size, settings)
     return *PixelHistogram.count(scores, mask), bool(mask.any())
+
+
+def _read_mask(url: str, item: Item) -> np.ndarray:
+    """The header is checked before anything is decoded, since a small file may expand to gigabytes."""
+    with open_image(url) as image:
+        shape, pages = image.size[::-1], len(page_numbers(image))
+    if pages > 1:
+        raise SbcError(f"{url}: has {pages} pages, and a mask is one picture; put several masks in a folder")
+    if sorted(shape) == sorted(item.size):  # EXIF may turn it
+        mask: np.ndarray = read_pages(url, 127 if url.lower().endswith(_JPEG) else 0)[0]  # JPEG has faint ringing
+        if (shape := mask.shape) == item.size:
+            return mask
+    raise SbcError(
+        f"{url}: is {shape[1]}x{shape[0]}, and {item.name} is {item.size[1]}x{item.size[0]}; "
+        "a mask must have its picture's size"
+    )

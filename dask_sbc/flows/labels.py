@@ -1,17 +1,19 @@
 """Ground truth for `evaluate`: each item's and frame's label, from a CSV table, a mapping, or the names of folders."""
 
+import codecs
 import csv
 import io
 import logging
 import posixpath
 import re
+import string
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import groupby, zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
 
@@ -28,14 +30,13 @@ Labels: TypeAlias = Location | pd.DataFrame | Mapping[str, Any]
 LEFT_OUT = -1
 ANOMALOUS, IGNORE = "anomalous", "ignore"
 _GOOD_WORDS = frozenset("good ok okay normal pass passed quiet nominal nodefect nondefective defectfree".split())
-_NO, _YES = frozenset("false no n negative none".split()), frozenset("true yes y positive".split())
+_TRUTH = dict.fromkeys("false no n negative none".split(), False) | dict.fromkeys("true yes y positive".split(), True)
 _IGNORED = frozenset("ignore ignored skip unknown unsure unlabelled unlabeled na nan null".split())
 _ITEM_COLUMNS = """item file filename filepath path image imagename imagefile imagepath imageid img picture photo clip
     clipname video videoname name sample part id""".split()
 _LABEL_COLUMNS = """label labels groundtruth truth anomalous anomaly isanomaly isanomalous defective isdefective defect
     isdefect hasdefect bad abnormal target expect class category defecttype""".split()
 _GOOD_COLUMNS = "good isgood ok isok normal isnormal pass passed".split()
-_YES_OR_NO_COLUMNS = _LABEL_COLUMNS + _GOOD_COLUMNS
 _WORD_COLUMNS = "verdict result status type kind".split()
 """These do not say whether 1 is good or bad, so they must hold words."""
 _SPAN_COLUMNS = {
@@ -43,9 +44,8 @@ _SPAN_COLUMNS = {
     ("startseconds", "endseconds"): "seconds",
     ("frame", "frame"): "frames",
 }
-_HEADER_WORDS = frozenset(_YES_OR_NO_COLUMNS + _WORD_COLUMNS).union(*_SPAN_COLUMNS)
+_ANY_LABEL_COLUMNS = frozenset(_LABEL_COLUMNS + _GOOD_COLUMNS + _WORD_COLUMNS)
 
-_Line = tuple[int, list[str]]  # a line's number and its cells
 _Parts = tuple[str, ...]  # a path's components
 
 
@@ -84,25 +84,14 @@ class ItemMatcher:
             for form in name, posixpath.splitext(name)[0]:
                 self._by_name[_parts(form)].add(name)
             for form in name, url, posixpath.splitext(name)[0], posixpath.splitext(url)[0]:
-                for suffix in _path_suffixes(_parts(form)):
-                    self._by_suffix[suffix].add(name)
+                for start in range(len(parts := _parts(form))):
+                    self._by_suffix[parts[start:]].add(name)
 
-    def find(self, texts: Iterable[str]) -> dict[str, list[str]]:
-        """The names of the items that each text may refer to.
-
-        If no text matches, they may be paths from before the sources moved, so their leading folders are ignored. This
-        is a last resort, since it would also match another camera's clips of the same names.
-        """
-        found = {text: self._find(text) for text in texts}
-        return found if any(found.values()) else {text: self._find_moved(text) for text in found}
-
-    def _find(self, text: str) -> list[str]:
+    def find(self, text: str) -> list[str]:
+        """The names of the items that a text may refer to."""
         if text in self._exact:
             return [self._exact[text]]
         return sorted(self._by_name.get(parts := _parts(text)) or self._by_suffix.get(parts, set()))
-
-    def _find_moved(self, text: str) -> list[str]:
-        return sorted(next(filter(None, map(self._by_name.get, _path_suffixes(_parts(text)))), ()))
 
 
 def _parts(name: str) -> _Parts:
@@ -110,24 +99,19 @@ def _parts(name: str) -> _Parts:
     return tuple(part.strip() for part in normalized.split("/") if part.strip() not in ("", "."))
 
 
-def _path_suffixes(parts: _Parts) -> list[_Parts]:
-    """Longest first."""
-    return [parts[start:] for start in range(len(parts))]
-
-
 def given_labels(labels: Labels, urls: Mapping[str, str]) -> dict[str, list[Label]]:
     """The labels of each item that has any. `urls` gives each item's source."""
     matcher, origin = ItemMatcher(urls), "labels"
     if isinstance(labels, pd.DataFrame):
-        rows = list(_read_table(labels.to_csv(index=labels.index.name is not None).encode(), origin, matcher))
+        rows = list(_read_table(labels.to_csv(index=labels.index.name is not None), origin))
     elif isinstance(labels, Mapping | pd.Series):
         rows = [row for name, label in labels.items() for row in _labels_of_value(str(name), label)]
     else:
         file = Folder.at(labels)
-        rows = list(_read_table(file.read(""), origin := file.url, matcher))
+        rows = list(_read_table(_decode(file.read("")), origin := file.url))
     if not rows:
         raise SbcError(f"{origin}: holds no labels")
-    found = matcher.find(row.name for row in rows)
+    found = {row.name: matcher.find(row.name) for row in rows}
     if not any(found.values()):
         raise SbcError(
             f"{origin}: no label matches an item: it names {rows[0].name!r}, and items are like {min(urls)!r}"
@@ -211,86 +195,94 @@ def _normalized(word: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", word).casefold())
 
 
-def _read_table(data: bytes, url: str, matcher: ItemMatcher) -> Iterator[Label]:
-    """The labels of a CSV file. Its header is the first line that names a column of items and of labels or spans."""
-    text = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if text is None or "\0" in str(text):
+def _decode(data: bytes) -> str:
+    """Text as spreadsheets save it: UTF-16 with a byte order mark, UTF-8, or else Excel's default, Windows-1252."""
+    with suppress(UnicodeDecodeError):
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    return data.decode("cp1252", errors="replace")
+
+
+def _read_rows(text: str, url: str) -> tuple[list[str], dict[str, dict[str, str]]]:
+    """A CSV table's normalised headings, and its rows by their origin. Lines above the header are ignored."""
+    if "\0" in text:
         raise SbcError(f"{url}: holds bytes that are no text; save the labels as CSV")
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        if columns := next(filter(None, map(_headings, reader)), None):
+            break
+    else:
+        raise SbcError(f"{url}: has no header with the columns item and label, or item, start_frame and end_frame")
+    rows, width = {}, max(at for at, column in enumerate(columns, 1) if column)
+    for cells in reader:
+        origin = f"{url}, line {reader.line_num}"
+        if "".join(cells[width:]).strip():
+            raise SbcError(f"{origin}: has more cells than the header; give each label or span a row of its own")
+        if _headings(cells) != columns:  # joined files repeat their header
+            rows[origin] = dict(zip_longest(columns, map(str.strip, cells), fillvalue=""))
+    return columns, rows
+
+
+def _headings(cells: list[str]) -> list[str]:
+    """A header's normalised cells, or none for another line. Numbers are dropped, so start_frame_2 is a repeat."""
+    words = [_normalized(cell).rstrip(string.digits) for cell in cells]
+    return words if {*words} & {*_ITEM_COLUMNS} and {*words} & _ANY_LABEL_COLUMNS.union(*_SPAN_COLUMNS) else []
+
+
+def _read_table(text: str, url: str) -> Iterator[Label]:
     with blaming(url, "be read as CSV", csv.Error):
-        tables = [_csv_lines(str(text), delimiter) for delimiter in ",;\t|"]
-    headers = [
-        (_HEADER_WORDS.isdisjoint(map(_normalized, cells)), number, -len(cells), at, lines)
-        for lines in tables
-        for at, (number, cells) in enumerate(lines)
-        if sum(map(bool, cells)) > 1 and not set(map(_normalized, cells)).isdisjoint(_ITEM_COLUMNS)
-    ]
-    if headers:
-        *_, at, lines = min(headers)
-        return _labels_of_rows(lines[at][1], lines[at + 1 :], url, matcher)
-    for lines in tables:
-        if lines and all(len(cells) == 2 for _, cells in lines) and any(matcher.find(lines[0][1][:1]).values()):
-            return _labels_of_rows(["item", "label"], lines, url, matcher)
-    raise SbcError(f"{url}: {'has no header with the columns item and label' if tables[0] else 'is empty'}")
-
-
-def _csv_lines(text: str, delimiter: str) -> list[_Line]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
-
-
-def _labels_of_rows(header: list[str], lines: list[_Line], url: str, matcher: ItemMatcher) -> Iterator[Label]:
-    columns = [_normalized(cell) for cell in header]
-    records = [(f"{url}, line {number}", dict(zip(columns, cells, strict=False))) for number, cells in lines]
-    item = max(
-        (column for column in _ITEM_COLUMNS if column in columns),
-        key=lambda column: sum(map(bool, matcher.find(cells.get(column, "") for _, cells in records).values())),
-    )
-    label = next((column for column in _YES_OR_NO_COLUMNS + _WORD_COLUMNS if column in columns), None)
-    pairs = _span_columns(columns, url)
-    if label is None and not pairs and len(others := set(columns) - {item, ""}) == 1:
-        (label,) = others
-    if label is None and not pairs:
-        raise SbcError(f"{url}: needs a column label, or start_frame and end_frame; it has {listed(header, 10)}")
-    if twice := [column for column in (item, label) if column and columns.count(column) > 1]:
-        raise SbcError(f"{url}: has two columns {twice[0]}; keep one")
-    is_numeric = {0, 1} <= {_number(cells.get(label or "", "")) for _, cells in records}
-    for origin, cells in records:
-        if cells.get(item) and _normalized(cells[item]) != item:  # joined files repeat their header
-            span = next(filter(None, (_span(cells, pair, origin) for pair in pairs)), None)
-            if label and cells.get(label):
-                yield Label(origin, cells[item], _kind_of(cells[label], origin, label, is_numeric), span)
-            elif span or not label:
-                yield Label(origin, cells[item], ANOMALOUS if span else GOOD, span)
-
-
-def _span_columns(columns: list[str], url: str) -> list[tuple[str, str]]:
-    pairs = [pair for pair in _SPAN_COLUMNS if set(pair) <= set(columns)]
-    if not pairs and any(re.match(r"(start|end|begin|stop)(s|sec|seconds|frame|time)?$", name) for name in columns):
+        columns, rows = _read_rows(text, url)
+    item = next(column for column in _ITEM_COLUMNS if column in columns)
+    pair = next((pair for pair in _SPAN_COLUMNS if set(pair) <= set(columns)), None)
+    if not pair and any(re.fullmatch(r"(start|end|begin|stop)(s|sec|seconds|frame|time)?", name) for name in columns):
         raise SbcError(f"{url}: name a span's columns start_frame and end_frame, or start_seconds and end_seconds")
-    return pairs
+    binary = {column for column in columns if column and {0, 1} <= {_number(row[column]) for row in rows.values()}}
+    label = _label_column(columns, binary - {item, *(pair or ())}, url)
+    if twice := [column for column in (item, label, *(pair or ())) if column and columns.count(column) > 1]:
+        raise SbcError(f"{url}: has two columns {twice[0]}; keep one, and give each label or span a row of its own")
+    name = value = ""
+    for origin, row in rows.items():
+        span, own_value = pair and _span(row, pair, origin), row[label] if label else ""
+        if not row[item] and (own_value or span) and not (span and name):
+            raise SbcError(f"{origin}: names no item")
+        # A spreadsheet saves merged cells in their first row only, so a span without an item continues the row above.
+        name, value = (row[item], own_value) if row[item] else (name, own_value or value)
+        if span or (row[item] and (value or not label)):
+            kind = _kind_of(value, origin, label, label in binary) if value else ANOMALOUS if span else GOOD
+            yield Label(origin, name, kind, span)
+
+
+def _label_column(columns: list[str], binary: set[str], url: str) -> str:
+    """The column `label`, or else the only one that may hold labels, or "". The `binary` columns hold 0 and 1."""
+    if "label" in columns or _ANY_LABEL_COLUMNS.isdisjoint(columns):
+        return "label" if "label" in columns else ""
+    # A one-hot table has a binary column for each class, and its 0 does not mean normal.
+    if len(rivals := [column for column in columns if column in _ANY_LABEL_COLUMNS | binary]) > 1:
+        raise SbcError(f"{url}: several columns may hold the labels: {listed(rivals, 10)}; keep one, or name it label")
+    return rivals[0]
 
 
 def _kind_of(value: str, origin: str, column: str = "label", is_numeric: bool = False) -> str:
     """Parse a cell as GOOD, IGNORE or a kind of anomaly. In a column of 0s and 1s, an unknown word is an error."""
     word, number = _normalized(value), _number(value)
-    if word in _GOOD_WORDS or word in _IGNORED or not word:
+    if word in _GOOD_WORDS or word in _IGNORED or value in ("", "?"):
         return GOOD if word in _GOOD_WORDS else IGNORE
-    if number is None and word not in _NO | _YES:
-        if is_numeric or column in _GOOD_COLUMNS or value.startswith("#"):
+    if word and number is None and word not in _TRUTH:
+        if is_numeric or column in _GOOD_COLUMNS or value.startswith("#"):  # such as Excel's #REF!
             raise SbcError(f"{origin}: {value!r} is no clear label; write good or bad, yes or no, or 1 or 0")
         return unicodedata.normalize("NFKC", value).casefold()
-    if (number is not None and (number < 0 or not number.is_integer())) or column not in _YES_OR_NO_COLUMNS:
+    if (truth := _TRUTH.get(word, number)) not in (0, 1) or column not in _LABEL_COLUMNS + _GOOD_COLUMNS:
         raise SbcError(f"{origin}: {value!r} may mean good or bad; write those words, or 0 and 1 under `label`")
-    return GOOD if (bool(number) or word in _YES) == (column in _GOOD_COLUMNS) else ANOMALOUS
+    return GOOD if truth == (column in _GOOD_COLUMNS) else ANOMALOUS
 
 
 def _number(text: str) -> float | None:
-    text = unicodedata.normalize("NFKC", text).replace(",", ".").replace("−", "-")
-    return float(text) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", text) else None
+    with suppress(ValueError):
+        return float(text.replace(",", ".").replace("−", "-"))
+    return None
 
 
 def _span(cells: dict[str, str], pair: tuple[str, str], origin: str) -> LabelSpan | None:
-    texts, unit = [cells.get(column, "") for column in pair], _SPAN_COLUMNS[pair]
+    texts, unit = [cells[column] for column in pair], _SPAN_COLUMNS[pair]
     if not any(texts):
         return None
     start, end = ((_frame if unit == "frames" else _seconds)(text, origin) for text in texts)
@@ -300,15 +292,13 @@ def _span(cells: dict[str, str], pair: tuple[str, str], origin: str) -> LabelSpa
 
 
 def _frame(text: str, origin: str) -> float:
-    is_grouped = re.fullmatch(r"[1-9]\d{0,2}([,\s'’]\d{3})+", text)
-    number = _number(re.sub(r"\D", "", text) if is_grouped else text)
-    if number is None or number < 0 or not number.is_integer() or re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+    if not (whole := re.fullmatch(r"(\d+)([.,]00?)?", text)):
         raise SbcError(f"{origin}: {text!r} is no clear frame number; write whole numbers from 0, such as 1234")
-    return number
+    return int(whole[1])
 
 
 def _seconds(text: str, origin: str) -> float:
-    parts = [_number(part) for part in reversed(text.split(":"))]
-    if len(parts) > 3 or None in parts or text.startswith(("-", "−")) or re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+    # The comma of 1,234 may be a decimal point or a thousands separator.
+    if not re.fullmatch(r"(\d+:){0,2}\d+([.,]\d+)?", text) or re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise SbcError(f"{origin}: {text!r} is no clear time; write seconds as 75.5 or 1:15.5")
-    return sum(part * 60**power for power, part in enumerate(parts) if part)
+    return float(np.polyval([float(part) for part in text.replace(",", ".").split(":")], 60))

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 from sklearn.metrics import roc_auc_score
 
 import dask_sbc as sbc
@@ -80,6 +80,28 @@ def test_pixels_are_pooled_over_all_pictures(results, tmp_path, form, white):
     maps = [np.asarray(cells.resize((64, 48), Image.Resampling.BILINEAR)) for cells in maps]
     assert pixels.anomalous == 3 * 16 * 16
     assert pixels.auroc == pytest.approx(roc_auc_score(np.ravel(truth), np.ravel(maps)), abs=2e-4)
+
+
+def test_the_masks_in_a_folder_named_like_a_picture_are_united(results, tmp_path):
+    for name, masks in {"0": [MASK], "1": [MASK, np.roll(MASK, 8, axis=0)], "faint": [MASK]}.items():
+        for number, mask in enumerate(masks):
+            synthetic.write_image(tmp_path / f"masks/crack/{name}/{number}.png", mask)
+    assert sbc.evaluate(results, masks=tmp_path / "masks").pixels.anomalous == (16 + 24 + 16) * 16
+
+
+@pytest.mark.parametrize("size, pages, message", [((64, 48), 41, "has 41 pages"), ((900, 800), 1, "is 900x800")])
+def test_a_mask_that_cannot_fit_is_refused_before_it_is_decoded(results, tmp_path, monkeypatch, size, pages, message):
+    first, *rest = [Image.new("1", size)] * pages
+    (tmp_path / "masks/crack").mkdir(parents=True)
+    first.save(tmp_path / "masks/crack/0.tif", save_all=True, append_images=rest, compression="group4")
+    monkeypatch.delattr(TiffImagePlugin.TiffImageFile, "_load_libtiff")
+    with pytest.raises(sbc.SbcError, match=message):
+        sbc.evaluate(results, masks=tmp_path / "masks")
+
+
+def test_exported_masks_can_be_the_ground_truth(results, tmp_path):
+    sbc.export(results, tmp_path / "flagged")
+    assert sbc.evaluate(results, masks=tmp_path / "flagged").pixels.auroc > 0.9
 
 
 def test_without_labels_the_masks_give_them(material, tmp_path, client):
