@@ -6,7 +6,7 @@ All is drawn with Pillow, since Matplotlib would take the installation past 1 GB
 import io
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import av
 import numpy as np
@@ -166,7 +166,7 @@ def clip_bytes(frames: Iterable[np.ndarray], fps: float) -> bytes:
 
 
 def write_clip(
-    file: str | io.BytesIO, frames: Iterable[np.ndarray], fps: float, crf: int = 21, times: np.ndarray | None = None
+    file: str | IO[bytes], frames: Iterable[np.ndarray], fps: float, crf: int = 21, times: np.ndarray | None = None
 ) -> None:
     """Write an MP4 file that browsers play. H.264 needs even sides, so an odd last row or column is repeated.
 

@@ -1,5 +1,7 @@
 """`export`: masks and overlays of pictures, clips and stills of events."""
 
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
@@ -60,20 +62,63 @@ def test_a_turned_photograph_is_exported_upright_at_its_own_size(reference, tmp_
     assert overlay[mask > 0, 0].mean() > upright[mask > 0, 0].mean()
 
 
-def test_a_second_run_writes_only_what_is_missing_or_changed(scored, reference, tmp_path):
+def contents(folder):
+    return {name: (folder / name).read_bytes() for name in written(folder)}
+
+
+def test_a_second_run_writes_only_what_is_missing(scored, reference, tmp_path):
     out = tmp_path / "out"
     assert run("export", scored.url, "-o", out) == (0, f"{out}: 4 files of 2 items\n", [])
     first = written(out)
     assert sorted(first) == ["a_mask.png", "a_overlay.png", "b_mask.png", "b_overlay.png"]
     (out / "a_mask.png").unlink()
+    sbc.score(tmp_path / "new", reference, scored.url, threshold=scored["a.png"].threshold + 1e-6, again=True)
     assert run("export", scored.url, "-o", out)[0] == 0
-    assert {name for name, time in written(out).items() if time != first[name]} == {"a_mask.png", "a_overlay.png"}
+    assert {name for name, time in written(out).items() if time != first.get(name)} == {"a_mask.png"}
+
+
+def test_an_edited_mask_outlasts_a_change_of_threshold(scored, reference, tmp_path):
+    sbc.export(scored, out := tmp_path / "out")
     weaker, stronger = sorted("ab", key=lambda name: scored[f"{name}.png"].score)
     area = pixels(out / f"{stronger}_mask.png").sum()
+    (out / f"{stronger}_mask.png").write_bytes(b"edited")
+    before = contents(out)
+    sbc.export(scored, out)
+    assert contents(out) == before
     sbc.score(tmp_path / "new", reference, scored.url, threshold=scored[f"{weaker}.png"].score)
-    status, _, (line,) = run("export", scored.url, "-o", out)
-    assert status == 0 and f"no longer flagged: {weaker}_mask.png" in line and written(out).keys() == first.keys()
-    assert 0 < pixels(out / f"{stronger}_mask.png").sum() < area
+    mask, _ = sbc.export(scored.url, out).path
+    assert mask == f"{out}/{stronger}~2_mask.png" and 0 < pixels(mask).sum() < area
+    assert contents(out).items() > before.items()
+
+
+def test_other_days_pictures_of_one_name_all_stay_even_if_their_exports_overlap(reference, tmp_path, client):
+    def score_day(day, output):
+        synthetic.write_image(tmp_path / "today/001.png", inspected.part(day, True))
+        return sbc.score(tmp_path / "today", reference, tmp_path / output)
+
+    files = [sbc.export(score_day(day, "results"), tmp_path / "out") for day in range(2)]
+    days = [sbc.score({"001": inspected.part(day, True)}, reference, tmp_path / str(day)) for day in range(2, 6)]
+
+    def export(results):
+        with client.as_current():
+            return sbc.export(results, tmp_path / "out")
+
+    with ThreadPoolExecutor(len(days)) as pool:
+        files += pool.map(export, days)
+    for day, table in enumerate(files):
+        np.testing.assert_array_equal(pixels(table.path[1])[-4:, :4], inspected.part(day)[-4:, :4])
+    before = written(tmp_path / "out")
+    assert all(export(results).equals(table) for results, table in zip(days, files[2:], strict=True))
+    assert len(before) == 12 and written(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("output", ["new", "new/evidence", "."])
+def test_an_export_is_never_scored(scored, reference, tmp_path, output):
+    sbc.export(scored, tmp_path / "site" / output)
+    shutil.copytree(tmp_path / "new", tmp_path / "site/new", dirs_exist_ok=True)
+    for number, sources in enumerate(["site", "site/new", "site/**/*.png"]):
+        again = sbc.score(tmp_path / sources, reference, tmp_path / str(number))
+        assert [Path(name).name for name in again] == ["a.png", "b.png", "good.png"]
 
 
 def test_a_source_that_has_gone_gets_one_line(scored, tmp_path):
@@ -127,8 +172,10 @@ def test_an_event_gets_its_frames_from_the_source_and_a_still(tmp_path, client):
     assert np.abs(clip.astype(int) - wanted).mean(axis=(1, 2, 3)).max() < 3
     rows, columns = np.nonzero((pixels(f"{stem}.png") != whole[event.peak_frame]).any(axis=2))
     assert (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1) == (event.x0, event.y0, event.x1, event.y1)
-    sbc.export(results, tmp_path / "out", margin=60)
-    assert len(decoded(f"{stem}.mp4")[0]) == len(whole)
+    for margin in 60, 70:
+        sbc.export(results, tmp_path / "out", margin=margin)
+    lengths = [len(decoded(path)[0]) for path in sorted(Path(stem).parent.glob(f"*{event.id}*.mp4"))]
+    assert lengths == [len(wanted), len(whole)]
 
 
 def test_a_clip_keeps_uneven_times(tmp_path):
