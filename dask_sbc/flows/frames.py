@@ -21,12 +21,15 @@ clear_after_calls(_probed.cache_clear)
 class FrameReader:
     """Reads an item's frames as uint8 RGB, resized to `size` (y, x) and resampled to `fps`; by default as they are.
 
-    Raises SbcError if the source has gone or has changed.
+    Transparent pixels get the grey level `background`, from 0 to 1. Raises SbcError if the source has gone or changed.
     """
 
-    def __init__(self, item: Item, size: tuple[int, int] | None = None, fps: float | None = None) -> None:
+    def __init__(
+        self, item: Item, size: tuple[int, int] | None = None, fps: float | None = None, background: float = 0
+    ) -> None:
         check_unchanged(item)
         self.item, self.size, self.probed = item, size or item.size, _probed(item)
+        self.background = background
         self.timeline = self.probed.timeline(item.frames / item.seconds)
         if fps is not None:
             if abs(self.timeline.times[-1] - item.seconds) > _DURATION_TOLERANCE:
@@ -37,11 +40,13 @@ class FrameReader:
         """The frames with these ascending numbers at the rate `fps`. Numbers out of range give the first or last."""
         in_source = self.timeline.shown_at(np.clip(numbers, 0, self.timeline.working_frames - 1))
         if self.item.frames == 1:  # a reference image is the source of pieces in many queries
-            yield from [cached((self.item, self.size), lambda: next(self.source_frames([0])))] * len(in_source)
+            yield from [cached((self.item, self.size, self.background), lambda: next(self.source_frames([0])))] * len(
+                in_source
+            )
         else:
             yield from self.source_frames(in_source)
 
     def source_frames(self, numbers: Sequence[int] | np.ndarray) -> Iterator[np.ndarray]:
         """The frames with these ascending numbers in the source. Long gaps are skipped by seeking."""
         for selection in FrameSelection.apart(self.probed, np.asarray(numbers), self.size):
-            yield from (np.ascontiguousarray(to_bytes(frame)) for frame in selection.read())
+            yield from (np.ascontiguousarray(to_bytes(frame)) for frame in selection.read(self.background))

@@ -18,6 +18,7 @@ Box = tuple[float, float, float, float]
 LONG_CLIP_SECONDS, SHORT_CLIP_SECONDS = 20, 6
 """The longest preview of a page's main subject, and of an item in a gallery."""
 _SIDE, _FPS, _EXCERPT_FRAMES = 240, 15.0, 30
+_BACKGROUND = 0.5  # on grey, both black and white drawings on transparency show
 
 
 class Previews:
@@ -88,7 +89,7 @@ def _preview(item: Item, span: Span, box: list[float] | None, seconds: float, li
     # Times are not rounded to frames, so that a copy and its source show the same instants.
     times = span[0] + (span[1] - span[0]) * numbers / count
     with assets.showing("its pictures"):
-        frames = FrameReader(item, size, _FPS).frames(times * _FPS)
+        frames = FrameReader(item, size, _FPS, _BACKGROUND).frames(times * _FPS)
         if count == 1:
             return view | {"picture": assets.picture(next(frames))}
         view |= assets.video(frames, _FPS, poster=len(numbers) // 2) | {
