@@ -11,7 +11,7 @@ from skimage.transform import resize
 import dask_sbc as sbc
 from dask_sbc.flows.masks.extract import extract_masks
 from dask_sbc.flows.mixture.models import fit_shapes
-from dask_sbc.store.shape_model import MixtureOptions
+from dask_sbc.store.shapes import MixtureOptions
 from datasets import inspection, umn
 
 

@@ -84,13 +84,21 @@ def look_alikes(data: Path, scratch: Path) -> Iterator[str]:
 
 
 def _group_accuracy(items: Sequence[Path], originals: Mapping[Path, Path]) -> str:
-    groups = sbc.duplicates({str(path): path for path in (*items, *originals)})
+    groups, related = sbc.duplicates({str(path): path for path in (*items, *originals)}, return_pairs=True)
     pairs = {frozenset(map(Path, pair)) for _, names in groups.groupby("group").item for pair in combinations(names, 2)}
-    missed = [twin.stem.split("-")[0] for twin, path in originals.items() if frozenset((twin, path)) not in pairs]
+    patched = {frozenset(map(Path, pair)) for pair in related[related.relation == "patched"][["item", "other"]].values}
+    missed = [twin.stem.split("-")[0] for twin, path in originals.items() if {twin, path} not in pairs | patched]
+    replaced = {Path(row.item): Path(row.replaced_by) for row in groups[~groups.keep].itertuples()}
+    wrong = sorted(f"{path.name} by {other.name}" for path, other in replaced.items() if path not in originals)
     found = len(originals) - len(missed)
     others = {tuple(sorted(originals.get(path, path).name for path in pair)) for pair in pairs}
     joined = sorted(pair for pair in others if pair[0] != pair[1])
-    return f"{found} of {len(originals)} twins among {len(items)} items; missed: {missed}; also joined: {joined}"
+    return (
+        f"{found} of {len(originals)} twins among {len(items)} items, "
+        f"{sum({*twins} in patched - pairs for twins in originals.items())} of them as patched pairs; "
+        f"missed: {missed}; also joined: {joined}; "
+        f"{len(replaced) - len(wrong)} twins can be deleted; originals that are replaced: {wrong}"
+    )
 
 
 def duplicate_clips(data: Path, scratch: Path) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Grouping items into batches of a bounded weight."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -20,6 +20,6 @@ def batched_by_weight(items: Iterable[T], weight: Callable[[T], float], limit: f
         yield batch
 
 
-def up_to(limit: float, weight: Callable[[T], float]) -> Callable[[Iterable[T]], Iterator[list[T]]]:
+def up_to(limit: float, weight: Callable[[Any], float]) -> Callable[[Iterable[T]], Iterator[list[T]]]:
     """`batched_by_weight` as the `batches` of `map_items`."""
     return lambda items: batched_by_weight(items, weight, limit)

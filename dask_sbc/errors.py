@@ -21,6 +21,11 @@ def listed(names: list[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def needs_extra(extra: str) -> str:
+    """The end of a message that says how to install an optional dependency."""
+    return f"needs the extra `{extra}`; install it with `pip install '.[{extra}]'` in a clone of dask_sbc"
+
+
 def attempt(function: Callable[..., T], *arguments: Any) -> T | SbcError:
     """Call a function, and return its `SbcError` instead of raising it, so that one item does not fail a whole task."""
     try:

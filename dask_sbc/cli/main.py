@@ -94,6 +94,7 @@ def fit(**arguments: Any) -> None:
     help="Store all maps and regions, or only those around events.  [default: as last time, or all]",
 )
 @options.per_folder
+@click.option("--reset", is_flag=True, help="Drop the options that the output remembers, such as --threshold.")
 @options.settings
 @options.reading
 @options.on_cluster
@@ -156,8 +157,9 @@ def export(**arguments: Any) -> None:
 @main.command()
 @click.argument("results")
 @click.argument("items", nargs=-1, metavar="[ITEM]...")
-@click.option("--older-than", metavar="AGE", help="Also remove items recorded longer ago than this, e.g. 30d or 12h.")
-@click.option("--missing", is_flag=True, help="Also remove items whose source no longer exists.")
+@click.option("--older-than", metavar="AGE", help="Also remove items first scored longer ago, e.g. 30d or 12h.")
+@click.option("--by-recording", is_flag=True, help="Count that age by the camera's clock, or the file's date.")
+@click.option("--missing", is_flag=True, help="Also remove items whose file was deleted from its folder.")
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and change nothing.")
 def forget(**arguments: Any) -> None:
     """Remove items from results, and free their space.

@@ -15,6 +15,7 @@ import msgspec
 
 import dask_sbc
 from dask_sbc.errors import SbcError
+from dask_sbc.media.source import escape_name
 from dask_sbc.store.folder import Folder
 
 logger = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ class Metrics:
 def redacted(value: Any) -> Any:
     """A value in JSON's types, without credentials. An object of an unknown type gives only its URL or its type."""
     if isinstance(value, str):  # a file's name need not be valid Unicode
-        return _QUERY.sub(r"\1", _LOGIN.sub("", value)).encode(errors="backslashreplace").decode()
+        return escape_name(_QUERY.sub(r"\1", _LOGIN.sub("", value)))
     if hasattr(value, "dtype") and getattr(value, "shape", None) == ():
         return value.item()
     if value is None or isinstance(value, int | float):

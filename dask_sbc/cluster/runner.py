@@ -28,8 +28,7 @@ from dask_sbc.cluster.run import ProgressReporter, Run, on_cluster
 from dask_sbc.cluster.tasks import Work, each, map_items, one_by_one
 from dask_sbc.engine.sources import Fail, ProbedSource, probe
 from dask_sbc.errors import SbcError, attempt, blaming
-from dask_sbc.media.listing import revision_of
-from dask_sbc.media.source import Source
+from dask_sbc.media.source import Source, revision_of
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.writer import Writer
 

@@ -107,13 +107,12 @@ def units_needed(rate: float) -> int:
 
 
 def counted_threshold(scores: Sequence[float], rate: float) -> float:
-    """A score that a new normal unit exceeds with a probability of at most `rate`, or 0 if the scores are too few.
+    """A score that a new normal unit exceeds with a probability of at most `rate`, if there are scores enough.
 
     A new unit is equally likely to take any rank among the n scores, so this is the ⌈(n + 1)(1 − rate)⌉-th smallest.
+    With too few it is the highest, or 0.
     """
-    if len(scores) < units_needed(rate):
-        return 0.0
-    return sorted(scores)[max(1, math.ceil((len(scores) + 1) * (1 - rate) - 1e-9)) - 1]
+    return sorted([0.0, *scores])[min(len(scores), max(1, math.ceil((len(scores) + 1) * (1 - rate) - 1e-9)))]
 
 
 def unit_scores(windows: Sequence[HeldOutScore], steps_per_unit: float) -> tuple[list[float], int]:

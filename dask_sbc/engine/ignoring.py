@@ -11,7 +11,7 @@ from dask_sbc.errors import SbcError
 from dask_sbc.imaging.filters import dilate
 from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import images
-from dask_sbc.media.encoding import picture_bytes
+from dask_sbc.media.drawing import picture_bytes
 from dask_sbc.media.source import Source
 from dask_sbc.process_state import clear_after_calls
 from dask_sbc.store.records import Settings, scaled_size

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from dask_sbc.composition.features.network import INSTALL, PATCH, Network, dinov2_graph
+from dask_sbc.composition.features.network import PATCH, Network, dinov2_graph
 from dask_sbc.config import check_settings, setting
 from dask_sbc.detection.channels import channels_by_name
 from dask_sbc.engine.ignoring import read_mask
 from dask_sbc.engine.sources import ProbedSource
-from dask_sbc.errors import SbcError, blaming
-from dask_sbc.media.source import Location, absolute_url
+from dask_sbc.errors import SbcError, blaming, needs_extra
+from dask_sbc.media.source import Location, absolute_url, local_path
 from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import PRETRAINED, NetworkRecord, Settings, built_in_features
@@ -44,7 +44,7 @@ class NetworkSource(NamedTuple):
         if choice == BUILT_IN:
             return cls(BUILT_IN)
         if not all(map(find_spec, ("onnxruntime", "onnx", "huggingface_hub", "safetensors"))):
-            raise SbcError(f"--features {choice} needs the extra `pretrained`; {INSTALL}")
+            raise SbcError(f"--features {choice} {needs_extra('pretrained')}")
         if choice == DINOV2:
             return cls(DINOV2)
         given = Folder.at(choice)
@@ -54,12 +54,13 @@ class NetworkSource(NamedTuple):
                 f"{file}: no such file; --features takes {BUILT_IN}, {DINOV2}, a folder with the {_WEIGHTS} of DINOv2, "
                 "or a file that ends in .onnx"
             )
-        return cls(f"{posixpath.basename(given.url)} ({hashlib.sha256(file.read('')).hexdigest()[:8]})", file)
+        content = _whole_graph(file) if file == given else file.read("")
+        return cls(f"{posixpath.basename(given.url)} ({hashlib.sha256(content).hexdigest()[:8]})", file)
 
     def network_for(self, size: tuple[int, int]) -> tuple[NetworkRecord, Network]:
         """The network for pictures of about this working size (y, x)."""
         if self.file is not None and self.file.url.lower().endswith(".onnx"):
-            network = Network(self.file.read(""), self.file.url)
+            network = Network(_whole_graph(self.file), self.file.url)
             free = (_FREE_SIDE * max(1, round(side / _FREE_SIDE)) for side in size)
             height, width = (fixed or side for fixed, side in zip(network.fixed_sides(), free, strict=True))
         else:
@@ -82,6 +83,17 @@ class NetworkSource(NamedTuple):
         file = self.file or _downloaded()
         with blaming(file, "be read as the weights of DINOv2", Exception):
             return dinov2_graph(load(file.read("")), size)
+
+
+def _whole_graph(file: Folder) -> bytes:
+    """An ONNX graph with all of its weights, which PyTorch exports to a second file beside it."""
+    import onnx
+
+    with blaming(file, "be loaded as an ONNX graph", Exception):
+        model = onnx.load_model_from_string(content := file.read(""))
+        size = model.ByteSize()
+        onnx.load_external_data_for_model(model, local_path(file.parent.url))
+        return content if model.ByteSize() == size else bytes(model.SerializeToString())
 
 
 def _whole_patches(size: tuple[int, int]) -> tuple[int, int]:

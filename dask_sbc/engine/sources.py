@@ -20,6 +20,7 @@ from dask_sbc.media.source import (
     Source,
     array_digest,
     digest_of,
+    escape_name,
     holds_content,
     numbered_marks,
     revision_of,
@@ -191,7 +192,7 @@ def probe_arrays(given: Arrays, hints: Hints) -> list[ProbedSource]:
     """The items of a reference. A mapping's are sorted by name, as `fit` sorts them; a list's are named by position."""
     named: list[tuple[str, Any]]
     if isinstance(given, Mapping):
-        named = sorted(((str(name), array) for name, array in given.items()), key=lambda pair: pair[0])
+        named = sorted(((escape_name(str(name)), array) for name, array in given.items()), key=lambda pair: pair[0])
     elif isinstance(given, list | tuple):
         named = [(str(number), array) for number, array in enumerate(given)]
     else:

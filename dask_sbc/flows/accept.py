@@ -3,14 +3,17 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.run import running
 from dask_sbc.cluster.tasks import each, map_items
 from dask_sbc.engine.accepted import excerpt_of
 from dask_sbc.engine.grid import CellGrid
-from dask_sbc.engine.sources import check_unchanged, probe
+from dask_sbc.engine.sources import check_unchanged, probe_item
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.scoring.graph import ComposerSpec
+from dask_sbc.flows.scoring.score import score_after_undo
 from dask_sbc.media.source import Location
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.extents import Event
@@ -48,7 +51,8 @@ def accept(
     reference : reference, path or URL
         The one that raised them. It keeps an excerpt of each, so their sources are needed only now.
     undo : bool
-        Take earlier acceptances back, which leaves the reference as it was without them.
+        Take earlier acceptances back, which leaves the reference as it was without them. The items that were scored
+        under them are scored again, so that their events are raised.
 
     Returns
     -------
@@ -90,9 +94,15 @@ def accept(
         writer.commit()  # first, so that no event is marked whose like would still be raised
         for one in ids:
             attempt(marks.manifest.set_accepted, one, not undo)
+        for key, scoring in marks.manifest.scorings.items():
+            if undo and scoring.accepted is None and scoring.reference == folder.url:  # it may depend on any of them
+                marks.manifest.scorings[key] = replace(scoring, accepted=sorted(held))
         marks.commit()
         write_tables(listed, marks.manifest)
-    return Reference(FittedReference.read(folder))
+        fitted = FittedReference.read(folder)
+        if undo:
+            score_after_undo(marks, fitted)
+    return Reference(fitted)
 
 
 def _find(event_id: str, manifest: ResultsManifest, results: Folder, reference: FittedReference) -> _ListedEvent:
@@ -130,7 +140,7 @@ def _store_excerpts(named: list[_ListedEvent], reference: FittedReference) -> di
 
 def _store_excerpt(named: _ListedEvent, spec: ComposerSpec) -> AcceptedRecord:
     item, event = named.scored.item, named.event
-    grid = CellGrid(probe(item.source)._replace(pauses=item.pauses), spec.settings)
+    grid = CellGrid(probe_item(item), spec.settings)
     threshold = min(named.scored.threshold or event.peak_score, event.peak_score)
     excerpt, causes = excerpt_of(event, threshold, grid, spec.composer())
     ReferenceStore(spec.state.folder).save_excerpt(named.key, excerpt)

@@ -39,7 +39,7 @@ from dask_sbc.engine.ignoring import has_other_aspect, read_mask
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError, attempt, counted
-from dask_sbc.flows.inputs import Inputs, check_names, renamed_items
+from dask_sbc.flows.inputs import Inputs
 from dask_sbc.flows.mixture.em import EMOptions, Partitions, fit_mixture
 from dask_sbc.imaging.background import is_other_view
 from dask_sbc.media.source import Location, Source, absolute_url
@@ -99,7 +99,7 @@ class _CameraClip(NamedTuple):
         sampled = len(range(0, frames, stride))
         count = max(1, round(sampled / np.clip(_PERIOD_SECONDS * rate / stride, *_PERIOD_FRAMES)))
         edges = [stride * (sampled * number // count) for number in range(count)] + [frames]
-        work = work_folder(folder, _work_keys(probed.source, size, None)[0])
+        work = work_folder(folder, _scene_key(probed.source, size))
         return cls(probed, size, stride, [_Period(work / f"{n}.npz", range(*edges[n : n + 2])) for n in range(count)])
 
     @property
@@ -117,7 +117,7 @@ def read_areas(zones: Location | Iterable[Location] | None, lines: Iterable[Sequ
         return given
     masks: dict[str, bytes] = {}
     for url in map(absolute_url, [zones] if isinstance(zones, str | os.PathLike) else zones):
-        name = posixpath.splitext(posixpath.basename(url))[0].encode(errors="replace").decode()
+        name = posixpath.splitext(posixpath.basename(url))[0]
         if name in masks:
             raise SbcError(f"{url}: another zone is named {name} too; rename one of the files")
         masks[name] = read_mask(url, "the zone")
@@ -158,7 +158,6 @@ def updated_counts(
     with writing(folder, CountsManifest()) as writer, sharing_a_cluster():
         manifest = writer.manifest
         areas = msgspec.structs.replace(ZonesAndLines() if reset else manifest.areas, **drawn)
-        check_names(inputs.sources, manifest.counted, folder)
         for name, row in manifest.counted.items():
             _check_areas(areas, row.item.size, name)
         with suppress(AllFailed):
@@ -199,10 +198,13 @@ def _choose_model(folder: Folder, given: CountingModel | None, size: int | None)
     return model
 
 
-def _work_keys(source: Source, size: tuple[int, int], model: CountingModel | None) -> tuple[str, str]:
-    """The names of the work folders for a source's backgrounds and for its detections."""
-    scene = key_of("scene", source.name, source.url, source.revision, source.hints, size)
-    return scene, key_of("placed", scene, model and model.manifest.key)
+def _scene_key(source: Source, size: tuple[int, int]) -> str:
+    """The name of the work folder for a source's backgrounds."""
+    return key_of("scene", source.name, source.url, source.revision, source.hints, size)
+
+
+def _detections_key(scene: str, model: CountingModel | None) -> str:
+    return key_of("placed", scene, model and model.manifest.key)
 
 
 def _update(
@@ -211,9 +213,12 @@ def _update(
     """Run the job, and write the tables. Items are also tracked again if the zones or lines have changed."""
     folder, manifest, size = writer.folder, writer.manifest, model.manifest.size if model else None
 
+    skipped = manifest.recognise(inputs.sources, folder)
+
     def is_current(source: Source) -> bool:
-        row = manifest.counted.get(source.name)
-        return row is not None and row.detected.key == _work_keys(source, row.detected.size, model)[1]
+        if (row := manifest.counted.get(source.name)) is None or row.item.source != source:
+            return source.name in skipped
+        return row.detected.key == _detections_key(row.detected.scene, model)
 
     @lru_cache(1)  # learning seldom needs more than the first batch, which is then not probed twice
     def batch(number: int) -> list[_CameraClip]:
@@ -230,6 +235,8 @@ def _update(
             source = detected.item.source
             plans.append(ItemPlan(source, source, [Subtask((detected, mot_path(source)))]))
         for source, [result] in job.map("Tracking", each("track", write_tracks, folder, areas, _extents(model)), plans):
+            if source.name not in manifest.counted or manifest.counted[source.name].item != result.item:
+                manifest.admit(result.item)
             manifest.counted[source.name] = result
             job.done(source)
 
@@ -241,8 +248,6 @@ def _update(
         for clips in map(batch, range(batches)):
             track(_detect(job, clips, model, folder))
         track([row.detected for row in _outdated(folder, manifest, areas)])
-        for old in renamed_items(inputs.sources, manifest.counted):
-            del manifest.counted[old]
         manifest.areas = areas
         publish_counts(writer)
 
@@ -379,7 +384,8 @@ def _detect(job: Job, clips: list[_CameraClip], model: CountingModel | None, fol
             logger.warning("%s: shows another view than the model's, so its counts may be wrong", clip.source.name)
         item, step = clip.probed.item(_ASSUMED_FPS), SPAN_FRAMES * clip.stride
         spans = [(one, one.frames[at : at + step]) for one in clip.periods for at in range(0, len(one.frames), step)]
-        detected = DetectedItem(item, *_work_keys(clip.source, clip.size, model), clip.size, clip.stride, len(spans))
+        scene = _scene_key(clip.source, clip.size)
+        detected = DetectedItem(item, scene, _detections_key(scene, model), clip.size, clip.stride, len(spans))
         return ItemPlan(clip.source, detected, subtasks(clip, spans, work_folder(folder, detected.key)), item.frames)
 
     plans = [plan(clip) for clip in clips if clip.source.name not in job.failed]

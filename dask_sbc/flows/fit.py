@@ -26,11 +26,10 @@ from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_
 from dask_sbc.flows.damage import find_unreadable, unmark_damaged
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.worker_cache import WorkerStore
-from dask_sbc.media.source import Location, Source, content_digest
+from dask_sbc.media.source import Location, Source, holds_content, source_digests
 from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of
-from dask_sbc.store.records import Item
 from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of, fitted_of
 from dask_sbc.store.writer import Writer, writing
 
@@ -317,12 +316,6 @@ def _probed(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list
     return sorted(usable, key=lambda probed: probed.source.name)
 
 
-def _is_held(source: Source, item: Item) -> bool:
-    """Whether a source is this item, perhaps moved or copied."""
-    unchanged = (source.url, source.revision) == (item.source.url, item.source.revision)
-    return unchanged or content_digest(source) == item.digest
-
-
 def _to_append(
     sources: Sequence[Source], old: Contents, options: FitOptions, writer: Writer[ReferenceManifest]
 ) -> list[Source]:
@@ -330,7 +323,7 @@ def _to_append(
         raise SbcError(f"{writer.folder}: was not fitted with this {conflicts[0]}; leave the option out to append")
     held = old.named(source.name for source in sources)
     for source in sources:
-        is_held = source.name not in held or attempt(_is_held, source, held[source.name])
+        is_held = source.name not in held or attempt(holds_content, source, held[source.name].content)
         if isinstance(is_held, SbcError):
             logger.warning("%s; the reference keeps it as it was", is_held)
         elif not is_held:
@@ -342,14 +335,15 @@ def _to_append(
 
 
 def _without_copies(sources: Sequence[Source], old: Contents) -> list[Source]:
-    # A source that cannot be read stays, and its probe will say why.
-    digests = {one.name: digest for one in sources if isinstance(digest := attempt(content_digest, one), str)}
-    twins, kept = old.digests.among(digests.values()), []
+    kept = []
     for source in sources:
-        if twin := twins.get(digests.get(source.name, "")):
-            logger.info("%s: is skipped, since the reference holds it as %s", source.url, old.items[twin[0]].name)
-        else:
-            kept.append(source)
+        digests = attempt(source_digests, source)  # a source that cannot be read stays, and its probe will say why
+        if not isinstance(digests, SbcError):
+            twins = (old.items[number] for number, _ in old.digests.among(digests).values())
+            if twin := next((item for item in twins if holds_content(source, item.content, digests)), None):
+                logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin.name)
+                continue
+        kept.append(source)
     return kept
 
 
@@ -360,7 +354,7 @@ def _difference(
     held = {item.name: item for item in old.items}
     omitted = {*manifest.failed, *manifest.unsettled} - held.keys()
     given = {source.name: source for source in sources if source.name not in omitted}
-    if given.keys() != held.keys() or not all(_is_held(given[name], held[name]) for name in held):
+    if given.keys() != held.keys() or not all(holds_content(given[name], held[name].content) for name in held):
         return "is a reference of other items; add to it with --append, or replace it with --overwrite"
     same_hints = all(given[name].hints == held[name].source.hints for name in held)
     if not same_hints or not options.would_give(old.settings, manifest.caps):

@@ -1,32 +1,46 @@
-"""`forget`: remove items from results and free their space, without touching their sources."""
+"""`forget`: remove items from results or counts and free their space, without touching their sources."""
 
 import logging
+import os
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
+from typing import Any, NamedTuple
 
 import pandas as pd
 from dask.utils import parse_timedelta
 
 from dask_sbc.cluster.metrics import remove_records
-from dask_sbc.errors import SbcError, attempt, blaming, counted
+from dask_sbc.errors import SbcError, counted, listed
 from dask_sbc.flows.cameras import for_each_camera
-from dask_sbc.media.listing import revision_of
-from dask_sbc.media.source import Location, filesystem
-from dask_sbc.store.failures import has_gone
-from dask_sbc.store.folder import METADATA, Folder
-from dask_sbc.store.manifest import read_manifest
+from dask_sbc.flows.count import publish_counts
+from dask_sbc.media.source import Location, escape_name, filesystem, info_revision, is_local, local_path
+from dask_sbc.store.counts import CountsManifest
+from dask_sbc.store.failures import has_gone, written_at
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.formatting import escape_formula
+from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.packs import ITEMS
 from dask_sbc.store.reclaim import remove_unused, size_of
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results import Results, folder_of, results_in
-from dask_sbc.store.results_manifest import ResultsManifest, Tombstone
-from dask_sbc.store.writer import writing
+from dask_sbc.store.results import Results, results_in
+from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
+from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
 _Removal = tuple[str, str, int, int]
+_Manifest = ResultsManifest | CountsManifest
+
+
+class _Criteria(NamedTuple):
+    """Which items are forgotten besides the named ones."""
+
+    before: datetime | None
+    by_recording: bool
+    missing: bool
 
 
 def forget(
@@ -34,24 +48,29 @@ def forget(
     items: str | Iterable[str] = (),
     *,
     older_than: str | timedelta | None = None,
+    by_recording: bool = False,
     missing: bool = False,
     dry_run: bool = False,
 ) -> pd.DataFrame:
     """Remove the items that are named, old or missing from results, with their events, and free their space.
 
-    No source is touched. `score` skips a forgotten file until its content changes, or it is given `again`.
+    No source is touched. `score` skips a forgotten file, also after a move, until its content changes or it is given
+    `again`.
 
     Parameters
     ----------
     results : Results, path or URL
-        What `score` returned, or its `output`, also with `per_folder`. Items are then named CAMERA/ITEM.
+        What `score` returned, or the `output` of `count` or `score`. With `per_folder`, items are named CAMERA/ITEM.
     items
-        Names, as in `summary.csv`.
+        Names, as in `summary.csv`. A name that ends in "/" stands for all items in that folder.
     older_than
-        An age with a unit, such as "30d" or "12h". It counts from the end of the recording if its start time is
-        known, else from the file's last change, and for a file that has gone from when it was scored.
+        An age with a unit, such as "30d" or "12h". It counts from when an item was first scored.
+    by_recording
+        Count the age from the end of the recording if its start time is known, else from the file's last change. This
+        trusts the camera's clock.
     missing
-        Remove the items whose source has gone.
+        Remove the items whose file was deleted from a folder that still holds another item's. A folder that has gone
+        or is empty may have been renamed or unmounted, so its items stay.
     dry_run
         Only say what would be removed.
 
@@ -73,42 +92,57 @@ def forget(
     names = {items} if isinstance(items, str) else set(items)
     if not names and older_than is None and not missing:
         raise SbcError("say what to forget: name items, or give --older-than or --missing")
-    before = None if older_than is None else _ago(older_than)
-    stores = results_in(folder_of(results))
+    if by_recording and older_than is None:
+        raise SbcError("--by-recording says how ages are counted, and needs --older-than")
+    criteria = _Criteria(None if older_than is None else _ago(older_than), by_recording, missing)
+    top = Folder.at(results.url if isinstance(results, Results) else results)
+    stores = {"": top} if kind_of(top) == CountsManifest.KIND else results_in(top)
     named = _by_camera(names, stores)
 
-    def remove_items(camera: str, manifest: ResultsManifest) -> list[_Removal]:
+    def remove_items(camera: str, manifest: _Manifest) -> list[_Removal]:
         folder, rows = stores[camera], []
         pack_bytes = cache(partial(size_of, folder / ITEMS))
-        _prune_tombstones(manifest)
-        for name, reason in _select(folder, manifest, named[camera], before, missing):
+        for name, reason in list(_select(folder, manifest, named[camera], criteria)):
             shown, events, size = posixpath.join(camera, name), 0, 0
-            if row := manifest.scored.get(name):
+            if isinstance(manifest, ResultsManifest) and (row := manifest.scored.get(name)):
                 items_in_pack = row.packed.pack.shape[0] // row.grid[0]
                 events, size = len(manifest.events_of(name)), pack_bytes(row.folder_key) // items_in_pack
             verb = "Would forget" if dry_run else "Forgetting"
             logger.info("%s %s: %s, %s", verb, shown, reason, counted(events, "event"))
             rows.append((shown, reason, events, size))
-            _remove(manifest, name)
+            manifest.forget(name)
         return rows
 
     def of_camera(camera: str) -> list[_Removal]:
         folder = stores[camera]
         if dry_run:
-            return remove_items(camera, read_manifest(folder, ResultsManifest))
-        with writing(folder, ResultsManifest()) as writer:
+            return remove_items(camera, _read(folder))
+        with writing(folder, type(_read(folder))()) as writer:
+            writer.manifest.expire_records()
             rows = remove_items(camera, writer.manifest)
-            writer.commit()  # first, so that the manifest never refers to deleted data
-            write_tables(folder, writer.manifest)
-            remove_unused(folder, writer.manifest)
-            if before is not None:
-                remove_records(folder, before)
+            _publish(writer)
+            if criteria.before is not None:
+                remove_records(folder, criteria.before)
         if rows and folder.exists("report.html"):
             logger.info("%s: its report shows what was forgotten until it is written again", folder)
         return rows
 
     rows = [row for rows in for_each_camera(stores, of_camera).values() for row in rows]
     return pd.DataFrame(rows, columns=["item", "reason", "events", "bytes"]).astype({"events": int, "bytes": int})
+
+
+def _read(folder: Folder) -> _Manifest:
+    is_counts = kind_of(folder) == CountsManifest.KIND
+    return read_manifest(folder, CountsManifest) if is_counts else read_manifest(folder, ResultsManifest)
+
+
+def _publish(writer: Writer[Any]) -> None:
+    """Commit, write the tables and free the space. The commit is first, so that no row refers to deleted data."""
+    if isinstance(writer.manifest, CountsManifest):
+        return publish_counts(writer)
+    writer.commit()
+    write_tables(writer.folder, writer.manifest)
+    remove_unused(writer.folder, writer.manifest)
 
 
 def _ago(age: str | timedelta) -> datetime:
@@ -124,72 +158,87 @@ def _ago(age: str | timedelta) -> datetime:
 def _by_camera(names: set[str], stores: dict[str, Folder]) -> dict[str, set[str]]:
     """Group the names by their store, and check that all exist before anything is removed."""
     grouped: dict[str, set[str]] = {camera: set() for camera in stores}
-    manifest_of = cache(lambda camera: read_manifest(stores[camera], ResultsManifest))
+
+    @cache
+    def spellings(camera: str) -> dict[str, str]:
+        """Each name by itself and as a CSV file spells it. Forgotten ones count, for a rerun after a kill."""
+        manifest = _read(stores[camera])
+        known = [*manifest.forgotten_names(), *manifest.names()]
+        escaped = {escape_name(str(escape_formula(name))): name for name in known}
+        return escaped | {name: name for name in known}
+
     for name in sorted(names):
         camera, _, item = ("", "", name) if "" in stores else name.partition("/")
         if camera not in stores:
             raise SbcError(f"no camera has the item {name!r}; name it as CAMERA/ITEM")
-        manifest = manifest_of(camera)
-        if not (item in manifest.scored or item in manifest.failed or item in manifest.forgotten):
+        known = spellings(camera)
+        found = [known[item]] if item in known else []
+        if not found and name.endswith("/"):
+            found = [stored for spelled, stored in known.items() if spelled.startswith(item)]
+        if not found:
             raise SbcError(f"{stores[camera]}: has no item {item!r}; summary.csv lists the names")
-        grouped[camera].add(item)
+        grouped[camera].update(found)
     return grouped
 
 
-def _select(
-    folder: Folder, manifest: ResultsManifest, named: set[str], before: datetime | None, missing: bool
-) -> Iterator[tuple[str, str]]:
+def _select(folder: Folder, manifest: _Manifest, named: set[str], criteria: _Criteria) -> Iterator[tuple[str, str]]:
     """Yield the name of each item that is to be forgotten, and the reason."""
+    deleted = _deleted_items(folder, manifest) if criteria.missing else set()
     for name in manifest.names():
         if name in named:
             yield name, "named"
-        elif missing and (url := _source_url(manifest, name)) and has_gone(url):
+        elif name in deleted:
             yield name, "missing"
-        elif before is not None and (made := _item_time(folder, manifest, name)) is not None and made < before:
-            yield name, "old"
+        elif criteria.before:
+            time = _item_time(folder, manifest, name, criteria.by_recording)
+            if time and time < criteria.before:
+                yield name, "old"
 
 
-def _remove(manifest: ResultsManifest, name: str) -> None:
-    """Remove an item from the manifest in memory, and leave a tombstone if its file still exists."""
-    row, url = manifest.scored.get(name), _source_url(manifest, name)
-    manifest.remove(name)
-    is_array = row and row.item.source.kind == "memory"  # it is scored only when it is passed again
-    if url and not is_array and not has_gone(url):
-        revision = row.item.source.revision if row else str(attempt(revision_of, url))
-        manifest.forgotten[name] = Tombstone(url, revision, row.item.digest if row else None)
+def _deleted_items(folder: Folder, manifest: _Manifest) -> set[str]:
+    """The items whose files are known to be deleted. Warns of those that may only have moved or be unmounted."""
+    deleted = {name for name, url in manifest.failed_urls.items() if name not in manifest.rows and has_gone(url)}
+    by_parent, unsure = defaultdict(list), []
+    for row in manifest.rows.values():
+        by_parent[Folder(row.item.source.url).parent].append(row.item.source)
+    for parent, sources in by_parent.items():
+        if not (gone := [source for source in sources if has_gone(source.url)]):
+            continue
+        present = _revisions_in(parent)
+        # A subfolder's revision is not in the listing, so its name must do.
+        is_same_folder = any(present.get(posixpath.basename(one.url)) in (one.revision, "") for one in sources)
+        revisions = set(present.values())  # a file that was renamed keeps its size and time
+        deleted |= {source.name for source in gone if is_same_folder and source.revision not in revisions}
+        unsure += [source.name for source in gone if source.name not in deleted]
+    if unsure:
+        logger.warning(
+            "%s: keeps %s whose files may have moved or be unmounted: %s; if they are deleted, name them",
+            *(folder, counted(len(unsure), "item"), listed(unsure)),
+        )
+    return deleted
 
 
-def _source_url(manifest: ResultsManifest, name: str) -> str | None:
-    row = manifest.scored.get(name)
-    return row.item.source.url if row else manifest.failed_urls.get(name)
+def _revisions_in(folder: Folder) -> dict[str, str]:
+    """The revision of each file in a folder by its name, and "" for each subfolder. Empty if it cannot be listed."""
+    fs, path = filesystem(folder.url)
+    with suppress(OSError):
+        return {
+            escape_name(posixpath.basename(info["name"])): "" if info["type"] == "directory" else info_revision(info)
+            for info in fs.ls(path, detail=True)
+        }
+    return {}
 
 
-def _prune_tombstones(manifest: ResultsManifest) -> None:
-    """Drop the tombstones of deleted files, unless every known file has gone.
-
-    The disk is then more likely unmounted, and the forgotten events would all be announced again on its return.
-    """
-    gone = [name for name, tombstone in manifest.forgotten.items() if has_gone(tombstone.url)]
-    urls = (row.item.source.url for row in manifest.scored.values())
-    if gone and (len(gone) < len(manifest.forgotten) or not all(map(has_gone, urls))):
-        for name in gone:
-            del manifest.forgotten[name]
-
-
-def _item_time(folder: Folder, manifest: ResultsManifest, name: str) -> datetime | None:
+def _item_time(folder: Folder, manifest: _Manifest, name: str, by_recording: bool) -> datetime | None:
     """The time from which an item's age counts, or None if it must not be forgotten for its age."""
-    row = manifest.scored.get(name)
-    if row is None:
-        urls = [manifest.failed_urls.get(name)]
-    elif row.tag.awaits_events:  # a run was killed before it could announce them
-        return None
-    elif row.start_time is not None:
+    if name not in manifest.rows:
+        url = manifest.failed_urls.get(name)
+        if url and is_local(url) and not by_recording and os.path.exists(path := local_path(url)):
+            return datetime.fromtimestamp(os.stat(path).st_ctime, UTC)  # a camera's clock cannot set this one
+        return written_at(url) if url else None
+    row, since = manifest.rows[name], manifest.scored_since(name, folder)
+    if not (since and by_recording):
+        return since
+    if isinstance(row, ResultRow) and row.start_time:
         return row.start_time + timedelta(seconds=row.item.seconds)
-    else:
-        source = row.item.source
-        urls = [(source.url, *source.parts)[-1], row.packed.pack.folder(folder).child(f"pes/{METADATA}")]
-    for url in filter(None, urls):
-        fs, path = filesystem(url)
-        with suppress(SbcError), blaming(url, "be read", OSError, NotImplementedError):
-            return datetime.fromtimestamp(fs.modified(path).timestamp(), UTC)
-    return None
+    return written_at((row.item.source.url, *row.item.source.parts)[-1]) or since

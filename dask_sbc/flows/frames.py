@@ -40,9 +40,8 @@ class FrameReader:
         """The frames with these ascending numbers at the rate `fps`. Numbers out of range give the first or last."""
         in_source = self.timeline.shown_at(np.clip(numbers, 0, self.timeline.working_frames - 1))
         if self.item.frames == 1:  # a reference image is the source of pieces in many queries
-            yield from [cached((self.item, self.size, self.background), lambda: next(self.source_frames([0])))] * len(
-                in_source
-            )
+            picture = cached((self.item, self.size, self.background), lambda: next(self.source_frames([0])))
+            yield from [picture] * len(in_source)
         else:
             yield from self.source_frames(in_source)
 

@@ -1,7 +1,6 @@
 """`ingest`: decode sources into a corpus of chunked zarr volumes."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from typing import NamedTuple, Unpack
 
@@ -14,7 +13,7 @@ from dask_sbc.config import setting
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.flows.inputs import STAGED, Reading, ReadingOptions, Sources, check_names, find_inputs, renamed_items
+from dask_sbc.flows.inputs import STAGED, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.media.source import Location, Source
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk, write_groups
 from dask_sbc.store.corpus import Corpus, CorpusManifest, Volume, volume_folder, write_probe
@@ -74,39 +73,35 @@ def ingest(sources: Sources, output: Location, *, size: int | None = None, **rea
         manifest = writer.manifest
         if size not in (None, manifest.size):
             raise SbcError(f"{folder}: was ingested with --size {manifest.size}; use another output for --size {size}")
-        check_names(inputs.sources, manifest.volumes, folder)
-        settings = {"size": manifest.size}
-        with run_job("ingest", inputs, writer, is_current=partial(_is_current, manifest), settings=settings) as job:
-            try:
-                _decode_all(job, folder, manifest)
-            finally:
-                for name in renamed_items(inputs.sources, manifest.volumes):
-                    del manifest.volumes[name]
+        skipped = manifest.recognise(inputs.sources, folder)
+
+        def is_current(source: Source) -> bool:
+            volume = None if source.name in manifest.failed else manifest.volumes.get(source.name)
+            return source.name in skipped or (volume is not None and volume.item.source == source)
+
+        with run_job("ingest", inputs, writer, is_current=is_current, settings={"size": manifest.size}) as job:
+            _decode_all(job, folder, manifest)
             folder.remove(STAGED)
     return Corpus(folder.url)
 
 
-def _key(source: Source, manifest: CorpusManifest) -> str:
-    return key_of(source.name, source.revision, source.hints, manifest.size)
-
-
-def _is_current(manifest: CorpusManifest, source: Source) -> bool:
-    volume = manifest.volumes.get(source.name)
-    return volume is not None and volume.key == _key(source, manifest) and source.name not in manifest.failed
+def _key(probed: ProbedSource, manifest: CorpusManifest) -> str:
+    return key_of(probed.source.name, probed.digest, probed.source.hints, manifest.size)
 
 
 def _decode_all(job: Job, folder: Folder, manifest: CorpusManifest) -> None:
     """Decode the job's sources, and add each to the manifest when all its frames are written."""
 
     def plan(probed: ProbedSource) -> ItemPlan[ProbedSource]:
-        volume = volume_folder(folder, _key(probed.source, manifest))
+        volume = volume_folder(folder, _key(probed, manifest))
         return ItemPlan(probed.source, probed, _subtasks(probed, volume, manifest.size), probed.probe.frames)
 
     batches = up_to(_TASK_FRAMES, _cost)
     for probed, _ in job.map("Decoding", each("decode", _decode), map(plan, job.probe()), batches=batches):
-        key = _key(probed.source, manifest)
+        key = _key(probed, manifest)
         write_probe(volume_folder(folder, key), probed.probe)
-        manifest.volumes[probed.source.name] = Volume(probed.item(setting("fps")), key)
+        manifest.admit(item := probed.item(setting("fps")))
+        manifest.volumes[item.name] = Volume(item, key)
         job.done(probed.source)
 
 

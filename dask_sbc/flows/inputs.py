@@ -16,15 +16,7 @@ from dask_sbc.config import setting
 from dask_sbc.engine.sources import hints_of
 from dask_sbc.errors import SbcError
 from dask_sbc.media.arrays import array_paths, checked_extent, find_axes, path_of
-from dask_sbc.media.listing import (
-    MEDIA_SUFFIXES,
-    FileEntry,
-    join_frames,
-    list_entries,
-    media_source,
-    revision_of,
-    without_repeats,
-)
+from dask_sbc.media.listing import MEDIA_SUFFIXES, FileEntry, join_frames, list_entries, media_source, without_repeats
 from dask_sbc.media.source import (
     MAX_NAME_LENGTH,
     Hints,
@@ -32,15 +24,12 @@ from dask_sbc.media.source import (
     Source,
     absolute_url,
     check_chunks,
-    content_digest,
-    is_named_by_path,
-    names_by_path,
+    revision_of,
 )
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.corpus import Corpus, corpus_sources
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, kind_of
-from dask_sbc.store.records import Item
 
 logger = logging.getLogger(__name__)
 STAGED = "arrays"
@@ -266,39 +255,3 @@ def _unsettled_urls(entries: Sequence[FileEntry]) -> set[str]:
     for entry in fresh:
         logger.info(DEFERRED, entry.url)
     return {entry.url for entry in fresh}
-
-
-class HasItem(Protocol):
-    """A row of a store's manifest."""
-
-    @property
-    def item(self) -> Item: ...
-
-
-def check_names(sources: Iterable[Source], known: Mapping[str, HasItem], output: Folder) -> None:
-    """Refuse a source whose name is `known` for another file. A file that has only moved keeps its name."""
-    for source in sources:
-        item = row.item if (row := known.get(source.name)) else None
-        if item is None or item.source.url == source.url or item.source.kind == source.kind == "memory":
-            continue
-        if item.source.kind == source.kind == "volume" and Folder(item.source.url).parent == Folder(source.url).parent:
-            continue  # the same corpus, after the item was ingested anew
-        if item.digest != content_digest(source):
-            raise SbcError(
-                f"{source.url}: its name {source.name} is taken in {output} by {item.source.url}; "
-                "tell them apart with --root, or use another output"
-            )
-
-
-def renamed_items(sources: Iterable[Source], known: Mapping[str, HasItem]) -> dict[str, str]:
-    """A map from old name to new for the files that are `known` under both, as after a change of --root."""
-    present = {s.url: s.name for s in sources if is_named_by_path(s.name, s.url)}
-    return {
-        old: name
-        for url, name in present.items()
-        for old in names_by_path(url)
-        if old != name
-        and old in known
-        and name in known
-        and known[old].item.source.url == known[name].item.source.url == url
-    }

@@ -20,7 +20,7 @@ from dask_sbc.media.source import (
     filesystem,
     is_local,
     numbered_marks,
-    zarr_options,
+    zarr_store,
 )
 from dask_sbc.process_state import ignoring_warnings
 
@@ -84,9 +84,9 @@ def open_array(url: str) -> Any:
     with blaming(url, "be read as an array", *ARRAY_ERRORS):
         if not url.lower().endswith(".npy"):
             return _open_zarr(url)
-        if is_local(url):
-            return np.lib.format.open_memmap(url, mode="r")
         fs, path = filesystem(url)
+        if is_local(url):
+            return np.lib.format.open_memmap(path, mode="r")
         with fs.open(path, "rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)
 
@@ -101,7 +101,7 @@ def path_of(array: Any) -> str | None:
 def array_paths(url: str) -> list[str]:
     """The path below `url` of each image or clip in a zarr store. Of an OME-Zarr pyramid, only the finest level."""
     with ignoring_warnings(_ZARR_WARNINGS), blaming(url, "be read as zarr", *ARRAY_ERRORS):
-        root = zarr.open(url, mode="r", storage_options=zarr_options(url))
+        root = zarr.open(zarr_store(url), mode="r")
         if isinstance(root, zarr.Array):
             return [""]
         nodes = {"": root, **{f"/{path}": node for path, node in root.members(max_depth=None)}}
@@ -165,7 +165,7 @@ def read_slices(array: Any, axes: str, frames: np.ndarray, url: str) -> Iterator
 
 def _open_zarr(url: str) -> zarr.Array:
     with ignoring_warnings(_ZARR_WARNINGS):
-        array = zarr.open_array(url, mode="r", storage_options=zarr_options(url))
+        array = zarr.open_array(zarr_store(url), mode="r")
     if any(getattr(codec, "codec_id", None) == "pickle" for codec in (*array.filters, *array.compressors)):
         raise SbcError(f"{url}: holds pickles, which could run code; save it with another codec")
     check_chunks(url, array.chunks, array.dtype.itemsize)
@@ -187,7 +187,7 @@ def _axis_names(array: Any, url: str) -> Sequence[object]:
     names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
     if not names:
         with ignoring_warnings(_ZARR_WARNINGS), suppress(*ARRAY_ERRORS):  # most arrays lie in no OME-Zarr group
-            group = zarr.open_group(posixpath.dirname(url), mode="r", storage_options=zarr_options(url))
+            group = zarr.open_group(zarr_store(posixpath.dirname(url)), mode="r")
             axes = _pyramids(group)[0]["axes"]
             names = [axis["name"] if isinstance(axis, dict) else axis for axis in axes]
     return names if isinstance(names, list | tuple) else ()

@@ -1,12 +1,14 @@
 """Opening a video with FFmpeg, demuxing and decoding it in spite of damage, and detecting truncation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import IO, Any, NamedTuple
 
 import av
 
 from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.images import HEIF_BRANDS
 from dask_sbc.media.source import MAX_PIXELS, check_limits, filesystem, is_local
 
 # No playlist or concat format is listed, so a file cannot make FFmpeg open another.
@@ -29,10 +31,31 @@ _MJPEG_SUFFIXES = (".mjpeg", ".mjpg")
 
 
 class StreamPart(NamedTuple):
-    """The video stream `pid`, from `offset` bytes into a file on. Only a TS whose PID changes has several."""
+    """The video stream `pid`, from the byte `offset` of a file to the byte `stop`, or to its end if that is 0.
+
+    A TS whose PID changes has several parts, and so have files that were joined byte by byte.
+    """
 
     offset: int = 0
     pid: int = 0
+    stop: int = 0
+
+
+class _FileSlice:
+    """The bytes of a part, as a file of their own. An MP4 addresses its frames from its own first byte."""
+
+    def __init__(self, file: IO[bytes], part: StreamPart) -> None:
+        self._file, self._start, self._stop = file, part.offset, part.stop
+        file.seek(part.offset)
+
+    def read(self, size: int) -> bytes:
+        return self._file.read(max(0, min(size, self._stop - self._file.tell())))
+
+    def seek(self, position: int, whence: int = 0) -> int:
+        return self._file.seek(position + (self._start, self._file.tell(), self._stop)[whence]) - self._start
+
+    def tell(self) -> int:
+        return self._file.tell() - self._start
 
 
 class _NoVideo(SbcError):
@@ -42,18 +65,22 @@ class _NoVideo(SbcError):
 @contextmanager
 def open_video(url: str, part: StreamPart | None = None) -> Iterator[tuple[Any, Any]]:
     """Yield a file's container and its first video stream, or the stream of a later `part`."""
-    offset, pid = part or StreamPart()
+    part = part or StreamPart()
     with blaming(url, "be decoded", av.FFmpegError, OSError), ExitStack() as stack:
-        container = _container(stack, url, offset, None)
+        container = _container(stack, url, part, None)
         # Cameras put all sorts of headers between their JPEGs. The raw demuxer skips those, and damage too.
         if container.format.name in ("mpjpeg", "jpeg_pipe") if container else url.lower().endswith(_MJPEG_SUFFIXES):
-            container = _container(stack, url, offset, "mjpeg")
+            container = _container(stack, url, part, "mjpeg")
         if container is None:
             raise _NoVideo(f"{url}: is not a video, or is damaged or cut short")
+        if container.metadata.get("major_brand") in HEIF_BRANDS:  # FFmpeg would give its first tile
+            raise SbcError(f"{url}: is a HEIC picture, not a video; give it the suffix .heic")
         streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
         # A TS may announce a stream that it does not carry.
         stream = min(
-            streams, key=lambda s: (pid and s.id != pid, not (s.codec_context and s.codec_context.width)), default=None
+            streams,
+            key=lambda s: (part.pid > 0 and s.id != part.pid, not (s.codec_context and s.codec_context.width)),
+            default=None,
         )
         if stream is None or (decoder := stream.codec_context) is None or not decoder.width:
             raise _NoVideo(f"{url}: holds no video that can be decoded")
@@ -63,13 +90,56 @@ def open_video(url: str, part: StreamPart | None = None) -> Iterator[tuple[Any, 
         yield container, stream
 
 
-def _container(stack: ExitStack, url: str, offset: int, format_name: str | None) -> Any:
+def _container(stack: ExitStack, url: str, part: StreamPart, format_name: str | None) -> Any:
     fs, path = filesystem(url)
-    file = f"file:{path}" if is_local(url) else stack.enter_context(fs.open(path, "rb", block_size=_READ_AHEAD))
-    options = _OPTIONS | {"skip_initial_bytes": str(offset)}
+    file: Any = f"file:{path}"
+    if part.stop or not is_local(url):
+        file = stack.enter_context(fs.open(path, "rb", block_size=_READ_AHEAD))
+    if part.stop:
+        file = _FileSlice(file, part)
+    options = _OPTIONS | {"skip_initial_bytes": str(0 if part.stop else part.offset)}
     with suppress(*_UNRECOGNISED):
         return stack.enter_context(av.open(file, "r", format_name, container_options=options, **_LENIENT))
     return None
+
+
+def _mp4_box_bytes(head: bytes) -> int:
+    size = int.from_bytes(head[:4])
+    return int.from_bytes(head[8:16]) if size == 1 else size
+
+
+def _ebml_element_bytes(head: bytes) -> int:
+    width = 9 - int.from_bytes(head[4:5]).bit_length()  # of the size, whose leading zeros count its bytes
+    return 4 + width + int.from_bytes(head[4 : 4 + width]) % 2 ** (7 * width)
+
+
+_TOP_LEVEL_SYNTAX: dict[tuple[int, bytes], Callable[[bytes], int]] = {
+    (4, b"ftyp"): _mp4_box_bytes,
+    (0, b"\x1a\x45\xdf\xa3"): _ebml_element_bytes,
+    (0, b"FLV\x01"): lambda head: 13 if head.startswith(b"FLV") else 15 + int.from_bytes(head[1:4]),
+    (0, b"\x30\x26\xb2\x75\x8e\x66\xcf\x11"): lambda head: int.from_bytes(head[16:24], "little"),
+}
+"""For MP4, Matroska, FLV and ASF: the offset and bytes of the signature, and the length of a top-level element."""
+_ELEMENT_HEAD_BYTES = 24
+
+
+def joined_parts(url: str) -> list[StreamPart]:
+    """A part for each of several files that were joined byte by byte, or one for an ordinary file.
+
+    FFmpeg would stop after the first of them, or decode the others with its header.
+    """
+    fs, path = filesystem(url)
+    with blaming(url, "be read", OSError), fs.open(path, "rb", block_size=_READ_AHEAD) as file:
+        first, size, starts = file.read(_ELEMENT_HEAD_BYTES), file.seek(0, 2), []
+        for (at, signature), element_bytes in _TOP_LEVEL_SYNTAX.items():
+            position = 0
+            while first.startswith(signature, at) and position < size:
+                file.seek(position)
+                if (head := file.read(_ELEMENT_HEAD_BYTES)).startswith(signature, at):
+                    starts.append(position)
+                position += (any(head) and element_bytes(head)) or size  # padding ends the search
+    parts = [StreamPart(start, stop=stop) for start, stop in pairwise([*starts, size])]
+    return parts if len(parts) > 1 else [StreamPart()]
 
 
 def part_after(url: str, position: int) -> StreamPart | None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from dask_sbc.errors import SbcError, blaming
+from dask_sbc.errors import SbcError, blaming, needs_extra
 from dask_sbc.imaging.resampling import resize
 from dask_sbc.media.pixels import Orientation, at_depth, range_warning, to_rgb
 from dask_sbc.media.scientific import (
@@ -28,7 +28,9 @@ from dask_sbc.media.start_times import image_start
 from dask_sbc.process_state import ignoring_warnings
 
 # Some of Pillow's other formats start outside programs.
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "HEIF", "JPEG2000", "PPM", "TGA")
+HEIF_BRANDS = ("heic", "heix", "heim", "heis", "mif1")
+"""The major brands that mark a file of MP4's structure as a picture."""
 _ASPECT_SLACK = 0.05
 _NATIVE = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
 """Raw modes to override: libtiff returns native byte order, and for these Pillow would swap the bytes again."""
@@ -44,6 +46,8 @@ def open_image(url: str) -> Iterator[Image.Image]:
         blaming(url, "be read as an image", Exception),  # each decoder has errors of its own
         fs.open(path, "rb") as file,
     ):
+        if file.read(12)[4:].decode("latin-1") in [f"ftyp{brand}" for brand in HEIF_BRANDS]:
+            _register_heif(url)
         try:
             image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
         except Image.UnidentifiedImageError:
@@ -55,6 +59,14 @@ def open_image(url: str) -> Iterator[Image.Image]:
         yield image
 
 
+def _register_heif(url: str) -> None:
+    try:
+        import pillow_heif
+    except ImportError:
+        raise SbcError(f"{url}: {needs_extra('heic')}") from None
+    pillow_heif.register_heif_opener()
+
+
 def is_image(url: str) -> bool:
     """Whether the file is an image, judged by its content. TGA has no signature, so other files can pass for it."""
     with suppress(SbcError), open_image(url) as image:
@@ -64,8 +76,8 @@ def is_image(url: str) -> bool:
 
 def page_numbers(image: Image.Image) -> list[int]:
     """The pages that are frames, leaving out the previews that cameras and scanners add."""
-    if image.format == "MPO":
-        return [0]
+    if image.format in ("MPO", "HEIF"):  # these open at their primary picture
+        return [image.tell()]
     pages = range(getattr(image, "n_frames", 1))
     if image.format != "TIFF":
         return list(pages)
@@ -109,7 +121,7 @@ def _pages(source: Source, pages: list[int]) -> Iterator[tuple[str, np.ndarray, 
     for url in source.parts or [source.url]:
         with open_image(url) as image:
             white, stack = white_level(image), stack_of(image, url)
-            for page in [0] if source.parts else pages:
+            for page in [image.tell()] if source.parts else pages:
                 yield url, _page(image, page, url) if stack is None else _stacked(image, stack, page, url), white
 
 

@@ -19,11 +19,11 @@ from dask_sbc.media.source import (
     Hints,
     Source,
     digest_of,
+    escape_name,
     filesystem,
     info_revision,
     is_local,
     is_named_by_path,
-    revision_of,  # noqa  # FORWARD
 )
 
 ASSETS_MARKER = "dask-sbc-assets.json"
@@ -81,8 +81,8 @@ class FolderWalker:
         """
         children = _visible(self._children(self._fs.info(folder), ()))
         folders = [child for child in children if child["type"] == "directory" or "size" not in child]
-        files = [_name(child) for child in children if child not in folders]
-        return [_name(child) for child in folders if not self._holds_only_exports(child)], files
+        files = [escape_name(_name(child)) for child in children if child not in folders]
+        return [escape_name(_name(child)) for child in folders if not self._holds_only_exports(child)], files
 
     def _holds_only_exports(self, folder: Info) -> bool:
         with suppress(OSError):
@@ -124,7 +124,7 @@ class FolderWalker:
         children = {_name(child): child for child in self._list(path)}
         if self._with_exports:
             return children
-        if ancestors and EXPORT_RECORD in children:  # SHIM: drop "ancestors and" once export writes markers
+        if EXPORT_RECORD in children:
             self._exported.update(f"{path}/{name}" for name in [EXPORT_RECORD, *self._json(children[EXPORT_RECORD])])
         if children.get(EXPORT_MARKERS, {}).get("type") == "directory":
             markers = set(map(_name, self._list(f"{path}/{EXPORT_MARKERS}")))
@@ -177,7 +177,8 @@ def _visible(children: dict[str, Info]) -> list[Info]:
 
 logger = logging.getLogger(__name__)
 IMAGE_SUFFIXES = frozenset(
-    ".png .apng .jpg .jpeg .jpe .jfif .tif .tiff .bmp .gif .webp .avif .jp2 .pgm .ppm .pbm .pnm .tga".split()
+    ".png .apng .jpg .jpeg .jpe .jfif .tif .tiff .bmp .gif .webp .avif .jp2 .pgm .ppm .pbm .pnm .tga"
+    " .heic .heif .hif".split()
 )
 VIDEO_SUFFIXES = frozenset(
     ".mp4 .m4v .mov .mkv .webm .avi .ts .mts .m2ts .mpg .mpeg .vob .wmv .asf .flv .ogv .3gp .mxf .y4m .h264 .264"
@@ -286,9 +287,10 @@ def _glob_base(fs: Any, pattern: str) -> str:
 
 def _entry(fs: Any, info: dict[str, Any], base: str, local: bool) -> FileEntry:
     path = info["name"].rstrip("/")
-    url = path if local else fs.unstrip_protocol(path)
+    url = escape_name(path) if local else fs.unstrip_protocol(path)
     if not path.startswith(base.rstrip("/") + "/"):
-        raise SbcError(f"{url}: is not below the root {base}")
+        raise SbcError(f"{url}: is not below the root {escape_name(base)}")
     modified = info.get("mtime") if info["type"] != "directory" else None  # an object appears whole or not at all
     is_zarr = info["type"] == "directory"
-    return FileEntry(posixpath.relpath(path, base), url, "" if is_zarr else info_revision(info), is_zarr, modified)
+    name = escape_name(posixpath.relpath(path, base))
+    return FileEntry(name, url, "" if is_zarr else info_revision(info), is_zarr, modified)

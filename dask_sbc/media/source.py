@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import posixpath
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -12,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import fsspec
 import numpy as np
 from fsspec.core import split_protocol
+from zarr.storage import FsspecStore, LocalStore
 
 from dask_sbc.errors import SbcError, attempt, blaming
 
@@ -21,6 +23,7 @@ MAX_FRAMES = 20_000_000
 MAX_NAME_LENGTH = 1024
 MAX_CHUNK_BYTES = 2_000_000_000
 _SAMPLE_BYTES = 2**18
+_ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 
 
 @dataclass(frozen=True)
@@ -111,9 +114,17 @@ def is_named_by_path(name: str, url: str) -> bool:
     return url.endswith(f"/{name}")
 
 
-def names_by_path(url: str) -> list[str]:
-    """The names that an item at this URL would have under each --root."""
-    return [url[place + 1 :] for place, letter in enumerate(url) if letter == "/"]
+def escape_name(name: str) -> str:
+    r"""Spell out the bytes of a file name that are not UTF-8, as in caf\udce9.png.
+
+    Every name and URL that enters the package passes through this, so all other code may encode them as UTF-8.
+    """
+    return name.encode(errors="backslashreplace").decode()
+
+
+def local_path(url: str) -> str:
+    """The path that the operating system knows a local URL by: the inverse of `escape_name`."""
+    return _ESCAPED_BYTE.sub(lambda match: chr(int(match[1], 16)), url)
 
 
 def is_local(url: str) -> bool:
@@ -123,7 +134,7 @@ def is_local(url: str) -> bool:
 def filesystem(url: str) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path in it. Credentials come from this process's environment."""
     if is_local(url):
-        return fsspec.filesystem("file"), url
+        return fsspec.filesystem("file"), local_path(url)
     try:
         # Other processes write here too, so a cached listing would go stale.
         found: tuple[Any, str] = fsspec.url_to_fs(url, use_listings_cache=False)
@@ -132,9 +143,11 @@ def filesystem(url: str) -> tuple[Any, str]:
     return found
 
 
-def zarr_options(url: str) -> dict[str, Any] | None:
-    """The `storage_options` that make zarr open a URL as `filesystem` does."""
-    return None if is_local(url) else {"use_listings_cache": False}
+def zarr_store(url: str) -> Any:
+    """A read-only zarr store that reaches a URL as `filesystem` does."""
+    if is_local(url):
+        return LocalStore(local_path(url), read_only=True)
+    return FsspecStore.from_url(url, {"use_listings_cache": False}, read_only=True)
 
 
 def absolute_url(location: str | os.PathLike[str]) -> str:
@@ -143,7 +156,7 @@ def absolute_url(location: str | os.PathLike[str]) -> str:
         raise SbcError(f"a path or URL is needed here, not {type(location).__name__}")
     text = os.fspath(location)
     if is_local(text):
-        return os.path.abspath(os.path.expanduser(split_protocol(text)[1]))
+        return escape_name(os.path.abspath(os.path.expanduser(split_protocol(text)[1])))
     if "@" in text.partition("://")[2].partition("/")[0]:
         raise SbcError("a URL holds a login, which would be stored; give it to each worker's environment instead")
     return text.rstrip("/")

@@ -48,12 +48,12 @@ class NameTime:
 
     def __init__(self, pattern: str, zone: str | None) -> None:
         parts = re.findall(r"%.?|[^%]+", str(pattern), re.DOTALL)
-        fields = [part.replace("%y", "%Y") for part in parts if part.startswith("%")]
-        if not (set(fields) <= _FIELDS.keys() and len(set(fields)) == len(fields)):
-            raise SbcError(f"--name-time may hold each of {' '.join(sorted(_FIELDS))} once, and not {pattern!r}")
-        if not (fields == ["%s"] or (set(fields) >= _DATE_AND_HOUR and "%s" not in fields)):
+        fields = {part.replace("%y", "%Y") for part in parts if part.startswith("%")}
+        if not fields <= _FIELDS.keys():
+            raise SbcError(f"--name-time may hold only the fields {' '.join(sorted(_FIELDS))}, not {pattern!r}")
+        if not (fields == {"%s"} or (fields >= _DATE_AND_HOUR and "%s" not in fields)):
             raise SbcError(f"--name-time needs a date and an hour, as in %Y%m%d-%H%M%S, or %s alone; not {pattern!r}")
-        if zone is None and not {"%z", "%s"} & set(fields):
+        if zone is None and not {"%z", "%s"} & fields:
             raise SbcError("--name-time needs --time-zone, such as UTC or Europe/Berlin, for the clock in the names")
         try:
             self._zone = UTC if zone in (None, "UTC") else ZoneInfo(str(zone))
@@ -66,12 +66,23 @@ class NameTime:
         self._expression = re.compile(before + expression + after, re.ASCII)
 
     def read(self, name: str) -> datetime | None:
-        """The last time in the name, in UTC. None if there is none, or daylight saving repeats or skips its hour."""
-        for match in reversed(list(self._expression.finditer(name))):
+        """The start time in UTC. None if the name has none, or daylight saving repeats or skips its hour.
+
+        Where a time or a field occurs twice, the file's name wins over its folders, and then the first over the
+        second, since recorders write the start before the end.
+        """
+
+        def precedence(place: int) -> tuple[int, int]:
+            return -name.count("/", 0, place), place
+
+        for match in sorted(self._expression.finditer(name), key=lambda match: precedence(match.end() - 1)):
+            texts: dict[str, tuple[str, str]] = {}
+            for group, field in sorted(enumerate(self._fields, 1), key=lambda pair: precedence(match.start(pair[0]))):
+                texts.setdefault(field.replace("%y", "%Y"), (match[group], field))
             with suppress(ValueError):
-                if self._fields == ["%s"]:
-                    return datetime.fromtimestamp(int(match[1]), UTC)
-                time = datetime.strptime(" ".join(match.groups()), " ".join(self._fields))
+                if "%s" in texts:
+                    return datetime.fromtimestamp(int(texts["%s"][0]), UTC)
+                time = datetime.strptime(*map(" ".join, zip(*texts.values(), strict=True)))
                 time = time.replace(tzinfo=time.tzinfo or self._zone)
                 if time.year in _YEARS:
                     return time.astimezone(UTC) if time.utcoffset() == time.replace(fold=1).utcoffset() else None

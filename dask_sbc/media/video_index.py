@@ -1,8 +1,8 @@
 """Indexing a video: its frames, their times, how to seek to each, and what was lost to damage.
 
-A row of `Probe.marks` is (stamp, stamp of the key frame to decode from, offset and PID of the `StreamPart`). In MP4 and
-Matroska with consistent timestamps, seeking is exact: the stamp is the timestamp, and the offset is BY_TIME. Elsewhere
-the stamp is the number of the frame's packet in its part.
+A row of `Probe.marks` is (stamp, stamp of the key frame to decode from, *`StreamPart`). In MP4 and Matroska with
+consistent timestamps, seeking is exact: the stamp is the timestamp, and the part's PID is BY_TIME. Elsewhere the stamp
+is the number of the frame's packet in its part.
 """
 
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from dask_sbc.media.containers import (
     StreamPart,
     check_not_truncated,
     decode,
+    joined_parts,
     lacks_timestamps,
     nominal_rate,
     open_video,
@@ -188,9 +189,8 @@ class _PacketScan:
         entry = _entry_points(shown, table["is_key"][shown], damage)
         by_time = self.is_seekable and self.has_consistent_stamps and bool((np.diff(stamps) > 0).all())
         found_by = stamps if by_time else shown
-        marks = np.column_stack(
-            [found_by, found_by[entry], np.tile(StreamPart(BY_TIME) if by_time else self._part, (len(shown), 1))]
-        )
+        part = self._part._replace(pid=BY_TIME) if by_time else self._part
+        marks = np.column_stack([found_by, found_by[entry], np.tile(part, (len(shown), 1))])
         since = shown[entry[np.maximum(np.arange(len(shown)) - 1, 0)]] - MAX_REORDERING
         is_suspect = np.searchsorted(damage, shown + MAX_REORDERING) > np.searchsorted(damage, since)
         ticks = stamps % _TS_CLOCK if self.format == "mpegts" else stamps  # FFmpeg carries a few frames past a wrap
@@ -213,15 +213,22 @@ def _entry_points(shown: np.ndarray, is_key: np.ndarray, damage: np.ndarray) -> 
     return np.asarray(keys[start][np.searchsorted(keys, np.arange(len(shown)), side="right") - 1])
 
 
+def _scans(url: str) -> Iterator[_PacketScan]:
+    """A scan of each part of a file, in order."""
+    part: StreamPart | None
+    for part in joined_parts(url):
+        while part is not None:
+            scan = _PacketScan(url, part, thorough=False)
+            if not scan.is_thorough and (scan.is_damaged or not scan.has_consistent_stamps):
+                scan = _PacketScan(url, part, thorough=True)
+            yield scan
+            part = scan.next_part
+
+
 def index_video(url: str, fps: float | None = None) -> VideoIndex:
     """Index a file. `fps` overrides the frame rate that it states."""
-    scan = _PacketScan(url, StreamPart(), thorough=False)
-    if not scan.is_thorough and (scan.is_damaged or not scan.has_consistent_stamps):
-        scan = _PacketScan(url, StreamPart(), thorough=True)
-    parts, period = [scan.frames()], scan.period
-    while scan.next_part is not None:
-        scan = _PacketScan(url, scan.next_part, thorough=True)
-        parts.append(scan.frames())
+    scans = list(_scans(url))
+    parts, period = [scan.frames() for scan in scans], scans[0].period
     seconds, marks, is_suspect, is_patched = (np.concatenate(column) for column in list(zip(*parts, strict=True))[:4])
     if not len(marks):
         raise SbcError(f"{url}: holds no frames")

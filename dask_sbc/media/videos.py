@@ -46,8 +46,9 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[n
 
     A frame of twice the size or more is shrunk in YUV 4:2:0. That is faster, and halves the resolution of colour.
     """
-    reducer, scaler, orientation = VideoReformatter(), VideoReformatter(), None
+    reducer, scaler = VideoReformatter(), VideoReformatter()
     for part in np.split(marks, np.flatnonzero(np.diff(marks[:, 2])) + 1):
+        orientation = None
         for frame in _marked_frames(source.url, part):
             orientation = orientation or _orientation(frame)
             height, width = orientation.size(size)
@@ -58,14 +59,14 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[n
 
 def _marked_frames(url: str, marks: np.ndarray) -> Iterator[Any]:
     """Yield one frame for each mark of a part. A frame that the decoder does not output is replaced by the next."""
-    stamps, (_, key_stamp, offset, pid), done = marks[:, 0].tolist(), marks[0].tolist(), 0
+    stamps, key_stamp, part, done = marks[:, 0].tolist(), int(marks[0, 1]), StreamPart(*marks[0, 2:].tolist()), 0
     places = {stamp: place for place, stamp in enumerate(stamps)}
     for preroll in _PREROLLS:
-        with open_video(url, StreamPart(max(offset, 0), pid)) as (container, stream):
-            decode = partial(_decode_from_time, wanted=places) if offset == BY_TIME else _decode_from_packet
+        with open_video(url, part) as (container, stream):
+            decode = partial(_decode_from_time, wanted=places) if part.pid == BY_TIME else _decode_from_packet
             for frame in decode(container, stream, key_stamp, preroll):
                 # A packet may show no frame of its own, such as a second field.
-                due = bisect_right(stamps, frame.pts) if offset == BY_TIME else places.get(frame.pts, -1) + 1
+                due = bisect_right(stamps, frame.pts) if part.pid == BY_TIME else places.get(frame.pts, -1) + 1
                 yield from [frame] * (due - done)
                 if (done := max(done, due)) == len(stamps):
                     return

@@ -6,6 +6,7 @@ from operator import itemgetter
 
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.archive.output import ArchiveResult, records
+from dask_sbc.flows.archive.reuse import IN_REFERENCE
 from dask_sbc.report.previews import LONG_CLIP_SECONDS, SHORT_CLIP_SECONDS, Previews, box_of, crop_box
 from dask_sbc.report.site import Json, Site
 from dask_sbc.retrieval.clusters import ALONE
@@ -49,7 +50,8 @@ def write_reuse_page(result: ArchiveResult, page: Folder) -> str:
         if place < _PICTURED_ROWS:
             times, source_times = ((span[f"{side}_start"], span[f"{side}_end"]) for side in ("query", "reference"))
             span["keys"] = previews.in_step(query, times, reference, source_times, box_of(span))
-    return _publish(page, "reuse.js", result, rows, previews)
+    unread = sum(name.endswith(IN_REFERENCE) for name in result.table.attrs["failed"])
+    return _publish(page, "reuse.js", result, rows, previews, unread=unread)
 
 
 def _query_rows(result: ArchiveResult, column: str) -> list[Json]:
@@ -77,7 +79,7 @@ def write_cluster_page(result: ArchiveResult, page: Folder) -> str:
 
 
 def write_duplicates_page(result: ArchiveResult, page: Folder) -> str:
-    """Show each group's members side by side, and then the pairs that only share a part."""
+    """Show each group's members side by side, and then the pairs that are no duplicates."""
     (groups, parts), items, previews = _duplicate_rows(result), result.items, Previews()
     for row in groups[:_PICTURED_ROWS] + parts[:_PICTURED_ROWS]:
         for member in row.get("members", [])[:_PICTURED_GROUP_MEMBERS]:

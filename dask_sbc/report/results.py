@@ -2,7 +2,6 @@
 
 import logging
 import posixpath
-import shlex
 import statistics
 from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
@@ -21,7 +20,7 @@ from dask_sbc.report.site import Json, Site, ViewMaker, check_own_page, check_to
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import key_of, read_manifest
+from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.results import Results, cameras_in, folder_of
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
 
@@ -114,7 +113,8 @@ def _write_results_page(folder: Folder, top: int | None) -> list[Json]:
     evaluation = _evaluation(folder, manifest)
     labels = evaluation.pop("labels", {}) if evaluation else {}
     listed = _listed_keys(folder, frozenset(key for scored in ranked for key in _keys(scored, manifest)))
-    rows = [_row(folder, scored, manifest, labels.get(scored.item.name), listed.new) for scored in ranked]
+    references = {key: scoring.reference_of(folder) for key, scoring in manifest.scorings.items()}
+    rows = [_row(scored, manifest, labels.get(scored.item.name), listed.new) for scored in ranked]
 
     limit = _DEFAULT_TOP if top is None else top
     alarms = [row for row in rows if row["flagged"] or row["events"]] if top is None else []
@@ -122,6 +122,8 @@ def _write_results_page(folder: Folder, top: int | None) -> list[Json]:
     pictured = {row["name"] for row in (*rows[:limit], *mistakes[:limit], *alarms)}
     makers: dict[str, ViewMaker] = {}
     for row, scored in zip(rows, ranked, strict=True):
+        if (reference := references[scored.scoring]) and row["events"]:
+            row["accept"] = [folder.url, reference, posixpath.relpath(reference, folder.url)]
         gone = attempt(check_unchanged, scored.item) if site.has_view_of(row["name"]) else None
         if gone:
             row["note"] = f"{gone}. Its pictures were made before that, and show what was scored."
@@ -129,7 +131,7 @@ def _write_results_page(folder: Folder, top: int | None) -> list[Json]:
             # Accepting an event, or learning its clock time, changes no picture.
             events = [event._replace(accepted=False, start_time="") for event in manifest.events_of(row["name"])]
             row["key"] = key = view_key(scored.folder_key, scored.item, events, scale)
-            makers[key] = partial(item_view, folder, scored, events, manifest.scorings[scored.scoring].reference, scale)
+            makers[key] = partial(item_view, folder, scored, events, reference, scale)
     for name in sorted(manifest.failed.keys() - manifest.scored.keys()):
         rows.append({"name": name, "failed": _failure(name, manifest)})
     for row, maker in _outliers(folder, manifest, limit):
@@ -145,7 +147,7 @@ def _write_results_page(folder: Folder, top: int | None) -> list[Json]:
 
 def _keys(scored: ResultRow, manifest: ResultsManifest) -> list[str]:
     """The keys that identify an item and its events from one report to the next."""
-    return [key_of(scored.item.name, scored.item.digest), *(event.id for event in manifest.events_of(scored.item.name))]
+    return [scored.item.digest, *(event.id for event in manifest.events_of(scored.item.name))]
 
 
 def _listed_keys(folder: Folder, keys: frozenset[str]) -> _ListedKeys:
@@ -190,7 +192,7 @@ def _evaluation(folder: Folder, manifest: ResultsManifest) -> Json | None:
     return dict(msgspec.to_builtins(evaluation))
 
 
-def _row(folder: Folder, scored: ResultRow, manifest: ResultsManifest, label: str | None, new: Set[str]) -> Json:
+def _row(scored: ResultRow, manifest: ResultsManifest, label: str | None, new: Set[str]) -> Json:
     """A scored item's row in the list. `label` is its label in `evaluate`, and `new` has the keys to mark as new."""
     name, reference = scored.item.name, manifest.scorings[scored.scoring].reference
     current = {event.id for event in scored.events or ()}
@@ -211,7 +213,6 @@ def _row(folder: Folder, scored: ResultRow, manifest: ResultsManifest, label: st
         "new": not new.isdisjoint(_keys(scored, manifest)),
         "video": scored.grid[0] > 1,
         "pauses": scored.item.pauses,
-        "accept": [shlex.quote(folder.url), shlex.quote(reference)] if events and reference else None,
         "ges": [round(scored.lower), round(scored.upper)],
         "loss": scored.item.loss and f"This recording {scored.item.loss}.",
         "self": reference is None,

@@ -6,6 +6,7 @@ Views are made on the workers, lie in the page's folder of assets, and are reuse
 
 import hashlib
 import json
+import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,8 +25,9 @@ from dask_sbc import __version__
 from dask_sbc.cluster.run import running
 from dask_sbc.cluster.tasks import graph_of, map_items, submit
 from dask_sbc.errors import SbcError
-from dask_sbc.media.encoding import clip_bytes, picture_bytes
+from dask_sbc.media.drawing import clip_bytes, picture_bytes
 from dask_sbc.media.listing import ASSETS_MARKER
+from dask_sbc.media.source import local_path
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 
@@ -245,7 +247,7 @@ def check_top(top: int) -> None:
 
 def relative_url(name: str) -> str:
     """The link to a file or folder beside a page."""
-    return quote(name, errors="surrogateescape")
+    return quote(os.fsencode(local_path(name)))
 
 
 def relative_box(box: ArrayLike, size: tuple[int, int]) -> list[float]:

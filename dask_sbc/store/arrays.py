@@ -11,10 +11,10 @@ import numpy as np
 import zarr
 from dask.tokenize import tokenize
 from zarr.codecs import BloscCodec, Crc32cCodec
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore
+from zarr.storage import MemoryStore, StorePath, WrapperStore
 
 from dask_sbc.errors import blaming
-from dask_sbc.media.source import is_local, zarr_options
+from dask_sbc.media.source import zarr_store
 from dask_sbc.store.folder import METADATA, Folder
 
 _CHUNK_BYTES = 2 * 2**20
@@ -30,17 +30,13 @@ _BLOSC: dict[str, dict[str, Any]] = {
 class _StrictStore(WrapperStore[Any]):
     """A zarr store that raises for a missing chunk. Every chunk is written, so a fill value would hide a loss."""
 
+    get_sync = None  # newer zarr would otherwise read the wrapped store directly, past `get`
+
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         value = await self._store.get(key, prototype, byte_range)
         if not value:  # zarr takes an empty shard for a missing one
             raise FileNotFoundError(f"the chunk {key} is missing or empty")
         return value
-
-
-def _zarr_store(folder: Folder) -> Any:
-    if is_local(folder.url):
-        return LocalStore(folder.url, read_only=True)
-    return FsspecStore.from_url(folder.url, zarr_options(folder.url), read_only=True)
 
 
 @dataclass(frozen=True)
@@ -103,7 +99,7 @@ class StoredArray:
 
     def __getitem__(self, selection: Any) -> np.ndarray:
         with blaming(self.folder, "be read", Exception):
-            store = StorePath(_StrictStore(_zarr_store(self.folder)))
+            store = StorePath(_StrictStore(zarr_store(self.folder.url)))
             return np.asarray(zarr.Array(zarr.AsyncArray(self._in_memory({}).metadata, store))[selection])
 
     def lazy(self) -> da.Array:

@@ -12,9 +12,9 @@ from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import arrays
 from dask_sbc.media.source import Hints, Probe, Source, numbered_marks
 from dask_sbc.store.arrays import StoredArray
-from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import items_table
+from dask_sbc.store.identity import WithItems
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Item, Key, Positive
 from dask_sbc.store.rows import Rows
@@ -29,12 +29,25 @@ class Volume(msgspec.Struct, frozen=True):
     key: Key
 
 
-class CorpusManifest(WithFailures, msgspec.Struct):
+class CorpusManifest(WithItems):
     KIND: ClassVar[str] = "corpus"
-    FORMAT_VERSION: ClassVar[int] = 2
+    FORMAT_VERSION: ClassVar[int] = 3
 
     size: Positive
     volumes: Rows[Volume] = msgspec.field(default_factory=Rows)
+
+    @property
+    def rows(self) -> Rows[Volume]:
+        return self.volumes
+
+    def rename(self, name: str, item: Item) -> None:
+        self.volumes[item.name] = Volume(item, self.volumes.pop(name).key)
+
+    def remove(self, name: str) -> None:
+        del self.volumes[name]
+
+    def is_worth_keeping(self, name: str) -> bool:
+        return False
 
 
 class Corpus(Mapping[str, da.Array]):

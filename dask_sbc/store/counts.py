@@ -2,22 +2,26 @@
 
 import shutil
 from contextlib import ExitStack
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from dask_sbc.counting.figures import FigureModel, Perspective
 from dask_sbc.counting.zones import Line
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.media.source import Location
+from dask_sbc.media.source import Location, escape_name
 from dask_sbc.store.arrays import load_arrays, save_arrays
-from dask_sbc.store.failures import WithFailures
+from dask_sbc.store.failures import written_at
 from dask_sbc.store.folder import PARTIAL, Folder
 from dask_sbc.store.formatting import casefold_path, csv_bytes, escape_formula
+from dask_sbc.store.identity import WithItems
 from dask_sbc.store.manifest import key_of, kind_of, read_manifest, write_manifest
 from dask_sbc.store.records import Count, Item, Key, Positive, Side
+from dask_sbc.store.rows import ROWS
 from dask_sbc.store.writer import Writer
 
 if TYPE_CHECKING:
@@ -95,15 +99,32 @@ class CountedItem(msgspec.Struct, frozen=True):
         return self.detected.item
 
 
-class CountsManifest(WithFailures):
+class CountsManifest(WithItems):
     """`areas` are remembered for later runs. `tables` is a hash of what the CSV files hold, of those that exist."""
 
     KIND: ClassVar[str] = "counts"
-    FORMAT_VERSION: ClassVar[int] = 1
+    FORMAT_VERSION: ClassVar[int] = 2
 
     areas: ZonesAndLines = msgspec.field(name="marks", default=ZonesAndLines())
     counted: dict[str, CountedItem] = msgspec.field(default_factory=dict)
     tables: str = ""
+
+    @property
+    def rows(self) -> dict[str, CountedItem]:
+        return self.counted
+
+    def rename(self, name: str, item: Item) -> None:
+        row = self.counted.pop(name)  # its parts of the tables are then outdated, and are written again
+        self.counted[item.name] = replace(row, detected=replace(row.detected, item=item), mot="")
+
+    def remove(self, name: str) -> None:
+        del self.counted[name]
+
+    def is_worth_keeping(self, name: str) -> bool:
+        return self.counted[name].totals.visitors[0] > 0
+
+    def scored_since(self, name: str, folder: Folder) -> datetime | None:
+        return written_at(work_folder(folder, self.counted[name].detected.scene).child("0.npz"))
 
 
 def work_folder(folder: Folder, key: str) -> Folder:
@@ -150,6 +171,7 @@ def remove_unused_work(folder: Folder, manifest: CountsManifest) -> None:
     _remove_all_but(folder / MOT, {row.mot for row in rows})
     _remove_all_but(folder / "arrays", {row.item.source.revision for row in rows})
     _remove_all_but(folder, {name for name in folder.names() if not name.endswith(PARTIAL)})
+    _remove_all_but(folder / ROWS, set(manifest.files.segment_keys))
 
 
 def _remove_all_but(folder: Folder, paths: set[str]) -> None:
@@ -198,9 +220,7 @@ class CountTables:
         folder = Folder.at(location)
         manifest = read_manifest(folder, CountsManifest)
         self.url, self.failed = folder.url, manifest.failed
-        self._names = {
-            str(escape_formula(name)).encode(errors="backslashreplace").decode(): name for name in manifest.counted
-        }
+        self._names = {escape_name(str(escape_formula(name))): name for name in manifest.counted}
 
     def _read(self, name: str) -> "pd.DataFrame":
         import pandas as pd

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
 
 import msgspec
 
-from dask_sbc.errors import SbcError, attempt
-from dask_sbc.media.source import Source, is_local, is_named_by_path
+from dask_sbc.errors import SbcError, attempt, blaming
+from dask_sbc.media.source import Source, filesystem, is_local, is_named_by_path, local_path
 from dask_sbc.store.folder import Folder
 
 
@@ -38,7 +40,15 @@ class WithFailures(msgspec.Struct, kw_only=True):
 
 def has_gone(url: str) -> bool:
     """Whether a file is known to be deleted. A broken link is not, nor is a file whose folder cannot be read."""
-    if is_local(url) and os.path.islink(url):
+    if is_local(url) and os.path.islink(local_path(url)):
         return False
     exists = attempt(Folder(url).exists)
     return not (isinstance(exists, SbcError) or exists)
+
+
+def written_at(url: str) -> datetime | None:
+    """A file's modification time, or None if it cannot be read."""
+    fs, path = filesystem(url)
+    with suppress(SbcError), blaming(url, "be read", OSError, NotImplementedError):
+        return datetime.fromtimestamp(fs.modified(path).timestamp(), UTC)
+    return None

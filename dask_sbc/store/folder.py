@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.media.source import absolute_url, filesystem, is_local
+from dask_sbc.media.source import absolute_url, escape_name, filesystem, is_local, local_path
 
 METADATA = "zarr.json"
 PARTIAL = ".partial"
@@ -49,7 +49,7 @@ class Folder:
         return Folder(posixpath.dirname(self.url))
 
     def child(self, key: str) -> str:
-        if key.startswith("/") or "\\" in key or ".." in key.split("/"):
+        if key.startswith("/") or "\\" in local_path(key) or ".." in key.split("/"):
             raise SbcError(f"{self.url}: is damaged: the key {key!r} leads outside it")
         return f"{self.url}/{key}" if key else self.url
 
@@ -67,7 +67,8 @@ class Folder:
             if fs.isfile(path):
                 raise SbcError(f"{self.url}: is a file, and a folder is needed")
             paths = {name.rstrip("/") for name in fs.ls(path, detail=False)}
-            return sorted(map(posixpath.basename, paths - {path}))  # S3's console stores a key for the folder itself
+            paths.discard(path)  # S3's console stores a key for the folder itself
+            return sorted(escape_name(posixpath.basename(name)) for name in paths)
         return []
 
     def read(self, key: str) -> bytes:
@@ -83,13 +84,12 @@ class Folder:
     @contextmanager
     def streaming(self, key: str) -> Iterator[BinaryIO]:
         """Open a file for writing it atomically, piece by piece. If the block raises, the old content stays."""
-        url = self.child(key)
+        fs, path = filesystem(self.child(key))
         with self._blaming(key, "be written"):
-            if is_local(url):
-                with _replacing(url) as file:
+            if is_local(self.url):
+                with _replacing(path) as file:
                     yield file
                 return
-            fs, path = filesystem(url)
             upload = fs.open(path, "wb")
             try:
                 yield upload
@@ -154,14 +154,13 @@ class Folder:
         return blaming(self.child(key), action, OSError if is_local(self.url) else Exception)
 
     def _put(self, key: str, data: bytes, exclusive: bool) -> None:
-        url = self.child(key)
+        fs, path = filesystem(self.child(key))
         if not is_local(self.url):
-            fs, path = filesystem(url)
             fs.pipe_file(path, data, mode="create" if exclusive else "overwrite")
             return
         if exclusive:
-            os.makedirs(os.path.dirname(url), exist_ok=True)
-        with open(url, "xb") if exclusive else _replacing(url) as file:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "xb") if exclusive else _replacing(path) as file:
             file.write(data)
 
 

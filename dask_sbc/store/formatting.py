@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.media.source import Source, filesystem
+from dask_sbc.media.source import Source, escape_name, filesystem, local_path
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 
@@ -28,7 +28,7 @@ def escape_formula(value: object) -> object:
 def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(map(escape_formula, row) for row in rows)
-    return text.getvalue().encode(errors="backslashreplace")
+    return escape_name(text.getvalue()).encode()  # older stores hold names that were not escaped
 
 
 def write_csv(folder: Folder, key: str, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
@@ -71,7 +71,7 @@ def items_table(title: str, items: Sequence[Item], failed: Mapping[str, str]) ->
 
 def _html(value: object) -> str:
     text = "" if value is None else f"{value:,.2f}" if isinstance(value, float) else str(value)
-    return html.escape(text.encode(errors="backslashreplace").decode())
+    return html.escape(escape_name(text))
 
 
 def name_without_suffix(source: Source) -> str:
@@ -80,7 +80,7 @@ def name_without_suffix(source: Source) -> str:
 
 def safe_path(name: str) -> str:
     """Turn an item's name into a relative path that is valid on every file system."""
-    parts = (_UNSAFE_IN_PATHS.sub("_", part) for part in name.split("/") if part)
+    parts = (_UNSAFE_IN_PATHS.sub("_", part) for part in local_path(name).split("/") if part)
     return "/".join(part.encode()[:_NAME_BYTES].decode(errors="ignore") for part in parts) or "_"
 
 

@@ -9,11 +9,10 @@ from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.counts import CountingModelManifest, CountsManifest, counting_model_facts, counts_facts
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest, version_of
-from dask_sbc.store.masks import MasksManifest, masks_facts
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import FittedReference, ReferenceManifest
 from dask_sbc.store.results_manifest import ResultsManifest
-from dask_sbc.store.shape_model import ShapeModelManifest, model_facts
+from dask_sbc.store.shapes import MasksManifest, ShapeModelManifest, masks_facts, model_facts
 
 Facts = dict[str, object]
 

@@ -24,10 +24,12 @@ from dask_sbc.store.arrays import StoredArray, children, load_arrays, write_grou
 from dask_sbc.store.contents import Contents, ObservationRecord, ShardRecord
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.identity import KnownFile
 from dask_sbc.store.manifest import version_of
 from dask_sbc.store.packs import MAPS, ItemFiles
 from dask_sbc.store.records import Item, Key, Settings
 from dask_sbc.store.results_manifest import with_ids
+from dask_sbc.store.rows import Rows
 
 FORMAT_2_CAUSES = (
     *("composition", "speed", "direction", "place", "still"),
@@ -43,7 +45,7 @@ def upgrade(kind: str, version: int, content: Any, folder: Folder) -> Any:
         if kind in ("corpus", "reference", "results"):
             _add_failed_urls(content)
         if kind == "results":
-            _upgrade_results(content)
+            _upgrade_results(content, folder)
         if kind == "reference":
             return _upgrade_reference(content, folder)
         if kind == "reference state":
@@ -93,7 +95,13 @@ def _add_failed_urls(content: Any) -> None:
             urls.setdefault(name, f"{parent}/{name}")
 
 
-def _upgrade_results(content: Any) -> None:
+def _upgrade_results(content: Any, folder: Folder) -> None:
+    forgotten = Rows[Any].from_stored(folder, dict[str, Any], content.pop("forgotten", {}))
+    tombstones = [KnownFile.tombstone(name, **mark) for name, mark in forgotten.items()]
+    content["files"] = {known.key: msgspec.to_builtins(known) for known in tombstones}
+    for scoring in content.get("scorings", {}).values():
+        if str(scoring.get("reference")).endswith("/reference"):  # `score` fitted it into the results
+            scoring["beside"] = "reference"
     table = content.get("scored", {})
     tail, segments = table[:2] if isinstance(table, list) else (table, [])
     for row in tail.values():

@@ -12,8 +12,7 @@ import numpy as np
 
 from dask_sbc.composition.gather import REGION
 from dask_sbc.errors import SbcError, attempt, blaming
-from dask_sbc.media.drawing import chart, grey_panel, montage
-from dask_sbc.media.encoding import picture_bytes
+from dask_sbc.media.drawing import chart, grey_panel, montage, picture_bytes
 from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.extents import Event, event_table, frame_scores, region_columns, region_table
 from dask_sbc.store.folder import Folder

@@ -1,6 +1,7 @@
 """The schema of a results store: a row for each item, and its events, which keep their ids when it is scored again."""
 
 import base64
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import count
@@ -10,11 +11,12 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.store.extents import Event, events_above
-from dask_sbc.store.failures import WithFailures
-from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import key_of
+from dask_sbc.store.failures import written_at
+from dask_sbc.store.folder import METADATA, Folder
+from dask_sbc.store.identity import WithItems
+from dask_sbc.store.manifest import key_of, kind_of
 from dask_sbc.store.packs import Cells, ItemFiles, PackedFiles, PackSlot
 from dask_sbc.store.records import Frames, Item, Key, Settings
 from dask_sbc.store.rows import Rows
@@ -43,10 +45,10 @@ class RowStatus(NamedTuple):
 
 
 class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A scored item. `key` hashes all that its result depends on, and `state` is the key of the reference's state.
+    """A scored item. `key` names its result, and `state` is the key of the reference's state.
 
     `events` is None until they have been looked for. `has_news` means that they have changed since they were last
-    checked for notifications.
+    checked for notifications. `first_scored` is set once a second result has replaced the first.
     """
 
     item: Item
@@ -63,6 +65,7 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
     events: list[Event] | None = None
     start_time: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     has_news: bool = False
+    first_scored: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
 
     @property
     def flagged(self) -> bool:
@@ -76,6 +79,10 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def folder_key(self) -> str:
         return self.packed.pack.key
+
+    def scored_since(self, results: Folder) -> datetime | None:
+        """When the item was first scored. That is read from its pack, so that equal runs write equal manifests."""
+        return self.first_scored or written_at(self.packed.pack.folder(results).child(f"pes/{METADATA}"))
 
     def files(self, results: Folder, settings: Settings) -> ItemFiles:
         """Open the item's maps, regions and time steps."""
@@ -96,24 +103,52 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
 class Scoring(msgspec.Struct, frozen=True):
     """What items were scored against: the URL of a reference (None for --self), and that of a shape prior.
 
-    `outliers` has the score of each picture that stands out from the rest of the reference.
+    `outliers` has the score of each picture that stands out from the rest of the reference. `accepted` has the ids of
+    the reference's accepted events, or is None if they are not known. Scorings that differ only in those have the same
+    `family`, and share a threshold. `beside` is the reference's path relative to the results.
     """
 
     reference: str | None
     shape_prior: str | None
     outliers: dict[str, float] = {}
+    accepted: list[str] | None = None
+    family: str = ""
+    beside: str = ""
+
+    def reference_of(self, results: Folder) -> str | None:
+        """The reference's URL. If it was copied or moved together with the results, that is where it lies now."""
+        protocol, separator, path = results.url.rpartition("://")
+        url = protocol + separator + posixpath.normpath(posixpath.join(path, self.beside))
+        return url if self.beside and attempt(kind_of, Folder(url)) == "reference" else self.reference
+
+    def hides_more_than(self, other: "Scoring") -> bool:
+        """Whether this one depends on an acceptance that has been undone in `other`."""
+        is_related = self.reference == other.reference or self.family == other.family
+        return is_related and not set(self.accepted or ()) <= set(other.accepted or ())
+
+
+class RememberedOptions(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The options of `score` that later runs into the same output inherit, since omitting them would change results."""
+
+    threshold: float | None = None
+    false_alarm_rate: float | None = None
+    shape_prior: str | None = None
+    size: int | None = None
+    fps: float | None = None
+    mirror: bool | None = None
+    ignore: str | None = None
 
 
 class EventHistory(msgspec.Struct, frozen=True):
-    """The earlier events of an item with this `digest`. An event that is found at the same place inherits the id.
+    """An item's earlier events. An event that is found at the same place inherits the id.
 
     The `past` events stay listed even if they are not found again. The `provisional` ones are then dropped, unless
-    they were accepted.
+    they were accepted. The `withdrawn` ones were dropped after they had been delivered, and are not listed.
     """
 
-    digest: str
     past: list[Event] = []
     provisional: list[Event] = []
+    withdrawn: list[Event] = []
 
 
 class OutboxEntry(msgspec.Struct):
@@ -123,19 +158,11 @@ class OutboxEntry(msgspec.Struct):
     refusals: int = 0
 
 
-class Tombstone(msgspec.Struct, frozen=True):
-    """The record of a forgotten file, which is not to be scored again. An unreadable file has no `digest`."""
-
-    url: str
-    revision: str
-    digest: str | None
-
-
-class ResultsManifest(WithFailures, msgspec.Struct):
+class ResultsManifest(WithItems, msgspec.Struct):
     """The manifest of results. An item is both `scored` and `failed` if it has a result and a later attempt failed.
 
     The `outbox` holds events by id until they are delivered, and `announced` has the ids of each item's events that
-    were ever put there. `camera` is the name of the sources' folder under --per-folder, and `keep` the latest --keep.
+    are there or were delivered. `camera` is the name of the sources' folder under --per-folder.
     """
 
     KIND: ClassVar[str] = "results"
@@ -146,13 +173,17 @@ class ResultsManifest(WithFailures, msgspec.Struct):
     histories: Rows[EventHistory] = msgspec.field(default_factory=Rows)
     announced: Rows[list[str]] = msgspec.field(default_factory=Rows)
     outbox: dict[str, OutboxEntry] = {}
-    forgotten: Rows[Tombstone] = msgspec.field(default_factory=Rows)
     camera: str = ""
     keep: Keep = "all"
+    options: RememberedOptions = RememberedOptions()
 
     def __post_init__(self) -> None:
         if not {status.scoring for status in self.status_counts()} <= self.scorings.keys():
             raise ValueError("an item names a scoring that is not listed")
+
+    @property
+    def rows(self) -> Rows[ResultRow]:
+        return self.scored
 
     def status_counts(self) -> dict[RowStatus, int]:
         """The number of scored items of each status. No row is read for it."""
@@ -160,10 +191,6 @@ class ResultsManifest(WithFailures, msgspec.Struct):
 
     def scored_with(self, wanted: Callable[[RowStatus], bool]) -> Iterator[ResultRow]:
         return self.scored.having(lambda tag: wanted(RowStatus._make(tag)))
-
-    def names(self) -> list[str]:
-        """The sorted names of all items, scored or failed."""
-        return sorted({*self.scored, *self.failed})
 
     def summary_rows(self, names: Iterable[str]) -> Iterator[list[object]]:
         """The SUMMARY_COLUMNS of each of these items."""
@@ -187,6 +214,10 @@ class ResultsManifest(WithFailures, msgspec.Struct):
         """A scored item's current events, and then those that only an earlier scoring found."""
         return self._events(self.scored[name])
 
+    def scored_since(self, name: str, folder: Folder) -> datetime | None:
+        row = self.scored[name]  # an item whose events a killed run has not announced has no age yet
+        return None if row.tag.awaits_events else row.scored_since(folder)
+
     def find_event(self, event_id: str) -> tuple[ResultRow, Event]:
         """Return the row of the item that has the event with this id, and the event."""
         for row in self.scored.values():
@@ -196,79 +227,76 @@ class ResultsManifest(WithFailures, msgspec.Struct):
         raise SbcError(f"no event has the id {event_id!r}; events.csv lists the ids")
 
     def enter(self, row: ResultRow) -> None:
-        """Add or replace a row whose events are yet to be found.
+        """Add a row whose events are yet to be found, or replace an earlier row of the same item.
 
-        If the content is the same and the scoring another, the old row's events stay listed.
+        If its scoring or content has changed, its events stay listed, but for those that a new threshold has dropped.
         """
         name = row.item.name
         if (old := self.scored.get(name)) is not None:
-            self._withdraw(name, keep_events=old.scoring != row.scoring)
-            if old.item.digest != row.item.digest:
-                self.announced.pop(name, None)
-            elif old.start_time is not None:
-                row = replace(row, start_time=old.start_time)
-        if name in self.histories and self.histories[name].digest != row.item.digest:
-            del self.histories[name]
+            history = self.histories.pop(name, EventHistory())
+            events, stay = [*history.provisional, *(old.events or ())], list[Event]()
+            if (old.scoring, old.item.digest) != (row.scoring, row.item.digest):
+                stay = [e for e in events if e not in history.provisional or e.peak_score > (old.threshold or 0)]
+            self._put_history(name, history.past + stay, [e for e in events if e not in stay], history.withdrawn)
+            row = replace(row, start_time=old.start_time or row.start_time)
         self._put(row)
         if name in self.histories and not row.flagged:
             self.set_events(name, [])
 
     def set_events(self, name: str, found: Sequence[Event]) -> None:
         """Store the events found in an item. Each inherits its id from the item's history, or gets a new one."""
-        row = self.scored[name]
-        history = self.histories.pop(name, EventHistory(row.item.digest))
-        events, unmatched = match_events(found, history.provisional + history.past)
+        row, history = self.scored[name], self.histories.pop(name, EventHistory())
+        events, unmatched = match_events(found, history.provisional + history.past + history.withdrawn)
         events = with_times(with_ids(events, row.item, unmatched, self.camera), row.start_time)
-        if past := [event for event in unmatched if event.accepted or event in history.past]:
-            self.histories[name] = EventHistory(history.digest, with_times(past, row.start_time))
+        past = [event for event in unmatched if event.accepted or event in history.past]
+        delivered = [event for event in unmatched if event not in past and self._cancel_delivery(name, event.id)]
+        self._put_history(name, with_times(past, row.start_time), [], delivered)
         self._put(replace(row, events=events))
 
     def set_accepted(self, event_id: str, accepted: bool) -> None:
         row, event = self.find_event(event_id)
         if accepted:
-            self.outbox.pop(event_id, None)
+            self._cancel_delivery(row.item.name, event_id)
         self._rewrite_events(row, lambda events: [e._replace(accepted=accepted) if e == event else e for e in events])
 
     def set_start_time(self, name: str, time: datetime) -> None:
         self._rewrite_events(replace(self.scored[name], start_time=time), lambda events: with_times(events, time))
 
-    def rename(self, old: str, new: str) -> None:
-        """Remove the row of a file that has been scored under a new name too, and pass its events' ids to the new."""
-        self._withdraw(old, keep_events=self.scored[old].scoring != self.scored[new].scoring)
-        history, announced, row = self.histories.get(old), self.announced.get(old), self.scored[new]
-        self.remove(old)
-        if history and history.digest == row.item.digest:
-            self.histories[new] = history
-            if announced:
-                self.announced[new] = [*self.announced.get(new, ()), *announced]
-            self._put(row)
-            if row.events is not None or not row.flagged:
-                self.set_events(new, row.events or [])
+    def rename(self, name: str, item: Item) -> None:
+        tables: list[Rows[Any]] = [self.histories, self.announced]
+        for table in tables:
+            if name in table:
+                table[item.name] = table.pop(name)
+        self._put(replace(self.scored.pop(name), item=item))
 
     def remove(self, name: str) -> None:
-        """Remove an item's row, failure and history. Its events that wait in the outbox are still delivered."""
-        self.forget_failure(name)
+        """Delete an item's row and history. Its events that wait in the outbox are still delivered."""
         for table in self.scored, self.histories, self.announced:
             table.pop(name, None)
 
-    def _withdraw(self, name: str, keep_events: bool) -> None:
-        """Remove an item's row, and move its events to its history: as past ones with `keep_events`."""
-        row = self.scored.pop(name)
-        history = self.histories.pop(name, EventHistory(row.item.digest))
-        past, provisional = history.past, [*history.provisional, *(row.events or ())]
-        if keep_events:
-            past, provisional = past + provisional, []
-        if past or provisional:
-            self.histories[name] = EventHistory(history.digest, past, provisional)
+    def is_worth_keeping(self, name: str) -> bool:
+        return self.scored[name].flagged or name in self.histories
+
+    def _cancel_delivery(self, name: str, event_id: str) -> bool:
+        """Take an event out of the outbox, and return whether it had been delivered already."""
+        announced = self.announced.get(name, [])
+        if self.outbox.pop(event_id, None) is None:
+            return event_id in announced
+        self.announced[name] = [other for other in announced if other != event_id]
+        return False
 
     def _events(self, row: ResultRow) -> list[Event]:
-        history = self.histories.get(row.item.name, EventHistory(""))
+        history = self.histories.get(row.item.name, EventHistory())
         return [*(row.events or ()), *history.provisional, *history.past]
 
     def _rewrite_events(self, row: ResultRow, rewrite: Callable[[list[Event]], list[Event]]) -> None:
         if old := self.histories.get(row.item.name):
-            self.histories[row.item.name] = EventHistory(old.digest, rewrite(old.past), rewrite(old.provisional))
+            self._put_history(row.item.name, rewrite(old.past), rewrite(old.provisional), old.withdrawn)
         self._put(replace(row, events=row.events and rewrite(row.events)))
+
+    def _put_history(self, name: str, *events: list[Event]) -> None:
+        if any(events):
+            self.histories[name] = EventHistory(*events)
 
     def _put(self, row: ResultRow) -> None:
         self.scored[row.item.name] = replace(row, has_news=bool(self._events(row)))

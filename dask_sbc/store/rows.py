@@ -135,7 +135,7 @@ class Rows(MutableMapping[str, V]):
 
     def items(self) -> Iterator[tuple[str, V]]:  # type: ignore[override]
         """An iterator, where a dict gives a view."""
-        return ((name, self._decode(row)) for name, row in self._scan("", None))
+        return self.between("", None)
 
     def values(self) -> Iterator[V]:  # type: ignore[override]
         return (row for _, row in self.items())
@@ -144,8 +144,12 @@ class Rows(MutableMapping[str, V]):
         """Look up many names, reading each chunk once. Those that are absent are left out."""
         return {name: row for name in sorted(set(names)) if (row := self.get(name)) is not None}
 
+    def between(self, low: str, high: str | None) -> Iterator[tuple[str, V]]:
+        """The names in [low, high) with their rows. None stands for no upper bound."""
+        return ((name, self._decode(row)) for name, row in self._scan(low, high))
+
     def names_between(self, low: str, high: str | None) -> Iterator[str]:
-        """The names in [low, high). None stands for no upper bound."""
+        """Like `between`, without decoding the rows."""
         return (name for name, _ in self._scan(low, high))
 
     def having(self, wanted: Callable[[Tag], bool]) -> Iterator[V]:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from dask_sbc.errors import SbcError
-from dask_sbc.media.source import Source
+from dask_sbc.media.source import Source, escape_name
 from dask_sbc.shapes.mixture import Mixture
 from dask_sbc.store.arrays import StoredArray, load_arrays, rows_per_chunk, save_arrays
 from dask_sbc.store.failures import WithFailures
@@ -100,7 +100,7 @@ def shape_text(shape: Sequence[int]) -> str:
 
 
 def origin_tables(origins: Sequence[MaskOrigin]) -> dict[str, np.ndarray]:
-    texts = np.array([[text.encode(errors="backslashreplace") for text in origin[:2]] for origin in origins])
+    texts = np.array([[escape_name(text).encode() for text in origin[:2]] for origin in origins])
     return {"texts": texts, "places": np.array([origin[2:] for origin in origins], np.int32)}
 
 

@@ -15,6 +15,7 @@ import psutil
 
 from dask_sbc.config import check_settings, setting
 from dask_sbc.errors import SbcError
+from dask_sbc.media.source import is_local
 from dask_sbc.store import migrate
 from dask_sbc.store.folder import PARTIAL, Folder
 from dask_sbc.store.manifest import (
@@ -81,6 +82,13 @@ class _Lease:
             self._number = latest + 1
             if self._folder.create(str(self._number), self._claim()) or self._is_held():  # a retry finds its own
                 break
+        # s3fs with an old botocore drops the condition silently, and some servers ignore it.
+        if not is_local(store.url) and self._folder.create(str(self._number), self._claim()):
+            self._folder.remove(str(self._number))
+            raise SbcError(
+                f"{store}: cannot be locked against a second writer, since a conditional write (If-None-Match) "
+                "overwrote a file; upgrade s3fs and botocore, or use a server that supports such writes"
+            )
         self._heartbeat.start()
 
     def check(self) -> None:

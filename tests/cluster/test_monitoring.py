@@ -22,7 +22,7 @@ from dask_sbc.cluster.run import Run, running
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.flows.mixture.models import fit_shapes
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.shape_model import MixtureOptions
+from dask_sbc.store.shapes import MixtureOptions
 from tests.support import synthetic
 from tests.support.browser import (
     browser,  # noqa: F401

@@ -39,9 +39,9 @@ def test_a_threshold_keeps_its_rate_on_exchangeable_scores(rate):
     assert alarms == pytest.approx(rate, abs=3 * np.sqrt(rate / 4000))
 
 
-def test_too_few_scores_give_no_counted_threshold():
+def test_too_few_scores_give_their_highest():
     assert units_needed(0.02) == 49
-    assert [counted_threshold([3.0] * count, 0.02) for count in (0, 48, 49)] == [0, 0, 3]
+    assert [counted_threshold(range(1, count + 1), 0.02) for count in (0, 5, 49, 100)] == [0, 5, 49, 99]
     assert counted_threshold([3.0], 1 - 1e-12) == 3
 
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
@@ -91,6 +92,23 @@ def test_a_users_network_finds_what_the_composition_cannot(options, tmp_path):
     detector = sbc.Detector.fit(good_parts(12), size=12, features=features)
     assert not detector.predict(QUERIES["good"]).flagged
     assert len(detector.predict(QUERIES["scratched"]).events) == 1
+
+
+def test_weights_in_a_second_file_are_kept_in_the_reference(tmp_path, client, monkeypatch):
+    (export := tmp_path / "export").mkdir()
+    monkeypatch.chdir(export)
+    onnx.save(onnx.load(write_network(tmp_path / "whole.onnx")), "own.onnx", save_as_external_data=True)
+    reference = sbc.fit(good_parts(12), tmp_path / "ref", features="own.onnx")
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree(export)
+    assert sbc.score(QUERIES, reference, "out").summary.flagged.tolist() == [False, True]
+
+
+def test_registers_take_part_in_attention_and_are_no_patches(weights):
+    plain, picture = load_file(weights), synthetic.image(0, 56, 84)
+    registers = {"embeddings.register_tokens": np.random.default_rng(0).normal(0, 1, (1, 4, 384)).astype("f4")}
+    without, within = (Network(dinov2_graph(one, (56, 84)), "").run(picture) for one in (plain, plain | registers))
+    assert within.shape == without.shape and 0.5 < (within * without).sum(axis=2).mean() / 2 < 0.999
 
 
 def test_a_reference_with_a_network_is_appended_to_reclaimed_and_not_mixed_with_another(tmp_path, client):

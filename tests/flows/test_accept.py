@@ -118,3 +118,21 @@ def test_a_fault_of_the_camera_is_not_accepted(camera, tmp_path, client):
     results = sbc.score({"covered": filmed(np.full((60, 96, 128, 3), 12.0))}, camera / "ref", tmp_path / "results")
     with pytest.raises(sbc.SbcError, match=r"the camera is covered.*fit --append"):
         sbc.accept(results, results["covered"].events.id, reference=camera / "ref")
+
+
+@pytest.mark.parametrize("is_unmounted", [False, True])
+def test_undoing_raises_what_the_acceptance_hid(line, tmp_path, caplog, is_unmounted):
+    reference, output = tmp_path / "ref", tmp_path / "results"
+    sbc.accept(output, line["scratch"], reference=reference)
+    thursday = synthetic.write_image(tmp_path / "thursday/again.png", part(101, scratch=True)).parent
+    assert not sbc.score(thursday, reference, output, only_new=True)["again.png"].flagged
+    if is_unmounted:
+        thursday.rename(tmp_path / "away")
+    sbc.accept(output, line["scratch"], reference=reference, undo=True)
+    assert ("may still hide events in 1 item" in caplog.text) == is_unmounted
+    if is_unmounted:
+        (tmp_path / "away").rename(thursday)
+        sbc.score(tmp_path / "new", reference, output, only_new=True)
+    raised, fresh = sbc.open_results(output), sbc.score(thursday, reference, tmp_path / "fresh")
+    assert raised["again.png"].score == fresh["again.png"].score and len(raised["again.png"].events)
+    assert raised["scratch.png"].events.id.tolist() == line["scratch"]

@@ -47,6 +47,17 @@ def again(folder, output, **options):
     return sbc.count(folder / "footage", output, **{"zones": [folder / "left.png"], "lines": [LINE]} | options)
 
 
+def test_a_file_is_counted_once_under_any_name_and_not_after_it_is_forgotten(folder, tmp_path, client):
+    shutil.copytree(folder / "footage", tmp_path / "cam/today")
+    first = sbc.count(tmp_path / "cam", tmp_path / "out", model=folder / "counts/model.zarr", lines=[LINE]).crossings
+    (tmp_path / "cam/today").rename(tmp_path / "cam/0302")
+    (tmp_path / "cam/latest").symlink_to("0302")
+    assert sbc.count(tmp_path / "cam", tmp_path / "out").crossings.equals(first.assign(item="0302/=crowd.mp4"))
+    assert len(first) == 6 and len(list((tmp_path / "out/mot").rglob("*.txt"))) == 1
+    assert sbc.forget(tmp_path / "out", older_than="1d").empty and len(sbc.forget(tmp_path / "out", older_than="0s"))
+    assert sbc.count(tmp_path / "cam", tmp_path / "out").crossings.empty
+
+
 def test_the_walkers_are_counted_followed_and_timed(folder, counts):
     found = again(folder, counts)
     assert list(found.counts) == ["item", "frame", "seconds", "count", "count_in_left"]

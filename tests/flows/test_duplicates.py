@@ -1,5 +1,6 @@
 """Groups of videos and of pictures that are copies of each other."""
 
+import os
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 from PIL import Image, ImageDraw
+from skimage import data
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
@@ -22,6 +24,17 @@ def members(groups):
     return [names.tolist() for _, names in groups.groupby("group").item]
 
 
+def advice(groups):
+    """What replaces each member, or "" if it is to be kept."""
+    assert groups.keep.equals(groups.replaced_by.isna())
+    return dict(zip(groups.item, groups.replaced_by.fillna(""), strict=True))
+
+
+def date_alike(folder):
+    for path in folder.rglob("*.*"):
+        os.utime(path, (1e9, 1e9))
+
+
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
     folder = tmp_path_factory.mktemp("archive")
@@ -31,15 +44,17 @@ def archive(tmp_path_factory):
     synthetic.write_video(folder / "1 mirrored.mp4", take(1, 60)[:, :, ::-1], fps=30)
     synthetic.write_video(folder / "1 trimmed.mp4", take(1, 60)[15:])
     shutil.copy(folder / "2.mp4", folder / "2 again.mp4")
+    date_alike(folder)
     return folder
 
 
-GROUPS = [["0.mp4", "0 cropped.mp4"], ["1 mirrored.mp4", "1.mp4", "1 trimmed.mp4"], ["2 again.mp4", "2.mp4"]]
+GROUPS = [["0.mp4", "0 cropped.mp4"], ["1.mp4", "1 mirrored.mp4", "1 trimmed.mp4"], ["2.mp4", "2 again.mp4"]]
 
 
 def test_altered_twins_are_grouped_and_other_takes_are_not(archive):
     groups, pairs = sbc.duplicates(archive, return_pairs=True)
     assert members(groups) == GROUPS and pairs.duplicate.all()
+    assert groups.item[~groups.keep].tolist() == ["0 cropped.mp4", "1 trimmed.mp4", "2 again.mp4"]
     (cropped,) = pairs[pairs.item == "0 cropped.mp4"].itertuples()
     assert (cropped.x0, cropped.y0, cropped.x1, cropped.y1) == pytest.approx((4, 8, 80, 60), abs=2)
     (trimmed,) = pairs[[{*pair} == {"1.mp4", "1 trimmed.mp4"} for pair in pairs[["item", "other"]].values]].itertuples()
@@ -66,7 +81,123 @@ def test_altered_pictures_are_grouped_and_one_with_a_defect_is_not():
         "4 flawed": flawed,
         "clip": take(0, 20),
     }
-    assert members(sbc.duplicates(pictures | altered)) == [[name[0], name] for name in list(altered)[:4]]
+    groups, pairs = sbc.duplicates(pictures | altered, return_pairs=True)
+    assert members(groups) == [[name[0], name] for name in ("0 cropped", "1 darker and small", "3 mirrored")]
+    assert groups.item[~groups.keep].tolist() == ["0 cropped"]
+    (stamped,) = pairs[~pairs.duplicate].itertuples()
+    assert {stamped.item, stamped.other} == {"2", "2 stamped"} and stamped.relation == "patched"
+
+
+@pytest.mark.parametrize("is_night", [False, True])
+def test_a_burst_with_an_animal_in_a_corner_is_no_duplicate_even_through_a_crop(is_night):
+    rng, scene = np.random.default_rng(0), data.grass()[:300, :400] * 1.0
+    if is_night:  # the sides that the flash does not reach look like bars
+        scene[:, :70] = scene[:, -70:] = 10
+    empty, visited = (np.clip(scene + rng.normal(0, 1, scene.shape), 0, 255).astype("u1") for _ in range(2))
+    visited[240:280, 10:60] = data.gravel()[:40, :50] // 2 + 120
+    groups, pairs = sbc.duplicates({"empty": empty, "visited": visited, "crop": empty[:230]}, return_pairs=True)
+    assert groups.empty and pairs.relation.tolist().count("patched") == 1
+
+
+def test_the_original_video_replaces_a_compressed_and_a_slightly_trimmed_copy(tmp_path):
+    frames = take(0, 100)
+    original = synthetic.write_video(tmp_path / "square.mp4", frames, options={"crf": "10"})
+    synthetic.write_video(tmp_path / "square (1).mp4", frames, options={"crf": "28"})
+    synthetic.write_video(tmp_path / "a.mp4", frames[:95], options={"crf": "10"})
+    date_alike(tmp_path)
+    groups = sbc.duplicates(tmp_path)
+    assert advice(groups) == {"square.mp4": "", "square (1).mp4": "square.mp4", "a.mp4": "square.mp4"}
+    assert groups.loc[0, ["item", "bytes", "codec"]].tolist() == ["square.mp4", original.stat().st_size, "h264"]
+    assert groups.modified[0].startswith("2001-09-0")
+
+
+def save_copy(picture, path, edit):
+    match edit:
+        case "compressed":
+            picture.save(path, "JPEG", quality=40)
+        case "halved":
+            picture.reduce(2).save(path, "JPEG", quality=85)
+        case "enlarged" | "enlarged in blocks":
+            method = Image.Resampling.BICUBIC if edit == "enlarged" else Image.Resampling.NEAREST
+            picture.resize((2 * picture.width, 2 * picture.height), method).save(path, "JPEG", quality=85)
+        case "converted":
+            picture.save(path, "PNG")
+        case "brightened":
+            picture.point(lambda value: value + 20).save(path, "JPEG", quality=98)
+        case "grey":
+            picture.convert("L").save(path, "JPEG", quality=100)
+        case "saved again later":
+            picture.save(path, "JPEG", quality=100)
+
+
+@pytest.mark.parametrize(
+    ("edit", "replacement"),
+    [
+        *((edit, "photo.jpg") for edit in ("compressed", "halved")),
+        *((edit, "") for edit in ("enlarged", "enlarged in blocks", "converted", "brightened", "grey")),
+        ("saved again later", ""),
+    ],
+)
+def test_an_original_picture_is_never_replaced_by_its_copy(tmp_path, edit, replacement):
+    Image.fromarray(data.astronaut()[:256, 100:400]).save(tmp_path / "photo.jpg", quality=85)
+    save_copy(Image.open(tmp_path / "photo.jpg"), tmp_path / "a.jpg", edit)
+    date_alike(tmp_path)
+    if "later" in edit:
+        os.utime(tmp_path / "a.jpg", (1.1e9, 1.1e9))
+    groups = sbc.duplicates(tmp_path)
+    assert advice(groups) == {"photo.jpg": "", "a.jpg": replacement}
+    assert groups.item[0] == "photo.jpg" or "enlarged" not in edit
+
+
+def test_a_link_is_no_duplicate_and_a_copy_in_a_bin_never_replaces_the_live_file(tmp_path):
+    live = synthetic.write_image(tmp_path / "nas/photos/b.png", synthetic.image(0))
+    (tmp_path / "nas/latest").symlink_to("photos")
+    (tmp_path / "nas/a.png").symlink_to(live)
+    os.link(live, tmp_path / "nas/photos/hard.png")
+    assert sbc.duplicates(tmp_path / "nas").empty
+    (tmp_path / "nas/outside.png").symlink_to(shutil.copy(live, tmp_path))
+    for folder in "#recycle", "@Recently-Snapshot":
+        (tmp_path / "nas" / folder).mkdir()
+        os.utime(shutil.copy(live, tmp_path / "nas" / folder), (1e9, 1e9))
+    groups = sbc.duplicates(tmp_path / "nas")
+    assert groups.item[0] == "photos/b.png" and groups.keep.tolist() == [True, False, False, False]
+
+
+def test_drawings_on_transparency_and_equal_tiny_pictures_are_grouped(tmp_path):
+    for seed in range(2):
+        drawing, rng = Image.new("RGBA", (256, 256)), np.random.default_rng(seed)
+        ImageDraw.Draw(drawing).line(rng.integers(0, 256, 40).tolist(), "black", 4)
+        drawing.save(tmp_path / f"drawing {seed}.png")
+    drawing.reduce(2).save(tmp_path / "drawing 1 small.png")
+    for side in 8, 32:
+        icon = synthetic.image(side, 64, 64)[:side, :side].copy()
+        for suffix in "png", "bmp":
+            Image.fromarray(icon).save(tmp_path / f"icon {side}.{suffix}")
+        icon[2:5, 2:5] = 0
+        Image.fromarray(icon).save(tmp_path / f"other icon {side}.png")
+    assert sorted(map(sorted, members(sbc.duplicates(tmp_path)))) == [
+        ["drawing 1 small.png", "drawing 1.png"],
+        *([f"icon {side}.bmp", f"icon {side}.png"] for side in (32, 8)),
+    ]
+
+
+def test_raw_videos_that_agree_at_their_start_middle_and_end_are_not_identical(tmp_path):
+    one, other = take(0, 200), take(0, 200)
+    other[32:96], other[132:168] = take(1, 64), take(2, 36)
+    for name, frames in ("a.avi", one), ("b.avi", other):
+        synthetic.write_video(tmp_path / name, frames, codec="rawvideo")
+    groups, pairs = sbc.duplicates(tmp_path, return_pairs=True)
+    assert groups.empty and pairs.share.max() < 0.6
+
+
+def test_a_cached_file_that_has_gone_replaces_nothing(tmp_path):
+    for name in "a.png", "b.png":
+        synthetic.write_image(tmp_path / "in" / name, synthetic.image(0))
+    reference = sbc.fit(tmp_path / "in", tmp_path / "ref")
+    assert advice(sbc.duplicates(reference, cache=tmp_path / "cache")) == {"a.png": "", "b.png": "a.png"}
+    (tmp_path / "in/a.png").unlink()
+    groups = sbc.duplicates(reference, cache=tmp_path / "cache")
+    assert groups.empty and list(groups.attrs["failed"]) == ["a.png"]
 
 
 def test_a_fitted_reference_stands_for_its_files(archive, tmp_path):

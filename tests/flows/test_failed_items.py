@@ -10,7 +10,7 @@ import pytest
 import dask_sbc as sbc
 from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.flows.mixture.models import fit_shapes
-from dask_sbc.store.shape_model import MixtureOptions
+from dask_sbc.store.shapes import MixtureOptions
 from tests.support import stores, synthetic
 
 RUNS = {
@@ -102,7 +102,7 @@ def test_trying_a_failed_source_again_drops_no_item_of_the_reference(tmp_path):
 
 @pytest.mark.parametrize(
     "part",
-    ["shards/*/cells/c.*", "shards/*/routes/c.*", "models/*/matrix/c.*", "observations/*/*/c.*", "lessons/*/*/c.*"],
+    ["shards/*/cells/c.*", "shards/*/routes/c.*", "models/*/matrix/c.*", "observations/*/*/c.*", "channels/*/*/c.*"],
 )
 def test_overwriting_mends_a_damaged_reference(tmp_path, part):
     sbc.fit("clips", "video", overwrite=True)  # the sources have been copied, so their URLs are new

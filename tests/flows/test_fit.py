@@ -96,7 +96,8 @@ def test_a_threshold_is_set_outright_and_without_a_warning(reference, tmp_path, 
         assert done.exit_code == 0 and "false-alarm" not in done.stderr + caplog.text
         result = sbc.open_results(tmp_path / "results")["q.npy"]
         assert (result.threshold, result.flagged, len(result.events)) == (threshold, bool(events), events)
-    assert sbc.score(query, reference, tmp_path / "results", source_fps=FPS)["q.npy"].threshold == reference.threshold
+    again = sbc.score(query, reference, tmp_path / "results", source_fps=FPS, reset=True)
+    assert again["q.npy"].threshold == reference.threshold
 
 
 @pytest.mark.parametrize(

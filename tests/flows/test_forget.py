@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -51,33 +51,75 @@ def test_a_named_item_goes_with_its_files_and_returns_only_when_changed_or_asked
     assert score(again=True) == score() == ["a.png", "b.png", "c.png"]
 
 
-def test_age_is_that_of_the_recording_or_else_of_the_file(score, tmp_path):
-    today = f"{datetime.now(UTC):%Y%m%d%H}"
-    inspected.write_parts(tmp_path / "new", ["2020010100", today])
+def test_age_counts_from_the_first_scoring_unless_the_cameras_clock_is_trusted(score, tmp_path):
+    today, long_ago = f"{datetime.now(UTC):%Y%m%d%H}", (time.time() - 31 * 86400,) * 2
+    inspected.write_parts(tmp_path / "new", ["2000010100", today])
     (tmp_path / "new/broken.png").write_text("No picture.")
     for name in "a", "broken", today:
-        os.utime(f"new/{name}.png", (time.time() - 31 * 86400,) * 2)
+        os.utime(f"new/{name}.png", long_ago)
     score(name_time="%Y%m%d%H", time_zone="UTC")
     os.remove("new/b.png")
     (tmp_path / "out/runs/20200101T000000Z-0.json").write_text("{}")
-    assert sbc.forget("out", older_than="30d").item.tolist() == ["2020010100.png", "a.png", "broken.png"]
-    assert len(os.listdir("out/runs")) == 2
+    assert sbc.forget("out", older_than="30d").empty and len(os.listdir("out/runs")) == 2
+    gone = sbc.forget("out", older_than="30d", by_recording=True)
+    assert gone.item.tolist() == ["2000010100.png", "a.png", "broken.png"]
     assert score() == [f"{today}.png", "b.png", "c.png"] and not sbc.open_results("out").failed
     assert sbc.forget("out", missing=True)[["item", "reason"]].to_numpy().tolist() == [["b.png", "missing"]]
 
 
-def test_a_tombstone_is_dropped_with_its_file_but_not_while_the_disk_is_unmounted(score, tmp_path):
-    sbc.forget("out", "a.png")
+def test_scoring_an_item_again_does_not_make_it_younger(score, tmp_path):
+    for path in tmp_path.glob("out/items/**/*"):
+        os.utime(path, (time.time() - 31 * 86400,) * 2)
+    synthetic.write_image(tmp_path / "new/a.png", inspected.part(9))
+    sbc.score("new", {"other": inspected.part(50), "good": inspected.part(51)}, "out")
+    old = sbc.forget("out", older_than="30d").item
+    assert [name.split()[0] for name in old] == ["a.png", "b.png", "c.png"] and list(sbc.open_results("out")) == [
+        "a.png"
+    ]
+
+
+@pytest.mark.parametrize("in_its_place", [None, "", "z"])
+def test_missing_keeps_what_may_have_moved_or_be_unmounted(score, tmp_path, in_its_place):
+    os.rename("new", "elsewhere")
+    if in_its_place is not None:
+        os.mkdir("new")
+        inspected.write_parts(tmp_path / "new", in_its_place)
+    status, output, (warning,) = run("forget", "out", "--missing")
+    assert status == 0 and "forgot 0 items" in output and "keeps 3 items" in warning
+
+
+def test_missing_keeps_a_renamed_file_and_a_folder_can_be_named(score):
+    os.rename("new/a.png", "new/z.png")
+    assert sbc.forget("out", missing=True).empty
+    assert score(root=".") == ["new/b.png", "new/c.png", "new/z.png"]
+    assert len(sbc.forget("out", "new/")) == 3
+
+
+def test_what_is_forgotten_while_unmounted_stays_so_until_it_has_long_been_gone(score, tmp_path, monkeypatch):
     shutil.move("new", "unmounted")
-    sbc.forget("out", older_than="30d")
+    assert [len(sbc.forget("out", older_than="0s")) for _ in range(3)] == [3, 0, 0]
     shutil.move("unmounted", "new")
-    assert score() == ["b.png", "c.png"]
+    assert score() == []
     os.remove("new/a.png")
-    sbc.forget("out", older_than="30d")
-    assert "a.png" not in (tmp_path / "out/zarr.json").read_text()
+    monkeypatch.setattr("dask_sbc.store.identity._ABSENCE", timedelta(0))
+    for _ in range(2):
+        assert "a.png" in (tmp_path / "out/zarr.json").read_text()
+        sbc.forget("out", older_than="30d")
+    assert "a.png" not in (tmp_path / "out/zarr.json").read_text() and score() == []
 
 
-def test_a_second_run_finishes_what_an_interrupted_one_left(score, monkeypatch):
+def test_an_item_is_named_as_the_summary_spells_it(score):
+    os.rename("new/a.png", "new/=a.png")
+    score()
+    assert "'=a.png" in Path("out/summary.csv").read_text()
+    assert sbc.forget("out", "'=a.png").item.tolist() == ["=a.png"]
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_second_run_finishes_what_an_interrupted_one_left(score, monkeypatch, is_deleted):
+    if is_deleted:
+        os.remove("new/a.png")
+
     def interrupt(*_):
         raise KeyboardInterrupt
 

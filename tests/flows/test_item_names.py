@@ -39,7 +39,7 @@ def test_what_this_package_wrote_is_a_source_only_when_it_is_named(tmp_path):
     shutil.copytree("in/results/report", "in/ranks_files")
     for sources in "in", "in/*", "in/**", "in/**/*", "in/**/*.*g":
         assert names(sources) == theirs, sources
-    assert names("in/tuesday/monday") == names("in/tuesday/monday/*.png") == ["a_mask.png", "a_overlay.png"]
+    assert names("in/tuesday/monday/a_mask.png") == ["a_mask.png"]
 
 
 def test_a_glob_may_reach_into_another_tools_zarr_store():

@@ -121,3 +121,24 @@ def test_a_kill_in_the_middle_of_delivering_loses_nothing(words, tmp_path):
 def test_a_malformed_url_is_one_line_that_does_not_repeat_it(words, tmp_path, url):
     status, _, (line,) = run(*words, "--notify", url.format(SECRET))
     assert status == 2 and "--notify" in line and SECRET not in line and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("notifies", [False, True])
+def test_events_of_a_mistyped_threshold_are_not_sent_once_it_is_corrected(words, tmp_path, notifies):
+    inspected.write_parts(tmp_path / "new/good", "xy", flawed=False)
+    receiver = Receiver(free_port())
+    assert run(*words, "--threshold", 0.01, "--notify", receiver.url)[0] == 1
+    assert "good/x.png" in set(sbc.open_results("out").events.item)
+    with receiver:
+        assert run(*words, "--reset", *["--notify", receiver.url] * notifies)[0] == 0
+        assert run(*words, "--notify", receiver.url)[0] == 0
+    assert sorted(receiver.ids) == sorted(listed()) and not any("good" in one["item"] for one in receiver.taken)
+
+
+def test_an_event_that_a_higher_threshold_hid_for_a_while_is_not_sent_again(words):
+    with Receiver() as receiver:
+        lower = 0.9 * sbc.score(*words[1::2], notify=receiver.url).summary.score.min()
+        sent = sorted(receiver.ids)
+        assert sbc.score(*words[1::2], threshold=1e9).events.empty
+        sbc.score(*words[1::2], threshold=lower, notify=receiver.url)
+    assert sorted(receiver.ids) == sent == sorted(listed())

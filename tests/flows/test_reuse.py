@@ -89,6 +89,14 @@ def test_every_source_of_a_span_is_listed_however_often_it_is_held():
     np.testing.assert_allclose(spans.query_end, np.where(spans.reference == "03", 3, 1.5), atol=0.3)
 
 
+def test_a_span_ends_at_the_cut_where_both_clips_cut_from_it_to_other_takes():
+    def episode(seed):
+        return np.concatenate([take(seed, 30), 255 - take(0, 60), take(seed + 10, 30)])
+
+    (span,) = sbc.reuse({"q": episode(1)}, {"other": episode(2)}).itertuples()
+    assert (span.query_start, span.query_end) == pytest.approx((1, 3), abs=0.1)
+
+
 def test_footage_that_one_source_holds_twice_is_found_at_both_places():
     film = np.concatenate([take(0, 60), take(1, 60), take(0, 60)])
     spans = sbc.reuse({"q": take(0, 60)}, {"film": film})
@@ -180,6 +188,9 @@ def test_an_unreadable_file_of_the_archive_is_reported_and_the_rest_are_searched
     archive = shutil.copytree(takes, tmp_path / "archive")
     (archive / "0.mp4").write_text("no video")
     spans = sbc.reuse(takes / "1.mp4", archive)
-    assert spans.reference.tolist() == ["1.mp4"] and spans.attrs["failed"] == {} and "0.mp4" in caplog.text
+    assert spans.reference.tolist() == ["1.mp4"] and "0.mp4" in caplog.text
+    assert list(spans.attrs["failed"]) == ["0.mp4 (reference)"]
+    spans = sbc.reuse(takes / "0.mp4", sbc.fit(archive, tmp_path / "ref"))
+    assert spans.empty and list(spans.attrs["failed"]) == ["0.mp4 (reference)"]
     with pytest.raises(sbc.SbcError, match=r"0\.mp4"):
         sbc.reuse(takes / "1.mp4", archive / "0.mp4")

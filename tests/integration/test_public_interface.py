@@ -20,12 +20,12 @@ CLUSTER = "--workers --scheduler"
 FUNCTIONS = {
     "accept": "results events * reference undo",
     "compose": "query reference * mirror size fps reading",
-    "count": "sources output * model zones lines size view reading",
+    "count": "sources output * model zones lines reset size view reading",
     "ingest": "sources output * size reading",
     "fit": "sources output * mirror size fps ignore features turn false_alarm_rate append overwrite per_folder reading",
     "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore "
-    "only_new name_time time_zone notify keep per_folder reading",
-    "forget": "results items * older_than missing dry_run",
+    "only_new name_time time_zone notify keep reset per_folder reading",
+    "forget": "results items * older_than by_recording missing dry_run",
     "rank": "sources reference * top shortlist mirror skip_self reading",
     "cluster_items": "sources * k mirror reading",
     "reuse": "sources reference * min_evidence mirror skip_self cache reading",
@@ -40,7 +40,7 @@ COMMANDS = {
     "ingest": f"--output --size {READING} {CLUSTER}",
     "fit": "--features --turn --per-folder "
     f"--output --mirror --size --fps --ignore --false-alarm-rate --append --overwrite {READING} {CLUSTER}",
-    "score": "--threshold --only-new --name-time --time-zone --notify --keep --per-folder "
+    "score": "--threshold --only-new --name-time --time-zone --notify --keep --per-folder --reset "
     "--reference --self --output --shape-prior --false-alarm-rate --again --mirror --size --fps --ignore "
     f"{READING} {CLUSTER}",
     "rank": f"--reference --output --top --shortlist --skip-self --mirror --view {READING} {CLUSTER}",
@@ -50,9 +50,9 @@ COMMANDS = {
     "report": f"--top {CLUSTER}",
     "evaluate": f"--labels --masks --recall --output {CLUSTER}",
     "export": f"--output --margin {CLUSTER}",
-    "forget": "--older-than --missing --dry-run",
+    "forget": "--older-than --by-recording --missing --dry-run",
     "accept": f"--reference --undo {CLUSTER}",
-    "count": f"--output --model --zone --line --size --view {READING} {CLUSTER}",
+    "count": f"--output --model --zone --line --size --view --reset {READING} {CLUSTER}",
     "info": "",
     "reclaim": "",
     "masks ingest": f"--output --shape --threshold --volumes --root --overwrite {CLUSTER}",

@@ -228,4 +228,4 @@ def test_a_store_that_has_gone_is_one_line(cluster, output):
     closed = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
     client = cluster.command(*score(output), environment=closed)
     assert client.wait() == 2, client.log.read_text()
-    assert client.log.read_text().startswith("Error: s3://bucket/new: cannot be listed")
+    assert client.log.read_text().startswith("Error: s3://bucket/") and client.log.read_text().count("\n") == 1

@@ -1,5 +1,6 @@
 """The week of docs/week.md, with that page's own commands."""
 
+import os
 import re
 import shlex
 from datetime import UTC, datetime, timedelta
@@ -81,17 +82,18 @@ def test_the_week(tmp_path, monkeypatch, client):
             with receiver:
                 run(score)
         raised[day] = events().query("item == @name", local_dict={"name": name_on(day)})
-        # The clock cannot be put forward, so the age counts from the end of the week.
-        run(FORGET.replace("30d", f"{24 * (len(WEEK) - day + KEPT_DAYS) - 12}h"))
+        run(FORGET.replace("30d", f"{24 * KEPT_DAYS - 12}h"))
+        for file in tmp_path.glob("results/*/items/**/*"):  # the clock cannot be put forward, so the results are aged
+            os.utime(file, (file.stat().st_mtime - 86400,) * 2)
         sizes.append(sum(file.stat().st_size for file in tmp_path.glob("results/**/*") if file.is_file()))
 
     usual = ["place", "still"]
     expected = dict.fromkeys(WEEK, usual) | {MONDAY: ["place", "speed", "still"], FRIDAY: ["place"]}
     assert {day: sorted(found.kind) for day, found in raised.items()} == expected
-    assert sorted(receiver.ids) == sorted(pd.concat(raised.values()).id)
+    assert sorted(receiver.ids) == sorted([*pd.concat(raised.values()).id, id_of("still", FRIDAY)])
     assert set(events()["item"]) == {name_on(day) for day in WEEK[-KEPT_DAYS:]}
     assert max(sizes[KEPT_DAYS:]) < 1.1 * sizes[KEPT_DAYS - 1]
     run(REPORT)
     run(EXPORT)
     assert (tmp_path / "results/report.html").exists()
-    assert all(len(list(tmp_path.glob(f"evidence/**/*{one}.*"))) == 2 for one in events().id)
+    assert all(len(list(tmp_path.glob(f"evidence/*{one}.*"))) == 2 for one in events().id)

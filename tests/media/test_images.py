@@ -7,6 +7,7 @@ import zlib
 import av
 import numcodecs
 import numpy as np
+import pillow_heif
 import pytest
 import tifffile
 import zarr
@@ -133,6 +134,13 @@ def test_frames_of_mixed_depths_and_sizes_come_in_order_and_like_the_first(tmp_p
     synthetic.write_image(tmp_path / "logo.png", GREY.T)
     with pytest.raises(SbcError, match=r"logo\.png: .* another shape"):
         read(tmp_path, frames=True)
+
+
+def test_a_tiled_heic_is_read_whole(tmp_path):
+    picture = synthetic.image(0, 128, 192)
+    pillow_heif.from_pillow(Image.fromarray(picture)).save(tmp_path / "a.heic", quality=95, chroma=444, tile_size=64)
+    assert b"grid" in (tmp_path / "a.heic").read_bytes()
+    assert np.abs(read(tmp_path / "a.heic")[0] - picture / 255).mean() < 0.02
 
 
 def test_a_file_without_a_suffix_is_known_by_its_content(tmp_path):

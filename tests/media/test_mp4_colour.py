@@ -6,7 +6,7 @@ import av
 import numpy as np
 import pytest
 
-from dask_sbc.media.encoding import clip_bytes
+from dask_sbc.media.drawing import clip_bytes
 
 BT601, LIMITED = 6, 1
 

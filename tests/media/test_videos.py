@@ -113,6 +113,14 @@ def test_ranges_and_colour_spaces(tmp_path, levels, space, code):
     assert_shows(record(tmp_path / "a.mkv", codec="ffv1", colour=colour, tune=tag), CLIP)
 
 
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "flv"])
+def test_files_that_were_joined_byte_by_byte_are_read_in_turn(tmp_path, suffix):
+    clips = CLIP, CLIP[::-1, ::-1]
+    parts = [record(tmp_path / f"{number}.{suffix}", clip).read_bytes() for number, clip in enumerate(clips)]
+    (joined := tmp_path / f"joined.{suffix}").write_bytes(b"".join(parts))
+    assert_shows(joined, np.concatenate(clips))
+
+
 def test_a_title_that_is_not_utf_8(tmp_path):
     path = record(tmp_path / "a.mp4", tune=lambda stream: stream.container.metadata.update(title="cafe"))
     path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))

@@ -49,11 +49,25 @@ ranks = partial(
 spans = partial(
     table_of, "query query_start query_end reference reference_start reference_end evidence mirrored speed x0 y0 x1 y1"
 )
-groups = partial(table_of, "item group width height seconds")
-pairs = partial(
-    table_of,
-    "item other duplicate share other_share start end other_start other_end speed mirrored x0 y0 x1 y1 evidence",
-)
+
+
+def groups(*rows, failed=None):
+    """Groups in which the first member replaces the others."""
+    table = table_of("item group width height seconds", *rows, failed=failed)
+    keep, first = ~table.duplicated("group"), table.groupby("group").item.transform("first")
+    table[["bytes", "codec", "modified"]] = 756_000, "h264", "2024-03-02 10:00:00"
+    table["keep"], table["replaced_by"] = keep, first.mask(keep)
+    return table
+
+
+def pairs(*rows):
+    columns = (
+        "item other duplicate share other_share start end other_start other_end speed mirrored x0 y0 x1 y1 evidence"
+    )
+    table = table_of(columns, *rows)
+    return table.assign(relation=np.where(table.evidence.isna(), "identical", "copy"))
+
+
 WHOLE = 0, 0, 64, 48
 RANKS = ranks(
     ("<i>copy.mp4", 2, "still.png", 0.2, 10, 20, True, None, nan, nan, 0, 12, 16, 48),
@@ -205,6 +219,7 @@ def test_duplicates_are_shown_by_group_and_shared_parts_after_them(items, ramps,
     page.locator(".row", has_text="fast.mp4").click()
     page.get_by_text("99% of slow.mp4 is in fast.mp4").wait_for()
     assert page.locator(".gallery figure:has(.tag) strong").inner_text() == "slow.mp4"
+    assert "756 kB, h264\n2024-03-02 10:00:00\nCan be deleted" in page.locator(".gallery figcaption").last.inner_text()
     for video in (videos := page.locator(".pair video").all()):
         assert seconds_shown(video, tmp_path) == pytest.approx(4 + np.arange(60) * 2 / 15, abs=1)
     assert len(videos) == 2
@@ -213,6 +228,30 @@ def test_duplicates_are_shown_by_group_and_shared_parts_after_them(items, ramps,
     assert page.locator("img").count() == 4
     page.locator(".row", has_text="film.mp4").click()
     page.get_by_text("They are not duplicates").wait_for()
+
+
+def test_nothing_is_recommended_in_an_unclear_group_or_for_a_patched_pair(items, tmp_path, page):
+    found = groups(("still.png", 1, 64, 48, nan), ("lonely.png", 1, 64, 48, nan))
+    found["keep"], found["replaced_by"] = True, None
+    shared = pairs(
+        ("lonely.png", "still.png", True, 1, 1, nan, nan, nan, nan, nan, False, *WHOLE, 90),
+        ("logo.png", "still.png", False, 1, 1, nan, nan, nan, nan, nan, False, *WHOLE, 90),
+    ).assign(relation=["altered", "patched"])
+    everything = items[0] | items[1] | {"logo.png": items[1]["still.png"]}
+    visit(page, write_duplicates_view(found, shared, everything, tmp_path / "twice.html"))
+    page.locator(".row", has_text="lonely.png").click()
+    page.get_by_text("It is not clear which is best, so none").wait_for()
+    assert not page.locator(".tag").count()
+    page.locator(".row", has_text="logo.png").click()
+    page.get_by_text("They are not counted as duplicates").wait_for()
+
+
+def test_no_query_is_clean_if_part_of_the_reference_was_not_read(items, tmp_path, page):
+    table = spans(failed={"ep1.mp4 (reference)": "is no video"})
+    visit(page, write_reuse_view(table, *items, tmp_path / "spans.html"))
+    assert page.locator(".row").first.inner_text() == "ep1.mp4 (reference)\nnot searched"
+    page.locator(".row", has_text="lonely.png").filter(has_text="not known").click()
+    page.get_by_text("1 item of the reference could not be read").wait_for()
 
 
 @pytest.mark.parametrize(
@@ -286,4 +325,11 @@ def test_the_summary_names_what_was_not_searched_and_an_empty_table_replaces_the
     assert "2 duplicates in 1 group among 2 items" in run("--no-view").stdout
     (tmp_path / "in/b.png").write_text("no picture")
     assert run("--no-view").stdout.splitlines()[2:] == ["1 item not searched, and so not in the table: b.png"]
-    assert pd.read_csv("out/groups.csv").shape == (0, 5)
+    assert pd.read_csv("out/groups.csv").shape == (0, 10)
+
+
+def test_tables_without_the_later_columns_are_replaced(run):
+    assert run("--no-view").exit_code == 0
+    for name, columns in ("out/groups.csv", 5), ("out/groups_pairs.csv", 16):
+        pd.read_csv(name).iloc[:, :columns].to_csv(name, index=False)
+    assert run("--no-view").exit_code == 0 and pd.read_csv("out/groups.csv").keep.tolist() == [True, False]

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import string
 from datetime import UTC, datetime
+from pathlib import Path
 
 import av
 import msgspec
@@ -17,7 +18,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest, write_manifest
 from dask_sbc.store.results_manifest import EventHistory, ResultsManifest, with_times
 from tests.support import browser as chromium
-from tests.support import synthetic
+from tests.support import inspected, synthetic
 
 browser, page = chromium.browser, chromium.page
 
@@ -37,7 +38,7 @@ def edit(results, history=None, **changes):
     manifest = read_manifest(Folder.at(results), ResultsManifest)
     scored = manifest.scored["day.mkv"] = msgspec.structs.replace(manifest.scored["day.mkv"], **changes)
     if history:
-        manifest.histories["day.mkv"] = EventHistory(scored.item.digest, history)
+        manifest.histories["day.mkv"] = EventHistory(history)
     write_manifest(Folder.at(results), manifest)
     return scored
 
@@ -170,6 +171,20 @@ def test_all_cameras_events_are_listed_filtered_and_ticked(material, results, pa
     page.get_by_role("link", name="Open in the report of").click()
     expect(page.locator("h2")).to_have_text("day.mkv")
     expect(page.locator(f"#{first.id} h3")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("is_written_again", [False, True])
+def test_the_report_of_a_copy_offers_to_change_only_the_copy(tmp_path, client, page, is_written_again):
+    reference = inspected.fit_parts(tmp_path / "site")
+    sbc.write_report(results := sbc.score({"a": inspected.part(0, True)}, reference, tmp_path / "site/out"))
+    copy = shutil.copytree(tmp_path / "site", tmp_path / "the café's copy")
+    if is_written_again:
+        sbc.write_report(copy / "out")
+    page.goto((copy / "out/report.html").as_uri())
+    page.locator(".tick input").check()
+    _, _, store, event_id, _, named = shlex.split(page.get_by_label("Command").input_value())
+    assert (store, event_id) == (str(copy / "out"), results.events.id[0])
+    assert Path(named).resolve() == copy / "parts.zarr"
 
 
 def test_accepting_draws_nothing_again(results):

@@ -31,7 +31,7 @@ MARKUP = "=<img src=x onerror=\"document.title='run'\"><!--<script>&amp;#%.png"
 def show(page, results, name=None):
     page.goto((results / "report.html").as_uri())
     if name:
-        page.locator(".row", has_text=name).click()
+        page.locator(".row", has_text=name).first.click()
     page.locator("h2", has_text=name).wait_for()
     return page.locator("main").inner_text()
 
@@ -258,7 +258,12 @@ def test_a_page_without_its_folder_says_so(results, page):
 
 def test_flicker_and_damage_leave_the_rest(results, page):
     edit(results, "flawed.png", events=[])
-    edit(results, "mirror.png", key="0" * 24, packed=None)
+    slot = read_manifest(Folder.at(results), ResultsManifest).scored["mirror.png"].packed
+    edit(
+        results,
+        "mirror.png",
+        packed=msgspec.structs.replace(slot, pack=msgspec.structs.replace(slot.pack, key="0" * 24)),
+    )
     sbc.write_report(results)
     text = show(page, results)
     assert "Too little of it" in text and "The peak" in text and "Closest good picture" in text

@@ -16,8 +16,7 @@ from dask_sbc.store.corpus import Corpus, corpus_sources
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
 from dask_sbc.store.manifest import _checksum
-from dask_sbc.store.masks import Masks
-from dask_sbc.store.shape_model import MixtureOptions
+from dask_sbc.store.shapes import Masks, MixtureOptions
 from tests.support import synthetic
 from tests.support.reading import open_reference, origins_of
 

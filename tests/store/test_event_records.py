@@ -49,7 +49,8 @@ def test_events_outlast_a_reference_that_explains_them(first, caplog):
 def test_only_new_scores_a_changed_file_and_its_events_get_new_ids(first, tmp_path):
     synthetic.write_image(tmp_path / "new/a.png", inspected.part(7, True))
     events = sbc.score("new", "ref", "out", only_new=True).events
-    assert (events.id.isin(first.events.id) == (events.item == "b.png")).all() and len(set(events.item)) == 2
+    assert (events.id.isin(first.events.id) == (events.item != "a.png")).all() and len(set(events.item)) == 3
+    assert set(first.events.id) < set(events.id)
 
 
 def test_ids_follow_a_threshold_and_only_the_accepted_outlast_it(first):
@@ -62,7 +63,7 @@ def test_ids_follow_a_threshold_and_only_the_accepted_outlast_it(first):
     higher = sbc.score("new", "ref", "out", threshold=0.9 * first.summary.score.min()).events
     assert higher.id.tolist() == first.events.id.tolist() and higher.x0.tolist() != first.events.x0.tolist()
     assert sbc.score("new", "ref", "out", threshold=1e9).events.id.tolist() == [chosen]
-    back = sbc.score("new", "ref", "out", again=True).events
+    back = sbc.score("new", "ref", "out", again=True, reset=True).events
     assert back[back.accepted & back.current].id.tolist() == [chosen] and len(back) == len(first.events)
 
 
@@ -120,6 +121,8 @@ def test_a_clip_is_dated_by_its_metadata_and_then_by_its_name_without_a_search(t
         ("%y%m%d%H%M%S", "ch1_260105073000.ts", "2026-01-05T06:30Z"),
         ("%Y%m%dT%H%M%S%z", "20260105T073000+0300.mp4", "2026-01-05T04:30Z"),
         ("%s", "1767598200.mp4", "2026-01-05T07:30Z"),
+        ("%Y%m%d%H%M%S", "ch1_20260105073000_20260105074500.mp4", "2026-01-05T06:30Z"),
+        ("%Y%m%d/%Y%m%d-%H%M", "20260104/20260105-0730.mp4", "2026-01-05T06:30Z"),
         ("%Y%m%d%H", "92026010507.mp4", None),
         ("%Y%m%d%H", "2026130507.mp4", None),
         ("%Y%m%d-%H%M", "20261025-0230 comes twice.mp4", None),

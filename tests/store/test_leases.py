@@ -4,6 +4,7 @@ import json
 import time
 
 import dask.config
+import fsspec
 import pytest
 
 from dask_sbc import SbcError
@@ -65,6 +66,14 @@ def test_a_lease_that_was_cut_short_needs_no_cleaning(tmp_path):
     Folder.at(tmp_path).write("leases/1", b"")
     write(tmp_path, "next")
     assert names(tmp_path) == {"next"} and not list(tmp_path.glob("leases/*"))
+
+
+def test_a_file_system_that_drops_the_condition_of_a_write_is_refused(tmp_path, monkeypatch):
+    memory = type(fsspec.filesystem("memory"))
+    pipe_file = memory.pipe_file
+    monkeypatch.setattr(memory, "pipe_file", lambda self, path, value, mode: pipe_file(self, path, value))
+    with pytest.raises(SbcError, match="cannot be locked against a second writer"):
+        write(f"memory://{tmp_path.name}", "a")
 
 
 def test_a_lease_is_renewed(tmp_path):

@@ -115,7 +115,7 @@ def test_acceptances_failures_and_forgotten_files_of_format_2(tmp_path):
     accepted = results.events.query("accepted and not current")
     assert accepted.item.tolist() == ["other.npy"] and list(open_reference(reference).accepted) == accepted.id.tolist()
     assert list(results.failed) == ["broken.npy"]
-    assert list(read_manifest(Folder.at(store), ResultsManifest).forgotten) == ["forgotten.npy"]
+    assert read_manifest(Folder.at(store), ResultsManifest).forgotten_names() == ["forgotten.npy"]
 
 
 def test_a_failure_of_format_1_is_forgotten_once_its_file_has_gone(tmp_path):

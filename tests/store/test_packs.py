@@ -92,7 +92,8 @@ def test_what_was_not_kept_is_scored_again_only_when_it_is_needed(camera, tmp_pa
     score(camera, tmp_path, threshold=1000)
     assert score(camera, tmp_path, "new/quiet.npy", threshold=3)["runner.npy"].threshold == threshold - 1
     assert "a higher threshold stays for 1 item" in caplog.text
-    assert stores.findings(score(camera, tmp_path, keep="all")) == stores.findings(sbc.open_results(camera / "whole"))
+    whole = score(camera, tmp_path, keep="all", reset=True)
+    assert stores.findings(whole) == stores.findings(sbc.open_results(camera / "whole"))
 
 
 def test_wrong_calls_of_keep(tmp_path, client):

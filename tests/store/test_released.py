@@ -22,9 +22,8 @@ from dask_sbc.store.corpus import Corpus
 from dask_sbc.store.counts import CountTables
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
-from dask_sbc.store.masks import Masks
 from dask_sbc.store.reclaim import reclaim
-from dask_sbc.store.shape_model import MixtureOptions
+from dask_sbc.store.shapes import Masks, MixtureOptions
 from tests.support import synthetic
 from tests.support.reading import open_reference
 

@@ -76,7 +76,7 @@ def test_a_table_is_a_dict_and_its_csv_files_are_current(store, seed):
                 elif way < 0.35:
                     manifest.failed[name] = str(way)
                 elif way < 0.45:
-                    manifest.histories[name] = EventHistory("", [model.events[0]._replace(peak_score=way)])
+                    manifest.histories[name] = EventHistory([model.events[0]._replace(peak_score=way)])
                 else:
                     manifest.scored[name] = expected[name] = named(model, name, threshold=rng.choice([1.0, 2.0]))
             writer.commit()

@@ -1,6 +1,7 @@
 """Small material that makes many tasks, and what is in the stores that are made from it."""
 
 import json
+import re
 
 import numpy as np
 
@@ -31,11 +32,14 @@ def arguments(command, material, output):
 
 
 def content(store):
-    """Every byte of a store but the records of its runs, and the files that killed writers were in the middle of."""
+    """Every byte of a store but the records of its runs, and the files that killed writers were in the middle of.
+
+    The way from results to their reference depends on where they lie, so that and the checksum over it are left out.
+    """
     assert kind_of(Folder.at(store))
     files = {path.relative_to(store): path for path in store.rglob("*") if path.is_file()}
     return {
-        str(name): path.read_bytes()
+        str(name): re.sub(rb'"(beside|checksum)": "[^"]*"', b"", path.read_bytes())
         for name, path in files.items()
         if name.parts[0] != "runs" and name.suffix != ".partial"
     }

@@ -91,6 +91,12 @@ def write_video(path, frames, fps=25, codec="libx264", options=None, container_o
     return path
 
 
+def frame_start(stream, share):
+    """The offset of the first frame that begins after this share of a TS."""
+    packets = range(int(len(stream) * share) // 188 * 188, len(stream), 188)
+    return next(offset for offset in packets if stream.startswith(b"\x47\x41\x00", offset))
+
+
 def descriptors(rng, *shape):
     return np.clip(rng.normal(128, 35, (*shape, DIMENSIONS)), 0, 255).astype(np.uint8)
 

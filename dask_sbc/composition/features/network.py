@@ -10,9 +10,7 @@ from PIL import Image
 
 from dask_sbc.composition.features.descriptor import SearchRound, cell_grid
 from dask_sbc.composition.features.image import ImageDescriptor
-from dask_sbc.errors import SbcError, blaming
-
-INSTALL = "install it with `pip install '.[pretrained]'` in a clone of dask_sbc"
+from dask_sbc.errors import SbcError, blaming, needs_extra
 
 
 class NetworkDescriptor(ImageDescriptor):
@@ -54,7 +52,7 @@ class Network:
         try:
             import onnxruntime
         except ImportError:
-            raise SbcError(f"{self.name}: needs the extra `pretrained`; {INSTALL}") from None
+            raise SbcError(f"{self.name}: {needs_extra('pretrained')}") from None
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4  # its errors are raised too
         with blaming(self.name, "be loaded as an ONNX graph", Exception):
@@ -112,7 +110,8 @@ def dinov2_graph(
     """The first blocks of DINOv2 (Oquab et al., 2023) as a graph for `Network`.
 
     It takes pictures of one `size` (y, x), in whole patches. `weights` are named as in `transformers`. Each of `blocks`
-    gives features of unit length. With `quantised` weights it runs about twice as fast.
+    gives features of unit length. With `quantised` weights it runs about twice as fast. The weights may include
+    register tokens (Darcet et al., 2024).
     """
     graph, grid = _Graph(weights, quantised), (size[0] // PATCH, size[1] // PATCH)
     tokens, outputs = graph.embed(grid), []
@@ -120,7 +119,8 @@ def dinov2_graph(
         tokens = graph.block(tokens, f"encoder.layer.{block}")
         if block + 1 in blocks:
             outputs.append(graph.add("LpNormalization", tokens, axis=-1))
-    patches = graph.add("Slice", graph.add("Concat", *outputs, axis=2), *(np.array([n]) for n in (1, 2**31, 1)))
+    start_stop_axis = (np.array([n]) for n in (graph.extra_tokens.shape[1], 2**31, 1))
+    patches = graph.add("Slice", graph.add("Concat", *outputs, axis=2), *start_stop_axis)
     features = graph.add("Reshape", graph.add("Transpose", patches, perm=[0, 2, 1]), np.array([1, -1, *grid]))
     return graph.serialised(size, features, (1, graph.width * len(blocks), *grid))
 
@@ -133,7 +133,9 @@ class _Graph:
         self._nodes: list[Any] = []
         self._constants: list[Any] = []
         self._names = (f"value{number}" for number in count())
-        self.width = weights["embeddings.cls_token"].shape[-1]
+        # The class token and any registers come before the patches, and take part in attention.
+        extra = [weights[key] for key in ("embeddings.cls_token", "embeddings.register_tokens") if key in weights]
+        self.extra_tokens, self.width = np.concatenate(extra, axis=1), weights["embeddings.cls_token"].shape[-1]
 
     def add(self, operator: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
         """Add a node, and return the name of its output. Arrays among the inputs become constants."""
@@ -155,8 +157,9 @@ class _Graph:
         planes = self.add("Conv", "image", kernel, bias, strides=[PATCH, PATCH])
         patches = self.add("Transpose", self.add("Reshape", planes, np.array([1, self.width, -1])), perm=[0, 2, 1])
         class_position, *learned = weights["embeddings.position_embeddings"][0]
-        positions = np.concatenate([class_position[None], _resize_embeddings(np.array(learned), grid)])
-        return self.add("Add", self.add("Concat", weights["embeddings.cls_token"], patches, axis=1), positions)
+        no_positions = np.zeros_like(self.extra_tokens[0, 1:])  # for the registers
+        positions = np.concatenate([class_position[None], no_positions, _resize_embeddings(np.array(learned), grid)])
+        return self.add("Add", self.add("Concat", self.extra_tokens, patches, axis=1), positions)
 
     def block(self, tokens: str, name: str) -> str:
         normed = self._norm(tokens, f"{name}.norm1")

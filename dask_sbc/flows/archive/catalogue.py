@@ -19,6 +19,7 @@ from dask_sbc.retrieval import similarity
 from dask_sbc.retrieval.shortlist import SegmentIndex, frame_signatures, sample_keys, signature_distances
 from dask_sbc.retrieval.similarity import QUICK, ChunkComparisons, ItemPose, PreparedItem
 from dask_sbc.store.contents import ReferenceState
+from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.reference_arrays import ReferenceStore
 
 _MAX_ITEM_CELLS = 2_000_000  # a long reference item is compared through its closest segments only
@@ -165,6 +166,11 @@ class Catalogue:
 def catalogue_of(state: ReferenceState) -> Catalogue:
     """The catalogue that this worker keeps between tasks."""
     return Catalogue(state)
+
+
+def unread_items(reference: FittedReference) -> dict[str, str]:
+    """The cause for each source that the fit had to leave out."""
+    return reference.manifest.failed | dict.fromkeys(reference.manifest.unsettled, "is still being written")
 
 
 def state_record(state: ReferenceState) -> dict[str, str]:

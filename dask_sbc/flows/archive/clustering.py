@@ -11,7 +11,7 @@ from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, run
 from dask_sbc.cluster.tasks import each
 from dask_sbc.engine.options import FitOptions
 from dask_sbc.errors import SbcError, counted
-from dask_sbc.flows.archive.catalogue import catalogue_of, state_record
+from dask_sbc.flows.archive.catalogue import catalogue_of, state_record, unread_items
 from dask_sbc.flows.archive.output import ArchiveResult, Columns, make_table, scratch_folder
 from dask_sbc.flows.fit import open_or_fit
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources
@@ -86,7 +86,7 @@ def cluster_sources(
         if k is not None and k > len(items):
             scratch.remove()
             raise SbcError(f"-k asks for {k} clusters of {counted(len(items), 'item')}; lower it, or leave it out")
-        failed = fitted.manifest.failed | dict.fromkeys(fitted.manifest.unsettled, "is still being written")
+        failed = unread_items(fitted)
         settings = {"k": k and int(k), **state_record(state)}
         # The job has no inputs, because it reads the stored cells and not the sources.
         with run_job("cluster", Inputs(), file, settings=settings, sees=[state.folder.url]) as job:

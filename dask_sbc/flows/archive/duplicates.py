@@ -1,26 +1,66 @@
-"""`duplicates`: the items of an archive that are copies of each other."""
+"""`duplicates`: the items of an archive that are copies of each other, and which of them can be deleted."""
 
+import logging
 import math
+import os
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
 from typing import Any, Unpack
 
-from dask_sbc.cluster.runner import Job, run_job
+import numpy as np
+
+from dask_sbc.batching import up_to
+from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, run_job
+from dask_sbc.cluster.tasks import each
 from dask_sbc.config import setting
-from dask_sbc.errors import counted
+from dask_sbc.engine.sources import FrameSelection, check_unchanged, probe_item
+from dask_sbc.errors import SbcError, attempt, blaming, counted
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, pairs_file, scratch_folder
-from dask_sbc.flows.archive.thumbnails import ThumbnailEntry, source_thumbnails
+from dask_sbc.flows.archive.thumbnails import (
+    BACKGROUND,
+    BATCH_FRAMES,
+    PICTURE_FRAMES,
+    ThumbnailEntry,
+    source_thumbnails,
+    to_grey,
+)
 from dask_sbc.flows.fit import fitted_reference
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
-from dask_sbc.media.source import Location
+from dask_sbc.media.containers import open_video
+from dask_sbc.media.images import open_image
+from dask_sbc.media.pixels import to_bytes
+from dask_sbc.media.source import Location, Source, array_digest, filesystem, is_local, local_path
+from dask_sbc.retrieval.copies.groups import (
+    Member,
+    Overlap,
+    detail_spectrum,
+    group_duplicates,
+    one_for_each_pair,
+    overlaps_of,
+    rank_members,
+)
 from dask_sbc.retrieval.copies.search import CopyCriteria
-from dask_sbc.retrieval.copies.spans import Overlap, group_duplicates, one_for_each_pair, overlaps_of
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import check_own_table
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference
 
-COLUMNS: Columns = {"item": str, "group": int, "width": int, "height": int, "seconds": float}
+logger = logging.getLogger(__name__)
+_LEADING_COLUMNS: Columns = {"item": str, "group": int, "width": int, "height": int, "seconds": float}
+"""The columns by which an existing file is recognised as a table of groups."""
+COLUMNS: Columns = {
+    **_LEADING_COLUMNS,
+    "bytes": "Int64",
+    "codec": str,
+    "modified": str,
+    "keep": bool,
+    "replaced_by": object,
+}
 PAIR_COLUMNS: Columns = {
     "item": str,
     "other": str,
@@ -29,7 +69,11 @@ PAIR_COLUMNS: Columns = {
     "mirrored": bool,
     **BOX_COLUMNS,
     "evidence": float,
+    "relation": str,
 }
+_SMALL_SIDE = 128  # a smaller picture may have too few pixels to give the evidence that a copy needs
+_GREY_CHROMA = 2.0  # the mean spread between the channels that compression gives a grey picture
+_BIN_OR_SNAPSHOT = re.compile(r"^[#@~$.]|recycle|trash", re.IGNORECASE)  # such as #recycle, @GMT-… and .zfs
 
 
 def duplicates(
@@ -55,12 +99,14 @@ def duplicates(
     Returns
     -------
     groups : pandas.DataFrame
-        One row for each item that has a duplicate: item, group, width, height and seconds. Groups are numbered from
-        1, and the most complete member comes first. `attrs["failed"]` gives the cause for each item that could
-        not be read.
+        One row for each item that has a duplicate: item, group, width, height, seconds, and its file's bytes, codec and
+        date `modified`. Groups are numbered from 1, and the best member comes first. `keep` is false only if a kept
+        member, `replaced_by`, clearly holds all that this one does. `attrs["failed"]` gives the cause for each item
+        that could not be read.
     pairs : pandas.DataFrame
         Only with `return_pairs`. One row for each two items that share footage: item, other, duplicate, and the share
-        of each that is in both. The other columns describe their strongest span, as `reuse` does.
+        of each that is in both. The next columns describe their strongest span, as `reuse` does. `relation` is
+        "identical", "copy", "altered" or, for pictures that differ where a logo would lie, "patched".
 
     Examples
     --------
@@ -80,26 +126,93 @@ def find_duplicates(
     sources: Reference | Sources, file: Folder | None, cache: Location | None, **reading: Unpack[ReadingOptions]
 ) -> ArchiveResult:
     """Run `duplicates` for a command that will write its table of groups to `file`."""
-    with scratch_folder(file, COLUMNS) as scratch:
+    with scratch_folder(file, _LEADING_COLUMNS) as scratch:
         if file:
-            check_own_table(pairs_file(file), list(PAIR_COLUMNS))
+            check_own_table(pairs_file(file), list(PAIR_COLUMNS)[:3])
         if fitted := fitted_reference(sources):
             inputs, fps = Inputs([item.source for item in fitted.contents.items]), fitted.contents.settings.fps
         else:
             inputs, fps = find_inputs(sources, Reading(**reading), scratch), float(setting("fps"))
-        thumbnails = Folder.at(cache or scratch.url)
+        inputs.sources, thumbnails = _one_path_per_file(inputs.sources), Folder.at(cache or scratch.url)
         with run_job("duplicates", inputs, file) as job:
             entries, distinct, overlaps = source_thumbnails(job, fps, thumbnails), dict[str, ThumbnailEntry](), []
             # Of identical files only one is searched, so that they cannot crowd out other neighbours.
             for entry in entries:
                 if (first := distinct.setdefault(entry.key, entry).item) is not entry.item:
                     seconds = 0 if entry.is_still else entry.item.footage_seconds
-                    overlaps.append(Overlap.of_identical(entry.item.name, first.name, seconds))
-                    job.done(entry.item.source)
+                    overlaps.append(Overlap.of_equal(entry.item.name, first.name, seconds))
             for is_still in False, True:
                 of_kind = [entry for entry in distinct.values() if entry.is_still == is_still]
                 overlaps += _search_each_other(job, of_kind, fps, thumbnails, scratch)
-    return _result(overlaps, {entry.item.name: entry.item for entry in entries}, job.failed)
+            small = [one.item.name for one in distinct.values() if one.is_still and min(one.item.size) < _SMALL_SIDE]
+            wanted = {*small, *(name for one in overlaps if one.is_whole or one.trimmed for name in one[:2])}
+            plans = [
+                ItemPlan(one.item.source, one.item.name, [Subtask((one.item, distinct[one.key].item.name))])
+                for one in entries
+                if one.item.name in wanted and one.item.name not in job.failed
+            ]
+            batches = up_to(BATCH_FRAMES, lambda task: max(task[0].frames, PICTURE_FRAMES))
+            measured = job.map("Measuring", each("measure", _try_to_measure), plans, batches=batches)
+            members, by_pixels = {name: member for name, [member] in measured}, dict[str, str]()
+            for name in filter(members.__contains__, small):
+                if (equal := by_pixels.setdefault(members[name].pixel_digest, name)) != name:
+                    overlaps.append(Overlap.of_equal(name, equal, 0))
+            items = {entry.item.name: entry.item for entry in entries if entry.item.name not in job.failed}
+            job.metrics.items_done = len(items)
+    return _result([one for one in overlaps if one.item in items and one.other in items], items, members, job.failed)
+
+
+def _remoteness(source: Source) -> int:
+    """The number of symbolic links, bins and snapshot folders in a source's path. The live file has the fewest."""
+    path = Path(local_path(source.url))
+    links = sum(map(os.path.islink, [path, *path.parents])) if is_local(source.url) else 0
+    return links + sum(bool(_BIN_OR_SNAPSHOT.search(folder)) for folder in path.parent.parts)
+
+
+def _one_path_per_file(sources: Sequence[Source]) -> list[Source]:
+    """Leave out further paths to one file. They are no duplicates: deleting `latest/a.mp4` may delete the only copy."""
+    files = dict[object, Source]()
+    for source in sorted(sources, key=_remoteness):
+        identity: object = source
+        if source.kind not in ("memory", "volume") and is_local(source.url):
+            with suppress(OSError):  # it fails as an item
+                identity = (stat := os.stat(local_path(source.url))).st_dev, stat.st_ino or source.url
+        files.setdefault(identity, source)
+    if links := len(sources) - len(files):
+        logger.info("passed over %s to files that are searched under another name", counted(links, "link"))
+    return sorted(files.values(), key=lambda source: source.name)
+
+
+def _try_to_measure(task: tuple[Item, str]) -> Member | SbcError:
+    return attempt(_measure, *task)
+
+
+def _measure(item: Item, searched_as: str) -> Member:
+    """Read a file's size, date and codec, and its middle frame at full size."""
+    check_unchanged(item)  # its thumbnails may come from the cache
+    source, codec, has_sound, file_bytes, modified = item.source, "array", False, 0, 0.0
+    [frame] = FrameSelection.of(probe_item(item), np.array([item.frames // 2]), item.size).read(BACKGROUND)
+    if source.kind == "video":
+        with open_video(source.url) as (container, stream):
+            codec, has_sound = stream.codec_context.codec.canonical_name, bool(container.streams.audio)
+    elif source.kind in ("image", "frames"):
+        with open_image(source.parts[0] if source.parts else source.url) as image:
+            codec = str(image.format).lower()
+    if source.kind not in ("memory", "volume"):
+        for fs, path in map(filesystem, source.parts or [source.url]):
+            with blaming(source.url, "be read", OSError):
+                file_bytes += fs.du(path) if source.kind == "array" else fs.size(path)
+            with suppress(OSError, NotImplementedError):  # an object store has no dates for folders
+                modified = max(modified, fs.modified(path).timestamp())
+    has_colour = np.ptp(to_bytes(frame[::4, ::4]), axis=2).mean() > _GREY_CHROMA
+    features = {"sound": has_sound, "colour": has_colour, "16 bits": frame.itemsize > 1}
+    return Member(
+        *(searched_as, item.size, item.footage_seconds, item.frames / item.footage_seconds),
+        *(file_bytes, codec, modified, _remoteness(source)),
+        features=frozenset(feature for feature, is_there in features.items() if is_there),
+        spectrum=detail_spectrum(to_grey(frame)),
+        pixel_digest=array_digest(frame),
+    )
 
 
 def _search_each_other(
@@ -107,7 +220,6 @@ def _search_each_other(
 ) -> Iterator[Overlap]:
     """Search for each entry among the others. A pair may be found in both directions."""
     if len(entries) < 2:
-        job.metrics.items_done += len(entries)
         return
     durations = [(entry.item.name, entry.item.footage_seconds) for entry in entries]
     queries, criteria = [entry.item.source for entry in entries], CopyCriteria(mirror=True, exhaustive=False)
@@ -115,20 +227,35 @@ def _search_each_other(
         yield from overlaps_of(item.name, item.footage_seconds, spans, durations)
 
 
-def _result(overlaps: Sequence[Overlap], items: dict[str, Item], failed: Mapping[str, str]) -> ArchiveResult:
-    items = {name: item for name, item in items.items() if name not in failed}
-    pairs = one_for_each_pair(one for one in overlaps if one.item in items and one.other in items)
-    barred = {one.other for one in overlaps if one.other_has_bars}
-    groups = group_duplicates(pairs, {name: math.prod(item.size) for name, item in items.items()}, barred)
-    numbers = {name: number for number, names in enumerate(groups, 1) for name in names}
-    members = [
-        [name, number, *items[name].size[::-1], round(items[name].seconds, 3) if items[name].frames > 1 else math.nan]
-        for name, number in numbers.items()
+def _result(
+    overlaps: Sequence[Overlap], items: Mapping[str, Item], members: Mapping[str, Member], failed: Mapping[str, str]
+) -> ArchiveResult:
+    pairs, directions = one_for_each_pair(overlaps), defaultdict(list)
+    for overlap in overlaps:
+        directions[frozenset(overlap[:2])].append(overlap)
+    groups = [rank_members({name: members[name] for name in names}, directions) for names in group_duplicates(pairs)]
+    rows = [
+        _member_row(items[name], number, members[name], replacement)
+        for number, group in enumerate(sorted(groups, key=list), 1)
+        for name, replacement in group.items()
     ]
-    rows = sorted((_pair_row(pair, items, numbers) for pair in pairs), key=lambda row: (not row[2], *row[:2]))
-    found = f"{len(members)} duplicates in {counted(len(groups), 'group')}" if groups else "no duplicates"
-    summary, pair_table = f"{found} among {counted(len(items), 'item')}", make_table(rows, PAIR_COLUMNS, failed)
-    return ArchiveResult(make_table(members, COLUMNS, failed), items, summary=summary, pairs=pair_table)
+    numbers = {row[0]: row[1] for row in rows}
+    pair_rows = sorted((_pair_row(pair, items, numbers) for pair in pairs), key=lambda row: (not row[2], *row[:2]))
+    table, pair_table = make_table(rows, COLUMNS, failed), make_table(pair_rows, PAIR_COLUMNS, failed)
+    found = f"{len(rows)} duplicates in {counted(len(groups), 'group')}" if groups else "no duplicates"
+    summary = f"{found} among {counted(len(items), 'item')}"
+    if groups:
+        summary += f"; {(~table.keep).sum()} can be deleted"
+    if patched := sum(pair.span.has_patch for pair in pairs):
+        summary += f"; {counted(patched, 'pair')} of pictures alike but for a corner or edge"
+    return ArchiveResult(table, items, summary=summary, pairs=pair_table)
+
+
+def _member_row(item: Item, group: int, member: Member, replacement: str | None) -> list[Any]:
+    seconds = round(item.seconds, 3) if item.frames > 1 else math.nan
+    modified = datetime.fromtimestamp(member.modified).isoformat(" ", "seconds") if member.modified else ""
+    file = member.file_bytes or None, member.codec, modified
+    return [item.name, group, *item.size[::-1], seconds, *file, replacement is None, replacement]
 
 
 def _pair_row(pair: Overlap, items: Mapping[str, Item], groups: Mapping[str, int]) -> list[object]:
@@ -136,4 +263,6 @@ def _pair_row(pair: Overlap, items: Mapping[str, Item], groups: Mapping[str, int
     times, box = span_columns(span, items[pair.item], items[pair.other])
     times = [math.nan] * len(times) if span.is_still else times
     is_duplicate = groups.get(pair.item, 0) == groups.get(pair.other)
-    return [pair.item, pair.other, is_duplicate, *shares, *times, span.mirrored, *box, round(span.evidence, 1)]
+    relation = "patched" if span.has_patch else "altered" if span.is_altered else "copy"
+    relation = "identical" if items[pair.item].digest == items[pair.other].digest else relation
+    return [*pair[:2], is_duplicate, *shares, *times, span.mirrored, *box, round(span.evidence, 1), relation]

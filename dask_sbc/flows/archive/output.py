@@ -18,7 +18,7 @@ from dask_sbc.store.records import Item
 if TYPE_CHECKING:
     import pandas as pd
 
-Columns = dict[str, type]
+Columns = dict[str, type | str]
 """The names and types of a table's columns."""
 BOX_COLUMNS: Columns = dict.fromkeys(("x0", "y0", "x1", "y1"), int)
 
@@ -70,7 +70,7 @@ def _write_table(file: Folder, table: "pd.DataFrame") -> None:
 
 
 @contextmanager
-def scratch_folder(file: Folder | None, columns: Columns) -> Iterator[Folder]:
+def scratch_folder(file: Folder | None, columns: Iterable[str]) -> Iterator[Folder]:
     """Check that a table may be written to `file`, and yield a temporary folder for the work on it.
 
     The folder is named after the file. If the command stops early, its work stays there for the next run to resume

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Unpack
 from dask_sbc.cluster.runner import Job, raise_if_all_failed, run_job
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.archive.catalogue import state_record
+from dask_sbc.flows.archive.catalogue import state_record, unread_items
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, scratch_folder
 from dask_sbc.flows.archive.thumbnails import ThumbnailEntry, reference_thumbnails, source_thumbnails
@@ -34,6 +34,8 @@ COLUMNS: Columns = {
     "speed": float,
     **BOX_COLUMNS,
 }
+IN_REFERENCE = " (reference)"
+"""Follows the name of a reference's item among the failures, where it could be taken for a query's."""
 _NO_VIDEO = "the reference is images, and reuse finds spans of video; look for images with rank or duplicates"
 
 
@@ -71,7 +73,8 @@ def reuse(
     pandas.DataFrame
         One row for each span and each of its sources: query, query_start, query_end, reference, reference_start,
         reference_end (seconds), evidence (bits), mirrored, speed, and the box x0, y0, x1, y1 that was copied, in the
-        reference item's pixels. `attrs["failed"]` gives the cause for each query that could not be read.
+        reference item's pixels. `attrs["failed"]` gives the cause for each query that could not be read, and under
+        "NAME (reference)" for each such item of the reference. Unless it is empty, no query is known to be clean.
 
     Examples
     --------
@@ -113,18 +116,24 @@ def find_reuse(
         settings = {"min_evidence": min_evidence, **(state_record(fitted.state) if fitted else {})}
         sees = [fitted.state.folder.url] if fitted else archive.samples()
         with run_job("reuse", queries, file, settings=settings, sees=sees) as job:
-            entries = reference_thumbnails(job, fitted, cached) if fitted else _videos(job, archive, cached)
+            if fitted:
+                entries, unread = reference_thumbnails(job, fitted, cached), unread_items(fitted)
+                for cause in unread.values():
+                    job.run.fail(cause)
+            else:
+                entries, unread = _videos(job, archive, cached)
             fps = fitted.contents.settings.fps if fitted else _median_rate(entries)
             found = list(
                 search_copies(job, job.sources, entries, criteria, cached, scratch, fps=fps, skip_self=skip_self)
             )
     rows = sorted(_row(query, span, entries[span.source].item) for query, spans in found for span in spans)
     searched, references = {query.name: query for query, _ in found}, {one.item.name: one.item for one in entries}
-    return ArchiveResult(make_table(rows, COLUMNS, job.failed), searched, references)
+    failed = job.failed | {name + IN_REFERENCE: cause for name, cause in unread.items()}
+    return ArchiveResult(make_table(rows, COLUMNS, failed), searched, references)
 
 
-def _videos(job: Job, archive: Inputs, cache: Folder) -> list[ThumbnailEntry]:
-    """The thumbnails of an archive that is not fitted. Its failures are reported, and kept apart from the queries'."""
+def _videos(job: Job, archive: Inputs, cache: Folder) -> tuple[list[ThumbnailEntry], dict[str, str]]:
+    """The thumbnails of an archive that is not fitted, and the cause for each of its items that failed."""
     job = job.subjob(archive.sources)
     for source in archive.unsettled:
         job.fail(source, SbcError(f"{source.url}: is still being written"))
@@ -132,7 +141,7 @@ def _videos(job: Job, archive: Inputs, cache: Folder) -> list[ThumbnailEntry]:
     raise_if_all_failed([*archive.sources, *archive.unsettled], job.failed)
     if not (videos := [entry for entry in entries if not entry.is_still]):
         raise SbcError(_NO_VIDEO)
-    return videos
+    return videos, job.failed
 
 
 def _median_rate(entries: Sequence[ThumbnailEntry]) -> float:

@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 VERSION = 2
 """Enters every name in the cache. Raise it when thumbnails, keys or digests change, so that old ones are not read."""
 PART_STEPS = 512
+BACKGROUND = 0.5
+"""The grey behind transparent pixels. On it, both black and white drawings show."""
 BATCH_FRAMES, PICTURE_FRAMES = 256, 16
 """Short clips and pictures share a task up to so many frames. A picture costs as much as PICTURE_FRAMES."""
 _SIDE, _PICTURE_SIDE, _MIN_SIDE = 48, 128, 16  # a thumbnail's shorter side; a query's frames have twice that
@@ -67,6 +69,11 @@ def load_keys(file: Folder) -> SourceKeys:
     return SourceKeys(*file.read_tables("", *SourceKeys._fields))
 
 
+def to_grey(rgb: np.ndarray) -> np.ndarray:
+    """The luma of a frame of uint8 or uint16, as float32 from 0 to 255."""
+    return np.asarray(rgb @ (np.array(LUMA, np.float32) * np.float32(255 / np.iinfo(rgb.dtype).max)))
+
+
 class SourceSection(NamedTuple):
     """Consecutive frames of a source from number `first` on, at a constant `fps`."""
 
@@ -83,8 +90,7 @@ class SourceSection(NamedTuple):
         return self.first / self.fps, (self.first + self.frames) / self.fps
 
     def read(self) -> GreyFrames:
-        luma = np.array(LUMA, np.float32)
-        grey = [as_bytes(rgb @ (luma * np.float32(255 / np.iinfo(rgb.dtype).max))) for rgb in self.selection.read()]
+        grey = [as_bytes(to_grey(rgb)) for rgb in self.selection.read(BACKGROUND)]
         return GreyFrames(np.stack(grey), (self.first + np.arange(len(grey) + 1)) / self.fps)
 
     def thumbnails(self, grid: ThumbnailGrid, steps: range) -> np.ndarray:

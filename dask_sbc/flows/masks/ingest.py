@@ -112,7 +112,9 @@ def ingest_masks(
 def _entries(sources: list[Any], root: Location | None) -> list[FileEntry]:
     entries: list[FileEntry] = []
     for source in sources:
-        for found in list_entries(absolute_url(source), None if root is None else absolute_url(root), _SUFFIXES):
+        for found in list_entries(
+            absolute_url(source), None if root is None else absolute_url(root), _SUFFIXES, with_exports=True
+        ):
             if found.is_zarr and kind_of(Folder(found.url)) is not None:
                 # Our own stores count only when named: the output often lies beside its sources.
                 entries += foreign_arrays(found) if found.url == absolute_url(source) else []

@@ -13,8 +13,7 @@ from dask_sbc.cluster.run import Run, record_idle_run, running
 from dask_sbc.cluster.tasks import each, map_items
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.mixture.em import NOT_CONVERGED, EMOptions, EMState, Partitions, choose_components, fit_mixture
-from dask_sbc.media.drawing import chart, grey_panel, montage
-from dask_sbc.media.encoding import picture_bytes
+from dask_sbc.media.drawing import chart, grey_panel, montage, picture_bytes
 from dask_sbc.media.source import Location
 from dask_sbc.shapes.mixture import Mixture, posterior
 from dask_sbc.shapes.packed import pack

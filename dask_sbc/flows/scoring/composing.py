@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from dask_sbc.cluster.run import ProgressReporter
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask
@@ -40,6 +41,9 @@ def compose_sources(job: Job, writer: Writer[ResultsManifest], provider: Referen
         totals = math.fsum(lower), math.fsum(upper), math.fsum(log_n), max(peaks)  # exact, so the order is irrelevant
         identity = spec.item, spec.key, provider.key, spec.state, spec.grid
         scored = ResultRow(*identity, *totals, provider.threshold, start_time=spec.start_time, packed=packed)
+        writer.manifest.admit(spec.item)
+        if (old := writer.manifest.scored.get(source.name)) and old.item.digest in spec.item.digests:
+            scored = replace(scored, first_scored=old.scored_since(writer.folder))
         writer.manifest.enter(scored)
         job.done(source, obsolete=spec.parts if len(item.runs) > 1 else None)
         if scored.flagged:

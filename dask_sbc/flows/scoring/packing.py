@@ -73,7 +73,7 @@ class ResultSpec(NamedTuple):
         return files
 
     def video_pack(self, files: PartFiles, max_regions: int) -> Pack:
-        return Pack.of_video(key_of([self.key], self.kept_above), files, max_regions)
+        return Pack.of_video(key_of([(self.key, self.item.digest)], self.kept_above), files, max_regions)
 
 
 def store_run(spec: ResultSpec, steps: np.ndarray, windows: Iterable[ComposedWindow]) -> RunResult:
@@ -148,7 +148,7 @@ class Packer:
         items, parts = zip(*sorted(self._pictures, key=lambda picture: picture[0].spec.item.name), strict=True)
         files = [item.spec.in_memory(part) for item, part in zip(items, parts, strict=True)]
         common, max_regions = items[0].spec, max(item.runs[0].max_regions for item in items)
-        key = key_of([item.spec.key for item in items], common.kept_above)
+        key = key_of([(item.spec.key, item.spec.item.digest) for item in items], common.kept_above)
         pack = Pack.of_pictures(key, files, max_regions)
         places = [
             PackSlot(pack, number, common.kept_above, ((0, 1),) if _is_flagged(common, one) else ())

@@ -1,6 +1,7 @@
 """What the items of a batch are composed from: one reference, or each item itself."""
 
 import hashlib
+import posixpath
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -40,7 +41,7 @@ class StoredShapePrior(NamedTuple):
 
     @classmethod
     def read(cls, folder: Folder) -> "StoredShapePrior":
-        from dask_sbc.store.shape_model import ShapeModel
+        from dask_sbc.store.shapes import ShapeModel
 
         weights, means = ShapeModel.read(folder)[1:3]
         if means.ndim not in (3, 4):
@@ -75,7 +76,10 @@ class FromReference:
         self._results, self._contents, self.threshold = results, reference.contents, threshold
         versions = fusion.VERSION, [channel.version for channel in settings.channel_types]
         self.key = key_of(reference.state.key, prior and prior.key, alarms, versions)
-        self.scoring = Scoring(reference.state.folder.url, prior.url if prior else None, reference.outliers())
+        family = key_of(reference.state.key, prior and prior.key, alarms.fusion, versions)
+        urls = reference.state.folder.url, prior.url if prior else None
+        beside = posixpath.relpath(reference.state.folder.url, results.url)
+        self.scoring = Scoring(*urls, reference.outliers(), sorted(reference.manifest.accepted), family, beside)
 
     def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[PreparedItem]:
         """Copy the reference's state into the results, and prepare each item as it is asked for."""
@@ -96,7 +100,7 @@ class FromItself:
         self.threshold = threshold
         versions = VIDEO_CHANNELS[0].version, PICTURE_CHANNELS[0].version
         self.key = key_of(options.caps, options.mirror, options.ignore, setting("block"), prior and prior.key, versions)
-        self.scoring = Scoring(None, prior.url if prior else None)
+        self.scoring = Scoring(None, prior.url if prior else None, accepted=[], family=self.key)
 
     def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[PreparedItem]:
         def grids() -> Iterator[CellGrid]:

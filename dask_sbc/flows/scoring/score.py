@@ -1,5 +1,6 @@
 """`score`: compose queries from a reference, and write what explains them and what is left over."""
 
+import dataclasses
 import logging
 import math
 import os
@@ -9,82 +10,54 @@ from numbers import Real
 from typing import Any, Literal, NamedTuple, Unpack, get_args, overload
 
 import msgspec
+from msgspec.structs import asdict
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.runner import AllFailed, Job, run_job
 from dask_sbc.cluster.tasks import Work, map_items, submit
-from dask_sbc.engine.options import FitOptions, check_rate
-from dask_sbc.errors import SbcError, attempt, counted
+from dask_sbc.config import setting
+from dask_sbc.engine.options import FitOptions, check_rate, check_size
+from dask_sbc.engine.sources import check_unchanged
+from dask_sbc.errors import SbcError, attempt, counted, listed
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
-from dask_sbc.flows.fit import open_or_fit
-from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, check_names, find_inputs, renamed_items
+from dask_sbc.flows.fit import fitted_reference, open_or_fit
+from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.notify import Webhook, announce, send_events
 from dask_sbc.flows.scoring.composing import compose_sources, result_key
 from dask_sbc.flows.scoring.providers import FromItself, FromReference, ReferenceProvider, StoredShapePrior
-from dask_sbc.media.source import Location, Source, content_digest, names_by_path
+from dask_sbc.media.source import Hints, Location, Source, absolute_url
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.parts import PARTS
-from dask_sbc.store.reference import Reference
+from dask_sbc.store.reference import FittedReference, Reference
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results import Results
-from dask_sbc.store.results_manifest import OWN_REFERENCES, Keep, ResultRow, ResultsManifest, RowStatus, Tombstone
+from dask_sbc.store.results_manifest import (
+    OWN_REFERENCES,
+    Keep,
+    RememberedOptions,
+    ResultRow,
+    ResultsManifest,
+    RowStatus,
+)
 from dask_sbc.store.writer import Writer, writing
 
-_TASK_STEPS = 64
-
-
-def set_threshold(writer: Writer[ResultsManifest], scoring: str, threshold: float | None) -> None:
-    """Give the items of a scoring this threshold, or the higher one for which --keep events stored their maps."""
-
-    def possible(status: RowStatus) -> float | None:
-        return threshold if status.serves(threshold) else status.kept_above
-
-    for scored in writer.manifest.scored_with(lambda s: s.scoring == scoring and s.threshold != possible(s)):
-        writer.manifest.enter(msgspec.structs.replace(scored, threshold=possible(scored.tag), events=None))
-        writer.commit_if_due()
-
-
-def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool) -> None:
-    """Find the events of every flagged item that lacks them, and with `announcing` put them into the outbox."""
-    waiting = list(writer.manifest.scored_with(lambda status: status.awaits_events))
-    if not waiting:
-        return
-    run = job.run
-    run.begin("Finding events", len(waiting))
-    for scored, events in map_items(
-        run.client,
-        Work(lambda client, batch: submit(client, "events", _events, writer.folder, batch)),
-        waiting,
-        batches=up_to(_TASK_STEPS, lambda scored: scored.grid[0]),
-        on_error=lambda scored, error: run.fail(f"{scored.item.name}: {error}; score it with --again"),
-    ):
-        writer.manifest.set_events(scored.item.name, events)
-        if announcing:  # in the same commit as the events, so that a kill loses no notification
-            announce(writer.manifest, [scored.item.name])
-        run.advance()
-        writer.commit_if_due()
-
-
-def _events(results: Folder, batch: Sequence[ResultRow]) -> list[list[Event] | SbcError]:
-    settings = settings_by_state(results, (scored.state for scored in batch))
-    # One item's damaged map must not stop every later run.
-    return [attempt(one.find_events, one.files(results, settings[one.state]), settings[one.state]) for one in batch]
-
-
 logger = logging.getLogger(__name__)
+_TASK_STEPS = 64
 
 
 class _UpdateOptions(NamedTuple):
     """The options that say which items are scored again, how they are dated, and where their events are sent."""
 
-    again: bool
-    only_new: bool
-    name_time: NameTime | None
-    webhook: Webhook | None
+    again: bool = False
+    only_new: bool = False
+    reset: bool = False
+    name_time: NameTime | None = None
+    webhook: Webhook | None = None
 
 
 @overload
@@ -118,12 +91,15 @@ def score(  # type: ignore[misc]
     time_zone: str | None = None,
     notify: str | None = None,
     keep: Keep | None = None,
+    reset: bool = False,
     per_folder: bool = False,
     **reading: Unpack[ReadingOptions],
 ) -> Results | Cameras[Results]:
     """Compose each source from the reference.
 
-    Run again, it does only the items that are new, changed, failed, or scored against something else.
+    Run again, it does only the items that are new, changed, failed, or scored against something else. A file
+    that was moved or renamed keeps its result and its events. The output remembers `threshold`, `false_alarm_rate`,
+    `shape_prior`, `keep` and the options of a fit, and each item how it was read, so later runs may omit them.
 
     Parameters
     ----------
@@ -147,7 +123,8 @@ def score(  # type: ignore[misc]
     mirror, size, fps, ignore
         As in `fit`, for a reference that is not fitted yet, or is None.
     only_new
-        Leave alone the items that were scored against an earlier state of the reference, or against another.
+        Leave alone the items that were scored against an earlier state of the reference, or against another, unless
+        an acceptance that applied to them has been undone.
     name_time, time_zone
         A pattern for the start time in the items' names, such as "%Y%m%d-%H%M%S", and the zone of that clock, such
         as "UTC" or "Europe/Berlin". Without it, times come from the files' metadata.
@@ -157,6 +134,8 @@ def score(  # type: ignore[misc]
     keep
         With "events", maps and regions are stored only around events, and scores and bounds for everything. With
         "all", items that lack some are scored again. By default as in the last run into `output`, or else "all".
+    reset
+        Drop the options that the output remembers, other than `keep`.
     per_folder
         Take each folder in the folder `sources` as a camera, with the reference `reference`/CAMERA and the results
         `output`/CAMERA. A camera that fails is logged as an error, and the others are done.
@@ -196,29 +175,38 @@ def score(  # type: ignore[misc]
     if time_zone is not None and name_time is None:
         raise SbcError("--time-zone is the zone of the times in names, and needs --name-time")
     pattern = None if name_time is None else NameTime(name_time, time_zone)
-    update = _UpdateOptions(again, only_new, pattern, None if notify is None else Webhook(notify))
+    update = _UpdateOptions(again, only_new, reset, pattern, None if notify is None else Webhook(notify))
+    asked = RememberedOptions(
+        threshold=threshold,
+        false_alarm_rate=None if false_alarm_rate is None else float(false_alarm_rate),
+        shape_prior=_url(shape_prior),
+        size=None if size is None else check_size(size),
+        fps=None if fps is None else float(setting("fps", fps)),
+        mirror=bool(mirror) or None,
+    )
     read_as, top = Reading(**reading), Folder.at(output)
 
     def score_into(
         folder: Folder, sources: Sources, reference: Reference | Sources | None, camera: str = ""
     ) -> Results:
-        options = FitOptions.of(size, fps, mirror, camera_mask(camera, ignore) if camera else ignore)
-        inputs = find_inputs(sources, read_as, folder)
-        prior = None if shape_prior is None else StoredShapePrior.read(Folder.at(shape_prior))
+        given = msgspec.structs.replace(asked, ignore=_url(camera_mask(camera, ignore) if camera else ignore))
+        chosen = given if reset else _with_remembered(given, folder, reference)
+        options = FitOptions.of(chosen.size, chosen.fps, bool(chosen.mirror), chosen.ignore)
+        inputs, prior = find_inputs(sources, read_as, folder), _read_prior(chosen)
         fitted = None if reference is None else open_or_fit(reference, read_as, options, folder / "reference")
         with writing(folder, ResultsManifest()) as writer, sharing_a_cluster():
-            check_names(inputs.sources, writer.manifest.scored, folder)
-            provider: ReferenceProvider = FromItself(folder, options, threshold, prior)
+            manifest = writer.manifest
+            skipped = manifest.recognise(inputs.sources, folder, again)
+            provider: ReferenceProvider = FromItself(folder, options, chosen.threshold, prior)
             if fitted is not None:
                 snapshot = fitted()
-                if threshold is None:
-                    snapshot.warn_if_too_small(false_alarm_rate)
-                provider = FromReference(folder, snapshot, threshold or snapshot.threshold(false_alarm_rate), prior)
-            writer.manifest.keep = keep or writer.manifest.keep
-            if writer.manifest.keep == "events" and provider.threshold is None:
+                if chosen.threshold is None:
+                    snapshot.warn_if_too_small(chosen.false_alarm_rate)
+                provider = FromReference(folder, snapshot, _threshold(chosen, snapshot), prior)
+            manifest.options, manifest.keep, manifest.camera = chosen, keep or manifest.keep, camera or manifest.camera
+            if manifest.keep == "events" and provider.threshold is None:
                 raise SbcError(f"{folder}: --keep events needs a threshold; give --threshold, or --keep all")
-            writer.manifest.camera = camera or writer.manifest.camera
-            _update(writer, inputs, provider, update)
+            _update(writer, inputs, skipped, provider, update)
         return Results(folder.url)
 
     if not per_folder:
@@ -235,18 +223,97 @@ def score(  # type: ignore[misc]
     )
 
 
+def score_after_undo(writer: Writer[ResultsManifest], reference: FittedReference) -> None:
+    """Score again the items that were scored under an acceptance which the reference no longer holds."""
+    options = writer.manifest.options
+    provider = FromReference(writer.folder, reference, _threshold(options, reference), _read_prior(options))
+    if _outdated_by_undo(writer.manifest, provider):
+        _update(writer, Inputs(), set(), provider, _UpdateOptions(only_new=True))
+
+
+def _with_remembered(
+    given: RememberedOptions, folder: Folder, reference: Reference | Sources | None
+) -> RememberedOptions:
+    """Fill in the options that were not given from those of the output's last run, as far as they apply."""
+    if kind_of(folder) != ResultsManifest.KIND:
+        return given
+    unused = {name for name, value in asdict(given).items() if value is not None}
+    if given.threshold or given.false_alarm_rate:
+        unused |= {"threshold", "false_alarm_rate"}
+    if reference is None:
+        unused.add("false_alarm_rate")
+    elif fitted_reference(reference):
+        unused |= {"size", "fps", "mirror", "ignore"}
+    stored = asdict(read_manifest(folder, ResultsManifest).options)
+    inherited = {name: value for name, value in stored.items() if value is not None and name not in unused}
+    if inherited:
+        words = (f"--{name.replace('_', '-')} {value}".removesuffix(" True") for name, value in inherited.items())
+        logger.info("%s: keeps %s from an earlier run; --reset drops that", folder, " ".join(words))
+    return msgspec.structs.replace(given, **inherited)
+
+
+def _with_stored_hints(source: Source, manifest: ResultsManifest) -> Source:
+    """Fill in the reading options that were not given from those with which this file was last scored."""
+    row = manifest.scored.get(source.name)
+    if row is None or row.item.source.url != source.url or row.item.source.hints == source.hints:
+        return source
+    given, stored = source.hints, row.item.source.hints
+    hints = Hints(given.axes or stored.axes, given.value_range or stored.value_range, given.fps or stored.fps)
+    return dataclasses.replace(source, hints=hints)
+
+
+def _url(location: Location | None) -> str | None:
+    return None if location is None else absolute_url(location)
+
+
+def _read_prior(options: RememberedOptions) -> StoredShapePrior | None:
+    return None if options.shape_prior is None else StoredShapePrior.read(Folder(options.shape_prior))
+
+
+def _threshold(options: RememberedOptions, reference: FittedReference) -> float | None:
+    return options.threshold or reference.threshold(options.false_alarm_rate)
+
+
 def _update(
-    writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider, options: _UpdateOptions
+    writer: Writer[ResultsManifest],
+    inputs: Inputs,
+    skipped: set[str],
+    provider: ReferenceProvider,
+    options: _UpdateOptions,
 ) -> None:
-    """Bring the results up to date, and write their tables however the run ends."""
-    manifest = writer.manifest
+    """Compose the sources that are not current, find events and notify. The tables are written however that ends."""
+    manifest, scoring = writer.manifest, provider.scoring
     _warn_of_another_reference(writer, provider)
+    if not options.reset:
+        inputs.sources = [_with_stored_hints(source, manifest) for source in inputs.sources]
+    outdated = _outdated_by_undo(manifest, provider)
+    inputs.sources += _unlisted_sources(writer, outdated, inputs)
     if options.again:  # a result stays until a new one replaces it
-        for source in inputs.sources:
-            manifest.forgotten.pop(_forgotten_name(manifest, source), None)
         _remove_parts(writer, inputs.sources, provider)
+
+    def is_current(source: Source) -> bool:
+        row = manifest.scored.get(source.name)
+        if source.name in skipped or row is None or options.again or row.item.source != source:
+            return source.name in skipped
+        if options.only_new:
+            return row.scoring not in outdated
+        return row.scoring == provider.key and row.tag.serves(provider.threshold if manifest.keep == "events" else None)
+
+    used = {status.scoring for status in manifest.status_counts()}
+    manifest.scorings = {key: manifest.scorings[key] for key in used} | {provider.key: scoring}
+    settings: dict[str, object] = {"reference": scoring.reference, "shape_prior": scoring.shape_prior}
+    settings |= {"scoring": provider.key, "threshold": provider.threshold}
+    sees = [scoring.reference] if scoring.reference else []
     try:
-        _run(writer, inputs, provider, options)
+        _set_threshold(writer, provider)
+        with run_job("score", inputs, writer, is_current=is_current, settings=settings, sees=sees) as job:
+            if job.sources:
+                compose_sources(job, writer, provider)
+            if options.name_time:
+                _set_start_times(manifest, inputs.sources, options.name_time)
+            add_events(job, writer, announcing=options.webhook is not None)
+            if options.webhook:
+                send_events(job, writer, options.webhook)
     except AllFailed:  # the call is at fault, so the results of unchanged sources are not marked as failed
         for source in inputs.sources:
             if source.name in manifest.scored and manifest.scored[source.name].item.source == source:
@@ -255,75 +322,68 @@ def _update(
     finally:
         writer.commit()
         write_tables(writer.folder, manifest)
+    writer.folder.remove(OWN_REFERENCES)
     _remove_parts(writer, (source for source in inputs.sources if source.name not in manifest.failed), provider)
     _warn_of_higher_thresholds(writer, provider)
 
 
-def _run(writer: Writer[ResultsManifest], inputs: Inputs, provider: ReferenceProvider, options: _UpdateOptions) -> None:
-    """The stages of `score`: compose the sources that are not current, find events, and notify."""
-    manifest, scoring = writer.manifest, provider.scoring
-    used = {status.scoring for status in manifest.status_counts()}
-    manifest.scorings = {key: manifest.scorings[key] for key in used} | {provider.key: scoring}
-    set_threshold(writer, provider.key, provider.threshold)
-    against = {"reference": scoring.reference, "shape_prior": scoring.shape_prior}
-    with run_job(
-        "score",
-        inputs,
-        writer,
-        is_current=lambda source: not options.again and _is_current(manifest, source, provider, options.only_new),
-        settings=against | {"scoring": provider.key, "threshold": provider.threshold},
-        sees=[scoring.reference] if scoring.reference else [],
-    ) as job:
-        try:
-            if job.sources:
-                compose_sources(job, writer, provider)
-        finally:
-            for old, new in renamed_items(inputs.sources, manifest.scored).items():
-                manifest.rename(old, new)
-        if options.name_time:
-            _set_start_times(manifest, inputs.sources, options.name_time)
-        add_events(job, writer, announcing=options.webhook is not None)
-        if options.webhook:
-            send_events(job, writer, options.webhook)
-    writer.folder.remove(OWN_REFERENCES)
+def _outdated_by_undo(manifest: ResultsManifest, provider: ReferenceProvider) -> set[str]:
+    """The keys of the scorings in use that depend on an acceptance which has been undone."""
+    used = {status.scoring for status in manifest.status_counts()} - {provider.key}
+    return {key for key in used if manifest.scorings[key].hides_more_than(provider.scoring)}
 
 
-def _is_current(manifest: ResultsManifest, source: Source, provider: ReferenceProvider, only_new: bool) -> bool:
-    """Whether a source is forgotten, or has a result of this scoring with all the maps that are to be kept.
-
-    With `only_new`, any result of the unchanged file will do.
-    """
-    if _is_forgotten(manifest, source):
-        return True
-    if (scored := manifest.scored.get(source.name)) is None:
-        return False
-    if only_new:
-        return scored.key == result_key(source, scored.scoring)
-    kept_above = provider.threshold if manifest.keep == "events" else None
-    return scored.key == result_key(source, provider.key) and scored.tag.serves(kept_above)
+def _unlisted_sources(writer: Writer[ResultsManifest], scorings: set[str], inputs: Inputs) -> list[Source]:
+    """The sources of these scorings' items that the run does not name. Warns of those that have gone or changed."""
+    named = {source.name for source in (*inputs.sources, *inputs.unsettled)}
+    rows = writer.manifest.scored_with(lambda status: status.scoring in scorings)
+    items = {row.item.name: row.item for row in rows if row.item.name not in named}
+    if lost := sorted(name for name, item in items.items() if attempt(check_unchanged, item)):
+        logger.warning(
+            "%s: an acceptance that was undone may still hide events in %s, whose sources have gone or changed: %s",
+            *(writer.folder, counted(len(lost), "item"), listed(lost)),
+        )
+    return [items[name].source for name in sorted(items.keys() - lost)]
 
 
-def _is_forgotten(manifest: ResultsManifest, source: Source) -> bool:
-    """Whether `forget` has marked this file. The mark follows a moved or touched file, until its content changes."""
-    name = _forgotten_name(manifest, source)
-    if (mark := manifest.forgotten.get(name)) is None:
-        return False
-    if (mark.url, mark.revision) == (source.url, source.revision):
-        return True
-    if mark.digest == attempt(content_digest, source):
-        manifest.forgotten[name] = Tombstone(source.url, source.revision, mark.digest)
-        return True
-    if mark.url == source.url:
-        del manifest.forgotten[name]
-    return False
+def _set_threshold(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
+    """Give the items of this family of scorings its threshold, or the higher one for which their maps were kept."""
+    manifest = writer.manifest
+    family = {key for key, scoring in manifest.scorings.items() if scoring.family == provider.scoring.family}
+
+    def possible(status: RowStatus) -> float | None:
+        return provider.threshold if status.serves(provider.threshold) else status.kept_above
+
+    for row in manifest.scored_with(lambda status: status.scoring in family and status.threshold != possible(status)):
+        manifest.enter(msgspec.structs.replace(row, threshold=possible(row.tag), events=None))
+        writer.commit_if_due()
 
 
-def _forgotten_name(manifest: ResultsManifest, source: Source) -> str:
-    """The name under which the source's file was forgotten, perhaps with another --root, or else its present name."""
-    for name in names_by_path(source.url) if manifest.forgotten else ():
-        if name in manifest.forgotten and manifest.forgotten[name].url == source.url:
-            return name
-    return source.name
+def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool) -> None:
+    """Find the events of every flagged item that lacks them, and with `announcing` put them into the outbox."""
+    waiting = list(writer.manifest.scored_with(lambda status: status.awaits_events))
+    if not waiting:
+        return
+    run = job.run
+    run.begin("Finding events", len(waiting))
+    for scored, events in map_items(
+        run.client,
+        Work(lambda client, batch: submit(client, "events", _events, writer.folder, batch)),
+        waiting,
+        batches=up_to(_TASK_STEPS, lambda scored: scored.grid[0]),
+        on_error=lambda scored, error: run.fail(f"{scored.item.name}: {error}; score it with --again"),
+    ):
+        writer.manifest.set_events(scored.item.name, events)
+        if announcing:  # in the same commit as the events, so that a kill loses no notification
+            announce(writer.manifest, [scored.item.name])
+        run.advance()
+        writer.commit_if_due()
+
+
+def _events(results: Folder, batch: Sequence[ResultRow]) -> list[list[Event] | SbcError]:
+    settings = settings_by_state(results, (scored.state for scored in batch))
+    # One item's damaged map must not stop every later run.
+    return [attempt(one.find_events, one.files(results, settings[one.state]), settings[one.state]) for one in batch]
 
 
 def _set_start_times(manifest: ResultsManifest, sources: Iterable[Source], pattern: NameTime) -> None:

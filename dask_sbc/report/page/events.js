@@ -92,8 +92,19 @@ function viewNotes(row, view) {
   ];
 }
 
-// Ticking false alarms, and the commands that accept them. `row.accept` has the results and the reference, quoted for a shell.
+// Ticking false alarms, and the commands that accept them. `row.accept` has the results, the reference, and the
+// path from the one to the other.
 const ticked = new Map();
+const shellWord = (text) => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", `'"'"'`)}'`);
+
+// A page that was copied with its results must not offer to change the originals.
+function storesOf(row) {
+  const [results, reference, between] = row.accept;
+  const path = location.protocol === "file:" ? location.pathname : "";
+  const here = new TextDecoder().decode(Uint8Array.from(unescape(path), (letter) => letter.charCodeAt(0))).replace(/\/[^/]*$/, "");
+  const folder = row.camera ? `${here}/${row.camera}` : here;
+  return !path || folder === results || results.includes("://") ? [results, reference] : [folder, `${folder}/${between}`];
+}
 
 function tickBox(row, event) {
   if (!row.accept) return null;
@@ -107,7 +118,7 @@ function tickBox(row, event) {
 function showCommands() {
   const groups = new Map();
   for (const { row, event } of ticked.values()) {
-    const [results, reference] = row.accept, ending = `--reference ${reference}${event.accepted ? " --undo" : ""}`;
+    const [results, reference] = storesOf(row).map(shellWord), ending = `--reference ${reference}${event.accepted ? " --undo" : ""}`;
     const key = JSON.stringify([results, ending]);
     if (!groups.has(key)) groups.set(key, { results, ending, ids: [] });
     groups.get(key).ids.push(event.id);

@@ -64,16 +64,17 @@ browseSearched({
   summary: `${count(searchedRows.flatMap((row) => row.matches).length, "reused span")} · ${count(searchedRows.length, "query", "queries")} searched`,
   filters: { "With reuse": (row) => row.matches.length, "Several sources": hasSeveralSources },
   cells: (row) => [
-    html("span", { class: "quiet" }, row.matches.length ? count(row.matches.length, "span") : "none"),
+    html("span", { class: "quiet" }, row.matches.length ? count(row.matches.length, "span") : data.unread ? "not known" : "none"),
     row.matches.length && html("span", { class: "quiet wide clipped" }, sourcesOf(row.matches).join(", ")),
     bar(copiedSeconds(row) / row.seconds),
   ],
   names: (row) => sourcesOf(row.matches),
   view: async (row) => [
     html("h2", {}, row.name),
+    data.unread && note(`${count(data.unread, "item")} of the reference could not be read, and this query may hold copies from there.`),
     row.matches.length
       ? [row.matches.length > 1 && sourceLanes(row), await Promise.all(row.matches.map((span) => spanCard(row, span))), glossary(TERMS)]
-      : quiet("It was searched, and no span of it was found in the reference."),
+      : quiet(`It was searched, and no span of it was found in ${data.unread ? "the rest of " : ""}the reference.`),
   ],
-  doubt: "It may or may not hold copies. Repair or replace the file, and search again.",
+  doubt: "Copies in it, or of it, cannot be found. Repair or replace the file, and search again.",
 });

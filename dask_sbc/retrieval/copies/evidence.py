@@ -16,6 +16,7 @@ _HIGHPASS_SIGMA, _POOLING_SIGMA = 1.0, 1.5
 _SAMPLES_PER_VALUE = 8.0  # the blur makes about so many samples in space and time depend on one value
 _MAX_BITS = 1.5
 _GAIN_RANGE = 0.75, 1.33
+_END_RESIDUAL = 8.0  # times the median
 _STILL_BITS = 0.01  # so that a copy continues through frames in which neither side changes
 
 _PICTURE_SIGMA = 2.0
@@ -54,19 +55,33 @@ def video_evidence(query: np.ndarray, source: np.ndarray, lag: int) -> np.ndarra
     return _saved_bits(*(change - blur(change, _HIGHPASS_SIGMA) for change in (query, source * gain[:, None, None])))
 
 
-def picture_evidence(query: np.ndarray, source: np.ndarray) -> float | None:
-    """The evidence in bits that two aligned pictures (y, x) are copies, or None if they differ anywhere.
+def picture_evidence(query: np.ndarray, source: np.ndarray) -> tuple[float, bool] | None:
+    """The evidence in bits that two aligned pictures (y, x) are copies, and whether a patch had to be left out.
 
-    Two shots from one camera share most of their detail, so shared detail alone is not enough. They may differ only in
-    their tone curve, and under one logo or caption.
+    Two shots from one camera share most of their detail, so shared detail alone is not enough. Returns None if they
+    differ anywhere but in their tone curve, and in one patch where a logo or caption would lie.
     """
     source = _match_tones(source, query)
-    visible = ~_picture_overlay(query - source)
-    query, source = ((picture - blur(picture, _PICTURE_SIGMA)) * visible for picture in (query, source))
-    energy, residual = _local_energies(query, source, _PICTURE_SIGMA)
-    if (residual > _PICTURE_RESIDUAL * energy + _PICTURE_NOISE).any():
-        return None
-    return float(_saved_bits(query[None], source[None])[0, 0])
+    details = [picture - blur(picture, _PICTURE_SIGMA) for picture in (query, source)]
+    for has_patch in False, True:
+        ours, theirs = np.multiply(details, ~_picture_overlay(query - source) if has_patch else True)
+        energy, residual = _local_energies(ours, theirs, _PICTURE_SIGMA)
+        if (residual <= _PICTURE_RESIDUAL * energy + _PICTURE_NOISE).all():
+            return float(_saved_bits(ours[None], theirs[None])[0, 0]), has_patch
+    return None
+
+
+def agreeing_frames(query: np.ndarray, source: np.ndarray, lag: int) -> tuple[int, int]:
+    """The first and last of the aligned frames (t, y, x) that agree, when up to `lag` + 1 may be dropped at each end.
+
+    Where both clips cut away from shared footage, the frame differences across the cut are alike, although the frames
+    after it are not. So those at the ends are compared directly, and must fit about as well as the rest.
+    """
+    errors = query - source
+    errors -= np.median(errors, axis=0)
+    residuals = errors.var(axis=(1, 2))
+    fitting = np.flatnonzero(residuals <= _END_RESIDUAL * np.median(residuals) + _MIN_ENERGY)
+    return min(int(fitting[0]), lag + 1), max(int(fitting[-1]), len(errors) - lag - 2)
 
 
 def best_run(bits: np.ndarray) -> tuple[int, int, float]:

@@ -14,7 +14,7 @@ from scipy.ndimage import convolve1d
 
 from dask_sbc.composition.index import KeyIndex, Neighbours, look_up
 from dask_sbc.imaging.filters import blur
-from dask_sbc.retrieval.copies.evidence import best_prefix, best_run, picture_evidence, video_evidence
+from dask_sbc.retrieval.copies.evidence import agreeing_frames, best_prefix, best_run, picture_evidence, video_evidence
 from dask_sbc.retrieval.copies.keys import (
     CROPS,
     ENTRY_LIMIT,
@@ -51,6 +51,7 @@ _TRIED_SPEEDS = np.geomspace(*SPEED_RANGE, 25)
 _SPEED_BITS, _BOX_BITS, _PROMISING_BITS = 6.0, 16.0, 3.0
 _JITTER_SECONDS, _ALIASED = 0.025, 1.5
 _MIN_SECONDS = 0.4  # a shorter span is a single pose, which periodic motion repeats almost exactly
+_ALTERED_SIGMA, _ALTERED_GREYS = 1.5, 8.0  # under this blur, scaling and compression change less than this
 _REFITS, _FITTED_FRAMES = 2, 6
 
 
@@ -162,6 +163,10 @@ class Alignment(NamedTuple):
         """The part of the source's frame that both show."""
         return self.box.compose(self.query_content).intersection(self.source_content)
 
+    @property
+    def is_retimed(self) -> bool:
+        return abs(math.log(self.speed)) > 0.02
+
     def window(self, size: tuple[int, int]) -> list[slice]:
         """The rows and columns of `shared_box` in a thumbnail of `size`, less a margin."""
         margin = min(_MARGIN, min(size) / 16)
@@ -195,10 +200,12 @@ class _Verifier:
         """The copy, if the query and the source are pictures that agree."""
         if (fit := self._initial_fit()) is None:
             return None
+        if np.allclose(fit.box, UnitBox(), atol=0.01):  # with equal framing, what looks like bars is compared too
+            fit = fit._replace(query_content=UnitBox(), source_content=UnitBox())
         window = fit.window(self.grid.size)
         query = to_thumbnails(self.query.pictures[0].astype(np.float32), fit.box, self.grid.size)[*window]
-        bits = picture_evidence(query, self.source.read(0, 1)[0].astype(np.float32)[*window])
-        return None if bits is None else self._span(fit, (0, 0, 0, 0), bits)
+        found = picture_evidence(query, self.source.read(0, 1)[0].astype(np.float32)[*window])
+        return found and self._span(fit, (0, 0, 0, 0), *found)
 
     def match_video(self) -> CopiedSpan | None:
         """The copied span around the candidate, if there is one. It is grown and refitted while its evidence holds."""
@@ -224,15 +231,26 @@ class _Verifier:
         if run.last - run.first < _MIN_SECONDS:
             return None
         # A fitted speed or crop is a free parameter, and costs bits.
-        bits = run.bits - _SPEED_BITS * (abs(math.log(fit.speed)) > 0.02)
+        bits = run.bits - _SPEED_BITS * fit.is_retimed
         bits -= _BOX_BITS * (fit.shared_box.area < 0.95 * fit.source_content.area)
         start, end = run.first, run.last + self._stride(fit) * self.query.period
         source_start, source_end = fit.source_times(np.array([start, end])).tolist()
         return self._span(fit, (start, end, source_start, source_end), bits)
 
-    def _span(self, fit: Alignment, times: tuple[float, float, float, float], bits: float) -> CopiedSpan:
+    def _span(
+        self, fit: Alignment, times: tuple[float, float, float, float], bits: float, has_patch: bool = False
+    ) -> CopiedSpan:
+        samples = np.linspace(*times[:2], _FITTED_FRAMES + 2)[1:-1]
+        difference = self._query_at(fit._replace(gain=1), samples) - self._source_at(fit, fit.source_times(samples))[0]
+        is_edited = bool(np.abs(blur(difference.mean(axis=0), _ALTERED_SIGMA)).max() > _ALTERED_GREYS)
         source, mirrored = self.candidate.source, self.candidate.mirrored
-        return CopiedSpan(source, mirrored, *times, fit.shared_box, fit.source_content, bits)
+        return CopiedSpan(
+            *(source, mirrored, *times, fit.shared_box, fit.source_content, bits),
+            query_box=fit.box.inverse().compose(fit.shared_box),
+            query_content=fit.query_content,
+            is_altered=is_edited or has_patch or mirrored or fit.is_retimed,
+            has_patch=has_patch,
+        )
 
     def _stride(self, fit: Alignment) -> int:
         """The number of query frames per thumbnail of the source."""
@@ -356,7 +374,8 @@ class _Verifier:
         first, stop, total = best_run(bits)
         if total > 0:  # a copy continues through frames that are too heavily compressed to prove it
             first, stop = first - best_prefix(lenient[:first][::-1]), stop + best_prefix(lenient[stop:])
-        return fit, _CopiedFrames(float(times[first]), float(times[stop - 1 + lag]), total)
+        ends = first + np.array(agreeing_frames(query[first : stop + lag], source[first : stop + lag], lag))
+        return fit, _CopiedFrames(float(times[ends[0]]), float(times[ends[1]]), total)
 
 
 def _robust_fit(

@@ -1,13 +1,10 @@
-"""Copied spans: suppressing redundant ones, joining their parts, and the overlaps and duplicates that they imply."""
+"""Copied spans: suppressing redundant ones, and joining their parts."""
 
-import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from dask_sbc.retrieval.copies.thumbnails import UnitBox
 
@@ -18,13 +15,16 @@ _MAX_GAP_SECONDS = 1.0  # between two spans that are joined
 _SYNC_SECONDS, _DRIFT = 0.25, 0.01  # how far their source times may disagree, and how much more per second of gap
 _AS_GOOD = 0.8  # of the stronger span's evidence per second
 _TIMING_RESOLUTION = 0.06  # seconds
-_WHOLE, _TRIMMED = 0.9, 0.5  # the fraction of its original that a duplicate, and a trimmed copy, must keep
 
 
 class CopiedSpan(NamedTuple):
     """From `start` to `end` the query shows this `box` of a source, from `source_start` to `source_end`.
 
     `content` is the box inside the source's bars, and `evidence` is in bits. A still picture has `end == start`.
+    `query_box` and `query_content` are the same two boxes in the query's frame.
+
+    A copy `is_altered` if it differs in more than size and compression: in tone, a logo, mirroring or speed. A picture
+    `has_patch` if it differs in one corner or along one edge, where a logo looks no different from a passing animal.
     """
 
     source: int
@@ -36,6 +36,10 @@ class CopiedSpan(NamedTuple):
     box: UnitBox
     content: UnitBox
     evidence: float
+    query_box: UnitBox = UnitBox()
+    query_content: UnitBox = UnitBox()
+    is_altered: bool = False
+    has_patch: bool = False
 
     @property
     def is_still(self) -> bool:
@@ -137,101 +141,5 @@ def _joined(first: CopiedSpan, second: CopiedSpan) -> CopiedSpan:
         source_start=first.source_start,
         source_end=last.source_end,
         evidence=first.evidence + second.evidence - counted_twice,
-    )
-
-
-class Overlap(NamedTuple):
-    """The fraction of each of two items that the other holds too, and the strongest span that `item` copies."""
-
-    item: str
-    other: str
-    share: float
-    other_share: float
-    span: CopiedSpan
-
-    @classmethod
-    def of_identical(cls, item: str, other: str, seconds: float) -> "Overlap":
-        """The overlap of two files with the same content, for which no evidence is measured."""
-        return cls(item, other, 1.0, 1.0, CopiedSpan(0, False, 0, seconds, 0, seconds, UnitBox(), UnitBox(), math.nan))
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether each item holds nearly all of the other."""
-        return self.span.is_still or min(self.share, self.other_share) >= _WHOLE
-
-    @property
-    def trimmed(self) -> tuple[str, str] | None:
-        """The names (shorter, longer) if one item is a trimmed copy of the other, or else None."""
-        (less, longer), (more, shorter) = sorted([(self.share, self.item), (self.other_share, self.other)])
-        return (shorter, longer) if not self.is_whole and more >= _WHOLE and less >= _TRIMMED else None
-
-    @property
-    def is_cropped(self) -> bool:
-        return self.span.box.area < _WHOLE * self.span.content.area
-
-    @property
-    def other_has_bars(self) -> bool:
-        return self.span.content.area < _WHOLE
-
-
-def overlaps_of(
-    item: str, seconds: float, spans: Iterable[CopiedSpan], sources: Sequence[tuple[str, float]]
-) -> Iterator[Overlap]:
-    """An item's overlap with each source of its spans. `sources` holds each source's name and duration."""
-    by_source = defaultdict(list)
-    for span in spans:
-        by_source[span.source].append(span)
-    for source, shared in by_source.items():
-        (other, other_seconds), best = sources[source], max(shared, key=attrgetter("evidence"))
-        if best.is_still:
-            yield Overlap(item, other, 1.0, min(1.0, best.box.area / best.content.area), best)
-        else:
-            shared_length = _union_length((span.start, span.end) for span in shared)
-            source_length = _union_length((span.source_start, span.source_end) for span in shared)
-            yield Overlap(item, other, min(1.0, shared_length / seconds), min(1.0, source_length / other_seconds), best)
-
-
-def _union_length(intervals: Iterable[Interval]) -> float:
-    """The length of the union of intervals.
-
-    >>> _union_length([(0, 2), (5, 6), (1, 3), (1.5, 2.5)])
-    4.0
-    """
-    total, reached = 0.0, 0.0
-    for start, end in sorted(intervals):
-        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
-    return total
-
-
-def one_for_each_pair(overlaps: Iterable[Overlap]) -> list[Overlap]:
-    """Keep one of each pair's two directions: preferably the cropped item's, which locates the crop, or the larger."""
-    pairs: dict[frozenset[str], Overlap] = {}
-    for one in sorted(
-        overlaps,
-        key=lambda one: (not (one.is_whole or one.trimmed), not one.is_cropped, -one.share - one.other_share, one[:2]),
-    ):
-        pairs.setdefault(frozenset((one.item, one.other)), one)
-    return list(pairs.values())
-
-
-def group_duplicates(pairs: Sequence[Overlap], pixels: Mapping[str, int], barred: Collection[str]) -> list[list[str]]:
-    """Group duplicates, given each item's number of `pixels` and the items that are `barred`, or letterboxed.
-
-    Within a group, cropped or trimmed, barred and small items come last. A trimmed copy joins the group that contains
-    it, unless several do: an intro lies in several episodes, and joins none of them.
-    """
-    joined, containers = DisjointSet(pixels), defaultdict(set)
-    for one in filter(attrgetter("is_whole"), pairs):
-        joined.merge(one.item, one.other)
-    trimmed = [one.trimmed for one in pairs if one.trimmed]
-    for shorter, longer in trimmed:
-        containers[joined[shorter]].add(joined[longer])
-    # A trim of a trim has more containers, which have been merged by the time that its turn comes.
-    for shorter in sorted(containers, key=lambda name: (len(containers[name]), name)):
-        if len({joined[longer] for longer in containers[shorter]}) == 1:
-            joined.merge(shorter, min(containers[shorter]))
-    lesser = {shorter for shorter, _ in trimmed} | {one.item for one in pairs if one.is_cropped and one.is_whole}
-    groups = (names for names in joined.subsets() if len(names) > 1)
-    return sorted(
-        sorted(names, key=lambda name: (name in lesser, name in barred, -pixels[name], name)) for names in groups
+        is_altered=first.is_altered or second.is_altered,
     )
