@@ -59,6 +59,7 @@ def _address(value: Any) -> Any:
 
 
 FPS = Validator("above 0, from 1e-6 to 1e9", _within(1e-6, 1e9))
+MAX_SIZE = Validator("none, or a size of 1MB or more, such as 500MB", _within(1e6, read=parse_bytes))
 _CELLS = Validator("a number of cells above 0", _within(1, math.inf))
 _SETTINGS: dict[str, tuple[Any, Validator]] = {
     "size": (256, Validator("a whole number of at least 4 pixels, and below 2**31", _within(4, 2**31 - 1, Integral))),

@@ -60,6 +60,8 @@ def ingest(**arguments: Any) -> None:
 )
 @click.option("--turn", type=int, metavar="DEGREES", help="For images, allow rotation by up to this angle either way.")
 @options.false_alarm_rate
+@click.option("--max-size", metavar="SIZE|none", help="For video, bound the reference's bytes.  [default: 1GB]")
+@options.name_time
 @click.option("--append", is_flag=True, help="Add the sources to an existing reference.")
 @click.option("--overwrite", is_flag=True, help="Fit from scratch, and replace any existing reference.")
 @options.per_folder
@@ -85,8 +87,8 @@ def fit(**arguments: Any) -> None:
 @click.option("--threshold", type=float, metavar="T", help="Flag scores above T. Overrides --false-alarm-rate.")
 @click.option("--again", is_flag=True, help="Score these sources again, even if their results are current.")
 @click.option("--only-new", is_flag=True, help="Keep existing results even if the reference has changed.")
-@click.option("--name-time", metavar="PATTERN", help="Read each item's start time from its name, e.g. %Y%m%d-%H%M%S.")
-@click.option("--time-zone", metavar="ZONE", help="The zone of those times, such as UTC or Europe/Berlin.")
+@click.option("--learn", is_flag=True, help="Then add the footage to the reference. Implies --only-new.")
+@options.name_time
 @click.option("--notify", metavar="URL", envvar="SBC_NOTIFY", show_envvar=True, help="Post each new event as JSON.")
 @click.option(
     "--keep",

@@ -32,6 +32,12 @@ false_alarm_rate = click.option(
     metavar="P",
     help="The fraction of normal images, or minutes of video, to flag.  [default: the reference's, or 0.02]",
 )
+name_time = _combined(
+    click.option(
+        "--name-time", metavar="PATTERN", help="Read items' start times from their names, e.g. %Y%m%d-%H%M%S."
+    ),
+    click.option("--time-zone", metavar="ZONE", help="The zone of those times, such as UTC or Europe/Berlin."),
+)
 per_folder = click.option(
     "--per-folder", is_flag=True, help="Treat each folder in SRC as a camera, with its own store in each named folder."
 )

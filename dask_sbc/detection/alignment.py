@@ -16,7 +16,7 @@ from dask_sbc.imaging.registration import NormalizedTexture, RigidTransform, log
 from dask_sbc.imaging.resampling import block_mean
 from dask_sbc.jit import kernel
 
-_MIN_CORRELATION, _FEATURELESS = 0.3, 0.15
+_MIN_CORRELATION, _FEATURELESS, _SURE = 0.3, 0.15, 0.45
 _MAX_VIEWS = 8
 _SAME_VIEW = 0.1
 """A snapshot that lies further from every view than this share of the shorter side makes a new one."""
@@ -52,7 +52,23 @@ def register_to_view(snapshot: View, views: Sequence[View], number: int) -> Regi
     for pose in registrations(view.texture, snapshot.texture, (1, 6)):  # the likeliest may be a large figure's shift
         if (match := correlation(view.texture.plane, warp(snapshot.texture.plane, pose))) > _MIN_CORRELATION:
             break
-    return Registration(number, pose, match)
+    if match > _SURE:
+        return Registration(number, pose, match)
+    # A large figure or a floodlight spoils most of the picture, and a caption matches whatever the camera shows.
+    matches = {
+        one: _partial_correlation(view.texture.plane, warp(snapshot.texture.plane, one))
+        for one in (RigidTransform(), pose)
+    }
+    pose = max(matches, key=matches.__getitem__)
+    return Registration(number, pose, min(_SURE, matches[pose]))
+
+
+def _partial_correlation(a: np.ndarray, b: np.ndarray) -> float:
+    """The correlation that the best quarter of some tiles reaches, without the top and bottom, where captions are."""
+    rows = slice(len(a) // 7, len(a) - len(a) // 7)
+    a, b = a[rows], np.nan_to_num(b[rows])
+    both, ours, theirs = block_mean(np.stack([a * b, a * a, b * b]), -(-len(a) // 4))
+    return float(np.quantile(both / np.sqrt(ours * theirs + 1e-12), 0.75))
 
 
 def correlation(a: np.ndarray, b: np.ndarray) -> float:
@@ -62,18 +78,21 @@ def correlation(a: np.ndarray, b: np.ndarray) -> float:
     return float((a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum() + 1e-12))
 
 
-def choose_views(snapshots: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
+def choose_views(
+    snapshots: Sequence[np.ndarray], known: Sequence[np.ndarray] | np.ndarray = ()
+) -> tuple[np.ndarray, float]:
     """A few of these snapshots (3, y, x), which have one size, such that most lie close to one of them.
 
-    Also the correlation above which a snapshot is taken to show a view. A scene with little texture gets a
-    lower one, and one with none is always taken to be in view.
+    The `known` ones come first. Also the correlation above which a snapshot is taken to show a view. A scene with
+    little texture gets a lower one, and one with none is always taken to be in view.
     """
+    snapshots = [*known, *snapshots]
     candidates = [View.of(snapshot) for snapshot in snapshots]
     # The most typical come first, so that the main view is no flash, and not the end of a pan.
     thumbnails = np.stack([block_mean(one.picture[0], 8).ravel() for one in candidates])
-    chosen: list[int] = []
-    matches = []
-    for number in np.argsort(np.abs(thumbnails - np.median(thumbnails, axis=0)).sum(axis=1), kind="stable").tolist():
+    chosen, matches = list(range(len(known))), []
+    order = np.argsort(np.abs(thumbnails - np.median(thumbnails, axis=0)).sum(axis=1), kind="stable")
+    for number in order[order >= len(known)].tolist():
         views, shape = [candidates[other] for other in chosen], snapshots[number].shape
         found = [register_to_view(candidates[number], views, view) for view in range(len(views))]
         matches += [max(one.correlation for one in found)] if found else []
@@ -82,7 +101,7 @@ def choose_views(snapshots: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
             chosen.append(number)
     usual = float(np.median(matches or [1.0]))
     if usual < _FEATURELESS:
-        return snapshots[chosen[0]][None], -1.0
+        return np.stack(snapshots[: len(known)] or [snapshots[chosen[0]]]), -1.0
     return np.stack([snapshots[number] for number in chosen]), min(_MIN_CORRELATION, usual / 2)
 
 
@@ -126,6 +145,10 @@ class AlignedFrames:
 
     def pixels(self, snapshot: int) -> np.ndarray:
         return np.asarray(self._observation.snapshots[snapshot - self._observation.first_snapshot])
+
+    def hour(self, snapshot: int) -> int | None:
+        hours = self._observation.hours
+        return None if hours is None else int(hours[snapshot - self._observation.first_snapshot])
 
     def representative(self, snapshot: int) -> int:
         if snapshot not in self._representatives:

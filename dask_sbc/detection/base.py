@@ -1,5 +1,6 @@
 """The interface of a channel: one kind of irregularity, learned from the reference and scored clip by clip."""
 
+from collections.abc import Iterable
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -39,22 +40,11 @@ class ChannelState(NamedTuple):
     rows: Arrays
     parameters: Arrays
 
-    @classmethod
-    def of_folds(cls, folds: dict[int, Arrays], parameters: Arrays) -> "ChannelState":
-        """From the rows of each fold."""
-        labelled = [rows | {"fold": np.full(len(next(iter(rows.values()))), n)} for n, rows in folds.items() if rows]
-        names = labelled[0] if labelled else ()
-        return cls({name: np.concatenate([rows[name] for rows in labelled]) for name in names}, parameters)
 
-    def by_fold(self) -> dict[int, Arrays]:
-        """The rows of each fold."""
-        labels = self.rows.get("fold", np.zeros(0))
-        named = [(name, values) for name, values in self.rows.items() if name != "fold"]
-        return {n: {name: values[labels == n] for name, values in named} for n in np.unique(labels).tolist()}
-
-    def without(self, folds: tuple[int, ...]) -> "ChannelState":
-        kept = ~np.isin(self.rows.get("fold", ()), folds)
-        return self._replace(rows={name: values[kept] for name, values in self.rows.items()})
+def concatenate(parts: Iterable[Arrays]) -> Arrays:
+    """The rows of all parts, of which some may be empty."""
+    filled = [rows for rows in parts if rows]
+    return {name: np.concatenate([rows[name] for rows in filled]) for name in filled[0]} if filled else {}
 
 
 class Learner(Generic[Clip]):
@@ -67,13 +57,34 @@ class Learner(Generic[Clip]):
 
     @classmethod
     def learn(cls, clip: Clip) -> Arrays:
-        """The rows that one clip of the reference adds to the state."""
+        """The rows that one clip of the reference adds to the state, if any."""
         return {}
 
     @classmethod
     def merge(cls, first: Arrays, second: Arrays) -> Arrays:
         """Join the rows of two parts of one fold. By default all are kept."""
-        return {name: np.concatenate([first[name], second[name]]) for name in first}
+        return concatenate([first, second])
+
+    @classmethod
+    def in_fold(cls, rows: Arrays, fold: int) -> Arrays:
+        """Label rows with their fold."""
+        return rows and rows | {"fold": np.full(len(next(iter(rows.values()))), fold)}
+
+    @classmethod
+    def join(cls, first: Arrays, second: Arrays) -> Arrays:
+        """Join labelled rows, and `merge` those of a fold that both have."""
+        shared = np.intersect1d(first.get("fold", []), second.get("fold", [])).tolist()
+        parts = [{name: v[~np.isin(rows["fold"], shared)] for name, v in rows.items()} for rows in (first, second)]
+        for fold in shared:
+            ours, theirs = ({n: v[r["fold"] == fold] for n, v in r.items() if n != "fold"} for r in (first, second))
+            parts.insert(-1, cls.in_fold(cls.merge(ours, theirs), fold))
+        return concatenate(parts)
+
+    @classmethod
+    def renumber(cls, rows: Arrays, numbers: np.ndarray) -> Arrays:
+        """Give fold f the number `numbers[f]`, or drop its rows for -1."""
+        folds = numbers[rows["fold"]]
+        return {name: values[folds >= 0] for name, values in (rows | {"fold": folds}).items()}
 
     @classmethod
     def fit_parameters(cls, rows: Arrays) -> Arrays:
@@ -82,12 +93,15 @@ class Learner(Generic[Clip]):
 
     def without(self, folds: tuple[int, ...]) -> Self:
         """The model as it would be had these folds not been learned."""
-        return type(self)(self.state.without(folds))
+        kept = ~np.isin(self.state.rows.get("fold", ()), folds)
+        return type(self)(self.state._replace(rows={name: values[kept] for name, values in self.state.rows.items()}))
 
 
 def add_counts(first: Arrays, second: Arrays) -> Arrays:
-    """A `merge` for states that are one row of counts."""
-    return {name: first[name] + second[name] for name in first}
+    """A `merge` for states that have a row of counts for each "view"."""
+    rows = concatenate([first, second])
+    views, counts = np.unique(of_view := rows.pop("view")), rows.items()
+    return {"view": views} | {name: np.stack([v[of_view == n].sum(0, v.dtype) for n in views]) for name, v in counts}
 
 
 class Channel(Learner[Clip]):
@@ -103,6 +117,8 @@ class Channel(Learner[Clip]):
         One for each map that `score` returns.
     linking : LinkingRule
         How its spots are joined into events of video.
+    lag : tuple
+        For how many seconds a thing goes unnoticed after it begins, and before it ends.
     must_last : bool
         Whether a brief, weak and small rise is normal, and no event.
     min_gain : float or None
@@ -117,6 +133,7 @@ class Channel(Learner[Clip]):
     version: ClassVar[int] = 1
     priors: ClassVar[tuple[TailPrior, ...]]
     linking: ClassVar[LinkingRule] = MOVING
+    lag: ClassVar[tuple[float, float]] = 0.0, 0.0
     must_last: ClassVar[bool] = False
     min_gain: ClassVar[float | None] = -0.75
     min_gain_if_equal: ClassVar[float | None] = None

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from scipy.special import betaincinv
 
 from dask_sbc.composition.search import UNLIMITED
+from dask_sbc.detection.folds import UNIT_SECONDS, counted_seconds
 from dask_sbc.detection.tails import PICTURE_PRIOR, ExponentialTail, TailPrior
 
-UNIT_SECONDS = 2.0
-"""A surprise of b bits means that a channel rises so high in one of 2^b normal stretches of this length."""
 _CONFIDENCE = 0.9
 _FURTHER_OUT, _LEAST_IN_TAIL = 5, 30
 _RAW_VIDEO_PRIOR = TailPrior(0.0, 0.0, weight=1, min_scale=0.1)
@@ -31,7 +30,8 @@ class HeldOutScore(NamedTuple):
 class Calibration(NamedTuple):
     """The held-out scores of a reference. `step_seconds` is None for pictures.
 
-    `tails` is how many a score of video is the highest surprise under, or 0 if scores are not surprise.
+    `tails` is how many a score of video is the highest surprise under, or 0 if scores are not surprise. Minutes are
+    those of `counted_seconds`.
     """
 
     windows: Sequence[HeldOutScore]
@@ -40,12 +40,19 @@ class Calibration(NamedTuple):
 
     def units(self) -> tuple[list[float], int]:
         """The peak score of each held-out picture or minute, and the count of whole ones."""
-        return unit_scores(self.windows, 60 / self.step_seconds if self.step_seconds else 1)
+        return unit_scores(self.windows, 60 / counted_seconds(self.step_seconds) if self.step_seconds else 1)
 
     def amount(self) -> str:
         """How much was held out, with its unit."""
         steps = sum(window.steps for window in self.windows)
-        return f"{steps * self.step_seconds / 60:.2f} minutes" if self.step_seconds else f"{steps} images"
+        if self.step_seconds is None:
+            return f"{steps} images"
+        unit = (
+            "minutes"
+            if self.step_seconds <= UNIT_SECONDS
+            else f"runs of {60 / counted_seconds(self.step_seconds):.0f} time steps"
+        )
+        return f"{steps * counted_seconds(self.step_seconds) / 60:.2f} {unit}"
 
     def threshold(self, rate: float) -> float | None:
         """The score that this share of normal pictures or minutes exceeds: the tail's, or the counted one if higher.
@@ -72,7 +79,7 @@ class Calibration(NamedTuple):
         bits = math.log2(60 / UNIT_SECONDS / -math.log1p(-rate))
         if self.tails:
             return bits + math.log2(self.tails)
-        units = sum(window.steps for window in self.windows) * self.step_seconds / UNIT_SECONDS
+        units = sum(window.steps for window in self.windows) * counted_seconds(self.step_seconds) / UNIT_SECONDS
         return ExponentialTail.fit(peaks, _RAW_VIDEO_PRIOR, units).value(bits)
 
     def shortfall(self, rate: float) -> str | None:
@@ -81,7 +88,7 @@ class Calibration(NamedTuple):
             return "nothing could be held out, so there is no threshold and nothing is flagged"
         if self.units()[1] >= units_needed(rate):
             return None
-        amount, unit = self.amount().split()
+        amount, unit = self.amount().split(maxsplit=1)
         doubt = "may be higher"
         if self.step_seconds is None:
             above = sum(window.peak > (self.threshold(rate) or 0) for window in self.windows)
@@ -123,7 +130,8 @@ def unit_scores(windows: Sequence[HeldOutScore], steps_per_unit: float) -> tuple
         unit = int(steps / steps_per_unit)
         peaks[unit] = max(window.peak, peaks.get(unit, 0.0))
         steps += window.steps
-    return list(peaks.values()), min(len(peaks), int(steps / steps_per_unit))
+    whole = int(steps / steps_per_unit)  # a window that is longer than a minute has its peak in one of them
+    return [peaks.get(unit, 0.0) for unit in range(max(whole, max(peaks, default=-1) + 1))], whole
 
 
 def held_out_reach(steps: int, step_seconds: float, alone: bool) -> tuple[int, int, int] | None:

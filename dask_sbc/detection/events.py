@@ -12,7 +12,7 @@ from dask_sbc.detection.observation import take_around
 
 Step = tuple[int, np.ndarray, np.ndarray | None]
 """A time step's number, its irregularity (y, x), and the cause of each cell if there are several channels."""
-_FLICKER_SECONDS = 0.2
+_FLICKER_SECONDS, _MISSED_STEPS = 0.2, 8
 _BURST_SECONDS, _BURST_FACTOR, _BURST_SHARE = 1.3, 3.0, 0.04
 """A few quick steps, or a bird, are commonplace. So a cause that `must_last` needs this long, unless it is this many
 times the threshold, or covers this share of the picture."""
@@ -31,8 +31,6 @@ class LinkingRule(NamedTuple):
         Whether a spot that never reaches the threshold may carry an event on. Such events also merge when nested.
     gap, near
         A spot joins an event whose latest spot lies within so many seconds, and so many cells.
-    lag : tuple
-        The cause is noticed only `lag[0]` seconds after it begins, and is lost `lag[1]` seconds before it ends.
     core : float
         A box leaves out what is below this share of its peak, since pooling spreads a strong spot far.
     """
@@ -41,12 +39,11 @@ class LinkingRule(NamedTuple):
     faint: bool
     gap: float
     near: int
-    lag: tuple[float, float] = (0.0, 0.0)
     core: float = 0.65
 
 
 MOVING = LinkingRule(0.6, True, 1.5, 12)
-STATIONARY = LinkingRule(0.6, True, 8.0, 2, lag=(4.6, 3.0))
+STATIONARY = LinkingRule(0.6, True, 8.0, 6)
 CAMERA = LinkingRule(0.6, False, 3.0, 2**16)
 UNFUSED = LinkingRule(0.85, False, 1.0, 8)
 """For the composition's raw irregularity, where that is the only channel."""
@@ -54,11 +51,15 @@ PICTURE = UNFUSED._replace(core=0.3)
 
 
 class Cause(NamedTuple):
-    """A channel or a camera fault. The numbers in a map of causes index a list of these."""
+    """A channel or a camera fault. The numbers in a map of causes index a list of these.
+
+    It is noticed only `lag[0]` seconds after it begins, and is lost `lag[1]` seconds before it ends.
+    """
 
     name: str
     rule: LinkingRule
     must_last: bool = False
+    lag: tuple[float, float] = (0.0, 0.0)
 
 
 def lowest_level(threshold: float, causes: Sequence[Cause]) -> float:
@@ -87,15 +88,18 @@ class EventTrack:
     `strong` holds the first few time steps in which it was above the threshold, and `sure` those that were no burst.
     """
 
-    def __init__(self, spot: CellEvent, strong: set[int], sure: set[int]) -> None:
+    def __init__(self, spot: CellEvent, strong: set[int], sure: set[int], step_seconds: float) -> None:
         self.rule, self.latest, self.first = spot.cause.rule, spot.box, spot.peak_cell[0]
         self.strong, self.sure = strong, sure
         self.merged_into: EventTrack | None = None
         self._strongest, self._boxes = spot, {spot.peak: spot.box}
+        late, early = (int(seconds / step_seconds) for seconds in spot.cause.lag)
+        self._extent = self.first - late, self.first + 1 + early
 
     def absorb(self, other: "EventTrack", enough_steps: float) -> None:
         other.merged_into, self.first = self, min(self.first, other.first)
         self._strongest = max(self._strongest, other._strongest, key=lambda spot: spot.peak)
+        self._extent = min(self._extent[0], other._extent[0]), max(self._extent[1], other._extent[1])
         for peak, box in other._boxes.items():
             self._boxes[peak] = _union([box, self._boxes.get(peak, box)])
         for ours, theirs in (self.strong, other.strong), (self.sure, other.sure):
@@ -106,10 +110,9 @@ class EventTrack:
     def is_near(self, spot: CellEvent) -> bool:
         return _gap(self.latest, spot.box) <= self.rule.near
 
-    def event(self, step_seconds: float, item_steps: int) -> CellEvent:
+    def event(self, item_steps: int) -> CellEvent:
         box = _union([box for peak, box in self._boxes.items() if peak >= self.rule.core * self._strongest.peak])
-        late, early = (int(seconds / step_seconds) for seconds in self.rule.lag)
-        box[0] = max(0, self.first - late), min(item_steps, self.latest[0, 1] + early)
+        box[0] = max(0, self._extent[0]), min(item_steps, self._extent[1])
         return self._strongest._replace(box=box)
 
 
@@ -129,7 +132,7 @@ class EventTracker:
 
     def add(self, step: int, irregularity: np.ndarray, causes: np.ndarray | None = None) -> list[EventTrack]:
         """Take in the maps (y, x) of a later time step, and return the events that ended before it."""
-        ended = self._end([t for t in self.live if (step - t.latest[0, 1]) * self._step_seconds > t.rule.gap])
+        ended = self._end([t for t in self.live if step - t.latest[0, 1] > self._gap_steps(t.rule)])
         if irregularity.max() <= lowest_level(self._threshold, self._causes):
             return ended
         causes = np.zeros(irregularity.shape, np.uint8) if causes is None else causes
@@ -138,12 +141,19 @@ class EventTracker:
                 is_burst = spot.cause.must_last and spot.peak < _BURST_FACTOR * self._threshold and share < _BURST_SHARE
                 strong = {step} if spot.peak > self._threshold else set()
                 near = [track for track in self.live if track.rule == rule and track.is_near(spot)]
-                first, *others = [*near, EventTrack(spot, strong, set() if is_burst else set(strong))]
+                first, *others = [
+                    *near,
+                    EventTrack(spot, strong, set() if is_burst else set(strong), self._step_seconds),
+                ]
                 for other in others:
                     first.absorb(other, self._flicker_steps)
                 self.live = [*(track for track in self.live if track is not first and track not in others), first]
         self._join_scattering()
         return ended
+
+    def _gap_steps(self, rule: LinkingRule) -> int:
+        """In a slow recording, what stays may be missed in a few steps in a row."""
+        return max(int(rule.gap / self._step_seconds), _MISSED_STEPS * (rule == STATIONARY))
 
     def _spots(
         self, step: int, irregularity: np.ndarray, causes: np.ndarray, rule: LinkingRule
@@ -191,7 +201,7 @@ class EventTracker:
         )
 
     def event(self, track: EventTrack) -> CellEvent:
-        return track.event(self._step_seconds, self.item_steps)
+        return track.event(self.item_steps)
 
     def _end(self, tracks: list[EventTrack]) -> list[EventTrack]:
         """An event that lies within another is merged into it. The latest that have ended are kept to compare."""
@@ -199,9 +209,7 @@ class EventTracker:
             return []
         self.live = [track for track in self.live if track not in tracks]
         # In the order in which they ran out, which does not depend on whether calm steps were left out.
-        events = sorted(
-            filter(self.is_established, tracks), key=lambda t: t.latest[0, 1] + int(t.rule.gap / self._step_seconds)
-        )
+        events = sorted(filter(self.is_established, tracks), key=lambda t: t.latest[0, 1] + self._gap_steps(t.rule))
         for track in (event for event in events if event.rule.faint):
             track.merged_into = next((other for other in self.recent if self._holds(other, track)), None)
             for other in self.recent if track.merged_into is None else ():
@@ -229,7 +237,7 @@ def find_events(
 
     No event runs across one of the `cuts` between takes: the takes are laid far apart for tracking, and put back.
     """
-    apart = round(_APART_SECONDS / step_seconds) + 1
+    apart = round(_APART_SECONDS / step_seconds) + 2 * _MISSED_STEPS
     mixed, starts = set(cuts), [cut + apart * number for number, cut in enumerate(cuts, 1)]
     tracker, tracks = EventTracker(threshold, causes, step_seconds, item_steps + apart * len(cuts)), []
     for step, irregularity, its_causes in steps:

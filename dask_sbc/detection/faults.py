@@ -13,15 +13,16 @@ from dask_sbc.imaging.resampling import block_mean
 
 FAULTS = ("covered", "frozen", "defocused", "moved")
 """In the order in which they are named when several tests fail."""
-_BLANK, _BLANK_SHARE = 0.25, 0.4
-"""Covered: this share of the textured blocks keeps less than a quarter of its contrast."""
+_BLANK, _BLANK_SHARES = 0.25, (0.4, 0.6)
+"""Covered: this share of the textured blocks keeps less than a quarter of its contrast. The second share holds
+if the rest still shows the view, since that may be somebody near the lens."""
 _MIN_CHANGE = 1.2
 """Frozen: nothing changes by this many grey levels from one snapshot to the next."""
 _MIN_DETAIL = 0.38
 """Defocused: fine detail has fallen to this share, relative to the coarse."""
 _MAX_SHIFT = 0.05
 """Moved: the picture lies further from every view than this share of its shorter side."""
-_SAME_SCENE = 0.4
+_SAME_SCENE = 0.55
 """The correlation of coarse structure above which a picture that cannot be registered still shows the view."""
 _LID, _OTHER_SCENE, _WORST = 4.0, 1.4, 100.0
 """Severities. That of another scene is low, so that it is no fault of a camera that moves about."""
@@ -45,7 +46,7 @@ class FaultDetector:
     """Gives the severity of each of FAULTS in the snapshots of one observation. Above 1 it is a fault."""
 
     def __init__(self, frames: AlignedFrames, scene: SceneModel) -> None:
-        self._frames, self._known_views = frames, list(scene.seen) or [0]
+        self._frames, self._known_views = frames, scene.known_views
         self._usual = [_Sharpness.of(view.picture[0]) for view in scene.views]
         self._reach = frames.schedule.in_snapshots(MOMENT_SECONDS)
         self._of_pictures: dict[int, np.ndarray] = {}
@@ -60,11 +61,15 @@ class FaultDetector:
             ranked = np.sort([self._of_snapshot(n) for n in near], axis=0)
             # One snapshot shows nothing lasting, but it is all there is of the shortest clips.
             self._lasting[snapshot] = ranked[(len(near) - 1) // 2] * (len(near) > 1 or schedule.snapshots == 1)
+            if schedule.is_time_lapse:  # one frame stands for minutes. It is repeated where the next is late, though
+                is_frozen = np.equal(FAULTS, "frozen")
+                self._lasting[snapshot] = np.where(is_frozen, ranked[0], self._of_snapshot(snapshot))
         return self._lasting[snapshot]
 
     def nearby(self, snapshot: int) -> np.ndarray:
         """The highest `lasting` severities within a moment of this snapshot."""
-        return np.asarray(np.max([self.lasting(n) for n in self._frames.schedule.near(snapshot, self._reach)], axis=0))
+        near = self._frames.schedule.near(snapshot, 0 if self._frames.schedule.is_time_lapse else self._reach)
+        return np.asarray(np.max([self.lasting(n) for n in near], axis=0))
 
     def _of_snapshot(self, snapshot: int) -> np.ndarray:
         if snapshot not in self._momentary:
@@ -91,7 +96,7 @@ class FaultDetector:
 
         contrast, coarse, detail = _Sharpness.of(picture)
         textured = usual.contrast >= np.median(usual.contrast) / 2
-        covered = float((contrast < _BLANK * usual.contrast)[textured].mean()) / _BLANK_SHARE
+        covered = float((contrast < _BLANK * usual.contrast)[textured].mean()) / _BLANK_SHARES[is_registered]
         is_alike = is_registered or correlation(coarse, usual.coarse) > _SAME_SCENE
         defocused = _MIN_DETAIL * usual.detail / max(detail, usual.detail / _WORST, 1e-9) if is_alike else 0.0
         moved = pose.distance(view.shape) / min(view.shape) / _MAX_SHIFT if is_registered else 0.0
@@ -103,7 +108,7 @@ class FaultDetector:
 
 def severities_between_views(scene: SceneModel) -> np.ndarray:
     """The severities that the reference shows by having views of one scene from several poses."""
-    views, shape = scene.views, scene.views[0].picture.shape[1:]
-    registrations = [register_to_view(view, views, 0) for view in views[1:]]
+    views, shape, (first, *others) = scene.views, scene.views[0].picture.shape[1:], scene.known_views
+    registrations = [register_to_view(views[view], views, first) for view in others]
     shifts = [one.pose.distance(shape) for one in registrations if one.correlation > scene.min_correlation]
     return np.array([0, 0, 0, max(shifts, default=0.0) / min(shape) / _MAX_SHIFT], np.float32)

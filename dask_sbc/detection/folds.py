@@ -1,95 +1,110 @@
-"""Cutting a reference into samples, which are learned in separate tasks, and folds, which can be held out."""
+"""Cutting a reference into folds: the parts that can be held out, and that count as occasions on which a thing is seen.
+
+Neighbouring folds of video are one occasion, since a happening may cross their border.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sbc.detection.observation import SamplingSchedule
+from dask_sbc.detection.observation import TIME_LAPSE_FPS, SamplingSchedule
 
-MAX_PICTURES = 1024
-"""The channels learn from at most so many pictures, each a fold."""
-_MAX_FOLDS, _FOLD_SECONDS = 24, 2.0
-_SAMPLE_STEPS = 256
-_MAX_KEYFRAMES, _VIEW_SAMPLE = 96, 48
+MAX_PICTURES, MAX_FOLDS = 1024, 64
+"""The channels learn from at most so many pictures, each a fold, and keep at most so many folds of video."""
+UNIT_SECONDS = 2.0
+"""A surprise of b bits means that a channel rises so high in one of 2^b normal *units* of this length."""
+_FITTED_FOLDS, _SHORT_UNITS = 24, 300
+KEYFRAMES = 4  # in a fold
+
+
+def unit_steps(fps: float) -> float:
+    """The time steps in a unit. In a slow recording each step is one."""
+    return max(1.0, UNIT_SECONDS * fps / 2)
+
+
+def counted_seconds(step_seconds: float) -> float:
+    """For how long a time step counts towards a false-alarm rate: a unit at most, or in a time-lapse a few."""
+    return 1 / TIME_LAPSE_FPS if step_seconds >= 1 / TIME_LAPSE_FPS else min(step_seconds, UNIT_SECONDS)
+
+
+def moment(item: Any, step: Any) -> Any:
+    """One number for a time step of a reference's item. `divmod(moment, 2**32)` gives both back."""
+    return item * 2**32 + step
 
 
 class Sample(NamedTuple):
-    """Time steps of an item that belong to one fold, and those of them that are keyframes.
-
-    Of a picture, `pose` is the number of the mirrored or turned version that is meant.
-    """
+    """Time steps of an item that belong to one fold. Of a picture, `pose` says which mirrored or turned version."""
 
     item: int
     steps: range
     fold: int
-    keyframes: Sequence[int] = ()
     pose: int = 0
-
-
-class Appended(NamedTuple):
-    """The items and time steps that were added since the channels were fitted. Such videos make one further fold."""
-
-    items: int = 0
-    steps: int = 0
-
-    def are_few_of(self, total: int) -> bool:
-        """Whether they could lie between two of the snapshots from which `total` time steps choose their views."""
-        return self.steps * _VIEW_SAMPLE < total
 
 
 def picture_samples(items: int, poses: int) -> list[Sample]:
     """A seeded draw from so many pictures, each in so many poses."""
     drawn = np.sort(np.random.default_rng(0).permutation(items * poses)[:MAX_PICTURES]).tolist()
-    return [Sample(number // poses, range(1), number // poses, pose=number % poses) for number in drawn]
+    return [Sample(number // poses, range(1), number // poses, number % poses) for number in drawn]
 
 
-def video_samples(schedules: Sequence[SamplingSchedule], appended: int = 0) -> list[Sample]:
-    """The items end to end, in folds of about one length. A short item is not cut. The `appended` last share a fold."""
-    first_appended = len(schedules) - appended
-    total, fps = sum(schedule.steps for schedule in schedules[:first_appended]), schedules[0].fps
-    length = max(math.ceil(_FOLD_SECONDS * fps / 2), math.ceil(total / _MAX_FOLDS))
-    samples, done, fold, filled = list[Sample](), 0, 0, 0
-    for item, schedule in enumerate(schedules[:first_appended]):
-        folds = max(1, round(schedule.steps / length))
-        for part in range(folds):
-            first, end = schedule.steps * part // folds, schedule.steps * (part + 1) // folds
-            if filled >= max(1, 2 * length // 3):
-                fold, filled = fold + 1, 0
-            samples += _samples(item, range(first, end), fold, done, total, fps)
-            filled += end - first
-        done += schedule.steps
-    return samples + appended_samples(schedules[first_appended:], first_appended, fold + 1, total, total)
+class Folds(NamedTuple):
+    """For each fold of video: its time `steps`, the `day` that it was learned from or 0, and whether it is `trusted`.
 
+    A short reference shows most normal things only once, so all that it shows is trusted to be normal. What other
+    folds show is normal only if it recurs on a separate occasion.
+    """
 
-def appended_samples(
-    schedules: Sequence[SamplingSchedule], first_item: int, fold: int, done: int, fitted: int
-) -> list[Sample]:
-    """The samples of items that follow `done` time steps, of which the channels were fitted to the first `fitted`."""
-    samples: list[Sample] = []
-    for item, schedule in enumerate(schedules, first_item):
-        samples += _samples(item, range(schedule.steps), fold, done, fitted, schedule.fps)
-        done += schedule.steps
-    return samples
+    steps: np.ndarray = np.zeros(0, np.int64)
+    day: np.ndarray = np.zeros(0, np.int64)
+    trusted: np.ndarray = np.zeros(0, np.bool_)
 
+    def subsets(self, labels: np.ndarray) -> list[np.ndarray]:
+        """Masks of rows with these folds, each without one occasion that is not trusted. Normal is what all show."""
+        doubtful = ~self.trusted[labels]
+        masks = [~(doubtful & (labels >= fold) & (labels <= fold + 1)) for fold in np.unique(labels[doubtful])]
+        return masks or [~doubtful]
 
-def _samples(item: int, steps: range, fold: int, done: int, total: int, fps: float) -> Iterator[Sample]:
-    """The item follows `done` time steps. Keyframes are spaced as if there were `total`."""
-    every = max(round(_FOLD_SECONDS * fps / 2), math.ceil(total / _MAX_KEYFRAMES), 1)
-    for start in range(0, len(steps), _SAMPLE_STEPS):
-        some = steps[start : start + _SAMPLE_STEPS]
-        yield Sample(item, some, fold, [step for step in some if (done + step) % every == min(every, total) // 2])
+    def held_out_with(self, sample: Sample, of_item: Sequence[Sample]) -> tuple[int, ...]:
+        """The folds that a sample is scored without: its own, and the next ones if they may show the same people."""
+        near = range(max(0, sample.fold - 1), min(len(self.steps), sample.fold + 2))
+        own = {one.fold for one in of_item}
+        return tuple(fold for fold in near if fold in own or not (self.trusted[fold] or self.trusted[sample.fold]))
 
+    def extended(
+        self, schedules: dict[int, SamplingSchedule], days: dict[int, int] | None = None
+    ) -> tuple["Folds", np.ndarray, list[Sample]]:
+        """Add items, by their numbers: in folds of about one length, or with their `days` in a fold for each day.
 
-def view_sample(schedules: Sequence[SamplingSchedule]) -> list[tuple[int, int]]:
-    """(item, snapshot) spread evenly over some items, from which the views are chosen."""
-    starts = np.cumsum([0, *(schedule.snapshots for schedule in schedules)])
-    chosen = np.unique(((np.arange(_VIEW_SAMPLE) + 0.5) * starts[-1] / _VIEW_SAMPLE).astype(np.int64))
-    items = np.searchsorted(starts, chosen, side="right") - 1
-    return list(zip(items.tolist(), (chosen - starts[items]).tolist(), strict=True))
+        Returns the new folds, the new number of each old one, and the items' samples. Beyond MAX_FOLDS, adding days
+        drops the oldest folds, which get the number -1, and adding other footage joins neighbours.
+        """
+        unit = unit_steps(next(iter(schedules.values())).fps)
+        total = int(self.steps.sum()) + sum(schedule.steps for schedule in schedules.values())
+        length, trusted = math.ceil(max(unit, total / _FITTED_FOLDS)), not days and total < _SHORT_UNITS * unit
+        rows, samples = [list(row) for row in zip(*self, strict=True)], []
+        for item in sorted(schedules, key=days.__getitem__ if days else None):
+            steps, day = schedules[item].steps, days[item] if days else 0
+            parts = 1 if days else max(1, round(steps / length))  # a short item is not cut
+            for part in (range(steps * n // parts, steps * (n + 1) // parts) for n in range(parts)):
+                is_open = rows and rows[-1][1:] == [day, trusted] and rows[-1][0] < max(1, 2 * length // 3)
+                alike = [n for n, row in enumerate(rows) if row[1] == day] if days else [len(rows) - 1] * bool(is_open)
+                if not alike:
+                    rows.append([0, day, trusted])
+                rows[fold := alike[0] if alike else len(rows) - 1][0] += len(part)
+                samples.append(Sample(item, part, fold))
+        numbers = np.arange(len(rows))
+        numbers = (
+            np.maximum(numbers - max(0, len(rows) - MAX_FOLDS), -1) if days else numbers // -(-len(rows) // MAX_FOLDS)
+        )
+        groups = [np.array(rows)[numbers == number] for number in range(numbers[-1] + 1)]
+        joined = zip(*((one[:, 0].sum(), one[:, 1].max(), one[:, 2].all()) for one in groups), strict=True)
+        kept = [one._replace(fold=int(numbers[one.fold])) for one in samples if numbers[one.fold] >= 0]
+        return Folds(*map(np.array, joined)), numbers[: len(self.steps)], kept
 
-
-def folds_to_hold_out(sample: Sample, of_item: Sequence[Sample]) -> tuple[int, ...]:
-    """The folds that a sample is scored without: its own, and its item's next ones, which show the same people."""
-    return tuple(sorted({one.fold for one in of_item if abs(one.fold - sample.fold) <= 1}))
+    def keyframes(self, sample: Sample, fps: float) -> list[int]:
+        """Time steps of a sample that are spread evenly: about KEYFRAMES in its fold, and none within a unit."""
+        share = min(KEYFRAMES / self.steps[sample.fold], 1 / unit_steps(fps))
+        count = max(1, round(len(sample.steps) * share))
+        return [sample.steps[(2 * n + 1) * len(sample.steps) // (2 * count)] for n in range(count)]

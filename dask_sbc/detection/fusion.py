@@ -9,14 +9,14 @@ import numpy as np
 
 from dask_sbc.detection.base import Channel, ChannelState
 from dask_sbc.detection.channels import ChannelType, channel_types
-from dask_sbc.detection.faults import FAULTS, FaultDetector
+from dask_sbc.detection.faults import FAULTS, FaultDetector, severities_between_views
 from dask_sbc.detection.observation import Observation
 from dask_sbc.detection.scene import SceneModel
-from dask_sbc.detection.tails import ExponentialTail
+from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.imaging.filters import dilate, soft_floor
 from dask_sbc.imaging.resampling import resize
 
-VERSION = 1
+VERSION = 2
 """Part of each result's key, for what the channels share: observation, registration, faults and fusion."""
 FAULT_BITS = 100.0
 _FADE_BITS, _IDLE_BITS = 3.0, 5.0
@@ -54,6 +54,11 @@ class ChannelModels(NamedTuple):
     ) -> "ChannelModels":
         scene = SceneModel(states[SceneModel.name], accepted) if SceneModel.name in states else None
         return cls([one(states.get(one.name, ChannelState({}, {}))) for one in types], scene)
+
+    @property
+    def priors(self) -> list[TailPrior]:
+        """That of each map."""
+        return [prior for channel in self.channels for prior in channel.priors]
 
     def without(self, folds: tuple[int, ...]) -> "ChannelModels":
         return ChannelModels([one.without(folds) for one in self.channels], self.scene and self.scene.without(folds))
@@ -111,12 +116,6 @@ def _owners(channels: Iterable[Any]) -> np.ndarray:
     return np.array([number for number, channel in enumerate(channels) for _ in channel.priors], np.uint8)
 
 
-def fit_tails(models: ChannelModels, peaks: Sequence[Any], units: Sequence[float]) -> list[ExponentialTail]:
-    """A tail for each map, from its held-out peaks and the number of units that they cover."""
-    priors = [prior for channel in models.channels for prior in channel.priors]
-    return list(map(ExponentialTail.fit, peaks, priors, units))
-
-
 class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
     """A cell's score is the highest surprise of any map, in bits.
 
@@ -131,22 +130,24 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
     @classmethod
     def fit(cls, models: ChannelModels, tails: Sequence[ExponentialTail], faults: np.ndarray) -> "VideoFusion":
         """`faults` are the worst severities in the reference, which are no faults."""
-        limits = np.maximum(1.0, _FAULT_MARGIN * faults).tolist()
+        assert models.scene is not None
+        limits = np.maximum(1.0, _FAULT_MARGIN * np.maximum(faults, severities_between_views(models.scene))).tolist()
         return cls(tuple(channel.name for channel in models.channels), tuple(tails), tuple(limits))
 
-    def score(self, composition: float, peaks: np.ndarray) -> float:
-        """The score of a window, from the composition's peak and the other maps' (t, maps)."""
-        return float(max(self._composition_surprise(np.array(composition)), self._surprise(peaks).max()))
+    def surprise(self, values: np.ndarray) -> np.ndarray:
+        """That of raw values (n, maps), the composition's included."""
+        return self._surprise(values.T, slice(None)).T
 
     def prepare(self, maps: VideoMaps, cells: Sequence[int], ignored: np.ndarray | None) -> VideoScores:
         """Fuse all but the composition, on a grid of `cells` (y, x). A fault hides all else, also just around it."""
-        values, owners = _to_cells(maps.values, cells), _owners(channel_types(self.channels, True))[1:]
+        values, owners = _to_cells(maps.values, cells), _owners(channel_types(self.channels, True))
         surprise, causes = np.zeros_like(values[:, 0]), np.ones(values[:, 0].shape, np.uint8)
         # Few cells have any surprise, and only those are worked out.
-        quiet = np.array(list(map(ExponentialTail.value, self.tails[1:], self._min_bits().tolist())), np.float32)
+        own = self._composition_maps
+        quiet = np.float32([tail.value(bits) for tail, bits in zip(self.tails, self._min_bits, strict=True)][own:])
         t, y, x = np.nonzero((values > quiet[:, None, None].clip(0)).any(axis=1))
-        bits = self._surprise(values[t, :, y, x])
-        surprise[t, y, x], causes[t, y, x] = bits.max(axis=1), owners[bits.argmax(axis=1)]
+        bits = self._surprise(values[t, :, y, x].T, slice(own, None)).T
+        surprise[t, y, x], causes[t, y, x] = bits.max(axis=1), owners[own + bits.argmax(axis=1)]
         faults, muted = maps.faults > self.fault_limits, (maps.faults_nearby > self.fault_limits).any(axis=1)
         surprise[muted] = 0
         for step in np.flatnonzero(faults.any(axis=1)):
@@ -155,29 +156,31 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
             surprise[:, ignored] = 0
         return VideoScores(surprise, causes, dilate(_to_cells(maps.active, cells), 2), np.asarray(muted))
 
-    def combine(self, composition: np.ndarray, others: Any, is_counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The irregularity (t, y, x) and its causes, from the composition's map and the `VideoScores`."""
-        bits = self._composition_surprise(composition)
+    def combine(self, composition: Any, others: Any, is_counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The irregularity (t, y, x) and its causes, from the composition's maps and the `VideoScores`."""
+        bits = self._surprise(composition, slice(len(composition))).max(axis=0)
         # Where nothing happens, it is only the light that is new to the composition.
         bits = np.where(others.active, bits, np.minimum(bits, np.float32(_IDLE_BITS)))
         bits *= ~others.muted[:, None, None] & is_counted
         causes = np.where(bits > others.surprise, np.uint8(0), others.causes)
         return np.rint(np.maximum(bits, others.surprise) * 64) / np.float32(64), causes
 
-    def _composition_surprise(self, values: np.ndarray) -> np.ndarray:
-        """Its floor at 0 is soft, so that low values keep their order."""
-        return soft_floor(self.tails[0].surprise(values), 1)
+    @property
+    def _composition_maps(self) -> int:
+        return len(channel_types(self.channels[:1], True)[0].priors)
 
-    def _min_bits(self) -> np.ndarray:
-        channels = channel_types(self.channels[1:], True)
-        return np.array([prior.min_bits for channel in channels for prior in channel.priors], np.float32)
+    @property
+    def _min_bits(self) -> list[float]:
+        return [prior.min_bits for channel in channel_types(self.channels, True) for prior in channel.priors]
 
-    def _surprise(self, values: np.ndarray) -> np.ndarray:
-        """Of raw values (n, maps). What is commonplace fades to 0, so the composition orders ordinary frames."""
-        bits = np.stack([tail.surprise(column) for tail, column in zip(self.tails[1:], values.T, strict=True)], axis=1)
-        starts = self._min_bits()
-        faded = np.minimum(bits, (bits - starts) * (1 + starts / _FADE_BITS))
-        return np.asarray(np.maximum(faded, 0) * (values > 0))
+    def _surprise(self, values: Any, maps: slice) -> np.ndarray:
+        """Of the raw values of some maps. What is commonplace fades to 0, and the first map orders ordinary frames."""
+        found = []
+        for raw, tail, start in zip(values, self.tails[maps], self._min_bits[maps], strict=True):
+            bits = tail.surprise(raw)
+            faded = np.minimum(bits, (bits - start) * (1 + start / _FADE_BITS)).clip(0) * (raw > 0)
+            found.append(faded if start else soft_floor(bits, 1))
+        return np.array(found, np.float32)
 
 
 def _to_cells(sites: np.ndarray, cells: Sequence[int]) -> np.ndarray:
@@ -209,13 +212,13 @@ class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):
             weighed += own if counts else [tail._replace(scale=1e12) for tail in own]
         return cls(tuple(channel.name for channel in models.channels), tuple(weighed), tuple(weights))
 
-    def score(self, composition: float, peaks: np.ndarray) -> float:
-        """The score of a picture, from the composition's peak and the other maps' (1, maps)."""
-        return round(self._candidates(np.array([composition, *peaks[0]])).max() * 64) / 64
+    def score(self, peaks: np.ndarray) -> float:
+        """The score of a picture, from the peak of each map."""
+        return round(self._candidates(peaks).max() * 64) / 64
 
-    def combine(self, composition: np.ndarray, others: Any, is_counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def combine(self, composition: Any, others: Any, is_counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The irregularity (1, y, x), whose peak is the score, and its causes, from the `PictureScores`."""
-        raw, (owners, firsts, gains) = [composition, *others.maps], self._gains()
+        raw, (owners, firsts, gains) = [composition := composition[0], *others.maps], self._gains()
         candidates = self._candidates(np.array([values.max() for values in raw], np.float64))
         counted = np.ones(composition.shape, np.bool_) if others.ignored is None else ~others.ignored
         maps = np.stack([resize(values, composition.shape) for values in raw]) * counted

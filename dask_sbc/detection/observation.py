@@ -29,6 +29,8 @@ _SNAPSHOT_SECONDS, _GROUP_SECONDS, _MEDIAN_SECONDS, _TRAVEL_SECONDS = 0.33, 1.6,
 MOMENT_SECONDS = 1.0
 """A fault must show in most snapshots this near, and then mutes the channels for as long before and after."""
 _SLOW_FPS = 15
+TIME_LAPSE_FPS = 0.1
+"""Each frame of footage this slow stands alone, and is made a time step: its working rate is twice its own."""
 _ALIKE, _LEAST_ALIKE, _MOST_ALIKE = 0.03, 1.0, 3.0  # of the mean brightness, and within these grey levels
 UNITS = 16
 """Velocities are kept in this fraction of a pixel."""
@@ -80,6 +82,10 @@ class SamplingSchedule(NamedTuple):
     def in_snapshots(self, seconds: float) -> int:
         return max(1, round(seconds * self.fps / 2 / self.snapshot_steps))
 
+    @property
+    def is_time_lapse(self) -> bool:
+        return self.fps <= 2 * TIME_LAPSE_FPS
+
     def snapshot_at(self, step: int) -> int:
         take = self._take_at(step)
         return min(max((step + self.snapshot_steps // 2) // self.snapshot_steps, take.start), take.stop - 1)
@@ -101,6 +107,12 @@ class SamplingSchedule(NamedTuple):
         take = self.take(snapshot)
         return range(max(take.start, snapshot - reach), min(take.stop, snapshot + reach + 1))
 
+    def around(self, snapshot: int, reach: int) -> range:
+        """Like `near`, but at a take's ends the window is moved, and not cut."""
+        take = self.take(snapshot)
+        first = max(take.start, min(snapshot - reach, take.stop - 1 - 2 * reach))
+        return range(first, min(take.stop, first + 2 * reach + 1))
+
     def median_at(self, snapshot: int) -> int:
         """The centre of the median that is used for this snapshot."""
         return min(self.group_start(snapshot) + self.in_snapshots(_GROUP_SECONDS) // 2, self.take(snapshot).stop - 1)
@@ -118,18 +130,16 @@ class SamplingSchedule(NamedTuple):
         return self.median_at(max(self.take(centre).start, centre - self.in_snapshots(_GROUP_SECONDS)))
 
     def median_window(self, centre: int) -> range:
-        """The snapshots of the median with this centre. At a take's ends the window is moved, and not cut."""
-        reach, take = self.in_snapshots(_MEDIAN_SECONDS / 2), self.take(centre)
-        first = max(take.start, min(centre - reach, take.stop - 1 - 2 * reach))
-        return range(first, min(take.stop, first + 2 * reach + 1))
+        """The snapshots of the median with this centre."""
+        return self.around(centre, self.in_snapshots(_MEDIAN_SECONDS / 2))
 
     def needs(self, start: int, stop: int) -> tuple[range, range]:
         """The time steps whose velocities, and the snapshots, on which the channels from `start` to `stop` depend."""
         ends, reach = (self.snapshot_at(start), self.snapshot_at(stop - 1)), 2 * self.in_snapshots(MOMENT_SECONDS) + 1
         first = min(
-            self.median_window(self.median_before(self.median_at(ends[0]))).start, self.near(ends[0], reach).start
+            self.median_window(self.median_before(self.median_at(ends[0]))).start, self.around(ends[0], reach).start
         )
-        end = max(self.median_window(self.median_at(ends[1])).stop, self.near(ends[1], reach).stop)
+        end = max(self.median_window(self.median_at(ends[1])).stop, self.around(ends[1], reach).stop)
         followed = self.tracked_steps(start, stop)
         return range(followed.start, followed.stop), range(self.group_start(first), end)
 
@@ -150,7 +160,7 @@ class Observation(NamedTuple):
 
     From time step `first_step` on, `velocities` (t, (y, x), sites y, sites x) is how far things move in `gap`
     frames, in UNITS, at the steps that are measured. From the number `first_snapshot` on,
-    `snapshots` (n, 3, y, x) are small RGB pictures.
+    `snapshots` (n, 3, y, x) are small RGB pictures, and `hours` has the hour of the day of each, if it is known.
     """
 
     schedule: SamplingSchedule
@@ -158,6 +168,7 @@ class Observation(NamedTuple):
     velocities: Any
     first_snapshot: int
     snapshots: Any
+    hours: np.ndarray | None = None
 
     def part(self, steps: range, snapshots: range) -> "Observation":
         rows = slice(steps.start - self.first_step, steps.stop - self.first_step)
@@ -228,11 +239,23 @@ def _lifted(rgb: np.ndarray, planes: np.ndarray) -> None:
             into[i] = source[i] + offset
 
 
+def _reduced(frame: np.ndarray) -> np.ndarray:
+    small = np.empty((3, *observed_size(frame.shape[:2])), np.float32)
+    factor = 2 if small.shape[1] < frame.shape[0] else 1
+    _reduce(interleaved_rows(frame), factor, np.float32(255 / (256**frame.itemsize - 1) / factor**2), small)
+    return small
+
+
+def snapshot_of(frame: np.ndarray) -> np.ndarray:
+    """A working frame (y, x, 3) as bytes (3, y, x) of the observed size."""
+    return (_reduced(frame) + np.float32(0.5)).astype(np.uint8)
+
+
 class Observer:
     """Measures the time steps `steps` and the `snapshots` of an item, as its frames pass by."""
 
     def __init__(self, schedule: SamplingSchedule, size: tuple[int, int], steps: range, snapshots: range) -> None:
-        self._schedule, self._size, self._steps, self._fitteds = schedule, observed_size(size), steps, snapshots
+        self._schedule, self._size, self._steps, self._snapshots = schedule, observed_size(size), steps, snapshots
         sites = self._size[0] // 2, self._size[1] // 2
         self.observation = Observation(
             schedule,
@@ -255,9 +278,9 @@ class Observer:
         camera, latest, is_calm = CameraTracker(), None, dict[int, bool]()
         for number, frame in frames:
             if number % every == 0:
-                earlier, latest = latest, (self._reduced(frame) + np.float32(0.5)).astype(np.uint8)
-                if (snapshot := number // every) in self._fitteds:
-                    self.observation.snapshots[snapshot - self._fitteds.start] = latest
+                earlier, latest = latest, snapshot_of(frame)
+                if (snapshot := number // every) in self._snapshots:
+                    self.observation.snapshots[snapshot - self._snapshots.start] = latest
                 is_calm[snapshot - 1] = bool(due) and earlier is not None and are_alike(earlier, latest)
             if number in moving:
                 waiting[number] = frame
@@ -265,18 +288,11 @@ class Observer:
                 step, three = due.popleft()
                 if len(set(three)) == 3 and not is_calm.get(schedule.snapshots_beside(step).start):
                     for new in (waiting.pop(one) for one in three if one in waiting):
-                        plane = log_highpass(log_planes(self._reduced(new), colour=False)[0])
+                        plane = log_highpass(log_planes(_reduced(new), colour=False)[0])
                         recent = [*recent[-2:], (plane, camera.step(plane))]
                     self._measure(step - self._steps.start, recent)
                 waiting = {later: held for later, held in waiting.items() if later >= three[0]}
             yield number, frame
-
-    def _reduced(self, frame: np.ndarray) -> np.ndarray:
-        small = np.empty((3, *self._size), np.float32)
-        factor = 2 if self._size[0] < frame.shape[0] else 1
-        gain = np.float32(255 / (256**frame.itemsize - 1) / factor**2)
-        _reduce(interleaved_rows(frame), factor, gain, small)
-        return small
 
     def _measure(self, row: int, recent: list[tuple[np.ndarray, RigidTransform]]) -> None:
         (before, _), (now, arrival), (after, departure) = recent

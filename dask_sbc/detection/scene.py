@@ -1,7 +1,7 @@
 """A camera's views, and its footage as short clips that are registered to them. Channels of video work on these."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import groupby
 from operator import call
@@ -12,17 +12,19 @@ from scipy import ndimage
 
 from dask_sbc.detection.alignment import AlignedFrames, Registration, View, choose_views, register_to_view
 from dask_sbc.detection.base import Arrays, ChannelState, Learner, add_counts
+from dask_sbc.detection.folds import Folds
 from dask_sbc.detection.observation import Observation
-from dask_sbc.imaging.registration import warp
+from dask_sbc.imaging.registration import RigidTransform, warp
 from dask_sbc.imaging.resampling import block_mean
 
-_MEMO_ENTRIES = 8
+_MEMO_ENTRIES = 64
 
 
 class SceneModel(Learner["VideoClip"]):
     """The views of a camera, and how many snapshots of the reference showed each of their sites.
 
-    `accepted` has a snapshot of each stationary thing that was accepted as normal, with a mask (y, x) of its cells.
+    `accepted` has the snapshots (n, 3, y, x) of each accepted event, with a mask (y, x) of its cells.
+    The first of them is their median. The parameters also hold the reference's `folds`.
     """
 
     name = "scene"
@@ -31,24 +33,23 @@ class SceneModel(Learner["VideoClip"]):
     def __init__(self, state: ChannelState, accepted: Sequence[tuple[np.ndarray, np.ndarray]] = ()) -> None:
         super().__init__(state)
         self.min_correlation = state.parameters["min_correlation"].item()
-        self.mirror = state.parameters["mirror"].item()
+        self.folds = Folds(*(state.parameters[name] for name in Folds._fields))
         self.sites = tuple(side // 2 for side in state.parameters["views"].shape[2:])
         self._accepted = accepted
 
     @staticmethod
-    def choose(snapshots: Sequence[np.ndarray], mirror: bool) -> ChannelState:
-        """The state before anything is counted: the views among a sample of snapshots (3, y, x)."""
-        views, min_correlation = choose_views(snapshots)
-        return ChannelState(
-            {}, {"views": views, "min_correlation": np.array([min_correlation]), "mirror": np.array([mirror])}
-        )
+    def choose(snapshots: Sequence[np.ndarray], known: Arrays | None = None) -> Arrays:
+        """The parameters that hold the views: the `known` ones, and further ones among some snapshots (3, y, x)."""
+        shapes = [snapshot.shape for snapshot in snapshots]
+        shape = known["views"].shape[1:] if known else max(shapes, key=shapes.count)
+        views, least = choose_views([one for one in snapshots if one.shape == shape], known["views"] if known else ())
+        return {"views": views, "min_correlation": known["min_correlation"] if known else np.array([least])}
 
     @classmethod
     def learn(cls, clip: "VideoClip") -> Arrays:
-        seen = np.zeros((1, len(clip.scene.views), *clip.scene.sites), np.int64)
-        for view, _, _ in clip.views_in_sight if clip.holds_snapshot else ():
-            seen[0, view] = ~np.isnan(clip.frames.aligned(clip.snapshot, view)[0, ::2, ::2])
-        return {"seen": seen}
+        views = [one.view for one in clip.views_in_sight if clip.holds_snapshot]
+        seen = [~np.isnan(clip.frames.aligned(clip.snapshot, view)[0, ::2, ::2]) for view in views]
+        return {"view": np.array(views), "seen": np.array(seen, np.int32)} if views else {}
 
     @cached_property
     def views(self) -> list[View]:
@@ -56,19 +57,30 @@ class SceneModel(Learner["VideoClip"]):
 
     @cached_property
     def seen(self) -> dict[int, np.ndarray]:
-        """The counts (y, x), by the number of each view that has any."""
-        return {view: counts for view, counts in enumerate(self.state.rows["seen"].sum(axis=0)) if counts.any()}
+        """The counts (y, x), by the number of each view that is normal."""
+        if not (rows := self.state.rows):
+            return {}
+        views = set.intersection(*({*rows["view"][kept].tolist()} for kept in self.folds.subsets(rows["fold"])))
+        return {view: rows["seen"][rows["view"] == view].sum(axis=0) for view in sorted(views)}
 
-    def accepted_in(self, view: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The accepted snapshots that show a view, aligned to it, each with a mask of its sites."""
-        for snapshot, cells in self._accepted:
-            _, pose, correlation = register_to_view(shown := View.of(snapshot), self.views, view)
-            if correlation > self.min_correlation and shown.picture.shape == self.views[view].picture.shape:
-                pixels = np.kron(cells, np.ones([2 * self.sites[0] // len(cells)] * 2, np.float32))
-                yield np.stack([warp(plane, pose) for plane in shown.picture]), block_mean(warp(pixels, pose)) > 0.5
+    @property
+    def known_views(self) -> list[int]:
+        """The numbers of the normal views, or of all while they are learned."""
+        return list(self.seen or range(len(self.views)))
+
+    def accepted_in(
+        self, view: int, each: int | None = None
+    ) -> Iterator[tuple[np.ndarray, RigidTransform, np.ndarray]]:
+        """The accepted snapshots that show a view, up to `each` of an event, with their poses and a mask of sites."""
+        for snapshots, cells in self._accepted:
+            for snapshot in snapshots[:each]:
+                _, pose, correlation = register_to_view(View.of(snapshot), self.views, view)
+                if correlation > self.min_correlation and snapshot.shape == self.views[view].picture.shape:
+                    pixels = np.kron(cells, np.ones([2 * self.sites[0] // len(cells)] * 2, np.float32))
+                    yield snapshot, pose, block_mean(warp(pixels, pose)) > 0.5
 
     def clips(
-        self, observation: Observation, runs: Sequence[range], keyframes: Collection[int] = ()
+        self, observation: Observation, runs: Sequence[range], keyframes: Collection[int] = (), item: int = 0
     ) -> Iterator[Iterator["VideoClip"]]:
         """The clips of each of some consecutive runs of time steps. Use each clip before the next is drawn.
 
@@ -83,7 +95,7 @@ class SceneModel(Learner["VideoClip"]):
                 rows = slice(members[0], members[-1] + 1)
                 frames.release_before(snapshot)
                 is_keyframe = any(step in keyframes for step in run[rows])
-                yield VideoClip(self, frames, snapshot, run[rows], velocities[rows], is_keyframe, memo)
+                yield VideoClip(self, frames, snapshot, run[rows], velocities[rows], is_keyframe, item, memo)
 
         return map(of_run, runs)
 
@@ -105,22 +117,36 @@ class VideoClip:
         (t, (y, x), sites y, sites x) of what keeps moving, in shorter sides of the picture a second, and else 0.
     is_keyframe : bool
         While the reference is learned, true for about a hundred clips spread over it. Keep large rows only of these.
+    item : int
+        While the reference is learned, the number of its item.
     memo : callable
-        `memo(function, *arguments)` calls the function, and keeps the result for the next few clips.
+        `memo(function, *arguments)` calls the function, and keeps the result for the next few clips. As an argument,
+        a clip equals its neighbours, so the function must not depend on which of them it is given.
     """
 
     scene: SceneModel
     frames: AlignedFrames
-    snapshot: int
-    steps: range
-    velocities: np.ndarray
-    is_keyframe: bool
+    snapshot: int = field(compare=False)
+    steps: range = field(compare=False)
+    velocities: np.ndarray = field(compare=False)
+    is_keyframe: bool = field(compare=False)
+    item: int
     memo: Callable[..., Any]
 
     @property
     def holds_snapshot(self) -> bool:
         """Whether the snapshot was taken in these steps. The end of a run can cut a clip in two."""
         return self.snapshot * self.frames.schedule.snapshot_steps in self.steps
+
+    @property
+    def fits_views(self) -> bool:
+        """Whether it has the size of the views."""
+        return self.velocities.shape[2:] == self.scene.sites
+
+    @property
+    def hour(self) -> int | None:
+        """The hour of the day in UTC, if the item has a clock time."""
+        return self.frames.hour(self.snapshot)
 
     @cached_property
     def views_in_sight(self) -> list[Registration]:
@@ -131,13 +157,13 @@ class VideoClip:
     @cached_property
     def registration(self) -> Registration:
         """That to the likeliest of the views that the reference has seen, however poor it is."""
-        return self.frames.best_registration(self.snapshot, list(self.scene.seen) or [0])
+        return self.frames.best_registration(self.snapshot, self.scene.known_views)
 
     @property
     def view(self) -> int | None:
         """The number of the view that it shows, if any."""
         view, _, correlation = self.registration
-        return view if view in self.scene.seen and correlation > self.scene.min_correlation else None
+        return view if correlation > self.scene.min_correlation else None
 
     @cached_property
     def passing(self) -> np.ndarray:
@@ -147,7 +173,7 @@ class VideoClip:
     def from_view(self, sites: np.ndarray) -> np.ndarray:
         """Move a map (y, x) of its view's sites to where they lie in its own picture."""
         pose = self.registration.pose
-        shift = round(pose.y / 2), round(pose.x / 2)
+        shift = (0, 0) if self.view is None else (round(pose.y / 2), round(pose.x / 2))
         return np.asarray(ndimage.shift(sites, shift, order=0)) if any(shift) else sites
 
     def zeros(self) -> np.ndarray:

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-_BEYOND_HIGHEST = 4.0
-
 
 class TailPrior(NamedTuple):
     """What is assumed of a channel's peaks before any are seen, and which of them its tail is fitted to.
@@ -26,6 +24,8 @@ class TailPrior(NamedTuple):
         This highest share of the tail counts only as being above the rest, so that defects in it do not widen it.
     min_scale : float
         The scale of a tail whose peaks are all 0.
+    beyond : float
+        The highest peak lies at most so many scales above where the tail expects it.
     """
 
     floor: float
@@ -36,6 +36,7 @@ class TailPrior(NamedTuple):
     max_peaks: float = 30
     censored: float = 0.0
     min_scale: float = 0.0
+    beyond: float = 4.0
 
 
 PICTURE_PRIOR = TailPrior(0.0, 0.12, weight=3, share=0.5, max_peaks=math.inf, censored=0.2, min_scale=0.25)
@@ -45,7 +46,7 @@ PICTURE_PRIOR = TailPrior(0.0, 0.12, weight=3, share=0.5, max_peaks=math.inf, ce
 class ExponentialTail(NamedTuple):
     """A `share` of normal units peaks above `level`, by `scale` on average. The scale rests on `weight` peaks.
 
-    A unit is a picture, or a fixed length of video.
+    A unit is a picture, or a fixed length of video. If known, `body` has the values that 1/2, 1/4, ... of them exceed.
 
     Examples
     --------
@@ -64,6 +65,7 @@ class ExponentialTail(NamedTuple):
     scale: float
     share: float
     weight: float
+    body: tuple[float, ...] = ()
 
     @classmethod
     def fit(cls, peaks: Sequence[float] | np.ndarray, prior: TailPrior, units: float | None = None) -> Self:
@@ -75,9 +77,14 @@ class ExponentialTail(NamedTuple):
         weight = np.count_nonzero(excess[censored:]) + prior.weight
         scale = (excess.sum() + prior.weight * prior.spread * base) / weight
         # However far the highest peak stands out, it did happen.
-        scale = max(scale, excess[0] / (math.log(count) + _BEYOND_HIGHEST), prior.min_scale)
+        scale = max(scale, excess[0] / (math.log(count) + prior.beyond), prior.min_scale)
         share = count / max(len(peaks) if units is None else units, 2 * count)
-        return cls(float(base + max(0, excess.mean() - scale)), float(scale), share, float(weight))
+        return cls(float(base + max(0, excess.mean() - scale)), float(scale), float(share), float(weight))
+
+    def with_body(self, peaks: np.ndarray) -> Self:
+        """Judge values below the level by a sample of all units' peaks. Far from it, the tail's slope says little."""
+        bits = np.arange(1, int(min(-math.log2(self.share), math.log2(len(peaks)) - 1)))
+        return self._replace(body=tuple(np.quantile(peaks, 1 - 0.5**bits).clip(max=self.level).tolist()))
 
     def excess(self, values: Any) -> Any:
         """How many scales these values lie above the level."""
@@ -86,10 +93,16 @@ class ExponentialTail(NamedTuple):
     def surprise(self, values: Any) -> np.ndarray:
         """-log2 of the share of normal units that peak above these values."""
         per_bit, at_level = np.float32(self.scale * math.log(2)), np.float32(-math.log2(self.share))
-        return np.asarray((values - np.float32(self.level)) / per_bit + at_level)
+        bits = np.asarray((values - np.float32(self.level)) / per_bit + at_level)
+        if self.body:
+            knots = [0, *self.body, self.level], [*range(len(self.body) + 1), at_level]
+            return np.where(values < self.level, np.interp(values, *knots).astype(np.float32), bits)
+        return bits
 
     def value(self, bits: float) -> float:
         """The inverse of `surprise`."""
+        if self.body and bits < (at_level := -math.log2(self.share)):
+            return float(np.interp(bits, [*range(len(self.body) + 1), at_level], [0, *self.body, self.level]))
         return self.level + self.scale * (bits * math.log(2) + math.log(self.share))
 
     def quantile(self, rate: float) -> float:

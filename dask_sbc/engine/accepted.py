@@ -13,6 +13,7 @@ from dask_sbc.composition.reference_index import ReferenceIndex, window_edges
 from dask_sbc.composition.search import IGNORED, Block
 from dask_sbc.composition.shard import Segment, build_shard
 from dask_sbc.detection.channels import ChannelType, causes_named
+from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.channels.still import Still
 from dask_sbc.detection.suppression import SuppressionMask, peaks_along, suppressed_causes
 from dask_sbc.engine.grid import CellGrid
@@ -24,7 +25,7 @@ from dask_sbc.store.reference_arrays import AcceptedExcerpt
 if TYPE_CHECKING:
     from dask_sbc.engine.composer import Composer
 
-_MOST_STEPS, _STILL_STEPS = 256, 32
+_MOST_STEPS, _STILL_STEPS, _SNAPSHOTS = 256, 32, 24
 _MARGIN_CELLS = 7
 """Irregularity is pooled over about so many cells each way, so all of them must be explained."""
 
@@ -53,9 +54,10 @@ def excerpt_of(
     _, rows, columns = ndimage.find_objects(shown.astype(np.uint8))[0]
     features = [one[rows, columns].astype(np.float16) for one in grid.chunk(steps.start, steps.stop).features()]
     stills = np.zeros((0, 3, 1, 1), np.uint8)
-    if event.kind == Still.name:
-        snapshots = grid.chunk_to_score(middle := steps[len(steps) // 2], middle + 1).observe().observation.snapshots
-        stills = np.median(snapshots, axis=0, keepdims=True).astype(np.uint8)
+    if names & {Still.name, Appearance.name}:
+        spread = np.linspace(steps.start, steps.stop - 1, _SNAPSHOTS).astype(np.intp).tolist()
+        snapshots = grid.snapshot_reader(sorted(set(map(grid.schedule.snapshot_at, spread))))()
+        stills = np.array([np.median(snapshots, axis=0), *snapshots], np.uint8)
     place, peaks = np.asarray(shown.any(axis=0)), peaks_along(irregularity)
     excerpt = AcceptedExcerpt(np.stack(features), shown[:, rows, columns], place, peaks, stills, level)
     return excerpt, tuple(sorted(names))

@@ -20,6 +20,7 @@ from dask_sbc.composition.still import STILL_PERIOD, repeat_period
 from dask_sbc.config import setting
 from dask_sbc.detection.base import Picture
 from dask_sbc.detection.fusion import ChannelModels, ChannelScores, Fusion, PictureScores, VideoFusion, VideoScores
+from dask_sbc.detection.observation import Observation
 from dask_sbc.engine.accepted import AcceptedIndex
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.ignoring import cells_left_out
@@ -85,9 +86,7 @@ class ChannelScorer(NamedTuple):
             maps = self.models.score(Picture(cells[0], self._compose_pretrained(chunk)))
             return DescribedChunk(cells, PictureScores(maps, ignored))
         cells, observation, still = chunk.observe(encoder)
-        steps = range(chunk.start, chunk.start + chunk.steps)
-        length = max(8, _SCORED_AT_ONCE // observation.velocities[0].size)
-        runs = [steps[first : first + length] for first in range(0, len(steps), length)]
+        runs = runs_to_score(range(chunk.start, chunk.start + chunk.steps), observation)
         parts = [
             self.fusion.prepare(one, cells.shape[1:3], ignored) for one in self.models.score_video(observation, runs)
         ]
@@ -95,8 +94,7 @@ class ChannelScorer(NamedTuple):
 
     def combine(self, irregularity: np.ndarray, scores: ChannelScores) -> tuple[np.ndarray, np.ndarray]:
         """From the composition's irregularity and the other channels' scores: that of all, and its causes."""
-        (composition,) = self.models.channels[0].score(irregularity)
-        return self.fusion.combine(composition, scores, irregularity > 0)
+        return self.fusion.combine(self.models.channels[0].score(irregularity), scores, irregularity > 0)
 
     def _compose_pretrained(self, chunk: Chunk) -> np.ndarray | None:
         if self.pretrained is None:
@@ -173,6 +171,12 @@ class Composer:
                     cells, scores, still = described.during(slice(start - run[0], stop - run[0]))
                     composed.append(self.compose(Window(cells, start, grid.size, None, still), scores))
             yield from composed
+
+
+def runs_to_score(steps: range, observation: Observation) -> list[range]:
+    """Cut time steps into runs whose maps in all channels fit in memory."""
+    length = max(8, _SCORED_AT_ONCE // observation.velocities[0].size)
+    return [steps[first : first + length] for first in range(0, len(steps), length)]
 
 
 def runs_of_windows(edges: Sequence[int], work_per_step: int, limit: int | None = None) -> Iterator[list[int]]:

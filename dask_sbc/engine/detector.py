@@ -163,7 +163,6 @@ class Detector:
         options, store = FitOptions.of(size, fps, mirror, ignore, features, turn), MemoryStore()
         with in_process():
             _, manifest = fit_reference(probed, options.settings_for(probed, store), Executor(), store, rate=rate)
-        store.drop_observations()
         detector = cls.__new__(cls)
         detector._open(store, manifest, rate)
         return detector

@@ -1,11 +1,9 @@
-"""Fitting a reference: learning its model, indexing its items in shards, observing them, and calibrating."""
+"""Fitting a reference: learning its model and its channels, indexing its items in shards, and calibrating."""
 
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -16,28 +14,29 @@ from dask_sbc.composition.features.descriptor import informative_cells
 from dask_sbc.composition.learning import learn_model, sample_windows
 from dask_sbc.composition.shard import Segment, build_shard, cell_bytes
 from dask_sbc.config import setting
-from dask_sbc.detection.observation import Observation
+from dask_sbc.detection.channels import channels_by_name
+from dask_sbc.engine.camera_fit import CameraFit, Footage, StoredFootage
 from dask_sbc.engine.channel_fit import calibrate
 from dask_sbc.engine.executor import Call, Executor
-from dask_sbc.engine.grid import CellGrid, Chunk
+from dask_sbc.engine.grid import CellGrid, Chunk, decoding
 from dask_sbc.engine.loading import model_of, network_of
 from dask_sbc.engine.sources import ProbedSource
-from dask_sbc.errors import SbcError
 from dask_sbc.retrieval.shortlist import sample_keys
-from dask_sbc.store.contents import Contents, ObservationRecord, SegmentRecord, ShardRecord
+from dask_sbc.store.contents import Contents, SegmentRecord, ShardRecord
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import ReferenceManifest
-from dask_sbc.store.reference_arrays import DONE, OBSERVATION_ROWS, ReferenceStore
+from dask_sbc.store.reference_arrays import ReferenceStore
 
-_DESCRIBED_CELLS, _OBSERVED_STEPS = 100_000, 256  # in one task
-_SEGMENT_STEPS = 256
+_DESCRIBED_CELLS = 100_000  # in one task
+_SEGMENT_STEPS, _CHOSEN_STEPS = 256, 64
 _MAX_SEGMENTS = 4096  # index entries are uint16, and every search copies the table
 _ABSORBS = 4  # times its own size: few shards are then left part full, and no cell is indexed again often
-
-
-class Unreadable(SbcError):
-    """An item whose header could be read cannot be decoded."""
+DEFAULT_MAX_SIZE = 10**9
+_COVERED, _LEAST_NOVELTY = 0.5, 0.1
+"""Of long footage the composition keeps what adds this share of the new exemplars, each piece so many for a place."""
+_Piece = tuple[int, int, int]
+"""The number of an item, and the time steps from a start to a stop."""
 
 
 def fit_reference(
@@ -50,6 +49,7 @@ def fit_reference(
     manifest: ReferenceManifest | None = None,
     base: Contents | None = None,
     shard_bytes: int | None = None,
+    days: Sequence[int] | None = None,
 ) -> tuple[Contents, ReferenceManifest]:
     """Fit a reference into a store. What an interrupted fit has stored is kept.
 
@@ -63,6 +63,8 @@ def fit_reference(
         The state that the items are appended to.
     shard_bytes
         By default the setting.
+    days
+        For unsorted footage that a camera is to go on learning from, the day of each item, as an ordinal.
 
     Returns
     -------
@@ -70,18 +72,78 @@ def fit_reference(
         The new state, which is stored, and the manifest that names it, which the caller commits.
     """
     indexer = _Indexer(executor, store, setting("shard-bytes", shard_bytes))
+    manifest = msgspec.structs.replace(manifest or ReferenceManifest())
+    if settings.is_observed:
+        return _fit_camera(indexer, items, settings, manifest, base, setting("false-alarm-rate", rate), days), manifest
     contents = indexer.extend(base, [CellGrid(one, settings) for one in items])
     if settings.network:  # the same items as the network describes them, in a state of their own
         grids = [CellGrid(one, settings.pretrained, partial(network_of, store, settings.network)) for one in items]
         described = indexer.extend(store.read_state(base.pretrained) if base and base.pretrained else None, grids)
         store.write_state(described.new_key(), described)
         contents = msgspec.structs.replace(contents, pretrained=described.new_key())
-    key, manifest = contents.new_key(), msgspec.structs.replace(manifest or ReferenceManifest())
-    store.write_state(key, contents)  # even under the same key, since sources may have moved
+    store.write_state(key := contents.new_key(), contents)  # even under the same key, since sources may have moved
     if rate is not None and key != manifest.state:
         calibrate(executor, store, key, contents, manifest, len(base.items) if base else 0, rate)
     manifest.state = key
     return contents, manifest
+
+
+def _fit_camera(
+    indexer: "_Indexer",
+    items: Sequence[ProbedSource],
+    settings: Settings,
+    manifest: ReferenceManifest,
+    base: Contents | None,
+    rate: float,
+    days: Sequence[int] | None,
+) -> Contents:
+    """The channels come first, since they say which footage is worth indexing. The manifest is changed."""
+    store, first, before = indexer.store, len(base.items) if base else 0, manifest.state if base else None
+    footage: dict[int, Footage] = {}
+    if base and base.channels is None:  # a reference of format 2 is learned anew from what it holds
+        footage, before = {number: StoredFootage(store, base, number) for number in range(first)}, None
+        settings = msgspec.structs.replace(settings, channels=tuple(channels_by_name(True)))
+        base = msgspec.structs.replace(base, settings=settings)
+    grids = [CellGrid(one, settings) for one in items]
+    camera = CameraFit(
+        *(indexer.executor, store, settings, footage | dict(enumerate(grids, first)), before),
+        dict(enumerate(days, first)) if days else None,
+    )
+    clocks = [grid.probed.probe.start_time for grid in grids]
+    camera.learn(learned := key_of(base and manifest.state, settings, list(map(identity, grids)), clocks, days))
+    base = base or Contents(settings, indexer.learn(grids))
+    pieces = _choose_pieces(camera, base, grids, manifest.max_size, indexer.capacity(settings)) if grids else None
+    contents = msgspec.structs.replace(indexer.extend(base, grids, pieces), channels=learned)
+    store.write_state(key := contents.new_key(), contents)
+    camera.calibrate(key, contents, manifest, rate)
+    manifest.state = key
+    return contents
+
+
+def _choose_pieces(
+    camera: CameraFit, base: Contents, grids: Sequence[CellGrid], max_size: int | None, capacity: int
+) -> list[_Piece] | None:
+    """The footage that the composition keeps, or None for all of it. A `max_size` of 0 sets no bound.
+
+    Pieces are chosen by the normal exemplars that they add, so what was seen only once is left out.
+    """
+    settings, first = base.settings, len(base.items)
+    # The channels count twice, since the last state stays until the next is committed.
+    free = (DEFAULT_MAX_SIZE if max_size is None else max_size or math.inf) - 2 * camera.state_bytes
+    room = (free / cell_bytes(settings.descriptor.dimensions) - base.cells) / len(settings.poses)
+    if max_size == 0 or (camera.folds.trusted.all() and sum(map(_cells, grids)) <= room):
+        return None
+    pieces = _pieces(grids, first, min(capacity, int(max(0, room)) // 2), _CHOSEN_STEPS)
+    novelty, chosen, covered = camera.novelty(pieces), list[_Piece](), 0.0
+    for number in np.argsort(-novelty, kind="stable").tolist():
+        item, start, stop = pieces[number]
+        room -= (stop - start) * math.prod(grids[item - first].shape[1:])
+        is_enough = covered >= _COVERED * novelty.sum() or novelty[number] < _LEAST_NOVELTY
+        if (chosen or base.shards) and (room < 0 or (is_enough and not camera.folds.trusted.all())):
+            break
+        chosen.append(pieces[number])
+        covered += novelty[number]
+    return sorted(chosen)
 
 
 def identity(grid: CellGrid) -> tuple[object, ...]:
@@ -90,11 +152,13 @@ def identity(grid: CellGrid) -> tuple[object, ...]:
     return source.name, source.revision, source.hints, grid.probed.digest
 
 
-def _segment_edges(grid: CellGrid, capacity: int) -> list[int]:
-    """The time steps at which an item is cut into segments, for shards of so many cells."""
-    steps, *frame = grid.shape
-    count = math.ceil(steps / max(1, min(_SEGMENT_STEPS, capacity // math.prod(frame))))
-    return [steps * part // count for part in range(count + 1)]
+def _pieces(grids: Sequence[CellGrid], first: int, cells: int, most_steps: int = _SEGMENT_STEPS) -> list[_Piece]:
+    """Cut items, numbered from `first`, into pieces of at most so many cells and time steps, but at least one step."""
+    pieces = []
+    for number, (steps, *frame) in enumerate((grid.shape for grid in grids), first):
+        count = math.ceil(steps / max(1, min(most_steps, cells // math.prod(frame))))
+        pieces += [(number, steps * part // count, steps * (part + 1) // count) for part in range(count)]
+    return pieces
 
 
 class _ShardPlan(NamedTuple):
@@ -110,14 +174,21 @@ class _Indexer(NamedTuple):
     store: ReferenceStore
     shard_bytes: int
 
-    def extend(self, base: Contents | None, grids: Sequence[CellGrid]) -> Contents:
-        """Store the shards and observations of further items, and the model if they are the first."""
-        settings = grids[0].settings
-        base = base or Contents(settings, self._learn(grids))
-        shards, observations = self._index(base, grids), self._observe(grids) if settings.is_observed else ()
-        return base.extended([grid.probed.item(settings.fps) for grid in grids], shards, observations)
+    def capacity(self, settings: Settings) -> int:
+        """The cells of a shard."""
+        return int(self.shard_bytes // cell_bytes(settings.descriptor.dimensions))
 
-    def _learn(self, grids: Sequence[CellGrid]) -> str:
+    def extend(self, base: Contents | None, grids: Sequence[CellGrid], pieces: list[_Piece] | None = None) -> Contents:
+        """Store the shards of further items, or of some `pieces` of them, and the model if they are the first."""
+        base = base or Contents(grids[0].settings, self.learn(grids))
+        whole = _pieces(grids, len(base.items), self.capacity(base.settings))
+        shards = self._index(base, grids, whole if pieces is None else pieces)
+        items = [(grid.probed.item(base.settings.fps), grid.shape) for grid in grids]
+        is_whole = pieces is None or sum(stop - start for _, start, stop in pieces) == sum(g.shape[0] for g in grids)
+        return msgspec.structs.replace(base.extended(items, shards), is_whole=base.is_whole and is_whole)
+
+    def learn(self, grids: Sequence[CellGrid]) -> str:
+        """Store the model, and return its key."""
         settings, windows = grids[0].settings, sample_windows([grid.shape for grid in grids])
         key = key_of(settings, [(identity(grids[item]), start, stop) for item, start, stop in windows])
         if not self.store.has(f"models/{key}"):
@@ -126,12 +197,16 @@ class _Indexer(NamedTuple):
             deque(self.executor.run("Learning the model", 1, [learn]), maxlen=0)
         return key
 
-    def _index(self, base: Contents, grids: Sequence[CellGrid]) -> list[ShardRecord]:
-        records, settings = [], base.settings
-        capacity = int(self.shard_bytes // cell_bytes(settings.descriptor.dimensions))
+    def _index(self, base: Contents, grids: Sequence[CellGrid], pieces: list[_Piece]) -> list[ShardRecord]:
+        records, settings, first = [], base.settings, len(base.items)
+        segments = [
+            SegmentRecord(item, mirrored, start, (stop - start, *grids[item - first].shape[1:]), turn)
+            for item, start, stop in pieces
+            for mirrored, turn in settings.poses
+        ]
 
         def calls() -> Iterator[Call]:
-            for record, chunks, absorbed in _plan_shards(base, grids, capacity):
+            for record, chunks, absorbed in _plan_shards(base, grids, segments, self.capacity(settings)):
                 records.append(record)
                 if self.store.has(f"shards/{record.key}"):
                     self.executor.skip(sum(map(_cells, chunks)))
@@ -139,46 +214,23 @@ class _Indexer(NamedTuple):
                     build = partial(_build_shard, self.store, base.model, settings, record, absorbed)
                     yield Call("index", build, sum(map(_cells, chunks)), self._described(chunks, base.model))
 
-        deque(self.executor.run("Indexing", sum(map(_cells, grids)) * len(settings.poses), calls()), maxlen=0)
+        deque(self.executor.run("Indexing", sum(segment.cells for segment in segments), calls()), maxlen=0)
         return records
 
     def _described(self, chunks: Sequence[Chunk], model: str | None) -> list[Call]:
         batches = batched_by_weight(chunks, _cells, _DESCRIBED_CELLS)
         return [Call("describe", partial(_describe, self.store, model, batch)) for batch in batches]
 
-    def _observe(self, grids: Sequence[CellGrid]) -> list[ObservationRecord]:
-        records = [ObservationRecord(key_of(g.settings, identity(g)), g.schedule.frames, g.cuts) for g in grids]
-
-        def parts() -> Iterator[tuple[Chunk, str, Observation]]:
-            for grid, record in zip(grids, records, strict=True):
-                whole = self.store.observation(record, grid.probed.probe.size, grid.settings)
-                chunk_steps = OBSERVATION_ROWS * grid.schedule.snapshot_steps
-                length = chunk_steps * -(-_OBSERVED_STEPS // chunk_steps)
-                for start in range(0, grid.shape[0], length):
-                    yield grid.chunk_to_observe(start, min(start + length, grid.shape[0])), record.key, whole
-
-        calls = (
-            Call("observe", partial(_observe, self.store, batch), sum(chunk.steps for chunk, *_ in batch))
-            for batch in batched_by_weight(parts(), lambda part: part[0].steps, _OBSERVED_STEPS)
-        )
-        deque(self.executor.run("Observing", sum(grid.shape[0] for grid in grids), calls), maxlen=0)
-        return records
-
 
 def _cells(part: Chunk | CellGrid) -> int:
     return math.prod(part.shape)
 
 
-def _plan_shards(base: Contents, grids: Sequence[CellGrid], capacity: int) -> Iterator[_ShardPlan]:
+def _plan_shards(
+    base: Contents, grids: Sequence[CellGrid], segments: Sequence[SegmentRecord], capacity: int
+) -> Iterator[_ShardPlan]:
     first = len(base.items)
-
-    def segments() -> Iterator[SegmentRecord]:
-        for number, grid in enumerate(grids, first):
-            for start, stop in pairwise(_segment_edges(grid, capacity)):
-                for mirrored, turn in grid.settings.poses:
-                    yield SegmentRecord(number, mirrored, start, (stop - start, *grid.shape[1:]), turn)
-
-    for number, batch in enumerate(batched_by_weight(segments(), lambda one: _weight([one], capacity), capacity)):
+    for number, batch in enumerate(batched_by_weight(segments, lambda one: _weight([one], capacity), capacity)):
         owners = [grids[segment.item - first] for segment in batch]
         record = ShardRecord(key_of(base.model, batch, [identity(grid) for grid in owners]), batch)
         chunks = [
@@ -203,18 +255,10 @@ def _weight(segments: Sequence[SegmentRecord], capacity: int) -> float:
     return sum(max(segment.cells, capacity / _MAX_SEGMENTS) for segment in segments)
 
 
-@contextmanager
-def _decoding() -> Iterator[None]:
-    try:
-        yield
-    except SbcError as error:
-        raise Unreadable(str(error)) from None
-
-
 def _describe(store: ReferenceStore, model: str | None, chunks: Sequence[Chunk]) -> list[np.ndarray]:
     """Descriptors, or without a model the features."""
     encoder = None if model is None else model_of(store, model).encoder
-    with _decoding():
+    with decoding():
         return [np.stack(list(one.features())) if encoder is None else one.cells(encoder) for one in chunks]
 
 
@@ -236,11 +280,3 @@ def _build_shard(
     samples = [sample_keys(cells, informative_cells(descriptor, cells, model.encoder), model.keys) for cells in volumes]
     segments = [Segment(s.item, s.mirrored, s.start, v, s.turn) for s, v in zip(record.segments, volumes, strict=True)]
     store.save_shard(record.key, build_shard(segments, model.null, model.keys), np.stack(samples))
-
-
-def _observe(store: ReferenceStore, parts: Sequence[tuple[Chunk, str, Observation]]) -> None:
-    for chunk, key, whole in parts:
-        if not store.has(f"observations/{key}", f"{chunk.start}.{DONE}"):
-            with _decoding():
-                part = chunk.observe().observation
-            store.save_observation(key, whole, part)

@@ -3,7 +3,9 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +16,13 @@ from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.still import describe_windows
-from dask_sbc.detection.observation import Observation, Observer, SamplingSchedule
+from dask_sbc.detection.observation import TIME_LAPSE_FPS, Observation, Observer, SamplingSchedule, snapshot_of
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.imaging.resampling import rotate
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
-from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate, long_pauses
+from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate, long_pauses, source_seconds
 from dask_sbc.store.packs import STEP
 from dask_sbc.store.records import Settings
 
@@ -31,6 +33,19 @@ _SLOW = 0.9
 _MAX_CELLS = 2**16 - 1  # index entries are uint16
 
 
+class Unreadable(SbcError):
+    """An item whose header could be read cannot be decoded."""
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Raise `Unreadable` for an error of a source, so that a fit can leave it out."""
+    try:
+        yield
+    except SbcError as error:
+        raise Unreadable(str(error)) from None
+
+
 class ObservationPlan(NamedTuple):
     """The time steps and snapshots to observe in a chunk, and the `numbers` of its working frames, which may skip."""
 
@@ -38,6 +53,7 @@ class ObservationPlan(NamedTuple):
     steps: range
     snapshots: range
     numbers: np.ndarray
+    hours: np.ndarray | None
 
 
 class ObservedChunk(NamedTuple):
@@ -112,14 +128,18 @@ class Chunk(NamedTuple):
     def observe(self, encoder: Encoder | None = None) -> ObservedChunk:
         """The observation, and with an encoder the `cells_to_compose`, from one reading of the frames."""
         assert self.plan is not None
-        schedule, steps, snapshots, numbers = self.plan
+        schedule, steps, snapshots, numbers, hours = self.plan
         observer = Observer(schedule, self.selection.size, steps, snapshots)
         passing = observer.passing(zip(numbers.tolist(), map(self._painted, self.frames()), strict=True))
         own = _with_halo(self.start, self.start + self.steps, self.settings, schedule.frames)
         frames = (frame for number, frame in passing if number in own)
         cells, still = (np.zeros(0), None) if encoder is None else self.cells_to_compose(encoder, frames)
         deque(passing, maxlen=0)
-        return ObservedChunk(cells, observer.observation, still)
+        return ObservedChunk(cells, observer.observation._replace(hours=hours), still)
+
+
+def _snapshots(chunks: Sequence[Chunk]) -> list[np.ndarray]:
+    return [snapshot_of(chunk._painted(frame)) for chunk in chunks for frame in chunk.frames()]
 
 
 def _with_halo(start: int, stop: int, settings: Settings, frames: int) -> range:
@@ -147,7 +167,10 @@ class CellGrid:
         if round((seconds := np.ptp(self.timeline.footage)) * settings.fps) > MAX_FRAMES:
             raise SbcError(f"{label}: its footage lasts {seconds:,.0f} s, past the limit of {MAX_FRAMES:,} frames")
         check_ignore_mask(settings, probe.size, label)
-        self._is_slow = probe.frames > 1 and frame_rate(self.timeline.times) < _SLOW * settings.fps
+        is_time_lapse = settings.has_channels and settings.fps <= 2 * TIME_LAPSE_FPS
+        self._is_slow = (
+            probe.frames > 1 and not is_time_lapse and frame_rate(self.timeline.times) < _SLOW * settings.fps
+        )
         steps = -(-self.timeline.working_frames // self.descriptor.frames_per_step)
         self.cuts = long_pauses(self.timeline.pauses, settings.step_seconds, steps)
         self.shape = steps, *cell_grid(self.size, self.descriptor.stride)
@@ -160,10 +183,17 @@ class CellGrid:
         """The same, with all the frames that the reference's channels depend on."""
         return self._chunk(start, stop, False, self.schedule.needs(start, stop) if self.settings.is_observed else None)
 
-    def chunk_to_observe(self, start: int, stop: int) -> Chunk:
-        """Select the frames needed for flow and snapshots in [start, stop)."""
-        every = self.schedule.snapshot_steps
-        return self._chunk(start, stop, False, (range(start, stop), range(-(-start // every), -(-stop // every))))
+    def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]:
+        """What reads the snapshots with these ascending numbers, on any worker."""
+        frames = self.timeline.shown_at(2 * self.schedule.snapshot_steps * np.array(numbers))
+        selections = FrameSelection.apart(self.probed, frames, self.size)
+        return partial(_snapshots, [Chunk(selection, self.settings, False, 0, 0, 0) for selection in selections])
+
+    def _hours(self, snapshots: range) -> np.ndarray | None:
+        if (start := self.probed.probe.start_time) is None:
+            return None
+        footage = np.array(snapshots) * self.schedule.snapshot_steps * self.settings.step_seconds
+        return np.asarray((start.timestamp() + source_seconds(footage, self.timeline.pauses)) // 3600 % 24, np.uint8)
 
     @property
     def schedule(self) -> SamplingSchedule:
@@ -174,7 +204,7 @@ class CellGrid:
         numbers, plan = np.arange(own.start, own.stop), None
         if observed is not None:
             numbers = np.union1d(numbers, self.schedule.frames_for(*observed))
-            plan = ObservationPlan(self.schedule, *observed, numbers)
+            plan = ObservationPlan(self.schedule, *observed, numbers, self._hours(observed[1]))
         frames, fades = self.timeline.shown_at(numbers), None
         if self._is_slow:
             positions = fade_positions(self.timeline, numbers)

@@ -12,6 +12,7 @@ from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
 from dask_sbc.detection.base import ChannelState
 from dask_sbc.detection.calibration import HeldOutScore, held_out_reach, units_needed
+from dask_sbc.detection.folds import counted_seconds
 from dask_sbc.engine.composer import Composer, Window, search_work
 from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.loading import index_of
@@ -67,15 +68,16 @@ def _compose(store: ReferenceStore, key: str, settings: Settings, batch: Sequenc
     return scores
 
 
-def _enough_steps(settings: Settings, rate: float) -> float:
+def enough_steps(settings: Settings, rate: float) -> float:
+    """How many time steps to compose, to vouch for a false-alarm rate."""
     units = max(_LEAST_MINUTES if settings.temporal else _LEAST_IMAGES, _SPARE * units_needed(rate))
-    return units * 60 / settings.step_seconds if settings.temporal else units
+    return units * 60 / counted_seconds(settings.step_seconds) if settings.temporal else units
 
 
 def thinned(known: Sequence[HeldOutScore], settings: Settings, rate: float) -> list[HeldOutScore]:
     """At most twice what the `rate` needs, chosen without regard to scores. Else each append would slow the next."""
     shuffled = sorted(known, key=lambda window: key_of(window.item, window.start))
-    totals, most = accumulate(window.steps for window in shuffled), 2 * _enough_steps(settings, rate)
+    totals, most = accumulate(window.steps for window in shuffled), 2 * enough_steps(settings, rate)
     return sorted(window for window, total in zip(shuffled, totals, strict=True) if total <= most)
 
 
@@ -94,7 +96,7 @@ def windows_to_hold_out(
         return [one.segment.start + edge for edge in window_edges(one.segment.shape[0], settings.block[0])]
 
     added = [one for one in contents.placed(range(first_item or 0, len(contents.items))) if one.segment.is_plain]
-    count = min(len(added), math.ceil(len(added) * _enough_steps(settings, rate) / contents.steps))
+    count = min(len(added), math.ceil(len(added) * enough_steps(settings, rate) / contents.steps))
     chosen = (added[i * len(added) // count] for i in range(count))
     due = {(one.segment.item, start) for one in chosen for start in edges(one)[:-1]}
     if first_item is None:
@@ -107,9 +109,7 @@ def windows_to_hold_out(
     for one in (one for one in contents.placed(members) if one.segment.is_plain):
         number = one.segment.item
         item, steps = members[number].item, members[number].grid[0]
-        # An item may be the only one of its weather. Held out whole, it would set the threshold for all the others.
-        reach = held_out_reach(steps, settings.step_seconds, alone=True) if settings.is_observed else None
-        reach = reach or held_out_reach(steps, settings.step_seconds, alone=len(contents.items) == 1)
+        reach = held_out_reach(steps, settings.step_seconds, alone=len(contents.items) == 1)
         if reach is None or digests[item.digest][1] > 1:  # a copy would explain its twin perfectly
             continue
         for start, stop in pairwise(edges(one)):

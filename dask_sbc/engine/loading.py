@@ -74,8 +74,7 @@ def _load_shard(store: ReferenceStore, keys: list[str], number: int) -> Shard:
 @remembered
 def channels_of(store: ReferenceStore, state: str) -> ChannelModels:
     """Without the accepted events."""
-    settings = store.read_state(state).settings
-    return ChannelModels.of(settings.channel_types, store.load_channels(state, settings))
+    return ChannelModels.of(store.read_state(state).settings.channel_types, store.channel_states(state))
 
 
 @remembered
@@ -88,9 +87,9 @@ def composer_of(store: ReferenceStore, state: str, alarms: AlarmModel) -> Compos
         described = Composer(index_of(store, contents.pretrained), settings.pretrained, outlines=False)
         pretrained = store.load_network(settings.network), described
     if alarms.fusion:
-        stills = [(still, one.place) for one in excerpts for still in one.stills]
-        models = ChannelModels.of(settings.channel_types, store.load_channels(state, settings), stills)
-        if len(alarms.fusion.tails) != sum(len(channel.priors) for channel in models.channels):
+        stills = [(one.stills, one.place) for one in excerpts]
+        models = ChannelModels.of(settings.channel_types, store.channel_states(state), stills)
+        if len(alarms.fusion.tails) != len(models.priors):
             raise SbcError(f"{store.folder}: its tails do not fit its channels; fit it again with --overwrite")
         scorer = ChannelScorer(models, alarms.fusion, pretrained)
     accepted = AcceptedIndex.of(excerpts, alarms.accepted, index, settings) if excerpts else None

@@ -14,8 +14,9 @@ import msgspec
 import numpy as np
 
 from dask_sbc.composition.features.network import PATCH, Network, dinov2_graph
-from dask_sbc.config import check_settings, setting
+from dask_sbc.config import MAX_SIZE, check_settings, setting
 from dask_sbc.detection.channels import channels_by_name
+from dask_sbc.detection.observation import TIME_LAPSE_FPS
 from dask_sbc.engine.ignoring import read_mask
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError, blaming, needs_extra
@@ -123,7 +124,10 @@ def check_rate(rate: float | None) -> None:
 
 @dataclass(frozen=True)
 class FitOptions:
-    """The settings that were asked for. None leaves one open. A reference that raises no `alarms` needs no channels."""
+    """The settings that were asked for. None leaves one open. A reference that raises no `alarms` needs no channels.
+
+    A `max_size` of 0 sets no bound.
+    """
 
     size: int | None = None
     fps: float | None = None
@@ -132,6 +136,7 @@ class FitOptions:
     alarms: bool = True
     features: NetworkSource | None = None
     turn: int | None = None
+    max_size: int | None = None
 
     def __post_init__(self) -> None:
         check_settings()
@@ -149,11 +154,12 @@ class FitOptions:
         ignore: Location | None,
         features: Location | None = None,
         turn: int | None = None,
+        max_size: int | str | None = None,
     ) -> "FitOptions":
         mask = None if ignore is None else read_mask(absolute_url(ignore))
-        return cls(
-            size, fps, mirror, mask, features=None if features is None else NetworkSource.named(features), turn=turn
-        )
+        network = None if features is None else NetworkSource.named(features)
+        bound = None if max_size is None else 0 if max_size == "none" else MAX_SIZE.apply("--max-size", max_size)
+        return cls(size, fps, mirror, mask, features=network, turn=turn, max_size=bound)
 
     def conflicts(self, settings: Settings, caps: tuple[int, float]) -> list[str]:
         """The options that a reference of these settings, fitted under these caps, does not meet."""
@@ -194,10 +200,13 @@ class FitOptions:
         rates = [frame_rate(f.probe.times) for f in probed if f.probe.times is not None]
         depth, height, width = setting("block")
         fps = min(cap, median_high(rates or [cap]))
+        fps *= 2 if self.alarms and not stills and fps <= TIME_LAPSE_FPS else 1
         network = self.features if self.features and self.features.name != BUILT_IN else None
         if not stills and (self.turn or network):
             option = "--turn" if self.turn else "--features"
             raise SbcError(f"{option} is for images, and {probed[0].source.name} is a clip")
+        if stills and self.max_size:
+            raise SbcError(f"--max-size is for video, and {stills[0].source.name} is an image")
         channels = tuple(name for name in channels_by_name(not stills) if network or name != PRETRAINED)
         settings = Settings(
             temporal=not stills,

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -55,6 +56,10 @@ class ProbedSource(NamedTuple):
     @property
     def digests(self) -> tuple[str, str]:
         return self.digest, self.sampled
+
+    def starting_at(self, time: datetime | None) -> "ProbedSource":
+        """With this clock time, if it is given, in place of that of its metadata."""
+        return self._replace(probe=self.probe._replace(start_time=time)) if time else self
 
     def times(self, fps: float) -> np.ndarray:
         """The frames' times, at `fps` if the source has no clock."""

@@ -122,7 +122,7 @@ def stream_events(
     settings = composer.settings
     causes = causes_named(settings.causes, settings.temporal)
     tracker = EventTracker(threshold, causes, settings.step_seconds, 0)
-    lag = int(max(max(cause.rule.lag) for cause in causes) / settings.step_seconds)
+    lag = int(max(max(cause.lag) for cause in causes) / settings.step_seconds)
     announced: dict[EventTrack, LiveEvent] = {}
     steps: dict[int, np.void] = {}  # the STEP rows that tracks refer to
 

@@ -10,7 +10,7 @@ from dask_sbc.cluster.run import Run
 from dask_sbc.cluster.tasks import each, map_items
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.store.arrays import StoredArray, children
+from dask_sbc.store.arrays import children
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reference_arrays import DONE, ReferenceStore
 
@@ -48,17 +48,14 @@ def unmark_damaged(run: Run, reference: Folder) -> None:
 
     No data is removed, so the reference is none the worse if a read has failed only in passing.
     """
-    kinds = "models", "shards", "observations"
+    kinds = "models", "shards", "channels"
     parts = [(kind, key) for kind in kinds for key in children(reference / kind) if not key.startswith(".")]
     if not parts:
         return
     run.begin("Checking what is stored", len(parts))
 
     def unmark(part: tuple[str, str], _: SbcError) -> None:
-        folder = reference / "/".join(part)
-        for name in folder.names():
-            if name.endswith(DONE):
-                folder.remove(name)
+        reference.remove("/".join([*part, DONE]))
         run.advance()
 
     check = each("check", partial(attempt, _read_part), ReferenceStore(reference))
@@ -74,6 +71,4 @@ def _read_part(part: tuple[str, str], store: ReferenceStore) -> None:
         store.load_shard(key)
         store.load(kind, key, "routes", "samples")
     else:
-        for array in (StoredArray.open(store.folder / kind / key / name) for name in ("velocities", "snapshots")):
-            for start in range(0, array.shape[0], array.rows_per_chunk):
-                array[start : start + array.rows_per_chunk]
+        store.load_channels(key)

@@ -3,8 +3,9 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from statistics import median_high
 from typing import Any, Literal, Unpack, overload
 
@@ -16,26 +17,31 @@ from dask_sbc.cluster.tasks import WorkerCrash
 from dask_sbc.composition.learning import is_outgrown
 from dask_sbc.config import setting
 from dask_sbc.engine.channel_fit import calibrate
-from dask_sbc.engine.fit import Unreadable, fit_reference
-from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.fit import fit_reference
+from dask_sbc.engine.grid import CellGrid, Unreadable
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions, check_rate
-from dask_sbc.engine.sources import ProbedSource
-from dask_sbc.errors import SbcError, attempt, counted
+from dask_sbc.engine.sources import ProbedSource, check_unchanged
+from dask_sbc.errors import SbcError, attempt, counted, listed
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
 from dask_sbc.flows.damage import find_unreadable, unmark_damaged
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.media.source import Location, Source, holds_content, source_digests
+from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of
+from dask_sbc.store.reclaim import remove_unused
 from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of, fitted_of
+from dask_sbc.store.results_manifest import ResultRow
 from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
-_Mode = Literal["keep", "append", "overwrite", "refresh"]
+_Mode = Literal["keep", "append", "overwrite", "refresh", "learn"]
 """What to do with a reference that exists. "refresh" replaces it only if the call differs."""
+_Clock = Callable[[str], datetime | None]
+"""Gives the time at which the item of a name began, or None to go by its metadata."""
 _MOST_NAMED, _LATEST = 10, 256
 _SMALLEST_DEFECT, _WORTH_SAYING = 3, 1.25
 
@@ -55,6 +61,9 @@ def fit(  # type: ignore[misc]
     features: Location | None = None,
     turn: int | None = None,
     false_alarm_rate: float | None = None,
+    max_size: int | str | None = None,
+    name_time: str | None = None,
+    time_zone: str | None = None,
     append: bool = False,
     overwrite: bool = False,
     per_folder: bool = False,
@@ -86,6 +95,10 @@ def fit(  # type: ignore[misc]
         For images, let parts lie turned by up to so many degrees either way.
     false_alarm_rate
         The share of normal images, or of normal minutes of video, that may be flagged.
+    max_size
+        For video, the bound on the reference's bytes, by default "1GB". With "none" the composition keeps all footage.
+    name_time, time_zone
+        As in `score`. With clock times and days of footage, the hour of the day counts.
     append
         Add the sources to an existing reference, under its model and settings.
     overwrite
@@ -115,12 +128,13 @@ def fit(  # type: ignore[misc]
     check_rate(false_alarm_rate)
     if append and overwrite:
         raise SbcError("--append adds to a reference and --overwrite replaces it; choose one")
-    top, how = Folder.at(output), Reading(**reading)
+    top, how, pattern = Folder.at(output), Reading(**reading), NameTime.of(name_time, time_zone)
     mode: _Mode = "append" if append else "overwrite" if overwrite else "keep"
 
     def fit_one(sources: Sources, folder: Folder, mask: Location | None) -> Reference:
-        options = FitOptions.of(size, fps, mirror, mask, features, turn)
-        return _fit_into(folder, find_inputs(sources, how, folder), options, mode, false_alarm_rate)
+        options = FitOptions.of(size, fps, mirror, mask, features, turn, max_size)
+        inputs, clock = find_inputs(sources, how, folder), pattern.read if pattern else None
+        return _fit_into(folder, inputs, options, mode, false_alarm_rate, clock)
 
     if not per_folder:
         return fit_one(sources, top, ignore)
@@ -128,12 +142,16 @@ def fit(  # type: ignore[misc]
     return for_each_camera(cameras, lambda name: fit_one(cameras[name].url, top / name, camera_mask(name, ignore)))
 
 
-def _fit_into(folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None) -> Reference:
+def _fit_into(
+    folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None, clock: _Clock | None
+) -> Reference:
     with writing(folder, ReferenceManifest(), replace_damaged=mode == "overwrite") as writer, sharing_a_cluster():
-        _fit(writer, inputs, options, mode, rate)
+        _fit(writer, inputs, options, mode, rate, clock)
         if rate not in (None, writer.manifest.false_alarm_rate):
             _change_rate(writer, setting("false-alarm-rate", rate))
     fitted = FittedReference.read(folder)
+    if catches := fitted.catches():
+        logger.info("%s: %s", folder, catches[1])
     fitted.warn_if_too_small()
     _warn_of_outliers(fitted)
     _warn_if_scaled_down(fitted)
@@ -141,6 +159,44 @@ def _fit_into(folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, 
     if mode != "append":  # so that the names outlive the store. An append must not cost as much as reading them all.
         reference.items = fitted.contents.names()
     return reference
+
+
+def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
+    """Add scored videos that a reference lacks to it, as unsorted footage of their days.
+
+    The reference lists what it has learned, in the commit that learns it, so nothing is learned twice.
+    """
+    with writing(folder, ReferenceManifest()) as writer:
+        old, sources, times = FittedReference.read(folder).contents, [], {}
+        for row in scored:
+            if not old.digests.among(row.item.digests):
+                source = row.item.source
+                if source.name in old.numbers:  # a recorder reuses its names, and files grow
+                    source = replace(source, name=f"{source.name} ({row.item.digest[:8]})")
+                sources.append(source)
+                times[source.name] = row.start_time
+        if sources:
+            _fit(writer, Inputs(sources), FitOptions(), "learn", None, times.get)
+
+
+def whole_or_fit(
+    reference: Reference | Sources, how: Reading, mirror: bool, folder: Folder, rooted: bool = False
+) -> FittedReference:
+    """A reference that holds all of its footage. One that keeps only a part is fitted again, into `folder`."""
+    fitted = open_or_fit(reference, how, FitOptions(mirror=mirror, alarms=False), folder, rooted)()
+    if fitted.contents.is_whole:
+        return fitted
+    items, settings, advice = fitted.contents.items, fitted.contents.settings, "fit it with --max-size none"
+    for item in items:
+        if error := attempt(check_unchanged, item):
+            raise SbcError(f"{error}, and {fitted.state.folder} keeps only part of its footage; {advice}")
+    logger.warning(
+        "%s: keeps only part of its footage, so that is indexed now; to save time, %s", fitted.state.folder, advice
+    )
+    options = FitOptions(settings.side, settings.fps, settings.mirror, settings.ignore, alarms=False)
+    with writing(folder, ReferenceManifest()) as writer:
+        _fit(writer, Inputs([item.source for item in items]), options, "refresh")
+    return FittedReference.read(folder)
 
 
 def open_or_fit(
@@ -175,7 +231,12 @@ def fitted_reference(reference: Reference | Sources) -> FittedReference | None:
 
 
 def _fit(
-    writer: Writer[ReferenceManifest], inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None = None
+    writer: Writer[ReferenceManifest],
+    inputs: Inputs,
+    options: FitOptions,
+    mode: _Mode,
+    rate: float | None = None,
+    clock: _Clock | None = None,
 ) -> None:
     folder, manifest = writer.folder, writer.manifest
     if mode == "overwrite":
@@ -184,7 +245,12 @@ def _fit(
         manifest = writer.manifest = ReferenceManifest()  # readers see the old one until this is committed
     old = None if manifest.state is None else ReferenceState(folder, manifest.state).read()
     sources, base, rate = inputs.sources, None, setting("false-alarm-rate", rate or manifest.false_alarm_rate)
-    if old is not None and mode == "append":
+    if old is not None and old.settings.is_observed and old.channels is None:
+        old, manifest = _relearned(writer, old, rate), writer.manifest
+    if old is not None and mode == "learn":
+        base = old
+        remove_unused(folder, manifest)  # so that only the present state and the next lie on disk
+    elif old is not None and mode == "append":
         sources, base = _to_append(sources, old, options, writer), old
     elif not sources:
         raise SbcError(f"{folder}: every source is still being written")
@@ -195,6 +261,7 @@ def _fit(
     elif old is not None:
         old, manifest.failed, manifest.failed_urls, manifest.unsettled = None, {}, {}, []
         manifest.accepted = {}
+    manifest.max_size = manifest.max_size if options.max_size is None else options.max_size
     if not sources:
         _note_omissions(manifest, inputs, {})
         writer.commit()
@@ -207,6 +274,7 @@ def _fit(
             unmark_damaged(run, folder)
         failed: dict[str, str] = {}
         probed, executor, store = _probed(run, sources, failed), ClusterExecutor(run, folder), WorkerStore(folder)
+        probed = [one.starting_at(clock(one.source.name) if clock else None) for one in probed]
         wanted_rate = rate if options.alarms else None
         while True:  # an item that fails on the way is left out, and the fit starts over
             raise_if_all_failed(inputs.sources, failed)
@@ -227,6 +295,9 @@ def _fit(
                     rate=wanted_rate,
                     manifest=manifest,
                     base=base,
+                    days=[(one.probe.start_time or datetime.now(UTC)).toordinal() for one in probed]
+                    if mode == "learn"
+                    else None,
                 )
             except (Unreadable, WorkerCrash):
                 if not (broken := find_unreadable(run, grids)):
@@ -235,7 +306,7 @@ def _fit(
                 continue
             if base is None:
                 writer.manifest.caps, writer.manifest.learned_items = options.caps, len(contents.items)
-            else:
+            elif mode == "append":
                 _report_append(folder, contents, manifest, writer.manifest, rate)
             break
         for name in sorted(failed):
@@ -244,6 +315,18 @@ def _fit(
         run.metrics.items_skipped = len(inputs.sources) - len(sources)
         _note_omissions(writer.manifest, inputs, failed)
         writer.commit()
+
+
+def _relearned(writer: Writer[ReferenceManifest], old: Contents, rate: float) -> Contents:
+    """Give a camera of format 2 the present channels, learned from what it holds. Its observations are then freed."""
+    with running("fit", output=writer.folder, sees=[writer.folder.url]) as run:
+        executor, store = ClusterExecutor(run, writer.folder), WorkerStore(writer.folder)
+        contents, writer.manifest = fit_reference(
+            [], old.settings, executor, store, rate=rate, manifest=writer.manifest, base=old
+        )
+    writer.commit()
+    remove_unused(writer.folder, writer.manifest)
+    return contents
 
 
 def _report_append(
@@ -260,13 +343,13 @@ def _report_append(
 
 
 def _warn_of_outliers(reference: FittedReference) -> None:
-    if outliers := reference.outliers():
-        named = [f"{name} ({score:.0f})" for name, score in outliers.items()]
+    if named := list(map(str, reference.rare_moments())):
+        advice = "A defect in the reference hides its like, so look at them, and fit again without any that is not good"
+        if reference.contents.settings.temporal:
+            advice = "A reference of under ten minutes takes all that it shows for normal, and a longer one what recurs"
         logger.warning(
-            "%s: against a threshold of %.0f, these stand out from the rest: %s%s. A defect in the reference hides its "
-            "like, so look at them, and fit again without any that is not good",
-            *(reference.state.folder, reference.threshold(), ", ".join(named[:_MOST_NAMED])),
-            f" and {counted(len(named) - _MOST_NAMED, 'more picture')}" if len(named) > _MOST_NAMED else "",
+            "%s: against a threshold of %.0f, these stand out from the rest: %s. %s",
+            *(reference.state.folder, reference.threshold(), listed(named, _MOST_NAMED), advice),
         )
 
 
@@ -297,7 +380,11 @@ def _change_rate(writer: Writer[ReferenceManifest], rate: float) -> None:
     state, contents, _ = FittedReference.read(writer.folder)
     manifest = writer.manifest
     is_short = calibration_of(manifest, contents.settings).shortfall(rate) is not None
-    if is_short and any(windows_to_hold_out(contents, manifest.held_out, None, rate)):
+    if (
+        is_short
+        and not contents.settings.is_observed
+        and any(windows_to_hold_out(contents, manifest.held_out, None, rate))
+    ):
         with running("fit", output=writer.folder, settings={"false-alarm-rate": rate}, sees=[writer.folder.url]) as run:
             calibrate(
                 ClusterExecutor(run, state.folder), WorkerStore(state.folder), state.key, contents, manifest, None, rate
@@ -357,6 +444,10 @@ def _difference(
     if given.keys() != held.keys() or not all(holds_content(given[name], held[name].content) for name in held):
         return "is a reference of other items; add to it with --append, or replace it with --overwrite"
     same_hints = all(given[name].hints == held[name].source.hints for name in held)
-    if not same_hints or not options.would_give(old.settings, manifest.caps):
+    if (
+        not same_hints
+        or options.max_size not in (None, manifest.max_size)
+        or not options.would_give(old.settings, manifest.caps)
+    ):
         return "was fitted with other settings; replace it with --overwrite"
     return None

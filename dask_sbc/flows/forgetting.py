@@ -18,6 +18,7 @@ from dask_sbc.errors import SbcError, counted, listed
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.flows.count import publish_counts
 from dask_sbc.media.source import Location, escape_name, filesystem, info_revision, is_local, local_path
+from dask_sbc.store.continuations import join_events
 from dask_sbc.store.counts import CountsManifest
 from dask_sbc.store.failures import has_gone, written_at
 from dask_sbc.store.folder import Folder
@@ -140,6 +141,7 @@ def _publish(writer: Writer[Any]) -> None:
     """Commit, write the tables and free the space. The commit is first, so that no row refers to deleted data."""
     if isinstance(writer.manifest, CountsManifest):
         return publish_counts(writer)
+    join_events(writer.manifest)
     writer.commit()
     write_tables(writer.folder, writer.manifest)
     remove_unused(writer.folder, writer.manifest)

@@ -65,6 +65,13 @@ class NameTime:
         before, after = r"(?<!\d)" * (parts[0] in _FIELDS), r"(?!\d)" * (parts[-1] in _FIELDS)
         self._expression = re.compile(before + expression + after, re.ASCII)
 
+    @classmethod
+    def of(cls, pattern: str | None, zone: str | None) -> "NameTime | None":
+        """From the options --name-time and --time-zone, which may both be left out."""
+        if pattern is None and zone is not None:
+            raise SbcError("--time-zone is the zone of the times in names, and needs --name-time")
+        return None if pattern is None else cls(pattern, zone)
+
     def read(self, name: str) -> datetime | None:
         """The start time in UTC. None if the name has none, or daylight saving repeats or skips its hour.
 

@@ -18,21 +18,28 @@ from dask_sbc.flows.frames import FrameReader
 from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.imaging.resampling import rotate
 from dask_sbc.media.drawing import HeatScale, heat_overlay, pixel_labels
-from dask_sbc.media.timeline import long_pauses, source_seconds
+from dask_sbc.media.timeline import footage_seconds, long_pauses, source_seconds
 from dask_sbc.report.site import Assets, Json, relative_box
 from dask_sbc.retrieval.closest import Shift, closest_shift
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.extents import Event, cells_to_pixels
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item, Settings
+from dask_sbc.store.reference import RareMoment
 from dask_sbc.store.results_manifest import ResultRow
 
 _TIMELINE_POINTS, _STRIP_FRAMES = 1000, 6
 _COMPARED_EVENTS, _COMPARED_SECONDS = 20, 4.0
 _MARGIN_SECONDS = 0.5
+_OUTLIER_FRAMES, _SLOWEST_FPS = 300, 8.0  # a time-lapse is played faster than it was filmed
 _PEAK_FRACTION = 0.75  # a peak's box holds the connected cells that reach this fraction of it
 _CONTEXT_CELLS = 4  # without its surroundings, an event would match whatever looks like it anywhere
-_POSITIONAL_KINDS = ("place", "still")  # unusual only for their position, so their context is the whole picture
+_POSITIONAL_KINDS = (
+    "place",
+    "still",
+    "appearance",
+    "hour",
+)  # unusual only for their position, so their context is the whole picture
 _CHEQUER = np.array([(196, 198, 203), (226, 227, 231)], np.uint8)  # a plain colour could be taken for footage
 
 
@@ -57,10 +64,22 @@ def item_view(
     return view
 
 
-def outlier_view(item: Item, settings: Settings, assets: Assets) -> Json:
-    """The view of one picture of the reference."""
+def outlier_view(item: Item, moment: RareMoment, settings: Settings, assets: Assets) -> Json:
+    """The view of one picture of the reference, or of the start of a moment of its video, with a margin."""
     reader = _working_frames(item, settings)
-    return {"picture": assets.picture(next(reader.source_frames([0]))), "size": reader.size}
+    if moment.start is None or moment.end is None:
+        return {"picture": assets.picture(next(reader.source_frames([0]))), "size": reader.size}
+    first, last = footage_seconds([moment.start, moment.end], item.pauses) * settings.fps
+    fps, margin = max(settings.fps, _SLOWEST_FPS), 3 * max(settings.fps, 2)
+    numbers = np.arange(max(0, first - margin), min(last + margin, reader.timeline.working_frames))[:_OUTLIER_FRAMES]
+    clip = assets.video(reader.frames(numbers), fps, poster=len(numbers) // 2)
+    return clip | {"size": reader.size, "seconds": len(numbers) / fps}
+
+
+def sensitivity_view(item: Item, settings: Settings, assets: Assets) -> Json:
+    """A picture of the camera's view, on which the page draws what is found where."""
+    reader = _working_frames(item, settings)
+    return {"picture": assets.picture(next(reader.source_frames([item.frames // 2]))), "size": reader.size}
 
 
 def chronological(events: Sequence[Event]) -> list[Event]:

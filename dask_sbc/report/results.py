@@ -6,7 +6,6 @@ import statistics
 from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 
 import msgspec
 
@@ -15,7 +14,7 @@ from dask_sbc.engine.sources import check_unchanged
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.drawing import HeatScale
 from dask_sbc.media.source import Location
-from dask_sbc.report.item_view import chronological, item_view, outlier_view
+from dask_sbc.report.item_view import chronological, item_view, outlier_view, sensitivity_view
 from dask_sbc.report.site import Json, Site, ViewMaker, check_own_page, check_top, relative_url, view_key, write_page
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
@@ -95,7 +94,8 @@ def _write_cameras_page(parent: Folder, cameras: Sequence[str], top: int | None)
                 if cause := row.get("failed") or row.get("failure"):
                     failures.append(item | {"failed": cause})
                 item |= {name: row[name] for name in _ITEM_FIELDS if name in row}
-                events += [item | {"id": f"{camera}/{one['id']}", "events": [one]} for one in row.get("events") or ()]
+                heads = (one for one in row.get("events") or () if not one["continues"])
+                events += [item | {"id": f"{camera}/{one['id']}", "events": [one]} for one in heads]
     # The sort is stable, so events without a clock time stay in the order of their names and seconds.
     events.sort(key=lambda row: (row["name"], row["events"][0]["start_seconds"]))
     events.sort(key=lambda row: row["events"][0]["start_time"], reverse=True)
@@ -134,7 +134,7 @@ def _write_results_page(folder: Folder, top: int | None) -> list[Json]:
             makers[key] = partial(item_view, folder, scored, events, reference, scale)
     for name in sorted(manifest.failed.keys() - manifest.scored.keys()):
         rows.append({"name": name, "failed": _failure(name, manifest)})
-    for row, maker in _outliers(folder, manifest, limit):
+    for row, maker in _reference_rows(folder, manifest, limit):
         rows.append(row)
         makers[row["key"]] = maker
 
@@ -165,17 +165,22 @@ def _failure(name: str, manifest: ResultsManifest) -> str:
     return cause.removeprefix(f"{url}: ").removeprefix(f"{url}/") if url else cause
 
 
-def _outliers(folder: Folder, manifest: ResultsManifest, limit: int) -> Iterable[tuple[Json, ViewMaker]]:
-    """A row and the maker of its view for each of the references' outlying pictures."""
+def _reference_rows(folder: Folder, manifest: ResultsManifest, limit: int) -> Iterable[tuple[Json, ViewMaker]]:
+    """A row and the maker of its view for each outlier of the references, and for what the latest would catch."""
     found: dict[str, tuple[Json, ViewMaker]] = {}
-    for scoring, state in dict.fromkeys((scored.scoring, scored.state) for scored in manifest.scored.values()):
-        if outliers := dict(islice(manifest.scorings[scoring].outliers.items(), limit)):
-            contents = ReferenceState(folder, state).read()
-            items = contents.named(list(outliers))
-            for name, score in outliers.items():
-                key = view_key(items[name], contents.settings)
-                row = {"name": f"reference: {name}", "outlier": True, "score": score, "key": key}
-                found[name] = row, partial(outlier_view, items[name], contents.settings)
+    latest = {scored.scoring: scored for scored in sorted(manifest.scored.values(), key=lambda row: row.item.name)}
+    for scoring, scored in ((manifest.scorings[key], scored) for key, scored in latest.items()):
+        if not (scoring.outliers[:limit] or scoring.catches):
+            continue
+        contents = ReferenceState(folder, scored.state).read()
+        settings, items = contents.settings, contents.named(one.item for one in scoring.outliers[:limit])
+        if scoring.catches and limit:
+            row: Json = {"name": "reference: what it would catch", "catches": scoring.catches}
+            found[""] = row | {"key": view_key(scored.item, settings)}, partial(sensitivity_view, scored.item, settings)
+        for one in scoring.outliers[:limit]:
+            row = {"name": f"reference: {one.place}", "outlier": True, "score": one.score, "video": settings.temporal}
+            maker = partial(outlier_view, items[one.item], one, settings)
+            found[one.place] = row | {"key": view_key(items[one.item], one[2:], settings)}, maker
     return found.values()
 
 
@@ -197,7 +202,9 @@ def _row(scored: ResultRow, manifest: ResultsManifest, label: str | None, new: S
     name, reference = scored.item.name, manifest.scorings[scored.scoring].reference
     current = {event.id for event in scored.events or ()}
     events = [
-        event._asdict() | {"number": number, "new": event.id in new, "current": event.id in current}
+        event._asdict()
+        | {"number": number, "new": event.id in new, "current": event.id in current}
+        | {"continues": scored.continues.get(event.id)}
         for number, event in enumerate(chronological(manifest.events_of(name)), 1)
     ]
     return {

@@ -72,7 +72,7 @@ class ShardRecord(msgspec.Struct, frozen=True):
 
 
 class ObservationRecord(NamedTuple):
-    """Where an item's observation is stored, and the item's length in working frames and its cuts."""
+    """Where a reference of format 2 holds an item's observation, its length in working frames, and its cuts."""
 
     key: Key
     frames: Frames
@@ -80,17 +80,25 @@ class ObservationRecord(NamedTuple):
 
 
 class IndexedItem(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An item as a reference holds it. Its segments lie end to end from `start`."""
+    """An item as a reference holds it. Its segments lie end to end from `start`.
+
+    If they leave out some of its time steps, `shape` is its `grid`.
+    """
 
     item: Item
     start: Position
-    segments: Segments
+    segments: list[SegmentRecord]
     observation: ObservationRecord | None = None
+    shape: tuple[Frames, Positive, Positive] | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.segments or self.shape):
+            raise ValueError("an item has no cells")
 
     @property
     def grid(self) -> Grid:
         """Its (t, y, x) cells."""
-        return self.segments[-1].stop, *self.segments[-1].shape[1:]
+        return self.shape or (self.segments[-1].stop, *self.segments[-1].shape[1:])
 
     tag = grid
 
@@ -113,7 +121,8 @@ class Contents(msgspec.Struct, frozen=True):
 
     Items are numbered as they were added, and are read as they are asked for. `numbers` gives the number of each name,
     and `digests` the first number and the count of the items of each content. `pretrained` is the key of the state
-    that holds the same items as a pretrained network describes them.
+    that holds the same items as a pretrained network describes them. `channels` is the key of a camera's channels.
+    Unless it `is_whole`, the shards hold only part of the footage.
     """
 
     KIND: ClassVar[str] = "reference state"
@@ -126,23 +135,31 @@ class Contents(msgspec.Struct, frozen=True):
     numbers: Rows[int] = msgspec.field(default_factory=Rows)
     digests: Rows[tuple[int, int]] = msgspec.field(default_factory=Rows)
     pretrained: Key | None = None
+    channels: Key | None = None
+    is_whole: bool = True
 
     def extended(
-        self, items: Sequence[Item], shards: Sequence[ShardRecord], observations: Sequence[ObservationRecord] = ()
+        self,
+        shaped: Sequence[tuple[Item, Grid | None]],
+        shards: Sequence[ShardRecord],
+        observations: Sequence[ObservationRecord] = (),
     ) -> "Contents":
-        """With further items, whose segments `shards` hold. The first of those may have taken in our last ones."""
-        first, end, segments = len(self.members), self.shards[-1].stop if self.shards else 0, defaultdict(list)
+        """With further items and their grids. The first of their `shards` may have taken in our last ones."""
+        first, end, segments, items = len(self.members), self.cells, defaultdict(list), [item for item, _ in shaped]
         for segment in (segment for shard in shards for segment in shard.segments):
             segments[segment.item].append(segment)
-        start = end - sum(segment.cells for segment in shards[0].segments if segment.item < first)
+        start = end - sum(segment.cells for shard in shards[:1] for segment in shard.segments if segment.item < first)
         entries = [entry for entry in self.shards if entry.stop <= start]
         for shard in shards:
             entries.append(shard.entry(entries[-1].stop if entries else 0))
 
         members, numbers, digests = self.members.copy(), self.numbers.copy(), self.digests.copy()
-        for number, item in enumerate(items, first):
+        for number, (item, grid) in enumerate(shaped, first):
+            is_ended = segments[number] and grid and segments[number][-1].stop == grid[0]
             observation = observations[number - first] if observations else None
-            members[_row_name(number)] = IndexedItem(item, end, segments[number], observation)
+            members[_row_name(number)] = IndexedItem(
+                item, end, segments[number], observation, None if is_ended else grid
+            )
             end += sum(segment.cells for segment in segments[number])
         # In a table's own order, so that each of its chunks is read once.
         numbers.update(sorted((item.name, number) for number, item in enumerate(items, first)))
@@ -153,7 +170,12 @@ class Contents(msgspec.Struct, frozen=True):
 
     def new_key(self) -> str:
         """The key under which to store a new state. One that is stored keeps its key, whatever this would give."""
-        return key_of(self.settings, self.model, [shard.key for shard in self.shards])
+        return key_of(self.settings, self.model, [shard.key for shard in self.shards], *filter(None, [self.channels]))
+
+    @property
+    def cells(self) -> int:
+        """How many the shards hold."""
+        return self.shards[-1].stop if self.shards else 0
 
     @property
     def items(self) -> Sequence[Item]:
@@ -248,14 +270,14 @@ class ReferenceState(NamedTuple):
 def _adds_up(contents: Contents) -> bool:
     """Whether the counts agree, and the last item is where the shards end."""
     count, shards = len(contents.members), contents.shards
-    if not (count and shards and len(contents.numbers) == count == shards[-1].items[1] + 1):
+    if not (count and shards and len(contents.numbers) == count > shards[-1].items[1]):
         return False
     try:
         last = contents.member(count - 1)
     except KeyError:
         return False
     is_placed = last.start + sum(segment.cells for segment in last.segments) == shards[-1].stop
-    return is_placed and (last.observation is not None) == contents.settings.is_observed
+    return is_placed and bool(contents.channels or last.observation) == contents.settings.is_observed
 
 
 def settings_by_state(folder: Folder, keys: Iterable[str]) -> dict[str, Settings]:

@@ -63,11 +63,15 @@ def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
         "failed": len(manifest.failed),
         "frames": sum(item.frames for item in contents.items),
         **_settings(contents.settings),
-        "cells": contents.shards[-1].stop,
+        "cells": f"{contents.cells}, the part of the footage that adds most"
+        if not contents.is_whole
+        else contents.cells,
         "shards": len(contents.shards),
         **({"accepted": ", ".join(sorted(manifest.accepted))} if manifest.accepted else {}),
         "held out": reference.calibration.amount(),
         "threshold": "none" if threshold is None else f"{threshold:.2f} bits, for a false-alarm rate of {rate:g}",
+        **({"catches": catches[1]} if (catches := reference.catches()) else {}),
+        **({"outliers": ", ".join(map(str, rare))} if (rare := reference.rare_moments()) else {}),
     }
 
 

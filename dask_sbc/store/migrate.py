@@ -16,12 +16,16 @@ import numpy as np
 from numpy.lib.recfunctions import require_fields
 
 from dask_sbc.composition.gather import REGION
-from dask_sbc.detection.base import ChannelState
+from dask_sbc.detection.base import ChannelState, concatenate
 from dask_sbc.detection.channels.layout import with_margins
+from dask_sbc.detection.channels.speed import ANY_VIEW
+from dask_sbc.detection.channels.still import in_bytes
+from dask_sbc.detection.folds import Folds
+from dask_sbc.detection.observation import Observation, SamplingSchedule
 from dask_sbc.detection.tails import ExponentialTail
-from dask_sbc.errors import blaming
+from dask_sbc.errors import SbcError, blaming
 from dask_sbc.store.arrays import StoredArray, children, load_arrays, write_groups
-from dask_sbc.store.contents import Contents, ObservationRecord, ShardRecord
+from dask_sbc.store.contents import Contents, IndexedItem, ObservationRecord, ShardRecord
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.identity import KnownFile
@@ -100,6 +104,7 @@ def _upgrade_results(content: Any, folder: Folder) -> None:
     tombstones = [KnownFile.tombstone(name, **mark) for name, mark in forgotten.items()]
     content["files"] = {known.key: msgspec.to_builtins(known) for known in tombstones}
     for scoring in content.get("scorings", {}).values():
+        scoring["outliers"] = sorted(scoring.get("outliers", {}).items(), key=lambda outlier: -outlier[1])
         if str(scoring.get("reference")).endswith("/reference"):  # `score` fitted it into the results
             scoring["beside"] = "reference"
     table = content.get("scored", {})
@@ -146,15 +151,16 @@ class _ListedState(msgspec.Struct):
 
 
 def _upgrade_state(version: int, content: dict[str, Any]) -> Any:
-    """Version 1 names neither its descriptor nor its channels."""
+    """Version 1 names neither its descriptor nor its channels. The channel `direction` has gone."""
     stored = content["settings"]
     features = stored.get("features") or ("video" if stored.get("temporal") else "image")
-    content = content | {"settings": {"channels": ["composition"]} | stored | {"features": features}}
+    channels = [name for name in stored.get("channels", ["composition"]) if name != "direction"]
+    content = content | {"settings": stored | {"features": features, "channels": channels}}
     if version >= 3:
         return content
     listed = msgspec.convert(content, _ListedState)
     empty = Contents(listed.settings, listed.model, pretrained=listed.pretrained)
-    return empty.extended(listed.items, listed.shards, listed.observations)
+    return empty.extended([(item, None) for item in listed.items], listed.shards, listed.observations)
 
 
 class _Reference2(msgspec.Struct):
@@ -170,7 +176,10 @@ def _upgrade_reference(content: dict[str, Any], folder: Folder) -> Any:
     old, fusion = msgspec.convert(content, _Reference2), None
     if old.scales:
         tails = [ExponentialTail(level, per_bit / math.log(2), 2**-bits, 10) for level, bits, per_bit in old.scales[0]]
-        fusion = {"type": "video", "channels": FORMAT_2_CAUSES[:5], "tails": tails, "fault_limits": old.scales[1]}
+        # The composition's second map gets a tail that nothing reaches, and that of `direction` goes.
+        tails[1:3] = ExponentialTail(1e12, 1.0, 1.0, 10), tails[1]
+        channels = "composition", "speed", "place", "still"
+        fusion = {"type": "video", "channels": channels, "tails": tails, "fault_limits": old.scales[1]}
     elif old.balance:
         (composition, pretrained, *place), weight, has_network = old.balance
         fusion = {
@@ -183,10 +192,10 @@ def _upgrade_reference(content: dict[str, Any], folder: Folder) -> Any:
     for event, key in old.accepted.items():
         bits = int(load_arrays(folder / "accepted" / key, "causes")[0][0])
         accepted[event] = key, sorted({name for bit, name in enumerate(FORMAT_2_CAUSES) if bits >> bit & 1})
-    return content | {"fusion": fusion, "accepted": accepted, "appended": old.later}
+    return content | {"fusion": fusion, "accepted": accepted, "appended": old.later[0], "max_size": 0}
 
 
-def channel_states(folder: Folder, key: str, settings: Settings) -> dict[str, ChannelState]:
+def channel_states(folder: Folder, key: str) -> dict[str, ChannelState]:
     """What format 2 keeps in `places` for pictures and in `lessons` for video, or nothing if there is no such group."""
     if folder.exists(f"places/{key}"):
         layouts, items, whiteners = load_arrays(folder / "places" / key, "layouts", "items", "whiteners")
@@ -195,17 +204,31 @@ def channel_states(folder: Folder, key: str, settings: Settings) -> dict[str, Ch
         return {}
     names = "views", "lock", "seen", "passed", "moved", "moved_anywhere", "stills", "still_views", "still_counts"
     old = dict(zip(names, load_arrays(folder / "lessons" / key, *names), strict=True))
-    folds = np.arange(len(old["seen"]))
-    scene = {"views": old["views"], "min_correlation": old["lock"], "mirror": np.array([settings.mirror])}
-    motion = ChannelState({"moved": old["moved"], "moved_anywhere": old["moved_anywhere"], "fold": folds}, {})
-    medians = {"medians": old["stills"], "views": old["still_views"], "fold": folds.repeat(old["still_counts"])}
+    count, views = old["seen"].shape[:2]
+    labels = {"fold": np.arange(count).repeat(views), "view": np.tile(np.arange(views), count)}
+    rows = {name: old[name].reshape(count * views, *old[name].shape[2:]) for name in ("seen", "passed", "moved")}
+    anywhere = np.zeros_like(old["moved"][:, 0].sum(axis=3))  # the counts by direction are added up
+    anywhere[:, 0, 0] = old["moved_anywhere"].sum(axis=1)
+    moved = [labels | {"moved": rows["moved"].sum(axis=3)}]
+    moved.append({"fold": np.arange(count), "view": np.full(count, ANY_VIEW), "moved": anywhere})
+    folds = Folds(np.ones(count, np.int64), np.zeros(count, np.int64), np.ones(count, np.bool_))
+    seen = {name: values[rows["seen"].any(axis=(1, 2))] for name, values in (labels | {"seen": rows["seen"]}).items()}
+    medians = {"medians": in_bytes(old["stills"]), "view": old["still_views"]}
     return {
-        "scene": ChannelState({"seen": old["seen"], "fold": folds}, scene),
-        "speed": motion,
-        "direction": motion,
-        "place": ChannelState({"passed": old["passed"], "fold": folds}, {}),
-        "still": ChannelState(medians, {}),
+        "scene": ChannelState(seen, {"views": old["views"], "min_correlation": old["lock"], **folds._asdict()}),
+        "speed": ChannelState(concatenate(moved), {}),
+        "place": ChannelState(labels | {"passed": rows["passed"]}, {}),
+        "still": ChannelState(medians | {"fold": np.arange(count).repeat(old["still_counts"])}, {}),
     }
+
+
+def stored_observation(folder: Folder, member: IndexedItem, settings: Settings) -> Observation:
+    """What a reference of format 2 has observed of an item. Its arrays are read as they are sliced."""
+    if member.observation is None:
+        raise SbcError(f"{folder}: is damaged: it lacks the observation of {member.item.name}")
+    key, frames, cuts = member.observation
+    velocities, snapshots = (StoredArray.open(folder / f"observations/{key}/{n}") for n in ("velocities", "snapshots"))
+    return Observation(SamplingSchedule(settings.fps, frames, cuts), 0, velocities, 0, snapshots)
 
 
 def _blaming(folder: Folder) -> AbstractContextManager[None]:

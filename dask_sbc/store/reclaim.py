@@ -92,11 +92,12 @@ def _used_by_reference(folder: Folder, manifest: ReferenceManifest) -> UsedKeys:
     contents = ReferenceState(folder, manifest.state).read()
     keys = [manifest.state, *filter(None, [contents.pretrained])]
     states, network = [contents, *(ReferenceState(folder, key).read() for key in keys[1:])], contents.settings.network
+    old = () if contents.channels else contents.members.values()
     return {
         "shards": {shard.key for state in states for shard in state.shards},
-        "observations": {one.observation.key for one in contents.members.values() if one.observation},
-        "channels": {manifest.state},
-        "lessons": {manifest.state},  # format 2 has these two in place of channels
+        "observations": {one.observation.key for one in old if one.observation},
+        "channels": {manifest.state, contents.channels or ""},
+        "lessons": {manifest.state} if old else set(),  # format 2 has these two in place of channels
         "places": {manifest.state},
         "accepted": {one.key for one in manifest.accepted.values()},
         "networks": {network.key} if network else set(),

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from datetime import timedelta
 from functools import cached_property
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -9,10 +10,11 @@ import msgspec
 
 from dask_sbc.config import LOWEST_RATE, setting
 from dask_sbc.detection.calibration import Calibration, HeldOutScore
-from dask_sbc.detection.folds import Appended
 from dask_sbc.detection.fusion import Fusion, VideoFusion
+from dask_sbc.detection.sensitivity import Sensitivity
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import MAX_FRAMES
+from dask_sbc.media.timeline import source_seconds
 from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.failures import WithFailures
 from dask_sbc.store.folder import Folder
@@ -49,9 +51,15 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
     held_out, held_out_pretrained
         The raw peaks of the composition, and of the pretrained one.
     combined
-        With several channels, the same windows' scores under the `fusion`.
+        With several channels, the held-out scores under the `fusion`.
     accepted
         By the id of each accepted event.
+    appended
+        How many pictures were added since the channels were learned.
+    max_size
+        The bound on a camera's bytes, with None for the default and 0 for no bound.
+    rare, sensitivity
+        A camera's held-out moments with the highest scores, and the scores of test objects.
     """
 
     KIND: ClassVar[str] = "reference"
@@ -67,7 +75,10 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
     fusion: Fusion | None = None
     combined: list[HeldOutScore] = []
     accepted: dict[str, AcceptedRecord] = {}
-    appended: Appended = Appended()
+    appended: Count = 0
+    max_size: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    rare: list[HeldOutScore] = []
+    sensitivity: Sensitivity | None = None
 
     @property
     def alarms(self) -> AlarmModel:
@@ -84,6 +95,22 @@ def calibration_of(manifest: ReferenceManifest, settings: Settings) -> Calibrati
     windows = manifest.combined if settings.has_channels else manifest.held_out
     tails = len(manifest.fusion.tails) if manifest.fusion else 0
     return Calibration(windows, settings.step_seconds if settings.temporal else None, tails)
+
+
+class RareMoment(NamedTuple):
+    """A picture of the reference, or the seconds from `start` to `end` of a video, with its held-out score."""
+
+    item: str
+    score: float
+    start: float | None = None
+    end: float | None = None
+
+    @property
+    def place(self) -> str:
+        return self.item if self.start is None else f"{self.item} at {timedelta(seconds=round(self.start))}"
+
+    def __str__(self) -> str:
+        return f"{self.place} ({self.score:.0f})"
 
 
 class FittedReference(NamedTuple):
@@ -117,9 +144,25 @@ class FittedReference(NamedTuple):
     def threshold(self, rate: float | None = None) -> float | None:
         return self.calibration.threshold(rate or self.false_alarm_rate)
 
+    def rare_moments(self) -> list[RareMoment]:
+        """The pictures or the moments of video that stand out from the rest of the reference, the highest first."""
+        found, threshold, step = [], self.threshold() or math.inf, self.contents.settings.step_seconds
+        for one in self.calibration.outliers() or [one for one in self.manifest.rare if one.peak > threshold]:
+            item = self.contents.items[one.item]
+            start = float(source_seconds(one.start * step, item.pauses))
+            end = float(source_seconds((one.start + one.steps) * step, item.pauses, is_end=True))
+            found.append(RareMoment(item.name, one.peak, *[start, min(end, item.seconds)] * (item.frames > 1)))
+        return found
+
     def outliers(self) -> dict[str, float]:
-        """The held-out score of each picture that stands out from the rest of the reference, the highest first."""
-        return {self.contents.items[window.item].name: window.peak for window in self.calibration.outliers()}
+        """The highest score of each item's `rare_moments`."""
+        moments = self.rare_moments()
+        return {name: max(one.score for one in moments if one.item == name) for name, *_ in moments}
+
+    def catches(self, threshold: float | None = None) -> tuple[list[list[float]], str] | None:
+        """The `Sensitivity.smallest` objects at this threshold or the camera's own, and a sentence on them."""
+        threshold, sensitivity = threshold or self.threshold(), self.manifest.sensitivity
+        return (sensitivity.smallest(threshold), sensitivity.summary(threshold)) if sensitivity and threshold else None
 
     def warn_if_too_small(self, rate: float | None = None) -> None:
         if shortfall := self.calibration.shortfall(rate or self.false_alarm_rate):
@@ -131,8 +174,8 @@ class Reference:
 
     `items` lists the names that it holds, and `failed` gives the cause for each source that was left out.
     `threshold` is the score above which items are flagged, or None if nothing could be held out. `outliers` gives
-    the score of each picture that stands out from the others, and may be a defect. `accepted` lists the ids of
-    the events that were accepted as normal.
+    the score of each picture that stands out from the others, or of each video's rarest moment. `accepted` lists the
+    ids of the events that were accepted as normal.
     """
 
     def __init__(self, fitted: FittedReference) -> None:

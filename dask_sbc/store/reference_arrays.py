@@ -1,4 +1,4 @@
-"""The arrays of a reference, in a folder or in memory: models, shards, observations, channels and excerpts."""
+"""The arrays of a reference, in a folder or in memory: models, shards, channels and excerpts."""
 
 import json
 from collections.abc import Mapping
@@ -14,18 +14,15 @@ from dask_sbc.composition.model import Encoder, Model, NullModel
 from dask_sbc.composition.reference_index import route_keys
 from dask_sbc.composition.shard import SEGMENT, Shard
 from dask_sbc.detection.base import ChannelState
-from dask_sbc.detection.observation import Observation, SamplingSchedule, observed_size
 from dask_sbc.errors import blaming
 from dask_sbc.store import migrate
-from dask_sbc.store.arrays import StoredArray, load_arrays, save_group, write_groups
-from dask_sbc.store.contents import Contents, ObservationRecord, PlacedSegment, ReferenceState
+from dask_sbc.store.arrays import StoredArray, load_arrays, save_group
+from dask_sbc.store.contents import Contents, PlacedSegment, ReferenceState
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.records import NetworkRecord, Settings
+from dask_sbc.store.records import NetworkRecord
 
 DONE = "done"
 """The file that is written last in a group, and says that it is complete."""
-OBSERVATION_ROWS = 32
-"""The time steps, or the snapshots, in one chunk of an observation."""
 _AXES = {
     "models": {"weights": "kind", "means": "kind dimension", "variances": "kind dimension"},
     "shards": {
@@ -43,7 +40,7 @@ class AcceptedExcerpt(NamedTuple):
     """An accepted event's `features` (t, y, x, n) in its box, and which of those cells are `shown`.
 
     `place` (y, x) marks where in the whole picture it was, and `peaks` how high it rose there, above `level`.
-    `stills` (n, 3, y, x) holds a snapshot if it was a thing that stayed, and else none.
+    `stills` (n, 3, y, x) holds the median of its snapshots and then some of them, if it looked new or stayed.
     """
 
     features: np.ndarray
@@ -100,22 +97,6 @@ class ReferenceStore:
         rows: np.ndarray = self._open(f"shards/{placed.shard}/cells")[placed.rows(start, stop)]
         return rows.reshape(stop - start, *placed.segment.shape[1:], -1)
 
-    def observation(self, record: ObservationRecord, size: tuple[int, int], settings: Settings) -> Observation:
-        """That of an item whose source has this size. Its arrays are read as they are sliced."""
-        schedule, group = SamplingSchedule(settings.fps, record.frames, record.cuts), f"observations/{record.key}"
-        height, width = observed_size(settings.working_size(size))
-        shape = schedule.steps, 2, height // 2, width // 2
-        velocities = self._declare(f"{group}/velocities", shape, np.int16, ("t", "axis", "y", "x"), "zstd")
-        shape = schedule.snapshots, 3, height, width
-        snapshots = self._declare(f"{group}/snapshots", shape, np.uint8, ("snapshot", "c", "row", "column"), "lz4")
-        return Observation(schedule, 0, velocities, 0, snapshots)
-
-    def save_observation(self, key: str, whole: Observation, part: Observation) -> None:
-        """Write whole chunks of an `observation`."""
-        self._write_rows(whole.velocities, part.first_step, part.velocities)
-        self._write_rows(whole.snapshots, part.first_snapshot, part.snapshots)
-        self._write(f"observations/{key}/{part.first_step}.{DONE}", b"")
-
     def save_channels(self, key: str, states: Mapping[str, ChannelState]) -> None:
         """Each array is named CHANNEL.rows.NAME or CHANNEL.parameters.NAME, and the last file lists them."""
         arrays = {
@@ -127,8 +108,12 @@ class ReferenceStore:
         self._save("channels", key, **arrays)
         self._write(f"channels/{key}/{DONE}", json.dumps(sorted(arrays)).encode())
 
-    def load_channels(self, key: str, settings: Settings) -> dict[str, ChannelState]:
-        if not self.has(f"channels/{key}") and (old := migrate.channel_states(self.folder, key, settings)):
+    def channel_states(self, state: str) -> dict[str, ChannelState]:
+        """What the channels of a state of the reference have learned."""
+        return self.load_channels(self.read_state(state).channels or state)
+
+    def load_channels(self, key: str) -> dict[str, ChannelState]:
+        if not self.has(f"channels/{key}") and (old := migrate.channel_states(self.folder, key)):
             return old
         with blaming(self.folder / f"channels/{key}", "be read, it is damaged", json.JSONDecodeError, UnicodeError):
             names = json.loads(self._read(f"channels/{key}/{DONE}"))
@@ -166,18 +151,6 @@ class ReferenceStore:
     def _open(self, path: str) -> Any:
         return StoredArray.open(self.folder / path)
 
-    def _declare(self, path: str, shape: tuple[int, ...], dtype: type, axes: tuple[str, ...], compressor: Any) -> Any:
-        """An array that several tasks fill, and that need not exist yet."""
-        return StoredArray(
-            self.folder / path, shape, np.dtype(dtype), min(OBSERVATION_ROWS, shape[0]), axes, compressor
-        )
-
-    def _write_rows(self, array: Any, first: int, rows: np.ndarray) -> None:
-        array.write_rows(first, rows)
-        if first == 0:
-            write_groups(array.folder.parent)
-            array.write_metadata()
-
 
 @dataclass(frozen=True, eq=False)
 class MemoryStore(ReferenceStore):
@@ -186,11 +159,6 @@ class MemoryStore(ReferenceStore):
     folder: Folder = field(default=Folder("the reference"))
     held: dict[str, Any] = field(default_factory=dict, repr=False)
     __eq__, __hash__ = object.__eq__, object.__hash__
-
-    def drop_observations(self) -> None:
-        """Only fitting needs them."""
-        for path in [path for path in self.held if path.startswith("observations/")]:
-            del self.held[path]
 
     def read_state(self, key: str) -> Contents:
         contents: Contents = self.held[f"states/{key}"]
@@ -216,9 +184,3 @@ class MemoryStore(ReferenceStore):
 
     def _open(self, path: str) -> Any:
         return self.held[path]
-
-    def _declare(self, path: str, shape: tuple[int, ...], dtype: type, axes: tuple[str, ...], compressor: Any) -> Any:
-        return self.held.setdefault(path, np.zeros(shape, dtype))
-
-    def _write_rows(self, array: Any, first: int, rows: np.ndarray) -> None:
-        array[first : first + len(rows)] = rows

@@ -19,6 +19,7 @@ from dask_sbc.store.identity import WithItems
 from dask_sbc.store.manifest import key_of, kind_of
 from dask_sbc.store.packs import Cells, ItemFiles, PackedFiles, PackSlot
 from dask_sbc.store.records import Frames, Item, Key, Settings
+from dask_sbc.store.reference import RareMoment
 from dask_sbc.store.rows import Rows
 
 SUMMARY_COLUMNS = ["item", "status", "ges_lower", "ges_upper", "score", "threshold", "flagged", "message"]
@@ -48,7 +49,9 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
     """A scored item. `key` names its result, and `state` is the key of the reference's state.
 
     `events` is None until they have been looked for. `has_news` means that they have changed since they were last
-    checked for notifications. `first_scored` is set once a second result has replaced the first.
+    checked for notifications. `first_scored` is set once a second result has replaced the first. By the id of
+    an event, `continues` names the one of an earlier file that it is part of, and `ends` has the second at which it
+    ends if that lies in a later file.
     """
 
     item: Item
@@ -66,6 +69,8 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
     start_time: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     has_news: bool = False
     first_scored: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    continues: dict[str, str] = {}
+    ends: dict[str, float] = {}
 
     @property
     def flagged(self) -> bool:
@@ -103,17 +108,19 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
 class Scoring(msgspec.Struct, frozen=True):
     """What items were scored against: the URL of a reference (None for --self), and that of a shape prior.
 
-    `outliers` has the score of each picture that stands out from the rest of the reference. `accepted` has the ids of
-    the reference's accepted events, or is None if they are not known. Scorings that differ only in those have the same
-    `family`, and share a threshold. `beside` is the reference's path relative to the results.
+    `outliers` has what stands out from the rest of the reference, and `catches` the `Sensitivity.smallest` objects and
+    a sentence on them. `accepted` has the ids of the reference's accepted events, or is None if they are not known.
+    Scorings that differ only in those have the same `family`, and share a threshold. `beside` is the reference's path
+    relative to the results.
     """
 
     reference: str | None
     shape_prior: str | None
-    outliers: dict[str, float] = {}
+    outliers: list[RareMoment] = []
     accepted: list[str] | None = None
     family: str = ""
     beside: str = ""
+    catches: tuple[list[list[float]], str] | None = None
 
     def reference_of(self, results: Folder) -> str | None:
         """The reference's URL. If it was copied or moved together with the results, that is where it lies now."""
@@ -205,10 +212,12 @@ class ResultsManifest(WithItems, msgspec.Struct):
             yield [name, "ok", *figures, "; ".join(filter(None, notes)), reference, row.state, utc_text(row.start_time)]
 
     def event_rows(self, names: Iterable[str]) -> Iterator[list[object]]:
-        """The EVENT_COLUMNS of each event of these items."""
+        """The EVENT_COLUMNS of each event that begins in these items."""
         for row in filter(None, map(self.scored.get, names)):
             current = {event.id for event in row.events or ()}
-            yield from ([row.item.name, *event, event.id in current, self.camera] for event in self._events(row))
+            for event in (one for one in self._events(row) if one.id not in row.continues):
+                whole = event._replace(end_seconds=row.ends.get(event.id, event.end_seconds))
+                yield [row.item.name, *whole, event.id in current, self.camera]
 
     def events_of(self, name: str) -> list[Event]:
         """A scored item's current events, and then those that only an earlier scoring found."""

@@ -22,9 +22,10 @@ FUNCTIONS = {
     "compose": "query reference * mirror size fps reading",
     "count": "sources output * model zones lines reset size view reading",
     "ingest": "sources output * size reading",
-    "fit": "sources output * mirror size fps ignore features turn false_alarm_rate append overwrite per_folder reading",
+    "fit": "sources output * mirror size fps ignore features turn false_alarm_rate max_size "
+    "name_time time_zone append overwrite per_folder reading",
     "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore "
-    "only_new name_time time_zone notify keep reset per_folder reading",
+    "only_new learn name_time time_zone notify keep reset per_folder reading",
     "forget": "results items * older_than by_recording missing dry_run",
     "rank": "sources reference * top shortlist mirror skip_self reading",
     "cluster_items": "sources * k mirror reading",
@@ -38,9 +39,9 @@ FUNCTIONS = {
 COMMANDS = {
     "demo": f"--output {CLUSTER}",
     "ingest": f"--output --size {READING} {CLUSTER}",
-    "fit": "--features --turn --per-folder "
+    "fit": "--max-size --name-time --time-zone --features --turn --per-folder "
     f"--output --mirror --size --fps --ignore --false-alarm-rate --append --overwrite {READING} {CLUSTER}",
-    "score": "--threshold --only-new --name-time --time-zone --notify --keep --per-folder --reset "
+    "score": "--threshold --only-new --learn --name-time --time-zone --notify --keep --per-folder --reset "
     "--reference --self --output --shape-prior --false-alarm-rate --again --mirror --size --fps --ignore "
     f"{READING} {CLUSTER}",
     "rank": f"--reference --output --top --shortlist --skip-self --mirror --view {READING} {CLUSTER}",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dask_sbc.detection.base import Channel
-from dask_sbc.detection.channels import composition, direction, layout, place, pretrained, speed, still
+from dask_sbc.detection.channels import appearance, composition, flicker, hour, layout, place, pretrained, speed, still
 from dask_sbc.detection.events import CAMERA, MOVING, PICTURE, UNFUSED, Cause
 from dask_sbc.detection.faults import FAULTS
 from dask_sbc.errors import SbcError
@@ -13,9 +13,11 @@ ChannelType = type[Channel[Any]]
 VIDEO_CHANNELS: list[ChannelType] = [
     composition.VideoComposition,
     speed.Speed,
-    direction.Direction,
     place.Place,
     still.Still,
+    appearance.Appearance,
+    flicker.Flicker,
+    hour.Hour,
 ]
 PICTURE_CHANNELS: list[ChannelType] = [
     composition.PictureComposition,
@@ -46,5 +48,5 @@ def causes_named(names: Sequence[str], temporal: bool) -> list[Cause]:
         return [Cause(composition.NAME, UNFUSED)]
     if not temporal:
         return [Cause(name, PICTURE) for name in names]
-    known = {name: Cause(name, one.linking, one.must_last) for name, one in channels_by_name(temporal).items()}
+    known = {name: Cause(name, one.linking, one.must_last, one.lag) for name, one in channels_by_name(temporal).items()}
     return [known.get(name, Cause(name, CAMERA if name in FAULTS else MOVING)) for name in names]

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import ndimage
 
 from dask_sbc.detection.base import Arrays, Channel, ChannelState, add_counts
-from dask_sbc.detection.scene import VideoClip
+from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import TailPrior
 from dask_sbc.imaging.filters import blur
 
@@ -21,6 +21,7 @@ class Place(Channel[VideoClip]):
 
     name = "place"
     priors = (TailPrior(floor=0.04, spread=0.12, min_bits=7.0),)
+    must_last = True
     merge = staticmethod(add_counts)
 
     def __init__(self, state: ChannelState) -> None:
@@ -29,20 +30,20 @@ class Place(Channel[VideoClip]):
 
     @classmethod
     def learn(cls, clip: VideoClip) -> Arrays:
-        passed = np.zeros((1, len(clip.scene.views), *clip.scene.sites), np.int64)
-        for view, _, _ in clip.views_in_sight if clip.holds_snapshot else ():
-            passed[0, view] = clip.frames.passing(clip.snapshot, view) > 0.5
-        return {"passed": passed}
+        views = [one.view for one in clip.views_in_sight if clip.holds_snapshot]
+        passed = [clip.frames.passing(clip.snapshot, view) > 0.5 for view in views]
+        return {"view": np.array(views), "passed": np.array(passed, np.int32)} if views else {}
 
     def score(self, clip: VideoClip) -> list[np.ndarray]:
-        if (view := clip.view) is None:
+        if (view := clip.view) is None or view not in clip.scene.seen:
             return [clip.zeros()]
         if view not in self._distances:
-            self._distances[view] = _distances(self.state.rows["passed"][:, view].sum(axis=0), clip.scene.seen[view])
+            self._distances[view] = self._distances_in(clip.scene, view)
         return [clip.from_view(blur(self._distances[view] * clip.passing, 0.8))]
 
-
-def _distances(passed: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    used = passed > _MIN_SHARE * seen
-    distances = ndimage.distance_transform_edt(~used) / min(seen.shape) if used.any() else _MAX_DISTANCE
-    return np.asarray(np.minimum(distances, _MAX_DISTANCE) * (seen > 0), np.float32)
+    def _distances_in(self, scene: SceneModel, view: int) -> np.ndarray:
+        passed, folds = (self.state.rows[name][self.state.rows["view"] == view] for name in ("passed", "fold"))
+        seen = scene.seen[view]
+        used = np.all([passed[kept].sum(axis=0) > _MIN_SHARE * seen for kept in scene.folds.subsets(folds)], axis=0)
+        distances = ndimage.distance_transform_edt(~used) / min(seen.shape) if used.any() else _MAX_DISTANCE
+        return np.asarray(np.minimum(distances, _MAX_DISTANCE) * (seen > 0), np.float32)

@@ -9,11 +9,10 @@ import numpy as np
 from dask_sbc import __version__
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, run_job, write_checkpoint
 from dask_sbc.cluster.tasks import each
-from dask_sbc.engine.options import FitOptions
 from dask_sbc.errors import SbcError, counted
 from dask_sbc.flows.archive.catalogue import catalogue_of, state_record, unread_items
 from dask_sbc.flows.archive.output import ArchiveResult, Columns, make_table, scratch_folder
-from dask_sbc.flows.fit import open_or_fit
+from dask_sbc.flows.fit import whole_or_fit
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources
 from dask_sbc.retrieval.clusters import ALONE, Link, find_clusters
 from dask_sbc.retrieval.similarity import ItemPose, merge_chunks, mutual_similarity
@@ -80,8 +79,7 @@ def cluster_sources(
     if k is not None and (not isinstance(k, int | np.integer) or k < 1):
         raise SbcError(f"-k must be a whole number of at least 1, not {k}")
     with scratch_folder(file, COLUMNS) as scratch:
-        options = FitOptions(mirror=mirror, alarms=False)
-        fitted = open_or_fit(sources, Reading(**reading), options, scratch / "reference", rooted=True)()
+        fitted = whole_or_fit(sources, Reading(**reading), mirror, scratch / "reference", rooted=True)
         state, items = fitted.state, fitted.contents.items
         if k is not None and k > len(items):
             scratch.remove()

@@ -15,11 +15,10 @@ from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.shard import Segment
 from dask_sbc.engine.composer import runs_of_windows
 from dask_sbc.engine.grid import Chunk, grids_of
-from dask_sbc.engine.options import FitOptions
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.archive.catalogue import QueryChunk, catalogue_of, state_record
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, scratch_folder
-from dask_sbc.flows.fit import open_or_fit
+from dask_sbc.flows.fit import whole_or_fit
 from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.media.source import Source
 from dask_sbc.media.timeline import source_seconds
@@ -124,7 +123,7 @@ def rank_items(
         raise SbcError(f"--top must be at least 1 and at most --shortlist, not {top}")
     with scratch_folder(file, COLUMNS) as scratch:
         inputs = find_inputs(sources, reading, scratch)
-        fitted = open_or_fit(reference, reading, FitOptions(mirror=mirror, alarms=False), scratch / "reference")()
+        fitted = whole_or_fit(reference, reading, mirror, scratch / "reference")
         state, items = fitted.state, fitted.contents.items
         settings = {"top": top, "shortlist": length, "skip_self": skip_self} | state_record(state)
         with run_job("rank", inputs, file, settings=settings, sees=[state.folder.url]) as job:

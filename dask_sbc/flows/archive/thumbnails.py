@@ -205,6 +205,11 @@ def reference_thumbnails(job: Job, reference: FittedReference, cache: Folder) ->
     entries = {entry.item.name: entry for entry in read if digests[entry.item.name] in entry.item.digests}
     for number, item in enumerate(items):
         if item.name not in entries:
+            if not reference.contents.is_whole:
+                raise SbcError(
+                    f"{item.source.url}: has gone or changed, and {state.folder} keeps only part of its footage; "
+                    "fit it with --max-size none"
+                )
             key = key_of(VERSION, item.digest, item.source.hints, settings)
             stored = _StoredItem(state, number, item.size)
             lost.append((ThumbnailEntry(item, key, stored.grid), stored))

@@ -12,11 +12,13 @@ from dask_sbc.cluster.run import ProgressReporter
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.engine.composer import runs_of_windows, search_work
+from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.scoring.graph import COMPOSE, WindowRun, spans_of
 from dask_sbc.flows.scoring.packing import ComposedItem, Packer, ResultSpec, RunResult, store_run
 from dask_sbc.flows.scoring.providers import PreparedItem, ReferenceProvider
 from dask_sbc.media.source import Source
+from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.packs import PackSlot
@@ -29,7 +31,9 @@ def result_key(source: Source, scoring: str) -> str:
     return key_of(source.name, source.url, source.revision, source.hints, scoring)
 
 
-def compose_sources(job: Job, writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
+def compose_sources(
+    job: Job, writer: Writer[ResultsManifest], provider: ReferenceProvider, pattern: NameTime | None
+) -> None:
     """Score the job's sources. Their events are found afterwards."""
 
     def add_row(item: ComposedItem, packed: PackSlot | SbcError) -> None:
@@ -49,7 +53,13 @@ def compose_sources(job: Job, writer: Writer[ResultsManifest], provider: Referen
         if scored.flagged:
             job.run.flag(source.name, scored.score)
 
-    plans = _plans(job, writer, provider)
+    def dated(probed: ProbedSource) -> ProbedSource:
+        """With the time in its name, or else that which an earlier run gave it."""
+        old = writer.manifest.scored.get(name := probed.source.name)
+        known = old.start_time if old and old.item.digest in probed.digests else None
+        return probed.starting_at((pattern.read(name) if pattern else None) or known)
+
+    plans = _plans(job, writer, provider, map(dated, job.probe()))
     with closing(Packer(job.run.client, add_row)) as packer:
         for (spec, state), runs in job.map(
             "Composing", COMPOSE, plans, batches=spans_of, restore=_restore, poll=packer.poll
@@ -60,10 +70,10 @@ def compose_sources(job: Job, writer: Writer[ResultsManifest], provider: Referen
 
 
 def _plans(
-    job: Job, writer: Writer[ResultsManifest], provider: ReferenceProvider
+    job: Job, writer: Writer[ResultsManifest], provider: ReferenceProvider, probed: Iterator[ProbedSource]
 ) -> Iterator[ItemPlan[tuple[ResultSpec, ReferenceState]]]:
     kept_above = provider.threshold if writer.manifest.keep == "events" else None
-    for ready in provider.prepare(job.run, job.probe(), job.fail):
+    for ready in provider.prepare(job.run, probed, job.fail):
         grid, state = ready.grid, ready.recipe.state
         source, probe = grid.probed.source, grid.probed.probe
         if error := attempt(job.run.require_memory, source.url, grid.task_bytes()):

@@ -16,8 +16,8 @@ from dask_sbc.detection import fusion
 from dask_sbc.detection.calibration import own_neighbourhood
 from dask_sbc.detection.channels import PICTURE_CHANNELS, VIDEO_CHANNELS
 from dask_sbc.engine.executor import Executor
-from dask_sbc.engine.fit import Unreadable, fit_reference, identity
-from dask_sbc.engine.grid import CellGrid, grids_of
+from dask_sbc.engine.fit import fit_reference, identity
+from dask_sbc.engine.grid import CellGrid, Unreadable, grids_of
 from dask_sbc.engine.options import FitOptions
 from dask_sbc.engine.sources import Fail, ProbedSource
 from dask_sbc.errors import SbcError
@@ -79,7 +79,8 @@ class FromReference:
         family = key_of(reference.state.key, prior and prior.key, alarms.fusion, versions)
         urls = reference.state.folder.url, prior.url if prior else None
         beside = posixpath.relpath(reference.state.folder.url, results.url)
-        self.scoring = Scoring(*urls, reference.outliers(), sorted(reference.manifest.accepted), family, beside)
+        accepted, catches = sorted(reference.manifest.accepted), reference.catches(threshold)
+        self.scoring = Scoring(*urls, reference.rare_moments(), accepted, family, beside, catches)
 
     def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[PreparedItem]:
         """Copy the reference's state into the results, and prepare each item as it is asked for."""

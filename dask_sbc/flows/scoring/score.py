@@ -21,7 +21,7 @@ from dask_sbc.engine.options import FitOptions, check_rate, check_size
 from dask_sbc.engine.sources import check_unchanged
 from dask_sbc.errors import SbcError, attempt, counted, listed
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
-from dask_sbc.flows.fit import fitted_reference, open_or_fit
+from dask_sbc.flows.fit import fitted_reference, learn_from, open_or_fit
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.notify import Webhook, announce, send_events
 from dask_sbc.flows.scoring.composing import compose_sources, result_key
@@ -29,6 +29,7 @@ from dask_sbc.flows.scoring.providers import FromItself, FromReference, Referenc
 from dask_sbc.media.source import Hints, Location, Source, absolute_url
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.contents import settings_by_state
+from dask_sbc.store.continuations import join_events
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest
@@ -87,6 +88,7 @@ def score(  # type: ignore[misc]
     fps: float | None = None,
     ignore: Location | None = None,
     only_new: bool = False,
+    learn: bool = False,
     name_time: str | None = None,
     time_zone: str | None = None,
     notify: str | None = None,
@@ -125,6 +127,9 @@ def score(  # type: ignore[misc]
     only_new
         Leave alone the items that were scored against an earlier state of the reference, or against another, unless
         an acceptance that applied to them has been undone.
+    learn
+        Afterwards add the sources to the reference, which must be a fitted one of video. What recurs on several days
+        becomes normal, and what is no longer seen fades. It implies `only_new`.
     name_time, time_zone
         A pattern for the start time in the items' names, such as "%Y%m%d-%H%M%S", and the zone of that clock, such
         as "UTC" or "Europe/Berlin". Without it, times come from the files' metadata.
@@ -172,10 +177,8 @@ def score(  # type: ignore[misc]
         raise SbcError(f"--keep must be all or events, not {keep!r}")
     if again and only_new:
         raise SbcError("--again scores everything anew and --only-new nothing; choose one")
-    if time_zone is not None and name_time is None:
-        raise SbcError("--time-zone is the zone of the times in names, and needs --name-time")
-    pattern = None if name_time is None else NameTime(name_time, time_zone)
-    update = _UpdateOptions(again, only_new, reset, pattern, None if notify is None else Webhook(notify))
+    pattern = NameTime.of(name_time, time_zone)
+    update = _UpdateOptions(again, only_new or learn, reset, pattern, None if notify is None else Webhook(notify))
     asked = RememberedOptions(
         threshold=threshold,
         false_alarm_rate=None if false_alarm_rate is None else float(false_alarm_rate),
@@ -192,7 +195,9 @@ def score(  # type: ignore[misc]
         given = msgspec.structs.replace(asked, ignore=_url(camera_mask(camera, ignore) if camera else ignore))
         chosen = given if reset else _with_remembered(given, folder, reference)
         options = FitOptions.of(chosen.size, chosen.fps, bool(chosen.mirror), chosen.ignore)
+        learner = _learning_reference(reference) if learn else None
         inputs, prior = find_inputs(sources, read_as, folder), _read_prior(chosen)
+        reference = learner.url if learner else reference  # an object would stay in its old state
         fitted = None if reference is None else open_or_fit(reference, read_as, options, folder / "reference")
         with writing(folder, ResultsManifest()) as writer, sharing_a_cluster():
             manifest = writer.manifest
@@ -207,6 +212,9 @@ def score(  # type: ignore[misc]
             if manifest.keep == "events" and provider.threshold is None:
                 raise SbcError(f"{folder}: --keep events needs a threshold; give --threshold, or --keep all")
             _update(writer, inputs, skipped, provider, update)
+            if learner:
+                rows = ((source, manifest.scored.get(source.name)) for source in inputs.sources)
+                learn_from(learner, (row for source, row in rows if row and row.item.source == source))
         return Results(folder.url)
 
     if not per_folder:
@@ -229,6 +237,13 @@ def score_after_undo(writer: Writer[ResultsManifest], reference: FittedReference
     provider = FromReference(writer.folder, reference, _threshold(options, reference), _read_prior(options))
     if _outdated_by_undo(writer.manifest, provider):
         _update(writer, Inputs(), set(), provider, _UpdateOptions(only_new=True))
+
+
+def _learning_reference(reference: Reference | Sources | None) -> Folder:
+    fitted = None if reference is None else fitted_reference(reference)
+    if fitted is None or not fitted.contents.settings.is_observed:
+        raise SbcError("--learn needs a reference of video from `fit`; for one of format 1, fit with --overwrite")
+    return fitted.state.folder
 
 
 def _with_remembered(
@@ -308,10 +323,12 @@ def _update(
         _set_threshold(writer, provider)
         with run_job("score", inputs, writer, is_current=is_current, settings=settings, sees=sees) as job:
             if job.sources:
-                compose_sources(job, writer, provider)
+                compose_sources(job, writer, provider, options.name_time)
             if options.name_time:
                 _set_start_times(manifest, inputs.sources, options.name_time)
             add_events(job, writer, announcing=options.webhook is not None)
+            if job.has_started or options.name_time:
+                join_events(manifest)
             if options.webhook:
                 send_events(job, writer, options.webhook)
     except AllFailed:  # the call is at fault, so the results of unchanged sources are not marked as failed
@@ -374,7 +391,8 @@ def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool) -> N
         on_error=lambda scored, error: run.fail(f"{scored.item.name}: {error}; score it with --again"),
     ):
         writer.manifest.set_events(scored.item.name, events)
-        if announcing:  # in the same commit as the events, so that a kill loses no notification
+        # In the same commit as the events, so that a kill loses no notification. Those with a time are joined first.
+        if announcing and not scored.start_time:
             announce(writer.manifest, [scored.item.name])
         run.advance()
         writer.commit_if_due()

@@ -7,6 +7,9 @@ const REASONS = {
   direction: ["Wrong way", "Something moves in a direction that is rare at this place in the reference."],
   place: ["Out of place", "Something passes where nothing passes in the reference."],
   still: ["Left, taken or lying still", "For many seconds this place has looked as it never does in the reference."],
+  appearance: ["New at this place", "For some seconds, or over a large area, this place looks as it does not in the reference."],
+  flicker: ["Flickering", "This place keeps changing in a way that it does not in the reference."],
+  hour: ["At an odd hour", "Something passes at an hour when this place is empty in the reference."],
   covered: ["Camera covered", "Much of the picture has gone blank. No other event is raised while this lasts."],
   frozen: ["Camera frozen", "The picture has stopped changing, as it never does in the reference."],
   defocused: ["Camera out of focus", "The picture has lost its fine detail. No other event is raised while this lasts."],
@@ -43,7 +46,7 @@ function eventHead(row, event) {
   return html(
     "div",
     { class: "heading" },
-    html("div", {}, html("h3", {}, title, tagsOf(event)), html("p", {}, why), quiet(present([utcText(event), event.id, past]).join(" · "))),
+    html("div", {}, html("h3", {}, title, tagsOf(event)), html("p", {}, why), quiet(present([utcText(event), event.id, past, event.continues && `Goes on from ${event.continues}, in an earlier file`]).join(" · "))),
     tickBox(row, event),
   );
 }

@@ -1,5 +1,5 @@
 // The report of `score`.
-const scored = data.rows.filter((row) => !row.failed && !row.outlier);
+const scored = data.rows.filter((row) => !row.failed && !row.outlier && !row.catches);
 const failed = data.rows.filter((row) => row.failed), outliers = data.rows.filter((row) => row.outlier);
 const longest = scored.reduce((most, row) => Math.max(most, row.score, 1.05 * (row.threshold ?? 0)), 1);
 
@@ -51,12 +51,33 @@ function timelineCard(row, view) {
   return section;
 }
 
+const OUTLIER_ADVICE = {
+  video: "A reference of under ten minutes takes all that it shows for normal: if this is an incident, fit it again without it. A longer one takes for normal only what recurs.",
+  picture: "If it shows a defect, similar defects will pass as normal. Fit the reference again without it.",
+};
+
 async function outlierView(row) {
   const view = await load(row.key);
-  const why = `Held out of the reference, it scores ${bits(row.score)} bits, far above the other good pictures.`;
-  const advice = "If it shows a defect, similar defects will pass as normal. Fit the reference again without it.";
-  const picture = view.picture && card(html("div", { class: "panels compared" }, figure(frame(view), "In the reference")));
-  return [html("div", {}, html("h2", {}, row.name), html("p", {}, `${why} ${advice}`)), view.notes.map(note), picture];
+  const why = `Held out of the reference, it scores ${bits(row.score)} bits, far above the rest.`;
+  const panels = html("div", { class: "panels compared" }, figure(frame(view), "In the reference"));
+  const text = html("p", {}, `${why} ${OUTLIER_ADVICE[row.video ? "video" : "picture"]}`);
+  return [html("div", {}, html("h2", {}, row.name), text), view.notes.map(note), view.picture && card(panels, view.clip && player(panels, view))];
+}
+
+// The smallest object that is found at each place is drawn there, at its size.
+async function catchesView(row) {
+  const view = await load(row.key), [smallest, sentence] = row.catches, picture = frame(view);
+  const [height, width] = view.size ?? [1, 1], shorter = Math.min(height, width);
+  const box = (side, y, x) => {
+    const [down, across] = side ? [(side * shorter) / height, (side * shorter) / width] : [1 / smallest.length, 1 / smallest[0].length];
+    const top = (y + 0.5) / smallest.length - down / 2, left = (x + 0.5) / smallest[0].length - across / 2;
+    const place = `inset: ${[top, 1 - left - across, 1 - top - down, left].map(percent).join(" ")}`;
+    return html("div", side ? { class: "outline", style: place } : { class: "blind", style: place }, side ? null : "blind");
+  };
+  if (view.picture) picture.append(...smallest.flatMap((sides, y) => sides.map((side, x) => box(side, y, x))));
+  const caption = "Each square is the smallest test object that raised an event there, by its appearance alone. It had half or twice the brightness of what it hid, and stayed for 3 s. Smaller things are often found too, if they move oddly or stay longer.";
+  const text = html("p", {}, `${sentence[0].toUpperCase()}${sentence.slice(1)}.`);
+  return [html("div", {}, html("h2", {}, row.name), text), view.notes.map(note), card(html("div", { class: "panels compared" }, figure(picture, null, caption)))];
 }
 
 const TOO_SMALL = {
@@ -66,6 +87,7 @@ const TOO_SMALL = {
 
 async function itemView(row) {
   if (row.outlier) return outlierView(row);
+  if (row.catches) return catchesView(row);
   const title = html("h2", {}, row.name);
   if (row.failed) return [title, note(`This item could not be scored: ${row.failed}`)];
   const evidence = quiet(`Global evidence score (GES): ${whole(row.ges[0])} to ${whole(row.ges[1])} bits.`);
@@ -121,6 +143,8 @@ browse({
   cells: (row) =>
     row.failed
       ? [html("span", { class: "alarm" }, "failed"), html("span", { class: "quiet wide" }, row.failed)]
+      : row.catches
+      ? []
       : row.outlier
       ? [html("span", { class: "alarm" }, "outlier")]
       : [

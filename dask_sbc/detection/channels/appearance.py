@@ -1,0 +1,55 @@
+"""Things that look like nothing that their place has shown, for some seconds or over a large area."""
+
+import numpy as np
+
+from dask_sbc.detection.base import ChannelState
+from dask_sbc.detection.channels.composition import SAME_THING_BITS
+from dask_sbc.detection.events import STATIONARY
+from dask_sbc.detection.patch_channel import PatchChannel, Scale, patches_of, thumbnail_at, thumbnail_of
+from dask_sbc.detection.scene import SceneModel, VideoClip
+from dask_sbc.detection.tails import TailPrior
+from dask_sbc.imaging.filters import blur
+from dask_sbc.imaging.resampling import resize
+
+_LIGHT_SHARE, _LIGHT_SIGMA = 0.7, 1.6
+_FAINT = 0.05
+"""Contrast beyond this counts only by its logarithm, so that a thing scores by its size more than by its shade."""
+_GAINS = np.array([16, 24, 24], np.float32)[:, None, None]  # of brightness and colour
+
+
+class Appearance(PatchChannel):
+    """One map is for what stays, such as a person on the floor, and one for what is brief but large, like a lorry."""
+
+    name = "appearance"
+    scales, radius = (Scale(4, 1.4), Scale(6, 0.33)), 16.0
+    priors = (
+        TailPrior(floor=16.0, spread=0.05, min_bits=7.0, share=0.05),
+        TailPrior(floor=12.0, spread=0.1, min_bits=7.0),
+    )
+    linking, lag = STATIONARY, (0.7, 0.7)
+    min_gain = SAME_THING_BITS
+
+    def __init__(self, state: ChannelState) -> None:
+        super().__init__(state)
+        self._accepted: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
+
+    @staticmethod
+    def describe(thumbnail: np.ndarray) -> np.ndarray:
+        """The patches of a thumbnail, less most of the light."""
+        planes = thumbnail - np.float32(_LIGHT_SHARE) * blur(thumbnail, _LIGHT_SIGMA)
+        return patches_of(_GAINS * np.arcsinh((planes - np.median(planes, axis=(1, 2), keepdims=True)) / _FAINT))
+
+    @classmethod
+    def patches_at(cls, clip: VideoClip, snapshot: int) -> np.ndarray:
+        return cls.describe(thumbnail_at(clip, snapshot))
+
+    def score(self, clip: VideoClip) -> list[np.ndarray]:
+        lasting, large = super().score(clip)
+        # In a picture that cannot be aligned, the scene's own edges would count as things that stay.
+        return [lasting * (clip.view is not None), large]
+
+    def accepted_in(self, scene: SceneModel, view: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        if view not in self._accepted:
+            known = [(self.describe(thumbnail_of(one, pose)), sites) for one, pose, sites in scene.accepted_in(view)]
+            self._accepted[view] = [(patches, resize(sites * 1.0, patches.shape[:2]) > 0) for patches, sites in known]
+        return self._accepted[view]

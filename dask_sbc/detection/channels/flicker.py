@@ -1,0 +1,28 @@
+"""Places that keep changing as they never do: flames, sparks, flashing lights."""
+
+import numpy as np
+
+from dask_sbc.detection.events import STATIONARY
+from dask_sbc.detection.patch_channel import PatchChannel, Scale, patches_of, thumbnail_at
+from dask_sbc.detection.scene import VideoClip
+from dask_sbc.detection.tails import TailPrior
+
+_MIN_FPS = 2  # between slower frames, anything may change
+_GAINS = np.array([32, 256, 256], np.float32)[:, None, None]
+"""Of brightness and colour. Whatever passes changes the brightness, and few things keep changing the colour."""
+
+
+class Flicker(PatchChannel):
+    """A patch holds how much its pixels have changed since the last snapshot, less what the whole picture has."""
+
+    name = "flicker"
+    scales, radius = (Scale(3, 1.0),), 16.0
+    priors = (TailPrior(floor=25.0, spread=0.12, min_bits=7.0),)
+    linking, lag = STATIONARY, (0.7, 0.7)
+
+    @classmethod
+    def patches_at(cls, clip: VideoClip, snapshot: int) -> np.ndarray:
+        before = max(snapshot - 1, clip.frames.schedule.take(snapshot).start)
+        before = before if clip.frames.schedule.fps >= _MIN_FPS else snapshot
+        change = thumbnail_at(clip, snapshot) - thumbnail_at(clip, before)
+        return patches_of(_GAINS * np.abs(change - np.median(change, axis=(1, 2), keepdims=True)) - np.float32(128))

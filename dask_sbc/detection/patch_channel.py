@@ -1,0 +1,152 @@
+"""The base of the channels that compare patches of a thumbnail with their places' exemplars."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy import ndimage
+
+from dask_sbc.detection.alignment import AlignedFrames
+from dask_sbc.detection.base import Arrays, Channel, ChannelState
+from dask_sbc.detection.exemplars import ExemplarIndex, bit_mask, merge_exemplars, renumber_folds
+from dask_sbc.detection.folds import moment
+from dask_sbc.detection.observation import log_planes
+from dask_sbc.detection.scene import SceneModel, VideoClip
+from dask_sbc.imaging.registration import RigidTransform, warp
+from dask_sbc.imaging.resampling import area_weights, block_mean
+
+SIDE = 32
+"""The shorter side of the thumbnails. A patch is 4 x 4 of their pixels, and there is a *place* every 2."""
+
+
+class Scale(NamedTuple):
+    """How a map is pooled: over `width` places each way, and for so many `seconds` before and after."""
+
+    width: int
+    seconds: float
+
+    def pooled(self, novelty: np.ndarray) -> np.ndarray:
+        """The local mean that nearly all of some snapshots' novelty (n, y, x) reaches."""
+        means = np.sort(ndimage.uniform_filter(novelty, (1, self.width, self.width), mode="constant"), axis=0)
+        # Pooling spreads a thing beyond its outline, so its own distances say where it is.
+        return np.asarray(np.minimum(means[len(novelty) // 5], 2 * novelty.mean(axis=0)))
+
+
+class PatchChannel(Channel[VideoClip]):
+    """The distance from each patch to the nearest supported exemplar near its place, pooled at each of `scales`.
+
+    It has no ceiling, and grows with the area and the duration of what is new. A subclass says what a patch is, and
+    within which `radius` two are alike.
+    """
+
+    scales: ClassVar[tuple[Scale, ...]]
+    radius: ClassVar[float]
+
+    def __init__(self, state: ChannelState) -> None:
+        super().__init__(state)
+        self._index: ExemplarIndex | None = None
+
+    @classmethod
+    def patches_at(cls, clip: VideoClip, snapshot: int) -> np.ndarray:
+        """The `patches_of` a snapshot near this clip."""
+        raise NotImplementedError
+
+    def accepted_in(self, scene: SceneModel, view: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Further patches (y, x, dimensions) that are normal, each with a mask of the places for which they hold."""
+        return []
+
+    @classmethod
+    def learn(cls, clip: VideoClip) -> Arrays:
+        if not (clip.holds_snapshot and clip.fits_views):
+            return {}
+        count = len(patches := np.concatenate(cls.patches_at(clip, clip.snapshot)))
+        folds, origin = np.ones(count, np.uint64), np.full(count, moment(clip.item, clip.steps.start))
+        return {"patches": patches, "place": np.arange(count, dtype=np.int32), "folds": folds, "origin": origin}
+
+    @classmethod
+    def merge(cls, first: Arrays, second: Arrays) -> Arrays:
+        return merge_exemplars(first, second, cls.radius)
+
+    join = merge
+    renumber = staticmethod(renumber_folds)
+
+    @classmethod
+    def in_fold(cls, rows: Arrays, fold: int) -> Arrays:
+        return rows and rows | {"folds": rows["folds"] << np.uint64(fold)}
+
+    def without(self, folds: tuple[int, ...]) -> Self:
+        rows = self.state.rows
+        return type(self)(self.state._replace(rows=rows | {"folds": rows["folds"] & ~bit_mask([*folds])}))
+
+    def index(self, scene: SceneModel) -> ExemplarIndex:
+        if self._index is None:
+            self._index = ExemplarIndex.of(self.state.rows, scene.folds.trusted)
+        return self._index
+
+    def score(self, clip: VideoClip) -> list[np.ndarray]:
+        if not clip.fits_views:
+            return [clip.zeros()] * len(self.scales)
+        schedule, maps = clip.frames.schedule, []
+        for scale in self.scales:
+            around = schedule.around(clip.snapshot, schedule.in_snapshots(scale.seconds))
+            lasting = scale.pooled(np.array([clip.memo(self._novelty_at, clip, one) for one in around]))
+            maps.append(clip.from_view(_to_sites(lasting, clip.scene.sites)))
+        return maps
+
+    def novelty(
+        self, patches: np.ndarray, scene: SceneModel, accepted: Sequence[Sequence[np.ndarray]] = ()
+    ) -> np.ndarray:
+        """The distances (y, x) of one moment's patches, less what most of them share: new light, or weather."""
+        distances = self.index(scene).distances(patches, self.radius)
+        for known, places in accepted:
+            apart = np.linalg.norm(np.subtract(patches[places], known[places], dtype=np.float32), axis=-1)
+            distances[places] = np.minimum(apart, distances[places])
+        ranked = np.sort(distances, axis=None)  # a thing that fills a third of the picture is no change of light
+        common = max(self.radius, min(ranked[len(ranked) * 3 // 4], 2 * ranked[len(ranked) // 2]))
+        return np.asarray(np.maximum(distances - np.float32(common), 0))
+
+    def _novelty_at(self, clip: VideoClip, snapshot: int) -> np.ndarray:
+        view = clip.frames.best_registration(snapshot, clip.scene.known_views).view
+        return self.novelty(self.patches_at(clip, snapshot), clip.scene, self.accepted_in(clip.scene, view))
+
+
+@lru_cache(8)
+def _shrinking(old: int, new: int) -> np.ndarray:
+    return area_weights(old, new).astype(np.float32)
+
+
+def thumbnail_of(snapshot: np.ndarray, pose: RigidTransform) -> np.ndarray:
+    """A snapshot's `log_planes`, aligned to its view and shrunk to SIDE."""
+    planes = np.stack([warp(plane, pose, plane) for plane in log_planes(snapshot, colour=True)])
+    rows, columns = (_shrinking(side, 2 * round(side * SIDE / 2 / min(planes.shape[1:]))) for side in planes.shape[1:])
+    return np.asarray(rows @ planes @ columns.T)
+
+
+def thumbnail_at(clip: VideoClip, snapshot: int) -> np.ndarray:
+    """That of a snapshot near this clip. One that shows no view is taken as it lies."""
+    thumbnail: np.ndarray = clip.memo(_thumbnail_at, clip.frames, clip.scene, clip.frames.representative(snapshot))
+    return thumbnail
+
+
+def _thumbnail_at(frames: AlignedFrames, scene: SceneModel, snapshot: int) -> np.ndarray:
+    _, pose, correlation = frames.best_registration(snapshot, scene.known_views)
+    return thumbnail_of(frames.pixels(snapshot), pose if correlation > scene.min_correlation else RigidTransform())
+
+
+def patches_of(planes: np.ndarray) -> np.ndarray:
+    """(y, x, 32) of uint8 from signed planes (3, y, x): 16 values of the first, 4 of each other, and padding."""
+    fine = sliding_window_view(planes[0], (4, 4))[::2, ::2]
+    coarse = sliding_window_view(block_mean(planes[1:]), (2, 2), axis=(1, 2))
+    parts = [one.reshape(*fine.shape[:2], -1) for one in (fine, *coarse, np.zeros_like(fine[:, :, :2]))]
+    return np.ascontiguousarray(np.clip(np.concatenate(parts, axis=-1) + 128.5, 0, 255), np.uint8)
+
+
+def _to_sites(places: np.ndarray, sites: Sequence[int]) -> np.ndarray:
+    """A place lies at the corner between four blocks of 2 x 2 pixels, so the outermost are half a block inside."""
+    rows, columns = (
+        np.clip((np.arange(new) + 0.5) * (old + 1) / new - 0.5, 0, old - 1).astype(np.intp)
+        for old, new in zip(places.shape, sites, strict=True)
+    )
+    return np.asarray(places[rows[:, None], columns])

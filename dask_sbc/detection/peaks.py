@@ -1,0 +1,167 @@
+"""How held-out footage scores: its peaks in each map, the tails that they give, and the moments that stand out."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.detection.base import Arrays, Learner
+from dask_sbc.detection.calibration import HeldOutScore
+from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, counted_seconds, moment
+from dask_sbc.detection.fusion import FAULT_BITS, ChannelModels, VideoFusion
+from dask_sbc.detection.tails import ExponentialTail, TailPrior
+
+_BLOCKS = 48
+_BEYOND = 1.5
+"""Once incidents are cut down, the highest peak is one that has recurred, so it may lie less far beyond the tail."""
+_LOWEST_SHARE = 2**-11.5
+"""The tail of a long reference starts at this share of its units, so that the usual thresholds lie within it."""
+_MOST_NAMED = 20
+
+
+class Peaks(Learner[None]):
+    """A table with a row for each unit of held-out footage, or for each block of them in a long fold.
+
+    values, at, units : (n, maps)
+        Each map's peak, its `folds.moment`, and how many units it is the peak of. That is 0 if the map was not made.
+    typical : (n, maps)
+        The peak of the block's first unit.
+    alone : (n, maps)
+        The peak without all folds of the item, if those are trusted and a minority, or else 0.
+    steps, faults
+        The time steps, and the worst severity (n, FAULTS) of each fault.
+    """
+
+    name = "peaks"
+
+    @staticmethod
+    def of(sample: Sample, values: np.ndarray, alone: np.ndarray, faults: np.ndarray, step_seconds: float) -> Arrays:
+        """The rows of a sample, from tables with a row for each time step. NaN marks a map that was not made."""
+        steps = moment(sample.item, np.array(sample.steps))[:, None].repeat(values.shape[1], axis=1)
+        known, units = np.nan_to_num(values), counted_seconds(step_seconds) / UNIT_SECONDS
+        rows = {"values": known, "at": steps, "units": (~np.isnan(values) * units).astype(np.float32)}
+        rows |= {"typical": known, "alone": alone, "steps": np.ones(len(values), np.int64), "faults": faults}
+        rows = _in_blocks(rows, round(len(values) * units))
+        return Peaks.merge(rows | {"typical": rows["values"]}, {})
+
+    @classmethod
+    def merge(cls, first: Arrays, second: Arrays) -> Arrays:
+        rows = super().merge(first, second)
+        return _in_blocks(rows, _BLOCKS) if len(rows["steps"]) > 2 * _BLOCKS else rows
+
+
+def _in_blocks(rows: Arrays, count: int) -> Arrays:
+    """Join consecutive rows into about so many of one length."""
+    before = np.cumsum(rows["steps"]) - rows["steps"]
+    starts = np.unique(before * max(1, count) // rows["steps"].sum(), return_index=True)[1]
+    joined = {name: np.maximum.reduceat(rows[name], starts) for name in ("values", "alone", "faults")}
+    joined |= {name: np.add.reduceat(rows[name], starts) for name in ("units", "steps")}
+    for name, by in ("at", np.maximum(rows["values"], rows["alone"])), ("typical", rows["units"] > 0):
+        chosen = [start + part.argmax(axis=0) for start, part in zip(starts, np.split(by, starts[1:]), strict=True)]
+        joined[name] = np.take_along_axis(rows[name], np.array(chosen), axis=0)
+    return joined
+
+
+def happenings(values: np.ndarray, is_trusted: np.ndarray) -> Iterator[slice]:
+    """The rows of each separate rise in a series of peaks, the highest first. A trusted row is one of its own.
+
+    A lasting happening gives many peaks, and would otherwise fill the tail alone.
+
+    >>> list(islice(happenings(np.array([1, 8, 9, 7, 1, 1, 5, 1, 1]), np.zeros(9, bool)), 2))
+    [slice(1, 4, None), slice(6, 7, None)]
+    """
+    usual, is_taken = np.median(values), np.zeros(len(values) + 1, np.bool_)
+    for row in np.argsort(-values, kind="stable").tolist():
+        if is_trusted[row]:
+            yield slice(row, row + 1)
+        elif not is_taken[row]:
+            ends = np.flatnonzero(np.r_[True, (values <= (values[row] + usual) / 2) | is_trusted, True]) - 1
+            start, stop = int(ends[ends < row][-1]) + 1, int(ends[ends > row][0])
+            if (
+                not is_taken[max(0, start - 1) : stop + 1].any() or values[row] <= usual
+            ):  # or it is a higher one's flank
+                yield slice(start, stop)
+            is_taken[start:stop] = True
+
+
+class _MapTail(NamedTuple):
+    """A map's tail, the rows of its highest happenings, and the value at which those that may be incidents are cut."""
+
+    tail: ExponentialTail
+    highest: list[slice]
+    ceiling: float
+
+    @classmethod
+    def fit(cls, rows: Arrays, column: int, is_trusted: np.ndarray, prior: TailPrior, incidents: int) -> "_MapTail":
+        values, units = rows["values"][:, column], rows["units"][:, column]
+        made = np.flatnonzero(units)
+        if is_trusted[made].all():
+            return cls(ExponentialTail.fit(values[made], prior, units.sum()), [], np.inf)
+        count = int(min(prior.share * len(made), max(prior.max_peaks, _LOWEST_SHARE * units.sum()))) + 1
+        found = list(islice(happenings(values[made], is_trusted[made]), count + incidents))
+        peaks = np.array([values[made][rise].max() for rise in found])
+        doubtful = np.cumprod([not is_trusted[made[rise.start]] for rise in found[:-1]])[:incidents].sum()
+        ceiling, own_prior = (
+            float(peaks[int(doubtful)]),
+            prior._replace(share=1, max_peaks=min(count, len(peaks)) - 1, beyond=_BEYOND),
+        )
+        tail = ExponentialTail.fit(peaks.clip(max=ceiling), own_prior, units.sum())
+        highest = [
+            slice(made[rise.start], made[rise.stop - 1] + 1) for rise in found if not is_trusted[made[rise.start]]
+        ]
+        return cls(tail.with_body(rows["typical"][made, column]), highest[:_MOST_NAMED], ceiling)
+
+
+class CameraCalibration(NamedTuple):
+    """The fusion of a camera's channels, the scores of its held-out `blocks`, and its `rare` moments, highest first."""
+
+    fusion: VideoFusion
+    blocks: list[HeldOutScore]
+    rare: list[HeldOutScore]
+
+    @classmethod
+    def fit(cls, rows: Arrays, models: ChannelModels, folds: Folds, hours: float) -> "CameraCalibration":
+        """From the table of `Peaks` of so many hours. The longer those are, the more incidents they may hold."""
+        incidents = 1 + int(np.log10(1 + hours))
+        rows = {name: values[np.argsort(rows["fold"], kind="stable")] for name, values in rows.items()}
+        is_trusted, values, priors = folds.trusted[rows["fold"]], rows["values"], models.priors
+        fitted = [_MapTail.fit(rows, column, is_trusted, prior, incidents) for column, prior in enumerate(priors)]
+        faults = np.min([rows["faults"][kept].max(axis=0, initial=0) for kept in folds.subsets(rows["fold"])], axis=0)
+        fusion = VideoFusion.fit(models, [one.tail for one in fitted], faults)
+        scores = fusion.surprise(np.minimum(values, [one.ceiling for one in fitted])).max(axis=1)
+        blocks = [
+            HeldOutScore(at // 2**32, at % 2**32, steps, score)
+            for at, steps, score in zip(rows["at"][:, 0].tolist(), rows["steps"].tolist(), scores.tolist(), strict=True)
+        ]
+
+        bits, rare = fusion.surprise(values), []
+        for column, one in enumerate(fitted):
+            rare += [_moment(rows["at"][rise, column], bits[rise, column]) for rise in one.highest]
+        for row in np.flatnonzero((rows["faults"] > fusion.fault_limits).any(axis=1)):
+            rare.append(_moment(rows["at"][row, :1], np.array([FAULT_BITS])))
+        items = rows["at"][:, 0] // 2**32
+        for item in np.unique(items[rows["alone"].any(axis=1)]):  # would it have raised an event, were it not there?
+            own = items == item
+            tails = map(ExponentialTail.fit, values[~own].T, priors, rows["units"][~own].sum(axis=0))
+            alone = VideoFusion.fit(models, list(tails), faults).surprise(rows["alone"][own])
+            rare.append(_moment(rows["at"][own].flat[[alone.argmax()]], alone.max(keepdims=True)[0]))
+        return cls(fusion, blocks if rows["units"][:, 0].any() else [], _distinct(rare)[:_MOST_NAMED])
+
+
+def _moment(moments: np.ndarray, bits: np.ndarray) -> HeldOutScore:
+    """The time steps between the peaks of a happening, as far as they lie in the item of the highest."""
+    items, steps = np.divmod(moments, 2**32)
+    own = steps[items == items[bits.argmax()]]
+    return HeldOutScore(int(items[bits.argmax()]), int(own.min()), int(np.ptp(own)) + 1, float(bits.max()))
+
+
+def _distinct(moments: Sequence[HeldOutScore]) -> list[HeldOutScore]:
+    """The highest first, without those that overlap a higher one."""
+    kept: list[HeldOutScore] = []
+    for one in sorted(moments, key=lambda one: -one.peak):
+        overlaps = (
+            o.item == one.item and o.start <= one.start + one.steps and one.start <= o.start + o.steps for o in kept
+        )
+        kept += [one] * (not any(overlaps))
+    return kept

@@ -1,0 +1,314 @@
+"""Learning a camera from its footage, and calibrating its channels on the same footage, held out fold by fold.
+
+The footage is read once for each of the two. Nothing that is observed of it is stored, and adding footage reads no old.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from dask_sbc.batching import batched_by_weight
+from dask_sbc.composition.model import Encoder
+from dask_sbc.composition.reference_index import window_edges
+from dask_sbc.composition.search import Exclusion
+from dask_sbc.detection.base import Arrays, ChannelState, Learner
+from dask_sbc.detection.calibration import held_out_reach
+from dask_sbc.detection.channels.appearance import Appearance
+from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, moment
+from dask_sbc.detection.fusion import ChannelModels, VideoFusion
+from dask_sbc.detection.observation import Observation, SamplingSchedule
+from dask_sbc.detection.peaks import CameraCalibration, Peaks
+from dask_sbc.detection.scene import SceneModel
+from dask_sbc.detection.sensitivity import Sensitivity
+from dask_sbc.engine.composer import Composer, Window, runs_to_score
+from dask_sbc.engine.executor import Call, Executor
+from dask_sbc.engine.grid import ObservedChunk, decoding
+from dask_sbc.engine.holdout import enough_steps
+from dask_sbc.engine.loading import channels_of, index_of
+from dask_sbc.process_state import one_blas_thread
+from dask_sbc.store import migrate
+from dask_sbc.store.contents import Contents, PlacedSegment
+from dask_sbc.store.records import Settings
+from dask_sbc.store.reference import ReferenceManifest
+from dask_sbc.store.reference_arrays import ReferenceStore
+
+_SPAN_STEPS, _JOINED_TASKS = 256, 16
+_VIEW_SAMPLE, _TRIALS = 48, 3  # snapshots
+_Learners = Sequence[type[Learner[Any]]]
+
+
+class Observable(Protocol):
+    def observe(self, encoder: Encoder | None = None) -> ObservedChunk: ...
+
+
+class Footage(Protocol):
+    """An item as a camera is learned from it. A `CellGrid` is one."""
+
+    shape: tuple[int, int, int]
+    size: tuple[int, int]
+
+    @property
+    def schedule(self) -> SamplingSchedule: ...
+    def chunk_to_score(self, start: int, stop: int) -> Observable: ...
+    def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]: ...
+
+
+class _Span(NamedTuple):
+    """Time steps of an item that are read at once.
+
+    Each of its `samples` has its keyframes, the folds that it is scored without, and those to score it `alone` without.
+    With an `exclusion`, it is composed too.
+    """
+
+    chunk: Observable
+    size: tuple[int, int]
+    samples: list[Sample]
+    keyframes: list[int]
+    without: list[tuple[int, ...]]
+    alone: tuple[int, ...]
+    exclusion: Exclusion | None
+
+    @property
+    def steps(self) -> range:
+        return range(self.samples[0].steps.start, self.samples[-1].steps.stop)
+
+
+@dataclass
+class CameraFit:
+    """Adds `footage`, by the numbers of its items, to the channels and peaks of the state `before`, if there is one.
+
+    With `days`, the footage is unsorted: each item goes into the fold of its day, and the oldest folds fade.
+    """
+
+    executor: Executor
+    store: ReferenceStore
+    settings: Settings
+    footage: Mapping[int, Footage]
+    before: str | None
+    days: dict[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        self._learners: _Learners = [SceneModel, *self.settings.channel_types]
+        self._states = self.store.channel_states(self.before) if self.before else {}
+        known = SceneModel(self._states[SceneModel.name]).folds if self._states else Folds()
+        schedules = {item: one.schedule for item, one in self.footage.items()}
+        self.folds, self._numbers, samples = known.extended(schedules, self.days)
+        self._samples = defaultdict[int, list[Sample]](list)
+        for sample in samples:
+            self._samples[sample.item].append(sample)
+        self._steps = sum(len(sample.steps) for sample in samples)
+
+    def learn(self, key: str) -> None:
+        """Store the channels under this key, unless an interrupted fit has."""
+        if not self.store.has(f"channels/{key}"):
+            known, reads = self._states.get(SceneModel.name), self._snapshots(_VIEW_SAMPLE)[0]
+            call = Call("views", partial(_choose_views, known), inputs=reads)
+            (views,) = self.executor.run("Finding the views", 1, [call])
+            scene = ChannelState({}, views | self.folds._asdict())
+            learned = self._reduce("Learning the camera", self._learners, self._states, self._spans(), _learn, scene)
+            states = {one.name: ChannelState(rows, {}) for one, rows in zip(self._learners, learned, strict=True)}
+            self.store.save_channels(key, states | {SceneModel.name: scene._replace(rows=learned[0])})
+        self._states = self.store.load_channels(key)
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(array.nbytes for state in self._states.values() for part in state for array in part.values())
+
+    def novelty(self, pieces: Sequence[tuple[int, int, int]]) -> np.ndarray:
+        """For each (item, start, stop), the normal exemplars that these time steps have added for each place."""
+        index = Appearance(self._states[Appearance.name]).index(SceneModel(self._states[SceneModel.name]))
+        origins, (items, starts, stops) = self._states[Appearance.name].rows["origin"], np.transpose(pieces)
+        counts = np.searchsorted(np.sort(origins[index.is_supported]), moment(items, np.array([starts, stops])))
+        return np.asarray((counts[1] - counts[0]) / (len(index.starts) - 1))
+
+    def calibrate(self, key: str, contents: Contents, manifest: ReferenceManifest, rate: float) -> None:
+        """Store the held-out peaks of the state `key`, and enter what follows from them in the manifest."""
+        known = self.store.load_channels(self.before) if self.before else {}
+        spans = self._spans(contents, enough_steps(self.settings, rate) / self._steps)
+        (rows,) = self._reduce("Calibrating", [Peaks], known, spans, _hold_out, self.store, key, self.settings)
+        self.store.save_channels(key, {Peaks.name: ChannelState(rows, {})})
+        models = ChannelModels.of(self.settings.channel_types, self._states)
+        hours = self.folds.steps.sum() * self.settings.step_seconds / 3600
+        fusion, manifest.combined, manifest.rare = CameraCalibration.fit(rows, models, self.folds, hours)
+        manifest.fusion, manifest.held_out, manifest.sensitivity = fusion, [], None
+        if manifest.combined:
+            reads, samples = self._snapshots(_TRIALS)
+            without = [self.folds.held_out_with(sample, self._samples[sample.item]) for sample in samples]
+            call = Call("plant", partial(_plant, self.store, key, fusion, without), inputs=reads)
+            (manifest.sensitivity,) = self.executor.run("Planting test objects", 1, [call])
+
+    def _snapshots(self, count: int) -> tuple[list[Call], list[Sample]]:
+        """Calls that read about so many snapshots, spread evenly over the footage, and the sample of each."""
+        samples = [sample for of_item in self._samples.values() for sample in of_item]
+        ends, chosen = np.cumsum([len(sample.steps) for sample in samples]), defaultdict[int, dict[int, Sample]](dict)
+        for at in ((np.arange(count) + 0.5) * ends[-1] / count).astype(np.int64):
+            sample = samples[number := np.searchsorted(ends, at, side="right")]
+            chosen[sample.item][self.footage[sample.item].schedule.snapshot_at(sample.steps[at - ends[number]])] = (
+                sample
+            )
+        reads = [
+            Call("observe", partial(_read, self.footage[n].snapshot_reader([*some]))) for n, some in chosen.items()
+        ]
+        return reads, [sample for some in chosen.values() for sample in some.values()]
+
+    def _spans(self, contents: Contents | None = None, composed_share: float = 0) -> Iterator[_Span]:
+        credit = 0.0  # so that the spans which are composed lie evenly
+        for item, samples in self._samples.items():
+            footage, own = self.footage[item], sorted({sample.fold for sample in samples})
+            is_minor = self.folds.trusted[own].all() and 2 * self.folds.steps[own].sum() < self.folds.steps.sum()
+            keyframes = [step for sample in samples for step in self.folds.keyframes(sample, self.settings.fps)]
+            exclusion = self._exclusion(contents, item) if contents else None
+            for start, stop in pairwise(window_edges(footage.shape[0], _SPAN_STEPS)):
+                cut = (
+                    one._replace(steps=range(max(start, one.steps.start), min(stop, one.steps.stop))) for one in samples
+                )
+                parts, is_composed = [one for one in cut if one.steps], exclusion and credit >= 0
+                credit += (stop - start) * (min(1, composed_share) - bool(is_composed))
+                without = [self.folds.held_out_with(part, samples) for part in parts]
+                chunk, alone = footage.chunk_to_score(start, stop), tuple(own) * bool(is_minor)
+                yield _Span(chunk, footage.size, parts, keyframes, without, alone, exclusion if is_composed else None)
+
+    def _exclusion(self, contents: Contents, item: int) -> Exclusion | None:
+        """What an item may not be composed from. It may be the only one of its weather, so its distant parts stay."""
+        steps, seconds = self.footage[item].shape[0], min(self.settings.step_seconds, UNIT_SECONDS)
+        reach = held_out_reach(steps, seconds, alone=True) or held_out_reach(steps, seconds, len(contents.items) == 1)
+        has_twin = contents.digests[contents.items[item].digest][1] > 1  # which would explain it perfectly
+        return None if reach is None or has_twin else Exclusion(item, reach)
+
+    def _reduce(
+        self,
+        stage: str,
+        learners: _Learners,
+        known: Mapping[str, ChannelState],
+        spans: Iterable[_Span],
+        function: Callable[..., Iterator[list[Arrays]]],
+        *arguments: Any,
+    ) -> list[Arrays]:
+        """Each learner's known rows, joined in order with those that `function` gives for the spans."""
+        batches = batched_by_weight(spans, lambda span: len(span.steps), _SPAN_STEPS)
+        tasks = (
+            Call("channels", partial(_of_spans, learners, function, arguments, batch), sum(len(s.steps) for s in batch))
+            for batch in batches
+        )
+        groups = batched_by_weight(tasks, lambda _: 1, _JOINED_TASKS)
+        calls = (Call("merge", partial(_join, learners), sum(task.work for task in group), group) for group in groups)
+        old = [known[one.name].rows if one.name in known else {} for one in learners]
+        first = [rows and one.renumber(rows, self._numbers) for one, rows in zip(learners, old, strict=True)]
+        return _join(learners, self.executor.run(stage, self._steps, calls), first)
+
+
+def _join(learners: _Learners, parts: Iterable[list[Arrays]], first: list[Arrays] | None = None) -> list[Arrays]:
+    def join(ours: list[Arrays], theirs: list[Arrays]) -> list[Arrays]:
+        return [learner.join(*pair) for learner, *pair in zip(learners, ours, theirs, strict=True)]
+
+    return reduce(join, parts, first or [{} for _ in learners])
+
+
+@one_blas_thread()  # sums must not depend on the number of threads
+def _of_spans(
+    learners: _Learners, function: Callable[..., Any], arguments: Sequence[Any], spans: Sequence[_Span]
+) -> list[Arrays]:
+    return _join(learners, (rows for span in spans for rows in function(span, learners, *arguments)))
+
+
+@decoding()
+def _read(reader: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
+    return reader()
+
+
+@one_blas_thread()
+def _choose_views(known: ChannelState | None, batches: Sequence[list[np.ndarray]]) -> Arrays:
+    return SceneModel.choose([snapshot for batch in batches for snapshot in batch], known and known.parameters)
+
+
+def _learn(span: _Span, learners: _Learners, scene: ChannelState) -> Iterator[list[Arrays]]:
+    """Each learner's rows for each sample."""
+    with decoding():
+        observation = span.chunk.observe().observation
+    runs = SceneModel(scene).clips(
+        observation, [one.steps for one in span.samples], span.keyframes, span.samples[0].item
+    )
+    for sample, clips in zip(span.samples, runs, strict=True):
+        merged: list[Arrays] = [{} for _ in learners]
+        for clip in clips:
+            for number, learner in enumerate(learners):
+                if rows := learner.learn(clip):
+                    merged[number] = learner.merge(merged[number], rows) if merged[number] else rows
+        yield [learner.in_fold(rows, sample.fold) for learner, rows in zip(learners, merged, strict=True)]
+
+
+def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settings: Settings) -> Iterator[list[Arrays]]:
+    """The rows of `Peaks` for each sample."""
+    models, composer = channels_of(store, key), Composer(index_of(store, key), settings, outlines=False)
+    with decoding():
+        cells, observation, _still = span.chunk.observe(span.exclusion and composer.index.model.encoder)
+    composed = np.full((len(span.steps), len(models.channels[0].priors)), np.nan, np.float32)
+    for start, stop in pairwise(window_edges(len(span.steps), settings.block[0])) if span.exclusion else ():
+        window = Window(cells[start:stop], span.steps[start], span.size, span.exclusion)
+        composed[start:stop] = np.max(models.channels[0].score(composer.compose(window).irregularity), axis=(2, 3)).T
+
+    def peaks(sample: Sample, without: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        parts = models.without(without).score_video(observation, runs_to_score(sample.steps, observation))
+        values, faults = zip(*((one.values.max(axis=(2, 3)), one.faults) for one in parts), strict=True)
+        return np.concatenate(values), np.concatenate(faults)
+
+    assert models.scene is not None
+    for sample, without in zip(span.samples, span.without, strict=True):
+        own = composed[sample.steps.start - span.steps.start :][: len(sample.steps)]
+        values, faults = peaks(sample, without if len(without) < len(models.scene.folds.steps) else ())
+        alone = np.hstack([np.zeros_like(own), peaks(sample, span.alone)[0] if span.alone else 0 * values])
+        rows = Peaks.of(sample, np.hstack([own, values]), alone, faults, settings.step_seconds)
+        yield [Peaks.in_fold(rows, sample.fold)]
+
+
+@one_blas_thread()
+def _plant(
+    store: ReferenceStore, key: str, fusion: VideoFusion, without: Sequence[tuple[int, ...]], batches: Sequence[Any]
+) -> Sensitivity | None:
+    models, snapshots = channels_of(store, key), [snapshot for batch in batches for snapshot in batch]
+    assert models.scene is not None
+    trials = [
+        (snapshot, models.without(folds))
+        for snapshot, folds in zip(snapshots, without, strict=True)
+        if snapshot.shape == models.scene.views[0].picture.shape and len(folds) < len(models.scene.folds.steps)
+    ]
+    return Sensitivity.measure(trials, fusion) if trials else None
+
+
+class StoredFootage:
+    """An item of a reference of format 2, which holds its observation and all its cells."""
+
+    def __init__(self, store: ReferenceStore, contents: Contents, number: int) -> None:
+        member, self._store = contents.member(number), store
+        self.shape, self.size = member.grid, contents.settings.working_size(member.item.size)
+        self._observation = migrate.stored_observation(store.folder, member, contents.settings)
+        self._placed = [one for one in contents.placed([number]) if one.segment.is_plain]
+
+    @property
+    def schedule(self) -> SamplingSchedule:
+        return self._observation.schedule
+
+    def chunk_to_score(self, start: int, stop: int) -> Observable:
+        return _StoredChunk(self._store, self._observation, self._placed, start, stop)
+
+    def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]:
+        return partial(list, map(self._observation.snapshots.__getitem__, numbers))
+
+
+class _StoredChunk(NamedTuple):
+    store: ReferenceStore
+    observation: Observation
+    placed: list[PlacedSegment]
+    start: int
+    stop: int
+
+    def observe(self, encoder: Encoder | None = None) -> ObservedChunk:
+        overlaps = ((one, max(self.start, one.segment.start), min(self.stop, one.segment.stop)) for one in self.placed)
+        cells = [self.store.read_cells(*one) for one in overlaps if encoder and one[1] < one[2]]
+        observation = self.observation.part(*self.observation.schedule.needs(self.start, self.stop))
+        return ObservedChunk(np.concatenate(cells or [np.zeros(0)]), observation, None)
