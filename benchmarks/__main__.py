@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 NAMES = (
-    *("bounds", "detection", "alarms", "channels", "pictures", "archive", "copies"),
+    *("bounds", "detection", "alarms", "learning", "channels", "pictures", "archive", "copies"),
     *("speed", "arrays", "shapes", "counting", "scale", "operations"),
 )
 

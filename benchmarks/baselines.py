@@ -1,10 +1,14 @@
 """Simpler detectors, to put beside ours."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 
 import av
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy import ndimage
 
 from dask_sbc.composition.features.descriptor import SearchRound
 from dask_sbc.composition.search import Exclusion, forbidden_shifts, nearest_entries
@@ -39,6 +43,40 @@ def nearest_neighbours(
     forbidden = forbidden_shifts(np.concatenate([shard.segments for shard in shards]), np.zeros(3, int), exclusion)
     found = nearest_entries(shards, index.model.keys.keys(cells, places), places, forbidden, _EVERY_CELL)
     return index.descriptor.pool(np.sqrt(found.distances[:, 0]).astype(np.float32).reshape(grid.shape))
+
+
+def _plain_patches(path: Path) -> np.ndarray:
+    """(t, places, 64), of at most two frames a second."""
+    with av.open(path) as container:
+        every = max(1, round(container.streams.video[0].average_rate / 2))
+        frames = [
+            one.to_ndarray(format="gray", width=64, height=32, interpolation="AREA")
+            for one in container.decode(video=0)
+        ]
+    logs = np.log(np.float32(frames) + 8)
+    logs -= np.median(logs, axis=(1, 2), keepdims=True)
+    logs -= 0.7 * ndimage.gaussian_filter(logs, (0, 4, 4))
+    patches = sliding_window_view(logs, (8, 8), axis=(1, 2))[:, ::4, ::4].reshape(len(logs), -1, 64)
+    return patches[np.arange(len(logs)) // every * every]
+
+
+def plain_exemplars(reference: Sequence[Path]) -> Callable[[Path], np.ndarray]:
+    """Exemplars of plain patches for each place, without alignment or support. A frame scores by its three worst."""
+    known: dict[int, np.ndarray] = {}
+
+    def distance(place: int, patch: np.ndarray) -> float:
+        return float(np.sqrt(np.square(known[place] - patch).mean(axis=1).min())) if place in known else np.inf
+
+    for frame in (frame for path in reference for frame in np.unique(_plain_patches(path), axis=0)):
+        for place, patch in enumerate(frame):
+            if distance(place, patch) > 0.08:
+                known[place] = np.vstack([known.get(place, frame[:0]), patch])
+
+    def score(path: Path) -> np.ndarray:
+        frames, inverse = np.unique(_plain_patches(path), axis=0, return_inverse=True)
+        return np.array([np.mean(sorted(starmap(distance, enumerate(frame)))[-3:]) for frame in frames])[inverse]
+
+    return score
 
 
 def frame_differences(path: Path) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 import dask_sbc as sbc
-from benchmarks.baselines import nearest_neighbours
+from benchmarks.baselines import nearest_neighbours, plain_exemplars
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.grid import CellGrid
@@ -31,12 +31,10 @@ def peaks(path: Path, reference: Reference) -> dict[str, np.ndarray]:
     composer, models = Composer(index_of(store, state.key), settings, outlines=False), channels_of(store, state.key)
     windows = composer.compose_windows(grid, window_edges(steps, settings.block[0]))
     (others,) = models.score_video(grid.chunk_to_score(0, steps).observe().observation, [range(steps)])
-    maps = models.channels[0].score(np.concatenate([window.irregularity for window in windows]))
+    maps = models.channels[0].score((np.concatenate([window.irregularity for window in windows]), True))
     maps += list(others.values.swapaxes(0, 1))
-    by_step = {
-        name: tail.surprise(values.max(axis=(1, 2)))
-        for name, tail, values in zip(settings.channels, manifest.fusion.tails, maps, strict=True)
-    }
+    bits = (tail.surprise(values.max(axis=(1, 2))) for tail, values in zip(manifest.fusion.tails, maps, strict=True))
+    by_step = {one.name: np.max([next(bits) for _ in one.priors], axis=0) for one in models.channels}
     by_step["neighbours"], table, by_frame = (
         nearest_neighbours(path, reference).max(axis=(1, 2)),
         grid.steps(0, steps),
@@ -52,30 +50,32 @@ def by_frame(load: Callable[[Path], Sequence[umn.Footage]], data: Path, scratch:
     scores, truth = defaultdict(list), []
     for number, footage in enumerate(load(data)):
         reference = sbc.fit(footage.reference, scratch / f"{number}.zarr", mirror=footage.mirror)
+        plain = plain_exemplars(footage.reference)
         for path in footage.queries:
             labelled = np.flatnonzero(footage.labels[path.name] != umn.LEFT_OUT)
             truth.append(footage.labels[path.name][labelled])
-            for name, values in peaks(path, reference).items():
+            for name, values in (peaks(path, reference) | {"plain exemplars": plain(path)}).items():
                 scores[name].append(values[labelled])
     yield ", ".join(f"{n} {roc_auc_score(np.concatenate(truth), np.concatenate(s)):.3f}" for n, s in scores.items())
 
 
-def by_clip(data: Path, scratch: Path) -> Iterator[str]:
+def by_clip(cameras: str, data: Path, scratch: Path) -> Iterator[str]:
     """The incidents that a channel alone puts above every quiet clip of their camera."""
     above = defaultdict(list)
-    for camera, scene in scenes.load(data).items():
+    for camera, scene in scenes.load(data, cameras).items():
         reference = sbc.fit(scene.reference, scratch / f"{camera}.zarr")
-        found = {path.name: peaks(path, reference) for path in scene.queries}
+        plain = plain_exemplars(scene.reference)
+        found = {path.name: peaks(path, reference) | {"plain exemplars": plain(path)} for path in scene.queries}
         quiet = [found[item] for item, label in scene.labels.items() if label.expect == scenes.QUIET]
         for item in (item for item, label in scene.labels.items() if label.expect == scenes.INCIDENT):
             for name, values in found[item].items():
                 above[name] += [Path(item).stem] * bool(values.max() > max(one[name].max() for one in quiet))
-    yield from (f"{name:<12}{len(items)}: {', '.join(items)}" for name, items in above.items())
+    yield from (f"{name:<16}{len(items)}: {', '.join(items)}" for name, items in above.items())
 
 
 CASES = {
     "ped2": partial(by_frame, ped2.load),
     **{f"umn {scene}": partial(by_frame, lambda data, scene=scene: [umn.load(data, scene)]) for scene in umn.SCENES},
     "unusual action": partial(by_frame, lambda data: [weizmann.unusual_action(data)]),
-    "scenes": by_clip,
+    **{name: partial(by_clip, name) for name in scenes.SETS},
 }

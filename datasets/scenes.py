@@ -1,11 +1,14 @@
-"""Four fixed cameras, with nuisances, incidents and camera faults.
+"""Fixed cameras: seven `scenes` with nuisances, incidents and camera faults, and eight with real or acted `incidents`.
 
-`street` is PETS 2009 (© University of Reading) with nuisances applied and cut-outs pasted in. `water`, `road` and
-`campus` are real, but for one clip that is played backwards. Water and road are from CDnet 2014 (Wang, Jodoin, Porikli,
-Konrad, Benezeth and Ishwar).
+Of the scenes, `street` is PETS 2009 (© University of Reading) with nuisances applied and cut-outs pasted in. The others
+are real, but for a few nuisances and one clip that is played backwards. Water, road, park, court, tunnel, avenue and
+shaky are from CDnet 2014 (Wang, Jodoin, Porikli, Konrad, Benezeth and Ishwar), and lane from ABODA (Lin, Chen, Chen,
+Lin and Hung). The lobby is from the EC CAVIAR project IST 2001 37540, the bedroom from GMDCSA-24 (Alam, Sufian, Dutta,
+Leo and Hameed), the trees from Wallflower (Toyama, Krumm, Brumitt and Meyers), the kiosk from Intel (CC BY 4.0), and
+the wildfire from HPWREN's FIgLib.
 
-Layout: scenes/SCENE/{reference,query}/*.mp4, and scenes/labels.csv with the columns clip, expect, start_frame,
-end_frame, x0, y0, x1 and y1. The labels are model-labelled.
+Layout: SET/SCENE/{reference,query}/*.mp4, and SET/labels.csv with the columns clip, expect, start_frame, end_frame,
+x0, y0, x1 and y1. The lobby's labels and the fire's start are the publishers', and the rest are model-labelled.
 
 Protocol: for each scene fit `reference` and score `query`. A `quiet` clip has no event, or only of the kind `camera`.
 An `incident` has an event of another kind that overlaps it in time, with a quarter of its box inside the label's box
@@ -21,6 +24,7 @@ from typing import NamedTuple
 import pandas as pd
 
 SORTS = QUIET, INCIDENT, CAMERA = "quiet", "incident", "camera"
+SETS = "scenes", "incidents"
 _MARGIN = 16
 _SHARE_INSIDE = 0.25
 
@@ -45,8 +49,8 @@ class Scene(NamedTuple):
     labels: dict[str, Label]
 
 
-def load(data: Path) -> dict[str, Scene]:
-    return read(data / "scenes")
+def load(data: Path, name: str = "scenes") -> dict[str, Scene]:
+    return read(data / name)
 
 
 def read(folder: Path) -> dict[str, Scene]:

@@ -144,7 +144,7 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         surprise, causes = np.zeros_like(values[:, 0]), np.ones(values[:, 0].shape, np.uint8)
         # Few cells have any surprise, and only those are worked out.
         own = self._composition_maps
-        quiet = np.float32([tail.value(bits) for tail, bits in zip(self.tails, self._min_bits, strict=True)][own:])
+        quiet = np.array(list(map(ExponentialTail.value, self.tails, self._min_bits))[own:], np.float32)
         t, y, x = np.nonzero((values > quiet[:, None, None].clip(0)).any(axis=1))
         bits = self._surprise(values[t, :, y, x].T, slice(own, None)).T
         surprise[t, y, x], causes[t, y, x] = bits.max(axis=1), owners[own + bits.argmax(axis=1)]

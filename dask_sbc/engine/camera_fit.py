@@ -37,7 +37,7 @@ from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.reference_arrays import ReferenceStore
 
-_SPAN_STEPS, _JOINED_TASKS = 256, 16
+_SPAN_STEPS, _JOINED_TASKS = 256, 4
 _VIEW_SAMPLE, _TRIALS = 48, 3  # snapshots
 _Learners = Sequence[type[Learner[Any]]]
 
@@ -250,7 +250,8 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
     composed = np.full((len(span.steps), len(models.channels[0].priors)), np.nan, np.float32)
     for start, stop in pairwise(window_edges(len(span.steps), settings.block[0])) if span.exclusion else ():
         window = Window(cells[start:stop], span.steps[start], span.size, span.exclusion)
-        composed[start:stop] = np.max(models.channels[0].score(composer.compose(window).irregularity), axis=(2, 3)).T
+        maps = models.channels[0].score((composer.compose(window).irregularity, True))
+        composed[start:stop] = np.max(maps, axis=(2, 3)).T
 
     def peaks(sample: Sample, without: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         parts = models.without(without).score_video(observation, runs_to_score(sample.steps, observation))

@@ -94,7 +94,8 @@ class ChannelScorer(NamedTuple):
 
     def combine(self, irregularity: np.ndarray, scores: ChannelScores) -> tuple[np.ndarray, np.ndarray]:
         """From the composition's irregularity and the other channels' scores: that of all, and its causes."""
-        return self.fusion.combine(self.models.channels[0].score(irregularity), scores, irregularity > 0)
+        clip = (irregularity, scores.active) if isinstance(scores, VideoScores) else irregularity
+        return self.fusion.combine(self.models.channels[0].score(clip), scores, irregularity > 0)
 
     def _compose_pretrained(self, chunk: Chunk) -> np.ndarray | None:
         if self.pretrained is None:

@@ -28,6 +28,9 @@ def join_events(manifest: ResultsManifest) -> None:
 
     The marks are made afresh from all events, so they do not depend on the order in which files were scored.
     """
+    if manifest.is_joined:
+        return
+    manifest.is_joined = True
     rows = [row for row in manifest.scored_with(lambda status: status.flagged) if row.grid[0] > 1]
     timed = [
         (row.start_time.timestamp() + event.start_seconds, event, row)

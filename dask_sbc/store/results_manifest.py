@@ -169,7 +169,8 @@ class ResultsManifest(WithItems, msgspec.Struct):
     """The manifest of results. An item is both `scored` and `failed` if it has a result and a later attempt failed.
 
     The `outbox` holds events by id until they are delivered, and `announced` has the ids of each item's events that
-    are there or were delivered. `camera` is the name of the sources' folder under --per-folder.
+    are there or were delivered. `camera` is the name of the sources' folder under --per-folder. `is_joined` says
+    whether the rows' `continues` and `ends` are up to date.
     """
 
     KIND: ClassVar[str] = "results"
@@ -183,6 +184,7 @@ class ResultsManifest(WithItems, msgspec.Struct):
     camera: str = ""
     keep: Keep = "all"
     options: RememberedOptions = RememberedOptions()
+    is_joined: bool = True
 
     def __post_init__(self) -> None:
         if not {status.scoring for status in self.status_counts()} <= self.scorings.keys():
@@ -280,6 +282,7 @@ class ResultsManifest(WithItems, msgspec.Struct):
 
     def remove(self, name: str) -> None:
         """Delete an item's row and history. Its events that wait in the outbox are still delivered."""
+        self.is_joined &= not (name in self.scored and self.scored[name].ends)
         for table in self.scored, self.histories, self.announced:
             table.pop(name, None)
 
@@ -308,6 +311,8 @@ class ResultsManifest(WithItems, msgspec.Struct):
             self.histories[name] = EventHistory(*events)
 
     def _put(self, row: ResultRow) -> None:
+        old = self.scored.get(row.item.name, row)
+        self.is_joined &= not (row.start_time and (row.events or old.events))
         self.scored[row.item.name] = replace(row, has_news=bool(self._events(row)))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dask_sbc.detection.calibration import UNIT_SECONDS, Calibration, HeldOutScore, units_needed
-from dask_sbc.detection.folds import video_samples
+from dask_sbc.detection.folds import Folds
 from dask_sbc.detection.observation import SamplingSchedule
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.engine.holdout import windows_to_hold_out
@@ -13,7 +13,7 @@ from dask_sbc.store.contents import Contents, SegmentRecord, ShardRecord
 from dask_sbc.store.records import Item, Settings
 
 PRIOR = TailPrior(floor=0.5, spread=0.06)
-CHANNELS = "composition", "speed", "direction", "place", "still"
+CHANNELS = ("composition",)
 
 
 def calibration(peaks):
@@ -85,8 +85,8 @@ def test_samples_cover_every_time_step_once_and_leave_no_fold_empty(fps):
         schedules = [
             SamplingSchedule(fps, int(frames)) for frames in 10 ** rng.uniform(0, rng.uniform(0, 4), rng.integers(1, 6))
         ]
-        samples = video_samples(schedules)
+        folds, _, samples = Folds().extended(dict(enumerate(schedules)))
         covered = [(sample.item, step) for sample in samples for step in sample.steps]
         assert covered == [(item, step) for item, schedule in enumerate(schedules) for step in range(schedule.steps)]
         assert {sample.fold for sample in samples} == set(range(samples[-1].fold + 1))
-        assert any(sample.keyframes for sample in samples)
+        assert any(folds.keyframes(sample, fps) for sample in samples)

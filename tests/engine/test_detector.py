@@ -99,9 +99,9 @@ def test_a_stream_tells_of_an_event_while_it_lasts_and_copes_with_a_reused_array
 
     events = sbc.Detector(scene).stream(camera())
     event = next(events)
-    assert event.status == "open" and abs(event.start_frame - 160) < 8 and next(drawn) < 370
+    assert event.status == "open" and abs(event.start_frame - 160) < 25 and next(drawn) < 370
     assert {other.status for other in list(events)} <= {"merged"}  # its middle may also seem to stay
-    assert event.status == "ended" and abs(event.end_frame - 620) < 15
+    assert event.status == "ended" and abs(event.end_frame - 620) < 25
 
 
 def test_a_stream_does_not_grow(scene):

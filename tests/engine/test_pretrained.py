@@ -74,7 +74,7 @@ def test_an_event_that_only_the_network_is_sure_of_has_its_kind():
     fusion = PictureFusion(("composition", "pretrained", "place"), (ExponentialTail(10, 1, 0.5, 3),) * 5, (1, 1, 0))
     flat = np.full((8, 8), 9.0)
     spotted = flat + 30 * (np.indices((8, 8)) == 3).all(axis=0)
-    irregularity, causes = fusion.combine(flat, PictureScores([spotted, flat, flat, flat[:1, :1]], None), flat > 0)
+    irregularity, causes = fusion.combine([flat], PictureScores([spotted, flat, flat, flat[:1, :1]], None), flat > 0)
     assert irregularity[0, 3, 3] == irregularity.max() == (9 + 39) / 2 and causes[0, 3, 3] == 1
 
 

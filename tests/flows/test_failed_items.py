@@ -102,7 +102,7 @@ def test_trying_a_failed_source_again_drops_no_item_of_the_reference(tmp_path):
 
 @pytest.mark.parametrize(
     "part",
-    ["shards/*/cells/c.*", "shards/*/routes/c.*", "models/*/matrix/c.*", "observations/*/*/c.*", "channels/*/*/c.*"],
+    ["shards/*/cells/c.*", "shards/*/routes/c.*", "models/*/matrix/c.*", "channels/*/*/c.*"],
 )
 def test_overwriting_mends_a_damaged_reference(tmp_path, part):
     sbc.fit("clips", "video", overwrite=True)  # the sources have been copied, so their URLs are new

@@ -67,9 +67,13 @@ def test_another_reference_scores_anew_and_reclaiming_leaves_what_a_fresh_run_wo
     run("score")
     results = run("score", "other")
     assert counts(tmp_path) == (3, 0, 0)
-    size = sum(map(len, stores.content(tmp_path / "out").values()))
+
+    def size():
+        return sum((tmp_path / "out" / name).stat().st_size for name in stores.content(tmp_path / "out"))
+
+    before = size()
     freed = reclaim(Folder.at("out"))
-    assert freed == size - sum(map(len, stores.content(tmp_path / "out").values())) > 0
+    assert freed == before - size() > 0
     assert stores.findings(results) == stores.findings(sbc.score("new", "other", "fresh"))
     assert stores.stamps(tmp_path / "out/items").keys() == {
         tmp_path / "out" / path.relative_to(tmp_path / "fresh") for path in stores.stamps(tmp_path / "fresh/items")

@@ -85,7 +85,7 @@ def test_tables_hold_what_lists_would_and_earlier_states_do_not_change(seed, tmp
         new, kept = in_shards(rng, pieces), max(0, len(shards) - rng.randrange(3))
         new[0] = ShardRecord(new[0].key, [piece for shard in (*shards[kept:], new[0]) for piece in shard.segments])
         items, shards = items + added, shards[:kept] + new
-        contents = (contents or Contents(MIRRORED, key_of())).extended(added, new)
+        contents = (contents or Contents(MIRRORED, key_of())).extended([(item, None) for item in added], new)
         ReferenceState(folder, contents.new_key()).write(contents)
         history.append((contents := ReferenceState(folder, contents.new_key()).read(), items, shards))
     for then in history:
@@ -121,7 +121,7 @@ def test_a_kill_while_a_list_becomes_tables_loses_nothing(tmp_path, monkeypatch)
 
 
 def learned(fitted, channel):
-    return ReferenceStore(fitted.state.folder).load_channels(fitted.state.key, fitted.contents.settings)[channel].rows
+    return ReferenceStore(fitted.state.folder).channel_states(fitted.state.key)[channel].rows
 
 
 def pictures(seeds):
@@ -131,7 +131,8 @@ def pictures(seeds):
 @pytest.fixture
 def many(tmp_path, client, monkeypatch):
     monkeypatch.setattr("dask_sbc.engine.holdout._LEAST_IMAGES", 3)
-    monkeypatch.setattr("dask_sbc.detection.folds.MAX_PICTURES", 239)
+    for module in "detection.folds", "engine.channel_fit":
+        monkeypatch.setattr(f"dask_sbc.{module}.MAX_PICTURES", 239)
     monkeypatch.setattr("dask_sbc.engine.fit._MAX_SEGMENTS", 200)
     monkeypatch.setattr("dask_sbc.flows.fit._LATEST", 4)
     return sbc.fit(pictures(range(240)), tmp_path / "ref", false_alarm_rate=0.1)
@@ -164,13 +165,13 @@ def test_a_few_more_pictures_leave_the_places_as_they_are_unless_they_are_unusua
     first = fitted_of(many).manifest
     highest = max(first.held_out, key=lambda window: window.peak).item
     grown = append({"like it": pictures([highest])[f"{highest:03}"] ^ 1})
-    assert grown.manifest.appended == (1, 1) and grown.manifest.fusion == first.fusion
+    assert grown.manifest.appended == 1 and grown.manifest.fusion == first.fusion
     lowered, new = sorted(set(grown.manifest.combined) - set(first.combined))
     assert (lowered.item, new.item) == (highest, 240) and 240 not in learned(grown, "place")["fold"]
     assert lowered.peak < next(window.peak for window in first.combined if window.item == highest)
 
     anew = append({"odd": np.uint8(255) * (np.indices((16, 16)).sum(axis=0) % 6 < 3)})
-    assert anew.manifest.appended == (0, 0) and {240, 241} < set(learned(anew, "place")["fold"])
+    assert anew.manifest.appended == 0 and {240, 241} < set(learned(anew, "place")["fold"])
     assert 247 in learned(append(pictures(range(300, 306))), "place")["fold"]
 
 
@@ -195,25 +196,13 @@ def test_held_out_windows_do_not_pile_up_and_are_not_dropped_by_their_score():
     assert thinned(kept, settings, 0.02) == kept and thinned(known, settings, 0.0002) == known
 
 
-def test_a_little_more_video_is_learned_without_reading_the_rest_unless_it_is_unusual(tmp_path, client, monkeypatch):
-    monkeypatch.setattr("dask_sbc.detection.folds._VIEW_SAMPLE", 3)
-    folders, read = [], StoredArray.__getitem__
-
-    def append(name, scene):
-        folders.clear()
-        return fitted_of(sbc.fit({name: filmed(scene)}, tmp_path / "ref", append=True, source_fps=FPS))
-
-    first = fitted_of(sbc.fit({"a": filmed(street(1, 30), 1)}, tmp_path / "ref", source_fps=FPS))
-    earlier, folds = first.contents.member(0).observation.key, len(learned(first, "scene")["fold"])
-    monkeypatch.setattr(StoredArray, "__getitem__", lambda a, at: folders.append(a.folder.url) or read(a, at))
-    for count in 1, 2:
-        grown = append(str(count), street(1 + count, 4))
-        assert grown.manifest.appended == (count, 20 * count) and not any(earlier in url for url in folders)
-        *same, seen = learned(grown, "scene")["seen"]
-        assert len(same) == folds and seen.max() == 10 * count and learned(grown, "speed")["moved"][-1].any()
-    assert [window[:3] for window in grown.manifest.combined] == [window[:3] for window in grown.manifest.held_out]
-
-    runners = street(5, 4, *(walker(n, speed=3 * PACE, look=n) for n in range(3)))
-    assert sbc.Detector(tmp_path / "ref").predict(filmed(runners, 9)).flagged
-    assert append("runners", runners).manifest.appended == (0, 0) and any(earlier in url for url in folders)
-    assert not sbc.Detector(tmp_path / "ref").predict(filmed(runners, 9)).flagged
+def test_more_video_is_learned_without_the_earlier_footage(tmp_path, client):
+    first = synthetic.write_video(tmp_path / "a.mp4", filmed(street(1, 30), 1), FPS)
+    runners = filmed(street(5, 4, *(walker(n, speed=3 * PACE, look=n) for n in range(3))))
+    assert sbc.Detector(sbc.fit(first, tmp_path / "ref")).predict(runners).flagged
+    first.unlink()
+    assert (
+        not sbc.Detector(sbc.fit({"b": runners}, tmp_path / "ref", append=True, source_fps=FPS))
+        .predict(runners)
+        .flagged
+    )

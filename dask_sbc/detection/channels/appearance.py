@@ -23,7 +23,7 @@ class Appearance(PatchChannel):
     name = "appearance"
     scales, radius = (Scale(4, 1.4), Scale(6, 0.33)), 16.0
     priors = (
-        TailPrior(floor=16.0, spread=0.05, min_bits=7.0, share=0.05),
+        TailPrior(floor=24.0, spread=0.05, min_bits=7.0, share=0.05),
         TailPrior(floor=12.0, spread=0.1, min_bits=7.0),
     )
     linking, lag = STATIONARY, (0.7, 0.7)

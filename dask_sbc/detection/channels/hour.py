@@ -9,10 +9,12 @@ from dask_sbc.detection.tails import TailPrior
 from dask_sbc.imaging.filters import blur
 from dask_sbc.imaging.resampling import block_mean
 
-_BLOCK = 16  # sites each way
+_BLOCK = 8  # sites each way
 _WATCHED_SECONDS = 1.5 * 3600
 """An hour of the day is known to be empty only if it was watched for this long, which takes more than one day."""
 _MAX_HOURS = 4
+_USED_SHARE = 1e-3
+"""A block is in use at an hour if things pass near it for this share of the time. Moths and noise stay below it."""
 
 
 class Hour(Channel[VideoClip]):
@@ -52,9 +54,9 @@ class Hour(Channel[VideoClip]):
         """The score (hour, y, x) of a passing thing in each block."""
         rows = {name: values[self.state.rows["view"] == view] for name, values in self.state.rows.items()}
         near = ndimage.maximum_filter(rows["passed"], (1, 1, 3, 3))
-        is_used = np.all([near[kept].sum(axis=0) >= 1 for kept in scene.folds.subsets(rows["fold"])], axis=0)
-        is_known = rows["watched"].sum(axis=0) >= _WATCHED_SECONDS
-        is_used |= ~is_known[:, None, None]
+        watched, subsets = rows["watched"].sum(axis=0)[:, None, None], scene.folds.subsets(rows["fold"])
+        is_used = np.all([near[kept].sum(axis=0) > _USED_SHARE * watched for kept in subsets], axis=0)
+        is_used |= watched < _WATCHED_SECONDS
         reaches = range(1, 2 * _MAX_HOURS, 2)
         empty = [~ndimage.maximum_filter1d(is_used, width, axis=0, mode="wrap") for width in reaches]
         return np.asarray(np.sum(empty, axis=0), np.float32)

@@ -327,8 +327,7 @@ def _update(
             if options.name_time:
                 _set_start_times(manifest, inputs.sources, options.name_time)
             add_events(job, writer, announcing=options.webhook is not None)
-            if job.has_started or options.name_time:
-                join_events(manifest)
+            join_events(manifest)
             if options.webhook:
                 send_events(job, writer, options.webhook)
     except AllFailed:  # the call is at fault, so the results of unchanged sources are not marked as failed

@@ -1,0 +1,147 @@
+"""A camera that is learned from days of unsorted footage, and goes on learning."""
+
+import logging
+import shutil
+
+import numpy as np
+import pytest
+
+import dask_sbc as sbc
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.info import describe
+from dask_sbc.store.reclaim import reclaim
+from dask_sbc.store.writer import Writer
+from tests.support import street, synthetic
+from tests.support.receiver import Receiver
+from tests.support.stores import content
+from tests.support.yard import READING, TENT, VAN, day, days, name
+
+pytestmark = pytest.mark.usefixtures("client")
+WEEK = days(range(9)) | days([4], (TENT, 9, 15))
+
+
+@pytest.fixture(scope="module")
+def week(tmp_path_factory, session_client):
+    with session_client.as_current():
+        return sbc.fit(WEEK, tmp_path_factory.mktemp("week") / "ref", **READING)
+
+
+@pytest.fixture
+def reference(week, tmp_path):
+    return shutil.copytree(week.url, tmp_path / "ref")
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def test_an_incident_in_the_reference_is_named_and_does_not_blind_it(week, tmp_path):
+    assert list(week.outliers) == [name(4)]
+    results = sbc.score(days([9, 10]) | days([11], (TENT, 10, 14)), week, tmp_path / "out", **READING)
+    (event,) = results.events.itertuples()
+    assert event.item == name(11) and event.x0 <= 22 <= event.x1 <= 48 and event.y1 <= 40
+    assert (event.start_seconds / 3600, event.end_seconds / 3600) == pytest.approx((10, 14), abs=1)
+
+
+def test_what_fit_says_it_would_catch_is_caught(week, tmp_path):
+    said = " ".join(map(str, describe(week.url).values()))
+    share = int(said.split("a square that stays is found from ")[1].split("%")[0]) / 100
+    side, clips = round(64 * share), {}
+    for number, x in enumerate([8, 30, 52, 74]):
+        clips[name(20 + number)] = clip = day(20 + number)
+        clip[20:30, 16 : 16 + side, x : x + side] = clip[20:30, 16 : 16 + side, x : x + side].mean() / 2
+    assert share < 0.2 and sbc.score(clips, week, tmp_path / "out", **READING).summary.flagged.sum() >= 2
+
+
+def test_a_lasting_change_is_one_event_across_files_until_it_is_learned(reference, tmp_path):
+    with Receiver() as receiver:
+        for number in range(9, 15):
+            clip = days([number], (VAN, 12 * (number == 9), 24))
+            results = sbc.score(clip, reference, tmp_path / "out", learn=True, notify=receiver.url, **READING)
+    assert results.summary.flagged.tolist() == [True] * 3 + [False] * 3
+    (event,) = results.events.itertuples()
+    assert receiver.ids == [event.id] and event.item == name(9) and event.end_seconds > 2.9 * 86400
+    assert (
+        sbc.score(days([15], (TENT, 10, 14), (VAN, 0, 24)), reference, tmp_path / "other", **READING).events.x1.max()
+        < 48
+    )
+
+
+def test_what_is_no_longer_seen_fades(reference, tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_sbc.detection.folds.MAX_FOLDS", 6)
+    flagged = []
+    for learned in days(range(9, 13), (VAN, 9, 15)), days(range(13, 19)):
+        sbc.score(learned, reference, tmp_path / "out", learn=True, **READING)
+        again = sbc.score(days([30], (VAN, 9, 15)), reference, tmp_path / "probe", **READING)
+        flagged.append(again[name(30)].flagged)
+    assert flagged == [False, True]
+
+
+def test_a_rerun_learns_nothing_twice_and_finishes_what_a_kill_left(reference, tmp_path, monkeypatch):
+    twin, clips, commit = shutil.copytree(reference, tmp_path / "twin"), tmp_path / "clips", Writer.commit
+    for number in 9, 10:
+        np.save(clips.mkdir(exist_ok=True) or clips / name(number), day(number))
+
+    def dying(writer):
+        if writer.folder == Folder.at(reference):
+            raise KeyboardInterrupt
+        commit(writer)
+
+    def learn(reference, output):
+        sbc.score(sorted(clips.iterdir()), reference, tmp_path / output, learn=True, **READING)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Writer, "commit", dying)
+        learn(reference, "out")
+    for _ in range(2):
+        learn(reference, "out")
+    learn(twin, "twin_out")
+    for store in reference, twin:
+        reclaim(Folder.at(store))
+    assert content(reference) == content(twin) and describe(reference)["items"] == describe(twin)["items"]
+    assert str(describe(reference)["items"]).startswith("11")
+
+
+def test_a_reference_grows_with_novelty_and_keeps_its_bound(tmp_path):
+    files = [tmp_path / f"{name(number)}.npy" for number in range(15)]
+    for number, file in enumerate(files):
+        np.save(file, day(number))
+    for count in 7, 15:
+        bounded = sbc.fit(files[:count], tmp_path / str(count), max_size="3MB", **READING)
+    assert size_of(tmp_path / "15") < min(3e6, 1.5 * size_of(tmp_path / "7"))
+    assert sbc.score(days([40], (TENT, 10, 14)), bounded, tmp_path / "out", **READING)[name(40)].flagged
+
+
+def test_the_archive_commands_search_all_footage_of_a_bounded_reference(tmp_path, caplog):
+    clips = [synthetic.write_video(tmp_path / f"in/{n}.mp4", synthetic.clip(n, 100, 32, 48)) for n in range(4)]
+    reference = sbc.fit(tmp_path / "in", tmp_path / "ref", max_size="1MB")
+    with caplog.at_level(logging.WARNING):
+        ranks = sbc.rank(tmp_path / "in", reference, top=1)
+    assert ranks["query"].tolist() == ranks.reference.tolist() and "keeps only part of its footage" in caplog.text
+    clips[0].unlink()
+    with pytest.raises(sbc.SbcError, match="--max-size none"):
+        sbc.rank(clips[1], reference)
+
+
+def test_one_black_or_turned_frame_of_a_time_lapse_is_a_fault(week, tmp_path):
+    clip = day(9)
+    clip[20], clip[30] = 0, clip[30, ::-1, ::-1]
+    events = sbc.score({name(9): clip}, week, tmp_path / "out", **READING).events
+    assert events[["fault", "start_frame", "end_frame"]].to_numpy().tolist() == [["covered", 20, 20], ["moved", 30, 30]]
+
+
+def test_a_walker_at_an_hour_when_the_lane_is_always_empty_is_an_event(tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_sbc.detection.channels.hour._WATCHED_SECONDS", 5)
+
+    def clip(seed, walkers):
+        with monkeypatch.context() as patch:
+            if not walkers:
+                patch.setattr(street, "walkers", lambda *_: [])
+            return street.filmed(street.street(seed, 8), seed)
+
+    reading = {"source_fps": street.FPS, "name_time": "%Y%m%d-%H", "time_zone": "UTC"}
+    hours = {f"20260301-{hour:02}": clip(hour, hour > 10) for hour in (1, 2, 3, 4, 5, 11, 12, 13)}
+    reference = sbc.fit(hours, tmp_path / "ref", **reading)
+    queries = {"20260302-03": clip(20, True), "20260302-12": clip(20, True), "20260302-20": clip(20, True)}
+    events = sbc.score(queries | {"20260303-03": clip(21, False)}, reference, tmp_path / "out", **reading).events
+    assert {*zip(events["item"], events.kind, strict=True)} == {("20260302-03", "hour")}
