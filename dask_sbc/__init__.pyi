@@ -12,7 +12,9 @@ from .flows.fit import fit
 from .flows.forgetting import forget
 from .flows.ingest import ingest
 from .flows.mixture.estimator import WeightedBernoulliMixture
+from .flows.notify import send_test_message
 from .flows.scoring.score import score
+from .flows.watch import watch
 from .report.counts import count
 from .report.results import write_report
 from .store.results import open_results
@@ -36,5 +38,7 @@ __all__ = [
     "rank",
     "reuse",
     "score",
+    "send_test_message",
+    "watch",
     "write_report",
 ]

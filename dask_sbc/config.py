@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from copy import deepcopy
+from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -58,8 +59,16 @@ def _address(value: Any) -> Any:
     return value
 
 
+def _age(value: Any) -> Any:
+    """Days that were read as seconds, or months as minutes, would have everything deleted."""
+    if not (isinstance(value, timedelta) or (value[:1].isdecimal() and value[-1].isalpha() and value[-1] != "M")):
+        raise ValueError
+    return parse_timedelta(value)
+
+
 FPS = Validator("above 0, from 1e-6 to 1e9", _within(1e-6, 1e9))
-MAX_SIZE = Validator("none, or a size of 1MB or more, such as 500MB", _within(1e6, read=parse_bytes))
+AGE = Validator("a time with a unit, such as 90m, 12h, 30d or 4w", _within(0, 1e10, read=_age))
+MAX_SIZE = Validator("a size of 1MB or more, such as 500MB", _within(1e6, read=parse_bytes))
 _CELLS = Validator("a number of cells above 0", _within(1, math.inf))
 _SETTINGS: dict[str, tuple[Any, Validator]] = {
     "size": (256, Validator("a whole number of at least 4 pixels, and below 2**31", _within(4, 2**31 - 1, Integral))),
@@ -76,6 +85,7 @@ _SETTINGS: dict[str, tuple[Any, Validator]] = {
     "tune-allocator": (None, Validator("true or false", _or_none({True: True, False: False}.__getitem__))),
     "dashboard-address": ("127.0.0.1:8787", Validator("an address such as 127.0.0.1:8787", _or_none(_address))),
     "notify-timeout": ("10s", Validator("a time above 0, such as 10s", _within(1e-3, 1e6, read=parse_timedelta))),
+    "segment": ("8s", Validator("a time from 1s to 10m", _within(1, 600, read=parse_timedelta))),
     "lease": ("120s", Validator("a time above 0, such as 120s or 5m", _within(1e-3, 1e9, read=parse_timedelta))),
 }
 dask.config.update_defaults({"sbc": {name: deepcopy(default) for name, (default, _) in _SETTINGS.items()}})

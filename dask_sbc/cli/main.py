@@ -81,24 +81,10 @@ def fit(**arguments: Any) -> None:
 @options.source_list
 @click.option("--reference", metavar="REF", help="A fitted reference, or a SRC to fit first.")
 @click.option("--self", "from_itself", is_flag=True, help="Compose each part of an item from the rest of it.")
-@options.output("RESULTS", "The results to create or extend.")
-@click.option("--shape-prior", metavar="MODEL.zarr", help="Use this model as the prior of the regions' shapes.")
-@options.false_alarm_rate
-@click.option("--threshold", type=float, metavar="T", help="Flag scores above T. Overrides --false-alarm-rate.")
+@options.scoring
 @click.option("--again", is_flag=True, help="Score these sources again, even if their results are current.")
 @click.option("--only-new", is_flag=True, help="Keep existing results even if the reference has changed.")
-@click.option("--learn", is_flag=True, help="Then add the footage to the reference. Implies --only-new.")
-@options.name_time
-@click.option("--notify", metavar="URL", envvar="SBC_NOTIFY", show_envvar=True, help="Post each new event as JSON.")
-@click.option(
-    "--keep",
-    type=click.Choice(["all", "events"]),
-    help="Store all maps and regions, or only those around events.  [default: as last time, or all]",
-)
-@options.per_folder
-@click.option("--reset", is_flag=True, help="Drop the options that the output remembers, such as --threshold.")
 @options.settings
-@options.reading
 @options.on_cluster
 def score(from_itself: bool, **arguments: Any) -> None:
     """Compose sources from a reference, and score what is left over.
@@ -113,6 +99,31 @@ def score(from_itself: bool, **arguments: Any) -> None:
     for results in scored.values() if arguments["per_folder"] else [scored]:
         flagged = count_flagged(results)
         click.echo(f"{results.url}/summary.csv: {counted(len(results), 'item')}, {flagged} flagged")
+
+
+@main.command()
+@click.argument("sources", nargs=-1, required=True, metavar="SRC...", envvar="SBC_CAMERAS")
+@click.option("--reference", metavar="REF", help="A fitted reference. Without one, streams are only recorded.")
+@options.scoring
+@click.option("--max-age", default="24h", show_default=True, metavar="AGE", help="Keep a stream's footage this long.")
+@click.option("--max-size", default="10GB", show_default=True, metavar="SIZE", help="And within this, for each camera.")
+@click.option("--max-silence", metavar="AGE", help="Report a camera that gives nothing for this long, e.g. 5m.")
+@options.on_cluster
+def watch(**arguments: Any) -> None:
+    """Score new footage as it comes, until it is stopped.
+
+    SRC is a folder that a recorder fills, or a camera's rtsp:// or http:// address. Name several cameras as
+    NAME=ADDRESS. To keep their logins out of the list of processes, put them into SBC_CAMERAS instead.
+    """
+    sbc.watch(**arguments)
+
+
+@main.command("test-message")
+@options.notify
+def test_message(notify: tuple[str, ...]) -> None:
+    """Send each receiver a message with a picture."""
+    sbc.send_test_message(notify)
+    click.echo(f"sent to {counted(len(notify), 'receiver')}")
 
 
 @main.command()

@@ -36,7 +36,11 @@ name_time = _combined(
     click.option(
         "--name-time", metavar="PATTERN", help="Read items' start times from their names, e.g. %Y%m%d-%H%M%S."
     ),
-    click.option("--time-zone", metavar="ZONE", help="The zone of those times, such as UTC or Europe/Berlin."),
+    click.option(
+        "--time-zone",
+        metavar="ZONE",
+        help="The zone of those times, of messages and of rules, such as UTC or Europe/Berlin.",
+    ),
 )
 per_folder = click.option(
     "--per-folder", is_flag=True, help="Treat each folder in SRC as a camera, with its own store in each named folder."
@@ -47,6 +51,34 @@ reading = _combined(
     click.option("--axes", metavar="tyxc", help="The axes of arrays, such as cyx."),
     click.option("--value-range", type=(float, float), metavar="BLACK WHITE", help="The values of black and white."),
     click.option("--source-fps", type=float, metavar="R", help="The frame rate of sources without timestamps."),
+)
+
+
+notify = click.option(
+    "--notify",
+    multiple=True,
+    metavar="URL",
+    envvar="SBC_NOTIFY",
+    show_envvar=True,
+    help="Send each new event: as JSON to an http(s) URL, or as a message with a picture to an address of Apprise.",
+)
+scoring = _combined(
+    output("RESULTS", "The results to create or extend."),
+    click.option("--shape-prior", metavar="MODEL.zarr", help="Use this model as the prior of the regions' shapes."),
+    false_alarm_rate,
+    click.option("--threshold", type=float, metavar="T", help="Flag scores above T. Overrides --false-alarm-rate."),
+    click.option("--rules", metavar="RULES.toml", help="Mute, limit or raise events by area and hour."),
+    click.option("--learn", is_flag=True, help="Add the scored footage to the reference, and keep earlier results."),
+    name_time,
+    notify,
+    click.option(
+        "--keep",
+        type=click.Choice(["all", "events"]),
+        help="Store all maps and regions, or only those around events.  [default: as last time, or all]",
+    ),
+    per_folder,
+    click.option("--reset", is_flag=True, help="Drop the options that the output remembers, such as --threshold."),
+    reading,
 )
 
 

@@ -7,7 +7,10 @@ import threading
 from asyncio import AbstractEventLoop
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import copy_context
+from dataclasses import dataclass, field
 from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -17,7 +20,7 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, SpecCluster, get_worker
 
 import dask_sbc
-from dask_sbc.cluster.tasks import freeing_the_task_slot, result_of
+from dask_sbc.cluster.tasks import freeing_the_task_slot, interruption, result_of
 from dask_sbc.config import check_settings, setting
 from dask_sbc.errors import SbcError, blaming, listed
 from dask_sbc.process_state import (
@@ -31,6 +34,9 @@ from dask_sbc.store.folder import METADATA, Folder
 
 logger = logging.getLogger(__name__)
 C = TypeVar("C", bound=SpecCluster)
+T = TypeVar("T")
+R = TypeVar("R")
+_JOBS_PER_THREAD, _MOST_JOBS = 1, 256
 _SAMPLE, _MAX_NAMED, _TIMEOUT_SECONDS = 16, 5, 120  # of `check_workers`
 _DASHBOARD_LOGGERS = "asyncio", "tornado.application", "bokeh.util.tornado", "bokeh.server.protocol_handler"
 _CONFIGURATION = {
@@ -41,12 +47,27 @@ _CONFIGURATION = {
 }
 
 
+@dataclass
+class _Call:
+    """What the threads of one call share. The first that needs the `client` opens it, and `stack` closes it."""
+
+    stack: ExitStack
+    choice: tuple[str | None, int | None] | None
+    client: Client | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def in_thread(self, stop: threading.Event | None, job: Callable[..., R], *arguments: Any) -> R:
+        """Run a job in a further thread of this call, until `stop` is set."""
+        with _setting_state("call", self):
+            interruption.event = stop
+            return job(*arguments)
+
+
 class _ThreadState(threading.local):
     """The state of the call that this thread is in. A context variable would be inherited by the cluster's tasks."""
 
     choice: tuple[str | None, int | None] | None = None
-    stack: ExitStack | None = None
-    client: Client | None = None
+    call: _Call | None = None
 
 
 _state = _ThreadState()
@@ -63,31 +84,61 @@ def cluster_choice(scheduler: str | None, workers: int | None) -> Iterator[None]
 
 
 @contextmanager
-def sharing_a_cluster() -> Iterator[ExitStack]:
+def sharing_a_cluster() -> Iterator[_Call]:
     """Keep the client that `connect` opens inside this block, and the caches, until the outermost such block ends."""
-    if _state.stack is not None:
-        yield _state.stack
+    if _state.call is not None:
+        yield _state.call
         return
     check_settings()
-    with keeping_caches(), ExitStack() as stack, _setting_state("stack", stack):
-        yield stack
+    with keeping_caches(), ExitStack() as stack, _setting_state("call", call := _Call(stack, _state.choice)):
+        yield call
 
 
 @contextmanager
 def connect() -> Iterator[Client]:
     """Yield a client, and close whatever had to be started for it.
 
-    A client that is opened here serves this thread alone. It never becomes Dask's default or current client, which
+    A client that is opened here serves this call alone. It never becomes Dask's default or current client, which
     other threads would pick up and then lose.
     """
-    with sharing_a_cluster() as stack:
-        stack.enter_context(freeing_the_task_slot())
-        if (client := current_client()) is None:
-            client = _open_client(stack)
-            stack.enter_context(_setting_state("client", client))
-            if client.dashboard_link:
-                logger.info("Dashboard: %s", client.dashboard_link)
+    with sharing_a_cluster() as call:
+        with call.lock:
+            if is_alone():
+                call.stack.enter_context(freeing_the_task_slot())
+            if (client := current_client()) is None:
+                client = _open_client(call)
+                if client.dashboard_link:
+                    logger.info("Dashboard: %s", client.dashboard_link)
+            call.client = client
         yield client
+
+
+def is_alone() -> bool:
+    """Whether this thread is not one of `in_threads`."""
+    return interruption.event is None
+
+
+def in_threads(job: Callable[[T], R], items: Sequence[T], all_at_once: bool = False) -> Iterator[tuple[T, Future[R]]]:
+    """Run a job for each item in a thread of its own, all on one cluster, and yield each as it ends.
+
+    As many run at a time as keep the cluster busy. If the caller stops early, they are interrupted.
+    """
+    running, waiting, stop = dict[Future[R], T](), list(reversed(items)), threading.Event()
+
+    with sharing_a_cluster() as call, ThreadPoolExecutor(len(items) if all_at_once else _MOST_JOBS, "sbc-job") as pool:
+        with suppress(ValueError):  # only a task's own thread knows its worker
+            get_worker()
+            call.stack.enter_context(connect())
+        try:
+            while waiting or running:
+                threads = sum(client.nthreads().values()) if waiting and (client := current_client()) else 0
+                while waiting and (all_at_once or len(running) < min(_MOST_JOBS, 2 + _JOBS_PER_THREAD * threads)):
+                    running[pool.submit(copy_context().run, call.in_thread, stop, job, waiting[-1])] = waiting[-1]
+                    waiting.pop()
+                for future in wait(running, 1.0, FIRST_COMPLETED).done:
+                    yield running.pop(future), future
+        finally:
+            stop.set()
 
 
 def is_temporary(client: Client) -> bool:
@@ -98,11 +149,12 @@ def is_temporary(client: Client) -> bool:
 def current_client() -> Client | None:
     """The client that `connect` has opened in this thread, or else the user's, if there is one."""
     with suppress(ValueError):
-        return _state.client or Client.current()
+        return (_state.call and _state.call.client) or Client.current()
     return None
 
 
-def _open_client(stack: ExitStack) -> Client:
+def _open_client(call: _Call) -> Client:
+    stack = call.stack
     try:
         worker = get_worker()
     except ValueError:  # not in a task
@@ -111,7 +163,7 @@ def _open_client(stack: ExitStack) -> Client:
         return stack.enter_context(
             Client(worker.scheduler.address, security=worker.security, name="worker", set_as_default=False)
         )
-    scheduler, workers = _state.choice or (dask.config.get("scheduler-address", None), setting("workers"))
+    scheduler, workers = call.choice or (dask.config.get("scheduler-address", None), setting("workers"))
     if scheduler:
         with blaming(scheduler, "reach the scheduler", OSError, ValueError, RuntimeError, TypeError):
             return stack.enter_context(Client(scheduler, set_as_default=False))
@@ -122,14 +174,14 @@ def _open_client(stack: ExitStack) -> Client:
 
 
 @contextmanager
-def _setting_state(field: str, value: Any) -> Iterator[None]:
+def _setting_state(name: str, value: Any) -> Iterator[None]:
     """Set a field of this thread's state for the duration of the block."""
-    before = getattr(_state, field)
-    setattr(_state, field, value)
+    before = getattr(_state, name)
+    setattr(_state, name, value)
     try:
         yield
     finally:
-        setattr(_state, field, before)
+        setattr(_state, name, before)
 
 
 @reference_counted

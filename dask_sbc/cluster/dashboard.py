@@ -4,6 +4,8 @@ Use it as `dask scheduler --preload dask_sbc.cluster.dashboard`. The page is pla
 nothing while nobody looks at it.
 """
 
+import asyncio
+import math
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -19,7 +21,7 @@ from tornado import web
 from dask_sbc.cluster.metrics import TOPIC, format_duration
 
 PAGE = "composition"
-_MAX_RUNS = 100
+_MAX_RUNS, _POLL_SECONDS = 1000, 2.5
 _OUTCOMES = ("running", "done", "items failed", "not delivered", "error", "interrupted", "lost")
 # The Prometheus name and help of each field of a snapshot. They are gauges, since every run starts from zero.
 _METRICS = {
@@ -35,6 +37,8 @@ _METRICS = {
     "seconds_left": ("remaining_seconds", "The time that the current stage still needs, at its rate so far"),
     "seconds": ("duration_seconds", "The time that the run has taken"),
     "started": ("start_time_seconds", "When the run began, since 1970"),
+    "silent_seconds": ("silent_seconds", "The time since a watched camera last gave footage"),
+    "backlog": ("backlog_files", "Files of a watched camera that wait to be scored"),
     "likelihood": ("em_log_likelihood", "EM's mean log-likelihood, in nats a mask"),
 }
 
@@ -46,6 +50,7 @@ class MetricsPlugin(SchedulerPlugin):
 
     def __init__(self) -> None:
         self._runs: dict[tuple[str, str], dict[str, Any]] = {}
+        self.last_shown = -math.inf
 
     @property
     def runs(self) -> list[dict[str, Any]]:
@@ -65,6 +70,12 @@ class MetricsPlugin(SchedulerPlugin):
         for run in self._runs.values():
             if run["client"] == client and run["outcome"] == "running":
                 run.update(outcome="lost", seconds_left=None)
+
+    async def before_close(self) -> None:
+        """Let an open page fetch how the runs have ended. A temporary cluster closes as soon as they have."""
+        began = time.monotonic()
+        while self.last_shown < began and time.monotonic() - self.last_shown < _POLL_SECONDS:
+            await asyncio.sleep(0.05)
 
     def describe(self) -> list[Metric]:
         """Register no metric names with Prometheus, so that several schedulers may share a process."""
@@ -107,6 +118,7 @@ class _PageHandler(web.RequestHandler):
         self._scheduler, self._plugin, self._template, self._navigation = scheduler, plugin, template, navigation
 
     def get(self) -> None:
+        self._plugin.last_shown = time.monotonic()
         state = {"runs": self._plugin.runs, "has_workers": bool(self._scheduler.workers), "now": time.monotonic()}
         self.write(_templates.get_template(self._template).render(**state, **self._navigation))
 

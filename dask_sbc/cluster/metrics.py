@@ -21,7 +21,7 @@ from dask_sbc.store.folder import Folder
 logger = logging.getLogger(__name__)
 TOPIC = "sbc"
 RUNS = "runs"
-_NOT_RECORDED = ("stage_started", "done", "underway", "total", "seconds_left", "likelihoods")
+_NOT_RECORDED = ("stage_started", "done", "underway", "total", "seconds_left", "likelihoods", "is_endless")
 _UNFINISHED = ("running", "error", "interrupted")
 _SECRET_NAME = re.compile(r"secret|token|password|credential|access.key|storage.options", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
@@ -34,6 +34,8 @@ class Metrics:
 
     `done` of `total` is the progress of the current stage, and `underway` is what running tasks have reported besides.
     `started` and `stage_started` are in seconds since 1970. `likelihoods` has EM's log-likelihood at each iteration.
+    A run that `is_endless` works in `rounds`. Its camera has given nothing for `silent_seconds`, and `backlog` files
+    wait.
     """
 
     command: str
@@ -55,6 +57,10 @@ class Metrics:
     events_delivered: int = 0
     events_undelivered: int = 0
     frames: int = 0
+    is_endless: bool = False
+    rounds: int = 0
+    silent_seconds: float | None = None
+    backlog: int | None = None
     likelihoods: tuple[float, ...] = ()
     latest_flagged: tuple[tuple[str, float], ...] = ()
     latest_failures: tuple[str, ...] = ()

@@ -16,7 +16,7 @@ from distributed import Client, get_worker, span
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from dask_sbc.cluster.connect import check_workers, connect, is_temporary, sharing_a_cluster
+from dask_sbc.cluster.connect import check_workers, connect, is_alone, is_temporary, sharing_a_cluster
 from dask_sbc.cluster.metrics import TOPIC, Metrics, format_duration, record_file, recording, setting_outcome
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import Folder
@@ -59,8 +59,8 @@ class Run:
     def __init__(self, metrics: Metrics, client: Client, bar: Progress) -> None:
         self.client, self.metrics, self._bar = client, metrics, bar
         self._tracked: dict[ProgressReporter, _Reported] = {}
-        self._bytes_that_fit = 0
-        self._task, self._note = bar.add_task(metrics.command, total=None), ""
+        self._bytes_that_fit, self._flagged = 0, set[str]()
+        self._task, self._note, self._is_alone = bar.add_task(metrics.command, total=None), "", is_alone()
 
     def begin(self, stage: str, total: float) -> None:
         """Start a stage, which is complete when `advance` has added up to `total`."""
@@ -100,7 +100,10 @@ class Run:
         logger.error("%s", message)
 
     def flag(self, name: str, score: float) -> None:
-        """Count a flagged item."""
+        """Count a flagged item, once."""
+        if name in self._flagged:
+            return
+        self._flagged.add(name)
         self.metrics.items_flagged += 1
         self.metrics.latest_flagged = ((name, score), *self.metrics.latest_flagged)[:_LATEST]
 
@@ -135,7 +138,7 @@ class Run:
         self._publish()
         while not ended.wait(_PUBLISH_SECONDS):
             self._show_progress()
-            if self._bar.disable and time.monotonic() - logged >= _LOG_SECONDS:
+            if self._bar.disable and not self.metrics.is_endless and time.monotonic() - logged >= _LOG_SECONDS:
                 logged = time.monotonic()
                 logger.info("%s", self._log_line())
             self._publish()
@@ -150,7 +153,8 @@ class Run:
     def _log_line(self) -> str:
         now = self.metrics.snapshot()
         parts = [
-            f"{now['stage'] or now['command']}: {now['progress']:.0%}",
+            ("" if self._is_alone else f"{now['output']}: ")
+            + f"{now['stage'] or now['command']}: {now['progress']:.0%}",
             self._note,
             *(f"{now[f'items_{kind}']} {kind}" for kind in ("done", "failed", "flagged") if now[f"items_{kind}"]),
             f"{now['frames_per_second']:.0f} frames/s" if now["frames"] else "",
@@ -191,7 +195,7 @@ def on_cluster(metrics: Metrics, sees: Sequence[str]) -> Iterator[Run]:
         label = TextColumn("{task.description}", markup=False)
         columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
         console = Console(stderr=True, force_jupyter=False)
-        bar = Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
+        bar = Progress(*columns, console=console, transient=True, disable=not (sys.stderr.isatty() and is_alone()))
         run = Run(metrics, client, bar if bar.disable else stack.enter_context(bar))
         stack.enter_context(run.reporting())
         if not is_temporary(client):

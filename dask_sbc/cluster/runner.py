@@ -12,7 +12,7 @@ depends on all its inputs. A subtask whose checkpoint can be read is not run aga
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice, tee
@@ -298,6 +298,7 @@ def run_job(
     is_current: Callable[[Source], bool] = lambda source: False,
     settings: Mapping[str, Any] | None = None,
     sees: Sequence[str] = (),
+    within: Run | None = None,
 ) -> Iterator[Job]:
     """Yield the `Job` of a command, and write the record of its run. Raises `SbcError` if every source fails.
 
@@ -317,6 +318,8 @@ def run_job(
         What the record says about the run.
     sees
         URLs besides the sources' that workers must be able to read.
+    within
+        A longer run of which this job is one round, and whose metrics and record it shares.
     """
     writer, place = (output, output.folder) if isinstance(output, Writer) else (None, output)
     due = []
@@ -327,15 +330,20 @@ def run_job(
             due.append(source)
         elif writer:
             writer.manifest.forget_failure(source.name)
-    metrics = Metrics(command, str(place or ""), items_skipped=len(inputs.sources) - len(due))
-    record = record_file(metrics, store=place if writer else None, table=place)
+    metrics = within.metrics if within else Metrics(command, str(place or ""))
+    metrics.items_skipped += len(inputs.sources) - len(due)
+    record = (
+        nullcontext()
+        if within
+        else recording(metrics, record_file(metrics, place if writer else None, place), settings)
+    )
 
     def start() -> Run:
         inputs.stage()
-        return stack.enter_context(on_cluster(metrics, [*inputs.samples(), *sees]))
+        return within or stack.enter_context(on_cluster(metrics, [*inputs.samples(), *sees]))
 
     # The commit and the record come before the cluster closes, which waits for running tasks.
-    with sharing_a_cluster(), recording(metrics, record, settings), ExitStack() as stack:
+    with sharing_a_cluster(), record, ExitStack() as stack:
         job, unsettled = Job(due, metrics, writer, start), [] if writer else inputs.unsettled
         try:
             for source in unsettled:
@@ -343,7 +351,7 @@ def run_job(
             yield job
         finally:
             job.commit()
-        if not (job.has_started or metrics.events_delivered or metrics.events_undelivered):
+        if not (within or job.has_started or metrics.events_delivered or metrics.events_undelivered):
             metrics.end("nothing to do")
     raise_if_all_failed([*inputs.sources, *unsettled], job.failed)
 

@@ -1,6 +1,7 @@
 """Submitting tasks to the cluster, a bounded number at a time, and isolating the items that crash a worker."""
 
 import socket
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,19 @@ from dask_sbc.process_state import keep_freed_arrays
 T = TypeVar("T")
 _BATCHES_PER_THREAD = 2
 _RECOUNT_SECONDS = 2.0
+
+
+class _Interruption(threading.local):
+    """Only the main thread gets signals. In another, waiting for tasks ends once its `event` is set."""
+
+    event: threading.Event | None = None
+
+    def check(self) -> None:
+        if self.event and self.event.is_set():
+            raise KeyboardInterrupt
+
+
+interruption = _Interruption()
 
 
 class VersionedTask:
@@ -199,6 +213,10 @@ def _run_bounded(
                     finished.add(future)
             if not running:
                 return
+            with finished.thread_condition:  # `next` would wait in the same way, but for ever
+                while not finished.has_ready():
+                    interruption.check()
+                    finished.thread_condition.wait(0.1)
             future = next(finished)
             yield running.pop(future), future
     finally:

@@ -67,6 +67,10 @@ def lowest_level(threshold: float, causes: Sequence[Cause]) -> float:
     return threshold * min(cause.rule.hysteresis if cause.rule.faint else 1 for cause in causes)
 
 
+MOVEMENT = Cause("movement", MOVING, must_last=True)
+"""Any movement, where a rule asks for it."""
+
+
 class CellEvent(NamedTuple):
     """An event or a spot in cells: its box (axis, (from, until)), and its strongest cell with that cell's cause."""
 

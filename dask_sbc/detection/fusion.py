@@ -20,7 +20,7 @@ VERSION = 2
 """Part of each result's key, for what the channels share: observation, registration, faults and fusion."""
 FAULT_BITS = 100.0
 _FADE_BITS, _IDLE_BITS = 3.0, 5.0
-_FAULT_MARGIN = 1.5
+_FAULT_MARGIN, _TRACKED_FPS = 1.5, 4
 _ALONE = 0.4
 """Adding a channel widens the sum's spread by this share. A defect that only the composition sees must not suffer."""
 _SURE = 3.0
@@ -30,11 +30,13 @@ _SURE = 3.0
 class VideoMaps(NamedTuple):
     """The raw `values` (t, maps, y, x) of the channels after the composition, in sites.
 
-    `active` (t, y, x) says where anything moves or passes. `faults` and `faults_nearby` (t, FAULTS) are severities.
+    `active` (t, y, x) says where anything may be happening, and `moving` where something surely passes.
+    `faults` and `faults_nearby` (t, FAULTS) are severities.
     """
 
     values: np.ndarray
     active: np.ndarray
+    moving: np.ndarray
     faults: np.ndarray
     faults_nearby: np.ndarray
 
@@ -78,8 +80,13 @@ class ChannelModels(NamedTuple):
                 shape, active = clip.zeros().shape, clip.velocities.any(axis=1)
                 severities = detector.lasting(clip.snapshot), detector.nearby(clip.snapshot)
                 values = np.stack([np.broadcast_to(one, shape) for one in self.score(clip)], axis=1, dtype=np.float32)
-                active |= True if clip.view is None else clip.from_view(clip.passing) > 0
-                parts.append((values, active, *(np.broadcast_to(one, (shape[0], len(FAULTS))) for one in severities)))
+                passing = np.float32(1) if clip.view is None else clip.from_view(clip.passing)
+                # Leaves and changes of light also differ from the background, but do not travel.
+                moving = (active | (observation.schedule.fps < _TRACKED_FPS and clip.view is not None)) & (
+                    passing > 0.5
+                )
+                faults = (np.broadcast_to(one, (shape[0], len(FAULTS))) for one in severities)
+                parts.append((values, active | (passing > 0), moving, *faults))
             yield VideoMaps(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -92,6 +99,7 @@ class VideoScores(NamedTuple):
     surprise: np.ndarray
     causes: np.ndarray
     active: np.ndarray
+    moving: np.ndarray
     muted: np.ndarray
 
     def during(self, rows: slice) -> "VideoScores":
@@ -152,9 +160,10 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         surprise[muted] = 0
         for step in np.flatnonzero(faults.any(axis=1)):
             surprise[step], causes[step] = FAULT_BITS, len(self.channels) + faults[step].argmax()
+        moving = _to_cells(maps.moving, cells) & ~np.reshape(muted, (-1, 1, 1))
         if ignored is not None:
-            surprise[:, ignored] = 0
-        return VideoScores(surprise, causes, dilate(_to_cells(maps.active, cells), 2), np.asarray(muted))
+            surprise[:, ignored], moving[:, ignored] = 0, False
+        return VideoScores(surprise, causes, dilate(_to_cells(maps.active, cells), 2), moving, np.asarray(muted))
 
     def combine(self, composition: Any, others: Any, is_counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The irregularity (t, y, x) and its causes, from the composition's maps and the `VideoScores`."""

@@ -11,7 +11,7 @@ from zict import LRU
 from dask_sbc.process_state import clear_after_calls
 
 T = TypeVar("T")
-_REMEMBERED = 16
+_REMEMBERED = 48
 
 
 class Cache:

@@ -52,12 +52,16 @@ class Window(NamedTuple):
 
 
 class ComposedWindow(NamedTuple):
-    """The window that begins at time step `start`. `causes` index `Settings.causes`, if there are several channels."""
+    """The window that begins at time step `start`. `causes` index `Settings.causes`, if there are several channels.
+
+    Of video with channels, `moving` marks the cells through which something passes.
+    """
 
     start: int
     composition: Composition
     irregularity: np.ndarray
     causes: np.ndarray | None = None
+    moving: np.ndarray | None = None
 
 
 class DescribedChunk(NamedTuple):
@@ -157,7 +161,7 @@ class Composer:
             irregularity, causes = self.channels.combine(irregularity, scores)
         if self.accepted is not None:
             irregularity = self.accepted.mask(blocks, irregularity.shape).apply(irregularity, causes)
-        return ComposedWindow(start, composition, irregularity, causes)
+        return ComposedWindow(start, composition, irregularity, causes, getattr(scores, "moving", None))
 
     def compose(self, window: Window, scores: ChannelScores | None = None) -> ComposedWindow:
         areas = block_areas(window.cells.shape[:3], self.settings.block)

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.run import running
 from dask_sbc.cluster.tasks import each, map_items
+from dask_sbc.detection.events import MOVEMENT
 from dask_sbc.engine.accepted import excerpt_of
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.sources import check_unchanged, probe_item
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.scoring.graph import ComposerSpec
-from dask_sbc.flows.scoring.score import score_after_undo
+from dask_sbc.flows.scoring.update import score_after_undo
 from dask_sbc.media.source import Location
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.extents import Event
@@ -116,6 +117,8 @@ def _find(event_id: str, manifest: ResultsManifest, results: Folder, reference: 
             f"{event_id}: says that the camera is {event.fault}, and accepting that would blind it; "
             "if the view has changed for good, add footage of it with fit --append"
         )
+    if event.kind == MOVEMENT.name:
+        raise SbcError(f"{event_id}: is raised by the rule {event.rule!r} on any movement; change that rule instead")
     return _ListedEvent(scored, event, key_of(event_id, scored.item.digest, reference.state.key, list(event[1:9])))
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from dask_sbc.cluster.connect import sharing_a_cluster
+from dask_sbc.cluster.connect import in_threads
 from dask_sbc.errors import SbcError, blaming, counted
 from dask_sbc.flows.inputs import flatten_sources
 from dask_sbc.media.listing import MEDIA_SUFFIXES, FolderWalker
@@ -64,20 +64,20 @@ def camera_mask(camera: str, ignore: Location | None) -> Location | None:
 
 
 def for_each_camera(names: Iterable[str], job: Callable[[str], T]) -> Cameras[T]:
-    """Run each camera's job in turn. A failure is logged and the others go on. If all fail, the error is raised."""
-    cameras, unlogged = Cameras[T](), list[str]()
-    with sharing_a_cluster():
-        for name in names:
-            try:
-                cameras[name] = job(name)
-            except Exception as error:
-                is_expected = isinstance(error, SbcError)
-                cameras.failed[name] = str(error) if is_expected else f"unexpected {type(error).__name__}: {error}"
-                unlogged.append(name)
-                last = error
-            # A wrong option fails every camera alike, so errors are held back until one differs, and else raised once.
-            while unlogged and (cameras or len(set(cameras.failed.values())) > 1):
-                logger.error("camera %s: %s", unlogged[0], cameras.failed[unlogged.pop(0)])
-    if cameras.failed and not cameras:
+    """Run the cameras' jobs together. A failure is logged and the others go on. If all fail, the error is raised."""
+    cameras, unlogged, done = Cameras[T](), list[str](), {}
+    for name, future in in_threads(job, names := list(names)):
+        try:
+            done[name] = future.result()
+        except Exception as error:
+            is_expected = isinstance(error, SbcError)
+            cameras.failed[name] = str(error) if is_expected else f"unexpected {type(error).__name__}: {error}"
+            unlogged.append(name)
+            last = error
+        # A wrong option fails every camera alike, so errors are held back until one differs, and else raised once.
+        while unlogged and (done or len(set(cameras.failed.values())) > 1):
+            logger.error("camera %s: %s", unlogged[0], cameras.failed[unlogged.pop(0)])
+    if cameras.failed and not done:
         raise last if unlogged else SbcError(f"none of the {len(cameras.failed)} cameras could be done")
+    cameras.update((name, done[name]) for name in names if name in done)
     return cameras

@@ -37,6 +37,7 @@ from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.results import Results, folder_of, results_in
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
+from dask_sbc.store.rules import Rules
 
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 1_000_000
@@ -50,6 +51,7 @@ class _FlaggedItem(NamedTuple):
     row: ResultRow
     settings: Settings
     events: list[Event]
+    rules: Rules
 
 
 def export(results: Results | Location, output: Location, *, margin: float = 3.0) -> pd.DataFrame:
@@ -101,11 +103,11 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
     for row in flagged:
         name, settings = row.item.name, by_state[row.state]
         if settings.temporal and row.events is None:  # `score` was interrupted before it found them
-            manifest.set_events(name, row.find_events(row.files(results, settings), settings))
+            manifest.set_events(name, row.find_events(row.files(results, settings), settings, manifest.rules))
         if settings.temporal and not manifest.events_of(name):
             too_brief.append(name)
         elif settings.temporal or row.flagged:
-            items.append(_FlaggedItem(row, settings, manifest.events_of(name)))
+            items.append(_FlaggedItem(row, settings, manifest.events_of(name), manifest.rules))
     if too_brief:
         logger.warning("above the threshold too briefly for an event, so not exported: %s", listed(too_brief))
     if not items:
@@ -136,11 +138,12 @@ def _export_item(
     flagged: _FlaggedItem, results: Folder, target: Folder, camera: str, margin: float
 ) -> list[tuple[str, Folder]]:
     """Write an item's missing files, and return all of them by content. Its source is read only if one is missing."""
-    row, settings, events = flagged
+    row, settings, events, rules = flagged
     reader = cache(partial(FrameReader, row.item))
     if settings.temporal:
         return [file for event in events for file in _export_event(row.item, reader, event, target, camera, margin)]
-    cells = row.files(results, settings).map("irregularity")[0] > np.float64(row.threshold)
+    limits = rules.thresholds(row.threshold or 0, row.item, row.start_time, settings)
+    cells = row.files(results, settings).map("irregularity")[0] > limits
     stem, key = _item_stem(camera, row.item), key_of(row.item.digest, cells.tolist())
     mask_file, overlay_file = _reserve(target, stem, ["_mask.png", "_overlay.png"], key)
     mask = source_mask(cells, row.item.size, settings)

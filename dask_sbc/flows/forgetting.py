@@ -11,9 +11,9 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import pandas as pd
-from dask.utils import parse_timedelta
 
 from dask_sbc.cluster.metrics import remove_records
+from dask_sbc.config import AGE
 from dask_sbc.errors import SbcError, counted, listed
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.flows.count import publish_counts
@@ -95,7 +95,8 @@ def forget(
         raise SbcError("say what to forget: name items, or give --older-than or --missing")
     if by_recording and older_than is None:
         raise SbcError("--by-recording says how ages are counted, and needs --older-than")
-    criteria = _Criteria(None if older_than is None else _ago(older_than), by_recording, missing)
+    age = None if older_than is None else timedelta(seconds=AGE.apply("--older-than", older_than))
+    criteria = _Criteria(None if age is None else datetime.now(UTC) - age, by_recording, missing)
     top = Folder.at(results.url if isinstance(results, Results) else results)
     stores = {"": top} if kind_of(top) == CountsManifest.KIND else results_in(top)
     named = _by_camera(names, stores)
@@ -145,16 +146,6 @@ def _publish(writer: Writer[Any]) -> None:
     writer.commit()
     write_tables(writer.folder, writer.manifest)
     remove_unused(writer.folder, writer.manifest)
-
-
-def _ago(age: str | timedelta) -> datetime:
-    """The time `age` ago. A bare number is refused: days that were read as seconds would remove everything."""
-    with suppress(ValueError, LookupError, OverflowError):
-        has_unit = isinstance(age, str) and age[:1].isdecimal() and age[-1].isalpha()
-        is_clear = has_unit and not str(age).endswith("M")  # Dask would read months as minutes
-        if (is_clear or isinstance(age, timedelta)) and (seconds := parse_timedelta(age)) >= 0:
-            return datetime.now(UTC) - timedelta(seconds=seconds)
-    raise SbcError(f"--older-than must be an age with a unit, such as 90m, 12h, 30d or 4w, not {age!r}")
 
 
 def _by_camera(names: set[str], stores: dict[str, Folder]) -> dict[str, set[str]]:

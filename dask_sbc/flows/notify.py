@@ -1,102 +1,75 @@
-"""`--notify`: delivering each event at least once. An event stays in the manifest's outbox until it is delivered.
+"""`--notify`: delivering each event to each receiver at least once. Until then it waits in the manifest's outbox."""
 
-The receiver's URL may hold a secret, so no message, log record or traceback shows any part of it.
-"""
-
-import json
 import logging
-import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from urllib.parse import unquote
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
+from typing import Any
 
-import msgspec
-import urllib3
-from urllib3.exceptions import HTTPError, LocationParseError, NewConnectionError, SSLError
+import numpy as np
+from msgspec.structs import replace
 
-from dask_sbc import __version__
-from dask_sbc.cluster.metrics import Metrics
 from dask_sbc.cluster.runner import Job
-from dask_sbc.config import setting
-from dask_sbc.errors import SbcError, counted
+from dask_sbc.errors import SbcError, attempt, counted
+from dask_sbc.flows.messages import Message, digest, inert, sentence, still
+from dask_sbc.flows.receivers import Busy, Receiver, Refused, Unanswered, receivers_of
+from dask_sbc.media.drawing import box_overlay, picture_bytes
+from dask_sbc.media.start_times import zone_named
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results_manifest import EVENT_COLUMNS, OutboxEntry, ResultsManifest
+from dask_sbc.store.results_manifest import EVENT_COLUMNS, OutboxEntry, ResultsManifest, utc_text
 from dask_sbc.store.writer import Writer
 
 logger = logging.getLogger(__name__)
-_REFUSALS_IN_A_ROW = 3
-_RETRIES = urllib3.Retry(
-    total=2,
-    backoff_factor=0.5,
-    allowed_methods=["POST"],
-    status_forcelist=[408, 429, 500, 502, 503, 504],
-    raise_on_status=False,
-    respect_retry_after_header=False,  # it may ask for hours, and the next run tries again anyway
-)
-_CAUSES = {  # in this order, since the first is a subclass of the last
-    NewConnectionError: "cannot be reached",
-    SSLError: "has no TLS certificate that is trusted here",
-    urllib3.exceptions.TimeoutError: "did not answer in time",
-}
-_LOGGERS = "urllib3.connection", "urllib3.connectionpool", "urllib3.poolmanager", "urllib3.util.retry"
+_FAILURES_IN_A_ROW, _FIRST_PAUSE_SECONDS, _PATIENCE_SECONDS, _REST_SECONDS = 3, 0.5, 120.0, 30.0
+_BURST, _BURST_SECONDS = 3, 60.0
+"""People get more than so many events at once as a digest, and from `watch` at most so many messages in this time."""
 
 
-class DeliveryRefused(SbcError):
-    """The receiver answered, with a status other than 2xx."""
+def send_test_message(notify: str | Iterable[str]) -> None:
+    """Send each receiver a message with a picture, to see that it arrives.
+
+    Parameters
+    ----------
+    notify : str or iterable of str
+        The addresses, as in `score`. If any does not take the message, an `SbcError` gives the causes.
+
+    Examples
+    --------
+    >>> import dask_sbc as sbc
+    >>> sbc.send_test_message("nowhere")
+    Traceback (most recent call last):
+    dask_sbc.errors.SbcError: --notify: the receiver is neither an http:// or https:// URL, nor an address of Apprise's
+    """
+    message = notice("", "test", "This is a test message from dask-sbc.") | {"title": "Test"}
+    picture = picture_bytes(box_overlay(np.full((180, 320, 3), 128, np.uint8), 130, 50, 190, 150), "JPEG")
+    outcomes = [attempt(receiver.send, message, picture) for receiver in receivers_of(notify)]
+    if not outcomes or any(outcomes):
+        raise SbcError("; ".join(map(str, filter(None, outcomes))) or "no receiver was named")
 
 
-class Webhook:
-    """A receiver at an http or https URL. A login in the URL is sent as basic authentication."""
-
-    def __init__(self, url: str) -> None:
-        parts = urllib3.util.Url()
-        if isinstance(url, str) and url.isprintable() and " " not in url:
-            with suppress(LocationParseError):
-                parts = urllib3.util.parse_url(url)
-        if parts.scheme not in ("http", "https") or not parts.host:
-            raise SbcError("--notify must be a URL that begins with http:// or https://, with a valid host and port")
-        self._url = parts._replace(auth=None).url
-        self._headers = {"Content-Type": "application/json"} | urllib3.make_headers(
-            user_agent=f"dask-sbc/{__version__}",
-            basic_auth=parts.auth and unquote(parts.auth + ":" * (":" not in parts.auth), "latin-1"),
-        )
-
-    def post(self, key: str, message: Mapping[str, object]) -> None:
-        """Post JSON with this idempotency `key`. Raise `SbcError` unless the receiver answers with a status of 2xx."""
-        with _without_urllib3_logs(), urllib3.PoolManager(retries=_RETRIES, timeout=setting("notify-timeout")) as pool:
-            try:
-                response = pool.request(
-                    "POST",
-                    self._url,
-                    body=json.dumps(message).encode(),
-                    headers=self._headers | {"Idempotency-Key": key},
-                    redirect=False,
-                    preload_content=False,
-                )
-            except HTTPError as error:
-                reason = getattr(error, "reason", error)
-                cause = next((text for kind, text in _CAUSES.items() if isinstance(reason, kind)), "broke off")
-                raise SbcError(f"the receiver {cause}") from None
-            response.close()
-        if not 200 <= response.status < 300:
-            raise DeliveryRefused(f"the receiver answered with the status {response.status}")
+def notice(camera: str, fault: str, text: str) -> dict[str, Any]:
+    """A message that is no event, in the columns of one."""
+    facts = {"id": f"n{uuid.uuid4().hex[:9]}", "kind": "notice", "fault": fault, "camera": camera or None}
+    return dict.fromkeys(EVENT_COLUMNS) | facts | {"start_time": utc_text(datetime.now(UTC)), "text": text}
 
 
-@contextmanager
-def _without_urllib3_logs() -> Iterator[None]:
-    """Drop what urllib3 logs in this thread, since it names the URL."""
-    thread = threading.get_ident()
-
-    def is_from_another_thread(record: logging.LogRecord) -> bool:
-        return threading.get_ident() != thread
-
-    for name in _LOGGERS:
-        logging.getLogger(name).addFilter(is_from_another_thread)
-    try:
-        yield
-    finally:
-        for name in _LOGGERS:
-            logging.getLogger(name).removeFilter(is_from_another_thread)
+def address_to(manifest: ResultsManifest, receivers: Sequence[Receiver]) -> None:
+    """Make these the receivers of the outbox. One that the last run did not have gets every event that it lacks."""
+    keys = [receiver.key for receiver in receivers]
+    for mark in [mark for mark in manifest.outbox if mark.partition(" ")[2] not in keys]:
+        event_id, entry = mark.partition(" ")[0], manifest.outbox.pop(mark)
+        name = entry.message["item"]
+        if name in manifest.announced:
+            manifest.announced[name] = [other for other in manifest.announced[name] if other != mark]
+        if name not in manifest.scored:  # it cannot be announced again, so it goes to whoever takes that one's place
+            for key in set(keys) - set(manifest.receivers):
+                manifest.outbox[f"{event_id} {key}"] = OutboxEntry(entry.message)
+    is_served, manifest.receivers = set(keys) <= set(manifest.receivers), keys
+    if not is_served:
+        flagged = (row.item.name for row in manifest.scored_with(lambda status: status.flagged))
+        announce(manifest, sorted({*flagged, *manifest.histories}))
 
 
 def announce(manifest: ResultsManifest, names: Iterable[str]) -> None:
@@ -105,55 +78,124 @@ def announce(manifest: ResultsManifest, names: Iterable[str]) -> None:
         announced = set(manifest.announced.get(name, ()))
         for row in manifest.event_rows([name]):
             message = dict(zip(EVENT_COLUMNS, row, strict=True))
-            event_id = str(message["id"])
-            if event_id in manifest.outbox:
-                manifest.outbox[event_id].message = message
-            elif event_id not in announced and not message["accepted"]:
-                manifest.outbox[event_id] = OutboxEntry(message)
-                manifest.announced[name] = [*manifest.announced.get(name, ()), event_id]
-        manifest.scored[name] = msgspec.structs.replace(manifest.scored[name], has_news=False)
+            for mark in (f"{message['id']} {key}" for key in manifest.receivers):
+                if mark in manifest.outbox:
+                    manifest.outbox[mark].message = message
+                elif announced.isdisjoint([mark, message["id"]]) and not message["accepted"]:
+                    manifest.outbox[mark] = OutboxEntry(message)
+                    manifest.announced[name] = [*manifest.announced.get(name, ()), mark]
+        manifest.scored[name] = replace(manifest.scored[name], has_news=False)
 
 
-def send_events(job: Job, writer: Writer[ResultsManifest], webhook: Webhook) -> None:
-    """Put the new events of all items into the outbox, and deliver what is in it. This starts no cluster."""
-    manifest = writer.manifest
+def send_events(
+    job: Job, writer: Writer[ResultsManifest], receivers: Sequence[Receiver], notices: Iterable[Message]
+) -> None:
+    """Put the new events of all items and the `notices` into the outbox, and deliver it. This starts no cluster."""
+    manifest, metrics = writer.manifest, job.metrics
     announce(manifest, [scored.item.name for scored in manifest.scored_with(lambda status: status.has_news)])
-    if manifest.outbox:
+    manifest.outbox |= {f"{one['id']} {key}": OutboxEntry(dict(one)) for one in notices for key in manifest.receivers}
+    if waiting := manifest.undelivered():
         if job.has_started:
             job.run.begin("Notifying", 1)
-        _deliver(writer, webhook, job.metrics)
+        writer.commit()
+        write_tables(writer.folder, manifest)  # the receiver may look an event up at once
+        for receiver in receivers:
+            with receiver.lock:  # cameras take turns, since it limits the rate of them all
+                cause = _Delivery(writer, receiver, metrics.is_endless).run()
+            if cause:
+                left = counted(sum(mark.endswith(receiver.key) for mark in manifest.outbox), "event")
+                logger.error("%s: %s not delivered, and kept for the next run: %s", writer.folder, left, cause)
+        if delivered := len(waiting) - len(manifest.undelivered()):
+            metrics.events_delivered += delivered
+            logger.info("%s: %s delivered", writer.folder, counted(delivered, "event"))
+    metrics.events_undelivered = len(manifest.undelivered())
 
 
-def _deliver(writer: Writer[ResultsManifest], webhook: Webhook, metrics: Metrics) -> None:
-    """Post the outbox, oldest first. Stop if the receiver cannot be reached, or refuses several events in a row."""
-    outbox = writer.manifest.outbox
-    writer.commit()
-    write_tables(writer.folder, writer.manifest)  # the receiver may look an event up at once
-    causes, in_a_row = [], 0
-    for event_id in sorted(outbox, key=lambda event_id: _delivery_order(outbox[event_id])):
-        stored = outbox[event_id].message
-        message = {column: None if stored.get(column) == "" else stored.get(column) for column in EVENT_COLUMNS}
-        try:
-            webhook.post(event_id, message)
-        except SbcError as error:
-            causes.append(error)
-            outbox[event_id].refusals += isinstance(error, DeliveryRefused)
-            in_a_row += 1
-            if not isinstance(error, DeliveryRefused) or in_a_row == _REFUSALS_IN_A_ROW:
+class _Delivery:
+    """Sends one receiver what waits for it, oldest first. One that `is_repeated` soon waits for nothing."""
+
+    def __init__(self, writer: Writer[ResultsManifest], receiver: Receiver, is_repeated: bool) -> None:
+        self._writer, self._outbox, self._receiver = writer, writer.manifest.outbox, receiver
+        self._is_repeated, self._deadline = is_repeated, time.monotonic() + _PATIENCE_SECONDS * (not is_repeated)
+        zone = writer.manifest.options.time_zone
+        self._zone: tzinfo | None = zone_named(zone) if zone else None
+
+    def run(self) -> SbcError | None:
+        """Returns the latest cause, if anything was tried and failed."""
+        receiver, cause, in_a_row = self._receiver, None, 0
+        if self._is_repeated and time.monotonic() < receiver.resting_until:
+            return None
+        for marks in self._batches():
+            if (error := self._send_patiently(marks)) is None:
+                in_a_row = 0
+                for mark in marks:
+                    del self._outbox[mark]
+                self._writer.commit_if_due()
+                continue
+            cause, in_a_row = error, in_a_row + isinstance(error, Refused)
+            for mark in marks if isinstance(error, Refused | Unanswered) else ():
+                self._outbox[mark].refusals += 1
+            may_go_on = isinstance(error, Refused | Unanswered) and time.monotonic() < self._deadline
+            if not may_go_on or in_a_row == _FAILURES_IN_A_ROW:
+                receiver.resting_until = max(
+                    receiver.resting_until, time.monotonic() + _REST_SECONDS * self._is_repeated
+                )
                 break
-        else:
-            del outbox[event_id]
-            metrics.events_delivered, in_a_row = metrics.events_delivered + 1, 0
-            writer.commit_if_due()
-    writer.commit()
-    metrics.events_undelivered = len(outbox)
-    if metrics.events_delivered:
-        logger.info("%s: %s delivered", writer.folder, counted(metrics.events_delivered, "event"))
-    if outbox:
-        waiting = counted(len(outbox), "event")
-        logger.error("%s: %s not delivered, and kept for the next run: %s", writer.folder, waiting, causes[-1])
+        return cause
 
+    def _batches(self) -> list[list[str]]:
+        """The marks of each message. Events that were refused go last, so that they cannot block the others."""
 
-def _delivery_order(notice: OutboxEntry) -> tuple[object, ...]:
-    """Events that were refused go last, so that they cannot block the others."""
-    return notice.refusals, *(notice.message.get(column) for column in ("start_time", "item", "start_frame"))
+        def order(mark: str) -> tuple[object, ...]:
+            entry = self._outbox[mark]
+            return (
+                entry.refusals,
+                *(entry.message[name] or "" for name in ("start_time", "item")),
+                entry.message["start_frame"] or 0,
+            )
+
+        marks = sorted((mark for mark in self._outbox if mark.endswith(self._receiver.key)), key=order)
+        events = [mark for mark in marks if self._outbox[mark].message["item"]]
+        if not self._receiver.is_for_people:
+            return [[mark] for mark in marks]
+        sent, notices = self._receiver.sent[self._writer.folder.url], [[mark] for mark in marks if mark not in events]
+        while sent and sent[0] < time.monotonic() - _BURST_SECONDS:
+            sent.popleft()
+        if not events or len(sent) >= _BURST:
+            return notices
+        batches = [events] if len(sent) + len(events) > _BURST else [[mark] for mark in events]
+        sent.extend([time.monotonic()] * len(batches) * self._is_repeated)
+        return notices + batches
+
+    def _send_patiently(self, marks: list[str]) -> SbcError | None:
+        """Wait for as long as a busy receiver asks, and try a few times if it does not say."""
+        message, picture = self._message(marks)
+        tries, failures = 0, min(self._outbox[mark].refusals for mark in marks)
+        while True:
+            if (pause := self._receiver.resting_until - time.monotonic()) > 0:
+                if self._receiver.resting_until > self._deadline:
+                    return Busy(f"{self._receiver.name} is busy, and asks for a pause of {pause:.0f} s")
+                time.sleep(pause)
+            try:
+                self._receiver.send(message, picture, failures)
+                return None
+            except Busy as busy:
+                self._receiver.resting_until = time.monotonic() + (busy.seconds or _FIRST_PAUSE_SECONDS * 2**tries)
+                if (tries := tries + (not busy.seconds)) == _FAILURES_IN_A_ROW:
+                    return busy
+            except SbcError as error:
+                return error
+
+    def _message(self, marks: list[str]) -> tuple[Message, bytes | None]:
+        events = []
+        for stored in (self._outbox[mark].message for mark in marks):
+            row = {column: None if stored.get(column) == "" else stored.get(column) for column in EVENT_COLUMNS}
+            events.append(row | {"text": stored.get("text") or sentence(row, self._zone)})
+        highest, picture = max(events, key=lambda event: event["peak_score"] or 0), None
+        if not self._receiver.is_for_people:
+            return highest, None
+        if scored := highest["item"] and self._writer.manifest.scored.get(highest["item"]):
+            with suppress(SbcError):  # the words must arrive even if the file has gone
+                picture = still(scored.item, highest)
+        title = inert(highest["camera"] or "dask-sbc")
+        return highest | {"title": title} | ({"text": digest(events)} if len(events) > 1 else {}), picture

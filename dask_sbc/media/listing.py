@@ -206,21 +206,24 @@ class FileEntry(NamedTuple):
 Found = TypeVar("Found", FileEntry, Source)
 
 
-def list_entries(url: str, root: str | None, suffixes: frozenset[str], with_exports: bool = False) -> list[FileEntry]:
+def list_entries(
+    url: str, root: str | None, suffixes: frozenset[str], with_exports: bool = False, is_quiet: bool = False
+) -> list[FileEntry]:
     """The file at `url`, or those with one of `suffixes` in that folder or glob. Names are relative to `root`.
 
-    A folder or glob gives the files that `export` wrote only `with_exports`.
+    A folder or glob gives the files that `export` wrote only `with_exports`. Unless it `is_quiet`, files of other kinds
+    are counted in the log.
     """
     fs, path = filesystem(url)
     walker = FolderWalker(fs, with_exports)
     with blaming(url, "be listed", OSError):
         if os.path.lexists(path) if is_local(url) else fs.exists(path):
             top = local_info(fs, path) if is_local(url) else fs.info(path)
-            found = _usable(walker.walk(top), suffixes, url) if top["type"] == "directory" else [top]
+            found = _usable(walker.walk(top), suffixes, url, is_quiet) if top["type"] == "directory" else [top]
             base = posixpath.dirname(path) if found == [top] else path
         elif glob.has_magic(path):
             base = _glob_base(fs, path)
-            found = _usable(walker.glob(base, path.removeprefix(base)), suffixes, url)
+            found = _usable(walker.glob(base, path.removeprefix(base)), suffixes, url, is_quiet)
         else:
             raise SbcError(f"{url}: no such file or folder")
         if not found:
@@ -262,7 +265,7 @@ def without_repeats(found: Sequence[Found]) -> list[Found]:
     return [one for one in found if not is_named_by_path(one.name, one.url) or one.name == longest[one.url]]
 
 
-def _usable(found: Iterable[Info], suffixes: frozenset[str], url: str) -> list[Info]:
+def _usable(found: Iterable[Info], suffixes: frozenset[str], url: str, is_quiet: bool) -> list[Info]:
     """Keep zarr stores and files with one of the suffixes, and log a count of the others."""
     usable, others = [], Counter[str]()
     for info in found:
@@ -270,7 +273,7 @@ def _usable(found: Iterable[Info], suffixes: frozenset[str], url: str) -> list[I
             usable.append(info)
         else:
             others[suffix or "without a suffix"] += 1
-    if others:
+    if others and not is_quiet:
         commonest = [f"{count} {suffix}" for suffix, count in others.most_common(_SUFFIXES_NAMED)]
         listed = ", ".join(commonest + ["..."] * (len(others) > len(commonest)))
         logger.info("%s: passed over %s: %s", url, counted(others.total(), "file"), listed)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from zoneinfo import ZoneInfo
 
 from PIL import ExifTags, Image
@@ -43,6 +43,13 @@ def _parse_zoned(text: str) -> datetime | None:
     return None
 
 
+def zone_named(name: str, label: str = "--time-zone") -> tzinfo:
+    try:
+        return UTC if name == "UTC" else ZoneInfo(str(name))
+    except (KeyError, ValueError, OSError):
+        raise SbcError(f"{label} must be a known zone, such as UTC or Europe/Berlin, not {name!r}") from None
+
+
 class NameTime:
     """Parses the time in file names, by a pattern such as "%Y%m%d-%H%M%S" and a zone such as "Europe/Berlin"."""
 
@@ -55,10 +62,7 @@ class NameTime:
             raise SbcError(f"--name-time needs a date and an hour, as in %Y%m%d-%H%M%S, or %s alone; not {pattern!r}")
         if zone is None and not {"%z", "%s"} & fields:
             raise SbcError("--name-time needs --time-zone, such as UTC or Europe/Berlin, for the clock in the names")
-        try:
-            self._zone = UTC if zone in (None, "UTC") else ZoneInfo(str(zone))
-        except (KeyError, ValueError, OSError):
-            raise SbcError(f"--time-zone must be a known zone, such as UTC or Europe/Berlin, not {zone!r}") from None
+        self._zone = zone_named(zone or "UTC")
         self._fields = [part for part in parts if part in _FIELDS]
         expression = "".join(f"({_FIELDS[part]})" if part in _FIELDS else re.escape(part) for part in parts)
         # The numbers must not be parts of longer ones.
@@ -68,8 +72,8 @@ class NameTime:
     @classmethod
     def of(cls, pattern: str | None, zone: str | None) -> "NameTime | None":
         """From the options --name-time and --time-zone, which may both be left out."""
-        if pattern is None and zone is not None:
-            raise SbcError("--time-zone is the zone of the times in names, and needs --name-time")
+        if zone is not None:
+            zone_named(zone)
         return None if pattern is None else cls(pattern, zone)
 
     def read(self, name: str) -> datetime | None:

@@ -13,7 +13,9 @@ from dask_sbc.retrieval.clusters import ALONE
 from dask_sbc.store.folder import Folder
 
 _PICTURED_ROWS = 100
-_PICTURED_MATCHES, _PICTURED_CLUSTER_MEMBERS, _PICTURED_GROUP_MEMBERS, _PICTURED_PAIRS = 10, 8, 12, 6  # of each row
+_PLAYED_MATCHES, _PLAYED_MEMBERS, _PICTURED_GROUP_MEMBERS, _PICTURED_PAIRS = 10, 8, 12, 6  # of each row
+_PICTURED_MEMBERS = 200
+"""Those that are not played get a still."""
 _LISTED_PARTS = 5000  # a thousand episodes with one intro are half a million pairs
 
 
@@ -32,8 +34,8 @@ def write_rank_page(result: ArchiveResult, page: Folder) -> str:
     rows, previews = _query_rows(result, "rank"), Previews()
     for row in rows[:_PICTURED_ROWS]:
         row["key"] = previews.of(result.items[row["name"]], limit=LONG_CLIP_SECONDS)
-        for place, match in enumerate(row["matches"][:_PICTURED_MATCHES]):
-            limit = SHORT_CLIP_SECONDS if place else LONG_CLIP_SECONDS
+        for place, match in enumerate(row["matches"][:_PICTURED_MEMBERS]):
+            limit = SHORT_CLIP_SECONDS * (place < _PLAYED_MATCHES) if place else LONG_CLIP_SECONDS
             span = match["reference_start"], match["reference_end"]
             match["key"] = previews.of(result.references[match["reference"]], span, box_of(match), limit)
     return _publish(page, "rank.js", result, rows, previews)
@@ -73,8 +75,10 @@ def write_cluster_page(result: ArchiveResult, page: Folder) -> str:
         for number, members in groupby(records(result.table), itemgetter("cluster"))
     ]
     for row in rows[:_PICTURED_ROWS]:
-        for member in row["members"][:_PICTURED_CLUSTER_MEMBERS]:
-            member["key"] = previews.of(result.items[member["item"]])
+        for place, member in enumerate(row["members"][:_PICTURED_MEMBERS]):
+            member["key"] = previews.of(
+                result.items[member["item"]], limit=SHORT_CLIP_SECONDS * (place < _PLAYED_MEMBERS)
+            )
     return _publish(page, "clusters.js", result, rows, previews)
 
 

@@ -36,7 +36,8 @@ _OPACITY = 0.6
 _SHOWN_ROWS = 0.3, 0.6, 0.95
 _MIN_FPS = 1.0
 _CYAN = "#4ce0ff"
-_TEXT: Json = {"font": ImageFont.load_default(12), "stroke_width": 1, "stroke_fill": "black"}
+_TEXT_SIZE = 12
+_TEXT: Json = {"font": ImageFont.load_default(_TEXT_SIZE), "stroke_width": 1, "stroke_fill": "black"}
 
 
 def count(
@@ -147,11 +148,18 @@ def _item_view(folder: Folder, row: CountedItem, areas: ZonesAndLines, pictured:
 
 
 def _with_figures(frame: np.ndarray, positions: np.ndarray, figures: FigureModel) -> np.ndarray:
-    picture = Image.fromarray(frame)
+    picture, labels = Image.fromarray(frame), dict[int, tuple[float, float]]()
     for one in np.sort(positions, order="height"):  # near figures are drawn over far ones
         (x, foot), height, track = one["place"].tolist(), float(one["height"]), int(one["track"])
         _draw_figure(picture, figures, one["component"], x, foot, height, track)
-        ImageDraw.Draw(picture).text((x, foot - height - 2), str(track), "white", anchor="ms", **_TEXT)
+        top = foot - height - 2
+        while any(
+            abs(x - other_x) < 2 * _TEXT_SIZE and abs(top - other) < _TEXT_SIZE for other_x, other in labels.values()
+        ):
+            top -= _TEXT_SIZE
+        labels[track] = x, top
+    for track, place in labels.items():
+        ImageDraw.Draw(picture).text(place, str(track), "white", anchor="ms", **_TEXT)
     return np.asarray(picture)
 
 
@@ -190,7 +198,9 @@ def _outlines(
         draw.text((int(x), int(y)), name, _CYAN, anchor="mm", **_TEXT)
     for number, line in enumerate(lines, 1):
         draw.line(line, _CYAN, 2)
-        draw.text(((line[0] + line[2]) / 2, (line[1] + line[3]) / 2), f"line {number}", _CYAN, anchor="mm", **_TEXT)
+        share = number / (len(lines) + 1)  # so that the labels of lines that lie close together do not
+        x, y = np.clip(np.add(line[:2], share * np.subtract(line[2:], line[:2])), 20, np.subtract(size[::-1], 20))
+        draw.text((x, y), f"line {number}", _CYAN, anchor="mm", **_TEXT)
     return layer
 
 

@@ -34,12 +34,8 @@ _MARGIN_SECONDS = 0.5
 _OUTLIER_FRAMES, _SLOWEST_FPS = 300, 8.0  # a time-lapse is played faster than it was filmed
 _PEAK_FRACTION = 0.75  # a peak's box holds the connected cells that reach this fraction of it
 _CONTEXT_CELLS = 4  # without its surroundings, an event would match whatever looks like it anywhere
-_POSITIONAL_KINDS = (
-    "place",
-    "still",
-    "appearance",
-    "hour",
-)  # unusual only for their position, so their context is the whole picture
+_POSITIONAL_KINDS = "place", "still", "appearance", "hour", "movement"
+"""These are unusual only for their position, so their context is the whole picture."""
 _CHEQUER = np.array([(196, 198, 203), (226, 227, 231)], np.uint8)  # a plain colour could be taken for footage
 
 
@@ -349,10 +345,12 @@ def _fill_gaps(view: Json, previous: Json, item: Item) -> bool:
     is_same_result = previous.get("result", view["result"]) == view["result"]
     old_moments = {_position(moment): moment for moment in (*previous.get("earlier", ()), *previous.get("moments", ()))}
     for moment in view["moments"]:
-        old = old_moments.get(_position(moment), {})
+        # Another threshold gives the same moment another box.
+        alike = (one for one in old_moments.values() if one["seconds"] == moment["seconds"] and "overlay" in one)
+        old: Json = old_moments.get(_position(moment)) or next(alike, {})
         if "overlay" not in moment and "overlay" in old:
             moment |= {name: old[name] for name in ("query", "overlay", "clip") if name in old} | {"kept": True}
-        for panel in ("closest", "rebuilt") if is_same_result else ():
+        for panel in ("closest", "rebuilt") if is_same_result and _position(moment) in old_moments else ():
             if panel in old and (panel not in moment or _quality(old[panel]) > _quality(moment[panel])):
                 moment[panel] = old[panel]
     replaced = {_position(moment) for moment in view["moments"] if is_same_result or moment.get("kept")}

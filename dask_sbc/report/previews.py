@@ -28,7 +28,7 @@ class Previews:
         self.makers: dict[str, ViewMaker] = {}
 
     def of(self, item: Item, span: Span | None = None, box: Box | None = None, limit: int = SHORT_CLIP_SECONDS) -> str:
-        """The key of a preview that plays a span, in excerpts if it lasts more than `limit` seconds."""
+        """The key of a preview of a span: in excerpts if it lasts more than `limit` seconds, or a still for 0."""
         start, end = _without_pauses(item, span)
         return self._add(item, (start, end), box, end - start, limit)
 
@@ -84,8 +84,8 @@ def _preview(item: Item, span: Span, box: list[float] | None, seconds: float, li
     """The view of a span, which is retimed to last `seconds` and then cut down to `limit` seconds."""
     size = scaled_size(item.size, min(_SIDE, *item.size))
     view: Json = {"size": size, "box": box}
-    count = max(1, round(seconds * _FPS)) if item.frames > 1 else 1
-    numbers = _excerpt_frames(count, limit)
+    count = max(1, round(seconds * _FPS)) if item.frames > 1 and limit else 1
+    numbers = _excerpt_frames(count, limit) if count > 1 else np.array([0.5])
     # Times are not rounded to frames, so that a copy and its source show the same instants.
     times = span[0] + (span[1] - span[0]) * numbers / count
     with assets.showing("its pictures"):

@@ -5,21 +5,36 @@ import posixpath
 import statistics
 from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
-from functools import partial
+from datetime import datetime
+from functools import cache, partial
+from typing import Any, cast
 
 import msgspec
 
 from dask_sbc.cluster.connect import sharing_a_cluster
+from dask_sbc.detection.events import MOVEMENT
 from dask_sbc.engine.sources import check_unchanged
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.drawing import HeatScale
 from dask_sbc.media.source import Location
+from dask_sbc.media.timeline import source_seconds
 from dask_sbc.report.item_view import chronological, item_view, outlier_view, sensitivity_view
-from dask_sbc.report.site import Json, Site, ViewMaker, check_own_page, check_top, relative_url, view_key, write_page
+from dask_sbc.report.site import (
+    Json,
+    Site,
+    ViewMaker,
+    check_own_page,
+    check_top,
+    read_rows,
+    relative_url,
+    view_key,
+    write_page,
+)
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.results import Results, cameras_in, folder_of
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
 
@@ -72,7 +87,9 @@ def write_report(results: Results | Location, *, top: int | None = None) -> str:
     if cameras := cameras_in(folder):
         _write_cameras_page(folder, cameras, top)
     else:
-        _write_results_page(folder, top)
+        # The page of all cameras goes on showing the pictures that it was written with.
+        rows = attempt(read_rows, folder.parent / _PAGE)
+        _write_results_page(folder, top, [] if isinstance(rows, SbcError) else [row.get("key") for row in rows])
     return folder.child(_PAGE)
 
 
@@ -82,13 +99,17 @@ def _write_cameras_page(parent: Folder, cameras: Sequence[str], top: int | None)
     links = {camera: relative_url(camera) for camera in cameras}
     events: list[Json] = []
     failures: list[Json] = []
+    periods, zones, earlier = {}, set(), [row for row in read_rows(parent / _PAGE) if "events" in row]
     with sharing_a_cluster():
         for camera, link in links.items():
-            of_camera = {"camera": camera, "folder": link}
-            if isinstance(rows := attempt(_write_results_page, Folder(f"{parent.url}/{camera}"), top), SbcError):
-                logger.error("%s", rows)
-                failures.append(of_camera | {"name": camera, "failed": f"No report could be made. {rows}"})
+            of_camera, folder = {"camera": camera, "folder": link}, Folder(f"{parent.url}/{camera}")
+            if isinstance(written := attempt(_write_results_page, folder, top, []), SbcError):
+                logger.error("%s", written)
+                failures.append(of_camera | {"name": camera, "failed": f"No report could be made. {written}"})
                 continue
+            rows, manifest = written
+            periods[camera] = _scored_periods(manifest)
+            zones.add(manifest.options.time_zone or manifest.rules.zone)
             for row in rows:
                 item = of_camera | {"name": f"{camera}/{row['name']}", "item": row["name"]}
                 if cause := row.get("failed") or row.get("failure"):
@@ -96,15 +117,44 @@ def _write_cameras_page(parent: Folder, cameras: Sequence[str], top: int | None)
                 item |= {name: row[name] for name in _ITEM_FIELDS if name in row}
                 heads = (one for one in row.get("events") or () if not one["continues"])
                 events += [item | {"id": f"{camera}/{one['id']}", "events": [one]} for one in heads]
+    # What is new here goes by the last page of all cameras, and not by each camera's own last report.
+    ids = {row["id"] for row in events} if (parent / _PAGE).exists() else set()
+    new = ids - {row["id"] for row in earlier} or {row["id"] for row in earlier if row["events"][0].get("new")}
+    for row in events:
+        row["events"][0]["new"] = row["id"] in new
     # The sort is stable, so events without a clock time stay in the order of their names and seconds.
     events.sort(key=lambda row: (row["name"], row["events"][0]["start_seconds"]))
     events.sort(key=lambda row: row["events"][0]["start_time"], reverse=True)
-    data = {"rows": events + failures, "cameras": links}
+    data = {
+        "rows": events + failures,
+        "cameras": links,
+        "periods": periods,
+        "zone": zones.pop() if len(zones) == 1 else None,
+    }
     write_page(parent / _PAGE, "cameras.js", posixpath.basename(parent.url), data)
 
 
-def _write_results_page(folder: Folder, top: int | None) -> list[Json]:
-    """Write the report of one results store, and return its rows."""
+def _scored_periods(manifest: ResultsManifest) -> list[list[int]]:
+    """From when until when footage was scored, in milliseconds since 1970. Gaps of a few frames do not count."""
+    spans, periods = [], list[list[int]]()
+    for row in (row for row in manifest.scored.values() if row.start_time):
+        item, edges = row.item, [0.0, *(pause.at for pause in row.item.pauses), row.item.footage_seconds]
+        starts, ends = source_seconds(edges[:-1], item.pauses), source_seconds(edges[1:], item.pauses, is_end=True)
+        slack, began = max(2.0, 2 * item.footage_seconds / item.frames), cast(datetime, row.start_time).timestamp()
+        spans += [
+            [round(1000 * one) for one in (began + start, began + end, slack)]
+            for start, end in zip(starts, ends, strict=True)
+        ]
+    for start, end, slack in sorted(spans):
+        if periods and start <= periods[-1][1] + slack:
+            periods[-1][1] = max(periods[-1][1], end)
+        else:
+            periods.append([start, end])
+    return periods
+
+
+def _write_results_page(folder: Folder, top: int | None, pinned: list[Any]) -> tuple[list[Json], ResultsManifest]:
+    """Write the report of one results store, and return its rows. The views with the `pinned` keys stay."""
     manifest = read_manifest(folder, ResultsManifest)
     site = Site(folder / _PAGE, folder / _ASSETS)
     ranked = sorted(manifest.scored.values(), key=lambda scored: (not scored.flagged, -scored.score, scored.item.name))
@@ -116,6 +166,11 @@ def _write_results_page(folder: Folder, top: int | None) -> list[Json]:
     references = {key: scoring.reference_of(folder) for key, scoring in manifest.scorings.items()}
     rows = [_row(scored, manifest, labels.get(scored.item.name), listed.new) for scored in ranked]
 
+    @cache
+    def is_of_same_fit(state: str, reference: str) -> bool:
+        fitted = attempt(FittedReference.read, Folder(reference))
+        return not isinstance(fitted, SbcError) and fitted.contents.model == ReferenceState(folder, state).read().model
+
     limit = _DEFAULT_TOP if top is None else top
     alarms = [row for row in rows if row["flagged"] or row["events"]] if top is None else []
     mistakes = [row for row in rows if row["mistake"]]
@@ -124,8 +179,11 @@ def _write_results_page(folder: Folder, top: int | None) -> list[Json]:
     for row, scored in zip(rows, ranked, strict=True):
         if (reference := references[scored.scoring]) and row["events"]:
             row["accept"] = [folder.url, reference, posixpath.relpath(reference, folder.url)]
-        gone = attempt(check_unchanged, scored.item) if site.has_view_of(row["name"]) else None
-        if gone:
+        gone = attempt(check_unchanged, scored.item) if row["events"] or site.has_view_of(row["name"]) else None
+        for event in row["events"]:
+            is_own = reference and not gone and is_of_same_fit(scored.state, reference)
+            event["acceptable"] = bool(is_own and not event["fault"] and event["kind"] != MOVEMENT.name)
+        if gone := gone if site.has_view_of(row["name"]) else None:
             row["note"] = f"{gone}. Its pictures were made before that, and show what was scored."
         if gone or row["name"] in pictured:
             # Accepting an event, or learning its clock time, changes no picture.
@@ -140,9 +198,14 @@ def _write_results_page(folder: Folder, top: int | None) -> list[Json]:
 
     site.make(makers, folder, {row["key"]: row["name"] for row in rows if "key" in row})
     data = {"rows": rows, "stops": scale.stops(), "thresholds": sorted(set(thresholds)), "evaluation": evaluation}
-    site.publish("results.js", posixpath.basename(folder.url), data)
+    about = {
+        "camera": manifest.camera,
+        "zone": manifest.options.time_zone or manifest.rules.zone,
+        "ruled": bool(manifest.rules.rules),
+    }
+    site.publish("results.js", posixpath.basename(folder.url), data | about, pinned)
     folder.write(_LISTED_KEYS, msgspec.json.encode(listed, order="sorted"))
-    return rows
+    return rows, manifest
 
 
 def _keys(scored: ResultRow, manifest: ResultsManifest) -> list[str]:
@@ -204,7 +267,10 @@ def _row(scored: ResultRow, manifest: ResultsManifest, label: str | None, new: S
     events = [
         event._asdict()
         | {"number": number, "new": event.id in new, "current": event.id in current}
-        | {"continues": scored.continues.get(event.id)}
+        | {
+            "continues": scored.continues.get(event.id),
+            "lasts": scored.ends.get(event.id, event.end_seconds) - event.start_seconds,
+        }
         for number, event in enumerate(chronological(manifest.events_of(name)), 1)
     ]
     return {

@@ -9,7 +9,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from numbers import Integral
 from typing import Any
@@ -135,7 +135,7 @@ class Site:
             with suppress(msgspec.DecodeError):  # every view is then made again
                 self._views = msgspec.json.decode(self._assets.read(ASSETS_MARKER), type=dict[str, _ViewRecord])
         if not all(view.subject for view in self._views.values()):  # release 0.1 has the names only in the page
-            for row in _read_rows(page):
+            for row in read_rows(page):
                 if row.get("key") in self._views:
                     self._views[row["key"]].subject = key_of(row["name"])
         self._previous = {view.subject: key for key, view in self._views.items()}  # the latest of each comes last
@@ -184,10 +184,10 @@ class Site:
             finally:
                 self._write_index()
 
-    def publish(self, script: str, title: str, data: Json) -> str:
-        """Write the page, remove the assets that it no longer uses, and return its path or URL."""
+    def publish(self, script: str, title: str, data: Json, pinned: Collection[str] = ()) -> str:
+        """Write the page, remove the views that are neither its own nor `pinned`, and return its path or URL."""
         write_page(self._page, script, title, data | {"assets": relative_url(posixpath.basename(self._assets.url))})
-        self._views = {key: view for key, view in self._views.items() if key in self._wanted}
+        self._views = {key: view for key, view in self._views.items() if key in self._wanted or key in pinned}
         self._write_index()
         for name in filter(_ASSET_NAME.fullmatch, self._files.difference(*(v.files for v in self._views.values()))):
             self._assets.remove(name)
@@ -228,7 +228,8 @@ def _default_assets(page: Folder) -> Folder:
     return Folder(posixpath.splitext(page.url)[0] + "_files")
 
 
-def _read_rows(page: Folder) -> list[Json]:
+def read_rows(page: Folder) -> list[Json]:
+    """Those of a page that was written earlier, if any."""
     if page.exists() and (data := _PAGE_DATA.search(page.read(""))):
         with suppress(ValueError):
             return list(json.loads(data[1])["rows"])

@@ -1,10 +1,12 @@
 """One happening is one event, also where it runs on from one of a camera's files into the next."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from dask_sbc.detection.events import MOVING
 from dask_sbc.store.extents import Event
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
 
@@ -12,15 +14,20 @@ _GAP_SECONDS, _GAP_FRAMES = 10.0, 16
 _SHARED = 0.25  # of the smaller box
 
 
-@dataclass
-class _Chain:
-    """An event, the row that it began in, and its latest part with that part's item and POSIX time of ending."""
+class _Part(NamedTuple):
+    """An event of the item `name`, whose file began at the POSIX time `began`."""
 
-    head: Event
-    row: ResultRow
-    latest: Event
-    item: str
-    end: float
+    name: str
+    began: float
+    event: Event
+
+    @property
+    def start(self) -> float:
+        return self.began + self.event.start_seconds
+
+    @property
+    def end(self) -> float:
+        return self.began + self.event.end_seconds
 
 
 def join_events(manifest: ResultsManifest) -> None:
@@ -30,38 +37,50 @@ def join_events(manifest: ResultsManifest) -> None:
     """
     if manifest.is_joined:
         return
-    manifest.is_joined = True
-    rows = [row for row in manifest.scored_with(lambda status: status.flagged) if row.grid[0] > 1]
-    timed = [
-        (row.start_time.timestamp() + event.start_seconds, event, row)
-        for row in rows
-        for event in row.events or ()
-        if row.start_time
-    ]
+    rows = {row.item.name: row for row in manifest.scored_with(lambda status: status.flagged)}
+    rows = {name: row for name, row in (rows | manifest.scored.among(manifest.brief)).items() if row.grid[0] > 1}
     continues, ends = defaultdict[str, dict[str, str]](dict), defaultdict[str, dict[str, float]](dict)
-    chains: list[_Chain] = []
-    for start, event, row in sorted(timed, key=lambda one: (one[0], one[1].id)):
-        name, end = row.item.name, start + event.end_seconds - event.start_seconds
-        gap = max(_GAP_SECONDS, _GAP_FRAMES * row.item.footage_seconds / row.item.frames)
-        chains = [chain for chain in chains if start - chain.end <= gap]
-        # Files that overlap in time are of different cameras, or have a wrong clock.
-        follows = (one for one in chains if one.item != name and abs(start - event.start_seconds - one.end) <= gap)
-        if chain := next((one for one in follows if _is_same_thing(one.latest, event)), None):
-            chain.latest, chain.item, chain.end, began = event, name, end, chain.row.start_time
-            assert began is not None
-            continues[name][event.id] = chain.head.id
-            ends[chain.row.item.name][chain.head.id] = round(end - began.timestamp(), 3)
-        else:
-            chains.append(_Chain(event, row, event, name, end))
-    for row in rows:
-        name = row.item.name
+    for head, *rest in _chains(rows, manifest.brief):
+        if rest and manifest.rules.is_long_enough(head.event.rule, rest[-1].end - head.start):
+            ends[head.name][head.event.id] = round(rest[-1].end - head.began, 3)
+            for part in head, *rest:
+                continues[part.name] |= {part.event.id: head.event.id} if part is not head else {}
+                if part.event in manifest.brief.get(part.name, ()):
+                    manifest.confirm(part.name, part.event)
+    for name, row in rows.items():
         if (row.continues, row.ends) != (continues[name], ends[name]):
-            manifest.scored[name] = replace(row, continues=continues[name], ends=ends[name])
+            manifest.scored[name] = replace(manifest.scored[name], continues=continues[name], ends=ends[name])
             # Once its beginning is forgotten, a later part is listed in its stead, and must not be posted as news.
             manifest.announced[name] = sorted({*manifest.announced.get(name, ()), *continues[name]})
+    manifest.is_joined = True
 
 
-def _is_same_thing(one: Event, other: Event) -> bool:
+def _chains(rows: Mapping[str, ResultRow], brief: Mapping[str, list[Event]]) -> list[list[_Part]]:
+    """The parts of each happening, in order."""
+    parts = [
+        _Part(name, row.start_time.timestamp(), event)
+        for name, row in rows.items()
+        for event in (*(row.events or ()), *brief.get(name, ()))
+        if row.start_time
+    ]
+    chains, recent = list[list[_Part]](), list[list[_Part]]()
+    for part in sorted(parts, key=lambda part: (part.start, part.event.id)):
+        item = rows[part.name].item
+        gap = max(_GAP_SECONDS, _GAP_FRAMES * item.footage_seconds / item.frames)
+        recent = [chain for chain in recent if part.start - chain[-1].end <= gap]
+        # Files that overlap in time are of different cameras, or have a wrong clock.
+        earlier = (one for one in recent if one[-1].name != part.name and abs(part.began - one[-1].end) <= gap)
+        if chain := next((c for c in earlier if _is_same_thing(c[-1].event, part.event, part.start - c[-1].end)), None):
+            chain.append(part)
+        else:
+            chains.append([part])
+            recent.append(chains[-1])
+    return chains
+
+
+def _is_same_thing(one: Event, other: Event, gap: float) -> bool:
+    """The paths of a thing that moves on without a gap only touch."""
     width, height = min(one.x1, other.x1) - max(one.x0, other.x0), min(one.y1, other.y1) - max(one.y0, other.y0)
     smaller = min((event.x1 - event.x0) * (event.y1 - event.y0) for event in (one, other))
-    return one.fault == other.fault and max(0, width) * max(0, height) >= _SHARED * smaller
+    is_near = min(width, height) >= 0 and (gap <= MOVING.gap or width * height >= _SHARED * smaller)
+    return is_near and (one.fault, one.rule) == (other.fault, other.rule)

@@ -74,8 +74,12 @@ class Evaluation(msgspec.Struct, frozen=True):
 def _cells(table: ConfusionTable) -> list[str]:
     counts = table.true_positives, table.false_negatives, table.false_positives, table.true_negatives
     rates = table.precision, table.recall, table.f1
-    # Every digit of the threshold is shown, since a rounded one could flag other items.
-    return [str(table.threshold or "several"), *map(str, counts), *(f"{rate:.3f}" for rate in rates)]
+    # A chosen threshold has no more digits than it needs, and a calibrated one is only to be read.
+    return [
+        str(round(t, 2) if len(str(t := table.threshold or 0)) > 12 else t or "several"),
+        *map(str, counts),
+        *(f"{rate:.3f}" for rate in rates),
+    ]
 
 
 def scores_key(manifest: ResultsManifest, names: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Converting events, regions and maps from cells and time steps to the source's own pixels, frames and seconds."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 
@@ -8,13 +9,14 @@ import numpy as np
 from msgspec import Meta
 
 from dask_sbc.detection.channels import causes_named
-from dask_sbc.detection.events import CellEvent, Step, find_events, lowest_level
+from dask_sbc.detection.events import MOVEMENT, CellEvent, Step, find_events, lowest_level
 from dask_sbc.detection.faults import FAULTS
 from dask_sbc.imaging.resampling import resize
 from dask_sbc.media.timeline import long_pauses, source_seconds
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.packs import ItemFiles
 from dask_sbc.store.records import Count, Item, Settings
+from dask_sbc.store.rules import Rule, Rules
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +26,8 @@ class Event(NamedTuple):
     """An event's score and extent, in the source's frames, seconds and pixels. `end_frame` is included.
 
     `kind` is the channel with the highest score, or "camera" for a camera fault, which `fault` then names.
-    The RECORD_FIELDS are set only in results. `start_time` is in UTC, and empty if it is not known.
+    The RECORD_FIELDS are set only in results. `rule` names the one that held at its place.
+    `start_time` is in UTC, and empty if it is not known.
     """
 
     peak_score: float
@@ -43,9 +46,14 @@ class Event(NamedTuple):
     start_time: str = ""
     fault: str = ""
     accepted: bool = False
+    rule: str = ""
+
+    @property
+    def seconds(self) -> float:
+        return self.end_seconds - self.start_seconds
 
 
-RECORD_FIELDS = ("id", "start_time", "accepted")
+RECORD_FIELDS = ("id", "start_time", "accepted", "rule")
 
 
 def event_of(found: CellEvent, steps: np.ndarray, size: tuple[int, int], settings: Settings) -> Event:
@@ -63,28 +71,63 @@ def event_table(events: Sequence[Event]) -> "pd.DataFrame":
     return pd.DataFrame(events, columns=list(Event._fields)).astype(get_type_hints(Event))
 
 
-def events_above(threshold: float, files: ItemFiles, item: Item, settings: Settings) -> list[Event]:
-    """Find the events of a stored item at this threshold."""
-    found = tracks_above(threshold, files, item, settings)
-    return [event_of(one, files.steps[one.moments], item.size, settings) for one in found]
+class EventSearch(NamedTuple):
+    """Finds the events of a stored item that began at `start`. Only windows that may hold one are read."""
 
+    files: ItemFiles
+    item: Item
+    settings: Settings
+    threshold: float
+    rules: Rules = Rules()
+    start: datetime | None = None
 
-def tracks_above(threshold: float, files: ItemFiles, item: Item, settings: Settings) -> list[CellEvent]:
-    """Find the events of a stored item, in cells. Only windows that rise above the threshold are read."""
-    causes, cuts = (
-        causes_named(files.causes, settings.temporal),
-        long_pauses(item.pauses, settings.step_seconds, files.grid[0]),
-    )
-    steps = _steps_above(lowest_level(threshold, causes), files)
-    return find_events(steps, threshold, causes, settings.step_seconds, files.grid[0], cuts)
+    def events(self) -> list[Event]:
+        return [event for event, _ in self.found()]
 
+    def found(self) -> list[tuple[Event, CellEvent]]:
+        """Each event in order of time, also in cells. Each rule's cells are searched on their own."""
+        files, settings, found = self.files, self.settings, []
+        causes, seconds = causes_named(files.causes, settings.temporal), files.steps["start_seconds"]
+        cuts = long_pauses(self.item.pauses, settings.step_seconds, files.grid[0])
+        rules = [*self.rules.rules, Rule("")]
+        areas = np.array([rule.cells(self.item, settings) for rule in rules])
+        hours = np.array([rule.holds_at(self.start, seconds, self.rules.zone) for rule in rules])
+        for number, rule in ((number, rule) for number, rule in enumerate(rules) if not rule.mute):
+            threshold = rule.threshold or self.threshold
+            steps = self._steps(rule, lowest_level(threshold, causes), areas[: number + 1], hours[: number + 1])
+            for track in find_events(steps, threshold, causes, settings.step_seconds, files.grid[0], cuts):
+                event = event_of(track, files.steps[track.moments], self.item.size, settings)._replace(rule=rule.name)
+                is_large = max(event.x1 - event.x0, event.y1 - event.y0) >= (rule.min_size or 0)
+                # The next file may hold the rest of it.
+                is_cut = track.box[0, 0] == 0 or track.box[0, 1] == files.grid[0]
+                if is_large and (is_cut or self.rules.is_long_enough(rule.name, event.seconds)):
+                    score = threshold if event.kind == MOVEMENT.name else event.peak_score
+                    found.append((event._replace(peak_score=score), track))
+        return sorted(found, key=lambda pair: pair[1].box[:, 0].tolist())
 
-def _steps_above(level: float, files: ItemFiles) -> Iterator[Step]:
-    for first, last in pairwise(files.edges):
-        if len(above := np.flatnonzero(files.steps["peak"][first:last] > level)) and files.is_kept(first, last):
-            window = files.map("irregularity")[first:last]
-            causes = files.map("causes")[first:last] if files.causes else [None] * len(window)
-            yield from ((first + int(step), window[step], causes[step]) for step in above)
+    def _steps(self, rule: Rule, level: float, areas: np.ndarray, hours: np.ndarray) -> Iterator[Step]:
+        """The time steps above `level`, with only the cells of the last area that no earlier one has at that hour."""
+        files, threshold = self.files, np.float32(rule.threshold or self.threshold)
+        by_movement, is_fault = rule.movement and MOVEMENT.name in files.causes, np.isin(files.causes, FAULTS)
+        for first, last in pairwise(files.edges):
+            due = first + np.flatnonzero(
+                ((files.steps["peak"][first:last] > level) | by_movement) & hours[-1, first:last]
+            )
+            if not (len(due) and files.is_kept(first, last)):
+                continue
+            maps = (
+                files.map(name)[due] if wanted else [None] * len(due)
+                for name, wanted in [("irregularity", True), ("causes", files.causes), ("moving", by_movement)]
+            )
+            for step, values, causes, moving in zip(due.tolist(), *maps, strict=True):
+                own = areas[-1] & ~areas[:-1][hours[:-1, step]].any(axis=0)
+                if causes is not None and self.rules.rules:  # no rule hides a camera fault
+                    own = np.where(is_fault[causes], not rule.name, own)
+                if moving is not None and (moves := own & (moving > 0) & (values <= threshold)).any():
+                    # Its peak, and so its picture, is where most moves.
+                    values = np.where(moves, threshold * (1.01 + round(moves.mean() ** 0.5 * 32) / 64), values)
+                    causes = np.where(moves, np.uint8(files.causes.index(MOVEMENT.name)), causes)
+                yield step, values * own, causes
 
 
 def cells_to_pixels(boxes: np.ndarray, sizes: np.ndarray, settings: Settings) -> np.ndarray:

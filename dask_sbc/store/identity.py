@@ -201,6 +201,13 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
             self._record(KnownFile.tombstone(name, url, revision if isinstance(revision, str) else "None None", None))
         self.forget_failure(name)
 
+    def discard(self, name: str) -> None:
+        """Remove all that is known of an item whose file is deleted for good."""
+        if row := self.rows.get(name):
+            self._unrecord(KnownFile.of_item(row.item))
+            self.remove(name)
+        self.forget_failure(name)
+
     def forgotten_names(self) -> list[str]:
         return sorted(known.name for known in self.files.values() if known.state == "forgotten")
 

@@ -14,13 +14,14 @@ from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_s
 
 from dask_sbc.composition.gather import REGION
 from dask_sbc.composition.reference_index import window_edges
+from dask_sbc.detection.events import MOVEMENT
 from dask_sbc.errors import SbcError
 from dask_sbc.store.arrays import StoredArray, as_dask_array, write_groups
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Count, Frames, Key, Positive
 
 ITEMS = "items"
-MAPS = {"pes": np.float32, "irregularity": np.float32, "pieces": np.int32, "causes": np.uint8}
+MAPS = {"pes": np.float32, "irregularity": np.float32, "pieces": np.int32, "causes": np.uint8, "moving": np.uint8}
 STEP = np.dtype(
     [
         ("start_frame", np.int64),
@@ -151,7 +152,7 @@ class Pack(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def maps(self) -> list[str]:
-        return [name for name in MAPS if name != "causes" or self.causes]
+        return list(MAPS)[: 3 + bool(self.causes) + (MOVEMENT.name in self.causes)]
 
     def shards(self) -> list[range]:
         """The numbers of the windows in each shard. One task writes a whole shard."""

@@ -37,17 +37,16 @@ class ResultPart(NamedTuple):
     irregularity: np.ndarray
     pieces: np.ndarray
     causes: np.ndarray
+    moving: np.ndarray
 
     @classmethod
-    def of(
-        cls, windows: Iterable[tuple[int, Composition, np.ndarray, np.ndarray | None]], steps: np.ndarray
-    ) -> "ResultPart":
-        """From each window's start, composition, irregularity and causes, and their STEP table without peaks."""
-        starts, composed, irregularity, causes = zip(*windows, strict=True)
+    def of(cls, windows: Iterable[tuple[int, Composition, np.ndarray, Any, Any]], steps: np.ndarray) -> "ResultPart":
+        """From the fields of each `ComposedWindow`, and their STEP table without peaks."""
+        starts, composed, irregularity, causes, moving = zip(*windows, strict=True)
         steps = steps.copy()
         steps["peak"] = np.concatenate([cells.max(axis=(1, 2)) for cells in irregularity])
         totals = [(c.lower, c.upper, c.log_n, cells.max()) for c, cells in zip(composed, irregularity, strict=True)]
-        maps = [one.pes for one in composed], irregularity, [one.pieces for one in composed], causes
+        maps = [one.pes for one in composed], irregularity, [one.pieces for one in composed], causes, moving
         return cls(
             np.array([*starts, starts[0] + len(steps)]),
             np.array(totals, np.float64),

@@ -9,6 +9,7 @@ from dask_sbc.composition.features import DESCRIPTORS
 from dask_sbc.composition.features.descriptor import Descriptor
 from dask_sbc.composition.features.network import NetworkDescriptor
 from dask_sbc.detection.channels import ChannelType, channel_types
+from dask_sbc.detection.events import MOVEMENT
 from dask_sbc.detection.faults import FAULTS
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source, StoredContent
 from dask_sbc.media.timeline import Pause
@@ -79,7 +80,7 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def causes(self) -> tuple[str, ...]:
         """The names that the numbers in a map of causes stand for. Empty if composition is the only channel."""
-        return (*self.channels, *FAULTS * self.temporal) if self.has_channels else ()
+        return (*self.channels, *(*FAULTS, MOVEMENT.name) * self.temporal) if self.has_channels else ()
 
     @property
     def is_observed(self) -> bool:

@@ -26,6 +26,7 @@ from dask_sbc.store.results_manifest import (
     with_ids,
     with_times,
 )
+from dask_sbc.store.rules import Rules
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -45,15 +46,16 @@ class Result:
     log_n
         The sum of the windows' log N terms: `ges_lower` is Σ (les − length) over `regions()`, minus this.
     score, threshold, flagged
-        The peak of `frame_scores`, where higher is more irregular, and whether it is above the threshold.
+        The peak of `frame_scores`, where higher is more irregular, and whether it is above the threshold. Under rules,
+        an item is flagged if it has an event.
     reference_state
         The state of the reference that the item was scored against.
     kept
         The slices of time steps whose maps and regions can be read: all, unless it was scored with `keep="events"`.
     """
 
-    def __init__(self, results: Folder, row: ResultRow, reference: Contents) -> None:
-        self._row, self._reference, self._settings = row, reference, reference.settings
+    def __init__(self, results: Folder, row: ResultRow, reference: Contents, rules: Rules) -> None:
+        self._row, self._reference, self._settings, self._rules = row, reference, reference.settings, rules
         self._files = row.files(results, reference.settings)
         self.name, self.reference_state = row.item.name, row.state
         self.ges_lower, self.ges_upper, self.log_n = row.lower, row.upper, row.log_n
@@ -99,7 +101,7 @@ class Result:
     def events(self) -> "pd.DataFrame":
         """The events above the threshold: the item's `current` rows of events.csv."""
         if (events := self._row.events) is None:
-            found = self._row.find_events(self._files, self._settings)
+            found = self._row.find_events(self._files, self._settings, self._rules)
             events = with_times(with_ids(found, self._row.item), self._row.start_time)
         return event_table(events)
 
@@ -138,7 +140,7 @@ class Results(Mapping[str, Result]):
         self._manifest = read_manifest(self._folder, ResultsManifest)
         self._references: dict[str, Contents] = {}
         self.url, self.failed = self._folder.url, dict(self._manifest.failed)
-        self.undelivered = sorted(self._manifest.outbox)
+        self.undelivered = self._manifest.undelivered()
 
     def __getitem__(self, name: str) -> Result:
         if name not in self:
@@ -146,7 +148,7 @@ class Results(Mapping[str, Result]):
         row = self._manifest.scored[name]
         if row.state not in self._references:
             self._references[row.state] = ReferenceState(self._folder, row.state).read()
-        return Result(self._folder, row, self._references[row.state])
+        return Result(self._folder, row, self._references[row.state], self._manifest.rules)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._manifest.scored)

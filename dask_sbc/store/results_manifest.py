@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.store.extents import Event, events_above
+from dask_sbc.store.extents import Event, EventSearch
 from dask_sbc.store.failures import written_at
 from dask_sbc.store.folder import METADATA, Folder
 from dask_sbc.store.identity import WithItems
@@ -21,11 +21,13 @@ from dask_sbc.store.packs import Cells, ItemFiles, PackedFiles, PackSlot
 from dask_sbc.store.records import Frames, Item, Key, Settings
 from dask_sbc.store.reference import RareMoment
 from dask_sbc.store.rows import Rows
+from dask_sbc.store.rules import Rules
 
 SUMMARY_COLUMNS = ["item", "status", "ges_lower", "ges_upper", "score", "threshold", "flagged", "message"]
 SUMMARY_COLUMNS += ["reference", "reference_state", "start_time"]
-EVENT_COLUMNS = ["item", *Event._fields, "current", "camera"]
+EVENT_COLUMNS = ["item", *Event._fields[:-1], "current", "camera", "rule"]
 Keep = Literal["all", "events"]
+_MOST_BRIEF = 256
 OWN_REFERENCES = "self"
 """The folder of the temporary references of --self, where each item is scored against itself."""
 
@@ -51,7 +53,7 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
     `events` is None until they have been looked for. `has_news` means that they have changed since they were last
     checked for notifications. `first_scored` is set once a second result has replaced the first. By the id of
     an event, `continues` names the one of an earlier file that it is part of, and `ends` has the second at which it
-    ends if that lies in a later file.
+    ends if that lies in a later file. An item that `is_ruled` is flagged by its events, and not by its score.
     """
 
     item: Item
@@ -71,10 +73,11 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
     first_scored: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     continues: dict[str, str] = {}
     ends: dict[str, float] = {}
+    is_ruled: bool = False
 
     @property
     def flagged(self) -> bool:
-        return self.threshold is not None and self.score > self.threshold
+        return self.threshold is not None and (self.events != [] if self.is_ruled else self.score > self.threshold)
 
     @property
     def tag(self) -> RowStatus:
@@ -99,10 +102,10 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
             return WindowFiles(*arguments, causes=pack.causes)
         return PackedFiles(*arguments, self.packed, causes=pack.causes)
 
-    def find_events(self, files: ItemFiles, settings: Settings) -> list[Event]:
+    def find_events(self, files: ItemFiles, settings: Settings, rules: Rules) -> list[Event]:
         if self.threshold is None or not self.flagged:
             return []
-        return events_above(self.threshold, files, self.item, settings)
+        return EventSearch(files, self.item, settings, self.threshold, rules, self.start_time).events()
 
 
 class Scoring(msgspec.Struct, frozen=True):
@@ -144,6 +147,8 @@ class RememberedOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     fps: float | None = None
     mirror: bool | None = None
     ignore: str | None = None
+    rules: str | None = None
+    time_zone: str | None = None
 
 
 class EventHistory(msgspec.Struct, frozen=True):
@@ -159,7 +164,7 @@ class EventHistory(msgspec.Struct, frozen=True):
 
 
 class OutboxEntry(msgspec.Struct):
-    """The row of an event that is yet to be delivered, and how often the receiver has refused it."""
+    """The row of an event that is yet to be delivered, and how often its receiver has refused it or not answered."""
 
     message: dict[str, Any]
     refusals: int = 0
@@ -168,9 +173,11 @@ class OutboxEntry(msgspec.Struct):
 class ResultsManifest(WithItems, msgspec.Struct):
     """The manifest of results. An item is both `scored` and `failed` if it has a result and a later attempt failed.
 
-    The `outbox` holds events by id until they are delivered, and `announced` has the ids of each item's events that
-    are there or were delivered. `camera` is the name of the sources' folder under --per-folder. `is_joined` says
-    whether the rows' `continues` and `ends` are up to date.
+    A *mark* is an event's id, a space, and the key of one of the last run's `receivers`. The `outbox` holds events by
+    mark until they are delivered. `announced` has the marks of each item that are there or were delivered, and the
+    bare ids of events that no receiver is to get. `camera` is the name of the sources' folder under --per-folder.
+    `is_joined` says whether the rows' `continues` and `ends` are up to date. `brief` has the latest items' events that
+    a rule takes for too short, unless they go on in the next file.
     """
 
     KIND: ClassVar[str] = "results"
@@ -185,6 +192,9 @@ class ResultsManifest(WithItems, msgspec.Struct):
     keep: Keep = "all"
     options: RememberedOptions = RememberedOptions()
     is_joined: bool = True
+    receivers: list[str] = []
+    rules: Rules = Rules()
+    brief: dict[str, list[Event]] = {}
 
     def __post_init__(self) -> None:
         if not {status.scoring for status in self.status_counts()} <= self.scorings.keys():
@@ -219,7 +229,11 @@ class ResultsManifest(WithItems, msgspec.Struct):
             current = {event.id for event in row.events or ()}
             for event in (one for one in self._events(row) if one.id not in row.continues):
                 whole = event._replace(end_seconds=row.ends.get(event.id, event.end_seconds))
-                yield [row.item.name, *whole, event.id in current, self.camera]
+                yield [row.item.name, *whole[:-1], event.id in current, self.camera, event.rule]
+
+    def undelivered(self) -> list[str]:
+        """The ids of the events that some receiver has yet to get."""
+        return sorted({mark.partition(" ")[0] for mark in self.outbox})
 
     def events_of(self, name: str) -> list[Event]:
         """A scored item's current events, and then those that only an earlier scoring found."""
@@ -250,9 +264,16 @@ class ResultsManifest(WithItems, msgspec.Struct):
                 stay = [e for e in events if e not in history.provisional or e.peak_score > (old.threshold or 0)]
             self._put_history(name, history.past + stay, [e for e in events if e not in stay], history.withdrawn)
             row = replace(row, start_time=old.start_time or row.start_time)
-        self._put(row)
+        self._put(row := replace(row, is_ruled=bool(self.rules.rules)))
         if name in self.histories and not row.flagged:
             self.set_events(name, [])
+
+    def set_rules(self, rules: Rules) -> None:
+        """Have the events of all items found anew, if these are other rules."""
+        if rules != self.rules:
+            self.rules = rules
+            for row in list(self.scored.values()):
+                self.enter(replace(row, events=None))
 
     def set_events(self, name: str, found: Sequence[Event]) -> None:
         """Store the events found in an item. Each inherits its id from the item's history, or gets a new one."""
@@ -262,7 +283,19 @@ class ResultsManifest(WithItems, msgspec.Struct):
         past = [event for event in unmatched if event.accepted or event in history.past]
         delivered = [event for event in unmatched if event not in past and self._cancel_delivery(name, event.id)]
         self._put_history(name, with_times(past, row.start_time), [], delivered)
-        self._put(replace(row, events=events))
+        brief = [event for event in events if not self.rules.is_long_enough(event.rule, event.seconds)]
+        self.brief.pop(name, None)
+        if brief and row.start_time:
+            kept = sorted((self.brief | {name: brief}).items(), key=lambda pair: pair[1][0].start_time)
+            self.brief, self.is_joined = dict(kept[-_MOST_BRIEF:]), False
+        self._put(replace(row, events=[event for event in events if event not in brief]))
+
+    def confirm(self, name: str, event: Event) -> None:
+        """List a `brief` event, which has proved to be part of a long one."""
+        self.brief[name].remove(event)
+        if not self.brief[name]:
+            del self.brief[name]
+        self._put(replace(row := self.scored[name], events=[*(row.events or ()), event]))
 
     def set_accepted(self, event_id: str, accepted: bool) -> None:
         row, event = self.find_event(event_id)
@@ -272,30 +305,33 @@ class ResultsManifest(WithItems, msgspec.Struct):
 
     def set_start_time(self, name: str, time: datetime) -> None:
         self._rewrite_events(replace(self.scored[name], start_time=time), lambda events: with_times(events, time))
+        if self.rules.rules:
+            self.enter(replace(self.scored[name], events=None))
 
     def rename(self, name: str, item: Item) -> None:
-        tables: list[Rows[Any]] = [self.histories, self.announced]
+        tables: list[Any] = [self.histories, self.announced, self.brief]
         for table in tables:
             if name in table:
                 table[item.name] = table.pop(name)
+        for mark in self.outbox.keys() & self.announced.get(item.name, ()):
+            self.outbox[mark].message["item"] = item.name
         self._put(replace(self.scored.pop(name), item=item))
 
     def remove(self, name: str) -> None:
         """Delete an item's row and history. Its events that wait in the outbox are still delivered."""
         self.is_joined &= not (name in self.scored and self.scored[name].ends)
-        for table in self.scored, self.histories, self.announced:
+        for table in self.scored, self.histories, self.announced, self.brief:
             table.pop(name, None)
 
     def is_worth_keeping(self, name: str) -> bool:
         return self.scored[name].flagged or name in self.histories
 
     def _cancel_delivery(self, name: str, event_id: str) -> bool:
-        """Take an event out of the outbox, and return whether it had been delivered already."""
-        announced = self.announced.get(name, [])
-        if self.outbox.pop(event_id, None) is None:
-            return event_id in announced
-        self.announced[name] = [other for other in announced if other != event_id]
-        return False
+        """Take an event out of the outbox, and return whether any receiver has got it already."""
+        marks = [mark for mark in self.announced.get(name, ()) if mark.startswith(event_id)]
+        if waiting := [mark for mark in marks if self.outbox.pop(mark, None)]:
+            self.announced[name] = [mark for mark in self.announced[name] if mark not in waiting]
+        return len(marks) > len(waiting)
 
     def _events(self, row: ResultRow) -> list[Event]:
         history = self.histories.get(row.item.name, EventHistory())

@@ -31,12 +31,12 @@ from dask_sbc.store.manifest import (
 from dask_sbc.store.rows import tables_of
 
 LEASES = "leases"
-_COMMIT_SECONDS = 5.0
+_COMMIT_SECONDS, _PATIENCE_SECONDS = 5.0, 60.0
 _COMMIT_SHARE = 0.05  # of the run's time
 
 
 class _LeaseHolder(msgspec.Struct):
-    """The content of a lease file: which process holds it, and until when."""
+    """The content of a lease file: which process holds it, and until when. Others wait for one that `is_brief`."""
 
     host: str
     machine: str
@@ -44,13 +44,15 @@ class _LeaseHolder(msgspec.Struct):
     started: float
     expires: float
     token: str
+    is_brief: bool = False
 
     @classmethod
-    def this_process(cls, seconds: float = 0, token: str = "") -> "_LeaseHolder":
+    def this_process(cls, seconds: float = 0, token: str = "", is_brief: bool = False) -> "_LeaseHolder":
         # Containers may share a host name and not their processes.
         space = os.stat("/proc/self/ns/pid").st_ino if psutil.LINUX else 0
         host = socket.gethostname()
-        return cls(host, f"{host} {space}", os.getpid(), psutil.Process().create_time(), time.time() + seconds, token)
+        process = f"{host} {space}", os.getpid(), psutil.Process().create_time()
+        return cls(host, *process, time.time() + seconds, token, is_brief)
 
     def is_alive(self) -> bool:
         if self.machine == _LeaseHolder.this_process().machine:
@@ -63,21 +65,24 @@ class _LeaseHolder(msgspec.Struct):
         return time.time() < self.expires
 
 
-class _Lease:
+class Lease:
     """A lock on a store, which a thread renews until it is released.
 
     Lease files are numbered, and the highest is in force. Of two writers that race for a number, only one can create
     its file. Numbers start anew after a release, so a writer recognises its own lease by a token.
     """
 
-    def __init__(self, store: Folder) -> None:
-        self._store, self._folder = store, store / LEASES
-        self._seconds = setting("lease")
+    def __init__(self, store: Folder, is_brief: bool = False) -> None:
+        self._store, self._folder, self._is_brief = store, store / LEASES, is_brief
+        self._seconds, deadline = setting("lease"), time.monotonic() + _PATIENCE_SECONDS
         self._token, self._released = uuid.uuid4().hex, threading.Event()
         self._heartbeat = threading.Thread(target=self._renew, name="sbc-lease", daemon=True)
         while True:
             latest = self._latest()
             if latest and (holder := self._holder(latest)) and holder.is_alive():
+                if holder.is_brief and time.monotonic() < deadline:
+                    time.sleep(0.05)
+                    continue
                 raise SbcError(f"{store}: is being written by process {holder.pid} on {holder.host}; wait for it")
             self._number = latest + 1
             if self._folder.create(str(self._number), self._claim()) or self._is_held():  # a retry finds its own
@@ -122,7 +127,7 @@ class _Lease:
         return None
 
     def _claim(self) -> bytes:
-        return msgspec.json.encode(_LeaseHolder.this_process(self._seconds, self._token))
+        return msgspec.json.encode(_LeaseHolder.this_process(self._seconds, self._token, self._is_brief))
 
     def _renew(self) -> None:
         while not self._released.wait(self._seconds / 4):
@@ -134,7 +139,7 @@ class _Lease:
 class Writer(Generic[M]):
     """Write access to a store. Changes to `manifest` become visible to readers on `commit`."""
 
-    def __init__(self, folder: Folder, manifest: M, lease: _Lease) -> None:
+    def __init__(self, folder: Folder, manifest: M, lease: Lease) -> None:
         self.folder, self.manifest, self._lease = folder, manifest, lease
         self._committed = sha256(manifest_bytes(manifest)).digest()
         self._is_outdated = is_outdated(folder, type(manifest))
@@ -162,11 +167,11 @@ class Writer(Generic[M]):
 
 
 @contextmanager
-def writing(folder: Folder, empty: M, replace_damaged: bool = False) -> Iterator[Writer[M]]:
+def writing(folder: Folder, empty: M, replace_damaged: bool = False, is_brief: bool = False) -> Iterator[Writer[M]]:
     """Take a store's lease and yield its `Writer`. A new store starts with the manifest `empty`.
 
     A store of another kind, or a folder that holds other files, is refused. So is a damaged manifest, unless
-    `replace_damaged` lets the writer start from `empty`.
+    `replace_damaged` lets the writer start from `empty`. Other writers wait for one that `is_brief`.
     """
 
     def read() -> M:
@@ -179,7 +184,7 @@ def writing(folder: Folder, empty: M, replace_damaged: bool = False) -> Iterator
         read()
     elif any(name not in (LEASES, "lost+found") and not name.endswith(PARTIAL) for name in folder.names()):
         raise SbcError(f"{folder}: already holds files that are no {empty.KIND} store; name a new or empty folder")
-    lease = _Lease(folder)
+    lease = Lease(folder, is_brief)
     try:
         if kind_of(folder) is None:
             write_manifest(folder, empty)

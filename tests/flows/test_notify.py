@@ -1,20 +1,24 @@
 """`score --notify`: each event arrives at least once, and the URL shows nowhere."""
 
 import base64
+import io
 import logging
 import shutil
-import threading
-import traceback
+import time
 
 import dask.config
+import numpy as np
 import pytest
+from PIL import Image
 
 import dask_sbc as sbc
 from dask_sbc.flows import notify
+from dask_sbc.flows.receivers import receivers_of
 from tests.support import inspected, stores
 from tests.support.inspected import run
-from tests.support.processes import Cluster, free_port
+from tests.support.processes import Cluster, free_port, wait_until
 from tests.support.receiver import SECRET, Receiver
+from tests.support.servers import mqtt_broker
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +30,7 @@ def reference(tmp_path_factory, session_client):
 @pytest.fixture
 def words(reference, tmp_path, client, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(notify._RETRIES, "backoff_factor", 0)
+    monkeypatch.setattr(notify, "_FIRST_PAUSE_SECONDS", 0.01)
     inspected.write_parts(tmp_path / "new", "abcde")
     return "score", tmp_path / "new", "--reference", reference, "-o", tmp_path / "out"
 
@@ -48,7 +52,7 @@ def test_each_event_arrives_once_with_its_columns(words, tmp_path, monkeypatch):
         assert run(*words, "--root", tmp_path)[0] == 0
     assert sorted(receiver.ids) == sorted(listed()) and receiver.taken[-1]["item"] == "new/f.png"
     header = (tmp_path / "out/events.csv").read_text().splitlines()[0].split(",")
-    assert list(receiver.taken[0]) == header and receiver.taken[0]["start_time"] is None
+    assert list(receiver.taken[0]) == [*header, "text"] and receiver.taken[0]["start_time"] is None
     path, headers = receiver.requests[0]
     assert path == f"/{SECRET}?key={SECRET}" and headers["Idempotency-Key"] == receiver.ids[0]
     assert base64.b64decode(headers["Authorization"].split()[1]) == f"user:{SECRET}".encode()
@@ -90,17 +94,79 @@ def test_events_that_are_always_refused_hold_up_no_others(words):
     assert {message["item"] for message in receiver.taken} == {"d.png", "e.png"}
 
 
-def test_a_passing_fault_is_retried_and_silence_is_given_up():
-    statuses, released = iter([503, 200]), threading.Event()
+def test_a_busy_receiver_is_waited_for_and_gets_all_in_order(words):
+    times = []
+
+    def two_a_second(message):
+        if is_taken := sum(time.monotonic() - one < 1 for one in times) < 2:
+            times.append(time.monotonic())
+        return 200 if is_taken else 429
+
     with Receiver() as receiver:
-        receiver.answer = lambda message: next(statuses)
-        notify.Webhook(receiver.url).post("key", {"id": "key"})
-        assert receiver.ids == ["key"]
-        receiver.answer = lambda message: released.wait(60) and None
-        with dask.config.set({"sbc.notify-timeout": 0.05}), pytest.raises(sbc.SbcError, match="in time") as raised:
-            notify.Webhook(receiver.url).post("key", {})
-        released.set()
-    assert SECRET not in "".join(traceback.format_exception(raised.value))
+        receiver.answer, receiver.headers = two_a_second, {"Retry-After": "1"}
+        assert run(*words, "--notify", receiver.url)[0] == 0
+        assert receiver.ids == listed() and len(receiver.requests) < 2 * len(listed())
+        receiver.answer, receiver.headers = lambda message: 503, {"Retry-After": "3600"}
+        assert run(*words, "--notify", receiver.url + "2")[0] == 1 and len(receiver.requests) < 2 * len(listed())
+        receiver.answer, receiver.taken = lambda message: 200, []
+        assert run(*words, "--notify", receiver.url + "2")[0] == 0 and receiver.ids == listed()
+
+
+def test_a_receiver_that_answers_late_gets_each_event_once_in_a_run_and_is_heard_in_the_end(words):
+    got = []
+    with Receiver() as receiver, dask.config.set({"sbc.notify-timeout": 0.2}):
+        receiver.answer = lambda message: got.append(message["id"]) or time.sleep(0.25) or 200
+        status, _, lines = run(*words, "--notify", receiver.url)
+        assert status == 1 and "in time" in lines[-1] and got == listed()
+        assert any(run(*words, "--notify", receiver.url)[0] == 0 for _ in range(4))
+
+
+def test_each_receiver_has_its_own_record(words):
+    with Receiver() as first, Receiver() as mistyped:
+        second = Receiver(free_port())
+        assert run(*words, "--notify", first.url, "--notify", mistyped.url)[0] == 0
+        status, _, lines = run(*words, "--notify", first.url, "--notify", second.url)
+        assert status == 1 and "receiver 2 cannot be reached" in lines[-1]
+        with second:
+            assert run(*words, "--notify", second.url, "--notify", first.url)[0] == 0
+    assert first.ids == second.ids == mistyped.ids == listed()
+
+
+def test_people_get_a_sentence_with_the_still_and_a_burst_as_one_digest(words, tmp_path, caplog):
+    with Receiver() as receiver, caplog.at_level(logging.DEBUG):
+        address = f"json://127.0.0.1:{receiver.port}/{SECRET}"
+        assert run(*words, "--notify", address)[0] == 0
+        inspected.write_parts(tmp_path / "new", ["@everyone *<!here>* 20260301-220500"])
+        assert run(*words, "--notify", address, "--name-time", "%Y%m%d-%H%M%S", "--time-zone", "Asia/Tokyo")[0] == 0
+        assert run("test-message", "--notify", address)[0] == 0
+    burst, single, test = receiver.taken
+    assert burst["message"].startswith("5 events:") and sum(one in burst["message"] for one in listed()) == 5
+    assert "Sun 1 Mar at 22:05:00 JST: it looks unlike" in single["message"] and not set("@*<") & set(single["message"])
+    picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(single["attachments"][0]["base64"]))), int)
+    assert picture.shape == (48, 64, 3) and test["attachments"] and SECRET not in caplog.text
+    assert run("test-message", "--notify", address)[0] == 2
+
+
+def test_mqtt(words, tmp_path):
+    with mqtt_broker(tmp_path) as (port, texts):
+        assert run(*words, "--notify", f"mqtt://127.0.0.1:{port}/cameras/alarms?qos=1")[0] == 0
+        assert all(one in wait_until(lambda: texts)[0] for one in listed())
+
+
+@pytest.mark.parametrize(
+    ("url", "service"),
+    [
+        ("https://hooks.slack.com/services/T0000/B0000/XXXX", "Slack"),
+        (f"https://discord.com/api/webhooks/{'1' * 18}/{'a' * 64}", "Discord"),
+        ("https://ntfy.sh/alarms", "ntfy"),
+        ("tgram://123456789:abcdefg_hijklmnop/4711", "Telegram"),
+        ("mailto://guard:secret@127.0.0.1?to=guard@example.org&from=gate@example.org", "Mail"),
+        ("hassio://127.0.0.1/token", "Assistant"),
+    ],
+)
+def test_the_addresses_of_services_are_theirs(url, service):
+    (receiver,) = receivers_of(url)
+    assert receiver.is_for_people and service in receiver.name
 
 
 def test_a_kill_in_the_middle_of_delivering_loses_nothing(words, tmp_path):
@@ -116,7 +182,7 @@ def test_a_kill_in_the_middle_of_delivering_loses_nothing(words, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["127.0.0.1/{}", "ftp://127.0.0.1/{}", "http:///{}", "http://127.0.0.1:{}", "http://[{}"]
+    "url", ["127.0.0.1/{}", "ftq://127.0.0.1/{}", "http:///{}", "http://127.0.0.1:{}", "http://[{}"]
 )
 def test_a_malformed_url_is_one_line_that_does_not_repeat_it(words, tmp_path, url):
     status, _, (line,) = run(*words, "--notify", url.format(SECRET))

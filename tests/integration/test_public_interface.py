@@ -25,7 +25,9 @@ FUNCTIONS = {
     "fit": "sources output * mirror size fps ignore features turn false_alarm_rate max_size "
     "name_time time_zone append overwrite per_folder reading",
     "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore "
-    "only_new learn name_time time_zone notify keep reset per_folder reading",
+    "only_new learn name_time time_zone rules notify keep reset per_folder reading",
+    "watch": "sources reference output * per_folder max_age max_size max_silence stop options",
+    "send_test_message": "notify",
     "forget": "results items * older_than by_recording missing dry_run",
     "rank": "sources reference * top shortlist mirror skip_self reading",
     "cluster_items": "sources * k mirror reading",
@@ -51,6 +53,8 @@ COMMANDS = {
     "report": f"--top {CLUSTER}",
     "evaluate": f"--labels --masks --recall --output {CLUSTER}",
     "export": f"--output --margin {CLUSTER}",
+    "watch": "sources reference output * per_folder max_age max_size max_silence stop options",
+    "send_test_message": "notify",
     "forget": "--older-than --by-recording --missing --dry-run",
     "accept": f"--reference --undo {CLUSTER}",
     "count": f"--output --model --zone --line --size --view --reset {READING} {CLUSTER}",

@@ -98,7 +98,7 @@ def test_of_very_many_events_all_get_clips_and_the_strongest_twenty_are_compared
 
 @pytest.mark.parametrize(
     ("kind", "fault", "title"),
-    [("hour", "", "hour"), ("constructor", "", "constructor"), ("camera", "dazzled", "Camera fault: dazzled")],
+    [("sound", "", "sound"), ("constructor", "", "constructor"), ("camera", "dazzled", "Camera fault: dazzled")],
 )
 def test_an_event_of_an_unknown_kind_is_shown_under_its_name(results, page, kind, fault, title):
     edit(results, events=[EVENTS[1]._replace(kind=kind, fault=fault), EVENTS[2]])
@@ -185,6 +185,62 @@ def test_the_report_of_a_copy_offers_to_change_only_the_copy(tmp_path, client, p
     _, _, store, event_id, _, named = shlex.split(page.get_by_label("Command").input_value())
     assert (store, event_id) == (str(copy / "out"), results.events.id[0])
     assert Path(named).resolve() == copy / "parts.zarr"
+
+
+def test_the_days_show_gaps_and_thumbnails_and_outlast_a_report_of_one_camera(results, page):
+    gate, began = shutil.copytree(results, results.parent / "gate"), datetime(2026, 3, 1, 6, tzinfo=UTC)
+    edit(results, events=with_times(EVENTS[1:3], began), start_time=began)
+    edit(gate, start_time=began.replace(day=4))
+    sbc.write_report(results.parent)
+    edit(results, events=[])
+    sbc.write_report(results)
+    page.goto((results.parent / "report.html").as_uri())
+    expect(page.locator("main h3")).to_have_text(["Wednesday, 2026-03-04", "Sunday, 2026-03-01"])
+    expect(page.locator(".camera-day p")).to_contain_text(
+        ["0:08 scored, 0 events", "no footage", "no footage", "2 events"]
+    )
+    expect(page.locator(".note")).to_contain_text("2 days between")
+    page.wait_for_function(
+        "[...document.querySelectorAll('.thumbnails img')].filter(one => one.naturalWidth).length == 2"
+    )
+    lane, mark = (page.locator(part).last.bounding_box() for part in (".day", ".day a"))
+    assert (mark["x"] - lane["x"]) / lane["width"] == pytest.approx(0.25, abs=0.01)
+    for words, count in ("03-01 06:00", 2), (EVENTS[2].id, 1), ("03-02", 0), ("", 2):
+        page.fill("#search", words)
+        expect(page.locator(".row")).to_have_count(count)
+    page.locator(".thumbnails a").first.click()
+    expect(page.locator(f"#{EVENTS[1].id} .heading")).to_contain_text(
+        f"{CAMERAS[1]} · day.mkv · 2026-03-01 06:00:00 UTC"
+    )
+    page.locator("h2").click()
+    page.keyboard.press("ArrowUp")
+    expect(page.locator(f"#{EVENTS[2].id}")).to_be_visible()
+
+
+def test_new_goes_by_the_last_page_of_all_cameras_and_back_keeps_choices_and_ticks(results, page):
+    edit(results, events=EVENTS[1:2])
+    sbc.write_report(results.parent)
+    edit(results, events=EVENTS[1:3])
+    sbc.write_report(results.parent)
+    gate = shutil.copytree(results, results.parent / "gate", ignore=shutil.ignore_patterns("report*"))
+    edit(gate, events=[EVENTS[3], EVENTS[4]._replace(kind="camera", fault="frozen")])
+    sbc.write_report(results.parent)
+    page.goto((results.parent / "report.html").as_uri())
+    page.get_by_role("button", name="New 2").click()
+    page.get_by_label("Camera").select_option("gate")
+    page.locator(".row").last.click()
+    expect(page.locator(f"#{EVENTS[4].id}")).to_be_visible()
+    expect(page.locator(".tick")).to_have_count(0)  # `accept` would refuse it
+    page.locator(".row").first.click()
+    page.locator(f"#{EVENTS[3].id} .tick input").check()
+    page.get_by_role("link", name="Open in the report of").click()
+    expect(page.locator("h2")).to_have_text("day.mkv")
+    page.go_back()
+    expect(page.get_by_label("Camera")).to_have_value("gate")
+    expect(page.locator(".row")).to_contain_text(["gate/", "gate/"])
+    expect(page.locator(".row")).to_have_count(2)
+    expect(page.locator(".tick input")).to_be_checked()
+    assert EVENTS[3].id in page.get_by_label("Command").input_value()
 
 
 def test_accepting_draws_nothing_again(results):

@@ -12,7 +12,7 @@ class Receiver:
 
     def __init__(self, port=0):
         self.port, self.answer = port, lambda message: 200
-        self.taken, self.requests = [], []
+        self.taken, self.requests, self.headers = [], [], {}
 
     @property
     def url(self):
@@ -27,11 +27,14 @@ class Receiver:
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                body = self.rfile.read(int(self.headers["Content-Length"]))
+                message = json.loads(body) if body.startswith(b"{") else body
                 receiver.requests.append((self.path, self.headers))
                 if (status := receiver.answer(message)) is not None:
                     receiver.taken += [message] * (status == 200)
                     self.send_response(status)
+                    for name, value in receiver.headers.items():
+                        self.send_header(name, value)
                     self.end_headers()
 
             def log_message(self, *_):

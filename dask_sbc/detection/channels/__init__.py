@@ -5,7 +5,7 @@ from typing import Any
 
 from dask_sbc.detection.base import Channel
 from dask_sbc.detection.channels import appearance, composition, flicker, hour, layout, place, pretrained, speed, still
-from dask_sbc.detection.events import CAMERA, MOVING, PICTURE, UNFUSED, Cause
+from dask_sbc.detection.events import CAMERA, MOVEMENT, MOVING, PICTURE, UNFUSED, Cause
 from dask_sbc.detection.faults import FAULTS
 from dask_sbc.errors import SbcError
 
@@ -49,4 +49,5 @@ def causes_named(names: Sequence[str], temporal: bool) -> list[Cause]:
     if not temporal:
         return [Cause(name, PICTURE) for name in names]
     known = {name: Cause(name, one.linking, one.must_last, one.lag) for name, one in channels_by_name(temporal).items()}
+    known[MOVEMENT.name] = MOVEMENT
     return [known.get(name, Cause(name, CAMERA if name in FAULTS else MOVING)) for name in names]

@@ -50,7 +50,7 @@ def compose_sources(
             scored = replace(scored, first_scored=old.scored_since(writer.folder))
         writer.manifest.enter(scored)
         job.done(source, obsolete=spec.parts if len(item.runs) > 1 else None)
-        if scored.flagged:
+        if scored.flagged and not writer.manifest.rules.rules:
             job.run.flag(source.name, scored.score)
 
     def dated(probed: ProbedSource) -> ProbedSource:
@@ -80,7 +80,17 @@ def _plans(
             job.fail(source, error)
             continue
         key, item = result_key(source, provider.key), grid.probed.item(grid.settings.fps)
-        spec = ResultSpec(writer.folder, key, state.key, item, probe.start_time, grid.shape, grid.settings, kept_above)
+        spec = ResultSpec(
+            writer.folder,
+            key,
+            state.key,
+            item,
+            probe.start_time,
+            grid.shape,
+            grid.settings,
+            kept_above,
+            writer.manifest.rules,
+        )
         yield ItemPlan(source, (spec, state), _subtasks(ready, spec), probe.frames)
 
 
@@ -90,7 +100,7 @@ def _subtasks(ready: PreparedItem, spec: ResultSpec) -> Iterator[Subtask]:
     edges = window_edges(steps, spec.settings.block[0])
     for run in runs_of_windows(edges, search_work(spec.grid[1:], spec.settings)):
         start, stop = run[0], run[-1]
-        progress = ProgressReporter(1 / math.prod(spec.grid)) if len(edges) > 2 else None
+        progress = ProgressReporter(1 / math.prod(spec.grid)) if steps > 1 else None
         chunk, store = grid.chunk_to_score(start, stop), partial(store_run, spec, grid.steps(start, stop))
         windows = WindowRun(spec.item.name, chunk, grid.size, run, ready.recipe, store, ready.exclusion, progress)
         checkpoint = spec.parts / part_name(start, stop) if stop - start < steps else None

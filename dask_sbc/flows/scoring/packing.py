@@ -13,12 +13,13 @@ from distributed import Client, Future
 from dask_sbc.cluster.tasks import WorkerCrash, result_of, submit
 from dask_sbc.engine.composer import ComposedWindow
 from dask_sbc.errors import SbcError
-from dask_sbc.store.extents import tracks_above
+from dask_sbc.store.extents import EventSearch
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.packs import SHARD_CELLS, Pack, PackSlot, write_shard
 from dask_sbc.store.parts import PARTS, PartFiles, ResultPart
 from dask_sbc.store.records import Item, Settings
+from dask_sbc.store.rules import Rules
 
 _EVENT_MARGIN_SECONDS = 1.0
 _MAX_PICTURES, _MAX_CELLS, _MAX_WAIT_SECONDS = 1024, SHARD_CELLS // 4, 15.0
@@ -57,10 +58,20 @@ class ResultSpec(NamedTuple):
     grid: tuple[int, int, int]
     settings: Settings
     kept_above: float | None
+    rules: Rules
 
     @property
     def parts(self) -> Folder:
         return self.results / PARTS / self.key
+
+    @property
+    def keeping(self) -> tuple[object, ...]:
+        """All that decides which maps are stored."""
+        return (
+            (self.kept_above, self.rules, self.start_time)
+            if self.kept_above and self.rules.rules
+            else (self.kept_above,)
+        )
 
     def files(self, bounds: Sequence[int]) -> PartFiles:
         depth, causes = self.settings.block[0], self.settings.causes
@@ -73,7 +84,7 @@ class ResultSpec(NamedTuple):
         return files
 
     def video_pack(self, files: PartFiles, max_regions: int) -> Pack:
-        return Pack.of_video(key_of([(self.key, self.item.digest)], self.kept_above), files, max_regions)
+        return Pack.of_video(key_of([(self.key, self.item.digest)], *self.keeping), files, max_regions)
 
 
 def store_run(spec: ResultSpec, steps: np.ndarray, windows: Iterable[ComposedWindow]) -> RunResult:
@@ -148,7 +159,7 @@ class Packer:
         items, parts = zip(*sorted(self._pictures, key=lambda picture: picture[0].spec.item.name), strict=True)
         files = [item.spec.in_memory(part) for item, part in zip(items, parts, strict=True)]
         common, max_regions = items[0].spec, max(item.runs[0].max_regions for item in items)
-        key = key_of([(item.spec.key, item.spec.item.digest) for item in items], common.kept_above)
+        key = key_of([(item.spec.key, item.spec.item.digest) for item in items], *common.keeping)
         pack = Pack.of_pictures(key, files, max_regions)
         places = [
             PackSlot(pack, number, common.kept_above, ((0, 1),) if _is_flagged(common, one) else ())
@@ -186,17 +197,19 @@ def _pack_shard(kept: Intervals, spec: ResultSpec, files: PartFiles, pack: Pack,
 
 
 def _is_flagged(spec: ResultSpec, files: PartFiles) -> bool:
-    return spec.kept_above is not None and float(files.steps["peak"].max()) > spec.kept_above
+    lowest = min([spec.kept_above or math.inf, *(rule.threshold or math.inf for rule in spec.rules.rules)])
+    return spec.kept_above is not None and float(files.steps["peak"].max()) > lowest
 
 
 def _kept_intervals(spec: ResultSpec, files: PartFiles) -> Intervals:
     """The whole windows near an event, or near the peak of a flagged video without events, for --keep events."""
-    if spec.kept_above is None or not _is_flagged(spec, files):
+    if spec.kept_above is None or not (spec.rules.rules or _is_flagged(spec, files)):
         return ()
     edges, margin = np.array(files.edges), math.ceil(_EVENT_MARGIN_SECONDS / spec.settings.step_seconds)
-    spans = [track.box[0] for track in tracks_above(spec.kept_above, files, spec.item, spec.settings)]
+    search = EventSearch(files, spec.item, spec.settings, spec.kept_above, spec.rules, spec.start_time)
+    spans, peak = [track.box[0] for _, track in search.found()], files.steps["peak"].argmax() + np.arange(2)
     is_kept = np.zeros(len(edges) - 1, np.bool_)
-    for start, stop in spans or [files.steps["peak"].argmax() + np.arange(2)]:
+    for start, stop in spans or [peak] * (not spec.rules.rules):
         is_kept |= (edges[:-1] < stop + margin) & (edges[1:] > start - margin)
     changes = edges[np.diff(is_kept, prepend=False, append=False)].tolist()
     return tuple(zip(changes[::2], changes[1::2], strict=True))

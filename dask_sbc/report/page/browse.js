@@ -9,7 +9,7 @@ function browse({ summary, filters, menus = {}, cells, view, parts = () => [], n
   const idOf = (row) => (row.id ?? row.name).toWellFormed();
   const address = (row) => `#${encodeURIComponent(idOf(row)).replaceAll("%2F", "/")}`;
   const choices = new Map(), more = html("button", { class: "more", onclick: () => extend() });
-  let test = () => true, matching = [], chosen = null, buttons = new Map(), visits = 0;
+  let test = () => true, matching = [], chosen = null, buttons = new Map(), visits = 0, filter = "All", left = null;
 
   function visit(row) {
     const target = row === overview ? "#" : address(row);
@@ -19,15 +19,18 @@ function browse({ summary, filters, menus = {}, cells, view, parts = () => [], n
 
   async function choose(row, scroll, part) {
     buttons.get(chosen)?.removeAttribute("aria-current");
+    if (overview && chosen === overview) left = { content: [...byId("view").children], top: byId("view").scrollTop, y: scrollY };
     chosen = row;
     byId("overview")?.setAttribute("aria-pressed", row === overview);
     if (data.rows.includes(row)) reveal(row);
     showPlace();
-    const visitNumber = ++visits, content = await (row.view ? row.view() : view(row));
+    const isBack = row === overview && left;
+    const visitNumber = ++visits, content = isBack ? left.content : await (row.view ? row.view() : view(row));
     if (visitNumber !== visits) return;
     byId("view").replaceChildren(...present([content]));
-    byId("view").scrollTop = 0;
-    if (part) byId(part)?.scrollIntoView();
+    byId("view").scrollTop = isBack ? left.top : 0;
+    if (isBack) scrollTo(0, left.y);
+    else if (part) byId(part)?.scrollIntoView();
     else if (scroll) byId("pane").scrollIntoView({ block: "start" }); // on a phone it lies below the list
   }
 
@@ -66,10 +69,11 @@ function browse({ summary, filters, menus = {}, cells, view, parts = () => [], n
   }
 
   function list() {
-    const words = byId("search").value.toLowerCase();
+    const words = byId("search").value.toLowerCase().trim();
     const isChosen = (row) => [...choices].every(([menu, has]) => !menu.value || has(row, menu.value));
     const isNamed = (row) => [row.name, ...names(row)].some((name) => name.toLowerCase().includes(words));
     matching = data.rows.filter((row) => test(row) && isChosen(row) && isNamed(row));
+    remembered("choices", { filter, words: byId("search").value, menus: [...choices.keys()].map((menu) => menu.value) });
     buttons = new Map();
     byId("rows").replaceChildren(matching.length ? "" : quiet("Nothing to list."));
     extend();
@@ -78,7 +82,7 @@ function browse({ summary, filters, menus = {}, cells, view, parts = () => [], n
 
   function follow() {
     const typed = location.hash.slice(1);
-    if (!typed) return choose(overview ?? data.rows[0] ?? { view: () => quiet(empty) });
+    if (!typed) return choose(overview ?? matching[0] ?? { view: () => quiet(empty) });
     let name = typed;
     try {
       name = decodeURIComponent(typed);
@@ -91,7 +95,7 @@ function browse({ summary, filters, menus = {}, cells, view, parts = () => [], n
   for (const [label, passes] of Object.entries({ All: test, ...filters })) {
     const onclick = (click) => {
       for (const button of byId("filters").children) button.setAttribute("aria-pressed", button === click.target);
-      test = passes;
+      [filter, test] = [label, passes];
       list();
     };
     const text = `${label} ${whole(data.rows.filter(passes).length)}`;
@@ -101,13 +105,14 @@ function browse({ summary, filters, menus = {}, cells, view, parts = () => [], n
     if (options.length < 2) continue;
     const option = (value) => html("option", { value }, `${value} (${whole(data.rows.filter((row) => has(row, value)).length)})`);
     const any = html("option", { value: "" }, `Any ${label.toLowerCase()}`);
-    const menu = html("select", { "aria-label": label, onchange: list }, any, options.map(option));
+    const menu = html("select", { "aria-label": label, autocomplete: "off", onchange: list }, any, options.map(option));
     choices.set(menu, has);
     byId("menus").append(menu);
   }
-  byId("rows").onkeydown = (press) => {
-    const row = neighbour({ ArrowDown: 1, ArrowUp: -1 }[press.key]);
-    if (!row) return;
+  document.onkeydown = (press) => {
+    const row = neighbour({ ArrowDown: 1, ArrowUp: -1, ArrowRight: 1, ArrowLeft: -1 }[press.key]);
+    const isTaken = press.target.matches("input:not([type=checkbox]), select, textarea");
+    if (!row || isTaken || press.altKey || press.ctrlKey || press.metaKey || press.shiftKey) return;
     press.preventDefault();
     visit(row);
     buttons.get(row).focus({ preventScroll: true });
@@ -118,6 +123,12 @@ function browse({ summary, filters, menus = {}, cells, view, parts = () => [], n
   byId("summary").textContent = summary;
   byId("search").oninput = list;
   window.onhashchange = follow;
+  const earlier = performance.getEntriesByType("navigation")[0]?.type === "back_forward" && remembered("choices");
+  if (earlier) {
+    byId("search").value = earlier.words;
+    [...choices.keys()].forEach((menu, place) => (menu.value = earlier.menus[place]));
+    byId("filters").children[["All", ...Object.keys(filters)].indexOf(earlier.filter)]?.click();
+  }
   list();
   follow();
 }

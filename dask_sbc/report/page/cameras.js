@@ -13,7 +13,7 @@ async function cameraView(row) {
 
 function cameraCells({ failed, events: [event] = [], video }) {
   if (failed) return [html("span", { class: "alarm" }, "failed"), html("span", { class: "quiet wide" }, failed)];
-  const when = utcText(event) || (video && `${clock(event.start_seconds)} into the file`);
+  const when = timeText(event) || (video && `${clock(event.start_seconds)} into the file`);
   return [
     html("span", { class: event.accepted ? "quiet" : "alarm" }, bits(event.peak_score)),
     html("span", { class: "quiet wide" }, present([when, reason(event, video)[0]]).join(" · "), tagsOf(event)),
@@ -34,6 +34,8 @@ browse({
     Failed: (row) => row.failed,
   },
   menus: { Camera: { options: cameras, has: (row, camera) => row.camera === camera }, Kind: kindMenu() },
+  names: searchable,
+  overview: Object.values(data.periods).some((own) => own.length) ? { name: "Day by day", view: daysView } : undefined,
   cells: cameraCells,
   view: (row) => (row.item ? cameraView(row) : [html("h2", {}, row.name), note(row.failed)]),
   parts: (row) => (row.events ?? []).map((event) => event.id),

@@ -27,7 +27,7 @@ async function clusterView({ name, cluster, members }) {
     !isCluster && quiet("Each of these shares no large piece with any other item. In the table their cluster is -1."),
     !pictured.length && note(`Pictures were made for the first ${count(data.top, "cluster")}.`),
     pictured.length &&
-      card(isCluster && html("h3", {}, "The most typical"), await picturesOf(pictured, (member) => [member.item, typicalityOf(member)])),
+      card(isCluster && html("h3", {}, "The most typical first"), await picturesOf(pictured, (member) => [member.item, typicalityOf(member)])),
     rest.length && card(html("h3", {}, pictured.length ? `${whole(rest.length)} more` : "Members"), html("table", {}, html("tbody", {}, rest.map(line)))),
     isCluster && glossary(TERMS),
   ];

@@ -51,10 +51,10 @@ function totalsOf(some) {
 
 async function itemView(row) {
   const view = await load(row.key), { busiest, map, model } = view;
+  const clip = busiest && html("div", {}, figure(previewFrame(busiest), "The busiest stretch", "Each track has its number and its colour."));
   const panels = html(
     "div",
-    { class: "panels" },
-    busiest && figure(previewFrame(busiest), "The busiest stretch", "Each track has its number and its colour."),
+    { class: "panels pair" },
     map && figure(frame(map), "Where they go", "The longer that feet were there, the redder."),
     model && figure(frame(model), "The usual figure", `Its shapes and sizes, learned from ${count(data.lone, "lone figure")}.`),
   );
@@ -63,9 +63,9 @@ async function itemView(row) {
     quiet(`${count(row.visitors[0], "track")} in ${clock(row.seconds, 0)} · ${row.mean_count.toFixed(1)} figures in view on average, and at most ${row.highest_count}`),
     notesOf([view]),
     row.uncounted_frames && note(`${count(row.uncounted_frames, "frame")} could not be counted: the camera was moved or covered.`),
+    html("div", { class: clip ? "beside" : "" }, clip && card(clip, previewPlayer(clip, busiest)), totalsOf([row])),
     view.points && card(html("h3", {}, "Figures in view"), countChart(row, view.points)),
-    map ? card(panels, previewPlayer(panels, busiest)) : view.points && note(`Pictures were made for the ${data.top} busiest items.`),
-    totalsOf([row]),
+    map ? card(panels) : view.points && note(`Pictures were made for the ${data.top} busiest items.`),
     glossary(TERMS),
   ];
 }

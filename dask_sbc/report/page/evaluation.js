@@ -42,7 +42,7 @@ function confusionTable(tables) {
   const lines = tables.map(([key, title, table]) =>
     line("td", [
       [svg("svg", { width: 24, height: 18, style: "vertical-align: middle" }, ring(key, 9, 9)), title],
-      `${table.threshold ?? "several"}`,
+      `${table.threshold}`.length > 12 ? table.threshold.toFixed(2) : `${table.threshold ?? "several"}`,
       ...[table.true_positives, table.false_negatives, table.false_positives, table.true_negatives].map(whole),
       ...[table.precision, table.recall, table.f1].map((rate) => rate.toFixed(3)),
     ]),

@@ -4,7 +4,7 @@
 const REASONS = {
   composition: ["Unfamiliar", "Nothing in the reference looks or moves like this."],
   speed: ["Too fast", "Something moves faster than things do at this place in the reference."],
-  direction: ["Wrong way", "Something moves in a direction that is rare at this place in the reference."],
+  movement: ["Movement", "Something moves where and when a rule asks for any movement."],
   place: ["Out of place", "Something passes where nothing passes in the reference."],
   still: ["Left, taken or lying still", "For many seconds this place has looked as it never does in the reference."],
   appearance: ["New at this place", "For some seconds, or over a large area, this place looks as it does not in the reference."],
@@ -29,7 +29,11 @@ function reason(event, isVideo) {
 
 const bits = (value) => value.toFixed(1);
 const during = (event) => `${clock(event.start_seconds)} to ${clock(event.end_seconds)}`;
-const utcText = (event) => event.start_time && `${event.start_time.slice(0, 19).replace("T", " ")} UTC`;
+const zone = data.zone ?? Intl.DateTimeFormat().resolvedOptions().timeZone;
+const inZone = new Intl.DateTimeFormat("sv", { timeZone: zone, dateStyle: "short", timeStyle: "long" }); // as in ISO 8601
+const zoned = (time) => inZone.format(new Date(time));
+const timeText = (event) => event.start_time && zoned(event.start_time);
+const searchable = (row) => (row.events ?? []).flatMap((event) => present([event.id, timeText(event), event.rule]));
 const eventNoun = (row) => (row.video ? "event" : "finding");
 const kindsOf = (row) => (row.events ?? []).map((event) => reason(event, row.video)[0]);
 const kindMenu = () => ({
@@ -46,7 +50,7 @@ function eventHead(row, event) {
   return html(
     "div",
     { class: "heading" },
-    html("div", {}, html("h3", {}, title, tagsOf(event)), html("p", {}, why), quiet(present([utcText(event), event.id, past, event.continues && `Goes on from ${event.continues}, in an earlier file`]).join(" · "))),
+    html("div", {}, html("h3", {}, title, tagsOf(event)), html("p", {}, why), quiet(present([row.camera ?? data.camera, row.item ?? row.name, timeText(event), event.id, event.rule && `rule “${event.rule}”`, past, event.continues && `Goes on from ${event.continues}, in an earlier file`]).join(" · "))),
     tickBox(row, event),
   );
 }
@@ -97,7 +101,10 @@ function viewNotes(row, view) {
 
 // Ticking false alarms, and the commands that accept them. `row.accept` has the results, the reference, and the
 // path from the one to the other.
-const ticked = new Map();
+const tickKey = (row, event) => `${row.accept?.[0]} ${event.id} ${event.accepted}`, wasTicked = new Set(remembered("ticks"));
+const ticked = new Map(
+  data.rows.flatMap((row) => (row.events ?? []).map((event) => [tickKey(row, event), { row, event }])).filter(([key]) => wasTicked.has(key)),
+);
 const shellWord = (text) => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", `'"'"'`)}'`);
 
 // A page that was copied with its results must not offer to change the originals.
@@ -110,8 +117,8 @@ function storesOf(row) {
 }
 
 function tickBox(row, event) {
-  if (!row.accept) return null;
-  const key = `${row.accept[0]} ${event.id}`;
+  if (!row.accept || !(event.accepted || event.acceptable)) return null;
+  const key = tickKey(row, event);
   const onchange = () => (box.checked ? ticked.set(key, { row, event }) : ticked.delete(key), showCommands());
   const box = html("input", { type: "checkbox", onchange });
   box.checked = ticked.has(key);
@@ -135,6 +142,7 @@ function showCommands() {
     for (const box of document.querySelectorAll(".tick input")) box.checked = false;
     showCommands();
   };
+  remembered("ticks", [...ticked.keys()]);
   byId("commands").hidden = !ticked.size;
   byId("commands").replaceChildren(
     html("span", {}, `${whole(ticked.size)} ticked. Nothing changes until you run this:`),
@@ -143,3 +151,4 @@ function showCommands() {
     text,
   );
 }
+showCommands();

@@ -21,8 +21,8 @@ function player(panels, { start, seconds, peak = seconds / 2 }, pauses = []) {
   const videos = [...panels.querySelectorAll("video")], [lead] = videos;
   if (!lead) return null;
   const offset = (video) => (video.excerpt ? peak - video.excerpt.peak : 0), length = (video) => video.excerpt?.lasts ?? seconds;
-  const timeText = (at) => (start === undefined ? "" : clock(sourceTime(footageTime(start, pauses) + at, pauses)));
-  const time = html("span", { class: "quiet" }, timeText(peak));
+  const clockAt = (at) => (start === undefined ? "" : clock(sourceTime(footageTime(start, pauses) + at, pauses)));
+  const time = html("span", { class: "quiet" }, clockAt(peak));
   const slider = html("input", { type: "range", max: seconds, step: "any", value: peak, "aria-label": "Time" });
   const button = html("button", {}, "Play");
   let playing = false;
@@ -49,7 +49,7 @@ function player(panels, { start, seconds, peak = seconds / 2 }, pauses = []) {
   lead.onended = () => playing && lead.isConnected && run(true, offset(lead));
   lead.ontimeupdate = () => {
     if (playing) align((slider.value = position()), false);
-    time.textContent = timeText(position());
+    time.textContent = clockAt(position());
   };
   return html("div", { class: "player" }, button, slider, time);
 }

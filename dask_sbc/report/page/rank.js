@@ -15,12 +15,13 @@ const TERMS = {
 function matchFigure(match, preview) {
   const kind = match.reference_class && `class ${match.reference_class}`;
   const facts = present([`similarity ${similarity(match)}`, kind, match.mirrored && "mirrored"]);
+  const weak = match.ges_lower <= 0 && html("div", { class: "alarm" }, "Weak: its pieces explain no more than chance would.");
   const evidence = html("div", {}, `GES ${whole(match.ges_lower)} to ${whole(match.ges_upper)} bits`);
   const { reference_start: start, reference_end: end } = match;
   const time = start !== null && (end - start < 0.2 ? `at ${clock((start + end) / 2)}` : range(start, end));
   const place = match.x0 !== null && placeText([match.x0, match.y0, match.x1, match.y1].map(Math.round));
   const where = present([time, place]).map((text) => html("div", {}, text));
-  return figure(previewFrame(preview, match.mirrored), `${match.rank}. ${match.reference}`, where, facts.join(", "), evidence);
+  return figure(previewFrame(preview, match.mirrored), `${match.rank}. ${match.reference}`, where, facts.join(", "), evidence, weak);
 }
 
 async function rankView(row) {
@@ -46,7 +47,7 @@ browseSearched({
   summary: `${count(data.rows.filter((row) => row.matches).length, "query", "queries")}, with the reference items that compose each best`,
   filters: { "No match": (row) => !row.matches.length },
   cells: ({ matches: [best] }) => [
-    html("span", { class: "quiet" }, best && similarity(best)),
+    html("span", { class: "quiet" }, best && similarity(best), best?.ges_lower <= 0 && html("span", { class: "tag" }, "weak")),
     html("span", { class: "quiet wide" }, best ? best.reference : "no match"),
   ],
   names: (row) => row.matches.map((match) => match.reference),

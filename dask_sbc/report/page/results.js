@@ -35,12 +35,12 @@ function verdict(row) {
   }
   const word = html("strong", { class: row.flagged ? "alarm" : "" }, row.flagged ? "Flagged. " : "Not flagged. ");
   const events = row.events.length ? ` ${count(row.events.length, eventNoun(row))}.` : "";
-  return html("p", {}, word, `${score}, against a threshold of ${bits(row.threshold)}.${events}`);
+  return html("p", {}, word, `${score}, against a threshold of ${bits(row.threshold)}${data.ruled ? " where no rule says otherwise" : ""}.${events}`);
 }
 
 function timelineCard(row, view) {
   const show = (event) => byId(event.id).scrollIntoView();
-  const jump = (event) => html("button", { onclick: () => show(event) }, `${clock(event.start_seconds)} ${reason(event, true)[0]}`);
+  const jump = (event) => html("button", { onclick: () => show(event) }, `${clock(event.start_seconds)} ${reason(event, true)[0]}`, tagsOf(event));
   const strip = view.strip.map((still) => figure(frame(still), null, clock(still.seconds)));
   const section = card(
     timeline(row, view.timeline, show),
@@ -77,7 +77,7 @@ async function catchesView(row) {
   if (view.picture) picture.append(...smallest.flatMap((sides, y) => sides.map((side, x) => box(side, y, x))));
   const caption = "Each square is the smallest test object that raised an event there, by its appearance alone. It had half or twice the brightness of what it hid, and stayed for 3 s. Smaller things are often found too, if they move oddly or stay longer.";
   const text = html("p", {}, `${sentence[0].toUpperCase()}${sentence.slice(1)}.`);
-  return [html("div", {}, html("h2", {}, row.name), text), view.notes.map(note), card(html("div", { class: "panels compared" }, figure(picture, null, caption)))];
+  return [html("div", {}, html("h2", {}, row.name), text), view.notes.map(note), card(figure(picture, null, caption))];
 }
 
 const TOO_SMALL = {
@@ -124,6 +124,11 @@ function summary() {
   ]).join(" · ");
 }
 
+function acceptedTag({ events }) {
+  const accepted = events.filter((event) => event.accepted).length;
+  return accepted && tag(accepted === events.length ? "accepted" : `${accepted} of ${events.length} accepted`);
+}
+
 const ifAny = (label, test) => (data.rows.some(test) ? { [label]: test } : {});
 byId("legend").append(legend());
 browse({
@@ -138,6 +143,7 @@ browse({
     ...ifAny("Reference outliers", (row) => row.outlier),
   },
   menus: { Kind: kindMenu() },
+  names: searchable,
   parts: (row) => (row.events ?? []).map((event) => event.id),
   overview: data.evaluation && { name: "Evaluation", view: () => evaluationView(data.evaluation) },
   cells: (row) =>
@@ -148,7 +154,7 @@ browse({
       : row.outlier
       ? [html("span", { class: "alarm" }, "outlier")]
       : [
-          html("span", { class: row.flagged ? "alarm" : "quiet" }, `${row.flagged ? "▲ " : ""}${bits(row.score)}`, row.new && tag("new")),
+          html("span", { class: row.flagged ? "alarm" : "quiet" }, `${row.flagged ? "▲ " : ""}${bits(row.score)}`, row.new && tag("new"), acceptedTag(row)),
           bar(row.score / longest, row.threshold === null ? null : row.threshold / longest, row.flagged),
         ],
   view: itemView,

@@ -38,6 +38,14 @@ function clock(seconds, digits = 1) {
 const sourceTime = (time, pauses) => pauses.reduce((sum, [at, lasts]) => sum + (at <= time ? lasts : 0), time);
 const footageTime = (time, pauses) => pauses.reduce((left, [at, lasts]) => (left > at ? Math.max(at, left - lasts) : left), time);
 
+// What a tab keeps of this page when it is left and returned to. A browser may forbid that.
+function remembered(name, value) {
+  try {
+    if (value === undefined) return JSON.parse(sessionStorage.getItem(`${location.pathname} ${name}`));
+    sessionStorage.setItem(`${location.pathname} ${name}`, JSON.stringify(value));
+  } catch {}
+}
+
 // A page on disk may not fetch, so each view is a script that calls `loaded`. Its pictures are in the same `folder`.
 const views = new Map();
 function loaded(key, view) {

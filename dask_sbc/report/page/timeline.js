@@ -43,7 +43,7 @@ function timeline(row, { seconds, points }, onEvent) {
         events.map((event) => {
           const shape = { x: x(event.start_seconds), y: top, height: bottom - top };
           const width = Math.max(3, x(event.end_seconds) - shape.x);
-          return svg("rect", { class: "event", ...shape, width }, svg("title", {}, `Event ${event.number}`));
+          return svg("rect", { class: event.accepted ? "event accepted" : "event", ...shape, width }, svg("title", {}, `Event ${event.number}${event.accepted ? ", accepted" : ""}`));
         }),
         breaks.map(pauseMark),
         svg("polyline", { class: "curve", points: points.map(([time, bits]) => `${x(time)},${y(bits)}`).join(" ") }),

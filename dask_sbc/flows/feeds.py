@@ -1,0 +1,184 @@
+"""Where `watch` gets a camera's new footage: a folder that a recorder fills, or a stream that is cut into segments."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.config import setting
+from dask_sbc.engine.sources import probe
+from dask_sbc.errors import SbcError, attempt
+from dask_sbc.flows.inputs import Reading
+from dask_sbc.media.listing import MEDIA_SUFFIXES, FileEntry, list_entries, media_source
+from dask_sbc.media.source import Source, absolute_url, revision_of
+from dask_sbc.media.streams import recordings
+from dask_sbc.store.folder import PARTIAL, Folder
+from dask_sbc.store.packs import ITEMS
+from dask_sbc.store.reclaim import remove_unused, size_of
+from dask_sbc.store.result_tables import write_tables
+from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.writer import Lease, writing
+
+logger = logging.getLogger(__name__)
+SEGMENTS, TIDY_SEGMENTS = "segments", 4
+_NAME = "%Y%m%dT%H%M%S.%fZ.mkv"
+_POLL_SECONDS, _UNFINISHED_SECONDS, _LONGEST_BACK_OFF_SECONDS = 2.0, 300.0, 10.0
+
+
+class Feed:
+    """`waiting` has the files that are to be scored, by name and oldest first, and `taken` the revisions of others.
+
+    Footage last came at the time `heard`, and `cause` may say why none has since.
+    """
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, Source] = {}
+        self.taken: dict[str, str] = {}
+        self.heard, self.cause = time.time(), ""
+
+    @property
+    def usual_silence(self) -> float:
+        """The seconds for which it may give nothing while all is well."""
+        return 60.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        yield
+
+    def poll(self) -> None:
+        """Bring `waiting` and `heard` up to date."""
+
+    def tidy(self) -> None:
+        """Free what is no longer to be kept."""
+
+
+class FolderFeed(Feed):
+    """A file is ready once it is as it was at the last look."""
+
+    def __init__(self, url: str, reading: Reading) -> None:
+        super().__init__()
+        self._url, self._hints, self._root = url, reading.hints, reading.root and absolute_url(reading.root)
+        self._listed, self._next_look, self._longest_gap = dict[str, FileEntry](), 0.0, 0.0
+
+    @property
+    def usual_silence(self) -> float:
+        """A recorder may write a file an hour, or only when something moves."""
+        return max(600.0, 2 * self._longest_gap) if len(self._listed) > 2 else 7200.0
+
+    def poll(self) -> None:
+        if (began := time.monotonic()) < self._next_look:
+            return
+        found = attempt(list_entries, self._url, self._root, MEDIA_SUFFIXES, False, True)  # empty, or unmounted
+        self.cause, found = (str(found), []) if isinstance(found, SbcError) else ("", found)
+        self._next_look = time.monotonic() + max(_POLL_SECONDS, 10 * (time.monotonic() - began))
+        entries = sorted((entry for entry in found if not entry.is_zarr), key=lambda entry: entry.modified or 0)
+        for entry in entries:
+            age = abs(time.time() - (entry.modified or 0))
+            if entry != self._listed.get(entry.name):
+                self.heard = time.time()
+            elif self.taken.get(entry.name) != entry.revision and age >= setting("settle"):
+                source = media_source(entry, self._hints)
+                # A recorder writes in bursts, and the file that it is at may be unreadable until it is closed.
+                if (
+                    entry is not entries[-1]
+                    or age > _UNFINISHED_SECONDS
+                    or not isinstance(attempt(probe, source), SbcError)
+                ):
+                    self.taken[entry.name], self.waiting[entry.name] = entry.revision, source
+        if entries:
+            self._listed = {entry.name: entry for entry in entries}
+            self.taken = {name: revision for name, revision in self.taken.items() if name in self._listed}
+            self._longest_gap = np.diff([entry.modified or 0 for entry in entries[-1000:]]).max(initial=0)
+
+
+class Retention(NamedTuple):
+    """For how many `seconds` a stream's segments are kept, and in how many bytes together with their results."""
+
+    seconds: float
+    nbytes: float
+
+
+class StreamFeed(Feed):
+    """Records a stream into the folder SEGMENTS of its results, in a thread that reconnects whenever it has to."""
+
+    def __init__(self, address: str, results: Folder, retention: Retention) -> None:
+        super().__init__()
+        self._address, self._results, self._folder, self._retention = address, results, results / SEGMENTS, retention
+        self._new, self._sizes, self._result_sizes = list[str](), dict[str, int](), dict[str, int]()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with writing(self._results, ResultsManifest(), is_brief=True):  # so that the folder is a store
+            lease, stop = Lease(self._folder), threading.Event()
+        for name in self._folder.names():
+            if name.endswith(PARTIAL):
+                self._folder.remove(name)
+            elif name.endswith(".mkv"):
+                self._new.append(name)
+        recorder = threading.Thread(target=self._record, args=(stop,), name="sbc-recorder", daemon=True)
+        recorder.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            recorder.join()
+            lease.release()
+
+    def _record(self, stop: threading.Event) -> None:
+        pause = 0.0
+        while not stop.wait(pause):
+            try:
+                for recording in recordings(self._address, setting("segment")):
+                    if recording:
+                        self._folder.write(name := f"{recording.start:{_NAME}}", recording.data)
+                        self._new.append(name)
+                        self.heard, self.cause, pause = time.time(), "", 0.0
+                    if stop.is_set():
+                        return
+            except Exception as error:  # only our own messages are known not to hold the address
+                cause = str(error) if isinstance(error, SbcError) else type(error).__name__
+                if cause != self.cause:
+                    logger.info("%s: cannot record, and keeps trying: %s", self._results, cause)
+                self.cause, pause = cause, min(max(1.0, 2 * pause), _LONGEST_BACK_OFF_SECONDS)
+
+    def poll(self) -> None:
+        while self._new:
+            url = self._folder.child(name := self._new.pop(0))
+            with suppress(SbcError):  # somebody has deleted it
+                if (revision := revision_of(url)) != self.taken.pop(name, None):
+                    self.waiting[name] = Source(name, "video", url, revision)
+                self._sizes[name] = size_of(self._folder, name)
+
+    def tidy(self) -> None:
+        """Delete the segments that are too old or too many, with their results. Those around events go last."""
+        with writing(self._results, ResultsManifest(), is_brief=True) as writer:
+            manifest, names = writer.manifest, sorted(self._sizes)
+            for name, row in manifest.scored.among(self._sizes.keys() - self._result_sizes.keys()).items():
+                self._result_sizes[name] = size_of(self._results / ITEMS, row.folder_key)
+            flagged = {row.item.name for row in manifest.scored_with(lambda status: status.flagged)}
+            flagged |= set(manifest.histories)
+            is_near = {name: not flagged.isdisjoint(names[max(0, n - 1) : n + 2]) for n, name in enumerate(names)}
+            oldest = time.strftime(_NAME.partition(".")[0], time.gmtime(max(0, time.time() - self._retention.seconds)))
+            held = [*self._sizes.values(), *self._result_sizes.values()]
+            # Room is left for the segments that come before the next tidying.
+            excess, gone = (
+                sum(held) + 2 * TIDY_SEGMENTS * max(self._sizes.values(), default=0) - self._retention.nbytes,
+                [],
+            )
+            for name in sorted(names[:-1], key=lambda name: (is_near[name], name)):
+                if excess > 0 or (name < oldest and not is_near[name] and name not in self.waiting):
+                    excess -= self._sizes.pop(name) + self._result_sizes.pop(name, 0)
+                    gone.append(name)
+                    manifest.discard(name)
+                    if self.waiting.pop(name, None) and manifest.scorings:
+                        logger.error("%s: is deleted unscored, to stay within --max-size", self._folder.child(name))
+            if gone:
+                writer.commit()
+                for name in gone:
+                    self._folder.remove(name)
+                write_tables(self._results, manifest)
+                remove_unused(self._results, manifest)

@@ -1,0 +1,250 @@
+"""Bringing one results store up to date: composing what is not current, finding events, and notifying."""
+
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from dask_sbc.batching import up_to
+from dask_sbc.cluster.run import Run
+from dask_sbc.cluster.runner import AllFailed, Job, run_job
+from dask_sbc.cluster.tasks import Work, map_items, submit
+from dask_sbc.engine.sources import check_unchanged
+from dask_sbc.errors import SbcError, attempt, counted, listed
+from dask_sbc.flows.inputs import Inputs
+from dask_sbc.flows.messages import Message
+from dask_sbc.flows.notify import address_to, announce, send_events
+from dask_sbc.flows.receivers import Receiver
+from dask_sbc.flows.rules import warn_if_idle
+from dask_sbc.flows.scoring.composing import compose_sources, result_key
+from dask_sbc.flows.scoring.providers import FromReference, ReferenceProvider, StoredShapePrior
+from dask_sbc.media.source import Hints, Source
+from dask_sbc.media.start_times import NameTime
+from dask_sbc.store.contents import settings_by_state
+from dask_sbc.store.continuations import join_events
+from dask_sbc.store.extents import Event
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.parts import PARTS
+from dask_sbc.store.reference import FittedReference
+from dask_sbc.store.result_tables import write_tables
+from dask_sbc.store.results_manifest import (
+    OWN_REFERENCES,
+    RememberedOptions,
+    ResultRow,
+    ResultsManifest,
+    RowStatus,
+)
+from dask_sbc.store.rules import Rules
+from dask_sbc.store.writer import Writer
+
+logger = logging.getLogger(__name__)
+_TASK_STEPS = 64
+
+
+class UpdateOptions(NamedTuple):
+    """The options that say which items are scored again, how they are dated, and where their events are sent."""
+
+    again: bool = False
+    only_new: bool = False
+    reset: bool = False
+    name_time: NameTime | None = None
+    receivers: Sequence[Receiver] = ()
+    within: Run | None = None
+    notices: Sequence[Message] = ()
+
+
+def score_after_undo(writer: Writer[ResultsManifest], reference: FittedReference) -> None:
+    """Score again the items that were scored under an acceptance which the reference no longer holds."""
+    options = writer.manifest.options
+    provider = FromReference(writer.folder, reference, threshold_of(options, reference), read_prior(options))
+    if _outdated_by_undo(writer.manifest, provider):
+        update(writer, Inputs(), set(), provider, UpdateOptions(only_new=True))
+
+
+def _with_stored_hints(source: Source, manifest: ResultsManifest) -> Source:
+    """Fill in the reading options that were not given from those with which this file was last scored."""
+    row = manifest.scored.get(source.name)
+    if row is None or row.item.source.url != source.url or row.item.source.hints == source.hints:
+        return source
+    given, stored = source.hints, row.item.source.hints
+    hints = Hints(given.axes or stored.axes, given.value_range or stored.value_range, given.fps or stored.fps)
+    return dataclasses.replace(source, hints=hints)
+
+
+def read_prior(options: RememberedOptions) -> StoredShapePrior | None:
+    return None if options.shape_prior is None else StoredShapePrior.read(Folder(options.shape_prior))
+
+
+def threshold_of(options: RememberedOptions, reference: FittedReference) -> float | None:
+    return options.threshold or reference.threshold(options.false_alarm_rate)
+
+
+def update(
+    writer: Writer[ResultsManifest],
+    inputs: Inputs,
+    skipped: set[str],
+    provider: ReferenceProvider,
+    options: UpdateOptions,
+) -> None:
+    """Compose the sources that are not current, find events and notify. The tables are written however that ends."""
+    manifest, scoring = writer.manifest, provider.scoring
+    if not (options.within and options.within.metrics.rounds):
+        _warn_of_another_reference(writer, provider)
+    if not options.reset:
+        inputs.sources = [_with_stored_hints(source, manifest) for source in inputs.sources]
+    outdated = _outdated_by_undo(manifest, provider)
+    inputs.sources += _unlisted_sources(writer, outdated, inputs)
+    if options.again:  # a result stays until a new one replaces it
+        _remove_parts(writer, inputs.sources, provider)
+
+    def is_current(source: Source) -> bool:
+        row = manifest.scored.get(source.name)
+        if source.name in skipped or row is None or options.again or row.item.source != source:
+            return source.name in skipped
+        if options.only_new:
+            return row.scoring not in outdated
+        return row.scoring == provider.key and row.tag.serves(provider.threshold if manifest.keep == "events" else None)
+
+    used = {status.scoring for status in manifest.status_counts()}
+    manifest.scorings = {key: manifest.scorings[key] for key in used} | {provider.key: scoring}
+    settings: dict[str, object] = {"reference": scoring.reference, "shape_prior": scoring.shape_prior}
+    settings |= {"scoring": provider.key, "threshold": provider.threshold}
+    sees = [scoring.reference] if scoring.reference else []
+    try:
+        _set_threshold(writer, provider)
+        with run_job(
+            "score", inputs, writer, is_current=is_current, settings=settings, sees=sees, within=options.within
+        ) as job:
+            if options.receivers:
+                address_to(manifest, options.receivers)
+            if job.sources:
+                compose_sources(job, writer, provider, options.name_time)
+            if options.name_time:
+                _set_start_times(manifest, inputs.sources, options.name_time)
+            add_events(job, writer, announcing=bool(options.receivers))
+            join_events(manifest)
+            if options.receivers:
+                send_events(job, writer, options.receivers, options.notices)
+    except AllFailed:  # the call is at fault, so the results of unchanged sources are not marked as failed
+        for source in inputs.sources:
+            if source.name in manifest.scored and manifest.scored[source.name].item.source == source:
+                manifest.forget_failure(source.name)
+        raise
+    finally:
+        writer.commit()
+        write_tables(writer.folder, manifest)
+    writer.folder.remove(OWN_REFERENCES)
+    _remove_parts(writer, (source for source in inputs.sources if source.name not in manifest.failed), provider)
+    _warn_of_higher_thresholds(writer, provider)
+
+
+def _outdated_by_undo(manifest: ResultsManifest, provider: ReferenceProvider) -> set[str]:
+    """The keys of the scorings in use that depend on an acceptance which has been undone."""
+    used = {status.scoring for status in manifest.status_counts()} - {provider.key}
+    return {key for key in used if manifest.scorings[key].hides_more_than(provider.scoring)}
+
+
+def _unlisted_sources(writer: Writer[ResultsManifest], scorings: set[str], inputs: Inputs) -> list[Source]:
+    """The sources of these scorings' items that the run does not name. Warns of those that have gone or changed."""
+    named = {source.name for source in (*inputs.sources, *inputs.unsettled)}
+    rows = writer.manifest.scored_with(lambda status: status.scoring in scorings)
+    items = {row.item.name: row.item for row in rows if row.item.name not in named}
+    if lost := sorted(name for name, item in items.items() if attempt(check_unchanged, item)):
+        logger.warning(
+            "%s: an acceptance that was undone may still hide events in %s, whose sources have gone or changed: %s",
+            *(writer.folder, counted(len(lost), "item"), listed(lost)),
+        )
+    return [items[name].source for name in sorted(items.keys() - lost)]
+
+
+def _set_threshold(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
+    """Give the items of this family of scorings its threshold, or the higher one for which their maps were kept."""
+    manifest = writer.manifest
+    family = {key for key, scoring in manifest.scorings.items() if scoring.family == provider.scoring.family}
+
+    def possible(status: RowStatus) -> float | None:
+        return provider.threshold if status.serves(provider.threshold) else status.kept_above
+
+    for row in manifest.scored_with(lambda status: status.scoring in family and status.threshold != possible(status)):
+        manifest.enter(msgspec.structs.replace(row, threshold=possible(row.tag), events=None))
+        writer.commit_if_due()
+
+
+def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool) -> None:
+    """Find the events of every flagged item that lacks them, and with `announcing` put them into the outbox."""
+    waiting = list(writer.manifest.scored_with(lambda status: status.awaits_events))
+    if not waiting:
+        return
+    run, rules, said = job.run, writer.manifest.rules, set[str]()
+    settings = settings_by_state(writer.folder, (row.state for row in waiting if rules.rules))
+    run.begin("Finding events", len(waiting))
+    for scored, events in map_items(
+        run.client,
+        Work(lambda client, batch: submit(client, "events", _events, writer.folder, rules, batch)),
+        waiting,
+        batches=up_to(_TASK_STEPS, lambda scored: scored.grid[0]),
+        on_error=lambda scored, error: run.fail(f"{scored.item.name}: {error}; score it with --again"),
+    ):
+        writer.manifest.set_events(scored.item.name, events)
+        if rules.rules:
+            warn_if_idle(rules, scored.item, scored.start_time, settings[scored.state], said)
+        if writer.manifest.scored[scored.item.name].flagged:
+            run.flag(scored.item.name, scored.score)
+        # In the same commit as the events, so that a kill loses no notification. Those with a time are joined first.
+        if announcing and not scored.start_time:
+            announce(writer.manifest, [scored.item.name])
+        run.advance()
+        writer.commit_if_due()
+
+
+def _events(results: Folder, rules: Rules, batch: Sequence[ResultRow]) -> list[list[Event] | SbcError]:
+    settings = settings_by_state(results, (scored.state for scored in batch))
+    # One item's damaged map must not stop every later run.
+    return [
+        attempt(one.find_events, one.files(results, settings[one.state]), settings[one.state], rules) for one in batch
+    ]
+
+
+def _set_start_times(manifest: ResultsManifest, sources: Iterable[Source], pattern: NameTime) -> None:
+    """Take start times from the items' names. They override the metadata, which often has the time of closing."""
+    undated = []
+    for name in (source.name for source in sources if source.name in manifest.scored):
+        if (time := pattern.read(name)) is None:
+            undated.append(name)
+        elif time != manifest.scored[name].start_time:
+            manifest.set_start_time(name, time)
+    if undated:
+        logger.warning("--name-time gives no clear time for %s, such as %s", counted(len(undated), "name"), undated[0])
+
+
+def _remove_parts(writer: Writer[ResultsManifest], sources: Iterable[Source], provider: ReferenceProvider) -> None:
+    if present := set((writer.folder / PARTS).names()):
+        for key in present.intersection(result_key(source, provider.key) for source in sources):
+            writer.folder.remove(f"{PARTS}/{key}")
+
+
+def _warn_of_higher_thresholds(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
+    counts = writer.manifest.status_counts().items()
+    if left := sum(n for s, n in counts if s.scoring == provider.key and s.threshold != provider.threshold):
+        logger.warning(
+            "%s: a higher threshold stays for %s, of which only the events were kept; to lower it, score their sources "
+            "without --only-new",
+            *(writer.folder, counted(left, "item")),
+        )
+
+
+def _warn_of_another_reference(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
+    """Warn of items that were scored against a reference with both another URL and another state."""
+    manifest, ours = writer.manifest, provider.scoring.reference
+    others: Counter[str] = Counter()
+    for status, count in manifest.status_counts().items():
+        if status.scoring != provider.key and (url := manifest.scorings[status.scoring].reference) != ours:
+            others[url or "themselves"] += count
+    if others:
+        logger.warning(
+            "%s: holds %s scored against %s, and this run scores against %s; give each camera results of its own",
+            *(writer.folder, counted(others.total(), "item"), min(others), ours or "the items themselves"),
+        )

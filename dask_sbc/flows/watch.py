@@ -1,0 +1,282 @@
+"""`watch`: score each camera's footage as it comes, in rounds of `score`, and say when anything stalls."""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from itertools import islice
+from typing import Any
+from urllib.parse import urlsplit
+
+from dask.utils import format_time
+
+from dask_sbc.cluster.connect import connect, in_threads, sharing_a_cluster
+from dask_sbc.cluster.run import Run, running
+from dask_sbc.cluster.runner import AllFailed
+from dask_sbc.cluster.tasks import interruption, submit
+from dask_sbc.config import AGE, MAX_SIZE, setting
+from dask_sbc.errors import SbcError, attempt
+from dask_sbc.flows.cameras import find_cameras
+from dask_sbc.flows.feeds import TIDY_SEGMENTS, Feed, FolderFeed, Retention, StreamFeed
+from dask_sbc.flows.fit import learn_from
+from dask_sbc.flows.inputs import Inputs, Reading, Sources, flatten_sources
+from dask_sbc.flows.messages import Message, inert
+from dask_sbc.flows.notify import notice
+from dask_sbc.flows.scoring.score import Scorer, learning_reference, references_in
+from dask_sbc.media.source import Location, absolute_url
+from dask_sbc.media.streams import SCHEMES
+from dask_sbc.store.failures import has_gone
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.formatting import safe_path
+from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.reference import FittedReference, Reference
+from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.writer import writing
+
+logger = logging.getLogger(__name__)
+_ROUND_FILES, _TICK_SECONDS, _RETRY_SECONDS = 32, 0.2, 10.0
+_SHORT_QUEUE, _BACKLOG_SECONDS, _LEARNING_SECONDS = 4, 120.0, 3600.0
+_TASK_NAMES = "probe", "describe", "search", "gather", "pack", "events"
+
+
+def watch(
+    sources: Sources,
+    reference: Reference | Location | None,
+    output: Location,
+    *,
+    per_folder: bool = False,
+    max_age: str = "24h",
+    max_size: int | str = "10GB",
+    max_silence: str | None = None,
+    stop: threading.Event | None = None,
+    **options: Any,
+) -> None:
+    """Score new footage as it comes, until it is interrupted or `stop` is set.
+
+    Results, events, learning and messages are those of `score`. A camera that stays silent, a backlog that grows and
+    scoring that fails are logged and sent to the receivers, and so is their end.
+
+    Parameters
+    ----------
+    sources
+        A folder that a recorder fills, or a camera's rtsp:// or http:// address. Several cameras' addresses are given
+        as a mapping from their names, or each as NAME=ADDRESS. A login in an address stays in this process.
+    reference
+        A fitted reference, or for several cameras the folder of theirs. With None, streams are only recorded.
+    output
+        The results, or for several cameras the folder of theirs. A stream is copied into `segments` there.
+    per_folder
+        Take each folder in `sources` as a camera.
+    max_age, max_size
+        For how long each stream's segments are kept, and in how many bytes with their results. Those around events
+        stay for as long as they fit.
+    max_silence
+        How long a camera may give nothing, such as "5m". By default a stream for a minute, and a folder for twice
+        the longest time between its files.
+    stop
+        An event that another thread can set.
+    **options
+        Those of `score`, but for `again` and `frames`. Past results are never scored again, and of streams only the
+        maps around events are kept unless `keep` says otherwise.
+
+    Examples
+    --------
+    >>> import threading
+    >>> import dask_sbc as sbc
+    >>> sbc.watch("rtsp:/gate", None, "recorded", stop=threading.Event())
+    Traceback (most recent call last):
+    dask_sbc.errors.SbcError: the source is neither a folder nor an rtsp:// or http:// address
+    """
+    reading = Reading(**{one.name: options.pop(one.name) for one in fields(Reading) if one.name in options})
+    if reading.frames or options.get("again"):
+        raise SbcError("watch takes neither --frames nor --again")
+    top, retention = (
+        Folder.at(output),
+        Retention(AGE.apply("--max-age", max_age), MAX_SIZE.apply("--max-size", max_size)),
+    )
+    silence = None if max_silence is None else AGE.apply("--max-silence", max_silence)
+    location = reference.url if isinstance(reference, Reference) else reference
+    feeds: Mapping[str, Feed]
+    if addresses := _addresses(sources, per_folder):
+        feeds = {name: StreamFeed(address, top / name, retention) for name, address in addresses.items()}
+        options["keep"] = options.get("keep") or "events"
+    else:
+        feeds = {
+            name: FolderFeed(url, reading)
+            for name, url in _folders(sources, reading, top, location, per_folder).items()
+        }
+    options["only_new"] = True
+    scorer = Scorer(**options, reading=reading, cameras=[*filter(None, feeds)])
+    references = None if location is None else Folder.at(location) if "" in feeds else references_in(location)
+    cameras = [
+        _Camera(name, feed, references and references / name, top / name, scorer, silence, stop or threading.Event())
+        for name, feed in feeds.items()
+    ]
+    problems = [attempt(camera.check) for camera in cameras]
+    if all(problems):  # one camera's mistake is reported as it goes, and the others are watched
+        raise SbcError(str(problems[0]))
+    with connect() as client:
+        # The scheduler keeps a record of each group of tasks that has ended, so these keep the groups from ending.
+        anchors = [submit(client, name, int) for name in _TASK_NAMES]
+        for _, future in in_threads(_Camera.watch, cameras, all_at_once=True):
+            future.result()
+        anchors.clear()
+
+
+def _addresses(sources: Sources, per_folder: bool) -> dict[str, str]:
+    """The addresses by camera, which is "" for a lone one without a name. Empty if the sources are no addresses."""
+    given = []
+    for name, value in flatten_sources(sources):
+        named = re.fullmatch(r"([^:/=]+)=(\w+://.*)", str(value))
+        given.append((named[1], named[2]) if named else (name, str(value)))
+    if not any(address.lower().startswith(SCHEMES) for _, address in given):
+        return {}
+    addresses: dict[str, str] = {}
+    for number, (name, address) in enumerate(given, 1):
+        host = None
+        with suppress(ValueError):
+            host = address.lower().startswith(SCHEMES) and urlsplit(address).port != 0 and urlsplit(address).hostname
+        if not host:
+            raise SbcError(f"source {number} is no valid rtsp:// or http:// address; write signs in a login as %XX")
+        if name is None and (per_folder or len(given) > 1):
+            raise SbcError(f"source {number} needs a name for its camera, as in gate=rtsp://...")
+        if name is not None and (name in addresses or name != safe_path(name) or "/" in name):
+            raise SbcError(f"the camera's name {name!r} is taken, or cannot be that of a folder")
+        addresses[name or ""] = address
+    return addresses
+
+
+def _folders(
+    sources: Sources, reading: Reading, top: Folder, reference: Location | None, per_folder: bool
+) -> dict[str, str]:
+    given = [value for _, value in flatten_sources(sources)]
+    if len(given) != 1:
+        raise SbcError("watch takes one folder, which with --per-folder holds a folder for each camera")
+    # It is not named, since it may be a mistyped address with a login.
+    if not (isinstance(given[0], str) and attempt(lambda: Folder.at(given[0]).exists()) is True):
+        raise SbcError("the source is neither a folder nor an rtsp:// or http:// address")
+    if reference is None:
+        raise SbcError("watching a folder needs --reference")
+    if not per_folder:
+        return {"": absolute_url(given[0])}
+    return {name: one.url for name, one in find_cameras(sources, reading.root, top, Folder.at(reference)).items()}
+
+
+@dataclass
+class _Camera:
+    """The watch over one camera. `_troubles` are those that were reported, and have not ended."""
+
+    name: str
+    feed: Feed
+    reference: Folder | None
+    results: Folder
+    scorer: Scorer
+    max_silence: float | None
+    stop: threading.Event
+    _troubles: set[str] = field(default_factory=set)
+    _notices: list[Message] = field(default_factory=list)
+    _backlog: tuple[float, int] | None = None
+    _learning: Future[None] | None = None
+
+    def check(self) -> None:
+        """Raise for a wrong reference, output or rule."""
+        if self.reference:
+            FittedReference.read(self.reference)
+            if self.scorer.learn:
+                learning_reference(self.reference.url)
+            self.scorer.score(self.results, Inputs(), self.reference.url, self.name)
+
+    def watch(self) -> None:
+        """Look for new footage a few times a second, and score it, tidy up and learn as those fall due."""
+        with writing(self.results, ResultsManifest(), is_brief=True) as writer:
+            self.feed.taken = {name: row.item.source.revision for name, row in writer.manifest.scored.items()}
+        sees = [self.results.url]
+        with (
+            self.feed.running(),
+            running("watch", output=self.results, sees=sees) as run,
+            ThreadPoolExecutor(1) as learner,
+        ):
+            metrics, feed, now = run.metrics, self.feed, time.monotonic()
+            metrics.is_endless, next_learning = True, now + _LEARNING_SECONDS
+            next_retry = next_tidy = now
+            logger.info("%s: watching", self.results)
+            while not self.stop.wait(_TICK_SECONDS):
+                interruption.check()
+                feed.poll()
+                self._look_for_trouble(run)
+                is_new = self._notices or (feed.waiting and "failing" not in self._troubles)
+                is_left = feed.waiting or metrics.events_undelivered or not metrics.rounds
+                if ((now := time.monotonic()) >= next_retry and is_left) or is_new:
+                    self._round(run)
+                    run.begin("Watching", 0)
+                    next_retry = time.monotonic() + _RETRY_SECONDS
+                if now >= next_tidy:
+                    self._report("disk", attempt(feed.tidy), "its old footage is deleted again")
+                    next_tidy = now + TIDY_SEGMENTS * setting("segment")
+                if (
+                    self.scorer.learn
+                    and self.reference
+                    and metrics.rounds
+                    and now >= next_learning
+                    and (not self._learning or self._learning.done())
+                ):
+                    self._report("learning", self._learning and self._learning.exception(), "it learns again")
+                    with sharing_a_cluster() as call:
+                        self._learning = learner.submit(call.in_thread, interruption.event, self._learn)
+                    next_learning = now + _LEARNING_SECONDS
+
+    def _round(self, run: Run) -> None:
+        """Score the oldest of the waiting files, and deliver what there is."""
+        sources, notices = list(islice(self.feed.waiting.values(), _ROUND_FILES)), list(self._notices)
+        error = None
+        try:
+            if self.reference:
+                self.scorer.score(self.results, Inputs(list(sources)), self.reference.url, self.name, run, notices)
+        except AllFailed:  # those files are logged, and are not tried again
+            pass
+        except SbcError as raised:
+            if run.client.status != "running":
+                raise
+            error = raised
+        if error or not self.reference:  # the outbox cannot be used, so they are tried once
+            for receiver, message in ((receiver, one) for receiver in self.scorer.receivers for one in notices):
+                attempt(receiver.send, {**message, "title": inert(self.name or "dask-sbc")})
+        del self._notices[: len(notices)]
+        if not error:
+            run.metrics.rounds += 1
+            for source in sources:
+                del self.feed.waiting[source.name]
+        self._report("failing", error and f"it cannot be scored: {error}", "it is scored again")
+
+    def _look_for_trouble(self, run: Run) -> None:
+        feed, now = self.feed, time.monotonic()
+        silent = run.metrics.silent_seconds = time.time() - feed.heard
+        waiting = run.metrics.backlog = len(feed.waiting)
+        silence = f"it has given no footage for {format_time(round(silent))}" + f" ({feed.cause})" * bool(feed.cause)
+        self._report("silent", silent > (self.max_silence or feed.usual_silence) and silence, "it gives footage again")
+        if waiting <= _SHORT_QUEUE:
+            self._backlog = None
+            self._report("behind", None, "the scoring has caught up")
+        elif self._backlog is None or now - self._backlog[0] > _BACKLOG_SECONDS:
+            if self._backlog and waiting > self._backlog[1]:  # a long queue that shrinks is no trouble
+                self._report("behind", f"the scoring falls behind, and {waiting} files wait", "")
+            self._backlog = now, waiting
+
+    def _report(self, trouble: str, cause: object, when_over: str) -> None:
+        """Tell of a trouble when it begins, and when it is over. It has no `cause` while all is well."""
+        if bool(cause) != (trouble in self._troubles):
+            self._troubles ^= {trouble}
+            logger.log(logging.ERROR if cause else logging.INFO, "%s: %s", self.results, cause or when_over)
+            words = ": ".join(map(inert, str(cause).split(": "))) if cause else when_over
+            self._notices.append(
+                notice(self.name, trouble if cause else "", f"{inert(self.name or 'The camera')}: {words}.")
+            )
+
+    def _learn(self) -> None:
+        assert self.reference is not None
+        rows = read_manifest(self.results, ResultsManifest).scored.values()
+        learn_from(self.reference, (row for row in rows if not has_gone(row.item.source.url)))

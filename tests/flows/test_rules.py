@@ -1,0 +1,114 @@
+"""`--rules`: what each kind of rule does to the events of a street, and how a wrong one is refused."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import dask_sbc as sbc
+from tests.support import inspected, stores, synthetic
+from tests.support.inspected import run
+from tests.support.street import FPS, HEIGHT, PACE, WIDTH, filmed, street, walker
+
+CLOCK = {"name_time": "%Y%m%d-%H%M%S", "time_zone": "Europe/Berlin"}
+NIGHT, NOON = "20260307-013000.mp4", "20260307-120000.mp4"  # a Saturday
+LAWN, LANE = "box = [0, 0, 128, 40]", "polygon = [[0, 50], [128, 50], [128, 96], [0, 96]]"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, session_client):
+    """By night and at noon, somebody walks over the lawn for 8 s, and somebody runs along the lane for 3 s."""
+    folder = tmp_path_factory.mktemp("site")
+    for seed, name in enumerate([NIGHT, NOON], 2):
+        scene = street(seed, 17, walker(1, y=8), walker(12.5, speed=3 * PACE))
+        synthetic.write_video(folder / "new" / name, filmed(scene), FPS)
+    synthetic.write_image(folder / "lawn.png", np.uint8(255) * (np.indices((2 * HEIGHT, 2 * WIDTH))[0] < 80))
+    with session_client.as_current():
+        sbc.fit(synthetic.write_video(folder / "normal.mp4", filmed(street(1, 30), 1), FPS), folder / "ref")
+        sbc.score(folder / "new", folder / "ref", folder / "out", **CLOCK)
+    return folder
+
+
+def ruled(site, *rules, sources="new", output="out", **options):
+    (site / "rules.toml").write_text("".join(f"[[rule]]\nname = 'r{n}'\n{rule}\n" for n, rule in enumerate(rules)))
+    return sbc.score(site / sources, site / "ref", site / output, rules=site / "rules.toml", **CLOCK, **options)
+
+
+def found(results):
+    return sorted(
+        f"{'night' if one.item == NIGHT else 'noon'} {one.kind} {one.rule}".strip()
+        for one in results.events.itertuples()
+    )
+
+
+@pytest.mark.parametrize(
+    ("rules", "events"),
+    [
+        ([f"{LAWN}\nmute = true"], ["night speed", "noon speed"]),
+        (["mask = 'lawn.png'\nmute = true\nhours = '08:00-18:00'"], ["night place", "night speed", "noon speed"]),
+        (["mute = true\nhours = '22:00-06:00'\ndays = 'fri'"], ["noon place", "noon speed"]),
+        (["mute = true\ndays = ['sat', 'sun']"], []),
+        ([f"{LAWN}\nthreshold = 20", "threshold = 900"], ["night place r0", "noon place r0"]),
+        (["min_seconds = 5"], ["night place r0", "noon place r0"]),
+        ([f"{LANE}\nmin_size = 200"], ["night place", "noon place"]),
+        ([f"{LANE}\nhours = '18:00-06:00'\nmovement = true\nthreshold = 900", "mute = true"], ["night movement r0"]),
+        (["box = [50, 30, 80, 50]\nmovement = true", "mute = true"], []),  # the bush in the wind
+    ],
+)
+def test_a_rule_changes_the_events_and_nothing_is_scored_again(rules, events, site, client):
+    before = sbc.score(site / "new", site / "ref", site / "out", reset=True, **CLOCK)
+    assert found(before) == ["night place", "night speed", "noon place", "noon speed"]
+    results = ruled(site, *rules)
+    assert sorted(set(found(results))) == events and stores.last_run(site / "out")["items_skipped"] == 2
+    assert set(results.summary.query("flagged").item) == set(results.events.item)
+    assert sbc.score(site / "new", site / "ref", site / "out").events.equals(results.events)
+
+
+def test_a_duration_counts_across_files_and_kept_maps_follow_the_rules(site, client):
+    clip = filmed(street(4, 12, walker(1.5, y=8)))
+    for second in 0, 4, 8:
+        synthetic.write_video(site / f"parts/20260307-1200{second:02}.mp4", clip[second * FPS :][: 4 * FPS], FPS)
+    for seconds, count in (6, 1), (11, 0):
+        rule = f"{LAWN}\nmovement = true\nthreshold = 900\nmin_seconds = {seconds}"
+        assert (
+            len(ruled(site, rule, "mute = true", sources="parts", output=f"{seconds}", keep="events").events) == count
+        )
+
+
+def test_no_rule_hides_a_camera_fault(site, client):
+    synthetic.write_video(site / "dark" / NOON, np.zeros((40, HEIGHT, WIDTH, 3), np.uint8), FPS)
+    assert ruled(site, "mute = true", sources="dark", output="dark_out").events.fault.tolist() == ["covered"]
+
+
+def test_rules_hold_for_pictures_and_their_masks(tmp_path, client):
+    picture = inspected.part(0, flawed=True)
+    picture[30:44, 4:18] = picture[8:22, 40:54]
+    (tmp_path / "rules.toml").write_text("[[rule]]\nname = 'label'\nbox = [28, 0, 64, 48]\nmute = true")
+    results = sbc.score({"a": picture}, inspected.fit_parts(tmp_path), tmp_path / "out", rules=tmp_path / "rules.toml")
+    mask = np.asarray(Image.open(sbc.export(results, tmp_path / "flagged").path[0]))
+    assert results.events.x1.max() <= 28 and mask[36, 10] and not mask[:, 28:].any()
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        ("mutes = true", "unknown field `mutes`"),
+        ("box = [0, 0, 9, 9]", "needs either mute"),
+        ("mute = true\nthreshold = 3", "needs either mute"),
+        ("mute = 'yes'", "Expected `bool`"),
+        ("mute = true\nbox = [0.1, 0.1, 0.5, 0.5]", "not in fractions"),
+        ("mute = true\nbox = [9, 9, 2, 20]", "left, top, right, bottom"),
+        (f"mute = true\n{LAWN}\n{LANE}", "more than one area"),
+        ("mute = true\nmask = 'absent.png'", "absent.png"),
+        ("mute = true\nhours = '6pm-6am'", "such as"),
+        ("mute = true\nhours = '18:00-06:00'", "need a zone"),
+        ("mute = true\ndays = 'monday'", "monday"),
+        ("threshold = -1", "threshold"),
+        ("mute = true\ncamera = 'gate'", "names a camera"),
+    ],
+)
+def test_a_wrong_rule_is_refused_with_its_name_and_cause(rule, cause, site, tmp_path, client):
+    (tmp_path / "rules.toml").write_text(f"[[rule]]\nname = 'the yard'\n{rule}")
+    status, _, lines = run(
+        "score", site / "new", "--reference", site / "ref", "-o", tmp_path / "out", "--rules", tmp_path / "rules.toml"
+    )
+    assert status == 2 and "'the yard'" in lines[-1] and cause in lines[-1]

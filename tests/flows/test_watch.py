@@ -1,0 +1,209 @@
+"""`watch` on a folder that fills, and on the streams of real servers."""
+
+import logging
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import chain, cycle
+
+import dask.config
+import numpy as np
+import pytest
+
+import dask_sbc as sbc
+from dask_sbc.flows.feeds import Retention
+from dask_sbc.media.drawing import picture_bytes
+from dask_sbc.store.info import describe
+from tests.support import stores, synthetic
+from tests.support.inspected import run
+from tests.support.processes import Cluster, free_port, wait_until
+from tests.support.receiver import SECRET, Receiver
+from tests.support.servers import Rtsp
+from tests.support.street import FPS, filmed, street, walker
+
+pytestmark = pytest.mark.usefixtures("client")
+CALM, TRESPASSED = filmed(street(2, 8)), filmed(street(3, 10, walker(0.5, y=8)))
+
+
+@pytest.fixture(scope="module")
+def references(tmp_path_factory, session_client):
+    folder = tmp_path_factory.mktemp("references")
+    with session_client.as_current():
+        sbc.fit(synthetic.write_video(folder / "normal.mp4", filmed(street(1, 30), 1), FPS), folder / "all/gate")
+    shutil.copytree(folder / "all/gate", folder / "all/yard")
+    return folder / "all"
+
+
+@contextmanager
+def watching(*arguments, **options):
+    """Yields a function that waits for a condition while the watch lasts."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        watch = pool.submit(copy_context().run, sbc.watch, *arguments, stop=stop, **options)
+        try:
+            yield lambda condition: wait_until(lambda: (watch.done() and (watch.result() or 1 / 0)) or condition())
+        finally:
+            stop.set()
+    watch.result()
+
+
+def count_in(results):
+    with suppress(sbc.SbcError):
+        return len(sbc.open_results(results))
+    return 0
+
+
+def faults(receiver):
+    return [message["fault"] for message in receiver.taken if message["kind"] == "notice"]
+
+
+def test_folders_give_what_score_would_and_are_learned(references, tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_sbc.flows.feeds._POLL_SECONDS", 0.1)
+    monkeypatch.setattr("dask_sbc.flows.watch._LEARNING_SECONDS", 1)
+    learning, footage = shutil.copytree(references, tmp_path / "references"), tmp_path / "footage"
+    for camera in "gate", "yard", "attic":
+        (footage / camera).mkdir(parents=True)
+    whole = synthetic.write_video(tmp_path / "whole.mp4", TRESPASSED, FPS).read_bytes()
+    with (
+        Receiver() as receiver,
+        watching(footage, learning, tmp_path / "out", per_folder=True, notify=receiver.url, learn=True) as until,
+    ):
+        (footage / "gate/a.mp4").write_bytes(whole[:5000])  # the recorder is still at it
+        synthetic.write_video(footage / "yard/b.mp4", CALM, FPS)
+        until(lambda: count_in(tmp_path / "out/yard"))
+        assert not sbc.open_results(tmp_path / "out/gate").failed
+        (footage / "gate/a.mp4").write_bytes(whole)
+        until(lambda: str(describe(learning / "gate")["items"]).startswith("2"))
+    shutil.rmtree(footage / "attic")
+    scored = sbc.score(footage, references, tmp_path / "scored", per_folder=True)["gate"].events
+    assert len(scored) and sbc.open_results(tmp_path / "out/gate").events.equals(scored)
+    assert [one["id"] for one in receiver.taken if one["item"]] == scored.id.tolist()
+    assert [(one["camera"], one["fault"]) for one in receiver.taken if not one["item"]] == [("attic", "failing")]
+    assert (
+        stores.last_run(tmp_path / "out/gate")["command"] == "watch" and len([*tmp_path.glob("out/gate/runs/*")]) == 2
+    )
+
+
+def test_a_stream_outlasts_its_server_and_a_kill_and_its_login_shows_nowhere(references, tmp_path):
+    server, out = Rtsp(tmp_path), tmp_path / "out"
+    secrets = {"SBC_CAMERAS": f"gate={server.address}", "DASK_SBC__SEGMENT": "4s"}
+    with Receiver() as receiver, Cluster(tmp_path / "cluster", {}) as cluster:
+
+        def start():
+            words = "watch", "--reference", references, "-o", out, "--max-silence", "7s"
+            return cluster.command(*words, environment=secrets | {"SBC_NOTIFY": receiver.url})
+
+        def events():
+            assert watch.is_alive(), watch.log.read_text()
+            return {one["id"] for one in receiver.taken if one["item"]}
+
+        def film(enough):
+            with server.serving(), server.filming(chain(CALM, TRESPASSED, cycle(CALM)), FPS) as sent:
+                wait_until(lambda: len(events()) >= enough and len(sent) > len(CALM) + len(TRESPASSED))
+
+        watch = start()
+        film(1)
+        wait_until(lambda: faults(receiver) == ["silent"])
+        watch.kill()
+        watch = start()
+        film(len(first := events()) + 1)
+        wait_until(lambda: len(list(out.glob("gate/segments/*.mkv"))) == count_in(out / "gate"))
+        watch.terminate()
+        assert watch.wait() == 143
+    listed = sbc.open_results(out / "gate").events
+    assert set(listed.id) == {one["id"] for one in receiver.taken if one["item"]} > first
+    assert (listed.kind == "place").sum() == 2 and (listed.end_seconds - listed.start_seconds).max() > 6
+    again = sbc.score(out / "gate/segments", references / "gate", tmp_path / "scored").events
+    assert again.drop(columns=["id", "camera"]).equals(listed.drop(columns=["id", "camera"]))
+    files = (path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".yml")
+    assert not [path for path in files if SECRET.encode() in path.read_bytes()]
+    assert len(sbc.export(out, tmp_path / "evidence")) >= 4
+
+
+@contextmanager
+def jpeg_camera(frames):
+    """The address of a camera that sends JPEGs over HTTP, without any timestamps."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+            self.end_headers()
+            with suppress(OSError):
+                for data in (picture_bytes(frame, "JPEG") for frame in frames):
+                    self.wfile.write(
+                        b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%s\r\n" % (len(data), data)
+                    )
+                    time.sleep(1 / FPS)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://guard:{SECRET}@127.0.0.1:{server.server_port}/video"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("retention", [Retention(2, 1e9), Retention(1e9, 5e5)], ids=["age", "size"])
+def test_old_segments_go_with_their_results_but_for_those_around_events(retention, references, tmp_path, monkeypatch):
+    for module in "watch", "feeds":
+        monkeypatch.setattr(f"dask_sbc.flows.{module}.TIDY_SEGMENTS", 1)
+    monkeypatch.setattr("dask_sbc.flows.watch.Retention", lambda *_: retention)
+    frames, out, seen = chain(CALM[:30], np.zeros_like(CALM[:20]), cycle(CALM)), tmp_path / "out", set()
+    with (
+        jpeg_camera(frames) as address,
+        dask.config.set({"sbc.segment": "1s"}),
+        watching(address, references / "gate", out, threshold=90) as until,
+    ):
+        until(lambda: seen.update(path.name for path in out.glob("segments/*.mkv")) or len(seen) > 10)
+    kept, results = sorted(path.name for path in out.glob("segments/*.mkv")), sbc.open_results(out)
+    (event,) = results.events.query("fault == 'covered'").itertuples()
+    before = sorted(seen)[sorted(seen).index(event.item) - 1]
+    assert {before, event.item} < set(kept) and min(seen) not in kept and set(results) <= set(kept)
+    assert sum(path.stat().st_size for path in out.glob("segments/*.mkv")) < retention.nbytes
+
+
+def test_a_backlog_that_grows_is_reported_and_so_is_its_end(references, tmp_path, monkeypatch):
+    for name, value in {"feeds._POLL_SECONDS": 0, "watch._BACKLOG_SECONDS": 0, "watch._ROUND_FILES": 1}.items():
+        monkeypatch.setattr(f"dask_sbc.flows.{name}", value)
+    (footage := tmp_path / "footage").mkdir()
+    clips = [synthetic.write_video(tmp_path / f"{n}.mp4", CALM[n : n + 4], FPS) for n in range(20)]
+    with (
+        Receiver() as receiver,
+        watching(footage, references / "gate", tmp_path / "out", notify=receiver.url, threshold=1e3) as until,
+    ):
+        for batch in clips[:10], clips[10:]:
+            for clip in batch:
+                clip.rename(footage / clip.name)
+            until(lambda: count_in(tmp_path / "out"))
+        until(lambda: faults(receiver) == ["behind", None])
+
+
+@pytest.mark.parametrize(
+    ("sources", "cause"),
+    [
+        (["rtsp:/{0}@127.0.0.1"], "neither a folder nor"),
+        (["rtsp://a:{0}#@127.0.0.1"], "no valid"),
+        (["rtsp://a:{0}@127.0.0.1:1/a", "rtsp://a:{0}@127.0.0.1:1/b"], "needs a name"),
+        (["..=rtsp://a:{0}@127.0.0.1:1"], "cannot be that of a folder"),
+    ],
+)
+def test_a_wrong_address_is_one_line_that_does_not_repeat_it(sources, cause, references, tmp_path):
+    status, _, (line,) = run(
+        "watch", *(one.format(SECRET) for one in sources), "--reference", references, "-o", tmp_path / "out"
+    )
+    assert status == 2 and cause in line and SECRET not in line and not (tmp_path / "out").exists()
+
+
+def test_a_camera_is_recorded_by_one_watch_only(tmp_path, caplog):
+    address = f"rtsp://a:{SECRET}@127.0.0.1:{free_port()}"
+    with caplog.at_level(logging.INFO, "dask_sbc"), watching(address, None, tmp_path / "out") as until:
+        until(lambda: "cannot record" in caplog.text)
+        with pytest.raises(sbc.SbcError, match="is being written"):
+            sbc.watch(address, None, tmp_path / "out")
+    assert SECRET not in caplog.text
