@@ -25,7 +25,8 @@ def latency(data: Path, scratch: Path) -> Iterator[str]:
     calm, reference = list(workloads.decoded(clips["untouched"])), sbc.fit(street.reference, scratch / "ref")
     for number, name in enumerate(_INCIDENTS):
         lead = (9 + 2 * number) * FPS
-        frames = chain(islice(cycle(calm + calm[::-1]), lead), workloads.decoded(clips[name]), cycle(calm + calm[::-1]))
+        incident = list(workloads.decoded(clips[name]))
+        frames = chain(islice(cycle(calm + calm[::-1]), lead), cycle(incident + incident[::-1]))
         with server.serving(), Receiver() as receiver:
             words = "watch", server.address, "--reference", reference.url, "-o", scratch / name
             with service(
@@ -59,7 +60,7 @@ def hour(data: Path, scratch: Path) -> Iterator[str]:
             peaks.append(usage_of(watch.pid).peak_bytes / 1e6)
             sizes.append(megabytes(scratch / "out"))
     yield f"peak memory {peaks[-1]:.0f} MB, {peaks[-1] / peaks[0]:.2f}x that of the first five minutes"
-    yield f"at most {max(sizes):.1f} MB on disk under --max-size 30MB; {len(sbc.open_results(scratch / 'out').events)} events kept"
+    yield f"at most {max(sizes):.1f} MB on disk under --max-size 30MB"
 
 
 CASES = {"latency": latency, "hour": hour}

@@ -88,9 +88,13 @@ class TemplateBank(NamedTuple):
         positions = (columns * (_POSITIONS_PER_HEIGHT / expected) ** 2).sum()
         costs = np.log2(positions * likelihoods.sum(axis=1)[:, None] / likelihoods)
         costs[np.abs(deviations) > _SIZES_AROUND] = -1
+        at_top, slope, least, usual = model.perspective
+        costs[at_top + slope * np.arange(len(costs)) < (least or -np.inf)] = -1
 
         middles = np.maximum.accumulate(np.arange(len(expected)) - expected / 2)
-        scales = np.interp(np.arange(rows), middles, expected) / BODY
+        # Seen from the height of the eyes, figures of all sizes cross the same rows.
+        shared = min(1.0, max(0.0, slope)) if usual else 0
+        scales = np.interp(np.arange(rows), middles, expected) ** (1 - shared) * usual**shared / BODY
         areas = model.weights @ model.means.sum(axis=(1, 2)) * scales**2
         row_weights = np.maximum(_UNIT_WEIGHT * _INDEPENDENT_PIXELS / areas, 1)
         tables = layout, sizes, BIT * costs, -BIT * np.log2(model.weights), row_weights
@@ -99,7 +103,7 @@ class TemplateBank(NamedTuple):
 
 def detect(frame: np.ndarray, background: Background, bank: TemplateBank) -> np.ndarray | None:
     """The DETECTIONs in an RGB frame of uint8, or None if the lens is covered or the camera has turned."""
-    classes = background.classify(frame)
+    classes = background.classify(frame := background.aligned(frame))
     share = np.count_nonzero(classes) / classes.size
     if share > _MAX_SHARE or (share > _SUSPECT_SHARE and is_shifted(frame, background.picture)):
         return None

@@ -20,19 +20,26 @@ _HEIGHT_SIGMA, _BULK_SIGMA = 0.08, 0.18  # of the logarithms, among lone figures
 _INLIER_SIGMAS = 2.0
 _RIDGE = 5.0  # pixels; feet whose rows differ by less say little of the slope
 _SLOPES = -0.1, 1.5
+_SMALLER = 0.6
+"""From eye level, what is this much smaller than nearly all figures is the head of one. From above it may be far."""
 _SINGLE_AREAS = 0.7, 1.4  # times the median area
 _RARE = 0.02
 _OUTLINE_PROBABILITY = 0.2
 
 
 class Perspective(NamedTuple):
-    """On level ground a figure's height in pixels is linear in the row of its feet."""
+    """On level ground a figure's height in pixels is linear in the row of its feet.
+
+    Where it would be under `least`, no figure stands. `usual` is the median height, if it is known.
+    """
 
     at_top: float
     slope: float
+    least: float = 0.0
+    usual: float = 0.0
 
     def height(self, foot: np.ndarray) -> np.ndarray:
-        return np.asarray(np.maximum(self.at_top + self.slope * foot, MIN_HEIGHT))
+        return np.asarray(np.maximum(self.at_top + self.slope * foot, max(MIN_HEIGHT, self.least)))
 
 
 class FigureModel(NamedTuple):
@@ -84,7 +91,9 @@ def fit_perspective(blobs: np.ndarray) -> tuple[Perspective, np.ndarray]:
     best = max((regress(pair, np.ones(2)) for pair in pairs), key=lambda trial: support(*trial).sum())
     for _ in range(10):
         best = regress(slice(None), support(*best) + 1e-12)
-    return best[0], residuals(*best) < _INLIER_SIGMAS
+    is_lone = residuals(*best) < _INLIER_SIGMAS
+    small, usual = np.quantile(height[is_lone] if is_lone.any() else height, [0.05, 0.5]).tolist()
+    return best[0]._replace(least=_SMALLER * small * min(1, max(0, best[0].slope)), usual=usual), is_lone
 
 
 def solid_blobs(frame: np.ndarray, background: Background) -> Iterator[tuple[tuple[float, ...], np.ndarray]]:

@@ -23,7 +23,8 @@ _COAST, _OCCLUSION, _PROBATION = 0.45, 3.0, 8.0  # seconds to predict a missed t
 _MISS_BITS = 1.5  # the penalty for each second that a figure is hidden
 _CORRELATION_TIME = 0.5  # seconds; frames that are closer share their evidence
 _MAX_BITS, _CONFIRM_BITS = 25.0, 15.0  # the most evidence from one detection, and the total that confirms a track
-_MIN_TRAVEL = 1.0  # heights that a new figure must move, which an opened door or a flicker does not
+_MIN_TRAVEL = 0.15
+"""A new figure must move by its height, or by this share of the picture's. An opened door or a flicker does not."""
 _GROUP_RADIUS = 2.0  # heights
 _LATENCY = _OCCLUSION + _PROBATION + 1
 _SMOOTHING = 0.8  # seconds each way
@@ -51,8 +52,8 @@ class _KalmanTrack:
         covariance, origin = (_POSITION_SIGMA**2, 0, _WALKING_SPEED**2), place if must_move else None
         return cls([one], [time], place, np.zeros(2), covariance, colours, float(one["height"]), origin)
 
-    def has_moved(self) -> bool:
-        return self.origin is None or bool(np.hypot(*(self.place - self.origin)) > _MIN_TRAVEL * self.height)
+    def has_moved(self, enough: float) -> bool:
+        return self.origin is None or bool(np.hypot(*(self.place - self.origin)) > min(enough, self.height))
 
     def predict(self, time: float) -> tuple[np.ndarray, tuple[float, float, float]]:
         """The position at a time, and the covariances position-position, position-velocity and velocity-velocity."""
@@ -77,7 +78,8 @@ class _KalmanTrack:
 class FigureTracker:
     """Tracks figures through consecutive runs of frames. Tracks are numbered from 1."""
 
-    def __init__(self) -> None:
+    def __init__(self, picture_height: int) -> None:
+        self._travel = _MIN_TRAVEL * picture_height
         self._tracks: list[_KalmanTrack] = []
         self._count, self._time, self._resumed, self._seconds = 0, 0.0, 0.0, -np.inf
         self._recent: list[tuple[int, float]] = []
@@ -158,7 +160,7 @@ class FigureTracker:
             new.number = old.number
             self._tracks.remove(new)
         for track in confirmed:
-            if not track.number and track.has_moved():
+            if not track.number and track.has_moved(self._travel):
                 track.number = self._count = self._count + 1
 
 

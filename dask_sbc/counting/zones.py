@@ -1,8 +1,8 @@
 """Statistics of tracks: boxes, counts and dwell times in zones, crossings of lines, and a summary for the page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ FRAME = np.dtype([("frame", "i8"), ("start", "f8"), ("end", "f8"), ("is_usable",
 MAP_CELL = 4
 _MAX_CUT_OFF = 0.1  # of a figure's width
 _HYSTERESIS = 0.15  # heights, so that a figure that stands on a line does not cross it again and again
+_NEAR_SIDE = 0.6  # heights
 _CURVE_POINTS, _BUSIEST_SECONDS = 600, 20.0
 
 
@@ -38,15 +39,18 @@ class Visit:
     seconds: np.ndarray
     last_frame: int = 0
     end: float = 0.0
-    last_clear: dict[int, np.ndarray] = field(default_factory=dict)
-    """For each line, the last position that was clearly on one side of it, in `_line_coordinates`."""
+    last: Any = None
+    """Its latest POSITION."""
+    sides: dict[int, tuple[float, np.ndarray, tuple[int, float] | None]] = field(default_factory=dict)
+    """For each line: the side that it was last clearly on, its latest point in `_line_coordinates`, and the frame and
+    second at which it last stepped over the line between its ends."""
 
 
 class ZoneCounter:
     """Counts tracks in zones (masks) and across lines, through consecutive runs of frames. All share one pixel grid."""
 
-    def __init__(self, zones: Sequence[np.ndarray], lines: Sequence[Line]) -> None:
-        self._zones, self._lines = zones, lines
+    def __init__(self, zones: Sequence[np.ndarray], lines: Sequence[Line], width: int) -> None:
+        self._zones, self._lines, self._width = zones, lines, width
         self._visits: dict[int, Visit] = {}
 
     def update(self, frames: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, list[Crossing]]:
@@ -60,26 +64,53 @@ class ZoneCounter:
             seen = frames[rows[own]]
             new = Visit(track, int(seen["frame"][0]), float(seen["start"][0]), np.zeros(is_within.shape[1]))
             visit = self._visits.setdefault(track, new)
+            if visit is new and new.first_frame:
+                self._crossings(visit, seen[:1], self._beyond_side(positions[own][:1]))
+            visit.last = positions[own][-1:]
             visit.last_frame, visit.end = int(seen["frame"][-1]), float(seen["end"][-1])
             visit.seconds += (seen["end"] - seen["start"]) @ is_within[own]
             crossings += self._crossings(visit, seen, positions[own])
         counts = np.transpose([np.bincount(rows[column], minlength=len(frames)) for column in is_within.T])
         return counts, sorted(crossings, key=lambda crossing: crossing.frame)
 
-    def pop_ended(self, before: int) -> list[Visit]:
-        """Remove and return the visits whose last frame lies before this one."""
-        ended = [visit for visit in self._visits.values() if visit.last_frame < before]
-        return [self._visits.pop(visit.track) for visit in sorted(ended, key=lambda visit: visit.last_frame)]
+    def pop_ended(self, before: int, end: int) -> tuple[list[Visit], list[Crossing]]:
+        """Remove the visits whose last frame lies before this one, and return them with their crossings in leaving.
 
-    def _crossings(self, visit: Visit, frames: np.ndarray, positions: np.ndarray) -> Iterator[Crossing]:
+        Those that last until the frame `end` have not left.
+        """
+        ended = sorted(
+            (one for one in self._visits.values() if one.last_frame < before), key=lambda one: one.last_frame
+        )
+        crossings = []
+        for visit in (self._visits.pop(one.track) for one in ended):
+            frames = np.array([(visit.last_frame, visit.end, visit.end, True)], FRAME)
+            crossings += self._crossings(visit, frames, self._beyond_side(visit.last)) * (visit.last_frame < end)
+        return ended, crossings
+
+    def _beyond_side(self, position: np.ndarray) -> np.ndarray:
+        """A figure that the picture's side cuts off is not detected. One that is first or last seen there was beyond it."""
+        beyond, x, height = position.copy(), position["place"][0, 0], position["height"][0]
+        if min(x, self._width - x) < _NEAR_SIDE * height:
+            beyond["place"][0, 0] = -height if 2 * x < self._width else self._width + height
+        return beyond
+
+    def _crossings(self, visit: Visit, frames: np.ndarray, positions: np.ndarray) -> list[Crossing]:
+        """A crossing counts once the figure is clear of the line, and has the time at which it stepped over."""
+        crossings = []
         for number, line in enumerate(self._lines, 1):
             points = _line_coordinates(line, positions["place"])
-            for row in np.flatnonzero(np.abs(points[:, 1]) > _HYSTERESIS * positions["height"]):
-                (u0, v0), (u1, v1) = visit.last_clear.get(number, points[row]), points[row]
-                visit.last_clear[number] = points[row]
-                if v0 * v1 < 0 and 0 <= (u0 * v1 - u1 * v0) / (v1 - v0) <= 1:  # changed sides, between the ends
-                    frame, seconds = frames[["frame", "start"]][row].item()
-                    yield Crossing(visit.track, number, frame, seconds, directions_of(line)[int(v1 > 0)])
+            side, (u0, v0), stepped = visit.sides.get(number, (0.0, points[0], None))
+            for row, (u1, v1) in enumerate(points.tolist()):
+                if (v0 > 0) != (v1 > 0):
+                    is_between = 0 <= (u0 * v1 - u1 * v0) / (v1 - v0) <= 1
+                    stepped = frames[["frame", "start"]][row].item() if is_between else None
+                if abs(v1) > _HYSTERESIS * positions["height"][row]:
+                    if side * v1 < 0 and stepped:
+                        crossings.append(Crossing(visit.track, number, *stepped, directions_of(line)[int(v1 > 0)]))
+                    side = v1
+                u0, v0 = u1, v1
+            visit.sides[number] = side, points[-1], stepped
+        return crossings
 
 
 class ActivitySummary(NamedTuple):

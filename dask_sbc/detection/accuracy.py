@@ -5,9 +5,11 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from scipy import ndimage
 
 _CURVE_STEP = 1 / 400
 _DROPPED_BITS = 12  # of a float32, so pixels whose scores agree to one part in 2,048 share a bin
+_PRO_LIMIT, _DEFECT_WEIGHT = 0.3, 2**36  # whole numbers add up alike in any order
 _CHUNK = 2**20  # pixels that are sorted at once
 
 
@@ -53,9 +55,15 @@ class ThresholdMetrics(CurveMetrics, frozen=True):
 
 
 class PixelMetrics(CurveMetrics, frozen=True):
-    """Curves over the pixels of all pictures together, and the mean of the pictures' own AUROCs."""
+    """Curves over the pixels of all pictures together, and the mean of the pictures' own AUROCs.
+
+    `f1` is the best that any threshold gives. `aupro` is the area under the mean share of each connected defect that
+    is found, up to 30% of false pixels, and scaled to 1 (Bergmann et al., 2021).
+    """
 
     mean_auroc: float | None
+    f1: float | None = None
+    aupro: float | None = None
 
 
 def threshold_metrics(
@@ -157,12 +165,15 @@ class PixelHistogram:
     """Counts of normal and of anomalous pixels by score. Its size is fixed, however many pictures are added."""
 
     def __init__(self) -> None:
-        self._counts = np.zeros(2 ** (33 - _DROPPED_BITS), np.int64)
+        self._counts, self._shares = np.zeros((2, 2 ** (33 - _DROPPED_BITS)), np.int64)
         self._aurocs: list[float] = []
 
     @staticmethod
-    def count(scores: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """One picture's occupied bins and their counts. A bin's number is the score's leading bits, then the class."""
+    def count(scores: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One picture's occupied bins, their counts, and the shares of its defects that they hold.
+
+        A bin's number is the score's leading bits, and then the class.
+        """
         bits, truth = np.ascontiguousarray(scores, np.float32).view(np.uint32).ravel(), mask.ravel()
         chunks = [
             np.unique(bits[at : at + _CHUNK] >> _DROPPED_BITS << 1 | truth[at : at + _CHUNK], return_counts=True)
@@ -170,13 +181,17 @@ class PixelHistogram:
         ]
         bins, counts = map(np.concatenate, zip(*chunks, strict=True))
         bins, places = np.unique(bins, return_inverse=True)
-        return bins, np.bincount(places, counts).astype(np.int64)
+        defects = ndimage.label(mask, np.ones((3, 3)))[0][mask]
+        own = np.searchsorted(bins, bits[truth] >> _DROPPED_BITS << 1 | 1)
+        shares = np.bincount(own, _DEFECT_WEIGHT / np.bincount(defects)[defects], len(bins))
+        return bins, np.bincount(places, counts).astype(np.int64), shares.astype(np.int64)
 
-    def add(self, bins: np.ndarray, counts: np.ndarray) -> None:
+    def add(self, bins: np.ndarray, counts: np.ndarray, shares: np.ndarray) -> None:
         """Add what `count` gave for one picture."""
         from sklearn.metrics import roc_auc_score
 
         self._counts[bins] += counts
+        self._shares[bins] += shares
         truth, scores = _decode_bins(bins)
         if _has_both_classes(truth):
             self._aurocs.append(float(roc_auc_score(truth, scores, sample_weight=counts)))
@@ -187,7 +202,17 @@ class PixelHistogram:
         if not _has_both_classes(truth):
             return None
         mean = float(np.mean(sorted(self._aurocs))) if self._aurocs else None  # the same sum in any order
-        return PixelMetrics(**_curves(truth, scores, self._counts[bins]), mean_auroc=mean)
+        # What lies at or above each score, from the highest down.
+        levels = np.append(self._counts.reshape(-1, 2).T, self._shares[None, 1::2], axis=0)[
+            :, np.unique(bins >> 1)[::-1]
+        ]
+        false, found, overlap = np.pad(levels.cumsum(axis=1), [(0, 0), (1, 0)])
+        rates = np.append((rates := false / false[-1])[rates < _PRO_LIMIT], _PRO_LIMIT)
+        shares = np.append(overlap[: len(rates) - 1], np.interp(_PRO_LIMIT, false / false[-1], overlap)) / overlap[-1]
+        f1, aupro = (2 * found / (found + false + found[-1])).max(), np.trapezoid(shares, rates) / _PRO_LIMIT
+        return PixelMetrics(
+            **_curves(truth, scores, self._counts[bins]), mean_auroc=mean, f1=float(f1), aupro=float(aupro)
+        )
 
 
 def _decode_bins(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

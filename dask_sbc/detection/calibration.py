@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from scipy.special import betaincinv
 
 from dask_sbc.composition.search import UNLIMITED
@@ -11,7 +12,7 @@ from dask_sbc.detection.folds import UNIT_SECONDS, counted_seconds
 from dask_sbc.detection.tails import PICTURE_PRIOR, ExponentialTail, TailPrior
 
 _CONFIDENCE = 0.9
-_FURTHER_OUT, _LEAST_IN_TAIL = 5, 30
+_LEAST_TO_DOUBT, _ALONE, _FEW = 5, 1.5, 10
 _RAW_VIDEO_PRIOR = TailPrior(0.0, 0.0, weight=1, min_scale=0.1)
 """Unexplained bits have a ceiling. A scale in proportion to their level would put the threshold above it."""
 _WHOLE_ITEM_SECONDS, _FAR_SECONDS, _NEAR_SECONDS = 60.0, 30.0, 2.0
@@ -55,31 +56,24 @@ class Calibration(NamedTuple):
         return f"{steps * counted_seconds(self.step_seconds) / 60:.2f} {unit}"
 
     def threshold(self, rate: float) -> float | None:
-        """The score that this share of normal pictures or minutes exceeds: the tail's, or the counted one if higher.
+        """The score that this share of normal pictures or minutes exceeds.
 
-        Counting never lowers it, since held-out material shares the reference's light and weather, and new will not.
+        Of video it is the tail's, or the counted one if higher: held-out footage shares the reference's light and
+        weather, and new footage will not.
         """
         if not self.windows:
             return None
         scores, units = self.units()
-        if outliers := len(self.outliers()):  # one defect among 49 would otherwise be the threshold
-            scores = sorted(scores)[:-outliers] + [sorted(scores)[-outliers - 1]] * outliers
-        return max(self._tail_threshold(rate), counted_threshold(scores[:units], rate))
-
-    def _tail_threshold(self, rate: float) -> float:
-        peaks = [window.peak for window in self.windows]
         if self.step_seconds is None:
-            # A low rate also heeds smaller tails, if there are pictures enough.
-            share, shares = PICTURE_PRIOR.share / _FURTHER_OUT, [PICTURE_PRIOR.share]
-            while share * len(peaks) >= _LEAST_IN_TAIL and rate <= share / _FURTHER_OUT**2:
-                shares.append(share)
-                share /= _FURTHER_OUT
-            tails = [ExponentialTail.fit(peaks, PICTURE_PRIOR._replace(share=share)) for share in shares]
-            return max(PICTURE_PRIOR.min_scale, *(tail.quantile(rate) for tail in tails))
+            return picture_threshold(np.sort(scores), rate)
+        return max(self._tail_threshold(rate, self.step_seconds), counted_threshold(scores[:units], rate))
+
+    def _tail_threshold(self, rate: float, step_seconds: float) -> float:
+        peaks = [window.peak for window in self.windows]
         bits = math.log2(60 / UNIT_SECONDS / -math.log1p(-rate))
         if self.tails:
             return bits + math.log2(self.tails)
-        units = sum(window.steps for window in self.windows) * counted_seconds(self.step_seconds) / UNIT_SECONDS
+        units = sum(window.steps for window in self.windows) * counted_seconds(step_seconds) / UNIT_SECONDS
         return ExponentialTail.fit(peaks, _RAW_VIDEO_PRIOR, units).value(bits)
 
     def shortfall(self, rate: float) -> str | None:
@@ -111,6 +105,25 @@ class Calibration(NamedTuple):
 def units_needed(rate: float) -> int:
     """The fewest held-out pictures or minutes that can vouch for a false-alarm rate."""
     return max(1, math.ceil(1 / rate - 1e-9) - 1)
+
+
+def picture_threshold(scores: np.ndarray, rate: float) -> float:
+    """From ascending held-out scores: counted as far as they reach, and beyond the highest by their tail's slope.
+
+    Counting holds whatever their distribution. A highest one that stands alone is taken for a defect, and cut down.
+
+    >>> round(picture_threshold(np.arange(1.0, 100), 0.02), 1), picture_threshold(np.append(np.arange(48.0), 500), 0.02)
+    (98.0, 47.0)
+    """
+    count = len(scores)
+    if count >= _LEAST_TO_DOUBT and scores[-1] - scores[-2] > _ALONE * (scores[-2] - np.median(scores)):
+        is_outlier = scores[-1] > ExponentialTail.fit(scores, PICTURE_PRIOR).quantile((1 - _CONFIDENCE) / count)
+        scores = np.append(scores[:-1], scores[-2 if is_outlier else -1])
+    counted, beyond = float(np.interp((count + 1) * (1 - rate), np.arange(1, count + 1), scores)), 0.0
+    for most in math.inf, _FEW:  # a heavy tail is flatter at its end
+        tail = ExponentialTail.fit(scores, PICTURE_PRIOR._replace(max_peaks=most))
+        beyond = max(beyond, tail._replace(level=0, share=1 / (count + 1)).quantile(rate))
+    return max(PICTURE_PRIOR.min_scale, counted + beyond)
 
 
 def counted_threshold(scores: Sequence[float], rate: float) -> float:

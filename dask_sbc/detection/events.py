@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
+from skimage.filters import apply_hysteresis_threshold
 
 from dask_sbc.detection.observation import take_around
 
@@ -17,6 +18,7 @@ _BURST_SECONDS, _BURST_FACTOR, _BURST_SHARE = 1.3, 3.0, 0.04
 """A few quick steps, or a bird, are commonplace. So a cause that `must_last` needs this long, unless it is this many
 times the threshold, or covers this share of the picture."""
 _NESTED_SHARE, _NESTED_SLACK_SECONDS, _MOST_RECENT = 0.5, 1.0, 64
+_MASK_SHARE = 0.7  # of the threshold
 _APART_SECONDS = 60.0  # far more than any event bridges, or reaches beyond its spots
 
 
@@ -60,6 +62,11 @@ class Cause(NamedTuple):
     rule: LinkingRule
     must_last: bool = False
     lag: tuple[float, float] = (0.0, 0.0)
+
+
+def defect_mask(irregularity: np.ndarray, threshold: float | np.ndarray) -> np.ndarray:
+    """The cells (y, x) of a picture that are above the threshold, and the fainter ones that are connected to those."""
+    return np.asarray(apply_hysteresis_threshold(irregularity.astype(np.float64), _MASK_SHARE * threshold, threshold))
 
 
 def lowest_level(threshold: float, causes: Sequence[Cause]) -> float:

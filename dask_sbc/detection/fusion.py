@@ -219,7 +219,11 @@ class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):
             counts = has_peaks or channel.is_appearance
             weights.append(weight * counts)
             weighed += own if counts else [tail._replace(scale=1e12) for tail in own]
-        return cls(tuple(channel.name for channel in models.channels), tuple(weighed), tuple(weights))
+        return cls(
+            tuple(channel.name for channel in models.channels),
+            tuple(weighed),
+            tuple(one / max(weights) for one in weights),
+        )
 
     def score(self, peaks: np.ndarray) -> float:
         """The score of a picture, from the peak of each map."""
@@ -231,8 +235,11 @@ class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):
         candidates = self._candidates(np.array([values.max() for values in raw], np.float64))
         counted = np.ones(composition.shape, np.bool_) if others.ignored is None else ~others.ignored
         maps = np.stack([resize(values, composition.shape) for values in raw]) * counted
-        # The map of a channel of little weight would only blur that of a defect.
-        mixed = np.tensordot(gains * np.square(self.weights), maps[firsts], 1) + 1e-3 * counted
+        # The map of a channel of little weight would only blur that of a defect. The composition's is the sharpest.
+        shares = np.square(np.minimum(1, np.divide(self.weights, self.weights[0]))) / np.maximum(
+            self.weights, self.weights[0]
+        )
+        mixed = np.tensordot(gains * shares, maps[firsts], 1) + 1e-3 * counted
         irregularity = mixed + (candidates[0] - mixed.max()) * (mixed / mixed.max()) ** 8
         if best := candidates.argmax():
             # A further map says how much. Its channel's second map and the sum say where.

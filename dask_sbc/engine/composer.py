@@ -19,15 +19,18 @@ from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
 from dask_sbc.composition.still import STILL_PERIOD, repeat_period
 from dask_sbc.config import setting
 from dask_sbc.detection.base import Picture
+from dask_sbc.detection.channels.layout import Layout
 from dask_sbc.detection.fusion import ChannelModels, ChannelScores, Fusion, PictureScores, VideoFusion, VideoScores
 from dask_sbc.detection.observation import Observation
 from dask_sbc.engine.accepted import AcceptedIndex
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.ignoring import cells_left_out
+from dask_sbc.media.pixels import amplified
 from dask_sbc.process_state import keeping_caches, one_blas_thread
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
 
+_SAME_LIGHT = 0.01
 _SCORED_AT_ONCE = 1_000_000  # velocities. The channels' maps for so many take about 25 MB.
 
 
@@ -86,7 +89,10 @@ class ChannelScorer(NamedTuple):
     def describe(self, chunk: Chunk, encoder: Encoder) -> DescribedChunk:
         ignored = cells_left_out(chunk.settings, chunk.selection.size)
         if not isinstance(self.fusion, VideoFusion):
-            cells = chunk.cells(encoder)
+            cells = chunk.cells(encoder, frames := list(chunk.frames()))
+            for layout in (channel for channel in self.models.channels if isinstance(channel, Layout)):
+                if abs((gain := layout.gain(cells[0], encoder)) - 1) > _SAME_LIGHT:
+                    cells = chunk.cells(encoder, [amplified(frames[0], gain)])
             maps = self.models.score(Picture(cells[0], self._compose_pretrained(chunk)))
             return DescribedChunk(cells, PictureScores(maps, ignored))
         cells, observation, still = chunk.observe(encoder)

@@ -17,7 +17,7 @@ from dask_sbc.counting.zones import FRAME, ActivitySummary, Line, ZoneCounter, b
 from dask_sbc.engine.ignoring import ignored_pixels
 from dask_sbc.engine.sources import FrameSelection
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.imaging.background import Background, camera_moves, is_other_view
+from dask_sbc.imaging.background import Background, is_other_view
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.store.counts import (
     ITEM_TABLES,
@@ -63,8 +63,8 @@ def spread_evenly(count: int, most: int) -> np.ndarray:
 
 def read_background(file: Folder) -> Background | None:
     """A period's background, or None if the camera moved."""
-    picture, tolerance, moved = file.read_tables("", "picture", "tolerance", "moved")
-    return None if moved else Background(picture, tolerance)
+    picture, tolerance, shakes, moved = file.read_tables("", *Background._fields, "moved")
+    return None if moved else Background(picture, tolerance, bool(shakes))
 
 
 def write_background(sample: PeriodFrames) -> bool | SbcError:
@@ -72,7 +72,7 @@ def write_background(sample: PeriodFrames) -> bool | SbcError:
     if isinstance(frames := attempt(list[np.ndarray], sample.read()), SbcError):
         return frames
     background = Background.estimate(frames)
-    moved = camera_moves(frames, background.picture)
+    moved = background.moves_in(frames)
     sample.background_file.write_tables("", background._asdict() | {"moved": np.array(moved)})
     return moved
 
@@ -82,7 +82,7 @@ def sample_blobs(sample: PeriodFrames, view: np.ndarray) -> np.ndarray:
     background = read_background(sample.background_file)
     if background is None or is_other_view(background.picture, view):
         return np.zeros(0, BLOB)
-    found = (blob for frame in sample.read() for blob in solid_blobs(frame, background))
+    found = (blob for frame in sample.read() for blob in solid_blobs(background.aligned(frame), background))
     blobs = np.array([(measures, np.packbits(mask, axis=-1)) for measures, mask in found], BLOB)
     return blobs[spread_evenly(len(blobs), _BLOBS_PER_TASK)]
 
@@ -122,7 +122,7 @@ def write_tracks(
     """
     detected, mot_path = target
     item, key, (zones, lines) = detected.item, detected.counted_key(areas), in_working_pixels(areas, detected)
-    counter, summary = ZoneCounter(zones, lines), ActivitySummary.empty(item.frames, detected.size)
+    counter, summary = ZoneCounter(zones, lines, detected.size[1]), ActivitySummary.empty(item.frames, detected.size)
     visitors, seconds = np.zeros(1 + len(zones), int), np.zeros(1 + len(zones))
     crossed, work = [dict.fromkeys(directions_of(line), 0) for line in lines], work_folder(folder, key)
     with ExitStack() as stack:
@@ -131,7 +131,8 @@ def write_tracks(
         for frames, positions in _track(work_folder(folder, detected.key), detected, extents):
             counts, crossings = counter.update(frames, positions)
             last = int(frames["frame"][-1])
-            visits = counter.pop_ended(last + (last + 1 == item.frames))
+            visits, leaving = counter.pop_ended(last + (last + 1 == item.frames), item.frames - detected.stride)
+            crossings = sorted(crossings + leaving, key=lambda crossing: crossing.frame)
             positions = positions[frames["is_usable"][positions["frame"] - frames["frame"][0]]]
             summary = summary.including(frames, counts[:, 0], positions, item.frames)
             boxes = _detection_rows(positions, extents, detected)
@@ -164,7 +165,7 @@ def write_tracks(
 
 def _track(spans: Folder, detected: DetectedItem, extents: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Consecutive runs of FRAMEs with their POSITIONs, each as soon as no later frame can change it."""
-    tracker, pending = FigureTracker(), np.zeros(0, FRAME)
+    tracker, pending = FigureTracker(detected.size[0]), np.zeros(0, FRAME)
     for number in range(detected.spans):
         frames, detections = spans.read_tables(f"{number}.npz", "frames", "detections")
         detections, sampled = detections[is_in_view(detections, extents, detected.size[1])], frames[:: detected.stride]

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.config import setting
 from dask_sbc.detection.channels import causes_named
-from dask_sbc.detection.events import find_events
+from dask_sbc.detection.events import defect_mask, find_events
 from dask_sbc.engine.composer import in_process
 from dask_sbc.engine.executor import Executor
 from dask_sbc.engine.fit import fit_reference
@@ -77,8 +77,9 @@ class Prediction:
 
     @cached_property
     def mask(self) -> np.ndarray:
-        """Which of the source's pixels lie in a cell above the threshold: (y, x), or (t, y, x) for a clip."""
-        above = self.irregularity > (np.inf if self.threshold is None else self.threshold)
+        """Which of the source's pixels lie in a defect (y, x), or for a clip in a cell above the threshold (t, y, x)."""
+        values, threshold = self.irregularity, np.inf if self.threshold is None else self.threshold
+        above = values > threshold if self._settings.temporal else defect_mask(values[0], threshold)[None]
         by_frame = np.zeros((len(self.frame_scores), *above.shape[1:]), np.bool_)
         for step, cells in zip(self._steps, above, strict=True):
             by_frame[step["start_frame"] : step["end_frame"] + 1] |= cells

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from dask_sbc.composition.features.network import PATCH, Network, dinov2_graph
+from dask_sbc.composition.features.network import EXTENT, PATCH, Network, dinov2_graph
 from dask_sbc.config import MAX_SIZE, check_settings, setting
 from dask_sbc.detection.channels import channels_by_name
 from dask_sbc.detection.observation import TIME_LAPSE_FPS
@@ -74,9 +74,8 @@ class NetworkSource(NamedTuple):
                 f"{network.name}: must give one grid (1, features, rows, columns) over the picture, and gives "
                 f"{rows} rows and {columns} columns for {width}x{height}; are its features last?"
             )
-        return NetworkRecord(
-            self.name, hashlib.sha256(network.graph).hexdigest()[:24], (height, width), stride
-        ), network
+        key = hashlib.sha256(network.graph).hexdigest()[:24]
+        return NetworkRecord(self.name, key, (height, width), stride, EXTENT), network
 
     def _dinov2(self, size: tuple[int, int]) -> bytes:
         from safetensors.numpy import load

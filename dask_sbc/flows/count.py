@@ -131,6 +131,8 @@ def _parse_line(given: Sequence[float]) -> Line:
         raise SbcError(f"--line needs four numbers, X0,Y0,X1,Y1, not {given!r}") from None
     if not 0 < math.hypot(x1 - x0, y1 - y0) < math.inf:
         raise SbcError(f"--line needs two different points, not {given!r}")
+    if max(map(abs, (x0, y0, x1, y1))) <= 1:
+        raise SbcError(f"--line needs the pixels of the footage, not fractions such as {given!r}")
     return x0, y0, x1, y1
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from functools import partial
 from itertools import compress
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
@@ -236,14 +237,14 @@ def _pixel_metrics(
     histogram, marked = PixelHistogram(), set()
     with running("evaluate", sees=[results.url, *next(iter(masks.values()))]) as run:
         run.begin("Comparing with masks", len(tasks))
-        for (row, *_), (bins, counts, has_defect) in map_items(
+        for (row, *_), (*counted_pixels, has_defect) in map_items(
             run.client,
             each("pixels", partial(attempt, _count_pixels), results),
             tasks,
             batches=up_to(_TASK_PIXELS, lambda task: math.prod(task[0].item.size)),
             blame=lambda task: task[0].item.name,
         ):
-            histogram.add(bins, counts)
+            histogram.add(*counted_pixels)
             marked |= {row.item.name} if has_defect else set()
             run.metrics.items_done += 1
             run.advance()
@@ -254,7 +255,7 @@ def _pixel_metrics(
     return histogram.metrics(), marked
 
 
-def _count_pixels(task: tuple[ResultRow, Settings, list[str]], results: Folder) -> tuple[np.ndarray, np.ndarray, bool]:
+def _count_pixels(task: tuple[ResultRow, Settings, list[str]], results: Folder) -> tuple[Any, ...]:
     """One picture's histogram, and whether its masks mark anything. Without masks, all pixels are normal."""
     scored, settings, urls = task
     mask = np.zeros(scored.item.size, np.bool_)

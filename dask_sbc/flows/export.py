@@ -22,6 +22,7 @@ import pandas as pd
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.run import running
 from dask_sbc.cluster.tasks import each, map_items
+from dask_sbc.detection.events import defect_mask
 from dask_sbc.errors import SbcError, attempt, listed
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.flows.frames import FrameReader
@@ -143,7 +144,7 @@ def _export_item(
     if settings.temporal:
         return [file for event in events for file in _export_event(row.item, reader, event, target, camera, margin)]
     limits = rules.thresholds(row.threshold or 0, row.item, row.start_time, settings)
-    cells = row.files(results, settings).map("irregularity")[0] > limits
+    cells = defect_mask(row.files(results, settings).map("irregularity")[0], limits)
     stem, key = _item_stem(camera, row.item), key_of(row.item.digest, cells.tolist())
     mask_file, overlay_file = _reserve(target, stem, ["_mask.png", "_overlay.png"], key)
     mask = source_mask(cells, row.item.size, settings)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from dask_sbc.imaging.filters import dilate
-from dask_sbc.imaging.registration import NormalizedTexture, register
+from dask_sbc.imaging.registration import NormalizedTexture, RigidTransform, register, warp
 from dask_sbc.imaging.resampling import block_mean, resize
 from dask_sbc.jit import inner, kernel
 
@@ -20,25 +20,51 @@ _CONTRAST, _TOLERANCES = 0.16, (8, 20)  # the least tolerance is this share of t
 _NOISE_QUANTILE, _NOISE_FACTOR = 0.25, 7.0
 _MIN_GHOST_AREA, _GHOST_EDGE_RATIO, _GHOST_VOTES = 40, 2.0, 3
 _MAX_SHIFT, _MAX_SHIFTED_FRAMES, _MAX_CHANGED_PIXELS = 0.015, 0.4, 0.5  # shares of the side, frames and pixels
-_MIN_VIEW_CORRELATION = 0.3
+_MIN_VIEW_CORRELATION, _REDUCED = 0.3, 3
+_STEADY_PIXELS, _MAX_SHAKE = 0.4, 0.08  # the latter is a share of the side
 
 
 class Background(NamedTuple):
-    """The empty scene, and the colour distance (y, x) from it that each pixel tolerates as noise."""
+    """The empty scene, and the colour distance (y, x) from it that each pixel tolerates as noise.
+
+    The frames of a camera that `shakes` must be `aligned` to it.
+    """
 
     picture: np.ndarray
     tolerance: np.ndarray
+    shakes: bool = False
 
     @classmethod
     def estimate(cls, frames: Sequence[np.ndarray]) -> "Background":
         """Take each pixel's mode under a common illumination, and remove objects that stood still in most frames."""
+        middle = frames[len(frames) // 2]
+        poses = [_pose(frame, middle) for frame in frames[:: max(1, len(frames) // 12)]]
+        if shakes := bool(np.quantile([pose.distance(middle.shape[:2]) for pose in poses], 0.75) > _STEADY_PIXELS):
+            frames = [cls(middle, middle, True).aligned(frame) for frame in frames]
         rough = _temporal_mode(np.stack(frames[:: max(1, len(frames) // 9)]), _TOLERANCES[1])
         relit = np.stack([_relight(frame, rough) for frame in frames])
         least = int(np.clip(_CONTRAST * np.median(rough), *_TOLERANCES))
         picture, is_repaired = _remove_ghosts(relit, _temporal_mode(relit, least), least)
         noise = temporal_quantile(np.stack([colour_distance(frame, picture) for frame in relit]), _NOISE_QUANTILE)
         noise = ndimage.uniform_filter(np.where(is_repaired, 0, noise).astype(np.float32), 3)
-        return cls(picture, np.maximum(_NOISE_FACTOR * noise, least).clip(0, 255).astype(np.uint8))
+        return cls(picture, np.maximum(_NOISE_FACTOR * noise, least).clip(0, 255).astype(np.uint8), shakes)
+
+    def aligned(self, frame: np.ndarray) -> np.ndarray:
+        """A frame without the camera's shake. One that has turned further stays as it is."""
+        pose = _pose(frame, self.picture) if self.shakes else RigidTransform()
+        if not 0 < pose.distance(frame.shape[:2]) <= _MAX_SHAKE * min(frame.shape[:2]):
+            return frame
+        planes = (np.ascontiguousarray(np.moveaxis(one, -1, 0), np.float32) for one in (frame, self.picture))
+        return (np.stack([warp(plane, pose, empty) for plane, empty in zip(*planes, strict=True)], -1) + 0.5).astype(
+            np.uint8
+        )
+
+    def moves_in(self, frames: Sequence[np.ndarray]) -> bool:
+        """Whether many of the frames are shifted against each other, or most differ from the background."""
+        sample, picture = list(map(self.aligned, frames[:: max(1, len(frames) // 12)])), self.picture
+        shifted = np.mean([is_shifted(frame, sample[len(sample) // 2]) for frame in sample])
+        changed = [(colour_distance(_relight(frame, picture), picture) > _TOLERANCES[1]).mean() for frame in sample]
+        return bool(shifted > _MAX_SHIFTED_FRAMES or np.median(changed) > _MAX_CHANGED_PIXELS)
 
     def classify(self, frame: np.ndarray) -> np.ndarray:
         """The class (y, x) of each pixel, whatever the illumination.
@@ -46,7 +72,7 @@ class Background(NamedTuple):
         A pixel that is only darker may be a shadow or a grey coat, so it is UNSURE.
         """
         classes = np.empty(frame.shape[:2], np.uint8)
-        _classify(np.ascontiguousarray(frame), *self, *_illumination(frame, self.picture), classes)
+        _classify(np.ascontiguousarray(frame), *self[:2], *_illumination(frame, self.picture), classes)
         return classes
 
 
@@ -76,18 +102,14 @@ def interior_blobs(mask: np.ndarray, margin: int) -> Iterator[tuple[tuple[slice,
             yield (rows, columns), labels[rows, columns] == number
 
 
-def camera_moves(frames: Sequence[np.ndarray], picture: np.ndarray) -> bool:
-    """Whether many of the frames are shifted against each other, or most differ from their background `picture`."""
-    sample = frames[:: max(1, len(frames) // 12)]
-    shifted = np.mean([is_shifted(frame, sample[len(sample) // 2]) for frame in sample])
-    changed = [(colour_distance(_relight(frame, picture), picture) > _TOLERANCES[1]).mean() for frame in sample]
-    return bool(shifted > _MAX_SHIFTED_FRAMES or np.median(changed) > _MAX_CHANGED_PIXELS)
-
-
 def is_shifted(frame: np.ndarray, picture: np.ndarray) -> bool:
-    """Whether the camera has turned between two pictures of a scene, by more than it would shake."""
-    moving, fixed = _texture(frame), _texture(picture)
-    return register(fixed, moving).distance(moving.plane.shape) > _MAX_SHIFT * min(moving.plane.shape)
+    """Whether the camera has turned between two aligned pictures of a scene."""
+    return _pose(frame, picture).distance(frame.shape[:2]) > _MAX_SHIFT * min(frame.shape[:2])
+
+
+def _pose(frame: np.ndarray, picture: np.ndarray) -> RigidTransform:
+    y, x, turn = register(_texture(picture), _texture(frame))
+    return RigidTransform(_REDUCED * y, _REDUCED * x, turn)
 
 
 def is_other_view(picture: np.ndarray, other: np.ndarray) -> bool:
@@ -97,7 +119,7 @@ def is_other_view(picture: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _texture(frame: np.ndarray) -> NormalizedTexture:
-    return NormalizedTexture.of(np.log(block_mean(frame[..., 1], 3) + 8))
+    return NormalizedTexture.of(np.log(block_mean(frame[..., 1], _REDUCED) + 8))
 
 
 def _illumination(frame: np.ndarray, picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -111,7 +111,8 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int], background: f
     """Yield the frames at these rows of `Probe.marks`, as RGB of this size. `background` is as in `to_rgb`."""
     for url, pixels, white in _pages(source, marks[:, 0].tolist()):
         height, width = pixels.shape[:2]
-        if abs(height * size[1] - width * size[0]) > _ASPECT_SLACK * width * size[0] + max(height, width):
+        is_stretched = abs(height * size[1] - width * size[0]) > _ASPECT_SLACK * width * size[0] + max(height, width)
+        if is_stretched and (source.parts or marks[-1, 0]):  # a network takes every picture at one size
             raise SbcError(f"{url}: a frame of {width}x{height} has another shape than the first of its clip")
         value_range = source.hints.value_range if white is None else white.range_of(pixels, source.hints.value_range)
         yield resize(at_depth(to_rgb(pixels, value_range, url, background), marks[0, 1]), size)

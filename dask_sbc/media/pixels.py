@@ -99,3 +99,9 @@ class Orientation(NamedTuple):
     def apply(self, pixels: np.ndarray) -> np.ndarray:
         pixels = pixels.swapaxes(0, 1) if self.swap else pixels
         return pixels[:: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1]
+
+
+def amplified(frame: np.ndarray, gain: float) -> np.ndarray:
+    """A frame of whole numbers under so many times the light. What is overexposed stays so."""
+    white = np.iinfo(frame.dtype).max
+    return np.where(frame == white, frame, np.minimum(frame * np.float32(gain) + 0.5, white).astype(frame.dtype))

@@ -51,6 +51,8 @@ class Evaluation(msgspec.Struct, frozen=True):
         for name, level in {"Items": self.items, "Frames": self.frames, "Pixels": self.pixels}.items():
             if level is not None:
                 areas = f"AUROC {level.auroc:.4f}, average precision {level.average_precision:.4f}"
+                if isinstance(level, PixelMetrics) and level.aupro is not None:
+                    areas += f", AUPRO {level.aupro:.4f}, best F1 {level.f1:.4f}"
                 lines += ["", f"{name}: {areas} ({level.normal:,} normal, {level.anomalous:,} anomalous)"]
                 lines += self._tables(level) if isinstance(level, ThresholdMetrics) else []
         # A name may hold line breaks or terminal escapes.

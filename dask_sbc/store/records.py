@@ -25,12 +25,16 @@ Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{24}\Z")]
 
 
 class NetworkRecord(NamedTuple):
-    """A pretrained network that is stored under `key`. Pictures are brought to `size` (y, x) for it."""
+    """A pretrained network that is stored under `key`. Pictures are brought to `size` (y, x) for it.
+
+    `extent` is that of its `NetworkDescriptor`.
+    """
 
     name: str
     key: Key
     size: tuple[Side, Side]
     stride: Positive
+    extent: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
 
 
 PRETRAINED = "pretrained"
@@ -102,7 +106,7 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def descriptor(self) -> Descriptor:
         if self.network and self.features == PRETRAINED:
-            return NetworkDescriptor(self.network.stride)
+            return NetworkDescriptor(self.network.stride, self.network.extent)
         return DESCRIPTORS[self.features]
 
     @property

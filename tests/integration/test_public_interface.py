@@ -43,7 +43,7 @@ COMMANDS = {
     "ingest": f"--output --size {READING} {CLUSTER}",
     "fit": "--max-size --name-time --time-zone --features --turn --per-folder "
     f"--output --mirror --size --fps --ignore --false-alarm-rate --append --overwrite {READING} {CLUSTER}",
-    "score": "--threshold --only-new --learn --name-time --time-zone --notify --keep --per-folder --reset "
+    "score": "--rules --threshold --only-new --learn --name-time --time-zone --notify --keep --per-folder --reset "
     "--reference --self --output --shape-prior --false-alarm-rate --again --mirror --size --fps --ignore "
     f"{READING} {CLUSTER}",
     "rank": f"--reference --output --top --shortlist --skip-self --mirror --view {READING} {CLUSTER}",
@@ -53,8 +53,9 @@ COMMANDS = {
     "report": f"--top {CLUSTER}",
     "evaluate": f"--labels --masks --recall --output {CLUSTER}",
     "export": f"--output --margin {CLUSTER}",
-    "watch": "sources reference output * per_folder max_age max_size max_silence stop options",
-    "send_test_message": "notify",
+    "watch": "--max-age --max-size --max-silence --threshold --learn --name-time --time-zone --notify --keep --rules "
+    f"--per-folder --reset --reference --output --shape-prior --false-alarm-rate {READING} {CLUSTER}",
+    "test-message": "--notify",
     "forget": "--older-than --by-recording --missing --dry-run",
     "accept": f"--reference --undo {CLUSTER}",
     "count": f"--output --model --zone --line --size --view --reset {READING} {CLUSTER}",

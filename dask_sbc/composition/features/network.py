@@ -14,7 +14,10 @@ from dask_sbc.errors import SbcError, blaming, needs_extra
 
 
 class NetworkDescriptor(ImageDescriptor):
-    """Takes a `Network`'s features in place of frames. Their receptive field is wide, so a key is one cell."""
+    """Takes a `Network`'s features in place of frames. Their receptive field is wide, so a key is one cell.
+
+    With an `extent`, a picture scores by the mean of that share of its worst cells, so that a defect's size counts.
+    """
 
     dimensions = 128
     whitening = 0.25
@@ -28,8 +31,14 @@ class NetworkDescriptor(ImageDescriptor):
     )
     work = 200  # nearly all of it the network's
 
-    def __init__(self, stride: int) -> None:
-        self.stride = stride
+    def __init__(self, stride: int, extent: float) -> None:
+        self.stride, self._extent = stride, extent
+
+    def pool(self, surplus: np.ndarray) -> np.ndarray:
+        if not self._extent:
+            return super().pool(surplus)
+        worst = np.sort(surplus, axis=None)[-max(1, round(self._extent * surplus.size)) :]
+        return np.asarray(np.minimum(surplus, worst.mean()))
 
     def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
         return iter(frames)
@@ -96,8 +105,8 @@ def _signature(tensors: Iterable[Any]) -> str:
 
 
 PATCH = 14
-BLOCKS = (3, 6)
-"""The blocks whose outputs are the features. Later ones are more semantic, and describe texture less."""
+BLOCKS, EXTENT = (9,), 0.01
+"""The blocks whose outputs are the features. Earlier ones take the grain of a good part for a defect."""
 _HEAD_WIDTH = 64
 _MEAN, _DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 _LARGEST_WEIGHT = 63  # with a full byte, the sums of processors that lack VNNI would saturate

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from dask_sbc.composition.model import Encoder
 from dask_sbc.detection.base import Arrays, Channel, ChannelState, Picture
 from dask_sbc.detection.tails import PICTURE_PRIOR, ExponentialTail
 from dask_sbc.imaging.resampling import area_weights
@@ -16,8 +17,10 @@ _RIDGE, _LEAST_VARIANCE = 0.05, 0.05
 _WHITENING_SAMPLE = 128
 _JITTER = 0.1
 """The deviation, in parts, of a Gaussian prior on how far each part may have shifted."""
-_SHIFTS, _CLEARLY = (0, -0.25, 0.25, -0.5, 0.5), 0.6
-"""The shifts of a whole picture that are tried, in parts, and the share of its distance that one must leave at most."""
+_SHIFTS, _CLEARLY = np.array([0, -0.25, 0.25, -0.5, 0.5]), 0.6
+"""The shifts of a whole picture that are tried first, in parts, and the share of its distance that one must leave at most."""
+_MOST_GAIN = 1.25
+"""By up to this factor, a change in the brightness of a whole picture is taken for one of the light."""
 _COARSE_MARGIN, _LOOSE_MARGIN = 2.0, 4.0
 """The coarse scale counts only so many scales above its tail's level, and so many more where parts lie anywhere."""
 _WHOLE_FACTOR = 4.0
@@ -38,7 +41,7 @@ class Layout(Channel[Picture]):
         super().__init__(state)
         fine, coarse = state.parameters["whiteners"]  # whole pictures are too few to learn one of their own
         self._scales = list(map(_Scale.of, _scales(state.rows["layouts"]), (fine, coarse, coarse)))
-        self._barred = np.zeros(len(state.rows["fold"]), np.bool_)
+        self._barred, self._means = np.zeros(len(state.rows["fold"]), np.bool_), state.rows["layouts"].mean(axis=(1, 2))
 
     @classmethod
     def learn(cls, clip: Picture) -> Arrays:
@@ -68,13 +71,24 @@ class Layout(Channel[Picture]):
 
     def aligned_layout(self, cells: np.ndarray) -> np.ndarray:
         """`layout_of` a picture, shifted a little if that clearly fits better. A fixture has some play."""
-        fine = self._scales[0]
-        layouts = _shifted_layouts(cells, fine.mean.shape[:2], _SHIFTS, _SHIFTS)
-        costs = np.square((layouts - fine.mean) @ fine.whitener).sum(axis=(2, 3, 4))
-        costs[0, 0] *= _CLEARLY
-        return layout_of(
-            cells, fine.mean.shape[:2], [_SHIFTS[n] for n in np.unravel_index(costs.argmin(), costs.shape)]
-        )
+        fine, shift = self._scales[0], np.zeros(2)
+        for tried in _SHIFTS, _SHIFTS / 2, _SHIFTS / 8:
+            layouts = _shifted_layouts(cells, fine.mean.shape[:2], *(shift[:, None] + tried))
+            costs = np.square((layouts - fine.mean) @ fine.whitener).sum(axis=(2, 3, 4))
+            costs[0, 0] *= 1 if shift.any() else _CLEARLY
+            if not (shift := shift + tried[[*np.unravel_index(costs.argmin(), costs.shape)]]).any():
+                break
+        layout = layout_of(cells, fine.mean.shape[:2], shift.tolist())
+        for axis in np.flatnonzero(np.abs(shift) > _JITTER):  # what has left the picture cannot be judged
+            edge = (*[slice(None)] * axis, -int(shift[axis] > 0))
+            layout[0][edge] = fine.mean[edge]
+        return layout
+
+    def gain(self, cells: np.ndarray, encoder: Encoder) -> float:
+        """The factor that brings a picture's brightness into the range of most of the reference's pictures."""
+        levels = encoder.decode(self._means, 0)
+        level = max(float(encoder.decode(cells.mean(axis=(0, 1)), 0)), 1e-6)
+        return float(np.clip(np.clip(level, *np.quantile(levels, [0.1, 0.9])) / level, 1 / _MOST_GAIN, _MOST_GAIN))
 
     def distances(self, layout: np.ndarray) -> list[np.ndarray]:
         """Maps (y, x) at the fine and the coarse scale, and of the whole picture."""

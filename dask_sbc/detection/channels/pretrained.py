@@ -3,7 +3,7 @@
 import numpy as np
 
 from dask_sbc.detection.base import Channel, Picture
-from dask_sbc.detection.tails import PICTURE_PRIOR
+from dask_sbc.detection.tails import PICTURE_PRIOR, ExponentialTail
 
 
 class Pretrained(Channel[Picture]):
@@ -12,6 +12,10 @@ class Pretrained(Channel[Picture]):
     name = "pretrained"
     priors = (PICTURE_PRIOR,)
     is_appearance = True
+
+    def weigh(self, tails: list[ExponentialTail]) -> tuple[float, list[ExponentialTail]]:
+        """It counts as much as the two built-in channels together, which share a descriptor and so its mistakes."""
+        return 2.0, tails
 
     def score(self, clip: Picture) -> list[np.ndarray]:
         assert clip.pretrained is not None

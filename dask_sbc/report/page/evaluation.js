@@ -75,6 +75,7 @@ function metricsCard(level, metrics, recall, itemOf) {
       plot(`AUROC ${metrics.auroc.toFixed(4)}`, "False-alarm rate", "Recall", metrics.roc, [[0, 0], [1, 1]], onRoc),
       plot(area, "Recall", "Precision", steps, [[0, usual], [1, usual]], onSteps),
     ),
+    metrics.aupro && html("p", {}, `AUPRO ${metrics.aupro.toFixed(4)} · best F1 ${metrics.f1.toFixed(4)}`),
     tables.length && confusionTable(tables),
     tables.map(([, title, table]) => [
       mistakeList(`${title}: ${whole(table.false_negatives)} missed`, table.misses, itemOf),
