@@ -1,13 +1,13 @@
 """Simpler detectors, to put beside ours."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import starmap
 from pathlib import Path
 
 import av
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
 from scipy import ndimage
 
 from dask_sbc.composition.features.descriptor import SearchRound
@@ -17,25 +17,23 @@ from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.loading import index_of, network_of
 from dask_sbc.engine.sources import probe
 from dask_sbc.flows.worker_cache import WorkerStore
+from dask_sbc.imaging.resampling import resize
 from dask_sbc.media.source import Source
 from dask_sbc.store.reference import Reference, fitted_of
 
 _EVERY_CELL = SearchRound((1, 1, 1), 1.0, leaves=8, candidates=1)
 
 
-def nearest_neighbours(
-    path: Path, reference: Reference, from_itself: bool = False, pretrained: bool = False
-) -> np.ndarray:
+def nearest_neighbours(path: Path, reference: Reference, from_itself: bool = False) -> np.ndarray:
     """Each cell's distance to the nearest key in the reference, (t, y, x), pooled as our irregularity is.
 
     It has our descriptors, their context and our index, and no regions or densities.
     """
     state, contents, _ = fitted_of(reference)
     store, settings = WorkerStore(state.folder), contents.settings
-    network = partial(network_of, store, settings.network)
-    index = index_of(store, contents.pretrained if pretrained else state.key)
+    index = index_of(store, state.key)
     probed = probe(Source(path.name, "video" if settings.temporal else "image", str(path), ""))
-    grid = CellGrid(probed, settings.pretrained, network) if pretrained else CellGrid(probed, settings)
+    grid = CellGrid(probed, settings)
     cells = grid.chunk(0, grid.shape[0]).cells(index.model.encoder)
     shards = [index.shard(number) for number in range(index.shard_count)]
     places = np.ascontiguousarray(np.argwhere(np.ones(grid.shape, bool)), np.int32)
@@ -43,6 +41,21 @@ def nearest_neighbours(
     forbidden = forbidden_shifts(np.concatenate([shard.segments for shard in shards]), np.zeros(3, int), exclusion)
     found = nearest_entries(shards, index.model.keys.keys(cells, places), places, forbidden, _EVERY_CELL)
     return index.descriptor.pool(np.sqrt(found.distances[:, 0]).astype(np.float32).reshape(grid.shape))
+
+
+def network_neighbours(good: Sequence[Path], queries: Sequence[Path], reference: Reference) -> list[float]:
+    """The mean cosine distance of each query's worst 1% of patches to all good ones, by the reference's network."""
+    state, contents, _ = fitted_of(reference)
+    record = contents.settings.network
+    network = network_of(WorkerStore(state.folder), record)
+
+    def patches(path: Path) -> np.ndarray:
+        features = network.run(resize(np.asarray(Image.open(path).convert("RGB")), record.size))
+        return features.reshape(-1, features.shape[-1])
+
+    known = np.concatenate([patches(path) for path in good])
+    distances = (np.sort(1 - (patches(path) @ known.T).max(axis=1)) for path in queries)
+    return [one[-max(1, round(len(one) / 100)) :].mean() for one in distances]
 
 
 def _plain_patches(path: Path) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""`count` on PETS, beside OpenCV's HOG detector."""
+"""`count` on PETS, beside OpenCV's HOG detector, and indoors.
+
+The kiosk is one of Intel's sample videos (CC BY 4.0). The hall is Hall and Monitor, from Maddalena and Petrosino's SBI.
+"""
 
 import io
 from collections.abc import Iterator
@@ -27,6 +30,13 @@ def accuracy(data: Path, scratch: Path) -> Iterator[str]:
     files = scratch / "truth.txt", scratch / "counts/mot/vtest.txt"
     script = Path(__file__).with_name("run_motmetrics.py")
     yield measure(peers.python("motmetrics"), script, *files, pets.MIN_OVERLAP).output.strip()
+
+
+def indoors(data: Path, scratch: Path) -> Iterator[str]:
+    """The stays at the kiosk are model-labelled."""
+    for name, truth in {"kiosk": "14, 22, 19, 13, 27 and 12 s", "hall": "two people"}.items():
+        tracks = sbc.count(data / f"counting/{name}.mp4", scratch / name, view=False).tracks
+        yield f"{name}: tracks of {tracks.sort_values('first_frame').seconds.round().tolist()} s; the truth is {truth}"
 
 
 def slow(data: Path, scratch: Path) -> Iterator[str]:
@@ -58,4 +68,4 @@ def hog(data: Path, scratch: Path) -> Iterator[str]:
         yield f"HOG, enlarged {enlargement}x: {best}; ours is {usage.cpu / ours:.1f}x as fast"
 
 
-CASES = {"accuracy": accuracy, "2 frames a second": slow, "prototypes": prototypes, "hog": hog}
+CASES = {"accuracy": accuracy, "indoors": indoors, "2 frames a second": slow, "prototypes": prototypes, "hog": hog}

@@ -9,7 +9,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import dask_sbc as sbc
-from benchmarks.baselines import frame_differences, nearest_neighbours
+from benchmarks.baselines import frame_differences, nearest_neighbours, network_neighbours
 from datasets import fabric, inspection, umn, weizmann
 
 
@@ -32,15 +32,16 @@ def inspect(name: str, features: str, data: Path, scratch: Path) -> Iterator[str
     reference = sbc.fit(images.reference, scratch / "ref.zarr", features=features)
     results = sbc.score(images.queries, reference, scratch / "results")
     ours = sbc.evaluate(results, masks=images.mask_folder)
-    yield f"{'composition':<20}image AUROC {ours.items.auroc:.3f}, pixel AUROC {ours.pixels.auroc:.3f}"
-    maps = [
-        nearest_neighbours(images.queries / item, reference, pretrained=features != "builtin") for item in images.masks
-    ]
-    image = roc_auc_score([mask.any() for mask in images.masks.values()], [cells.max() for cells in maps])
-    pixel = pixel_auroc(maps, images.masks.values())
-    yield f"{'nearest neighbours':<20}image AUROC {image:.3f}, pixel AUROC {pixel:.3f}"
     false, caught = ours.items.current.false_positives / ours.items.normal, ours.items.current.recall
-    yield f"flagged: {false:.1%} of good images, {caught:.1%} of defective ones"
+    yield f"image AUROC {ours.items.auroc:.3f}; flagged: {false:.1%} of good images, {caught:.1%} of defective ones"
+    if ours.pixels:
+        yield f"pixel AUROC {ours.pixels.auroc:.3f}, AUPRO {ours.pixels.aupro:.3f}, best F1 {ours.pixels.f1:.3f}"
+    queries = [images.queries / item for item in images.masks]
+    if features == "builtin":
+        plain = [nearest_neighbours(path, reference).max() for path in queries]
+    else:
+        plain = network_neighbours(sorted(images.reference.iterdir()), queries, reference)
+    yield f"plain neighbours: image AUROC {roc_auc_score([mask.any() for mask in images.masks.values()], plain):.3f}"
 
 
 def few(data: Path, scratch: Path) -> Iterator[str]:

@@ -9,6 +9,10 @@
   Bergmann, Batzner, Fauser, Sattlegger and Steger; © MVTec, CC BY-NC-SA 4.0. The reference is half of the training
   set, and the good test images are the authors' validation split.
 - Sawn wood with knots and cracks, 256 x 256. A mirror's subset, probably of Kodytek, Bodzas and Bilik, 2021.
+- Hazelnuts, by ADFI, AI Robotics Ltd., CC BY-NC-SA 4.0. No masks.
+- Circuit boards of DeepPCB, by Tang et al. The masks are boxes.
+- Solar cells of ELPV, by Buerhop-Lutz, Deitsch et al., CC BY-NC-SA 4.0. No masks.
+- Cookies, from the samples of Amazon's Lookout for Vision.
 
 Layout: PNG or JPEG files in SET/train/good and SET/test/KIND, and SET/ground_truth/KIND/*_mask.png.
 
@@ -22,16 +26,21 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-SETS = {"bottle": "mvtec/bottle", "screw": "mvtec/screw", "kolektor": "kolektor", "juice": "juice", "wood": "wood"}
+SETS = {"bottle": "mvtec/bottle", "screw": "mvtec/screw"} | {
+    name: name for name in ("kolektor", "juice", "wood", "hazelnut", "pcb", "solar", "cookies")
+}
 
 
 class Inspection(NamedTuple):
-    """The folder of good images if there is one, the folder to inspect, and the defects by item name and as files."""
+    """The folder of good images if there is one, the folder to inspect, and the defects by item name and as files.
+
+    In a set without masks, all of a defective picture is marked.
+    """
 
     reference: Path | None
     queries: Path
     masks: dict[str, np.ndarray]
-    mask_folder: Path
+    mask_folder: Path | None
 
 
 def read_mask(path: Path) -> np.ndarray:
@@ -41,8 +50,9 @@ def read_mask(path: Path) -> np.ndarray:
 
 def load(data: Path, name: str) -> Inspection:
     folder, masks = data / SETS[name], {}
+    truth = folder / "ground_truth" if (folder / "ground_truth").exists() else None
     for path in sorted(folder.glob("test/*/*.*")):
         kind = path.parent.name
-        mask = read_mask(path if kind == "good" else folder / "ground_truth" / kind / f"{path.stem}_mask.png")
-        masks[f"{kind}/{path.name}"] = mask & (kind != "good")
-    return Inspection(folder / "train/good", folder / "test", masks, folder / "ground_truth")
+        marked = truth and kind != "good" and truth / kind / f"{path.stem}_mask.png"
+        masks[f"{kind}/{path.name}"] = read_mask(marked) if marked else np.full(read_mask(path).shape, kind != "good")
+    return Inspection(folder / "train/good", folder / "test", masks, truth)

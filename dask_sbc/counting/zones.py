@@ -88,7 +88,7 @@ class ZoneCounter:
         return ended, crossings
 
     def _beyond_side(self, position: np.ndarray) -> np.ndarray:
-        """A figure that the picture's side cuts off is not detected. One that is first or last seen there was beyond it."""
+        """A figure that is first or last seen at the picture's side was beyond it, where none is detected."""
         beyond, x, height = position.copy(), position["place"][0, 0], position["height"][0]
         if min(x, self._width - x) < _NEAR_SIDE * height:
             beyond["place"][0, 0] = -height if 2 * x < self._width else self._width + height
@@ -106,7 +106,8 @@ class ZoneCounter:
                     stepped = frames[["frame", "start"]][row].item() if is_between else None
                 if abs(v1) > _HYSTERESIS * positions["height"][row]:
                     if side * v1 < 0 and stepped:
-                        crossings.append(Crossing(visit.track, number, *stepped, directions_of(line)[int(v1 > 0)]))
+                        frame, seconds = stepped
+                        crossings.append(Crossing(visit.track, number, frame, seconds, directions_of(line)[v1 > 0]))
                     side = v1
                 u0, v0 = u1, v1
             visit.sides[number] = side, points[-1], stepped

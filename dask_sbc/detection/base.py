@@ -147,5 +147,5 @@ class Channel(Learner[Clip]):
         raise NotImplementedError
 
     def weigh(self, tails: list[ExponentialTail]) -> tuple[float, list[ExponentialTail]]:
-        """For pictures: the channel's weight, where the composition has 1, and the tails to judge its maps by, given the fitted ones."""
+        """For pictures: the channel's weight (the composition has 1), and the tails that replace the fitted ones."""
         return 1.0, tails

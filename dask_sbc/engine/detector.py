@@ -77,7 +77,7 @@ class Prediction:
 
     @cached_property
     def mask(self) -> np.ndarray:
-        """Which of the source's pixels lie in a defect (y, x), or for a clip in a cell above the threshold (t, y, x)."""
+        """The source's pixels that lie in a defect (y, x), or for a clip in a cell above the threshold (t, y, x)."""
         values, threshold = self.irregularity, np.inf if self.threshold is None else self.threshold
         above = values > threshold if self._settings.temporal else defect_mask(values[0], threshold)[None]
         by_frame = np.zeros((len(self.frame_scores), *above.shape[1:]), np.bool_)

@@ -235,7 +235,7 @@ class CountingModelManifest(msgspec.Struct, frozen=True):
     """`key` is a hash of the model. It was learned from `lone` blobs of a single figure, in frames of this `size`."""
 
     KIND: ClassVar[str] = "counting model"
-    FORMAT_VERSION: ClassVar[int] = 1
+    FORMAT_VERSION: ClassVar[int] = 2
 
     key: Key
     size: tuple[Side, Side]

@@ -18,7 +18,7 @@ def detections(paths, hidden=()):
 
 
 def followed(found, step=100):
-    tracker, parts, done = FigureTracker(), [], 0
+    tracker, parts, done = FigureTracker(240), [], 0
     for start in range(0, 100, step):
         frames = np.arange(start, min(start + step, 100))
         tracker.update(found[np.isin(found["frame"], frames)], frames, frames / 4)
@@ -58,12 +58,12 @@ def test_a_line_counts_real_crossings_within_its_ends_and_a_zone_the_time_in_it(
     frames = np.array([(t, t / 2, t / 2 + 0.5, True) for t in range(10)], FRAME)
     zone = np.zeros((60, 60), bool)
     zone[:30, 35:] = True
-    counter = ZoneCounter([zone], [(30, 0, 30, 40)])
+    counter = ZoneCounter([zone], [(30, 0, 30, 40)], 60)
     (first, early), (second, late) = (
         counter.update(frames[:5], positions[:10]),
         counter.update(frames[5:], positions[10:]),
     )
-    assert [(one.track, one.frame, one.direction) for one in early + late] == [(1, 6, "right"), (1, 8, "left")]
+    assert [(one.track, one.frame, one.direction) for one in early + late] == [(1, 5, "right"), (1, 8, "left")]
     assert np.r_[first, second].T.tolist() == [[2] * 10, [0] * 6 + [1, 1, 0, 0]]
-    assert not counter.pop_ended(9)
-    assert [visit.seconds.tolist() for visit in counter.pop_ended(10)] == [[5, 1], [5, 0]]
+    assert counter.pop_ended(9, 9) == ([], [])
+    assert [visit.seconds.tolist() for visit in counter.pop_ended(10, 9)[0]] == [[5, 1], [5, 0]]

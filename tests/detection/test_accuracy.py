@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from sklearn.metrics import average_precision_score, roc_auc_score
+from scipy import ndimage
+from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score
 
 from dask_sbc.detection import accuracy
 
@@ -41,6 +42,18 @@ def test_the_thresholds_are_the_best_of_all_cuts(seed):
 
 def test_a_score_of_zero_is_beyond_every_threshold():
     assert accuracy.choose_thresholds(np.array([True, True, False, False]), np.array([0, 8.0, 2, 0]), 1) == (5, 5)
+
+
+def test_aupro_weighs_small_and_large_defects_alike_and_f1_is_the_best_of_all_thresholds():
+    rng, counts, mask = np.random.default_rng(0), accuracy.PixelHistogram(), np.zeros((60, 80), bool)
+    mask[5:35, 5:35] = mask[50:54, 60:65] = True
+    scores = (rng.normal(9, 1, mask.shape) + 3 * mask * (np.arange(80) < 40)).astype(np.float32)
+    counts.add(*counts.count(scores, mask))
+    levels, defects = np.quantile(scores[~mask], 1 - np.linspace(0, 0.3, 1000)), ndimage.label(mask)[0]
+    overlaps = [(scores[defects == defect] > level).mean() for level in levels for defect in (1, 2)]
+    precision, recall, _ = precision_recall_curve(mask.ravel(), scores.ravel())
+    assert counts.metrics().aupro == pytest.approx(np.mean(overlaps), abs=0.003)
+    assert counts.metrics().f1 == pytest.approx((2 * precision * recall / (precision + recall)).max(), abs=0.001)
 
 
 def test_the_histogram_gives_the_metrics_of_all_pixels(monkeypatch):

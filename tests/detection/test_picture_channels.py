@@ -119,10 +119,33 @@ def test_the_fitted_threshold_keeps_its_rate(count, rate):
     assert np.exp((50 - thresholds) / 8).mean() == pytest.approx(rate, rel=0.35)
 
 
-def test_the_counted_threshold_is_the_floor_where_good_pictures_are_of_two_kinds():
-    scores = np.r_[50 + np.random.default_rng(0).normal(0, 4, 920), np.linspace(60, 70, 80)]
-    assert (scores > fitted_threshold(scores, 0.02)).mean() <= 0.02
-    assert fitted_threshold([*scores[:60], 900], 0.02) < 90  # but one defect does not set it
+@pytest.mark.parametrize("count", [49, 200])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng, size: rng.uniform(40, 60, size),
+        lambda rng, size: rng.normal(50, 5, size),
+        lambda rng, size: rng.lognormal(4, 0.4, size),
+        lambda rng, size: 50 + 10 * rng.pareto(3, size),
+        lambda rng, size: rng.normal(50, 4, size) + 30 * (rng.random(size) < 0.08),
+    ],
+    ids=["light", "normal", "skewed", "heavy", "two kinds"],
+)
+def test_the_threshold_keeps_its_rate_and_is_no_higher_than_that_needs_whatever_the_good_parts(draw, count):
+    rng = np.random.default_rng(0)
+    thresholds = [fitted_threshold(draw(rng, count), 0.02) for _ in range(400)]
+    assert 0.015 < 1 - np.searchsorted(np.sort(draw(rng, 200_000)), thresholds).mean() / 200_000 < 0.028
+
+
+def test_one_defect_among_the_good_parts_does_not_set_the_threshold():
+    assert fitted_threshold([*np.random.default_rng(0).normal(50, 4, 48), 900], 0.02) < 65
+
+
+def test_good_parts_pass_in_other_light_and_with_play_in_the_fixture(detector):
+    for seed in range(100, 110):
+        usual = detector.predict(part(seed)).flagged
+        for changed in np.uint8(0.9 * part(seed) + 0.5), part(seed, offset=(0, 0.03 * SIDE)):
+            assert detector.predict(changed).flagged <= usual
 
 
 def test_a_lower_rate_never_gives_a_lower_threshold():

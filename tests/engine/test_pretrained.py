@@ -81,7 +81,7 @@ def test_an_event_that_only_the_network_is_sure_of_has_its_kind():
 def test_quantised_weights_give_nearly_the_exact_features(weights):
     picture = synthetic.image(0, 56, 84)
     exact, quick = (Network(dinov2_graph(load_file(weights), (56, 84), quantised=q), "").run(picture) for q in (0, 1))
-    assert exact.shape == (4, 6, 768) and 0.98 < (exact * quick).sum(axis=2).mean() / 2 < 1
+    assert exact.shape == (4, 6, 384) and 0.98 < (exact * quick).sum(axis=2).mean() < 1
 
 
 @pytest.mark.parametrize("options", [{}, {"sides": (64, 96)}, {"kernel": 15}], ids=["free", "fixed", "a row short"])
@@ -92,6 +92,17 @@ def test_a_users_network_finds_what_the_composition_cannot(options, tmp_path):
     detector = sbc.Detector.fit(good_parts(12), size=12, features=features)
     assert not detector.predict(QUERIES["good"]).flagged
     assert len(detector.predict(QUERIES["scratched"]).events) == 1
+
+
+def test_pictures_of_several_aspects_are_fitted_and_scored_with_a_network(tmp_path, client):
+    pictures = good_parts(8) | {"wide": np.pad(part(9), [(0, 0), (20, 20)], "edge"), "tall": part(10)[:, 8:-8]}
+    for name, picture in pictures.items():
+        synthetic.write_image(tmp_path / f"good/{name}.png", picture)
+    reference = sbc.fit(
+        tmp_path / "good", tmp_path / "ref", features=write_network(tmp_path / "own.onnx", sides=(64, 64))
+    )
+    results = sbc.score(tmp_path / "good", reference, tmp_path / "results")
+    assert len(results) == 10 and results["wide.png"].irregularity.shape == (1, 24, 34)
 
 
 def test_weights_in_a_second_file_are_kept_in_the_reference(tmp_path, client, monkeypatch):
@@ -108,7 +119,7 @@ def test_registers_take_part_in_attention_and_are_no_patches(weights):
     plain, picture = load_file(weights), synthetic.image(0, 56, 84)
     registers = {"embeddings.register_tokens": np.random.default_rng(0).normal(0, 1, (1, 4, 384)).astype("f4")}
     without, within = (Network(dinov2_graph(one, (56, 84)), "").run(picture) for one in (plain, plain | registers))
-    assert within.shape == without.shape and 0.5 < (within * without).sum(axis=2).mean() / 2 < 0.999
+    assert within.shape == without.shape and 0.5 < (within * without).sum(axis=2).mean() < 0.999
 
 
 def test_a_reference_with_a_network_is_appended_to_reclaimed_and_not_mixed_with_another(tmp_path, client):

@@ -73,6 +73,23 @@ def test_the_walkers_are_counted_followed_and_timed(folder, counts):
         assert np.abs(boxes[["y0", "y1"]] - [walker.foot - walker.height, walker.foot]).mean().max() < 3
 
 
+def test_lines_at_the_pictures_sides_count_everyone_who_enters_or_leaves(tmp_path, client):
+    walkers = [plaza.crossing(one.foot, 5 + 16 * n, n % 2 == 0) for n, one in enumerate(plaza.CROWD)]
+    lines = [(x, 0, x, 96) for x in (3, 96, 188)]
+    crossings = sbc.count(
+        plaza.footage(walkers, 170), tmp_path, lines=lines, source_fps=plaza.FPS, view=False
+    ).crossings
+    assert crossings.groupby(["line", "direction"]).size().tolist() == [3] * 6
+
+
+def test_a_camera_that_shakes_counts_as_a_steady_one(tmp_path, client):
+    shifts = np.random.default_rng(0).integers(-3, 4, (160, 2))
+    shaken = np.stack([np.roll(*pair, (0, 1)) for pair in zip(plaza.footage(plaza.CROWD), shifts, strict=True)])
+    found = sbc.count(shaken, tmp_path, lines=[LINE], source_fps=plaza.FPS, view=False)
+    assert np.abs(found.counts["count"] - plaza.true_counts(plaza.CROWD)).mean() < 0.25
+    assert found.crossings.direction.tolist() == ["right", "left"] * 3
+
+
 def test_the_motchallenge_file_counts_from_one(folder):
     ours, mot = (
         pd.read_csv(folder / "counts/detections.csv"),
@@ -200,6 +217,7 @@ def interrupt(*_):
     [
         (["--line", "1,2,3"], "four numbers"),
         (["--line", "5,5,5,5"], "two different points"),
+        (["--line", "0.5,0,0.5,1"], "not fractions"),
         (["--line", "500,0,500,90"], "lies outside =crowd.mp4 (192x96)"),
         (["--zone", "square.png"], "the zone square has another aspect"),
         (["--model", "counts"], "a counting model store is needed"),

@@ -18,7 +18,7 @@ _WHITENING_SAMPLE = 128
 _JITTER = 0.1
 """The deviation, in parts, of a Gaussian prior on how far each part may have shifted."""
 _SHIFTS, _CLEARLY = np.array([0, -0.25, 0.25, -0.5, 0.5]), 0.6
-"""The shifts of a whole picture that are tried first, in parts, and the share of its distance that one must leave at most."""
+"""The shifts of a whole picture that are tried first, in parts. One must cut the distance to this share."""
 _MOST_GAIN = 1.25
 """By up to this factor, a change in the brightness of a whole picture is taken for one of the light."""
 _COARSE_MARGIN, _LOOSE_MARGIN = 2.0, 4.0
@@ -80,8 +80,8 @@ class Layout(Channel[Picture]):
                 break
         layout = layout_of(cells, fine.mean.shape[:2], shift.tolist())
         for axis in np.flatnonzero(np.abs(shift) > _JITTER):  # what has left the picture cannot be judged
-            edge = (*[slice(None)] * axis, -int(shift[axis] > 0))
-            layout[0][edge] = fine.mean[edge]
+            edge = -int(shift[axis] > 0)
+            np.moveaxis(layout[0], axis, 0)[edge] = fine.mean.take(edge, axis)
         return layout
 
     def gain(self, cells: np.ndarray, encoder: Encoder) -> float:
