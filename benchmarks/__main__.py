@@ -9,7 +9,7 @@ import click
 
 NAMES = (
     *("bounds", "detection", "alarms", "learning", "channels", "pictures", "archive", "copies"),
-    *("speed", "arrays", "shapes", "counting", "scale", "operations", "watch"),
+    *("speed", "arrays", "shapes", "counting", "scale", "operations", "cameras", "watch"),
 )
 
 

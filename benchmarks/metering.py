@@ -92,15 +92,15 @@ class Metered:
 
 
 @contextmanager
-def metered(scratch: Path, workers: int = 1) -> Iterator[Metered]:
-    """A fresh scheduler, and workers of one thread and 1 GB each."""
+def metered(scratch: Path, workers: int = 1, threads: int = 1) -> Iterator[Metered]:
+    """A fresh scheduler, and workers of 1 GB each."""
     folder = scratch / f"cluster-{time.monotonic_ns()}"
     folder.mkdir()
     contact = folder / "scheduler.json"
     with ExitStack() as stack:
         common = *_LOOPBACK, "--scheduler-file", contact
         stack.enter_context(service([*DASK, "scheduler", "--port", 0, *common], folder / "scheduler.log"))
-        sizes = "--nworkers", workers, "--nthreads", 1, "--memory-limit", "1GB", "--local-directory", folder
+        sizes = "--nworkers", workers, "--nthreads", threads, "--memory-limit", "1GB", "--local-directory", folder
         stack.enter_context(service([*DASK, "worker", *sizes, *common], folder / "worker.log"))
         client = stack.enter_context(Client(scheduler_file=str(contact), set_as_default=False, timeout=120))
         client.wait_for_workers(workers, 120)

@@ -165,6 +165,24 @@ def still(data: Path, scratch: Path) -> Iterator[str]:
     yield f"still nine tenths of the time: {spread(ratios)} as fast as busy"
 
 
+def quiet_hours(data: Path, target: Path, hours: float, seed: int = 0) -> Path:
+    """UMN's hall at 128 x 64 and 5 frames/s. It is busy for a minute in ten, and else empty under a camera's noise."""
+    paths, rng = umn.load(data, "scene2").reference, np.random.default_rng(seed)
+    busy = [frame for path in paths for frame in islice(decoded(path, width=128, height=64), 0, None, 6)]
+    hall, passing = np.median(busy, axis=0), cycle(busy + busy[::-1])
+    frames = (next(passing) if n % 3000 < 300 else hall for n in range(round(hours * 18_000)))
+    return encoded(((one + rng.normal(0, 2, (64, 128, 1))).clip(0, 255).astype(np.uint8) for one in frames), target, 5)
+
+
+def quiet(data: Path, scratch: Path) -> Iterator[str]:
+    days, night = (quiet_hours(data, scratch / f"{seed}.mp4", 3, seed) for seed in (0, 1))
+    sbc_command("fit", quiet_hours(data, scratch / "short.mp4", 0.02), "-o", scratch / "compiled")
+    fit = sbc_command("fit", days, "-o", scratch / "ref.zarr").cpu
+    score = sbc_command("score", night, "--reference", scratch / "ref.zarr", "-o", scratch / "results").cpu
+    yield f"three hours: fit takes {fit / score:.2f}x the time of score (at {3 * 3600 / score:.0f}x real time)"
+    yield f"{len(sbc.open_results(scratch / 'results').events)} events in the same footage under other noise"
+
+
 _BARE_CLUSTER = """
 import av, dask.array, distributed, numba, pandas, scipy.ndimage, skimage.measure, zarr
 loopback = dict(host="127.0.0.1", protocol="tcp://", dashboard_address="127.0.0.1:0")
@@ -196,5 +214,6 @@ CASES = {
     "worst cases": worst_cases,
     "1080p": full_hd,
     "still": still,
+    "quiet": quiet,
     "start-up": start_up,
 }

@@ -54,7 +54,8 @@ def main(sources: str, reference: str, output: str) -> None:
         ("decode", runner, ["probe"]),
         ("describe", grid.Chunk, ["cells"]),
         ("describe", grid, ["describe_windows"]),
-        ("channels", observation.Observer, ["_reduced", "_measure"]),
+        ("channels", observation.Observer, ["_measure"]),
+        ("channels", observation, ["_reduced", "smoothed"]),
         ("channels", composer.ChannelScorer, ["describe"]),
         ("channels", fusion.VideoFusion, ["prepare", "combine"]),
         ("look up", index.ReferenceIndex, ["search"]),  # with the null model, and choosing the seeds

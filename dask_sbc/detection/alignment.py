@@ -5,12 +5,21 @@ little of the light is left in them.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.detection.observation import Observation, are_alike, log_planes
+from dask_sbc.detection.observation import (
+    ABOVE_NOISE,
+    FAINT,
+    SITE_SIGMA,
+    Observation,
+    changed_sites,
+    log_planes,
+    smoothed,
+)
 from dask_sbc.imaging.filters import blur
 from dask_sbc.imaging.registration import NormalizedTexture, RigidTransform, log_highpass, registrations, warp
 from dask_sbc.imaging.resampling import block_mean
@@ -21,7 +30,6 @@ _MAX_VIEWS = 8
 _SAME_VIEW = 0.1
 """A snapshot that lies further from every view than this share of the shorter side makes a new one."""
 _MEDIAN_OF, _SORTED_AT_ONCE = 13, 256
-_FAINT, _ABOVE_NOISE = 0.05, 4.0
 _CAPTION_BAND, _CAPTION_CONTRAST = 0.12, 0.1
 
 
@@ -133,6 +141,29 @@ class AlignedFrames:
         self._aligned: dict[tuple[int, int], np.ndarray] = {}
         self._foregrounds: dict[tuple[int, int, int], np.ndarray] = {}
         self._medians: dict[tuple[int, int], TemporalMedian] = {}
+        self._smoothed: dict[int, np.ndarray] = {}
+
+    def at_rest(self, period: range) -> "AlignedFrames | None":
+        """One snapshot that stands for a period, if nothing but a caption varies enough to be foreground in it.
+
+        That includes the seconds around it, on which its channels would depend.
+        """
+        schedule, middle = self.schedule, self.schedule.snapshot_at(period[len(period) // 2])
+        around = schedule.needs(period.start, period.stop)[1]
+        if schedule.is_time_lapse or len(around) < 2:
+            return None
+        self._smoothed = {number: planes for number, planes in self._smoothed.items() if number >= around.start}
+        planes = list(map(self._smooth, around))
+        changed = changed_sites(reduce(np.maximum, planes) - reduce(np.minimum, planes))
+        if changed.any() and (changed & ~caption_mask(self.picture(middle).picture[0])).any():
+            return None
+        observation = self._observation._replace(schedule=schedule._replace(only=middle))
+        return AlignedFrames(observation, self.views, self.min_correlation)
+
+    def _smooth(self, snapshot: int) -> np.ndarray:
+        if snapshot not in self._smoothed:
+            self._smoothed[snapshot] = smoothed(self.pixels(snapshot))
+        return self._smoothed[snapshot]
 
     def release_before(self, snapshot: int) -> None:
         """Free what only earlier snapshots than this one need."""
@@ -151,9 +182,11 @@ class AlignedFrames:
         return None if hours is None else int(hours[snapshot - self._observation.first_snapshot])
 
     def representative(self, snapshot: int) -> int:
+        if self.schedule.only is not None:
+            return self.schedule.only
         if snapshot not in self._representatives:
             first = self.schedule.group_start(snapshot)
-            is_like = first != snapshot and are_alike(self.pixels(first), self.pixels(snapshot))
+            is_like = first != snapshot and not changed_sites(self._smooth(snapshot) - self._smooth(first)).any()
             self._representatives[snapshot] = first if is_like else snapshot
         return self._representatives[snapshot]
 
@@ -201,9 +234,10 @@ class AlignedFrames:
         if (snapshot := self.representative(snapshot), view, centre) not in self._foregrounds:
             picture, known = self.aligned(snapshot, view), self.median(centre, view)
             excess = blur(
-                block_mean(range_excess([picture] * 2, known.quartiles, matching_gains(picture, known.middle))), 0.8
+                block_mean(range_excess([picture] * 2, known.quartiles, matching_gains(picture, known.middle))),
+                SITE_SIGMA,
             )
-            noise = np.float32(_FAINT + _ABOVE_NOISE * np.sort(some := excess[::2, ::2].ravel())[len(some) * 3 // 4])
+            noise = np.float32(FAINT + ABOVE_NOISE * np.sort(some := excess[::2, ::2].ravel())[len(some) * 3 // 4])
             self._foregrounds[snapshot, view, centre] = np.clip(excess / noise - 1, 0, 1) * ~known.captions
         return self._foregrounds[snapshot, view, centre]
 

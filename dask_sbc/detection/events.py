@@ -66,7 +66,9 @@ class Cause(NamedTuple):
 
 def defect_mask(irregularity: np.ndarray, threshold: float | np.ndarray) -> np.ndarray:
     """The cells (y, x) of a picture that are above the threshold, and the fainter ones that are connected to those."""
-    return np.asarray(apply_hysteresis_threshold(irregularity.astype(np.float64), _MASK_SHARE * threshold, threshold))
+    # Where good parts hardly vary, all of a picture lies near the threshold.
+    faint = np.maximum(_MASK_SHARE * threshold, (np.median(irregularity) + threshold) / 2)
+    return np.asarray(apply_hysteresis_threshold(irregularity.astype(np.float64), faint, threshold))
 
 
 def lowest_level(threshold: float, causes: Sequence[Cause]) -> float:

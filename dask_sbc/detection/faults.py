@@ -1,5 +1,6 @@
 """Faults of the whole picture: a camera that is covered, frozen, defocused or moved."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -47,16 +48,22 @@ class FaultDetector:
 
     def __init__(self, frames: AlignedFrames, scene: SceneModel) -> None:
         self._frames, self._known_views = frames, scene.known_views
-        self._usual = [_Sharpness.of(view.picture[0]) for view in scene.views]
+        self._schedule = frames.schedule._replace(only=None)  # at rest too, each snapshot may be frozen or not
+        self._usual = cache(lambda view: _Sharpness.of(scene.views[view].picture[0]))
         self._reach = frames.schedule.in_snapshots(MOMENT_SECONDS)
         self._of_pictures: dict[int, np.ndarray] = {}
         self._momentary: dict[int, np.ndarray] = {}
         self._lasting: dict[int, np.ndarray] = {}
 
+    def during(self, steps: range) -> list[np.ndarray]:
+        """The `lasting` and the `nearby` severities (t, FAULTS) of some time steps."""
+        snapshots, rows = np.unique(list(map(self._schedule.snapshot_at, steps)), return_inverse=True)
+        return [np.array(list(map(of, snapshots.tolist())))[rows] for of in (self.lasting, self.nearby)]
+
     def lasting(self, snapshot: int) -> np.ndarray:
         """The median severities of the snapshots within a moment of this one."""
         if snapshot not in self._lasting:
-            schedule = self._frames.schedule
+            schedule = self._schedule
             near = schedule.near(snapshot, self._reach)
             ranked = np.sort([self._of_snapshot(n) for n in near], axis=0)
             # One snapshot shows nothing lasting, but it is all there is of the shortest clips.
@@ -68,7 +75,7 @@ class FaultDetector:
 
     def nearby(self, snapshot: int) -> np.ndarray:
         """The highest `lasting` severities within a moment of this snapshot."""
-        near = self._frames.schedule.near(snapshot, 0 if self._frames.schedule.is_time_lapse else self._reach)
+        near = self._schedule.near(snapshot, 0 if self._schedule.is_time_lapse else self._reach)
         return np.asarray(np.max([self.lasting(n) for n in near], axis=0))
 
     def _of_snapshot(self, snapshot: int) -> np.ndarray:
@@ -77,7 +84,7 @@ class FaultDetector:
             if (alike := frames.representative(snapshot)) not in self._of_pictures:
                 self._of_pictures[alike] = self._of_picture(alike)
             found, green = self._of_pictures[alike].copy(), frames.pixels(snapshot)[1]
-            if snapshot > frames.schedule.take(snapshot).start:
+            if snapshot > self._schedule.take(snapshot).start:
                 change = float(blur(np.abs(green.astype(np.float32) - frames.pixels(snapshot - 1)[1]), 1.0).max())
                 # A brighter picture counts as more frozen, so a still night in the reference hides no freeze by day.
                 found[FAULTS.index("frozen")] = min(_MIN_CHANGE / max(change, 1e-3), 2 + float(green.mean()) ** 0.5)
@@ -88,7 +95,7 @@ class FaultDetector:
         """The severities that need no second snapshot."""
         frames = self._frames
         number, pose, match = frames.best_registration(snapshot, self._known_views)
-        view, picture, usual = frames.views[number].picture[0], frames.picture(snapshot).picture[0], self._usual[number]
+        view, picture, usual = frames.views[number].picture[0], frames.picture(snapshot).picture[0], self._usual(number)
         if picture.shape != view.shape:
             return np.array([0, 0, 0, _OTHER_SCENE], np.float32)
         if is_registered := match > frames.min_correlation:

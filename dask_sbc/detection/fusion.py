@@ -1,6 +1,7 @@
 """Running a reference's channels, and fusing their maps into one irregularity with a cause for each cell."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -9,14 +10,14 @@ import numpy as np
 
 from dask_sbc.detection.base import Channel, ChannelState
 from dask_sbc.detection.channels import ChannelType, channel_types
-from dask_sbc.detection.faults import FAULTS, FaultDetector, severities_between_views
+from dask_sbc.detection.faults import FaultDetector, severities_between_views
 from dask_sbc.detection.observation import Observation
 from dask_sbc.detection.scene import SceneModel
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.imaging.filters import dilate, soft_floor
 from dask_sbc.imaging.resampling import resize
 
-VERSION = 2
+VERSION = 3
 """Part of each result's key, for what the channels share: observation, registration, faults and fusion."""
 FAULT_BITS = 100.0
 _FADE_BITS, _IDLE_BITS = 3.0, 5.0
@@ -72,20 +73,18 @@ class ChannelModels(NamedTuple):
     def score_video(self, observation: Observation, runs: Sequence[range]) -> Iterator[VideoMaps]:
         """The maps of each of some consecutive runs of time steps. They are large, so runs should be short."""
         assert self.scene is not None
-        detector = None
+        detector_of = lru_cache(2)(partial(FaultDetector, scene=self.scene))
         for clips in self.scene.clips(observation, runs):
             parts = []
             for clip in clips:
-                detector = detector or FaultDetector(clip.frames, self.scene)
                 shape, active = clip.zeros().shape, clip.velocities.any(axis=1)
-                severities = detector.lasting(clip.snapshot), detector.nearby(clip.snapshot)
                 values = np.stack([np.broadcast_to(one, shape) for one in self.score(clip)], axis=1, dtype=np.float32)
                 passing = np.float32(1) if clip.view is None else clip.from_view(clip.passing)
                 # Leaves and changes of light also differ from the background, but do not travel.
                 moving = (active | (observation.schedule.fps < _TRACKED_FPS and clip.view is not None)) & (
                     passing > 0.5
                 )
-                faults = (np.broadcast_to(one, (shape[0], len(FAULTS))) for one in severities)
+                faults = detector_of(clip.frames).during(clip.steps)
                 parts.append((values, active | (passing > 0), moving, *faults))
             yield VideoMaps(*map(np.concatenate, zip(*parts, strict=True)))
 

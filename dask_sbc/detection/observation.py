@@ -14,6 +14,7 @@ import numpy as np
 from dask_sbc.imaging.filters import LUMA, blur, interleaved_rows
 from dask_sbc.imaging.flow import persistent_velocities, pool_velocities, velocities
 from dask_sbc.imaging.registration import CameraTracker, RigidTransform, log_highpass, warp
+from dask_sbc.imaging.resampling import block_mean
 from dask_sbc.jit import kernel
 
 
@@ -31,7 +32,10 @@ MOMENT_SECONDS = 1.0
 _SLOW_FPS = 15
 TIME_LAPSE_FPS = 0.1
 """Each frame of footage this slow stands alone, and is made a time step: its working rate is twice its own."""
-_ALIKE, _LEAST_ALIKE, _MOST_ALIKE = 0.03, 1.0, 3.0  # of the mean brightness, and within these grey levels
+FAINT, ABOVE_NOISE, SITE_SIGMA = 0.05, 4.0, 0.8
+"""A change of a site's log brightness or colour counts beyond FAINT, plus so many times the picture's usual one."""
+PERIOD_STEPS = 32
+"""The time steps that are judged by one snapshot, if nothing changes in or around them."""
 UNITS = 16
 """Velocities are kept in this fraction of a pixel."""
 UNKNOWN = np.int16(-32768)
@@ -41,11 +45,13 @@ class SamplingSchedule(NamedTuple):
     """How often each thing is measured in an item of `frames` working frames at `fps`. A time step is two frames.
 
     `cuts` are the first time steps after its long pauses. Snapshots are compared only within a take.
+    In a period at rest, the snapshot `only` stands for all, and has no neighbours.
     """
 
     fps: float
     frames: int
     cuts: tuple[int, ...] = ()
+    only: int | None = None
 
     @property
     def steps(self) -> int:
@@ -92,7 +98,7 @@ class SamplingSchedule(NamedTuple):
 
     def take(self, snapshot: int) -> range:
         """The snapshots of this one's take."""
-        return self._take_at(snapshot * self.snapshot_steps)
+        return self._take_at(snapshot * self.snapshot_steps) if self.only is None else range(self.only, self.only + 1)
 
     def _take_at(self, step: int) -> range:
         steps = take_around(step, self.cuts, self.steps)
@@ -133,9 +139,14 @@ class SamplingSchedule(NamedTuple):
         """The snapshots of the median with this centre."""
         return self.around(centre, self.in_snapshots(_MEDIAN_SECONDS / 2))
 
+    def period_at(self, step: int) -> range:
+        first, take = step - step % PERIOD_STEPS, take_around(step, self.cuts, self.steps)
+        return range(max(first, take.start), min(first + PERIOD_STEPS, take.stop))
+
     def needs(self, start: int, stop: int) -> tuple[range, range]:
         """The time steps whose velocities, and the snapshots, on which the channels from `start` to `stop` depend."""
-        ends, reach = (self.snapshot_at(start), self.snapshot_at(stop - 1)), 2 * self.in_snapshots(MOMENT_SECONDS) + 1
+        ends = self.snapshot_at(self.period_at(start)[0]), self.snapshot_at(self.period_at(stop - 1)[-1])
+        reach = 2 * self.in_snapshots(MOMENT_SECONDS) + 1
         first = min(
             self.median_window(self.median_before(self.median_at(ends[0]))).start, self.around(ends[0], reach).start
         )
@@ -194,11 +205,15 @@ def _pooled(held: np.ndarray) -> np.ndarray:
     return pooled
 
 
-def are_alike(snapshot: np.ndarray, other: np.ndarray) -> bool:
-    """Whether two snapshots (3, y, x) differ by no more than noise, which is less than any channel can see."""
-    limit = min(max(_ALIKE * float(snapshot[1, ::4, ::4].mean()), _LEAST_ALIKE), _MOST_ALIKE)
-    changes = (blur(np.subtract(a, b, dtype=np.float32), 1.0) for a, b in zip(snapshot, other, strict=True))
-    return all(np.abs(change, out=change).max() <= limit for change in changes)
+def smoothed(snapshot: np.ndarray) -> np.ndarray:
+    """The `log_planes` of a snapshot's sites, with little noise."""
+    return blur(log_planes(block_mean(snapshot), colour=True), SITE_SIGMA)
+
+
+def changed_sites(change: np.ndarray) -> np.ndarray:
+    """Where a difference between `smoothed` snapshots is more than noise. No channel sees less."""
+    common = np.sort(some := np.abs(change[0, ::2, ::2]).ravel())[len(some) // 2]
+    return np.asarray((np.abs(change) > min(FAINT + ABOVE_NOISE * common, 3 * FAINT)).any(axis=0))
 
 
 def observed_size(size: tuple[int, int]) -> tuple[int, int]:
@@ -268,7 +283,7 @@ class Observer:
     def passing(self, frames: Iterable[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
         """Hand on numbered working frames, which must include the schedule's `frames_for`, and measure them.
 
-        Between two snapshots that are alike, nothing is taken to move.
+        Between two snapshots without `changed_sites`, nothing is taken to move.
         """
         schedule, every = self._schedule, 2 * self._schedule.snapshot_steps
         due = deque(zip(schedule.measured(self._steps), schedule.frames_of(self._steps).tolist(), strict=True))
@@ -278,10 +293,10 @@ class Observer:
         camera, latest, is_calm = CameraTracker(), None, dict[int, bool]()
         for number, frame in frames:
             if number % every == 0:
-                earlier, latest = latest, snapshot_of(frame)
+                earlier, latest = latest, smoothed(pixels := snapshot_of(frame))
                 if (snapshot := number // every) in self._snapshots:
-                    self.observation.snapshots[snapshot - self._snapshots.start] = latest
-                is_calm[snapshot - 1] = bool(due) and earlier is not None and are_alike(earlier, latest)
+                    self.observation.snapshots[snapshot - self._snapshots.start] = pixels
+                is_calm[snapshot - 1] = earlier is not None and not changed_sites(latest - earlier).any()
             if number in moving:
                 waiting[number] = frame
             while due and number >= max(due[0][1][-1], every * schedule.snapshots_beside(due[0][0])[-1]):

@@ -49,7 +49,8 @@ class SceneModel(Learner["VideoClip"]):
     def learn(cls, clip: "VideoClip") -> Arrays:
         views = [one.view for one in clip.views_in_sight if clip.holds_snapshot]
         seen = [~np.isnan(clip.frames.aligned(clip.snapshot, view)[0, ::2, ::2]) for view in views]
-        return {"view": np.array(views), "seen": np.array(seen, np.int32)} if views else {}
+        snapshots = max(1, len(clip.steps) // clip.frames.schedule.snapshot_steps)
+        return {"view": np.array(views), "seen": snapshots * np.array(seen, np.int32)} if views else {}
 
     @cached_property
     def views(self) -> list[View]:
@@ -88,14 +89,20 @@ class SceneModel(Learner["VideoClip"]):
         """
         frames, memo = AlignedFrames(observation, self.views, self.min_correlation), lru_cache(_MEMO_ENTRIES)(call)
 
+        schedule, at_rest = observation.schedule, lru_cache(1)(frames.at_rest)
+
+        def source(step: int) -> tuple[AlignedFrames, int]:
+            own = at_rest(schedule.period_at(step)) or frames
+            return own, schedule.snapshot_at(step) if own.schedule.only is None else own.schedule.only
+
         def of_run(run: range) -> Iterator[VideoClip]:
             velocities = observation.lasting_velocities(run.start, run.stop)
-            for snapshot, group in groupby(range(len(run)), lambda row: frames.schedule.snapshot_at(run[row])):
+            for (own, snapshot), group in groupby(range(len(run)), lambda row: source(run[row])):
                 members = list(group)
                 rows = slice(members[0], members[-1] + 1)
                 frames.release_before(snapshot)
                 is_keyframe = any(step in keyframes for step in run[rows])
-                yield VideoClip(self, frames, snapshot, run[rows], velocities[rows], is_keyframe, item, memo)
+                yield VideoClip(self, own, snapshot, run[rows], velocities[rows], is_keyframe, item, memo)
 
         return map(of_run, runs)
 
@@ -103,6 +110,8 @@ class SceneModel(Learner["VideoClip"]):
 @dataclass(frozen=True)
 class VideoClip:
     """What a channel of video is given: the time steps that share one snapshot, about a third of a second.
+
+    Where nothing changes for some seconds, they are a whole period, and the snapshot has no neighbours.
 
     Attributes
     ----------

@@ -246,10 +246,16 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
     """The rows of `Peaks` for each sample."""
     models, composer = channels_of(store, key), Composer(index_of(store, key), settings, outlines=False)
     with decoding():
-        cells, observation, _still = span.chunk.observe(span.exclusion and composer.index.model.encoder)
+        cells, observation, still = span.chunk.observe(span.exclusion and composer.index.model.encoder)
     composed = np.full((len(span.steps), len(models.channels[0].priors)), np.nan, np.float32)
     for start, stop in pairwise(window_edges(len(span.steps), settings.block[0])) if span.exclusion else ():
-        window = Window(cells[start:stop], span.steps[start], span.size, span.exclusion)
+        window = Window(
+            cells[start:stop],
+            span.steps[start],
+            span.size,
+            span.exclusion,
+            None if still is None else still[start:stop],
+        )
         maps = models.channels[0].score((composer.compose(window).irregularity, True))
         composed[start:stop] = np.max(maps, axis=(2, 3)).T
 

@@ -30,7 +30,7 @@ from dask_sbc.process_state import keeping_caches, one_blas_thread
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
 
-_SAME_LIGHT = 0.01
+_SAME_LIGHT = 0.03  # a smaller change in a picture's brightness may be its defect's
 _SCORED_AT_ONCE = 1_000_000  # velocities. The channels' maps for so many take about 25 MB.
 
 
@@ -147,7 +147,8 @@ class Composer:
     def search(self, window: Window, area: Area) -> BlockRegions:
         """Find the regions of one block."""
         block = Block(window.cells, window.start, area, cells_left_out(self.settings, window.size))
-        still = None if window.still is None or window.exclusion or not window.still[0].any() else window.still[0]
+        is_barred = window.exclusion and self.outlines  # a region that is carried forward might enter what is excluded
+        still = None if window.still is None or is_barred or not window.still[0].any() else window.still[0]
         is_at_rest = still is not None and still.all()
         searched = (
             block._replace(area=(slice(0, STILL_PERIOD), *area[1:])) if is_at_rest else block._replace(still=still)

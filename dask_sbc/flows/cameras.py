@@ -79,5 +79,6 @@ def for_each_camera(names: Iterable[str], job: Callable[[str], T]) -> Cameras[T]
             logger.error("camera %s: %s", unlogged[0], cameras.failed[unlogged.pop(0)])
     if cameras.failed and not done:
         raise last if unlogged else SbcError(f"none of the {len(cameras.failed)} cameras could be done")
+    cameras.failed = dict(sorted(cameras.failed.items()))
     cameras.update((name, done[name]) for name in names if name in done)
     return cameras

@@ -59,8 +59,8 @@ def recordings(address: str, seconds: float) -> Iterator[Recording | None]:
                     yield None
             except (av.FFmpegError, OSError) as error:
                 cause = _cause(error)
-            if len(held) > 1 and held[-1][0] - held[0][0] >= _SHORTEST_SECONDS:
-                yield _muxed(held)
+            if len(held) > 2 and held[-1][0] - held[0][0] >= _SHORTEST_SECONDS:
+                yield _muxed(held[:-1])  # the last frame may be incomplete
     except (av.FFmpegError, OSError) as error:
         cause = _cause(error)
     raise SbcError(cause)

@@ -1,8 +1,8 @@
 """Indexing a video: its frames, their times, how to seek to each, and what was lost to damage.
 
-A row of `Probe.marks` is (stamp, stamp of the key frame to decode from, *`StreamPart`). In MP4 and Matroska with
-consistent timestamps, seeking is exact: the stamp is the timestamp, and the part's PID is BY_TIME. Elsewhere the stamp
-is the number of the frame's packet in its part.
+A row of `Probe.marks` is (stamp, stamp of the key frame to decode from, *`StreamPart`, that key frame's byte or 0).
+In MP4 and Matroska with consistent timestamps, seeking is exact: the stamp is the timestamp, and the part's PID is
+BY_TIME. Elsewhere the stamp is the number of the frame's packet in its part.
 """
 
 from collections.abc import Iterator
@@ -29,6 +29,7 @@ BY_TIME = -1
 MAX_REORDERING = 32  # packets between a frame's places in decoding order and display order
 _UNSTAMPED = np.iinfo(np.int64).min
 _FRAMING_BYTES = 128  # more than Matroska and FLV put between two packets
+_BYTE_SEEKABLE = "mpegts", "avi", "h264", "hevc", "mjpeg"
 _TS_CLOCK = 2**33
 _MAX_KEYS_BACK = 3
 _LONGEST_DROPOUT = 10.0  # seconds. Joining TS files breaks their counters too, so a longer gap counts as a pause
@@ -190,7 +191,10 @@ class _PacketScan:
         by_time = self.is_seekable and self.has_consistent_stamps and bool((np.diff(stamps) > 0).all())
         found_by = stamps if by_time else shown
         part = self._part._replace(pid=BY_TIME) if by_time else self._part
-        marks = np.column_stack([found_by, found_by[entry], np.tile(part, (len(shown), 1))])
+        # Packets that share a position cannot be told apart after a seek.
+        is_distinct = np.diff(table["position"], prepend=0) > 0
+        positions = (table["position"] * is_distinct * (self.format in _BYTE_SEEKABLE))[shown[entry]]
+        marks = np.column_stack([found_by, found_by[entry], np.tile(part, (len(shown), 1)), positions])
         since = shown[entry[np.maximum(np.arange(len(shown)) - 1, 0)]] - MAX_REORDERING
         is_suspect = np.searchsorted(damage, shown + MAX_REORDERING) > np.searchsorted(damage, since)
         ticks = stamps % _TS_CLOCK if self.format == "mpegts" else stamps  # FFmpeg carries a few frames past a wrap

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Container, Iterator
 from functools import partial
-from itertools import dropwhile
+from itertools import chain, dropwhile
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from dask_sbc.media.video_index import BY_TIME, MAX_REORDERING, index_video
 _PREROLLS = (0, 64, 1024)
 """How many frames before a key frame to start, tried in turn. With intra refresh, the first frames are not output."""
 _SKIPPABLE_CODECS = ("h264",)  # others may predict from a non-reference frame, as HEVC does across temporal layers
+_AVI_HEADER_BYTES = 8  # before each packet
 _PLANAR = ("yuv420p", "yuvj420p")
 
 
@@ -59,11 +60,12 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[n
 
 def _marked_frames(url: str, marks: np.ndarray) -> Iterator[Any]:
     """Yield one frame for each mark of a part. A frame that the decoder does not output is replaced by the next."""
-    stamps, key_stamp, part, done = marks[:, 0].tolist(), int(marks[0, 1]), StreamPart(*marks[0, 2:].tolist()), 0
+    stamps, key_stamp, part, done = marks[:, 0].tolist(), int(marks[0, 1]), StreamPart(*marks[0, 2:5].tolist()), 0
     places = {stamp: place for place, stamp in enumerate(stamps)}
     for preroll in _PREROLLS:
         with open_video(url, part) as (container, stream):
-            decode = partial(_decode_from_time, wanted=places) if part.pid == BY_TIME else _decode_from_packet
+            by_packet = partial(_decode_from_packet, position=0 if preroll else int(marks[0, 5]))
+            decode = partial(_decode_from_time, wanted=places) if part.pid == BY_TIME else by_packet
             for frame in decode(container, stream, key_stamp, preroll):
                 # A packet may show no frame of its own, such as a second field.
                 due = bisect_right(stamps, frame.pts) if part.pid == BY_TIME else places.get(frame.pts, -1) + 1
@@ -116,11 +118,19 @@ def _decode_from_time(
         yield from frames
 
 
-def _decode_from_packet(container: Any, stream: Any, key_stamp: int, preroll: int) -> Iterator[Any]:
-    """Like `_decode_from_time`, but by counting packets. Those before the key frame are read and not decoded."""
+def _decode_from_packet(container: Any, stream: Any, key_stamp: int, preroll: int, position: int) -> Iterator[Any]:
+    """Like `_decode_from_time`, but by counting packets: from the key frame at the byte `position`, if known."""
+    upcoming, first = packets(container, stream), 0
+    if position and key_stamp:
+        header = _AVI_HEADER_BYTES * (container.format.name == "avi")
+        container.seek(position - header, unsupported_byte_offset=True)
+        key = next((packet for packet in upcoming if (packet.pos or 0) >= position), None)
+        if key is None or key.pos != position or not key.is_keyframe:
+            return
+        upcoming, first = chain([key], upcoming), key_stamp
 
     def numbered() -> Iterator[Any]:
-        for number, packet in enumerate(packets(container, stream)):
+        for number, packet in enumerate(upcoming, first):
             packet.pts = packet.dts = number
             yield packet
 

@@ -95,7 +95,7 @@ def test_a_lasting_velocity_is_in_shorter_sides_a_second_at_any_rate_and_in_shak
 
 
 @pytest.mark.parametrize("fps", [4, 10, 30])
-def test_passing_over_snapshots_that_are_alike_changes_the_maps_by_no_more_than_noise(fps, monkeypatch):
+def test_passing_over_snapshots_and_periods_at_rest_changes_the_maps_by_no_more_than_noise(fps, monkeypatch):
     frames = 16 * fps
     things = Thing(40, 0, 30 * FPS / fps, start=0.3 * frames / FPS), Thing(12, 20, start=0.5 * frames / FPS)
     clip = filmed(street(1, frames / FPS, *things, wind=False)[:, :60, :64], noise=1)
@@ -110,7 +110,7 @@ def test_passing_over_snapshots_that_are_alike_changes_the_maps_by_no_more_than_
     )
     quick = read(observation, steps, models).values.max(axis=(2, 3))
     for module in "observation", "alignment":
-        monkeypatch.setattr(f"dask_sbc.detection.{module}.are_alike", lambda *_: False)
+        monkeypatch.setattr(f"dask_sbc.detection.{module}.changed_sites", lambda change: np.isfinite(change[0]))
     thorough = read(observed(clip, fps), steps, models).values.max(axis=(2, 3))
     assert thorough[:, [0, 2, 3]].max(axis=0).all()
     assert (abs(quick - thorough) <= 0.15 * thorough.max(axis=0)).all()

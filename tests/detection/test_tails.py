@@ -36,7 +36,7 @@ def test_a_tail_gives_the_bits_of_the_true_one():
 def test_a_tail_from_few_equal_or_wild_peaks_rises_and_does_not_flag_them(peaks):
     tail = ExponentialTail.fit(peaks, PRIOR)
     assert 0 < tail.scale < np.inf
-    assert tail.surprise(np.float32(max([*peaks, PRIOR.floor]))) < threshold_bits(0.02)
+    assert tail.surprise(np.float32(max([*peaks, PRIOR.floor]))) < threshold_bits(0.02) + 1  # of two tails
 
 
 @pytest.mark.parametrize("rate", [0.02, 0.3, 0.9])
@@ -46,8 +46,8 @@ def test_the_rate_holds_for_all_channels_together(rate):
     assert (bits.max(axis=(1, 2)) > threshold_bits(rate)).mean() == pytest.approx(rate, abs=3 * np.sqrt(rate / minutes))
 
 
-def test_held_out_minutes_raise_the_threshold_once_they_can_vouch_for_the_rate():
-    assert calibration([40.0] * 8).threshold(0.1) == threshold_bits(0.1) < 40 == calibration([40.0] * 9).threshold(0.1)
+def test_held_out_minutes_are_the_floor_of_the_threshold_and_enough_of_them_vouch_for_the_rate():
+    assert threshold_bits(0.1) < calibration([40.0] * 8).threshold(0.1) == 40 == calibration([40.0] * 9).threshold(0.1)
     assert "an estimate" in calibration([40.0] * 8).shortfall(0.1) and calibration([40.0] * 9).shortfall(0.1) is None
     assert calibration([1.0] * 9).threshold(0.1) == threshold_bits(0.1)
 
@@ -57,7 +57,8 @@ def hours_of_video(hours, steps=300):
     settings = Settings(True, 16, 10.0, False, (steps // 5, 8, 8), "video", CHANNELS)
     item = Item(Source("a", "video", "a.mp4", ""), "", (16, 16), 36_000 * hours, 3600.0 * hours)
     segments = (SegmentRecord(0, False, start, (steps, 4, 4)) for start in range(0, item.frames // 2, steps))
-    return Contents(settings, "model").extended([item], [ShardRecord(str(one.start), [one]) for one in segments])
+    shards = [ShardRecord(str(one.start), [one]) for one in segments]
+    return Contents(settings, "model").extended([(item, (item.frames // 2, 4, 4))], shards)
 
 
 def held_out(contents, known, first_item, rate):

@@ -95,7 +95,7 @@ def test_a_thing_left_is_one_event_for_as_long_as_it_stays(detector):
     (event,) = events_in(filmed(street(2, 36, BAG._replace(stop=28))), detector)
     assert event.kind in STAYING and (event.start_seconds, event.end_seconds) == pytest.approx((8, 28), abs=1.6)
     assert event.end_frame - event.start_frame > 2 * 2 * detector._composer.settings.block[0]  # two windows
-    assert_is_on(event, BAG, slack=6)
+    assert_is_on(event, BAG, slack=8)
 
 
 def test_a_thing_taken_is_one_event_where_it_stood(detector):

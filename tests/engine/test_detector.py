@@ -100,7 +100,7 @@ def test_a_stream_tells_of_an_event_while_it_lasts_and_copes_with_a_reused_array
     events = sbc.Detector(scene).stream(camera())
     event = next(events)
     assert event.status == "open" and abs(event.start_frame - 160) < 25 and next(drawn) < 370
-    assert {other.status for other in list(events)} <= {"merged"}  # its middle may also seem to stay
+    (event,) = [one for one in [event, *events] if one.status != "merged"]  # its middle may also seem to stay
     assert event.status == "ended" and abs(event.end_frame - 620) < 25
 
 

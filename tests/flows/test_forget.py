@@ -137,7 +137,9 @@ def test_wrong_calls_get_one_line_and_change_nothing(score, tmp_path, reference)
     before = stores.content(tmp_path / "out")
     calls = {("out",): "say what", ("out", "a.png", "z.png"): "no item 'z.png'", ("absent", "--missing"): "no such"}
     calls |= {("new", "--missing"): "not a results store", (reference, "--missing"): "is a reference store"}
-    calls |= {("out", f"--older-than={age}"): "an age" for age in ("30", "-1d", "d", "3 moons", "1M", "", "9e99d")}
+    calls |= {
+        ("out", f"--older-than={age}"): "a time with a unit" for age in ("30", "-1d", "d", "3 moons", "1M", "", "9e99d")
+    }
     for words, message in calls.items():
         status, _, (line,) = run("forget", *words)
         assert status == 2 and message in line

@@ -187,7 +187,7 @@ def test_the_nightly_job_goes_on_after_a_failure_and_reports_it(tmp_path):
     with nightly_with_stand_in(tmp_path, '[ "$1" != score ]', **names) as process:
         assert process.wait(120) == 1
     score, *others = (tmp_path / "calls").read_text().splitlines()
-    assert score.endswith("|my results|--per-folder|--only-new|--name-time|%Y%m%d %H|--time-zone|UTC|")
+    assert score.endswith("|my results|--per-folder|--learn|--name-time|%Y%m%d %H|--time-zone|UTC|")
     assert others == ["forget|my results|--older-than|30d|", "report|my results|"]
 
 

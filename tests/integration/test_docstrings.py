@@ -49,4 +49,8 @@ def test_a_public_name_documents_its_parameters_result_and_use(name):
     headings = re.findall(r"^\S[^:\n]*", section(name, "Parameters"), re.M)
     assert set(re.findall(r"\w+", " ".join(headings))) == set(inspect.signature(public).parameters)
     assert ">>>" in section(name, "Examples")
-    assert inspect.isclass(public) or section(name, "Returns").strip()
+    assert (
+        inspect.isclass(public)
+        or inspect.signature(public).return_annotation is None
+        or section(name, "Returns").strip()
+    )

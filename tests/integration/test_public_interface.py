@@ -27,7 +27,7 @@ FUNCTIONS = {
     "score": "sources reference output * shape_prior false_alarm_rate threshold again mirror size fps ignore "
     "only_new learn name_time time_zone rules notify keep reset per_folder reading",
     "watch": "sources reference output * per_folder max_age max_size max_silence stop options",
-    "send_test_message": "notify",
+    "send_test_message": "notify *",
     "forget": "results items * older_than by_recording missing dry_run",
     "rank": "sources reference * top shortlist mirror skip_self reading",
     "cluster_items": "sources * k mirror reading",

@@ -1,4 +1,4 @@
-"""The week of docs/week.md, with that page's own commands."""
+"""The week of docs/week.md, with that page's own commands and rules."""
 
 import os
 import re
@@ -16,7 +16,8 @@ from tests.support.receiver import Receiver
 from tests.support.street import FPS, PACE, Thing, filmed, street, walker
 
 PAGE = (Path(__file__).parents[2] / "docs/week.md").read_text()
-FIT, SCORE, FORGET, REPORT, ACCEPT, UNDO, EXPORT = re.findall(r"^dask-sbc (.*)", PAGE, re.M)
+(RULES,) = re.findall(r"```toml\n(.*?)```", PAGE, re.S)
+FIT, TEST, WATCH, _, FORGET, REPORT, ACCEPT, UNDO, EXPORT = re.findall(r"^dask-sbc (.*)", PAGE, re.M)
 MONDAY, TUESDAY, WEDNESDAY, THURSDAY, FRIDAY, SATURDAY, SUNDAY = WEEK = range(7)
 KEPT_DAYS = 3
 BEGAN = datetime.now(UTC).replace(microsecond=0) - timedelta(days=len(WEEK))
@@ -45,9 +46,15 @@ def events():
     return pd.concat(map(pd.read_csv, Path("results").glob("*/events.csv")))
 
 
-def id_of(kind, day):
-    (found,) = events().query("kind == @kind and item == @name", local_dict={"kind": kind, "name": name_on(day)}).id
-    return found
+def id_of(camera, day, kind=None):
+    found = events().query("camera == @camera and item == @name", local_dict={"camera": camera, "name": name_on(day)})
+    (one,) = found.id[(found.kind == kind) | (kind is None)]
+    return one
+
+
+def is_scored(day):
+    summaries = list(Path("results").glob("*/summary.csv"))
+    return len(summaries) == 2 and all(name_on(day) in summary.read_text() for summary in summaries)
 
 
 def test_the_week(tmp_path, monkeypatch, client):
@@ -55,42 +62,43 @@ def test_the_week(tmp_path, monkeypatch, client):
     for seed, camera in enumerate(["gate", "yard"], 1):
         record(f"normal/{camera}/normal.mp4", seed, 24)
     run(FIT)
-    with Receiver() as receiver:
-        score = SCORE.replace("URL", receiver.url)
-    raised, sizes = {}, []
-    for day in WEEK:
-        film(day)
-        if day == TUESDAY:
-            run(ACCEPT.replace("EVENT_ID", cyclist := id_of("speed", MONDAY)))
-            assert events().query("accepted").id.tolist() == [cyclist]
-        if day == THURSDAY:
-            with Cluster(tmp_path / "cluster", {}) as cluster:
-                before = set(tmp_path.glob("results/gate/items/*"))
-                job = cluster.command(
-                    *(str(tmp_path / w) if (tmp_path / w).is_dir() else w for w in shlex.split(score))
-                )
-                wait_until(lambda before=before: set(tmp_path.glob("results/gate/items/*")) - before)
-                job.kill()
-                assert job.wait() < 0
-        if day == FRIDAY:
-            run(UNDO.replace("EVENT_ID", mistake := id_of("still", THURSDAY)).removesuffix(" --undo"))
-        if day == SATURDAY:
-            run(UNDO.replace("EVENT_ID", mistake))
-        if day == WEDNESDAY:
-            run(score, status=1)
-        else:
-            with receiver:
-                run(score)
-        raised[day] = events().query("item == @name", local_dict={"name": name_on(day)})
-        run(FORGET.replace("30d", f"{24 * KEPT_DAYS - 12}h"))
-        for file in tmp_path.glob("results/*/items/**/*"):  # the clock cannot be put forward, so the results are aged
-            os.utime(file, (file.stat().st_mtime - 86400,) * 2)
-        sizes.append(sum(file.stat().st_size for file in tmp_path.glob("results/**/*") if file.is_file()))
+    Path("rules.toml").write_text(RULES)
+    film(MONDAY)
+    raised, sizes, receiver = {}, [], Receiver()
+    with Cluster(tmp_path / "cluster", {}) as cluster, receiver:
+        run(TEST.replace("URL", receiver.url))
+        words = [tmp_path / w if w in os.listdir() or w == "results" else w for w in shlex.split(WATCH)]
+        words[words.index("URL")] = receiver.url
+        watch = cluster.command(*words)
+        for day in WEEK:
+            receiver.answer = lambda _, day=day: 500 if day == WEDNESDAY else 200
+            if day == TUESDAY:
+                run(ACCEPT.replace("EVENT_ID", cyclist := id_of("gate", MONDAY, "speed")))
+                assert events().query("accepted").id.tolist() == [cyclist]
+            if day == THURSDAY:
+                watch.kill()
+                watch = cluster.command(*words)
+            if day == FRIDAY:
+                run(UNDO.replace("EVENT_ID", mistake := id_of("yard", THURSDAY)).removesuffix(" --undo"))
+            if day == SATURDAY:
+                run(UNDO.replace("EVENT_ID", mistake))
+            if day != MONDAY:
+                film(day)
+            wait_until(lambda day=day, watch=watch: is_scored(day) or not watch.is_alive())
+            assert watch.is_alive(), watch.log.read_text()
+            raised[day] = events().query("item == @name", local_dict={"name": name_on(day)})
+            run(FORGET.replace("30d", f"{24 * KEPT_DAYS - 12}h"))
+            for file in tmp_path.glob("results/*/items/**/*"):  # the clock cannot be put forward, so results are aged
+                os.utime(file, (file.stat().st_mtime - 86400,) * 2)
+            sizes.append(sum(file.stat().st_size for file in tmp_path.glob("results/*/items/**/*") if file.is_file()))
+        due = {*pd.concat(raised.values()).id, id_of("yard", FRIDAY)}
+        wait_until(lambda: len({one["id"] for one in receiver.taken if one["item"]}) >= len(due))
+        watch.terminate()
+        assert watch.wait() == 143
 
-    usual = ["place", "still"]
-    expected = dict.fromkeys(WEEK, usual) | {MONDAY: ["place", "speed", "still"], FRIDAY: ["place"]}
-    assert {day: sorted(found.kind) for day, found in raised.items()} == expected
-    assert sorted(receiver.ids) == sorted([*pd.concat(raised.values()).id, id_of("still", FRIDAY)])
+    expected = dict.fromkeys(WEEK, ("gate", "yard")) | {MONDAY: ("gate", "gate", "yard"), FRIDAY: ("gate",)}
+    assert {day: tuple(sorted(found.camera)) for day, found in raised.items()} == expected
+    assert {one["id"] for one in receiver.taken if one["item"]} == due and receiver.taken[0]["fault"] == "test"
     assert set(events()["item"]) == {name_on(day) for day in WEEK[-KEPT_DAYS:]}
     assert max(sizes[KEPT_DAYS:]) < 1.1 * sizes[KEPT_DAYS - 1]
     run(REPORT)

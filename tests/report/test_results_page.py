@@ -238,7 +238,7 @@ def test_addresses_back_and_next(results, page):
 def test_a_picture_that_stands_out_in_the_reference_is_shown_even_after_its_removal(results, page):
     manifest = read_manifest(Folder.at(results), ResultsManifest)
     [(key, scoring)] = manifest.scorings.items()
-    manifest.scorings[key] = msgspec.structs.replace(scoring, outliers={"4.png": 321.0})
+    manifest.scorings[key] = msgspec.structs.replace(scoring, outliers=[("4.png", 321.0, None, None)])
     write_manifest(Folder.at(results), manifest)
     for _ in range(2):
         sbc.write_report(results, top=1)

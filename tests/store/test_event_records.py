@@ -145,7 +145,7 @@ def test_an_implausible_or_zoneless_creation_time_is_ignored(text):
         "--name-time %Y%m%d%H%Q --time-zone UTC",
         "--name-time %Y%m%d%H",
         "--name-time %Y%m%d%H --time-zone Mars/Olympus",
-        "--time-zone UTC",
+        "--time-zone Mars/Olympus",
         "--again --only-new",
     ],
 )

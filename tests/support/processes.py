@@ -16,7 +16,7 @@ from distributed import Client
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.support.preloaded"])
 _LOOPBACK = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"
-_PATIENCE = int(os.environ.get("PAT", 600))  # only so that a hang ends; a first run compiles the kernels
+_PATIENCE = 600  # only so that a hang ends; a first run compiles the kernels
 _QUICK = {"DASK_SBC__SETTLE": "0s", "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s", "OPENBLAS_NUM_THREADS": "1"}
 
 

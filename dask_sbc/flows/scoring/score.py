@@ -162,7 +162,12 @@ def score(  # type: ignore[misc]
     def score_into(
         folder: Folder, sources: Sources, reference: Reference | Sources | None, camera: str = ""
     ) -> Results:
-        learner = learning_reference(reference) if learn else None
+        learner = attempt(learning_reference, reference) if learn else None
+        if isinstance(learner, SbcError):
+            if not camera:
+                raise learner
+            logger.warning("camera %s is scored, and not learned: %s", camera, learner)
+            learner = None
         inputs = find_inputs(sources, scorer.reading, folder)
         with sharing_a_cluster():
             # An object would stay in its old state.
