@@ -15,7 +15,7 @@ from PIL import Image
 import dask_sbc as sbc
 from benchmarks import peers
 from benchmarks.timing import Usage, measure, sbc_command, spread
-from benchmarks.workloads import decoded, encoded
+from benchmarks.workloads import decoded, encoded, looped, rescaled
 from dask_sbc.cluster.connect import connect
 from dask_sbc.store.reference import fitted_of
 from datasets import inspection, umn
@@ -183,6 +183,15 @@ def quiet(data: Path, scratch: Path) -> Iterator[str]:
     yield f"{len(sbc.open_results(scratch / 'results').events)} events in the same footage under other noise"
 
 
+def long_stream(data: Path, scratch: Path) -> Iterator[str]:
+    footage, size = umn.load(data, "scene1"), (128, 80)
+    query, reference = rescaled(footage.queries, scratch / "query.mp4", *size), scratch / "ref.zarr"
+    sbc.score(query, sbc.fit(rescaled(footage.reference, scratch / "normal.mp4", *size), reference), scratch / "first")
+    streams = (looped(query, scratch / f"{seconds}.ts", seconds) for seconds in (120, 1200))
+    short, long = (sbc_command("score", path, "--reference", reference, "-o", path.with_suffix("")) for path in streams)
+    yield f"ten times the length of a TS file takes {long.cpu / short.cpu:.1f}x the CPU time"
+
+
 _BARE_CLUSTER = """
 import av, dask.array, distributed, numba, pandas, scipy.ndimage, skimage.measure, zarr
 loopback = dict(host="127.0.0.1", protocol="tcp://", dashboard_address="127.0.0.1:0")
@@ -215,5 +224,6 @@ CASES = {
     "1080p": full_hd,
     "still": still,
     "quiet": quiet,
+    "long stream": long_stream,
     "start-up": start_up,
 }

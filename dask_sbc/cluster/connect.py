@@ -20,7 +20,7 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, SpecCluster, get_worker
 
 import dask_sbc
-from dask_sbc.cluster.tasks import freeing_the_task_slot, interruption, result_of
+from dask_sbc.cluster.tasks import Load, freeing_the_task_slot, interruption, result_of
 from dask_sbc.config import check_settings, setting
 from dask_sbc.errors import SbcError, blaming, listed
 from dask_sbc.process_state import (
@@ -36,7 +36,8 @@ logger = logging.getLogger(__name__)
 C = TypeVar("C", bound=SpecCluster)
 T = TypeVar("T")
 R = TypeVar("R")
-_JOBS_PER_THREAD, _MOST_JOBS = 1, 256
+_MOST_JOBS, _MOST_IDLE_JOBS = 256, 3
+"""A job is idle while it submits nothing. Hundreds of those would only fight for the interpreter's lock."""
 _SAMPLE, _MAX_NAMED, _TIMEOUT_SECONDS = 16, 5, 120  # of `check_workers`
 _DASHBOARD_LOGGERS = "asyncio", "tornado.application", "bokeh.util.tornado", "bokeh.server.protocol_handler"
 _CONFIGURATION = {
@@ -54,6 +55,7 @@ class _Call:
     stack: ExitStack
     choice: tuple[str | None, int | None] | None
     client: Client | None = None
+    is_checked: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def in_thread(self, stop: threading.Event | None, job: Callable[..., R], *arguments: Any) -> R:
@@ -129,13 +131,19 @@ def in_threads(job: Callable[[T], R], items: Sequence[T], all_at_once: bool = Fa
         with suppress(ValueError):  # only a task's own thread knows its worker
             get_worker()
             call.stack.enter_context(connect())
+
+        def has_room() -> bool:
+            if (client := current_client()) is None:
+                return len(running) < _MOST_IDLE_JOBS
+            load = Load.of(client)
+            return len(running) < min(_MOST_JOBS, load.submitters + _MOST_IDLE_JOBS) and load.has_room(client)
+
         try:
             while waiting or running:
-                threads = sum(client.nthreads().values()) if waiting and (client := current_client()) else 0
-                while waiting and (all_at_once or len(running) < min(_MOST_JOBS, 2 + _JOBS_PER_THREAD * threads)):
+                while waiting and (all_at_once or not running or has_room()):
                     running[pool.submit(copy_context().run, call.in_thread, stop, job, waiting[-1])] = waiting[-1]
                     waiting.pop()
-                for future in wait(running, 1.0, FIRST_COMPLETED).done:
+                for future in wait(running, 0.02 if waiting else 1.0, FIRST_COMPLETED).done:
                     yield running.pop(future), future
         finally:
             stop.set()
@@ -287,7 +295,12 @@ def _blocking_sigint(workers: int | None) -> Iterator[None]:
 
 
 def check_workers(client: Client, sees: Sequence[str]) -> None:
-    """Wait for a first worker. Raise an error that names those with another version, or no access to `sees`."""
+    """Wait for a first worker. Raise an error that names those with another version, or no access to `sees`.
+
+    Of the cameras of one call only the first are checked, since each check asks every worker.
+    """
+    if _state.call and _state.call.is_checked and not is_alone():
+        return
     check, version, paths = _worker_check(), dask_sbc.__version__, _paths_to_check(sees)
     with blaming("the cluster", "be checked", OSError):
         # The scheduler unpickles every task, so it needs the package too.
@@ -306,6 +319,8 @@ def check_workers(client: Client, sees: Sequence[str]) -> None:
             by_problem[problem].append(address if name == address else f"{name} ({address})")
     if by_problem:
         raise SbcError("; ".join(f"{_subject(names)} {problem}" for problem, names in by_problem.items()))
+    if _state.call:
+        _state.call.is_checked = True
 
 
 def _subject(names: list[str]) -> str:

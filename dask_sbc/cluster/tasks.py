@@ -4,12 +4,13 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import takewhile
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from distributed import Client, Future, KilledWorker, as_completed, rejoin, secede
 from distributed.comm import CommClosedError
@@ -192,22 +193,47 @@ def map_items(
             yield item, outcome
 
 
+class Load:
+    """The batches that one client has in flight. Its capacity is shared evenly among the threads that submit them."""
+
+    _of_client: ClassVar[WeakKeyDictionary[Client, "Load"]] = WeakKeyDictionary()
+
+    def __init__(self) -> None:
+        self.running: dict[tuple[int, int], Sized] = {}  # by the thread, and a number for each of its calls
+        self._threads, self._counted = 1, -_RECOUNT_SECONDS
+
+    @classmethod
+    def of(cls, client: Client) -> "Load":
+        return cls._of_client.setdefault(client, cls())
+
+    @property
+    def submitters(self) -> int:
+        return len({thread for thread, _ in self.running.copy()})
+
+    def capacity(self, client: Client) -> int:
+        if time.monotonic() - self._counted >= _RECOUNT_SECONDS:  # workers join and leave
+            self._counted = time.monotonic()
+            with _scheduler_errors(client):
+                self._threads = max(1, sum(client.nthreads().values()))
+        return _BATCHES_PER_THREAD * self._threads
+
+    def has_room(self, client: Client) -> bool:
+        return sum(map(len, self.running.copy().values())) < self.capacity(client)
+
+
 def _run_bounded(
     client: Client, draw: Callable[[], T | None], start: Callable[[T], Future]
 ) -> Iterator[tuple[T, Future]]:
     """Keep a few batches running for each thread until `draw` gives None, and yield each with its finished future."""
     running: dict[Future, T] = {}
     finished = as_completed(loop=client.loop, raise_errors=False)
-    capacity, last_count = 1, -_RECOUNT_SECONDS
+    load = Load.of(client)
+    load.running[key := (threading.get_ident(), id(running))] = running
     try:
         while True:
             with _scheduler_errors(client):
-                if time.monotonic() - last_count >= _RECOUNT_SECONDS:  # workers join and leave
-                    capacity, last_count = (
-                        _BATCHES_PER_THREAD * max(1, sum(client.nthreads().values())),
-                        time.monotonic(),
-                    )
-                while len(running) < capacity and (batch := draw()) is not None:
+                share = max(_BATCHES_PER_THREAD, load.capacity(client) // load.submitters)
+                while len(running) < share and (batch := draw()) is not None:
                     future = start(batch)
                     running[future] = batch
                     finished.add(future)
@@ -216,10 +242,11 @@ def _run_bounded(
             with finished.thread_condition:  # `next` would wait in the same way, but for ever
                 while not finished.has_ready():
                     interruption.check()
-                    finished.thread_condition.wait(0.1)
+                    finished.thread_condition.wait(0.5)
             future = next(finished)
             yield running.pop(future), future
     finally:
+        del load.running[key]
         for future in running:
             future.release()
 

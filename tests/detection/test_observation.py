@@ -116,6 +116,20 @@ def test_passing_over_snapshots_and_periods_at_rest_changes_the_maps_by_no_more_
     assert (abs(quick - thorough) <= 0.15 * thorough.max(axis=0)).all()
 
 
+def test_a_period_at_rest_is_one_clip_and_still_shows_what_stays():
+    things = Thing(30, 30, size=(10, 10), start=20), walker(50, y=8)
+    clip = filmed(street(1, 60, *things, wind=False)[:, :44, :64], noise=2)
+    models, observation = learned(clip[: 15 * FPS], FPS), observed(clip)
+    steps = range(observation.schedule.steps)
+    resting = [
+        step for one in next(models.scene.clips(observation, [steps])) if len(one.steps) > 8 for step in one.steps
+    ]
+    seconds = 2 * np.array(resting) / FPS
+    assert len(resting) > len(steps) / 3 and not ((abs(seconds - 20) < 4) | ((seconds > 46) & (seconds < 52))).any()
+    peaks = read(observation, steps, models).values.max(axis=(2, 3))
+    assert peaks[resting[-1]].max() > 0 and np.allclose(peaks[resting[-1]], peaks[resting[-1] + 1], rtol=0.2, atol=0.1)
+
+
 @pytest.mark.parametrize("shake", [0, 0.5])
 @pytest.mark.parametrize("fps", [1, 2, 7.5, 16, 30])
 def test_any_run_of_time_steps_reads_as_in_the_whole_item_from_the_frames_that_it_needs(fps, shake):

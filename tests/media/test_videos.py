@@ -53,6 +53,16 @@ def record(path, frames=CLIP, *, codec="libx264", layout="yuv444p", ticks=None, 
     return path
 
 
+@pytest.mark.parametrize("suffix", ["ts", "avi", "h264"])
+def test_a_late_frame_is_read_without_the_packets_before_it(suffix, tmp_path, monkeypatch):
+    path = record(tmp_path / f"long.{suffix}", np.tile(CLIP, (20, 1, 1, 1)))
+    source, read_packets, demux = Source("long", "video", str(path), ""), [], videos.packets
+    marks = videos.probe(source).marks
+    monkeypatch.setattr(videos, "packets", lambda *a: (read_packets.append(one) or one for one in demux(*a)))
+    np.testing.assert_allclose(next(videos.read(source, marks[221:222], SIZE)), CLIP[221 % 12], atol=6)
+    assert 0 < len(read_packets) < 20
+
+
 def assert_shows(path, frames, starts=None):
     np.testing.assert_allclose(read(path), frames / 255, atol=6 / 255)
     starts = np.arange(len(frames)) if starts is None else starts
