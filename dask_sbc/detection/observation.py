@@ -211,7 +211,7 @@ def smoothed(snapshot: np.ndarray) -> np.ndarray:
 
 
 def changed_sites(change: np.ndarray) -> np.ndarray:
-    """Where a difference between `smoothed` snapshots is more than noise. No channel sees less."""
+    """Where a difference between `smoothed` snapshots is more than noise."""
     common = np.sort(some := np.abs(change[0, ::2, ::2]).ravel())[len(some) // 2]
     return np.asarray((np.abs(change) > min(FAINT + ABOVE_NOISE * common, 3 * FAINT)).any(axis=0))
 
