@@ -125,15 +125,16 @@ def _choose_pieces(
 ) -> list[_Piece] | None:
     """The footage that the composition keeps, or None for all of it. A `max_size` of 0 sets no bound.
 
-    Pieces are chosen by the normal exemplars that they add, so what was seen only once is left out.
+    Pieces are chosen by the normal exemplars that they add, so what was seen only once is left out. Days that a
+    camera goes on learning are always chosen from, or it would grow with time.
     """
     settings, first = base.settings, len(base.items)
     # The channels count twice, since the last state stays until the next is committed.
     free = (DEFAULT_MAX_SIZE if max_size is None else max_size or math.inf) - 2 * camera.state_bytes
     room = (free / cell_bytes(settings.descriptor.dimensions) - base.cells) / len(settings.poses)
-    if max_size == 0 or (camera.folds.trusted.all() and sum(map(_cells, grids)) <= room):
+    if (max_size == 0 and not camera.days) or (camera.folds.trusted.all() and sum(map(_cells, grids)) <= room):
         return None
-    pieces = _pieces(grids, first, min(capacity, int(max(0, room)) // 2), _CHOSEN_STEPS)
+    pieces = _pieces(grids, first, int(min(capacity, max(0, room) / 2)), _CHOSEN_STEPS)
     novelty, chosen, covered = camera.novelty(pieces), list[_Piece](), 0.0
     for number in np.argsort(-novelty, kind="stable").tolist():
         item, start, stop = pieces[number]

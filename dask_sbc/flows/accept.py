@@ -79,7 +79,7 @@ def accept(
     listed = folder_of(results)
     folder = Folder.at(reference.url if isinstance(reference, Reference) else reference)
     with (
-        writing(listed, read_manifest(listed, ResultsManifest)) as marks,
+        writing(listed, read_manifest(listed, ResultsManifest), is_brief=True) as marks,
         writing(folder, FittedReference.read(folder).manifest) as writer,
         sharing_a_cluster(),
     ):

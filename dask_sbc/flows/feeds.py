@@ -26,6 +26,7 @@ from dask_sbc.store.writer import Lease, writing
 logger = logging.getLogger(__name__)
 SEGMENTS, TIDY_SEGMENTS = "segments", 4
 _NAME = "%Y%m%dT%H%M%S.%fZ.mkv"
+_RECLAIM_SECONDS = 600.0
 _POLL_SECONDS, _UNFINISHED_SECONDS, _LONGEST_BACK_OFF_SECONDS = 2.0, 300.0, 10.0
 
 
@@ -109,6 +110,7 @@ class StreamFeed(Feed):
         super().__init__()
         self._address, self._results, self._folder, self._retention = address, results, results / SEGMENTS, retention
         self._new, self._sizes, self._result_sizes = list[str](), dict[str, int](), dict[str, int]()
+        self._next_reclaim = 0.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -169,10 +171,12 @@ class StreamFeed(Feed):
                 sum(held) + 2 * TIDY_SEGMENTS * max(self._sizes.values(), default=0) - self._retention.nbytes,
                 [],
             )
+            packs = list[str]()
             for name in sorted(names[:-1], key=lambda name: (is_near[name], name)):
                 if excess > 0 or (name < oldest and not is_near[name] and name not in self.waiting):
                     excess -= self._sizes.pop(name) + self._result_sizes.pop(name, 0)
                     gone.append(name)
+                    packs += [manifest.scored[name].folder_key] if name in manifest.scored else []
                     manifest.discard(name)
                     if self.waiting.pop(name, None) and manifest.scorings:
                         logger.error("%s: is deleted unscored, to stay within --max-size", self._folder.child(name))
@@ -180,5 +184,9 @@ class StreamFeed(Feed):
                 writer.commit()
                 for name in gone:
                     self._folder.remove(name)
+                for key in packs:
+                    (self._results / ITEMS).remove(key)
                 write_tables(self._results, manifest)
+            if time.monotonic() > self._next_reclaim:  # it reads every row
+                self._next_reclaim = time.monotonic() + _RECLAIM_SECONDS
                 remove_unused(self._results, manifest)

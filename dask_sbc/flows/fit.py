@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from statistics import median_high
 from typing import Any, Literal, Unpack, overload
 
@@ -152,6 +153,12 @@ def _fit_into(
     fitted = FittedReference.read(folder)
     if catches := fitted.catches():
         logger.info("%s: %s", folder, catches[1])
+    if (
+        clock
+        and fitted.contents.channels
+        and not WorkerStore(folder).load_channels(fitted.contents.channels)["hour"].rows
+    ):
+        logger.warning("%s: has learned no clock times; check --name-time, and fit with --overwrite", folder)
     fitted.warn_if_too_small()
     _warn_of_outliers(fitted)
     _warn_if_scaled_down(fitted)
@@ -169,7 +176,8 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
     with writing(folder, ReferenceManifest()) as writer:
         old, sources, times = FittedReference.read(folder).contents, [], {}
         for row in scored:
-            if not old.digests.among(row.item.digests):
+            # A file may have been deleted or overwritten since it was scored.
+            if not old.digests.among(row.item.digests) and not isinstance(attempt(check_unchanged, row.item), SbcError):
                 source = row.item.source
                 if source.name in old.numbers:  # a recorder reuses its names, and files grow
                     source = replace(source, name=f"{source.name} ({row.item.digest[:8]})")
@@ -194,8 +202,13 @@ def whole_or_fit(
         "%s: keeps only part of its footage, so that is indexed now; to save time, %s", fitted.state.folder, advice
     )
     options = FitOptions(settings.side, settings.fps, settings.mirror, settings.ignore, alarms=False)
+    return _refreshed(folder, Inputs([item.source for item in items]), options)
+
+
+def _refreshed(folder: Folder, inputs: Inputs, options: FitOptions) -> FittedReference:
+    """A reference that another command fits on the way, and fits anew whenever its sources change."""
     with writing(folder, ReferenceManifest()) as writer:
-        _fit(writer, Inputs([item.source for item in items]), options, "refresh")
+        _fit(writer, inputs, options, "refresh")
     return FittedReference.read(folder)
 
 
@@ -212,13 +225,7 @@ def open_or_fit(
             raise SbcError(f"{url}: was not fitted with this {conflicts[0]}; fit it again with that option")
         return lambda: fitted
     inputs = find_inputs(reference, how if rooted else replace(how, root=None), folder)
-
-    def fit_now() -> FittedReference:
-        with writing(folder, ReferenceManifest()) as writer:
-            _fit(writer, inputs, options, "refresh")
-        return FittedReference.read(folder)
-
-    return fit_now
+    return partial(_refreshed, folder, inputs, options)
 
 
 def fitted_reference(reference: Reference | Sources) -> FittedReference | None:

@@ -119,7 +119,7 @@ def forget(
         folder = stores[camera]
         if dry_run:
             return remove_items(camera, _read(folder))
-        with writing(folder, type(_read(folder))()) as writer:
+        with writing(folder, type(_read(folder))(), is_brief=True) as writer:  # `watch` waits for it
             writer.manifest.expire_records()
             rows = remove_items(camera, writer.manifest)
             _publish(writer)

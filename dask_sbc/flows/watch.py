@@ -29,7 +29,6 @@ from dask_sbc.flows.notify import notice
 from dask_sbc.flows.scoring.score import Scorer, learning_reference, references_in
 from dask_sbc.media.source import Location, absolute_url
 from dask_sbc.media.streams import SCHEMES
-from dask_sbc.store.failures import has_gone
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import safe_path
 from dask_sbc.store.manifest import read_manifest
@@ -40,6 +39,7 @@ from dask_sbc.store.writer import writing
 logger = logging.getLogger(__name__)
 _ROUND_FILES, _TICK_SECONDS, _RETRY_SECONDS = 32, 0.2, 10.0
 _SHORT_QUEUE, _BACKLOG_SECONDS, _LEARNING_SECONDS = 4, 120.0, 3600.0
+_MOST_FAILED = 3  # files in a row, from which on it is the camera that fails
 _TASK_NAMES = "probe", "describe", "search", "gather", "pack", "events"
 
 
@@ -179,6 +179,7 @@ class _Camera:
     stop: threading.Event
     _troubles: set[str] = field(default_factory=set)
     _notices: list[Message] = field(default_factory=list)
+    _failures: list[SbcError] = field(default_factory=list)
     _backlog: tuple[float, int] | None = None
     _learning: Future[None] | None = None
 
@@ -192,9 +193,13 @@ class _Camera:
 
     def watch(self) -> None:
         """Look for new footage a few times a second, and score it, tidy up and learn as those fall due."""
-        with writing(self.results, ResultsManifest(), is_brief=True) as writer:
-            self.feed.taken = {name: row.item.source.revision for name, row in writer.manifest.scored.items()}
-        sees = [self.results.url]
+        while error := attempt(self._open):
+            self._report("failing", f"it cannot be scored: {error}", "")
+            self._send_once()
+            interruption.check()
+            if self.stop.wait(_RETRY_SECONDS):
+                return
+        sees = [self.results.url, *([self.reference.url] if self.reference else [])]
         with (
             self.feed.running(),
             running("watch", output=self.results, sees=sees) as run,
@@ -217,17 +222,30 @@ class _Camera:
                 if now >= next_tidy:
                     self._report("disk", attempt(feed.tidy), "its old footage is deleted again")
                     next_tidy = now + TIDY_SEGMENTS * setting("segment")
+                if self._learning and self._learning.done():
+                    self._report("learning", self._learning.exception(), "it learns again")
+                    self._learning = None
                 if (
                     self.scorer.learn
                     and self.reference
                     and metrics.rounds
                     and now >= next_learning
-                    and (not self._learning or self._learning.done())
+                    and not self._learning
                 ):
-                    self._report("learning", self._learning and self._learning.exception(), "it learns again")
                     with sharing_a_cluster() as call:
                         self._learning = learner.submit(call.in_thread, interruption.event, self._learn)
                     next_learning = now + _LEARNING_SECONDS
+
+    def _open(self) -> None:
+        with writing(self.results, ResultsManifest(), is_brief=True) as writer:
+            self.feed.taken = {name: row.item.source.revision for name, row in writer.manifest.scored.items()}
+
+    def _send_once(self) -> None:
+        """Try the notices without the outbox, which cannot be used."""
+        while self._notices:
+            message = {**self._notices.pop(0), "title": inert(self.name or "dask-sbc")}
+            for receiver in self.scorer.receivers:
+                attempt(receiver.send, message)
 
     def _round(self, run: Run) -> None:
         """Score the oldest of the waiting files, and deliver what there is."""
@@ -236,21 +254,22 @@ class _Camera:
         try:
             if self.reference:
                 self.scorer.score(self.results, Inputs(list(sources)), self.reference.url, self.name, run, notices)
-        except AllFailed:  # those files are logged, and are not tried again
-            pass
+            self._failures *= not sources
+        except AllFailed as failed:  # those files are logged, and are not tried again
+            self._failures += [failed] * min(len(sources), _MOST_FAILED - len(self._failures))
         except SbcError as raised:
             if run.client.status != "running":
                 raise
             error = raised
-        if error or not self.reference:  # the outbox cannot be used, so they are tried once
-            for receiver, message in ((receiver, one) for receiver in self.scorer.receivers for one in notices):
-                attempt(receiver.send, {**message, "title": inert(self.name or "dask-sbc")})
-        del self._notices[: len(notices)]
+        if error or not self.reference:
+            self._send_once()
+        self._notices.clear()
         if not error:
             run.metrics.rounds += 1
             for source in sources:
                 del self.feed.waiting[source.name]
-        self._report("failing", error and f"it cannot be scored: {error}", "it is scored again")
+        cause = error or (len(self._failures) == _MOST_FAILED and self._failures[-1])
+        self._report("failing", cause and f"it cannot be scored: {cause}", "it is scored again")
 
     def _look_for_trouble(self, run: Run) -> None:
         feed, now = self.feed, time.monotonic()
@@ -278,5 +297,4 @@ class _Camera:
 
     def _learn(self) -> None:
         assert self.reference is not None
-        rows = read_manifest(self.results, ResultsManifest).scored.values()
-        learn_from(self.reference, (row for row in rows if not has_gone(row.item.source.url)))
+        learn_from(self.reference, read_manifest(self.results, ResultsManifest).scored.values())

@@ -335,11 +335,6 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
         return self.files.pop(known.key, known)
 
 
-def is_replaced(name: str) -> bool:
-    """Whether this is the name of an item whose file has been overwritten with other content."""
-    return _original(name) != name
-
-
 def _replaced(item: Item) -> str:
     return f"{_original(item.name)} (replaced {item.digest[:8]})"
 

@@ -65,8 +65,8 @@ class ReferenceStore:
     def write_state(self, key: str, contents: Contents) -> None:
         ReferenceState(self.folder, key).write(contents)
 
-    def has(self, group: str, file: str = DONE) -> bool:
-        return self.folder.exists(f"{group}/{file}")
+    def has(self, group: str) -> bool:
+        return self.folder.exists(f"{group}/{DONE}")
 
     def save_model(self, key: str, model: Model) -> None:
         parts = {**model.encoder._asdict(), **model.null._asdict(), **model.keys._asdict()}
@@ -167,8 +167,8 @@ class MemoryStore(ReferenceStore):
     def write_state(self, key: str, contents: Contents) -> None:
         self.held[f"states/{key}"] = contents
 
-    def has(self, group: str, file: str = DONE) -> bool:
-        return f"{group}/{file}" in self.held
+    def has(self, group: str) -> bool:
+        return f"{group}/{DONE}" in self.held
 
     def load(self, kind: str, key: str, *names: str) -> list[np.ndarray]:
         return [self.held[f"{kind}/{key}/{name}"] for name in names]

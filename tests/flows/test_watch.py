@@ -88,6 +88,26 @@ def test_folders_give_what_score_would_and_are_learned(references, tmp_path, mon
     )
 
 
+def test_files_that_keep_failing_and_a_damaged_store_are_reported_and_stop_no_other_camera(
+    references, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dask_sbc.flows.feeds._POLL_SECONDS", 0.1)
+    monkeypatch.setattr("dask_sbc.flows.watch._RETRY_SECONDS", 0.2)
+    for name in "footage/gate/a.mp4", "footage/gate/b.mp4", "footage/gate/c.mp4", "out/yard/zarr.json":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "footage/yard").mkdir()
+    monkeypatch.setattr("dask_sbc.flows.feeds._UNFINISHED_SECONDS", 0)
+    with (
+        Receiver() as receiver,
+        watching(tmp_path / "footage", references, tmp_path / "out", per_folder=True, notify=receiver.url) as until,
+    ):
+        until(lambda: faults(receiver) == ["failing"] * 2)
+        (tmp_path / "out/yard/zarr.json").unlink()
+        synthetic.write_video(tmp_path / "footage/gate/d.mp4", CALM, FPS)
+        until(lambda: faults(receiver) == ["failing"] * 2 + [None] * 2)
+
+
 def test_a_stream_outlasts_its_server_and_a_kill_and_its_login_shows_nowhere(references, tmp_path):
     server, out = Rtsp(tmp_path), tmp_path / "out"
     secrets = {"SBC_CAMERAS": f"gate={server.address}", "DASK_SBC__SEGMENT": "4s"}

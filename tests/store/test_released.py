@@ -1,7 +1,8 @@
 """Stores that a release wrote must open in every later one. Never regenerate one; add a folder.
 
 `python -m tests.store.test_released FOLDER` writes a set in the present formats. Folder 2 also has `results-events`,
-with a camera fault, a runner, an accepted event, a failure and a forgotten file, and its `reference-accepted`.
+with a camera fault, a runner, an accepted event, a failure and a forgotten file, and its `reference-accepted`. Its
+`-many` stores have enough rows to fill a segment.
 """
 
 import json
@@ -26,6 +27,7 @@ from dask_sbc.store.reclaim import reclaim
 from dask_sbc.store.shapes import Masks, MixtureOptions
 from tests.support import synthetic
 from tests.support.reading import open_reference
+from tests.support.receiver import Receiver
 
 STORES = Path(__file__).parents[1] / "released"
 
@@ -46,13 +48,18 @@ def tiles(numbers):
     return {f"{number:03}": synthetic.image(number, 8, 8) for number in numbers}
 
 
-def write_many(folder):
-    """A reference whose items lie in a segment and in its tail, and results that hold a copy of both."""
-    sbc.fit(tiles(range(260)), folder / "reference-many")
-    sbc.score(
-        tiles([7, 260]), sbc.fit(tiles([260]), folder / "reference-many", append=True), folder / "results-of-many"
-    )
-    reclaim(Folder.at(folder / "reference-many"))
+def write_camera(folder):
+    """A reference that has learned a day, and its results with a rule, an event across two files and an outbox."""
+    (rules := folder / "rules.toml").write_text('[[rule]]\nname = "yard"\nbox = [0, 0, 32, 24]\nthreshold = 12')
+    reference = sbc.fit({str(n): synthetic.walking(n, 24)[:, :24, 56:88] for n in (0, 3)}, folder / "reference-learned")
+    halves = np.split(synthetic.walking(1, 120, intruder=(30, 90))[:, :24, 56:88], 2)
+    clips = {f"20260301-22000{2 * number}": half for number, half in enumerate(halves)}
+    clock = {"name_time": "%Y%m%d-%H%M%S", "time_zone": "UTC"}
+    with Receiver() as receiver:
+        receiver.answer = lambda _: 400
+        sbc.score(clips, reference, folder / "results-rules", learn=True, rules=rules, notify=receiver.url, **clock)
+    reclaim(Folder.at(reference.url))
+    rules.unlink()
 
 
 def write(folder):
@@ -66,10 +73,7 @@ def write(folder):
         reference = sbc.fit(held, folder / f"reference-{kind}", mirror=kind == "images")
         results = sbc.score(query, reference, folder / f"results-{kind}")
         figures[kind] = {name: observed(result) for name, result in results.items()}
-    many = {f"{number:03}": pictures["a"][:8, :8] for number in range(300)}
-    sbc.score(many, {"a": many["000"]}, folder / "results-many", threshold=1e6, keep="events")
-    shutil.rmtree(folder / "results-many/reference")
-    write_many(folder)
+    write_camera(folder)
     sbc.count({"yard": yard()}, folder / "counts", lines=[(80, 0, 80, 60)], source_fps=10, view=False)
     np.save(folder / "masks.npy", masks())
     ingest_masks(folder / "masks.npy", folder / "masks")
@@ -115,9 +119,23 @@ def test_a_reference_whose_items_are_rows(tmp_path, client):
     assert sbc.fit(tiles([3, 261]), folder, append=True).items[-2:] == ["260", "261"]
 
 
-def test_counts_and_their_model(tmp_path, client):
-    then = CountTables(STORES / "2/counts")
-    now = sbc.count({"yard": yard()}, tmp_path, model=STORES / "2/counts/model.zarr", source_fps=10, view=False)
+def test_a_learned_camera_with_its_rule_joined_event_and_outbox(tmp_path, client):
+    stored = shutil.copytree(STORES / "3", tmp_path / "stored")
+    results = sbc.open_results(stored / "results-rules")
+    event, other = results.events.itertuples()
+    assert (
+        event.rule == "yard"
+        and event.start_seconds < 2 < event.end_seconds
+        and {*results.undelivered} == {event.id, other.id}
+    )
+    grown = sbc.fit({"more": synthetic.walking(2)[:, :24, 56:88]}, stored / "reference-learned", append=True)
+    assert grown.items == ["0", "3", *results, "more"] and grown.threshold > 0
+
+
+@pytest.mark.parametrize("release", "23")
+def test_counts_and_their_model(release, tmp_path, client):
+    then, model = CountTables(STORES / release / "counts"), STORES / release / "counts/model.zarr"
+    now = sbc.count({"yard": yard()}, tmp_path, model=model, source_fps=10, view=False)
     assert sorted(then.crossings.direction) == ["left", "right"] and describe(then.url)["tracks"] == 2
     pd.testing.assert_frame_equal(now.counts, then.counts)
 
