@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -41,8 +41,8 @@ from dask_sbc.store.writer import Writer, writing
 logger = logging.getLogger(__name__)
 _Mode = Literal["keep", "append", "overwrite", "refresh", "learn"]
 """What to do with a reference that exists. "refresh" replaces it only if the call differs."""
-_Clock = Callable[[str], datetime | None]
-"""Gives the time at which the item of a name began, or None to go by its metadata."""
+_StartTimes = Mapping[str, datetime | None]
+"""When items began, by name. The others go by their metadata."""
 _MOST_NAMED, _LATEST = 10, 256
 _SMALLEST_DEFECT, _WORTH_SAYING = 3, 1.25
 
@@ -134,8 +134,9 @@ def fit(  # type: ignore[misc]
 
     def fit_one(sources: Sources, folder: Folder, mask: Location | None) -> Reference:
         options = FitOptions.of(size, fps, mirror, mask, features, turn, max_size)
-        inputs, clock = find_inputs(sources, how, folder), pattern.read if pattern else None
-        return _fit_into(folder, inputs, options, mode, false_alarm_rate, clock)
+        inputs = find_inputs(sources, how, folder)
+        times = pattern.read_all(source.name for source in inputs.sources) if pattern else None
+        return _fit_into(folder, inputs, options, mode, false_alarm_rate, times)
 
     if not per_folder:
         return fit_one(sources, top, ignore)
@@ -144,21 +145,15 @@ def fit(  # type: ignore[misc]
 
 
 def _fit_into(
-    folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None, clock: _Clock | None
+    folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None, times: _StartTimes | None
 ) -> Reference:
     with writing(folder, ReferenceManifest(), replace_damaged=mode == "overwrite") as writer, sharing_a_cluster():
-        _fit(writer, inputs, options, mode, rate, clock)
+        _fit(writer, inputs, options, mode, rate, times)
         if rate not in (None, writer.manifest.false_alarm_rate):
             _change_rate(writer, setting("false-alarm-rate", rate))
     fitted = FittedReference.read(folder)
     if catches := fitted.catches():
         logger.info("%s: %s", folder, catches[1])
-    if (
-        clock
-        and fitted.contents.channels
-        and not WorkerStore(folder).load_channels(fitted.contents.channels)["hour"].rows
-    ):
-        logger.warning("%s: has learned no clock times; check --name-time, and fit with --overwrite", folder)
     fitted.warn_if_too_small()
     _warn_of_outliers(fitted)
     _warn_if_scaled_down(fitted)
@@ -184,7 +179,7 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
                 sources.append(source)
                 times[source.name] = row.start_time
         if sources:
-            _fit(writer, Inputs(sources), FitOptions(), "learn", None, times.get)
+            _fit(writer, Inputs(sources), FitOptions(), "learn", None, times)
 
 
 def whole_or_fit(
@@ -243,7 +238,7 @@ def _fit(
     options: FitOptions,
     mode: _Mode,
     rate: float | None = None,
-    clock: _Clock | None = None,
+    times: _StartTimes | None = None,
 ) -> None:
     folder, manifest = writer.folder, writer.manifest
     if mode == "overwrite":
@@ -281,7 +276,7 @@ def _fit(
             unmark_damaged(run, folder)
         failed: dict[str, str] = {}
         probed, executor, store = _probed(run, sources, failed), ClusterExecutor(run, folder), WorkerStore(folder)
-        probed = [one.starting_at(clock(one.source.name) if clock else None) for one in probed]
+        probed = [one.starting_at(times.get(one.source.name) if times else None) for one in probed]
         wanted_rate = rate if options.alarms else None
         while True:  # an item that fails on the way is left out, and the fit starts over
             raise_if_all_failed(inputs.sources, failed)

@@ -1,15 +1,17 @@
 """A recording's wall-clock start, from its metadata or its file name. Times without a zone are ignored."""
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
 from zoneinfo import ZoneInfo
 
 from PIL import ExifTags, Image
 
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, counted
 
+logger = logging.getLogger(__name__)
 _YEARS = range(1971, 3000)  # a clock that was never set gives 1904 or 1970
 _FIELDS = {
     **dict.fromkeys(["%y", "%m", "%d", "%H", "%M", "%S"], r"\d\d"),
@@ -75,6 +77,15 @@ class NameTime:
         if zone is not None:
             zone_named(zone)
         return None if pattern is None else cls(pattern, zone)
+
+    def read_all(self, names: Iterable[str]) -> dict[str, datetime]:
+        """The start times of the names that have one. The others are warned of."""
+        times = {name: self.read(name) for name in names}
+        if undated := [name for name, time in times.items() if time is None]:
+            logger.warning(
+                "--name-time gives no clear time for %s, such as %s", counted(len(undated), "name"), undated[0]
+            )
+        return {name: time for name, time in times.items() if time}
 
     def read(self, name: str) -> datetime | None:
         """The start time in UTC. None if the name has none, or daylight saving repeats or skips its hour.

@@ -145,3 +145,9 @@ def test_a_walker_at_an_hour_when_the_lane_is_always_empty_is_an_event(tmp_path,
     queries = {"20260302-03": clip(20, True), "20260302-12": clip(20, True), "20260302-20": clip(20, True)}
     events = sbc.score(queries | {"20260303-03": clip(21, False)}, reference, tmp_path / "out", **reading).events
     assert {*zip(events["item"], events.kind, strict=True)} == {("20260302-03", "hour")}
+
+
+def test_fit_warns_of_names_that_hold_no_time(tmp_path, caplog):
+    reference = sbc.fit({"monday": day(0)}, tmp_path / "ref", **READING)
+    assert reference.items == ["monday"]
+    assert "--name-time gives no clear time for 1 name, such as monday" in caplog.text

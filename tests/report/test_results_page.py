@@ -312,7 +312,8 @@ def test_a_video_has_a_timeline_and_clips_that_play(tmp_path, client, page):
     page.locator("svg .event").first.wait_for()
     assert page.locator("svg .event").count() == len(scored["odd.mkv"].events)
     assert page.locator("svg .threshold").count() == 1
-    script = next((tmp_path / "results/report").glob("*.js")).read_text()
+    scripts = (path.read_text() for path in (tmp_path / "results/report").glob("*.js"))
+    (script,) = (script for script in scripts if '"moments"' in script)  # the reference has a view too
     moment = json.loads(script[script.index("{") : -2])["moments"][0]
     assert moment["closest"]["seconds"] - moment["seconds"] == pytest.approx(16 / 25)
     page.get_by_role("button", name="Play").first.click()

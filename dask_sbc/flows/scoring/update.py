@@ -210,14 +210,9 @@ def _events(results: Folder, rules: Rules, batch: Sequence[ResultRow]) -> list[l
 
 def _set_start_times(manifest: ResultsManifest, sources: Iterable[Source], pattern: NameTime) -> None:
     """Take start times from the items' names. They override the metadata, which often has the time of closing."""
-    undated = []
-    for name in (source.name for source in sources if source.name in manifest.scored):
-        if (time := pattern.read(name)) is None:
-            undated.append(name)
-        elif time != manifest.scored[name].start_time:
+    for name, time in pattern.read_all(source.name for source in sources if source.name in manifest.scored).items():
+        if time != manifest.scored[name].start_time:
             manifest.set_start_time(name, time)
-    if undated:
-        logger.warning("--name-time gives no clear time for %s, such as %s", counted(len(undated), "name"), undated[0])
 
 
 def _remove_parts(writer: Writer[ResultsManifest], sources: Iterable[Source], provider: ReferenceProvider) -> None:
