@@ -53,8 +53,10 @@ def network_neighbours(good: Sequence[Path], queries: Sequence[Path], reference:
         features = network.run(resize(np.asarray(Image.open(path).convert("RGB")), record.size))
         return features.reshape(-1, features.shape[-1])
 
-    known = np.concatenate([patches(path) for path in good])
-    distances = (np.sort(1 - (patches(path) @ known.T).max(axis=1)) for path in queries)
+    known = [patches(path) for path in good]
+    distances = (
+        np.sort(1 - np.max([(own @ one.T).max(axis=1) for one in known], axis=0)) for own in map(patches, queries)
+    )
     return [one[-max(1, round(len(one) / 100)) :].mean() for one in distances]
 
 

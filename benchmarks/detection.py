@@ -90,7 +90,7 @@ def watch(load: Callable[[Path], umn.Footage], data: Path, scratch: Path) -> Ite
     footage = load(data)
     reference = sbc.fit(footage.reference, scratch / "ref.zarr", mirror=footage.mirror)
     results = sbc.score(footage.queries, reference, scratch / "results")
-    yield f"{'composition':<20}frame AUROC {sbc.evaluate(results, labels=footage.labels).frames.auroc:.3f}"
+    yield f"{'score':<20}frame AUROC {sbc.evaluate(results, labels=footage.labels).frames.auroc:.3f}"
     for method, scores in {
         "nearest neighbours": lambda path: nearest_neighbours(path, reference).max(axis=(1, 2)).repeat(2),
         "frame differences": frame_differences,

@@ -5,7 +5,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import chain, cycle, islice
+from itertools import chain, cycle, islice, product
 from pathlib import Path
 
 import av
@@ -25,10 +25,19 @@ _HERE = Path(__file__).parent
 
 
 def copies(paths: Sequence[Path], folder: Path, count: int) -> Path:
+    """The same pixels in files that differ, since equal files are one item."""
     folder.mkdir()
-    for number in range(count):
-        for index, path in enumerate(paths):
-            (folder / f"{number}-{index}{path.suffix}").symlink_to(path)
+    for number, (index, path) in product(range(count), enumerate(paths)):
+        target = folder / f"{number}-{index}{path.suffix}"
+        if path.suffix == ".png":
+            target.write_bytes(path.read_bytes() + target.name.encode())
+            continue
+        with av.open(path) as source, av.open(target, "w") as output:
+            stream, output.metadata["title"] = output.add_stream_from_template(source.streams.video[0]), target.name
+            for packet in source.demux(video=0):
+                if packet.size:
+                    packet.stream = stream
+                    output.mux(packet)
     return folder
 
 
