@@ -14,7 +14,7 @@ from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.inputs import STAGED, Reading, ReadingOptions, Sources, find_inputs
-from dask_sbc.media.source import Location, Source
+from dask_sbc.media.source import Location, Probe, Source
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk, write_groups
 from dask_sbc.store.corpus import Corpus, CorpusManifest, Volume, volume_folder, write_probe
 from dask_sbc.store.folder import Folder
@@ -27,7 +27,10 @@ _IMAGE_FRAMES = 32  # opening and writing a file costs as much as this many fram
 
 
 class _FrameRun(NamedTuple):
-    """The frames that one task decodes: whole chunks of `rows` frames of one volume, from frame `start` on."""
+    """The frames that one task decodes: whole chunks of `rows` frames of one volume, from frame `start` on.
+
+    A `picture` comes with its probe, and is stored with that.
+    """
 
     selection: FrameSelection
     volume: Folder
@@ -35,6 +38,7 @@ class _FrameRun(NamedTuple):
     rows: int
     start: int
     checkpoint: Folder | None
+    picture: Probe | None
 
 
 def ingest(sources: Sources, output: Location, *, size: int | None = None, **reading: Unpack[ReadingOptions]) -> Corpus:
@@ -99,7 +103,8 @@ def _decode_all(job: Job, folder: Folder, manifest: CorpusManifest) -> None:
     batches = up_to(_TASK_FRAMES, _cost)
     for probed, _ in job.map("Decoding", each("decode", _decode), map(plan, job.probe()), batches=batches):
         key = _key(probed, manifest)
-        write_probe(volume_folder(folder, key), probed.probe)
+        if probed.probe.is_clip:
+            write_probe(volume_folder(folder, key), probed.probe)
         manifest.admit(item := probed.item(setting("fps")))
         manifest.volumes[item.name] = Volume(item, key)
         job.done(probed.source)
@@ -118,13 +123,14 @@ def _subtasks(probed: ProbedSource, volume: Folder, side: int) -> Iterator[Subta
     for start in range(0, probe.frames, length):
         frames = np.arange(start, min(start + length, probe.frames))
         checkpoint = volume / f"{start}.done" if probe.frames > length else None
-        argument = _FrameRun(FrameSelection.of(probed, frames, size), volume, shape, rows, start, checkpoint)
+        selection, picture = FrameSelection.of(probed, frames, size), None if probe.is_clip else probe
+        argument = _FrameRun(selection, volume, shape, rows, start, checkpoint, picture)
         yield Subtask(argument, len(frames) / probe.frames, checkpoint)
 
 
 def _decode(frame_run: _FrameRun) -> SbcError | None:
     """Decode and write a run of frames. An error in the source is returned, and an error in writing is raised."""
-    selection, volume, shape, rows, first, checkpoint = frame_run
+    selection, volume, shape, rows, first, checkpoint, picture = frame_run
     frames, dtypes = selection.read(), set()
     for start in range(first, first + len(selection.marks), rows):
         if isinstance(chunk := attempt(list[np.ndarray], islice(frames, rows)), SbcError):
@@ -132,6 +138,9 @@ def _decode(frame_run: _FrameRun) -> SbcError | None:
         dtypes |= {frame.dtype for frame in chunk}
         if len(dtypes) > 1:
             return SbcError(f"{selection.source.url}: mixes frames of 8 and 16 bits; convert them to one depth")
+        if picture:
+            write_probe(volume, picture, pixels=np.stack(chunk))
+            return None
         pixels = StoredArray(volume / "pixels", shape, chunk[0].dtype, rows, tuple("tyxc"))
         pixels.write_rows(start, np.stack(chunk))
         if start == 0:

@@ -59,7 +59,8 @@ class Corpus(Mapping[str, da.Array]):
         self.url, self.failed = self._folder.url, dict(self._manifest.failed)
 
     def __getitem__(self, name: str) -> da.Array:
-        return StoredArray.open(self._volume(name) / "pixels").lazy()
+        pixels = _pixels(self._volume(name))
+        return pixels.lazy() if isinstance(pixels, StoredArray) else da.from_array(pixels)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._manifest.volumes)
@@ -96,18 +97,30 @@ def corpus_sources(folder: Folder, hints: Hints) -> list[Source]:
     return [Source(name, "volume", volume_folder(folder, v.key).url, v.key, hints) for name, v in volumes.items()]
 
 
-def write_probe(volume: Folder, probe: Probe) -> None:
-    """Store the original file's size, timestamps and damage report, which `probe_volume` reads back."""
-    times = np.zeros(0) if probe.times is None else probe.times
-    volume.write_tables("source.npz", {"facts": np.array([*probe.size, probe.is_clip, probe.frames]), "times": times})
+def write_probe(volume: Folder, probe: Probe, **picture: np.ndarray) -> None:
+    """Store the original file's size, timestamps and damage report, which `probe_volume` reads back.
+
+    A picture's `pixels` go into the same file. As a zarr array they would take three more.
+    """
+    facts, times = (
+        np.array([*probe.size, probe.is_clip, probe.frames]),
+        np.zeros(0) if probe.times is None else probe.times,
+    )
+    volume.write_tables("source.npz", {"facts": facts, "times": times, **picture})
     if probe.loss:
         volume.write(_LOSS, probe.loss.encode())
+
+
+def _pixels(volume: Folder) -> StoredArray | np.ndarray:
+    if volume.exists("pixels/zarr.json"):
+        return StoredArray.open(volume / "pixels")
+    return volume.read_tables("source.npz", "pixels")[0]
 
 
 def probe_volume(volume: Folder) -> Probe:
     facts, times = volume.read_tables("source.npz", "facts", "times")
     height, width, is_clip, frames = facts.tolist()
-    stored_side = min(StoredArray.open(volume / "pixels").shape[1:3])
+    stored_side = min(_pixels(volume).shape[1:3])
     loss = volume.read(_LOSS).decode(errors="replace") if is_clip and volume.exists(_LOSS) else ""
     return Probe(
         (height, width), bool(is_clip), times if len(times) else None, numbered_marks(frames), None, stored_side, loss
@@ -115,5 +128,5 @@ def probe_volume(volume: Folder) -> Probe:
 
 
 def read_volume(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
-    pixels = StoredArray.open(Folder(source.url) / "pixels")
+    pixels = _pixels(Folder(source.url))
     return (resize(frame, size) for frame in arrays.read_slices(pixels, "tyxc", marks[:, 0], source.url))

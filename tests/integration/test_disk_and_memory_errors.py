@@ -67,6 +67,17 @@ def test_a_damaged_reference_stops_the_run_and_is_named(material, copy, tmp_path
 
 
 @damages
+def test_a_picture_of_a_corpus_is_one_file_whose_damage_is_named(tmp_path, damage):
+    picture = synthetic.image(0, 24, 32)
+    corpus = sbc.ingest({"a": picture}, tmp_path / "corpus")
+    np.testing.assert_array_equal(corpus["a"], picture[None])
+    (file,) = tmp_path.glob("corpus/items/*/**/*.*")
+    damage(file)
+    with pytest.raises(SbcError, match=f"{file}: cannot be read"):
+        corpus["a"].compute()
+
+
+@damages
 def test_a_damaged_volume_of_a_corpus_fails_alone(material, copy, tmp_path, expected, damage):
     damage(chunk := min(copy("corpus").glob("items/*/pixels/c.*")))
     results = sbc.score(tmp_path / "corpus", material / "reference", tmp_path / "out")
