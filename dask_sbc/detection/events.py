@@ -235,7 +235,10 @@ class EventTracker:
         slack = _NESTED_SLACK_SECONDS / self._step_seconds
         shared = (np.minimum(ours, theirs)[:, 1] - np.maximum(ours, theirs)[:, 0]).clip(0)
         is_during = shared[0] > 0 and ours[0, 0] - slack <= theirs[0, 0] and theirs[0, 1] <= ours[0, 1] + slack
-        return bool(is_during and shared[1:].prod() >= _NESTED_SHARE * np.diff(theirs[1:]).prod())
+        # Each cell has one cause, so two channels that see one thing give boxes that lie partly side by side.
+        is_simultaneous = np.abs(ours[0] - theirs[0]).max() <= slack
+        least = 1 if is_simultaneous else _NESTED_SHARE * np.diff(theirs[1:]).prod()
+        return bool(is_during and shared[1:].prod() >= least)
 
 
 def find_events(

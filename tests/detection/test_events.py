@@ -62,6 +62,12 @@ def test_events_never_nest_and_hold_their_peaks(seed):
     assert described(maps.events(lowest_level(THRESHOLD, CAUSES))) == described(events)
 
 
+@pytest.mark.parametrize(("during", "count"), [(np.s_[:], 1), (np.s_[30:45], 2)])
+def test_overlapping_events_of_two_channels_are_one_if_they_begin_and_end_together(during, count):
+    maps = Maps().add("still", 30, np.s_[:], np.s_[18:30], np.s_[5:50])
+    assert len(maps.add("place", 30, during, np.s_[8:20], np.s_[10:45]).events()) == count
+
+
 def test_what_happens_within_an_event_is_part_of_it():
     maps = Maps().add("place", 20, *np.s_[20:100, 5:9, 5:9])
     for step in range(20, 100):

@@ -197,7 +197,7 @@ def test_the_days_show_gaps_and_thumbnails_and_outlast_a_report_of_one_camera(re
     page.goto((results.parent / "report.html").as_uri())
     expect(page.locator("main h3")).to_have_text(["Wednesday, 2026-03-04", "Sunday, 2026-03-01"])
     expect(page.locator(".camera-day p")).to_contain_text(
-        ["0:08 scored, 0 events", "no footage", "no footage", "2 events"]
+        ["8 s scored, 0 events", "no footage", "no footage", "2 events"]
     )
     expect(page.locator(".note")).to_contain_text("2 days between")
     page.wait_for_function(

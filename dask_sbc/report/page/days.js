@@ -3,6 +3,8 @@ const DAYS_AT_ONCE = 7, THUMBNAILS = 24;
 const dayOf = (time) => zoned(time).slice(0, 10);
 const shareOfDay = (time) => zoned(time).slice(11, 19).split(":").reduce((sum, part) => 60 * sum + Number(part), 0) / 86400;
 
+const duration = (seconds) => (seconds < 120 ? `${Math.round(seconds)} s` : seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`);
+
 // The parts of a camera's scored periods that lie in each day, as shares of it.
 function periodsByDay(periods) {
   const days = new Map();
@@ -40,7 +42,7 @@ function dayLane(camera, periods, rows) {
   return html(
     "div",
     { class: "camera-day" },
-    html("p", {}, html("strong", {}, camera), html("span", { class: "quiet" }, scored ? ` ${clock(scored, 0)} scored, ${count(rows.length, "event")}` : " no footage was scored")),
+    html("p", {}, html("strong", {}, camera), html("span", { class: "quiet" }, scored ? ` ${duration(scored)} scored, ${count(rows.length, "event")}` : " no footage was scored")),
     html("div", { class: "day" }, periods.map((period) => html("i", { style: across(...period) })), rows.map(mark)),
     rows.length && html("div", { class: "panels thumbnails" }, rows.filter((row) => highest.includes(row)).map(thumbnail)),
     rows.length > THUMBNAILS && quiet(`These are the ${THUMBNAILS} that score highest. The list has them all.`),
