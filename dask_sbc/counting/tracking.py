@@ -53,7 +53,11 @@ class _KalmanTrack:
         return cls([one], [time], place, np.zeros(2), covariance, colours, float(one["height"]), origin)
 
     def has_moved(self, enough: float) -> bool:
-        return self.origin is None or bool(np.hypot(*(self.place - self.origin)) > min(enough, self.height))
+        """It takes two independent looks, since a piece that splits off a near figure also jumps that far."""
+        if self.origin is None:
+            return True
+        is_far = np.hypot(*(self.place - self.origin)) > min(enough, self.height)
+        return bool(is_far and self.times[-1] - self.times[0] >= _CORRELATION_TIME)
 
     def predict(self, time: float) -> tuple[np.ndarray, tuple[float, float, float]]:
         """The position at a time, and the covariances position-position, position-velocity and velocity-velocity."""

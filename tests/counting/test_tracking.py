@@ -52,6 +52,13 @@ def test_what_appears_and_never_moves_is_no_figure_but_one_who_stops_is():
     assert positions["frame"].tolist() == list(range(21, 100)) and positions["place"][:, 0].max() < 60
 
 
+def test_a_piece_that_jumps_about_for_a_moment_is_no_figure():
+    frames, tracker = np.arange(100), FigureTracker(240)
+    paths = [(lambda t: (t, 50), 40), (lambda t: (300 + 9 * (t - 50), 150) if 50 <= t < 58 else None, 200)]
+    tracker.update(detections(paths), frames, frames / 25)
+    assert set(tracker.positions(0, 100, 1)["track"]) == {1}
+
+
 def test_a_line_counts_real_crossings_within_its_ends_and_a_zone_the_time_in_it():
     xs = [10, 20, 29, 31, 29, 31, 40, 50, 20, 20]
     positions = np.array([(t, n, 0, (x, y), 20) for t, x in enumerate(xs) for n, y in [(1, 20), (2, 55)]], POSITION)
