@@ -60,14 +60,14 @@ def by_frame(load: Callable[[Path], Sequence[umn.Footage]], data: Path, scratch:
 
 
 def by_clip(cameras: str, data: Path, scratch: Path) -> Iterator[str]:
-    """The incidents that a channel alone puts above every quiet clip of their camera."""
+    """The incidents that a channel alone puts above every quiet clip of their camera, if it has any."""
     above = defaultdict(list)
     for camera, scene in scenes.load(data, cameras).items():
         reference = sbc.fit(scene.reference, scratch / f"{camera}.zarr")
         plain = plain_exemplars(scene.reference)
         found = {path.name: peaks(path, reference) | {"plain exemplars": plain(path)} for path in scene.queries}
         quiet = [found[item] for item, label in scene.labels.items() if label.expect == scenes.QUIET]
-        for item in (item for item, label in scene.labels.items() if label.expect == scenes.INCIDENT):
+        for item in (item for item, label in scene.labels.items() if label.expect == scenes.INCIDENT and quiet):
             for name, values in found[item].items():
                 above[name] += [Path(item).stem] * bool(values.max() > max(one[name].max() for one in quiet))
     yield from (f"{name:<16}{len(items)}: {', '.join(items)}" for name, items in above.items())

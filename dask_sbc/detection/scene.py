@@ -104,7 +104,10 @@ class SceneModel(Learner["VideoClip"]):
                 is_keyframe = any(step in keyframes for step in run[rows])
                 yield VideoClip(self, own, snapshot, run[rows], velocities[rows], is_keyframe, item, memo)
 
-        return map(of_run, runs)
+        try:
+            yield from map(of_run, runs)
+        finally:
+            memo.cache_clear()  # its keys refer to it, and would keep their large arrays until a garbage collection
 
 
 @dataclass(frozen=True)

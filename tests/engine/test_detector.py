@@ -128,6 +128,19 @@ def test_a_stream_does_not_grow(scene):
     assert held[1] < 1.02 * held[0]
 
 
+def test_no_footage_waits_for_the_garbage_collector():
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        sbc.Detector.fit(CLIPS, source_fps=25).predict(intruded())
+        gc.collect()
+        in_cycles = {type(one) for one in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not {one for one in in_cycles if str(one.__module__).startswith("dask_sbc.detection")}
+
+
 def test_an_empty_or_short_stream_has_no_events(scene):
     assert not list(sbc.Detector(scene).stream([])) and not list(sbc.Detector(scene).stream(CLIPS["0"][:1]))
 
