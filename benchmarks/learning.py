@@ -44,6 +44,7 @@ def tunnel(data: Path, scratch: Path) -> Iterator[str]:
 
 def lake(data: Path, scratch: Path) -> Iterator[str]:
     days = weeks.files(data, "lake")
+    sbc_command("fit", *days[:3], "-o", scratch / "compiled")  # compiling kernels has a higher peak
     few, many = (
         sbc_command("fit", *days[:count], "-o", scratch / str(count), "--max-size", "30MB") for count in (3, 30)
     )

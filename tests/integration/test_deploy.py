@@ -175,6 +175,15 @@ def test_the_nightly_unit_joins_the_cluster(deployed, tls, tmp_path):
     assert any("a.png" in (message["error"] or "") for _, message in deployed[0].get_events("sbc"))
 
 
+def test_the_watch_unit_looks_for_the_reference_of_its_camera(deployed, tls, tmp_path, capfd):
+    (tmp_path / "refs").mkdir()
+    paths = {"SBC_REFERENCE": str(tmp_path / "refs"), "SBC_RESULTS": str(tmp_path / "out")}
+    camera = {"SBC_CAMERAS": f"gate=rtsp://127.0.0.1:{free_port()}/stream"}
+    with service("watch", "client", tls, deployed[2] | paths | camera) as process:
+        assert process.wait(120) == 2
+    assert str(tmp_path / "refs/gate") in capfd.readouterr().err
+
+
 def nightly_with_stand_in(folder, body, **settings):
     (folder / "dask-sbc").write_text(f'#!/bin/sh\ncd "{folder}"\nprintf "%s|" "$@" >> calls\necho >> calls\n{body}\n')
     (folder / "dask-sbc").chmod(0o755)
