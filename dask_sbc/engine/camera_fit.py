@@ -25,7 +25,7 @@ from dask_sbc.detection.observation import Observation, SamplingSchedule
 from dask_sbc.detection.peaks import CameraCalibration, Peaks
 from dask_sbc.detection.scene import SceneModel
 from dask_sbc.detection.sensitivity import Sensitivity
-from dask_sbc.engine.composer import Composer, Window, runs_to_score
+from dask_sbc.engine.composer import Composer, DescribedChunk, Window, runs_to_score
 from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import ObservedChunk, decoding
 from dask_sbc.engine.holdout import enough_steps
@@ -249,13 +249,8 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
         cells, observation, still = span.chunk.observe(span.exclusion and composer.index.model.encoder)
     composed = np.full((len(span.steps), len(models.channels[0].priors)), np.nan, np.float32)
     for start, stop in pairwise(window_edges(len(span.steps), settings.block[0])) if span.exclusion else ():
-        window = Window(
-            cells[start:stop],
-            span.steps[start],
-            span.size,
-            span.exclusion,
-            None if still is None else still[start:stop],
-        )
+        own_cells, _scores, own_still = DescribedChunk(cells, None, still).during(slice(start, stop))
+        window = Window(own_cells, span.steps[start], span.size, span.exclusion, own_still)
         maps = models.channels[0].score((composer.compose(window).irregularity, True))
         composed[start:stop] = np.max(maps, axis=(2, 3)).T
 

@@ -2,11 +2,9 @@
 
 import logging
 import math
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 from statistics import median_high
 from typing import Any, Literal, Unpack, overload
 
@@ -32,9 +30,8 @@ from dask_sbc.media.source import Location, Source, holds_content, source_digest
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import kind_of
 from dask_sbc.store.reclaim import remove_unused
-from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of, fitted_of
+from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of
 from dask_sbc.store.results_manifest import ResultRow
 from dask_sbc.store.writer import Writer, writing
 
@@ -172,7 +169,7 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
         old, sources, times = FittedReference.read(folder).contents, [], {}
         for row in scored:
             # A file may have been deleted or overwritten since it was scored.
-            if not old.digests.among(row.item.digests) and not isinstance(attempt(check_unchanged, row.item), SbcError):
+            if not old.digests.among(row.item.digests) and not attempt(check_unchanged, row.item):
                 source = row.item.source
                 if source.name in old.numbers:  # a recorder reuses its names, and files grow
                     source = replace(source, name=f"{source.name} ({row.item.digest[:8]})")
@@ -182,54 +179,11 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
             _fit(writer, Inputs(sources), FitOptions(), "learn", None, times)
 
 
-def whole_or_fit(
-    reference: Reference | Sources, how: Reading, mirror: bool, folder: Folder, rooted: bool = False
-) -> FittedReference:
-    """A reference that holds all of its footage. One that keeps only a part is fitted again, into `folder`."""
-    fitted = open_or_fit(reference, how, FitOptions(mirror=mirror, alarms=False), folder, rooted)()
-    if fitted.contents.is_whole:
-        return fitted
-    items, settings, advice = fitted.contents.items, fitted.contents.settings, "fit it with --max-size none"
-    for item in items:
-        if error := attempt(check_unchanged, item):
-            raise SbcError(f"{error}, and {fitted.state.folder} keeps only part of its footage; {advice}")
-    logger.warning(
-        "%s: keeps only part of its footage, so that is indexed now; to save time, %s", fitted.state.folder, advice
-    )
-    options = FitOptions(settings.side, settings.fps, settings.mirror, settings.ignore, alarms=False)
-    return _refreshed(folder, Inputs([item.source for item in items]), options)
-
-
-def _refreshed(folder: Folder, inputs: Inputs, options: FitOptions) -> FittedReference:
+def refresh(folder: Folder, inputs: Inputs, options: FitOptions) -> FittedReference:
     """A reference that another command fits on the way, and fits anew whenever its sources change."""
     with writing(folder, ReferenceManifest()) as writer:
         _fit(writer, inputs, options, "refresh")
     return FittedReference.read(folder)
-
-
-def open_or_fit(
-    reference: Reference | Sources, how: Reading, options: FitOptions, folder: Folder, rooted: bool = False
-) -> Callable[[], FittedReference]:
-    """Check a reference now, and give it when called. Sources are fitted into `folder` at that point.
-
-    The root of `how` is taken to name only the queries, unless the reference is `rooted`.
-    """
-    if (fitted := fitted_reference(reference)) is not None:
-        if conflicts := options.conflicts(fitted.contents.settings, fitted.manifest.caps):
-            url = fitted.state.folder
-            raise SbcError(f"{url}: was not fitted with this {conflicts[0]}; fit it again with that option")
-        return lambda: fitted
-    inputs = find_inputs(reference, how if rooted else replace(how, root=None), folder)
-    return partial(_refreshed, folder, inputs, options)
-
-
-def fitted_reference(reference: Reference | Sources) -> FittedReference | None:
-    """The reference that is named, or None for sources."""
-    if isinstance(reference, Reference):
-        return fitted_of(reference)
-    if isinstance(reference, str | os.PathLike) and kind_of(Folder.at(reference)) not in (None, "corpus"):
-        return FittedReference.read(Folder.at(reference))
-    return None
 
 
 def _fit(

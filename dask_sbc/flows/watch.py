@@ -254,7 +254,8 @@ class _Camera:
         try:
             if self.reference:
                 self.scorer.score(self.results, Inputs(list(sources)), self.reference.url, self.name, run, notices)
-            self._failures *= not sources
+            if sources:
+                self._failures.clear()
         except AllFailed as failed:  # those files are logged, and are not tried again
             self._failures += [failed] * min(len(sources), _MOST_FAILED - len(self._failures))
         except SbcError as raised:

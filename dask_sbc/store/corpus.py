@@ -12,7 +12,7 @@ from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import arrays
 from dask_sbc.media.source import Hints, Probe, Source, numbered_marks
 from dask_sbc.store.arrays import StoredArray
-from dask_sbc.store.folder import Folder
+from dask_sbc.store.folder import METADATA, Folder
 from dask_sbc.store.formatting import items_table
 from dask_sbc.store.identity import WithItems
 from dask_sbc.store.manifest import read_manifest
@@ -102,17 +102,15 @@ def write_probe(volume: Folder, probe: Probe, **picture: np.ndarray) -> None:
 
     A picture's `pixels` go into the same file. As a zarr array they would take three more.
     """
-    facts, times = (
-        np.array([*probe.size, probe.is_clip, probe.frames]),
-        np.zeros(0) if probe.times is None else probe.times,
-    )
+    facts = np.array([*probe.size, probe.is_clip, probe.frames])
+    times = np.zeros(0) if probe.times is None else probe.times
     volume.write_tables("source.npz", {"facts": facts, "times": times, **picture})
     if probe.loss:
         volume.write(_LOSS, probe.loss.encode())
 
 
 def _pixels(volume: Folder) -> StoredArray | np.ndarray:
-    if volume.exists("pixels/zarr.json"):
+    if volume.exists(f"pixels/{METADATA}"):
         return StoredArray.open(volume / "pixels")
     return volume.read_tables("source.npz", "pixels")[0]
 

@@ -52,7 +52,10 @@ def test_a_camera_that_fails_stops_no_other(tmp_path):
     (tmp_path / "new/lost").symlink_to("unmounted")
     status, output, lines = run(*SCORE)
     assert status == 1 and len(output.splitlines()) == 2 and any("loose.png" in line for line in lines)
-    assert {line.split(":")[1] for line in lines if line.startswith("Failed")} == {" camera attic", " camera lost"}
+    assert sorted(line.split(":")[1] for line in lines if line.startswith("Failed")) == [
+        " camera attic",
+        " camera lost",
+    ]
     cameras = sbc.score("new", "refs", "new/out", per_folder=True)
     assert list(cameras) == ["gate", "yard"] and "refs/attic: no such" in cameras.failed["attic"]
     assert stores.last_run(tmp_path / "new/out/yard")["outcome"] == "nothing to do"

@@ -12,8 +12,8 @@ from dask_sbc.cluster.tasks import each
 from dask_sbc.errors import SbcError, counted
 from dask_sbc.flows.archive.catalogue import catalogue_of, state_record, unread_items
 from dask_sbc.flows.archive.output import ArchiveResult, Columns, make_table, scratch_folder
-from dask_sbc.flows.fit import whole_or_fit
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources
+from dask_sbc.flows.references import whole_or_fit
 from dask_sbc.retrieval.clusters import ALONE, Link, find_clusters
 from dask_sbc.retrieval.similarity import ItemPose, merge_chunks, mutual_similarity
 from dask_sbc.store.contents import ReferenceState

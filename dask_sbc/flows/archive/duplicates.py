@@ -29,8 +29,8 @@ from dask_sbc.flows.archive.thumbnails import (
     source_thumbnails,
     to_grey,
 )
-from dask_sbc.flows.fit import fitted_reference
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.flows.references import fitted_reference
 from dask_sbc.media.containers import open_video
 from dask_sbc.media.images import open_image
 from dask_sbc.media.pixels import to_bytes

@@ -18,8 +18,8 @@ from dask_sbc.engine.grid import Chunk, grids_of
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.archive.catalogue import QueryChunk, catalogue_of, state_record
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, scratch_folder
-from dask_sbc.flows.fit import whole_or_fit
 from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.flows.references import whole_or_fit
 from dask_sbc.media.source import Source
 from dask_sbc.media.timeline import source_seconds
 from dask_sbc.retrieval.similarity import ChunkComparisons, Comparison, ItemPose, merge_chunks, similarity

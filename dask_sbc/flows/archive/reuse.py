@@ -13,8 +13,8 @@ from dask_sbc.flows.archive.catalogue import state_record, unread_items
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, scratch_folder
 from dask_sbc.flows.archive.thumbnails import ThumbnailEntry, reference_thumbnails, source_thumbnails
-from dask_sbc.flows.fit import fitted_reference
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.flows.references import fitted_reference
 from dask_sbc.media.source import Location
 from dask_sbc.retrieval.copies.search import MIN_EVIDENCE, CopyCriteria
 from dask_sbc.retrieval.copies.spans import CopiedSpan

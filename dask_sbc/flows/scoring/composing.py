@@ -16,7 +16,7 @@ from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.scoring.graph import COMPOSE, WindowRun, spans_of
 from dask_sbc.flows.scoring.packing import ComposedItem, Packer, ResultSpec, RunResult, store_run
-from dask_sbc.flows.scoring.providers import PreparedItem, ReferenceProvider
+from dask_sbc.flows.scoring.providers import ReferenceProvider, ScoringQuery
 from dask_sbc.media.source import Source
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.contents import ReferenceState
@@ -94,7 +94,7 @@ def _plans(
         yield ItemPlan(source, (spec, state), _subtasks(ready, spec), probe.frames)
 
 
-def _subtasks(ready: PreparedItem, spec: ResultSpec) -> Iterator[Subtask]:
+def _subtasks(ready: ScoringQuery, spec: ResultSpec) -> Iterator[Subtask]:
     """One for each run of consecutive windows. A task reports each block that it searches, by its number of cells."""
     grid, steps = ready.grid, spec.grid[0]
     edges = window_edges(steps, spec.settings.block[0])

@@ -55,7 +55,7 @@ class StoredShapePrior(NamedTuple):
         return self.prior
 
 
-class PreparedItem(NamedTuple):
+class ScoringQuery(NamedTuple):
     """An item, what it is composed from, and what of that it may not use."""
 
     grid: CellGrid
@@ -82,10 +82,10 @@ class FromReference:
         accepted, catches = sorted(reference.manifest.accepted), reference.catches(threshold)
         self.scoring = Scoring(*urls, reference.rare_moments(), accepted, family, beside, catches)
 
-    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[PreparedItem]:
+    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[ScoringQuery]:
         """Copy the reference's state into the results, and prepare each item as it is asked for."""
         ReferenceState(self._results, self._recipe.state.key).write(self._contents)
-        return (PreparedItem(grid, self._recipe) for grid in grids_of(probed, self._contents.settings, fail))
+        return (ScoringQuery(grid, self._recipe) for grid in grids_of(probed, self._contents.settings, fail))
 
     def release(self, state: ReferenceState) -> None:
         """Called when an item that was composed from this state is done."""
@@ -103,7 +103,7 @@ class FromItself:
         self.key = key_of(options.caps, options.mirror, options.ignore, setting("block"), prior and prior.key, versions)
         self.scoring = Scoring(None, prior.url if prior else None, accepted=[], family=self.key)
 
-    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[PreparedItem]:
+    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[ScoringQuery]:
         def grids() -> Iterator[CellGrid]:
             for one in probed:
                 yield from grids_of([one], self._options.settings_for([one]), fail)
@@ -120,7 +120,7 @@ class FromItself:
         ):
             settings = grid.settings
             recipe = ComposerSpec(fitted, settings, self._prior.for_settings(settings) if self._prior else None)
-            yield PreparedItem(grid, recipe, Exclusion(0, own_neighbourhood(grid.shape, settings.step_seconds)))
+            yield ScoringQuery(grid, recipe, Exclusion(0, own_neighbourhood(grid.shape, settings.step_seconds)))
 
     def release(self, state: ReferenceState) -> None:
         state.folder.remove()

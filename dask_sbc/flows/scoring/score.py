@@ -16,10 +16,11 @@ from dask_sbc.config import setting
 from dask_sbc.engine.options import FitOptions, check_rate, check_size
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
-from dask_sbc.flows.fit import fitted_reference, learn_from, open_or_fit
+from dask_sbc.flows.fit import learn_from
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.messages import Message
 from dask_sbc.flows.receivers import receivers_of
+from dask_sbc.flows.references import fitted_reference, open_or_fit
 from dask_sbc.flows.rules import read_rules
 from dask_sbc.flows.scoring.providers import FromItself, FromReference, ReferenceProvider
 from dask_sbc.flows.scoring.update import UpdateOptions, read_prior, threshold_of, update

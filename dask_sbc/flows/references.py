@@ -1,0 +1,61 @@
+"""The reference that another command is given: a fitted one is opened, and sources are fitted on the way."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from dask_sbc.engine.options import FitOptions
+from dask_sbc.engine.sources import check_unchanged
+from dask_sbc.errors import SbcError, attempt
+from dask_sbc.flows.fit import refresh
+from dask_sbc.flows.inputs import Inputs, Reading, Sources, find_inputs
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import kind_of
+from dask_sbc.store.reference import FittedReference, Reference, fitted_of
+
+logger = logging.getLogger(__name__)
+
+
+def open_or_fit(
+    reference: Reference | Sources, how: Reading, options: FitOptions, folder: Folder, rooted: bool = False
+) -> Callable[[], FittedReference]:
+    """Check a reference now, and give it when called. Sources are fitted into `folder` at that point.
+
+    The root of `how` is taken to name only the queries, unless the reference is `rooted`.
+    """
+    if (fitted := fitted_reference(reference)) is not None:
+        if conflicts := options.conflicts(fitted.contents.settings, fitted.manifest.caps):
+            url = fitted.state.folder
+            raise SbcError(f"{url}: was not fitted with this {conflicts[0]}; fit it again with that option")
+        return lambda: fitted
+    inputs = find_inputs(reference, how if rooted else replace(how, root=None), folder)
+    return partial(refresh, folder, inputs, options)
+
+
+def fitted_reference(reference: Reference | Sources) -> FittedReference | None:
+    """The reference that is named, or None for sources."""
+    if isinstance(reference, Reference):
+        return fitted_of(reference)
+    if isinstance(reference, str | os.PathLike) and kind_of(Folder.at(reference)) not in (None, "corpus"):
+        return FittedReference.read(Folder.at(reference))
+    return None
+
+
+def whole_or_fit(
+    reference: Reference | Sources, how: Reading, mirror: bool, folder: Folder, rooted: bool = False
+) -> FittedReference:
+    """A reference that holds all of its footage. One that keeps only a part is fitted again, into `folder`."""
+    fitted = open_or_fit(reference, how, FitOptions(mirror=mirror, alarms=False), folder, rooted)()
+    if fitted.contents.is_whole:
+        return fitted
+    items, settings, advice = fitted.contents.items, fitted.contents.settings, "fit it with --max-size none"
+    for item in items:
+        if error := attempt(check_unchanged, item):
+            raise SbcError(f"{error}, and {fitted.state.folder} keeps only part of its footage; {advice}")
+    logger.warning(
+        "%s: keeps only part of its footage, so that is indexed now; to save time, %s", fitted.state.folder, advice
+    )
+    options = FitOptions(settings.side, settings.fps, settings.mirror, settings.ignore, alarms=False)
+    return refresh(folder, Inputs([item.source for item in items]), options)
