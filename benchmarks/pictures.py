@@ -20,7 +20,7 @@ _4K = 3840, 2160
 
 def graph(_: Path, scratch: Path) -> Iterator[str]:
     weights = load_file(hf_hub_download("facebook/dinov2-small", "model.safetensors"))
-    for height, width in (518, 518), (336, 336), (336, 504):  # the first is the size whose places it has learned
+    for height, width in (518, 518), (294, 294), (294, 448):  # the first is the size whose places it has learned
         np.save(scratch / "picture.npy", picture := photographs.retina()[400 : 400 + height, 200 : 200 + width])
         script = Path(__file__).with_name("run_transformers.py")
         measure(peers.python("transformers"), script, scratch / "picture.npy", scratch / "theirs.npy", *BLOCKS)

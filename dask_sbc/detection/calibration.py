@@ -12,7 +12,7 @@ from dask_sbc.detection.folds import UNIT_SECONDS, counted_seconds
 from dask_sbc.detection.tails import PICTURE_PRIOR, ExponentialTail, TailPrior
 
 _CONFIDENCE = 0.9
-_LEAST_TO_DOUBT, _ALONE, _FEW = 5, 1.5, 10
+_LEAST_TO_DOUBT, _FEW = 5, 10
 _RAW_VIDEO_PRIOR = TailPrior(0.0, 0.0, weight=1, min_scale=0.1)
 """Unexplained bits have a ceiling. A scale in proportion to their level would put the threshold above it."""
 _WHOLE_ITEM_SECONDS, _FAR_SECONDS, _NEAR_SECONDS = 60.0, 30.0, 2.0
@@ -110,19 +110,19 @@ def units_needed(rate: float) -> int:
 def picture_threshold(scores: np.ndarray, rate: float) -> float:
     """From ascending held-out scores: counted as far as they reach, and beyond the highest by their tail's slope.
 
-    Counting holds whatever their distribution. A highest one that stands alone is taken for a defect, and cut down.
+    Counting holds whatever their distribution. The highest may be a defect, so it counts as no further above the next
+    than their tail expects, or than the threshold lies beyond it.
 
-    >>> round(picture_threshold(np.arange(1.0, 100), 0.02), 1), picture_threshold(np.append(np.arange(48.0), 500), 0.02)
-    (98.0, 47.0)
+    >>> round(picture_threshold(np.arange(1.0, 100), 0.02)), round(picture_threshold(np.r_[:48.0, 500], 0.02))
+    (98, 60)
     """
     count = len(scores)
-    if count >= _LEAST_TO_DOUBT and scores[-1] - scores[-2] > _ALONE * (scores[-2] - np.median(scores)):
-        is_outlier = scores[-1] > ExponentialTail.fit(scores, PICTURE_PRIOR).quantile((1 - _CONFIDENCE) / count)
-        scores = np.append(scores[:-1], scores[-2 if is_outlier else -1])
-    counted, beyond = float(np.interp((count + 1) * (1 - rate), np.arange(1, count + 1), scores)), 0.0
-    for most in math.inf, _FEW:  # a heavy tail is flatter at its end
-        tail = ExponentialTail.fit(scores, PICTURE_PRIOR._replace(max_peaks=most))
-        beyond = max(beyond, tail._replace(level=0, share=1 / (count + 1)).quantile(rate))
+    sure = np.append(scores[:-1], scores[-2]) if count >= _LEAST_TO_DOUBT else scores
+    # A heavy tail is flatter at its end.
+    tails = [ExponentialTail.fit(sure, PICTURE_PRIOR._replace(max_peaks=most)) for most in (math.inf, _FEW)]
+    beyond = max(0.0, *(tail._replace(level=0, share=1 / (count + 1)).quantile(rate) for tail in tails))
+    capped = np.minimum(scores, sure[-1] + max(beyond, *(tail.scale for tail in tails)))
+    counted = float(np.interp((count + 1) * (1 - rate), np.arange(1, count + 1), capped))
     return max(PICTURE_PRIOR.min_scale, counted + beyond)
 
 

@@ -17,7 +17,7 @@ from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.imaging.filters import dilate, soft_floor
 from dask_sbc.imaging.resampling import resize
 
-VERSION = 3
+VERSION = 4
 """Part of each result's key, for what the channels share: observation, registration, faults and fusion."""
 FAULT_BITS = 100.0
 _FADE_BITS, _IDLE_BITS = 3.0, 5.0
@@ -259,8 +259,10 @@ class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):
         """For each map, the score that it gives on its own. The first is the sum, and other first maps give none."""
         _, firsts, gains = self._gains()
         usual = gains @ [self.tails[first].level for first in firsts]
-        scores = usual + self.tails[0].scale * np.array(list(map(ExponentialTail.excess, self.tails, peaks)))
-        added = np.dot(self.weights, [not channel.is_appearance for channel in channel_types(self.channels, False)])
+        is_appearance = np.array([channel.is_appearance for channel in channel_types(self.channels, False)])
+        excess = np.array(list(map(ExponentialTail.excess, self.tails, peaks)))
+        scores = usual + self.tails[0].scale * excess / is_appearance.sum()  # as the gains of the sum are divided
+        added = np.dot(self.weights, ~is_appearance)
         alone = gains[0] * (1 + _ALONE * added) * (peaks[0] - self.tails[0].level)
         scores[firsts] = -np.inf
         scores[0] = max(gains @ peaks[firsts], (usual + alone) * (alone > 0))

@@ -28,7 +28,7 @@ from dask_sbc.store.reference_arrays import ReferenceStore
 
 BUILT_IN, DINOV2 = "builtin", "dinov2-small"
 _WEIGHTS = "model.safetensors"
-_SHORTER_PATCHES, _MOST_PATCHES, _MOST_ENLARGED = 24, 1600, 2
+_SHORTER_PATCHES, _MOST_PATCHES, _MOST_ENLARGED = 21, 1600, 2
 _FREE_SIDE = 224  # a multiple of 14, 16 and 32, which are the usual strides
 
 

@@ -137,8 +137,10 @@ def test_the_threshold_keeps_its_rate_and_is_no_higher_than_that_needs_whatever_
     assert 0.015 < 1 - np.searchsorted(np.sort(draw(rng, 200_000)), thresholds).mean() / 200_000 < 0.028
 
 
-def test_one_defect_among_the_good_parts_does_not_set_the_threshold():
-    assert fitted_threshold([*np.random.default_rng(0).normal(50, 4, 48), 900], 0.02) < 65
+@pytest.mark.parametrize("count", [48, 70])
+def test_one_defect_among_the_good_parts_does_not_set_the_threshold_whatever_its_score(count):
+    good = np.random.default_rng(0).normal(50, 4, count)
+    assert max(fitted_threshold([*good, defect], 0.02) for defect in np.geomspace(60, 900, 50)) < 65
 
 
 def test_good_parts_pass_in_other_light_and_with_play_in_the_fixture(detector):
