@@ -55,7 +55,7 @@ def main(sources: str, reference: str, output: str) -> None:
         ("describe", grid.Chunk, ["cells"]),
         ("describe", grid, ["describe_windows"]),
         ("channels", observation.Observer, ["_measure"]),
-        ("channels", observation, ["_reduced", "smoothed"]),
+        ("channels", observation, ["_reduced", "_smoothed"]),
         ("channels", composer.ChannelScorer, ["describe"]),
         ("channels", fusion.VideoFusion, ["prepare", "combine"]),
         ("look up", index.ReferenceIndex, ["search"]),  # with the null model, and choosing the seeds

@@ -77,7 +77,7 @@ _SETTINGS: dict[str, tuple[Any, Validator]] = {
     "block": ([32, 128, 128], Validator("three whole numbers above 0, such as [32, 128, 128]", _block)),
     "shard-bytes": ("64 MiB", Validator("a size above 0, such as 64MiB", _within(1, read=parse_bytes))),
     "tile-cells": (600_000, _CELLS),
-    "span-cells": (2_400_000, _CELLS),
+    "span-cells": (3_800_000, _CELLS),
     "scratch": (None, Validator("a path or URL", _or_none(os.fspath))),
     "settle": ("1s", Validator("a time such as 0s, 90s or 5m", _within(0, 1e9, read=parse_timedelta))),
     "workers": (None, Validator("a whole number of processes", _or_none(_within(0, kind=Integral)))),

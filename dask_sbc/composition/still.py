@@ -1,16 +1,16 @@
 """Saving work on cells that do not change during a window.
 
 They are searched only in its first STILL_PERIOD time steps, and those results are carried forward. If the whole window
-is still, only those steps are described too.
+is still, only those steps are described too, and a window that equals the last one is not searched at all.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice, pairwise
 
 import numpy as np
 
 from dask_sbc.composition.features.descriptor import Descriptor, cell_grid
-from dask_sbc.composition.gather import BlockRegions
+from dask_sbc.composition.gather import BlockRegions, Composition
 from dask_sbc.composition.growth import UNASSIGNED, MatchContext, evidence_under
 from dask_sbc.composition.model import Encoder
 from dask_sbc.imaging.filters import dilate, interleaved_rows
@@ -27,6 +27,14 @@ def repeat_period(found: BlockRegions, steps: int) -> BlockRegions:
     owner += (owner >= 0) * (len(found.shifts) * periods[:, None, None]).astype(owner.dtype)
     shifts = _rewound_shifts(found.shifts, steps)
     return BlockRegions(found.corner, shifts, owner, found.evidence[rows], found.pes[rows], found.remaining[rows])
+
+
+def repeat_window(composition: Composition) -> Composition:
+    """That of the next window, if its cells are the same. Each region maps to the same reference cells."""
+    regions, steps = composition.regions.copy(), len(composition.pieces)
+    regions["shift"][:, 0] -= steps
+    regions["box"][:, 0] += steps
+    return composition._replace(regions=regions)
 
 
 def carry_values(values: np.ndarray, still: np.ndarray) -> np.ndarray:
@@ -123,11 +131,18 @@ def still_cells(frames: Iterable[np.ndarray], stride: int) -> np.ndarray:
 
 
 def describe_windows(
-    descriptor: Descriptor, encoder: Encoder, frames: Iterable[np.ndarray], lead: int, edges: list[int]
+    descriptor: Descriptor,
+    encoder: Encoder,
+    frames: Iterable[np.ndarray],
+    lead: int,
+    edges: list[int],
+    holder: Callable[[range, Iterator[np.ndarray]], int | None] = lambda steps, later: None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The descriptors (t, y, x, dimensions) of the windows between the time steps `edges`, and a mask of still cells.
 
-    The first edge is 0, and comes after `lead` frames. A short window has no still cells.
+    The result begins at the edge 0, which comes after `lead` frames. A short window has no still cells.
+    `holder` is given a window's steps and the frames after it. A window for which it returns a number is wholly still,
+    and has the cells of the window before if that had the same number. Edges before 0 serve to find those cells.
     """
     buffer, per_step, halo = _FrameBuffer(frames), descriptor.frames_per_step, descriptor.halo
 
@@ -142,19 +157,26 @@ def describe_windows(
 
     shape, running = (edges[-1], *cell_grid(next(buffer.since(0)).shape[:2], descriptor.stride)), None
     cells, still = np.empty((*shape, descriptor.dimensions), np.uint8), np.zeros(shape, np.bool_)
+    held: int | None = None
+    period: list[np.ndarray] = []
     for start, stop in pairwise(edges):
+        before, held, mask = held, None, np.zeros(shape[1:], np.bool_)
         if stop - start >= 2 * STILL_PERIOD:
-            own = islice(buffer.since(first_frame(start)), lead + stop * per_step + halo - first_frame(start))
-            still[start:stop] = still_cells(own, descriptor.stride)
-        if still[start].all():
-            for step, some in enumerate(described(start, start + STILL_PERIOD), start):
-                cells[step:stop:STILL_PERIOD], running = some, None
-            buffer.drop_before(first_frame(stop))
-        else:
-            running = running or described(start, edges[-1])
-            for step in range(start, stop):
-                cells[step] = next(running)
+            if (held := holder(range(start, stop), buffer.since(lead + stop * per_step))) is not None:
+                mask = ~mask
+            elif start >= 0:
+                own = islice(buffer.since(first_frame(start)), lead + stop * per_step + halo - first_frame(start))
+                mask = still_cells(own, descriptor.stride)
+        if mask.all() and (held is None or held != before):
+            period, running = list(described(start, start + STILL_PERIOD)), None
+        for step in range(max(0, start), stop):
+            if mask.all():
+                cells[step] = period[(step - start) % STILL_PERIOD]
+            else:
+                cells[step] = next(running := running or described(start, edges[-1]))
                 buffer.drop_before(first_frame(step + 1))
+            still[step] = mask
+        buffer.drop_before(first_frame(stop))
     return cells, still
 
 

@@ -5,7 +5,6 @@ little of the light is left in them.
 """
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +17,8 @@ from dask_sbc.detection.observation import (
     Observation,
     changed_sites,
     log_planes,
-    smoothed,
 )
+from dask_sbc.detection.rest import caption_mask
 from dask_sbc.imaging.filters import blur
 from dask_sbc.imaging.registration import NormalizedTexture, RigidTransform, log_highpass, registrations, warp
 from dask_sbc.imaging.resampling import block_mean
@@ -30,7 +29,6 @@ _MAX_VIEWS = 8
 _SAME_VIEW = 0.1
 """A snapshot that lies further from every view than this share of the shorter side makes a new one."""
 _MEDIAN_OF, _SORTED_AT_ONCE = 13, 256
-_CAPTION_BAND, _CAPTION_CONTRAST = 0.12, 0.1
 
 
 class View(NamedTuple):
@@ -141,29 +139,11 @@ class AlignedFrames:
         self._aligned: dict[tuple[int, int], np.ndarray] = {}
         self._foregrounds: dict[tuple[int, int, int], np.ndarray] = {}
         self._medians: dict[tuple[int, int], TemporalMedian] = {}
-        self._smoothed: dict[int, np.ndarray] = {}
 
-    def at_rest(self, period: range) -> "AlignedFrames | None":
-        """One snapshot that stands for a period, if nothing but a caption varies enough to be foreground in it.
-
-        That includes the seconds around it, on which its channels would depend.
-        """
-        schedule, middle = self.schedule, self.schedule.snapshot_at(period[len(period) // 2])
-        around = schedule.needs(period.start, period.stop)[1]
-        if schedule.is_time_lapse or len(around) < 2:
-            return None
-        self._smoothed = {number: planes for number, planes in self._smoothed.items() if number >= around.start}
-        planes = list(map(self._smooth, around))
-        changed = changed_sites(reduce(np.maximum, planes) - reduce(np.minimum, planes))
-        if changed.any() and (changed & ~caption_mask(self.picture(middle).picture[0])).any():
-            return None
-        observation = self._observation._replace(schedule=schedule._replace(only=middle))
+    def held_by(self, snapshot: int) -> "AlignedFrames":
+        """The frames of a period at rest, in which this snapshot stands for all."""
+        observation = self._observation._replace(schedule=self.schedule._replace(only=snapshot))
         return AlignedFrames(observation, self.views, self.min_correlation)
-
-    def _smooth(self, snapshot: int) -> np.ndarray:
-        if snapshot not in self._smoothed:
-            self._smoothed[snapshot] = smoothed(self.pixels(snapshot))
-        return self._smoothed[snapshot]
 
     def release_before(self, snapshot: int) -> None:
         """Free what only earlier snapshots than this one need."""
@@ -175,7 +155,7 @@ class AlignedFrames:
         self._foregrounds = {key: held for key, held in self._foregrounds.items() if key[2] >= centre}
 
     def pixels(self, snapshot: int) -> np.ndarray:
-        return np.asarray(self._observation.snapshots[snapshot - self._observation.first_snapshot])
+        return self._observation.snapshot(snapshot)
 
     def hour(self, snapshot: int) -> int | None:
         hours = self._observation.hours
@@ -185,8 +165,8 @@ class AlignedFrames:
         if self.schedule.only is not None:
             return self.schedule.only
         if snapshot not in self._representatives:
-            first = self.schedule.group_start(snapshot)
-            is_like = first != snapshot and not changed_sites(self._smooth(snapshot) - self._smooth(first)).any()
+            first, smoothed = self.schedule.group_start(snapshot), self._observation.smoothed
+            is_like = first != snapshot and not changed_sites(smoothed(snapshot) - smoothed(first)).any()
             self._representatives[snapshot] = first if is_like else snapshot
         return self._representatives[snapshot]
 
@@ -252,18 +232,6 @@ class AlignedFrames:
 
     def _shows(self, snapshot: int, view: int) -> bool:
         return self.registration(snapshot, view).correlation > self.min_correlation
-
-
-def caption_mask(highpass: np.ndarray) -> np.ndarray:
-    """The sites of what looks like a burned-in clock or name: a long, thin row of strokes at the top or the bottom."""
-    strokes = block_mean(np.nan_to_num(np.abs(np.diff(highpass, axis=1, append=highpass[:, -1:]))))
-    band, length = max(1, round(_CAPTION_BAND * len(strokes))), max(3, strokes.shape[1] // 8)
-    rows = ndimage.uniform_filter1d(strokes, length, axis=1, mode="constant")
-    beside = np.pad(rows, [(3, 3), (0, 0)])
-    found = (rows > _CAPTION_CONTRAST) & (rows > 1.5 * np.maximum(beside[:-6], beside[6:]))
-    found &= ndimage.uniform_filter1d((strokes > _CAPTION_CONTRAST / 2) * 1.0, length, axis=1, mode="constant") > 0.75
-    found[band:-band] = False
-    return np.asarray(ndimage.maximum_filter(found, (7, length + 5))) if found.any() else found
 
 
 def range_excess(picture: Sequence[np.ndarray], known: Sequence[np.ndarray], gains: np.ndarray) -> np.ndarray:

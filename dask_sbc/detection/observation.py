@@ -34,8 +34,8 @@ TIME_LAPSE_FPS = 0.1
 """Each frame of footage this slow stands alone, and is made a time step: its working rate is twice its own."""
 FAINT, ABOVE_NOISE, SITE_SIGMA = 0.05, 4.0, 0.8
 """A change of a site's log brightness or colour counts beyond FAINT, plus so many times the picture's usual one."""
-PERIOD_STEPS = 32
-"""The time steps that are judged by one snapshot, if nothing changes in or around them."""
+PERIOD_STEPS, STRETCH_STEPS = 32, 256
+"""Rest is decided for each period. A stretch starts afresh, so that a task need read no further back than that."""
 UNITS = 16
 """Velocities are kept in this fraction of a pixel."""
 UNKNOWN = np.int16(-32768)
@@ -143,16 +143,28 @@ class SamplingSchedule(NamedTuple):
         first, take = step - step % PERIOD_STEPS, take_around(step, self.cuts, self.steps)
         return range(max(first, take.start), min(first + PERIOD_STEPS, take.stop))
 
-    def needs(self, start: int, stop: int) -> tuple[range, range]:
-        """The time steps whose velocities, and the snapshots, on which the channels from `start` to `stop` depend."""
-        ends = self.snapshot_at(self.period_at(start)[0]), self.snapshot_at(self.period_at(stop - 1)[-1])
-        reach = 2 * self.in_snapshots(MOMENT_SECONDS) + 1
+    def spanning(self, steps: range) -> range:
+        """The snapshots of some time steps, and one more on either side."""
+        return range(self.near(self.snapshot_at(steps[0]), 1).start, self.near(self.snapshot_at(steps[-1]), 1).stop)
+
+    def surrounding(self, steps: range) -> range:
+        """The snapshots from which the channels of these time steps are computed."""
+        ends, reach = (
+            (self.snapshot_at(steps[0]), self.snapshot_at(steps[-1])),
+            2 * self.in_snapshots(MOMENT_SECONDS) + 1,
+        )
         first = min(
             self.median_window(self.median_before(self.median_at(ends[0]))).start, self.around(ends[0], reach).start
         )
         end = max(self.median_window(self.median_at(ends[1])).stop, self.around(ends[1], reach).stop)
+        return range(self.group_start(first), end)
+
+    def needs(self, start: int, stop: int) -> tuple[range, range]:
+        """The time steps whose velocities, and the snapshots, on which the channels from `start` to `stop` depend."""
+        around = self.surrounding(range(self.period_at(start).start, self.period_at(stop - 1).stop))
+        first = min(around.start, self.spanning(range(start - start % STRETCH_STEPS, stop)).start)
         followed = self.tracked_steps(start, stop)
-        return range(followed.start, followed.stop), range(self.group_start(first), end)
+        return range(followed.start, followed.stop), range(first, around.stop)
 
     def frames_for(self, steps: range, snapshots: range) -> np.ndarray:
         """The working frames that these are measured from, in order."""
@@ -172,6 +184,7 @@ class Observation(NamedTuple):
     From time step `first_step` on, `velocities` (t, (y, x), sites y, sites x) is how far things move in `gap`
     frames, in UNITS, at the steps that are measured. From the number `first_snapshot` on,
     `snapshots` (n, 3, y, x) are small RGB pictures, and `hours` has the hour of the day of each, if it is known.
+    `cache` keeps those that have been `smoothed`.
     """
 
     schedule: SamplingSchedule
@@ -179,12 +192,21 @@ class Observation(NamedTuple):
     velocities: Any
     first_snapshot: int
     snapshots: Any
+    cache: dict[int, np.ndarray]
     hours: np.ndarray | None = None
+
+    def snapshot(self, number: int) -> np.ndarray:
+        return np.asarray(self.snapshots[number - self.first_snapshot])
+
+    def smoothed(self, number: int) -> np.ndarray:
+        if number not in self.cache:
+            self.cache[number] = _smoothed(self.snapshot(number))
+        return self.cache[number]
 
     def part(self, steps: range, snapshots: range) -> "Observation":
         rows = slice(steps.start - self.first_step, steps.stop - self.first_step)
         pictures = self.snapshots[snapshots.start - self.first_snapshot : snapshots.stop - self.first_snapshot]
-        return Observation(self.schedule, steps.start, self.velocities[rows], snapshots.start, pictures)
+        return Observation(self.schedule, steps.start, self.velocities[rows], snapshots.start, pictures, {})
 
     def lasting_velocities(self, start: int, stop: int) -> np.ndarray:
         """(t, (y, x), sites y, sites x) of what keeps moving, in shorter sides of the picture a second, or else 0."""
@@ -205,13 +227,13 @@ def _pooled(held: np.ndarray) -> np.ndarray:
     return pooled
 
 
-def smoothed(snapshot: np.ndarray) -> np.ndarray:
+def _smoothed(snapshot: np.ndarray) -> np.ndarray:
     """The `log_planes` of a snapshot's sites, with little noise."""
     return blur(log_planes(block_mean(snapshot), colour=True), SITE_SIGMA)
 
 
 def changed_sites(change: np.ndarray) -> np.ndarray:
-    """Where a difference between `smoothed` snapshots is more than noise."""
+    """Where a difference between smoothed snapshots is more than noise."""
     common = np.sort(some := np.abs(change[0, ::2, ::2]).ravel())[len(some) // 2]
     return np.asarray((np.abs(change) > min(FAINT + ABOVE_NOISE * common, 3 * FAINT)).any(axis=0))
 
@@ -278,6 +300,7 @@ class Observer:
             np.full((len(steps), 2, *sites), UNKNOWN),
             snapshots.start,
             np.zeros((len(snapshots), 3, *self._size), np.uint8),
+            {},
         )
 
     def passing(self, frames: Iterable[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
@@ -293,9 +316,10 @@ class Observer:
         camera, latest, is_calm = CameraTracker(), None, dict[int, bool]()
         for number, frame in frames:
             if number % every == 0:
-                earlier, latest = latest, smoothed(pixels := snapshot_of(frame))
+                earlier, latest = latest, _smoothed(pixels := snapshot_of(frame))
                 if (snapshot := number // every) in self._snapshots:
                     self.observation.snapshots[snapshot - self._snapshots.start] = pixels
+                    self.observation.cache[snapshot] = latest
                 is_calm[snapshot - 1] = earlier is not None and not changed_sites(latest - earlier).any()
             if number in moving:
                 waiting[number] = frame

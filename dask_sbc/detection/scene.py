@@ -14,6 +14,7 @@ from dask_sbc.detection.alignment import AlignedFrames, Registration, View, choo
 from dask_sbc.detection.base import Arrays, ChannelState, Learner, add_counts
 from dask_sbc.detection.folds import Folds
 from dask_sbc.detection.observation import Observation
+from dask_sbc.detection.rest import Rest
 from dask_sbc.imaging.registration import RigidTransform, warp
 from dask_sbc.imaging.resampling import block_mean
 
@@ -88,19 +89,19 @@ class SceneModel(Learner["VideoClip"]):
         A clip depends only on its surroundings in the item, so any cut into runs gives the same.
         """
         frames, memo = AlignedFrames(observation, self.views, self.min_correlation), lru_cache(_MEMO_ENTRIES)(call)
+        schedule, held_by = observation.schedule, lru_cache(1)(frames.held_by)
+        holder_around = lru_cache(1)(Rest(observation).holder_around)
 
-        schedule, at_rest = observation.schedule, lru_cache(1)(frames.at_rest)
-
-        def source(step: int) -> tuple[AlignedFrames, int]:
-            own = at_rest(schedule.period_at(step)) or frames
-            return own, schedule.snapshot_at(step) if own.schedule.only is None else own.schedule.only
+        def source(step: int) -> tuple[AlignedFrames, int, range | None]:
+            holder = holder_around(period := schedule.period_at(step))
+            return (frames, schedule.snapshot_at(step), None) if holder is None else (held_by(holder), holder, period)
 
         def of_run(run: range) -> Iterator[VideoClip]:
             velocities = observation.lasting_velocities(run.start, run.stop)
-            for (own, snapshot), group in groupby(range(len(run)), lambda row: source(run[row])):
+            for (own, snapshot, _), group in groupby(range(len(run)), lambda row: source(run[row])):
                 members = list(group)
                 rows = slice(members[0], members[-1] + 1)
-                frames.release_before(snapshot)
+                frames.release_before(schedule.snapshot_at(run[rows.start]))
                 is_keyframe = any(step in keyframes for step in run[rows])
                 yield VideoClip(self, own, snapshot, run[rows], velocities[rows], is_keyframe, item, memo)
 
@@ -114,7 +115,7 @@ class SceneModel(Learner["VideoClip"]):
 class VideoClip:
     """What a channel of video is given: the time steps that share one snapshot, about a third of a second.
 
-    Where nothing changes for some seconds, they are a whole period, and the snapshot has no neighbours.
+    Where nothing changes for some seconds, they are a whole period, and its holder is the only snapshot.
 
     Attributes
     ----------
@@ -147,8 +148,12 @@ class VideoClip:
 
     @property
     def holds_snapshot(self) -> bool:
-        """Whether the snapshot was taken in these steps. The end of a run can cut a clip in two."""
-        return self.snapshot * self.frames.schedule.snapshot_steps in self.steps
+        """Whether the snapshot is learned from in these steps. The end of a run can cut a clip in two."""
+        schedule = self.frames.schedule
+        if schedule.only is None:
+            return self.snapshot * schedule.snapshot_steps in self.steps
+        period = schedule.period_at(self.steps.start)
+        return period[len(period) // 2] in self.steps
 
     @property
     def fits_views(self) -> bool:

@@ -21,11 +21,11 @@ from dask_sbc.detection.calibration import held_out_reach
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, moment
 from dask_sbc.detection.fusion import ChannelModels, VideoFusion
-from dask_sbc.detection.observation import Observation, SamplingSchedule
+from dask_sbc.detection.observation import STRETCH_STEPS, Observation, SamplingSchedule
 from dask_sbc.detection.peaks import CameraCalibration, Peaks
 from dask_sbc.detection.scene import SceneModel
 from dask_sbc.detection.sensitivity import Sensitivity
-from dask_sbc.engine.composer import Composer, DescribedChunk, Window, runs_to_score
+from dask_sbc.engine.composer import Composer, DescribedChunk, runs_to_score
 from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import ObservedChunk, decoding
 from dask_sbc.engine.holdout import enough_steps
@@ -37,7 +37,7 @@ from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.reference_arrays import ReferenceStore
 
-_SPAN_STEPS, _JOINED_TASKS = 256, 4
+_JOINED_TASKS = 4
 _VIEW_SAMPLE, _TRIALS = 48, 3  # snapshots
 _Learners = Sequence[type[Learner[Any]]]
 
@@ -163,7 +163,7 @@ class CameraFit:
             is_minor = self.folds.trusted[own].all() and 2 * self.folds.steps[own].sum() < self.folds.steps.sum()
             keyframes = [step for sample in samples for step in self.folds.keyframes(sample, self.settings.fps)]
             exclusion = self._exclusion(contents, item) if contents else None
-            for start, stop in pairwise(window_edges(footage.shape[0], _SPAN_STEPS)):
+            for start, stop in pairwise(window_edges(footage.shape[0], STRETCH_STEPS)):
                 cut = (
                     one._replace(steps=range(max(start, one.steps.start), min(stop, one.steps.stop))) for one in samples
                 )
@@ -190,7 +190,7 @@ class CameraFit:
         *arguments: Any,
     ) -> list[Arrays]:
         """Each learner's known rows, joined in order with those that `function` gives for the spans."""
-        batches = batched_by_weight(spans, lambda span: len(span.steps), _SPAN_STEPS)
+        batches = batched_by_weight(spans, lambda span: len(span.steps), STRETCH_STEPS)
         tasks = (
             Call("channels", partial(_of_spans, learners, function, arguments, batch), sum(len(s.steps) for s in batch))
             for batch in batches
@@ -248,11 +248,10 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
     with decoding():
         cells, observation, still = span.chunk.observe(span.exclusion and composer.index.model.encoder)
     composed = np.full((len(span.steps), len(models.channels[0].priors)), np.nan, np.float32)
-    for start, stop in pairwise(window_edges(len(span.steps), settings.block[0])) if span.exclusion else ():
-        own_cells, _scores, own_still = DescribedChunk(cells, None, still).during(slice(start, stop))
-        window = Window(own_cells, span.steps[start], span.size, span.exclusion, own_still)
-        maps = models.channels[0].score((composer.compose(window).irregularity, True))
-        composed[start:stop] = np.max(maps, axis=(2, 3)).T
+    if span.exclusion:
+        edges = [span.steps.start + edge for edge in window_edges(len(span.steps), settings.block[0])]
+        windows = composer.compose_run(DescribedChunk(cells, None, still), edges, span.size, span.exclusion)
+        composed = np.hstack([np.max(models.channels[0].score((one.irregularity, True)), (2, 3)) for one in windows]).T
 
     def peaks(sample: Sample, without: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         parts = models.without(without).score_video(observation, runs_to_score(sample.steps, observation))

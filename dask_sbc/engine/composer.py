@@ -16,12 +16,12 @@ from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
-from dask_sbc.composition.still import STILL_PERIOD, repeat_period
+from dask_sbc.composition.still import STILL_PERIOD, repeat_period, repeat_window
 from dask_sbc.config import setting
 from dask_sbc.detection.base import Picture
 from dask_sbc.detection.channels.layout import Layout
 from dask_sbc.detection.fusion import ChannelModels, ChannelScores, Fusion, PictureScores, VideoFusion, VideoScores
-from dask_sbc.detection.observation import Observation
+from dask_sbc.detection.observation import STRETCH_STEPS, Observation
 from dask_sbc.engine.accepted import AcceptedIndex
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.ignoring import cells_left_out
@@ -66,6 +66,10 @@ class ComposedWindow(NamedTuple):
     causes: np.ndarray | None = None
     moving: np.ndarray | None = None
 
+    def repeated(self) -> "ComposedWindow":
+        """The next window, if that `repeats` this one."""
+        return self._replace(start=self.start + len(self.irregularity), composition=repeat_window(self.composition))
+
 
 class DescribedChunk(NamedTuple):
     """The cells of a chunk, their scores in the channels beside composition, and which of them are still."""
@@ -77,6 +81,14 @@ class DescribedChunk(NamedTuple):
     def during(self, rows: slice) -> "DescribedChunk":
         still = None if self.still is None else self.still[rows]
         return DescribedChunk(self.cells[rows], self.scores and self.scores.during(rows), still)
+
+    def repeats(self, rows: slice, depth: int) -> bool:
+        """Whether a window is at rest, and equals the one of `depth` steps before it in this chunk."""
+        first = rows.start - depth
+        if first < 0 or self.still is None or not self.still[first : rows.stop].all():
+            return False
+        ours, theirs = ((one.cells, *(one.scores or ())) for one in map(self.during, (rows, slice(first, rows.start))))
+        return all(map(np.array_equal, ours, theirs))
 
 
 class ChannelScorer(NamedTuple):
@@ -174,14 +186,24 @@ class Composer:
         areas = block_areas(window.cells.shape[:3], self.settings.block)
         return self.gather([self.search(window, area) for area in areas], window.start, scores)
 
+    def compose_run(
+        self, described: DescribedChunk, edges: Sequence[int], size: tuple[int, int], exclusion: Exclusion | None = None
+    ) -> list[ComposedWindow]:
+        """The windows between the time steps `edges` of a chunk that begins at the first of them."""
+        composed: list[ComposedWindow] = []
+        for start, stop in pairwise(edges):
+            cells, scores, still = described.during(rows := slice(start - edges[0], stop - edges[0]))
+            if described.repeats(rows, self.settings.block[0]):
+                composed.append(composed[-1].repeated())
+            else:
+                composed.append(self.compose(Window(cells, start, size, exclusion, still), scores))
+        return composed
+
     def compose_windows(self, grid: CellGrid, edges: Sequence[int]) -> Iterator[ComposedWindow]:
         """Describe and compose the windows of an item between the time steps `edges`, a bounded run at a time."""
         for run in runs_of_windows(edges, search_work(grid.shape[1:], self.settings)):
             with in_process():  # not across a yield, where the caller's code runs
-                described, composed = self.describe(grid.chunk_to_score(run[0], run[-1])), []
-                for start, stop in pairwise(run):
-                    cells, scores, still = described.during(slice(start - run[0], stop - run[0]))
-                    composed.append(self.compose(Window(cells, start, grid.size, None, still), scores))
+                composed = self.compose_run(self.describe(grid.chunk_to_score(run[0], run[-1])), run, grid.size)
             yield from composed
 
 
@@ -192,8 +214,9 @@ def runs_to_score(steps: range, observation: Observation) -> list[range]:
 
 
 def runs_of_windows(edges: Sequence[int], work_per_step: int, limit: int | None = None) -> Iterator[list[int]]:
-    """The edges of runs of consecutive windows that each fit a span, or else `limit`."""
+    """The edges of runs of windows that each fit a span, or else `limit`: whole stretches, if they can be."""
     limit = setting("span-cells", limit)
+    limit = (limit - limit % (STRETCH_STEPS * work_per_step) if limit < math.inf else 0) or limit
     for run in batched_by_weight(pairwise(edges), lambda window: (window[1] - window[0]) * work_per_step, limit):
         yield [run[0][0], *(stop for _, stop in run)]
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,15 @@ from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.still import describe_windows
-from dask_sbc.detection.observation import TIME_LAPSE_FPS, Observation, Observer, SamplingSchedule, snapshot_of
+from dask_sbc.detection.observation import (
+    STRETCH_STEPS,
+    TIME_LAPSE_FPS,
+    Observation,
+    Observer,
+    SamplingSchedule,
+    snapshot_of,
+)
+from dask_sbc.detection.rest import Rest
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
@@ -115,14 +124,11 @@ class Chunk(NamedTuple):
         """Descriptors (t, y, x, dimensions). One step is encoded at a time, so chunking changes no rounding."""
         return np.stack([encoder.encode(features) for features in self.features(frames)])
 
-    def cells_to_compose(
-        self, encoder: Encoder, frames: Iterable[np.ndarray] | None = None
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    def cells_to_compose(self, encoder: Encoder) -> tuple[np.ndarray, np.ndarray | None]:
         """The cells of a chunk that is whole windows. Of video, also which of them are still."""
         if not self.settings.temporal:
-            return self.cells(encoder, frames), None
-        frames = map(self._prepared, self.frames()) if frames is None else frames
-        edges = window_edges(self.steps, self.settings.block[0])
+            return self.cells(encoder), None
+        frames, edges = map(self._prepared, self.frames()), window_edges(self.steps, self.settings.block[0])
         return describe_windows(self.settings.descriptor, encoder, frames, self.lead, edges)
 
     def observe(self, encoder: Encoder | None = None) -> ObservedChunk:
@@ -131,15 +137,32 @@ class Chunk(NamedTuple):
         schedule, steps, snapshots, numbers, hours = self.plan
         observer = Observer(schedule, self.selection.size, steps, snapshots)
         passing = observer.passing(zip(numbers.tolist(), map(self._painted, self.frames()), strict=True))
-        own = _with_halo(self.start, self.start + self.steps, self.settings, schedule.frames)
-        frames = (frame for number, frame in passing if number in own)
-        cells, still = (np.zeros(0), None) if encoder is None else self.cells_to_compose(encoder, frames)
+        rest, cells, still = Rest(observer.observation), np.zeros(0), None
+
+        def holder(window: range, later: Iterator[np.ndarray]) -> int | None:
+            window = range(self.start + window.start, self.start + window.stop)
+            last = schedule.spanning(schedule.period_at(window[-1]))[-1] * schedule.snapshot_steps
+            deque(islice(later, max(1, 2 * (last - window.stop) + 1)), maxlen=0)  # so that its snapshots are taken
+            return rest.holder_of_all(window)
+
+        if encoder is not None:
+            earlier = _earlier_windows(self.start, self.settings)
+            own = _with_halo(earlier.start, self.start + self.steps, self.settings, schedule.frames)
+            edges = [*(edge - self.start for edge in earlier), *window_edges(self.steps, self.settings.block[0])]
+            frames = (frame for number, frame in passing if number in own)
+            cells, still = describe_windows(self.settings.descriptor, encoder, frames, self.lead, edges, holder)
         deque(passing, maxlen=0)
         return ObservedChunk(cells, observer.observation._replace(hours=hours), still)
 
 
 def _snapshots(chunks: Sequence[Chunk]) -> list[np.ndarray]:
     return [snapshot_of(chunk._painted(frame)) for chunk in chunks for frame in chunk.frames()]
+
+
+def _earlier_windows(start: int, settings: Settings) -> range:
+    """The first time steps of the windows before this one in its stretch, whose cells it may repeat."""
+    depth = settings.block[0]
+    return range(start - start % STRETCH_STEPS // depth * depth, start, depth)
 
 
 def _with_halo(start: int, stop: int, settings: Settings, frames: int) -> range:
@@ -200,7 +223,8 @@ class CellGrid:
         return SamplingSchedule(self.settings.fps, self.timeline.working_frames, self.cuts)
 
     def _chunk(self, start: int, stop: int, mirrored: bool, observed: tuple[range, range] | None) -> Chunk:
-        own = _with_halo(start, stop, self.settings, self.timeline.working_frames)
+        first = start if observed is None else _earlier_windows(start, self.settings).start
+        own = _with_halo(first, stop, self.settings, self.timeline.working_frames)
         numbers, plan = np.arange(own.start, own.stop), None
         if observed is not None:
             numbers = np.union1d(numbers, self.schedule.frames_for(*observed))

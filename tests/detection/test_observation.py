@@ -109,7 +109,7 @@ def test_passing_over_snapshots_and_periods_at_rest_changes_the_maps_by_no_more_
         observation.snapshots
     )
     quick = read(observation, steps, models).values.max(axis=(2, 3))
-    for module in "observation", "alignment":
+    for module in "observation", "alignment", "rest":
         monkeypatch.setattr(f"dask_sbc.detection.{module}.changed_sites", lambda change: np.isfinite(change[0]))
     thorough = read(observed(clip, fps), steps, models).values.max(axis=(2, 3))
     assert thorough[:, [0, 2, 3]].max(axis=0).all()

@@ -10,7 +10,7 @@ Blocks and windows are fixed by the reference. Spans and tiles only group them i
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple
 
 from distributed import Client, Future
@@ -81,7 +81,7 @@ class _Target(NamedTuple):
 def spans_of(runs: Iterable[WindowRun]) -> Iterator[list[WindowRun]]:
     """Group consecutive runs that share a reference into spans."""
     # A long span spares a video frames that two would both decode. Separate items share none, and want more tasks.
-    limit = setting("span-cells") / 2
+    limit = setting("span-cells") / 3
     for _, alike in groupby(runs, lambda run: run.recipe.state):
         yield from batched_by_weight(
             alike, lambda run: max(search_work(run.query.shape, run.recipe.settings), limit / 64), limit
@@ -117,11 +117,14 @@ def _describe(queries: Sequence[Chunk], recipe: ComposerSpec) -> list[DescribedC
 
 
 class _Found(NamedTuple):
-    """One block's regions, or its source's error. The first block of a window carries the other channels' scores."""
+    """One block's regions, or its source's error. The first block of a window carries the other channels' scores.
+
+    A window that repeats the one before it has no findings.
+    """
 
     run: int
     start: int
-    findings: BlockRegions | SbcError
+    findings: BlockRegions | SbcError | None
     scores: ChannelScores | None = None
 
 
@@ -132,27 +135,33 @@ def _search(
     for run, rows, start, area, size, exclusion, progress in tile:
         if isinstance(whole := described[run], SbcError):
             found.append(_Found(run, start, whole))
+            continue
+        if exclusion is None and whole.repeats(rows, recipe.settings.block[0]):
+            found.append(_Found(run, start, None))
         else:
             cells, scores, still = whole.during(rows)
             findings = composer.search(Window(cells, start, size, exclusion, still), area)
             found.append(_Found(run, start, findings, None if any(findings.corner) else scores))
-            if progress:
-                progress(f"{start} {findings.corner}", math.prod(side.stop - side.start for side in area))
+        if progress:
+            progress(f"{start} {area[1].start} {area[2].start}", math.prod(side.stop - side.start for side in area))
     return found
 
 
 def _gather(
     tiles: Sequence[Sequence[_Found]], keepers: Sequence[Callable[..., Any]], recipe: ComposerSpec
 ) -> list[Any]:
-    composer = recipe.composer()
-    errors: dict[int, SbcError] = {}
-    runs: list[dict[int, tuple[list[BlockRegions], ChannelScores | None]]] = [{} for _ in keepers]
-    for run, start, findings, scores in (found for tile in tiles for found in tile):
-        if isinstance(findings, SbcError):
-            errors[run] = findings
-        else:
-            runs[run].setdefault(start, ([], scores))[0].append(findings)
+    composer, runs = recipe.composer(), [list[_Found]() for _ in keepers]
+    for found in chain.from_iterable(tiles):
+        runs[found.run].append(found)
     return [
-        errors.get(run) or keep(composer.gather(blocks, start, scores) for start, (blocks, scores) in runs[run].items())
-        for run, keep in enumerate(keepers)
+        run[0].findings if isinstance(run[0].findings, SbcError) else keep(_windows(composer, run))
+        for run, keep in zip(runs, keepers, strict=True)
     ]
+
+
+def _windows(composer: Composer, run: Sequence[_Found]) -> list[ComposedWindow]:
+    windows: list[ComposedWindow] = []
+    for start, (first, *others) in groupby(run, lambda found: found.start):
+        blocks = [one.findings for one in (first, *others) if isinstance(one.findings, BlockRegions)]
+        windows.append(composer.gather(blocks, start, first.scores) if blocks else windows[-1].repeated())
+    return windows

@@ -1,0 +1,66 @@
+"""Deciding from the snapshots alone when a camera is at rest. All channels, and the composition, then save work.
+
+A *period* is at rest if nothing but a caption changes in it. One snapshot *holds* it, and the following periods too
+until they differ from that one, or their *stretch* ends.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+from scipy import ndimage
+
+from dask_sbc.detection.observation import STRETCH_STEPS, Observation, changed_sites, log_planes
+from dask_sbc.imaging.registration import log_highpass
+from dask_sbc.imaging.resampling import block_mean
+
+_CAPTION_BAND, _CAPTION_CONTRAST = 0.12, 0.1
+
+
+class Rest:
+    """The periods at rest of an observation, which must reach back to the start of their stretch."""
+
+    def __init__(self, observation: Observation) -> None:
+        self._observation, self._schedule = observation, observation.schedule
+        self._holders: dict[range, int | None] = {}
+
+    def holder(self, period: range) -> int | None:
+        """The snapshot that stands for a period, if that is at rest."""
+        if period not in self._holders:
+            schedule, own = self._schedule, self._schedule.spanning(period)
+            follows = period.start % STRETCH_STEPS and period.start not in schedule.cuts
+            earlier = self.holder(schedule.period_at(period.start - 1)) if follows else None
+            candidates = [one for one in (earlier, own[len(own) // 2]) if one is not None and len(own) > 1]
+            self._holders[period] = next((one for one in candidates if self._are_like(own, one)), None)
+        return self._holders[period]
+
+    def holder_of_all(self, steps: range) -> int | None:
+        """The snapshot that stands for all of these time steps, if there is one."""
+        first, *others = {self.holder(period) for period in set(map(self._schedule.period_at, steps))}
+        return None if others else first
+
+    def holder_around(self, period: range) -> int | None:
+        """The `holder`, if it also stands for the seconds around the period, on which the channels depend."""
+        holder = self.holder(period)
+        return holder if holder is not None and self._are_like(self._schedule.surrounding(period), holder) else None
+
+    def _are_like(self, snapshots: Sequence[int], holder: int) -> bool:
+        if self._schedule.is_time_lapse:
+            return False
+        planes = list(map(self._observation.smoothed, (holder, *snapshots)))
+        changed = changed_sites(reduce(np.maximum, planes) - reduce(np.minimum, planes))
+        if changed.any():
+            changed &= ~caption_mask(log_highpass(log_planes(self._observation.snapshot(holder), colour=False)[0]))
+        return not changed.any()
+
+
+def caption_mask(highpass: np.ndarray) -> np.ndarray:
+    """The sites of what looks like a burned-in clock or name: a long, thin row of strokes at the top or the bottom."""
+    strokes = block_mean(np.nan_to_num(np.abs(np.diff(highpass, axis=1, append=highpass[:, -1:]))))
+    band, length = max(1, round(_CAPTION_BAND * len(strokes))), max(3, strokes.shape[1] // 8)
+    rows = ndimage.uniform_filter1d(strokes, length, axis=1, mode="constant")
+    beside = np.pad(rows, [(3, 3), (0, 0)])
+    found = (rows > _CAPTION_CONTRAST) & (rows > 1.5 * np.maximum(beside[:-6], beside[6:]))
+    found &= ndimage.uniform_filter1d((strokes > _CAPTION_CONTRAST / 2) * 1.0, length, axis=1, mode="constant") > 0.75
+    found[band:-band] = False
+    return np.asarray(ndimage.maximum_filter(found, (7, length + 5))) if found.any() else found

@@ -1,0 +1,79 @@
+"""A camera at rest: its windows repeat, whatever the tasks, and nothing that happens is lost."""
+
+import dataclasses
+
+import dask.config
+import numpy as np
+import pandas as pd
+import pytest
+
+import dask_sbc as sbc
+from tests.support.street import FPS, Thing, filmed, street, walker
+
+pytestmark = pytest.mark.usefixtures("client")
+WINDOW = 32  # time steps, of which a second has five
+
+
+def verge(seed, seconds, *things):
+    """The part of the street that its usual walkers never enter. A clock at the top ticks."""
+    clip = filmed(street(seed, seconds, *things, wind=False)[:, :56, :64], seed, noise=2)
+    clip[:, 1:4, 8:40] = np.tile(np.uint8([0, 255]).repeat(2), 8)[:, None]
+    clip[np.arange(len(clip)) // FPS % 2 == 1, 2, 30:34] ^= 255
+    return clip
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory, session_client):
+    clips = {str(seed): verge(seed, 20, walker(4, y=36)) for seed in range(2)}
+    with session_client.as_current():
+        return sbc.fit(clips, tmp_path_factory.mktemp("rest") / "reference", source_fps=FPS)
+
+
+@pytest.fixture(scope="module")
+def night():
+    """Two stretches and a little. A bag appears in the second."""
+    return verge(5, 110, Thing(24, 30, size=(12, 12), start=66))
+
+
+@pytest.fixture(scope="module")
+def scored(reference, night, tmp_path_factory, session_client):
+    with session_client.as_current():
+        return sbc.score({"night": night}, reference, tmp_path_factory.mktemp("results"), source_fps=FPS)["night"]
+
+
+def test_windows_at_rest_repeat_until_something_changes_or_their_stretch_ends(scored):
+    windows = np.asarray(scored.pes)[: 16 * WINDOW].reshape(16, -1)
+    assert [n for n in range(1, 16) if not np.array_equal(windows[n], windows[n - 1])] == [8, 10, 11]
+    (bag,) = scored.events.itertuples()
+    assert abs(bag.start_seconds - 66) < 4 and bag.end_seconds > 105 and bag.x0 < 36 < bag.x1
+
+
+def test_repeated_regions_lie_in_their_own_window_and_come_from_the_same_place(scored):
+    regions = scored.regions()
+    first, later = (regions[regions.window == number].reset_index(drop=True) for number in (0, 7))
+    same = ["reference", "reference_start_seconds", "reference_end_seconds", "reference_x0", "cells", "les", "length"]
+    assert len(first) and (later.start_frame - first.start_frame == 7 * 2 * WINDOW).all()
+    pd.testing.assert_frame_equal(first[same], later[same])
+    assert 0 < scored.ges_lower < scored.ges_upper == pytest.approx(np.asarray(scored.pes, np.float64).sum())
+
+
+@pytest.mark.parametrize("windows", [1, 3])
+def test_a_task_that_begins_within_a_stretch_gives_the_same(windows, scored, reference, night, tmp_path):
+    with dask.config.set({"sbc.span-cells": windows * WINDOW * 14 * 16, "sbc.tile-cells": 1}):
+        other = sbc.score({"night": night}, reference, tmp_path, source_fps=FPS)["night"]
+    for name in "pes", "pieces", "irregularity":
+        np.testing.assert_array_equal(getattr(other, name), getattr(scored, name))
+    pd.testing.assert_frame_equal(other.regions(), scored.regions(), check_exact=True)
+
+
+def test_a_stream_gives_the_same(scored, reference, night):
+    events = map(dataclasses.asdict, list(sbc.Detector(reference).stream(iter(night), fps=FPS)))
+    ended = pd.DataFrame(events).query("status == 'ended'").drop(columns="status")
+    assert ended.to_numpy().tolist() == scored.events[ended.columns].to_numpy().tolist()
+
+
+def test_a_change_too_slow_for_any_one_window_ends_the_repeats(reference, tmp_path):
+    clip = verge(6, 51).astype(np.float32)
+    clip[:, 24:40, 24:40] *= np.linspace(1, 0.8, len(clip), dtype=np.float32)[:, None, None, None]
+    pes = np.asarray(sbc.score({"q": np.uint8(clip)}, reference, tmp_path, source_fps=FPS)["q"].pes)
+    assert 2 <= len({pes[n * WINDOW].tobytes() for n in range(8)}) < 8
