@@ -145,7 +145,7 @@ class KeyIndex(NamedTuple):
     """Keys (n, bytes) and their entries (n, 4) in tree order, and (axis, value) of each inner node.
 
     Node 1 is the root, node i has the children 2i and 2i + 1, and each node halves its range of rows.
-    An entry is (segment, t, y, x), as uint16.
+    An entry is (segment, t, y, x).
     """
 
     keys: np.ndarray
@@ -164,14 +164,14 @@ class Neighbours(NamedTuple):
         return cls(np.full((count, k), NOT_FOUND, np.int32), np.zeros((count, k, 4), np.int32))
 
 
-def build_index(keys: np.ndarray, entries: np.ndarray) -> KeyIndex:
-    """Build the tree over keys (n, bytes), each with its entry (n, 4)."""
+def build_index(keys: np.ndarray, entries: np.ndarray, dtype: type = np.uint16) -> KeyIndex:
+    """Build the tree over keys (n, bytes), each with its entry (n, 4), which is kept as `dtype`."""
     leaves = 1
     while leaves * LEAF_SIZE < len(keys):
         leaves *= 2
     order, splits = np.arange(len(keys), dtype=np.int32), np.zeros((leaves, 2), np.uint8)
     _partition(np.ascontiguousarray(keys), order, splits)
-    return KeyIndex(keys.take(order, axis=0), entries.take(order, axis=0).astype(np.uint16), splits)
+    return KeyIndex(keys.take(order, axis=0), entries.take(order, axis=0).astype(dtype), splits)
 
 
 def nothing_forbidden(segments: int) -> np.ndarray:

@@ -12,11 +12,11 @@ from av.video.reformatter import VideoReformatter
 from dask_sbc.errors import SbcError
 from dask_sbc.media.containers import StreamPart, decode_packets, lacks_timestamps, nominal_rate, open_video, packets
 from dask_sbc.media.pixels import Orientation, range_warning, to_rgb
-from dask_sbc.media.source import Probe, Source, check_limits
+from dask_sbc.media.source import MAX_FRAMES, Probe, Source, check_limits
 from dask_sbc.media.start_times import video_start
 from dask_sbc.media.video_index import BY_TIME, MAX_REORDERING, index_video
 
-_PREROLLS = (0, 64, 1024)
+_PREROLLS = (0, 64, 1024, MAX_FRAMES)
 """How many frames before a key frame to start, tried in turn. With intra refresh, the first frames are not output."""
 _SKIPPABLE_CODECS = ("h264",)  # others may predict from a non-reference frame, as HEVC does across temporal layers
 _AVI_HEADER_BYTES = 8  # before each packet
@@ -64,7 +64,7 @@ def _marked_frames(url: str, marks: np.ndarray) -> Iterator[Any]:
     places = {stamp: place for place, stamp in enumerate(stamps)}
     for preroll in _PREROLLS:
         with open_video(url, part) as (container, stream):
-            by_packet = partial(_decode_from_packet, position=0 if preroll else int(marks[0, 5]))
+            by_packet = partial(_decode_from_packet, position=int(marks[0, 5]))
             decode = partial(_decode_from_time, wanted=places) if part.pid == BY_TIME else by_packet
             for frame in decode(container, stream, key_stamp, preroll):
                 # A packet may show no frame of its own, such as a second field.
@@ -113,7 +113,7 @@ def _decode_from_time(
     container.seek(key_stamp - round(preroll / nominal_rate(stream) / stream.time_base), stream=stream)
     frames = (f for f in decode_packets(stream, skipping()) if f.pts is not None and f.pts >= key_stamp)
     first = next(frames, None)
-    if first is not None and (first.pts == key_stamp or preroll == _PREROLLS[-1]):
+    if first is not None and (first.pts == key_stamp or preroll >= _PREROLLS[-2]):
         yield first
         yield from frames
 
@@ -121,13 +121,19 @@ def _decode_from_time(
 def _decode_from_packet(container: Any, stream: Any, key_stamp: int, preroll: int, position: int) -> Iterator[Any]:
     """Like `_decode_from_time`, but by counting packets: from the key frame at the byte `position`, if known."""
     upcoming, first = packets(container, stream), 0
-    if position and key_stamp:
+    if 2 * preroll < key_stamp and position:
+        earlier = 2 * preroll * position // key_stamp  # the bytes of twice as many packets, on average
         header = _AVI_HEADER_BYTES * (container.format.name == "avi")
-        container.seek(position - header, unsupported_byte_offset=True)
-        key = next((packet for packet in upcoming if (packet.pos or 0) >= position), None)
-        if key is None or key.pos != position or not key.is_keyframe:
+        container.seek(position - earlier - header, unsupported_byte_offset=True)
+        read = []
+        for packet in upcoming:
+            read.append(packet)
+            if (packet.pos or 0) >= position:
+                break
+        if read and read[-1].pos == position and read[-1].is_keyframe:
+            upcoming, first = chain(read, upcoming), key_stamp + 1 - len(read)
+        else:
             return
-        upcoming, first = chain([key], upcoming), key_stamp
 
     def numbered() -> Iterator[Any]:
         for number, packet in enumerate(upcoming, first):

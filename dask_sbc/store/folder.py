@@ -71,10 +71,10 @@ class Folder:
             return sorted(escape_name(posixpath.basename(name)) for name in paths)
         return []
 
-    def read(self, key: str) -> bytes:
+    def read(self, key: str, start: int | None = None, stop: int | None = None) -> bytes:
         fs, path = filesystem(self.child(key))
         with self._blaming(key, "be read"):
-            return bytes(fs.cat_file(path))
+            return bytes(fs.cat_file(path, start=start, end=stop))
 
     def write(self, key: str, data: bytes) -> None:
         """Write a file atomically: a reader sees the old content or the new, never a part."""

@@ -9,6 +9,9 @@ import pytest
 from PIL import Image, ImageOps
 
 import dask_sbc as sbc
+from dask_sbc.composition.index import NOT_FOUND
+from dask_sbc.retrieval.copies.keys import SourceKeys
+from dask_sbc.retrieval.copies.shards import ShardedKeys, index_rows, rows_by_shard, shard_centres
 from tests.conftest import worker_processes
 from tests.support import synthetic
 from tests.support.synthetic import take
@@ -169,10 +172,25 @@ def test_a_cache_spares_the_thumbnails_until_a_file_changes(takes, tmp_path):
 def test_spans_depend_on_neither_the_workers_nor_the_shards(takes):
     queries = {"q": np.concatenate([take(0)[30:], take(10, 30), take(2)[5:75]])}
     here = sbc.reuse(queries, takes, source_fps=FPS)
-    with worker_processes(2), dask.config.set({"sbc.shard-bytes": "60 kB"}):
+    with worker_processes(2), dask.config.set({"sbc.shard-bytes": "6 kB"}):
         there = sbc.reuse(queries, takes, source_fps=FPS)
     assert here.reference.tolist() == ["0.mp4", "2.mp4"]
     pd.testing.assert_frame_equal(here, there, check_exact=True)
+
+
+def test_a_key_is_looked_up_in_a_few_shards_however_many_there_are_and_finds_its_like():
+    rng = np.random.default_rng(0)
+    kinds = rng.integers(48, 208, (200, 64))
+    keys = np.uint8(kinds.repeat(50, axis=0) + rng.integers(-40, 41, (10_000, 64)))
+    centres = shard_centres(keys[::5], 100)
+    rows, starts = rows_by_shard([(70_000, SourceKeys(keys, 9 * np.arange(10_000), np.zeros(10_000, int)))], centres)
+    shards, visited = [index_rows(part) for part in np.split(rows, starts[1:-1])], []
+    index = ShardedKeys(70_001, centres, lambda number: visited.append(number) or shards[number])
+    for row in range(0, 10_000, 97):
+        visited.clear()
+        found = index.neighbours(np.uint8(keys[row] + rng.integers(-8, 9, (1, 64))), [])
+        assert len(visited) == 8 and found.entries[0, 0].tolist() == [70_000, 0, 9 * row, 0]
+    assert (index.neighbours(keys[:3], [70_000]).distances == NOT_FOUND).all()
 
 
 def test_pictures_and_a_bad_threshold_are_refused(takes):

@@ -63,6 +63,23 @@ def test_a_late_frame_is_read_without_the_packets_before_it(suffix, tmp_path, mo
     assert 0 < len(read_packets) < 20
 
 
+@pytest.mark.parametrize("suffix", ["ts", "avi", "h264"])
+def test_a_late_frame_of_a_stream_with_intra_refresh_is_read_from_shortly_before_it(suffix, tmp_path, monkeypatch):
+    clip, options = np.tile(CLIP, (100, 1, 1, 1)), {"x264-params": "intra-refresh=1", "bf": "0"}
+    path = synthetic.write_video(tmp_path / f"long.{suffix}", clip, 25, "libx264", options)
+    whole, marks, read_packets, demux = (
+        naive.decode_whole(path),
+        videos.probe(source_at(path)).marks,
+        [],
+        videos.packets,
+    )
+    monkeypatch.setattr(videos, "packets", lambda *a: (read_packets.append(one) or one for one in demux(*a)))
+    for frame in range(1100, 1130):
+        read_packets.clear()
+        np.testing.assert_array_equal(next(videos.read(source_at(path), marks[frame:][:1], SIZE)), whole[frame])
+        assert 0 < len(read_packets) < 250
+
+
 def assert_shows(path, frames, starts=None):
     np.testing.assert_allclose(read(path), frames / 255, atol=6 / 255)
     starts = np.arange(len(frames)) if starts is None else starts

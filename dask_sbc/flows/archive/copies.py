@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from dask_sbc.batching import up_to
+from dask_sbc.batching import batched_by_weight, up_to
 from dask_sbc.cluster.run import Run
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, write_checkpoint
 from dask_sbc.cluster.tasks import each, map_items
@@ -21,26 +21,28 @@ from dask_sbc.flows.archive.thumbnails import PART_STEPS, SourceSection, Thumbna
 from dask_sbc.flows.worker_cache import cached
 from dask_sbc.media.source import Source
 from dask_sbc.media.timeline import source_seconds
-from dask_sbc.retrieval.copies.keys import ENTRY_LIMIT, KEY_BYTES, index_keys
+from dask_sbc.retrieval.copies.keys import KEY_BYTES
 from dask_sbc.retrieval.copies.search import CopyCriteria, CopyIndex, SectionCopies, find_copies
+from dask_sbc.retrieval.copies.shards import ROW, ShardedKeys, index_rows, rows_by_shard, shard_centres
 from dask_sbc.retrieval.copies.spans import CopiedSpan, Interval, join_spans, suppress_redundant
 from dask_sbc.retrieval.copies.thumbnails import ThumbnailGrid, Thumbnails
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Item
 
-_CONTENTS = "contents.json"
+_CONTENTS, _CENTRES = "contents.json", "centres.npz"
 _NOT_A_CLIP = "is an image, and reuse finds spans of video; look for it with rank"
 _END_SECONDS = 0.3  # the precision of a span's ends
-_ShardParts = list[tuple[int, Folder]]  # the number of a source, and the file of one of its parts
+_SAMPLED_PARTS, _SAMPLED_KEYS = 16, 256  # for each shard
+_Parts = list[tuple[int, Folder]]  # the number of a source, and the file of one of its parts
 
 
 class _IndexContents(NamedTuple):
-    """The cache key and the grid of each source's thumbnails, and the number of each shard's first source."""
+    """The cache key and the grid of each source's thumbnails, and the number of shards."""
 
     is_still: bool
     sources: list[tuple[str, ThumbnailGrid]]
-    firsts: list[int]
+    shards: int
 
 
 class _SearchTask(NamedTuple):
@@ -108,35 +110,52 @@ def _search(task: _SearchTask, folder: Folder, cache: Folder, criteria: CopyCrit
 
 
 def _build_index(run: Run, entries: Sequence[ThumbnailEntry], cache: Folder, scratch: Folder) -> Folder:
-    """Build the shards that an earlier run has not left, and return their folder."""
-    shards, sources = list(_plan_shards(entries, cache)), [(entry.key, entry.grid) for entry in entries]
-    contents = _IndexContents(entries[0].is_still, sources, [parts[0][0] for parts in shards])
-    folder = scratch / "indexes" / key_of(contents, list(map(len, shards)))
+    """Build the shards that an earlier run has not left, and return their folder.
+
+    Keys are read in batches of sources. Each batch is written sorted by shard, and a shard then reads its run of each.
+    """
+    parts = [(n, part, count) for n, one in enumerate(entries) for part, count in enumerate(one.counts) if count]
+    batches = [
+        [(source, part_file(cache, entries[source].key, part)) for source, part, _ in batch]
+        for batch in batched_by_weight(parts, lambda one: one[2], setting("shard-bytes") // KEY_BYTES)
+    ]
+    contents = _IndexContents(entries[0].is_still, [(entry.key, entry.grid) for entry in entries], len(batches))
+    folder = scratch / "indexes" / key_of(contents, list(map(len, batches)))
     folder.write(_CONTENTS, msgspec.json.encode(contents))
-    due = [(file, parts) for number, parts in enumerate(shards) if not (file := folder / f"{number}.npz").exists()]
-    run.begin("Indexing", len(due))
-    for _ in map_items(run.client, each("index-keys", _build_shard), due):
-        run.advance()
+    if due := [number for number in range(len(batches)) if not folder.exists(f"{number}.npz")]:
+        run.begin("Indexing", len(batches) + len(due))
+        files = [file for batch in batches for _, file in batch]
+        sample = files[:: max(1, len(files) // len(batches) // _SAMPLED_PARTS)]
+        list(map_items(run.client, each("index-keys", _choose_centres, folder, len(batches)), [sample]))
+        starts = np.zeros((len(batches), len(batches) + 1), np.int64)
+        for (number, _), own in map_items(run.client, each("index-keys", _sort_batch, folder), enumerate(batches)):
+            starts[number] = own
+            run.advance()
+        runs = ((number, starts[:, number : number + 2].tolist()) for number in due)
+        for _ in map_items(run.client, each("index-keys", _build_shard, folder), runs):
+            run.advance()
+        folder.remove("batches")
     return folder
 
 
-def _plan_shards(entries: Sequence[ThumbnailEntry], cache: Folder) -> Iterator[_ShardParts]:
-    parts, room = _ShardParts(), (capacity := setting("shard-bytes") // KEY_BYTES)
-    for source, entry in enumerate(entries):
-        for number, count in enumerate(entry.counts):
-            if parts and (count > room or source - parts[0][0] >= ENTRY_LIMIT):
-                yield parts
-                parts, room = [], capacity
-            if count:
-                parts.append((source, part_file(cache, entry.key, number)))
-                room -= count
-    if parts:
-        yield parts
+def _choose_centres(files: Sequence[Folder], folder: Folder, shards: int) -> None:
+    count = -(-_SAMPLED_KEYS * shards // len(files))
+    sample = [np.random.default_rng(0).choice(load_keys(file).keys, count) for file in files]
+    folder.write_tables(_CENTRES, {"centres": shard_centres(np.concatenate(sample), shards)})
 
 
-def _build_shard(shard: tuple[Folder, _ShardParts]) -> None:
-    file, parts = shard
-    file.write_tables("", index_keys((source - parts[0][0], load_keys(part)) for source, part in parts)._asdict())
+def _sort_batch(batch: tuple[int, _Parts], folder: Folder) -> np.ndarray:
+    number, parts = batch
+    (centres,) = folder.read_tables(_CENTRES, "centres")
+    rows, starts = rows_by_shard(((source, load_keys(file)) for source, file in parts), centres)
+    folder.write(f"batches/{number}", rows.tobytes())
+    return starts * ROW.itemsize
+
+
+def _build_shard(shard: tuple[int, list[list[int]]], folder: Folder) -> None:
+    number, runs = shard
+    data = b"".join(folder.read(f"batches/{batch}", *run) for batch, run in enumerate(runs) if run[0] < run[1])
+    folder.write_tables(f"{number}.npz", index_rows(np.frombuffer(data, ROW))._asdict())
 
 
 @remembered
@@ -144,10 +163,9 @@ def _open_index(folder: Folder, cache: Folder) -> CopyIndex:
     """Shards and thumbnails are loaded into the worker's bounded cache as the search asks for them."""
     contents = msgspec.json.decode(folder.read(_CONTENTS), type=_IndexContents)
 
-    def shards() -> Iterator[tuple[int, KeyIndex]]:
-        for number, first in enumerate(contents.firsts):
-            load = partial(folder.read_tables, f"{number}.npz", *KeyIndex._fields)
-            yield first, KeyIndex(*cached((folder, number), load, lambda arrays: sum(one.nbytes for one in arrays)))
+    def load_shard(number: int) -> KeyIndex:
+        load = partial(folder.read_tables, f"{number}.npz", *KeyIndex._fields)
+        return KeyIndex(*cached((folder, number), load, lambda arrays: sum(one.nbytes for one in arrays)))
 
     def load_part(key: str, part: int) -> np.ndarray:
         return cached(file := part_file(cache, key, part), lambda: file.read_tables("", "pictures")[0])
@@ -157,7 +175,9 @@ def _open_index(folder: Folder, cache: Folder) -> CopyIndex:
         return np.concatenate([load_part(key, at // PART_STEPS)[max(start - at, 0) : stop - at] for at in firsts])
 
     sources = [Thumbnails(grid, partial(read, key)) for key, grid in contents.sources]
-    return CopyIndex(contents.is_still, sources, np.array([(g.start, g.period) for _, g in contents.sources]), shards)
+    centres = folder.read_tables(_CENTRES, "centres")[0] if contents.shards else np.zeros((0, KEY_BYTES), np.float32)
+    timings = np.array([(grid.start, grid.period) for _, grid in contents.sources])
+    return CopyIndex(contents.is_still, sources, timings, ShardedKeys(len(sources), centres, load_shard))
 
 
 def span_columns(span: CopiedSpan, query: Item, source: Item) -> tuple[list[float], list[int]]:

@@ -4,20 +4,17 @@ A key holds low-frequency DCT coefficients of a frame, and in video also of its 
 under one key for each of many crops.
 """
 
-from collections.abc import Iterable
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.index import NOT_FOUND, KeyIndex, Neighbours, build_index
+from dask_sbc.composition.index import NOT_FOUND, Neighbours
 from dask_sbc.retrieval.copies.thumbnails import CHANGE_SECONDS, GreyFrames, UnitBox, content_box, to_thumbnails
 
 KEY_BYTES = 64
 SPEED_RANGE = 0.5, 2.0
-ENTRY_LIMIT = 2**16
-"""Index entries are uint16. This bounds the sources of a shard, and a time step takes two columns."""
 _SIDES = (
     (0.0, 1.0),
     *((low, low + 0.87) for low in (0, 0.065, 0.13)),
@@ -140,15 +137,6 @@ def _dct_matrix(pixels: int, low: float, high: float, sides: tuple[tuple[float, 
     return np.asarray(np.diff(integrals).reshape(-1, pixels), np.float32)
 
 
-def index_keys(sources: Iterable[tuple[int, SourceKeys]]) -> KeyIndex:
-    """Index the keys of numbered sources. An entry is (source, crop, step // ENTRY_LIMIT, step % ENTRY_LIMIT)."""
-    keys, entries = [], []
-    for source, (part, steps, crops) in sources:
-        keys.append(part)
-        entries.append(np.column_stack([np.full(len(part), source), crops, *divmod(steps, ENTRY_LIMIT)]).astype("u2"))
-    return build_index(np.concatenate(keys), np.concatenate(entries))
-
-
 def rank_candidates(query: QueryKeys, found: Neighbours, timings: np.ndarray) -> list[Candidate]:
     """The neighbours of a query's keys, by descending support. `timings` (sources, 2) holds each start and period.
 
@@ -156,8 +144,8 @@ def rank_candidates(query: QueryKeys, found: Neighbours, timings: np.ndarray) ->
     would put them. Of a key's neighbours at nearly one time of one source, only the nearest is kept.
     """
     distances, is_found = np.sqrt(found.distances, dtype=np.float32), found.distances != NOT_FOUND
-    sources, crops, high, low = np.moveaxis(found.entries, -1, 0)
-    times = timings[sources, 0] + (high * ENTRY_LIMIT + low) * timings[sources, 1]
+    sources, crops, steps, _ = np.moveaxis(found.entries, -1, 0)
+    times = timings[sources, 0] + steps * timings[sources, 1]
     farthest = np.where(is_found, distances, 0).max(axis=1, keepdims=True) + 1
     weights = np.where(is_found, (1 - distances / farthest + 0.02) * np.exp(-distances / 100), 0)
     ranked = []

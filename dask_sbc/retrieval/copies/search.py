@@ -5,19 +5,17 @@ fitted, and the copy is followed both ways in time.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 from scipy.ndimage import convolve1d
 
-from dask_sbc.composition.index import KeyIndex, Neighbours, look_up
 from dask_sbc.imaging.filters import blur
 from dask_sbc.retrieval.copies.evidence import agreeing_frames, best_prefix, best_run, picture_evidence, video_evidence
 from dask_sbc.retrieval.copies.keys import (
     CROPS,
-    ENTRY_LIMIT,
     SPEED_RANGE,
     WITH_BARS,
     Candidate,
@@ -25,6 +23,7 @@ from dask_sbc.retrieval.copies.keys import (
     query_keys,
     rank_candidates,
 )
+from dask_sbc.retrieval.copies.shards import ShardedKeys
 from dask_sbc.retrieval.copies.spans import CopiedSpan, suppress_redundant, suppresses
 from dask_sbc.retrieval.copies.thumbnails import (
     CHANGE_SECONDS,
@@ -37,7 +36,6 @@ from dask_sbc.retrieval.copies.thumbnails import (
 
 MIN_EVIDENCE = 60.0
 """The bits that a span needs by default. docs/figures.md has what copies and look-alikes reach."""
-_NEIGHBOURS, _LEAVES = 64, 96
 _MAX_FAILURES, _FAILURE_SECONDS = 9, 0.8  # so many failed fits near a frame end its search, whatever the archive's size
 _MAX_PICTURE_FAILURES = 12  # a picture has only the one frame
 _SAME_SECONDS, _SAME_OFFSET = 1.0, 0.1
@@ -58,14 +56,13 @@ _REFITS, _FITTED_FRAMES = 2, 6
 class CopyIndex(NamedTuple):
     """An archive of pictures, or of videos, as the search reads it.
 
-    `timings` (sources, 2) holds the start and period of each source's thumbnails. `shards()` loads each shard in turn,
-    as the number of its first source and the index of its keys.
+    `timings` (sources, 2) holds the start and period of each source's thumbnails.
     """
 
     is_still: bool
     thumbnails: Sequence[Thumbnails]
     timings: np.ndarray
-    shards: Callable[[], Iterable[tuple[int, KeyIndex]]]
+    keys: ShardedKeys
 
 
 class CopyCriteria(NamedTuple):
@@ -88,10 +85,7 @@ def find_copies(query: GreyFrames, index: CopyIndex, criteria: CopyCriteria, ski
     keys, spans = query_keys(query, index.is_still, criteria.mirror), list[CopiedSpan]()
     has_motion = bool(len(keys.times))
     while n := len(keys.times):
-        found, forbidden = Neighbours.none(n, _NEIGHBOURS), np.zeros((len(index.timings), 3, 2), np.int32)
-        forbidden[[*skipped, *(span.source for span in spans)], :, 1] = ENTRY_LIMIT
-        for first, shard in index.shards():
-            look_up(shard, first, keys.keys, np.zeros((n, 3), np.int32), forbidden, _LEAVES, found)
+        found = index.keys.neighbours(keys.keys, [*skipped, *(span.source for span in spans)])
         spans += (new := _verify(query, index, criteria, rank_candidates(keys, found, index.timings)))
         # Where several sources have filled a frame's neighbours, they may hide more, so search again without them.
         sources = sum(((span.start <= keys.times) & (keys.times <= span.end) for span in new), np.zeros(n))
