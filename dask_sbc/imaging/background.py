@@ -20,7 +20,7 @@ _CONTRAST, _TOLERANCES = 0.16, (8, 20)  # the least tolerance is this share of t
 _NOISE_QUANTILE, _NOISE_FACTOR = 0.25, 7.0
 _MIN_GHOST_AREA, _GHOST_EDGE_RATIO, _GHOST_VOTES = 40, 2.0, 3
 _MAX_SHIFT, _MAX_SHIFTED_FRAMES, _MAX_CHANGED_PIXELS = 0.015, 0.4, 0.5  # shares of the side, frames and pixels
-_MIN_VIEW_CORRELATION, _REDUCED = 0.3, 3
+_MIN_VIEW_CORRELATION, _REDUCED, _UNCHANGED = 0.3, 3, 0.002
 _STEADY_PIXELS, _MAX_SHAKE = 0.4, 0.08  # the latter is a share of the side
 
 
@@ -108,6 +108,9 @@ def is_shifted(frame: np.ndarray, picture: np.ndarray) -> bool:
 
 
 def _pose(frame: np.ndarray, picture: np.ndarray) -> RigidTransform:
+    change = _reduced(frame) - _reduced(picture)
+    if np.median(np.abs(change - np.median(change))) < _UNCHANGED:  # on a plain ground, it would follow a figure
+        return RigidTransform()
     y, x, turn = register(_texture(picture), _texture(frame))
     return RigidTransform(_REDUCED * y, _REDUCED * x, turn)
 
@@ -119,7 +122,11 @@ def is_other_view(picture: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _texture(frame: np.ndarray) -> NormalizedTexture:
-    return NormalizedTexture.of(np.log(block_mean(frame[..., 1], _REDUCED) + 8))
+    return NormalizedTexture.of(_reduced(frame))
+
+
+def _reduced(frame: np.ndarray) -> np.ndarray:
+    return np.asarray(np.log(block_mean(frame[..., 1], _REDUCED) + _BLACK))
 
 
 def _illumination(frame: np.ndarray, picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

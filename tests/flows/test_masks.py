@@ -17,6 +17,7 @@ from dask_sbc.flows.masks.ingest import ingest_masks
 from dask_sbc.shapes.grid import centre, stretch
 from dask_sbc.store import shapes as masks_store
 from dask_sbc.store.arrays import StoredArray
+from tests.support import street
 from tests.support.kill_points import kill_points
 from tests.support.naive_mixture import planted
 from tests.support.reading import origins_of
@@ -184,6 +185,21 @@ def test_blobs_keep_their_frame_box_and_aspect(tmp_path):
     assert_array_equal(origins.y1, 44)
     assert_array_equal(store[...].any(axis=2).sum(axis=1), 16)
     assert_array_equal(store[...].any(axis=1).sum(axis=1), 7)
+
+
+def test_a_shaking_camera_gives_no_blobs_of_its_own(tmp_path):
+    walker = street.Thing(40, 10, 20.0, 0, size=(18, 12), look=1)
+    clip = street.street(0, 4, walker, wind=False, offset=street.shaking(0, 1.5))[:, :62]
+    clip = street.filmed(clip)
+    origins = origins_of(extract_masks({"clip": clip}, tmp_path / "out", threshold=20))
+    assert origins.frame.is_unique and len(origins) > 30 and (abs(origins.x0 - 10 - 2 * origins.frame) < 7).all()
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 4), (3, 5, 40), (9, 13, 7)])
+def test_a_tiny_clip_has_a_background_too(tmp_path, shape):
+    clip = np.random.default_rng(0).integers(100, 110, shape, dtype=np.uint8)[..., None].repeat(3, -1)
+    with pytest.raises(sbc.SbcError, match="no blobs were found"):
+        extract_masks({"clip": clip}, tmp_path / "out", axes="tyxc")
 
 
 def test_regions_are_stretched_from_their_boxes(tmp_path, monkeypatch):

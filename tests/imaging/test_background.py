@@ -26,3 +26,10 @@ def test_blobs_join_at_corners_and_those_at_the_edge_are_left_out():
     mask[[3, 4], [3, 4]] = mask[0, 7] = mask[8, 8] = True
     assert [blob.tolist() for _, blob in interior_blobs(mask, 1)] == [[[1, 0], [0, 1]], [[1]]]
     assert [box for box, _ in interior_blobs(mask, 2)] == [np.s_[3:5, 3:5]]
+
+
+def test_a_figure_on_a_plain_ground_is_not_taken_for_a_shaking_camera():
+    clip = np.full((20, 60, 120, 3), 40, np.uint8)
+    for number, frame in enumerate(clip):
+        frame[20:44, 8 + 5 * number :][:, :10] = 220
+    assert not Background.estimate(list(clip)).shakes

@@ -17,7 +17,7 @@ from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.inputs import STAGED, Inputs, Reading, ReadingOptions, Sources, find_inputs, flatten_sources
 from dask_sbc.flows.masks.collection import MaskReader, MasksRequest, MaskStream, check_shape, write_masks
-from dask_sbc.imaging.background import colour_distance, interior_blobs, temporal_quantile
+from dask_sbc.imaging.background import Background, colour_distance, interior_blobs
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.media.source import Location, Source
 from dask_sbc.media.timeline import source_seconds
@@ -129,11 +129,11 @@ def _blob_readers(probed: ProbedSource, rules: _ExtractRules) -> Iterator[MaskRe
 def _read_blobs(
     rules: _ExtractRules, scale: np.ndarray, numbers: np.ndarray, frames: FrameSelection, sample: FrameSelection
 ) -> MaskStream:
-    """The blobs by which the `frames` differ from the median of the `sample`. `scale` converts to source pixels."""
-    background = temporal_quantile(np.stack([to_bytes(frame) for frame in sample.read()]), 0.5)
+    """The blobs by which the `frames` differ from the `sample`'s background. `scale` converts to source pixels."""
+    background = Background.estimate([to_bytes(frame) for frame in sample.read()])
     name, min_area = frames.source.name, rules.min_area * math.prod(frames.size)
     for frame, pixels in zip(numbers.tolist(), frames.read(), strict=True):
-        differs = colour_distance(to_bytes(pixels), background) > rules.threshold
+        differs = colour_distance(background.aligned(to_bytes(pixels)), background.picture) > rules.threshold
         cleaned = ndimage.grey_opening(ndimage.grey_closing(differs, _BRUSH), _BRUSH)
         blobs = ((box, blob) for box, blob in interior_blobs(cleaned, margin=1) if blob.sum() >= min_area)
         for number, ((y, x), blob) in enumerate(blobs):
