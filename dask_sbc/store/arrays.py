@@ -43,7 +43,8 @@ class _StrictStore(WrapperStore[Any]):
 class StoredArray:
     """An array that is chunked along its first axis alone. It can be sliced, and sent to workers.
 
-    If `rows_per_shard` is set, the chunks of that many rows are stored in one file.
+    If `rows_per_shard` is set, the chunks of that many rows are stored in one file. An array that was opened keeps
+    its `metadata`, which zarr takes longer to make than a small array takes to read.
     """
 
     folder: Folder
@@ -55,6 +56,7 @@ class StoredArray:
     rows_per_shard: int | None = None
     fill_value: float | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def open(cls, folder: Folder) -> "StoredArray":
@@ -62,7 +64,7 @@ class StoredArray:
         with blaming(folder, "be read, it is damaged", ValueError, KeyError, TypeError, IndexError):
             metadata = json.loads(folder.read(METADATA))
             rows = metadata["chunk_grid"]["configuration"]["chunk_shape"][0]
-            array = cls(folder, tuple(metadata["shape"]), np.dtype(metadata["data_type"]), rows)
+            array = cls(folder, tuple(metadata["shape"]), np.dtype(metadata["data_type"]), rows, metadata=metadata)
             if dict(metadata["attributes"]).get("checksum", array._checksum()) != array._checksum():
                 raise ValueError("its shape or type does not match its checksum")
             return array
@@ -100,7 +102,8 @@ class StoredArray:
     def __getitem__(self, selection: Any) -> np.ndarray:
         with blaming(self.folder, "be read", Exception):
             store = StorePath(_StrictStore(zarr_store(self.folder.url)))
-            return np.asarray(zarr.Array(zarr.AsyncArray(self._in_memory({}).metadata, store))[selection])
+            metadata: Any = self.metadata or self._in_memory({}).metadata
+            return np.asarray(zarr.Array(zarr.AsyncArray(metadata, store))[selection])
 
     def lazy(self) -> da.Array:
         return as_dask_array(self, self.folder.url)
