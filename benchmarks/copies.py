@@ -8,6 +8,7 @@ from functools import partial
 from itertools import combinations
 from pathlib import Path
 
+import dask.config
 import numpy as np
 import pandas as pd
 from scipy.ndimage import affine_transform
@@ -61,6 +62,14 @@ def reuse(data: Path, scratch: Path, repeated: bool = False, **edits: bool) -> I
     for distance, tables in theirs.items():
         yield f"PDQ within {distance} bits: {_span_accuracy(pd.concat(tables, ignore_index=True), copies)}"
     yield f"CPU seconds: {seconds[0]:.0f} against {seconds[1]:.0f}"
+
+
+def many_shards(data: Path, scratch: Path) -> Iterator[str]:
+    """Cropped copies, with so small shards that a key is looked up in few of them, as in a very large archive."""
+    copies = splices.make(data, scratch, _SEEDS[-1], cropped=True)
+    with dask.config.set({"sbc.shard-bytes": 1}):  # as many as there are sources
+        spans = sbc.reuse(scratch / "queries", scratch / "reference")
+    yield f"{len(list((scratch / 'reference').iterdir()))} shards: {_span_accuracy(spans, copies)}"
 
 
 def files_gone(data: Path, scratch: Path) -> Iterator[str]:
@@ -128,7 +137,7 @@ def scaling(data: Path, scratch: Path) -> Iterator[str]:
     for clip in _unlike_clips(data, 1000):
         write(scratch / clip.name, clip.frames, clip.fps, crf=23)
     paths, seconds = [scratch / f"{number}.mp4" for number in range(1000)], []
-    with connect():
+    with connect(), dask.config.set({"sbc.shard-bytes": "200 kB"}):  # about ten clips, so that shards are many
         sbc.duplicates(paths[:3])
         for count in 100, 1000:
             began = time.process_time()
@@ -142,6 +151,7 @@ CASES = {
     "reuse, a third twice": partial(reuse, repeated=True),
     "reuse cropped": partial(reuse, cropped=True),
     "reuse retimed": partial(reuse, retimed=True),
+    "many shards": many_shards,
     "files gone": files_gone,
     "look-alikes": look_alikes,
     "duplicate clips": duplicate_clips,

@@ -67,6 +67,7 @@ def write(folder):
     clips = {name: synthetic.clip(seed, 8, 16, 24) for seed, name in enumerate("ab")}
     sbc.ingest(clips, folder / "corpus", source_fps=10)
     pictures = {name: synthetic.image(seed, 24, 32) for seed, name in enumerate("ab")}
+    sbc.ingest(pictures, folder / "corpus-pictures")
     np.save(folder / "query.npy", np.hstack([pictures["a"][:, :16], pictures["b"][:, 16:]]))
     figures = {}
     for kind, held, query in ("video", clips, folder / "corpus"), ("images", pictures, folder / "query.npy"):
@@ -145,6 +146,12 @@ def test_a_corpus_holds_its_pixels_and_times(stored):
     assert list(corpus) == ["a", "b"] and corpus.source_size("a") == (16, 24)
     np.testing.assert_allclose(corpus["b"], synthetic.clip(1, 8, 16, 24), atol=1)
     np.testing.assert_allclose(corpus.timestamps("b"), np.arange(8) / 10)
+
+
+def test_a_corpus_holds_a_picture_in_one_file():
+    corpus = Corpus(STORES / "3/corpus-pictures")
+    assert [path.name for path in (STORES / "3").glob("corpus-pictures/items/*/*")] == ["source.npz"] * 2
+    np.testing.assert_allclose(corpus["b"][0], synthetic.image(1, 24, 32), atol=1)
 
 
 @pytest.mark.parametrize(("kind", "query"), [("video", "corpus"), ("images", "query.npy")])
