@@ -239,6 +239,7 @@ class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):
             self.weights, self.weights[0]
         )
         mixed = np.tensordot(gains * shares, maps[firsts], 1) + 1e-3 * counted
+        mixed *= min(1, max(candidates[0], 1e-3) / mixed.max())  # or its flanks would rise above the score
         irregularity = mixed + (candidates[0] - mixed.max()) * (mixed / mixed.max()) ** 8
         if best := candidates.argmax():
             # A further map says how much. Its channel's second map and the sum say where.

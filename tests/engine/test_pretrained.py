@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import load_file
+from scipy import ndimage
 
 import dask_sbc as sbc
 from dask_sbc.composition.features.network import Network, dinov2_graph
@@ -76,6 +77,16 @@ def test_an_event_that_only_the_network_is_sure_of_has_its_kind():
     spotted = flat + 30 * (np.indices((8, 8)) == 3).all(axis=0)
     irregularity, causes = fusion.combine([flat], PictureScores([spotted, flat, flat, flat[:1, :1]], None), flat > 0)
     assert irregularity[0, 3, 3] == irregularity.max() == (9 + 39) / 2 and causes[0, 3, 3] == 1
+
+
+@pytest.mark.parametrize("weights", [(1, 1, 0), (0.5, 1, 0), (0.5, 1, 0.4), (0.5, 1, 0.5)])
+def test_a_query_peaks_at_the_score_that_it_would_have_had_as_a_held_out_picture(weights):
+    fusion = PictureFusion(("composition", "pretrained", "place"), (ExponentialTail(10, 2, 0.5, 3),) * 5, weights)
+    for seed in range(50):
+        rng = np.random.default_rng(seed)
+        first, *others = rng.uniform(0.2, 3, (5, 1, 1)) * ndimage.gaussian_filter(rng.exponential(8, (16, 16)), 1.5)
+        irregularity, _ = fusion.combine([first], PictureScores(others, None), first > 0)
+        assert irregularity.max() == fusion.score(np.max([first, *others], axis=(1, 2)))
 
 
 def test_quantised_weights_give_nearly_the_exact_features(weights):
