@@ -110,9 +110,12 @@ def test_a_stream_does_not_grow(scene):
     ours = [tracemalloc.Filter(False, f"*/{package}/*") for package in ("distributed", "psutil", "tornado", "asyncio")]
 
     def camera():
-        for lap in range(30):
+        for lap in range(50):
             yield from clip
-            if lap in (9, 29):
+            if lap in (
+                9,
+                49,
+            ):  # the frames that are kept rise and fall with the stretches and the medians, over 40 laps
                 gc.collect()
                 # Python's cache of attribute look-ups keeps up to 4096 names alive, and fills slowly.
                 getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()

@@ -97,12 +97,14 @@ def test_quantised_weights_give_nearly_the_exact_features(weights):
 
 @pytest.mark.parametrize("options", [{}, {"sides": (64, 96)}, {"kernel": 15}], ids=["free", "fixed", "a row short"])
 def test_a_users_network_finds_what_the_composition_cannot(options, tmp_path):
-    """The reference works at 12 pixels, where the scratch is lost. The network sees the source."""
+    """The reference works at 12 pixels, where fine stripes average out. The network sees the source."""
+    striped = part(100)
+    striped[32:40, 40:56] = striped[32:40, 40:56] + np.tile([-80, -80, 80, 80], 4)
     features = write_network(tmp_path / "own.onnx", **options)
-    assert not sbc.Detector.fit(good_parts(12), size=12).predict(QUERIES["scratched"]).flagged
+    assert not sbc.Detector.fit(good_parts(12), size=12).predict(striped).flagged
     detector = sbc.Detector.fit(good_parts(12), size=12, features=features)
     assert not detector.predict(QUERIES["good"]).flagged
-    assert len(detector.predict(QUERIES["scratched"]).events) == 1
+    assert len(detector.predict(striped).events) == 1
 
 
 def test_pictures_of_several_aspects_are_fitted_and_scored_with_a_network(tmp_path, client):
