@@ -143,16 +143,18 @@ class SamplingSchedule(NamedTuple):
         first, take = step - step % PERIOD_STEPS, take_around(step, self.cuts, self.steps)
         return range(max(first, take.start), min(first + PERIOD_STEPS, take.stop))
 
+    def stretch_start(self, step: int) -> int:
+        """The first time step of this one's stretch. A take begins a new one."""
+        return max(step - step % STRETCH_STEPS, take_around(step, self.cuts, self.steps).start)
+
     def spanning(self, steps: range) -> range:
         """The snapshots of some time steps, and one more on either side."""
         return range(self.near(self.snapshot_at(steps[0]), 1).start, self.near(self.snapshot_at(steps[-1]), 1).stop)
 
     def surrounding(self, steps: range) -> range:
         """The snapshots from which the channels of these time steps are computed."""
-        ends, reach = (
-            (self.snapshot_at(steps[0]), self.snapshot_at(steps[-1])),
-            2 * self.in_snapshots(MOMENT_SECONDS) + 1,
-        )
+        ends = self.snapshot_at(steps[0]), self.snapshot_at(steps[-1])
+        reach = 2 * self.in_snapshots(MOMENT_SECONDS) + 1
         first = min(
             self.median_window(self.median_before(self.median_at(ends[0]))).start, self.around(ends[0], reach).start
         )
@@ -162,7 +164,7 @@ class SamplingSchedule(NamedTuple):
     def needs(self, start: int, stop: int) -> tuple[range, range]:
         """The time steps whose velocities, and the snapshots, on which the channels from `start` to `stop` depend."""
         around = self.surrounding(range(self.period_at(start).start, self.period_at(stop - 1).stop))
-        first = min(around.start, self.spanning(range(start - start % STRETCH_STEPS, stop)).start)
+        first = min(around.start, self.spanning(range(self.stretch_start(start), stop)).start)
         followed = self.tracked_steps(start, stop)
         return range(followed.start, followed.stop), range(first, around.stop)
 

@@ -10,7 +10,7 @@ from functools import reduce
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.detection.observation import STRETCH_STEPS, Observation, changed_sites, log_planes
+from dask_sbc.detection.observation import Observation, changed_sites, log_planes
 from dask_sbc.imaging.registration import log_highpass
 from dask_sbc.imaging.resampling import block_mean
 
@@ -28,7 +28,7 @@ class Rest:
         """The snapshot that stands for a period, if that is at rest."""
         if period not in self._holders:
             schedule, own = self._schedule, self._schedule.spanning(period)
-            follows = period.start % STRETCH_STEPS and period.start not in schedule.cuts
+            follows = period.start > schedule.stretch_start(period.start)
             earlier = self.holder(schedule.period_at(period.start - 1)) if follows else None
             candidates = [one for one in (earlier, own[len(own) // 2]) if one is not None and len(own) > 1]
             self._holders[period] = next((one for one in candidates if self._are_like(own, one)), None)

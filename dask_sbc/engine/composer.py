@@ -67,7 +67,7 @@ class ComposedWindow(NamedTuple):
     moving: np.ndarray | None = None
 
     def repeated(self) -> "ComposedWindow":
-        """The next window, if that `repeats` this one."""
+        """The next window, if `Composer.repeats` holds for that."""
         return self._replace(start=self.start + len(self.irregularity), composition=repeat_window(self.composition))
 
 
@@ -81,14 +81,6 @@ class DescribedChunk(NamedTuple):
     def during(self, rows: slice) -> "DescribedChunk":
         still = None if self.still is None else self.still[rows]
         return DescribedChunk(self.cells[rows], self.scores and self.scores.during(rows), still)
-
-    def repeats(self, rows: slice, depth: int) -> bool:
-        """Whether a window is at rest, and equals the one of `depth` steps before it in this chunk."""
-        first = rows.start - depth
-        if first < 0 or self.still is None or not self.still[first : rows.stop].all():
-            return False
-        ours, theirs = ((one.cells, *(one.scores or ())) for one in map(self.during, (rows, slice(first, rows.start))))
-        return all(map(np.array_equal, ours, theirs))
 
 
 class ChannelScorer(NamedTuple):
@@ -156,10 +148,22 @@ class Composer:
         cells, still = chunk.cells_to_compose(encoder)
         return DescribedChunk(cells, None, still)
 
+    def repeats(self, described: DescribedChunk, rows: slice, exclusion: Exclusion | None) -> bool:
+        """Whether a window of a chunk is at rest and equals the one before it, so that it need not be searched."""
+        first, still = rows.start - self.settings.block[0], described.still
+        if first < 0 or not self._may_carry(exclusion) or still is None or not still[first : rows.stop].all():
+            return False
+        own, before = described.during(rows), described.during(slice(first, rows.start))
+        return all(map(np.array_equal, (own.cells, *(own.scores or ())), (before.cells, *(before.scores or ()))))
+
+    def _may_carry(self, exclusion: Exclusion | None) -> bool:
+        """A region that is carried forward might enter what is excluded."""
+        return exclusion is None or not self.outlines
+
     def search(self, window: Window, area: Area) -> BlockRegions:
         """Find the regions of one block."""
         block = Block(window.cells, window.start, area, cells_left_out(self.settings, window.size))
-        is_barred = window.exclusion and self.outlines  # a region that is carried forward might enter what is excluded
+        is_barred = not self._may_carry(window.exclusion)
         still = None if window.still is None or is_barred or not window.still[0].any() else window.still[0]
         is_at_rest = still is not None and still.all()
         searched = (
@@ -193,7 +197,7 @@ class Composer:
         composed: list[ComposedWindow] = []
         for start, stop in pairwise(edges):
             cells, scores, still = described.during(rows := slice(start - edges[0], stop - edges[0]))
-            if described.repeats(rows, self.settings.block[0]):
+            if self.repeats(described, rows, exclusion):
                 composed.append(composed[-1].repeated())
             else:
                 composed.append(self.compose(Window(cells, start, size, exclusion, still), scores))
@@ -214,9 +218,11 @@ def runs_to_score(steps: range, observation: Observation) -> list[range]:
 
 
 def runs_of_windows(edges: Sequence[int], work_per_step: int, limit: int | None = None) -> Iterator[list[int]]:
-    """The edges of runs of windows that each fit a span, or else `limit`: whole stretches, if they can be."""
-    limit = setting("span-cells", limit)
-    limit = (limit - limit % (STRETCH_STEPS * work_per_step) if limit < math.inf else 0) or limit
+    """The edges of runs of windows that each fit `limit`, or else a span. A span is whole stretches if it can be."""
+    if limit is None:
+        limit, stretch = setting("span-cells"), STRETCH_STEPS * work_per_step
+        if stretch < limit < math.inf:
+            limit -= limit % stretch
     for run in batched_by_weight(pairwise(edges), lambda window: (window[1] - window[0]) * work_per_step, limit):
         yield [run[0][0], *(stop for _, stop in run)]
 

@@ -17,14 +17,7 @@ from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.still import describe_windows
-from dask_sbc.detection.observation import (
-    STRETCH_STEPS,
-    TIME_LAPSE_FPS,
-    Observation,
-    Observer,
-    SamplingSchedule,
-    snapshot_of,
-)
+from dask_sbc.detection.observation import TIME_LAPSE_FPS, Observation, Observer, SamplingSchedule, snapshot_of
 from dask_sbc.detection.rest import Rest
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
@@ -146,7 +139,7 @@ class Chunk(NamedTuple):
             return rest.holder_of_all(window)
 
         if encoder is not None:
-            earlier = _earlier_windows(self.start, self.settings)
+            earlier = _earlier_windows(self.start, schedule, self.settings.block[0])
             own = _with_halo(earlier.start, self.start + self.steps, self.settings, schedule.frames)
             edges = [*(edge - self.start for edge in earlier), *window_edges(self.steps, self.settings.block[0])]
             frames = (frame for number, frame in passing if number in own)
@@ -159,10 +152,9 @@ def _snapshots(chunks: Sequence[Chunk]) -> list[np.ndarray]:
     return [snapshot_of(chunk._painted(frame)) for chunk in chunks for frame in chunk.frames()]
 
 
-def _earlier_windows(start: int, settings: Settings) -> range:
+def _earlier_windows(start: int, schedule: SamplingSchedule, depth: int) -> range:
     """The first time steps of the windows before this one in its stretch, whose cells it may repeat."""
-    depth = settings.block[0]
-    return range(start - start % STRETCH_STEPS // depth * depth, start, depth)
+    return range(start - (start - schedule.stretch_start(start)) // depth * depth, start, depth)
 
 
 def _with_halo(start: int, stop: int, settings: Settings, frames: int) -> range:
@@ -223,7 +215,7 @@ class CellGrid:
         return SamplingSchedule(self.settings.fps, self.timeline.working_frames, self.cuts)
 
     def _chunk(self, start: int, stop: int, mirrored: bool, observed: tuple[range, range] | None) -> Chunk:
-        first = start if observed is None else _earlier_windows(start, self.settings).start
+        first = start if observed is None else _earlier_windows(start, self.schedule, self.settings.block[0]).start
         own = _with_halo(first, stop, self.settings, self.timeline.working_frames)
         numbers, plan = np.arange(own.start, own.stop), None
         if observed is not None:

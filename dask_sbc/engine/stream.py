@@ -10,7 +10,7 @@ import numpy as np
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import EventTrack, EventTracker
-from dask_sbc.detection.observation import STRETCH_STEPS, SamplingSchedule
+from dask_sbc.detection.observation import SamplingSchedule
 from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.sources import FrameSelection, ProbedSource, probe_array
@@ -90,10 +90,11 @@ def _reach(start: int, settings: Settings) -> tuple[int, int]:
     """The first working frame that the window from `start` on may need, and how many settle it."""
     depth, per_step, halo = settings.block[0], settings.descriptor.frames_per_step, settings.descriptor.halo
     # A short remainder would join this window, so that must be ruled out too.
-    first = (start - start % STRETCH_STEPS * settings.is_observed) * per_step - halo
+    first = start * per_step - halo
     end = max((start + depth) * per_step + halo, (start + depth + depth // 4) * per_step)
     if settings.is_observed:
         shortest, endless = SamplingSchedule(settings.fps, 2 * start + 1), SamplingSchedule(settings.fps, 2**62)
+        first = shortest.stretch_start(start) * per_step - halo
         first = min(first, shortest.frames_for(*shortest.needs(start, start + 1))[0] - 2 * shortest.snapshot_steps)
         end = max(end, endless.frames_for(*endless.needs(start, start + depth))[-1] + 2)
     return int(first), int(end)

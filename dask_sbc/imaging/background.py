@@ -108,21 +108,18 @@ def is_shifted(frame: np.ndarray, picture: np.ndarray) -> bool:
 
 
 def _pose(frame: np.ndarray, picture: np.ndarray) -> RigidTransform:
-    change = _reduced(frame) - _reduced(picture)
+    fixed, moving = _reduced(picture), _reduced(frame)
+    change = moving - fixed
     if np.median(np.abs(change - np.median(change))) < _UNCHANGED:  # on a plain ground, it would follow a figure
         return RigidTransform()
-    y, x, turn = register(_texture(picture), _texture(frame))
+    y, x, turn = register(NormalizedTexture.of(fixed), NormalizedTexture.of(moving))
     return RigidTransform(_REDUCED * y, _REDUCED * x, turn)
 
 
 def is_other_view(picture: np.ndarray, other: np.ndarray) -> bool:
     """Whether the textures of two backgrounds of one size are uncorrelated, whatever their illumination."""
-    a, b = _texture(picture).plane, _texture(other).plane
+    a, b = (NormalizedTexture.of(_reduced(one)).plane for one in (picture, other))
     return bool((a * b).sum() < _MIN_VIEW_CORRELATION * np.sqrt(np.square(a).sum() * np.square(b).sum()))
-
-
-def _texture(frame: np.ndarray) -> NormalizedTexture:
-    return NormalizedTexture.of(_reduced(frame))
 
 
 def _reduced(frame: np.ndarray) -> np.ndarray:

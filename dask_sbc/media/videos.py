@@ -130,10 +130,9 @@ def _decode_from_packet(container: Any, stream: Any, key_stamp: int, preroll: in
             read.append(packet)
             if (packet.pos or 0) >= position:
                 break
-        if read and read[-1].pos == position and read[-1].is_keyframe:
-            upcoming, first = chain(read, upcoming), key_stamp + 1 - len(read)
-        else:
+        if not read or read[-1].pos != position or not read[-1].is_keyframe:
             return
+        upcoming, first = chain(read, upcoming), key_stamp + 1 - len(read)
 
     def numbered() -> Iterator[Any]:
         for number, packet in enumerate(upcoming, first):

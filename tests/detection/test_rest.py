@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import dask_sbc as sbc
+from tests.media.test_videos import record
 from tests.support.street import FPS, Thing, filmed, street, walker
 
 pytestmark = pytest.mark.usefixtures("client")
@@ -64,6 +65,17 @@ def test_a_task_that_begins_within_a_stretch_gives_the_same(windows, scored, ref
     for name in "pes", "pieces", "irregularity":
         np.testing.assert_array_equal(getattr(other, name), getattr(scored, name))
     pd.testing.assert_frame_equal(other.regions(), scored.regions(), check_exact=True)
+
+
+def test_a_pause_begins_a_new_stretch_for_any_task(reference, night, tmp_path):
+    ticks = np.arange(600) + 3000 * (np.arange(600) >= 150)
+    path = record(tmp_path / "paused.mkv", night[:600], ticks=ticks * 2.5)
+    whole = sbc.score(path, reference, tmp_path / "whole")["paused.mkv"]
+    with dask.config.set({"sbc.span-cells": 1}):
+        apart = sbc.score(path, reference, tmp_path / "apart")["paused.mkv"]
+    pes = np.asarray(whole.pes)
+    np.testing.assert_array_equal(apart.pes, pes)
+    assert [n for n in range(1, 8) if not np.array_equal(pes[n * WINDOW], pes[(n - 1) * WINDOW])] == [2, 3]
 
 
 def test_a_stream_gives_the_same(scored, reference, night):

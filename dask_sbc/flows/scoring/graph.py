@@ -136,7 +136,7 @@ def _search(
         if isinstance(whole := described[run], SbcError):
             found.append(_Found(run, start, whole))
             continue
-        if exclusion is None and whole.repeats(rows, recipe.settings.block[0]):
+        if composer.repeats(whole, rows, exclusion):
             found.append(_Found(run, start, None))
         else:
             cells, scores, still = whole.during(rows)
