@@ -54,10 +54,9 @@ def main(sources: str, reference: str, output: str) -> None:
         ("decode", runner, ["probe"]),
         ("describe", grid.Chunk, ["cells"]),
         ("describe", grid, ["describe_windows"]),
-        ("channels", observation.Observer, ["_measure"]),
-        ("channels", observation, ["_reduced", "_smoothed"]),
+        ("channels", observation.Observer, ["advance"]),
         ("channels", composer.ChannelScorer, ["describe"]),
-        ("channels", fusion.VideoFusion, ["prepare", "combine"]),
+        ("channels", fusion.VideoFusion, ["combine"]),
         ("look up", index.ReferenceIndex, ["search"]),  # with the null model, and choosing the seeds
         ("grow", search, ["grow_regions", "nearby_shifts"]),
         ("gather", search, ["refine"]),

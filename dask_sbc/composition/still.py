@@ -4,8 +4,9 @@ They are searched only in its first STILL_PERIOD time steps, and those results a
 is still, only those steps are described too, and a window that equals the last one is not searched at all.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import count, islice, pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from dask_sbc.composition.features.descriptor import Descriptor, cell_grid
 from dask_sbc.composition.gather import BlockRegions, Composition
 from dask_sbc.composition.growth import UNASSIGNED, MatchContext, evidence_under
 from dask_sbc.composition.model import Encoder
+from dask_sbc.frame_buffer import FrameBuffer
 from dask_sbc.imaging.filters import dilate, interleaved_rows
 from dask_sbc.jit import kernel
 
@@ -130,72 +132,67 @@ def still_cells(frames: Iterable[np.ndarray], stride: int) -> np.ndarray:
     return np.asarray(~moving[y[:, None], x])
 
 
+class WindowCells(NamedTuple):
+    """A window's descriptors (t, y, x, dimensions), and a mask (y, x) of the cells that are `still`, if any are.
+
+    If all are, they repeat their first STILL_PERIOD. Then the window may also be the same as the one before: it
+    `repeats`.
+    """
+
+    cells: np.ndarray
+    still: np.ndarray | None = None
+    repeats: bool = False
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.still is not None and bool(self.still.all())
+
+
 def describe_windows(
     descriptor: Descriptor,
     encoder: Encoder,
-    frames: Iterable[np.ndarray],
-    lead: int,
-    edges: list[int],
-    holder: Callable[[range, Iterator[np.ndarray]], int | None] = lambda steps, later: None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The descriptors (t, y, x, dimensions) of the windows between the time steps `edges`, and a mask of still cells.
+    frames: FrameBuffer,
+    edges: Sequence[int],
+    start: int,
+    holder: Callable[[range], int | None] = lambda steps: None,
+) -> list[WindowCells]:
+    """The windows between the time steps `edges` of an item, from the edge `start` on. A short one has no still cells.
 
-    The result begins at the edge 0, which comes after `lead` frames. A short window has no still cells.
-    `holder` is given a window's steps and the frames after it. A window for which it returns a number is wholly still,
-    and has the cells of the window before if that had the same number. Edges before 0 serve to find those cells.
+    A window for whose steps `holder` returns a number is wholly still, and has the cells of the window before if that
+    had the same number. The earlier edges serve to find those cells.
     """
-    buffer, per_step, halo = _FrameBuffer(frames), descriptor.frames_per_step, descriptor.halo
+    per_step, halo = descriptor.frames_per_step, descriptor.halo
 
-    def first_frame(step: int) -> int:
-        return max(0, lead + step * per_step - halo)
+    def frames_of(steps: range) -> Iterator[np.ndarray]:
+        return frames.between(steps.start * per_step - halo, steps.stop * per_step + halo)
 
-    def described(start: int, stop: int) -> Iterator[np.ndarray]:
-        first = first_frame(start)
-        return map(
-            encoder.encode, descriptor.describe(buffer.since(first), lead + start * per_step - first, stop - start)
-        )
+    def described(steps: range) -> Iterator[np.ndarray]:
+        lead = min(halo, steps.start * per_step)
+        return map(encoder.encode, descriptor.describe(frames_of(steps), lead, len(steps)))
 
-    shape, running = (edges[-1], *cell_grid(next(buffer.since(0)).shape[:2], descriptor.stride)), None
-    cells, still = np.empty((*shape, descriptor.dimensions), np.uint8), np.zeros(shape, np.bool_)
+    windows, period, running = list[WindowCells](), np.zeros(0), None
     held: int | None = None
-    period: list[np.ndarray] = []
-    for start, stop in pairwise(edges):
-        before, held, mask = held, None, np.zeros(shape[1:], np.bool_)
-        if stop - start >= 2 * STILL_PERIOD:
-            if (held := holder(range(start, stop), buffer.since(lead + stop * per_step))) is not None:
-                mask = ~mask
-            elif start >= 0:
-                own = islice(buffer.since(first_frame(start)), lead + stop * per_step + halo - first_frame(start))
-                mask = still_cells(own, descriptor.stride)
-        if mask.all() and (held is None or held != before):
-            period, running = list(described(start, start + STILL_PERIOD)), None
-        for step in range(max(0, start), stop):
-            if mask.all():
-                cells[step] = period[(step - start) % STILL_PERIOD]
-            else:
-                cells[step] = next(running := running or described(start, edges[-1]))
-                buffer.drop_before(first_frame(step + 1))
-            still[step] = mask
-        buffer.drop_before(first_frame(stop))
-    return cells, still
-
-
-class _FrameBuffer:
-    """Buffers a stream of frames, so that several iterators can read them until they are dropped."""
-
-    def __init__(self, frames: Iterable[np.ndarray]) -> None:
-        self._upcoming, self._frames = enumerate(frames), dict[int, np.ndarray]()
-
-    def since(self, first: int) -> Iterator[np.ndarray]:
-        for number in count(first):
-            while number not in self._frames:
-                if (arrival := next(self._upcoming, None)) is None:
-                    return
-                self._frames[arrival[0]] = arrival[1]
-            yield self._frames[number]
-
-    def drop_before(self, first: int) -> None:
-        self._frames = {number: frame for number, frame in self._frames.items() if number >= first}
+    for steps in (range(*pair) for pair in pairwise(edges)):
+        before, held, still = held, holder(steps), None
+        if len(steps) < 2 * STILL_PERIOD:
+            held = None
+        elif held is None and steps.start >= start:
+            still = still_cells(frames_of(steps), descriptor.stride)
+        follows = held is not None and held == before
+        if is_at_rest := held is not None or (still is not None and still.all()):
+            period, running = period if follows else np.stack(list(described(steps[:STILL_PERIOD]))), None
+        if follows and windows and len(windows[-1].cells) == len(steps):
+            windows.append(windows[-1]._replace(repeats=True))
+        elif is_at_rest and steps.start >= start:
+            windows.append(WindowCells(period[np.arange(len(steps)) % STILL_PERIOD], np.ones(period.shape[1:3], bool)))
+        elif steps.start >= start:
+            running, cells = running or described(range(steps.start, edges[-1])), []
+            for step in steps:
+                cells.append(next(running))
+                frames.drop_before(step * per_step - halo)
+            windows.append(WindowCells(np.stack(cells), still if still is not None and still.any() else None))
+        frames.drop_before(steps.stop * per_step - halo)
+    return windows
 
 
 @kernel

@@ -15,10 +15,10 @@ from dask_sbc.detection.observation import (
     FAINT,
     SITE_SIGMA,
     Observation,
+    caption_mask,
     changed_sites,
     log_planes,
 )
-from dask_sbc.detection.rest import caption_mask
 from dask_sbc.imaging.filters import blur
 from dask_sbc.imaging.registration import NormalizedTexture, RigidTransform, log_highpass, registrations, warp
 from dask_sbc.imaging.resampling import block_mean

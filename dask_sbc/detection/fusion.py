@@ -12,7 +12,7 @@ from dask_sbc.detection.base import Channel, ChannelState
 from dask_sbc.detection.channels import ChannelType, channel_types
 from dask_sbc.detection.faults import FaultDetector, severities_between_views
 from dask_sbc.detection.observation import Observation
-from dask_sbc.detection.scene import SceneModel
+from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.imaging.filters import dilate, soft_floor
 from dask_sbc.imaging.resampling import resize
@@ -71,22 +71,29 @@ class ChannelModels(NamedTuple):
         return [values for channel in self.channels[1:] for values in channel.score(clip)]
 
     def score_video(self, observation: Observation, runs: Sequence[range]) -> Iterator[VideoMaps]:
-        """The maps of each of some consecutive runs of time steps. They are large, so runs should be short."""
+        """The maps of each of some consecutive runs of time steps. They are large, so runs should be short.
+
+        Runs that are whole periods at rest share their `values`, as long as one snapshot stands for them.
+        """
         assert self.scene is not None
-        detector_of = lru_cache(2)(partial(FaultDetector, scene=self.scene))
+        detector_of, held = lru_cache(2)(partial(FaultDetector, scene=self.scene)), None
         for clips in self.scene.clips(observation, runs):
             parts = []
             for clip in clips:
-                shape, active = clip.zeros().shape, clip.velocities.any(axis=1)
-                values = np.stack([np.broadcast_to(one, shape) for one in self.score(clip)], axis=1, dtype=np.float32)
-                passing = np.float32(1) if clip.view is None else clip.from_view(clip.passing)
-                # Leaves and changes of light also differ from the background, but do not travel.
-                moving = (active | (observation.schedule.fps < _TRACKED_FPS and clip.view is not None)) & (
-                    passing > 0.5
-                )
-                faults = detector_of(clip.frames).during(clip.steps)
-                parts.append((values, active | (passing > 0), moving, *faults))
-            yield VideoMaps(*map(np.concatenate, zip(*parts, strict=True)))
+                is_at_rest = clip.frames.schedule.only is not None and not clip.velocities.any()
+                if not is_at_rest or held != (clip.frames, len(clip.steps)):
+                    maps, held = self._maps_of(clip), (clip.frames, len(clip.steps)) if is_at_rest else None
+                parts.append((*maps, *detector_of(clip.frames).during(clip.steps)))
+            yield VideoMaps(*(map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0]))
+
+    def _maps_of(self, clip: VideoClip) -> tuple[Any, ...]:
+        """The fields of `VideoMaps` before the faults."""
+        shape, active = clip.velocities[:, 0].shape, clip.velocities.any(axis=1)
+        values = np.stack([np.broadcast_to(one, shape) for one in self.score(clip)], axis=1, dtype=np.float32)
+        passing = np.float32(1) if clip.view is None else clip.from_view(clip.passing)
+        # Leaves and changes of light also differ from the background, but do not travel.
+        is_untracked = clip.frames.schedule.fps < _TRACKED_FPS and clip.view is not None
+        return values, active | (passing > 0), (active | is_untracked) & (passing > 0.5)
 
 
 class VideoScores(NamedTuple):
@@ -110,9 +117,6 @@ class PictureScores(NamedTuple):
 
     maps: list[np.ndarray]
     ignored: np.ndarray | None
-
-    def during(self, rows: slice) -> "PictureScores":
-        return self
 
 
 ChannelScores = VideoScores | PictureScores
@@ -145,8 +149,21 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         """That of raw values (n, maps), the composition's included."""
         return self._surprise(values.T, slice(None)).T
 
-    def prepare(self, maps: VideoMaps, cells: Sequence[int], ignored: np.ndarray | None) -> VideoScores:
-        """Fuse all but the composition, on a grid of `cells` (y, x). A fault hides all else, also just around it."""
+    def prepare(
+        self, runs: Iterable[VideoMaps], cells: Sequence[int], ignored: np.ndarray | None
+    ) -> Iterator[tuple[VideoScores, bool]]:
+        """Fuse all but the composition, on a grid of `cells` (y, x). Also whether each run repeats the one before."""
+        values, faults = None, np.zeros(0, np.bool_)
+        for maps in runs:
+            before, faults = faults, np.array([maps.faults, maps.faults_nearby]) > self.fault_limits
+            if not (repeats := maps.values is values and np.array_equal(faults, before)):
+                values, scores = maps.values, self._fused(maps, faults[0], faults[1], cells, ignored)
+            yield scores, repeats
+
+    def _fused(
+        self, maps: VideoMaps, faults: np.ndarray, nearby: np.ndarray, cells: Sequence[int], ignored: np.ndarray | None
+    ) -> VideoScores:
+        """A fault hides all else, also just around it."""
         values, owners = _to_cells(maps.values, cells), _owners(channel_types(self.channels, True))
         surprise, causes = np.zeros_like(values[:, 0]), np.ones(values[:, 0].shape, np.uint8)
         # Few cells have any surprise, and only those are worked out.
@@ -155,8 +172,7 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         t, y, x = np.nonzero((values > quiet[:, None, None].clip(0)).any(axis=1))
         bits = self._surprise(values[t, :, y, x].T, slice(own, None)).T
         surprise[t, y, x], causes[t, y, x] = bits.max(axis=1), owners[own + bits.argmax(axis=1)]
-        faults, muted = maps.faults > self.fault_limits, (maps.faults_nearby > self.fault_limits).any(axis=1)
-        surprise[muted] = 0
+        surprise[muted := nearby.any(axis=1)] = 0
         for step in np.flatnonzero(faults.any(axis=1)):
             surprise[step], causes[step] = FAULT_BITS, len(self.channels) + faults[step].argmax()
         moving = _to_cells(maps.moving, cells) & ~np.reshape(muted, (-1, 1, 1))

@@ -6,11 +6,13 @@ long pause of its recorder to the next.
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
+from dask_sbc.frame_buffer import FrameBuffer
 from dask_sbc.imaging.filters import LUMA, blur, interleaved_rows
 from dask_sbc.imaging.flow import persistent_velocities, pool_velocities, velocities
 from dask_sbc.imaging.registration import CameraTracker, RigidTransform, log_highpass, warp
@@ -36,6 +38,7 @@ FAINT, ABOVE_NOISE, SITE_SIGMA = 0.05, 4.0, 0.8
 """A change of a site's log brightness or colour counts beyond FAINT, plus so many times the picture's usual one."""
 PERIOD_STEPS, STRETCH_STEPS = 32, 256
 """Rest is decided for each period. A stretch starts afresh, so that a task need read no further back than that."""
+_CAPTION_BAND, _CAPTION_CONTRAST = 0.12, 0.1
 UNITS = 16
 """Velocities are kept in this fraction of a pixel."""
 UNKNOWN = np.int16(-32768)
@@ -127,10 +130,6 @@ class SamplingSchedule(NamedTuple):
         """The first of the snapshots that share this one's median."""
         return snapshot - (snapshot - self.take(snapshot).start) % self.in_snapshots(_GROUP_SECONDS)
 
-    def snapshots_beside(self, step: int) -> range:
-        """The snapshot at or before a time step, and the next if there is one."""
-        return range(step // self.snapshot_steps, min(step // self.snapshot_steps + 2, self.snapshots))
-
     def median_before(self, centre: int) -> int:
         """The centre of the median before this one. The first of a take gives itself."""
         return self.median_at(max(self.take(centre).start, centre - self.in_snapshots(_GROUP_SECONDS)))
@@ -168,10 +167,14 @@ class SamplingSchedule(NamedTuple):
         followed = self.tracked_steps(start, stop)
         return range(followed.start, followed.stop), range(first, around.stop)
 
+    def snapshots_for(self, steps: range, snapshots: range) -> np.ndarray:
+        """The `snapshots`, and those that tell whether anything moves in the time steps, in order."""
+        before = np.array(self.measured(steps), np.int64) // self.snapshot_steps
+        return np.unique(np.concatenate([snapshots, before, np.minimum(before + 1, self.snapshots - 1)]))
+
     def frames_for(self, steps: range, snapshots: range) -> np.ndarray:
         """The working frames that these are measured from, in order."""
-        shots = [*snapshots, *(snapshot for step in self.measured(steps) for snapshot in self.snapshots_beside(step))]
-        return np.union1d(self.frames_of(steps), 2 * self.snapshot_steps * np.array(shots, np.int64))
+        return np.union1d(self.frames_of(steps), 2 * self.snapshot_steps * self.snapshots_for(steps, snapshots))
 
     def frames_of(self, steps: range) -> np.ndarray:
         """The three frames (n, 3) of each measurement in these time steps, moved inwards at an item's ends."""
@@ -186,7 +189,7 @@ class Observation(NamedTuple):
     From time step `first_step` on, `velocities` (t, (y, x), sites y, sites x) is how far things move in `gap`
     frames, in UNITS, at the steps that are measured. From the number `first_snapshot` on,
     `snapshots` (n, 3, y, x) are small RGB pictures, and `hours` has the hour of the day of each, if it is known.
-    `cache` keeps those that have been `smoothed`.
+    `cache` keeps those that have been `smoothed`, and `holders` what `Rest` has decided.
     """
 
     schedule: SamplingSchedule
@@ -195,6 +198,7 @@ class Observation(NamedTuple):
     first_snapshot: int
     snapshots: Any
     cache: dict[int, np.ndarray]
+    holders: dict[range, int | None]
     hours: np.ndarray | None = None
 
     def snapshot(self, number: int) -> np.ndarray:
@@ -208,12 +212,14 @@ class Observation(NamedTuple):
     def part(self, steps: range, snapshots: range) -> "Observation":
         rows = slice(steps.start - self.first_step, steps.stop - self.first_step)
         pictures = self.snapshots[snapshots.start - self.first_snapshot : snapshots.stop - self.first_snapshot]
-        return Observation(self.schedule, steps.start, self.velocities[rows], snapshots.start, pictures, {})
+        return Observation(self.schedule, steps.start, self.velocities[rows], snapshots.start, pictures, {}, {})
 
     def lasting_velocities(self, start: int, stop: int) -> np.ndarray:
         """(t, (y, x), sites y, sites x) of what keeps moving, in shorter sides of the picture a second, or else 0."""
         schedule, followed = self.schedule, self.schedule.tracked_steps(start, stop)
         held = self.velocities[followed.start - self.first_step : followed.stop - self.first_step][:: schedule.gap]
+        if (held == UNKNOWN).all():
+            return np.broadcast_to(np.float32(0), (stop - start, *held.shape[1:]))
         rows = (np.arange(start, stop) - followed.start) // schedule.gap
         lasting = persistent_velocities(_pooled(held), range(rows[0], rows[-1] + 1), schedule.track_reach)
         lasting *= np.float32(schedule.fps / schedule.gap / (2 * min(held.shape[2:])))
@@ -238,6 +244,26 @@ def changed_sites(change: np.ndarray) -> np.ndarray:
     """Where a difference between smoothed snapshots is more than noise."""
     common = np.sort(some := np.abs(change[0, ::2, ::2]).ravel())[len(some) // 2]
     return np.asarray((np.abs(change) > min(FAINT + ABOVE_NOISE * common, 3 * FAINT)).any(axis=0))
+
+
+def is_calm(change: np.ndarray, snapshot: np.ndarray) -> bool:
+    """Whether there are no `changed_sites`, but for those in a caption of this snapshot."""
+    changed = changed_sites(change)
+    if changed.any() and not changed[len(changed) // 3 : -len(changed) // 3].any():  # no caption lies in the middle
+        changed &= ~caption_mask(log_highpass(log_planes(snapshot, colour=False)[0]))
+    return not changed.any()
+
+
+def caption_mask(highpass: np.ndarray) -> np.ndarray:
+    """The sites of what looks like a burned-in clock or name: a long, thin row of strokes at the top or the bottom."""
+    strokes = block_mean(np.nan_to_num(np.abs(np.diff(highpass, axis=1, append=highpass[:, -1:]))))
+    band, length = max(1, round(_CAPTION_BAND * len(strokes))), max(3, strokes.shape[1] // 8)
+    rows = ndimage.uniform_filter1d(strokes, length, axis=1, mode="constant")
+    beside = np.pad(rows, [(3, 3), (0, 0)])
+    found = (rows > _CAPTION_CONTRAST) & (rows > 1.5 * np.maximum(beside[:-6], beside[6:]))
+    found &= ndimage.uniform_filter1d((strokes > _CAPTION_CONTRAST / 2) * 1.0, length, axis=1, mode="constant") > 0.75
+    found[band:-band] = False
+    return np.asarray(ndimage.maximum_filter(found, (7, length + 5))) if found.any() else found
 
 
 def observed_size(size: tuple[int, int]) -> tuple[int, int]:
@@ -291,52 +317,47 @@ def snapshot_of(frame: np.ndarray) -> np.ndarray:
 
 
 class Observer:
-    """Measures the time steps `steps` and the `snapshots` of an item, as its frames pass by."""
+    """Measures the time steps `steps` and the `snapshots` of an item, whose `frames` include their `frames_for`.
 
-    def __init__(self, schedule: SamplingSchedule, size: tuple[int, int], steps: range, snapshots: range) -> None:
-        self._schedule, self._size, self._steps, self._snapshots = schedule, observed_size(size), steps, snapshots
-        sites = self._size[0] // 2, self._size[1] // 2
-        self.observation = Observation(
-            schedule,
-            steps.start,
-            np.full((len(steps), 2, *sites), UNKNOWN),
-            snapshots.start,
-            np.zeros((len(snapshots), 3, *self._size), np.uint8),
-            {},
-        )
+    Between two snapshots that differ in nothing but a caption, nothing is taken to move, and no frame is asked for.
+    """
 
-    def passing(self, frames: Iterable[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
-        """Hand on numbered working frames, which must include the schedule's `frames_for`, and measure them.
+    def __init__(
+        self, schedule: SamplingSchedule, frames: FrameBuffer, size: tuple[int, int], steps: range, snapshots: range
+    ) -> None:
+        self._schedule, self._frames, self._size = schedule, frames, observed_size(size)
+        velocities = np.full((len(steps), 2, self._size[0] // 2, self._size[1] // 2), UNKNOWN)
+        pictures = np.zeros((len(snapshots), 3, *self._size), np.uint8)
+        self.observation = Observation(schedule, steps.start, velocities, snapshots.start, pictures, {}, {})
+        self._snapshots = snapshots
+        self._due = deque(zip(schedule.measured(steps), schedule.frames_of(steps).tolist(), strict=True))
+        self._upcoming = deque(schedule.snapshots_for(steps, snapshots).tolist())
+        self._calm: set[int] = set()
+        self._camera, self._latest = CameraTracker(), -1
+        self._recent: list[tuple[np.ndarray, RigidTransform]] = []
 
-        Between two snapshots without `changed_sites`, nothing is taken to move.
-        """
-        schedule, every = self._schedule, 2 * self._schedule.snapshot_steps
-        due = deque(zip(schedule.measured(self._steps), schedule.frames_of(self._steps).tolist(), strict=True))
-        moving = {frame for _, three in due for frame in three}
-        waiting: dict[int, np.ndarray] = {}
-        recent: list[tuple[np.ndarray, RigidTransform]] = []
-        camera, latest, is_calm = CameraTracker(), None, dict[int, bool]()
-        for number, frame in frames:
-            if number % every == 0:
-                earlier, latest = latest, _smoothed(pixels := snapshot_of(frame))
-                if (snapshot := number // every) in self._snapshots:
-                    self.observation.snapshots[snapshot - self._snapshots.start] = pixels
-                    self.observation.cache[snapshot] = latest
-                is_calm[snapshot - 1] = earlier is not None and not changed_sites(latest - earlier).any()
-            if number in moving:
-                waiting[number] = frame
-            while due and number >= max(due[0][1][-1], every * schedule.snapshots_beside(due[0][0])[-1]):
-                step, three = due.popleft()
-                if len(set(three)) == 3 and not is_calm.get(schedule.snapshots_beside(step).start):
-                    for new in (waiting.pop(one) for one in three if one in waiting):
-                        plane = log_highpass(log_planes(_reduced(new), colour=False)[0])
-                        recent = [*recent[-2:], (plane, camera.step(plane))]
-                    self._measure(step - self._steps.start, recent)
-                waiting = {later: held for later, held in waiting.items() if later >= three[0]}
-            yield number, frame
+    def advance(self, stop: int) -> None:
+        """Measure the time steps before `stop`, and take the snapshots that tell whether they are at rest."""
+        schedule, cache = self._schedule, self.observation.cache
+        last = max(schedule.spanning(schedule.period_at(stop - 1))[-1], (stop - 1) // schedule.snapshot_steps + 1)
+        while self._upcoming and self._upcoming[0] <= last:
+            pixels = snapshot_of(self._frames[2 * schedule.snapshot_steps * (number := self._upcoming.popleft())])
+            cache[number] = _smoothed(pixels)
+            if number in self._snapshots:
+                self.observation.snapshots[number - self._snapshots.start] = pixels
+            if number - 1 in cache and is_calm(cache[number] - cache[number - 1], pixels):
+                self._calm.add(number - 1)
+        while self._due and self._due[0][0] < stop:
+            step, three = self._due.popleft()
+            if len(set(three)) == 3 and step // schedule.snapshot_steps not in self._calm:
+                self._measure(step, three)
 
-    def _measure(self, row: int, recent: list[tuple[np.ndarray, RigidTransform]]) -> None:
-        (before, _), (now, arrival), (after, departure) = recent
+    def _measure(self, step: int, three: list[int]) -> None:
+        for number in (number for number in three if number > self._latest):
+            plane = log_highpass(log_planes(_reduced(self._frames[number]), colour=False)[0])
+            self._recent, self._latest = [*self._recent[-2:], (plane, self._camera.step(plane))], number
+        (before, _), (now, arrival), (after, departure) = self._recent
+        row = step - self.observation.first_step
         before, after = warp(before, arrival.inverse(), now), warp(after, departure, now)
         moves = velocities(before, now, after)
         self.observation.velocities[row] = np.where(np.isnan(moves), UNKNOWN, np.rint(moves * UNITS))

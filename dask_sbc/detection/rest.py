@@ -8,13 +8,8 @@ from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
-from scipy import ndimage
 
-from dask_sbc.detection.observation import Observation, changed_sites, log_planes
-from dask_sbc.imaging.registration import log_highpass
-from dask_sbc.imaging.resampling import block_mean
-
-_CAPTION_BAND, _CAPTION_CONTRAST = 0.12, 0.1
+from dask_sbc.detection.observation import Observation, is_calm
 
 
 class Rest:
@@ -22,7 +17,7 @@ class Rest:
 
     def __init__(self, observation: Observation) -> None:
         self._observation, self._schedule = observation, observation.schedule
-        self._holders: dict[range, int | None] = {}
+        self._holders = observation.holders
 
     def holder(self, period: range) -> int | None:
         """The snapshot that stands for a period, if that is at rest."""
@@ -48,19 +43,4 @@ class Rest:
         if self._schedule.is_time_lapse:
             return False
         planes = list(map(self._observation.smoothed, (holder, *snapshots)))
-        changed = changed_sites(reduce(np.maximum, planes) - reduce(np.minimum, planes))
-        if changed.any():
-            changed &= ~caption_mask(log_highpass(log_planes(self._observation.snapshot(holder), colour=False)[0]))
-        return not changed.any()
-
-
-def caption_mask(highpass: np.ndarray) -> np.ndarray:
-    """The sites of what looks like a burned-in clock or name: a long, thin row of strokes at the top or the bottom."""
-    strokes = block_mean(np.nan_to_num(np.abs(np.diff(highpass, axis=1, append=highpass[:, -1:]))))
-    band, length = max(1, round(_CAPTION_BAND * len(strokes))), max(3, strokes.shape[1] // 8)
-    rows = ndimage.uniform_filter1d(strokes, length, axis=1, mode="constant")
-    beside = np.pad(rows, [(3, 3), (0, 0)])
-    found = (rows > _CAPTION_CONTRAST) & (rows > 1.5 * np.maximum(beside[:-6], beside[6:]))
-    found &= ndimage.uniform_filter1d((strokes > _CAPTION_CONTRAST / 2) * 1.0, length, axis=1, mode="constant") > 0.75
-    found[band:-band] = False
-    return np.asarray(ndimage.maximum_filter(found, (7, length + 5))) if found.any() else found
+        return is_calm(reduce(np.maximum, planes) - reduce(np.minimum, planes), self._observation.snapshot(holder))

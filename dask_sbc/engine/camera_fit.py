@@ -16,6 +16,7 @@ from dask_sbc.batching import batched_by_weight
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.search import Exclusion
+from dask_sbc.composition.still import WindowCells
 from dask_sbc.detection.base import Arrays, ChannelState, Learner
 from dask_sbc.detection.calibration import held_out_reach
 from dask_sbc.detection.channels.appearance import Appearance
@@ -25,9 +26,9 @@ from dask_sbc.detection.observation import STRETCH_STEPS, Observation, SamplingS
 from dask_sbc.detection.peaks import CameraCalibration, Peaks
 from dask_sbc.detection.scene import SceneModel
 from dask_sbc.detection.sensitivity import Sensitivity
-from dask_sbc.engine.composer import Composer, DescribedChunk, runs_to_score
+from dask_sbc.engine.composer import Composer, DescribedWindow, runs_to_score
 from dask_sbc.engine.executor import Call, Executor
-from dask_sbc.engine.grid import ObservedChunk, decoding
+from dask_sbc.engine.grid import decoding
 from dask_sbc.engine.holdout import enough_steps
 from dask_sbc.engine.loading import channels_of, index_of
 from dask_sbc.process_state import one_blas_thread
@@ -43,7 +44,7 @@ _Learners = Sequence[type[Learner[Any]]]
 
 
 class Observable(Protocol):
-    def observe(self, encoder: Encoder | None = None) -> ObservedChunk: ...
+    def observe(self, encoder: Encoder | None = None) -> tuple[list[WindowCells], Observation]: ...
 
 
 class Footage(Protocol):
@@ -229,7 +230,7 @@ def _choose_views(known: ChannelState | None, batches: Sequence[list[np.ndarray]
 def _learn(span: _Span, learners: _Learners, scene: ChannelState) -> Iterator[list[Arrays]]:
     """Each learner's rows for each sample."""
     with decoding():
-        observation = span.chunk.observe().observation
+        _, observation = span.chunk.observe()
     runs = SceneModel(scene).clips(
         observation, [one.steps for one in span.samples], span.keyframes, span.samples[0].item
     )
@@ -246,11 +247,11 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
     """The rows of `Peaks` for each sample."""
     models, composer = channels_of(store, key), Composer(index_of(store, key), settings, outlines=False)
     with decoding():
-        cells, observation, still = span.chunk.observe(span.exclusion and composer.index.model.encoder)
+        described, observation = span.chunk.observe(span.exclusion and composer.index.model.encoder)
     composed = np.full((len(span.steps), len(models.channels[0].priors)), np.nan, np.float32)
     if span.exclusion:
-        edges = [span.steps.start + edge for edge in window_edges(len(span.steps), settings.block[0])]
-        windows = composer.compose_run(DescribedChunk(cells, None, still), edges, span.size, span.exclusion)
+        starts = [span.steps.start + edge for edge in window_edges(len(span.steps), settings.block[0])[:-1]]
+        windows = composer.compose_run([DescribedWindow(*one) for one in described], starts, span.size, span.exclusion)
         composed = np.hstack([np.max(models.channels[0].score((one.irregularity, True)), (2, 3)) for one in windows]).T
 
     def peaks(sample: Sample, without: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -288,6 +289,7 @@ class StoredFootage:
         member, self._store = contents.member(number), store
         self.shape, self.size = member.grid, contents.settings.working_size(member.item.size)
         self._observation = migrate.stored_observation(store.folder, member, contents.settings)
+        self._depth = contents.settings.block[0]
         self._placed = [one for one in contents.placed([number]) if one.segment.is_plain]
 
     @property
@@ -295,7 +297,7 @@ class StoredFootage:
         return self._observation.schedule
 
     def chunk_to_score(self, start: int, stop: int) -> Observable:
-        return _StoredChunk(self._store, self._observation, self._placed, start, stop)
+        return _StoredChunk(self._store, self._observation, self._placed, start, stop, self._depth)
 
     def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]:
         return partial(list, map(self._observation.snapshots.__getitem__, numbers))
@@ -307,9 +309,13 @@ class _StoredChunk(NamedTuple):
     placed: list[PlacedSegment]
     start: int
     stop: int
+    depth: int
 
-    def observe(self, encoder: Encoder | None = None) -> ObservedChunk:
+    def observe(self, encoder: Encoder | None = None) -> tuple[list[WindowCells], Observation]:
         overlaps = ((one, max(self.start, one.segment.start), min(self.stop, one.segment.stop)) for one in self.placed)
         cells = [self.store.read_cells(*one) for one in overlaps if encoder and one[1] < one[2]]
         observation = self.observation.part(*self.observation.schedule.needs(self.start, self.stop))
-        return ObservedChunk(np.concatenate(cells or [np.zeros(0)]), observation, None)
+        windows = (
+            np.split(np.concatenate(cells), window_edges(self.stop - self.start, self.depth)[1:-1]) if cells else []
+        )
+        return list(map(WindowCells, windows)), observation

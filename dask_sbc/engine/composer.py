@@ -44,7 +44,7 @@ def in_process() -> Iterator[None]:
 class Window(NamedTuple):
     """The cells (t, y, x, dimensions) from time step `start` on, of an item whose working size is `size`.
 
-    `still` (t, y, x) marks the cells at which nothing changes. If that is all of them, they repeat their first PERIOD.
+    `still` is that of `WindowCells`.
     """
 
     cells: np.ndarray
@@ -71,16 +71,13 @@ class ComposedWindow(NamedTuple):
         return self._replace(start=self.start + len(self.irregularity), composition=repeat_window(self.composition))
 
 
-class DescribedChunk(NamedTuple):
-    """The cells of a chunk, their scores in the channels beside composition, and which of them are still."""
+class DescribedWindow(NamedTuple):
+    """`WindowCells` with their scores in the channels beside composition. If it `repeats`, those do too."""
 
     cells: np.ndarray
-    scores: ChannelScores | None = None
     still: np.ndarray | None = None
-
-    def during(self, rows: slice) -> "DescribedChunk":
-        still = None if self.still is None else self.still[rows]
-        return DescribedChunk(self.cells[rows], self.scores and self.scores.during(rows), still)
+    repeats: bool = False
+    scores: ChannelScores | None = None
 
 
 class ChannelScorer(NamedTuple):
@@ -90,7 +87,7 @@ class ChannelScorer(NamedTuple):
     fusion: Fusion
     pretrained: tuple[Network, "Composer"] | None = None
 
-    def describe(self, chunk: Chunk, encoder: Encoder) -> DescribedChunk:
+    def describe(self, chunk: Chunk, encoder: Encoder) -> list[DescribedWindow]:
         ignored = cells_left_out(chunk.settings, chunk.selection.size)
         if not isinstance(self.fusion, VideoFusion):
             cells = chunk.cells(encoder, frames := list(chunk.frames()))
@@ -98,13 +95,23 @@ class ChannelScorer(NamedTuple):
                 if abs((gain := layout.gain(cells[0], encoder)) - 1) > _SAME_LIGHT:
                     cells = chunk.cells(encoder, [amplified(frames[0], gain)])
             maps = self.models.score(Picture(cells[0], self._compose_pretrained(chunk)))
-            return DescribedChunk(cells, PictureScores(maps, ignored))
-        cells, observation, still = chunk.observe(encoder)
-        runs = runs_to_score(range(chunk.start, chunk.start + chunk.steps), observation)
-        parts = [
-            self.fusion.prepare(one, cells.shape[1:3], ignored) for one in self.models.score_video(observation, runs)
-        ]
-        return DescribedChunk(cells, VideoScores(*map(np.concatenate, zip(*parts, strict=True))), still)
+            return [DescribedWindow(cells, scores=PictureScores(maps, ignored))]
+        windows, observation = chunk.observe(encoder)
+        # A window at rest is a run of its own, so that the next can share its scores.
+        groups = list(
+            batched_by_weight(
+                zip(windows, pairwise(chunk.edges), strict=True),
+                lambda one: math.inf if one[0].is_at_rest else len(one[0].cells),
+                _steps_at_once(observation),
+            )
+        )
+        runs, described = [range(group[0][1][0], group[-1][1][1]) for group in groups], []
+        prepared = self.fusion.prepare(self.models.score_video(observation, runs), windows[0].cells.shape[1:3], ignored)
+        for group, run, (scores, repeats) in zip(groups, runs, prepared, strict=True):
+            for window, (start, stop) in group:
+                own = scores.during(slice(start - run.start, stop - run.start))
+                described.append(DescribedWindow(window.cells, window.still, window.repeats and repeats, own))
+        return described
 
     def combine(self, irregularity: np.ndarray, scores: ChannelScores) -> tuple[np.ndarray, np.ndarray]:
         """From the composition's irregularity and the other channels' scores: that of all, and its causes."""
@@ -116,9 +123,8 @@ class ChannelScorer(NamedTuple):
             return None
         network, composer = self.pretrained
         seen = chunk.pretrained(lambda: network)
-        return np.asarray(
-            composer.compose(Window(composer.describe(seen).cells, 0, seen.selection.size)).irregularity[0]
-        )
+        (window,) = composer.compose_run(composer.describe(seen), [0], seen.selection.size)
+        return np.asarray(window.irregularity[0])
 
 
 @dataclass(frozen=True)
@@ -141,20 +147,14 @@ class Composer:
         plain = OutlineCode(self.settings.temporal)
         return plain if self.prior is None else PriorCode(self.prior, plain)
 
-    def describe(self, chunk: Chunk) -> DescribedChunk:
-        encoder = self.index.model.encoder
+    def describe(self, chunk: Chunk) -> list[DescribedWindow]:
         if self.channels is not None:
-            return self.channels.describe(chunk, encoder)
-        cells, still = chunk.cells_to_compose(encoder)
-        return DescribedChunk(cells, None, still)
+            return self.channels.describe(chunk, self.index.model.encoder)
+        return [DescribedWindow(*window) for window in chunk.windows(self.index.model.encoder)]
 
-    def repeats(self, described: DescribedChunk, rows: slice, exclusion: Exclusion | None) -> bool:
-        """Whether a window of a chunk is at rest and equals the one before it, so that it need not be searched."""
-        first, still = rows.start - self.settings.block[0], described.still
-        if first < 0 or not self._may_carry(exclusion) or still is None or not still[first : rows.stop].all():
-            return False
-        own, before = described.during(rows), described.during(slice(first, rows.start))
-        return all(map(np.array_equal, (own.cells, *(own.scores or ())), (before.cells, *(before.scores or ()))))
+    def repeats(self, window: DescribedWindow, exclusion: Exclusion | None) -> bool:
+        """Whether a window need not be searched, since its result is that of the one before it."""
+        return window.repeats and self._may_carry(exclusion)
 
     def _may_carry(self, exclusion: Exclusion | None) -> bool:
         """A region that is carried forward might enter what is excluded."""
@@ -163,8 +163,7 @@ class Composer:
     def search(self, window: Window, area: Area) -> BlockRegions:
         """Find the regions of one block."""
         block = Block(window.cells, window.start, area, cells_left_out(self.settings, window.size))
-        is_barred = not self._may_carry(window.exclusion)
-        still = None if window.still is None or is_barred or not window.still[0].any() else window.still[0]
+        still = window.still if self._may_carry(window.exclusion) else None
         is_at_rest = still is not None and still.all()
         searched = (
             block._replace(area=(slice(0, STILL_PERIOD), *area[1:])) if is_at_rest else block._replace(still=still)
@@ -191,30 +190,37 @@ class Composer:
         return self.gather([self.search(window, area) for area in areas], window.start, scores)
 
     def compose_run(
-        self, described: DescribedChunk, edges: Sequence[int], size: tuple[int, int], exclusion: Exclusion | None = None
+        self,
+        run: Sequence[DescribedWindow],
+        starts: Sequence[int],
+        size: tuple[int, int],
+        exclusion: Exclusion | None = None,
     ) -> list[ComposedWindow]:
-        """The windows between the time steps `edges` of a chunk that begins at the first of them."""
+        """Consecutive windows, which begin at the time steps `starts`."""
         composed: list[ComposedWindow] = []
-        for start, stop in pairwise(edges):
-            cells, scores, still = described.during(rows := slice(start - edges[0], stop - edges[0]))
-            if self.repeats(described, rows, exclusion):
+        for window, start in zip(run, starts, strict=True):
+            if self.repeats(window, exclusion):
                 composed.append(composed[-1].repeated())
             else:
-                composed.append(self.compose(Window(cells, start, size, exclusion, still), scores))
+                composed.append(self.compose(Window(window.cells, start, size, exclusion, window.still), window.scores))
         return composed
 
     def compose_windows(self, grid: CellGrid, edges: Sequence[int]) -> Iterator[ComposedWindow]:
         """Describe and compose the windows of an item between the time steps `edges`, a bounded run at a time."""
         for run in runs_of_windows(edges, search_work(grid.shape[1:], self.settings)):
             with in_process():  # not across a yield, where the caller's code runs
-                composed = self.compose_run(self.describe(grid.chunk_to_score(run[0], run[-1])), run, grid.size)
+                composed = self.compose_run(self.describe(grid.chunk_to_score(run[0], run[-1])), run[:-1], grid.size)
             yield from composed
 
 
 def runs_to_score(steps: range, observation: Observation) -> list[range]:
     """Cut time steps into runs whose maps in all channels fit in memory."""
-    length = max(8, _SCORED_AT_ONCE // observation.velocities[0].size)
+    length = _steps_at_once(observation)
     return [steps[first : first + length] for first in range(0, len(steps), length)]
+
+
+def _steps_at_once(observation: Observation) -> int:
+    return max(8, _SCORED_AT_ONCE // int(observation.velocities[0].size))
 
 
 def runs_of_windows(edges: Sequence[int], work_per_step: int, limit: int | None = None) -> Iterator[list[int]]:

@@ -2,11 +2,9 @@
 
 import logging
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +14,20 @@ from dask_sbc.composition.features.image import STRIP_PIXELS
 from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
-from dask_sbc.composition.still import describe_windows
-from dask_sbc.detection.observation import TIME_LAPSE_FPS, Observation, Observer, SamplingSchedule, snapshot_of
+from dask_sbc.composition.still import STILL_PERIOD, WindowCells, describe_windows
+from dask_sbc.detection.observation import (
+    STRETCH_STEPS,
+    TIME_LAPSE_FPS,
+    Observation,
+    Observer,
+    SamplingSchedule,
+    snapshot_of,
+)
 from dask_sbc.detection.rest import Rest
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
+from dask_sbc.frame_buffer import FrameBuffer
 from dask_sbc.imaging.resampling import rotate
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
 from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate, long_pauses, source_seconds
@@ -49,25 +55,16 @@ def decoding() -> Iterator[None]:
 
 
 class ObservationPlan(NamedTuple):
-    """The time steps and snapshots to observe in a chunk, and the `numbers` of its working frames, which may skip."""
+    """The time steps and snapshots to observe in a chunk, and the hour of the day of each snapshot."""
 
     schedule: SamplingSchedule
     steps: range
     snapshots: range
-    numbers: np.ndarray
     hours: np.ndarray | None
 
 
-class ObservedChunk(NamedTuple):
-    """A chunk's cells, its observation, and which cells are still."""
-
-    cells: np.ndarray
-    observation: Observation
-    still: np.ndarray | None
-
-
 class Chunk(NamedTuple):
-    """`steps` time steps of an item from `start` on. Its frames begin `lead` frames earlier.
+    """`steps` time steps of an item from `start` on. `numbers` are its working frames, which begin earlier.
 
     A source that is much slower than the work is cross-faded, since repeated frames would look like jerks.
     `fades` then holds each working frame's position among the selection's frames. Under the settings of a pretrained
@@ -79,7 +76,7 @@ class Chunk(NamedTuple):
     mirrored: bool
     start: int
     steps: int
-    lead: int
+    numbers: np.ndarray
     fades: np.ndarray | None = None
     plan: ObservationPlan | None = None
     turn: int = 0
@@ -89,13 +86,19 @@ class Chunk(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         return self.steps, *cell_grid(self.selection.size, self.settings.descriptor.stride)
 
-    def frames(self) -> Iterator[np.ndarray]:
-        return self.selection.read() if self.fades is None else cross_fade(self.selection.read(), self.fades)
+    def frames(self, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """The working frames, or those at some positions in `numbers`."""
+        rows = np.arange(len(self.numbers)) if rows is None else rows
+        if self.fades is None:
+            return self.selection.part(rows).read()
+        first, last = int(self.fades[rows[0]]), math.ceil(self.fades[rows[-1]])
+        return cross_fade(self.selection.part(np.arange(first, last + 1)).read(), self.fades[rows] - first)
 
     def features(self, frames: Iterable[np.ndarray] | None = None) -> Iterator[np.ndarray]:
         """The features of each time step, from the chunk's own frames or from the given ones."""
-        frames = self.frames() if frames is None else frames
-        return self.settings.descriptor.describe(map(self._prepared, frames), self.lead, self.steps)
+        frames, descriptor = self.frames() if frames is None else frames, self.settings.descriptor
+        lead = self.start * descriptor.frames_per_step - int(self.numbers[0])
+        return descriptor.describe(map(self._prepared, frames), lead, self.steps)
 
     def _prepared(self, frame: np.ndarray) -> np.ndarray:
         frame = self._painted(frame)
@@ -117,39 +120,53 @@ class Chunk(NamedTuple):
         """Descriptors (t, y, x, dimensions). One step is encoded at a time, so chunking changes no rounding."""
         return np.stack([encoder.encode(features) for features in self.features(frames)])
 
-    def cells_to_compose(self, encoder: Encoder) -> tuple[np.ndarray, np.ndarray | None]:
-        """The cells of a chunk that is whole windows. Of video, also which of them are still."""
+    @property
+    def edges(self) -> list[int]:
+        """The first time step of each of its windows, and its end."""
+        return [self.start + edge for edge in window_edges(self.steps, self.settings.block[0])]
+
+    def windows(self, encoder: Encoder) -> list[WindowCells]:
+        """The cells of a chunk that is whole windows."""
         if not self.settings.temporal:
-            return self.cells(encoder), None
-        frames, edges = map(self._prepared, self.frames()), window_edges(self.steps, self.settings.block[0])
-        return describe_windows(self.settings.descriptor, encoder, frames, self.lead, edges)
+            return [WindowCells(self.cells(encoder))]
+        frames = FrameBuffer(self._prepared_frames, self.numbers)
+        return describe_windows(self.settings.descriptor, encoder, frames, self.edges, self.start)
 
-    def observe(self, encoder: Encoder | None = None) -> ObservedChunk:
-        """The observation, and with an encoder the `cells_to_compose`, from one reading of the frames."""
+    def observe(self, encoder: Encoder | None = None) -> tuple[list[WindowCells], Observation]:
+        """With an encoder the `windows`, and the observation, from one reading of the frames."""
         assert self.plan is not None
-        schedule, steps, snapshots, numbers, hours = self.plan
-        observer = Observer(schedule, self.selection.size, steps, snapshots)
-        passing = observer.passing(zip(numbers.tolist(), map(self._painted, self.frames()), strict=True))
-        rest, cells, still = Rest(observer.observation), np.zeros(0), None
+        (schedule, steps, snapshots, hours), descriptor = self.plan, self.settings.descriptor
+        key_frames = self.selection.key_frames[slice(None) if self.fades is None else self.fades.astype(np.intp)]
+        frames = FrameBuffer(self._prepared_frames, self.numbers, self._read_at_rest(schedule), key_frames)
+        observer, windows = Observer(schedule, frames, self.selection.size, steps, snapshots), []
 
-        def holder(window: range, later: Iterator[np.ndarray]) -> int | None:
-            window = range(self.start + window.start, self.start + window.stop)
-            last = schedule.spanning(schedule.period_at(window[-1]))[-1] * schedule.snapshot_steps
-            deque(islice(later, max(1, 2 * (last - window.stop) + 1)), maxlen=0)  # so that its snapshots are taken
-            return rest.holder_of_all(window)
+        def holder(window: range) -> int | None:
+            observer.advance(window.stop)
+            return Rest(observer.observation).holder_of_all(window)
 
         if encoder is not None:
-            earlier = _earlier_windows(self.start, schedule, self.settings.block[0])
-            own = _with_halo(earlier.start, self.start + self.steps, self.settings, schedule.frames)
-            edges = [*(edge - self.start for edge in earlier), *window_edges(self.steps, self.settings.block[0])]
-            frames = (frame for number, frame in passing if number in own)
-            cells, still = describe_windows(self.settings.descriptor, encoder, frames, self.lead, edges, holder)
-        deque(passing, maxlen=0)
-        return ObservedChunk(cells, observer.observation._replace(hours=hours), still)
+            edges = [*_earlier_windows(self.start, schedule, self.settings.block[0]), *self.edges]
+            windows = describe_windows(descriptor, encoder, frames, edges, self.start, holder)
+        else:
+            for stop in self.edges[1:]:
+                observer.advance(stop)
+                frames.drop_before(2 * (stop - schedule.gap))
+        observer.advance(schedule.steps)
+        return windows, observer.observation._replace(hours=hours)
+
+    def _prepared_frames(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        return map(self._prepared, self.frames(rows))
+
+    def _read_at_rest(self, schedule: SamplingSchedule) -> np.ndarray:
+        """A mask of the frames of snapshots, and of those that each stretch's cells are described from."""
+        halo = self.settings.descriptor.halo
+        begins_stretch = (self.numbers + halo) % (2 * STRETCH_STEPS) < 2 * (STILL_PERIOD + halo)
+        return np.asarray(begins_stretch | (self.numbers % (2 * schedule.snapshot_steps) == 0))
 
 
-def _snapshots(chunks: Sequence[Chunk]) -> list[np.ndarray]:
-    return [snapshot_of(chunk._painted(frame)) for chunk in chunks for frame in chunk.frames()]
+def _snapshots(selections: Sequence[FrameSelection], ignore: bytes | None) -> list[np.ndarray]:
+    frames = (frame for selection in selections for frame in selection.read())
+    return [snapshot_of(frame if ignore is None else paint_over(frame, ignore)) for frame in frames]
 
 
 def _earlier_windows(start: int, schedule: SamplingSchedule, depth: int) -> range:
@@ -201,8 +218,7 @@ class CellGrid:
     def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]:
         """What reads the snapshots with these ascending numbers, on any worker."""
         frames = self.timeline.shown_at(2 * self.schedule.snapshot_steps * np.array(numbers))
-        selections = FrameSelection.apart(self.probed, frames, self.size)
-        return partial(_snapshots, [Chunk(selection, self.settings, False, 0, 0, 0) for selection in selections])
+        return partial(_snapshots, FrameSelection.apart(self.probed, frames, self.size), self.settings.ignore)
 
     def _hours(self, snapshots: range) -> np.ndarray | None:
         if (start := self.probed.probe.start_time) is None:
@@ -220,15 +236,14 @@ class CellGrid:
         numbers, plan = np.arange(own.start, own.stop), None
         if observed is not None:
             numbers = np.union1d(numbers, self.schedule.frames_for(*observed))
-            plan = ObservationPlan(self.schedule, *observed, numbers, self._hours(observed[1]))
+            plan = ObservationPlan(self.schedule, *observed, self._hours(observed[1]))
         frames, fades = self.timeline.shown_at(numbers), None
         if self._is_slow:
             positions = fade_positions(self.timeline, numbers)
             frames = np.arange(int(positions[0]), math.ceil(positions[-1]) + 1)
             fades = positions - frames[0]
         selection = FrameSelection.of(self.probed, frames, self.size)
-        lead = start * self.descriptor.frames_per_step - own.start
-        return Chunk(selection, self.settings, mirrored, start, stop - start, lead, fades, plan)
+        return Chunk(selection, self.settings, mirrored, start, stop - start, numbers, fades, plan)
 
     def task_bytes(self) -> int:
         """About the memory that the largest task on this item needs, beside the worker's cache."""

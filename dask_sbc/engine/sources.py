@@ -85,10 +85,7 @@ class FrameSelection(NamedTuple):
 
     @classmethod
     def of(cls, probed: ProbedSource, frames: np.ndarray, size: tuple[int, int]) -> "FrameSelection":
-        distinct, repeats = np.unique(frames - probed.first, return_counts=True)
-        parts = tuple(probed.source.parts[frame] for frame in distinct) if probed.source.parts else ()
-        pixels = None if probed.pixels is None else [probed.pixels[frame] for frame in distinct]
-        return cls(replace(probed.source, parts=parts), probed.probe.marks[distinct], repeats, size, pixels)
+        return _selection(probed.source, probed.probe.marks, size, probed.pixels, frames - probed.first)
 
     @classmethod
     def apart(cls, probed: ProbedSource, frames: np.ndarray, size: tuple[int, int]) -> list["FrameSelection"]:
@@ -96,6 +93,17 @@ class FrameSelection(NamedTuple):
         stamps, keys = probed.probe.marks[frames, :2].T
         worth_seeking = (keys[1:] > stamps[:-1]) & (np.diff(frames) > _SEEK_FRAMES)
         return [cls.of(probed, run, size) for run in np.split(frames, np.flatnonzero(worth_seeking) + 1)]
+
+    @property
+    def key_frames(self) -> np.ndarray:
+        """A mask of the frames that `read` yields: those from which on it could start anew, and decode none twice."""
+        is_first = np.diff(self.marks[:, 1], prepend=-1) != 0
+        return np.repeat(is_first | (self.source.kind != "video"), self.repeats)
+
+    def part(self, rows: np.ndarray) -> "FrameSelection":
+        """The frames at these ascending positions among those that `read` yields."""
+        marks = np.repeat(np.arange(len(self.marks)), self.repeats)[rows]
+        return _selection(self.source, self.marks, self.size, self.pixels, marks)
 
     def read(self, background: float = 0) -> Iterator[np.ndarray]:
         """The frames in order, as RGB (y, x, 3) of uint8 or uint16. `background` is as in `to_rgb`."""
@@ -111,6 +119,16 @@ class FrameSelection(NamedTuple):
             frames = _MODULES[source.kind].read(source, marks, size, background)
         for frame, repeats in zip(frames, self.repeats, strict=True):
             yield from [frame] * repeats
+
+
+def _selection(
+    source: Source, marks: np.ndarray, size: tuple[int, int], pixels: Any, rows: np.ndarray
+) -> FrameSelection:
+    """The frames of some rows of `marks`. It refers to no others, so it is small enough to send to a worker."""
+    distinct, repeats = np.unique(rows, return_counts=True)
+    parts = tuple(source.parts[row] for row in distinct) if source.parts else ()
+    held = None if pixels is None else [pixels[row] for row in distinct]
+    return FrameSelection(replace(source, parts=parts), marks[distinct], repeats, size, held)
 
 
 def probe(source: Source) -> ProbedSource:

@@ -228,7 +228,7 @@ def stored_observation(folder: Folder, member: IndexedItem, settings: Settings) 
         raise SbcError(f"{folder}: is damaged: it lacks the observation of {member.item.name}")
     key, frames, cuts = member.observation
     velocities, snapshots = (StoredArray.open(folder / f"observations/{key}/{n}") for n in ("velocities", "snapshots"))
-    return Observation(SamplingSchedule(settings.fps, frames, cuts), 0, velocities, 0, snapshots, {})
+    return Observation(SamplingSchedule(settings.fps, frames, cuts), 0, velocities, 0, snapshots, {}, {})
 
 
 def _blaming(folder: Folder) -> AbstractContextManager[None]:

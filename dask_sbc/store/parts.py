@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,13 +26,15 @@ class ResultPart(NamedTuple):
     """Consecutive windows between the time steps `edges`.
 
     For each window, `totals` has its lower bound, upper bound, log N and peak irregularity, and `counts` its number of
-    regions. `steps` is the STEP table. The regions and the MAPS are compressed bytes.
+    regions. `steps` is the STEP table. The regions and the MAPS are compressed bytes. `rows` has each time step's row
+    in the maps, which do not hold a repeated window again.
     """
 
     edges: np.ndarray
     totals: np.ndarray
     counts: np.ndarray
     steps: np.ndarray
+    rows: np.ndarray
     regions: np.ndarray
     pes: np.ndarray
     irregularity: np.ndarray
@@ -43,17 +46,22 @@ class ResultPart(NamedTuple):
     def of(cls, windows: Iterable[tuple[int, Composition, np.ndarray, Any, Any]], steps: np.ndarray) -> "ResultPart":
         """From the fields of each `ComposedWindow`, and their STEP table without peaks."""
         starts, composed, irregularity, causes, moving = zip(*windows, strict=True)
+        is_new = [now is not before for before, now in pairwise([None, *irregularity])]
+        lengths = np.array([len(cells) for cells in irregularity])
+        rows = np.concatenate(list(map(np.arange, np.cumsum(lengths * is_new) - lengths, np.cumsum(lengths * is_new))))
         steps = steps.copy()
-        steps["peak"] = np.concatenate([cells.max(axis=(1, 2)) for cells in irregularity])
-        totals = [(c.lower, c.upper, c.log_n, cells.max()) for c, cells in zip(composed, irregularity, strict=True)]
+        steps["peak"] = np.concatenate([cells.max(axis=(1, 2)) for cells in compress(irregularity, is_new)])[rows]
+        peaks = np.maximum.reduceat(steps["peak"], np.subtract(starts, starts[0]))
+        totals = [(c.lower, c.upper, c.log_n, peak) for c, peak in zip(composed, peaks, strict=True)]
         maps = [one.pes for one in composed], irregularity, [one.pieces for one in composed], causes, moving
         return cls(
             np.array([*starts, starts[0] + len(steps)]),
             np.array(totals, np.float64),
             np.array([len(one.regions) for one in composed]),
             steps,
-            _compress([one.regions for one in composed], REGION),
-            *map(_compress, maps, MAPS.values()),
+            rows,
+            _encoded([one.regions for one in composed], REGION),
+            *(_encoded(compress(one, is_new), dtype) for one, dtype in zip(maps, MAPS.values(), strict=True)),
         )
 
     @classmethod
@@ -64,7 +72,7 @@ class ResultPart(NamedTuple):
         folder.write_tables(part_name(self.edges[0], self.edges[-1]), self._asdict())
 
 
-def _compress(arrays: Iterable[np.ndarray | None], dtype: Any) -> np.ndarray:
+def _encoded(arrays: Iterable[np.ndarray | None], dtype: Any) -> np.ndarray:
     present = [array for array in arrays if array is not None]
     data = Zstd(_ZSTD_LEVEL).encode(np.concatenate(present, dtype=dtype).view(np.uint8)) if present else b""
     return np.frombuffer(data, np.uint8)
@@ -81,7 +89,8 @@ class PartFiles(ItemFiles):
         cells = np.empty((stop - start, *self.grid[1:]), MAPS[name])
         for part, first, last in self._parts(start, stop):
             whole = np.frombuffer(Zstd().decode(getattr(part, name)), MAPS[name]).reshape(-1, *self.grid[1:])
-            cells[first - start : last - start] = whole[first - part.edges[0] : last - part.edges[0]]
+            rows = part.rows[first - part.edges[0] : last - part.edges[0]]
+            whole.take(rows, axis=0, out=cells[first - start : last - start], mode="clip")  # "raise" would buffer
         return cells
 
     def read_steps(self, windows: range) -> np.ndarray:

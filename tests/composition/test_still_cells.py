@@ -8,6 +8,7 @@ from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.still import _track_changes, describe_windows, still_cells
 from dask_sbc.engine.composer import Composer, Window
+from dask_sbc.frame_buffer import FrameBuffer
 from dask_sbc.imaging.filters import interleaved_rows
 from dask_sbc.store.records import Settings
 from tests.support import street, synthetic
@@ -55,13 +56,17 @@ def test_only_windows_at_rest_repeat_and_the_others_are_described_as_ever():
     clip = verge(0, 8, street.Thing(40, 30, 20.0, 3.9, 4.1, (6, 4)), street.Thing(0, 0, 0, 5.5, 5.7, (50, 90)))
     descriptor, encoder = VideoDescriptor(), Encoder(100 * np.eye(16, dtype=np.float32), np.full(16, 99, np.float32))
     every = np.stack([encoder.encode(features) for features in descriptor.describe(clip, 0, 40)])
-    cells, still = describe_windows(descriptor, encoder, clip, 0, [0, 8, 16, 24, 32, 40])
-    assert still[:16].all() and still[32:].all() and not still[24:32].any()
-    assert 0.75 < still[16:24].mean() < 0.95 and not still[16:24, 10:12, 7:10].any()
+
+    def windows(start):
+        frames = FrameBuffer(lambda rows: iter(clip[rows]), np.arange(len(clip)))
+        return describe_windows(descriptor, encoder, frames, range(start, 41, 8), start)
+
+    whole = windows(0)
+    assert [one.is_at_rest for one in whole] == [True, True, False, False, True] and whole[3].still is None
+    assert 0.75 < whole[2].still.mean() < 0.95 and not whole[2].still[10:12, 7:10].any()
+    cells = np.concatenate([one.cells for one in whole])
     np.testing.assert_array_equal(cells, every[np.r_[0:4, 0:4, 8:12, 8:12, 16:36, 32:36]])
-    later = describe_windows(descriptor, encoder, clip[32 - descriptor.halo :], descriptor.halo, [0, 8, 16, 24])
-    for part, whole in zip(later, (cells, still), strict=True):
-        np.testing.assert_array_equal(part, whole[16:])
+    np.testing.assert_equal(windows(16), whole[2:])
 
 
 def composer_of(reference):
@@ -70,9 +75,9 @@ def composer_of(reference):
     )
 
 
-def all_but_a_box(steps):
-    still = np.ones((steps, 12, 16), np.bool_)
-    still[:, 2:7, 3:9] = False
+def all_but_a_box():
+    still = np.ones((12, 16), np.bool_)
+    still[2:7, 3:9] = False
     return still
 
 
@@ -80,7 +85,7 @@ def all_but_a_box(steps):
 @pytest.mark.parametrize("steps", [8, 14])
 def test_carried_regions_have_the_evidence_that_they_claim(steps, moving):
     rng = np.random.default_rng(0)
-    reference, still = synthetic.descriptors(rng, 16, 12, 16), all_but_a_box(steps) | (not moving)
+    reference, still = synthetic.descriptors(rng, 16, 12, 16), all_but_a_box() | (not moving)
     cells = synthetic.noisy(rng, reference[1:5], 3)[np.arange(steps) % 4]
     if moving:
         cells = synthetic.noisy(rng, np.where(still[..., None], cells, reference[1 : 1 + steps]), 1)
@@ -103,7 +108,7 @@ def test_carried_regions_have_the_evidence_that_they_claim(steps, moving):
 def test_a_copy_stays_one_piece_through_its_still_cells_until_the_reference_ends(end, regions):
     reference = synthetic.descriptors(np.random.default_rng(0), 16, 12, 16)
     cells = np.concatenate([reference[:end], reference[: 16 - end]])
-    composed = composer_of(reference[:end]).compose(Window(cells, 0, (48, 64), None, all_but_a_box(16))).composition
+    composed = composer_of(reference[:end]).compose(Window(cells, 0, (48, 64), None, all_but_a_box())).composition
     assert composed.pieces.all() and composed.regions["cells"].max() == end * 12 * 16
     assert len(composed.regions) <= regions
 

@@ -1,13 +1,12 @@
 """The kernels under the channels, against naive versions and against known motion."""
 
-from collections import deque
-
 import numpy as np
 import pytest
 
 import dask_sbc as sbc
 from dask_sbc.detection.alignment import AlignedFrames, View, matching_gains, range_excess
 from dask_sbc.detection.observation import Observer, SamplingSchedule, log_planes, observed_size
+from dask_sbc.frame_buffer import FrameBuffer
 from tests.support import naive
 from tests.support.street import FPS, HEIGHT, Thing, filmed, shaking, street, walker
 
@@ -18,10 +17,15 @@ def planes(*shape, seed=0):
     return np.random.default_rng(seed).random(shape, np.float32)
 
 
-def observed(clip, fps=FPS):
+def observed(clip, fps=FPS, steps=None):
+    """That of the whole clip, or of what some time steps need, from no other frames."""
     schedule = SamplingSchedule(fps, len(clip))
-    observer = Observer(schedule, clip.shape[1:3], range(schedule.steps), range(schedule.snapshots))
-    deque(observer.passing(enumerate(clip)), maxlen=0)
+    needed = schedule.needs(*steps) if steps else (range(schedule.steps), range(schedule.snapshots))
+    numbers = schedule.frames_for(*needed)
+    observer = Observer(
+        schedule, FrameBuffer(lambda rows: iter(clip[numbers[rows]]), numbers), clip.shape[1:3], *needed
+    )
+    observer.advance(schedule.steps)
     return observer.observation
 
 
@@ -109,7 +113,7 @@ def test_passing_over_snapshots_and_periods_at_rest_changes_the_maps_by_no_more_
         observation.snapshots
     )
     quick = read(observation, steps, models).values.max(axis=(2, 3))
-    for module in "observation", "alignment", "rest":
+    for module in "observation", "alignment":
         monkeypatch.setattr(f"dask_sbc.detection.{module}.changed_sites", lambda change: np.isfinite(change[0]))
     thorough = read(observed(clip, fps), steps, models).values.max(axis=(2, 3))
     assert thorough[:, [0, 2, 3]].max(axis=0).all()
@@ -146,8 +150,7 @@ def test_any_run_of_time_steps_reads_as_in_the_whole_item_from_the_frames_that_i
         np.testing.assert_array_equal(np.concatenate(parts), of_whole)
     for start in 0, *rng.integers(schedule.steps, size=4), schedule.steps - 1:
         stop = min(schedule.steps, start + rng.integers(1, 5))
-        needed = schedule.needs(start, stop)
-        observer = Observer(schedule, clip.shape[1:3], *needed)
-        deque(observer.passing((number, clip[number]) for number in schedule.frames_for(*needed).tolist()), maxlen=0)
-        for part, of_whole in zip(read(observer.observation, range(start, stop), models), true, strict=True):
+        for part, of_whole in zip(
+            read(observed(clip, fps, (start, stop)), range(start, stop), models), true, strict=True
+        ):
             np.testing.assert_array_equal(part, of_whole[start:stop])

@@ -8,7 +8,10 @@ import pandas as pd
 import pytest
 
 import dask_sbc as sbc
+from dask_sbc.engine.grid import Chunk
+from dask_sbc.frame_buffer import FrameBuffer
 from tests.media.test_videos import record
+from tests.support import synthetic
 from tests.support.street import FPS, Thing, filmed, street, walker
 
 pytestmark = pytest.mark.usefixtures("client")
@@ -76,6 +79,33 @@ def test_a_pause_begins_a_new_stretch_for_any_task(reference, night, tmp_path):
     pes = np.asarray(whole.pes)
     np.testing.assert_array_equal(apart.pes, pes)
     assert [n for n in range(1, 8) if not np.array_equal(pes[n * WINDOW], pes[(n - 1) * WINDOW])] == [2, 3]
+
+
+@pytest.mark.parametrize(("name", "fps"), [("q.mp4", FPS), ("q.ts", FPS), ("slow.mp4", 0.8 * FPS)])
+def test_frames_at_rest_are_skipped_and_that_changes_nothing(name, fps, reference, tmp_path, monkeypatch):
+    clip = verge(7, 60, walker(44, y=36, speed=70))
+    path, frames, read = synthetic.write_video(tmp_path / name, clip, fps, options={"crf": "12"}), Chunk.frames, []
+    monkeypatch.setattr(Chunk, "frames", lambda *arguments: (read.append(1) or one for one in frames(*arguments)))
+    skimmed, count = sbc.score(path, reference, tmp_path / "skimmed")[name], len(read)
+    monkeypatch.setattr("dask_sbc.frame_buffer._IDLE_FRAMES", np.inf)
+    whole = sbc.score(path, reference, tmp_path / "whole")[name]
+    assert count < 0.85 * (len(read) - count) and len(whole.events)
+    for map_name in "pes", "pieces", "irregularity":
+        np.testing.assert_array_equal(getattr(skimmed, map_name), getattr(whole, map_name))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_frame_buffer_gives_any_frame_at_any_time(seed):
+    rng = np.random.default_rng(seed)
+    numbers = np.flatnonzero(rng.random(2000) < 0.9)
+    certain, key_frames = rng.random((2, len(numbers))) < [[0.2], [0.05]]
+    frames = FrameBuffer(lambda rows: iter(numbers[rows]), numbers, certain, key_frames)
+    for row in np.flatnonzero(certain):
+        assert frames[numbers[row]] == numbers[row]
+        if rng.random() < 0.02:
+            other = numbers[np.clip(row + rng.integers(-200, 200), 0, len(numbers) - 1)]
+            assert frames[other] == other
+        frames.drop_before(numbers[row] + rng.integers(-50, 5))
 
 
 def test_a_stream_gives_the_same(scored, reference, night):

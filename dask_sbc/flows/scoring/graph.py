@@ -23,7 +23,7 @@ from dask_sbc.composition.reference_index import Area, block_areas
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
 from dask_sbc.detection.fusion import ChannelScores
-from dask_sbc.engine.composer import ComposedWindow, Composer, DescribedChunk, Window, search_work
+from dask_sbc.engine.composer import ComposedWindow, Composer, DescribedWindow, Window, search_work
 from dask_sbc.engine.grid import Chunk
 from dask_sbc.engine.loading import composer_of
 from dask_sbc.errors import SbcError, attempt
@@ -67,10 +67,10 @@ class WindowRun(NamedTuple):
 
 
 class _Target(NamedTuple):
-    """A block: its run, its window's place in that run's cells and in the item, and its area."""
+    """A block: its run, its window's number in that run and first time step in the item, and its area."""
 
     run: int
-    rows: slice
+    window: int
     start: int
     area: Area
     size: tuple[int, int]
@@ -93,11 +93,9 @@ def submit_span(client: Client, span: Sequence[WindowRun]) -> Future:
     recipe = span[0].recipe
     described = submit(client, "describe", _describe, [run.query for run in span], recipe)
     targets = (
-        _Target(
-            number, slice(start - run.edges[0], stop - run.edges[0]), start, area, run.size, run.exclusion, run.progress
-        )
+        _Target(number, window, start, area, run.size, run.exclusion, run.progress)
         for number, run in enumerate(span)
-        for start, stop in pairwise(run.edges)
+        for window, (start, stop) in enumerate(pairwise(run.edges))
         for area in block_areas((stop - start, *run.query.shape[1:]), recipe.settings.block)
     )
     tiles = batched_by_weight(
@@ -111,7 +109,7 @@ COMPOSE = Work(submit_span)
 
 
 @one_blas_thread()  # a picture's distances from its places depend on the order of their sums
-def _describe(queries: Sequence[Chunk], recipe: ComposerSpec) -> list[DescribedChunk | SbcError]:
+def _describe(queries: Sequence[Chunk], recipe: ComposerSpec) -> list[list[DescribedWindow] | SbcError]:
     composer = recipe.composer()
     return [attempt(composer.describe, query) for query in queries]
 
@@ -129,19 +127,18 @@ class _Found(NamedTuple):
 
 
 def _search(
-    described: Sequence[DescribedChunk | SbcError], tile: Sequence[_Target], recipe: ComposerSpec
+    described: Sequence[list[DescribedWindow] | SbcError], tile: Sequence[_Target], recipe: ComposerSpec
 ) -> list[_Found]:
     composer, found = recipe.composer(), []
-    for run, rows, start, area, size, exclusion, progress in tile:
+    for run, number, start, area, size, exclusion, progress in tile:
         if isinstance(whole := described[run], SbcError):
             found.append(_Found(run, start, whole))
             continue
-        if composer.repeats(whole, rows, exclusion):
+        if composer.repeats(window := whole[number], exclusion):
             found.append(_Found(run, start, None))
         else:
-            cells, scores, still = whole.during(rows)
-            findings = composer.search(Window(cells, start, size, exclusion, still), area)
-            found.append(_Found(run, start, findings, None if any(findings.corner) else scores))
+            findings = composer.search(Window(window.cells, start, size, exclusion, window.still), area)
+            found.append(_Found(run, start, findings, None if any(findings.corner) else window.scores))
         if progress:
             progress(f"{start} {area[1].start} {area[2].start}", math.prod(side.stop - side.start for side in area))
     return found
