@@ -5,11 +5,8 @@ camera's usual figure yet, it is learned after the first backgrounds. The tasks 
 """
 
 import hashlib
-import io
 import logging
 import math
-import os
-import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
@@ -17,13 +14,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from PIL import Image
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.runner import AllFailed, ItemPlan, Job, Subtask, raise_if_all_failed, run_job
 from dask_sbc.cluster.tasks import each
 from dask_sbc.counting.figures import FigureModel, fit_perspective, single_figures, trim_columns
-from dask_sbc.counting.zones import FRAME, Line
+from dask_sbc.counting.zones import FRAME
 from dask_sbc.engine.counting import (
     BLOB,
     DetectionSpan,
@@ -35,14 +31,15 @@ from dask_sbc.engine.counting import (
     write_detections,
     write_tracks,
 )
-from dask_sbc.engine.ignoring import has_other_aspect, read_mask
+from dask_sbc.engine.ignoring import has_other_aspect
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError, attempt, counted
+from dask_sbc.flows.areas import check_areas
 from dask_sbc.flows.inputs import Inputs
 from dask_sbc.flows.mixture.em import EMOptions, Partitions, fit_mixture
 from dask_sbc.imaging.background import is_other_view
-from dask_sbc.media.source import Location, Source, absolute_url
+from dask_sbc.media.source import Location, Source
 from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.counts import (
     MODEL,
@@ -110,43 +107,6 @@ class _CameraClip(NamedTuple):
         return PeriodFrames(period.file, FrameSelection.apart(self.probed, np.array(frames), self.size))
 
 
-def read_areas(zones: Location | Iterable[Location] | None, lines: Iterable[Sequence[float]] | None) -> dict[str, Any]:
-    """Read and check the fields of `ZonesAndLines` that the user has given. A zone is named after its file."""
-    given: dict[str, Any] = {} if lines is None else {"lines": tuple(map(_parse_line, lines))}
-    if zones is None:
-        return given
-    masks: dict[str, bytes] = {}
-    for url in map(absolute_url, [zones] if isinstance(zones, str | os.PathLike) else zones):
-        name = posixpath.splitext(posixpath.basename(url))[0]
-        if name in masks:
-            raise SbcError(f"{url}: another zone is named {name} too; rename one of the files")
-        masks[name] = read_mask(url, "the zone")
-    return given | {"zones": tuple(masks.items())}
-
-
-def _parse_line(given: Sequence[float]) -> Line:
-    try:
-        x0, y0, x1, y1 = map(float, given)
-    except (TypeError, ValueError):
-        raise SbcError(f"--line needs four numbers, X0,Y0,X1,Y1, not {given!r}") from None
-    if not 0 < math.hypot(x1 - x0, y1 - y0) < math.inf:
-        raise SbcError(f"--line needs two different points, not {given!r}")
-    if max(map(abs, (x0, y0, x1, y1))) <= 1:
-        raise SbcError(f"--line needs the pixels of the footage, not fractions such as {given!r}")
-    return x0, y0, x1, y1
-
-
-def _check_areas(areas: ZonesAndLines, size: tuple[int, int], label: str) -> None:
-    """Refuse zones and lines that were not drawn on frames of this size (y, x)."""
-    frames = f"{label} ({size[1]}x{size[0]})"
-    for name, mask in areas.zones:
-        if has_other_aspect(Image.open(io.BytesIO(mask)).size[::-1], size):
-            raise SbcError(f"the zone {name} has another aspect than {frames}; paint it on one of its frames")
-    for x0, y0, x1, y1 in areas.lines:
-        if max(x0, x1) < 0 or max(y0, y1) < 0 or min(x0, x1) > size[1] or min(y0, y1) > size[0]:
-            raise SbcError(f"the line {x0:g},{y0:g},{x1:g},{y1:g} lies outside {frames}; give it in source pixels")
-
-
 @contextmanager
 def updated_counts(
     inputs: Inputs, folder: Folder, model: Location | None, drawn: dict[str, Any], size: int | None, reset: bool
@@ -161,7 +121,7 @@ def updated_counts(
         manifest = writer.manifest
         areas = msgspec.structs.replace(ZonesAndLines() if reset else manifest.areas, **drawn)
         for name, row in manifest.counted.items():
-            _check_areas(areas, row.item.size, name)
+            check_areas(areas, row.item.size, name)
         with suppress(AllFailed):
             _update(writer, inputs, _choose_model(folder, given, size), areas, size)
         yield manifest
@@ -263,7 +223,7 @@ def _probe_videos(
         if probed.probe.frames < _MIN_FRAMES:
             advice = "; read folders of frames with --frames" if source.kind == "image" else ""
             job.fail(source, SbcError(f"{source.url}: has too few frames to show a background{advice}"))
-        elif isinstance(error := attempt(_check_areas, areas, probed.probe.size, source.url), SbcError):
+        elif isinstance(error := attempt(check_areas, areas, probed.probe.size, source.url), SbcError):
             if not fit_others:
                 raise error
             job.fail(source, error)

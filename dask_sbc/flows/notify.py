@@ -17,8 +17,9 @@ from dask_sbc.flows.messages import Message, digest, inert, sentence, still
 from dask_sbc.flows.receivers import Busy, Receiver, Refused, Unanswered, receivers_of
 from dask_sbc.media.drawing import box_overlay, picture_bytes
 from dask_sbc.media.start_times import zone_named
+from dask_sbc.store.event_ids import utc_text
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results_manifest import EVENT_COLUMNS, OutboxEntry, ResultsManifest, utc_text
+from dask_sbc.store.results_manifest import EVENT_COLUMNS, OutboxEntry, ResultsManifest
 from dask_sbc.store.writer import Writer
 
 logger = logging.getLogger(__name__)

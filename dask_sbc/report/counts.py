@@ -13,7 +13,8 @@ from skimage.segmentation import find_boundaries
 from dask_sbc.counting.figures import FigureModel
 from dask_sbc.counting.zones import MAP_CELL, ActivitySummary, Line
 from dask_sbc.engine.counting import in_working_pixels
-from dask_sbc.flows.count import read_areas, updated_counts
+from dask_sbc.flows.areas import read_areas
+from dask_sbc.flows.count import updated_counts
 from dask_sbc.flows.frames import FrameReader
 from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.media.drawing import HeatScale, heat_overlay, label_colours

@@ -26,13 +26,13 @@ from dask_sbc.detection.tails import ExponentialTail
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.store.arrays import StoredArray, children, load_arrays, write_groups
 from dask_sbc.store.contents import Contents, IndexedItem, ObservationRecord, ShardRecord
+from dask_sbc.store.event_ids import with_ids
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.identity import KnownFile
 from dask_sbc.store.manifest import version_of
 from dask_sbc.store.packs import MAPS, ItemFiles
 from dask_sbc.store.records import Item, Key, Settings
-from dask_sbc.store.results_manifest import with_ids
 from dask_sbc.store.rows import Rows
 
 FORMAT_2_CAUSES = (

@@ -14,18 +14,12 @@ from dask_sbc.composition.gather import REGION
 from dask_sbc.errors import SbcError, attempt, blaming
 from dask_sbc.media.drawing import chart, grey_panel, montage, picture_bytes
 from dask_sbc.store.contents import Contents, ReferenceState
+from dask_sbc.store.event_ids import with_ids, with_times
 from dask_sbc.store.extents import Event, event_table, frame_scores, region_columns, region_table
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import html_table
 from dask_sbc.store.manifest import kind_of, read_manifest
-from dask_sbc.store.results_manifest import (
-    EVENT_COLUMNS,
-    SUMMARY_COLUMNS,
-    ResultRow,
-    ResultsManifest,
-    with_ids,
-    with_times,
-)
+from dask_sbc.store.results_manifest import EVENT_COLUMNS, SUMMARY_COLUMNS, ResultRow, ResultsManifest
 from dask_sbc.store.rules import Rules
 
 if TYPE_CHECKING:

@@ -13,10 +13,11 @@ from playwright.sync_api import expect
 
 import dask_sbc as sbc
 from dask_sbc.media.timeline import Pause
+from dask_sbc.store.event_ids import with_times
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest, write_manifest
-from dask_sbc.store.results_manifest import EventHistory, ResultsManifest, with_times
+from dask_sbc.store.results_manifest import EventHistory, ResultsManifest
 from tests.support import browser as chromium
 from tests.support import inspected, synthetic
 

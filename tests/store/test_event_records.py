@@ -11,9 +11,10 @@ from PIL import ExifTags, Image
 
 import dask_sbc as sbc
 from dask_sbc.media.start_times import NameTime, video_start
+from dask_sbc.store.event_ids import match_events
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.results_manifest import ResultsManifest, match_events
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import writing
 from tests.support import inspected, stores, synthetic
 from tests.support.inspected import run
