@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import dask_sbc as sbc
-from dask_sbc.cluster import runner
+from dask_sbc.cluster import probing
 from dask_sbc.cluster.connect import connect
 from dask_sbc.composition import reference_index as index
 from dask_sbc.composition import search
@@ -51,7 +51,7 @@ def main(sources: str, reference: str, output: str) -> None:
 
     engine_sources.FrameSelection.read = timed_read
     for stage, owner, names in (
-        ("decode", runner, ["probe"]),
+        ("decode", probing, ["probe"]),
         ("describe", grid.Chunk, ["cells"]),
         ("describe", grid, ["describe_windows"]),
         ("channels", observation.Observer, ["advance"]),

@@ -10,8 +10,9 @@ from typing import Any, Literal, Unpack, overload
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.executor import ClusterExecutor
+from dask_sbc.cluster.probing import probe_all
 from dask_sbc.cluster.run import Run, record_idle_run, running
-from dask_sbc.cluster.runner import probe_all, raise_if_all_failed
+from dask_sbc.cluster.runner import raise_if_all_failed
 from dask_sbc.cluster.tasks import WorkerCrash
 from dask_sbc.composition.learning import is_outgrown
 from dask_sbc.config import setting

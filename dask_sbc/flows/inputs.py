@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias, TypedDict
 import numpy as np
 import zarr
 
-from dask_sbc.cluster.runner import DEFERRED, has_changed
+from dask_sbc.cluster.probing import DEFERRED, has_changed
 from dask_sbc.config import setting
 from dask_sbc.engine.sources import hints_of
 from dask_sbc.errors import SbcError
