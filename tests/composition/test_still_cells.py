@@ -58,7 +58,8 @@ def test_only_windows_at_rest_repeat_and_the_others_are_described_as_ever():
     every = np.stack([encoder.encode(features) for features in descriptor.describe(clip, 0, 40)])
 
     def windows(start):
-        frames = FrameBuffer(lambda rows: iter(clip[rows]), np.arange(len(clip)))
+        numbers = np.arange(max(0, 2 * start - descriptor.halo), len(clip))  # no earlier frame may be needed
+        frames = FrameBuffer(lambda rows: iter(clip[numbers[rows]]), numbers)
         return describe_windows(descriptor, encoder, frames, range(start, 41, 8), start)
 
     whole = windows(0)

@@ -112,10 +112,8 @@ def test_a_stream_does_not_grow(scene):
     def camera():
         for lap in range(50):
             yield from clip
-            if lap in (
-                9,
-                49,
-            ):  # the frames that are kept rise and fall with the stretches and the medians, over 40 laps
+            # The frames that are kept rise and fall with the stretches and the medians, over 40 laps.
+            if lap in (9, 49):
                 gc.collect()
                 # Python's cache of attribute look-ups keeps up to 4096 names alive, and fills slowly.
                 getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
