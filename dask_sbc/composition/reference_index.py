@@ -86,9 +86,12 @@ Area = tuple[slice, slice, slice]
 _FLOOR_BITS = 2
 
 
-def window_edges(steps: int, depth: int) -> list[int]:
-    """The first time step of each window of `depth`, and then `steps`. A short remainder joins the last window."""
-    return [*range(0, max(1, steps - depth // 4), depth), steps]
+def window_edges(steps: int, depth: int, start: int = 0) -> list[int]:
+    """Where each window of `depth` begins in so many `steps` from `start` on, and then where they end.
+
+    A short remainder joins the last window.
+    """
+    return [*range(start, start + max(1, steps - depth // 4), depth), start + steps]
 
 
 def block_areas(shape: Sequence[int], block: Sequence[int]) -> list[Area]:

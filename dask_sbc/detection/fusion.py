@@ -172,13 +172,14 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         t, y, x = np.nonzero((values > quiet[:, None, None].clip(0)).any(axis=1))
         bits = self._surprise(values[t, :, y, x].T, slice(own, None)).T
         surprise[t, y, x], causes[t, y, x] = bits.max(axis=1), owners[own + bits.argmax(axis=1)]
-        surprise[muted := nearby.any(axis=1)] = 0
+        muted = np.asarray(nearby.any(axis=1))
+        surprise[muted] = 0
         for step in np.flatnonzero(faults.any(axis=1)):
             surprise[step], causes[step] = FAULT_BITS, len(self.channels) + faults[step].argmax()
-        moving = _to_cells(maps.moving, cells) & ~np.reshape(muted, (-1, 1, 1))
+        moving = _to_cells(maps.moving, cells) & ~muted[:, None, None]
         if ignored is not None:
             surprise[:, ignored], moving[:, ignored] = 0, False
-        return VideoScores(surprise, causes, dilate(_to_cells(maps.active, cells), 2), moving, np.asarray(muted))
+        return VideoScores(surprise, causes, dilate(_to_cells(maps.active, cells), 2), moving, muted)
 
     def combine(self, composition: Any, others: Any, is_counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The irregularity (t, y, x) and its causes, from the composition's maps and the `VideoScores`."""

@@ -250,7 +250,7 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
         described, observation = span.chunk.observe(span.exclusion and composer.index.model.encoder)
     composed = np.full((len(span.steps), len(models.channels[0].priors)), np.nan, np.float32)
     if span.exclusion:
-        starts = [span.steps.start + edge for edge in window_edges(len(span.steps), settings.block[0])[:-1]]
+        starts = window_edges(len(span.steps), settings.block[0], span.steps.start)[:-1]
         windows = composer.compose_run([DescribedWindow(*one) for one in described], starts, span.size, span.exclusion)
         composed = np.hstack([np.max(models.channels[0].score((one.irregularity, True)), (2, 3)) for one in windows]).T
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
-from dask_sbc.composition.still import STILL_PERIOD, repeat_period, repeat_window
+from dask_sbc.composition.still import STILL_PERIOD, WindowCells, repeat_period, repeat_window
 from dask_sbc.config import setting
 from dask_sbc.detection.base import Picture
 from dask_sbc.detection.channels.layout import Layout
@@ -97,19 +97,14 @@ class ChannelScorer(NamedTuple):
             maps = self.models.score(Picture(cells[0], self._compose_pretrained(chunk)))
             return [DescribedWindow(cells, scores=PictureScores(maps, ignored))]
         windows, observation = chunk.observe(encoder)
-        # A window at rest is a run of its own, so that the next can share its scores.
-        groups = list(
-            batched_by_weight(
-                zip(windows, pairwise(chunk.edges), strict=True),
-                lambda one: math.inf if one[0].is_at_rest else len(one[0].cells),
-                _steps_at_once(observation),
-            )
-        )
-        runs, described = [range(group[0][1][0], group[-1][1][1]) for group in groups], []
-        prepared = self.fusion.prepare(self.models.score_video(observation, runs), windows[0].cells.shape[1:3], ignored)
+        located = zip(windows, starmap(range, pairwise(chunk.edges)), strict=True)
+        groups = list(batched_by_weight(located, _weight_in_run, _steps_at_once(observation)))
+        runs = [range(first.start, last.stop) for (_, first), (_, last) in ((one[0], one[-1]) for one in groups)]
+        prepared = self.fusion.prepare(self.models.score_video(observation, runs), chunk.shape[1:], ignored)
+        described = []
         for group, run, (scores, repeats) in zip(groups, runs, prepared, strict=True):
-            for window, (start, stop) in group:
-                own = scores.during(slice(start - run.start, stop - run.start))
+            for window, steps in group:
+                own = scores.during(slice(steps.start - run.start, steps.stop - run.start))
                 described.append(DescribedWindow(window.cells, window.still, window.repeats and repeats, own))
         return described
 
@@ -217,6 +212,12 @@ def runs_to_score(steps: range, observation: Observation) -> list[range]:
     """Cut time steps into runs whose maps in all channels fit in memory."""
     length = _steps_at_once(observation)
     return [steps[first : first + length] for first in range(0, len(steps), length)]
+
+
+def _weight_in_run(located: tuple[WindowCells, range]) -> float:
+    """A window at rest is a run of its own, so that the next can share its scores."""
+    window, steps = located
+    return math.inf if window.is_at_rest else len(steps)
 
 
 def _steps_at_once(observation: Observation) -> int:

@@ -101,14 +101,11 @@ class Chunk(NamedTuple):
         return descriptor.describe(map(self._prepared, frames), lead, self.steps)
 
     def _prepared(self, frame: np.ndarray) -> np.ndarray:
-        frame = self._painted(frame)
+        frame = paint_over(frame, self.settings.ignore)
         if self.turn:  # in a query, the ignored area does not turn with the part
-            frame = self._painted(rotate(frame, self.turn))
+            frame = paint_over(rotate(frame, self.turn), self.settings.ignore)
         frame = frame[:, ::-1] if self.mirrored else frame
         return frame if self.network is None else self.network().describe(frame, self.settings.descriptor.stride)
-
-    def _painted(self, frame: np.ndarray) -> np.ndarray:
-        return frame if self.settings.ignore is None else paint_over(frame, self.settings.ignore)
 
     def pretrained(self, network: Callable[[], Network]) -> "Chunk":
         """The same picture as the pretrained channel sees it."""
@@ -123,7 +120,7 @@ class Chunk(NamedTuple):
     @property
     def edges(self) -> list[int]:
         """The first time step of each of its windows, and its end."""
-        return [self.start + edge for edge in window_edges(self.steps, self.settings.block[0])]
+        return window_edges(self.steps, self.settings.block[0], self.start)
 
     def windows(self, encoder: Encoder) -> list[WindowCells]:
         """The cells of a chunk that is whole windows."""
@@ -165,8 +162,7 @@ class Chunk(NamedTuple):
 
 
 def _snapshots(selections: Sequence[FrameSelection], ignore: bytes | None) -> list[np.ndarray]:
-    frames = (frame for selection in selections for frame in selection.read())
-    return [snapshot_of(frame if ignore is None else paint_over(frame, ignore)) for frame in frames]
+    return [snapshot_of(paint_over(frame, ignore)) for selection in selections for frame in selection.read()]
 
 
 def _earlier_windows(start: int, schedule: SamplingSchedule, depth: int) -> range:

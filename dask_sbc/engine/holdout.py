@@ -93,7 +93,7 @@ def windows_to_hold_out(
     settings = contents.settings
 
     def edges(one: PlacedSegment) -> list[int]:
-        return [one.segment.start + edge for edge in window_edges(one.segment.shape[0], settings.block[0])]
+        return window_edges(one.segment.shape[0], settings.block[0], one.segment.start)
 
     added = [one for one in contents.placed(range(first_item or 0, len(contents.items))) if one.segment.is_plain]
     count = min(len(added), math.ceil(len(added) * enough_steps(settings, rate) / contents.steps))

@@ -71,6 +71,8 @@ def cells_left_out(settings: Settings, size: tuple[int, int]) -> np.ndarray | No
     return None if settings.ignore is None else ignored_cells(settings.ignore, size, settings.descriptor.stride)
 
 
-def paint_over(frame: np.ndarray, mask: bytes) -> np.ndarray:
+def paint_over(frame: np.ndarray, mask: bytes | None) -> np.ndarray:
+    if mask is None:
+        return frame
     grey = frame.dtype.type(np.iinfo(frame.dtype).max // 255 * 128)
     return np.where(ignored_pixels(mask, frame.shape[:2])[..., None], grey, frame)

@@ -48,7 +48,8 @@ class ResultPart(NamedTuple):
         starts, composed, irregularity, causes, moving = zip(*windows, strict=True)
         is_new = [now is not before for before, now in pairwise([None, *irregularity])]
         lengths = np.array([len(cells) for cells in irregularity])
-        rows = np.concatenate(list(map(np.arange, np.cumsum(lengths * is_new) - lengths, np.cumsum(lengths * is_new))))
+        ends = np.cumsum(lengths * is_new)  # a repeated window ends where the one before it does
+        rows = np.concatenate(list(map(np.arange, ends - lengths, ends)))
         steps = steps.copy()
         steps["peak"] = np.concatenate([cells.max(axis=(1, 2)) for cells in compress(irregularity, is_new)])[rows]
         peaks = np.maximum.reduceat(steps["peak"], np.subtract(starts, starts[0]))
