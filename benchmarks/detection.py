@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import dask_sbc as sbc
 from benchmarks.baselines import frame_differences, nearest_neighbours, network_neighbours
+from dask_sbc.store.reference import fitted_of
 from datasets import fabric, inspection, umn, weizmann
 
 
@@ -91,8 +92,9 @@ def watch(load: Callable[[Path], umn.Footage], data: Path, scratch: Path) -> Ite
     reference = sbc.fit(footage.reference, scratch / "ref.zarr", mirror=footage.mirror)
     results = sbc.score(footage.queries, reference, scratch / "results")
     yield f"{'score':<20}frame AUROC {sbc.evaluate(results, labels=footage.labels).frames.auroc:.3f}"
+    per_step = fitted_of(reference).contents.settings.step_frames
     for method, scores in {
-        "nearest neighbours": lambda path: nearest_neighbours(path, reference).max(axis=(1, 2)).repeat(2),
+        "nearest neighbours": lambda path: nearest_neighbours(path, reference).max(axis=(1, 2)).repeat(per_step),
         "frame differences": frame_differences,
     }.items():
         by_name = {path.name: scores(path)[: len(footage.labels[path.name])] for path in footage.queries}

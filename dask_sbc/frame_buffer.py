@@ -5,16 +5,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-_IDLE_FRAMES = 96
-"""More than a caller reads ahead before it knows whether it wants the frames between."""
-
 
 class FrameBuffer:
     """The frames with these ascending `numbers`. They are read in order, and kept until they are dropped.
 
-    `read` yields those at some positions in `numbers`. Once only `certain` ones have been asked for in a while, the
-    buffer skims: from the next of the `key_frames` on, it reads no others. Asking for one of those makes it go back.
-    Both are masks over `numbers`. They decide only the cost: any frame can be asked for at any time.
+    `read` yields those at some positions in `numbers`. Once only `certain` ones have been asked for over `patience`
+    frames, the buffer skims: from the next of the `key_frames` on, it reads no others. Asking for one of those makes it
+    go back. Both are masks over `numbers`. They decide only the cost: any frame can be asked for at any time.
     """
 
     def __init__(
@@ -23,7 +20,9 @@ class FrameBuffer:
         numbers: np.ndarray,
         certain: np.ndarray | bool = True,
         key_frames: np.ndarray | bool = False,
+        patience: int = 96,
     ) -> None:
+        self._patience = patience
         self._read, self._numbers, self._is_certain = read, numbers, np.broadcast_to(certain, numbers.shape)
         self._certain = set(numbers[self._is_certain].tolist())
         self._key_frames = set(numbers[np.broadcast_to(key_frames, numbers.shape)].tolist())
@@ -38,7 +37,7 @@ class FrameBuffer:
             self._first = min(number, self._first)
             self._open(self._first, is_skimming=False)
         while number not in self._held:
-            is_idle = self._upcoming[0] > self._last_uncertain + _IDLE_FRAMES
+            is_idle = self._upcoming[0] > self._last_uncertain + self._patience
             if is_idle and self._upcoming[0] in self._key_frames and not self._is_skimming:
                 self._open(self._upcoming[0], is_skimming=True)
             self._held[self._upcoming.popleft()] = next(self._frames)

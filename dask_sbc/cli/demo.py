@@ -10,7 +10,6 @@ from skimage.segmentation import find_boundaries
 
 import dask_sbc as sbc
 from dask_sbc.cluster.connect import connect
-from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.errors import SbcError
 from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import courtyard
@@ -59,7 +58,10 @@ def _is_not_rate_warning(record: logging.LogRecord) -> bool:
 def _illustration(ball: Result) -> np.ndarray:
     """The frame of the ball's peak, its pieces and its irregularity, side by side."""
     number = int(ball.frame_scores.argmax())
-    step, frame = number // VideoDescriptor.frames_per_step, list(courtyard.frames(*_CLIPS["new/ball.mp4"]))[number]
+    step, frame = (
+        number * len(ball.pieces) // len(ball.frame_scores),
+        list(courtyard.frames(*_CLIPS["new/ball.mp4"]))[number],
+    )
     height, width = 2 * frame.shape[0], 2 * frame.shape[1]
     frame = resize(frame, (height, width))
     pieces, irregularity = (cells[step].compute(scheduler="synchronous") for cells in (ball.pieces, ball.irregularity))

@@ -19,9 +19,9 @@ _FITTED_FOLDS, _SHORT_UNITS = 24, 300
 KEYFRAMES = 4  # in a fold
 
 
-def unit_steps(fps: float) -> float:
+def unit_steps(step_seconds: float) -> float:
     """The time steps in a unit. In a slow recording each step is one."""
-    return max(1.0, UNIT_SECONDS * fps / 2)
+    return max(1.0, round(UNIT_SECONDS / step_seconds, 9))
 
 
 def counted_seconds(step_seconds: float) -> float:
@@ -80,7 +80,7 @@ class Folds(NamedTuple):
         Returns the new folds, the new number of each old one, and the items' samples. Beyond MAX_FOLDS, adding days
         drops the oldest folds, which get the number -1, and adding other footage joins neighbours.
         """
-        unit = unit_steps(next(iter(schedules.values())).fps)
+        unit = unit_steps(next(iter(schedules.values())).step_seconds)
         total = int(self.steps.sum()) + sum(schedule.steps for schedule in schedules.values())
         length, trusted = math.ceil(max(unit, total / _FITTED_FOLDS)), not days and total < _SHORT_UNITS * unit
         rows, samples = [list(row) for row in zip(*self, strict=True)], []
@@ -103,8 +103,8 @@ class Folds(NamedTuple):
         kept = [one._replace(fold=int(numbers[one.fold])) for one in samples if numbers[one.fold] >= 0]
         return Folds(*map(np.array, joined)), numbers[: len(self.steps)], kept
 
-    def keyframes(self, sample: Sample, fps: float) -> list[int]:
+    def keyframes(self, sample: Sample, step_seconds: float) -> list[int]:
         """Time steps of a sample that are spread evenly: about KEYFRAMES in its fold, and none within a unit."""
-        share = min(KEYFRAMES / self.steps[sample.fold], 1 / unit_steps(fps))
+        share = min(KEYFRAMES / self.steps[sample.fold], 1 / unit_steps(step_seconds))
         count = max(1, round(len(sample.steps) * share))
         return [sample.steps[(2 * n + 1) * len(sample.steps) // (2 * count)] for n in range(count)]

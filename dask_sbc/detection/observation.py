@@ -45,7 +45,7 @@ UNKNOWN = np.int16(-32768)
 
 
 class SamplingSchedule(NamedTuple):
-    """How often each thing is measured in an item of `frames` working frames at `fps`. A time step is two frames.
+    """How often each thing is measured in an item of `frames` working frames at `fps`, `step_frames` a time step.
 
     `cuts` are the first time steps after its long pauses. Snapshots are compared only within a take.
     In a period at rest, the snapshot `only` stands for all, and has no neighbours.
@@ -54,42 +54,56 @@ class SamplingSchedule(NamedTuple):
     fps: float
     frames: int
     cuts: tuple[int, ...] = ()
+    step_frames: int = 2
     only: int | None = None
 
     @property
     def steps(self) -> int:
-        return -(-self.frames // 2)
+        return -(-self.frames // self.step_frames)
+
+    @property
+    def step_seconds(self) -> float:
+        return self.step_frames / self.fps
 
     @property
     def gap(self) -> int:
-        """The frames between those that a velocity is measured from, and the time steps that share one."""
+        """The frames between those that a velocity is measured from."""
         return 1 if self.fps <= _SLOW_FPS else 2
+
+    @property
+    def flow_steps(self) -> int:
+        """The time steps that share one measurement of the velocities."""
+        return -(-2 * self.gap // self.step_frames)
 
     @property
     def track_reach(self) -> int:
         """Over how many measurements before and after a moving thing is tracked."""
-        return max(1, int(_TRAVEL_SECONDS * self.fps / 2 / self.gap + 0.5))
+        return max(1, int(_TRAVEL_SECONDS / self.step_seconds / self.flow_steps + 0.5 + 1e-9))
 
     def tracked_steps(self, start: int, stop: int) -> range:
         """The measured time steps that are needed to track what moves between `start` and `stop`."""
-        first, end = (start // self.gap - self.track_reach) * self.gap, stop + self.track_reach * self.gap
-        return range(max(0, first), min(self.steps, end), self.gap)
+        first, reach = start - start % self.flow_steps, self.track_reach * self.flow_steps
+        return range(max(0, first - reach), min(self.steps, stop + reach), self.flow_steps)
 
     def measured(self, steps: range) -> range:
         """Those of the time steps at which velocities are measured."""
-        return steps[-steps.start % self.gap :: self.gap]
+        return steps[-steps.start % self.flow_steps :: self.flow_steps]
 
     @property
     def snapshot_steps(self) -> int:
         """The time steps from one snapshot to the next."""
-        return max(1, round(_SNAPSHOT_SECONDS * self.fps / 2))
+        return max(1, round(_SNAPSHOT_SECONDS / self.step_seconds))
+
+    @property
+    def snapshot_frames(self) -> int:
+        return self.step_frames * self.snapshot_steps
 
     @property
     def snapshots(self) -> int:
         return -(-self.steps // self.snapshot_steps)
 
     def in_snapshots(self, seconds: float) -> int:
-        return max(1, round(seconds * self.fps / 2 / self.snapshot_steps))
+        return max(1, round(seconds * self.fps / self.snapshot_frames))
 
     @property
     def is_time_lapse(self) -> bool:
@@ -110,7 +124,7 @@ class SamplingSchedule(NamedTuple):
     def take_frames(self, snapshot: int) -> int:
         """How many frames this snapshot's take lasts."""
         steps = take_around(snapshot * self.snapshot_steps, self.cuts, self.steps)
-        return min(2 * steps.stop, self.frames) - 2 * steps.start
+        return min(self.step_frames * steps.stop, self.frames) - self.step_frames * steps.start
 
     def near(self, snapshot: int, reach: int) -> range:
         take = self.take(snapshot)
@@ -174,12 +188,13 @@ class SamplingSchedule(NamedTuple):
 
     def frames_for(self, steps: range, snapshots: range) -> np.ndarray:
         """The working frames that these are measured from, in order."""
-        return np.union1d(self.frames_of(steps), 2 * self.snapshot_steps * self.snapshots_for(steps, snapshots))
+        return np.union1d(self.frames_of(steps), self.snapshot_frames * self.snapshots_for(steps, snapshots))
 
     def frames_of(self, steps: range) -> np.ndarray:
         """The three frames (n, 3) of each measurement in these time steps, moved inwards at an item's ends."""
         last = (self.frames - 1) // self.gap * self.gap
-        middles = np.maximum(np.minimum(2 * np.array(self.measured(steps), np.int64), last - self.gap), self.gap)
+        middles = self.step_frames * np.array(self.measured(steps), np.int64)
+        middles = np.maximum(np.minimum(middles, last - self.gap), self.gap)
         return np.minimum(middles[:, None] + self.gap * np.arange(-1, 2), last)
 
 
@@ -217,13 +232,14 @@ class Observation(NamedTuple):
     def lasting_velocities(self, start: int, stop: int) -> np.ndarray:
         """(t, (y, x), sites y, sites x) of what keeps moving, in shorter sides of the picture a second, or else 0."""
         schedule, followed = self.schedule, self.schedule.tracked_steps(start, stop)
-        held = self.velocities[followed.start - self.first_step : followed.stop - self.first_step][:: schedule.gap]
+        held = self.velocities[followed.start - self.first_step : followed.stop - self.first_step][:: followed.step]
         if (held == UNKNOWN).all():
             return np.broadcast_to(np.float32(0), (stop - start, *held.shape[1:]))
-        rows = (np.arange(start, stop) - followed.start) // schedule.gap
-        lasting = persistent_velocities(_pooled(held), range(rows[0], rows[-1] + 1), schedule.track_reach)
+        rows = (np.arange(start, stop) - followed.start) // followed.step
+        spacing = followed.step * schedule.step_frames / schedule.gap
+        lasting = persistent_velocities(_pooled(held), range(rows[0], rows[-1] + 1), schedule.track_reach, spacing)
         lasting *= np.float32(schedule.fps / schedule.gap / (2 * min(held.shape[2:])))
-        return lasting if schedule.gap == 1 else np.asarray(lasting[rows - rows[0]])
+        return lasting if followed.step == 1 else np.asarray(lasting[rows - rows[0]])
 
 
 def _pooled(held: np.ndarray) -> np.ndarray:
@@ -341,7 +357,7 @@ class Observer:
         schedule, cache = self._schedule, self.observation.cache
         last = max(schedule.spanning(schedule.period_at(stop - 1))[-1], (stop - 1) // schedule.snapshot_steps + 1)
         while self._upcoming and self._upcoming[0] <= last:
-            pixels = snapshot_of(self._frames[2 * schedule.snapshot_steps * (number := self._upcoming.popleft())])
+            pixels = snapshot_of(self._frames[schedule.snapshot_frames * (number := self._upcoming.popleft())])
             cache[number] = _smoothed(pixels)
             if number in self._snapshots:
                 self.observation.snapshots[number - self._snapshots.start] = pixels

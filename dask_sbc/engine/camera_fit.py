@@ -162,7 +162,9 @@ class CameraFit:
         for item, samples in self._samples.items():
             footage, own = self.footage[item], sorted({sample.fold for sample in samples})
             is_minor = self.folds.trusted[own].all() and 2 * self.folds.steps[own].sum() < self.folds.steps.sum()
-            keyframes = [step for sample in samples for step in self.folds.keyframes(sample, self.settings.fps)]
+            keyframes = [
+                step for sample in samples for step in self.folds.keyframes(sample, self.settings.step_seconds)
+            ]
             exclusion = self._exclusion(contents, item) if contents else None
             for start, stop in pairwise(window_edges(footage.shape[0], STRETCH_STEPS)):
                 cut = (

@@ -16,6 +16,7 @@ from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.still import STILL_PERIOD, WindowCells, describe_windows
 from dask_sbc.detection.observation import (
+    PERIOD_STEPS,
     STRETCH_STEPS,
     TIME_LAPSE_FPS,
     Observation,
@@ -36,7 +37,7 @@ from dask_sbc.store.records import Settings
 
 logger = logging.getLogger(__name__)
 _DECODED_BYTES_PER_PIXEL, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL, _BYTES_PER_CELL = 16, 80, 30, 80
-_CHANNEL_BYTES_PER_PIXEL, _STRIP_BYTES_PER_PIXEL, _NETWORK_BYTES = 600, 70, 200 * 2**20
+_CHANNEL_BYTES_PER_PIXEL, _STRIP_BYTES_PER_PIXEL, _NETWORK_BYTES = 400, 70, 200 * 2**20
 _SLOW = 0.9
 _MAX_CELLS = 2**16 - 1  # index entries are uint16
 
@@ -134,7 +135,9 @@ class Chunk(NamedTuple):
         assert self.plan is not None
         (schedule, steps, snapshots, hours), descriptor = self.plan, self.settings.descriptor
         key_frames = self.selection.key_frames[slice(None) if self.fades is None else self.fades.astype(np.intp)]
-        frames = FrameBuffer(self._prepared_frames, self.numbers, self._read_at_rest(schedule), key_frames)
+        # Whether a window's frames are wanted is known only once all its snapshots, and the next few, have been read.
+        patience = PERIOD_STEPS * schedule.step_frames + 4 * schedule.snapshot_frames
+        frames = FrameBuffer(self._prepared_frames, self.numbers, self._read_at_rest(schedule), key_frames, patience)
         observer, windows = Observer(schedule, frames, self.selection.size, steps, snapshots), []
 
         def holder(window: range) -> int | None:
@@ -147,7 +150,7 @@ class Chunk(NamedTuple):
         else:
             for stop in self.edges[1:]:
                 observer.advance(stop)
-                frames.drop_before(2 * (stop - schedule.gap))
+                frames.drop_before(schedule.step_frames * stop - 2 * schedule.gap)
         observer.advance(schedule.steps)
         return windows, observer.observation._replace(hours=hours)
 
@@ -157,8 +160,9 @@ class Chunk(NamedTuple):
     def _read_at_rest(self, schedule: SamplingSchedule) -> np.ndarray:
         """A mask of the frames of snapshots, and of those that each stretch's cells are described from."""
         halo = self.settings.descriptor.halo
-        begins_stretch = (self.numbers + halo) % (2 * STRETCH_STEPS) < 2 * (STILL_PERIOD + halo)
-        return np.asarray(begins_stretch | (self.numbers % (2 * schedule.snapshot_steps) == 0))
+        per_step = schedule.step_frames
+        begins_stretch = (self.numbers + halo) % (per_step * STRETCH_STEPS) < per_step * STILL_PERIOD + 2 * halo
+        return np.asarray(begins_stretch | (self.numbers % schedule.snapshot_frames == 0))
 
 
 def _snapshots(selections: Sequence[FrameSelection], ignore: bytes | None) -> list[np.ndarray]:
@@ -213,7 +217,7 @@ class CellGrid:
 
     def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]:
         """What reads the snapshots with these ascending numbers, on any worker."""
-        frames = self.timeline.shown_at(2 * self.schedule.snapshot_steps * np.array(numbers))
+        frames = self.timeline.shown_at(self.schedule.snapshot_frames * np.array(numbers))
         return partial(_snapshots, FrameSelection.apart(self.probed, frames, self.size), self.settings.ignore)
 
     def _hours(self, snapshots: range) -> np.ndarray | None:
@@ -224,7 +228,7 @@ class CellGrid:
 
     @property
     def schedule(self) -> SamplingSchedule:
-        return SamplingSchedule(self.settings.fps, self.timeline.working_frames, self.cuts)
+        return SamplingSchedule(self.settings.fps, self.timeline.working_frames, self.cuts, self.settings.step_frames)
 
     def _chunk(self, start: int, stop: int, mirrored: bool, observed: tuple[range, range] | None) -> Chunk:
         first = start if observed is None else _earlier_windows(start, self.schedule, self.settings.block[0]).start
@@ -249,7 +253,8 @@ class CellGrid:
         describing = math.prod(self.probed.probe.size) * _DECODED_BYTES_PER_PIXEL + math.prod(self.size) * per_pixel
         describing += min(math.prod(self.size), STRIP_PIXELS) * _STRIP_BYTES_PER_PIXEL * (not self.settings.temporal)
         describing += _NETWORK_BYTES * bool(self.settings.network)
-        describing += math.prod(self.size) * _CHANNEL_BYTES_PER_PIXEL * self.settings.is_observed
+        held_frames = depth * self.settings.step_frames
+        describing += math.prod(self.size) * (_CHANNEL_BYTES_PER_PIXEL + 3 * held_frames) * self.settings.is_observed
         return max(describing, cells * _BYTES_PER_CELL) + 2 * cells * self.descriptor.dimensions
 
     def steps(self, start: int, stop: int) -> np.ndarray:

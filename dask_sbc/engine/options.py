@@ -23,12 +23,14 @@ from dask_sbc.errors import SbcError, blaming, needs_extra
 from dask_sbc.media.source import Location, absolute_url, local_path
 from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.records import PRETRAINED, NetworkRecord, Settings, built_in_features
+from dask_sbc.store.records import PRETRAINED, SHORTEST_STEP, NetworkRecord, Settings, built_in_features
 from dask_sbc.store.reference_arrays import ReferenceStore
 
 BUILT_IN, DINOV2 = "builtin", "dinov2-small"
 _WEIGHTS = "model.safetensors"
 _SHORTER_PATCHES, _MOST_PATCHES, _MOST_ENLARGED = 21, 1600, 2
+_STEP_SECONDS = 0.16
+"""A camera's time steps last about so long: two for each snapshot. With longer ones, gaits are told apart less well."""
 _FREE_SIDE = 224  # a multiple of 14, 16 and 32, which are the usual strides
 
 
@@ -125,7 +127,7 @@ def check_rate(rate: float | None) -> None:
 class FitOptions:
     """The settings that were asked for. None leaves one open. A reference that raises no `alarms` needs no channels.
 
-    A `max_size` of 0 sets no bound.
+    A `max_size` of 0 sets no bound, and keeps the shortest time steps.
     """
 
     size: int | None = None
@@ -207,6 +209,7 @@ class FitOptions:
         if stills and self.max_size:
             raise SbcError(f"--max-size is for video, and {stills[0].source.name} is an image")
         channels = tuple(name for name in channels_by_name(not stills) if network or name != PRETRAINED)
+        is_bounded_camera = self.alarms and not stills and self.max_size != 0
         settings = Settings(
             temporal=not stills,
             side=int(side),
@@ -217,6 +220,7 @@ class FitOptions:
             channels=channels if self.alarms else channels[:1],
             ignore=self.ignore,
             turn=int(self.turn or 0),
+            step_frames=max(SHORTEST_STEP, round(_STEP_SECONDS * fps) * is_bounded_camera),
         )
         if network is None or store is None:
             return settings

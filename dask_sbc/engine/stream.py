@@ -93,9 +93,9 @@ def _reach(start: int, settings: Settings) -> tuple[int, int]:
     first = start * per_step - halo
     end = max((start + depth) * per_step + halo, (start + depth + depth // 4) * per_step)
     if settings.is_observed:
-        shortest, endless = SamplingSchedule(settings.fps, 2 * start + 1), SamplingSchedule(settings.fps, 2**62)
+        shortest, endless = (SamplingSchedule(settings.fps, n, (), per_step) for n in (per_step * start + 1, 2**62))
         first = shortest.stretch_start(start) * per_step - halo
-        first = min(first, shortest.frames_for(*shortest.needs(start, start + 1))[0] - 2 * shortest.snapshot_steps)
+        first = min(first, shortest.frames_for(*shortest.needs(start, start + 1))[0] - shortest.snapshot_frames)
         end = max(end, endless.frames_for(*endless.needs(start, start + depth))[-1] + 2)
     return int(first), int(end)
 

@@ -13,6 +13,7 @@ from dask_sbc.flows.fit import refresh
 from dask_sbc.flows.inputs import Inputs, Reading, Sources, find_inputs
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of
+from dask_sbc.store.records import SHORTEST_STEP
 from dask_sbc.store.reference import FittedReference, Reference, fitted_of
 
 logger = logging.getLogger(__name__)
@@ -46,16 +47,16 @@ def fitted_reference(reference: Reference | Sources) -> FittedReference | None:
 def whole_or_fit(
     reference: Reference | Sources, how: Reading, mirror: bool, folder: Folder, rooted: bool = False
 ) -> FittedReference:
-    """A reference that holds all of its footage. One that keeps only a part is fitted again, into `folder`."""
+    """A reference that holds all of its footage, in short time steps. A camera's is indexed again, into `folder`."""
     fitted = open_or_fit(reference, how, FitOptions(mirror=mirror, alarms=False), folder, rooted)()
-    if fitted.contents.is_whole:
+    contents, url, advice = fitted.contents, fitted.state.folder, "fit it with --max-size none"
+    items, settings = contents.items, contents.settings
+    if contents.is_whole and settings.step_frames == SHORTEST_STEP:
         return fitted
-    items, settings, advice = fitted.contents.items, fitted.contents.settings, "fit it with --max-size none"
-    for item in items:
-        if error := attempt(check_unchanged, item):
-            raise SbcError(f"{error}, and {fitted.state.folder} keeps only part of its footage; {advice}")
-    logger.warning(
-        "%s: keeps only part of its footage, so that is indexed now; to save time, %s", fitted.state.folder, advice
-    )
+    if error := next(filter(None, (attempt(check_unchanged, item) for item in items)), None):
+        if contents.is_whole:  # its long time steps only tell actions apart less well
+            return fitted
+        raise SbcError(f"{error}, and {url} keeps only part of its footage; {advice}")
+    logger.warning("%s: keeps only part of its footage, so that is indexed now; to save time, %s", url, advice)
     options = FitOptions(settings.side, settings.fps, settings.mirror, settings.ignore, alarms=False)
     return refresh(folder, Inputs([item.source for item in items]), options)

@@ -185,19 +185,19 @@ def pool_velocities(flow: np.ndarray, known: np.ndarray) -> np.ndarray:
     return blur(np.concatenate([flow, known]), _POOL_SIGMA)
 
 
-def persistent_velocities(pooled: np.ndarray, rows: range, reach: int) -> np.ndarray:
+def persistent_velocities(pooled: np.ndarray, rows: range, reach: int, spacing: float = 2) -> np.ndarray:
     """Velocities (len(rows), 2, y, x) averaged along tracks, and 0 where no track is found.
 
-    `pooled` stacks `pool_velocities` over time, two frames apart, and `rows` selects from it. Each site is tracked for
-    `reach` rows both ways, so that swinging limbs, leaves in the wind and false matches cancel out.
+    `pooled` stacks `pool_velocities` over time, `spacing` frames apart, and `rows` selects from it. Each site is
+    tracked for `reach` rows both ways, so that swinging limbs, leaves in the wind and false matches cancel out.
     """
     averaged = np.zeros((len(rows), 2, *pooled.shape[2:]), np.float32)
-    _track(pooled, rows.start, reach, averaged)
+    _track(pooled, rows.start, reach, np.float32(spacing / 2), averaged)
     return averaged
 
 
 @kernel
-def _track(pooled: np.ndarray, first: int, reach: int, averaged: np.ndarray) -> None:
+def _track(pooled: np.ndarray, first: int, reach: int, to_sites: np.float32, averaged: np.ndarray) -> None:
     steps, _, height, width = pooled.shape
     path = np.empty((2, 2 * reach + 1), np.float32)
     for t in range(first, first + len(averaged)):
@@ -222,7 +222,7 @@ def _track(pooled: np.ndarray, first: int, reach: int, averaged: np.ndarray) -> 
                                 sum_u / max(share, _FULL_SUPPORT),
                             )
                             v, u, total, seen = v + sum_v, u + sum_u, total + share, seen + 1
-                        at_y, at_x = at_y + sign * v / total, at_x + sign * u / total
+                        at_y, at_x = at_y + sign * to_sites * v / total, at_x + sign * to_sites * u / total
                 if seen > reach:
                     for axis in range(2):
                         averaged[t - first, axis, y, x] = _interquartile_mean(path[axis], seen)

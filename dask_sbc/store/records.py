@@ -8,6 +8,7 @@ import msgspec
 from dask_sbc.composition.features import DESCRIPTORS
 from dask_sbc.composition.features.descriptor import Descriptor
 from dask_sbc.composition.features.network import NetworkDescriptor
+from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.detection.channels import ChannelType, channel_types
 from dask_sbc.detection.events import MOVEMENT
 from dask_sbc.detection.faults import FAULTS
@@ -38,6 +39,7 @@ class NetworkRecord(NamedTuple):
 
 
 PRETRAINED = "pretrained"
+SHORTEST_STEP = 2  # frames
 _TURN_STEP, _FINE_TURN_STEP = 10, 5
 
 
@@ -46,8 +48,8 @@ class Settings(msgspec.Struct, frozen=True):
 
     Attributes
     ----------
-    temporal, side, fps
-        Whether it is video, and the working scale: the shorter side in pixels, and frames a second.
+    temporal, side, fps, step_frames
+        Whether it is video, and the working scale: the shorter side in pixels, frames a second, and frames a time step.
     mirror, turn
         Whether pieces may come from mirror images, and from pictures turned by up to so many degrees either way.
     block
@@ -68,6 +70,7 @@ class Settings(msgspec.Struct, frozen=True):
     ignore: bytes | None = None
     network: NetworkRecord | None = None
     turn: Annotated[int, msgspec.Meta(ge=0, le=180)] = 0
+    step_frames: Annotated[int, msgspec.Meta(ge=SHORTEST_STEP, le=MAX_FRAMES)] = SHORTEST_STEP
 
     def __post_init__(self) -> None:
         if self.features not in (*DESCRIPTORS, *[PRETRAINED] * bool(self.network)):
@@ -107,7 +110,7 @@ class Settings(msgspec.Struct, frozen=True):
     def descriptor(self) -> Descriptor:
         if self.network and self.features == PRETRAINED:
             return NetworkDescriptor(self.network.stride, self.network.extent)
-        return DESCRIPTORS[self.features]
+        return VideoDescriptor(self.step_frames) if self.features == "video" else DESCRIPTORS[self.features]
 
     @property
     def step_seconds(self) -> float:

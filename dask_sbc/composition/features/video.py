@@ -1,4 +1,4 @@
-"""Video cells of 4 x 4 pixels and two frames: brightness, edges and motion, from structure tensors at two scales."""
+"""Video cells of 4 x 4 pixels and a few frames: brightness, edges and motion, from structure tensors at two scales."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,9 +12,7 @@ from dask_sbc.composition.model import Encoder
 from dask_sbc.imaging.filters import LUMA, blur, blur_zero_padded, interleaved_rows
 from dask_sbc.jit import inner, kernel
 
-_PAIR_WEIGHTS = {-1: 1, 0: 2, 1: 1}
-"""The weights with which a time step averages its own frame pair and those beside it. More would blur a gait."""
-_POOL_CELLS, _POOL_STEPS = 2.75, 1.5
+_POOL_CELLS, _POOL_FRAMES = 2.75, 3
 _SOFTMAX_BITS = 32 / math.log(2)  # in pooling, a cell weighs twice as much for each 32 bits
 _CUT_REACH = 4
 _CUT_RATIO = 2.0
@@ -26,13 +24,15 @@ _QUARTER_LUMA = {size: np.array(LUMA, np.float32) / np.float32(4 * (256**size - 
 
 
 class VideoDescriptor:
-    """The built-in `Descriptor` for video."""
+    """The built-in `Descriptor` for video. Motion is measured between neighbouring frames, however long a time step is.
+
+    A step averages the frame pairs up to the next steps, with weights that fall linearly. With fewer, a gait would look
+    different at each phase at which it is sampled. More would blur it.
+    """
 
     temporal = True
     stride = 4
     dimensions = 16
-    frames_per_step = 2
-    halo = max(_PAIR_WEIGHTS) + _CUT_REACH
     taps = np.array([(0, 0, 0), (0, 2, 0), (0, -2, 0), (0, 0, 2), (0, 0, -2), (1, 0, 0), (-1, 0, 0)], np.int32)
     rounds: tuple[SearchRound, ...] = (
         SearchRound((32, 16, 16), 1.0, 2, 2),
@@ -45,19 +45,22 @@ class VideoDescriptor:
     overlap = 27
     work = 1
 
+    def __init__(self, frames_per_step: int = 2) -> None:
+        self.frames_per_step, self.halo = frames_per_step, frames_per_step - 1 + _CUT_REACH
+
     def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
         upcoming = enumerate(_pairs(iter(frames)))  # pair i is the change from frame i to frame i + 1
-        pairs: dict[int, _FramePair] = {}
-        for own in range(lead, lead + 2 * steps, 2):
+        pairs, length = dict[int, _FramePair](), self.frames_per_step
+        for own in range(lead, lead + length * steps, length):
             pairs.update(islice(upcoming, own + self.halo - max(pairs, default=-1)))
             centre = min(own, max(pairs) + 1)  # a step may begin past the last frame
-            weights = {centre + step: weight for step, weight in _PAIR_WEIGHTS.items() if centre + step in pairs}
+            weights = {number: length - abs(number - centre) for number in pairs if abs(number - centre) < length}
             steady = {number: weight for number, weight in weights.items() if not _is_cut(number, pairs)} or weights
-            moments, total = [pairs[number].moments() for number in steady], sum(steady.values())
-            shares = np.array([weight / total for weight in steady.values()] + [0, 0], np.float32)
-            first, second, third, *_ = moments * 3
-            yield _features(weighted_sum(first, second, third, shares))
-            pairs = {number: pair for number, pair in pairs.items() if number >= own + 2 - self.halo}
+            moments, total = np.zeros_like(pairs[min(steady)].moments()), sum(steady.values())
+            for number, weight in steady.items():
+                _add_scaled(pairs[number].moments().ravel(), np.float32(weight / total), moments.ravel())
+            yield _features(moments)
+            pairs = {number: pair for number, pair in pairs.items() if number >= own + length - self.halo}
 
     def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
         return encoder.decode(cells, CHANGE_PLANE) > change_feature(_MOVING)
@@ -65,9 +68,9 @@ class VideoDescriptor:
     def pool(self, surplus: np.ndarray) -> np.ndarray:
         """A log-mean-exp, which favours the worst cells so that a small object is not averaged away."""
         spread = blur_zero_padded(np.exp(surplus / _SOFTMAX_BITS) - 1, _POOL_CELLS)
-        pooled = gaussian_filter1d(spread, _POOL_STEPS, axis=0, truncate=2.5)
+        pooled = gaussian_filter1d(spread, _POOL_FRAMES / self.frames_per_step, axis=0, truncate=2.5)
         # A window's outermost steps have too few neighbours, and would give most false alarms.
-        margin = min(2, (len(pooled) - 1) // 2)
+        margin = min(math.ceil(_POOL_FRAMES / self.frames_per_step), (len(pooled) - 1) // 2)
         inner = np.clip(np.arange(len(pooled)), margin, len(pooled) - 1 - margin)
         return np.asarray(_SOFTMAX_BITS * np.log(np.maximum(1 + pooled[inner], 1e-6)))
 
@@ -191,13 +194,9 @@ def normalise(fine: np.ndarray, coarse: np.ndarray, contrast: float, min_contras
 
 
 @kernel
-def weighted_sum(first: np.ndarray, second: np.ndarray, third: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    total = np.empty_like(first)
-    into, a, b, c = total.ravel(), first.ravel(), second.ravel(), third.ravel()
-    u, v, w = weights[0], weights[1], weights[2]
-    for i in range(len(into)):
-        into[i] = u * a[i] + v * b[i] + w * c[i]
-    return total
+def _add_scaled(values: np.ndarray, weight: np.float32, total: np.ndarray) -> None:
+    for i in range(len(total)):
+        total[i] += weight * values[i]
 
 
 @kernel

@@ -57,7 +57,7 @@ class Speed(Channel[VideoClip]):
             self._top_speeds[clip.view] = self._top_speeds_in(clip.scene, clip.view)
         maps, top_speeds = clip.zeros(), self._top_speeds[clip.view]
         for row, step in enumerate(clip.steps if clip.velocities.any() else ()):
-            if row and step % clip.frames.schedule.gap:  # it shares the last step's velocities
+            if row and step % clip.frames.schedule.flow_steps:  # it shares the last step's velocities
                 maps[row] = maps[row - 1]
                 continue
             y, x, speeds = _movers(clip.velocities[row])

@@ -44,7 +44,7 @@ _MAX_FPS = 31
 _PERIOD, _BLUR = 0.08, 0.45  # in seconds, and in periods
 _SECTION_SECONDS, _SECTION_FRAMES, _SECTION_OVERLAP = 20, 200, 0.15
 _STEPS_AT_ONCE = 64
-_CELL_BLUR, _STEP_BLUR = 0.71, 0.87  # of stored cells, in cells and in frames
+_CELL_BLUR, _STEP_BLUR = 0.71, 0.435  # of stored cells, in cells and in time steps
 
 
 class ThumbnailEntry(NamedTuple):
@@ -147,7 +147,9 @@ class _StoredItem(NamedTuple):
         catalogue = catalogue_of(self.state)
         last, settings = catalogue.segments[catalogue.by_pose[ItemPose(self.number, False)][-1]], catalogue.settings
         size = scaled_size(self.size, min(_SIDE, *last.shape[1:]))
-        return ThumbnailGrid(last.stop, size, 0.5 / settings.fps, settings.step_seconds, _STEP_BLUR / settings.fps)
+        return ThumbnailGrid(
+            last.stop, size, 0.5 / settings.fps, settings.step_seconds, _STEP_BLUR * settings.step_seconds
+        )
 
     def thumbnail_reader(self, steps: range) -> Callable[[], np.ndarray]:
         return partial(self._thumbnails, steps)
