@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.growth import UNASSIGNED, MatchContext, evidence_under
-from dask_sbc.composition.still import STILL_PERIOD
 from dask_sbc.jit import inner, kernel
 
 _SWEEPS = 3
@@ -44,21 +43,13 @@ class _PaddedBlock(NamedTuple):
 
 
 def refine(
-    context: MatchContext,
-    shifts: np.ndarray,
-    owner: np.ndarray,
-    evidence: np.ndarray,
-    costs: RegionCosts,
-    still: np.ndarray | None = None,
+    context: MatchContext, shifts: np.ndarray, owner: np.ndarray, evidence: np.ndarray, costs: RegionCosts
 ) -> None:
     """Reassign cells in place. `owner` and `evidence` are (t, y, x), and `shifts` (n, 4) has no repeats.
 
     Video has far more cells than a picture, so it gets one round in place of two, and skips unpromising moves.
-    Cells (y, x) that are `still` stay out of all regions after the first STILL_PERIOD.
     """
     owners, evidences = np.pad(owner, 1, constant_values=_OUTSIDE), np.pad(evidence, 1)
-    if still is not None:
-        np.copyto(owners[1 + STILL_PERIOD : -1, 1:-1, 1:-1], _OUTSIDE, where=still)
     grid = _PaddedBlock(
         owners.ravel(), evidences.ravel(), np.zeros(owners.size, np.bool_), owners.shape[2], owners[0].size
     )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_sbc.composition.carrying import carry_regions
 from dask_sbc.composition.features.descriptor import SearchRound
 from dask_sbc.composition.gather import BlockRegions, distinct_rows
 from dask_sbc.composition.growth import (
@@ -19,7 +20,6 @@ from dask_sbc.composition.index import NOT_FOUND, Neighbours, look_up, nothing_f
 from dask_sbc.composition.model import Model
 from dask_sbc.composition.refine import RegionCosts, refine
 from dask_sbc.composition.shard import Shard
-from dask_sbc.composition.still import STILL_PERIOD, carry_shifts, carry_values
 from dask_sbc.jit import kernel
 
 UNLIMITED = 1 << 24
@@ -33,7 +33,7 @@ class Block(NamedTuple):
 
     No region includes a cell that is `ignored`, a mask (y, x) or (t, y, x) over the window.
     `null` is `NullModel.evaluate` of the block's cells, if that is known already and none is ignored.
-    Cells that are `still`, a mask (y, x) over the window, are searched only in its first STILL_PERIOD.
+    If the area has only the first few time steps, the others must repeat them, and get their regions.
     """
 
     cells: np.ndarray
@@ -41,7 +41,6 @@ class Block(NamedTuple):
     area: tuple[slice, slice, slice]
     ignored: np.ndarray | None = None
     null: tuple[np.ndarray, np.ndarray] | None = None
-    still: np.ndarray | None = None
 
     @property
     def left_out(self) -> np.ndarray:
@@ -63,7 +62,7 @@ class Exclusion(NamedTuple):
 class GrownRegions(NamedTuple):
     """The regions of a block before refinement. Its corner is `corner` in its window and `origin` in its item.
 
-    Cells (y, x) that are `still` have been assigned only in the first STILL_PERIOD.
+    They are carried forward over the window's `steps`, if the block has fewer.
     """
 
     corner: tuple[int, int, int]
@@ -71,31 +70,33 @@ class GrownRegions(NamedTuple):
     context: MatchContext
     shifts: np.ndarray
     assignments: CellAssignments
-    still: np.ndarray | None = None
+    steps: int
 
     @property
     def remaining(self) -> np.ndarray:
         """The bits that the best region leaves unexplained of each cell (t, y, x)."""
-        return self._carried((self.context.null_bits - self.assignments.share).reshape(self.context.shape))
+        return self._map(self.context.null_bits - self.assignments.share)
 
-    def _carried(self, values: np.ndarray) -> np.ndarray:
-        return values if self.still is None else carry_values(values, self.still)
+    def _map(self, flat: np.ndarray) -> np.ndarray:
+        """A new array (t, y, x), in which the block's time steps repeat."""
+        return flat.reshape(self.context.shape)[np.arange(self.steps) % self.context.shape[0]]
 
     def refined(self, costs: RegionCosts) -> BlockRegions:
         """Refine the regions' outlines under these costs."""
-        owner, _, evidence, pes = (flat.reshape(self.context.shape) for flat in self.assignments)
-        (shifts, owner), evidence = _used_shifts(self.shifts, owner), evidence.copy()
-        refine(self.context, shifts, owner, evidence, costs, self.still)
-        if self.still is not None:
-            shifts = carry_shifts(self.context, shifts, self.still, costs.face, owner, evidence)
+        (shifts, owner), searched = _used_shifts(self.shifts, self.assignments.owner), self.context.shape[0]
+        owner, evidence, pes = map(self._map, (owner, self.assignments.evidence, self.assignments.pes))
+        refine(self.context, shifts, owner[:searched], evidence[:searched], costs)
+        if searched < self.steps:
+            owner[searched:], evidence[searched:] = UNASSIGNED, 0
+            shifts = carry_regions(self.context, shifts, costs.face, owner, evidence)
         between_items = _item_shifts(self.context, shifts, self.origin)
-        return BlockRegions(self.corner, between_items, owner, evidence, self._carried(pes), self.remaining)
+        return BlockRegions(self.corner, between_items, owner, evidence, pes, self.remaining)
 
     def without_regions(self) -> BlockRegions:
         """Skip refinement and drop the regions, for a caller that needs only `remaining`."""
-        owner, _, evidence, pes = (flat.reshape(self.context.shape) for flat in self.assignments)
-        no_shifts = np.zeros((0, 5), np.int64)
-        return BlockRegions(self.corner, no_shifts, np.full_like(owner, UNASSIGNED), evidence, pes, self.remaining)
+        pes, no_shifts = self._map(self.assignments.pes), np.zeros((0, 5), np.int64)
+        owner = np.full(pes.shape, UNASSIGNED, np.int32)
+        return BlockRegions(self.corner, no_shifts, owner, np.zeros_like(pes), pes, self.remaining)
 
 
 def search_block(
@@ -114,9 +115,6 @@ def search_block(
         counted = ~block.left_out
         null_bits, components = np.full(counted.shape, IGNORED), np.zeros(counted.shape, np.uint8)
         null_bits[counted], components[counted] = model.null.evaluate(cells[counted])
-    still, true_bits = None if block.still is None else block.still[block.area[1:]], null_bits
-    if still is not None:
-        null_bits = np.concatenate([null_bits[:STILL_PERIOD], np.where(still, IGNORED, null_bits[STILL_PERIOD:])])
     context = match_context(cells, null_bits, model.match_bits, shards)
     origin = np.add(block.corner, (block.start, 0, 0))
     forbidden = forbidden_shifts(context.segments, origin, exclusion)
@@ -131,9 +129,7 @@ def search_block(
         grow_regions(context, seeds, shifts, first, shift_bits, assignments)
 
     effort = np.zeros(null_bits.size, np.uint16)
-    # Moving cells are the hardest to explain, so the seed budget shrinks by less than the still cells' share.
-    budget = 1 if still is None else min(1, 2 * np.count_nonzero(null_bits > IGNORED) / null_bits.size)
-    for round_ in (one._replace(share=one.share * budget) if one.share < 1 else one for one in rounds):
+    for round_ in rounds:
         seeds = _choose_seeds(surplus - assignments.share, effort, context.shape, round_)
         keys = model.keys.keys(block.cells, seeds + block.corner)
         found = nearest_entries(shards, keys, seeds, forbidden, round_)
@@ -145,9 +141,7 @@ def search_block(
         nearby_shifts(context, seeds, shifts, forbidden, assignments, better)
         improved = better[:, 0] != UNASSIGNED
         grow(seeds[improved], better[improved])
-    return GrownRegions(
-        block.corner, origin, context._replace(null_bits=true_bits.flatten()), shifts, assignments, still
-    )
+    return GrownRegions(block.corner, origin, context, shifts, assignments, len(block.cells))
 
 
 def nearest_entries(

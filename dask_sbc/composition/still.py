@@ -1,18 +1,18 @@
-"""Saving work on cells that do not change during a window.
+"""Saving work on cells that do not change.
 
-They are searched only in its first STILL_PERIOD time steps, and those results are carried forward. If the whole window
-is still, only those steps are described too, and a window that equals the last one is not searched at all.
+A few time steps, a `StillPeriod`, are described and searched once. In that window and the next ones, each cell that
+stays as it was keeps their descriptors, evidence and region. Only the others are described and searched.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import chain, pairwise, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from dask_sbc.composition.features.descriptor import Descriptor, cell_grid
-from dask_sbc.composition.gather import BlockRegions, Composition
-from dask_sbc.composition.growth import UNASSIGNED, MatchContext, evidence_under
+from dask_sbc.composition.gather import BlockRegions
 from dask_sbc.composition.model import Encoder
 from dask_sbc.frame_buffer import FrameBuffer
 from dask_sbc.imaging.filters import dilate, interleaved_rows
@@ -20,94 +20,117 @@ from dask_sbc.jit import kernel
 
 STILL_PERIOD = 4
 """The time steps that are carried forward. One would not do, since irregularity is pooled over time."""
-
-
-def repeat_period(found: BlockRegions, steps: int) -> BlockRegions:
-    """Repeat the regions of a block's first STILL_PERIOD over `steps`. Each repeat maps to the same reference cells."""
-    periods, rows = np.divmod(np.arange(steps), STILL_PERIOD)
-    owner = found.owner[rows]
-    owner += (owner >= 0) * (len(found.shifts) * periods[:, None, None]).astype(owner.dtype)
-    shifts = _rewound_shifts(found.shifts, steps)
-    return BlockRegions(found.corner, shifts, owner, found.evidence[rows], found.pes[rows], found.remaining[rows])
-
-
-def repeat_window(composition: Composition) -> Composition:
-    """That of the next window, if its cells are the same. Each region maps to the same reference cells."""
-    regions, steps = composition.regions.copy(), len(composition.pieces)
-    regions["shift"][:, 0] -= steps
-    regions["box"][:, 0] += steps
-    return composition._replace(regions=regions)
-
-
-def carry_values(values: np.ndarray, still: np.ndarray) -> np.ndarray:
-    """A copy of a map (t, y, x) in which the `still` cells (y, x) repeat their first STILL_PERIOD."""
-    return np.where(still, values[np.arange(len(values)) % STILL_PERIOD], values)
-
-
-def carry_shifts(
-    context: MatchContext,
-    shifts: np.ndarray,
-    still: np.ndarray,
-    face_bits: float,
-    owner: np.ndarray,
-    evidence: np.ndarray,
-) -> np.ndarray:
-    """Fill in `owner` and the true `evidence` (t, y, x) of still cells after the first period. Return all shifts.
-
-    A region keeps its shift while the reference stays still too. Once that loses more evidence than it saves in faces,
-    a new region starts, which maps to the same reference cells as the first period.
-    """
-    more, (y, x) = _rewound_shifts(shifts, len(owner)), np.nonzero(still)
-    _carry(context, more, len(shifts), y, x, np.float32(2 * face_bits / STILL_PERIOD), owner, evidence)
-    return more
-
-
-def _rewound_shifts(shifts: np.ndarray, steps: int) -> np.ndarray:
-    """Repeat shifts (..., dt, dy, dx) for each period of `steps`, with dt moved back by the period's start."""
-    more = np.tile(shifts, (-(-steps // STILL_PERIOD), 1, 1))
-    more[..., -3] -= STILL_PERIOD * np.arange(len(more))[:, None]
-    return more.reshape(-1, shifts.shape[1])
-
-
-@kernel
-def _carry(
-    context: MatchContext,
-    shifts: np.ndarray,
-    count: int,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    saved_bits: np.float32,
-    owner: np.ndarray,
-    evidence: np.ndarray,
-) -> None:
-    """`shifts` is what `_rewound_shifts` makes of the `count` shifts that were found."""
-    present, merit = np.arange(count).astype(np.int32), np.empty(count)
-    for first in range(STILL_PERIOD, len(owner), STILL_PERIOD):
-        merit[:] = 0
-        for is_retry in (False, True):
-            for t in range(first, min(first + STILL_PERIOD, len(owner))):
-                for i in range(len(rows)):
-                    y, x = rows[i], columns[i]
-                    own = owner[t - first, y, x]
-                    if own == UNASSIGNED or (is_retry and merit[own] >= 0):
-                        continue
-                    if is_retry:
-                        present[own] = own + count * (first // STILL_PERIOD)
-                    found = evidence_under(context, shifts, present[own], t, y, x)
-                    owner[t, y, x], evidence[t, y, x] = present[own], found
-                    if not is_retry:
-                        merit[own] += found + saved_bits - evidence[t - first, y, x]
-
-
 _PATCH = 8
 _TOLERANCE, _MIN_NOISE, _MAX_NOISE = 0.07, 1.0, 3.0  # of the picture's mean deviation, and within these grey levels
 _MAX_PIXEL_CHANGE = 48  # A patch's mean hides fine stripes that slide, and a lamp that changes colour.
 _MAX_MOVING_SHARE = 0.25
-"""In a busier window, carrying would save no time."""
+"""In a busier window, carrying would save little time."""
 
 
-def still_cells(frames: Iterable[np.ndarray], stride: int) -> np.ndarray:
-    """A mask (y, x) of the cells in and around which all frames are within noise of the first.
+class StillPeriod(NamedTuple):
+    """The `cells` of the STILL_PERIOD from time step `start` on, its first `frame`, and which cells (y, x) are `still`.
+
+    `found` keeps what has been searched of it, for the windows that share it.
+    """
+
+    start: int
+    cells: np.ndarray
+    frame: np.ndarray
+    still: np.ndarray
+    found: dict[Any, BlockRegions]
+
+    def repeated(self, steps: int) -> np.ndarray:
+        return self.cells[np.arange(steps) % STILL_PERIOD]
+
+
+class Window(NamedTuple):
+    """The descriptors (t, y, x, dimensions) of an item from time step `start` on.
+
+    The cells (y, x) that are `still` repeat those of the `period`. If all are, the window may also be the same as the
+    one before: it `repeats`. `scores` is passed through to the detection.
+    """
+
+    cells: np.ndarray
+    start: int
+    period: StillPeriod | None = None
+    still: np.ndarray = np.zeros((1, 1), np.bool_)
+    repeats: bool = False
+    scores: Any = None
+
+    @property
+    def steps(self) -> range:
+        return range(self.start, self.start + len(self.cells))
+
+
+def windows_of(cells: np.ndarray, edges: Sequence[int]) -> list[Window]:
+    """Cut the cells between the time steps `edges` into windows in which none is taken to be still."""
+    return [Window(cells[start - edges[0] : stop - edges[0]], start) for start, stop in pairwise(edges)]
+
+
+def describe_windows(
+    descriptor: Descriptor,
+    encoder: Encoder,
+    frames: FrameBuffer,
+    edges: Sequence[int],
+    start: int,
+    holder: Callable[[range], int | None],
+    stretch_start: Callable[[int], int],
+) -> list[Window]:
+    """The windows between the time steps `edges` of an item, from the edge `start` on. A short one has no still cells.
+
+    A window for whose steps `holder` returns a number is wholly still, and has the period of the window before if that
+    had the same number. No period is kept from before the `stretch_start` of a window. The earlier edges serve to
+    find the period, so they must reach back to that.
+    """
+    per_step, halo = descriptor.frames_per_step, descriptor.halo
+
+    def frames_of(steps: range) -> Iterator[np.ndarray]:
+        return frames.between(steps.start * per_step - halo, steps.stop * per_step + halo)
+
+    def described(steps: range, area: tuple[slice, ...] = np.s_[:, :]) -> np.ndarray:
+        features = descriptor.describe(frames_of(steps), min(halo, steps.start * per_step), len(steps), area)
+        return np.stack(list(map(encoder.encode, features)))
+
+    def carried(
+        steps: range, period: StillPeriod | None, is_held: bool, follows: bool
+    ) -> tuple[StillPeriod | None, np.ndarray]:
+        """The period, or else a new one if that saves work, and the cells that it stands for."""
+        if len(steps) < 2 * STILL_PERIOD:
+            return None, np.zeros(0, np.bool_)
+        if period and period.start < stretch_start(steps.start):
+            period = None
+        if period and not is_held:
+            if (still := still_cells(chain([period.frame], frames_of(steps)), descriptor.stride, period.still)).any():
+                return period, still
+        elif period and follows:
+            return period, period.still
+        frame = next(frames_of(steps))
+        still = still_cells([frame] if is_held else frames_of(steps), descriptor.stride)
+        return StillPeriod(
+            steps.start, described(steps[:STILL_PERIOD]), frame, still, {}
+        ) if still.any() else None, still
+
+    windows, period, holders = list[Window](), None, list[int | None]([None])
+    for steps in starmap(range, pairwise(edges)):
+        holders.append(holder(steps))
+        period, still = carried(steps, period, holders[-1] is not None, holders[-1] == holders[-2])
+        last = windows[-1] if windows and len(windows[-1].cells) == len(steps) else None
+        if steps.start < start:
+            pass
+        elif period is None:
+            windows.append(Window(described(steps), steps.start))
+        elif last and last.period is period and (last.still & still).all():
+            windows.append(last._replace(start=steps.start, repeats=True))
+        else:
+            windows.append(Window(cells := period.repeated(len(steps)), steps.start, period, still))
+            for box in ndimage.find_objects((~still).view(np.uint8)):
+                np.copyto(cells[:, *box], described(steps, box), where=~still[*box, None])
+        frames.drop_before(steps.stop * per_step - halo)
+    return windows
+
+
+def still_cells(frames: Iterable[np.ndarray], stride: int, among: np.ndarray | bool = True) -> np.ndarray:
+    """A mask (y, x) of the cells, `among` some, in and around which all frames are within noise of the first.
 
     If too few are, the mask is empty.
     """
@@ -127,72 +150,9 @@ def still_cells(frames: Iterable[np.ndarray], stride: int) -> np.ndarray:
             return np.zeros(cell_grid((height, width), stride), np.bool_)
     # A cell's receptive field reaches about one patch beyond its own.
     moving = dilate((sums > limit) | (peaks > _MAX_PIXEL_CHANGE * level))
-    moving |= moving.mean() > _MAX_MOVING_SHARE
     y, x = (np.arange(cells) * stride // _PATCH for cells in cell_grid((height, width), stride))
-    return np.asarray(~moving[y[:, None], x])
-
-
-class WindowCells(NamedTuple):
-    """A window's descriptors (t, y, x, dimensions), and a mask (y, x) of the cells that are `still`, if any are.
-
-    If all are, they repeat their first STILL_PERIOD. Then the window may also be the same as the one before: it
-    `repeats`.
-    """
-
-    cells: np.ndarray
-    still: np.ndarray | None = None
-    repeats: bool = False
-
-    @property
-    def is_at_rest(self) -> bool:
-        return self.still is not None and bool(self.still.all())
-
-
-def describe_windows(
-    descriptor: Descriptor,
-    encoder: Encoder,
-    frames: FrameBuffer,
-    edges: Sequence[int],
-    start: int,
-    holder: Callable[[range], int | None] = lambda steps: None,
-) -> list[WindowCells]:
-    """The windows between the time steps `edges` of an item, from the edge `start` on. A short one has no still cells.
-
-    A window for whose steps `holder` returns a number is wholly still, and has the cells of the window before if that
-    had the same number. The earlier edges serve to find those cells.
-    """
-    per_step, halo = descriptor.frames_per_step, descriptor.halo
-
-    def frames_of(steps: range) -> Iterator[np.ndarray]:
-        return frames.between(steps.start * per_step - halo, steps.stop * per_step + halo)
-
-    def described(steps: range) -> Iterator[np.ndarray]:
-        lead = min(halo, steps.start * per_step)
-        return map(encoder.encode, descriptor.describe(frames_of(steps), lead, len(steps)))
-
-    windows, period, running = list[WindowCells](), np.zeros(0), None
-    held: int | None = None
-    for steps in (range(*pair) for pair in pairwise(edges)):
-        before, held, still = held, holder(steps), None
-        if len(steps) < 2 * STILL_PERIOD:
-            held = None
-        elif held is None and steps.start >= start:
-            still = still_cells(frames_of(steps), descriptor.stride)
-        follows = held is not None and held == before
-        if is_at_rest := held is not None or (still is not None and still.all()):
-            period, running = period if follows else np.stack(list(described(steps[:STILL_PERIOD]))), None
-        if follows and windows and len(windows[-1].cells) == len(steps):
-            windows.append(windows[-1]._replace(repeats=True))
-        elif is_at_rest and steps.start >= start:
-            windows.append(WindowCells(period[np.arange(len(steps)) % STILL_PERIOD], np.ones(period.shape[1:3], bool)))
-        elif steps.start >= start:
-            running, cells = running or described(range(steps.start, edges[-1])), []
-            for step in steps:
-                cells.append(next(running))
-                frames.drop_before(step * per_step - halo)
-            windows.append(WindowCells(np.stack(cells), still if still is not None and still.any() else None))
-        frames.drop_before(steps.stop * per_step - halo)
-    return windows
+    still = ~moving[y[:, None], x] & among
+    return np.asarray(still & (still.mean() >= 1 - _MAX_MOVING_SHARE))
 
 
 @kernel

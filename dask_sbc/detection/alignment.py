@@ -5,6 +5,7 @@ little of the light is left in them.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -133,6 +134,7 @@ class AlignedFrames:
     def __init__(self, observation: Observation, views: Sequence[View], min_correlation: float) -> None:
         self._observation, self.schedule = observation, observation.schedule
         self.views, self.min_correlation = views, min_correlation
+        self._captions_of = cache(lambda view: caption_mask(views[view].picture[0]))
         self._representatives: dict[int, int] = {}
         self._pictures: dict[int, View] = {}
         self._registrations: dict[tuple[int, int], Registration] = {}
@@ -201,9 +203,8 @@ class AlignedFrames:
             _sort_rows(ranked.reshape(len(ranked), -1))
             middle, quarter, few = ranked[len(ranked) // 2].copy(), len(ranked) // 4, len(ranked) // 8
             quartiles, outer = ((ranked[k].copy(), ranked[-1 - k].copy()) for k in (quarter, few))
-            self._medians[centre, view] = TemporalMedian(
-                middle, quartiles, outer, caption_mask(middle[0]) | caption_mask(self.views[view].picture[0])
-            )
+            captions = caption_mask(middle[0]) | self._captions_of(view)
+            self._medians[centre, view] = TemporalMedian(middle, quartiles, outer, captions)
         return self._medians[centre, view]
 
     def foreground(self, snapshot: int, view: int, centre: int) -> np.ndarray:

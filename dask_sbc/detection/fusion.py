@@ -80,8 +80,7 @@ class ChannelModels(NamedTuple):
         for clips in self.scene.clips(observation, runs):
             parts = []
             for clip in clips:
-                is_at_rest = clip.frames.schedule.only is not None and not clip.velocities.any()
-                if not is_at_rest or held != (clip.frames, len(clip.steps)):
+                if not (is_at_rest := clip.is_at_rest) or held != (clip.frames, len(clip.steps)):
                     maps, held = self._maps_of(clip), (clip.frames, len(clip.steps)) if is_at_rest else None
                 parts.append((*maps, *detector_of(clip.frames).during(clip.steps)))
             yield VideoMaps(*(map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0]))

@@ -12,13 +12,14 @@ from dask_sbc.detection.alignment import AlignedFrames
 from dask_sbc.detection.base import Arrays, Channel, ChannelState
 from dask_sbc.detection.exemplars import ExemplarIndex, bit_mask, merge_exemplars, renumber_folds
 from dask_sbc.detection.folds import moment
-from dask_sbc.detection.observation import log_planes
+from dask_sbc.detection.observation import SamplingSchedule, log_planes
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.imaging.registration import RigidTransform, warp
 from dask_sbc.imaging.resampling import area_weights, block_mean
 
 SIDE = 32
 """The shorter side of the thumbnails. A patch is 4 x 4 of their pixels, and there is a *place* every 2."""
+_BYTES = 32  # of a patch
 
 
 class Scale(NamedTuple):
@@ -48,10 +49,24 @@ class PatchChannel(Channel[VideoClip]):
         super().__init__(state)
         self._index: ExemplarIndex | None = None
 
-    @classmethod
-    def patches_at(cls, clip: VideoClip, snapshot: int) -> np.ndarray:
-        """The `patches_of` a snapshot near this clip."""
+    @staticmethod
+    def compared(schedule: SamplingSchedule, snapshot: int) -> tuple[int, ...]:
+        """The snapshots from whose thumbnails this one's patches are made."""
+        return (snapshot,)
+
+    @staticmethod
+    def describe(*thumbnails: np.ndarray) -> np.ndarray:
+        """The `patches_of` the `compared` snapshots."""
         raise NotImplementedError
+
+    @classmethod
+    def _inputs(cls, clip: VideoClip, snapshot: int) -> tuple[int, ...]:
+        """Snapshots that differ only by noise have the same, so their patches are made and searched once."""
+        return tuple(map(clip.frames.representative, cls.compared(clip.frames.schedule, snapshot)))
+
+    @classmethod
+    def _patches(cls, clip: VideoClip, inputs: tuple[int, ...]) -> np.ndarray:
+        return cls.describe(*(clip.memo(_thumbnail_at, clip.frames, clip.scene, one) for one in inputs))
 
     def accepted_in(self, scene: SceneModel, view: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Further patches (y, x, dimensions) that are normal, each with a mask of the places for which they hold."""
@@ -61,7 +76,7 @@ class PatchChannel(Channel[VideoClip]):
     def learn(cls, clip: VideoClip) -> Arrays:
         if not (clip.holds_snapshot and clip.fits_views):
             return {}
-        count = len(patches := np.concatenate(cls.patches_at(clip, clip.snapshot)))
+        count = len(patches := clip.memo(cls._patches, clip, cls._inputs(clip, clip.snapshot)).reshape(-1, _BYTES))
         folds, origin = np.ones(count, np.uint64), np.full(count, moment(clip.item, clip.steps.start))
         return {"patches": patches, "place": np.arange(count, dtype=np.int32), "folds": folds, "origin": origin}
 
@@ -91,7 +106,7 @@ class PatchChannel(Channel[VideoClip]):
         schedule, maps = clip.frames.schedule, []
         for scale in self.scales:
             around = schedule.around(clip.snapshot, schedule.in_snapshots(scale.seconds))
-            lasting = scale.pooled(np.array([clip.memo(self._novelty_at, clip, one) for one in around]))
+            lasting = scale.pooled(np.array([clip.memo(self._novelty, clip, self._inputs(clip, n)) for n in around]))
             maps.append(clip.from_view(_to_sites(lasting, clip.scene.sites)))
         return maps
 
@@ -107,9 +122,9 @@ class PatchChannel(Channel[VideoClip]):
         common = max(self.radius, min(ranked[len(ranked) * 3 // 4], 2 * ranked[len(ranked) // 2]))
         return np.asarray(np.maximum(distances - np.float32(common), 0))
 
-    def _novelty_at(self, clip: VideoClip, snapshot: int) -> np.ndarray:
-        view = clip.frames.best_registration(snapshot, clip.scene.known_views).view
-        return self.novelty(self.patches_at(clip, snapshot), clip.scene, self.accepted_in(clip.scene, view))
+    def _novelty(self, clip: VideoClip, inputs: tuple[int, ...]) -> np.ndarray:
+        view = clip.frames.best_registration(inputs[0], clip.scene.known_views).view
+        return self.novelty(self._patches(clip, inputs), clip.scene, self.accepted_in(clip.scene, view))
 
 
 @lru_cache(8)
@@ -124,23 +139,34 @@ def thumbnail_of(snapshot: np.ndarray, pose: RigidTransform) -> np.ndarray:
     return np.asarray(rows @ planes @ columns.T)
 
 
-def thumbnail_at(clip: VideoClip, snapshot: int) -> np.ndarray:
-    """That of a snapshot near this clip. One that shows no view is taken as it lies."""
-    thumbnail: np.ndarray = clip.memo(_thumbnail_at, clip.frames, clip.scene, clip.frames.representative(snapshot))
-    return thumbnail
-
-
 def _thumbnail_at(frames: AlignedFrames, scene: SceneModel, snapshot: int) -> np.ndarray:
+    """One that shows no view is taken as it lies."""
     _, pose, correlation = frames.best_registration(snapshot, scene.known_views)
     return thumbnail_of(frames.pixels(snapshot), pose if correlation > scene.min_correlation else RigidTransform())
 
 
+def less_median(planes: np.ndarray) -> np.ndarray:
+    """Each plane of a thumbnail, less its median. Sorting is several times as fast as `np.median`."""
+    ranked = np.sort(planes.reshape(len(planes), -1))
+    return np.asarray(
+        planes - (ranked[:, ranked.shape[1] // 2 - 1] + ranked[:, ranked.shape[1] // 2])[:, None, None] / 2
+    )
+
+
 def patches_of(planes: np.ndarray) -> np.ndarray:
     """(y, x, 32) of uint8 from signed planes (3, y, x): 16 values of the first, 4 of each other, and padding."""
-    fine = sliding_window_view(planes[0], (4, 4))[::2, ::2]
-    coarse = sliding_window_view(block_mean(planes[1:]), (2, 2), axis=(1, 2))
-    parts = [one.reshape(*fine.shape[:2], -1) for one in (fine, *coarse, np.zeros_like(fine[:, :, :2]))]
-    return np.ascontiguousarray(np.clip(np.concatenate(parts, axis=-1) + 128.5, 0, 255), np.uint8)
+    values = np.concatenate([planes[0], block_mean(planes[1:]), [0]], axis=None, dtype=planes.dtype)
+    return (values + 128.5).clip(0, 255).astype(np.uint8).take(_patch_layout(*planes.shape[1:]))
+
+
+@lru_cache(8)
+def _patch_layout(height: int, width: int) -> np.ndarray:
+    """Where each of a patch's values lies among those of the first plane, of the others at half size, and a zero."""
+    first, others = np.split(np.arange(height * width * 3 // 2), [height * width])
+    fine = sliding_window_view(first.reshape(height, width), (4, 4))[::2, ::2]
+    coarse = sliding_window_view(others.reshape(2, height // 2, width // 2), (2, 2), axis=(1, 2))
+    parts = [one.reshape(*fine.shape[:2], -1) for one in (fine, *coarse, np.full_like(fine[:, :, :2], -1))]
+    return np.concatenate(parts, axis=-1)
 
 
 def _to_sites(places: np.ndarray, sites: Sequence[int]) -> np.ndarray:

@@ -10,6 +10,7 @@ from dask_sbc.detection.base import Arrays, Learner
 from dask_sbc.detection.calibration import HeldOutScore
 from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, counted_seconds, moment
 from dask_sbc.detection.fusion import FAULT_BITS, ChannelModels, VideoFusion
+from dask_sbc.detection.scene import VideoClip
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
 
 _BLOCKS = 48
@@ -18,6 +19,29 @@ _BEYOND = 1.5
 _LOWEST_SHARE = 2**-11.5
 """The tail of a long reference starts at this share of its units, so that the usual thresholds lie within it."""
 _MOST_NAMED = 20
+
+
+class Activity(Learner[VideoClip]):
+    """The `folds.moment` at which each stretch of the latest footage begins, if it is not all at rest.
+
+    The other stretches score as their neighbours do, so a sample of them is enough to hold out.
+    """
+
+    name = "activity"
+
+    @classmethod
+    def learn(cls, clip: VideoClip) -> Arrays:
+        schedule, step = clip.frames.schedule, clip.steps.start
+        is_idle = clip.is_at_rest and step not in schedule.cuts
+        return {} if is_idle else {"start": np.array([moment(clip.item, schedule.stretch_start(step))])}
+
+    @classmethod
+    def merge(cls, first: Arrays, second: Arrays) -> Arrays:
+        return {"start": np.union1d(first["start"], second["start"])}
+
+    @classmethod
+    def renumber(cls, rows: Arrays, numbers: np.ndarray) -> Arrays:
+        return {}
 
 
 class Peaks(Learner[None]):
@@ -36,7 +60,7 @@ class Peaks(Learner[None]):
     name = "peaks"
 
     @staticmethod
-    def of(sample: Sample, values: np.ndarray, alone: np.ndarray, faults: np.ndarray, step_seconds: float) -> Arrays:
+    def of(sample: Sample, step_seconds: float, values: np.ndarray, alone: np.ndarray, faults: np.ndarray) -> Arrays:
         """The rows of a sample, from tables with a row for each time step. NaN marks a map that was not made."""
         steps = moment(sample.item, np.array(sample.steps))[:, None].repeat(values.shape[1], axis=1)
         known, units = np.nan_to_num(values), counted_seconds(step_seconds) / UNIT_SECONDS

@@ -156,6 +156,10 @@ class VideoClip:
         return period[len(period) // 2] in self.steps
 
     @property
+    def is_at_rest(self) -> bool:
+        return self.frames.schedule.only is not None and not self.velocities.any()
+
+    @property
     def fits_views(self) -> bool:
         """Whether it has the size of the views."""
         return self.velocities.shape[2:] == self.scene.sites

@@ -1,13 +1,14 @@
 """Learning a camera from its footage, and calibrating its channels on the same footage, held out fold by fold.
 
-The footage is read once for each of the two. Nothing that is observed of it is stored, and adding footage reads no old.
+All footage is read to learn from, and what is not at rest is read again to be held out. Nothing that is observed of it
+is stored, and adding footage reads no old.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import pairwise
+from functools import cached_property, partial, reduce
+from itertools import groupby, pairwise, starmap
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,17 +17,17 @@ from dask_sbc.batching import batched_by_weight
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.search import Exclusion
-from dask_sbc.composition.still import WindowCells
+from dask_sbc.composition.still import Window, windows_of
 from dask_sbc.detection.base import Arrays, ChannelState, Learner
 from dask_sbc.detection.calibration import held_out_reach
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, moment
 from dask_sbc.detection.fusion import ChannelModels, VideoFusion
 from dask_sbc.detection.observation import STRETCH_STEPS, Observation, SamplingSchedule
-from dask_sbc.detection.peaks import CameraCalibration, Peaks
+from dask_sbc.detection.peaks import Activity, CameraCalibration, Peaks
 from dask_sbc.detection.scene import SceneModel
 from dask_sbc.detection.sensitivity import Sensitivity
-from dask_sbc.engine.composer import Composer, DescribedWindow, runs_to_score
+from dask_sbc.engine.composer import Composer, runs_to_score
 from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import decoding
 from dask_sbc.engine.holdout import enough_steps
@@ -39,12 +40,14 @@ from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.reference_arrays import ReferenceStore
 
 _JOINED_TASKS = 4
+_IDLE_STRETCHES = 8
+"""Of so many stretches at rest in a row, the first is held out, and stands for the others."""
 _VIEW_SAMPLE, _TRIALS = 48, 3  # snapshots
 _Learners = Sequence[type[Learner[Any]]]
 
 
 class Observable(Protocol):
-    def observe(self, encoder: Encoder | None = None) -> tuple[list[WindowCells], Observation]: ...
+    def observe(self, encoder: Encoder | None = None) -> tuple[list[Window], Observation]: ...
 
 
 class Footage(Protocol):
@@ -63,7 +66,7 @@ class _Span(NamedTuple):
     """Time steps of an item that are read at once.
 
     Each of its `samples` has its keyframes, the folds that it is scored without, and those to score it `alone` without.
-    With an `exclusion`, it is composed too.
+    With an `exclusion`, it is composed too. It also stands for so many `skipped` time steps after it.
     """
 
     chunk: Observable
@@ -73,10 +76,15 @@ class _Span(NamedTuple):
     without: list[tuple[int, ...]]
     alone: tuple[int, ...]
     exclusion: Exclusion | None
+    skipped: int
 
     @property
     def steps(self) -> range:
         return range(self.samples[0].steps.start, self.samples[-1].steps.stop)
+
+    @property
+    def work(self) -> int:
+        return len(self.steps) + self.skipped
 
 
 @dataclass
@@ -94,7 +102,7 @@ class CameraFit:
     days: dict[int, int] | None = None
 
     def __post_init__(self) -> None:
-        self._learners: _Learners = [SceneModel, *self.settings.channel_types]
+        self._learners: _Learners = [SceneModel, Activity, *self.settings.channel_types]
         self._states = self.store.channel_states(self.before) if self.before else {}
         known = SceneModel(self._states[SceneModel.name]).folds if self._states else Folds()
         schedules = {item: one.schedule for item, one in self.footage.items()}
@@ -166,15 +174,37 @@ class CameraFit:
                 step for sample in samples for step in self.folds.keyframes(sample, self.settings.step_seconds)
             ]
             exclusion = self._exclusion(contents, item) if contents else None
-            for start, stop in pairwise(window_edges(footage.shape[0], STRETCH_STEPS)):
-                cut = (
-                    one._replace(steps=range(max(start, one.steps.start), min(stop, one.steps.stop))) for one in samples
-                )
-                parts, is_composed = [one for one in cut if one.steps], exclusion and credit >= 0
-                credit += (stop - start) * (min(1, composed_share) - bool(is_composed))
+            for parts, skipped in self._stretches(item, is_sampled=contents is not None):
+                start, stop, is_composed = parts[0].steps.start, parts[-1].steps.stop, exclusion and credit >= 0
+                credit += (stop - start + skipped) * (min(1, composed_share) - bool(is_composed))
                 without = [self.folds.held_out_with(part, samples) for part in parts]
                 chunk, alone = footage.chunk_to_score(start, stop), tuple(own) * bool(is_minor)
-                yield _Span(chunk, footage.size, parts, keyframes, without, alone, exclusion if is_composed else None)
+                composed = exclusion if is_composed else None
+                yield _Span(chunk, footage.size, parts, keyframes, without, alone, composed, skipped)
+
+    def _stretches(self, item: int, is_sampled: bool) -> Iterator[tuple[list[Sample], int]]:
+        """The samples in each stretch of an item that is to be read, and how many time steps after it are not."""
+
+        def samples_in(start: int, stop: int) -> list[Sample]:
+            cut = (range(max(start, one.steps.start), min(stop, one.steps.stop)) for one in self._samples[item])
+            return [one._replace(steps=steps) for one, steps in zip(self._samples[item], cut, strict=True) if steps]
+
+        def idle_fold(parts: list[Sample]) -> int | list[Sample]:
+            (_, steps, fold, _), *others = parts
+            if not is_sampled or others or self.folds.trusted[fold]:
+                return parts
+            return (
+                parts if np.ptp(self._active.searchsorted(moment(item, np.array([steps.start, steps.stop])))) else fold
+            )
+
+        stretches = starmap(samples_in, pairwise(window_edges(self.footage[item].shape[0], STRETCH_STEPS)))
+        for _, alike in groupby(filter(None, stretches), idle_fold):
+            for first, *others in batched_by_weight(alike, lambda _: 1, _IDLE_STRETCHES):
+                yield first, sum(len(sample.steps) for (sample,) in others)
+
+    @cached_property
+    def _active(self) -> np.ndarray:
+        return np.sort(self._states[Activity.name].rows["start"]) if Activity.name in self._states else np.zeros(0)
 
     def _exclusion(self, contents: Contents, item: int) -> Exclusion | None:
         """What an item may not be composed from. It may be the only one of its weather, so its distant parts stay."""
@@ -195,7 +225,7 @@ class CameraFit:
         """Each learner's known rows, joined in order with those that `function` gives for the spans."""
         batches = batched_by_weight(spans, lambda span: len(span.steps), STRETCH_STEPS)
         tasks = (
-            Call("channels", partial(_of_spans, learners, function, arguments, batch), sum(len(s.steps) for s in batch))
+            Call("channels", partial(_of_spans, learners, function, arguments, batch), sum(s.work for s in batch))
             for batch in batches
         )
         groups = batched_by_weight(tasks, lambda _: 1, _JOINED_TASKS)
@@ -252,8 +282,7 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
         described, observation = span.chunk.observe(span.exclusion and composer.index.model.encoder)
     composed = np.full((len(span.steps), len(models.channels[0].priors)), np.nan, np.float32)
     if span.exclusion:
-        starts = window_edges(len(span.steps), settings.block[0], span.steps.start)[:-1]
-        windows = composer.compose_run([DescribedWindow(*one) for one in described], starts, span.size, span.exclusion)
+        windows = composer.compose_run(described, span.size, span.exclusion)
         composed = np.hstack([np.max(models.channels[0].score((one.irregularity, True)), (2, 3)) for one in windows]).T
 
     def peaks(sample: Sample, without: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -266,7 +295,9 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
         own = composed[sample.steps.start - span.steps.start :][: len(sample.steps)]
         values, faults = peaks(sample, without if len(without) < len(models.scene.folds.steps) else ())
         alone = np.hstack([np.zeros_like(own), peaks(sample, span.alone)[0] if span.alone else 0 * values])
-        rows = Peaks.of(sample, np.hstack([own, values]), alone, faults, settings.step_seconds)
+        steps = range(sample.steps.start, sample.steps.stop + span.skipped)
+        tables = (np.resize(one, (len(steps), one.shape[1])) for one in (np.hstack([own, values]), alone, faults))
+        rows = Peaks.of(sample._replace(steps=steps), settings.step_seconds, *tables)
         yield [Peaks.in_fold(rows, sample.fold)]
 
 
@@ -313,11 +344,9 @@ class _StoredChunk(NamedTuple):
     stop: int
     depth: int
 
-    def observe(self, encoder: Encoder | None = None) -> tuple[list[WindowCells], Observation]:
+    def observe(self, encoder: Encoder | None = None) -> tuple[list[Window], Observation]:
         overlaps = ((one, max(self.start, one.segment.start), min(self.stop, one.segment.stop)) for one in self.placed)
         cells = [self.store.read_cells(*one) for one in overlaps if encoder and one[1] < one[2]]
         observation = self.observation.part(*self.observation.schedule.needs(self.start, self.stop))
-        windows = (
-            np.split(np.concatenate(cells), window_edges(self.stop - self.start, self.depth)[1:-1]) if cells else []
-        )
-        return list(map(WindowCells, windows)), observation
+        edges = window_edges(self.stop - self.start, self.depth, self.start)
+        return windows_of(np.concatenate(cells), edges) if cells else [], observation

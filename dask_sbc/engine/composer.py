@@ -4,19 +4,21 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from dask_sbc.batching import batched_by_weight
+from dask_sbc.composition.carrying import delayed, overlaid, repeat_window
 from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.gather import BlockRegions, Composition
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
-from dask_sbc.composition.still import STILL_PERIOD, WindowCells, repeat_period, repeat_window
+from dask_sbc.composition.still import STILL_PERIOD, Window, windows_of
 from dask_sbc.config import setting
 from dask_sbc.detection.base import Picture
 from dask_sbc.detection.channels.layout import Layout
@@ -41,19 +43,6 @@ def in_process() -> Iterator[None]:
         yield
 
 
-class Window(NamedTuple):
-    """The cells (t, y, x, dimensions) from time step `start` on, of an item whose working size is `size`.
-
-    `still` is that of `WindowCells`.
-    """
-
-    cells: np.ndarray
-    start: int
-    size: tuple[int, int]
-    exclusion: Exclusion | None = None
-    still: np.ndarray | None = None
-
-
 class ComposedWindow(NamedTuple):
     """The window that begins at time step `start`. `causes` index `Settings.causes`, if there are several channels.
 
@@ -67,17 +56,8 @@ class ComposedWindow(NamedTuple):
     moving: np.ndarray | None = None
 
     def repeated(self) -> "ComposedWindow":
-        """The next window, if `Composer.repeats` holds for that."""
+        """The next window, if that `repeats`."""
         return self._replace(start=self.start + len(self.irregularity), composition=repeat_window(self.composition))
-
-
-class DescribedWindow(NamedTuple):
-    """`WindowCells` with their scores in the channels beside composition. If it `repeats`, those do too."""
-
-    cells: np.ndarray
-    still: np.ndarray | None = None
-    repeats: bool = False
-    scores: ChannelScores | None = None
 
 
 class ChannelScorer(NamedTuple):
@@ -87,7 +67,8 @@ class ChannelScorer(NamedTuple):
     fusion: Fusion
     pretrained: tuple[Network, "Composer"] | None = None
 
-    def describe(self, chunk: Chunk, encoder: Encoder) -> list[DescribedWindow]:
+    def describe(self, chunk: Chunk, encoder: Encoder) -> list[Window]:
+        """The windows with their `ChannelScores`. One `repeats` only if those do too."""
         ignored = cells_left_out(chunk.settings, chunk.selection.size)
         if not isinstance(self.fusion, VideoFusion):
             cells = chunk.cells(encoder, frames := list(chunk.frames()))
@@ -95,17 +76,16 @@ class ChannelScorer(NamedTuple):
                 if abs((gain := layout.gain(cells[0], encoder)) - 1) > _SAME_LIGHT:
                     cells = chunk.cells(encoder, [amplified(frames[0], gain)])
             maps = self.models.score(Picture(cells[0], self._compose_pretrained(chunk)))
-            return [DescribedWindow(cells, scores=PictureScores(maps, ignored))]
+            return [Window(cells, 0, scores=PictureScores(maps, ignored))]
         windows, observation = chunk.observe(encoder)
-        located = zip(windows, starmap(range, pairwise(chunk.edges)), strict=True)
-        groups = list(batched_by_weight(located, _weight_in_run, _steps_at_once(observation)))
-        runs = [range(first.start, last.stop) for (_, first), (_, last) in ((one[0], one[-1]) for one in groups)]
+        groups = list(batched_by_weight(windows, _weight_in_run, _steps_at_once(observation)))
+        runs = [range(group[0].start, group[-1].steps.stop) for group in groups]
         prepared = self.fusion.prepare(self.models.score_video(observation, runs), chunk.shape[1:], ignored)
         described = []
         for group, run, (scores, repeats) in zip(groups, runs, prepared, strict=True):
-            for window, steps in group:
-                own = scores.during(slice(steps.start - run.start, steps.stop - run.start))
-                described.append(DescribedWindow(window.cells, window.still, window.repeats and repeats, own))
+            for window in group:
+                own = scores.during(slice(window.start - run.start, window.steps.stop - run.start))
+                described.append(window._replace(repeats=window.repeats and repeats, scores=own))
         return described
 
     def combine(self, irregularity: np.ndarray, scores: ChannelScores) -> tuple[np.ndarray, np.ndarray]:
@@ -118,7 +98,7 @@ class ChannelScorer(NamedTuple):
             return None
         network, composer = self.pretrained
         seen = chunk.pretrained(lambda: network)
-        (window,) = composer.compose_run(composer.describe(seen), [0], seen.selection.size)
+        (window,) = composer.compose_run(composer.describe(seen), seen.selection.size)
         return np.asarray(window.irregularity[0])
 
 
@@ -142,33 +122,39 @@ class Composer:
         plain = OutlineCode(self.settings.temporal)
         return plain if self.prior is None else PriorCode(self.prior, plain)
 
-    def describe(self, chunk: Chunk) -> list[DescribedWindow]:
+    def describe(self, chunk: Chunk) -> list[Window]:
         if self.channels is not None:
             return self.channels.describe(chunk, self.index.model.encoder)
-        return [DescribedWindow(*window) for window in chunk.windows(self.index.model.encoder)]
+        return windows_of(chunk.cells(self.index.model.encoder), chunk.edges)
 
-    def repeats(self, window: DescribedWindow, exclusion: Exclusion | None) -> bool:
-        """Whether a window need not be searched, since its result is that of the one before it."""
-        return window.repeats and self._may_carry(exclusion)
-
-    def _may_carry(self, exclusion: Exclusion | None) -> bool:
-        """A region that is carried forward might enter what is excluded."""
-        return exclusion is None or not self.outlines
-
-    def search(self, window: Window, area: Area) -> BlockRegions:
-        """Find the regions of one block."""
-        block = Block(window.cells, window.start, area, cells_left_out(self.settings, window.size))
-        still = window.still if self._may_carry(window.exclusion) else None
-        is_at_rest = still is not None and still.all()
-        searched = (
-            block._replace(area=(slice(0, STILL_PERIOD), *area[1:])) if is_at_rest else block._replace(still=still)
-        )
-        if self.outlines:
-            findings = self.index.search(searched, self.code, window.exclusion)
-        else:
-            findings = self.index.grow(searched, window.exclusion).without_regions()
-        findings = repeat_period(findings, len(window.cells)) if is_at_rest else findings
+    def search(
+        self, window: Window, area: Area, size: tuple[int, int], exclusion: Exclusion | None = None
+    ) -> BlockRegions:
+        """Find the regions of one block, of an item of this working size."""
+        block = Block(window.cells, window.start, area, cells_left_out(self.settings, size))
+        findings = self._search_moving(block, window, exclusion) if window.period else self._search(block, exclusion)
         return findings._replace(excused=self.accepted and self.accepted.suppressed(block, findings.remaining))
+
+    def _search(self, block: Block, exclusion: Exclusion | None) -> BlockRegions:
+        if self.outlines:
+            return self.index.search(block, self.code, exclusion)
+        return self.index.grow(block, exclusion).without_regions()
+
+    def _search_moving(self, block: Block, window: Window, exclusion: Exclusion | None) -> BlockRegions:
+        """Search the box around the cells that are not still. The others keep the regions of their period."""
+        assert window.period is not None
+        period, (steps, rows, columns) = window.period, block.area
+        ignored = np.zeros_like(window.still) if block.ignored is None else block.ignored
+        if (key := (*block.corner, steps.stop)) not in period.found:
+            first = slice(0, STILL_PERIOD), rows, columns
+            held = Block(period.repeated(steps.stop), period.start, first, ignored | ~period.still)
+            period.found[key] = self._search(held, exclusion)
+        findings, moving = delayed(period.found[key], block.start - period.start), np.zeros_like(window.still)
+        moving[rows, columns] = ~(window.still | ignored)[rows, columns]
+        for box in ndimage.find_objects(moving.view(np.uint8)):
+            found = self._search(block._replace(area=(steps, box[0], box[1]), ignored=~moving), exclusion)
+            findings = overlaid(findings, found, moving[box])
+        return findings
 
     def gather(self, blocks: Sequence[BlockRegions], start: int, scores: ChannelScores | None = None) -> ComposedWindow:
         """Join the blocks of one window, and its scores in the other channels."""
@@ -180,31 +166,22 @@ class Composer:
             irregularity = self.accepted.mask(blocks, irregularity.shape).apply(irregularity, causes)
         return ComposedWindow(start, composition, irregularity, causes, getattr(scores, "moving", None))
 
-    def compose(self, window: Window, scores: ChannelScores | None = None) -> ComposedWindow:
-        areas = block_areas(window.cells.shape[:3], self.settings.block)
-        return self.gather([self.search(window, area) for area in areas], window.start, scores)
-
     def compose_run(
-        self,
-        run: Sequence[DescribedWindow],
-        starts: Sequence[int],
-        size: tuple[int, int],
-        exclusion: Exclusion | None = None,
+        self, run: Sequence[Window], size: tuple[int, int], exclusion: Exclusion | None = None
     ) -> list[ComposedWindow]:
-        """Consecutive windows, which begin at the time steps `starts`."""
+        """Consecutive windows of an item of this working size."""
         composed: list[ComposedWindow] = []
-        for window, start in zip(run, starts, strict=True):
-            if self.repeats(window, exclusion):
-                composed.append(composed[-1].repeated())
-            else:
-                composed.append(self.compose(Window(window.cells, start, size, exclusion, window.still), window.scores))
+        for window in run:
+            areas = block_areas(window.cells.shape[:3], self.settings.block)
+            blocks = [self.search(window, area, size, exclusion) for area in areas if not window.repeats]
+            composed.append(self.gather(blocks, window.start, window.scores) if blocks else composed[-1].repeated())
         return composed
 
     def compose_windows(self, grid: CellGrid, edges: Sequence[int]) -> Iterator[ComposedWindow]:
         """Describe and compose the windows of an item between the time steps `edges`, a bounded run at a time."""
         for run in runs_of_windows(edges, search_work(grid.shape[1:], self.settings)):
             with in_process():  # not across a yield, where the caller's code runs
-                composed = self.compose_run(self.describe(grid.chunk_to_score(run[0], run[-1])), run[:-1], grid.size)
+                composed = self.compose_run(self.describe(grid.chunk_to_score(run[0], run[-1])), grid.size)
             yield from composed
 
 
@@ -214,10 +191,9 @@ def runs_to_score(steps: range, observation: Observation) -> list[range]:
     return [steps[first : first + length] for first in range(0, len(steps), length)]
 
 
-def _weight_in_run(located: tuple[WindowCells, range]) -> float:
+def _weight_in_run(window: Window) -> float:
     """A window at rest is a run of its own, so that the next can share its scores."""
-    window, steps = located
-    return math.inf if window.is_at_rest else len(steps)
+    return math.inf if window.still.all() else len(window.cells)
 
 
 def _steps_at_once(observation: Observation) -> int:

@@ -14,7 +14,7 @@ from dask_sbc.composition.features.image import STRIP_PIXELS
 from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
-from dask_sbc.composition.still import STILL_PERIOD, WindowCells, describe_windows
+from dask_sbc.composition.still import STILL_PERIOD, Window, describe_windows
 from dask_sbc.detection.observation import (
     PERIOD_STEPS,
     STRETCH_STEPS,
@@ -123,15 +123,8 @@ class Chunk(NamedTuple):
         """The first time step of each of its windows, and its end."""
         return window_edges(self.steps, self.settings.block[0], self.start)
 
-    def windows(self, encoder: Encoder) -> list[WindowCells]:
-        """The cells of a chunk that is whole windows."""
-        if not self.settings.temporal:
-            return [WindowCells(self.cells(encoder))]
-        frames = FrameBuffer(self._prepared_frames, self.numbers)
-        return describe_windows(self.settings.descriptor, encoder, frames, self.edges, self.start)
-
-    def observe(self, encoder: Encoder | None = None) -> tuple[list[WindowCells], Observation]:
-        """With an encoder the `windows`, and the observation, from one reading of the frames."""
+    def observe(self, encoder: Encoder | None = None) -> tuple[list[Window], Observation]:
+        """With an encoder the windows, and the observation, from one reading of the frames."""
         assert self.plan is not None
         (schedule, steps, snapshots, hours), descriptor = self.plan, self.settings.descriptor
         key_frames = self.selection.key_frames[slice(None) if self.fades is None else self.fades.astype(np.intp)]
@@ -146,7 +139,7 @@ class Chunk(NamedTuple):
 
         if encoder is not None:
             edges = [*_earlier_windows(self.start, schedule, self.settings.block[0]), *self.edges]
-            windows = describe_windows(descriptor, encoder, frames, edges, self.start, holder)
+            windows = describe_windows(descriptor, encoder, frames, edges, self.start, holder, schedule.stretch_start)
         else:
             for stop in self.edges[1:]:
                 observer.advance(stop)

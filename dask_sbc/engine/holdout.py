@@ -9,11 +9,12 @@ from typing import NamedTuple
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.search import Exclusion
+from dask_sbc.composition.still import Window
 from dask_sbc.config import setting
 from dask_sbc.detection.base import ChannelState
 from dask_sbc.detection.calibration import HeldOutScore, held_out_reach, units_needed
 from dask_sbc.detection.folds import counted_seconds
-from dask_sbc.engine.composer import Composer, Window, search_work
+from dask_sbc.engine.composer import Composer, search_work
 from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.loading import index_of
 from dask_sbc.store.contents import Contents, PlacedSegment
@@ -61,7 +62,8 @@ def hold_out(
 def _compose(store: ReferenceStore, key: str, settings: Settings, batch: Sequence[HeldOutWindow]) -> list[HeldOutScore]:
     composer, scores = Composer(index_of(store, key), settings, outlines=False), []
     for placed, start, stop, size, exclusion in batch:
-        values = composer.compose(Window(store.read_cells(placed, start, stop), start, size, exclusion)).irregularity
+        (window,) = composer.compose_run([Window(store.read_cells(placed, start, stop), start)], size, exclusion)
+        values = window.irregularity
         if settings.has_channels:
             (values,) = settings.channel_types[0](ChannelState({}, {})).score(values)
         scores.append(HeldOutScore(placed.segment.item, start, stop - start, float(values.max())))

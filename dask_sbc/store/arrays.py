@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import dask.array as da
+import google_crc32c
 import numpy as np
 import zarr
 from dask.tokenize import tokenize
+from numcodecs import Blosc
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import MemoryStore, StorePath, WrapperStore
 
@@ -18,6 +20,7 @@ from dask_sbc.media.source import zarr_store
 from dask_sbc.store.folder import METADATA, Folder
 
 _CHUNK_BYTES = 2 * 2**20
+_NO_CHUNK = 2**64 - 1
 _GROUP = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}'
 _BLOSC: dict[str, dict[str, Any]] = {
     "lz4": {"cname": "lz4", "shuffle": "shuffle"},
@@ -92,6 +95,11 @@ class StoredArray:
         if start % per_file or (len(rows) % per_file and start + len(rows) != self.shape[0]):
             raise AssertionError(f"{self.folder}: rows {start} to {start + len(rows)} are not whole files")
         files: dict[str, Any] = {}
+        if self.rows_per_shard and self.dtype.kind != "T":
+            for first in range(0, len(rows), per_file):
+                key = f"c.{(start + first) // per_file}{'.0' * (self.ndim - 1)}"
+                self.folder.write(key, self._shard(rows[first : first + per_file], per_file // self.rows_per_chunk))
+            return
         array = self._in_memory(files)
         for first in range(0, len(rows), per_file):
             files.clear()
@@ -107,6 +115,20 @@ class StoredArray:
 
     def lazy(self) -> da.Array:
         return as_dask_array(self, self.folder.url)
+
+    def _shard(self, rows: np.ndarray, chunks: int) -> bytes:
+        """Encode a shard. A chunk that repeats the last is stored once, and indexed twice, which zarr would not do."""
+        options, last = dict(_BLOSC[self.compressor]), b""
+        codec = Blosc(clevel=1, **options | {"shuffle": int(options["shuffle"] == "shuffle")})
+        data, index = bytearray(), np.full((chunks, 2), _NO_CHUNK, "<u8")
+        for number, first in enumerate(range(0, len(rows), self.rows_per_chunk)):
+            chunk = rows[first : first + self.rows_per_chunk].astype(self.dtype.newbyteorder("<"), "C", copy=False)
+            if missing := self.rows_per_chunk - len(chunk):
+                chunk = np.concatenate([chunk, np.full((missing, *chunk.shape[1:]), self.fill_value, chunk.dtype)])
+            if last != (last := chunk.tobytes()):
+                data += (encoded := _with_crc(codec.encode(chunk)))
+            index[number] = len(data) - len(encoded), len(encoded)
+        return bytes(data) + _with_crc(index.tobytes())
 
     def _checksum(self) -> int:
         """A checksum of shape, type and chunking. Without it, a damaged digit could silently shorten the array."""
@@ -127,6 +149,10 @@ class StoredArray:
             attributes={**self.attributes, "checksum": self._checksum()},
             config={"write_empty_chunks": True},
         )
+
+
+def _with_crc(data: bytes) -> bytes:
+    return data + int(google_crc32c.value(data)).to_bytes(4, "little")
 
 
 def as_dask_array(array: Any, *identity: object) -> da.Array:

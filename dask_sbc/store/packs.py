@@ -32,8 +32,7 @@ STEP = np.dtype(
     ]
 )
 """A time step of cells: the source frames that it covers, both ends included, and its peak irregularity."""
-SHARD_CELLS, _VIDEO_CHUNK_CELLS, _PICTURE_CHUNK_CELLS = 12_000_000, 800_000, 2**16
-_WINDOWS_PER_READ = 64
+SHARD_CELLS, _CHUNK_CELLS = 12_000_000, 2**16
 _REGION_COLUMNS = ["item", "mirrored", "shift_t", "shift_y", "shift_x", "t0", "t1", "y0", "y1", "x0", "x1"]
 _REGION_COLUMNS += ["cells", "les", "length", "turn"]
 Cells = Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
@@ -135,14 +134,14 @@ class Pack(msgspec.Struct, frozen=True, array_like=True):
     def of_video(cls, key: str, files: ItemFiles, regions: int) -> "Pack":
         depth = min(files.depth, files.grid[0])
         windows, cells = -(-files.grid[0] // depth), depth * math.prod(files.grid[1:])
-        chunk = max(1, min(windows, min(_VIDEO_CHUNK_CELLS, SHARD_CELLS) // cells))
+        chunk = max(1, min(windows, min(_CHUNK_CELLS, SHARD_CELLS) // cells))
         shard = chunk * min(-(-windows // chunk), max(1, SHARD_CELLS // (chunk * cells)))
         return cls(key, files.grid, depth, max(1, regions), chunk, shard, files.causes)
 
     @classmethod
     def of_pictures(cls, key: str, pictures: Sequence[ItemFiles], regions: int) -> "Pack":
         count, height, width = len(pictures), *(max(one.grid[axis] for one in pictures) for axis in (1, 2))
-        chunk = min(count, max(1, _PICTURE_CHUNK_CELLS // (height * width)))
+        chunk = min(count, max(1, _CHUNK_CELLS // (height * width)))
         shard = -(-count // chunk) * chunk
         return cls(key, (count, height, width), 1, max(1, regions), chunk, shard, pictures[0].causes)
 
@@ -208,8 +207,8 @@ class PackedFiles(ItemFiles):
     def read_regions(self, windows: range) -> Iterator[np.ndarray]:
         if windows:
             self.check_kept(self.edges[windows.start], self.edges[windows.stop])
-        for first in windows[::_WINDOWS_PER_READ]:
-            for table in self._read("regions", first, min(first + _WINDOWS_PER_READ, windows.stop)):
+        for first in windows[:: (shard := self.slot.pack.shard)]:
+            for table in self._read("regions", first, min(first + shard, windows.stop)):
                 yield unstructured_to_structured(table.T[~np.isnan(table[0])], REGION)
 
     def _read(self, name: str, start: int, stop: int) -> np.ndarray:

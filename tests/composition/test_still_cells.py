@@ -6,8 +6,9 @@ import pytest
 import dask_sbc as sbc
 from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.composition.model import Encoder
-from dask_sbc.composition.still import _track_changes, describe_windows, still_cells
-from dask_sbc.engine.composer import Composer, Window
+from dask_sbc.composition.reference_index import ReferenceIndex
+from dask_sbc.composition.still import StillPeriod, Window, _track_changes, describe_windows, still_cells
+from dask_sbc.engine.composer import Composer
 from dask_sbc.frame_buffer import FrameBuffer
 from dask_sbc.imaging.filters import interleaved_rows
 from dask_sbc.store.records import Settings
@@ -52,22 +53,37 @@ def verge(seed, seconds, *things):
     return street.filmed(street.street(seed, seconds, *things, wind=False)[:, :60], seed, noise=1)
 
 
-def test_only_windows_at_rest_repeat_and_the_others_are_described_as_ever():
-    clip = verge(0, 8, street.Thing(40, 30, 20.0, 3.9, 4.1, (6, 4)), street.Thing(0, 0, 0, 5.5, 5.7, (50, 90)))
-    descriptor, encoder = VideoDescriptor(), Encoder(100 * np.eye(16, dtype=np.float32), np.full(16, 99, np.float32))
-    every = np.stack([encoder.encode(features) for features in descriptor.describe(clip, 0, 40)])
+ENCODER = Encoder(100 * np.eye(16, dtype=np.float32), np.full(16, 99, np.float32))
+
+
+@pytest.mark.parametrize("area", [np.s_[:3, 9:20], np.s_[5:6, 31:], np.s_[7:15, :]])
+def test_the_features_of_an_area_are_those_that_it_has_in_the_whole_picture(area):
+    clip, descriptor = street.filmed(street.street(0, 2, street.walker(0, y=30))[:, :58], 0), VideoDescriptor(3)
+    whole, part = (np.stack(list(descriptor.describe(clip, 1, 5, *given))) for given in ([], [area]))
+    np.testing.assert_allclose(part, whole[:, *area], atol=1e-6)
+
+
+def test_still_cells_keep_their_period_across_windows_and_the_others_are_described_as_ever():
+    clip = verge(0, 11.2, street.Thing(40, 30, 20.0, 3.9, 4.1, (6, 4)), street.Thing(0, 0, 0, 5.5, 5.7, (50, 90)))
+    descriptor = VideoDescriptor()
+    every = np.stack([ENCODER.encode(features) for features in descriptor.describe(clip, 0, 56)])
 
     def windows(start):
-        numbers = np.arange(max(0, 2 * start - descriptor.halo), len(clip))  # no earlier frame may be needed
-        frames = FrameBuffer(lambda rows: iter(clip[numbers[rows]]), numbers)
-        return describe_windows(descriptor, encoder, frames, range(start, 41, 8), start)
+        first = start - start % 48
+        numbers = np.arange(max(0, 2 * first - descriptor.halo), len(clip))  # no earlier frame may be needed
+        frames, edges = FrameBuffer(lambda rows: iter(clip[numbers[rows]]), numbers), range(first, 57, 8)
+        return describe_windows(descriptor, ENCODER, frames, edges, start, lambda _: None, lambda t: t - t % 48)
 
     whole = windows(0)
-    assert [one.is_at_rest for one in whole] == [True, True, False, False, True] and whole[3].still is None
+    assert [one.period and one.period.start for one in whole] == [0, 0, 0, None, 32, 32, 48]
+    assert [one.repeats for one in whole] == [False, True, False, False, False, True, False]
     assert 0.75 < whole[2].still.mean() < 0.95 and not whole[2].still[10:12, 7:10].any()
-    cells = np.concatenate([one.cells for one in whole])
-    np.testing.assert_array_equal(cells, every[np.r_[0:4, 0:4, 8:12, 8:12, 16:36, 32:36]])
-    np.testing.assert_equal(windows(16), whole[2:])
+    expected = every[np.r_[np.tile(np.r_[0:4], 6), 24:32, np.tile(np.r_[32:36], 4), 48:52, 48:52]]
+    expected[16:24, ~whole[2].still] = every[16:24, ~whole[2].still]
+    np.testing.assert_allclose(np.concatenate([one.cells for one in whole]), expected, atol=1)
+    assert (whole[2].cells[:, ~whole[2].still] != whole[1].cells[:, ~whole[2].still]).any()
+    for start in 16, 48:
+        np.testing.assert_equal(windows(start), whole[start // 8 :])
 
 
 def composer_of(reference):
@@ -82,6 +98,12 @@ def all_but_a_box():
     return still
 
 
+def composition_of(composer, cells, start, still=None):
+    """With `still` cells, those repeat a period that began two windows earlier."""
+    period = None if still is None else StillPeriod(start - 32, cells[:4], None, still, {})
+    return composer.compose_run([Window(cells, start, period, still)], (48, 64))[0].composition
+
+
 @pytest.mark.parametrize("moving", [False, True])
 @pytest.mark.parametrize("steps", [8, 14])
 def test_carried_regions_have_the_evidence_that_they_claim(steps, moving):
@@ -89,9 +111,9 @@ def test_carried_regions_have_the_evidence_that_they_claim(steps, moving):
     reference, still = synthetic.descriptors(rng, 16, 12, 16), all_but_a_box() | (not moving)
     cells = synthetic.noisy(rng, reference[1:5], 3)[np.arange(steps) % 4]
     if moving:
-        cells = synthetic.noisy(rng, np.where(still[..., None], cells, reference[1 : 1 + steps]), 1)
+        cells = np.where(still[..., None], cells, synthetic.noisy(rng, reference[1 : 1 + steps], 1))
     composer = composer_of(reference)
-    model, composed = composer.index.model, composer.compose(Window(cells, 32, (48, 64), None, still)).composition
+    model, composed = composer.index.model, composition_of(composer, cells, 32, still)
     null_bits, (_, kinds) = model.null.evaluate(cells)[0], model.null.evaluate(reference)
     shift_bits = np.log2((np.add(reference.shape[:3], cells.shape[:3]) - 1).prod())
     for label, region in enumerate(composed.regions, 1):
@@ -102,16 +124,29 @@ def test_carried_regions_have_the_evidence_that_they_claim(steps, moving):
         evidence = null_bits[tuple(own.T)] - model.match_bits[kinds[theirs], shells]
         assert region["les"] == pytest.approx(evidence.sum() - shift_bits, rel=1e-4)
     assert (composed.pieces > 0).mean() > 0.95
-    assert 0.9 * composer.compose(Window(cells, 32, (48, 64))).composition.lower < composed.lower <= composed.upper
+    assert 0.9 * composition_of(composer, cells, 32).lower < composed.lower <= composed.upper
 
 
-@pytest.mark.parametrize(("end", "regions"), [(16, 1), (12, 3)])
-def test_a_copy_stays_one_piece_through_its_still_cells_until_the_reference_ends(end, regions):
-    reference = synthetic.descriptors(np.random.default_rng(0), 16, 12, 16)
-    cells = np.concatenate([reference[:end], reference[: 16 - end]])
-    composed = composer_of(reference[:end]).compose(Window(cells, 0, (48, 64), None, all_but_a_box())).composition
-    assert composed.pieces.all() and composed.regions["cells"].max() == end * 12 * 16
-    assert len(composed.regions) <= regions
+@pytest.mark.parametrize(("end", "regions"), [(16, 1), (12, 2)])
+def test_still_cells_stay_one_piece_until_the_reference_ends(end, regions):
+    reference = synthetic.descriptors(np.random.default_rng(0), 4, 12, 16)[np.arange(16) % 4]
+    reference[3:] = synthetic.noisy(np.random.default_rng(1), reference[3:], 1)
+    composer, still = composer_of(reference[:end]), np.ones((12, 16), np.bool_)
+    composed = composition_of(
+        composer, synthetic.noisy(np.random.default_rng(2), reference[:4], 1)[np.arange(16) % 4], 32, still
+    )
+    assert composed.pieces.all() and len(composed.regions) <= 2 * regions
+
+
+def test_still_cells_are_searched_once_for_all_their_windows(monkeypatch):
+    clips = [verge(seed, 20, street.walker(4, y=40)) for seed in range(2)]
+    detector, searched, grow = sbc.Detector.fit(clips, source_fps=street.FPS), [], ReferenceIndex.grow
+    monkeypatch.setattr(ReferenceIndex, "grow", lambda *given: searched.append(given[1].left_out) or grow(*given))
+    clip = verge(5, 32)
+    clip[::4, 30:34, 60:64] = 255  # a lamp that blinks, so that the camera is never at rest
+    cells = detector.predict(clip, source_fps=street.FPS).irregularity.size
+    assert [len(one) for one in searched] == [4, 32, 32, 32, 32, 32]
+    assert sum(one.size for one in searched) < 0.2 * cells
 
 
 def test_a_still_scene_is_quiet_and_what_crosses_it_is_found():

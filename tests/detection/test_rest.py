@@ -87,7 +87,7 @@ def test_frames_at_rest_are_skipped_and_that_changes_nothing(name, fps, referenc
     path, frames, read = synthetic.write_video(tmp_path / name, clip, fps, options={"crf": "12"}), Chunk.frames, []
     monkeypatch.setattr(Chunk, "frames", lambda *arguments: (read.append(1) or one for one in frames(*arguments)))
     skimmed, count = sbc.score(path, reference, tmp_path / "skimmed")[name], len(read)
-    monkeypatch.setattr("dask_sbc.frame_buffer._IDLE_FRAMES", np.inf)
+    monkeypatch.setattr("dask_sbc.engine.grid.FrameBuffer", lambda read, numbers, *_: FrameBuffer(read, numbers))
     whole = sbc.score(path, reference, tmp_path / "whole")[name]
     assert count < 0.85 * (len(read) - count) and len(whole.events)
     for map_name in "pes", "pieces", "irregularity":

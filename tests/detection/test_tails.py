@@ -90,4 +90,4 @@ def test_samples_cover_every_time_step_once_and_leave_no_fold_empty(fps):
         covered = [(sample.item, step) for sample in samples for step in sample.steps]
         assert covered == [(item, step) for item, schedule in enumerate(schedules) for step in range(schedule.steps)]
         assert {sample.fold for sample in samples} == set(range(samples[-1].fold + 1))
-        assert any(folds.keyframes(sample, fps) for sample in samples)
+        assert any(folds.keyframes(sample, 2 / fps) for sample in samples)

@@ -45,8 +45,10 @@ class Descriptor(Protocol):
     work: int
     """The cost of searching a cell, relative to a cell of video."""
 
-    def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
-        """Features (y, x, n) for each of `steps` time steps, the first of which starts after `lead` frames."""
+    def describe(
+        self, frames: Iterable[np.ndarray], lead: int, steps: int, area: tuple[slice, ...] = np.s_[:, :]
+    ) -> Iterator[np.ndarray]:
+        """Features (y, x, n) of the cells in `area`, for each of `steps` time steps after the first `lead` frames."""
 
     def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
         """A mask (t, y, x) of the cells (t, y, x, dimensions) whose brightness changes over time."""

@@ -45,8 +45,10 @@ class ImageDescriptor:
     overlap = 9
     work = 12
 
-    def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
-        return map(_features, frames)
+    def describe(
+        self, frames: Iterable[np.ndarray], lead: int, steps: int, area: tuple[slice, ...] = np.s_[:, :]
+    ) -> Iterator[np.ndarray]:
+        return (_features(frame)[area] for frame in frames)
 
     def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
         return np.zeros(cells.shape[:3], np.bool_)

@@ -40,8 +40,10 @@ class NetworkDescriptor(ImageDescriptor):
         worst = np.sort(surplus, axis=None)[-max(1, round(self._extent * surplus.size)) :]
         return np.asarray(np.minimum(surplus, worst.mean()))
 
-    def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
-        return iter(frames)
+    def describe(
+        self, frames: Iterable[np.ndarray], lead: int, steps: int, area: tuple[slice, ...] = np.s_[:, :]
+    ) -> Iterator[np.ndarray]:
+        return (features[area] for features in frames)
 
 
 class Network:

@@ -14,6 +14,7 @@ from dask_sbc.jit import inner, kernel
 
 _POOL_CELLS, _POOL_FRAMES = 2.75, 3
 _SOFTMAX_BITS = 32 / math.log(2)  # in pooling, a cell weighs twice as much for each 32 bits
+_REACH = 3  # the cells around one that its features depend on
 _CUT_REACH = 4
 _CUT_RATIO = 2.0
 _CUT_FLOOR = 0.002
@@ -48,8 +49,12 @@ class VideoDescriptor:
     def __init__(self, frames_per_step: int = 2) -> None:
         self.frames_per_step, self.halo = frames_per_step, frames_per_step - 1 + _CUT_REACH
 
-    def describe(self, frames: Iterable[np.ndarray], lead: int, steps: int) -> Iterator[np.ndarray]:
-        upcoming = enumerate(_pairs(iter(frames)))  # pair i is the change from frame i to frame i + 1
+    def describe(
+        self, frames: Iterable[np.ndarray], lead: int, steps: int, area: tuple[slice, ...] = np.s_[:, :]
+    ) -> Iterator[np.ndarray]:
+        box = [slice(max(0, (one.start or 0) - _REACH), one.stop and one.stop + _REACH) for one in area]
+        within = [slice((a.start or 0) - b.start, a.stop and a.stop - b.start) for a, b in zip(area, box, strict=True)]
+        upcoming = enumerate(_pairs(iter(frames), box))  # pair i is the change from frame i to frame i + 1
         pairs, length = dict[int, _FramePair](), self.frames_per_step
         for own in range(lead, lead + length * steps, length):
             pairs.update(islice(upcoming, own + self.halo - max(pairs, default=-1)))
@@ -59,7 +64,7 @@ class VideoDescriptor:
             moments, total = np.zeros_like(pairs[min(steady)].moments()), sum(steady.values())
             for number, weight in steady.items():
                 _add_scaled(pairs[number].moments().ravel(), np.float32(weight / total), moments.ravel())
-            yield _features(moments)
+            yield _features(moments)[*within]
             pairs = {number: pair for number, pair in pairs.items() if number >= own + length - self.halo}
 
     def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
@@ -76,22 +81,25 @@ class VideoDescriptor:
 
 
 class _FramePair:
-    """The pyramids of two successive frames, and the mean absolute `change` between them."""
+    """The pyramids of two successive frames in a box of cells, and the mean absolute `change` of the whole frames."""
 
-    def __init__(self, before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> None:
+    def __init__(self, before: Sequence[np.ndarray], after: Sequence[np.ndarray], box: Sequence[slice]) -> None:
         change = after[1] - before[1]
         # A blinking light shifts the frame's mean, and so every normalised pixel. The median change undoes that.
         sample = change[::2, ::2].flatten()
         sample.partition(len(sample) // 2)
         self.change, self._drift = float(np.abs(change).sum()) / change.size, sample[len(sample) // 2]
-        self._before, self._after, self._moments = before, after, np.zeros(0)
+        finer = [slice(2 * side.start, side.stop and 2 * side.stop) for side in box]
+        self._before, self._after = ((fine[*finer], coarse[*box]) for fine, coarse in (before, after))
+        self._moments = np.zeros(0)
 
     def moments(self) -> np.ndarray:
         """The structure tensors (scale, MOMENTS, y, x). They are lazy, since finding cuts does not need them."""
         if not self._moments.size:  # `cached_property` would lock out the other threads, before Python 3.12
             self._moments = np.empty((2, MOMENTS, *self._after[1].shape), np.float32)
             for scale in range(2):
-                pair_moments(self._before[scale], self._after[scale] - self._drift, self._moments[scale])
+                before = np.ascontiguousarray(self._before[scale])
+                pair_moments(before, self._after[scale] - self._drift, self._moments[scale])
         return self._moments
 
 
@@ -117,12 +125,12 @@ def _pyramid(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return fine, blur(coarse, 0.6)
 
 
-def _pairs(frames: Iterator[np.ndarray]) -> Iterator[_FramePair]:
+def _pairs(frames: Iterator[np.ndarray], box: Sequence[slice]) -> Iterator[_FramePair]:
     levels = map(_pyramid, frames)
     before = next(levels)
     after: tuple[np.ndarray, np.ndarray] | None = next(levels, before)  # a lone frame stands still
     while after is not None:
-        yield _FramePair(before, after)
+        yield _FramePair(before, after, box)
         before, after = after, next(levels, None)
 
 

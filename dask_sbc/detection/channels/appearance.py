@@ -5,7 +5,7 @@ import numpy as np
 from dask_sbc.detection.base import ChannelState
 from dask_sbc.detection.channels.composition import SAME_THING_BITS
 from dask_sbc.detection.events import STATIONARY
-from dask_sbc.detection.patch_channel import PatchChannel, Scale, patches_of, thumbnail_at, thumbnail_of
+from dask_sbc.detection.patch_channel import PatchChannel, Scale, less_median, patches_of, thumbnail_of
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import TailPrior
 from dask_sbc.imaging.filters import blur
@@ -34,14 +34,10 @@ class Appearance(PatchChannel):
         self._accepted: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
 
     @staticmethod
-    def describe(thumbnail: np.ndarray) -> np.ndarray:
+    def describe(*thumbnails: np.ndarray) -> np.ndarray:
         """The patches of a thumbnail, less most of the light."""
-        planes = thumbnail - np.float32(_LIGHT_SHARE) * blur(thumbnail, _LIGHT_SIGMA)
-        return patches_of(_GAINS * np.arcsinh((planes - np.median(planes, axis=(1, 2), keepdims=True)) / _FAINT))
-
-    @classmethod
-    def patches_at(cls, clip: VideoClip, snapshot: int) -> np.ndarray:
-        return cls.describe(thumbnail_at(clip, snapshot))
+        planes = thumbnails[0] - np.float32(_LIGHT_SHARE) * blur(thumbnails[0], _LIGHT_SIGMA)
+        return patches_of(_GAINS * np.arcsinh(less_median(planes) / _FAINT))
 
     def score(self, clip: VideoClip) -> list[np.ndarray]:
         lasting, large = super().score(clip)

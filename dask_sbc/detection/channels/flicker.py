@@ -3,8 +3,8 @@
 import numpy as np
 
 from dask_sbc.detection.events import STATIONARY
-from dask_sbc.detection.patch_channel import PatchChannel, Scale, patches_of, thumbnail_at
-from dask_sbc.detection.scene import VideoClip
+from dask_sbc.detection.observation import SamplingSchedule
+from dask_sbc.detection.patch_channel import PatchChannel, Scale, less_median, patches_of
 from dask_sbc.detection.tails import TailPrior
 
 _MIN_FPS = 2  # between slower frames, anything may change
@@ -20,9 +20,10 @@ class Flicker(PatchChannel):
     priors = (TailPrior(floor=25.0, spread=0.12, min_bits=7.0),)
     linking, lag = STATIONARY, (0.7, 0.7)
 
-    @classmethod
-    def patches_at(cls, clip: VideoClip, snapshot: int) -> np.ndarray:
-        before = max(snapshot - 1, clip.frames.schedule.take(snapshot).start)
-        before = before if clip.frames.schedule.fps >= _MIN_FPS else snapshot
-        change = thumbnail_at(clip, snapshot) - thumbnail_at(clip, before)
-        return patches_of(_GAINS * np.abs(change - np.median(change, axis=(1, 2), keepdims=True)) - np.float32(128))
+    @staticmethod
+    def compared(schedule: SamplingSchedule, snapshot: int) -> tuple[int, ...]:
+        return snapshot, max(snapshot - (schedule.fps >= _MIN_FPS), schedule.take(snapshot).start)
+
+    @staticmethod
+    def describe(*thumbnails: np.ndarray) -> np.ndarray:
+        return patches_of(_GAINS * np.abs(less_median(thumbnails[0] - thumbnails[1])) - np.float32(128))

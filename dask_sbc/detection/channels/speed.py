@@ -46,7 +46,8 @@ class Speed(Channel[VideoClip]):
     def learn(cls, clip: VideoClip) -> Arrays:
         poses = {ANY_VIEW: RigidTransform()} | {view: pose for view, pose, _ in clip.views_in_sight}
         moved = np.zeros((len(poses), *(-(-side // _BLOCK) for side in clip.scene.sites), _SPEEDS), np.int64)
-        for y, x, speeds in map(_movers, clip.velocities):
+        if clip.velocities.any():
+            y, x, speeds = _movers(clip.velocities)
             bins = np.clip(np.log(speeds / _SLOWEST) / np.log(_SPEED_RATIO), 0, _SPEEDS - 1).astype(np.intp)
             for counts, pose in zip(moved, poses.values(), strict=True):
                 np.add.at(counts, (*_blocks(y, x, pose, counts.shape), bins), 1)
@@ -78,10 +79,10 @@ class Speed(Channel[VideoClip]):
 
 
 def _movers(velocities: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows, columns and speeds of the sites that move in one time step."""
-    squares = np.square(velocities).sum(axis=0)
-    y, x = np.nonzero(squares > _SLOWEST**2)
-    return y, x, np.sqrt(squares[y, x])
+    """The rows, columns and speeds of the sites that move, from velocities (..., 2, y, x)."""
+    squares = np.square(velocities).sum(axis=-3)
+    moving = np.nonzero(squares > _SLOWEST**2)
+    return moving[-2], moving[-1], np.sqrt(squares[moving])
 
 
 def _blocks(y: np.ndarray, x: np.ndarray, pose: RigidTransform, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:

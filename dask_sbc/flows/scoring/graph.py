@@ -21,9 +21,10 @@ from dask_sbc.cluster.tasks import Work, submit
 from dask_sbc.composition.gather import BlockRegions
 from dask_sbc.composition.reference_index import Area, block_areas
 from dask_sbc.composition.search import Exclusion
+from dask_sbc.composition.still import Window
 from dask_sbc.config import setting
 from dask_sbc.detection.fusion import ChannelScores
-from dask_sbc.engine.composer import ComposedWindow, Composer, DescribedWindow, Window, search_work
+from dask_sbc.engine.composer import ComposedWindow, Composer, search_work
 from dask_sbc.engine.grid import Chunk
 from dask_sbc.engine.loading import composer_of
 from dask_sbc.errors import SbcError, attempt
@@ -109,7 +110,7 @@ COMPOSE = Work(submit_span)
 
 
 @one_blas_thread()  # a picture's distances from its places depend on the order of their sums
-def _describe(queries: Sequence[Chunk], recipe: ComposerSpec) -> list[list[DescribedWindow] | SbcError]:
+def _describe(queries: Sequence[Chunk], recipe: ComposerSpec) -> list[list[Window] | SbcError]:
     composer = recipe.composer()
     return [attempt(composer.describe, query) for query in queries]
 
@@ -127,17 +128,17 @@ class _Found(NamedTuple):
 
 
 def _search(
-    described: Sequence[list[DescribedWindow] | SbcError], tile: Sequence[_Target], recipe: ComposerSpec
+    described: Sequence[list[Window] | SbcError], tile: Sequence[_Target], recipe: ComposerSpec
 ) -> list[_Found]:
     composer, found = recipe.composer(), []
     for run, number, start, area, size, exclusion, progress in tile:
         if isinstance(whole := described[run], SbcError):
             found.append(_Found(run, start, whole))
             continue
-        if composer.repeats(window := whole[number], exclusion):
+        if (window := whole[number]).repeats:
             found.append(_Found(run, start, None))
         else:
-            findings = composer.search(Window(window.cells, start, size, exclusion, window.still), area)
+            findings = composer.search(window, area, size, exclusion)
             found.append(_Found(run, start, findings, None if any(findings.corner) else window.scores))
         if progress:
             progress(f"{start} {area[1].start} {area[2].start}", math.prod(side.stop - side.start for side in area))
