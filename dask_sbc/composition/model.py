@@ -28,6 +28,7 @@ def log_shell_volumes(dimensions: int) -> np.ndarray:
     return unit_ball + dimensions * np.log(outer) + np.log1p(-((1 - 1 / outer) ** dimensions))
 
 
+@cache
 def _log_profiles(dimensions: int) -> np.ndarray:
     """(widths, shells): each width's log density, normalised over the shells."""
     volumes = log_shell_volumes(dimensions)
@@ -58,7 +59,8 @@ def match_bits(weights: np.ndarray, dimensions: int) -> np.ndarray:
     >>> bool(table[0, 1] < table[0, 100])
     True
     """
-    log_density = logsumexp(np.log(weights)[:, :, None] + _log_profiles(dimensions), axis=1)
+    highest = (profiles := _log_profiles(dimensions)).max(axis=0)
+    log_density = highest + np.log(np.einsum("kw,ws->ks", weights, np.exp(profiles - highest)))
     return (-log_density / math.log(2)).astype(np.float32)
 
 

@@ -22,7 +22,7 @@ _MOST_NAMED = 20
 
 
 class Activity(Learner[VideoClip]):
-    """The `folds.moment` at which each stretch of the latest footage begins, if it is not all at rest.
+    """The `folds.moment` at which each stretch of the latest footage begins, unless it only goes on resting.
 
     The other stretches score as their neighbours do, so a sample of them is enough to hold out.
     """
@@ -32,7 +32,7 @@ class Activity(Learner[VideoClip]):
     @classmethod
     def learn(cls, clip: VideoClip) -> Arrays:
         schedule, step = clip.frames.schedule, clip.steps.start
-        is_idle = clip.is_at_rest and step not in schedule.cuts
+        is_idle = clip.is_at_rest and step not in (0, *schedule.cuts)
         return {} if is_idle else {"start": np.array([moment(clip.item, schedule.stretch_start(step))])}
 
     @classmethod

@@ -11,7 +11,6 @@ from zict import LRU
 from dask_sbc.process_state import clear_after_calls
 
 T = TypeVar("T")
-_REMEMBERED = 48
 
 
 class Cache:
@@ -48,15 +47,13 @@ class Cache:
             self._entries.clear()
 
 
-_results = Cache(_REMEMBERED)
-clear_after_calls(_results.clear)
-
-
-def remembered(load: Callable[..., T]) -> Callable[..., T]:
+def remembered(load: Callable[..., T], most: int = 16) -> Callable[..., T]:
     """Keep a function's latest few results while a call of the package lasts. It is for what every task needs."""
+    results = Cache(most)
+    clear_after_calls(results.clear)
 
     @wraps(load)
     def once(*arguments: Hashable) -> T:
-        return _results.get((load, arguments), lambda: load(*arguments))
+        return results.get(arguments, lambda: load(*arguments))
 
     return once

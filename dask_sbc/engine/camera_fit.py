@@ -7,7 +7,7 @@ is stored, and adding footage reads no old.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from itertools import groupby, pairwise, starmap
 from typing import Any, NamedTuple, Protocol
 
@@ -27,6 +27,7 @@ from dask_sbc.detection.observation import STRETCH_STEPS, Observation, SamplingS
 from dask_sbc.detection.peaks import Activity, CameraCalibration, Peaks
 from dask_sbc.detection.scene import SceneModel
 from dask_sbc.detection.sensitivity import Sensitivity
+from dask_sbc.engine.cache import remembered
 from dask_sbc.engine.composer import Composer, runs_to_score
 from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import decoding
@@ -167,6 +168,8 @@ class CameraFit:
 
     def _spans(self, contents: Contents | None = None, composed_share: float = 0) -> Iterator[_Span]:
         credit = 0.0  # so that the spans which are composed lie evenly
+        activity = self._states.get(Activity.name) if contents else None
+        active = np.sort(activity.rows["start"]) if activity else None
         for item, samples in self._samples.items():
             footage, own = self.footage[item], sorted({sample.fold for sample in samples})
             is_minor = self.folds.trusted[own].all() and 2 * self.folds.steps[own].sum() < self.folds.steps.sum()
@@ -174,7 +177,7 @@ class CameraFit:
                 step for sample in samples for step in self.folds.keyframes(sample, self.settings.step_seconds)
             ]
             exclusion = self._exclusion(contents, item) if contents else None
-            for parts, skipped in self._stretches(item, is_sampled=contents is not None):
+            for parts, skipped in self._stretches(item, active):
                 start, stop, is_composed = parts[0].steps.start, parts[-1].steps.stop, exclusion and credit >= 0
                 credit += (stop - start + skipped) * (min(1, composed_share) - bool(is_composed))
                 without = [self.folds.held_out_with(part, samples) for part in parts]
@@ -182,8 +185,11 @@ class CameraFit:
                 composed = exclusion if is_composed else None
                 yield _Span(chunk, footage.size, parts, keyframes, without, alone, composed, skipped)
 
-    def _stretches(self, item: int, is_sampled: bool) -> Iterator[tuple[list[Sample], int]]:
-        """The samples in each stretch of an item that is to be read, and how many time steps after it are not."""
+    def _stretches(self, item: int, active: np.ndarray | None) -> Iterator[tuple[list[Sample], int]]:
+        """The samples in each stretch of an item that is to be read, and how many time steps after it are not.
+
+        Without the sorted rows of `Activity`, all are read.
+        """
 
         def samples_in(start: int, stop: int) -> list[Sample]:
             cut = (range(max(start, one.steps.start), min(stop, one.steps.stop)) for one in self._samples[item])
@@ -191,20 +197,14 @@ class CameraFit:
 
         def idle_fold(parts: list[Sample]) -> int | list[Sample]:
             (_, steps, fold, _), *others = parts
-            if not is_sampled or others or self.folds.trusted[fold]:
+            if active is None or others or self.folds.trusted[fold]:
                 return parts
-            return (
-                parts if np.ptp(self._active.searchsorted(moment(item, np.array([steps.start, steps.stop])))) else fold
-            )
+            return parts if np.ptp(active.searchsorted(moment(item, np.array([steps.start, steps.stop])))) else fold
 
         stretches = starmap(samples_in, pairwise(window_edges(self.footage[item].shape[0], STRETCH_STEPS)))
         for _, alike in groupby(filter(None, stretches), idle_fold):
             for first, *others in batched_by_weight(alike, lambda _: 1, _IDLE_STRETCHES):
                 yield first, sum(len(sample.steps) for (sample,) in others)
-
-    @cached_property
-    def _active(self) -> np.ndarray:
-        return np.sort(self._states[Activity.name].rows["start"]) if Activity.name in self._states else np.zeros(0)
 
     def _exclusion(self, contents: Contents, item: int) -> Exclusion | None:
         """What an item may not be composed from. It may be the only one of its weather, so its distant parts stay."""
@@ -275,6 +275,11 @@ def _learn(span: _Span, learners: _Learners, scene: ChannelState) -> Iterator[li
         yield [learner.in_fold(rows, sample.fold) for learner, rows in zip(learners, merged, strict=True)]
 
 
+@partial(remembered, most=2)  # consecutive tasks hold out the same folds
+def _models_without(store: ReferenceStore, key: str, folds: tuple[int, ...]) -> ChannelModels:
+    return channels_of(store, key).without(folds)
+
+
 def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settings: Settings) -> Iterator[list[Arrays]]:
     """The rows of `Peaks` for each sample."""
     models, composer = channels_of(store, key), Composer(index_of(store, key), settings, outlines=False)
@@ -286,7 +291,7 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
         composed = np.hstack([np.max(models.channels[0].score((one.irregularity, True)), (2, 3)) for one in windows]).T
 
     def peaks(sample: Sample, without: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-        parts = models.without(without).score_video(observation, runs_to_score(sample.steps, observation))
+        parts = _models_without(store, key, without).score_video(observation, runs_to_score(sample.steps, observation))
         values, faults = zip(*((one.values.max(axis=(2, 3)), one.faults) for one in parts), strict=True)
         return np.concatenate(values), np.concatenate(faults)
 

@@ -89,10 +89,11 @@ def _is_deep(frame: Any) -> bool:
 
 
 def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter, source: Source) -> np.ndarray:
-    method, layout = "AREA" if size[1] < frame.width else "BILINEAR", "rgb48le" if _is_deep(frame) else "rgb24"
+    is_deep = frame.format.name not in _PLANAR and _is_deep(frame)  # asking for the components is slow
+    method, layout = "AREA" if size[1] < frame.width else "BILINEAR", "rgb48le" if is_deep else "rgb24"
     padded = scaler.reformat(frame, size[1], size[0], layout, interpolation=method, threads=1).to_ndarray()
     rgb = np.ascontiguousarray(padded)  # or each kernel would make its own copy
-    return to_rgb(rgb, source.hints.value_range, source.url) if _is_deep(frame) else rgb
+    return to_rgb(rgb, source.hints.value_range, source.url) if is_deep else rgb
 
 
 def _decode_from_time(

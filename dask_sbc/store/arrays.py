@@ -1,6 +1,7 @@
 """Zarr arrays and groups. A missing or damaged chunk is an error, and many tasks can fill an array at once."""
 
 import json
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import google_crc32c
 import numpy as np
 import zarr
 from dask.tokenize import tokenize
-from numcodecs import Blosc
+from numcodecs import Blosc, VLenUTF8
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import MemoryStore, StorePath, WrapperStore
 
@@ -94,18 +95,18 @@ class StoredArray:
         per_file = self.rows_per_shard or self.rows_per_chunk
         if start % per_file or (len(rows) % per_file and start + len(rows) != self.shape[0]):
             raise AssertionError(f"{self.folder}: rows {start} to {start + len(rows)} are not whole files")
-        files: dict[str, Any] = {}
-        if self.rows_per_shard and self.dtype.kind != "T":
-            for first in range(0, len(rows), per_file):
-                key = f"c.{(start + first) // per_file}{'.0' * (self.ndim - 1)}"
-                self.folder.write(key, self._shard(rows[first : first + per_file], per_file // self.rows_per_chunk))
-            return
-        array = self._in_memory(files)
-        for first in range(0, len(rows), per_file):
-            files.clear()
-            array[start + first : start + first + per_file] = rows[first : first + per_file]
-            for key, data in files.items():
-                self.folder.write(key, data.to_bytes())
+        encode = self._shard if self.rows_per_shard else lambda part: self._compressed(self._bytes(part))
+        for first in range(0, len(rows) if rows.size else 0, per_file):
+            self.folder.write(self._key((start + first) // per_file), encode(rows[first : first + per_file]))
+
+    def read(self) -> np.ndarray:
+        """The whole of an array that was opened. A reference has many of one chunk, which zarr is slow to read."""
+        if not 0 < math.prod(self.shape) == math.prod(self.chunks):
+            return np.ascontiguousarray(self[...])
+        with blaming(self.folder, "be read", Exception):
+            if _with_crc((data := self.folder.read(self._key(0)))[:-4]) != data:
+                raise ValueError("its chunk does not match its checksum")
+            return np.frombuffer(Blosc().decode(data[:-4]), self.dtype.newbyteorder("<")).reshape(self.shape).copy()
 
     def __getitem__(self, selection: Any) -> np.ndarray:
         with blaming(self.folder, "be read", Exception):
@@ -116,17 +117,29 @@ class StoredArray:
     def lazy(self) -> da.Array:
         return as_dask_array(self, self.folder.url)
 
-    def _shard(self, rows: np.ndarray, chunks: int) -> bytes:
-        """Encode a shard. A chunk that repeats the last is stored once, and indexed twice, which zarr would not do."""
-        options, last = dict(_BLOSC[self.compressor]), b""
-        codec = Blosc(clevel=1, **options | {"shuffle": int(options["shuffle"] == "shuffle")})
-        data, index = bytearray(), np.full((chunks, 2), _NO_CHUNK, "<u8")
+    def _key(self, number: int) -> str:
+        return f"c.{number}{'.0' * (self.ndim - 1)}"
+
+    def _bytes(self, rows: np.ndarray) -> bytes:
+        """A chunk's rows as zarr's first codec gives them."""
+        if missing := self.rows_per_chunk - len(rows):
+            rows = np.concatenate([rows, np.full((missing, *rows.shape[1:]), self.fill_value or 0, rows.dtype)])
+        if self.dtype.kind == "T":
+            return bytes(VLenUTF8().encode(rows.astype(object)))
+        return rows.astype(self.dtype.newbyteorder("<"), copy=False).tobytes()
+
+    def _compressed(self, data: bytes) -> bytes:
+        options = _BLOSC[self.compressor] | {"shuffle": int(_BLOSC[self.compressor]["shuffle"] == "shuffle")}
+        return _with_crc(Blosc(clevel=1, typesize=self.dtype.itemsize, **options).encode(data))
+
+    def _shard(self, rows: np.ndarray) -> bytes:
+        """A chunk that repeats the last is stored once, and indexed twice. Zarr reads that, but would not write it."""
+        data, index = bytearray(), np.full(((self.rows_per_shard or 0) // self.rows_per_chunk, 2), _NO_CHUNK, "<u8")
+        last = encoded = b""
         for number, first in enumerate(range(0, len(rows), self.rows_per_chunk)):
-            chunk = rows[first : first + self.rows_per_chunk].astype(self.dtype.newbyteorder("<"), "C", copy=False)
-            if missing := self.rows_per_chunk - len(chunk):
-                chunk = np.concatenate([chunk, np.full((missing, *chunk.shape[1:]), self.fill_value, chunk.dtype)])
-            if last != (last := chunk.tobytes()):
-                data += (encoded := _with_crc(codec.encode(chunk)))
+            if (chunk := self._bytes(rows[first : first + self.rows_per_chunk])) != last:
+                last, encoded = chunk, self._compressed(chunk)
+                data += encoded
             index[number] = len(data) - len(encoded), len(encoded)
         return bytes(data) + _with_crc(index.tobytes())
 
@@ -135,7 +148,7 @@ class StoredArray:
         return zlib.crc32(json.dumps([self.shape, self.dtype.name, self.rows_per_chunk]).encode())
 
     def _in_memory(self, files: dict[str, Any]) -> Any:
-        """Create the array in a dict. Zarr encodes into that, and `Folder` then writes each file atomically."""
+        """Create the array in a dict, for its metadata."""
         return zarr.create_array(
             MemoryStore(files),
             shape=self.shape,
@@ -147,7 +160,6 @@ class StoredArray:
             chunk_key_encoding={"name": "default", "separator": "."},
             dimension_names=tuple(self.axes) if self.axes else None,
             attributes={**self.attributes, "checksum": self._checksum()},
-            config={"write_empty_chunks": True},
         )
 
 
@@ -185,7 +197,7 @@ def save_group(folder: Folder, axes: Mapping[str, str], /, **arrays: np.ndarray)
 
 
 def load_arrays(folder: Folder, *names: str) -> list[np.ndarray]:
-    return [np.ascontiguousarray(StoredArray.open(folder / name)[...]) for name in names]
+    return [StoredArray.open(folder / name).read() for name in names]
 
 
 def write_groups(folder: Folder) -> None:

@@ -130,12 +130,8 @@ def test_carried_regions_have_the_evidence_that_they_claim(steps, moving):
 @pytest.mark.parametrize(("end", "regions"), [(16, 1), (12, 2)])
 def test_still_cells_stay_one_piece_until_the_reference_ends(end, regions):
     reference = synthetic.descriptors(np.random.default_rng(0), 4, 12, 16)[np.arange(16) % 4]
-    reference[3:] = synthetic.noisy(np.random.default_rng(1), reference[3:], 1)
-    composer, still = composer_of(reference[:end]), np.ones((12, 16), np.bool_)
-    composed = composition_of(
-        composer, synthetic.noisy(np.random.default_rng(2), reference[:4], 1)[np.arange(16) % 4], 32, still
-    )
-    assert composed.pieces.all() and len(composed.regions) <= 2 * regions
+    composed = composition_of(composer_of(reference[:end]), reference, 32, np.ones((12, 16), np.bool_))
+    assert composed.pieces.all() and len(composed.regions) == regions
 
 
 def test_still_cells_are_searched_once_for_all_their_windows(monkeypatch):
@@ -143,7 +139,7 @@ def test_still_cells_are_searched_once_for_all_their_windows(monkeypatch):
     detector, searched, grow = sbc.Detector.fit(clips, source_fps=street.FPS), [], ReferenceIndex.grow
     monkeypatch.setattr(ReferenceIndex, "grow", lambda *given: searched.append(given[1].left_out) or grow(*given))
     clip = verge(5, 32)
-    clip[::4, 30:34, 60:64] = 255  # a lamp that blinks, so that the camera is never at rest
+    clip[::3, 30:34, 60:64] = 255  # a lamp that blinks, so that the camera is never at rest
     cells = detector.predict(clip, source_fps=street.FPS).irregularity.size
     assert [len(one) for one in searched] == [4, 32, 32, 32, 32, 32]
     assert sum(one.size for one in searched) < 0.2 * cells

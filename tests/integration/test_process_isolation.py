@@ -29,7 +29,7 @@ from dask_sbc.engine import cache
 from dask_sbc.engine.ignoring import ignored_pixels
 from dask_sbc.flows import frames, worker_cache
 from dask_sbc.media.images import open_image
-from dask_sbc.process_state import keep_freed_arrays, one_blas_thread
+from dask_sbc.process_state import _cache_clearers, keep_freed_arrays, one_blas_thread
 from tests.conftest import worker_processes
 from tests.support import synthetic
 from tests.support.stores import findings
@@ -151,7 +151,8 @@ def test_nothing_outlives_a_call(material, tmp_path):
         for call in calls:
             call()
             assert process_state() == before
-            assert not worker_cache._caches and not cache._results._entries
+            caches = [getattr(clear, "__self__", None) for clear in _cache_clearers]
+            assert not worker_cache._caches and not any(one._entries for one in caches if isinstance(one, cache.Cache))
             assert ignored_pixels.cache_info().currsize == frames._probed.cache_info().currsize == 0
 
 
