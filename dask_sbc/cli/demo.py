@@ -59,7 +59,7 @@ def _illustration(ball: Result) -> np.ndarray:
     """The frame of the ball's peak, its pieces and its irregularity, side by side."""
     number = int(ball.frame_scores.argmax())
     step, frame = (
-        number * len(ball.pieces) // len(ball.frame_scores),
+        int(ball.frame_steps[number]),
         list(courtyard.frames(*_CLIPS["new/ball.mp4"]))[number],
     )
     height, width = 2 * frame.shape[0], 2 * frame.shape[1]

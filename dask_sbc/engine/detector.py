@@ -44,8 +44,8 @@ class Prediction:
         The peak of `frame_scores`, where higher is more irregular, and whether it is above the threshold.
     irregularity : ndarray
         The score of each cell, (t, y, x).
-    frame_scores : ndarray
-        The peak irregularity of each source frame.
+    frame_scores, frame_steps : ndarray
+        The peak irregularity of each source frame, and the time step that it lies in.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class Prediction:
         self._steps = grid.steps(0, len(irregularity))
         self._steps["peak"] = irregularity.max(axis=(1, 2))
         self.irregularity, self.frame_scores = irregularity, frame_scores(self._steps, grid.probed.probe.frames)
+        self.frame_steps = self._steps["end_frame"].searchsorted(np.arange(len(self.frame_scores)))
         self.score, self.threshold = float(irregularity.max()), threshold
         self.flagged = threshold is not None and self.score > threshold
 

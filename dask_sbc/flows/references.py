@@ -57,6 +57,6 @@ def whole_or_fit(
         if contents.is_whole:  # its long time steps only tell actions apart less well
             return fitted
         raise SbcError(f"{error}, and {url} keeps only part of its footage; {advice}")
-    logger.warning("%s: keeps only part of its footage, so that is indexed now; to save time, %s", url, advice)
+    logger.warning("%s: keeps only part of its frames, so all are indexed now; to save time, %s", url, advice)
     options = FitOptions(settings.side, settings.fps, settings.mirror, settings.ignore, alarms=False)
     return refresh(folder, Inputs([item.source for item in items]), options)

@@ -91,6 +91,11 @@ class Result:
         with self._blaming():
             return frame_scores(self._files.steps, self._row.item.frames)
 
+    @cached_property
+    def frame_steps(self) -> np.ndarray:
+        """The time step of the maps that each source frame lies in."""
+        return self._files.steps["end_frame"].searchsorted(np.arange(self._row.item.frames))
+
     @property
     def events(self) -> "pd.DataFrame":
         """The events above the threshold: the item's `current` rows of events.csv."""

@@ -43,13 +43,15 @@ def assert_same(prediction, result):
     assert prediction.flagged == result.flagged
     np.testing.assert_array_equal(prediction.irregularity, result.irregularity)
     np.testing.assert_array_equal(prediction.frame_scores, result.frame_scores)
+    np.testing.assert_array_equal(prediction.frame_steps, result.frame_steps)
     pd.testing.assert_frame_equal(prediction.events, result.events.drop(columns=list(RECORD_FIELDS), errors="ignore"))
 
 
 @pytest.mark.parametrize(("query", "reference"), [(weave(9, True), PICTURES), (walking(5, 90), CLIPS)])
 def test_compose_equals_score(query, reference, client, tmp_path):
     composed = sbc.compose(query, reference, mirror=True)
-    stored = sbc.score({"q": query}, reference, tmp_path, mirror=True)["q"]
+    fitted = sbc.fit(reference, tmp_path / "reference", mirror=True, max_size="none")
+    stored = sbc.score({"q": query}, fitted, tmp_path / "results")["q"]
     assert (composed.ges_lower, composed.ges_upper) == (stored.ges_lower, stored.ges_upper)
     np.testing.assert_array_equal(composed.pes, stored.pes)
     np.testing.assert_array_equal(composed.pieces, stored.pieces)

@@ -7,9 +7,15 @@ import numpy as np
 import pytest
 
 import dask_sbc as sbc
+from dask_sbc.engine import camera_fit
+from dask_sbc.engine.executor import Executor
+from dask_sbc.engine.fit import fit_reference
+from dask_sbc.engine.options import FitOptions
+from dask_sbc.engine.sources import hints_of, probe_arrays
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
 from dask_sbc.store.reclaim import reclaim
+from dask_sbc.store.reference_arrays import MemoryStore
 from dask_sbc.store.writer import Writer
 from tests.support import street, synthetic
 from tests.support.receiver import Receiver
@@ -67,6 +73,21 @@ def test_a_lasting_change_is_one_event_across_files_until_it_is_learned(referenc
     )
 
 
+def test_a_long_rest_is_held_out_by_a_sample_and_what_happens_in_it_is_named(tmp_path, monkeypatch):
+    def empty(seed, *things):
+        return street.filmed(street.street(seed, 52, *things, wind=False)[:, :32, :48], seed, noise=1)[::4]
+
+    visit = empty(1, street.Thing(4, 8, 2.0, 20, 36, (14, 10)))
+    clip, read, hold_out = np.concatenate([*[empty(0)] * 70, visit, *[empty(2)] * 30]), [], camera_fit._hold_out
+    monkeypatch.setattr("dask_sbc.detection.folds._FITTED_FOLDS", 5)
+    monkeypatch.setattr(camera_fit, "_hold_out", lambda span, *rest: read.append(span) or hold_out(span, *rest))
+    probed = probe_arrays({"day": clip}, hints_of(source_fps=street.FPS / 4))
+    contents, manifest = fit_reference(probed, FitOptions().settings_for(probed), Executor(), MemoryStore(), rate=0.02)
+    assert sum(len(span.steps) for span in read) < 0.6 * contents.steps
+    assert sum(block.steps for block in manifest.combined) == contents.steps
+    assert abs(manifest.rare[0].start * contents.settings.step_seconds - (70 * 52 + 28)) < 20
+
+
 def test_what_is_no_longer_seen_fades(reference, tmp_path, monkeypatch):
     monkeypatch.setattr("dask_sbc.detection.folds.MAX_FOLDS", 6)
     flagged = []
@@ -117,7 +138,7 @@ def test_the_archive_commands_search_all_footage_of_a_bounded_reference(tmp_path
     reference = sbc.fit(tmp_path / "in", tmp_path / "ref", max_size="1MB")
     with caplog.at_level(logging.WARNING):
         ranks = sbc.rank(tmp_path / "in", reference, top=1)
-    assert ranks["query"].tolist() == ranks.reference.tolist() and "keeps only part of its footage" in caplog.text
+    assert ranks["query"].tolist() == ranks.reference.tolist() and "keeps only part of its frames" in caplog.text
     clips[0].unlink()
     with pytest.raises(sbc.SbcError, match="--max-size none"):
         sbc.rank(clips[1], reference)

@@ -204,7 +204,7 @@ def test_a_tiny_clip_has_a_background_too(tmp_path, shape):
 
 def test_regions_are_stretched_from_their_boxes(tmp_path, monkeypatch):
     clip = np.stack([data.camera()[100 + t : 148 + t, 200:264] for t in range(140)])
-    results = sbc.score({"clip": np.roll(clip, 24, axis=2)}, {"clip": clip}, tmp_path / "results")
+    results = sbc.score({"clip": np.roll(clip, 24, axis=2)}, {"clip": clip}, tmp_path / "results", source_fps=10)
     regions, pieces = results["clip"].regions(), np.asarray(results["clip"].pieces)
     assert set(regions.window) == {0, 1}  # the second also holds the last six steps
     boxes = []

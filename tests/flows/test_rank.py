@@ -93,7 +93,7 @@ def takes(tmp_path_factory, session_client):
     for seed in range(3):
         synthetic.write_video(folder / f"takes/{seed}.mp4", take(seed), FPS)
     with session_client.as_current():
-        return sbc.fit(folder / "takes", folder / "ref", mirror=True)
+        return sbc.fit(folder / "takes", folder / "ref", mirror=True, max_size="none")
 
 
 def test_rank_finds_the_source_its_class_and_its_side_through_a_shortlist(tmp_path):
@@ -135,6 +135,17 @@ def test_the_command_reports_a_broken_query_and_does_the_rest(takes, tmp_path, m
     assert run("mine.csv").exit_code == 2
     files = {path.name for path in tmp_path.iterdir() if path.is_file()}
     assert files == {"mine.csv", "ranks.csv", "ranks.csv.run.json", "ranks.html"}
+
+
+def test_a_cameras_long_time_steps_serve_only_once_its_sources_have_gone(tmp_path):
+    for seed in range(2):
+        synthetic.write_video(tmp_path / f"takes/{seed}.mp4", take(seed)[:40], FPS)
+    camera, query = sbc.fit(tmp_path / "takes", tmp_path / "ref"), {"q": take(1)[8:32]}
+    exact = sbc.rank(query, tmp_path / "takes")
+    pd.testing.assert_frame_equal(sbc.rank(query, camera), exact)
+    shutil.rmtree(tmp_path / "takes")
+    coarse = sbc.rank(query, camera)
+    assert coarse.reference[0] == exact.reference[0] == "1.mp4" and not coarse.equals(exact)
 
 
 def test_ranks_do_not_depend_on_the_workers(takes):

@@ -41,7 +41,7 @@ def pictures(tmp_path_factory, session_client):
 @pytest.fixture(scope="module")
 def clips(tmp_path_factory, session_client):
     with session_client.as_current(), dask.config.set({"sbc.block": [8, 7, 9]}):
-        return sbc.fit({"a": CLIP}, tmp_path_factory.mktemp("clips"), mirror=True, source_fps=20)
+        return sbc.fit({"a": CLIP}, tmp_path_factory.mktemp("clips"), mirror=True, source_fps=20, max_size="none")
 
 
 def test_a_copy_is_one_region_and_the_summary_repeats_the_results(pictures, tmp_path):
@@ -118,6 +118,16 @@ def test_a_clip_is_composed_window_by_window_across_blocks(clips, tmp_path):
     result = sbc.score({"copy": CLIP}, clips, tmp_path, source_fps=20)["copy"]
     check_sums(result, 48)
     assert result.regions().cells.tolist() == [8 * 12 * 16] * 3
+
+
+@pytest.mark.parametrize(("fps", "frames"), [(5, 2), (15, 2), (20, 3), (25, 4), (30, 5)])
+def test_a_time_step_lasts_about_a_sixth_of_a_second_and_each_frame_knows_its_own(fps, frames, tmp_path):
+    clip = synthetic.walking(0, 60)
+    result = sbc.score({"copy": clip[frames:]}, {"a": clip}, tmp_path, source_fps=fps)["copy"]
+    np.testing.assert_array_equal(result.frame_steps, np.arange(60 - frames) // frames)
+    peaks = np.asarray(result.irregularity).max(axis=(1, 2))
+    np.testing.assert_array_equal(result.frame_scores, peaks[result.frame_steps])
+    assert (largest(result).shift_t, largest(result).shift_y, largest(result).shift_x) == (frames, 0, 0)
 
 
 def test_a_folder_of_frames_is_the_same_as_its_clip(clips, tmp_path):

@@ -36,10 +36,10 @@ def fingerprints(results):
 def expected(tmp_path_factory, session_client):
     """For a folder of videos and one of images, the fingerprints with default tiles and spans."""
     videos, images = tmp_path_factory.mktemp("videos"), tmp_path_factory.mktemp("images")
-    clips = [synthetic.clip(seed, 37, 34, 50) for seed in range(3)]
+    clips = [synthetic.clip(seed, 75, 34, 50) for seed in range(3)]
     for i in range(2):
         synthetic.write_video(videos / f"normal/{i}.mp4", clips[i])
-        synthetic.write_video(videos / f"new/{i}.mp4", np.concatenate([clips[i][6:], clips[2][: 4 + i]]))
+        synthetic.write_video(videos / f"new/{i}.mp4", np.concatenate([clips[i][12:], clips[2][: 4 + i]]))
     for i in range(6):
         synthetic.write_image(images / f"normal/{i}.png", synthetic.image(i, 50, 62))
     for i in range(2):

@@ -13,6 +13,8 @@ import zarr
 
 import dask_sbc as sbc
 from dask_sbc.store import packs
+from dask_sbc.store.arrays import StoredArray
+from dask_sbc.store.folder import Folder
 from tests.support import browser as chromium
 from tests.support import inspected, stores, street, synthetic
 
@@ -94,6 +96,20 @@ def test_what_was_not_kept_is_scored_again_only_when_it_is_needed(camera, tmp_pa
     assert "a higher threshold stays for 1 item" in caplog.text
     whole = score(camera, tmp_path, keep="all", reset=True)
     assert stores.findings(whole) == stores.findings(sbc.open_results(camera / "whole"))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.dtypes.StringDType()])
+@pytest.mark.parametrize("rows_per_shard", [None, 8])
+def test_zarr_reads_what_is_stored_and_a_shard_holds_a_repeated_chunk_once(tmp_path, dtype, rows_per_shard):
+    noise = np.random.default_rng(0).integers(256, size=(19, 500)).astype(dtype)
+    for name, rows in ("new", noise), ("repeated", noise[np.arange(19) % 2]):
+        array = StoredArray(Folder.at(tmp_path / name), rows.shape, rows.dtype, 2, rows_per_shard=rows_per_shard)
+        array.write_rows(0, rows)
+        array.write_metadata()
+        np.testing.assert_array_equal(zarr.open_array(tmp_path / name, mode="r")[:], rows)
+        np.testing.assert_array_equal(array[3:7], rows[3:7])
+    new, repeated = (sum(path.stat().st_size for path in (tmp_path / name).glob("c.*")) for name in ("new", "repeated"))
+    assert (repeated < 0.5 * new) == bool(rows_per_shard)
 
 
 def test_wrong_calls_of_keep(tmp_path, client):

@@ -18,9 +18,9 @@ def make_material(folder):
     """`normal` and `new` for fit and score, and `long`, which takes ingest several tasks."""
     clips = [synthetic.clip(seed, 24, 24, 48) for seed in range(3)]
     for number in range(2):
-        synthetic.write_video(folder / f"normal/{number}.mp4", clips[number])
-    synthetic.write_video(folder / "new/a.mp4", np.concatenate([clips[0], clips[2], clips[1]]))
-    synthetic.write_video(folder / "new/b.mp4", clips[1][4:])
+        synthetic.write_video(folder / f"normal/{number}.mp4", clips[number], 10)
+    synthetic.write_video(folder / "new/a.mp4", np.concatenate([clips[0], clips[2], clips[1]]), 10)
+    synthetic.write_video(folder / "new/b.mp4", clips[1][4:], 10)
     synthetic.write_video(folder / "long/a.mp4", np.tile(clips[0], (130, 2, 1, 1)), options={"preset": "ultrafast"})
     return folder
 
