@@ -369,7 +369,9 @@ class Observer:
                 self._measure(step, three)
 
     def _measure(self, step: int, three: list[int]) -> None:
-        for number in (number for number in three if number > self._latest):
+        if not (follows := three[0] == self._latest):
+            self._camera = CameraTracker()
+        for number in three[follows:]:
             plane = log_highpass(log_planes(_reduced(self._frames[number]), colour=False)[0])
             self._recent, self._latest = [*self._recent[-2:], (plane, self._camera.step(plane))], number
         (before, _), (now, arrival), (after, departure) = self._recent

@@ -17,9 +17,9 @@ def planes(*shape, seed=0):
     return np.random.default_rng(seed).random(shape, np.float32)
 
 
-def observed(clip, fps=FPS, steps=None):
+def observed(clip, fps=FPS, steps=None, step_frames=2):
     """That of the whole clip, or of what some time steps need, from no other frames."""
-    schedule = SamplingSchedule(fps, len(clip))
+    schedule = SamplingSchedule(fps, len(clip), (), step_frames)
     needed = schedule.needs(*steps) if steps else (range(schedule.steps), range(schedule.snapshots))
     numbers = schedule.frames_for(*needed)
     observer = Observer(
@@ -87,10 +87,22 @@ def test_a_median_holds_the_ranks_of_its_snapshots_also_where_some_do_not_reach(
     np.testing.assert_array_equal(still.outer, true[[count // 8, -1 - count // 8]])
 
 
-@pytest.mark.parametrize(("fps", "shake"), [(10, 0), (10, 1.5), (30, 0), (5, 0)])
-def test_a_lasting_velocity_is_in_shorter_sides_a_second_at_any_rate_and_in_shake(fps, shake):
+@pytest.mark.parametrize("step_frames", [2, 3, 4, 5])
+@pytest.mark.parametrize("frames", [56, 57, 58])
+def test_velocities_do_not_depend_on_where_the_observation_begins(step_frames, frames):
+    clip = filmed(street(0, 6, Thing(8, 10, 8.0, start=0, size=(16, 16)), offset=shaking(0, 1)))[:frames, :40, :72]
+    whole = observed(clip, 30, step_frames=step_frames)
+    for step in range(whole.schedule.steps):
+        part = observed(clip, 30, (step, step + 1), step_frames)
+        np.testing.assert_array_equal(part.velocities, whole.velocities[part.first_step :][: len(part.velocities)])
+
+
+@pytest.mark.parametrize(
+    ("fps", "step_frames", "shake"), [(10, 2, 0), (10, 2, 1.5), (30, 2, 0), (5, 2, 0), (20, 3, 0), (30, 5, 1.5)]
+)
+def test_a_lasting_velocity_is_in_shorter_sides_a_second_at_any_rate_and_in_shake(fps, step_frames, shake):
     cart = Thing(8, 10, 24 * FPS / fps, start=0, size=(16, 16))  # 24 pixels a second when shown at `fps`
-    observation = observed(filmed(street(0, 3 * fps / FPS, cart, offset=shaking(0, shake))), fps)
+    observation = observed(filmed(street(0, 3 * fps / FPS, cart, offset=shaking(0, shake))), fps, None, step_frames)
     middle = observation.schedule.steps // 2
     (lasting,) = observation.lasting_velocities(middle, middle + 1)
     found = lasting[:, 5:9, 24:30].reshape(2, -1)

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import dask_sbc as sbc
+from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.grid import Chunk
 from dask_sbc.frame_buffer import FrameBuffer
 from tests.media.test_videos import record
@@ -68,6 +69,22 @@ def test_a_task_that_begins_within_a_stretch_gives_the_same(windows, scored, ref
     for name in "pes", "pieces", "irregularity":
         np.testing.assert_array_equal(getattr(other, name), getattr(scored, name))
     pd.testing.assert_frame_equal(other.regions(), scored.regions(), check_exact=True)
+
+
+def test_what_still_cells_keep_across_windows_does_not_depend_on_the_tasks_at_any_rate(tmp_path, monkeypatch):
+    searched, search = [], Composer.search
+    monkeypatch.setattr(Composer, "search", lambda *given: searched.append(given[1]) or search(*given))
+    clip = filmed(street(8, 150, wind=False)[:, :56, :64], 8, noise=1)
+    clip[200:900:3, 30:33, 30:33] = clip[1203:1400:7, 40:43, 8:11] = 255  # lamps that blink
+    reference = sbc.fit({"a": verge(1, 30, walker(4, y=36))}, tmp_path / "reference", source_fps=30)
+    whole = sbc.score({"q": clip}, reference, tmp_path / "a", source_fps=30)
+    with dask.config.set({"sbc.span-cells": 3 * WINDOW * 14 * 16, "sbc.tile-cells": 1}):
+        apart = sbc.score({"q": clip}, reference, tmp_path / "b", source_fps=30)
+    for name in "pes", "pieces", "irregularity":
+        np.testing.assert_array_equal(getattr(apart["q"], name), getattr(whole["q"], name))
+    pd.testing.assert_frame_equal(apart["q"].regions(), whole["q"].regions(), check_exact=True)
+    assert 0 < whole["q"].ges_lower < whole["q"].ges_upper
+    assert any(one.still.any() and not one.still.all() and one.period.start < one.start for one in searched)
 
 
 def test_a_pause_begins_a_new_stretch_for_any_task(reference, night, tmp_path):
