@@ -95,7 +95,8 @@ def fit(  # type: ignore[misc]
     false_alarm_rate
         The share of normal images, or of normal minutes of video, that may be flagged.
     max_size
-        For video, the bound on the reference's bytes, by default "1GB". With "none" the composition keeps all footage.
+        For video, the bound on the reference's bytes, by default "1GB". With "none" the composition keeps all footage,
+        in time steps of two frames, as searches of an archive need. Scoring is then slower.
     name_time, time_zone
         As in `score`. With clock times and days of footage, the hour of the day counts.
     append

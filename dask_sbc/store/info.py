@@ -29,7 +29,7 @@ def describe(location: str) -> Facts:
 
 
 def _settings(settings: Settings) -> Facts:
-    rate = {"rate": f"{settings.fps:g} frames/s"} if settings.temporal else {}
+    rate = {"rate": f"{settings.fps:g} frames/s, {settings.step_frames} to a time step"} if settings.temporal else {}
     return {
         "material": "video" if settings.temporal else "images",
         "shorter side": f"{settings.side} pixels",

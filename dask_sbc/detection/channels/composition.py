@@ -32,7 +32,7 @@ class VideoComposition(Channel[tuple[np.ndarray, np.ndarray | bool]]):
     active, since the mean of a cloud's shadow would be as high.
     """
 
-    name = NAME
+    name, version = NAME, 2
     priors = TailPrior(floor=20.0, spread=0.05), TailPrior(floor=6.0, spread=0.12, min_bits=7.0)
     min_gain = SAME_THING_BITS
 
