@@ -164,7 +164,8 @@ def test_info_describes_any_store(store, kind):
 
 def test_options_reach_the_reference():
     assert run("fit images --frames --source-fps 20 --fps 10 --size 24 --mirror -o out").exit_code == 0
-    wanted = {"items": "1", "material": "video", "shorter side": "24 pixels", "rate": "10 frames/s", "mirrored": "yes"}
+    wanted = {"items": "1", "material": "video", "shorter side": "24 pixels", "mirrored": "yes"}
+    wanted["rate"] = "10 frames/s, 2 to a time step"
     assert info("out").items() >= wanted.items()
 
 
