@@ -74,9 +74,10 @@ def many_shards(data: Path, scratch: Path) -> Iterator[str]:
 
 def files_gone(data: Path, scratch: Path) -> Iterator[str]:
     copies = splices.make(data, scratch, _SEEDS[-1])
-    reference = sbc.fit(scratch / "reference", scratch / "ref.zarr")
+    references = {size: sbc.fit(scratch / "reference", scratch / size, max_size=size) for size in ("none", "1GB")}
     shutil.rmtree(scratch / "reference")
-    yield _span_accuracy(sbc.reuse(scratch / "queries", reference), copies)
+    for size, reference in references.items():
+        yield f"--max-size {size}: {_span_accuracy(sbc.reuse(scratch / 'queries', reference), copies)}"
 
 
 def look_alikes(data: Path, scratch: Path) -> Iterator[str]:

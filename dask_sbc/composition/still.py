@@ -9,7 +9,6 @@ from itertools import chain, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from dask_sbc.composition.features.descriptor import Descriptor, cell_grid
 from dask_sbc.composition.gather import BlockRegions
@@ -17,6 +16,7 @@ from dask_sbc.composition.model import Encoder
 from dask_sbc.frame_buffer import FrameBuffer
 from dask_sbc.imaging.filters import dilate, interleaved_rows
 from dask_sbc.jit import kernel
+from dask_sbc.shapes.grid import bounding_box
 
 STILL_PERIOD = 4
 """The time steps that are carried forward. One would not do, since irregularity is pooled over time."""
@@ -106,25 +106,26 @@ def describe_windows(
             return period, period.still
         frame = next(frames_of(steps))
         still = still_cells([frame] if is_held else frames_of(steps), descriptor.stride)
-        return StillPeriod(
-            steps.start, described(steps[:STILL_PERIOD]), frame, still, {}
-        ) if still.any() else None, still
+        period = StillPeriod(steps.start, described(steps[:STILL_PERIOD]), frame, still, {}) if still.any() else None
+        return period, still
+
+    def window(steps: range, period: StillPeriod | None, still: np.ndarray, last: Window | None) -> Window:
+        if period is None:
+            return Window(described(steps), steps.start)
+        if last and last.period is period and len(last.cells) == len(steps) and (last.still & still).all():
+            return last._replace(start=steps.start, repeats=True)
+        cells = period.repeated(len(steps))
+        if not still.all():
+            box = bounding_box(~still)
+            np.copyto(cells[:, *box], described(steps, box), where=~still[*box, None])
+        return Window(cells, steps.start, period, still)
 
     windows, period, holders = list[Window](), None, list[int | None]([None])
     for steps in starmap(range, pairwise(edges)):
         holders.append(holder(steps))
         period, still = carried(steps, period, holders[-1] is not None, holders[-1] == holders[-2])
-        last = windows[-1] if windows and len(windows[-1].cells) == len(steps) else None
-        if steps.start < start:
-            pass
-        elif period is None:
-            windows.append(Window(described(steps), steps.start))
-        elif last and last.period is period and (last.still & still).all():
-            windows.append(last._replace(start=steps.start, repeats=True))
-        else:
-            windows.append(Window(cells := period.repeated(len(steps)), steps.start, period, still))
-            for box in ndimage.find_objects((~still).view(np.uint8)):
-                np.copyto(cells[:, *box], described(steps, box), where=~still[*box, None])
+        if steps.start >= start:
+            windows.append(window(steps, period, still, windows[-1] if windows else None))
         frames.drop_before(steps.stop * per_step - halo)
     return windows
 

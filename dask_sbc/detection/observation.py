@@ -191,7 +191,7 @@ class SamplingSchedule(NamedTuple):
         return np.union1d(self.frames_of(steps), self.snapshot_frames * self.snapshots_for(steps, snapshots))
 
     def frames_of(self, steps: range) -> np.ndarray:
-        """The three frames (n, 3) around the middle of each of these steps that is measured, moved inwards at an item's ends."""
+        """The three frames (n, 3) in the middle of each measured time step, moved inwards at an item's ends."""
         last = (self.frames - 1) // self.gap * self.gap
         middles = self.step_frames * np.array(self.measured(steps), np.int64) + (self.step_frames - 1) // 2
         middles = np.maximum(np.minimum(middles, last - self.gap), self.gap)

@@ -195,14 +195,14 @@ class CameraFit:
             cut = (range(max(start, one.steps.start), min(stop, one.steps.stop)) for one in self._samples[item])
             return [one._replace(steps=steps) for one, steps in zip(self._samples[item], cut, strict=True) if steps]
 
-        def idle_fold(parts: list[Sample]) -> int | list[Sample]:
-            (_, steps, fold, _), *others = parts
-            if active is None or others or self.folds.trusted[fold]:
-                return parts
-            return parts if np.ptp(active.searchsorted(moment(item, np.array([steps.start, steps.stop])))) else fold
+        def is_idle(sample: Sample) -> bool:
+            if active is None or self.folds.trusted[sample.fold]:
+                return False
+            return not np.ptp(active.searchsorted(moment(item, np.array([sample.steps.start, sample.steps.stop]))))
 
         stretches = starmap(samples_in, pairwise(window_edges(self.footage[item].shape[0], STRETCH_STEPS)))
-        for _, alike in groupby(filter(None, stretches), idle_fold):
+        # Only idle stretches of one fold have equal keys.
+        for _, alike in groupby(filter(None, stretches), lambda s: s[0].fold if len(s) == 1 and is_idle(s[0]) else s):
             for first, *others in batched_by_weight(alike, lambda _: 1, _IDLE_STRETCHES):
                 yield first, sum(len(sample.steps) for (sample,) in others)
 

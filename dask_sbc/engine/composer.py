@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.composition.carrying import delayed, overlaid, repeat_window
@@ -29,6 +28,7 @@ from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.ignoring import cells_left_out
 from dask_sbc.media.pixels import amplified
 from dask_sbc.process_state import keeping_caches, one_blas_thread
+from dask_sbc.shapes.grid import bounding_box
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
 
@@ -151,10 +151,11 @@ class Composer:
             period.found[key] = self._search(held, exclusion)
         findings, moving = delayed(period.found[key], block.start - period.start), np.zeros_like(window.still)
         moving[rows, columns] = ~(window.still | ignored)[rows, columns]
-        for box in ndimage.find_objects(moving.view(np.uint8)):
-            found = self._search(block._replace(area=(steps, box[0], box[1]), ignored=~moving), exclusion)
-            findings = overlaid(findings, found, moving[box])
-        return findings
+        if not moving.any():
+            return findings
+        rows, columns = bounding_box(moving)
+        found = self._search(block._replace(area=(steps, rows, columns), ignored=~moving), exclusion)
+        return overlaid(findings, found, moving[rows, columns])
 
     def gather(self, blocks: Sequence[BlockRegions], start: int, scores: ChannelScores | None = None) -> ComposedWindow:
         """Join the blocks of one window, and its scores in the other channels."""
