@@ -25,9 +25,9 @@ from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import writing
 from datasets import umn
 
-_REAL_CAMERAS, _CAMERAS, _FILES, _SPANS, _WORKERS, _THREADS = 40, 1000, 3, 4, 4, 256
-_DESCRIBE, _SEARCHES, _GATHER = 1.6, [0.2] * 4, 0.6
-"""The seconds of the tasks of one span of 1,152 busy frames, from the stages of the benchmark `speed`."""
+_REAL_CAMERAS, _CAMERAS, _FILES, _SPANS, _WORKERS, _THREADS = 40, 1000, 3, 2, 4, 256
+_DESCRIBE, _SEARCHES, _GATHER = 4.0, [0.15] * 6, 0.5
+"""The seconds of the tasks of one span of 3,840 busy frames, from the stages of the benchmark `speed`."""
 
 
 def forty(data: Path, scratch: Path) -> Iterator[str]:

@@ -60,13 +60,13 @@ def by_stage(sources: Path, reference: Path, scratch: Path, count: int, unit: st
 def video(data: Path, scratch: Path) -> Iterator[str]:
     footage, reference = umn.load(data, "scene2"), scratch / "ref.zarr"
     sbc.score(footage.queries[0], sbc.fit(footage.reference, reference), scratch / "compiled")
-    few, many = copies(footage.queries, scratch / "few", 1), copies(footage.queries, scratch / "many", 3)
+    few, many = copies(footage.queries, scratch / "few", 1), copies(footage.queries, scratch / "many", 7)
     frames = sum(map(len, footage.labels.values()))
     np.save(scratch / "grey.npy", np.stack(list(decoded(footage.queries[1], "gray")))[200:400])
     ours, flows, decodes = [], [], []
     for _ in range(REPEATS):
         seconds, usage = further(few, many, reference, scratch / "results")
-        ours.append(seconds / (2 * frames))
+        ours.append(seconds / (6 * frames))
         flows.append(float(measure(peers.python("farneback"), _HERE / "run_farneback.py", scratch / "grey.npy").output))
         began = time.process_time()
         count = sum(1 for path in footage.queries for _ in decoded(path, "yuv420p"))
@@ -152,10 +152,10 @@ def full_hd(data: Path, scratch: Path) -> Iterator[str]:
     frames = decoded(data / "pets09/vtest.avi", width=1920, height=1080)
     normal, query = encoded(islice(frames, 200), scratch / "normal.mp4", 10), encoded(frames, scratch / "hd.mp4", 10)
     fit = sbc_command("fit", normal, "-o", scratch / "ref.zarr")
-    few, many, ratios = copies([query], scratch / "few", 1), copies([query], scratch / "many", 2), []
+    few, many, ratios = copies([query], scratch / "few", 1), copies([query], scratch / "many", 4), []
     for _ in range(REPEATS):
         seconds, score = further(few, many, scratch / "ref.zarr", scratch / "results")
-        ratios.append(_decoding_seconds(query) / seconds)
+        ratios.append(3 * _decoding_seconds(query) / seconds)
     yield f"score is {spread(ratios, digits=2)} as fast as decoding alone"
     yield f"worker, scheduler and client peak at: fit {fit.megabytes:.0f} MB, score {score.megabytes:.0f} MB"
 
@@ -168,9 +168,10 @@ def still(data: Path, scratch: Path) -> Iterator[str]:
     empty = ((hall + rng.normal(0, 2, (*hall.shape[:2], 1))).clip(0, 255).astype(np.uint8) for _ in busy[360:])
     reference = Path(sbc.fit(footage.reference, scratch / "ref.zarr").url)
     clips = encoded(busy, scratch / "busy.mp4", 30), encoded(chain(busy[:360], empty), scratch / "still.mp4", 30)
+    clips = [copies([clip], clip.with_suffix(""), count) for clip, count in zip(clips, (3, 12), strict=True)]
     few, ratios = encoded(busy[:8], scratch / "few.mp4", 30), []
     for _ in range(REPEATS):
-        ratios.append(np.divide(*(further(few, clip, reference, scratch / "results")[0] for clip in clips)))
+        ratios.append(4 * np.divide(*(further(few, clip, reference, scratch / "results")[0] for clip in clips)))
     yield f"still nine tenths of the time: {spread(ratios)} as fast as busy"
 
 
