@@ -127,26 +127,24 @@ def _unlike_clips(data: Path, count: int) -> Iterator[Clip]:
     """Clips of which none is a copy of another: a Weizmann clip, cropped, with a shear of its own."""
     rng, clips = np.random.default_rng(0), [read(path, path.stem) for path in weizmann.clips(data)]
     for number in range(count):
-        clip, (down, across) = clips[number % len(clips)], np.subtract(divmod(number // len(clips), 11), (0, 5))
-        down, across = 0.1 * (down if down < 6 else 5 - down), 0.15 * across
-        shear, offset = [[1, down], [across, 1]], (-90 * down, -72 * across)
+        clip, slope = clips[number % len(clips)], 0.15 * (number // len(clips) - 5)
+        shear, offset = [[1, 0], [slope, 1]], (0, -72 * slope)
         grey = [affine_transform(frame[..., 1], shear, offset, order=1, mode="mirror") for frame in clip.frames[:40]]
         frames = np.stack(grey)[:, *crop(grey[0], rng), None].repeat(3, axis=-1)
         yield Clip(f"{number}.mp4", clip.fps, list(frames))
 
 
 def scaling(data: Path, scratch: Path) -> Iterator[str]:
-    """It takes over an hour."""
-    for clip in _unlike_clips(data, 10_000):
+    for clip in _unlike_clips(data, 1000):
         write(scratch / clip.name, clip.frames, clip.fps, crf=23)
-    paths, seconds = [scratch / f"{number}.mp4" for number in range(10_000)], []
-    with connect():
+    paths, seconds = [scratch / f"{number}.mp4" for number in range(1000)], []
+    with connect(), dask.config.set({"sbc.shard-bytes": "200 kB"}):  # about ten clips, so that shards are many
         sbc.duplicates(paths[:3])
-        for count in 1000, 10_000:
+        for count in 100, 1000:
             began = time.process_time()
             groups = sbc.duplicates(paths[:count])
             seconds.append(time.process_time() - began)
-    yield f"10,000 clips against 1,000: {seconds[1] / seconds[0]:.1f}x the CPU time; {len(groups)} items in groups"
+    yield f"1,000 clips against 100: {seconds[1] / seconds[0]:.1f}x the CPU time; {len(groups)} items in groups"
 
 
 CASES = {
