@@ -58,10 +58,8 @@ def _is_not_rate_warning(record: logging.LogRecord) -> bool:
 def _illustration(ball: Result) -> np.ndarray:
     """The frame of the ball's peak, its pieces and its irregularity, side by side."""
     number = int(ball.frame_scores.argmax())
-    step, frame = (
-        int(ball.frame_steps[number]),
-        list(courtyard.frames(*_CLIPS["new/ball.mp4"]))[number],
-    )
+    step = int(ball.frame_steps[number])
+    frame = list(courtyard.frames(*_CLIPS["new/ball.mp4"]))[number]
     height, width = 2 * frame.shape[0], 2 * frame.shape[1]
     frame = resize(frame, (height, width))
     pieces, irregularity = (cells[step].compute(scheduler="synchronous") for cells in (ball.pieces, ball.irregularity))

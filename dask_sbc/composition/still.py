@@ -120,10 +120,12 @@ def describe_windows(
             np.copyto(cells[:, *box], described(steps, box), where=~still[*box, None])
         return Window(cells, steps.start, period, still)
 
-    windows, period, holders = list[Window](), None, list[int | None]([None])
+    windows: list[Window] = []
+    period = last_holder = None
     for steps in starmap(range, pairwise(edges)):
-        holders.append(holder(steps))
-        period, still = carried(steps, period, holders[-1] is not None, holders[-1] == holders[-2])
+        held_by = holder(steps)
+        period, still = carried(steps, period, held_by is not None, held_by == last_holder)
+        last_holder = held_by
         if steps.start >= start:
             windows.append(window(steps, period, still, windows[-1] if windows else None))
         frames.drop_before(steps.stop * per_step - halo)

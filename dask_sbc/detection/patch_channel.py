@@ -19,7 +19,6 @@ from dask_sbc.imaging.resampling import area_weights, block_mean
 
 SIDE = 32
 """The shorter side of the thumbnails. A patch is 4 x 4 of their pixels, and there is a *place* every 2."""
-_BYTES = 32  # of a patch
 
 
 class Scale(NamedTuple):
@@ -76,7 +75,8 @@ class PatchChannel(Channel[VideoClip]):
     def learn(cls, clip: VideoClip) -> Arrays:
         if not (clip.holds_snapshot and clip.fits_views):
             return {}
-        count = len(patches := clip.memo(cls._patches, clip, cls._inputs(clip, clip.snapshot)).reshape(-1, _BYTES))
+        by_place = clip.memo(cls._patches, clip, cls._inputs(clip, clip.snapshot))
+        count = len(patches := by_place.reshape(-1, by_place.shape[-1]))
         folds, origin = np.ones(count, np.uint64), np.full(count, moment(clip.item, clip.steps.start))
         return {"patches": patches, "place": np.arange(count, dtype=np.int32), "folds": folds, "origin": origin}
 

@@ -26,7 +26,7 @@ from dask_sbc.engine.sources import ArrayOptions, Arrays, hints_of, probe_array,
 from dask_sbc.engine.stream import LiveEvent, stream_events
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Location
-from dask_sbc.store.extents import RECORD_FIELDS, event_of, event_table, frame_scores, source_mask
+from dask_sbc.store.extents import RECORD_FIELDS, event_of, event_table, frame_scores, frame_steps, source_mask
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of, fitted_of
 from dask_sbc.store.reference_arrays import MemoryStore, ReferenceStore
@@ -57,7 +57,7 @@ class Prediction:
         self._steps = grid.steps(0, len(irregularity))
         self._steps["peak"] = irregularity.max(axis=(1, 2))
         self.irregularity, self.frame_scores = irregularity, frame_scores(self._steps, grid.probed.probe.frames)
-        self.frame_steps = self._steps["end_frame"].searchsorted(np.arange(len(self.frame_scores)))
+        self.frame_steps = frame_steps(self._steps, grid.probed.probe.frames)
         self.score, self.threshold = float(irregularity.max()), threshold
         self.flagged = threshold is not None and self.score > threshold
 

@@ -185,7 +185,7 @@ def pool_velocities(flow: np.ndarray, known: np.ndarray) -> np.ndarray:
     return blur(np.concatenate([flow, known]), _POOL_SIGMA)
 
 
-def persistent_velocities(pooled: np.ndarray, rows: range, reach: int, spacing: float = 2) -> np.ndarray:
+def persistent_velocities(pooled: np.ndarray, rows: range, reach: int, spacing: float) -> np.ndarray:
     """Velocities (len(rows), 2, y, x) averaged along tracks, and 0 where no track is found.
 
     `pooled` stacks `pool_velocities` over time, `spacing` frames apart, and `rows` selects from it. Each site is

@@ -85,11 +85,11 @@ def _orientation(frame: Any) -> Orientation:
 
 def _is_deep(frame: Any) -> bool:
     """Whether to read 16 bits, as scientific cameras need. Video of 10 or 12 bits fills its range, so 8 will do."""
-    return bool(frame.format.components[0].bits == 16)
+    return frame.format.name not in _PLANAR and frame.format.components[0].bits == 16  # the components are slow to get
 
 
 def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter, source: Source) -> np.ndarray:
-    is_deep = frame.format.name not in _PLANAR and _is_deep(frame)  # asking for the components is slow
+    is_deep = _is_deep(frame)
     method, layout = "AREA" if size[1] < frame.width else "BILINEAR", "rgb48le" if is_deep else "rgb24"
     padded = scaler.reformat(frame, size[1], size[0], layout, interpolation=method, threads=1).to_ndarray()
     rgb = np.ascontiguousarray(padded)  # or each kernel would make its own copy

@@ -214,6 +214,11 @@ def region_table(windows: Sequence[dict[str, Any]], start: float, end: float) ->
     return table[(table.start_seconds < end) & (table.end_seconds > start)].reset_index(drop=True)
 
 
+def frame_steps(steps: np.ndarray, frames: int) -> np.ndarray:
+    """For each source frame, the first row of a STEP table that covers it."""
+    return np.asarray(steps["end_frame"].searchsorted(np.arange(frames)))
+
+
 def frame_scores(steps: np.ndarray, frames: int) -> np.ndarray:
     """For each source frame, the highest peak of the rows of a STEP table that cover it."""
     counts = steps["end_frame"] - steps["start_frame"] + 1

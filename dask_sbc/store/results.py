@@ -15,7 +15,7 @@ from dask_sbc.errors import SbcError, attempt, blaming
 from dask_sbc.media.drawing import chart, grey_panel, montage, picture_bytes
 from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.event_ids import with_ids, with_times
-from dask_sbc.store.extents import Event, event_table, frame_scores, region_columns, region_table
+from dask_sbc.store.extents import Event, event_table, frame_scores, frame_steps, region_columns, region_table
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import html_table
 from dask_sbc.store.manifest import kind_of, read_manifest
@@ -94,7 +94,7 @@ class Result:
     @cached_property
     def frame_steps(self) -> np.ndarray:
         """The time step of the maps that each source frame lies in."""
-        return self._files.steps["end_frame"].searchsorted(np.arange(self._row.item.frames))
+        return frame_steps(self._files.steps, self._row.item.frames)
 
     @property
     def events(self) -> "pd.DataFrame":

@@ -60,7 +60,7 @@ ENCODER = Encoder(100 * np.eye(16, dtype=np.float32), np.full(16, 99, np.float32
 def test_the_features_of_an_area_are_those_that_it_has_in_the_whole_picture(area):
     clip, descriptor = street.filmed(street.street(0, 2, street.walker(0, y=30))[:, :58], 0), VideoDescriptor(3)
     whole, part = (np.stack(list(descriptor.describe(clip, 1, 5, *given))) for given in ([], [area]))
-    np.testing.assert_allclose(part, whole[:, *area], atol=1e-6)
+    np.testing.assert_array_equal(part, whole[:, *area])
 
 
 def test_still_cells_keep_their_period_across_windows_and_the_others_are_described_as_ever():
@@ -80,7 +80,7 @@ def test_still_cells_keep_their_period_across_windows_and_the_others_are_describ
     assert 0.75 < whole[2].still.mean() < 0.95 and not whole[2].still[10:12, 7:10].any()
     expected = every[np.r_[np.tile(np.r_[0:4], 6), 24:32, np.tile(np.r_[32:36], 4), 48:52, 48:52]]
     expected[16:24, ~whole[2].still] = every[16:24, ~whole[2].still]
-    np.testing.assert_allclose(np.concatenate([one.cells for one in whole]), expected, atol=1)
+    np.testing.assert_array_equal(np.concatenate([one.cells for one in whole]), expected)
     assert (whole[2].cells[:, ~whole[2].still] != whole[1].cells[:, ~whole[2].still]).any()
     for start in 16, 48:
         np.testing.assert_equal(windows(start), whole[start // 8 :])
