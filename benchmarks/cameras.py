@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from distributed import Client, Future
 
 import dask_sbc as sbc
 from benchmarks import workloads
 from benchmarks.metering import metered
 from dask_sbc.cluster.runner import ItemPlan, Subtask, run_job
-from dask_sbc.cluster.tasks import Work, submit
+from dask_sbc.cluster.tasks import Work
+from dask_sbc.engine.executor import Call
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.flows.inputs import Inputs
 from dask_sbc.media.source import Source
@@ -52,10 +52,10 @@ def _sleep(*arguments: Any) -> list[None]:
     return [None]
 
 
-def _span(client: Client, _: list[Any]) -> Future:
-    described = submit(client, "describe", _sleep, _DESCRIBE)
-    searched = [submit(client, "search", _sleep, described, seconds) for seconds in _SEARCHES]
-    return submit(client, "gather", _sleep, searched, _GATHER)
+def _span(_: list[Any]) -> Call:
+    described = Call("describe", _sleep, _DESCRIBE)
+    searched = [Call("search", _sleep, described, seconds) for seconds in _SEARCHES]
+    return Call("gather", _sleep, searched, _GATHER)
 
 
 def night(_: Path, scratch: Path) -> Iterator[str]:

@@ -7,13 +7,14 @@ from itertools import cycle, islice, product
 from pathlib import Path
 
 import numpy as np
-from distributed import Future, span
+from distributed import span
 
 import dask_sbc as sbc
 from benchmarks import workloads
 from benchmarks.hosts import on_three_hosts
 from benchmarks.metering import Cost, metered
-from dask_sbc.cluster.tasks import graph_of, map_items, submit
+from dask_sbc.cluster.tasks import graph_of, map_items
+from dask_sbc.engine.executor import Call
 from dask_sbc.store.arrays import StoredArray
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reference import fitted_of
@@ -112,10 +113,10 @@ def scheduler(data: Path, scratch: Path) -> Iterator[str]:
     yield f"2 minutes of 320x208: {real.tasks} tasks of {task_seconds * 1000:.0f} ms of a worker's CPU time"
     with metered(scratch) as cluster:
 
-        def start(_: int) -> Future:
-            described = submit(cluster.client, "describe", bytes, 8)
-            tiles = [submit(cluster.client, "search", len, described) for _ in range(8)]
-            return submit(cluster.client, "gather", sum, tiles)
+        def start(_: int) -> Call:
+            described = Call("describe", bytes, 8)
+            tiles = [Call("search", len, described) for _ in range(8)]
+            return Call("gather", sum, tiles)
 
         for spans in 200, 2000:
             before, own = cluster.usage()["scheduler"], time.process_time()

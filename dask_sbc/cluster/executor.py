@@ -4,10 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from distributed import Future
-
 from dask_sbc.cluster.run import Run
-from dask_sbc.cluster.tasks import graph_of, map_items, submit
+from dask_sbc.cluster.tasks import graph_of, map_items
 from dask_sbc.engine.executor import Call, Executor
 
 
@@ -21,7 +19,7 @@ class ClusterExecutor(Executor):
     def run(self, stage: str, total: float, calls: Iterable[Call]) -> Iterator[Any]:
         self.progress.begin(stage, total)
         failure = f"{self.output}: {stage.lower()} failed (lower --size or sbc.shard-bytes, or add memory)"
-        work, finished, turn = graph_of(lambda numbered: self._submit(numbered[1])), {}, 0
+        work, finished, turn = graph_of(lambda numbered: numbered[1]), {}, 0
         for (number, call), result in map_items(self.progress.client, work, enumerate(calls), blame=lambda _: failure):
             self.progress.advance(call.work)
             finished[number] = result
@@ -31,7 +29,3 @@ class ClusterExecutor(Executor):
 
     def skip(self, work: float) -> None:
         self.progress.advance(work)
-
-    def _submit(self, call: Call) -> Future:
-        inputs = [[*map(self._submit, call.inputs)]] if call.inputs else []
-        return submit(self.progress.client, call.name, call.function, *inputs)

@@ -18,6 +18,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from dask_sbc.cluster.connect import check_workers, connect, is_alone, is_temporary, sharing_a_cluster
 from dask_sbc.cluster.metrics import TOPIC, Metrics, format_duration, record_file, recording, setting_outcome
+from dask_sbc.cluster.tasks import Load
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import Folder
 
@@ -26,6 +27,9 @@ _PROGRESS_TOPIC = "sbc-parts"  # one for all runs, since the scheduler never for
 _PUBLISH_SECONDS = 1.0
 _LOG_SECONDS = 10.0
 _LATEST = 10
+_PUBLISHES_PER_SECOND = 20
+"""Of all runs together. Each message waits for the client's one event loop, which also has to submit the tasks."""
+_reporting: set["Run"] = set()
 
 
 @dataclass(frozen=True)
@@ -125,18 +129,20 @@ class Run:
         """Publish the metrics from a background thread at a fixed interval, however long or short the tasks are."""
         ended = threading.Event()
         reporter = threading.Thread(target=self._report, args=(ended,), name="sbc-metrics", daemon=True)
+        _reporting.add(self)
         reporter.start()
         try:
             with setting_outcome(self.metrics):
                 yield
         finally:
+            _reporting.remove(self)
             ended.set()
             reporter.join(_LOG_SECONDS)  # a scheduler that hangs must not keep the run from ending
 
     def _report(self, ended: threading.Event) -> None:
         logged = time.monotonic()
         self._publish()
-        while not ended.wait(_PUBLISH_SECONDS):
+        while not ended.wait(max(_PUBLISH_SECONDS, min(len(_reporting) / _PUBLISHES_PER_SECOND, _LOG_SECONDS))):
             self._show_progress()
             if self._bar.disable and not self.metrics.is_endless and time.monotonic() - logged >= _LOG_SECONDS:
                 logged = time.monotonic()
@@ -161,7 +167,7 @@ class Run:
             "" if now["seconds_left"] is None else f"{format_duration(now['seconds_left'])} left",
         ]
         with suppress(Exception):  # a lost scheduler is reported by the work itself
-            parts.append("" if self.client.nthreads() else "waiting for a worker")
+            parts.append("" if Load.of(self.client).threads(self.client) else "waiting for a worker")
         return ", ".join(filter(None, parts))
 
 

@@ -197,7 +197,7 @@ class Job:
 
         for (item, number, subtask), result in map_items(
             self.run.client,
-            work._replace(start=lambda client, batch: work.start(client, [one.subtask.argument for one in batch])),
+            work._replace(call=lambda batch: work.call([one.subtask.argument for one in batch])),
             self._subtasks_to_run(plans, restore, finished),
             batches=batched,
             blame=lambda one: one.owner.plan.source.url,

@@ -7,16 +7,17 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from itertools import takewhile
 from typing import Any, ClassVar, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
 from distributed import Client, Future, KilledWorker, as_completed, rejoin, secede
 from distributed.comm import CommClosedError
 
 import dask_sbc
 from dask_sbc.config import setting
+from dask_sbc.engine.executor import Call
 from dask_sbc.errors import SbcError
 from dask_sbc.process_state import keep_freed_arrays
 
@@ -63,21 +64,28 @@ class WorkerCrash(SbcError):
     """A task that killed its workers, or ran them out of memory."""
 
 
-def submit(client: Client, name: str, function: Callable[..., Any], *arguments: Any) -> Future:
-    """One task, shown as `sbc-<name>` on the dashboard. Tasks are idempotent, so one that raises is retried once.
+def submit(client: Client, call: Call) -> Future:
+    """Send a call and all its inputs to the scheduler as one graph. Its tasks are `sbc-<name>` on the dashboard.
 
-    Futures, and lists of futures, must be the first arguments.
+    Tasks are idempotent, so one that raises is retried once.
     """
-    inputs = list(takewhile(_is_future, arguments))
-    # The scheduler keeps a record of each group of tasks for good, and a plain string is a group of its own.
-    key = f"sbc-{name}-{client.id[-12:]}", uuid.uuid4().hex
+    tasks: dict[Call, Task] = {}
+
+    def add(call: Call | list[Call]) -> TaskRef | List:
+        if isinstance(call, list):
+            return List(*map(add, call))
+        if call not in tasks:
+            # The scheduler keeps a record of each group of tasks for good, and a plain string is a group of its own.
+            key = f"sbc-{call.name}-{client.id[-12:]}", uuid.uuid4().hex
+            tasks[call] = Task(key, VersionedTask(call.function, *call.arguments), *map(add, call.inputs))
+        return tasks[call].ref()
+
+    add(call)
+    # Dask would hash a plain dict, arguments and all.
+    graph = HighLevelGraph({"sbc": {task.key: task for task in tasks.values()}}, {"sbc": set()})
     with _scheduler_errors(client):
-        future: Future = client.submit(VersionedTask(function, *arguments[len(inputs) :]), *inputs, key=key, retries=1)
+        future: Future = client.get(graph, tasks[call].key, sync=False, retries=1, fifo_timeout="100 ms")
     return future
-
-
-def _is_future(argument: Any) -> bool:
-    return isinstance(argument[0] if isinstance(argument, list) and argument else argument, Future)
 
 
 @contextmanager
@@ -102,23 +110,23 @@ def result_of(future: Future) -> Any:
 
 
 class Work(NamedTuple):
-    """What `map_items` runs. `start` submits the tasks of one batch of items, and returns the last one's future.
+    """What `map_items` runs. `call` gives the call for one batch of items.
 
-    That future holds a list with an outcome for each item, or with `lone` the outcome of the batch's only item.
+    Its result is a list with an outcome for each item, or with `lone` the outcome of the batch's only item.
     """
 
-    start: Callable[[Client, list[Any]], Future]
+    call: Callable[[list[Any]], Call]
     lone: bool = False
 
 
 def each(name: str, function: Callable[..., Any], *arguments: Any) -> Work:
     """One task for each batch, which calls `function(item, *arguments)` on its items in turn."""
-    return Work(lambda client, batch: submit(client, name, _call_on_each, batch, function, arguments))
+    return Work(lambda batch: Call(name, _call_on_each, batch, function, arguments))
 
 
-def graph_of(start: Callable[[Any], Future]) -> Work:
-    """Several tasks for each item, which `start(item)` submits."""
-    return Work(lambda _, batch: start(*batch), lone=True)
+def graph_of(call: Callable[[Any], Call]) -> Work:
+    """One call for each item, with any inputs."""
+    return Work(lambda batch: call(*batch), lone=True)
 
 
 def _call_on_each(batch: list[Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
@@ -165,9 +173,7 @@ def map_items(
 
     def outcomes() -> Iterator[tuple[T, Any]]:
         while True:
-            for batch, future in _run_bounded(
-                client, lambda: None if suspects else next(remaining, None), partial(work.start, client)
-            ):
+            for batch, future in _run_bounded(client, lambda: None if suspects else next(remaining, None), work.call):
                 try:
                     yield from results(batch, future)
                 except WorkerCrash:
@@ -176,7 +182,7 @@ def map_items(
                 return
             for item in filter(wanted, suspects):
                 try:
-                    yield from results([item], work.start(client, [item]))
+                    yield from results([item], submit(client, work.call([item])))
                 except WorkerCrash as crash:
                     yield item, WorkerCrash(f"{blame(item)}: {crash}") if blame else crash
             suspects.clear()
@@ -200,7 +206,7 @@ class Load:
 
     def __init__(self) -> None:
         self.running: dict[tuple[int, int], Sized] = {}  # by the thread, and a number for each of its calls
-        self._threads, self._counted = 1, -_RECOUNT_SECONDS
+        self._threads, self._counted = 0, -_RECOUNT_SECONDS
 
     @classmethod
     def of(cls, client: Client) -> "Load":
@@ -210,20 +216,22 @@ class Load:
     def submitters(self) -> int:
         return len({thread for thread, _ in self.running.copy()})
 
-    def capacity(self, client: Client) -> int:
-        if time.monotonic() - self._counted >= _RECOUNT_SECONDS:  # workers join and leave
+    def threads(self, client: Client) -> int:
+        """The workers' threads, counted at most a few seconds ago."""
+        if time.monotonic() - self._counted >= _RECOUNT_SECONDS:
             self._counted = time.monotonic()
             with _scheduler_errors(client):
-                self._threads = max(1, sum(client.nthreads().values()))
-        return _BATCHES_PER_THREAD * self._threads
+                self._threads = sum(client.nthreads().values())
+        return self._threads
+
+    def capacity(self, client: Client) -> int:
+        return _BATCHES_PER_THREAD * max(1, self.threads(client))
 
     def has_room(self, client: Client) -> bool:
         return sum(map(len, self.running.copy().values())) < self.capacity(client)
 
 
-def _run_bounded(
-    client: Client, draw: Callable[[], T | None], start: Callable[[T], Future]
-) -> Iterator[tuple[T, Future]]:
+def _run_bounded(client: Client, draw: Callable[[], T | None], call: Callable[[T], Call]) -> Iterator[tuple[T, Future]]:
     """Keep a few batches running for each thread until `draw` gives None, and yield each with its finished future."""
     running: dict[Future, T] = {}
     finished = as_completed(loop=client.loop, raise_errors=False)
@@ -234,7 +242,7 @@ def _run_bounded(
             with _scheduler_errors(client):
                 share = max(_BATCHES_PER_THREAD, load.capacity(client) // load.submitters)
                 while len(running) < share and (batch := draw()) is not None:
-                    future = start(batch)
+                    future = submit(client, call(batch))
                     running[future] = batch
                     finished.add(future)
             if not running:

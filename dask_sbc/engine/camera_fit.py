@@ -117,7 +117,7 @@ class CameraFit:
         """Store the channels under this key, unless an interrupted fit has."""
         if not self.store.has(f"channels/{key}"):
             known, reads = self._states.get(SceneModel.name), self._snapshots(_VIEW_SAMPLE)[0]
-            call = Call("views", partial(_choose_views, known), inputs=reads)
+            call = Call("views", partial(_choose_views, known), reads)
             (views,) = self.executor.run("Finding the views", 1, [call])
             scene = ChannelState({}, views | self.folds._asdict())
             learned = self._reduce("Learning the camera", self._learners, self._states, self._spans(), _learn, scene)
@@ -149,7 +149,7 @@ class CameraFit:
         if manifest.combined:
             reads, samples = self._snapshots(_TRIALS)
             without = [self.folds.held_out_with(sample, self._samples[sample.item]) for sample in samples]
-            call = Call("plant", partial(_plant, self.store, key, fusion, without), inputs=reads)
+            call = Call("plant", partial(_plant, self.store, key, fusion, without), reads)
             (manifest.sensitivity,) = self.executor.run("Planting test objects", 1, [call])
 
     def _snapshots(self, count: int) -> tuple[list[Call], list[Sample]]:
@@ -161,9 +161,7 @@ class CameraFit:
             chosen[sample.item][self.footage[sample.item].schedule.snapshot_at(sample.steps[at - ends[number]])] = (
                 sample
             )
-        reads = [
-            Call("observe", partial(_read, self.footage[n].snapshot_reader([*some]))) for n, some in chosen.items()
-        ]
+        reads = [Call("observe", _read, self.footage[n].snapshot_reader([*some])) for n, some in chosen.items()]
         return reads, [sample for some in chosen.values() for sample in some.values()]
 
     def _spans(self, contents: Contents | None = None, composed_share: float = 0) -> Iterator[_Span]:
@@ -225,11 +223,13 @@ class CameraFit:
         """Each learner's known rows, joined in order with those that `function` gives for the spans."""
         batches = batched_by_weight(spans, lambda span: len(span.steps), STRETCH_STEPS)
         tasks = (
-            Call("channels", partial(_of_spans, learners, function, arguments, batch), sum(s.work for s in batch))
+            Call("channels", _of_spans, learners, function, arguments, batch, work=sum(s.work for s in batch))
             for batch in batches
         )
         groups = batched_by_weight(tasks, lambda _: 1, _JOINED_TASKS)
-        calls = (Call("merge", partial(_join, learners), sum(task.work for task in group), group) for group in groups)
+        calls = (
+            Call("merge", partial(_join, learners), group, work=sum(task.work for task in group)) for group in groups
+        )
         old = [known[one.name].rows if one.name in known else {} for one in learners]
         first = [rows and one.renumber(rows, self._numbers) for one, rows in zip(learners, old, strict=True)]
         return _join(learners, self.executor.run(stage, self._steps, calls), first)

@@ -137,7 +137,7 @@ class _PictureFit:
         usual_grid = tuple(np.quantile(grids[:, 1:], 0.5, axis=0, method="higher").tolist())
         inputs = ((list(contents.placed([one.item]))[one.pose], pretrained.get(one.item)) for one in samples)
         batches = batched_by_weight(inputs, lambda one: one[0].segment.cells, _TASK_CELLS)
-        calls = (Call("channels", partial(_each, function, self.store, usual_grid, one), len(one)) for one in batches)
+        calls = (Call("channels", _each, function, self.store, usual_grid, one, work=len(one)) for one in batches)
         return chain.from_iterable(self.executor.run(stage, len(samples), calls))
 
 

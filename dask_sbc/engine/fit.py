@@ -194,7 +194,7 @@ class _Indexer(NamedTuple):
         key = key_of(settings, [(identity(grids[item]), start, stop) for item, start, stop in windows])
         if not self.store.has(f"models/{key}"):
             features = self._described([grids[item].chunk(start, stop) for item, start, stop in windows], None)
-            learn = Call("learn", partial(_learn_model, self.store, key, settings), inputs=features)
+            learn = Call("learn", partial(_learn_model, self.store, key, settings), features)
             deque(self.executor.run("Learning the model", 1, [learn]), maxlen=0)
         return key
 
@@ -213,14 +213,14 @@ class _Indexer(NamedTuple):
                     self.executor.skip(sum(map(_cells, chunks)))
                 else:
                     build = partial(_build_shard, self.store, base.model, settings, record, absorbed)
-                    yield Call("index", build, sum(map(_cells, chunks)), self._described(chunks, base.model))
+                    yield Call("index", build, self._described(chunks, base.model), work=sum(map(_cells, chunks)))
 
         deque(self.executor.run("Indexing", sum(segment.cells for segment in segments), calls()), maxlen=0)
         return records
 
     def _described(self, chunks: Sequence[Chunk], model: str | None) -> list[Call]:
         batches = batched_by_weight(chunks, _cells, _DESCRIBED_CELLS)
-        return [Call("describe", partial(_describe, self.store, model, batch)) for batch in batches]
+        return [Call("describe", _describe, self.store, model, batch) for batch in batches]
 
 
 def _cells(part: Chunk | CellGrid) -> int:

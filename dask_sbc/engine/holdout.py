@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -54,7 +53,7 @@ def hold_out(
         known = thinned(known, settings, rate) if first_item else []
     windows = list(windows_to_hold_out(contents, known, first_item, rate))
     batches = batched_by_weight(windows, lambda one: max(search_work(one.shape, settings), limit / 64), limit)
-    calls = (Call("search", partial(_compose, store, key, settings, batch), len(batch)) for batch in batches)
+    calls = (Call("search", _compose, store, key, settings, batch, work=len(batch)) for batch in batches)
     found = [score for scores in executor.run("Calibrating", len(windows), calls) for score in scores]
     return sorted({(one.item, one.start): one for one in [*known, *found]}.values())
 

@@ -19,6 +19,7 @@ from dask_sbc.cluster.run import Run, running
 from dask_sbc.cluster.runner import AllFailed
 from dask_sbc.cluster.tasks import interruption, submit
 from dask_sbc.config import AGE, MAX_SIZE, setting
+from dask_sbc.engine.executor import Call
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.cameras import find_cameras
 from dask_sbc.flows.feeds import TIDY_SEGMENTS, Feed, FolderFeed, Retention, StreamFeed
@@ -121,7 +122,7 @@ def watch(
         raise SbcError(str(problems[0]))
     with connect() as client:
         # The scheduler keeps a record of each group of tasks that has ended, so these keep the groups from ending.
-        anchors = [submit(client, name, int) for name in _TASK_NAMES]
+        anchors = [submit(client, Call(name, int)) for name in _TASK_NAMES]
         for _, future in in_threads(_Camera.watch, cameras, all_at_once=True):
             future.result()
         anchors.clear()

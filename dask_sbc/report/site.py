@@ -18,12 +18,12 @@ from urllib.parse import quote
 import jinja2
 import msgspec
 import numpy as np
-from distributed import Future
 from numpy.typing import ArrayLike
 
 from dask_sbc import __version__
 from dask_sbc.cluster.run import running
-from dask_sbc.cluster.tasks import graph_of, map_items, submit
+from dask_sbc.cluster.tasks import graph_of, map_items
+from dask_sbc.engine.executor import Call
 from dask_sbc.errors import SbcError
 from dask_sbc.media.drawing import clip_bytes, picture_bytes
 from dask_sbc.media.listing import ASSETS_MARKER
@@ -162,8 +162,8 @@ class Site:
             subject = key_of((names or {}).get(key, key))
             return Assets(self._assets, key, subject, self._previous.get(subject))
 
-        def start(key: str) -> Future:
-            return submit(run.client, "draw", Assets.make_view, assets_of(key), makers[key])
+        def draw(key: str) -> Call:
+            return Call("draw", Assets.make_view, assets_of(key), makers[key])
 
         def record(key: str, view: _ViewRecord) -> None:
             self._views.pop(key, None)
@@ -179,7 +179,7 @@ class Site:
             run.metrics.items_skipped = len(makers) - len(due)
             run.begin("Drawing", len(due))
             try:
-                for key, view in map_items(run.client, graph_of(start), due, on_error=record_crash):
+                for key, view in map_items(run.client, graph_of(draw), due, on_error=record_crash):
                     record(key, view)
             finally:
                 self._write_index()

@@ -21,6 +21,7 @@ from distributed import Client, Security
 from dask_sbc import SbcError
 from dask_sbc.cluster.run import running
 from dask_sbc.cluster.tasks import result_of, submit
+from dask_sbc.engine.executor import Call
 from dask_sbc.flows.masks.ingest import ingest_masks
 from tests.cluster.test_monitoring import records, until
 
@@ -143,7 +144,7 @@ def test_a_worker_that_is_unfit_is_named(deployed, tmp_path):
     client.run(exec, "import sys, dask_sbc; dask_sbc.kept, dask_sbc.__version__ = dask_sbc.__version__, '0.0.1'", {})
     assert "has dask_sbc 0.0.1" in refusal()
     with pytest.raises(SbcError, match=r"has dask_sbc 0\.0\.1"):  # as if it had joined after the check
-        result_of(submit(client, "late", int))
+        result_of(submit(client, Call("late", int)))
     client.run(exec, "import dask_sbc; dask_sbc.__version__ = dask_sbc.kept", {})
     hide = (
         "import sys; sys.kept = dict(sys.modules); sys.modules.update({n: None for n in sys.kept if 'dask_sbc' in n})"
@@ -161,7 +162,7 @@ def test_a_worker_reuses_freed_arrays_without_faulting_them_in_again(deployed):
                 np.ones(2**20, np.uint8)
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-    assert result_of(submit(deployed[0], "allocate", faults)) < 2**20 / resource.getpagesize()
+    assert result_of(submit(deployed[0], Call("allocate", faults))) < 2**20 / resource.getpagesize()
 
 
 def test_the_nightly_unit_joins_the_cluster(deployed, tls, tmp_path):

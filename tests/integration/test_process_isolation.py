@@ -26,6 +26,7 @@ from dask_sbc.cluster.connect import connect
 from dask_sbc.cluster.tasks import result_of, submit
 from dask_sbc.config import setting
 from dask_sbc.engine import cache
+from dask_sbc.engine.executor import Call
 from dask_sbc.engine.ignoring import ignored_pixels
 from dask_sbc.flows import frames, worker_cache
 from dask_sbc.media.images import open_image
@@ -216,17 +217,17 @@ def test_the_allocator_is_tuned_in_our_own_workers_or_on_request(workers, config
     keep_freed_arrays.cache_clear()
     settings = {"sbc.workers": workers, "sbc.tune-allocator": configured, "sbc.cache": "7 MB"}
     with dask.config.set(settings), connect() as client:
-        assert result_of(submit(client, "ask", is_tuned)) == tuned
-        assert result_of(submit(client, "ask", setting, "cache")) == 7_000_000
+        assert result_of(submit(client, Call("ask", is_tuned))) == tuned
+        assert result_of(submit(client, Call("ask", setting, "cache"))) == 7_000_000
     assert is_tuned() == (tuned and workers is None)
 
 
 def test_the_users_worker_processes_are_tuned_only_as_deployed():
     deployed = dask.config.collect(paths=[Path(__file__).parents[2] / "deploy/dask.yaml"], env={})["sbc"]
     with worker_processes(1) as client:
-        assert not result_of(submit(client, "ask", is_tuned))
+        assert not result_of(submit(client, Call("ask", is_tuned)))
         client.run(lambda: bool(dask.config.set({"sbc": deployed})))
-        assert result_of(submit(client, "ask", is_tuned))
+        assert result_of(submit(client, Call("ask", is_tuned)))
 
 
 def test_the_command_line_tunes_its_own_process(material, tmp_path):

@@ -7,13 +7,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 import numpy as np
-from distributed import Future
 
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, run_job
-from dask_sbc.cluster.tasks import each, graph_of, submit
+from dask_sbc.cluster.tasks import each, graph_of
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.shard import Segment
 from dask_sbc.engine.composer import runs_of_windows
+from dask_sbc.engine.executor import Call
 from dask_sbc.engine.grid import Chunk, grids_of
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.archive.catalogue import QueryChunk, catalogue_of, state_record
@@ -158,13 +158,13 @@ def _rank_queries(
             subtasks = [Subtask(chunk, 1 / len(chunks)) for chunk in chunks]
             yield ItemPlan(item.source, _RankedQuery(item, chunks, []), subtasks, item.frames)
 
-    def start(chunk: Chunk) -> Future:
-        client, own = job.run.client, skipped[_identity(chunk.selection.source)]
-        query = submit(client, "shortlist", _shortlist, chunk, state, length, own)
-        parts = [submit(client, "compare", _compare, query, state, slice(i, None, tasks), kept) for i in range(tasks)]
-        return submit(client, "collect", _collect, parts)
+    def comparing(chunk: Chunk) -> Call:
+        own = skipped[_identity(chunk.selection.source)]
+        query = Call("shortlist", _shortlist, chunk, state, length, own)
+        parts = [Call("compare", _compare, query, state, slice(i, None, tasks), kept) for i in range(tasks)]
+        return Call("collect", _collect, parts)
 
-    for query, chunks in job.map("Comparing", graph_of(start), plans()):
+    for query, chunks in job.map("Comparing", graph_of(comparing), plans()):
         matches = sorted(merge_chunks(chunks), key=lambda one: (-similarity(one.forward, one.backward), one.pose))
         job.done(query.item.source)
         yield query._replace(matches=matches[:top])

@@ -16,7 +16,8 @@ import numpy as np
 
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, run_job, write_checkpoint
-from dask_sbc.cluster.tasks import Work, each, map_items, submit
+from dask_sbc.cluster.tasks import Work, each, map_items
+from dask_sbc.engine.executor import Call
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.inputs import Inputs
 from dask_sbc.media.source import Source
@@ -121,7 +122,7 @@ def _read_all(job: Job, readers: Iterable[MaskReader], parts: Folder) -> list[_P
     def batches(due: Iterable[MaskReader]) -> Iterator[list[MaskReader]]:
         return (list(batch) for _, batch in groupby(due, attrgetter("checkpoint")))
 
-    work, found = Work(lambda client, batch: submit(client, "masks", _write_parts, batch, parts)), {}
+    work, found = Work(lambda batch: Call("masks", _write_parts, batch, parts)), {}
     for source, results in job.map("Reading masks", work, plans, batches=batches, restore=restore):
         found[source] = list(chain(*results))
         job.done(source)

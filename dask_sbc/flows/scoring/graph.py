@@ -13,11 +13,9 @@ from dataclasses import replace
 from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple
 
-from distributed import Client, Future
-
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.cluster.run import ProgressReporter
-from dask_sbc.cluster.tasks import Work, submit
+from dask_sbc.cluster.tasks import Work
 from dask_sbc.composition.gather import BlockRegions
 from dask_sbc.composition.reference_index import Area, block_areas
 from dask_sbc.composition.search import Exclusion
@@ -25,6 +23,7 @@ from dask_sbc.composition.still import Window
 from dask_sbc.config import setting
 from dask_sbc.detection.fusion import ChannelScores
 from dask_sbc.engine.composer import ComposedWindow, Composer, search_work
+from dask_sbc.engine.executor import Call
 from dask_sbc.engine.grid import Chunk
 from dask_sbc.engine.loading import composer_of
 from dask_sbc.errors import SbcError, attempt
@@ -89,10 +88,10 @@ def spans_of(runs: Iterable[WindowRun]) -> Iterator[list[WindowRun]]:
         )
 
 
-def submit_span(client: Client, span: Sequence[WindowRun]) -> Future:
-    """A future of one outcome for each run: what `keep` returned, or the source's error."""
+def _composing(span: Sequence[WindowRun]) -> Call:
+    """Its result has an outcome for each run: what `keep` returned, or the source's error."""
     recipe = span[0].recipe
-    described = submit(client, "describe", _describe, [run.query for run in span], recipe)
+    described = Call("describe", _describe, [run.query for run in span], recipe)
     targets = (
         _Target(number, window, start, area, run.size, run.exclusion, run.progress)
         for number, run in enumerate(span)
@@ -102,11 +101,11 @@ def submit_span(client: Client, span: Sequence[WindowRun]) -> Future:
     tiles = batched_by_weight(
         targets, lambda t: search_work([s.stop - s.start for s in t.area], recipe.settings), setting("tile-cells")
     )
-    searched = [submit(client, "search", _search, described, tile, recipe) for tile in tiles]
-    return submit(client, "gather", _gather, searched, [run.keep for run in span], recipe)
+    searched = [Call("search", _search, described, tile, recipe) for tile in tiles]
+    return Call("gather", _gather, searched, [run.keep for run in span], recipe)
 
 
-COMPOSE = Work(submit_span)
+COMPOSE = Work(_composing)
 
 
 @one_blas_thread()  # a picture's distances from its places depend on the order of their sums

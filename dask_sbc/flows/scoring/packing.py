@@ -12,6 +12,7 @@ from distributed import Client, Future
 
 from dask_sbc.cluster.tasks import WorkerCrash, result_of, submit
 from dask_sbc.engine.composer import ComposedWindow
+from dask_sbc.engine.executor import Call
 from dask_sbc.errors import SbcError
 from dask_sbc.store.extents import EventSearch
 from dask_sbc.store.folder import Folder
@@ -126,7 +127,7 @@ class Packer:
         if first.packed is not None:
             self._on_packed(item, first.packed)
         elif first.part is None:
-            self._videos[submit_packing(self._client, item)] = item
+            self._videos[submit(self._client, _packing(item))] = item
         else:
             # Each picture in a pack is padded to the size of the largest.
             count = len(self._pictures) + 1
@@ -171,19 +172,17 @@ class Packer:
             self._on_packed(item, place)
 
 
-def submit_packing(client: Client, item: ComposedItem) -> Future:
-    """Pack a video from its parts, with one task for each shard. The future gives its `PackSlot`."""
+def _packing(item: ComposedItem) -> Call:
+    """Pack a video from its parts, with one task for each shard. The result is its `PackSlot`."""
     spec, bounds = item.spec, [0, *(run.stop for run in item.runs)]
     files = spec.files(bounds)
     pack = spec.video_pack(files, max(run.max_regions for run in item.runs))
-    kept = submit(client, "events", _kept_intervals, spec, files) if spec.kept_above else ()
+    kept = Call("events", _kept_intervals, spec, files) if spec.kept_above else ()
     shards = []
     for shard in pack.shards():
         first, last = bisect_right(bounds, files.edges[shard.start]) - 1, bisect_left(bounds, files.edges[shard.stop])
-        shards.append(
-            submit(client, "pack", _pack_shard, kept, spec, spec.files(bounds[first : last + 1]), pack, shard)
-        )
-    return submit(client, "pack", _first, shards)
+        shards.append(Call("pack", _pack_shard, kept, spec, spec.files(bounds[first : last + 1]), pack, shard))
+    return Call("pack", _first, shards)
 
 
 def _first(places: Sequence[PackSlot]) -> PackSlot:

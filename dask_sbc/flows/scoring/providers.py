@@ -6,16 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from distributed import Future
-
 from dask_sbc.cluster.run import Run
-from dask_sbc.cluster.tasks import graph_of, map_items, submit
+from dask_sbc.cluster.tasks import graph_of, map_items
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.config import setting
 from dask_sbc.detection import fusion
 from dask_sbc.detection.calibration import own_neighbourhood
 from dask_sbc.detection.channels import PICTURE_CHANNELS, VIDEO_CHANNELS
-from dask_sbc.engine.executor import Executor
+from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.fit import fit_reference, identity
 from dask_sbc.engine.grid import CellGrid, Unreadable, grids_of
 from dask_sbc.engine.options import FitOptions
@@ -108,12 +106,9 @@ class FromItself:
             for one in probed:
                 yield from grids_of([one], self._options.settings_for([one]), fail)
 
-        def start(grid: CellGrid) -> Future:
-            return submit(run.client, "fit", _fit_own, grid, setting("shard-bytes"), self._results)
-
         for grid, fitted in map_items(
             run.client,
-            graph_of(start),
+            graph_of(lambda grid: Call("fit", _fit_own, grid, setting("shard-bytes"), self._results)),
             grids(),
             blame=lambda grid: grid.probed.source.url,
             on_error=lambda grid, error: fail(grid.probed.source, error),

@@ -11,7 +11,8 @@ import msgspec
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.run import Run
 from dask_sbc.cluster.runner import AllFailed, Job, run_job
-from dask_sbc.cluster.tasks import Work, map_items, submit
+from dask_sbc.cluster.tasks import Work, map_items
+from dask_sbc.engine.executor import Call
 from dask_sbc.engine.sources import check_unchanged
 from dask_sbc.errors import SbcError, attempt, counted, listed
 from dask_sbc.flows.inputs import Inputs
@@ -183,7 +184,7 @@ def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool) -> N
     run.begin("Finding events", len(waiting))
     for scored, events in map_items(
         run.client,
-        Work(lambda client, batch: submit(client, "events", _events, writer.folder, rules, batch)),
+        Work(lambda batch: Call("events", _events, writer.folder, rules, batch)),
         waiting,
         batches=up_to(_TASK_STEPS, lambda scored: scored.grid[0]),
         on_error=lambda scored, error: run.fail(f"{scored.item.name}: {error}; score it with --again"),
