@@ -58,11 +58,11 @@ def repeat_window(composition: Composition) -> Composition:
     return composition._replace(regions=regions)
 
 
-def overlaid(below: BlockRegions, above: BlockRegions, shown: np.ndarray) -> BlockRegions:
-    """The regions of a block, with those of a box within it in the cells (y, x) of that box that are `shown`."""
+def overlaid(below: BlockRegions, above: BlockRegions) -> BlockRegions:
+    """The regions of a block, with those of a box within it in their place."""
     above = above._replace(owner=np.where(above.owner == UNASSIGNED, UNASSIGNED, above.owner + len(below.shifts)))
     box = above._replace(corner=tuple(np.subtract(above.corner, below.corner))).area
     maps = {name: getattr(below, name).copy() for name in ("owner", "evidence", "pes", "remaining")}
     for name, values in maps.items():
-        np.copyto(values[box], getattr(above, name), where=shown)
+        values[box] = getattr(above, name)
     return below._replace(shifts=np.concatenate([below.shifts, above.shifts]), **maps)

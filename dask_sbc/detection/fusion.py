@@ -11,13 +11,13 @@ import numpy as np
 from dask_sbc.detection.base import Channel, ChannelState
 from dask_sbc.detection.channels import ChannelType, channel_types
 from dask_sbc.detection.faults import FaultDetector, severities_between_views
-from dask_sbc.detection.observation import Observation
+from dask_sbc.detection.observation import Observation, sites_to_cells
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.imaging.filters import dilate, soft_floor
 from dask_sbc.imaging.resampling import resize
 
-VERSION = 4
+VERSION = 5
 """Part of each result's key, for what the channels share: observation, registration, faults and fusion."""
 FAULT_BITS = 100.0
 _FADE_BITS, _IDLE_BITS = 3.0, 5.0
@@ -163,7 +163,7 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         self, maps: VideoMaps, faults: np.ndarray, nearby: np.ndarray, cells: Sequence[int], ignored: np.ndarray | None
     ) -> VideoScores:
         """A fault hides all else, also just around it."""
-        values, owners = _to_cells(maps.values, cells), _owners(channel_types(self.channels, True))
+        values, owners = sites_to_cells(maps.values, cells), _owners(channel_types(self.channels, True))
         surprise, causes = np.zeros_like(values[:, 0]), np.ones(values[:, 0].shape, np.uint8)
         # Few cells have any surprise, and only those are worked out.
         own = self._composition_maps
@@ -175,10 +175,10 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         surprise[muted] = 0
         for step in np.flatnonzero(faults.any(axis=1)):
             surprise[step], causes[step] = FAULT_BITS, len(self.channels) + faults[step].argmax()
-        moving = _to_cells(maps.moving, cells) & ~muted[:, None, None]
+        moving = sites_to_cells(maps.moving, cells) & ~muted[:, None, None]
         if ignored is not None:
             surprise[:, ignored], moving[:, ignored] = 0, False
-        return VideoScores(surprise, causes, dilate(_to_cells(maps.active, cells), 2), moving, muted)
+        return VideoScores(surprise, causes, dilate(sites_to_cells(maps.active, cells), 2), moving, muted)
 
     def combine(self, composition: Any, others: Any, is_counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The irregularity (t, y, x) and its causes, from the composition's maps and the `VideoScores`."""
@@ -205,13 +205,6 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
             faded = np.minimum(bits, (bits - start) * (1 + start / _FADE_BITS)).clip(0) * (raw > 0)
             found.append(faded if start else soft_floor(bits, 1))
         return np.array(found, np.float32)
-
-
-def _to_cells(sites: np.ndarray, cells: Sequence[int]) -> np.ndarray:
-    """A small picture has four sites to a cell, which takes the highest."""
-    if sites.shape[-1] == cells[-1]:
-        return sites
-    return np.asarray(np.max([sites[..., y::2, x::2] for y in (0, 1) for x in (0, 1)], axis=0))
 
 
 class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):

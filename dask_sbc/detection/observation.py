@@ -262,12 +262,18 @@ def changed_sites(change: np.ndarray) -> np.ndarray:
     return np.asarray((np.abs(change) > min(FAINT + ABOVE_NOISE * common, 3 * FAINT)).any(axis=0))
 
 
-def is_calm(change: np.ndarray, snapshot: np.ndarray) -> bool:
+def without_caption(sites: np.ndarray, snapshot: np.ndarray) -> np.ndarray:
+    """A mask of sites, less those in a caption of this snapshot."""
+    band = len(sites) // 3
+    if not (sites[:band].any() or sites[-band:].any()):  # no caption lies in the middle
+        return sites
+    return np.asarray(sites & ~caption_mask(log_highpass(log_planes(snapshot, colour=False)[0])))
+
+
+def _is_calm(change: np.ndarray, snapshot: np.ndarray) -> bool:
     """Whether there are no `changed_sites`, but for those in a caption of this snapshot."""
     changed = changed_sites(change)
-    if changed.any() and not changed[len(changed) // 3 : -len(changed) // 3].any():  # no caption lies in the middle
-        changed &= ~caption_mask(log_highpass(log_planes(snapshot, colour=False)[0]))
-    return not changed.any()
+    return not (changed[len(changed) // 3 : -len(changed) // 3].any() or without_caption(changed, snapshot).any())
 
 
 def caption_mask(highpass: np.ndarray) -> np.ndarray:
@@ -286,6 +292,13 @@ def observed_size(size: tuple[int, int]) -> tuple[int, int]:
     """The size in observed pixels of the whole cells that cover a working size."""
     per_cell = 2 if min(size) > _HALVED_ABOVE else 4
     return -(-size[0] // 4) * per_cell, -(-size[1] // 4) * per_cell
+
+
+def sites_to_cells(sites: np.ndarray, cells: Sequence[int]) -> np.ndarray:
+    """Maps (..., y, x) on a grid of `cells`. A small picture has four sites to a cell, which takes the highest."""
+    if sites.shape[-1] == cells[-1]:
+        return sites
+    return np.asarray(np.max([sites[..., y::2, x::2] for y in (0, 1) for x in (0, 1)], axis=0))
 
 
 def log_planes(rgb: np.ndarray, colour: bool) -> np.ndarray:
@@ -361,7 +374,7 @@ class Observer:
             cache[number] = _smoothed(pixels)
             if number in self._snapshots:
                 self.observation.snapshots[number - self._snapshots.start] = pixels
-            if number - 1 in cache and is_calm(cache[number] - cache[number - 1], pixels):
+            if number - 1 in cache and _is_calm(cache[number] - cache[number - 1], pixels):
                 self._calm.add(number - 1)
         while self._due and self._due[0][0] < stop:
             step, three = self._due.popleft()

@@ -1,4 +1,4 @@
-"""Deciding from the snapshots alone when a camera is at rest. All channels, and the composition, then save work.
+"""Deciding from the snapshots alone where and when nothing changes. All channels, and the composition, then save work.
 
 A *period* is at rest if nothing but a caption changes in it. One snapshot *holds* it, and the following periods too
 until they differ from that one, or their *stretch* ends.
@@ -9,7 +9,7 @@ from functools import reduce
 
 import numpy as np
 
-from dask_sbc.detection.observation import Observation, is_calm
+from dask_sbc.detection.observation import Observation, changed_sites, without_caption
 
 
 class Rest:
@@ -29,18 +29,19 @@ class Rest:
             self._holders[period] = next((one for one in candidates if self._are_like(own, one)), None)
         return self._holders[period]
 
-    def holder_of_all(self, steps: range) -> int | None:
-        """The snapshot that stands for all of these time steps, if there is one."""
-        first, *others = {self.holder(period) for period in set(map(self._schedule.period_at, steps))}
-        return None if others else first
-
     def holder_around(self, period: range) -> int | None:
         """The `holder`, if it also stands for the seconds around the period, on which the channels depend."""
         holder = self.holder(period)
         return holder if holder is not None and self._are_like(self._schedule.surrounding(period), holder) else None
 
+    def changing(self, *spans: range) -> np.ndarray:
+        """A mask (y, x) of the sites that are not the same throughout these ranges of time steps."""
+        return self._differing([snapshot for steps in spans for snapshot in self._schedule.spanning(steps)])
+
     def _are_like(self, snapshots: Sequence[int], holder: int) -> bool:
-        if self._schedule.is_time_lapse:
-            return False
-        planes = list(map(self._observation.smoothed, (holder, *snapshots)))
-        return is_calm(reduce(np.maximum, planes) - reduce(np.minimum, planes), self._observation.snapshot(holder))
+        return not self._differing([holder, *snapshots]).any()
+
+    def _differing(self, snapshots: Sequence[int]) -> np.ndarray:
+        planes = list(map(self._observation.smoothed, snapshots))
+        changed = changed_sites(reduce(np.maximum, planes) - reduce(np.minimum, planes))
+        return without_caption(changed, self._observation.snapshot(snapshots[0])) | self._schedule.is_time_lapse

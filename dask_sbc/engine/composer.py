@@ -28,7 +28,6 @@ from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.ignoring import cells_left_out
 from dask_sbc.media.pixels import amplified
 from dask_sbc.process_state import keeping_caches, one_blas_thread
-from dask_sbc.shapes.grid import bounding_box
 from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.records import Settings
 
@@ -141,21 +140,22 @@ class Composer:
         return self.index.grow(block, exclusion).without_regions()
 
     def _search_moving(self, block: Block, window: Window, exclusion: Exclusion | None) -> BlockRegions:
-        """Search the box around the cells that are not still. The others keep the regions of their period."""
+        """Search the part of a block that lies in the window's box. The rest keeps the regions of the period."""
         assert window.period is not None
-        period, (steps, rows, columns) = window.period, block.area
-        ignored = np.zeros_like(window.still) if block.ignored is None else block.ignored
+        period, (steps, *sides) = window.period, block.area
         if (key := (*block.corner, steps.stop)) not in period.found:
-            first = slice(0, STILL_PERIOD), rows, columns
-            held = Block(period.repeated(steps.stop), period.start, first, ignored | ~period.still)
-            period.found[key] = self._search(held, exclusion)
-        findings, moving = delayed(period.found[key], block.start - period.start), np.zeros_like(window.still)
-        moving[rows, columns] = ~(window.still | ignored)[rows, columns]
-        if not moving.any():
+            ignored = period.changing if block.ignored is None else period.changing | block.ignored
+            first = slice(0, STILL_PERIOD), *block.area[1:]
+            period.found[key] = self._search(
+                Block(period.repeated(steps.stop), period.steps.start, first, ignored), exclusion
+            )
+        findings = delayed(period.found[key], block.start - period.steps.start)
+        rows, columns = (
+            slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(sides, window.box, strict=True)
+        )
+        if rows.start >= rows.stop or columns.start >= columns.stop:
             return findings
-        rows, columns = bounding_box(moving)
-        found = self._search(block._replace(area=(steps, rows, columns), ignored=~moving), exclusion)
-        return overlaid(findings, found, moving[rows, columns])
+        return overlaid(findings, self._search(block._replace(area=(steps, rows, columns)), exclusion))
 
     def gather(self, blocks: Sequence[BlockRegions], start: int, scores: ChannelScores | None = None) -> ComposedWindow:
         """Join the blocks of one window, and its scores in the other channels."""
@@ -194,7 +194,7 @@ def runs_to_score(steps: range, observation: Observation) -> list[range]:
 
 def _weight_in_run(window: Window) -> float:
     """A window at rest is a run of its own, so that the next can share its scores."""
-    return math.inf if window.still.all() else len(window.cells)
+    return math.inf if window.is_still else len(window.cells)
 
 
 def _steps_at_once(observation: Observation) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from dask_sbc.composition.features.descriptor import cell_grid
 from dask_sbc.composition.features.image import STRIP_PIXELS
 from dask_sbc.composition.features.network import Network
+from dask_sbc.composition.features.video import CELL_REACH
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.still import STILL_PERIOD, Window, describe_windows
@@ -22,6 +23,7 @@ from dask_sbc.detection.observation import (
     Observation,
     Observer,
     SamplingSchedule,
+    sites_to_cells,
     snapshot_of,
 )
 from dask_sbc.detection.rest import Rest
@@ -29,6 +31,7 @@ from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
 from dask_sbc.frame_buffer import FrameBuffer
+from dask_sbc.imaging.filters import dilate
 from dask_sbc.imaging.resampling import rotate
 from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS
 from dask_sbc.media.timeline import Timeline, cross_fade, fade_positions, frame_rate, long_pauses, source_seconds
@@ -133,13 +136,13 @@ class Chunk(NamedTuple):
         frames = FrameBuffer(self._prepared_frames, self.numbers, self._read_at_rest(schedule), key_frames, patience)
         observer, windows = Observer(schedule, frames, self.selection.size, steps, snapshots), []
 
-        def holder(window: range) -> int | None:
+        def changing(period: range, window: range) -> np.ndarray:
             observer.advance(window.stop)
-            return Rest(observer.observation).holder_of_all(window)
+            return dilate(sites_to_cells(Rest(observer.observation).changing(period, window), self.shape), CELL_REACH)
 
         if encoder is not None:
             edges = [*_earlier_windows(self.start, schedule, self.settings.block[0]), *self.edges]
-            windows = describe_windows(descriptor, encoder, frames, edges, self.start, holder, schedule.stretch_start)
+            windows = describe_windows(descriptor, encoder, frames, edges, self.start, changing, schedule.stretch_start)
         else:
             for stop in self.edges[1:]:
                 observer.advance(stop)

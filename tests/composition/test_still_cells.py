@@ -7,45 +7,11 @@ import dask_sbc as sbc
 from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import ReferenceIndex
-from dask_sbc.composition.still import StillPeriod, Window, _track_changes, describe_windows, still_cells
+from dask_sbc.composition.still import StillPeriod, Window, describe_windows
 from dask_sbc.engine.composer import Composer
 from dask_sbc.frame_buffer import FrameBuffer
-from dask_sbc.imaging.filters import interleaved_rows
 from dask_sbc.store.records import Settings
 from tests.support import street, synthetic
-
-
-@pytest.mark.parametrize("shape", [(16, 24), (19, 13), (5, 3)])
-@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
-def test_each_patch_keeps_the_largest_change_of_its_sum_and_of_a_value(shape, dtype):
-    first, *later = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=(4, *shape, 3), dtype=dtype)
-    rows, columns = ([max(0, min(at, side - 8)) for at in range(0, side, 8)] for side in shape)
-    sums, peaks = np.zeros((2, len(rows), len(columns)), np.int32)
-    for frame in later:
-        _track_changes(interleaved_rows(first), interleaved_rows(frame), sums, peaks)
-    changes = [[(np.int64(later) - first)[:, y : y + 8, x : x + 8] for x in columns] for y in rows]
-    np.testing.assert_array_equal(sums, [[abs(one.sum(axis=(1, 2, 3))).max() for one in row] for row in changes])
-    np.testing.assert_array_equal(peaks, [[abs(one).max() for one in row] for row in changes])
-
-
-@pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(257)])
-def test_a_change_that_leaves_the_means_alone_is_no_rest(scale):
-    stripes = np.tile(np.uint8([30, 220]).repeat(4)[:, None], (16, 2, 3)) * scale
-    red, green = (np.full((8, 8, 3), colour, np.uint8) * scale for colour in ((200, 20, 20), (20, 200, 20)))
-    assert still_cells([stripes, stripes + scale], 4).all()
-    for frames in [stripes, np.roll(stripes, 1, axis=1)], [red, green], [stripes, stripes + 4 * scale]:
-        assert not still_cells(frames, 4).any()
-
-
-def test_cells_are_still_away_from_a_change_and_only_if_most_are():
-    first = synthetic.image(0, 90, 130)
-    small, large = first.copy(), first.copy()
-    small[42:45, 66:69] ^= 128
-    large[:40, :70] ^= 128
-    expected = np.ones((23, 33), np.bool_)
-    expected[8:14, 14:20] = False
-    np.testing.assert_array_equal(still_cells([first, small, first], 4), expected)
-    assert not still_cells([first, large], 4).any()
 
 
 def verge(seed, seconds, *things):
@@ -64,25 +30,28 @@ def test_the_features_of_an_area_are_those_that_it_has_in_the_whole_picture(area
 
 
 def test_still_cells_keep_their_period_across_windows_and_the_others_are_described_as_ever():
-    clip = verge(0, 11.2, street.Thing(40, 30, 20.0, 3.9, 4.1, (6, 4)), street.Thing(0, 0, 0, 5.5, 5.7, (50, 90)))
-    descriptor = VideoDescriptor()
-    every = np.stack([ENCODER.encode(features) for features in descriptor.describe(clip, 0, 56)])
+    clip, descriptor = verge(0, 12.8), VideoDescriptor()
+    every = np.stack([ENCODER.encode(features) for features in descriptor.describe(clip, 0, 64)])
+    changes = np.zeros(every.shape[:3], np.bool_)
+    changes[20, 10, 7] = changes[21, 11, 9] = changes[28] = changes[33, 2, 3] = True
+
+    def changing(period, window):
+        return changes[[*period, *window]].any(axis=0)
 
     def windows(start):
-        first = start - start % 48
+        first = start - start % 56
         numbers = np.arange(max(0, 2 * first - descriptor.halo), len(clip))  # no earlier frame may be needed
-        frames, edges = FrameBuffer(lambda rows: iter(clip[numbers[rows]]), numbers), range(first, 57, 8)
-        return describe_windows(descriptor, ENCODER, frames, edges, start, lambda _: None, lambda t: t - t % 48)
+        frames, edges = FrameBuffer(lambda rows: iter(clip[numbers[rows]]), numbers), range(first, 65, 8)
+        return describe_windows(descriptor, ENCODER, frames, edges, start, changing, lambda t: t - t % 56)
 
     whole = windows(0)
-    assert [one.period and one.period.start for one in whole] == [0, 0, 0, None, 32, 32, 48]
-    assert [one.repeats for one in whole] == [False, True, False, False, False, True, False]
-    assert 0.75 < whole[2].still.mean() < 0.95 and not whole[2].still[10:12, 7:10].any()
-    expected = every[np.r_[np.tile(np.r_[0:4], 6), 24:32, np.tile(np.r_[32:36], 4), 48:52, 48:52]]
-    expected[16:24, ~whole[2].still] = every[16:24, ~whole[2].still]
+    assert [one.period and one.period.steps.start for one in whole] == [0, 0, 0, None, 32, 40, 40, 56]
+    assert [one.repeats for one in whole] == [False, True, False, False, False, False, True, False]
+    assert whole[2].box == np.s_[10:12, 7:10] and whole[4].box == np.s_[2:3, 3:4]
+    expected = every[np.r_[np.tile(np.r_[0:4], 6), 24:32, 32:36, 32:36, np.tile(np.r_[40:44], 4), 56:60, 56:60]]
+    expected[16:24, 10:12, 7:10], expected[32:40, 2, 3] = every[16:24, 10:12, 7:10], every[32:40, 2, 3]
     np.testing.assert_array_equal(np.concatenate([one.cells for one in whole]), expected)
-    assert (whole[2].cells[:, ~whole[2].still] != whole[1].cells[:, ~whole[2].still]).any()
-    for start in 16, 48:
+    for start in 16, 40, 56:
         np.testing.assert_equal(windows(start), whole[start // 8 :])
 
 
@@ -92,28 +61,25 @@ def composer_of(reference):
     )
 
 
-def all_but_a_box():
-    still = np.ones((12, 16), np.bool_)
-    still[2:7, 3:9] = False
-    return still
+EMPTY, BOX = np.s_[0:0, 0:0], np.s_[2:7, 3:9]
 
 
-def composition_of(composer, cells, start, still=None):
-    """With `still` cells, those repeat a period that began two windows earlier."""
-    period = None if still is None else StillPeriod(start - 32, cells[:4], None, still, {})
-    return composer.compose_run([Window(cells, start, period, still)], (48, 64))[0].composition
+def composition_of(composer, cells, start, box=None):
+    """With a `box`, the other cells repeat a period that began two windows earlier."""
+    period = StillPeriod(range(start - 32, start - 28), cells[:4], np.zeros((12, 16), np.bool_), {})
+    window = Window(cells, start) if box is None else Window(cells, start, period, box)
+    return composer.compose_run([window], (48, 64))[0].composition
 
 
-@pytest.mark.parametrize("moving", [False, True])
+@pytest.mark.parametrize("box", [EMPTY, BOX])
 @pytest.mark.parametrize("steps", [8, 14])
-def test_carried_regions_have_the_evidence_that_they_claim(steps, moving):
+def test_carried_regions_have_the_evidence_that_they_claim(steps, box):
     rng = np.random.default_rng(0)
-    reference, still = synthetic.descriptors(rng, 16, 12, 16), all_but_a_box() | (not moving)
+    reference = synthetic.descriptors(rng, 16, 12, 16)
     cells = synthetic.noisy(rng, reference[1:5], 3)[np.arange(steps) % 4]
-    if moving:
-        cells = np.where(still[..., None], cells, synthetic.noisy(rng, reference[1 : 1 + steps], 1))
+    cells[:, *box] = synthetic.noisy(rng, reference[1 : 1 + steps], 1)[:, *box]
     composer = composer_of(reference)
-    model, composed = composer.index.model, composition_of(composer, cells, 32, still)
+    model, composed = composer.index.model, composition_of(composer, cells, 32, box)
     null_bits, (_, kinds) = model.null.evaluate(cells)[0], model.null.evaluate(reference)
     shift_bits = np.log2((np.add(reference.shape[:3], cells.shape[:3]) - 1).prod())
     for label, region in enumerate(composed.regions, 1):
@@ -130,7 +96,7 @@ def test_carried_regions_have_the_evidence_that_they_claim(steps, moving):
 @pytest.mark.parametrize(("end", "regions"), [(16, 1), (12, 2)])
 def test_still_cells_stay_one_piece_until_the_reference_ends(end, regions):
     reference = synthetic.descriptors(np.random.default_rng(0), 4, 12, 16)[np.arange(16) % 4]
-    composed = composition_of(composer_of(reference[:end]), reference, 32, np.ones((12, 16), np.bool_))
+    composed = composition_of(composer_of(reference[:end]), reference, 32, EMPTY)
     assert composed.pieces.all() and len(composed.regions) == regions
 
 

@@ -84,7 +84,7 @@ def test_what_still_cells_keep_across_windows_does_not_depend_on_the_tasks_at_an
         np.testing.assert_array_equal(getattr(apart["q"], name), getattr(whole["q"], name))
     pd.testing.assert_frame_equal(apart["q"].regions(), whole["q"].regions(), check_exact=True)
     assert 0 < whole["q"].ges_lower < whole["q"].ges_upper
-    assert any(one.still.any() and not one.still.all() and one.period.start < one.start for one in searched)
+    assert any(one.period and not one.is_still and one.period.steps.start < one.start for one in searched)
 
 
 def test_a_pause_begins_a_new_stretch_for_any_task(reference, night, tmp_path):
@@ -95,7 +95,7 @@ def test_a_pause_begins_a_new_stretch_for_any_task(reference, night, tmp_path):
         apart = sbc.score(path, reference, tmp_path / "apart")["paused.mkv"]
     pes = np.asarray(whole.pes)
     np.testing.assert_array_equal(apart.pes, pes)
-    assert [n for n in range(1, 8) if not np.array_equal(pes[n * WINDOW], pes[(n - 1) * WINDOW])] == [2, 3]
+    assert [n for n in range(1, 8) if not np.array_equal(pes[n * WINDOW], pes[(n - 1) * WINDOW])] == [3]
 
 
 @pytest.mark.parametrize(("name", "fps"), [("q.mp4", FPS), ("q.ts", FPS), ("slow.mp4", 0.8 * FPS)])

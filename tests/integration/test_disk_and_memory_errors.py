@@ -101,7 +101,7 @@ def test_a_damaged_part_of_an_unfinished_video_is_done_again(material, client, t
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, dask.config.set(stores.SMALL), pytest.raises(KeyboardInterrupt):
-        patch.setattr("dask_sbc.flows.scoring.packing.submit_packing", interrupt)
+        patch.setattr("dask_sbc.flows.scoring.packing._packing", interrupt)
         sbc.score(material / "new", material / "reference", tmp_path / "out")
     for folder in tmp_path.glob("out/parts/*"):
         empty(min(folder.glob("*.npz"), default=tmp_path / "none"))

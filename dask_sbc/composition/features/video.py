@@ -14,7 +14,7 @@ from dask_sbc.jit import inner, kernel
 
 _POOL_CELLS, _POOL_FRAMES = 2.75, 3
 _SOFTMAX_BITS = 32 / math.log(2)  # in pooling, a cell weighs twice as much for each 32 bits
-_REACH = 3  # the cells around one that its features depend on
+CELL_REACH = 3  # the cells around one that its features depend on
 _CUT_REACH = 4
 _CUT_RATIO = 2.0
 _CUT_FLOOR = 0.002
@@ -52,7 +52,7 @@ class VideoDescriptor:
     def describe(
         self, frames: Iterable[np.ndarray], lead: int, steps: int, area: tuple[slice, ...] = np.s_[:, :]
     ) -> Iterator[np.ndarray]:
-        box = [slice(max(0, (one.start or 0) - _REACH), one.stop and one.stop + _REACH) for one in area]
+        box = [slice(max(0, (one.start or 0) - CELL_REACH), one.stop and one.stop + CELL_REACH) for one in area]
         within = [slice((a.start or 0) - b.start, a.stop and a.stop - b.start) for a, b in zip(area, box, strict=True)]
         upcoming = enumerate(_pairs(iter(frames), box))  # pair i is the change from frame i to frame i + 1
         pairs, length = dict[int, _FramePair](), self.frames_per_step
