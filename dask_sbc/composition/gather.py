@@ -11,6 +11,8 @@ from dask_sbc.composition.shape_codes import ShapeCode
 from dask_sbc.composition.shard import split_pose
 from dask_sbc.jit import kernel
 
+ReferenceVolumes = tuple[np.ndarray, np.ndarray | int]
+"""The shapes (n, 3) in cells of a reference's items, and how many items have each."""
 MIN_REGION_COUNTS = 1000
 REGION = np.dtype(
     [
@@ -32,7 +34,7 @@ class BlockRegions(NamedTuple):
 
     `shifts` (n, 5) holds (item, pose, dt, dy, dx), from the query item's coordinates to the reference item's. The maps
     are (t, y, x). `owner` is each cell's row in `shifts` or −1, `evidence` its e(q, τ) there, `pes` its best LES / |R|,
-    and `remaining` the bits that its best region leaves unexplained. `excused` is passed through to the detection.
+    and `remaining` the bits that its best region leaves unexplained. `excused` holds its `suppressed_causes`, if any.
     """
 
     corner: tuple[int, int, int]
@@ -103,13 +105,7 @@ def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return table[first], numbers
 
 
-def gather(
-    blocks: Sequence[BlockRegions],
-    start: int,
-    reference_shapes: np.ndarray,
-    code: ShapeCode,
-    counts: np.ndarray | int = 1,
-) -> Composition:
+def gather(blocks: Sequence[BlockRegions], start: int, code: ShapeCode, volumes: ReferenceVolumes) -> Composition:
     """Join the blocks of one window into regions, and compute LES, PES and the bounds of GES.
 
     Parameters
@@ -118,12 +114,10 @@ def gather(
         They tile the window.
     start : int
         The window's first time step in its item.
-    reference_shapes : (n, 3) ndarray of int
-        As in `shift_bits`.
     code : ShapeCode
         Gives length(s).
-    counts : (n,) ndarray of int, optional
-        As in `shift_bits`.
+    volumes : tuple
+        The `reference_shapes` and `counts` of `shift_bits`.
 
     Returns
     -------
@@ -137,7 +131,7 @@ def gather(
     >>> from dask_sbc.composition.shape_codes import OutlineCode
     >>> owner, zeros = np.zeros((1, 2, 2), np.int32), np.zeros((1, 2, 2), np.float32)
     >>> block = BlockRegions((0, 0, 0), np.zeros((1, 5), np.int64), owner, zeros + 10, zeros, zeros)
-    >>> window = gather([block], 0, np.array([[1, 3, 3]]), OutlineCode(temporal=False))
+    >>> window = gather([block], 0, OutlineCode(temporal=False), (np.array([[1, 3, 3]]), 1))
     >>> window.regions["les"], round(window.lower, 2), window.upper
     (array([36.]), 10.35, 36.0)
     """
@@ -161,7 +155,7 @@ def gather(
     chosen = shifts[shift_numbers - 1]
     regions["item"], regions["shift"] = chosen[:, 0], chosen[:, 2:]
     regions["mirrored"], regions["turn"] = split_pose(chosen[:, 1])
-    regions["cells"], regions["les"] = cells, total_evidence - shift_bits(shape, reference_shapes, counts)
+    regions["cells"], regions["les"] = cells, total_evidence - shift_bits(shape, *volumes)
     regions["length"] = code.lengths(labels, boxes)
     regions["box"] = boxes
     regions["box"][:, 0] += start

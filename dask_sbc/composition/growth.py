@@ -66,9 +66,8 @@ def evidence_under(context: MatchContext, shifts: np.ndarray, shift: int, t: int
         return IMPOSSIBLE
     cell = (t * context.shape[1] + y) * context.shape[2] + x
     row = segment.offset + (to_t * segment.height + to_y) * segment.width + to_x
-    return evidence_at(
-        context, cell, context.reference_cells[segment.slot], context.reference_components[segment.slot], row
-    )
+    references, components = context.reference_cells[segment.slot], context.reference_components[segment.slot]
+    return evidence_at(context, cell, references, components, row)
 
 
 UNASSIGNED = -1
@@ -164,11 +163,8 @@ def grow_regions(
             cell, evidence = np.uint32(flood.places[member, 3]), flood.evidence[member]
             assignments.pes[cell] = max(assignments.pes[cell], saving)
             if evidence * scale > assignments.share[cell]:
-                assignments.owner[cell], assignments.share[cell], assignments.evidence[cell] = (
-                    first + i,
-                    evidence * scale,
-                    evidence,
-                )
+                assignments.owner[cell] = first + i
+                assignments.share[cell], assignments.evidence[cell] = evidence * scale, evidence
 
 
 @inner

@@ -58,15 +58,16 @@ def learn_model(samples: Sequence[np.ndarray], descriptor: Descriptor) -> Model:
     with one_blas_thread():  # sums must not depend on the number of threads
         rng = np.random.default_rng(0)
         features = np.concatenate([window.reshape(-1, window.shape[-1]) for window in samples])
-        basis = _basis(features, descriptor.dimensions)
-        encoder = _encoder(features, basis, _MAX_GAIN)
+        subsample = features[:: 1 + len(features) // (8 * _SAMPLE_CELLS)].astype(np.float64)
+        basis = _basis(subsample, descriptor.dimensions)
+        encoder = _encoder(subsample, basis, _MAX_GAIN)
         matches = _match(samples, encoder, descriptor.taps, rng)
         if descriptor.whitening and len(matches.query) > descriptor.dimensions:
             residuals = (features[matches.query] - features[matches.match]).astype(np.float64) @ basis
             variances, axes = np.linalg.eigh(residuals.T @ residuals / len(residuals))
             variances = variances + _RIDGE * variances.mean() + (_MATCH_STEPS / _MAX_GAIN) ** 2
             whitener = (axes * (variances / variances.mean()) ** -descriptor.whitening) @ axes.T
-            encoder = _encoder(features, basis @ whitener, _MATCH_STEPS / np.sqrt(variances.mean()))
+            encoder = _encoder(subsample, basis @ whitener, _MATCH_STEPS / np.sqrt(variances.mean()))
             matches = _match(samples, encoder, descriptor.taps, rng)
         rows = np.concatenate([matches.query, rng.integers(len(features), size=min(len(features), _SAMPLE_CELLS))])
         null = fit_null_model(matches.cells[rng.permutation(rows)[: _SAMPLE_CELLS // 2]])
@@ -80,17 +81,16 @@ def _basis(features: np.ndarray, dimensions: int) -> np.ndarray:
     """
     if features.shape[1] == dimensions:
         return np.eye(dimensions)
-    sample = features[:: 1 + len(features) // (8 * _SAMPLE_CELLS)].astype(np.float64)
-    sample -= sample.mean(axis=0)
-    axes, principal = np.linalg.eigh(sample.T @ sample)[1][:, ::-1], int(_PRINCIPAL_SHARE * dimensions)
+    centred = features - features.mean(axis=0)
+    axes, principal = np.linalg.eigh(centred.T @ centred)[1][:, ::-1], int(_PRINCIPAL_SHARE * dimensions)
     sums = [axes[:, first :: dimensions - principal].sum(axis=1) for first in range(principal, dimensions)]
     return np.column_stack([axes[:, :principal], *sums])
 
 
 def _encoder(features: np.ndarray, whitener: np.ndarray, wanted_gain: float) -> Encoder:
-    sample = features[:: 1 + len(features) // (8 * _SAMPLE_CELLS)].astype(np.float64)
-    mean = sample.mean(axis=0)
-    extent = np.quantile(np.abs((sample - mean) @ whitener).max(axis=1), 0.999)
+    """Centre and whiten the features, and scale them by `wanted_gain`, or by less if they would not fit in bytes."""
+    mean = features.mean(axis=0)
+    extent = np.quantile(np.abs((features - mean) @ whitener).max(axis=1), 0.999)
     matrix = whitener * min(wanted_gain, _RANGE_STEPS / max(extent, 1e-9))
     return Encoder(matrix.astype(np.float32), (128.5 - mean @ matrix).astype(np.float32))
 
@@ -104,9 +104,8 @@ def _sample_places(cells: np.ndarray, count: int, rng: np.random.Generator) -> n
 def _match(samples: Sequence[np.ndarray], encoder: Encoder, taps: np.ndarray, rng: np.random.Generator) -> _Matches:
     volumes = [encoder.encode(window) for window in samples]
     places = [_sample_places(cells, _SAMPLE_CELLS // len(samples), rng) for cells in volumes]
-    keys = fit_key_model(
-        np.concatenate([neighbourhoods(c, p, taps) for c, p in zip(volumes, places, strict=True)]), taps
-    )
+    around = [neighbourhoods(cells, at, taps) for cells, at in zip(volumes, places, strict=True)]
+    keys = fit_key_model(np.concatenate(around), taps)
     shard = build_shard([Segment(number, False, 0, cells) for number, cells in enumerate(volumes)], None, keys)
     reach = (UNLIMITED, UNLIMITED, UNLIMITED) if len(samples) > 1 else _SELF_EXCLUSION
     queries, entries = [], []

@@ -17,23 +17,18 @@ from dask_sbc.jit import inner, kernel
 
 WIDTHS = 2.0 ** np.arange(-0.5, 6.1, 0.5)
 """The standard deviations of p1's Gaussians in descriptor steps, from a near-exact copy to an unrelated cell."""
-_LOOSE = 8
+_MIN_LOOSE_WIDTH = 8
 _SMOOTHING = 0.02  # share of each component's weight that is spread over all widths
-
-
-def log_shell_volumes(dimensions: int) -> np.ndarray:
-    """Natural log of the volume of every shell that two byte vectors can fall in."""
-    outer = np.arange(1, int(255 * math.sqrt(dimensions)) + 2, dtype=np.float64)
-    unit_ball = dimensions / 2 * math.log(math.pi) - gammaln(dimensions / 2 + 1)
-    return unit_ball + dimensions * np.log(outer) + np.log1p(-((1 - 1 / outer) ** dimensions))
 
 
 @cache
 def _log_profiles(dimensions: int) -> np.ndarray:
-    """(widths, shells): each width's log density, normalised over the shells."""
-    volumes = log_shell_volumes(dimensions)
-    profiles = -0.5 * ((np.arange(len(volumes)) + 0.5) / WIDTHS[:, None]) ** 2
-    return profiles - logsumexp(profiles + volumes, axis=1, keepdims=True)
+    """(widths, shells): each width's log density, normalised over every shell that two byte vectors can fall in."""
+    outer = np.arange(1, int(255 * math.sqrt(dimensions)) + 2, dtype=np.float64)
+    log_unit_ball = dimensions / 2 * math.log(math.pi) - gammaln(dimensions / 2 + 1)
+    log_volumes = log_unit_ball + dimensions * np.log(outer) + np.log1p(-((1 - 1 / outer) ** dimensions))
+    profiles = -0.5 * ((outer - 0.5) / WIDTHS[:, None]) ** 2
+    return profiles - logsumexp(profiles + log_volumes, axis=1, keepdims=True)
 
 
 def match_bits(weights: np.ndarray, dimensions: int) -> np.ndarray:
@@ -59,7 +54,8 @@ def match_bits(weights: np.ndarray, dimensions: int) -> np.ndarray:
     >>> bool(table[0, 1] < table[0, 100])
     True
     """
-    highest = (profiles := _log_profiles(dimensions)).max(axis=0)
+    profiles = _log_profiles(dimensions)
+    highest = profiles.max(axis=0)
     log_density = highest + np.log(np.einsum("kw,ws->ks", weights, np.exp(profiles - highest)))
     return (-log_density / math.log(2)).astype(np.float32)
 
@@ -67,7 +63,7 @@ def match_bits(weights: np.ndarray, dimensions: int) -> np.ndarray:
 @cache
 def loose_match_bits(dimensions: int) -> np.ndarray:
     """−log2 of an even mixture of the wide profiles, for each shell."""
-    wide = _log_profiles(dimensions)[WIDTHS >= _LOOSE]
+    wide = _log_profiles(dimensions)[WIDTHS >= _MIN_LOOSE_WIDTH]
     return np.asarray((logsumexp(wide, axis=0) - math.log(len(wide))) / -math.log(2))
 
 
@@ -122,9 +118,8 @@ class NullModel(NamedTuple):
         peak_bits = 0.5 * np.log2(2 * np.pi * self.variances).sum(axis=1) - np.log2((1 - TAIL_SHARE) * self.weights)
         curvature = 0.5 / math.log(2) / self.variances
         rows = np.ascontiguousarray(cells).reshape(-1, cells.shape[-1])
-        bits, components = np.empty(len(rows), np.float32), np.empty(len(rows), np.uint8)
         peak_bits, means, curvature = (a.astype(np.float32) for a in (peak_bits, self.means, curvature))
-        _mixture_bits(rows, peak_bits, means, curvature, bits, components)
+        bits, components = _mixture_bits(rows, peak_bits, means, curvature)
         tail_bits = loose_match_bits(rows.shape[1]) - math.log2(TAIL_SHARE / len(means))
         _add_tail(rows, np.rint(self.means).clip(0, 255).astype(np.uint8, order="C"), tail_bits, bits)
         return bits.reshape(cells.shape[:-1]), components.reshape(cells.shape[:-1])
@@ -150,14 +145,10 @@ def fit_null_model(cells: np.ndarray) -> NullModel:
 
 @kernel
 def _mixture_bits(
-    cells: np.ndarray,
-    peak_bits: np.ndarray,
-    means: np.ndarray,
-    curvature: np.ndarray,
-    bits: np.ndarray,
-    components: np.ndarray,
-) -> None:
+    cells: np.ndarray, peak_bits: np.ndarray, means: np.ndarray, curvature: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     count, dimensions = cells.shape
+    bits, components = np.empty(count, np.float32), np.empty(count, np.uint8)
     # A batch is transposed so that the innermost loop runs over cells, and vectorises.
     values = np.zeros((dimensions, _BATCH), np.float32)
     costs, best = np.empty((len(means), _BATCH), np.float32), np.zeros(_BATCH, np.int32)
@@ -183,6 +174,7 @@ def _mixture_bits(
                 best[i] = min(best[i], np.int32(k + len(means) * (costs[k, i] > least[i])))
         for i in range(size):
             bits[start + i], components[start + i] = least[i] - np.log2(total[i]), best[i]
+    return bits, components
 
 
 @inner

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.features.descriptor import Descriptor
-from dask_sbc.composition.gather import BlockRegions, Composition, gather, shift_bits
+from dask_sbc.composition.gather import BlockRegions, Composition, ReferenceVolumes, gather, shift_bits
 from dask_sbc.composition.growth import MAX_SHARDS
 from dask_sbc.composition.index import NOT_FOUND, KeyIndex, Neighbours, build_index, look_up, nothing_forbidden
 from dask_sbc.composition.model import Model
@@ -21,13 +21,16 @@ from dask_sbc.imaging.filters import soft_floor
 
 _KEYS_PER_SHARD, _ROUTER_KEYS = 8192, 2**20
 _MIN_VOTERS, _CELLS_PER_VOTER = 256, 128
-_NEIGHBOURS = 12
+_NEIGHBOURS, _LEAVES = 12, 8
 
 
 def route_keys(shard: Shard) -> np.ndarray:
     """A sample of a shard's keys for the `Router`. They are in tree order, so even steps cover them all."""
-    count = len(shard.tree.keys)
-    return shard.tree.keys[np.linspace(0, count - 1, min(count, _KEYS_PER_SHARD)).astype(np.intp)]
+    return _evenly_spaced(shard.tree.keys, _KEYS_PER_SHARD)
+
+
+def _evenly_spaced(rows: np.ndarray, most: int) -> np.ndarray:
+    return rows[np.linspace(0, len(rows) - 1, min(len(rows), most)).astype(np.intp)]
 
 
 class Router(NamedTuple):
@@ -50,20 +53,8 @@ class Router(NamedTuple):
 
     def choose_shards(self, block: Block, model: Model, exclusion: Exclusion | None = None) -> list[int]:
         """Greedily choose the shards that together come closest to a sample of the block's cells."""
-        cells, excluded = block.cells[block.area], self._excluded(block, exclusion)
-        voting = changed_cells(cells)
-        if (voting & ~block.left_out).any():
-            voting &= ~block.left_out
-        places = np.argwhere(voting).astype(np.int32)
-        voters = min(len(places), max(_MIN_VOTERS, voting.size // _CELLS_PER_VOTER))
-        places = places[np.linspace(0, len(places) - 1, voters).astype(np.intp)]
-        found, forbidden = Neighbours.none(len(places), _NEIGHBOURS), nothing_forbidden(len(excluded))
-        forbidden[excluded] = -UNLIMITED, UNLIMITED
-        look_up(self.tree, 0, model.keys.keys(cells, places), places, forbidden, 8, found)
-        log_distance = np.log1p(found.distances.astype(np.float64))
-        closeness = np.zeros((len(places), len(excluded)))
-        gain = np.where(found.distances == NOT_FOUND, 0, log_distance[:, -1:] - log_distance)
-        np.maximum.at(closeness, (np.arange(len(places))[:, None], found.entries[..., 0]), gain)
+        excluded = self._excluded(block, exclusion)
+        closeness = self._closeness(block, model, excluded)
         chosen: list[int] = []
         for _ in range(min(MAX_SHARDS, len(excluded))):
             covered = closeness[:, chosen].max(axis=1, initial=0, keepdims=True)
@@ -71,6 +62,23 @@ class Router(NamedTuple):
             coverage[chosen] = -2
             chosen.append(int(coverage.argmax()))
         return sorted(chosen)
+
+    def _closeness(self, block: Block, model: Model, excluded: np.ndarray) -> np.ndarray:
+        """(sampled cells, shards): by what log factor a shard's best key is nearer than the cell's last neighbour."""
+        cells = block.cells[block.area]
+        voting = changed_cells(cells)
+        if (voting & ~block.left_out).any():
+            voting &= ~block.left_out
+        places = np.argwhere(voting).astype(np.int32)
+        places = _evenly_spaced(places, max(_MIN_VOTERS, voting.size // _CELLS_PER_VOTER))
+        found, forbidden = Neighbours.none(len(places), _NEIGHBOURS), nothing_forbidden(len(excluded))
+        forbidden[excluded] = -UNLIMITED, UNLIMITED
+        look_up(self.tree, 0, model.keys.keys(cells, places), places, forbidden, _LEAVES, found)
+        log_distance = np.log1p(found.distances.astype(np.float64))
+        closeness = np.zeros((len(places), len(excluded)))
+        gain = np.where(found.distances == NOT_FOUND, 0, log_distance[:, -1:] - log_distance)
+        np.maximum.at(closeness, (np.arange(len(places))[:, None], found.entries[..., 0]), gain)
+        return closeness
 
     def _excluded(self, block: Block, exclusion: Exclusion | None) -> np.ndarray:
         """A mask of the shards that are wholly excluded. They resemble the block most, and would waste a slot."""
@@ -87,10 +95,7 @@ _FLOOR_BITS = 2
 
 
 def window_edges(steps: int, depth: int, start: int = 0) -> list[int]:
-    """Where each window of `depth` begins in so many `steps` from `start` on, and then where they end.
-
-    A short remainder joins the last window.
-    """
+    """The edges of the windows of `depth` that cover `steps` time steps. A short remainder joins the last window."""
     return [*range(start, start + max(1, steps - depth // 4), depth), start + steps]
 
 
@@ -104,13 +109,12 @@ def block_areas(shape: Sequence[int], block: Sequence[int]) -> list[Area]:
 class ReferenceIndex:
     """A reference's model and shards, ready to be searched.
 
-    `volumes` holds the shapes (n, 3) in cells of the reference's items, and how many items have each. `shard` loads a
-    shard by its number. Without a `router`, every block searches all shards.
+    `shard` loads a shard by its number. Without a `router`, every block searches all shards.
     """
 
     descriptor: Descriptor
     model: Model
-    volumes: tuple[np.ndarray, np.ndarray | int]
+    volumes: ReferenceVolumes
     shard_count: int
     shard: Callable[[int], Shard]
     router: Router | None = None
@@ -127,18 +131,16 @@ class ReferenceIndex:
         """Grow regions, refine them under each of the code's face costs, and keep the best lower bound."""
         grown = self.grow(block, exclusion)
         region_bits = self._shift_bits(block) + math.log2(math.prod(block.cells.shape[:3])) + 1
-        face_costs = code.face_bits, *code.other_face_bits
-        trials = [grown.refined(RegionCosts(face, region_bits, self.descriptor.temporal)) for face in face_costs]
+        trials = [grown.refined(RegionCosts(face, region_bits, self.descriptor.temporal)) for face in code.face_costs]
         if len(trials) == 1:
             return trials[0]
-        return max(trials, key=lambda findings: self.gather([findings._replace(corner=(0, 0, 0))], 0, code).lower)
+        return max(trials, key=lambda trial: self.gather([trial._replace(corner=(0, 0, 0))], 0, code).lower)
 
     def _shift_bits(self, block: Block) -> float:
         return shift_bits(block.cells.shape[:3], *self.volumes)
 
     def gather(self, blocks: Sequence[BlockRegions], start: int, code: ShapeCode) -> Composition:
-        shapes, counts = self.volumes
-        return gather(blocks, start, shapes, code, counts)
+        return gather(blocks, start, code, self.volumes)
 
     def irregularity(self, remaining: np.ndarray) -> np.ndarray:
         """Turn unexplained bits (t, y, x) into irregularity: their local mean beyond a typical match's.

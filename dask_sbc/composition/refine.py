@@ -50,13 +50,12 @@ def refine(
     Video has far more cells than a picture, so it gets one round in place of two, and skips unpromising moves.
     """
     owners, evidences = np.pad(owner, 1, constant_values=_OUTSIDE), np.pad(evidence, 1)
-    grid = _PaddedBlock(
-        owners.ravel(), evidences.ravel(), np.zeros(owners.size, np.bool_), owners.shape[2], owners[0].size
-    )
+    pending = np.zeros(owners.size, np.bool_)
+    grid = _PaddedBlock(owners.ravel(), evidences.ravel(), pending, owners.shape[2], owners[0].size)
     for side in 1, grid.row, grid.frame:
         differs = grid.owner[side:] != grid.owner[:-side]
-        grid.pending[side:] |= differs
-        grid.pending[:-side] |= differs
+        pending[side:] |= differs
+        pending[:-side] |= differs
     for move in (_move_borders, _merge_regions) if costs.temporal else (_merge_regions, _move_borders) * 2:
         move(context, shifts, grid, costs)
     owner[...], evidence[...] = np.maximum(owners[1:-1, 1:-1, 1:-1], UNASSIGNED), evidences[1:-1, 1:-1, 1:-1]
@@ -180,9 +179,8 @@ def _merge_regions(context: MatchContext, shifts: np.ndarray, grid: _PaddedBlock
                     candidate = candidates[i]
             value = total + costs.face * (2 * shared[candidate] - faces)
             for i in range(size):
-                value += (
-                    _evidence_of(context, shifts, candidate, grid, members[i]) - grid.evidence[np.uint64(members[i])]
-                )
+                offer = _evidence_of(context, shifts, candidate, grid, members[i])
+                value += offer - grid.evidence[np.uint64(members[i])]
                 if value <= best_value - costs.region:  # the remaining cells are unlikely to make that up
                     break
             shared[candidate] = 0

@@ -78,19 +78,25 @@ class GrownRegions(NamedTuple):
         return self._map(self.context.null_bits - self.assignments.share)
 
     def _map(self, flat: np.ndarray) -> np.ndarray:
-        """A new array (t, y, x), in which the block's time steps repeat."""
+        """Reshape the block's flat values to a new array (t, y, x), repeating its time steps to fill the window."""
         return flat.reshape(self.context.shape)[np.arange(self.steps) % self.context.shape[0]]
 
     def refined(self, costs: RegionCosts) -> BlockRegions:
         """Refine the regions' outlines under these costs."""
-        (shifts, owner), searched = _used_shifts(self.shifts, self.assignments.owner), self.context.shape[0]
+        shifts, owner = _used_shifts(self.shifts, self.assignments.owner)
+        searched = self.context.shape[0]
         owner, evidence, pes = map(self._map, (owner, self.assignments.evidence, self.assignments.pes))
         refine(self.context, shifts, owner[:searched], evidence[:searched], costs)
         if searched < self.steps:
             owner[searched:], evidence[searched:] = UNASSIGNED, 0
             shifts = carry_regions(self.context, shifts, costs.face, owner, evidence)
-        between_items = _item_shifts(self.context, shifts, self.origin)
-        return BlockRegions(self.corner, between_items, owner, evidence, pes, self.remaining)
+        return BlockRegions(self.corner, self._item_shifts(shifts), owner, evidence, pes, self.remaining)
+
+    def _item_shifts(self, shifts: np.ndarray) -> np.ndarray:
+        """Convert shifts from (segment, dt, dy, dx) of the block to (item, pose, dt, dy, dx) between items."""
+        segments, moves = self.context.segments[shifts[:, 0]], shifts[:, 1:] - self.origin
+        moves[:, 0] += segments["start"]
+        return np.column_stack([segments["item"], segments["pose"], moves])
 
     def without_regions(self) -> BlockRegions:
         """Skip refinement and drop the regions, for a caller that needs only `remaining`."""
@@ -169,11 +175,11 @@ def forbidden_shifts(segments: np.ndarray, origin: np.ndarray, exclusion: Exclus
 
 
 def _choose_seeds(need: np.ndarray, effort: np.ndarray, shape: tuple[int, int, int], round_: SearchRound) -> np.ndarray:
-    """Choose cells (n, 3) that `need` more bits than is typical, and were not yet looked up with this `effort`."""
+    """Choose the cells (n, 3) with the greatest `need` in bits. `effort` records the leaves searched for each cell."""
     worst = np.full([-(-size // group) for size, group in zip(shape, round_.group, strict=True)], -1, np.int64)
     groups = [np.arange(size, dtype=np.uint32) // group for size, group in zip(shape, round_.group, strict=True)]
     need[effort >= round_.leaves] = 0
-    _argmax_of_groups(need, groups[0], groups[1], groups[2], worst)
+    _argmax_of_groups(need, tuple(groups), worst)
     seeds, budget = worst[worst >= 0], max(1, int(round_.share * worst.size))
     if len(seeds) > budget:
         seeds = seeds[need[seeds] >= np.partition(need[seeds], -budget)[-budget]][:budget]
@@ -182,13 +188,12 @@ def _choose_seeds(need: np.ndarray, effort: np.ndarray, shape: tuple[int, int, i
 
 
 @kernel
-def _argmax_of_groups(
-    need: np.ndarray, of_t: np.ndarray, of_y: np.ndarray, of_x: np.ndarray, worst: np.ndarray
-) -> None:
+def _argmax_of_groups(need: np.ndarray, groups: tuple[np.ndarray, ...], worst: np.ndarray) -> None:
+    """Write to `worst` the cell of each group with the most `need`. `groups` maps each t, y and x to its group."""
     cell, most = np.uint64(0), np.zeros(worst.shape, np.float32)
-    for t in of_t:
-        for y in of_y:
-            for x in of_x:
+    for t in groups[0]:
+        for y in groups[1]:
+            for x in groups[2]:
                 if need[cell] > most[t, y, x]:
                     worst[t, y, x], most[t, y, x] = cell, need[cell]
                 cell += np.uint64(1)
@@ -203,11 +208,3 @@ def _used_shifts(shifts: np.ndarray, owner: np.ndarray) -> tuple[np.ndarray, np.
     renumbered = np.full(len(shifts) + 1, UNASSIGNED, np.int32)
     renumbered[used] = numbers
     return distinct, renumbered[owner]
-
-
-def _item_shifts(context: MatchContext, shifts: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """Convert shifts from (segment, dt, dy, dx) of the block to (item, pose, dt, dy, dx) between items."""
-    segments = context.segments[shifts[:, 0]]
-    moves = shifts[:, 1:] - origin
-    moves[:, 0] += segments["start"]
-    return np.column_stack([segments["item"], segments["pose"], moves])

@@ -14,12 +14,8 @@ class ShapeCode(Protocol):
     """A code for connected regions in a grid. It must meet Kraft's inequality, Σ 2^−length ≤ 1 over all of them."""
 
     @property
-    def face_bits(self) -> float:
-        """Approximate bits for one more face of outline. It guides the search and enters no bound."""
-
-    @property
-    def other_face_bits(self) -> tuple[float, ...]:
-        """Other values of `face_bits` to refine regions with. The result with the best lower bound is kept."""
+    def face_costs(self) -> tuple[float, ...]:
+        """Estimates of the bits for one face of outline. Regions are refined under each, and none enters a bound."""
 
     def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """length(s) in bits of the regions 1..n of `labels` (t, y, x). `boxes` is (n, axis, (start, stop))."""
@@ -35,11 +31,14 @@ class OutlineCode:
     """
 
     temporal: bool
-    other_face_bits = ()
 
     @property
     def face_bits(self) -> float:
         return math.log2(3) * (2 if self.temporal else 1)
+
+    @property
+    def face_costs(self) -> tuple[float, ...]:
+        return (self.face_bits,)
 
     def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """length(s) of each region: its outlines' positions, and their faces.
@@ -76,23 +75,28 @@ class PriorCode:
     plain: OutlineCode
 
     @property
-    def face_bits(self) -> float:
-        return self.plain.face_bits
-
-    @property
-    def other_face_bits(self) -> tuple[float, ...]:
+    def face_costs(self) -> tuple[float, ...]:
         """A prior charges for cells and not for faces, so rougher outlines may be cheaper under it."""
-        return self.face_bits / 2, self.face_bits / 5
+        return tuple(self.plain.face_bits / divisor for divisor in (1, 2, 5))
 
     def lengths(self, labels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """length(s) in bits, (n,). The arguments are those of `OutlineCode.lengths`."""
         return 1 + np.minimum(self.prior.lengths(labels, boxes), self.plain.lengths(labels, boxes))
 
 
+@kernel
 def count_faces(labels: np.ndarray, regions: int, temporal: bool) -> np.ndarray:
     """The perimeter, or with `temporal` the surface area, of the regions 1..n."""
-    faces = np.zeros(regions + 1, np.int64)
-    _count_faces(labels, 6 if temporal else 4, faces)
+    faces, faces_per_cell = np.zeros(regions + 1, np.int64), 6 if temporal else 4
+    depth, height, width = labels.shape
+    for t in range(depth):
+        for y in range(height):
+            for x in range(width):
+                label = labels[t, y, x]
+                joins = np.int64(x > 0 and labels[t, y, x - 1] == label)
+                joins += y > 0 and labels[t, y - 1, x] == label
+                joins += t > 0 and labels[t - 1, y, x] == label
+                faces[label] += faces_per_cell - 2 * joins
     return faces[1:]
 
 
@@ -109,22 +113,7 @@ def count_holes(labels: np.ndarray, boxes: np.ndarray, temporal: bool) -> np.nda
     enclosing = above[is_corner]
     order = np.argsort(enclosing, kind="stable")
     corners = (np.argwhere(is_corner) + np.array([0, 1, 1]))[order]
-    holes = np.zeros(len(boxes), np.int64)
-    _count_enclosed(labels, boxes, np.ascontiguousarray(corners), enclosing[order], np.ascontiguousarray(steps), holes)
-    return holes
-
-
-@kernel
-def _count_faces(labels: np.ndarray, faces_per_cell: int, faces: np.ndarray) -> None:
-    depth, height, width = labels.shape
-    for t in range(depth):
-        for y in range(height):
-            for x in range(width):
-                label = labels[t, y, x]
-                joins = np.int64(x > 0 and labels[t, y, x - 1] == label)
-                joins += y > 0 and labels[t, y - 1, x] == label
-                joins += t > 0 and labels[t - 1, y, x] == label
-                faces[label] += faces_per_cell - 2 * joins
+    return _count_enclosed(labels, boxes, np.ascontiguousarray(corners), enclosing[order], np.ascontiguousarray(steps))
 
 
 @inner
@@ -138,18 +127,13 @@ def _in_box(boxes: np.ndarray, region: int, t: int, y: int, x: int) -> bool:
 
 @kernel
 def _count_enclosed(
-    labels: np.ndarray,
-    boxes: np.ndarray,
-    corners: np.ndarray,
-    enclosing: np.ndarray,
-    steps: np.ndarray,
-    holes: np.ndarray,
-) -> None:
+    labels: np.ndarray, boxes: np.ndarray, corners: np.ndarray, enclosing: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
     """Count holes by flood fill from each possible first cell of one.
 
     A fill is no hole if it leaves the region's box, or meets an earlier fill that did.
     """
-    visited = np.full(labels.shape, -1, np.int32)
+    holes, visited = np.zeros(len(boxes), np.int64), np.full(labels.shape, -1, np.int32)
     stack = np.empty((labels.size, 3), np.int32)
     first = 0  # the first corner of the present region
     for i in range(len(corners)):
@@ -172,3 +156,4 @@ def _count_enclosed(
                     stack[size, 0], stack[size, 1], stack[size, 2], visited[t, y, x] = t, y, x, i
                     size += 1
         holes[label - 1] += enclosed
+    return holes

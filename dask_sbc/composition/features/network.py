@@ -72,10 +72,11 @@ class Network:
         if len(inputs) != 1 or inputs[0].type != "tensor(float)" or len(inputs[0].shape) != 4:
             raise SbcError(f"{self.name}: must take one float32 picture (1, 3, y, x), and takes {_signature(inputs)}")
         if len(outputs) != 1:
-            raise SbcError(
-                f"{self.name}: must give one grid (1, features, rows, columns), and gives {_signature(outputs)}"
-            )
+            raise self.wrong_output(_signature(outputs))
         return session
+
+    def wrong_output(self, found: str) -> SbcError:
+        return SbcError(f"{self.name}: must give one grid (1, features, rows, columns), and gives {found}")
 
     def fixed_sides(self) -> list[int | None]:
         """The input height and width that the graph requires, each None if it is free."""
@@ -88,7 +89,7 @@ class Network:
             (grid,) = session.run(None, {session.get_inputs()[0].name: picture})
         shape = np.shape(grid)
         if len(shape) != 4 or shape[0] != 1 or min(shape[1:]) < 1 or shape[2] * shape[3] < 4:
-            raise SbcError(f"{self.name}: must give one grid (1, features, rows, columns), and gives the shape {shape}")
+            raise self.wrong_output(f"the shape {shape}")
         if not np.isfinite(features := grid[0].transpose(1, 2, 0).astype(np.float32)).all():
             raise SbcError(f"{self.name}: gives NaN or infinite features")
         return np.asarray(features)
@@ -115,25 +116,23 @@ _LARGEST_WEIGHT = 63  # with a full byte, the sums of processors that lack VNNI 
 _RUNTIME_DOMAIN = "com.microsoft"
 
 
-def dinov2_graph(
-    weights: Mapping[str, np.ndarray], size: tuple[int, int], blocks: Sequence[int] = BLOCKS, quantised: bool = True
-) -> bytes:
+def dinov2_graph(weights: Mapping[str, np.ndarray], size: tuple[int, int], quantised: bool = True) -> bytes:
     """The first blocks of DINOv2 (Oquab et al., 2023) as a graph for `Network`.
 
-    It takes pictures of one `size` (y, x), in whole patches. `weights` are named as in `transformers`. Each of `blocks`
+    It takes pictures of one `size` (y, x), in whole patches. `weights` are named as in `transformers`. Each of BLOCKS
     gives features of unit length. With `quantised` weights it runs about twice as fast. The weights may include
     register tokens (Darcet et al., 2024).
     """
     graph, grid = _Graph(weights, quantised), (size[0] // PATCH, size[1] // PATCH)
     tokens, outputs = graph.embed(grid), []
-    for block in range(max(blocks)):
+    for block in range(max(BLOCKS)):
         tokens = graph.block(tokens, f"encoder.layer.{block}")
-        if block + 1 in blocks:
+        if block + 1 in BLOCKS:
             outputs.append(graph.add("LpNormalization", tokens, axis=-1))
     start_stop_axis = (np.array([n]) for n in (graph.extra_tokens.shape[1], 2**31, 1))
     patches = graph.add("Slice", graph.add("Concat", *outputs, axis=2), *start_stop_axis)
     features = graph.add("Reshape", graph.add("Transpose", patches, perm=[0, 2, 1]), np.array([1, -1, *grid]))
-    return graph.serialised(size, features, (1, graph.width * len(blocks), *grid))
+    return graph.serialised(size, features, (1, graph.width * len(BLOCKS), *grid))
 
 
 class _Graph:
@@ -175,9 +174,8 @@ class _Graph:
     def block(self, tokens: str, name: str) -> str:
         normed = self._norm(tokens, f"{name}.norm1")
         projections = [self._linear(normed, f"{name}.attention.attention.{part}") for part in ("query", "key", "value")]
-        attended = self.add(
-            "MultiHeadAttention", *projections, num_heads=self.width // _HEAD_WIDTH, domain=_RUNTIME_DOMAIN
-        )
+        heads = self.width // _HEAD_WIDTH
+        attended = self.add("MultiHeadAttention", *projections, num_heads=heads, domain=_RUNTIME_DOMAIN)
         update = self._linear(attended, f"{name}.attention.output.dense", f"{name}.layer_scale1")
         tokens = self.add("Add", tokens, update)
         hidden = self._linear(self._norm(tokens, f"{name}.norm2"), f"{name}.mlp.fc1")
