@@ -1,8 +1,7 @@
 """Events: what rises above the threshold, followed through time, with gaps bridged and flicker dropped."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, count, groupby, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +14,10 @@ Step = tuple[int, np.ndarray, np.ndarray | None]
 """A time step's number, its irregularity (y, x), and the cause of each cell if there are several channels."""
 _FLICKER_SECONDS, _MISSED_STEPS = 0.2, 8
 _BURST_SECONDS, _BURST_FACTOR, _BURST_SHARE = 1.3, 3.0, 0.04
-"""A few quick steps, or a bird, are commonplace. So a cause that `must_last` needs this long, unless it is this many
-times the threshold, or covers this share of the picture."""
+"""A *burst* is a brief rise, such as a bird. A cause that `must_last` is an event only if it lasts this long, reaches
+this many times the threshold, or covers this share of the picture."""
 _NESTED_SHARE, _NESTED_SLACK_SECONDS, _MOST_RECENT = 0.5, 1.0, 64
 _MASK_SHARE = 0.7  # of the threshold
-_APART_SECONDS = 60.0  # far more than any event bridges, or reaches beyond its spots
 
 
 class LinkingRule(NamedTuple):
@@ -95,15 +93,16 @@ class CellEvent(NamedTuple):
 
 
 class EventTrack:
-    """The spots of one event so far. Only its latest place attracts more, or a long path would swallow the picture.
+    """The spots of one event so far. New ones are linked to its `latest` box only, since its whole path may be large.
 
     Its size does not grow with its length: spots of one strength share a box, and strengths are quantised.
     `strong` holds the first few time steps in which it was above the threshold, and `sure` those that were no burst.
     """
 
-    def __init__(self, spot: CellEvent, strong: set[int], sure: set[int], step_seconds: float) -> None:
+    def __init__(self, spot: CellEvent, is_strong: bool, is_burst: bool, step_seconds: float) -> None:
         self.rule, self.latest, self.first = spot.cause.rule, spot.box, spot.peak_cell[0]
-        self.strong, self.sure = strong, sure
+        self.strong = {self.first} if is_strong else set()
+        self.sure = set() if is_burst else set(self.strong)
         self.merged_into: EventTrack | None = None
         self._strongest, self._boxes = spot, {spot.peak: spot.box}
         late, early = (int(seconds / step_seconds) for seconds in spot.cause.lag)
@@ -119,9 +118,6 @@ class EventTrack:
             ours.update(theirs if len(ours) < enough_steps else ())
         end = max(self.latest[0, 1], other.latest[0, 1])
         self.latest = _union([box for box in (self.latest, other.latest) if box[0, 1] == end])
-
-    def is_near(self, spot: CellEvent) -> bool:
-        return _gap(self.latest, spot.box) <= self.rule.near
 
     def event(self, item_steps: int) -> CellEvent:
         box = _union([box for peak, box in self._boxes.items() if peak >= self.rule.core * self._strongest.peak])
@@ -152,20 +148,20 @@ class EventTracker:
         for rule in self._rules:
             for spot, share in self._spots(step, irregularity, causes, rule):
                 is_burst = spot.cause.must_last and spot.peak < _BURST_FACTOR * self._threshold and share < _BURST_SHARE
-                strong = {step} if spot.peak > self._threshold else set()
-                near = [track for track in self.live if track.rule == rule and track.is_near(spot)]
-                first, *others = [
-                    *near,
-                    EventTrack(spot, strong, set() if is_burst else set(strong), self._step_seconds),
-                ]
-                for other in others:
-                    first.absorb(other, self._flicker_steps)
-                self.live = [*(track for track in self.live if track is not first and track not in others), first]
+                self._link(EventTrack(spot, spot.peak > self._threshold, is_burst, self._step_seconds))
         self._join_scattering()
         return ended
 
+    def _link(self, new: EventTrack) -> None:
+        """Join a new spot's track and all live ones near it into the first of them."""
+        near = [one for one in self.live if one.rule == new.rule and _gap(one.latest, new.latest) <= new.rule.near]
+        first, *others = *near, new
+        for other in others:
+            first.absorb(other, self._flicker_steps)
+        self.live = [track for track in self.live if track not in near] + [first]
+
     def _gap_steps(self, rule: LinkingRule) -> int:
-        """In a slow recording, what stays may be missed in a few steps in a row."""
+        """The longest gap that is bridged. In a slow recording, a stationary object may be missed for a few steps."""
         return max(int(rule.gap / self._step_seconds), _MISSED_STEPS * (rule == STATIONARY))
 
     def _spots(
@@ -174,9 +170,9 @@ class EventTracker:
         """Each spot of the causes that have this rule, and the share of the picture that it covers."""
         has_rule = np.array([cause.rule == rule for cause in self._causes])
         above = (irregularity > rule.hysteresis * self._threshold) & has_rule[causes]
-        labels, count = ndimage.label(above)
+        labels, _ = ndimage.label(above)
         areas = ndimage.find_objects(labels)
-        for label in range(1, count + 1) if rule.faint else np.unique(labels[above & (irregularity > self._threshold)]):
+        for label in np.unique(labels[above if rule.faint else above & (irregularity > self._threshold)]):
             rows, columns = area = areas[label - 1]
             values = np.where(labels[area] == label, irregularity[area], 0)
             y, x = np.add(np.unravel_index(values.argmax(), values.shape), (rows.start, columns.start)).tolist()
@@ -186,13 +182,12 @@ class EventTracker:
             yield spot, np.count_nonzero(values) / irregularity.size
 
     def _join_scattering(self) -> None:
-        """Moving events that go on together on paths that come close are one, as is a crowd that scatters."""
+        """Merge simultaneous moving events whose paths come close, so that a crowd that scatters is one event."""
         events = [track for track in self.live if track.rule == MOVING and self.is_established(track)]
         for one, other in combinations(events, 2):
-            if (
-                not (one.merged_into or other.merged_into)
-                and _gap(self.event(one).box, self.event(other).box) <= 2 * MOVING.near
-            ):
+            if one.merged_into or other.merged_into:
+                continue
+            if _gap(self.event(one).box, self.event(other).box) <= 2 * MOVING.near:
                 one.absorb(other, self._flicker_steps)
                 self.live.remove(other)
 
@@ -204,33 +199,30 @@ class EventTracker:
         return self._end(self.live)
 
     def is_established(self, track: EventTrack) -> bool:
-        """Whether a track is an event, and no flicker or burst. A short item asks for less."""
-        flicker, burst = (
-            min(steps, self.item_steps / 2) - 1e-9
-            for steps in (self._flicker_steps, _BURST_SECONDS / self._step_seconds)
-        )
-        return len(track.sure) >= flicker or (
-            len(track.strong) >= flicker and track.latest[0, 1] - track.first >= burst
-        )
+        """Whether a track is an event, and no flicker or burst. In a short item, half its length is enough."""
+        flicker = min(self._flicker_steps, self.item_steps / 2) - 1e-9
+        burst = min(_BURST_SECONDS / self._step_seconds, self.item_steps / 2) - 1e-9
+        lasts = len(track.strong) >= flicker and track.latest[0, 1] - track.first >= burst
+        return lasts or len(track.sure) >= flicker
 
     def event(self, track: EventTrack) -> CellEvent:
         return track.event(self.item_steps)
 
     def _end(self, tracks: list[EventTrack]) -> list[EventTrack]:
-        """An event that lies within another is merged into it. The latest that have ended are kept to compare."""
+        """End these tracks, and return those that are events. One that lies within another is merged into it."""
         if not tracks:
             return []
         self.live = [track for track in self.live if track not in tracks]
         # In the order in which they ran out, which does not depend on whether calm steps were left out.
         events = sorted(filter(self.is_established, tracks), key=lambda t: t.latest[0, 1] + self._gap_steps(t.rule))
         for track in (event for event in events if event.rule.faint):
-            track.merged_into = next((other for other in self.recent if self._holds(other, track)), None)
+            track.merged_into = next((other for other in self.recent if self._contains(other, track)), None)
             for other in self.recent if track.merged_into is None else ():
-                other.merged_into = track if self._holds(track, other) else None
+                other.merged_into = track if self._contains(track, other) else None
             self.recent = [one for one in [*self.recent, track] if one.merged_into is None][-_MOST_RECENT:]
         return events
 
-    def _holds(self, outer: EventTrack, inner: EventTrack) -> bool:
+    def _contains(self, outer: EventTrack, inner: EventTrack) -> bool:
         ours, theirs = self.event(outer).box, self.event(inner).box
         slack = _NESTED_SLACK_SECONDS / self._step_seconds
         shared = (np.minimum(ours, theirs)[:, 1] - np.maximum(ours, theirs)[:, 0]).clip(0)
@@ -251,23 +243,23 @@ def find_events(
 ) -> list[CellEvent]:
     """Events in order of time, from steps in order. Those below the `lowest_level` may be left out.
 
-    No event runs across one of the `cuts` between takes: the takes are laid far apart for tracking, and put back.
+    Each take is tracked on its own, so no event runs across one of the `cuts` between takes.
     """
-    apart = round(_APART_SECONDS / step_seconds) + 2 * _MISSED_STEPS
-    mixed, starts = set(cuts), [cut + apart * number for number, cut in enumerate(cuts, 1)]
-    tracker, tracks = EventTracker(threshold, causes, step_seconds, item_steps + apart * len(cuts)), []
-    for step, irregularity, its_causes in steps:
-        if step + 1 not in mixed:  # the step before a cut may hold frames of both takes
-            tracks += tracker.add(step + apart * bisect_right(cuts, step), irregularity, its_causes)
-    spread = [tracker.event(track) for track in tracks + tracker.finish() if track.merged_into is None]
     events = []
-    for event in sorted(spread, key=lambda event: event.box[:, 0].tolist()):
-        peak, y, x = event.peak_cell
-        offset, box = apart * bisect_right(starts, peak), event.box.copy()
-        take = take_around(peak - offset, cuts, item_steps)
-        box[0] = np.clip(box[0] - offset, take.start, take.stop - (take.stop in mixed))
-        events.append(event._replace(box=box, peak_cell=(peak - offset, y, x)))
+    for take, own in groupby(steps, lambda step: take_around(step[0], cuts, item_steps)):
+        stop = take.stop if take.stop == item_steps else take.stop - 1  # the step before a cut may mix both takes
+        tracker = EventTracker(threshold, causes, step_seconds, item_steps)
+        tracks = [track for step in own if step[0] < stop for track in tracker.add(*step)] + tracker.finish()
+        found = [tracker.event(track) for track in tracks if track.merged_into is None]
+        for event in sorted(found, key=lambda event: event.box[:, 0].tolist()):
+            event.box[0] = event.box[0].clip(take.start, stop)
+            events.append(event)
     return events
+
+
+def numbered_steps(irregularity: np.ndarray, causes: np.ndarray | None, start: int = 0) -> Iterator[Step]:
+    """The time steps of maps (t, y, x) that begin at `start`."""
+    return zip(count(start), irregularity, repeat(None) if causes is None else causes)
 
 
 def _gap(box: np.ndarray, other: np.ndarray) -> int:

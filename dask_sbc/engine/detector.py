@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import count, repeat
 from numbers import Real
 from typing import TYPE_CHECKING, Unpack
 
@@ -15,7 +14,7 @@ from numpy.typing import ArrayLike
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.config import setting
 from dask_sbc.detection.channels import causes_named
-from dask_sbc.detection.events import defect_mask, find_events
+from dask_sbc.detection.events import defect_mask, find_events, numbered_steps
 from dask_sbc.engine.composer import in_process
 from dask_sbc.engine.executor import Executor
 from dask_sbc.engine.fit import fit_reference
@@ -34,6 +33,8 @@ from dask_sbc.store.reference_arrays import MemoryStore, ReferenceStore
 if TYPE_CHECKING:
     import pandas as pd
 
+logger = logging.getLogger(__name__)
+
 
 class Prediction:
     """The same values that `score` stores for an item, in memory.
@@ -51,13 +52,13 @@ class Prediction:
     def __init__(
         self, grid: CellGrid, irregularity: np.ndarray, causes: np.ndarray | None, threshold: float | None
     ) -> None:
-        self._settings, self._causes = grid.settings, causes
-        self._size, self._is_clip = grid.probed.probe.size, grid.probed.probe.is_clip
-        self._cuts = grid.cuts
+        probe = grid.probed.probe
+        self._settings, self._causes, self._cuts = grid.settings, causes, grid.cuts
+        self._size, self._is_clip = probe.size, probe.is_clip
         self._steps = grid.steps(0, len(irregularity))
         self._steps["peak"] = irregularity.max(axis=(1, 2))
-        self.irregularity, self.frame_scores = irregularity, frame_scores(self._steps, grid.probed.probe.frames)
-        self.frame_steps = frame_steps(self._steps, grid.probed.probe.frames)
+        self.irregularity, self.frame_scores = irregularity, frame_scores(self._steps, probe.frames)
+        self.frame_steps = frame_steps(self._steps, probe.frames)
         self.score, self.threshold = float(irregularity.max()), threshold
         self.flagged = threshold is not None and self.score > threshold
 
@@ -67,12 +68,11 @@ class Prediction:
     @cached_property
     def events(self) -> "pd.DataFrame":
         """What rose above the threshold: `peak_score`, the extent, the time of the peak, `kind` and `fault`."""
-        if self.threshold is None or not self.flagged:
-            return event_table([]).drop(columns=list(RECORD_FIELDS))
-        settings = self._settings
-        steps = zip(count(), self.irregularity, repeat(None) if self._causes is None else self._causes)
-        causes = causes_named(settings.causes, settings.temporal)
-        found = find_events(steps, self.threshold, causes, settings.step_seconds, len(self._steps), self._cuts)
+        settings, found = self._settings, []
+        if self.threshold is not None and self.flagged:
+            steps = numbered_steps(self.irregularity, self._causes)
+            causes = causes_named(settings.causes, settings.temporal)
+            found = find_events(steps, self.threshold, causes, settings.step_seconds, len(self._steps), self._cuts)
         events = [event_of(one, self._steps[one.moments], self._size, settings) for one in found]
         return event_table(events).drop(columns=list(RECORD_FIELDS))
 
@@ -86,9 +86,6 @@ class Prediction:
             by_frame[step["start_frame"] : step["end_frame"] + 1] |= cells
         mask = source_mask(by_frame, self._size, self._settings)
         return mask if self._is_clip else mask[0]
-
-
-logger = logging.getLogger(__name__)
 
 
 class Detector:
@@ -123,11 +120,12 @@ class Detector:
 
     def __init__(self, reference: Reference | Location, *, false_alarm_rate: float | None = None) -> None:
         check_rate(false_alarm_rate)
-        if not isinstance(reference, Reference | str | os.PathLike):
+        if isinstance(reference, Reference):
+            stored = fitted_of(reference)
+        elif isinstance(reference, str | os.PathLike):
+            stored = FittedReference.read(Folder.at(reference))
+        else:
             raise SbcError(f"a Detector opens a fitted reference, not {type(reference).__name__}; try Detector.fit")
-        stored = (
-            fitted_of(reference) if isinstance(reference, Reference) else FittedReference.read(Folder.at(reference))
-        )
         self._open(CachingStore(stored.state.folder), stored.manifest, false_alarm_rate or stored.false_alarm_rate)
 
     @classmethod
@@ -160,8 +158,8 @@ class Detector:
         -------
         Detector
         """
-        check_rate(false_alarm_rate)
-        probed, rate = probe_arrays(arrays, hints_of(**reading)), setting("false-alarm-rate", false_alarm_rate)
+        rate = setting("false-alarm-rate", false_alarm_rate)
+        probed = probe_arrays(arrays, hints_of(**reading))
         options, store = FitOptions.of(size, fps, mirror, ignore, features, turn), MemoryStore()
         with in_process():
             _, manifest = fit_reference(probed, options.settings_for(probed, store), Executor(), store, rate=rate)
@@ -200,9 +198,8 @@ class Detector:
         grid = CellGrid(probe_array(array, "query", hints_of(**reading)), settings)
         windows = self._composer.compose_windows(grid, window_edges(grid.shape[0], settings.block[0]))
         maps, causes = zip(*((window.irregularity, window.causes) for window in windows), strict=True)
-        return Prediction(
-            grid, np.concatenate(maps), np.concatenate(causes) if settings.has_channels else None, self.threshold
-        )
+        joined_causes = np.concatenate(causes) if settings.has_channels else None
+        return Prediction(grid, np.concatenate(maps), joined_causes, self.threshold)
 
     def stream(
         self,

@@ -1,15 +1,14 @@
-"""Events from frames without end, in memory that does not grow."""
+"""Finding events in an endless stream of frames, in bounded memory."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count, repeat
 from typing import Any, Literal
 
 import numpy as np
 
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.detection.channels import causes_named
-from dask_sbc.detection.events import EventTrack, EventTracker
+from dask_sbc.detection.events import EventTrack, EventTracker, numbered_steps
 from dask_sbc.detection.observation import SamplingSchedule
 from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.grid import CellGrid
@@ -70,7 +69,7 @@ class _Buffer:
         self._frames.append(pixels.copy())  # a camera may fill the same array again
 
     def covers(self, working_frames: int) -> bool:
-        """Whether so many working frames are settled, whatever comes later."""
+        """Whether enough source frames have come that later ones cannot change so many working frames."""
         return self._first + len(self._frames) >= (working_frames + 1) / self._settings.fps * self._fps + _SPARE_FRAMES
 
     def drop_before(self, working_frame: int) -> None:
@@ -87,10 +86,10 @@ class _Buffer:
 
 
 def _reach(start: int, settings: Settings) -> tuple[int, int]:
-    """The first working frame that the window from `start` on may need, and how many settle it."""
+    """The first and the end working frame that the window at time step `start` may depend on."""
     depth, per_step, halo = settings.block[0], settings.descriptor.frames_per_step, settings.descriptor.halo
-    # A short remainder would join this window, so that must be ruled out too.
     first = start * per_step - halo
+    # A short remainder would join this window, so that must be ruled out too.
     end = max((start + depth) * per_step + halo, (start + depth + depth // 4) * per_step)
     if settings.is_observed:
         shortest, endless = (SamplingSchedule(settings.fps, n, (), per_step) for n in (per_step * start + 1, 2**62))
@@ -101,17 +100,19 @@ def _reach(start: int, settings: Settings) -> tuple[int, int]:
 
 
 def _windows(frames: Iterable[Any], buffer: _Buffer, settings: Settings) -> Iterator[tuple[CellGrid, list[int]]]:
-    """The edges of windows as soon as they are final, which are the windows of the whole item."""
-    start, depth, (_, end) = 0, settings.block[0], _reach(0, settings)
+    """Yield the edges of each window once its frames have come. They equal those of the whole item."""
+    start, depth = 0, settings.block[0]
+    _, end = _reach(start, settings)
     for frame in frames:
         buffer.add(frame)
         while buffer.covers(end):
             yield buffer.grid(), [start, start + depth]
-            first, end = _reach(start := start + depth, settings)
+            start += depth
+            first, end = _reach(start, settings)
             buffer.drop_before(first)
     if buffer.size is not None:
         grid = buffer.grid()
-        yield grid, [start + edge for edge in window_edges(grid.shape[0] - start, depth)]
+        yield grid, window_edges(grid.shape[0] - start, depth, start)
 
 
 def stream_events(
@@ -146,14 +147,10 @@ def stream_events(
         tracker.item_steps, size, first = grid.shape[0], grid.probed.probe.size, max(0, edges[0] - lag)
         steps = {step: steps[step] for track in tracker.live for step in tracker.event(track).moments}
         steps.update(enumerate(grid.steps(first, min(grid.shape[0], edges[-1] + lag)), first))
-        ended = [
-            track
-            for window in composer.compose_windows(grid, edges)
-            for step in zip(
-                count(window.start), window.irregularity, repeat(None) if window.causes is None else window.causes
-            )
-            for track in tracker.add(*step)
-        ]
+        ended = []
+        for window in composer.compose_windows(grid, edges):
+            for step in numbered_steps(window.irregularity, window.causes, window.start):
+                ended += tracker.add(*step)
         yield from update(ended, size)
     yield from update(tracker.finish(), size)
 
