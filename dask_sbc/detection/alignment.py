@@ -25,7 +25,7 @@ from dask_sbc.imaging.registration import NormalizedTexture, RigidTransform, log
 from dask_sbc.imaging.resampling import block_mean
 from dask_sbc.jit import kernel
 
-_MIN_CORRELATION, _FEATURELESS, _SURE = 0.3, 0.15, 0.45
+_MIN_CORRELATION, _FEATURELESS_CORRELATION, _SURE_CORRELATION = 0.3, 0.15, 0.45
 _MAX_VIEWS = 8
 _SAME_VIEW = 0.1
 """A snapshot that lies further from every view than this share of the shorter side makes a new one."""
@@ -53,25 +53,23 @@ class Registration(NamedTuple):
 
 
 def register_to_view(snapshot: View, views: Sequence[View], number: int) -> Registration:
+    """Register a snapshot to `views[number]`."""
     view = views[number]
     if view.picture.shape != snapshot.picture.shape:
         return Registration(number, RigidTransform(), -1.0)  # above no minimum, not even a featureless scene's
-    for pose in registrations(view.texture, snapshot.texture, (1, 6)):  # the likeliest may be a large figure's shift
+    for pose in registrations(view.texture, snapshot.texture):  # the likeliest shift may be that of a large figure
         if (match := correlation(view.texture.plane, warp(snapshot.texture.plane, pose))) > _MIN_CORRELATION:
             break
-    if match > _SURE:
+    if match > _SURE_CORRELATION:
         return Registration(number, pose, match)
     # A large figure or a floodlight spoils most of the picture, and a caption matches whatever the camera shows.
-    matches = {
-        one: _partial_correlation(view.texture.plane, warp(snapshot.texture.plane, one))
-        for one in (RigidTransform(), pose)
-    }
-    pose = max(matches, key=matches.__getitem__)
-    return Registration(number, pose, min(_SURE, matches[pose]))
+    poses = RigidTransform(), pose
+    matches = [_partial_correlation(view.texture.plane, warp(snapshot.texture.plane, one)) for one in poses]
+    return Registration(number, poses[np.argmax(matches)], min(_SURE_CORRELATION, max(matches)))
 
 
 def _partial_correlation(a: np.ndarray, b: np.ndarray) -> float:
-    """The correlation that the best quarter of some tiles reaches, without the top and bottom, where captions are."""
+    """The upper quartile of the correlations of tiles. The top and bottom are left out, since captions lie there."""
     rows = slice(len(a) // 7, len(a) - len(a) // 7)
     a, b = a[rows], np.nan_to_num(b[rows])
     both, ours, theirs = block_mean(np.stack([a * b, a * a, b * b]), -(-len(a) // 4))
@@ -88,10 +86,10 @@ def correlation(a: np.ndarray, b: np.ndarray) -> float:
 def choose_views(
     snapshots: Sequence[np.ndarray], known: Sequence[np.ndarray] | np.ndarray = ()
 ) -> tuple[np.ndarray, float]:
-    """A few of these snapshots (3, y, x), which have one size, such that most lie close to one of them.
+    """Choose views among snapshots (3, y, x) of one size, such that most snapshots lie close to one of them.
 
-    The `known` ones come first. Also the correlation above which a snapshot is taken to show a view. A scene with
-    little texture gets a lower one, and one with none is always taken to be in view.
+    Returns the views, the `known` ones first, and the correlation above which a snapshot is taken to show one. That is
+    lower for a scene with little texture, and −1 for one with none.
     """
     snapshots = [*known, *snapshots]
     candidates = [View.of(snapshot) for snapshot in snapshots]
@@ -102,12 +100,13 @@ def choose_views(
     for number in order[order >= len(known)].tolist():
         views, shape = [candidates[other] for other in chosen], snapshots[number].shape
         found = [register_to_view(candidates[number], views, view) for view in range(len(views))]
-        matches += [max(one.correlation for one in found)] if found else []
+        if found:
+            matches.append(max(one.correlation for one in found))
         shifts = (one.pose.distance(shape) for one in found if one.correlation > _MIN_CORRELATION)
         if len(chosen) < _MAX_VIEWS and not any(shift < _SAME_VIEW * min(shape[1:]) for shift in shifts):
             chosen.append(number)
     usual = float(np.median(matches or [1.0]))
-    if usual < _FEATURELESS:
+    if usual < _FEATURELESS_CORRELATION:
         return np.stack(snapshots[: len(known)] or [snapshots[chosen[0]]]), -1.0
     return np.stack([snapshots[number] for number in chosen]), min(_MIN_CORRELATION, usual / 2)
 
@@ -143,7 +142,7 @@ class AlignedFrames:
         self._medians: dict[tuple[int, int], TemporalMedian] = {}
 
     def held_by(self, snapshot: int) -> "AlignedFrames":
-        """The frames of a period at rest, in which this snapshot stands for all."""
+        """The frames of a period at rest, where this snapshot represents all the others."""
         observation = self._observation._replace(schedule=self.schedule._replace(only=snapshot))
         return AlignedFrames(observation, self.views, self.min_correlation)
 
@@ -183,7 +182,7 @@ class AlignedFrames:
         return self._registrations[snapshot, view]
 
     def best_registration(self, snapshot: int, views: Sequence[int]) -> Registration:
-        """Of the views with these numbers, the one that the snapshot shows most of, and most clearly."""
+        """The registration to one of these views with the highest correlation, discounted by the size of its shift."""
         shape = self.pixels(snapshot).shape
         found = (self.registration(snapshot, view) for view in views)
         return max(found, key=lambda one: one.correlation * max(0.1, 1 - 2 * one.pose.distance(shape) / min(shape[1:])))
@@ -214,18 +213,18 @@ class AlignedFrames:
         """
         if (snapshot := self.representative(snapshot), view, centre) not in self._foregrounds:
             picture, known = self.aligned(snapshot, view), self.median(centre, view)
-            excess = blur(
-                block_mean(range_excess([picture] * 2, known.quartiles, matching_gains(picture, known.middle))),
-                SITE_SIGMA,
-            )
-            noise = np.float32(FAINT + ABOVE_NOISE * np.sort(some := excess[::2, ::2].ravel())[len(some) * 3 // 4])
+            excess = range_excess([picture] * 2, known.quartiles, matching_gains(picture, known.middle))
+            excess = blur(block_mean(excess), SITE_SIGMA)
+            ranked = np.sort(excess[::2, ::2], axis=None)
+            noise = np.float32(FAINT + ABOVE_NOISE * ranked[len(ranked) * 3 // 4])
             self._foregrounds[snapshot, view, centre] = np.clip(excess / noise - 1, 0, 1) * ~known.captions
         return self._foregrounds[snapshot, view, centre]
 
     def passing(self, snapshot: int, view: int) -> np.ndarray:
-        """From 0 to 1, how surely something passes each site: foreground that the next or last snapshot has nearby."""
+        """From 0 to 1 for each site: its foreground, if an adjacent snapshot also has foreground nearby."""
         neighbours = [n for n in self.schedule.near(snapshot, 1) if n != snapshot and self._shows(n, view)]
-        now = self.foreground(snapshot, view, centre := self.schedule.median_at(snapshot))
+        centre = self.schedule.median_at(snapshot)
+        now = self.foreground(snapshot, view, centre)
         if not neighbours or not now.any():
             return np.zeros_like(now)
         then = np.max([self.foreground(n, view, centre) for n in neighbours], axis=0)
@@ -240,9 +239,7 @@ def range_excess(picture: Sequence[np.ndarray], known: Sequence[np.ndarray], gai
 
     Each range is its lower and upper planes (3, y, x). `gains` (2, 3) first scales the two.
     """
-    excess = np.zeros(picture[0].shape[1:], np.float32)
-    _excess(picture[0], picture[1], known[0], known[1], gains, excess)
-    return excess
+    return _excess(picture[0], picture[1], known[0], known[1], gains)
 
 
 @kernel
@@ -261,23 +258,18 @@ def matching_gains(picture: np.ndarray, known: np.ndarray) -> np.ndarray:
         sums[0, plane], sums[1, plane] = sums[0, plane] + ours, sums[1, plane] + theirs
     gains = np.empty((2, 3), np.float32)
     for side in range(2):
-        gains[side, 0] = max(0.5, min(1.0, sums[1 - side, 0] / sums[side, 0]))
-        gains[side, 1] = gains[side, 2] = min(
-            1.0, (sums[1 - side, 1] + sums[1 - side, 2]) / (sums[side, 1] + sums[side, 2])
-        )
+        own, other = sums[side], sums[1 - side]
+        gains[side, 0] = max(0.5, min(1.0, other[0] / own[0]))
+        gains[side, 1] = gains[side, 2] = min(1.0, (other[1] + other[2]) / (own[1] + own[2]))
     return gains
 
 
 @kernel
 def _excess(
-    low: np.ndarray,
-    high: np.ndarray,
-    known_low: np.ndarray,
-    known_high: np.ndarray,
-    gains: np.ndarray,
-    excess: np.ndarray,
-) -> None:
+    low: np.ndarray, high: np.ndarray, known_low: np.ndarray, known_high: np.ndarray, gains: np.ndarray
+) -> np.ndarray:
     _, height, width = low.shape
+    excess = np.zeros((height, width), np.float32)
     lowest, highest = np.empty(width, np.float32), np.empty(width, np.float32)
     for plane in range(len(low)):
         gain, known_gain = gains[0, plane], gains[1, plane]
@@ -294,6 +286,7 @@ def _excess(
                 ceiling = np.maximum(np.maximum(highest[x], highest[x + 1]), highest[x + 2])
                 outside = np.maximum(gain * least[x] - known_gain * ceiling, known_gain * floor - gain * most[x])
                 row[x] = np.fmax(row[x], outside)  # so NaN leaves it alone
+    return excess
 
 
 @kernel

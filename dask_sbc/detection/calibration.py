@@ -12,7 +12,7 @@ from dask_sbc.detection.folds import UNIT_SECONDS, counted_seconds
 from dask_sbc.detection.tails import PICTURE_PRIOR, ExponentialTail, TailPrior
 
 _CONFIDENCE = 0.9
-_LEAST_TO_DOUBT, _FEW = 5, 10
+_MIN_SCORES_TO_CAP, _TAIL_END_PEAKS = 5, 10
 _RAW_VIDEO_PRIOR = TailPrior(0.0, 0.0, weight=1, min_scale=0.1)
 """Unexplained bits have a ceiling. A scale in proportion to their level would put the threshold above it."""
 _WHOLE_ITEM_SECONDS, _FAR_SECONDS, _NEAR_SECONDS = 60.0, 30.0, 2.0
@@ -31,8 +31,8 @@ class HeldOutScore(NamedTuple):
 class Calibration(NamedTuple):
     """The held-out scores of a reference. `step_seconds` is None for pictures.
 
-    `tails` is how many a score of video is the highest surprise under, or 0 if scores are not surprise. Minutes are
-    those of `counted_seconds`.
+    A score of video is the highest surprise of `tails` maps, or with 0 the composition's raw irregularity. Minutes
+    are those of `counted_seconds`.
     """
 
     windows: Sequence[HeldOutScore]
@@ -48,18 +48,15 @@ class Calibration(NamedTuple):
         steps = sum(window.steps for window in self.windows)
         if self.step_seconds is None:
             return f"{steps} images"
-        unit = (
-            "minutes"
-            if self.step_seconds <= UNIT_SECONDS
-            else f"runs of {60 / counted_seconds(self.step_seconds):.0f} time steps"
-        )
-        return f"{steps * counted_seconds(self.step_seconds) / 60:.2f} {unit}"
+        seconds = counted_seconds(self.step_seconds)
+        unit = "minutes" if self.step_seconds <= UNIT_SECONDS else f"runs of {60 / seconds:.0f} time steps"
+        return f"{steps * seconds / 60:.2f} {unit}"
 
     def threshold(self, rate: float) -> float | None:
         """The score that this share of normal pictures or minutes exceeds.
 
-        Of video it is the tail's, or the counted one if higher: held-out footage shares the reference's light and
-        weather, and new footage will not.
+        For video it comes from the fitted tail, and the `counted_threshold` is only a floor: held-out footage shares
+        the reference's light and weather, and new footage will not.
         """
         if not self.windows:
             return None
@@ -69,12 +66,11 @@ class Calibration(NamedTuple):
         return max(self._tail_threshold(rate, self.step_seconds), counted_threshold(scores[:units], rate))
 
     def _tail_threshold(self, rate: float, step_seconds: float) -> float:
-        peaks = [window.peak for window in self.windows]
         bits = math.log2(60 / UNIT_SECONDS / -math.log1p(-rate))
         if self.tails:
             return bits + math.log2(self.tails)
         units = sum(window.steps for window in self.windows) * counted_seconds(step_seconds) / UNIT_SECONDS
-        return ExponentialTail.fit(peaks, _RAW_VIDEO_PRIOR, units).value(bits)
+        return ExponentialTail.fit([window.peak for window in self.windows], _RAW_VIDEO_PRIOR, units).value(bits)
 
     def shortfall(self, rate: float) -> str | None:
         """A warning, if too little was held out to vouch for the rate."""
@@ -85,7 +81,8 @@ class Calibration(NamedTuple):
         amount, unit = self.amount().split(maxsplit=1)
         doubt = "may be higher"
         if self.step_seconds is None:
-            above = sum(window.peak > (self.threshold(rate) or 0) for window in self.windows)
+            threshold = self.threshold(rate) or 0
+            above = sum(window.peak > threshold for window in self.windows)
             most = betaincinv(above + 1, len(self.windows) - above, _CONFIDENCE) if above < len(self.windows) else 1
             doubt = f"is {_CONFIDENCE:.0%} sure to be under {math.ceil(100 * most)}%"
         return (
@@ -108,18 +105,18 @@ def units_needed(rate: float) -> int:
 
 
 def picture_threshold(scores: np.ndarray, rate: float) -> float:
-    """From ascending held-out scores: counted as far as they reach, and beyond the highest by their tail's slope.
+    """The empirical quantile of ascending held-out scores, extrapolated by their tail if the rate needs more of them.
 
-    Counting holds whatever their distribution. The highest may be a defect, so it counts as no further above the next
-    than their tail expects, or than the threshold lies beyond it.
+    The quantile holds whatever their distribution. The highest score may be a defect, so it is capped above the next
+    by the tail's scale, or by the extrapolated distance if that is more.
 
     >>> round(picture_threshold(np.arange(1.0, 100), 0.02)), round(picture_threshold(np.r_[:48.0, 500], 0.02))
     (98, 60)
     """
     count = len(scores)
-    sure = np.append(scores[:-1], scores[-2]) if count >= _LEAST_TO_DOUBT else scores
+    sure = np.append(scores[:-1], scores[-2]) if count >= _MIN_SCORES_TO_CAP else scores
     # A heavy tail is flatter at its end.
-    tails = [ExponentialTail.fit(sure, PICTURE_PRIOR._replace(max_peaks=most)) for most in (math.inf, _FEW)]
+    tails = [ExponentialTail.fit(sure, PICTURE_PRIOR._replace(max_peaks=most)) for most in (math.inf, _TAIL_END_PEAKS)]
     beyond = max(0.0, *(tail._replace(level=0, share=1 / (count + 1)).quantile(rate) for tail in tails))
     capped = np.minimum(scores, sure[-1] + max(beyond, *(tail.scale for tail in tails)))
     counted = float(np.interp((count + 1) * (1 - rate), np.arange(1, count + 1), capped))
@@ -136,7 +133,7 @@ def counted_threshold(scores: Sequence[float], rate: float) -> float:
 
 
 def unit_scores(windows: Sequence[HeldOutScore], steps_per_unit: float) -> tuple[list[float], int]:
-    """The peak of each picture or minute of windows, the last perhaps a part of one, and the count of whole ones."""
+    """Pool windows into pictures or minutes. Returns each one's peak, and how many are whole; the last may not be."""
     peaks: dict[int, float] = {}
     steps = 0
     for window in windows:
@@ -148,7 +145,7 @@ def unit_scores(windows: Sequence[HeldOutScore], steps_per_unit: float) -> tuple
 
 
 def held_out_reach(steps: int, step_seconds: float, alone: bool) -> tuple[int, int, int] | None:
-    """The distance (t, y, x) within which a held-out cell may not use its own item; None if that leaves it nothing.
+    """The `Exclusion.reach` (t, y, x) for holding out an item, or None if it is too short to be held out.
 
     Short items are held out whole. A long one may be its camera's only footage, so its distant parts stay.
     """
@@ -159,7 +156,7 @@ def held_out_reach(steps: int, step_seconds: float, alone: bool) -> tuple[int, i
 
 
 def own_neighbourhood(grid: tuple[int, int, int], step_seconds: float) -> tuple[int, int, int]:
-    """The distance (t, y, x) within which a cell may not use its own item, when that is composed from itself."""
+    """The `Exclusion.reach` (t, y, x) for composing an item from itself."""
     if grid[0] >= 12:
         return max(4, min(grid[0] // 3, math.ceil(_NEAR_SECONDS / step_seconds))), UNLIMITED, UNLIMITED
     reach = max(1, min(_NEIGHBOURHOOD_CELLS, max(grid[1:]) // 3))

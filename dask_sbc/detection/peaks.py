@@ -1,4 +1,4 @@
-"""How held-out footage scores: its peaks in each map, the tails that they give, and the moments that stand out."""
+"""Calibrating a camera: the peaks of held-out footage in each map, their fitted tails, and the rare moments."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -15,16 +15,16 @@ from dask_sbc.detection.tails import ExponentialTail, TailPrior
 
 _BLOCKS = 48
 _BEYOND = 1.5
-"""Once incidents are cut down, the highest peak is one that has recurred, so it may lie less far beyond the tail."""
+"""Replaces `TailPrior.beyond` once suspected incidents are capped, since the highest peak left is one that recurs."""
 _LOWEST_SHARE = 2**-11.5
 """The tail of a long reference starts at this share of its units, so that the usual thresholds lie within it."""
 _MOST_NAMED = 20
 
 
 class Activity(Learner[VideoClip]):
-    """The `folds.moment` at which each stretch of the latest footage begins, unless it only goes on resting.
+    """The `folds.moment` at which each stretch of the newly added footage begins, unless it continues a rest.
 
-    The other stretches score as their neighbours do, so a sample of them is enough to hold out.
+    Stretches at rest score as their neighbours do, so only a sample of them is held out.
     """
 
     name = "activity"
@@ -87,12 +87,12 @@ def _in_blocks(rows: Arrays, count: int) -> Arrays:
     return joined
 
 
-def happenings(values: np.ndarray, is_trusted: np.ndarray) -> Iterator[slice]:
+def rises(values: np.ndarray, is_trusted: np.ndarray) -> Iterator[slice]:
     """The rows of each separate rise in a series of peaks, the highest first. A trusted row is one of its own.
 
-    A lasting happening gives many peaks, and would otherwise fill the tail alone.
+    One lasting incident gives many peaks, and would otherwise fill the tail alone.
 
-    >>> list(islice(happenings(np.array([1, 8, 9, 7, 1, 1, 5, 1, 1]), np.zeros(9, bool)), 2))
+    >>> list(islice(rises(np.array([1, 8, 9, 7, 1, 1, 5, 1, 1]), np.zeros(9, bool)), 2))
     [slice(1, 4, None), slice(6, 7, None)]
     """
     usual, is_taken = np.median(values), np.zeros(len(values) + 1, np.bool_)
@@ -102,15 +102,14 @@ def happenings(values: np.ndarray, is_trusted: np.ndarray) -> Iterator[slice]:
         elif not is_taken[row]:
             ends = np.flatnonzero(np.r_[True, (values <= (values[row] + usual) / 2) | is_trusted, True]) - 1
             start, stop = int(ends[ends < row][-1]) + 1, int(ends[ends > row][0])
-            if (
-                not is_taken[max(0, start - 1) : stop + 1].any() or values[row] <= usual
-            ):  # or it is a higher one's flank
+            is_flank = is_taken[max(0, start - 1) : stop + 1].any() and values[row] > usual  # of a higher rise
+            if not is_flank:
                 yield slice(start, stop)
             is_taken[start:stop] = True
 
 
 class _MapTail(NamedTuple):
-    """A map's tail, the rows of its highest happenings, and the value at which those that may be incidents are cut."""
+    """A map's tail, the rows of its `highest` untrusted rises, and the `ceiling` at which suspect ones are capped."""
 
     tail: ExponentialTail
     highest: list[slice]
@@ -118,23 +117,20 @@ class _MapTail(NamedTuple):
 
     @classmethod
     def fit(cls, rows: Arrays, column: int, is_trusted: np.ndarray, prior: TailPrior, incidents: int) -> "_MapTail":
-        values, units = rows["values"][:, column], rows["units"][:, column]
-        made = np.flatnonzero(units)
-        if is_trusted[made].all():
-            return cls(ExponentialTail.fit(values[made], prior, units.sum()), [], np.inf)
-        count = int(min(prior.share * len(made), max(prior.max_peaks, _LOWEST_SHARE * units.sum()))) + 1
-        found = list(islice(happenings(values[made], is_trusted[made]), count + incidents))
-        peaks = np.array([values[made][rise].max() for rise in found])
-        doubtful = np.cumprod([not is_trusted[made[rise.start]] for rise in found[:-1]])[:incidents].sum()
-        ceiling, own_prior = (
-            float(peaks[int(doubtful)]),
-            prior._replace(share=1, max_peaks=min(count, len(peaks)) - 1, beyond=_BEYOND),
-        )
-        tail = ExponentialTail.fit(peaks.clip(max=ceiling), own_prior, units.sum())
-        highest = [
-            slice(made[rise.start], made[rise.stop - 1] + 1) for rise in found if not is_trusted[made[rise.start]]
-        ]
-        return cls(tail.with_body(rows["typical"][made, column]), highest[:_MOST_NAMED], ceiling)
+        """Fit to one column of `Peaks`. Up to `incidents` of the highest rises are capped, unless they are trusted."""
+        made, units = np.flatnonzero(rows["units"][:, column]), rows["units"][:, column].sum()
+        values, is_trusted = rows["values"][made, column], is_trusted[made]
+        if is_trusted.all():
+            return cls(ExponentialTail.fit(values, prior, units), [], np.inf)
+        count = int(min(prior.share * len(made), max(prior.max_peaks, _LOWEST_SHARE * units))) + 1
+        found = list(islice(rises(values, is_trusted), count + incidents))
+        peaks = np.array([values[rise].max() for rise in found])
+        capped = np.cumprod([not is_trusted[rise.start] for rise in found[:-1]])[:incidents].sum()
+        ceiling = float(peaks[int(capped)])
+        prior = prior._replace(share=1, max_peaks=min(count, len(peaks)) - 1, beyond=_BEYOND)
+        tail = ExponentialTail.fit(peaks.clip(max=ceiling), prior, units).with_body(rows["typical"][made, column])
+        highest = [slice(made[rise.start], made[rise.stop - 1] + 1) for rise in found if not is_trusted[rise.start]]
+        return cls(tail, highest[:_MOST_NAMED], ceiling)
 
 
 class CameraCalibration(NamedTuple):
@@ -146,7 +142,7 @@ class CameraCalibration(NamedTuple):
 
     @classmethod
     def fit(cls, rows: Arrays, models: ChannelModels, folds: Folds, hours: float) -> "CameraCalibration":
-        """From the table of `Peaks` of so many hours. The longer those are, the more incidents they may hold."""
+        """Fit to the `Peaks` of `hours` of footage. Each tenfold of hours allows for one more incident in it."""
         incidents = 1 + int(np.log10(1 + hours))
         rows = {name: values[np.argsort(rows["fold"], kind="stable")] for name, values in rows.items()}
         is_trusted, values, priors = folds.trusted[rows["fold"]], rows["values"], models.priors
@@ -165,7 +161,7 @@ class CameraCalibration(NamedTuple):
         for row in np.flatnonzero((rows["faults"] > fusion.fault_limits).any(axis=1)):
             rare.append(_moment(rows["at"][row, :1], np.array([FAULT_BITS])))
         items = rows["at"][:, 0] // 2**32
-        for item in np.unique(items[rows["alone"].any(axis=1)]):  # would it have raised an event, were it not there?
+        for item in np.unique(items[rows["alone"].any(axis=1)]):  # score each under tails that are fitted without it
             own = items == item
             tails = map(ExponentialTail.fit, values[~own].T, priors, rows["units"][~own].sum(axis=0))
             alone = VideoFusion.fit(models, list(tails), faults).surprise(rows["alone"][own])
@@ -174,7 +170,7 @@ class CameraCalibration(NamedTuple):
 
 
 def _moment(moments: np.ndarray, bits: np.ndarray) -> HeldOutScore:
-    """The time steps between the peaks of a happening, as far as they lie in the item of the highest."""
+    """The time steps between the first and last peak of a rise, within the item that holds its highest peak."""
     items, steps = np.divmod(moments, 2**32)
     own = steps[items == items[bits.argmax()]]
     return HeldOutScore(int(items[bits.argmax()]), int(own.min()), int(np.ptp(own)) + 1, float(bits.max()))
@@ -184,8 +180,7 @@ def _distinct(moments: Sequence[HeldOutScore]) -> list[HeldOutScore]:
     """The highest first, without those that overlap a higher one."""
     kept: list[HeldOutScore] = []
     for one in sorted(moments, key=lambda one: -one.peak):
-        overlaps = (
-            o.item == one.item and o.start <= one.start + one.steps and one.start <= o.start + o.steps for o in kept
-        )
-        kept += [one] * (not any(overlaps))
+        same_item = (other for other in kept if other.item == one.item)
+        if not any(-other.steps <= other.start - one.start <= one.steps for other in same_item):
+            kept.append(one)
     return kept

@@ -24,32 +24,8 @@ class Sensitivity(NamedTuple):
 
     @classmethod
     def measure(cls, trials: Sequence[tuple[np.ndarray, ChannelModels]], fusion: VideoFusion) -> "Sensitivity":
-        """From snapshots, each with the models that have not learned it."""
-        found = []
-        for snapshot, models in trials:
-            number, scene = fusion.channels.index(Appearance.name), models.scene
-            channel, first = models.channels[number], sum(len(one.priors) for one in models.channels[:number])
-            assert scene is not None and isinstance(channel, Appearance)
-            registrations = (register_to_view(View.of(snapshot), scene.views, view) for view in scene.known_views)
-            thumbnail = thumbnail_of(snapshot, max(registrations, key=lambda one: one.correlation).pose)
-            grid = [round(_ROWS * side / SIDE) for side in thumbnail.shape[1:]]
-            values = np.zeros((len(_SIDES), *grid, len(fusion.tails)), np.float32)
-            for size, *place in np.ndindex(values.shape[:3]):
-                side = _SIDES[size]
-                centres = (np.add(place, 0.5) / grid * thumbnail.shape[1:]).tolist()
-                corner = [
-                    min(max(0, round(at - side / 2)), n - side)
-                    for at, n in zip(centres, thumbnail.shape[1:], strict=True)
-                ]
-                planted, square = thumbnail.copy(), tuple(slice(at, at + side) for at in corner)
-                hidden = thumbnail[0][square].mean()
-                planted[0][square] = hidden + np.log(0.5 if hidden > np.median(thumbnail[0]) - np.log(1.5) else 2)
-                planted[1:, *square] = 0
-                near = tuple(slice(max(0, at // 2 - 1), (at + side) // 2) for at in corner)
-                novelty = channel.novelty(channel.describe(planted), scene)[None]
-                peaks = [scale.pooled(novelty)[near].max() for scale in channel.scales]
-                values[size, *place, first : first + len(peaks)] = peaks
-            found.append(fusion.surprise(values.reshape(-1, len(fusion.tails))).max(axis=1).reshape(values.shape[:3]))
+        """Each trial is a snapshot, with models that were learned without it."""
+        found = [_planted_surprise(snapshot, models, fusion) for snapshot, models in trials]
         return cls(np.median(found, axis=0).astype(np.float64).round(1).tolist())
 
     def smallest(self, threshold: float) -> list[list[float]]:
@@ -58,7 +34,7 @@ class Sensitivity(NamedTuple):
         return list((np.take(_SIDES, is_found.argmax(axis=0)) / SIDE * is_found.any(axis=0)).tolist())
 
     def summary(self, threshold: float) -> str:
-        """A sentence on the object that is found in half of the places, and on where even the largest is not."""
+        """A sentence on the size that is found in half of the places, and on where even the largest is missed."""
         smallest = np.array(self.smallest(threshold))
         usual, largest = np.quantile(np.where(smallest, smallest, 1), 0.5, method="lower"), _SIDES[-1] / SIDE
         blind, parts = np.argwhere(smallest == 0), []
@@ -70,3 +46,27 @@ class Sensitivity(NamedTuple):
             share = len(blind) / smallest.size
             parts.append(f"it is blind in {share:.0%} of the picture, around the {where}, even to one of {largest:.0%}")
         return "; ".join(parts)
+
+
+def _planted_surprise(snapshot: np.ndarray, models: ChannelModels, fusion: VideoFusion) -> np.ndarray:
+    """The surprise (size, row, column) of the appearance channel at each square that is planted in a snapshot."""
+    number, scene = fusion.channels.index(Appearance.name), models.scene
+    channel, first = models.channels[number], sum(len(one.priors) for one in models.channels[:number])
+    assert scene is not None and isinstance(channel, Appearance)
+    registrations = (register_to_view(View.of(snapshot), scene.views, view) for view in scene.known_views)
+    thumbnail = thumbnail_of(snapshot, max(registrations, key=lambda one: one.correlation).pose)
+    shape = np.array(thumbnail.shape[1:])
+    grid = [round(_ROWS * side / SIDE) for side in shape.tolist()]
+    values = np.zeros((len(_SIDES), *grid, len(fusion.tails)), np.float32)
+    for size, *place in np.ndindex(values.shape[:3]):
+        side, centre = _SIDES[size], np.add(place, 0.5) / grid * shape
+        corner = np.rint(centre - side / 2).astype(int).clip(0, shape - side)
+        planted, square = thumbnail.copy(), tuple(slice(at, at + side) for at in corner)
+        hidden = thumbnail[0][square].mean()
+        planted[0][square] = hidden + np.log(0.5 if hidden > np.median(thumbnail[0]) - np.log(1.5) else 2)
+        planted[1:, *square] = 0
+        near = tuple(slice(max(0, at // 2 - 1), (at + side) // 2) for at in corner)
+        novelty = channel.novelty(channel.describe(planted), scene)[None]
+        peaks = [scale.pooled(novelty)[near].max() for scale in channel.scales]
+        values[size, *place, first : first + len(peaks)] = peaks
+    return np.asarray(fusion.surprise(values.reshape(-1, len(fusion.tails))).max(axis=1).reshape(values.shape[:3]))

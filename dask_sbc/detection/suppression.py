@@ -31,7 +31,7 @@ def suppressed_causes(accepted: np.ndarray, gain: np.ndarray, channels: Sequence
 
 
 class SuppressionMask(NamedTuple):
-    """The `suppressed_causes` (t, y, x) of a window under so many `channels`.
+    """The `suppressed_causes` (t, y, x) of a window. `channels` is the number of the reference's channels.
 
     `places` (y, x) marks where the accepted events were, `peaks` (n, y, x) holds their `peaks_along`, and `level` is
     the lowest score that belonged to one.

@@ -76,13 +76,13 @@ class ExponentialTail(NamedTuple):
         excess = np.minimum(ranked[:count], ranked[censored]) - base
         weight = np.count_nonzero(excess[censored:]) + prior.weight
         scale = (excess.sum() + prior.weight * prior.spread * base) / weight
-        # However far the highest peak stands out, it did happen.
+        # The scale must be wide enough to have given the highest peak.
         scale = max(scale, excess[0] / (math.log(count) + prior.beyond), prior.min_scale)
         share = count / max(len(peaks) if units is None else units, 2 * count)
         return cls(float(base + max(0, excess.mean() - scale)), float(scale), float(share), float(weight))
 
     def with_body(self, peaks: np.ndarray) -> Self:
-        """Judge values below the level by a sample of all units' peaks. Far from it, the tail's slope says little."""
+        """Add the `body`: empirical quantiles of a sample of all units' peaks, which hold below the tail's level."""
         bits = np.arange(1, int(min(-math.log2(self.share), math.log2(len(peaks)) - 1)))
         return self._replace(body=tuple(np.quantile(peaks, 1 - 0.5**bits).clip(max=self.level).tolist()))
 
@@ -106,5 +106,5 @@ class ExponentialTail(NamedTuple):
         return self.level + self.scale * (bits * math.log(2) + math.log(self.share))
 
     def quantile(self, rate: float) -> float:
-        """The value that this share of new normal units exceeds. It lies further out the less the scale is known."""
+        """The value that this share of new normal units exceeds. It allows for the uncertainty of the scale."""
         return float(self.level + self.scale * self.weight * ((self.share / rate) ** (1 / self.weight) - 1))

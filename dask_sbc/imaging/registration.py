@@ -1,7 +1,7 @@
 """Rigid registration of frames, robust to changes of light and to moving objects."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice, pairwise
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ _OUTLIER_SCALE = np.float32(0.25)
 _REQUIRED_COST_RATIO = 0.9  # of the identity's cost, which another transform must beat
 _STATIC_COST = 0.12  # if the identity costs less, nothing else is tried
 _SMALL_MOTION_COST = 0.55  # if it costs less, phase correlation is skipped
+_PHASE_PEAKS = 6
 _MIN_GRADIENT, _MAX_STATIC_SHIFT = np.float32(0.1), 0.06
 _LANES, _SUMS = 64, 11
 """Gauss-Newton needs _SUMS sums. Each is kept in _LANES parts, so it vectorises and adds alike on every machine."""
@@ -71,29 +72,27 @@ def register(fixed: NormalizedTexture, moving: NormalizedTexture) -> RigidTransf
     >>> round(found.y), round(found.x)
     (2, -6)
     """
-    return next(registrations(fixed, moving, [1]))
+    return next(registrations(fixed, moving))
 
 
-def registrations(
-    fixed: NormalizedTexture, moving: NormalizedTexture, proposals: Sequence[int]
-) -> Iterator[RigidTransform]:
-    """Yield the best transform so far after trying each of the ascending numbers of candidate shifts.
+def registrations(fixed: NormalizedTexture, moving: NormalizedTexture) -> Iterator[RigidTransform]:
+    """Yield the best transform from the likeliest starting shift, and then the best from all of them.
 
     Phase correlation proposes the shifts, and robust Gauss-Newton steps refine each. The identity is kept unless
     another transform is clearly better, so that traffic or water is not taken for camera motion.
     """
     identity_cost = _refine_transform(fixed.plane, moving.plane, np.zeros(3), 0)
-    best, least_cost = np.zeros(3), _REQUIRED_COST_RATIO * identity_cost
-    peaks = _phase_correlation_peaks(fixed, moving, proposals[-1]) if identity_cost > _SMALL_MOTION_COST else ()
-    shifts, tried = chain([(0, 0)], peaks), set()
-    for first, end in pairwise([0, *(count + 1 for count in proposals)]):
-        for start in islice(shifts, end - first):
+    best, least_cost = RigidTransform(), _REQUIRED_COST_RATIO * identity_cost
+    peaks = _phase_correlation_peaks(fixed, moving) if identity_cost > _SMALL_MOTION_COST else ()
+    tried = set()
+    for starts in [(0, 0), *islice(peaks, 1)], peaks:
+        for start in starts:
             if identity_cost >= _STATIC_COST and start not in tried:
                 tried.add(start)
                 transform = np.array([*start, 0.0])
                 if (cost := _refine_transform(fixed.plane, moving.plane, transform, _ITERATIONS)) < least_cost:
-                    best, least_cost = transform, cost
-        yield RigidTransform(*best.tolist())
+                    best, least_cost = RigidTransform(*transform.tolist()), cost
+        yield best
 
 
 class CameraTracker:
@@ -125,13 +124,11 @@ def _is_static(before: np.ndarray, after: np.ndarray) -> bool:
     return 2 * across_stay > across and 2 * down_stay > down
 
 
-def _phase_correlation_peaks(
-    fixed: NormalizedTexture, moving: NormalizedTexture, count: int
-) -> Iterator[tuple[int, int]]:
+def _phase_correlation_peaks(fixed: NormalizedTexture, moving: NormalizedTexture) -> Iterator[tuple[int, int]]:
     height, width = ((side + 1) // 2 for side in fixed.plane.shape)
     cross = fft.rfft2(block_mean(moving.plane)) * fft.rfft2(block_mean(fixed.plane)).conj()
     surface = fft.irfft2(cross / np.sqrt(np.abs(cross) + np.float32(1e-9)), (height, width))
-    for _ in range(count):
+    for _ in range(_PHASE_PEAKS):
         y, x = divmod(int(surface.argmax()), width)
         yield 2 * ((y + height // 2) % height - height // 2), 2 * ((x + width // 2) % width - width // 2)
         surface[np.ix_(np.arange(y - 1, y + 2) % height, np.arange(x - 1, x + 2) % width)] = -np.inf
@@ -181,9 +178,8 @@ def _refine_transform(fixed: np.ndarray, moving: np.ndarray, transform: np.ndarr
     if iterations:
         _jacobian(fixed, jacobian)
     for iteration in range(iterations + 1):
-        tolerance = _OUTLIER_SCALE**2 * (
-            16 if iteration < min(2, iterations) else 1
-        )  # wide at first, to find the basin
+        is_early = iteration < min(2, iterations)
+        tolerance = _OUTLIER_SCALE**2 * (16 if is_early else 1)  # wide at first, to find the basin
         _residuals(fixed, moving, transform, residuals)
         _normal_equations(residuals, jacobian, np.float32(tolerance), lanes, sums)
         yy, yx, yt, xx, xt, tt, by_y, by_x, by_t, cost, count = sums
@@ -191,6 +187,7 @@ def _refine_transform(fixed: np.ndarray, moving: np.ndarray, transform: np.ndarr
             return 1.0
         if iteration == iterations:
             break
+        # The damped 3 x 3 system is solved by its cofactors a to f.
         yy, xx, tt = yy + 1e-3 * count, xx + 1e-3 * count, tt + count
         a, b, c = xx * tt - xt * xt, xt * yt - yx * tt, yx * xt - xx * yt
         d, e, f = yy * tt - yt * yt, yx * yt - yy * xt, yy * xx - yx * yx

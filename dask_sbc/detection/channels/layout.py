@@ -11,18 +11,18 @@ from dask_sbc.detection.base import Arrays, Channel, ChannelState, Picture
 from dask_sbc.detection.tails import PICTURE_PRIOR, ExponentialTail
 from dask_sbc.imaging.resampling import area_weights
 
-_ACROSS = 16
+_PARTS_ACROSS = 16
 """A layout has about this many parts squared. The coarse scale joins two each way."""
 _RIDGE, _LEAST_VARIANCE = 0.05, 0.05
 _WHITENING_SAMPLE = 128
 _JITTER = 0.1
 """The deviation, in parts, of a Gaussian prior on how far each part may have shifted."""
-_SHIFTS, _CLEARLY = np.array([0, -0.25, 0.25, -0.5, 0.5]), 0.6
+_SHIFTS, _REQUIRED_COST_RATIO = np.array([0, -0.25, 0.25, -0.5, 0.5]), 0.6
 """The shifts of a whole picture that are tried first, in parts. One must cut the distance to this share."""
 _MOST_GAIN = 1.25
-"""By up to this factor, a change in the brightness of a whole picture is taken for one of the light."""
+"""A change in a whole picture's brightness by up to this factor is taken for lighting, and corrected."""
 _COARSE_MARGIN, _LOOSE_MARGIN = 2.0, 4.0
-"""The coarse scale counts only so many scales above its tail's level, and so many more where parts lie anywhere."""
+"""The coarse tail's level is raised by the first many scales, and for loose parts by up to the second many more."""
 _WHOLE_FACTOR = 4.0
 """The whole picture follows the exposure, so only a distance of this many times the usual counts."""
 
@@ -31,7 +31,7 @@ class Layout(Channel[Picture]):
     """The distance from each part of a picture to the nearest one at the same place, at three scales.
 
     A *layout* is the mean descriptors of a picture's parts. The state holds `layouts` (n, y, x, dimensions), and the
-    `whiteners` of the fine and the coarse scale, which undo how good pictures differ from their nearest others.
+    `whiteners` of the fine and the coarse scale, fitted to the residuals between good pictures' nearest parts.
     """
 
     name = "place"
@@ -41,12 +41,13 @@ class Layout(Channel[Picture]):
         super().__init__(state)
         fine, coarse = state.parameters["whiteners"]  # whole pictures are too few to learn one of their own
         self._scales = list(map(_Scale.of, _scales(state.rows["layouts"]), (fine, coarse, coarse)))
-        self._barred, self._means = np.zeros(len(state.rows["fold"]), np.bool_), state.rows["layouts"].mean(axis=(1, 2))
+        self._means = state.rows["layouts"].mean(axis=(1, 2))
+        self._held_out = np.zeros(len(self._means), np.bool_)
 
     @classmethod
     def learn(cls, clip: Picture) -> Arrays:
         assert clip.usual_grid is not None
-        scale = min(1, _ACROSS / np.sqrt(np.prod(clip.usual_grid)))
+        scale = min(1, _PARTS_ACROSS / np.sqrt(np.prod(clip.usual_grid)))
         return {"layouts": layout_of(clip.cells, [2 * max(1, round(side * scale / 2)) for side in clip.usual_grid])[:1]}
 
     @classmethod
@@ -56,7 +57,7 @@ class Layout(Channel[Picture]):
     def without(self, folds: tuple[int, ...]) -> Self:
         # Each picture is a fold, so whitening the rest anew for each would take the square of their number.
         model = copy.copy(self)
-        model._barred = np.isin(self.state.rows["fold"], folds)
+        model._held_out = np.isin(self.state.rows["fold"], folds)
         return model
 
     def weigh(self, tails: list[ExponentialTail]) -> tuple[float, list[ExponentialTail]]:
@@ -75,8 +76,9 @@ class Layout(Channel[Picture]):
         for tried in _SHIFTS, _SHIFTS / 2, _SHIFTS / 8:
             layouts = _shifted_layouts(cells, fine.mean.shape[:2], *(shift[:, None] + tried))
             costs = np.square((layouts - fine.mean) @ fine.whitener).sum(axis=(2, 3, 4))
-            costs[0, 0] *= 1 if shift.any() else _CLEARLY
-            if not (shift := shift + tried[[*np.unravel_index(costs.argmin(), costs.shape)]]).any():
+            costs[0, 0] *= 1 if shift.any() else _REQUIRED_COST_RATIO
+            shift += tried[[*np.unravel_index(costs.argmin(), costs.shape)]]
+            if not shift.any():
                 break
         layout = layout_of(cells, fine.mean.shape[:2], shift.tolist())
         for axis in np.flatnonzero(np.abs(shift) > _JITTER):  # what has left the picture cannot be judged
@@ -93,7 +95,7 @@ class Layout(Channel[Picture]):
     def distances(self, layout: np.ndarray) -> list[np.ndarray]:
         """Maps (y, x) at the fine and the coarse scale, and of the whole picture."""
         return [
-            np.linalg.norm(scale.residuals(parts, self._barred), axis=-1)
+            np.linalg.norm(scale.residuals(parts, self._held_out), axis=-1)
             for scale, parts in zip(self._scales, _scales(layout), strict=True)
         ]
 
@@ -151,10 +153,10 @@ class _Scale(NamedTuple):
         known = np.ascontiguousarray(((parts - mean) @ whitener).transpose(1, 2, 0, 3))
         return cls(mean, whitener, known, np.square(known).sum(axis=-1))
 
-    def residuals(self, layout: np.ndarray, barred: np.ndarray) -> np.ndarray:
-        """From the nearest known part at each place to a layout's (y, x, dimensions), less what jitter explains.
+    def residuals(self, layout: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        """The residuals (y, x, dimensions) of a layout from the nearest known parts, less what jitter explains.
 
-        `barred` pictures do not count.
+        The pictures in the mask `held_out` are not searched.
         """
         whitened, changes = (layout[0] - self.mean) @ self.whitener, np.moveaxis(layout[1:] @ self.whitener, 0, -1)
         # The best shift takes the squares along these axes off a squared distance, with its own cost counted in.
@@ -164,7 +166,7 @@ class _Scale(NamedTuple):
         costs = self.squares - 2 * products[..., 0]
         for axis in range(axes.shape[3]):
             costs -= np.square(products[..., 1 + axis] - own[..., axis])
-        costs[..., barred] = np.inf
+        costs[..., held_out] = np.inf
         plain = whitened - np.take_along_axis(self.known, costs.argmin(axis=2)[..., None, None], 2)[:, :, 0]
         shares = 1 / (1 + 1 / np.sqrt(1 + sizes.clip(0)))
         return np.asarray(plain - (axes @ (shares * (plain[:, :, None] @ axes)[:, :, 0])[..., None])[..., 0])
