@@ -60,7 +60,7 @@ def _address(value: Any) -> Any:
 
 
 def _age(value: Any) -> Any:
-    """Days that were read as seconds, or months as minutes, would have everything deleted."""
+    """Require a unit, and refuse "M". Days read as seconds, or months as minutes, would delete everything."""
     if not (isinstance(value, timedelta) or (value[:1].isdecimal() and value[-1].isalpha() and value[-1] != "M")):
         raise ValueError
     return parse_timedelta(value)

@@ -33,14 +33,13 @@ _MARGIN_CELLS = 7
 def excerpt_of(
     event: Event, threshold: float, grid: CellGrid, composer: "Composer"
 ) -> tuple[AcceptedExcerpt, tuple[str, ...]]:
-    """The cells of an event that rose towards this threshold, with a margin, and the channels that they raised.
+    """Cut out an event's cells above the hysteresis level, with a margin. Also return the channels that they raised.
 
     Of a long event, only the time around its peak is kept.
     """
     settings, steps = grid.settings, _steps_of(event, grid)
     level = threshold * min(cause.rule.hysteresis for cause in causes_named(settings.causes, settings.temporal))
-    edges = [steps.start + edge for edge in window_edges(len(steps), settings.block[0])]
-    windows = list(composer.compose_windows(grid, edges))
+    windows = list(composer.compose_windows(grid, window_edges(len(steps), settings.block[0], steps.start)))
     box = np.zeros(grid.shape[1:], np.bool_)
     down, across = np.divide(grid.size, grid.probed.probe.size) / grid.descriptor.stride
     box[int(event.y0 * down) : int(event.y1 * down) + 1, int(event.x0 * across) : int(event.x1 * across) + 1] = True
@@ -49,7 +48,7 @@ def excerpt_of(
     causes = np.concatenate([window.causes for window in windows])[raised] if settings.causes else ()
     names = {settings.channels[0], *(settings.causes[cause] for cause in np.unique(causes))}
 
-    # If nothing is raised any more, the reference has learned of it since, and the whole box is kept.
+    # If no cell is raised, the reference has learned the event since it was found, and the whole box is kept.
     shown = ndimage.maximum_filter(raised | (box & ~raised.any()), (5, 2 * _MARGIN_CELLS + 1, 2 * _MARGIN_CELLS + 1))
     _, rows, columns = ndimage.find_objects(shown.astype(np.uint8))[0]
     features = [one[rows, columns].astype(np.float16) for one in grid.chunk(steps.start, steps.stop).features()]
@@ -94,8 +93,8 @@ class AcceptedIndex(NamedTuple):
         shard = build_shard([Segment(n, False, 0, cells) for n, cells in enumerate(volumes)], model.null, model.keys)
         index = replace(reference, shard_count=1, shard=[shard].__getitem__, router=None)
         causes = [sum(1 << n for n, name in enumerate(settings.channels) if name in one.causes) for one in records]
-        light = [one._replace(features=np.zeros(0), shown=np.zeros(0)) for one in excerpts]
-        return cls(index, light, np.array(causes), settings.channel_types)
+        without_cells = [one._replace(features=np.zeros(0), shown=np.zeros(0)) for one in excerpts]
+        return cls(index, without_cells, np.array(causes), settings.channel_types)
 
     def places(self, cells: Sequence[int]) -> np.ndarray:
         """Each excerpt's place (n, y, x) in an item of these cells (y, x). One of another shape has none."""
@@ -113,11 +112,12 @@ class AcceptedIndex(NamedTuple):
         owners = np.append(grown.shifts[:, 0], UNASSIGNED)[grown.assignments.owner].reshape(remaining.shape)
         y, x = np.ogrid[block.area[1], block.area[2]]
         causes = self.causes[owners] * (places[owners, y, x] & (owners != UNASSIGNED))
-        theirs, ours = map(self.reference.irregularity, (np.where(block.left_out, IGNORED, remaining), grown.remaining))
-        return suppressed_causes(causes, theirs - ours, self.channels)
+        by_reference = self.reference.irregularity(np.where(block.left_out, IGNORED, remaining))
+        by_excerpts = self.reference.irregularity(grown.remaining)
+        return suppressed_causes(causes, by_reference - by_excerpts, self.channels)
 
     def mask(self, blocks: Sequence[BlockRegions], shape: Sequence[int]) -> SuppressionMask:
-        """That of a window of this shape, from what is `suppressed` in its blocks."""
+        """Join what is `suppressed` in each block into the mask of a window of this shape."""
         causes = np.zeros(shape, np.int64)
         for block in blocks:
             assert block.excused is not None

@@ -42,13 +42,13 @@ class Cache:
             return value
 
     def clear(self) -> None:
-        """A task that is running keeps what it uses."""
+        """Drop all entries. Running tasks keep the values that they hold."""
         with self._lock:
             self._entries.clear()
 
 
 def remembered(load: Callable[..., T], most: int = 16) -> Callable[..., T]:
-    """Keep a function's latest few results while a call of the package lasts. It is for what every task needs."""
+    """Cache a function's latest `most` results until the last `keeping_caches` block ends."""
     results = Cache(most)
     clear_after_calls(results.clear)
 

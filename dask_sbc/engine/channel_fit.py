@@ -24,7 +24,8 @@ from dask_sbc.store.reference import ReferenceManifest, calibration_of
 from dask_sbc.store.reference_arrays import ReferenceStore
 
 _TASK_CELLS = 500_000
-_WORTH_LEARNING = 1 / 48  # of the pictures
+_RELEARN_SHARE = 1 / 48
+"""The channels are learned again once this share of the pictures is new."""
 
 
 def calibrate(
@@ -36,18 +37,16 @@ def calibrate(
     first_item: int | None,
     rate: float,
 ) -> None:
-    """Enter in the manifest how held-out material of the state `key` scores, as much as the `rate` needs.
+    """Score enough held-out items of the state `key` for the false-alarm `rate`, and record them in the manifest.
 
-    The items from `first_item` on are new, and the manifest still names the state without them. With None, none is.
+    The items from `first_item` on are new, and the manifest still names the state without them. None means no new item.
     """
     earlier = {*manifest.held_out, *manifest.held_out_pretrained}
     manifest.held_out = hold_out(executor, store, key, contents, manifest.held_out, first_item, rate)
     known, manifest.held_out_pretrained = manifest.held_out_pretrained, []
-    if contents.pretrained:
-        described = store.read_state(contents.pretrained)
-        manifest.held_out_pretrained = hold_out(
-            executor, store, contents.pretrained, described, known, first_item, rate
-        )
+    if pretrained := contents.pretrained:
+        described = store.read_state(pretrained)
+        manifest.held_out_pretrained = hold_out(executor, store, pretrained, described, known, first_item, rate)
 
     fit = _PictureFit(executor, store, key, contents, manifest)
     if not contents.settings.has_channels:
@@ -94,15 +93,15 @@ class _PictureFit:
         manifest.combined = self._fused(windows, peaks)
 
     def append(self, first: int, rescored: Collection[int], rate: float) -> bool:
-        """Add the items from `first` on at a cost that does not grow with the reference, or return False.
+        """Keep the channels as they are for the items from `first` on, or return False if they must be learned anew.
 
-        Learning anew reads much of the reference. So it waits until a share of that is new, or until a new item would
-        raise an alarm, and so has more to teach. `rescored` are the items whose held-out peaks have changed.
+        Learning reads much of the reference. So it waits until a share of that is new, or until a new item would be
+        flagged. `rescored` are the items whose held-out peaks have changed.
         """
         manifest, settings, count = self.manifest, self.contents.settings, len(self.contents.items)
         appended = manifest.appended + count - first
-        # Pictures wait only once the channels learn from a sample of them, which so few would hardly enter.
-        can_wait = (count - appended) * len(settings.poses) > MAX_PICTURES and appended < _WORTH_LEARNING * count
+        # Beyond MAX_PICTURES the channels learn from a sample, which a few new pictures would hardly change.
+        can_wait = (count - appended) * len(settings.poses) > MAX_PICTURES and appended < _RELEARN_SHARE * count
         if not (manifest.state and manifest.fusion and can_wait):
             return False
         scored = self._fused(*self._peaks(manifest.state, [one for one in manifest.held_out if one.item in rescored]))

@@ -47,7 +47,7 @@ def check_ignore_mask(settings: Settings, size: tuple[int, int], label: str) -> 
         raise SbcError(
             f"{label}: the ignore mask has another aspect ({width}x{height}) than this item ({size[1]}x{size[0]})"
         )
-    if ignored_cells(mask, settings.working_size(size), settings.descriptor.stride).all():
+    if np.all(cells_left_out(settings, settings.working_size(size))):
         raise SbcError(f"{label}: the ignore mask covers everything at the working scale")
 
 
@@ -61,14 +61,11 @@ def ignored_pixels(mask: bytes, size: tuple[int, int]) -> np.ndarray:
 clear_after_calls(ignored_pixels.cache_clear)
 
 
-def ignored_cells(mask: bytes, size: tuple[int, int], stride: int) -> np.ndarray:
-    """The painted cells and those beside them, which see the paint's edge."""
-    return dilate(block_reduce(ignored_pixels(mask, size), stride, np.any))
-
-
 def cells_left_out(settings: Settings, size: tuple[int, int]) -> np.ndarray | None:
-    """The ignored cells of an item of this working size, or None without a mask."""
-    return None if settings.ignore is None else ignored_cells(settings.ignore, size, settings.descriptor.stride)
+    """The painted cells at a working size, and those beside them, which see the paint's edge. None without a mask."""
+    if settings.ignore is None:
+        return None
+    return dilate(block_reduce(ignored_pixels(settings.ignore, size), settings.descriptor.stride, np.any))
 
 
 def paint_over(frame: np.ndarray, mask: bytes | None) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""From the settings that were asked for to those that the footage allows."""
+"""The options of a fit, and the settings that they give for some sources."""
 
 import hashlib
 import os
@@ -30,7 +30,7 @@ BUILT_IN, DINOV2 = "builtin", "dinov2-small"
 _WEIGHTS = "model.safetensors"
 _SHORTER_PATCHES, _MOST_PATCHES, _MOST_ENLARGED = 21, 1600, 2
 _STEP_SECONDS = 0.16
-"""A camera's time steps last about so long: two for each snapshot. With longer ones, gaits are told apart less well."""
+"""The target length of a camera's time step, which gives two for each snapshot. Longer ones confuse gaits."""
 _FREE_SIDE = 224  # a multiple of 14, 16 and 32, which are the usual strides
 
 
@@ -72,10 +72,8 @@ class NetworkSource(NamedTuple):
         rows, columns, _ = network.run(np.full((height, width, 3), 128, np.uint8)).shape
         stride = max(1, round((height * width / rows / columns) ** 0.5))
         if max(abs(height / stride - rows), abs(width / stride - columns)) > 2 + max(rows, columns) / 8:
-            raise SbcError(
-                f"{network.name}: must give one grid (1, features, rows, columns) over the picture, and gives "
-                f"{rows} rows and {columns} columns for {width}x{height}; are its features last?"
-            )
+            found = f"{rows} rows and {columns} columns for {width}x{height}"
+            raise network.wrong_output(f"{found}; are its features last?")
         key = hashlib.sha256(network.graph).hexdigest()[:24]
         return NetworkRecord(self.name, key, (height, width), stride, EXTENT), network
 
@@ -175,13 +173,14 @@ class FitOptions:
         return [option for option, is_unmet in unmet.items() if is_unmet]
 
     def would_give(self, settings: Settings, caps: tuple[int, float]) -> bool:
-        """Whether these very options made a reference of these settings, under these caps."""
+        """Whether a reference of these settings and caps was fitted with exactly these options."""
         ours = self.caps, self.mirror, self.ignore, self.features.name if self.features else BUILT_IN, self.turn or 0
         return ours == (caps, settings.mirror, settings.ignore, _network_name(settings), settings.turn)
 
     @property
     def caps(self) -> tuple[int, float]:
-        return int(setting("size", self.size)), float(setting("fps", self.fps))
+        """The largest working side and frame rate."""
+        return check_size(self.size), float(setting("fps", self.fps))
 
     def record(self) -> dict[str, object]:
         """For a run's record."""
@@ -189,38 +188,38 @@ class FitOptions:
 
     def settings_for(self, probed: Sequence[ProbedSource], store: ReferenceStore | None = None) -> Settings:
         """The scale and rate of the median item, within the caps. A network that was asked for is put in `store`."""
-        clips = [f for f in probed if f.probe.frames > 1]
-        stills = [f for f in probed if not f.probe.is_clip]
+        clips = [one for one in probed if one.probe.frames > 1]
+        stills = [one for one in probed if not one.probe.is_clip]
         if clips and stills:
             raise SbcError(
                 f"{stills[0].source.name} is an image and {clips[0].source.name} a clip, and a reference holds one "
                 "kind; choose with a glob such as '*.mp4', or read folders of images as clips with --frames"
             )
-        side = min(setting("size", self.size), median_high(f.probe.side for f in probed))
-        cap = float(setting("fps", self.fps))
-        rates = [frame_rate(f.probe.times) for f in probed if f.probe.times is not None]
-        depth, height, width = setting("block")
-        fps = min(cap, median_high(rates or [cap]))
-        fps *= 2 if self.alarms and not stills and fps <= TIME_LAPSE_FPS else 1
         network = self.features if self.features and self.features.name != BUILT_IN else None
         if not stills and (self.turn or network):
             option = "--turn" if self.turn else "--features"
             raise SbcError(f"{option} is for images, and {probed[0].source.name} is a clip")
         if stills and self.max_size:
             raise SbcError(f"--max-size is for video, and {stills[0].source.name} is an image")
-        channels = tuple(name for name in channels_by_name(not stills) if network or name != PRETRAINED)
-        is_bounded_camera = self.alarms and not stills and self.max_size != 0
+
+        (max_side, max_fps), temporal = self.caps, not stills
+        rates = [frame_rate(one.probe.times) for one in probed if one.probe.times is not None]
+        fps, is_camera = min(max_fps, median_high(rates or [max_fps])), self.alarms and temporal
+        if is_camera and fps <= TIME_LAPSE_FPS:
+            fps *= SHORTEST_STEP  # so that each frame is a time step
+        step_frames = round(_STEP_SECONDS * fps) if is_camera and self.max_size != 0 else SHORTEST_STEP
+        channels = tuple(name for name in channels_by_name(temporal) if network or name != PRETRAINED)
         settings = Settings(
-            temporal=not stills,
-            side=int(side),
+            temporal=temporal,
+            side=int(min(max_side, median_high(one.probe.side for one in probed))),
             fps=fps,
             mirror=bool(self.mirror),
-            block=(depth, height, width),
-            features=built_in_features(temporal=not stills),
+            block=tuple(setting("block")),
+            features=built_in_features(temporal),
             channels=channels if self.alarms else channels[:1],
             ignore=self.ignore,
             turn=int(self.turn or 0),
-            step_frames=max(SHORTEST_STEP, round(_STEP_SECONDS * fps) * is_bounded_camera),
+            step_frames=max(SHORTEST_STEP, step_frames),
         )
         if network is None or store is None:
             return settings

@@ -35,7 +35,7 @@ from dask_sbc.store.records import Item
 _MODULES = {"image": images, "frames": images, "video": videos, "array": arrays, "memory": arrays}
 _SEEK_FRAMES = 16  # a shorter gap is decoded faster than a file is opened
 Fail = Callable[[Source, SbcError], None]
-"""Told of each source that has to be left out."""
+"""A callback for each source that has to be left out."""
 
 
 class ProbedSource(NamedTuple):
@@ -58,7 +58,7 @@ class ProbedSource(NamedTuple):
         return self.digest, self.sampled
 
     def starting_at(self, time: datetime | None) -> "ProbedSource":
-        """With this clock time, if it is given, in place of that of its metadata."""
+        """Replace the start time from its metadata, unless `time` is None."""
         return self._replace(probe=self.probe._replace(start_time=time)) if time else self
 
     def times(self, fps: float) -> np.ndarray:
@@ -75,7 +75,7 @@ class ProbedSource(NamedTuple):
 
 
 class FrameSelection(NamedTuple):
-    """Frames of a source at one size, each mark's `repeats` times."""
+    """Some frames of a source, to be read at `size`. The frame of each row of `marks` is yielded `repeats` times."""
 
     source: Source
     marks: np.ndarray
@@ -96,7 +96,7 @@ class FrameSelection(NamedTuple):
 
     @property
     def key_frames(self) -> np.ndarray:
-        """A mask of the frames that `read` yields: those from which on it could start anew, and decode none twice."""
+        """A mask over the frames that `read` yields, of those at which a read could start with no extra decoding."""
         is_first = np.diff(self.marks[:, 1], prepend=-1) != 0
         return np.repeat(is_first | (self.source.kind != "video"), self.repeats)
 
@@ -110,9 +110,8 @@ class FrameSelection(NamedTuple):
         source, marks, size = self.source, self.marks, self.size
         frames: Iterator[np.ndarray]
         if self.pixels is not None:
-            frames = (
-                resize(to_rgb(one, source.hints.value_range, source.name, background), size) for one in self.pixels
-            )
+            rgb = (to_rgb(one, source.hints.value_range, source.name, background) for one in self.pixels)
+            frames = (resize(one, size) for one in rgb)
         elif source.kind in ("video", "volume"):  # these are opaque
             frames = (videos.read if source.kind == "video" else read_volume)(source, marks, size)
         else:
