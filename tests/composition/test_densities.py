@@ -31,11 +31,10 @@ def test_a_fitted_null_model_sums_to_one_over_all_descriptors(spread):
     deviations = np.vstack([np.sqrt(null.variances).repeat(2, axis=0), np.outer(widths, np.ones(16))])
     chosen = rng.integers(len(means), size=20_000)
     drawn = np.rint(rng.normal(means[chosen], deviations[chosen]))
-    inside = drawn[((drawn >= 0) & (drawn <= 255)).all(axis=1)]
-    upper, lower = (norm.cdf(inside[:, None] + half, means, deviations) for half in (0.5, -0.5))
-    ratios = np.exp2(-null.evaluate(inside.astype(np.uint8))[0].astype(float)) / (upper - lower).prod(axis=2).mean(
-        axis=1
-    )
+    inside = drawn[((drawn >= 0) & (drawn <= 255)).all(axis=1)].astype(np.uint8)
+    masses = np.diff(norm.cdf(np.arange(-0.5, 256)[:, None, None], means.T, deviations.T), axis=0)  # of each byte
+    proposal = math.prod(masses[inside[:, axis], axis] for axis in range(16)).mean(axis=1)
+    ratios = np.exp2(-null.evaluate(inside)[0].astype(float)) / proposal
     assert ratios.sum() / len(drawn) == pytest.approx(1, abs=0.025)
 
 

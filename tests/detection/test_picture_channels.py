@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -22,6 +23,12 @@ from tests.support.parts import HOLE, SIDE, STUD, good_parts, part
 @pytest.fixture(scope="module")
 def detector():
     return sbc.Detector.fit(good_parts(30))
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory, session_client):
+    with session_client.as_current():
+        return sbc.fit(good_parts(30), tmp_path_factory.mktemp("clean") / "ref")
 
 
 def layout_channel(layouts, items):
@@ -104,8 +111,7 @@ def test_one_picture_gives_the_scores_of_its_composition_alone():
     assert alone.score == pytest.approx(sbc.compose(part(1), [part(0)]).irregularity.max(), abs=0.02)
 
 
-def test_a_defect_in_the_reference_is_named_and_does_not_blind_it(tmp_path, client, caplog):
-    clean = sbc.fit(good_parts(30), tmp_path / "clean")
+def test_a_defect_in_the_reference_is_named_and_does_not_blind_it(clean, tmp_path, client, caplog):
     spoilt = sbc.fit(good_parts(30) | {"empty": part(50, plate=False)}, tmp_path / "spoilt")
     assert not clean.outliers and list(spoilt.outliers) == ["empty"]
     assert "stand out from the rest: empty" in caplog.text
@@ -210,13 +216,12 @@ def test_wrong_options(sources, options, cause):
         sbc.Detector.fit(sources, **options)
 
 
-def test_a_stored_reference_equals_one_in_memory_and_can_grow(tmp_path, client, detector):
-    reference = sbc.fit(good_parts(30), tmp_path / "ref")
+def test_a_stored_reference_equals_one_in_memory_and_can_grow(clean, tmp_path, client, detector):
     mirrored = part(100, hole=STUD, stud=HOLE)
-    result = sbc.score({"mirrored": mirrored}, reference, tmp_path / "results")["mirrored"]
-    in_memory = sbc.Detector.fit(dict(sorted(good_parts(30).items())))
-    assert reference.threshold == in_memory.threshold
-    np.testing.assert_array_equal(result.irregularity, in_memory.predict(mirrored).irregularity)
+    result = sbc.score({"mirrored": mirrored}, clean, tmp_path / "results")["mirrored"]
+    assert clean.threshold == detector.threshold
+    np.testing.assert_array_equal(result.irregularity, detector.predict(mirrored).irregularity)
+    shutil.copytree(clean.url, tmp_path / "ref")
     sbc.fit({f"left{n}": part(n, hole=STUD, stud=HOLE) for n in range(40, 50)}, tmp_path / "ref", append=True)
     reclaim(Folder.at(tmp_path / "ref"))
     grown = sbc.Detector(tmp_path / "ref")

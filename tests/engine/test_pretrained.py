@@ -62,13 +62,9 @@ def test_dinov2_is_kept_in_the_reference_and_gives_the_same_everywhere(weights, 
         results = sbc.score(QUERIES, tmp_path / "ref", tmp_path / "results")
     assert results.summary.flagged.tolist() == [False, True] and reference.threshold == by_name.threshold
     for detector in by_name, pickle.loads(pickle.dumps(sbc.Detector(reference))):
-        np.testing.assert_array_equal(
-            detector.predict(QUERIES["scratched"]).irregularity, results["scratched"].irregularity
-        )
-    assert (
-        by_name.predict(QUERIES["scratched"]).score
-        != sbc.Detector.fit(good_parts(6)).predict(QUERIES["scratched"]).score
-    )
+        prediction = detector.predict(QUERIES["scratched"])
+        np.testing.assert_array_equal(prediction.irregularity, results["scratched"].irregularity)
+    assert prediction.score != sbc.Detector.fit(good_parts(6)).predict(QUERIES["scratched"]).score
 
 
 def test_an_event_that_only_the_network_is_sure_of_has_its_kind():
