@@ -6,10 +6,11 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 import zarr
+from numpy.typing import ArrayLike
 
 from dask_sbc.cluster.probing import DEFERRED, has_changed
 from dask_sbc.config import setting
@@ -17,15 +18,7 @@ from dask_sbc.engine.sources import hints_of
 from dask_sbc.errors import SbcError
 from dask_sbc.media.arrays import array_paths, checked_extent, find_axes, path_of
 from dask_sbc.media.listing import MEDIA_SUFFIXES, FileEntry, join_frames, list_entries, media_source, without_repeats
-from dask_sbc.media.source import (
-    MAX_NAME_LENGTH,
-    Hints,
-    Location,
-    Source,
-    absolute_url,
-    check_chunks,
-    revision_of,
-)
+from dask_sbc.media.source import MAX_NAME_LENGTH, Hints, Location, Source, absolute_url, check_chunks, revision_of
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.corpus import Corpus, corpus_sources
 from dask_sbc.store.folder import Folder
@@ -34,21 +27,7 @@ from dask_sbc.store.manifest import key_of, kind_of
 logger = logging.getLogger(__name__)
 STAGED = "arrays"
 _MAX_WAIT_SECONDS = 5.0
-
-
-class Array(Protocol):
-    """What is needed of an array. Those of NumPy, Dask, zarr, xarray and h5py all have it."""
-
-    @property
-    def shape(self) -> tuple[Any, ...]: ...
-
-    @property
-    def dtype(self) -> Any: ...
-
-    def __getitem__(self, selection: Any, /) -> Any: ...
-
-
-Sources: TypeAlias = Location | Corpus | Array | Mapping[str, "Sources"] | Iterable["Sources"]
+Sources: TypeAlias = Location | Corpus | ArrayLike | Mapping[str, "Sources"] | Iterable["Sources"]
 """A path, URL, glob, corpus or array; a mapping from names to sources; or a list of sources."""
 
 
@@ -102,7 +81,7 @@ class Inputs:
 
     sources: list[Source] = field(default_factory=list)
     unsettled: list[Source] = field(default_factory=list)
-    unstaged: dict[str, Array] = field(default_factory=dict)
+    unstaged: dict[str, ArrayLike] = field(default_factory=dict)
 
     def samples(self) -> list[str]:
         """The URLs of the first and last source, to check that workers can read them."""

@@ -17,9 +17,10 @@ from dask_sbc.media.source import (
     Source,
     check_chunks,
     check_limits,
-    filesystem,
     is_local,
+    local_path,
     numbered_marks,
+    open_file,
     zarr_store,
 )
 from dask_sbc.process_state import ignoring_warnings
@@ -84,10 +85,9 @@ def open_array(url: str) -> Any:
     with blaming(url, "be read as an array", *ARRAY_ERRORS):
         if not url.lower().endswith(".npy"):
             return _open_zarr(url)
-        fs, path = filesystem(url)
         if is_local(url):
-            return np.lib.format.open_memmap(path, mode="r")
-        with fs.open(path, "rb") as file:
+            return np.lib.format.open_memmap(local_path(url), mode="r")
+        with open_file(url) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
 
 

@@ -9,7 +9,7 @@ import av
 
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.images import HEIF_BRANDS
-from dask_sbc.media.source import MAX_PIXELS, check_limits, filesystem, is_local
+from dask_sbc.media.source import MAX_PIXELS, check_limits, filesystem, is_local, local_path, open_file
 
 # No playlist or concat format is listed, so a file cannot make FFmpeg open another.
 _CONTAINERS = (
@@ -91,10 +91,9 @@ def open_video(url: str, part: StreamPart | None = None) -> Iterator[tuple[Any, 
 
 
 def _container(stack: ExitStack, url: str, part: StreamPart, format_name: str | None) -> Any:
-    fs, path = filesystem(url)
-    file: Any = f"file:{path}"
+    file: Any = f"file:{local_path(url)}"
     if part.stop or not is_local(url):
-        file = stack.enter_context(fs.open(path, "rb", block_size=_READ_AHEAD))
+        file = stack.enter_context(open_file(url, block_size=_READ_AHEAD))
     if part.stop:
         file = _FileSlice(file, part)
     options = _OPTIONS | {"skip_initial_bytes": str(0 if part.stop else part.offset)}
@@ -128,8 +127,7 @@ def joined_parts(url: str) -> list[StreamPart]:
 
     FFmpeg would stop after the first of them, or decode the others with its header.
     """
-    fs, path = filesystem(url)
-    with blaming(url, "be read", OSError), fs.open(path, "rb", block_size=_READ_AHEAD) as file:
+    with blaming(url, "be read", OSError), open_file(url, block_size=_READ_AHEAD) as file:
         first, size, starts = file.read(_ELEMENT_HEAD_BYTES), file.seek(0, 2), []
         for (at, signature), element_bytes in _TOP_LEVEL_SYNTAX.items():
             position = 0

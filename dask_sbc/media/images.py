@@ -23,7 +23,7 @@ from dask_sbc.media.scientific import (
     stack_of,
     white_level,
 )
-from dask_sbc.media.source import MAX_PIXELS, Probe, Source, check_limits, filesystem, numbered_marks
+from dask_sbc.media.source import MAX_PIXELS, Probe, Source, check_limits, open_file
 from dask_sbc.media.start_times import image_start
 from dask_sbc.process_state import ignoring_warnings
 
@@ -39,14 +39,13 @@ _NATIVE = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
 @contextmanager
 def open_image(url: str) -> Iterator[Image.Image]:
     """Open an image lazily. Any error inside the block becomes an SbcError that names the file."""
-    fs, path = filesystem(url)
     Image.init()
     with (
         ignoring_warnings(category=UserWarning, module=r"PIL\."),  # damaged tags; real damage still raises
         blaming(url, "be read as an image", Exception),  # each decoder has errors of its own
-        fs.open(path, "rb") as file,
+        open_file(url) as file,
     ):
-        if file.read(12)[4:].decode("latin-1") in [f"ftyp{brand}" for brand in HEIF_BRANDS]:
+        if file.read(12)[4:] in [f"ftyp{brand}".encode() for brand in HEIF_BRANDS]:
             _register_heif(url)
         try:
             image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
@@ -96,15 +95,14 @@ def probe(source: Source) -> Probe:
         image.seek(pages[0])
         orientation, start_time = _orientation(image), image_start(image)
         size = image.size[::-1] if image.format == "TIFF" else orientation.size(image.size[::-1])
-        check_limits(source.url, size, len(source.parts or pages))
+        numbers = range(len(source.parts)) if source.parts else pages
+        check_limits(source.url, size, len(numbers))
         is_deep, is_ranged = _is_deep(image), source.hints.value_range is not None
         warning = range_warning(_pixels(image, orientation)) if is_deep and not (is_ranged or white) else None
         warning = (stack and stack.warning) or warning
-        marks = numbered_marks(len(source.parts)) if source.parts else numbered_marks(pages[-1] + 1)[pages]
-        marks[:, 1] = 16 if is_deep or is_ranged else 8
-        if source.kind == "frames":
-            return Probe(size, True, None, marks, warning, start_time=start_time)
-        return Probe(size, len(pages) > 1, _animation_times(image, pages), marks, warning, start_time=start_time)
+        marks = np.column_stack([numbers, np.full(len(numbers), 16 if is_deep or is_ranged else 8)])
+        times = None if source.parts else _animation_times(image, pages)
+        return Probe(size, bool(source.parts) or len(pages) > 1, times, marks, warning, start_time=start_time)
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int], background: float = 0) -> Iterator[np.ndarray]:

@@ -2,7 +2,6 @@
 
 import math
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
@@ -12,10 +11,9 @@ from numpy.lib import format as npy
 from PIL import Image, ImageOps
 
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.media.arrays import ARRAY_ERRORS
 from dask_sbc.media.images import grey_values, open_image, page_numbers
 from dask_sbc.media.scientific import stack_of
-from dask_sbc.media.source import check_limits, filesystem
+from dask_sbc.media.source import check_limits, open_file
 
 _WHITES = (0, 1, 255, 65535)
 _REMEDY = "say where foreground starts with --threshold"
@@ -49,9 +47,8 @@ def read_pages(url: str, threshold: float | None) -> np.ndarray:
     with open_image(url) as image:
         if (stack := stack_of(image, url)) is not None and stack.offset is not None:
             planes = (stack.plane_at(image, number) for number in range(stack.planes.size))
-            return np.stack(
-                [_of_grey(plane if plane.ndim == 2 else plane.max(axis=2), url, threshold) for plane in planes]
-            )
+            greys = (plane if plane.ndim == 2 else plane.max(axis=2) for plane in planes)
+            return np.stack([_of_grey(grey, url, threshold) for grey in greys])
         for page in page_numbers(image):
             image.seek(page)
             check_limits(url, image.size[::-1], 1)
@@ -90,9 +87,7 @@ def _of_grey(values: np.ndarray, url: str, threshold: float | None) -> np.ndarra
 
 @contextmanager
 def _open_npz(url: str) -> Iterator[zipfile.ZipFile]:
-    fs, path = filesystem(url)
-    errors = (*ARRAY_ERRORS, zipfile.BadZipFile, zlib.error)
-    with blaming(url, "be read as .npz", *errors), fs.open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+    with blaming(url, "be read as .npz", Exception), open_file(url) as file, zipfile.ZipFile(file) as archive:
         yield archive
 
 

@@ -102,6 +102,6 @@ class Orientation(NamedTuple):
 
 
 def amplified(frame: np.ndarray, gain: float) -> np.ndarray:
-    """A frame of whole numbers under so many times the light. What is overexposed stays so."""
+    """Multiply an integer frame by `gain`, clipping at white. Saturated pixels stay white."""
     white = np.iinfo(frame.dtype).max
     return np.where(frame == white, frame, np.minimum(frame * np.float32(gain) + 0.5, white).astype(frame.dtype))

@@ -137,10 +137,15 @@ def filesystem(url: str) -> tuple[Any, str]:
         return fsspec.filesystem("file"), local_path(url)
     try:
         # Other processes write here too, so a cached listing would go stale.
-        found: tuple[Any, str] = fsspec.url_to_fs(url, use_listings_cache=False)
+        return fsspec.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise SbcError(f"{url}: {error}") from error
-    return found
+
+
+def open_file(url: str, **options: Any) -> Any:
+    """Open a local or remote file for reading. The `options` are those of fsspec's `open`."""
+    fs, path = filesystem(url)
+    return fs.open(path, "rb", **options)
 
 
 def zarr_store(url: str) -> Any:
@@ -150,7 +155,7 @@ def zarr_store(url: str) -> Any:
     return FsspecStore.from_url(url, {"use_listings_cache": False}, read_only=True)
 
 
-def absolute_url(location: str | os.PathLike[str]) -> str:
+def absolute_url(location: Location) -> str:
     """Normalise a path or URL, so that it means the same on every worker."""
     if not isinstance(location, str | os.PathLike):
         raise SbcError(f"a path or URL is needed here, not {type(location).__name__}")
@@ -252,8 +257,7 @@ def _files_below(source: Source) -> list[str]:
 
 
 def _file_digest(url: str) -> str:
-    fs, path = filesystem(url)
-    with fs.open(path, "rb") as file:
+    with open_file(url) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 

@@ -82,9 +82,8 @@ class NameTime:
         """The start times of the names that have one. The others are warned of."""
         times = {name: self.read(name) for name in names}
         if undated := [name for name, time in times.items() if time is None]:
-            logger.warning(
-                "--name-time gives no clear time for %s, such as %s", counted(len(undated), "name"), undated[0]
-            )
+            count = counted(len(undated), "name")
+            logger.warning("--name-time gives no clear time for %s, such as %s", count, undated[0])
         return {name: time for name, time in times.items() if time}
 
     def read(self, name: str) -> datetime | None:

@@ -6,6 +6,7 @@ An address may hold a login, and FFmpeg's errors name the address, so only their
 import io
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -35,47 +36,39 @@ class Recording(NamedTuple):
 
 
 def recordings(address: str, seconds: float) -> Iterator[Recording | None]:
-    """Yield a file for about every so many seconds, cut at key frames, and None for each packet in between.
+    """Yield files of about these `seconds`, cut at key frames, and None after each packet, so the caller can stop.
 
-    It ends with an `SbcError` when the stream does, after yielding what it had.
+    When the stream ends or fails, the remaining frames are yielded and an `SbcError` is raised.
     """
     held, held_bytes, cause = list[tuple[float, Any]](), 0, "the stream has ended"
-    try:
-        with av.open(address, container_options=_OPTIONS, timeout=_TIMEOUT_SECONDS) as container:
+    with ExitStack() as stack:
+        try:
+            container = stack.enter_context(av.open(address, container_options=_OPTIONS, timeout=_TIMEOUT_SECONDS))
             if not container.streams.video:
                 raise SbcError("the stream holds no video")
-            try:
-                for moment, packet in _timed_packets(container):
-                    if held and packet.is_keyframe and not 0 <= moment - held[0][0] < seconds - 0.01:
-                        yield _muxed(held)
-                        held, held_bytes = [], 0
-                    # Frames before a key frame cannot be decoded without what came before it.
-                    if (packet.is_keyframe and not held) or (held and moment > held[0][0]):
-                        held.append((moment, packet))
-                        if (held_bytes := held_bytes + packet.size) > _MAX_BYTES:
-                            raise SbcError(
-                                "the stream has no key frames; set the camera to send one every second or two"
-                            )
-                    yield None
-            except (av.FFmpegError, OSError) as error:
-                cause = _cause(error)
-            if len(held) > 2 and held[-1][0] - held[0][0] >= _SHORTEST_SECONDS:
+            for moment, packet in _timed_packets(container):
+                if held and packet.is_keyframe and not 0 <= moment - held[0][0] < seconds - 0.01:
+                    yield _muxed(held)
+                    held, held_bytes = [], 0
+                # Frames before a key frame cannot be decoded without what came before it.
+                if (packet.is_keyframe and not held) or (held and moment > held[0][0]):
+                    held.append((moment, packet))
+                    held_bytes += packet.size
+                if held_bytes > _MAX_BYTES:
+                    raise SbcError("the stream has no key frames; set the camera to send one every second or two")
+                yield None
+        except av.error.ExitError:
+            cause = "it does not answer"
+        except (av.FFmpegError, OSError) as error:
+            cause = error.strerror or "it broke off"
+        if len(held) > 2 and held[-1][0] - held[0][0] >= _SHORTEST_SECONDS:
+            with suppress(av.FFmpegError):  # the first error is the cause
                 yield _muxed(held[:-1])  # the last frame may be incomplete
-    except (av.FFmpegError, OSError) as error:
-        cause = _cause(error)
     raise SbcError(cause)
 
 
-def _cause(error: Exception) -> str:
-    return (
-        "it does not answer"
-        if isinstance(error, av.error.ExitError)
-        else str(getattr(error, "strerror", "it broke off"))
-    )
-
-
 def _timed_packets(container: Any) -> Iterator[tuple[float, Any]]:
-    """Each video packet with its POSIX time. The stream's stamps space them, and this machine's clock places them."""
+    """Each video packet with its POSIX time. Intervals come from the stream, and the offset from the system clock."""
     by_arrival, offset = lacks_timestamps(container) or "jpeg" in container.format.name, None
     for packet in packets(container, container.streams.video[0]):
         now = time.time()

@@ -17,7 +17,7 @@ _ROUNDING = 4e-3  # containers round timestamps to milliseconds
 _SHORTEST_PAUSE, _PAUSE_PERIODS = 0.5, 4
 _LONG_PAUSE = 1.5
 _LONGEST_PERIOD = 1.1
-"""A frame a second is still footage. A frame that is held for much longer would look like a frozen camera."""
+"""Longer frame periods count as pauses, since a frame that is held so long would look like a frozen camera."""
 
 
 class Pause(NamedTuple):

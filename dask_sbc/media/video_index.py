@@ -33,21 +33,9 @@ _BYTE_SEEKABLE = "mpegts", "avi", "h264", "hevc", "mjpeg"
 _TS_CLOCK = 2**33
 _MAX_KEYS_BACK = 3
 _LONGEST_DROPOUT = 10.0  # seconds. Joining TS files breaks their counters too, so a longer gap counts as a pause
-_PACKET = np.dtype(
-    [
-        *((name, np.int64) for name in ("stamp", "position")),
-        *((name, np.bool_) for name in ("is_key", "is_hidden", "is_broken", "follows_loss")),
-    ]
-)
+_FLAGS = "is_key", "is_hidden", "is_broken", "follows_loss"
+_PACKET = np.dtype([("stamp", np.int64), ("position", np.int64), *((flag, np.bool_) for flag in _FLAGS)])
 """A packet `is_hidden` by an edit list, and `is_broken` if it cannot be decoded."""
-
-
-class VideoIndex(NamedTuple):
-    """A video's `times`, `marks` and `loss`, as in `Probe`."""
-
-    times: np.ndarray
-    marks: np.ndarray
-    loss: str
 
 
 class _PartFrames(NamedTuple):
@@ -94,9 +82,8 @@ class _PacketScan:
                 raise SbcError(f"{url}: is cut short: its last frame, at {self.end:.2f} s, is incomplete")
             if not lacks_timestamps(container):
                 steps = np.diff(np.unique(self.table["stamp"][self.table["stamp"] != _UNSTAMPED])) * self.time_base
-                check_not_truncated(
-                    container, stream, self.end, float(np.median(steps)) if len(steps) else self.period, url
-                )
+                period = float(np.median(steps)) if len(steps) else self.period
+                check_not_truncated(container, stream, self.end, period, url)
 
     def _rows(self, container: Any, stream: Any) -> Iterator[tuple[int, int, bool, bool, bool, bool]]:
         number, reached, started, skipped, is_short = 0, 0, False, False, False
@@ -229,8 +216,8 @@ def _scans(url: str) -> Iterator[_PacketScan]:
             part = scan.next_part
 
 
-def index_video(url: str, fps: float | None = None) -> VideoIndex:
-    """Index a file. `fps` overrides the frame rate that it states."""
+def index_video(url: str, fps: float | None = None) -> tuple[np.ndarray, np.ndarray, str]:
+    """A video's `times`, `marks` and `loss`, as in `Probe`. `fps` overrides the frame rate that it states."""
     scans = list(_scans(url))
     parts, period = [scan.frames() for scan in scans], scans[0].period
     seconds, marks, is_suspect, is_patched = (np.concatenate(column) for column in list(zip(*parts, strict=True))[:4])
@@ -239,7 +226,7 @@ def index_video(url: str, fps: float | None = None) -> VideoIndex:
     times = frame_times(seconds, period)
     if fps is not None:
         times = np.append(0, np.cumsum(np.maximum(1, np.rint(np.diff(times) / (times[-1] - times[-2]))))) / fps
-    return VideoIndex(times, marks, _describe_damage(times, is_suspect, is_patched, sum(part.broken for part in parts)))
+    return times, marks, _describe_damage(times, is_suspect, is_patched, sum(part.broken for part in parts))
 
 
 def _describe_damage(times: np.ndarray, is_suspect: np.ndarray, is_patched: np.ndarray, broken: int) -> str:

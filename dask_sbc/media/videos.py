@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Container, Iterator
-from functools import partial
 from itertools import chain, dropwhile
 from typing import Any
 
@@ -34,12 +33,12 @@ def probe(source: Source) -> Probe:
         check_limits(source.url, size, 1)
         is_unranged = _is_deep(first) and source.hints.value_range is None
         warning = range_warning(first.to_ndarray(format="rgb48le")) if is_unranged else None
-    index = index_video(source.url, None if has_clock else source.hints.fps)
-    check_limits(source.url, size, len(index.marks))
+    times, marks, loss = index_video(source.url, None if has_clock else source.hints.fps)
+    check_limits(source.url, size, len(marks))
     if not (has_clock or states_rate or source.hints.fps):
-        rate = 1 / (index.times[-1] - index.times[-2])
+        rate = 1 / (times[-1] - times[-2])
         warning = f"has no clock, and is read at {rate:.4g} frames/s; give the true rate with --source-fps"
-    return Probe(size, True, index.times, index.marks, warning, loss=index.loss, start_time=start_time)
+    return Probe(size, True, times, marks, warning, loss=loss, start_time=start_time)
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
@@ -64,9 +63,11 @@ def _marked_frames(url: str, marks: np.ndarray) -> Iterator[Any]:
     places = {stamp: place for place, stamp in enumerate(stamps)}
     for preroll in _PREROLLS:
         with open_video(url, part) as (container, stream):
-            by_packet = partial(_decode_from_packet, position=int(marks[0, 5]))
-            decode = partial(_decode_from_time, wanted=places) if part.pid == BY_TIME else by_packet
-            for frame in decode(container, stream, key_stamp, preroll):
+            if part.pid == BY_TIME:
+                frames = _decode_from_time(container, stream, key_stamp, preroll, wanted=places)
+            else:
+                frames = _decode_from_packet(container, stream, key_stamp, preroll, position=int(marks[0, 5]))
+            for frame in frames:
                 # A packet may show no frame of its own, such as a second field.
                 due = bisect_right(stamps, frame.pts) if part.pid == BY_TIME else places.get(frame.pts, -1) + 1
                 yield from [frame] * (due - done)
