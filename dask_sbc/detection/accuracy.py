@@ -10,7 +10,6 @@ from scipy import ndimage
 _CURVE_STEP = 1 / 400
 _DROPPED_BITS = 12  # of a float32, so pixels whose scores agree to one part in 2,048 share a bin
 _PRO_LIMIT, _DEFECT_WEIGHT = 0.3, 2**36  # whole numbers add up alike in any order
-_CHUNK = 2**20  # pixels that are sorted at once
 
 
 class ConfusionTable(msgspec.Struct, frozen=True):
@@ -135,13 +134,17 @@ def choose_thresholds(truth: np.ndarray, scores: np.ndarray, recall: float | Non
     if not len(usable):
         return 1.0, None if recall is None else 1.0
     precisions, recalls = precisions[usable], recalls[usable]
-    f1 = (2 * precisions * recalls / np.maximum(precisions + recalls, 1e-300)).round(12)
+    f1 = _f1(precisions, recalls).round(12)
 
     def below(choice: np.intp) -> float:
         level = usable[choice]
         return _round_between(max(float(levels[level - 1]), 0.0) if level else 0.0, float(levels[level]))
 
     return below(f1.argmax()), None if recall is None else below(np.argmax(recalls >= min(recall, recalls[-1])))
+
+
+def _f1(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
+    return 2 * precision * recall / np.maximum(precision + recall, 1e-300)
 
 
 def _round_between(low: float, high: float) -> float:
@@ -174,17 +177,11 @@ class PixelHistogram:
 
         A bin's number is the score's leading bits, and then the class.
         """
-        bits, truth = np.ascontiguousarray(scores, np.float32).view(np.uint32).ravel(), mask.ravel()
-        chunks = [
-            np.unique(bits[at : at + _CHUNK] >> _DROPPED_BITS << 1 | truth[at : at + _CHUNK], return_counts=True)
-            for at in range(0, len(bits), _CHUNK)
-        ]
-        bins, counts = map(np.concatenate, zip(*chunks, strict=True))
-        bins, places = np.unique(bins, return_inverse=True)
+        pixel_bins = np.asarray(scores, np.float32).view(np.uint32) >> _DROPPED_BITS << 1 | mask
+        bins, counts = np.unique(pixel_bins, return_counts=True)
         defects = ndimage.label(mask, np.ones((3, 3)))[0][mask]
-        own = np.searchsorted(bins, bits[truth] >> _DROPPED_BITS << 1 | 1)
-        shares = np.bincount(own, _DEFECT_WEIGHT / np.bincount(defects)[defects], len(bins))
-        return bins, np.bincount(places, counts).astype(np.int64), shares.astype(np.int64)
+        weights = _DEFECT_WEIGHT / np.bincount(defects)[defects]
+        return bins, counts, np.bincount(np.searchsorted(bins, pixel_bins[mask]), weights, len(bins)).astype(np.int64)
 
     def add(self, bins: np.ndarray, counts: np.ndarray, shares: np.ndarray) -> None:
         """Add what `count` gave for one picture."""
@@ -198,21 +195,19 @@ class PixelHistogram:
 
     def metrics(self) -> PixelMetrics | None:
         """None if all pixels are of one class."""
+        from sklearn.metrics import auc, precision_recall_curve, roc_curve
+
         truth, scores = _decode_bins(bins := np.flatnonzero(self._counts))
         if not _has_both_classes(truth):
             return None
+        counts = self._counts[bins]
         mean = float(np.mean(sorted(self._aurocs))) if self._aurocs else None  # the same sum in any order
-        # What lies at or above each score, from the highest down.
-        levels = np.append(self._counts.reshape(-1, 2).T, self._shares[None, 1::2], axis=0)[
-            :, np.unique(bins >> 1)[::-1]
-        ]
-        false, found, overlap = np.pad(levels.cumsum(axis=1), [(0, 0), (1, 0)])
-        rates = np.append((rates := false / false[-1])[rates < _PRO_LIMIT], _PRO_LIMIT)
-        shares = np.append(overlap[: len(rates) - 1], np.interp(_PRO_LIMIT, false / false[-1], overlap)) / overlap[-1]
-        f1, aupro = (2 * found / (found + false + found[-1])).max(), np.trapezoid(shares, rates) / _PRO_LIMIT
-        return PixelMetrics(
-            **_curves(truth, scores, self._counts[bins]), mean_auroc=mean, f1=float(f1), aupro=float(aupro)
-        )
+        f1 = float(_f1(*precision_recall_curve(truth, scores, sample_weight=counts)[:2]).max())
+        # The per-region overlap is the recall when all defects weigh the same, whatever their size.
+        rates, overlaps, _ = roc_curve(truth, scores, sample_weight=np.where(truth, self._shares[bins], counts))
+        below, at_limit = rates < _PRO_LIMIT, np.interp(_PRO_LIMIT, rates, overlaps)
+        aupro = float(auc([*rates[below], _PRO_LIMIT], [*overlaps[below], at_limit])) / _PRO_LIMIT
+        return PixelMetrics(**_curves(truth, scores, counts), mean_auroc=mean, f1=f1, aupro=aupro)
 
 
 def _decode_bins(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from functools import partial
 from itertools import compress
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -237,15 +236,16 @@ def _pixel_metrics(
     histogram, marked = PixelHistogram(), set()
     with running("evaluate", sees=[results.url, *next(iter(masks.values()))]) as run:
         run.begin("Comparing with masks", len(tasks))
-        for (row, *_), (*counted_pixels, has_defect) in map_items(
+        for (row, *_), (bins, counts, shares) in map_items(
             run.client,
             each("pixels", partial(attempt, _count_pixels), results),
             tasks,
             batches=up_to(_TASK_PIXELS, lambda task: math.prod(task[0].item.size)),
             blame=lambda task: task[0].item.name,
         ):
-            histogram.add(*counted_pixels)
-            marked |= {row.item.name} if has_defect else set()
+            histogram.add(bins, counts, shares)
+            if shares.any():
+                marked.add(row.item.name)
             run.metrics.items_done += 1
             run.advance()
     unmasked = [name for name, kind in kinds.items() if kind not in (GOOD, IGNORE) and name not in masks]
@@ -255,18 +255,18 @@ def _pixel_metrics(
     return histogram.metrics(), marked
 
 
-def _count_pixels(task: tuple[ResultRow, Settings, list[str]], results: Folder) -> tuple[Any, ...]:
-    """One picture's histogram, and whether its masks mark anything. Without masks, all pixels are normal."""
+def _count_pixels(task: tuple[ResultRow, Settings, list[str]], results: Folder) -> tuple[np.ndarray, ...]:
+    """One picture's `PixelHistogram.count`. Without masks, all pixels are normal."""
     scored, settings, urls = task
     mask = np.zeros(scored.item.size, np.bool_)
     for url in urls:
         mask |= _read_mask(url, scored.item)
     scores = upsample_map(scored.files(results, settings).map("irregularity")[0], scored.item.size, settings)
-    return *PixelHistogram.count(scores, mask), bool(mask.any())
+    return PixelHistogram.count(scores, mask)
 
 
 def _read_mask(url: str, item: Item) -> np.ndarray:
-    """The header is checked before anything is decoded, since a small file may expand to gigabytes."""
+    """Read a mask of the item's size. The header is checked first, since a small file may expand to gigabytes."""
     with open_image(url) as image:
         shape, pages = image.size[::-1], len(page_numbers(image))
     if pages > 1:

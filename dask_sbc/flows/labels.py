@@ -22,7 +22,7 @@ from dask_sbc.media.source import Location
 from dask_sbc.media.timeline import footage_seconds, source_seconds
 from dask_sbc.store.evaluation import GOOD
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.formatting import escape_formula
+from dask_sbc.store.formatting import casefold_path, escape_formula
 from dask_sbc.store.records import Item
 
 logger = logging.getLogger(__name__)
@@ -95,8 +95,7 @@ class ItemMatcher:
 
 
 def _parts(name: str) -> _Parts:
-    normalized = unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
-    return tuple(part.strip() for part in normalized.split("/") if part.strip() not in ("", "."))
+    return tuple(part.strip() for part in re.split(r"[/\\]", casefold_path(name)) if part.strip() not in ("", "."))
 
 
 def given_labels(labels: Labels, urls: Mapping[str, str]) -> dict[str, list[Label]]:

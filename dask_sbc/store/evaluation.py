@@ -76,12 +76,10 @@ class Evaluation(msgspec.Struct, frozen=True):
 def _cells(table: ConfusionTable) -> list[str]:
     counts = table.true_positives, table.false_negatives, table.false_positives, table.true_negatives
     rates = table.precision, table.recall, table.f1
-    # A chosen threshold has no more digits than it needs, and a calibrated one is only to be read.
-    return [
-        str(round(t, 2) if len(str(t := table.threshold or 0)) > 12 else t or "several"),
-        *map(str, counts),
-        *(f"{rate:.3f}" for rate in rates),
-    ]
+    threshold = table.threshold or "several"
+    if table.threshold and len(str(threshold)) > 12:  # a calibrated one; those that were chosen are printed exactly
+        threshold = round(table.threshold, 2)
+    return [str(threshold), *map(str, counts), *(f"{rate:.3f}" for rate in rates)]
 
 
 def scores_key(manifest: ResultsManifest, names: Iterable[str]) -> str:

@@ -56,8 +56,7 @@ def test_aupro_weighs_small_and_large_defects_alike_and_f1_is_the_best_of_all_th
     assert counts.metrics().f1 == pytest.approx((2 * precision * recall / (precision + recall)).max(), abs=0.001)
 
 
-def test_the_histogram_gives_the_metrics_of_all_pixels(monkeypatch):
-    monkeypatch.setattr(accuracy, "_CHUNK", 1000)
+def test_the_histogram_gives_the_metrics_of_all_pixels():
     rng, counts = np.random.default_rng(0), accuracy.PixelHistogram()
     masks = rng.random((4, 50, 70)) < np.array([0, 0.05, 0.1, 0.3])[:, None, None]
     maps = (rng.normal(1, 1, masks.shape) + masks).astype(np.float32)
