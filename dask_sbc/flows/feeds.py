@@ -31,9 +31,10 @@ _POLL_SECONDS, _UNFINISHED_SECONDS, _LONGEST_BACK_OFF_SECONDS = 2.0, 300.0, 10.0
 
 
 class Feed:
-    """`waiting` has the files that are to be scored, by name and oldest first, and `taken` the revisions of others.
+    """One camera's incoming files. `waiting` has those to be scored, by name and oldest first.
 
-    Footage last came at the time `heard`, and `cause` may say why none has since.
+    `taken` has the revisions that are not to be queued again. `heard` is the POSIX time at which footage last arrived,
+    and `cause` the latest error since then.
     """
 
     def __init__(self) -> None:
@@ -43,7 +44,7 @@ class Feed:
 
     @property
     def usual_silence(self) -> float:
-        """The seconds for which it may give nothing while all is well."""
+        """The default for --max-silence, in seconds."""
         return 60.0
 
     @contextmanager
@@ -54,15 +55,16 @@ class Feed:
         """Bring `waiting` and `heard` up to date."""
 
     def tidy(self) -> None:
-        """Free what is no longer to be kept."""
+        """Delete footage that is past its retention."""
 
 
 class FolderFeed(Feed):
-    """A file is ready once it is as it was at the last look."""
+    """Polls a folder. A file is queued once it is unchanged between two listings."""
 
     def __init__(self, url: str, reading: Reading) -> None:
         super().__init__()
-        self._url, self._hints, self._root = url, reading.hints, reading.root and absolute_url(reading.root)
+        self._url, self._hints = url, reading.hints
+        self._root = absolute_url(reading.root) if reading.root else None
         self._listed, self._next_look, self._longest_gap = dict[str, FileEntry](), 0.0, 0.0
 
     @property
@@ -73,8 +75,10 @@ class FolderFeed(Feed):
     def poll(self) -> None:
         if (began := time.monotonic()) < self._next_look:
             return
-        found = attempt(list_entries, self._url, self._root, MEDIA_SUFFIXES, False, True)  # empty, or unmounted
-        self.cause, found = (str(found), []) if isinstance(found, SbcError) else ("", found)
+        try:
+            found, self.cause = list_entries(self._url, self._root, MEDIA_SUFFIXES, is_quiet=True), ""
+        except SbcError as error:  # empty, or unmounted
+            found, self.cause = [], str(error)
         self._next_look = time.monotonic() + max(_POLL_SECONDS, 10 * (time.monotonic() - began))
         entries = sorted((entry for entry in found if not entry.is_zarr), key=lambda entry: entry.modified or 0)
         for entry in entries:
@@ -83,12 +87,9 @@ class FolderFeed(Feed):
                 self.heard = time.time()
             elif self.taken.get(entry.name) != entry.revision and age >= setting("settle"):
                 source = media_source(entry, self._hints)
-                # A recorder writes in bursts, and the file that it is at may be unreadable until it is closed.
-                if (
-                    entry is not entries[-1]
-                    or age > _UNFINISHED_SECONDS
-                    or not isinstance(attempt(probe, source), SbcError)
-                ):
+                # A recorder writes in bursts, and its latest file may be unreadable until it is closed.
+                may_be_open = entry is entries[-1] and age <= _UNFINISHED_SECONDS
+                if not (may_be_open and isinstance(attempt(probe, source), SbcError)):
                     self.taken[entry.name], self.waiting[entry.name] = entry.revision, source
         if entries:
             self._listed = {entry.name: entry for entry in entries}
@@ -156,37 +157,35 @@ class StreamFeed(Feed):
                 self._sizes[name] = size_of(self._folder, name)
 
     def tidy(self) -> None:
-        """Delete the segments that are too old or too many, with their results. Those around events go last."""
+        """Delete the segments that are too old or too many, with their results."""
         with writing(self._results, ResultsManifest(), is_brief=True) as writer:
-            manifest, names = writer.manifest, sorted(self._sizes)
-            for name, row in manifest.scored.among(self._sizes.keys() - self._result_sizes.keys()).items():
-                self._result_sizes[name] = size_of(self._results / ITEMS, row.folder_key)
-            flagged = {row.item.name for row in manifest.scored_with(lambda status: status.flagged)}
-            flagged |= set(manifest.histories)
-            is_near = {name: not flagged.isdisjoint(names[max(0, n - 1) : n + 2]) for n, name in enumerate(names)}
-            oldest = time.strftime(_NAME.partition(".")[0], time.gmtime(max(0, time.time() - self._retention.seconds)))
-            held = [*self._sizes.values(), *self._result_sizes.values()]
-            # Room is left for the segments that come before the next tidying.
-            excess, gone = (
-                sum(held) + 2 * TIDY_SEGMENTS * max(self._sizes.values(), default=0) - self._retention.nbytes,
-                [],
-            )
-            packs = list[str]()
-            for name in sorted(names[:-1], key=lambda name: (is_near[name], name)):
-                if excess > 0 or (name < oldest and not is_near[name] and name not in self.waiting):
-                    excess -= self._sizes.pop(name) + self._result_sizes.pop(name, 0)
-                    gone.append(name)
-                    packs += [manifest.scored[name].folder_key] if name in manifest.scored else []
+            manifest = writer.manifest
+            if expired := self._expire(manifest):
+                packs = [f"{ITEMS}/{row.folder_key}" for row in manifest.scored.among(expired).values()]
+                for name in expired:
                     manifest.discard(name)
                     if self.waiting.pop(name, None) and manifest.scorings:
                         logger.error("%s: is deleted unscored, to stay within --max-size", self._folder.child(name))
-            if gone:
                 writer.commit()
-                for name in gone:
-                    self._folder.remove(name)
-                for key in packs:
-                    (self._results / ITEMS).remove(key)
+                for key in [f"{SEGMENTS}/{name}" for name in expired] + packs:
+                    self._results.remove(key)
                 write_tables(self._results, manifest)
             if time.monotonic() > self._next_reclaim:  # it reads every row
                 self._next_reclaim = time.monotonic() + _RECLAIM_SECONDS
                 remove_unused(self._results, manifest)
+
+    def _expire(self, manifest: ResultsManifest) -> list[str]:
+        """Choose the segments to delete, oldest first and those around events last, and drop their recorded sizes."""
+        for name, row in manifest.scored.among(self._sizes.keys() - self._result_sizes.keys()).items():
+            self._result_sizes[name] = size_of(self._results / ITEMS, row.folder_key)
+        flagged = {row.item.name for row in manifest.scored_with(lambda status: status.flagged)} | {*manifest.histories}
+        names, expired = sorted(self._sizes), []
+        is_near = {name: not flagged.isdisjoint(names[max(0, n - 1) : n + 2]) for n, name in enumerate(names)}
+        oldest = time.strftime(_NAME.partition(".")[0], time.gmtime(max(0, time.time() - self._retention.seconds)))
+        headroom = 2 * TIDY_SEGMENTS * max(self._sizes.values(), default=0)  # for segments before the next tidying
+        excess = sum(self._sizes.values()) + sum(self._result_sizes.values()) + headroom - self._retention.nbytes
+        for name in sorted(names[:-1], key=lambda name: (is_near[name], name)):
+            if excess > 0 or (name < oldest and not is_near[name] and name not in self.waiting):
+                excess -= self._sizes.pop(name) + self._result_sizes.pop(name, 0)
+                expired.append(name)
+        return expired

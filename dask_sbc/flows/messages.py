@@ -1,4 +1,4 @@
-"""What a person is told of events: a sentence with the camera, the local time and the reason, and a still."""
+"""Messages for people: a sentence with the camera, the local time and the reason, and a still."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ _MOST_LISTED, _STILL_SIDE = 8, 720
 
 
 def inert(name: str) -> str:
-    """A name that mentions nobody and formats nothing in a chat. Its markup becomes the wide signs that look like it.
+    """Escape a name for chats, by replacing the characters of markup and mentions with their full-width forms.
 
     >>> inert("@everyone *front_door*")
     '＠everyone ＊front_door＊'
@@ -40,7 +40,7 @@ def inert(name: str) -> str:
 
 
 def sentence(event: Message, zone: tzinfo | None) -> str:
-    """Of a row of events.csv, with its time in this zone, or in the machine's."""
+    """Describe a row of events.csv. Its time is given in `zone`, or else in the machine's."""
     is_picture = event["end_frame"] == 0 and not event["fault"]
     reason = _REASONS.get(event["fault"] or event["kind"], "something is unusual")
     place = "/".join(inert(name) for name in (event["camera"], event["item"]) if name)
@@ -54,7 +54,7 @@ def sentence(event: Message, zone: tzinfo | None) -> str:
 
 
 def digest(events: Sequence[Message]) -> str:
-    """One text for a burst of events with their "text", which lists those that score highest."""
+    """One text for several events, which lists the "text" of those that score highest."""
     highest = sorted(events, key=lambda event: -event["peak_score"])[:_MOST_LISTED]
     rest = [f"The report has {len(events) - len(highest)} more."] * (len(events) > len(highest))
     return "\n".join([f"{counted(len(events), 'event')}:", *(one["text"] for one in events if one in highest), *rest])

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from dask_sbc.store.writer import Writer
 logger = logging.getLogger(__name__)
 _FAILURES_IN_A_ROW, _FIRST_PAUSE_SECONDS, _PATIENCE_SECONDS, _REST_SECONDS = 3, 0.5, 120.0, 30.0
 _BURST, _BURST_SECONDS = 3, 60.0
-"""People get more than so many events at once as a digest, and from `watch` at most so many messages in this time."""
+"""For people, more than _BURST events become one digest, and `watch` sends at most _BURST messages in this time."""
 
 
 def send_test_message(notify: str | Iterable[str]) -> None:
@@ -51,20 +51,20 @@ def send_test_message(notify: str | Iterable[str]) -> None:
 
 
 def notice(camera: str, fault: str, text: str) -> dict[str, Any]:
-    """A message that is no event, in the columns of one."""
+    """A status message, with the same columns as an event."""
     facts = {"id": f"n{uuid.uuid4().hex[:9]}", "kind": "notice", "fault": fault, "camera": camera or None}
     return dict.fromkeys(EVENT_COLUMNS) | facts | {"start_time": utc_text(datetime.now(UTC)), "text": text}
 
 
 def address_to(manifest: ResultsManifest, receivers: Sequence[Receiver]) -> None:
-    """Make these the receivers of the outbox. One that the last run did not have gets every event that it lacks."""
+    """Set the receivers of the outbox. Entries for dropped receivers are removed, and a new one gets all events."""
     keys = [receiver.key for receiver in receivers]
     for mark in [mark for mark in manifest.outbox if mark.partition(" ")[2] not in keys]:
         event_id, entry = mark.partition(" ")[0], manifest.outbox.pop(mark)
         name = entry.message["item"]
         if name in manifest.announced:
             manifest.announced[name] = [other for other in manifest.announced[name] if other != mark]
-        if name not in manifest.scored:  # it cannot be announced again, so it goes to whoever takes that one's place
+        if name not in manifest.scored:  # it cannot be announced again, so it passes to the new receivers
             for key in set(keys) - set(manifest.receivers):
                 manifest.outbox[f"{event_id} {key}"] = OutboxEntry(entry.message)
     is_served, manifest.receivers = set(keys) <= set(manifest.receivers), keys
@@ -101,7 +101,7 @@ def send_events(
         writer.commit()
         write_tables(writer.folder, manifest)  # the receiver may look an event up at once
         for receiver in receivers:
-            with receiver.lock:  # cameras take turns, since it limits the rate of them all
+            with receiver.lock:  # cameras take turns, since they share its rate limit
                 cause = _Delivery(writer, receiver, metrics.is_endless).run()
             if cause:
                 left = counted(sum(mark.endswith(receiver.key) for mark in manifest.outbox), "event")
@@ -113,16 +113,16 @@ def send_events(
 
 
 class _Delivery:
-    """Sends one receiver what waits for it, oldest first. One that `is_repeated` soon waits for nothing."""
+    """Sends one receiver its outbox entries, oldest first. If it `is_repeated`, as by `watch`, it never sleeps."""
 
     def __init__(self, writer: Writer[ResultsManifest], receiver: Receiver, is_repeated: bool) -> None:
         self._writer, self._outbox, self._receiver = writer, writer.manifest.outbox, receiver
         self._is_repeated, self._deadline = is_repeated, time.monotonic() + _PATIENCE_SECONDS * (not is_repeated)
         zone = writer.manifest.options.time_zone
-        self._zone: tzinfo | None = zone_named(zone) if zone else None
+        self._zone = zone_named(zone) if zone else None
 
     def run(self) -> SbcError | None:
-        """Returns the latest cause, if anything was tried and failed."""
+        """Send until the receiver seems to be down. Return the latest error, if any."""
         receiver, cause, in_a_row = self._receiver, None, 0
         if self._is_repeated and time.monotonic() < receiver.resting_until:
             return None
@@ -134,31 +134,27 @@ class _Delivery:
                 self._writer.commit_if_due()
                 continue
             cause, in_a_row = error, in_a_row + isinstance(error, Refused)
-            for mark in marks if isinstance(error, Refused | Unanswered) else ():
-                self._outbox[mark].refusals += 1
-            may_go_on = isinstance(error, Refused | Unanswered) and time.monotonic() < self._deadline
-            if not may_go_on or in_a_row == _FAILURES_IN_A_ROW:
-                receiver.resting_until = max(
-                    receiver.resting_until, time.monotonic() + _REST_SECONDS * self._is_repeated
-                )
-                break
+            if isinstance(error, Refused | Unanswered):
+                for mark in marks:
+                    self._outbox[mark].refusals += 1
+                if in_a_row < _FAILURES_IN_A_ROW and time.monotonic() < self._deadline:
+                    continue
+            if self._is_repeated:
+                receiver.resting_until = max(receiver.resting_until, time.monotonic() + _REST_SECONDS)
+            break
         return cause
 
     def _batches(self) -> list[list[str]]:
         """The marks of each message. Events that were refused go last, so that they cannot block the others."""
 
         def order(mark: str) -> tuple[object, ...]:
-            entry = self._outbox[mark]
-            return (
-                entry.refusals,
-                *(entry.message[name] or "" for name in ("start_time", "item")),
-                entry.message["start_frame"] or 0,
-            )
+            refusals, event = self._outbox[mark].refusals, self._outbox[mark].message
+            return refusals, event["start_time"] or "", event["item"] or "", event["start_frame"] or 0
 
         marks = sorted((mark for mark in self._outbox if mark.endswith(self._receiver.key)), key=order)
-        events = [mark for mark in marks if self._outbox[mark].message["item"]]
         if not self._receiver.is_for_people:
             return [[mark] for mark in marks]
+        events = [mark for mark in marks if self._outbox[mark].message["item"]]
         sent, notices = self._receiver.sent[self._writer.folder.url], [[mark] for mark in marks if mark not in events]
         while sent and sent[0] < time.monotonic() - _BURST_SECONDS:
             sent.popleft()

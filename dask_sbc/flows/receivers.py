@@ -38,15 +38,15 @@ class Unanswered(SbcError):
 
 
 class Busy(SbcError):
-    """The receiver takes nothing now, and perhaps says for how many `seconds`."""
+    """The receiver is temporarily unavailable. `seconds` is its Retry-After, if it gave one."""
 
     seconds: float | None = None
 
 
 class Receiver:
-    """`key` stands for its address in stores. The rest is what deliveries in one process have learned of it.
+    """A destination of messages. `key` is a hash of its address, by which stores refer to it.
 
-    Nothing is sent before `resting_until`, and `sent` has the times of each output's latest messages.
+    For rate limiting, nothing is sent before `resting_until`, and `sent` has the times of each output's last messages.
     """
 
     is_for_people = False
@@ -58,7 +58,7 @@ class Receiver:
         self.sent = defaultdict[str, deque[float]](deque)
 
     def send(self, message: Mapping[str, Any], picture: bytes | None = None, failures: int = 0) -> None:
-        """Send a message with an "id" and a "text", of which so many tries have failed. Raises `SbcError`."""
+        """Send a message with an "id" and a "text", or raise `SbcError`. `failures` counts its earlier attempts."""
         raise NotImplementedError
 
 
@@ -74,7 +74,7 @@ class Webhook(Receiver):
         )
 
     def send(self, message: Mapping[str, Any], picture: bytes | None = None, failures: int = 0) -> None:
-        # A receiver that always answers late is given longer each time, so that it is heard in the end.
+        # A receiver that always answers late gets a longer timeout at each attempt.
         seconds = setting("notify-timeout")
         timeout = urllib3.Timeout(connect=seconds, read=seconds * 2 ** min(failures, _MOST_DOUBLINGS))
         with _without_logs(), urllib3.PoolManager(retries=False, timeout=timeout) as pool:

@@ -29,7 +29,7 @@ class _RulesFile(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_rules(file: Folder, zone: str | None, cameras: Collection[str] = ()) -> Rules:
-    """The hours are in the file's own time zone, or else in this one. A rule may name only these `cameras`, if any."""
+    """Read a rules file. `zone` applies if it has no `time_zone`. If `cameras` are given, rules may name only those."""
     with blaming(file, "be read as rules", UnicodeError, tomllib.TOMLDecodeError, msgspec.ValidationError):
         written = msgspec.convert(tomllib.loads(file.read("").decode("utf-8-sig")), _RulesFile)
     rules, zone = list[Rule](), written.time_zone or zone
@@ -55,9 +55,8 @@ def _rule_of(table: dict[str, Any], folder: Folder) -> Rule:
         raise SbcError("has more than one area; give a box, a polygon or a mask")
     if "mask" in table:
         path = str(table["mask"])
-        table["mask"] = read_mask(
-            path if "://" in path else Folder.at(posixpath.join(folder.url, path)).url, "the area"
-        )
+        url = path if "://" in path else Folder.at(posixpath.join(folder.url, path)).url
+        table["mask"] = read_mask(url, "the area")
     hours = table.get("hours", [])
     rule = msgspec.convert(table | {"hours": list(map(_period, hours if isinstance(hours, list) else [hours]))}, Rule)
     limits = rule.threshold or rule.min_size or rule.min_seconds or rule.movement
@@ -79,7 +78,7 @@ def _period(text: object) -> tuple[int, int]:
 
 
 def warn_if_idle(rules: Rules, item: Item, start: datetime | None, settings: Settings, said: set[str]) -> None:
-    """Warn of the rules that cannot hold for an item as they were meant to, unless that has been `said`."""
+    """Warn of rules that do not fit an item. `said` collects their names, so that each is warned of once."""
     for rule in (rule for rule in rules.rules if rule.name not in said):
         doubt = None
         if rule.needs_clock and start is None:

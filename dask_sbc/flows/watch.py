@@ -40,7 +40,7 @@ from dask_sbc.store.writer import writing
 logger = logging.getLogger(__name__)
 _ROUND_FILES, _TICK_SECONDS, _RETRY_SECONDS = 32, 0.2, 10.0
 _SHORT_QUEUE, _BACKLOG_SECONDS, _LEARNING_SECONDS = 4, 120.0, 3600.0
-_MOST_FAILED = 3  # files in a row, from which on it is the camera that fails
+_MOST_FAILED = 3  # after this many failed files in a row, the camera is reported as failing
 _TASK_NAMES = "probe", "describe", "search", "gather", "pack", "events"
 
 
@@ -95,10 +95,8 @@ def watch(
     reading = Reading(**{one.name: options.pop(one.name) for one in fields(Reading) if one.name in options})
     if reading.frames or options.get("again"):
         raise SbcError("watch takes neither --frames nor --again")
-    top, retention = (
-        Folder.at(output),
-        Retention(AGE.apply("--max-age", max_age), MAX_SIZE.apply("--max-size", max_size)),
-    )
+    top, stop = Folder.at(output), stop or threading.Event()
+    retention = Retention(AGE.apply("--max-age", max_age), MAX_SIZE.apply("--max-size", max_size))
     silence = None if max_silence is None else AGE.apply("--max-silence", max_silence)
     location = reference.url if isinstance(reference, Reference) else reference
     feeds: Mapping[str, Feed]
@@ -106,19 +104,17 @@ def watch(
         feeds = {name: StreamFeed(address, top / name, retention) for name, address in addresses.items()}
         options["keep"] = options.get("keep") or "events"
     else:
-        feeds = {
-            name: FolderFeed(url, reading)
-            for name, url in _folders(sources, reading, top, location, per_folder).items()
-        }
+        folders = _folders(sources, reading, top, location, per_folder)
+        feeds = {name: FolderFeed(url, reading) for name, url in folders.items()}
     options["only_new"] = True
     scorer = Scorer(**options, reading=reading, cameras=[*filter(None, feeds)])
     references = None if location is None else Folder.at(location) if "" in feeds else references_in(location)
     cameras = [
-        _Camera(name, feed, references and references / name, top / name, scorer, silence, stop or threading.Event())
+        _Camera(name, feed, references and references / name, top / name, scorer, silence, stop)
         for name, feed in feeds.items()
     ]
     problems = [attempt(camera.check) for camera in cameras]
-    if all(problems):  # one camera's mistake is reported as it goes, and the others are watched
+    if all(problems):  # if only some are wrong, their loops report it, and the others are watched
         raise SbcError(str(problems[0]))
     with connect() as client:
         # The scheduler keeps a record of each group of tasks that has ended, so these keep the groups from ending.
@@ -157,7 +153,7 @@ def _folders(
     given = [value for _, value in flatten_sources(sources)]
     if len(given) != 1:
         raise SbcError("watch takes one folder, which with --per-folder holds a folder for each camera")
-    # It is not named, since it may be a mistyped address with a login.
+    # The message omits it, since it may be a mistyped address with a login.
     if not (isinstance(given[0], str) and attempt(lambda: Folder.at(given[0]).exists()) is True):
         raise SbcError("the source is neither a folder nor an rtsp:// or http:// address")
     if reference is None:
@@ -169,7 +165,7 @@ def _folders(
 
 @dataclass
 class _Camera:
-    """The watch over one camera. `_troubles` are those that were reported, and have not ended."""
+    """The loop that serves one camera. `_troubles` names the problems that were reported and are not yet over."""
 
     name: str
     feed: Feed
@@ -201,11 +197,8 @@ class _Camera:
             if self.stop.wait(_RETRY_SECONDS):
                 return
         sees = [self.results.url, *([self.reference.url] if self.reference else [])]
-        with (
-            self.feed.running(),
-            running("watch", output=self.results, sees=sees) as run,
-            ThreadPoolExecutor(1) as learner,
-        ):
+        watching = running("watch", output=self.results, sees=sees)
+        with self.feed.running(), watching as run, ThreadPoolExecutor(1) as learner:
             metrics, feed, now = run.metrics, self.feed, time.monotonic()
             metrics.is_endless, next_learning = True, now + _LEARNING_SECONDS
             next_retry = next_tidy = now
@@ -226,13 +219,7 @@ class _Camera:
                 if self._learning and self._learning.done():
                     self._report("learning", self._learning.exception(), "it learns again")
                     self._learning = None
-                if (
-                    self.scorer.learn
-                    and self.reference
-                    and metrics.rounds
-                    and now >= next_learning
-                    and not self._learning
-                ):
+                if self.scorer.learn and metrics.rounds and now >= next_learning and not self._learning:
                     with sharing_a_cluster() as call:
                         self._learning = learner.submit(call.in_thread, interruption.event, self._learn)
                     next_learning = now + _LEARNING_SECONDS
@@ -242,7 +229,7 @@ class _Camera:
             self.feed.taken = {name: row.item.source.revision for name, row in writer.manifest.scored.items()}
 
     def _send_once(self) -> None:
-        """Try the notices without the outbox, which cannot be used."""
+        """Send the notices directly and without retries, for when the outbox in the results cannot be used."""
         while self._notices:
             message = {**self._notices.pop(0), "title": inert(self.name or "dask-sbc")}
             for receiver in self.scorer.receivers:
@@ -288,15 +275,14 @@ class _Camera:
             self._backlog = now, waiting
 
     def _report(self, trouble: str, cause: object, when_over: str) -> None:
-        """Tell of a trouble when it begins, and when it is over. It has no `cause` while all is well."""
+        """Log and queue a notice when a problem begins or ends. `cause` describes it, and is false without one."""
         if bool(cause) != (trouble in self._troubles):
             self._troubles ^= {trouble}
             logger.log(logging.ERROR if cause else logging.INFO, "%s: %s", self.results, cause or when_over)
             words = ": ".join(map(inert, str(cause).split(": "))) if cause else when_over
-            self._notices.append(
-                notice(self.name, trouble if cause else "", f"{inert(self.name or 'The camera')}: {words}.")
-            )
+            text = f"{inert(self.name or 'The camera')}: {words}."
+            self._notices.append(notice(self.name, trouble if cause else "", text))
 
     def _learn(self) -> None:
-        assert self.reference is not None
-        learn_from(self.reference, read_manifest(self.results, ResultsManifest).scored.values())
+        if self.reference:
+            learn_from(self.reference, read_manifest(self.results, ResultsManifest).scored.values())
