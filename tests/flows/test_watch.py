@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain, cycle
@@ -38,6 +38,12 @@ def references(tmp_path_factory, session_client):
     return folder / "all"
 
 
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("dask_sbc.flows.feeds._POLL_SECONDS", 0.1)
+    monkeypatch.setattr("dask_sbc.flows.watch._TICK_SECONDS", 0.05)
+
+
 @contextmanager
 def watching(*arguments, **options):
     """Yields a function that waits for a condition while the watch lasts."""
@@ -62,7 +68,6 @@ def faults(receiver):
 
 
 def test_folders_give_what_score_would_and_are_learned(references, tmp_path, monkeypatch):
-    monkeypatch.setattr("dask_sbc.flows.feeds._POLL_SECONDS", 0.1)
     monkeypatch.setattr("dask_sbc.flows.watch._LEARNING_SECONDS", 1)
     learning, footage = shutil.copytree(references, tmp_path / "references"), tmp_path / "footage"
     for camera in "gate", "yard", "attic":
@@ -91,7 +96,6 @@ def test_folders_give_what_score_would_and_are_learned(references, tmp_path, mon
 def test_files_that_keep_failing_and_a_damaged_store_are_reported_and_stop_no_other_camera(
     references, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("dask_sbc.flows.feeds._POLL_SECONDS", 0.1)
     monkeypatch.setattr("dask_sbc.flows.watch._RETRY_SECONDS", 0.2)
     for name in "footage/gate/a.mp4", "footage/gate/b.mp4", "footage/gate/c.mp4", "out/yard/zarr.json":
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -169,23 +173,33 @@ def jpeg_camera(frames):
         server.shutdown()
 
 
-@pytest.mark.parametrize("retention", [Retention(2, 1e9), Retention(1e9, 5e5)], ids=["age", "size"])
-def test_old_segments_go_with_their_results_but_for_those_around_events(retention, references, tmp_path, monkeypatch):
+def test_old_segments_go_with_their_results_but_for_those_around_events(references, tmp_path, monkeypatch):
+    """Two cameras film at once. One keeps its segments for 2 s, and the other keeps 500 kB."""
     for module in "watch", "feeds":
         monkeypatch.setattr(f"dask_sbc.flows.{module}.TIDY_SEGMENTS", 1)
-    monkeypatch.setattr("dask_sbc.flows.watch.Retention", lambda *_: retention)
-    frames, out, seen = chain(CALM[:30], np.zeros_like(CALM[:20]), cycle(CALM)), tmp_path / "out", set()
-    with (
-        jpeg_camera(frames) as address,
-        dask.config.set({"sbc.segment": "1s"}),
-        watching(address, references / "gate", out, threshold=90) as until,
-    ):
-        until(lambda: seen.update(path.name for path in out.glob("segments/*.mkv")) or len(seen) > 10)
-    kept, results = sorted(path.name for path in out.glob("segments/*.mkv")), sbc.open_results(out)
-    (event,) = results.events.query("fault == 'covered'").itertuples()
-    before = sorted(seen)[sorted(seen).index(event.item) - 1]
-    assert {before, event.item} < set(kept) and min(seen) not in kept and set(results) <= set(kept)
-    assert sum(path.stat().st_size for path in out.glob("segments/*.mkv")) < retention.nbytes
+    monkeypatch.setattr("dask_sbc.flows.watch.Retention", lambda age, size: Retention(age / 3600, size / 1e4))
+    limits = {"age": {"max_age": "2h", "max_size": "10TB"}, "size": {"max_age": "1000h", "max_size": "5GB"}}
+    seen = {camera: set() for camera in limits}
+
+    def has_enough():
+        for camera, names in seen.items():
+            names.update(path.name for path in tmp_path.glob(f"{camera}/segments/*.mkv"))
+        return min(map(len, seen.values())) > 10
+
+    with dask.config.set({"sbc.segment": "1s"}), ExitStack() as stack:
+        for camera, limit in limits.items():
+            address = stack.enter_context(jpeg_camera(chain(CALM[:30], np.zeros_like(CALM[:20]), cycle(CALM))))
+            until = stack.enter_context(
+                watching(address, references / "gate", tmp_path / camera, threshold=90, **limit)
+            )
+        until(has_enough)
+    for camera, names in seen.items():
+        kept = {path.name for path in tmp_path.glob(f"{camera}/segments/*.mkv")}
+        results = sbc.open_results(tmp_path / camera)
+        (event,) = results.events.query("fault == 'covered'").itertuples()
+        before = sorted(names)[sorted(names).index(event.item) - 1]
+        assert {before, event.item} < kept and min(names) not in kept and set(results) <= kept, camera
+    assert sum(path.stat().st_size for path in tmp_path.glob("size/segments/*.mkv")) < 5e5
 
 
 def test_a_backlog_that_grows_is_reported_and_so_is_its_end(references, tmp_path, monkeypatch):
