@@ -69,11 +69,10 @@ def ingest(**arguments: Any) -> None:
 @options.on_cluster
 def fit(**arguments: Any) -> None:
     """Fit a reference to normal videos or images."""
+    from dask_sbc.store.reference import fitted_of
 
     fitted = sbc.fit(**arguments)
     for reference in fitted.values() if arguments["per_folder"] else [fitted]:
-        from dask_sbc.store.reference import fitted_of
-
         click.echo(f"{reference.url}: {counted(len(fitted_of(reference).contents.items), 'item')}")
 
 

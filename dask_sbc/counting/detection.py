@@ -103,7 +103,8 @@ class TemplateBank(NamedTuple):
 
 def detect(frame: np.ndarray, background: Background, bank: TemplateBank) -> np.ndarray | None:
     """The DETECTIONs in an RGB frame of uint8, or None if the lens is covered or the camera has turned."""
-    classes = background.classify(frame := background.aligned(frame))
+    frame = background.aligned(frame)
+    classes = background.classify(frame)
     share = np.count_nonzero(classes) / classes.size
     if share > _MAX_SHARE or (share > _SUSPECT_SHARE and is_shifted(frame, background.picture)):
         return None
@@ -115,15 +116,10 @@ def detect(frame: np.ndarray, background: Background, bank: TemplateBank) -> np.
     return found
 
 
+@kernel
 def place(mask: np.ndarray, bank: TemplateBank) -> tuple[np.ndarray, np.ndarray]:
     """The figures (n, 4) in a mask from `Background.classify`, and what each saves beyond its cost, in 1 / BIT bits."""
     figures, gains = np.zeros((_MAX_FIGURES, 4), np.int64), np.zeros(_MAX_FIGURES, np.int64)
-    count = _search(mask, bank, figures, gains)
-    return figures[:count].copy(), gains[:count].copy()
-
-
-@kernel
-def _search(mask: np.ndarray, bank: TemplateBank, figures: np.ndarray, gains: np.ndarray) -> int:
     saved = np.where(mask == UNSURE, np.int16(_NEUTRAL), np.int16(0))
     count = 0
     for _ in range(_ROUNDS):
@@ -138,12 +134,12 @@ def _search(mask: np.ndarray, bank: TemplateBank, figures: np.ndarray, gains: np
                 _paint(mask, saved, bank, figures[number])
         count = _merge(mask, saved, bank, figures, count)
         count = _prune(mask, saved, bank, figures, count, gains)
-    return count
+    return figures[:count], gains[:count]
 
 
 @kernel
 def _add_figures(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figures: np.ndarray, count: int) -> int:
-    """Add figures, the most promising first. Saving half the cost is enough, since others may yet move."""
+    """Add figures greedily, and return the new count. One that saves half its cost is added, as others may move."""
     candidates = _candidates(mask, saved, bank)
     estimates = np.array([_gain(mask, saved, bank, trial) for trial in candidates])
     while len(candidates) and count < len(figures):
@@ -344,6 +340,5 @@ def _mean_colours(frame: np.ndarray, classes: np.ndarray, figures: np.ndarray, h
                     total += weight
                     for colour in range(3):
                         colours[number, band, colour] += weight * frame[y, x, colour]
-            for colour in range(3):
-                colours[number, band, colour] /= total
+            colours[number, band] /= total
     return colours

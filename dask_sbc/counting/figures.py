@@ -21,7 +21,7 @@ _INLIER_SIGMAS = 2.0
 _RIDGE = 5.0  # pixels; feet whose rows differ by less say little of the slope
 _SLOPES = -0.1, 1.5
 _SMALLER = 0.6
-"""From eye level, what is this much smaller than nearly all figures is the head of one. From above it may be far."""
+"""The least height of a figure for a camera at eye level, as a share of the 5% quantile. Smaller blobs are heads."""
 _SINGLE_AREAS = 0.7, 1.4  # times the median area
 _RARE = 0.02
 _OUTLINE_PROBABILITY = 0.2

@@ -4,7 +4,6 @@ Distances are in units of the figure's height. An assignment is scored by its lo
 position and the colours. Only the last few seconds are held in memory, so footage may be of any length.
 """
 
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -31,29 +30,19 @@ _SMOOTHING = 0.8  # seconds each way
 _HISTORY = 32  # detections that a track keeps, for smoothing, after they have been reported
 
 
-@dataclass(eq=False)
 class _KalmanTrack:
     """One figure's latest detections and constant-velocity Kalman filter. Its `number` is 0 until it is confirmed."""
 
-    found: list[np.void]
-    times: list[float]
-    place: np.ndarray
-    velocity: np.ndarray
-    covariance: tuple[float, float, float]
-    colours: np.ndarray
-    height: float
-    origin: np.ndarray | None
-    bits: float = 0.0
-    number: int = 0
-
-    @classmethod
-    def of(cls, one: np.void, time: float, must_move: bool) -> "_KalmanTrack":
-        place, colours = one["place"].astype(float), one["colours"].astype(float)
-        covariance, origin = (_POSITION_SIGMA**2, 0, _WALKING_SPEED**2), place if must_move else None
-        return cls([one], [time], place, np.zeros(2), covariance, colours, float(one["height"]), origin)
+    def __init__(self, first: np.void, time: float, must_move: bool) -> None:
+        self.found, self.times = [first], [time]
+        self.place, self.velocity = first["place"].astype(float), np.zeros(2)
+        self.covariance = _POSITION_SIGMA**2, 0.0, _WALKING_SPEED**2
+        self.colours, self.height = first["colours"].astype(float), float(first["height"])
+        self.origin = self.place if must_move else None
+        self.bits, self.number = 0.0, 0
 
     def has_moved(self, enough: float) -> bool:
-        """It takes two independent looks, since a piece that splits off a near figure also jumps that far."""
+        """Whether the track has travelled far, and for longer than a fragment that splits off another figure does."""
         if self.origin is None:
             return True
         is_far = np.hypot(*(self.place - self.origin)) > min(enough, self.height)
@@ -138,7 +127,7 @@ class FigureTracker:
             if track := owners.get(number):
                 track.add(one, now)
             else:
-                self._tracks.append(track := _KalmanTrack.of(one, now, must_move=not self._could_be_hidden(one)))
+                self._tracks.append(track := _KalmanTrack(one, now, must_move=not self._could_be_hidden(one)))
             track.bits += evidence_weight * min(float(one["bits"]), _MAX_BITS)
 
     def _could_be_hidden(self, one: np.void) -> bool:
@@ -153,9 +142,7 @@ class FigureTracker:
         if not confirmed:
             return
         lost = [track for track in self._tracks if track.number and 0 < self._time - track.times[-1] < _LATENCY]
-        bits = np.array([[_rejoin_bits(old, new) for new in confirmed] for old in lost]).reshape(
-            len(lost), len(confirmed)
-        )
+        bits = np.array([_rejoin_bits(old, new) for old in lost for new in confirmed]).reshape(-1, len(confirmed))
         for row, column in _assign(bits):
             old, new = lost[row], confirmed[column]
             for one, time in zip(new.found, new.times, strict=True):

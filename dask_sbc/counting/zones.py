@@ -74,21 +74,20 @@ class ZoneCounter:
         return counts, sorted(crossings, key=lambda crossing: crossing.frame)
 
     def pop_ended(self, before: int, end: int) -> tuple[list[Visit], list[Crossing]]:
-        """Remove the visits whose last frame lies before this one, and return them with their crossings in leaving.
+        """Remove the visits that ended `before` this frame. Returns them, and the lines that they cross on leaving.
 
-        Those that last until the frame `end` have not left.
+        A visit that lasts until the frame `end` is cut off by the end of the footage, and does not leave.
         """
-        ended = sorted(
-            (one for one in self._visits.values() if one.last_frame < before), key=lambda one: one.last_frame
-        )
+        visits = sorted(self._visits.values(), key=lambda visit: visit.last_frame)
+        ended = [self._visits.pop(visit.track) for visit in visits if visit.last_frame < before]
         crossings = []
-        for visit in (self._visits.pop(one.track) for one in ended):
+        for visit in (visit for visit in ended if visit.last_frame < end):
             frames = np.array([(visit.last_frame, visit.end, visit.end, True)], FRAME)
-            crossings += self._crossings(visit, frames, self._beyond_side(visit.last)) * (visit.last_frame < end)
+            crossings += self._crossings(visit, frames, self._beyond_side(visit.last))
         return ended, crossings
 
     def _beyond_side(self, position: np.ndarray) -> np.ndarray:
-        """A figure that is first or last seen at the picture's side was beyond it, where none is detected."""
+        """Move a first or last position near the picture's side out of the picture. Cut-off figures are not seen."""
         beyond, x, height = position.copy(), position["place"][0, 0], position["height"][0]
         if min(x, self._width - x) < _NEAR_SIDE * height:
             beyond["place"][0, 0] = -height if 2 * x < self._width else self._width + height
@@ -164,7 +163,7 @@ def boxes_of(positions: np.ndarray, extents: np.ndarray) -> np.ndarray:
 
 
 def is_in_view(detections: np.ndarray, extents: np.ndarray, width: int) -> np.ndarray:
-    """Flags for the detections that the frame's sides hardly cut off. A smaller part may belong to anything."""
+    """Flags for the detections that lie almost wholly between the frame's sides. Others are unreliable."""
     left, _, right, _ = boxes_of(detections, extents).T
     return np.asarray(np.maximum(-left, right - width) <= _MAX_CUT_OFF * (right - left))
 

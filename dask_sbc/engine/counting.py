@@ -114,13 +114,14 @@ def in_working_pixels(areas: ZonesAndLines, detected: DetectedItem) -> tuple[lis
 
 
 def write_tracks(
-    target: tuple[DetectedItem, str], folder: Folder, areas: ZonesAndLines, extents: np.ndarray
+    target: tuple[DetectedItem, str], folder: Folder, areas: ZonesAndLines, model: FigureModel | None
 ) -> CountedItem:
     """Track an item, and write its part of each table and the MOTChallenge file that `target` names.
 
     This is one task for the whole item, so that tracks do not depend on spans. It holds one span at a time.
     """
     detected, mot_path = target
+    extents = model.extents() if model else np.zeros((1, 2))
     item, key, (zones, lines) = detected.item, detected.counted_key(areas), in_working_pixels(areas, detected)
     counter, summary = ZoneCounter(zones, lines, detected.size[1]), ActivitySummary.empty(item.frames, detected.size)
     visitors, seconds = np.zeros(1 + len(zones), int), np.zeros(1 + len(zones))

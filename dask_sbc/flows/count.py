@@ -7,7 +7,7 @@ camera's usual figure yet, it is learned after the first backgrounds. The tasks 
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -44,7 +44,6 @@ from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.counts import (
     MODEL,
     MOT,
-    CountedItem,
     CountingModel,
     CountingModelManifest,
     CountsManifest,
@@ -80,11 +79,15 @@ class _Period(NamedTuple):
 
 
 class _CameraClip(NamedTuple):
-    """A source, its working `size`, the `stride` between its sampled frames, and its periods."""
+    """A source, its working `size`, the `stride` between its sampled frames, and its periods.
+
+    `scene` names the work folder of its backgrounds.
+    """
 
     probed: ProbedSource
     size: tuple[int, int]
     stride: int
+    scene: str
     periods: list[_Period]
 
     @classmethod
@@ -96,8 +99,10 @@ class _CameraClip(NamedTuple):
         sampled = len(range(0, frames, stride))
         count = max(1, round(sampled / np.clip(_PERIOD_SECONDS * rate / stride, *_PERIOD_FRAMES)))
         edges = [stride * (sampled * number // count) for number in range(count)] + [frames]
-        work = work_folder(folder, _scene_key(probed.source, size))
-        return cls(probed, size, stride, [_Period(work / f"{n}.npz", range(*edges[n : n + 2])) for n in range(count)])
+        source = probed.source
+        scene = key_of("scene", source.name, source.url, source.revision, source.hints, size)
+        periods = [_Period(work_folder(folder, scene) / f"{n}.npz", range(*edges[n : n + 2])) for n in range(count)]
+        return cls(probed, size, stride, scene, periods)
 
     @property
     def source(self) -> Source:
@@ -131,21 +136,19 @@ def updated_counts(
 def publish_counts(writer: Writer[CountsManifest]) -> None:
     """Commit the manifest, make the tables agree with it, and free what it no longer refers to."""
     folder, manifest = writer.folder, writer.manifest
-    for row in _outdated(folder, manifest, manifest.areas):  # only a killed run leaves any
-        target, model = (row.detected, _mot_paths(manifest)(row.item.source)), CountingModel.of_counts(folder)
-        manifest.counted[row.item.name] = write_tracks(target, folder, manifest.areas, _extents(model))
+    outdated = _outdated(folder, manifest, manifest.areas)  # only a killed run leaves any
+    for target in _with_mot_paths(outdated, manifest):
+        model = CountingModel.of_counts(folder)
+        row = write_tracks(target, folder, manifest.areas, model and model.figures)
+        manifest.counted[row.item.name] = row
     write_count_tables(writer)
     remove_unused_work(folder, manifest)
 
 
-def _outdated(folder: Folder, manifest: CountsManifest, areas: ZonesAndLines) -> list[CountedItem]:
-    """The rows that were tracked under another name or with other areas, or whose MOTChallenge file is missing."""
-    rows = manifest.counted.values()
-    return [row for row in rows if row.key != row.detected.counted_key(areas) or not (folder / MOT).exists(row.mot)]
-
-
-def _extents(model: CountingModel | None) -> np.ndarray:
-    return model.figures.extents() if model else np.zeros((1, 2))
+def _outdated(folder: Folder, manifest: CountsManifest, areas: ZonesAndLines) -> list[DetectedItem]:
+    """The items that were tracked under another name or with other areas, or whose MOTChallenge file is missing."""
+    rows, mot = manifest.counted.values(), folder / MOT
+    return [row.detected for row in rows if row.key != row.detected.counted_key(areas) or not mot.exists(row.mot)]
 
 
 def _choose_model(folder: Folder, given: CountingModel | None, size: int | None) -> CountingModel | None:
@@ -160,11 +163,6 @@ def _choose_model(folder: Folder, given: CountingModel | None, size: int | None)
     return model
 
 
-def _scene_key(source: Source, size: tuple[int, int]) -> str:
-    """The name of the work folder for a source's backgrounds."""
-    return key_of("scene", source.name, source.url, source.revision, source.hints, size)
-
-
 def _detections_key(scene: str, model: CountingModel | None) -> str:
     return key_of("placed", scene, model and model.manifest.key)
 
@@ -174,7 +172,6 @@ def _update(
 ) -> None:
     """Run the job, and write the tables. Items are also tracked again if the zones or lines have changed."""
     folder, manifest, size = writer.folder, writer.manifest, model.manifest.size if model else None
-
     skipped = manifest.recognise(inputs.sources, folder)
 
     def is_current(source: Source) -> bool:
@@ -184,7 +181,7 @@ def _update(
 
     @lru_cache(1)  # learning seldom needs more than the first batch, which is then not probed twice
     def batch(number: int) -> list[_CameraClip]:
-        """Each batch is spread over all the sources, so that the first is a fair sample to learn from."""
+        """Find the backgrounds of a batch. It is spread over all sources, so the first is a fair sample of them."""
         nonlocal size
         probed = list(_probe_videos(job, job.sources[number::batches], areas, bool(manifest.counted)))
         sizes = sorted(scaled_size(one.probe.size, min(side or _SIDE, one.probe.side)) for one in probed)
@@ -192,11 +189,10 @@ def _update(
         return _find_backgrounds(job, probed, size, folder) if size else []
 
     def track(items: list[DetectedItem]) -> None:
-        plans, mot_path = [], _mot_paths(manifest)
-        for detected in sorted(items, key=lambda one: one.item.name):
-            source = detected.item.source
-            plans.append(ItemPlan(source, source, [Subtask((detected, mot_path(source)))]))
-        for source, [result] in job.map("Tracking", each("track", write_tracks, folder, areas, _extents(model)), plans):
+        targets = _with_mot_paths(items, manifest)
+        plans = [ItemPlan(one.item.source, one.item.source, [Subtask((one, path))]) for one, path in targets]
+        work = each("track", write_tracks, folder, areas, model and model.figures)
+        for source, [result] in job.map("Tracking", work, plans):
             if source.name not in manifest.counted or manifest.counted[source.name].item != result.item:
                 manifest.admit(result.item)
             manifest.counted[source.name] = result
@@ -209,22 +205,20 @@ def _update(
             model.write(folder / MODEL)
         for clips in map(batch, range(batches)):
             track(_detect(job, clips, model, folder))
-        track([row.detected for row in _outdated(folder, manifest, areas)])
+        track(_outdated(folder, manifest, areas))
         manifest.areas = areas
         publish_counts(writer)
 
 
-def _probe_videos(
-    job: Job, sources: Sequence[Source], areas: ZonesAndLines, fit_others: bool
-) -> Iterator[ProbedSource]:
-    """Areas that do not fit a source are the user's mistake, unless they `fit_others`. Then only that source fails."""
+def _probe_videos(job: Job, sources: Sequence[Source], areas: ZonesAndLines, has_rows: bool) -> Iterator[ProbedSource]:
+    """Yield the usable videos. One that the areas do not fit fails alone if the store `has_rows`, or else raises."""
     for probed in job.probe(source for source in sources if source.name not in job.failed):
         source = probed.source
         if probed.probe.frames < _MIN_FRAMES:
             advice = "; read folders of frames with --frames" if source.kind == "image" else ""
             job.fail(source, SbcError(f"{source.url}: has too few frames to show a background{advice}"))
         elif isinstance(error := attempt(check_areas, areas, probed.probe.size, source.url), SbcError):
-            if not fit_others:
+            if not has_rows:
                 raise error
             job.fail(source, error)
         else:
@@ -329,43 +323,40 @@ def _fit_model(job: Job, blobs: np.ndarray, view: np.ndarray) -> CountingModel:
 
 def _detect(job: Job, clips: list[_CameraClip], model: CountingModel | None, folder: Folder) -> list[DetectedItem]:
     """Store the detections of each span."""
-
-    def subtasks(clip: _CameraClip, spans: list[tuple[_Period, range]], work: Folder) -> Iterator[Subtask]:
-        timeline = clip.probed.timeline(_ASSUMED_FPS)
-        for number, (period, frames) in enumerate(spans):
-            table = np.ones(len(frames), FRAME)
-            table["frame"] = frames
-            table["start"], table["end"] = timeline.seconds(table["frame"], table["frame"])
-            span = DetectionSpan(
-                work / f"{number}.npz", table, clip.stride, clip.select(period, frames[:: clip.stride])
-            )
-            yield Subtask(span, len(frames) / clip.probed.probe.frames, span.file)
-
-    def plan(clip: _CameraClip) -> ItemPlan[DetectedItem]:
+    plans = []
+    for clip in (clip for clip in clips if clip.source.name not in job.failed):
         if model and all(is_other_view(picture, model.view) for picture in _background_pictures(clip.periods, 4)):
             logger.warning("%s: shows another view than the model's, so its counts may be wrong", clip.source.name)
-        item, step = clip.probed.item(_ASSUMED_FPS), SPAN_FRAMES * clip.stride
+        item, key, step = clip.probed.item(_ASSUMED_FPS), _detections_key(clip.scene, model), SPAN_FRAMES * clip.stride
         spans = [(one, one.frames[at : at + step]) for one in clip.periods for at in range(0, len(one.frames), step)]
-        scene = _scene_key(clip.source, clip.size)
-        detected = DetectedItem(item, scene, _detections_key(scene, model), clip.size, clip.stride, len(spans))
-        return ItemPlan(clip.source, detected, subtasks(clip, spans, work_folder(folder, detected.key)), item.frames)
-
-    plans = [plan(clip) for clip in clips if clip.source.name not in job.failed]
+        detected = DetectedItem(item, clip.scene, key, clip.size, clip.stride, len(spans))
+        plans.append(
+            ItemPlan(clip.source, detected, _span_subtasks(clip, spans, work_folder(folder, key)), item.frames)
+        )
     work = each("detect", write_detections, model and model.figures)
     return [detected for detected, _ in job.map("Detecting figures", work, plans)]
 
 
-def _mot_paths(manifest: CountsManifest) -> Callable[[Source], str]:
-    """A function that gives a source's MOTChallenge file: that of its row, or else one that no other item has."""
+def _span_subtasks(clip: _CameraClip, spans: list[tuple[_Period, range]], work: Folder) -> Iterator[Subtask]:
+    timeline = clip.probed.timeline(_ASSUMED_FPS)
+    for number, (period, frames) in enumerate(spans):
+        table = np.ones(len(frames), FRAME)
+        table["frame"] = frames
+        table["start"], table["end"] = timeline.seconds(table["frame"], table["frame"])
+        span = DetectionSpan(work / f"{number}.npz", table, clip.stride, clip.select(period, frames[:: clip.stride]))
+        yield Subtask(span, len(frames) / clip.probed.probe.frames, span.file)
+
+
+def _with_mot_paths(items: list[DetectedItem], manifest: CountsManifest) -> Iterator[tuple[DetectedItem, str]]:
+    """Yield the items by name, each with its MOTChallenge file: that of its row, or else one that no other has."""
     taken = {casefold_path(row.mot) for row in manifest.counted.values()}
-
-    def choose(source: Source) -> str:
-        if (row := manifest.counted.get(source.name)) and row.mot:
-            return row.mot
-        stem, number = safe_path(name_without_suffix(source)), 1
-        while casefold_path(path := f"{stem}{f'~{number}' * (number > 1)}.txt") in taken:
-            number += 1
+    for detected in sorted(items, key=lambda one: one.item.name):
+        if (row := manifest.counted.get(detected.item.name)) and row.mot:
+            yield detected, row.mot
+            continue
+        stem = safe_path(name_without_suffix(detected.item.source))
+        path, number = f"{stem}.txt", 2
+        while casefold_path(path) in taken:
+            path, number = f"{stem}~{number}.txt", number + 1
         taken.add(casefold_path(path))
-        return path
-
-    return choose
+        yield detected, path

@@ -50,14 +50,12 @@ class Background(NamedTuple):
         return cls(picture, np.maximum(_NOISE_FACTOR * noise, least).clip(0, 255).astype(np.uint8), shakes)
 
     def aligned(self, frame: np.ndarray) -> np.ndarray:
-        """A frame without the camera's shake. One that has turned further stays as it is."""
+        """Register a frame to the background. A frame that has moved by more than a shake is returned unchanged."""
         pose = _pose(frame, self.picture) if self.shakes else RigidTransform()
         if not 0 < pose.distance(frame.shape[:2]) <= _MAX_SHAKE * min(frame.shape[:2]):
             return frame
-        planes = (np.ascontiguousarray(np.moveaxis(one, -1, 0), np.float32) for one in (frame, self.picture))
-        return (np.stack([warp(plane, pose, empty) for plane, empty in zip(*planes, strict=True)], -1) + 0.5).astype(
-            np.uint8
-        )
+        planes = [warp(frame[..., c], pose, fill=self.picture[..., c].astype(np.float32)) for c in range(3)]
+        return (np.stack(planes, axis=-1) + 0.5).astype(np.uint8)
 
     def moves_in(self, frames: Sequence[np.ndarray]) -> bool:
         """Whether many of the frames are shifted against each other, or most differ from the background."""
@@ -71,9 +69,7 @@ class Background(NamedTuple):
 
         A pixel that is only darker may be a shadow or a grey coat, so it is UNSURE.
         """
-        classes = np.empty(frame.shape[:2], np.uint8)
-        _classify(np.ascontiguousarray(frame), *self[:2], *_illumination(frame, self.picture), classes)
-        return classes
+        return _classify(np.ascontiguousarray(frame), self.picture, self.tolerance, *_illumination(frame, self.picture))
 
 
 def colour_distance(frame: np.ndarray, picture: np.ndarray) -> np.ndarray:
@@ -150,27 +146,21 @@ def _relight(frame: np.ndarray, picture: np.ndarray) -> np.ndarray:
 
 @kernel
 def _remove_gains(frame: np.ndarray, colour_gains: np.ndarray, gains: np.ndarray) -> np.ndarray:
-    relit, black = np.empty_like(frame), np.float32(_BLACK)
+    relit, black, offset = np.empty_like(frame), np.float32(_BLACK), np.float32(_BLACK - 0.5)
     for y in range(len(gains)):
         row, result = frame[y].ravel(), relit[y].ravel()
         for x in range(gains.shape[1]):
             for c in range(3):
-                level = (np.float32(row[3 * x + c]) + black) / (gains[y, x] * colour_gains[c]) - np.float32(
-                    _BLACK - 0.5
-                )
+                level = (np.float32(row[3 * x + c]) + black) / (gains[y, x] * colour_gains[c]) - offset
                 result[3 * x + c] = np.uint8(min(max(level, np.float32(0)), np.float32(255)))
     return relit
 
 
 @kernel
 def _classify(
-    frame: np.ndarray,
-    picture: np.ndarray,
-    tolerance: np.ndarray,
-    colour_gains: np.ndarray,
-    gains: np.ndarray,
-    classes: np.ndarray,
-) -> None:
+    frame: np.ndarray, picture: np.ndarray, tolerance: np.ndarray, colour_gains: np.ndarray, gains: np.ndarray
+) -> np.ndarray:
+    classes = np.empty_like(tolerance)
     red_gain, green_gain, blue_gain = colour_gains[0], colour_gains[1], colour_gains[2]
     for y in range(len(classes)):
         seen, empty = frame[y].ravel(), picture[y].ravel()
@@ -187,6 +177,7 @@ def _classify(
             is_shadow = is_darker & (tint < _SHADOW_TINT * shade * max(red, green, blue))
             strength = STRONG if distance > limit + limit else ON
             classes[y, x] = OFF if distance <= limit else UNSURE if is_shadow else strength
+    return classes
 
 
 @inner

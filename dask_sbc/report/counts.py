@@ -154,9 +154,8 @@ def _with_figures(frame: np.ndarray, positions: np.ndarray, figures: FigureModel
         (x, foot), height, track = one["place"].tolist(), float(one["height"]), int(one["track"])
         _draw_figure(picture, figures, one["component"], x, foot, height, track)
         top = foot - height - 2
-        while any(
-            abs(x - other_x) < 2 * _TEXT_SIZE and abs(top - other) < _TEXT_SIZE for other_x, other in labels.values()
-        ):
+        taken = [other_top for other_x, other_top in labels.values() if abs(x - other_x) < 2 * _TEXT_SIZE]
+        while any(abs(top - other_top) < _TEXT_SIZE for other_top in taken):
             top -= _TEXT_SIZE
         labels[track] = x, top
     for track, place in labels.items():
@@ -199,7 +198,7 @@ def _outlines(
         draw.text((int(x), int(y)), name, _CYAN, anchor="mm", **_TEXT)
     for number, line in enumerate(lines, 1):
         draw.line(line, _CYAN, 2)
-        share = number / (len(lines) + 1)  # so that the labels of lines that lie close together do not
+        share = number / (len(lines) + 1)  # so that the labels of neighbouring lines do not overlap
         x, y = np.clip(np.add(line[:2], share * np.subtract(line[2:], line[:2])), 20, np.subtract(size[::-1], 20))
         draw.text((x, y), f"line {number}", _CYAN, anchor="mm", **_TEXT)
     return layer

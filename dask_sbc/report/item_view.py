@@ -73,7 +73,7 @@ def outlier_view(item: Item, moment: RareMoment, settings: Settings, assets: Ass
 
 
 def sensitivity_view(item: Item, settings: Settings, assets: Assets) -> Json:
-    """A picture of the camera's view, on which the page draws what is found where."""
+    """A frame of the camera, on which the page draws the smallest object that is detected at each place."""
     reader = _working_frames(item, settings)
     return {"picture": assets.picture(next(reader.source_frames([item.frames // 2]))), "size": reader.size}
 
@@ -156,10 +156,8 @@ class _ItemRenderer:
             start = min(round(low), limit - 1)
             return slice(start, min(max(round(high), start + 1), limit))
 
-        y, x = (
-            cells(event.y0 * y_scale, event.y1 * y_scale, rows),
-            cells(event.x0 * x_scale, event.x1 * x_scale, columns),
-        )
+        y = cells(event.y0 * y_scale, event.y1 * y_scale, rows)
+        x = cells(event.x0 * x_scale, event.x1 * x_scale, columns)
         return _Moment(event, step, (slice(int(during[0]), int(during[-1]) + 1), y, x))
 
     def _locate_peak(self) -> _Moment:
@@ -170,7 +168,7 @@ class _ItemRenderer:
         return _Moment(None, step, (_padded(slice(step, step + 1), self.margin, len(self.steps)), y, x))
 
     def _moment(self, moment: _Moment, compare: bool) -> Json:
-        """A moment's footage with and without the heat map, and with `compare` what the reference has of it."""
+        """A moment's footage with and without the heat map. `compare` adds the closest match and the pieces."""
         event, step, (during, y, x) = moment
         pauses, step_seconds, count = self.scored.item.pauses, self.settings.step_seconds, len(self.steps)
         padded = _padded(during, self.margin, count)
@@ -184,11 +182,8 @@ class _ItemRenderer:
         }
         if len(clip) > 1:
             start = float(source_seconds(clip.start * step_seconds, pauses))
-            view["clip"] = {
-                "start": start,
-                "seconds": len(clip) * step_seconds,
-                "peak": (step - clip.start) * step_seconds,
-            }
+            seconds, peak = len(clip) * step_seconds, (step - clip.start) * step_seconds
+            view["clip"] = {"start": start, "seconds": seconds, "peak": peak}
         if self.reader is not None:
             with self.assets.showing("this item's pictures"):
                 view["query"] = self._write_footage(self._frames(self.reader, clip), clip, step)
@@ -215,9 +210,8 @@ class _ItemRenderer:
         """The frames under their heat maps. Maps are read a window at a time, since an event may last for hours."""
         frames, window = self._frames(reader, steps), self.settings.block[0]
         for first in steps[::window]:
-            for cells in self._irregularity(first, min(first + window, steps.stop)).repeat(
-                self.frames_per_step, axis=0
-            ):
+            maps = self._irregularity(first, min(first + window, steps.stop))
+            for cells in maps.repeat(self.frames_per_step, axis=0):
                 yield heat_overlay(next(frames), cells, self.scale, self.stride)
 
     def _write_footage(self, frames: Iterator[np.ndarray], steps: range, peak: int) -> Json:

@@ -5,9 +5,9 @@ import posixpath
 import statistics
 from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
-from datetime import datetime
 from functools import cache, partial
-from typing import Any, cast
+from numbers import Integral
+from typing import Any
 
 import msgspec
 
@@ -19,17 +19,7 @@ from dask_sbc.media.drawing import HeatScale
 from dask_sbc.media.source import Location
 from dask_sbc.media.timeline import source_seconds
 from dask_sbc.report.item_view import chronological, item_view, outlier_view, sensitivity_view
-from dask_sbc.report.site import (
-    Json,
-    Site,
-    ViewMaker,
-    check_own_page,
-    check_top,
-    read_rows,
-    relative_url,
-    view_key,
-    write_page,
-)
+from dask_sbc.report.site import Json, Site, ViewMaker, check_own_page, read_rows, relative_url, view_key, write_page
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
@@ -81,8 +71,8 @@ def write_report(results: Results | Location, *, top: int | None = None) -> str:
     >>> sbc.write_report(results).endswith("results/report.html")
     True
     """
-    if top is not None:
-        check_top(top)
+    if top is not None and (not isinstance(top, Integral) or top < 0):
+        raise SbcError(f"--top must be a whole number, 0 or more, not {top}")
     folder = folder_of(results)
     if cameras := cameras_in(folder):
         _write_cameras_page(folder, cameras, top)
@@ -117,7 +107,7 @@ def _write_cameras_page(parent: Folder, cameras: Sequence[str], top: int | None)
                 item |= {name: row[name] for name in _ITEM_FIELDS if name in row}
                 heads = (one for one in row.get("events") or () if not one["continues"])
                 events += [item | {"id": f"{camera}/{one['id']}", "events": [one]} for one in heads]
-    # What is new here goes by the last page of all cameras, and not by each camera's own last report.
+    # An event is new if the previous page of all cameras lacked it, whatever its camera's own report says.
     ids = {row["id"] for row in events} if (parent / _PAGE).exists() else set()
     new = ids - {row["id"] for row in earlier} or {row["id"] for row in earlier if row["events"][0].get("new")}
     for row in events:
@@ -125,26 +115,22 @@ def _write_cameras_page(parent: Folder, cameras: Sequence[str], top: int | None)
     # The sort is stable, so events without a clock time stay in the order of their names and seconds.
     events.sort(key=lambda row: (row["name"], row["events"][0]["start_seconds"]))
     events.sort(key=lambda row: row["events"][0]["start_time"], reverse=True)
-    data = {
-        "rows": events + failures,
-        "cameras": links,
-        "periods": periods,
-        "zone": zones.pop() if len(zones) == 1 else None,
-    }
+    zone = zones.pop() if len(zones) == 1 else None
+    data = {"rows": events + failures, "cameras": links, "periods": periods, "zone": zone}
     write_page(parent / _PAGE, "cameras.js", posixpath.basename(parent.url), data)
 
 
 def _scored_periods(manifest: ResultsManifest) -> list[list[int]]:
     """From when until when footage was scored, in milliseconds since 1970. Gaps of a few frames do not count."""
     spans, periods = [], list[list[int]]()
-    for row in (row for row in manifest.scored.values() if row.start_time):
-        item, edges = row.item, [0.0, *(pause.at for pause in row.item.pauses), row.item.footage_seconds]
-        starts, ends = source_seconds(edges[:-1], item.pauses), source_seconds(edges[1:], item.pauses, is_end=True)
-        slack, began = max(2.0, 2 * item.footage_seconds / item.frames), cast(datetime, row.start_time).timestamp()
-        spans += [
-            [round(1000 * one) for one in (began + start, began + end, slack)]
-            for start, end in zip(starts, ends, strict=True)
-        ]
+    for row in manifest.scored.values():
+        if row.start_time:
+            item, began = row.item, row.start_time.timestamp()
+            edges = [0.0, *(pause.at for pause in item.pauses), item.footage_seconds]
+            starts, ends = source_seconds(edges[:-1], item.pauses), source_seconds(edges[1:], item.pauses, is_end=True)
+            slack = round(1000 * max(2.0, 2 * item.footage_seconds / item.frames))
+            for start, end in zip(began + starts, began + ends, strict=True):
+                spans.append((round(1000 * start), round(1000 * end), slack))
     for start, end, slack in sorted(spans):
         if periods and start <= periods[-1][1] + slack:
             periods[-1][1] = max(periods[-1][1], end)
@@ -177,17 +163,19 @@ def _write_results_page(folder: Folder, top: int | None, pinned: list[Any]) -> t
     pictured = {row["name"] for row in (*rows[:limit], *mistakes[:limit], *alarms)}
     makers: dict[str, ViewMaker] = {}
     for row, scored in zip(rows, ranked, strict=True):
-        if (reference := references[scored.scoring]) and row["events"]:
+        name, reference = scored.item.name, references[scored.scoring]
+        had_view = site.has_view_of(name)
+        gone = attempt(check_unchanged, scored.item) if row["events"] or had_view else None
+        if reference and row["events"]:
             row["accept"] = [folder.url, reference, posixpath.relpath(reference, folder.url)]
-        gone = attempt(check_unchanged, scored.item) if row["events"] or site.has_view_of(row["name"]) else None
-        for event in row["events"]:
-            is_own = reference and not gone and is_of_same_fit(scored.state, reference)
-            event["acceptable"] = bool(is_own and not event["fault"] and event["kind"] != MOVEMENT.name)
-        if gone := gone if site.has_view_of(row["name"]) else None:
+            can_accept = not gone and is_of_same_fit(scored.state, reference)
+            for event in row["events"]:
+                event["acceptable"] = can_accept and not event["fault"] and event["kind"] != MOVEMENT.name
+        if gone and had_view:
             row["note"] = f"{gone}. Its pictures were made before that, and show what was scored."
-        if gone or row["name"] in pictured:
+        if (gone and had_view) or name in pictured:
             # Accepting an event, or learning its clock time, changes no picture.
-            events = [event._replace(accepted=False, start_time="") for event in manifest.events_of(row["name"])]
+            events = [event._replace(accepted=False, start_time="") for event in manifest.events_of(name)]
             row["key"] = key = view_key(scored.folder_key, scored.item, events, scale)
             makers[key] = partial(item_view, folder, scored, events, reference, scale)
     for name in sorted(manifest.failed.keys() - manifest.scored.keys()):
@@ -198,11 +186,8 @@ def _write_results_page(folder: Folder, top: int | None, pinned: list[Any]) -> t
 
     site.make(makers, folder, {row["key"]: row["name"] for row in rows if "key" in row})
     data = {"rows": rows, "stops": scale.stops(), "thresholds": sorted(set(thresholds)), "evaluation": evaluation}
-    about = {
-        "camera": manifest.camera,
-        "zone": manifest.options.time_zone or manifest.rules.zone,
-        "ruled": bool(manifest.rules.rules),
-    }
+    zone = manifest.options.time_zone or manifest.rules.zone
+    about = {"camera": manifest.camera, "zone": zone, "ruled": bool(manifest.rules.rules)}
     site.publish("results.js", posixpath.basename(folder.url), data | about, pinned)
     folder.write(_LISTED_KEYS, msgspec.json.encode(listed, order="sorted"))
     return rows, manifest
@@ -229,7 +214,7 @@ def _failure(name: str, manifest: ResultsManifest) -> str:
 
 
 def _reference_rows(folder: Folder, manifest: ResultsManifest, limit: int) -> Iterable[tuple[Json, ViewMaker]]:
-    """A row and the maker of its view for each outlier of the references, and for what the latest would catch."""
+    """The row and view maker of each outlier of the references, and of the latest one's sensitivity map."""
     found: dict[str, tuple[Json, ViewMaker]] = {}
     latest = {scored.scoring: scored for scored in sorted(manifest.scored.values(), key=lambda row: row.item.name)}
     for scoring, scored in ((manifest.scorings[key], scored) for key, scored in latest.items()):
@@ -264,15 +249,11 @@ def _row(scored: ResultRow, manifest: ResultsManifest, label: str | None, new: S
     """A scored item's row in the list. `label` is its label in `evaluate`, and `new` has the keys to mark as new."""
     name, reference = scored.item.name, manifest.scorings[scored.scoring].reference
     current = {event.id for event in scored.events or ()}
-    events = [
-        event._asdict()
-        | {"number": number, "new": event.id in new, "current": event.id in current}
-        | {
-            "continues": scored.continues.get(event.id),
-            "lasts": scored.ends.get(event.id, event.end_seconds) - event.start_seconds,
-        }
-        for number, event in enumerate(chronological(manifest.events_of(name)), 1)
-    ]
+    events = [event._asdict() for event in chronological(manifest.events_of(name))]
+    for number, event in enumerate(events, 1):
+        key = event["id"]
+        event.update(number=number, new=key in new, current=key in current, continues=scored.continues.get(key))
+        event["lasts"] = scored.ends.get(key, event["end_seconds"]) - event["start_seconds"]
     return {
         "label": label,
         "mistake": label is not None and scored.threshold is not None and scored.flagged == (label == GOOD),

@@ -11,7 +11,6 @@ import posixpath
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from numbers import Integral
 from typing import Any
 from urllib.parse import quote
 
@@ -58,7 +57,6 @@ class Assets:
 
     def __init__(self, folder: Folder, key: str, subject: str, previous: str | None) -> None:
         self._folder, self._key, self._subject, self._previous = folder, key, subject, previous
-        self._written: set[str] = set()
         self.notes: list[str] = []
 
     def picture(self, rgb: np.ndarray) -> str:
@@ -113,9 +111,8 @@ class Assets:
 
     def _add(self, data: bytes, suffix: str) -> str:
         name = f"{hashlib.sha256(data).hexdigest()[:24]}.{suffix}"
-        if name not in self._written and not self._folder.exists(name):
+        if not self._folder.exists(name):
             self._folder.write(name, data)
-        self._written.add(name)
         return name
 
 
@@ -129,9 +126,8 @@ class Site:
         self._views: dict[str, _ViewRecord] = {}
         if self._files:
             if ASSETS_MARKER not in self._files:
-                raise SbcError(
-                    f"{self._assets}: holds files that dask-sbc did not write, and is not overwritten; move it away"
-                )
+                cause = "holds files that dask-sbc did not write, and is not overwritten; move it away"
+                raise SbcError(f"{self._assets}: {cause}")
             with suppress(msgspec.DecodeError):  # every view is then made again
                 self._views = msgspec.json.decode(self._assets.read(ASSETS_MARKER), type=dict[str, _ViewRecord])
         if not all(view.subject for view in self._views.values()):  # release 0.1 has the names only in the page
@@ -162,9 +158,6 @@ class Site:
             subject = key_of((names or {}).get(key, key))
             return Assets(self._assets, key, subject, self._previous.get(subject))
 
-        def draw(key: str) -> Call:
-            return Call("draw", Assets.make_view, assets_of(key), makers[key])
-
         def record(key: str, view: _ViewRecord) -> None:
             self._views.pop(key, None)
             self._views[key] = view
@@ -175,11 +168,12 @@ class Site:
             (assets := assets_of(key)).note(f"Cannot show the details. {crash}")
             record(key, assets.write_view(None))
 
+        work = graph_of(lambda key: Call("draw", Assets.make_view, assets_of(key), makers[key]))
         with running("report", output=store, settings={"views": len(makers)}) as run:
             run.metrics.items_skipped = len(makers) - len(due)
             run.begin("Drawing", len(due))
             try:
-                for key, view in map_items(run.client, graph_of(draw), due, on_error=record_crash):
+                for key, view in map_items(run.client, work, due, on_error=record_crash):
                     record(key, view)
             finally:
                 self._write_index()
@@ -229,7 +223,7 @@ def _default_assets(page: Folder) -> Folder:
 
 
 def read_rows(page: Folder) -> list[Json]:
-    """Those of a page that was written earlier, if any."""
+    """The rows of an existing page, or none if it is missing or damaged."""
     if page.exists() and (data := _PAGE_DATA.search(page.read(""))):
         with suppress(ValueError):
             return list(json.loads(data[1])["rows"])
@@ -239,11 +233,6 @@ def read_rows(page: Folder) -> list[Json]:
 def view_key(*inputs: Any) -> str:
     """A view's key: a hash of the package's version and of everything that the view depends on."""
     return key_of(__version__, *inputs)
-
-
-def check_top(top: int) -> None:
-    if not isinstance(top, Integral) or top < 0:
-        raise SbcError(f"--top must be a whole number, 0 or more, not {top}")
 
 
 def relative_url(name: str) -> str:

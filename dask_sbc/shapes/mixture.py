@@ -207,18 +207,15 @@ class InitialStatistics:
     def of(cls, words: np.ndarray, pixels: int, components: int) -> "InitialStatistics":
         capacity = max(components, min(_SAMPLE_MASKS, _SAMPLE_PIXELS // pixels))
         on = pixel_sums(words, np.ones((words.shape[1], 1), np.int32))[0, :pixels]
-        keys, first, counts = (
-            a[:capacity] for a in np.unique(mask_hashes(words), return_index=True, return_counts=True)
-        )
-        return cls(words.shape[1], on, capacity, keys, counts, words.take(first, axis=1))
+        keys, first, counts = np.unique(mask_hashes(words), return_index=True, return_counts=True)
+        return cls(words.shape[1], on, capacity, keys[:capacity], counts[:capacity], words.take(first[:capacity], 1))
 
     def __add__(self, other: "InitialStatistics") -> "InitialStatistics":
         keys, first, place = np.unique(np.append(self.keys, other.keys), return_index=True, return_inverse=True)
         counts, kept = np.bincount(place, np.append(self.counts, other.counts)).astype(np.int64), slice(self.capacity)
         sample = np.hstack([self.sample, other.sample]).take(first[kept], axis=1)
-        return InitialStatistics(
-            self.masks + other.masks, self.on + other.on, self.capacity, keys[kept], counts[kept], sample
-        )
+        masks, on = self.masks + other.masks, self.on + other.on
+        return InitialStatistics(masks, on, self.capacity, keys[kept], counts[kept], sample)
 
     @property
     def variances(self) -> np.ndarray:
@@ -251,9 +248,8 @@ def initialise(
         sums, sizes = pixel_sums(initial.sample, members)[:, : len(metric)], members.sum(axis=0)[:, None]
         centres = np.where(sizes > 0, sums / np.maximum(sizes, 1), centres)
     overall = (initial.on + SMOOTHING) / (initial.masks + 2 * SMOOTHING)
-    return Mixture(
-        np.full(components, 1 / components), _CENTRE_WEIGHT * centres + (1 - _CENTRE_WEIGHT) * overall, pixel_weights
-    )
+    means = _CENTRE_WEIGHT * centres + (1 - _CENTRE_WEIGHT) * overall
+    return Mixture(np.full(components, 1 / components), means, pixel_weights)
 
 
 def _distances(words: np.ndarray, centres: np.ndarray, metric: np.ndarray) -> np.ndarray:

@@ -187,7 +187,7 @@ def test_short_spans_on_worker_processes_give_the_same_and_resume(folder, tmp_pa
     pd.testing.assert_frame_equal(expected.tracks, again(folder, folder / "counts").tracks)
     with worker_processes(2):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("dask_sbc.counting.figures.FigureModel.extents", interrupt)  # as tracking begins
+            patch.setattr("dask_sbc.flows.count._with_mot_paths", interrupt)  # as tracking begins
             again(folder, tmp_path, view=False)
         spans = sorted(tmp_path.glob("work/*/[1-9].npz"))
         assert len(spans) == 6

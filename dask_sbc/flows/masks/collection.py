@@ -7,18 +7,18 @@ store's array copies that chunk's masks from the part files.
 import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain, groupby
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.batching import batched_by_weight
+from dask_sbc.batching import batched_by_weight, up_to
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, run_job, write_checkpoint
 from dask_sbc.cluster.tasks import Work, each, map_items
 from dask_sbc.engine.executor import Call
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.inputs import Inputs
 from dask_sbc.media.source import Source
 from dask_sbc.shapes.packed import pack, unpack
@@ -51,7 +51,6 @@ class MaskReader(NamedTuple):
     key: str
     read: Callable[[], MaskStream]
     load: float = 1
-    checkpoint: Folder | None = None
 
 
 class MasksRequest(NamedTuple):
@@ -106,36 +105,29 @@ def write_masks(request: MasksRequest, folder: Folder, overwrite: bool) -> Masks
 def _read_all(job: Job, readers: Iterable[MaskReader], parts: Folder) -> list[_PartRows]:
     """Write the part files, and list their rows in the readers' order. A source with a failed reader is left out."""
     by_source: dict[Source, list[MaskReader]] = {}
-    for batch in batched_by_weight(readers, attrgetter("load"), 1):
-        checkpoint = parts / f"{key_of([reader.key for reader in batch])}.json"
-        for reader in batch:
-            by_source.setdefault(reader.source, []).append(reader._replace(checkpoint=checkpoint))
-    plans = [
-        ItemPlan(source, source, [Subtask(reader, 1 / len(own), reader.checkpoint) for reader in own])
-        for source, own in by_source.items()
-    ]
-    listing = lru_cache(1)(partial(read_checkpoint, dict[str, list[_PartRows]]))
-
-    def restore(subtask: Subtask) -> list[_PartRows] | SbcError:
-        return listing(Subtask(None, 1, subtask.checkpoint)).get(subtask.argument.key, SbcError("it has failed before"))
-
-    def batches(due: Iterable[MaskReader]) -> Iterator[list[MaskReader]]:
-        return (list(batch) for _, batch in groupby(due, attrgetter("checkpoint")))
-
+    for reader in readers:
+        by_source.setdefault(reader.source, []).append(reader)
+    plans = [ItemPlan(source, source, [Subtask(one, 1 / len(own)) for one in own]) for source, own in by_source.items()]
     work, found = Work(lambda batch: Call("masks", _write_parts, batch, parts)), {}
-    for source, results in job.map("Reading masks", work, plans, batches=batches, restore=restore):
+    for source, results in job.map("Reading masks", work, plans, batches=up_to(1, attrgetter("load"))):
         found[source] = list(chain(*results))
         job.done(source)
     return [rows for source in by_source for rows in found.get(source, ())]
 
 
 def _write_parts(readers: list[MaskReader], parts: Folder) -> list[list[_PartRows] | SbcError]:
-    """Write a batch's masks to shared part files and then its checkpoint. Returns each reader's rows or error."""
-    rows: dict[str, list[_PartRows]] = {reader.key: [] for reader in readers}
+    """Write a batch's masks to shared part files, and return each reader's rows or error.
+
+    The readers share a checkpoint, which lists the rows of those that succeeded. A later run skips these.
+    """
+    checkpoint = parts / f"{key_of([reader.key for reader in readers])}.json"
+    stored = attempt(read_checkpoint, dict[str, list[_PartRows]], Subtask(readers, checkpoint=checkpoint))
+    rows = {} if isinstance(stored, SbcError) else stored
     errors: dict[str, SbcError] = {}
 
     def stream() -> Iterator[tuple[str, np.ndarray, MaskOrigin]]:
-        for reader in readers:
+        for reader in (reader for reader in readers if reader.key not in rows):
+            rows[reader.key] = []
             try:
                 yield from ((reader.key, *found) for found in reader.read())
             except SbcError as error:
@@ -148,9 +140,8 @@ def _write_parts(readers: list[MaskReader], parts: Folder) -> list[list[_PartRow
             for key in set(keys):
                 start = keys.index(key)
                 rows[key].append(_PartRows(origins[start].source, shape, part, start, start + keys.count(key)))
-    assert readers[0].checkpoint is not None
-    write_checkpoint(readers[0].checkpoint, {key: own for key, own in rows.items() if key not in errors})
-    return list((rows | errors).values())
+    write_checkpoint(checkpoint, {key: own for key, own in rows.items() if key not in errors})
+    return [errors.get(reader.key, rows[reader.key]) for reader in readers]
 
 
 def _assemble(job: Job, parts: Folder, rows: list[_PartRows], key: str, folder: Folder) -> dict[str, object]:

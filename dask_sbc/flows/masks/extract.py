@@ -98,10 +98,9 @@ def extract_masks(
             if probed.probe.frames >= 3:
                 yield from _blob_readers(probed, rules)
             else:
+                cause = f"{probed.source.url}: has too few frames to show a background"
                 advice = "read folders of frames with --frames, and mask images with `masks ingest`"
-                job.fail(
-                    probed.source, SbcError(f"{probed.source.url}: has too few frames to show a background; {advice}")
-                )
+                job.fail(probed.source, SbcError(f"{cause}; {advice}"))
         yield from windows
 
     if videos:

@@ -111,15 +111,14 @@ def ingest_masks(
 
 def _entries(sources: list[Any], root: Location | None) -> list[FileEntry]:
     entries: list[FileEntry] = []
-    for source in sources:
-        for found in list_entries(
-            absolute_url(source), None if root is None else absolute_url(root), _SUFFIXES, with_exports=True
-        ):
-            if found.is_zarr and kind_of(Folder(found.url)) is not None:
-                # Our own stores count only when named: the output often lies beside its sources.
-                entries += foreign_arrays(found) if found.url == absolute_url(source) else []
-            else:
-                entries += foreign_arrays(found) if found.is_zarr else [found]
+    root_url = None if root is None else absolute_url(root)
+    for url in map(absolute_url, sources):
+        for found in list_entries(url, root_url, _SUFFIXES, with_exports=True):
+            if not found.is_zarr:
+                entries.append(found)
+            # Our own stores count only when named: the output often lies beside its sources.
+            elif found.url == url or kind_of(Folder(found.url)) is None:
+                entries += foreign_arrays(found)
     by_name: dict[str, FileEntry] = {}
     for entry in without_repeats(entries):
         if (other := by_name.setdefault(entry.name, entry)).url != entry.url:

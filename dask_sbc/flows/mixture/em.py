@@ -5,12 +5,12 @@ Only the statistics and the parameters travel.
 
 import logging
 import math
-import operator
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from numbers import Integral, Real
+from operator import add, itemgetter
 from typing import Any, Protocol
 
 import dask
@@ -80,18 +80,14 @@ class Partitions:
         tasks = dask.persist(*self.tasks) if self.client is None else self.client.persist(self.tasks)
         return replace(self, tasks=list(tasks))
 
-    def split(self, share: float) -> tuple["Partitions", "Partitions"]:
-        """Split into training and held-out masks. The held-out `share` is spread evenly."""
-        runs = list(zip(self.tasks, np.cumsum([0, *self.sizes[:-1]]).tolist(), self.sizes, strict=True))
-        rest, chosen = (
-            replace(
-                self,
-                tasks=[_task("split", _select, task, start, share, side) for task, start, _ in runs],
-                sizes=[int((_is_held_out(start, size, share) == side).sum()) for _, start, size in runs],
-            )
-            for side in (False, True)
-        )
-        return rest, chosen
+    def subset(self, held_out: bool) -> "Partitions":
+        """The masks that are held out for choosing K, or the others."""
+        tasks, sizes, start = [], [], 0
+        for task, size in zip(self.tasks, self.sizes, strict=True):
+            tasks.append(_task("split", _select, task, start, held_out))
+            sizes.append(int(np.sum(_is_held_out(start, size) == held_out)))
+            start += size
+        return replace(self, tasks=tasks, sizes=sizes)
 
     def map(self, name: str, function: Callable[..., Any], *arguments: Any) -> list[Delayed]:
         """Tasks of `function(words, *arguments)`, one for each partition. The arguments are sent only once."""
@@ -102,7 +98,7 @@ class Partitions:
         """Compute the sum of `map`'s results, by a tree reduction."""
         level = self.map(name, function, *arguments)
         while len(level) > 1:
-            level = [_task("reduce", _add, *level[i : i + _FAN_IN]) for i in range(0, len(level), _FAN_IN)]
+            level = [_task("reduce", reduce, add, level[i : i + _FAN_IN]) for i in range(0, len(level), _FAN_IN)]
         return self.compute(level)[0]
 
     def compute(self, tasks: Sequence[Delayed]) -> list[Any]:
@@ -122,17 +118,13 @@ def _node(name: str, value: Any) -> Delayed:
     return node
 
 
-def _add(*terms: Any) -> Any:
-    return reduce(operator.add, terms)
-
-
-def _is_held_out(start: int, count: int, share: float) -> np.ndarray:
+def _is_held_out(start: int, count: int) -> np.ndarray:
     # Steps of the golden ratio cannot alias with a period in the order of the masks.
-    return (np.arange(start, start + count) + 1) * 0.6180339887498949 % 1 < share
+    return (np.arange(start, start + count) + 1) * 0.6180339887498949 % 1 < _HELD_OUT
 
 
-def _select(words: np.ndarray, start: int, share: float, side: bool) -> np.ndarray:
-    return words.compress(_is_held_out(start, words.shape[1], share) == side, axis=1)
+def _select(words: np.ndarray, start: int, held_out: bool) -> np.ndarray:
+    return words.compress(_is_held_out(start, words.shape[1]) == held_out, axis=1)
 
 
 def _chunk_rows(masks: Any) -> int:
@@ -148,11 +140,7 @@ def _read(masks: Any, start: int = 0, stop: int | None = None) -> np.ndarray:
     stop, rows = masks.shape[0] if stop is None else stop, _chunk_rows(masks)
     step = rows * max(1, _READ_PIXELS // (rows * math.prod(masks.shape[1:])))
     pieces = (np.asarray(masks[first : min(first + step, stop)]) for first in range(start, stop, step))
-    return _join(*(pack(binary(piece, "masks", remedy="threshold them, as in masks > 0.5")) for piece in pieces))
-
-
-def _join(*pieces: np.ndarray) -> np.ndarray:
-    return np.hstack(pieces)
+    return np.hstack([pack(binary(piece, "masks", remedy="threshold them, as in masks > 0.5")) for piece in pieces])
 
 
 def _slices(masks: Any, size: int, client: Client | None) -> Iterator[tuple[Delayed, int]]:
@@ -164,7 +152,7 @@ def _slices(masks: Any, size: int, client: Client | None) -> Iterator[tuple[Dela
         stop = min(start + size, masks.shape[0])
         if in_memory and client is not None:
             # Not scattered: what came in a graph can be restored when its worker dies.
-            yield client.persist(_task("pack", _join, _node("words", _read(masks, start, stop)))), stop - start
+            yield client.persist(_task("pack", np.asarray, _node("words", _read(masks, start, stop)))), stop - start
         else:
             yield _task("pack", _read, source, start, stop), stop - start
 
@@ -173,9 +161,9 @@ def _joined_blocks(masks: da.Array, size: int) -> Iterator[tuple[Delayed, int]]:
     """Partition a Dask array by joining its packed blocks, up to `size` masks."""
     whole = masks.rechunk(dict.fromkeys(range(1, masks.ndim), -1))
     blocks = (block for block in zip(whole.to_delayed().ravel(), whole.chunks[0], strict=True) if block[1])
-    for batch in batched_by_weight(blocks, operator.itemgetter(1), size):
+    for batch in batched_by_weight(blocks, itemgetter(1), size):
         pieces, rows = zip(*batch, strict=True)
-        yield _task("join", _join, *(_task("pack", _read, piece) for piece in pieces)), sum(rows)
+        yield _task("join", np.hstack, [_task("pack", _read, piece) for piece in pieces]), sum(rows)
 
 
 @dataclass(frozen=True)
@@ -248,7 +236,7 @@ def choose_components(
     partitions: Partitions, options: EMOptions, checkpoints: EMCheckpoints
 ) -> tuple[int, dict[int, float]]:
     """Choose K by held-out code length. Returns K, and the mean bits of a held-out mask for each K tried."""
-    training, held_out = partitions.split(_HELD_OUT)
+    training, held_out = partitions.subset(held_out=False), partitions.subset(held_out=True)
     chosen, bits = 1, dict[int, float]()
     if not sum(held_out.sizes):
         return chosen, bits
@@ -274,20 +262,17 @@ def _best_start(
     checkpoints: EMCheckpoints | None,
     stage: str,
 ) -> EMState:
-    pixel_weights, best = _pixel_weights(options.pixel_weights, initial, partitions.shape), None
+    pixel_weights, states = _pixel_weights(options.pixel_weights, initial, partitions.shape), []
     for attempt in range(options.n_init):
         name, rng = f"{stage}-k{options.components}-start{attempt + 1}", np.random.default_rng([options.seed, attempt])
-        state = (checkpoints and checkpoints.resume(name)) or EMState(
-            initialise(initial, options.components, pixel_weights, rng)
-        )
+        stored = checkpoints.resume(name) if checkpoints else None
+        state = stored or EMState(initialise(initial, options.components, pixel_weights, rng))
         while not state.converged and len(state.history) < options.max_iter:
             state = _iterate(partitions, state, options.tol)
             if checkpoints:
                 checkpoints.record(name, state)
-        if best is None or state.history[-1] > best.history[-1]:
-            best = state
-    assert best is not None
-    return best
+        states.append(state)
+    return max(states, key=lambda state: state.history[-1])
 
 
 def _iterate(partitions: Partitions, state: EMState, tol: float) -> EMState:

@@ -191,7 +191,7 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
         return self
 
     def _check_names(self, X: Any, reset: bool) -> None:
-        """Record or compare a DataFrame's column names. Masks have any number of axes, so their shape is left to us."""
+        """Record or compare a DataFrame's column names. scikit-learn cannot check the shape of masks of many axes."""
         try:
             validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
         except ValueError as error:
@@ -213,10 +213,8 @@ class WeightedBernoulliMixture(DensityMixin, BaseEstimator):
         tasks = partitions.map("posterior", function, mixture.log_joint())
         if not isinstance(masks, da.Array):
             return np.concatenate(partitions.compute(tasks))
-        blocks = [
-            da.from_delayed(task, (size, *width), dtype) for task, size in zip(tasks, partitions.sizes, strict=True)
-        ]
-        return da.concatenate(blocks)
+        shapes = [(size, *width) for size in partitions.sizes]
+        return da.concatenate([da.from_delayed(task, shape, dtype) for task, shape in zip(tasks, shapes, strict=True)])
 
 
 def _as_masks(given: Any) -> Any:
