@@ -97,19 +97,22 @@ def test_of_very_many_events_all_get_clips_and_the_strongest_twenty_are_compared
     assert [card.locator("video[poster]").count() for card in cards.all()] == [2, 2] + [3] * 20
 
 
-@pytest.mark.parametrize(
-    ("kind", "fault", "title"),
-    [("sound", "", "sound"), ("constructor", "", "constructor"), ("camera", "dazzled", "Camera fault: dazzled")],
-)
-def test_an_event_of_an_unknown_kind_is_shown_under_its_name(results, page, kind, fault, title):
-    edit(results, events=[EVENTS[1]._replace(kind=kind, fault=fault), EVENTS[2]])
+def test_an_event_of_an_unknown_kind_is_shown_under_its_name(results, page):
+    titled = {
+        "sound": EVENTS[1]._replace(kind="sound"),
+        "constructor": EVENTS[2]._replace(kind="constructor"),
+        "Camera fault: dazzled": EVENTS[3]._replace(kind="camera", fault="dazzled"),
+    }
+    edit(results, events=[*titled.values(), EVENTS[4]])
     sbc.write_report(results.parent)
     page.goto((results.parent / "report.html").as_uri())
-    page.get_by_label("Kind").select_option(title)
-    expect(page.locator(".row")).to_contain_text([title])
-    page.goto(f"{(results / 'report.html').as_uri()}#{EVENTS[1].id}")
-    expect(page.locator(f"#{EVENTS[1].id} h3")).to_contain_text(title)
-    expect(page.locator(f"#{EVENTS[1].id} video")).to_have_count(3)
+    for title in titled:
+        page.get_by_label("Kind").select_option(title)
+        expect(page.locator(".row")).to_contain_text([title])
+    for title, one in titled.items():
+        page.goto(f"{(results / 'report.html').as_uri()}#{one.id}")
+        expect(page.locator(f"#{one.id} h3")).to_contain_text(title)
+        expect(page.locator(f"#{one.id} video")).to_have_count(3)
 
 
 def test_a_pause_takes_no_room_on_the_timeline(results, page):
@@ -174,18 +177,17 @@ def test_all_cameras_events_are_listed_filtered_and_ticked(material, results, pa
     expect(page.locator(f"#{first.id} h3")).to_be_in_viewport()
 
 
-@pytest.mark.parametrize("is_written_again", [False, True])
-def test_the_report_of_a_copy_offers_to_change_only_the_copy(tmp_path, client, page, is_written_again):
+def test_the_report_of_a_copy_offers_to_change_only_the_copy(tmp_path, client, page):
     reference = inspected.fit_parts(tmp_path / "site")
     sbc.write_report(results := sbc.score({"a": inspected.part(0, True)}, reference, tmp_path / "site/out"))
-    copy = shutil.copytree(tmp_path / "site", tmp_path / "the café's copy")
-    if is_written_again:
-        sbc.write_report(copy / "out")
-    page.goto((copy / "out/report.html").as_uri())
-    page.locator(".tick input").check()
-    _, _, store, event_id, _, named = shlex.split(page.get_by_label("Command").input_value())
-    assert (store, event_id) == (str(copy / "out"), results.events.id[0])
-    assert Path(named).resolve() == copy / "parts.zarr"
+    copies = [shutil.copytree(tmp_path / "site", tmp_path / f"the café's {name}") for name in ("copy", "rewritten")]
+    sbc.write_report(copies[1] / "out")
+    for copy in copies:
+        page.goto((copy / "out/report.html").as_uri())
+        page.locator(".tick input").check()
+        _, _, store, event_id, _, named = shlex.split(page.get_by_label("Command").input_value())
+        assert (store, event_id) == (str(copy / "out"), results.events.id[0])
+        assert Path(named).resolve() == copy / "parts.zarr"
 
 
 def test_the_days_show_gaps_and_thumbnails_and_outlast_a_report_of_one_camera(results, page):
