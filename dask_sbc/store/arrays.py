@@ -24,10 +24,10 @@ _CHUNK_BYTES = 2 * 2**20
 _NO_CHUNK = 2**64 - 1
 _GROUP = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}'
 _BLOSC: dict[str, dict[str, Any]] = {
-    "lz4": {"cname": "lz4", "shuffle": "shuffle"},
-    "zstd": {"cname": "zstd", "shuffle": "shuffle"},
+    "lz4": {"cname": "lz4", "shuffle": Blosc.SHUFFLE},
+    "zstd": {"cname": "zstd", "shuffle": Blosc.SHUFFLE},
     # For whole values that repeat far apart. It halves the size of the PES, which is constant over a region.
-    "repeats": {"cname": "zstd", "shuffle": "noshuffle", "blocksize": 2**20},
+    "repeats": {"cname": "zstd", "shuffle": Blosc.NOSHUFFLE, "blocksize": 2**20},
 }
 
 
@@ -47,8 +47,8 @@ class _StrictStore(WrapperStore[Any]):
 class StoredArray:
     """An array that is chunked along its first axis alone. It can be sliced, and sent to workers.
 
-    If `rows_per_shard` is set, the chunks of that many rows are stored in one file. An array that was opened keeps
-    its `metadata`, which zarr takes longer to make than a small array takes to read.
+    If `rows_per_shard` is set, the chunks of that many rows are stored in one file. An opened array keeps its
+    zarr `metadata`, since building that again takes longer than reading a small array.
     """
 
     folder: Folder
@@ -95,12 +95,12 @@ class StoredArray:
         per_file = self.rows_per_shard or self.rows_per_chunk
         if start % per_file or (len(rows) % per_file and start + len(rows) != self.shape[0]):
             raise AssertionError(f"{self.folder}: rows {start} to {start + len(rows)} are not whole files")
-        encode = self._shard if self.rows_per_shard else lambda part: self._compressed(self._bytes(part))
+        encode = self._shard if self.rows_per_shard else self._chunk
         for first in range(0, len(rows) if rows.size else 0, per_file):
             self.folder.write(self._key((start + first) // per_file), encode(rows[first : first + per_file]))
 
     def read(self) -> np.ndarray:
-        """The whole of an array that was opened. A reference has many of one chunk, which zarr is slow to read."""
+        """Read a whole opened array. A single chunk is decoded directly, since zarr is slow on many small arrays."""
         if not 0 < math.prod(self.shape) == math.prod(self.chunks):
             return np.ascontiguousarray(self[...])
         with blaming(self.folder, "be read", Exception):
@@ -117,20 +117,23 @@ class StoredArray:
     def lazy(self) -> da.Array:
         return as_dask_array(self, self.folder.url)
 
+    @property
+    def _blosc(self) -> Blosc:
+        return Blosc(clevel=1, typesize=self.dtype.itemsize, **_BLOSC[self.compressor])
+
     def _key(self, number: int) -> str:
         return f"c.{number}{'.0' * (self.ndim - 1)}"
 
     def _bytes(self, rows: np.ndarray) -> bytes:
-        """A chunk's rows as zarr's first codec gives them."""
+        """The uncompressed bytes of a chunk, padded to its full length."""
         if missing := self.rows_per_chunk - len(rows):
             rows = np.concatenate([rows, np.full((missing, *rows.shape[1:]), self.fill_value or 0, rows.dtype)])
         if self.dtype.kind == "T":
             return bytes(VLenUTF8().encode(rows.astype(object)))
         return rows.astype(self.dtype.newbyteorder("<"), copy=False).tobytes()
 
-    def _compressed(self, data: bytes) -> bytes:
-        options = _BLOSC[self.compressor] | {"shuffle": int(_BLOSC[self.compressor]["shuffle"] == "shuffle")}
-        return _with_crc(Blosc(clevel=1, typesize=self.dtype.itemsize, **options).encode(data))
+    def _chunk(self, rows: np.ndarray) -> bytes:
+        return _with_crc(self._blosc.encode(self._bytes(rows)))
 
     def _shard(self, rows: np.ndarray) -> bytes:
         """A chunk that repeats the last is stored once, and indexed twice. Zarr reads that, but would not write it."""
@@ -138,7 +141,7 @@ class StoredArray:
         last = encoded = b""
         for number, first in enumerate(range(0, len(rows), self.rows_per_chunk)):
             if (chunk := self._bytes(rows[first : first + self.rows_per_chunk])) != last:
-                last, encoded = chunk, self._compressed(chunk)
+                last, encoded = chunk, _with_crc(self._blosc.encode(chunk))
                 data += encoded
             index[number] = len(data) - len(encoded), len(encoded)
         return bytes(data) + _with_crc(index.tobytes())
@@ -149,13 +152,16 @@ class StoredArray:
 
     def _in_memory(self, files: dict[str, Any]) -> Any:
         """Create the array in a dict, for its metadata."""
+        blosc = self._blosc
+        shuffle: Any = "shuffle" if blosc.shuffle else "noshuffle"
+        codec = BloscCodec(cname=blosc.cname, clevel=blosc.clevel, shuffle=shuffle, blocksize=blosc.blocksize)
         return zarr.create_array(
             MemoryStore(files),
             shape=self.shape,
             dtype=self.dtype,
             chunks=self.chunks,
             shards=(self.rows_per_shard, *self.chunks[1:]) if self.rows_per_shard else None,
-            compressors=[BloscCodec(clevel=1, **_BLOSC[self.compressor]), Crc32cCodec()],
+            compressors=[codec, Crc32cCodec()],
             fill_value=self.fill_value,
             chunk_key_encoding={"name": "default", "separator": "."},
             dimension_names=tuple(self.axes) if self.axes else None,
@@ -183,17 +189,10 @@ def save_arrays(folder: Folder, axes: Mapping[str, str], /, **arrays: np.ndarray
     """Save arrays by name. `axes` names the axes of some, as "t y x". For xarray, the others are numbered."""
     for name, values in arrays.items():
         names = axes[name].split() if name in axes else [f"{name}_{axis}" for axis in range(values.ndim)]
-        array = StoredArray(
-            folder / name, values.shape, values.dtype, rows_per_chunk(values.shape, values.dtype), names
-        )
+        rows = rows_per_chunk(values.shape, values.dtype)
+        array = StoredArray(folder / name, values.shape, values.dtype, rows, names)
         array.write_rows(0, values)
         array.write_metadata()
-
-
-def save_group(folder: Folder, axes: Mapping[str, str], /, **arrays: np.ndarray) -> None:
-    """Save arrays in a store's folder KIND/KEY, and make it a zarr group."""
-    write_groups(folder)
-    save_arrays(folder, axes, **arrays)
 
 
 def load_arrays(folder: Folder, *names: str) -> list[np.ndarray]:

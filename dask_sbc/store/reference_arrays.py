@@ -16,7 +16,7 @@ from dask_sbc.composition.shard import SEGMENT, Shard
 from dask_sbc.detection.base import ChannelState
 from dask_sbc.errors import blaming
 from dask_sbc.store import migrate
-from dask_sbc.store.arrays import StoredArray, load_arrays, save_group
+from dask_sbc.store.arrays import StoredArray, load_arrays, save_arrays, write_groups
 from dask_sbc.store.contents import Contents, PlacedSegment, ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import NetworkRecord
@@ -39,7 +39,7 @@ _AXES = {
 class AcceptedExcerpt(NamedTuple):
     """An accepted event's `features` (t, y, x, n) in its box, and which of those cells are `shown`.
 
-    `place` (y, x) marks where in the whole picture it was, and `peaks` how high it rose there, above `level`.
+    `place` (y, x) masks the event in the whole picture, and `peaks` has its highest scores there, above `level`.
     `stills` (n, 3, y, x) holds the median of its snapshots and then some of them, if it looked new or stayed.
     """
 
@@ -70,8 +70,8 @@ class ReferenceStore:
 
     def save_model(self, key: str, model: Model) -> None:
         parts = {**model.encoder._asdict(), **model.null._asdict(), **model.keys._asdict()}
-        self._save("models", key, **parts, width_weights=model.width_weights, typical_bits=model.typical_bits)
-        self._write(f"models/{key}/{DONE}", b"")
+        parts |= {"width_weights": model.width_weights, "typical_bits": model.typical_bits}
+        self._save("models", key, parts, done=b"")
 
     def load_model(self, key: str) -> Model:
         encoder, null, keys = (self.load("models", key, *part._fields) for part in (Encoder, NullModel, KeyModel))
@@ -80,13 +80,13 @@ class ReferenceStore:
 
     def save_shard(self, key: str, shard: Shard, samples: np.ndarray) -> None:
         """`samples` are the keys that stand for each of its segments in a shortlist."""
-        parts = {
+        cells = {
             "segments": structured_to_unstructured(shard.segments),
             "cells": shard.cells,
             "kinds": shard.components,
         }
-        self._save("shards", key, **parts, **shard.tree._asdict(), routes=route_keys(shard), samples=samples)
-        self._write(f"shards/{key}/{DONE}", b"")
+        search = {**shard.tree._asdict(), "routes": route_keys(shard), "samples": samples}
+        self._save("shards", key, cells | search, done=b"")
 
     def load_shard(self, key: str) -> Shard:
         segments, cells, components, *tree = self.load("shards", key, "segments", "cells", "kinds", *KeyIndex._fields)
@@ -94,19 +94,18 @@ class ReferenceStore:
 
     def read_cells(self, placed: PlacedSegment, start: int, stop: int) -> np.ndarray:
         """The descriptors (t, y, x, dimensions) of an item's time steps within one segment."""
-        rows: np.ndarray = self._open(f"shards/{placed.shard}/cells")[placed.rows(start, stop)]
+        rows: np.ndarray = self._open("shards", placed.shard, "cells")[placed.rows(start, stop)]
         return rows.reshape(stop - start, *placed.segment.shape[1:], -1)
 
     def save_channels(self, key: str, states: Mapping[str, ChannelState]) -> None:
-        """Each array is named CHANNEL.rows.NAME or CHANNEL.parameters.NAME, and the last file lists them."""
+        """Each array is named CHANNEL.rows.NAME or CHANNEL.parameters.NAME, and the DONE file lists them."""
         arrays = {
             f"{channel}.{part}.{name}": values
             for channel, state in states.items()
             for part, named in state._asdict().items()
             for name, values in named.items()
         }
-        self._save("channels", key, **arrays)
-        self._write(f"channels/{key}/{DONE}", json.dumps(sorted(arrays)).encode())
+        self._save("channels", key, arrays, done=json.dumps(sorted(arrays)).encode())
 
     def channel_states(self, state: str) -> dict[str, ChannelState]:
         """What the channels of a state of the reference have learned."""
@@ -115,8 +114,7 @@ class ReferenceStore:
     def load_channels(self, key: str) -> dict[str, ChannelState]:
         if not self.has(f"channels/{key}") and (old := migrate.channel_states(self.folder, key)):
             return old
-        with blaming(self.folder / f"channels/{key}", "be read, it is damaged", json.JSONDecodeError, UnicodeError):
-            names = json.loads(self._read(f"channels/{key}/{DONE}"))
+        names = self._channel_arrays(key)
         states: dict[str, ChannelState] = {}
         for full_name, values in zip(names, self.load("channels", key, *names), strict=True):
             channel, part, name = full_name.split(".", 2)
@@ -124,13 +122,13 @@ class ReferenceStore:
         return states
 
     def save_network(self, record: NetworkRecord, network: Network) -> None:
-        self._save("networks", record.key, graph=np.frombuffer(network.graph, np.uint8))
+        self._save("networks", record.key, {"graph": np.frombuffer(network.graph, np.uint8)})
 
     def load_network(self, record: NetworkRecord) -> Network:
         return Network(self.load("networks", record.key, "graph")[0].tobytes(), f"{self.folder}: {record.name}")
 
     def save_excerpt(self, key: str, excerpt: AcceptedExcerpt) -> None:
-        self._save("accepted", key, **{name: np.atleast_1d(value) for name, value in excerpt._asdict().items()})
+        self._save("accepted", key, {name: np.atleast_1d(value) for name, value in excerpt._asdict().items()})
 
     def load_excerpt(self, key: str) -> AcceptedExcerpt:
         features, shown, place, peaks, stills, level = self.load("accepted", key, *AcceptedExcerpt._fields)
@@ -139,17 +137,19 @@ class ReferenceStore:
     def load(self, kind: str, key: str, *names: str) -> list[np.ndarray]:
         return load_arrays(self.folder / kind / key, *names)
 
-    def _save(self, kind: str, key: str, /, **arrays: np.ndarray) -> None:
-        save_group(self.folder / kind / key, _AXES.get(kind, {}), **arrays)
+    def _save(self, kind: str, key: str, arrays: Mapping[str, np.ndarray], done: bytes | None = None) -> None:
+        """Write a group, and then its DONE file if it has one."""
+        write_groups(group := self.folder / kind / key)
+        save_arrays(group, _AXES.get(kind, {}), **arrays)
+        if done is not None:
+            group.write(DONE, done)
 
-    def _read(self, path: str) -> bytes:
-        return self.folder.read(path)
+    def _open(self, kind: str, key: str, name: str) -> Any:
+        return StoredArray.open(self.folder / kind / key / name)
 
-    def _write(self, path: str, data: bytes) -> None:
-        self.folder.write(path, data)
-
-    def _open(self, path: str) -> Any:
-        return StoredArray.open(self.folder / path)
+    def _channel_arrays(self, key: str) -> list[str]:
+        with blaming(group := self.folder / "channels" / key, "be read, it is damaged", ValueError):
+            return list(json.loads(group.read(DONE)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,19 +168,16 @@ class MemoryStore(ReferenceStore):
         self.held[f"states/{key}"] = contents
 
     def has(self, group: str) -> bool:
-        return f"{group}/{DONE}" in self.held
+        return group in self.held
 
     def load(self, kind: str, key: str, *names: str) -> list[np.ndarray]:
-        return [self.held[f"{kind}/{key}/{name}"] for name in names]
+        return [self._open(kind, key, name) for name in names]
 
-    def _save(self, kind: str, key: str, /, **arrays: np.ndarray) -> None:
-        self.held.update({f"{kind}/{key}/{name}": np.ascontiguousarray(values) for name, values in arrays.items()})
+    def _save(self, kind: str, key: str, arrays: Mapping[str, np.ndarray], done: bytes | None = None) -> None:
+        self.held[f"{kind}/{key}"] = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
 
-    def _read(self, path: str) -> bytes:
-        return bytes(self.held[path])
+    def _open(self, kind: str, key: str, name: str) -> Any:
+        return self.held[f"{kind}/{key}"][name]
 
-    def _write(self, path: str, data: bytes) -> None:
-        self.held[path] = data
-
-    def _open(self, path: str) -> Any:
-        return self.held[path]
+    def _channel_arrays(self, key: str) -> list[str]:
+        return sorted(self.held[f"channels/{key}"])
