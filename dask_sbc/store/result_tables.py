@@ -21,6 +21,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import csv_bytes, write_csv
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.results_manifest import EVENT_COLUMNS, SUMMARY_COLUMNS, ResultsManifest
+from dask_sbc.store.rows import END
 
 _INDEX = "tables.json"
 BLOCK_NAMES = 1024
@@ -62,9 +63,10 @@ def write_tables(folder: Folder, manifest: ResultsManifest) -> None:
 def _update(folder: Folder, manifest: ResultsManifest, file: _CsvFile, blocks: list[_CsvBlock]) -> list[_CsvBlock]:
     """Rewrite a file if any of its blocks is out of date, and return its new blocks."""
     header, signature = csv_bytes([file.columns]), _signer(manifest)
-    if not (is_intact := bool(blocks) and _matches(folder, file.name, header, blocks)):
+    is_intact = bool(blocks) and _matches(folder, file.name, header, blocks)
+    if not is_intact:
         blocks = [_CsvBlock("", "", 0, 0)]
-    ends = [*(block.first for block in blocks[1:]), None]
+    ends = [*(block.first for block in blocks[1:]), END]
     current = {block for block, end in zip(blocks, ends, strict=True) if block.signature == signature(block.first, end)}
     if len(current) == len(blocks):
         return blocks
@@ -83,9 +85,9 @@ def _update(folder: Folder, manifest: ResultsManifest, file: _CsvFile, blocks: l
     return written
 
 
-def _split(manifest: ResultsManifest, low: str, high: str | None) -> Iterator[tuple[str, str | None, list[str]]]:
+def _split(manifest: ResultsManifest, low: str, high: str) -> Iterator[tuple[str, str, list[str]]]:
     """Divide the names in [low, high) into blocks, and yield the bounds and the names of each."""
-    failed = sorted(name for name in manifest.failed if low <= name and (high is None or name < high))
+    failed = sorted(name for name in manifest.failed if low <= name < high)
     names = (name for name, _ in groupby(heapq.merge(failed, manifest.scored.names_between(low, high))))
     batch = list(islice(names, BLOCK_NAMES))
     # A short remainder joins the last block, or each new name would split a tiny block off a full one.
@@ -95,13 +97,13 @@ def _split(manifest: ResultsManifest, low: str, high: str | None) -> Iterator[tu
     yield low, high, batch + following
 
 
-def _signer(manifest: ResultsManifest) -> Callable[[str, str | None], str]:
+def _signer(manifest: ResultsManifest) -> Callable[[str, str], str]:
     """Make a function that hashes everything on which the CSV rows of the names in [low, high) depend."""
     failed = sorted(manifest.failed.items())
     common = key_of(manifest.camera, {key: scoring.reference for key, scoring in manifest.scorings.items()})
 
-    def signature(low: str, high: str | None) -> str:
-        own = failed[bisect_left(failed, (low,)) : None if high is None else bisect_left(failed, (high,))]
+    def signature(low: str, high: str) -> str:
+        own = failed[bisect_left(failed, (low,)) : bisect_left(failed, (high,))]
         return key_of(common, own, manifest.scored.signature(low, high), manifest.histories.signature(low, high))
 
     return signature

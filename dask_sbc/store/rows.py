@@ -8,12 +8,12 @@ older one of the same name.
 import heapq
 import json
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from copy import copy
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -21,6 +21,7 @@ import msgspec
 import numpy as np
 
 from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.source import MAX_NAME_LENGTH
 from dask_sbc.store.arrays import StoredArray, children, write_groups
 from dask_sbc.store.folder import METADATA, PARTIAL, Folder
 from dask_sbc.store.manifest import key_of
@@ -29,6 +30,8 @@ from dask_sbc.store.records import Key, Positive
 V = TypeVar("V")
 Tag = tuple[str | bool | int | float | None, ...]
 ROWS = "rows"
+END = "\U0010ffff" * (MAX_NAME_LENGTH + 1)
+"""Sorts after every name."""
 TAIL_ROWS, _MERGED_AT_ONCE = 256, 4
 CHUNK_ROWS, _CHUNKS_PER_SHARD, _CACHED_CHUNKS = 256, 32, 16
 _DELETED = "null"
@@ -131,11 +134,11 @@ class Rows(MutableMapping[str, V]):
         return self.tally.total()
 
     def __iter__(self) -> Iterator[str]:
-        return self.names_between("", None)
+        return self.names_between("", END)
 
     def items(self) -> Iterator[tuple[str, V]]:  # type: ignore[override]
         """An iterator, where a dict gives a view."""
-        return self.between("", None)
+        return self.between("", END)
 
     def values(self) -> Iterator[V]:  # type: ignore[override]
         return (row for _, row in self.items())
@@ -144,26 +147,26 @@ class Rows(MutableMapping[str, V]):
         """Look up many names, reading each chunk once. Those that are absent are left out."""
         return {name: row for name in sorted(set(names)) if (row := self.get(name)) is not None}
 
-    def between(self, low: str, high: str | None) -> Iterator[tuple[str, V]]:
-        """The names in [low, high) with their rows. None stands for no upper bound."""
+    def between(self, low: str, high: str) -> Iterator[tuple[str, V]]:
+        """The names in [low, high) with their rows."""
         return ((name, self._decode(row)) for name, row in self._scan(low, high))
 
-    def names_between(self, low: str, high: str | None) -> Iterator[str]:
+    def names_between(self, low: str, high: str) -> Iterator[str]:
         """Like `between`, without decoding the rows."""
         return (name for name, _ in self._scan(low, high))
 
     def having(self, wanted: Callable[[Tag], bool]) -> Iterator[V]:
         """The rows whose tags are wanted. The newest are read first, and reading stops once all are found."""
         left, seen = sum(count for tag, count in self.tally.items() if wanted(tag)), set()
-        for layer in [list(self._tail.items()), *(segment.between("", None) for segment in reversed(self._segments))]:
-            for name, stored in layer if left else ():
-                if name not in seen and (row := self._decode(stored)) is not None and wanted(_tag(row)):
-                    yield row
-                    if not (left := left - 1):
-                        return
-                seen.add(name)
+        newest_first = chain(list(self._tail.items()), *(one.between("", END) for one in reversed(self._segments)))
+        while left and (entry := next(newest_first, None)):
+            name, stored = entry
+            if name not in seen and (row := self._decode(stored)) is not None and wanted(_tag(row)):
+                left -= 1
+                yield row
+            seen.add(name)
 
-    def signature(self, low: str, high: str | None) -> list[object]:
+    def signature(self, low: str, high: str) -> list[object]:
         """Values that change whenever a row in [low, high) does. No segment is read for them."""
         return [[one.entry.key for one in self._segments if one.overlaps(low, high)], self._tail_between(low, high)]
 
@@ -179,17 +182,17 @@ class Rows(MutableMapping[str, V]):
             if kept - first < _MERGED_AT_ONCE - 1:
                 break
             kept, count = first, count + sum(segment.entry.rows for segment in self._segments[first:kept])
-        tail = [(name, json.dumps(msgspec.to_builtins(row))) for name, row in self._tail_between("", None)]
-        merged = _merge([tail, *(one.between("", None) for one in reversed(self._segments[kept:]))])
+        tail = [(name, json.dumps(msgspec.to_builtins(row))) for name, row in self._tail_between("", END)]
+        merged = _merge([tail, *(one.between("", END) for one in reversed(self._segments[kept:]))])
         if not kept:  # no older segment is left in which a deleted row would have to be hidden
             merged = (row for row in merged if row[1] != _DELETED)
         segment = _RowSegment.write(self._store, key_of(self.segment_keys, tail), merged)
         self._segments, self._tail = self._segments[:kept] + ([segment] if segment else []), {}
 
-    def _tail_between(self, low: str, high: str | None) -> list[tuple[str, V | None]]:
-        return sorted(row for row in self._tail.items() if low <= row[0] and (high is None or row[0] < high))
+    def _tail_between(self, low: str, high: str) -> list[tuple[str, V | None]]:
+        return sorted(row for row in self._tail.items() if low <= row[0] < high)
 
-    def _scan(self, low: str, high: str | None) -> Iterator[tuple[str, Any]]:
+    def _scan(self, low: str, high: str) -> Iterator[tuple[str, Any]]:
         """Each name in [low, high) with its row, not yet decoded."""
         layers = [self._tail_between(low, high), *(one.between(low, high) for one in reversed(self._segments))]
         return (row for row in _merge(layers) if row[1] not in (None, _DELETED))
@@ -230,21 +233,18 @@ class _RowSegment:
         _segment_array(store, key, count, first_names=index).write_metadata()
         return cls(store, _SegmentEntry(key, count, index[0], last, key_of(index)))
 
-    def overlaps(self, low: str, high: str | None) -> bool:
-        return low <= self.entry.last and (high is None or self.entry.first < high)
+    def overlaps(self, low: str, high: str) -> bool:
+        return low <= self.entry.last and self.entry.first < high
 
     def get(self, name: str) -> str | None:
         if not self.entry.first <= name <= self.entry.last:
             return None
         return self._chunk(bisect_right(self._index, name) - 1).get(name)
 
-    def between(self, low: str, high: str | None) -> Iterator[tuple[str, str]]:
+    def between(self, low: str, high: str) -> Iterator[tuple[str, str]]:
         if self.overlaps(low, high):
-            for number in range(max(0, bisect_right(self._index, low) - 1), len(self._index)):
-                if high is not None and self._index[number] >= high:
-                    return
-                rows = self._chunk(number).items()
-                yield from (row for row in rows if low <= row[0] and (high is None or row[0] < high))
+            for number in range(max(0, bisect_right(self._index, low) - 1), bisect_left(self._index, high)):
+                yield from (row for row in self._chunk(number).items() if low <= row[0] < high)
 
     def copy_to(self, store: Folder) -> "_RowSegment":
         copied = _RowSegment(store, self.entry)
