@@ -1,6 +1,6 @@
 """One state of a reference: its settings, its items, and where their cells lie. Results hold a copy of it.
 
-Segments follow each other item by item, and shards cut up that run of cells.
+The cells of all segments form one sequence, item after item, and each shard holds a consecutive range of it.
 """
 
 import math
@@ -80,9 +80,9 @@ class ObservationRecord(NamedTuple):
 
 
 class IndexedItem(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An item as a reference holds it. Its segments lie end to end from `start`.
+    """An item of a reference. Its segments are consecutive, from the position `start`.
 
-    If they leave out some of its time steps, `shape` is its `grid`.
+    `shape` is stored only if the segments stop before the item ends, so that they do not give its `grid`.
     """
 
     item: Item
@@ -138,14 +138,10 @@ class Contents(msgspec.Struct, frozen=True):
     channels: Key | None = None
     is_whole: bool = True
 
-    def extended(
-        self,
-        shaped: Sequence[tuple[Item, Grid | None]],
-        shards: Sequence[ShardRecord],
-        observations: Sequence[ObservationRecord] = (),
-    ) -> "Contents":
-        """With further items and their grids. The first of their `shards` may have taken in our last ones."""
-        first, end, segments, items = len(self.members), self.cells, defaultdict(list), [item for item, _ in shaped]
+    def extended(self, shaped: Sequence[tuple[Item, Grid | None]], shards: Sequence[ShardRecord]) -> "Contents":
+        """A state with further items and their grids. The first new shard replaces those that were merged into it."""
+        first, end, items = len(self.members), self.cells, [item for item, _ in shaped]
+        segments = defaultdict(list)
         for segment in (segment for shard in shards for segment in shard.segments):
             segments[segment.item].append(segment)
         start = end - sum(segment.cells for shard in shards[:1] for segment in shard.segments if segment.item < first)
@@ -155,13 +151,11 @@ class Contents(msgspec.Struct, frozen=True):
 
         members, numbers, digests = self.members.copy(), self.numbers.copy(), self.digests.copy()
         for number, (item, grid) in enumerate(shaped, first):
-            is_ended = segments[number] and grid and segments[number][-1].stop == grid[0]
-            observation = observations[number - first] if observations else None
-            members[_row_name(number)] = IndexedItem(
-                item, end, segments[number], observation, None if is_ended else grid
-            )
-            end += sum(segment.cells for segment in segments[number])
-        # In a table's own order, so that each of its chunks is read once.
+            own = segments[number]
+            reaches_end = own and grid and own[-1].stop == grid[0]
+            members[_row_name(number)] = IndexedItem(item, end, own, shape=None if reaches_end else grid)
+            end += sum(segment.cells for segment in own)
+        # Sorted by key, so that each chunk of a table is read once.
         numbers.update(sorted((item.name, number) for number, item in enumerate(items, first)))
         for digest, number in sorted((item.digest, number) for number, item in enumerate(items, first)):
             earliest, count = digests.get(digest, (number, 0))
@@ -169,12 +163,12 @@ class Contents(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, shards=entries, members=members, numbers=numbers, digests=digests)
 
     def new_key(self) -> str:
-        """The key under which to store a new state. One that is stored keeps its key, whatever this would give."""
+        """The key for a new state. A stored state is known by the key that it has, and is never hashed again."""
         return key_of(self.settings, self.model, [shard.key for shard in self.shards], *filter(None, [self.channels]))
 
     @property
     def cells(self) -> int:
-        """How many the shards hold."""
+        """The number of cells in all shards."""
         return self.shards[-1].stop if self.shards else 0
 
     @property
@@ -185,11 +179,11 @@ class Contents(msgspec.Struct, frozen=True):
         return self.members[_row_name(number)]
 
     def names(self) -> list[str]:
-        """Those of the items in their order, for far less than reading the items costs."""
+        """The items' names in order. It is much faster than reading the items."""
         return [name for name, _ in sorted(self.numbers.items(), key=lambda row: row[1])]
 
     def named(self, names: Iterable[str]) -> dict[str, Item]:
-        """The items of those of these names that are held."""
+        """Look items up by name. Unknown names are left out."""
         items = (self.items[number] for number in sorted(self.numbers.among(names).values()))
         return {item.name: item for item in items}
 
@@ -199,9 +193,8 @@ class Contents(msgspec.Struct, frozen=True):
             position = member.start
             for segment in member.segments:
                 shard = bisect_right(self.shards, position, key=attrgetter("stop"))
-                yield PlacedSegment(
-                    segment, self.shards[shard].key, position - (self.shards[shard - 1].stop if shard else 0)
-                )
+                shard_start = self.shards[shard - 1].stop if shard else 0
+                yield PlacedSegment(segment, self.shards[shard].key, position - shard_start)
                 position += segment.cells
 
     def record_of(self, shard: ShardEntry) -> ShardRecord:
@@ -262,7 +255,7 @@ class ReferenceState(NamedTuple):
         return contents
 
     def write(self, contents: Contents) -> None:
-        """The tables go first, so that a kill leaves no state that lacks them."""
+        """Write the tables and then the state, so that a kill leaves no state without its tables."""
         tables = {name: getattr(contents, name).saved_in(self.folder) for name in ("members", "numbers", "digests")}
         write_manifest(self.folder, msgspec.structs.replace(contents, **tables), self._file)
 

@@ -98,10 +98,6 @@ def version_of(folder: Folder) -> Any:
     return (_read_envelope(folder) or {}).get("format_version")
 
 
-def is_outdated(folder: Folder, schema: type[Manifest]) -> bool:
-    return version_of(folder) in range(1, schema.FORMAT_VERSION)
-
-
 def _read_envelope(folder: Folder, key: str = METADATA) -> dict[str, Any] | None:
     if not folder.exists(key):
         return None

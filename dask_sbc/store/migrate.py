@@ -160,7 +160,10 @@ def _upgrade_state(version: int, content: dict[str, Any]) -> Any:
         return content
     listed = msgspec.convert(content, _ListedState)
     empty = Contents(listed.settings, listed.model, pretrained=listed.pretrained)
-    return empty.extended([(item, None) for item in listed.items], listed.shards, listed.observations)
+    contents = empty.extended([(item, None) for item in listed.items], listed.shards)
+    for name, observation in zip(list(contents.members), listed.observations, strict=False):
+        contents.members[name] = msgspec.structs.replace(contents.members[name], observation=observation)
+    return contents
 
 
 class _Reference2(msgspec.Struct):
@@ -220,6 +223,13 @@ def channel_states(folder: Folder, key: str) -> dict[str, ChannelState]:
         "place": ChannelState(labels | {"passed": rows["passed"]}, {}),
         "still": ChannelState(medians | {"fold": np.arange(count).repeat(old["still_counts"])}, {}),
     }
+
+
+def used_by_reference(state: str, contents: Contents) -> dict[str, set[str]]:
+    """The keys in use in the folders that a reference of format 2 has in place of `channels`."""
+    members = () if contents.channels else contents.members.values()
+    observations = {one.observation.key for one in members if one.observation}
+    return {"observations": observations, "lessons": set() if contents.channels else {state}, "places": {state}}
 
 
 def stored_observation(folder: Folder, member: IndexedItem, settings: Settings) -> Observation:

@@ -8,6 +8,7 @@ from typing import Any
 
 from dask_sbc.errors import SbcError, attempt, listed
 from dask_sbc.media.source import Source, filesystem
+from dask_sbc.store import migrate
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.folder import METADATA, PARTIAL, Folder
@@ -92,13 +93,9 @@ def _used_by_reference(folder: Folder, manifest: ReferenceManifest) -> UsedKeys:
     contents = ReferenceState(folder, manifest.state).read()
     keys = [manifest.state, *filter(None, [contents.pretrained])]
     states, network = [contents, *(ReferenceState(folder, key).read() for key in keys[1:])], contents.settings.network
-    old = () if contents.channels else contents.members.values()
-    return {
+    return migrate.used_by_reference(manifest.state, contents) | {
         "shards": {shard.key for state in states for shard in state.shards},
-        "observations": {one.observation.key for one in old if one.observation},
         "channels": {manifest.state, contents.channels or ""},
-        "lessons": {manifest.state} if old else set(),  # format 2 has these two in place of channels
-        "places": {manifest.state},
         "accepted": {one.key for one in manifest.accepted.values()},
         "networks": {network.key} if network else set(),
         "models": {state.model for state in states},

@@ -7,7 +7,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from hashlib import sha256
 from typing import Generic
 
 import msgspec
@@ -21,7 +20,6 @@ from dask_sbc.store.folder import PARTIAL, Folder
 from dask_sbc.store.manifest import (
     DamagedManifest,
     M,
-    is_outdated,
     kind_of,
     manifest_bytes,
     read_manifest,
@@ -141,8 +139,8 @@ class Writer(Generic[M]):
 
     def __init__(self, folder: Folder, manifest: M, lease: Lease) -> None:
         self.folder, self.manifest, self._lease = folder, manifest, lease
-        self._committed = sha256(manifest_bytes(manifest)).digest()
-        self._is_outdated = is_outdated(folder, type(manifest))
+        self._committed = manifest_bytes(manifest)
+        self._is_first_commit = True
         self._next_commit = time.monotonic() + _COMMIT_SECONDS
 
     def commit(self) -> None:
@@ -151,12 +149,12 @@ class Writer(Generic[M]):
         for table in tables_of(self.manifest):
             table.flush()
         content = manifest_bytes(self.manifest)
-        if (digest := sha256(content).digest()) != self._committed:
+        if content != self._committed:
             self._lease.check()
-            if self._is_outdated:
+            if self._is_first_commit:
                 migrate.prepare_commit(self.folder)
             write_checked(self.folder, content, type(self.manifest))
-            self._committed, self._is_outdated = digest, False
+            self._committed, self._is_first_commit = content, False
         self._next_commit = time.monotonic() + max(_COMMIT_SECONDS, (time.monotonic() - began) / _COMMIT_SHARE)
 
     def commit_if_due(self) -> bool:
@@ -175,13 +173,16 @@ def writing(folder: Folder, empty: M, replace_damaged: bool = False, is_brief: b
     """
 
     def read() -> M:
-        with suppress(*[DamagedManifest] * replace_damaged):
+        try:
             return read_manifest(folder, type(empty))
-        return empty
+        except DamagedManifest:
+            if replace_damaged:
+                return empty
+            raise
 
     check_settings()
     if kind_of(folder) is not None:
-        read()
+        read()  # refuses the store before a lease is written into it
     elif any(name not in (LEASES, "lost+found") and not name.endswith(PARTIAL) for name in folder.names()):
         raise SbcError(f"{folder}: already holds files that are no {empty.KIND} store; name a new or empty folder")
     lease = Lease(folder, is_brief)
