@@ -84,19 +84,18 @@ def accept(
         sharing_a_cluster(),
     ):
         fitted, held = FittedReference.read(folder), writer.manifest.accepted
-        # An acceptance can be taken back when its event has long been forgotten.
+        # An acceptance can be undone even if its event has been forgotten.
         named = [_find(one, marks.manifest, listed, fitted) for one in ids if not (undo and one in held)]
         if undo:
             writer.manifest.accepted = {one: record for one, record in held.items() if one not in ids}
-        else:
-            writer.manifest.accepted = held | _store_excerpts(
-                [one for one in named if one.event.id not in held], fitted
-            )
-        writer.commit()  # first, so that no event is marked whose like would still be raised
+        elif new := [one for one in named if one.event.id not in held]:
+            writer.manifest.accepted = held | _store_excerpts(new, fitted)
+        writer.commit()  # the reference first, so that a kill leaves no event marked that it has not accepted
         for one in ids:
             attempt(marks.manifest.set_accepted, one, not undo)
         for key, scoring in marks.manifest.scorings.items():
-            if undo and scoring.accepted is None and scoring.reference == folder.url:  # it may depend on any of them
+            # A scoring of format 2 does not list its acceptances, so it may depend on any of them.
+            if undo and scoring.accepted is None and scoring.reference == folder.url:
                 marks.manifest.scorings[key] = replace(scoring, accepted=sorted(held))
         marks.commit()
         write_tables(listed, marks.manifest)
@@ -123,21 +122,19 @@ def _find(event_id: str, manifest: ResultsManifest, results: Folder, reference: 
 
 
 def _store_excerpts(named: list[_ListedEvent], reference: FittedReference) -> dict[str, AcceptedRecord]:
-    """Return the record of each event, by its id."""
+    """Store an excerpt of each event in the reference, and return the records by event id."""
     for one in named:
         check_unchanged(one.scored.item)
-    records: dict[str, AcceptedRecord] = {}
-    if named:
-        state, settings = reference.state, reference.contents.settings
-        spec = ComposerSpec(state, settings, outlines=False, alarms=reference.manifest.alarms._replace(accepted=()))
-        sees = [state.folder.url, named[0].scored.item.source.url]
-        with running("accept", output=state.folder, settings={"events": len(named)}, sees=sees) as run:
-            run.begin("Cutting out", len(named))
-            work = each("excerpt", _store_excerpt, spec)
-            for one, record in map_items(run.client, work, named, blame=lambda one: one.scored.item.source.url):
-                records[one.event.id] = record
-                run.metrics.items_done += 1
-                run.advance()
+    state, settings, records = reference.state, reference.contents.settings, {}
+    spec = ComposerSpec(state, settings, outlines=False, alarms=reference.manifest.alarms._replace(accepted=()))
+    sees = [state.folder.url, named[0].scored.item.source.url]
+    with running("accept", output=state.folder, settings={"events": len(named)}, sees=sees) as run:
+        run.begin("Cutting out", len(named))
+        work = each("excerpt", _store_excerpt, spec)
+        for one, record in map_items(run.client, work, named, blame=lambda one: one.scored.item.source.url):
+            records[one.event.id] = record
+            run.metrics.items_done += 1
+            run.advance()
     return records
 
 

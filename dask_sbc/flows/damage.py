@@ -35,7 +35,7 @@ def find_unreadable(run: Run, grids: Sequence[CellGrid]) -> dict[str, SbcError]:
         on_error=lambda chunk, error: faults.append((chunk, error)),
     ):
         run.advance(math.prod(chunk.shape))
-    # The earliest fault of an item comes last, and stands.
+    # In reverse, so that each item keeps its earliest error.
     return {chunk.selection.source.name: error for chunk, error in sorted(faults, key=lambda fault: -fault[0].start)}
 
 
@@ -46,7 +46,7 @@ def _decode(chunk: Chunk) -> None:
 def unmark_damaged(run: Run, reference: Folder) -> None:
     """Read every reusable part of a reference, and remove the "done" marks of those that fail, so they are rebuilt.
 
-    No data is removed, so the reference is none the worse if a read has failed only in passing.
+    No data is removed, so a transient read error does no harm.
     """
     kinds = "models", "shards", "channels"
     parts = [(kind, key) for kind in kinds for key in children(reference / kind) if not key.startswith(".")]

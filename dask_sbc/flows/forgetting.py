@@ -27,7 +27,7 @@ from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.packs import ITEMS
 from dask_sbc.store.reclaim import remove_unused, size_of
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results import Results, results_in
+from dask_sbc.store.results import Results, folder_of, results_in
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
 from dask_sbc.store.writer import Writer, writing
 
@@ -97,9 +97,10 @@ def forget(
         raise SbcError("--by-recording says how ages are counted, and needs --older-than")
     age = None if older_than is None else timedelta(seconds=AGE.apply("--older-than", older_than))
     criteria = _Criteria(None if age is None else datetime.now(UTC) - age, by_recording, missing)
-    top = Folder.at(results.url if isinstance(results, Results) else results)
-    stores = {"": top} if kind_of(top) == CountsManifest.KIND else results_in(top)
-    named = _by_camera(names, stores)
+    top = folder_of(results)
+    schema: type[_Manifest] = CountsManifest if kind_of(top) == CountsManifest.KIND else ResultsManifest
+    stores = {"": top} if schema is CountsManifest else results_in(top)
+    named = _by_camera(names, stores, schema)
 
     def remove_items(camera: str, manifest: _Manifest) -> list[_Removal]:
         folder, rows = stores[camera], []
@@ -118,8 +119,8 @@ def forget(
     def of_camera(camera: str) -> list[_Removal]:
         folder = stores[camera]
         if dry_run:
-            return remove_items(camera, _read(folder))
-        with writing(folder, type(_read(folder))(), is_brief=True) as writer:  # `watch` waits for it
+            return remove_items(camera, read_manifest(folder, schema))
+        with writing(folder, schema(), is_brief=True) as writer:  # `watch` waits for it
             writer.manifest.expire_records()
             rows = remove_items(camera, writer.manifest)
             _publish(writer)
@@ -133,11 +134,6 @@ def forget(
     return pd.DataFrame(rows, columns=["item", "reason", "events", "bytes"]).astype({"events": int, "bytes": int})
 
 
-def _read(folder: Folder) -> _Manifest:
-    is_counts = kind_of(folder) == CountsManifest.KIND
-    return read_manifest(folder, CountsManifest) if is_counts else read_manifest(folder, ResultsManifest)
-
-
 def _publish(writer: Writer[Any]) -> None:
     """Commit, write the tables and free the space. The commit is first, so that no row refers to deleted data."""
     if isinstance(writer.manifest, CountsManifest):
@@ -148,14 +144,14 @@ def _publish(writer: Writer[Any]) -> None:
     remove_unused(writer.folder, writer.manifest)
 
 
-def _by_camera(names: set[str], stores: dict[str, Folder]) -> dict[str, set[str]]:
+def _by_camera(names: set[str], stores: dict[str, Folder], schema: type[_Manifest]) -> dict[str, set[str]]:
     """Group the names by their store, and check that all exist before anything is removed."""
     grouped: dict[str, set[str]] = {camera: set() for camera in stores}
 
     @cache
     def spellings(camera: str) -> dict[str, str]:
-        """Each name by itself and as a CSV file spells it. Forgotten ones count, for a rerun after a kill."""
-        manifest = _read(stores[camera])
+        """Map each name and its spelling in a CSV file to the name. Forgotten ones count, for a rerun after a kill."""
+        manifest = read_manifest(stores[camera], schema)
         known = [*manifest.forgotten_names(), *manifest.names()]
         escaped = {escape_name(str(escape_formula(name))): name for name in known}
         return escaped | {name: name for name in known}

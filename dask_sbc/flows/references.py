@@ -22,9 +22,9 @@ logger = logging.getLogger(__name__)
 def open_or_fit(
     reference: Reference | Sources, how: Reading, options: FitOptions, folder: Folder, rooted: bool = False
 ) -> Callable[[], FittedReference]:
-    """Check a reference now, and give it when called. Sources are fitted into `folder` at that point.
+    """Check a reference now, and return a function that gives it. That function fits sources into `folder`.
 
-    The root of `how` is taken to name only the queries, unless the reference is `rooted`.
+    `how.root` applies to the reference's sources only if they are `rooted`.
     """
     if (fitted := fitted_reference(reference)) is not None:
         if conflicts := options.conflicts(fitted.contents.settings, fitted.manifest.caps):
@@ -54,7 +54,7 @@ def whole_or_fit(
     if contents.is_whole and settings.step_frames == SHORTEST_STEP:
         return fitted
     if error := next(filter(None, (attempt(check_unchanged, item) for item in items)), None):
-        if contents.is_whole:  # its long time steps only tell actions apart less well
+        if contents.is_whole:  # it has all footage, and long time steps only cost some accuracy
             return fitted
         raise SbcError(f"{error}, and {url} keeps only part of its footage; {advice}")
     logger.warning("%s: keeps only part of its frames, so all are indexed now; to save time, %s", url, advice)

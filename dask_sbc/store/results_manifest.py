@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dask_sbc.errors import SbcError, attempt
+from dask_sbc.media.source import Source
 from dask_sbc.store.event_ids import match_events, utc_text, with_ids, with_times
 from dask_sbc.store.extents import Event, EventSearch
 from dask_sbc.store.failures import written_at
@@ -175,7 +176,7 @@ class ResultsManifest(WithItems, msgspec.Struct):
     mark until they are delivered. `announced` has the marks of each item that are there or were delivered, and the
     bare ids of events that no receiver is to get. `camera` is the name of the sources' folder under --per-folder.
     `is_joined` says whether the rows' `continues` and `ends` are up to date. `brief` has the latest items' events that
-    a rule takes for too short, unless they go on in the next file.
+    are shorter than a rule demands. They are listed only if the next file continues them.
     """
 
     KIND: ClassVar[str] = "results"
@@ -195,7 +196,7 @@ class ResultsManifest(WithItems, msgspec.Struct):
     brief: dict[str, list[Event]] = {}
 
     def __post_init__(self) -> None:
-        if not {status.scoring for status in self.status_counts()} <= self.scorings.keys():
+        if not self.used_scorings() <= self.scorings.keys():
             raise ValueError("an item names a scoring that is not listed")
 
     @property
@@ -205,6 +206,14 @@ class ResultsManifest(WithItems, msgspec.Struct):
     def status_counts(self) -> dict[RowStatus, int]:
         """The number of scored items of each status. No row is read for it."""
         return {RowStatus._make(tag): number for tag, number in self.scored.tally.items()}
+
+    def used_scorings(self) -> set[str]:
+        return {status.scoring for status in self.status_counts()}
+
+    def row_of(self, source: Source) -> ResultRow | None:
+        """A source's row, unless the source has changed since it was scored."""
+        row = self.scored.get(source.name)
+        return row if row and row.item.source == source else None
 
     def scored_with(self, wanted: Callable[[RowStatus], bool]) -> Iterator[ResultRow]:
         return self.scored.having(lambda tag: wanted(RowStatus._make(tag)))
@@ -252,7 +261,8 @@ class ResultsManifest(WithItems, msgspec.Struct):
     def enter(self, row: ResultRow) -> None:
         """Add a row whose events are yet to be found, or replace an earlier row of the same item.
 
-        If its scoring or content has changed, its events stay listed, but for those that a new threshold has dropped.
+        If its scoring or content has changed, its events become `past`. Otherwise they become `provisional`, as do
+        those below the old threshold.
         """
         name = row.item.name
         if (old := self.scored.get(name)) is not None:
@@ -267,7 +277,7 @@ class ResultsManifest(WithItems, msgspec.Struct):
             self.set_events(name, [])
 
     def set_rules(self, rules: Rules) -> None:
-        """Have the events of all items found anew, if these are other rules."""
+        """Store the rules. If they have changed, mark all items for a new search for events."""
         if rules != self.rules:
             self.rules = rules
             for row in list(self.scored.values()):

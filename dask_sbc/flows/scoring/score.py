@@ -14,7 +14,7 @@ from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.run import Run
 from dask_sbc.config import setting
 from dask_sbc.engine.options import FitOptions, check_rate, check_size
-from dask_sbc.errors import SbcError, attempt
+from dask_sbc.errors import SbcError
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
 from dask_sbc.flows.fit import learn_from
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
@@ -30,12 +30,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.reference import Reference
 from dask_sbc.store.results import Results
-from dask_sbc.store.results_manifest import (
-    Keep,
-    RememberedOptions,
-    ResultRow,
-    ResultsManifest,
-)
+from dask_sbc.store.results_manifest import Keep, RememberedOptions, ResultsManifest
 from dask_sbc.store.rules import Rules
 from dask_sbc.store.writer import writing
 
@@ -163,18 +158,13 @@ def score(  # type: ignore[misc]
     def score_into(
         folder: Folder, sources: Sources, reference: Reference | Sources | None, camera: str = ""
     ) -> Results:
-        learner = attempt(learning_reference, reference) if learn else None
-        if isinstance(learner, SbcError):
-            if not camera:
-                raise learner
-            logger.warning("camera %s is scored, and not learned: %s", camera, learner)
-            learner = None
+        learner = _learner(reference, camera) if learn else None
         inputs = find_inputs(sources, scorer.reading, folder)
         with sharing_a_cluster():
-            # An object would stay in its old state.
-            scored = scorer.score(folder, inputs, learner.url if learner else reference, camera)
+            # By its URL, since a `Reference` object keeps the state from before the last learning.
+            manifest = scorer.score(folder, inputs, learner.url if learner else reference, camera)
             if learner:
-                learn_from(learner, scored)
+                learn_from(learner, filter(None, map(manifest.row_of, inputs.sources)))
         return Results(folder.url)
 
     if not per_folder:
@@ -190,7 +180,7 @@ def score(  # type: ignore[misc]
 
 @dataclass
 class Scorer:
-    """The options of `score`, checked. They serve any number of outputs, of these `cameras` if there are several."""
+    """The checked options of `score`, for any number of outputs. `cameras` has the names that rules may refer to."""
 
     shape_prior: Location | None = None
     false_alarm_rate: float | None = None
@@ -242,20 +232,16 @@ class Scorer:
         camera: str = "",
         within: Run | None = None,
         notices: Sequence[Message] = (),
-    ) -> list[ResultRow]:
-        """Bring one output up to date, and with `learn` return the rows of the sources.
+    ) -> ResultsManifest:
+        """Bring one output up to date, and return its manifest.
 
-        It may be one of many rounds `within` a run, which also has `notices` for the receivers.
+        Under `watch` this is one round `within` a run, and also sends that run's `notices` to the receivers.
         """
         given = replace(self._asked, ignore=_url(camera_mask(camera, self.ignore) if camera else self.ignore))
         is_later = bool(within and within.metrics.rounds)
         chosen = given if self.reset else _with_remembered(given, folder, reference, is_later)
         options, prior = FitOptions.of(chosen.size, chosen.fps, bool(chosen.mirror), chosen.ignore), read_prior(chosen)
-        rules = attempt(read_rules, Folder(chosen.rules), chosen.time_zone, self.cameras) if chosen.rules else Rules()
-        if isinstance(rules, SbcError):
-            if not is_later:
-                raise rules
-            logger.warning("%s; the rules stay as they were", rules)  # a slip in editing must not blind the cameras
+        rules = self._read_rules(chosen, is_later)
         fitted = None if reference is None else open_or_fit(reference, self.reading, options, folder / "reference")
         with writing(folder, ResultsManifest(), is_brief=bool(within)) as writer, sharing_a_cluster():
             manifest = writer.manifest
@@ -266,21 +252,26 @@ class Scorer:
                 if chosen.threshold is None and not is_later:
                     snapshot.warn_if_too_small(chosen.false_alarm_rate)
                 provider = FromReference(folder, snapshot, threshold_of(chosen, snapshot), prior)
-            manifest.options, manifest.keep, manifest.camera = (
-                chosen,
-                self.keep or manifest.keep,
-                camera or manifest.camera,
-            )
+            manifest.options = chosen
+            manifest.keep = self.keep or manifest.keep
+            manifest.camera = camera or manifest.camera
             if provider.threshold is None and (manifest.keep == "events" or chosen.rules):
                 needy = "--rules" if chosen.rules else "--keep events"
                 raise SbcError(f"{folder}: {needy} needs a threshold; give --threshold, or leave it out")
-            if isinstance(rules, Rules):
+            if rules is not None:
                 manifest.set_rules(_rules_for(manifest.camera, rules))
             update(writer, inputs, skipped, provider, self._update._replace(within=within, notices=notices))
-            rows = (
-                (source, manifest.scored.get(source.name)) for source in inputs.sources * (self.learn and not within)
-            )
-            return [row for source, row in rows if row and row.item.source == source]
+        return manifest
+
+    def _read_rules(self, chosen: RememberedOptions, is_later: bool) -> Rules | None:
+        """None if a later round finds the file invalid, since a slip in editing must not stop the cameras."""
+        try:
+            return read_rules(Folder(chosen.rules), chosen.time_zone, self.cameras) if chosen.rules else Rules()
+        except SbcError as error:
+            if not is_later:
+                raise
+            logger.warning("%s; the rules stay as they were", error)
+            return None
 
 
 def _rules_for(camera: str, rules: Rules) -> Rules:
@@ -304,6 +295,17 @@ def learning_reference(reference: Reference | Sources | None) -> Folder:
     if fitted is None or not fitted.contents.settings.is_observed:
         raise SbcError("--learn needs a reference of video from `fit`; for one of format 1, fit with --overwrite")
     return fitted.state.folder
+
+
+def _learner(reference: Reference | Sources | None, camera: str) -> Folder | None:
+    """The reference to learn into. Among several cameras, one that cannot learn is only scored."""
+    try:
+        return learning_reference(reference)
+    except SbcError as error:
+        if not camera:
+            raise
+        logger.warning("camera %s is scored, and not learned: %s", camera, error)
+        return None
 
 
 def _with_remembered(

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.run import Run
@@ -31,13 +31,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results_manifest import (
-    OWN_REFERENCES,
-    RememberedOptions,
-    ResultRow,
-    ResultsManifest,
-    RowStatus,
-)
+from dask_sbc.store.results_manifest import OWN_REFERENCES, RememberedOptions, ResultRow, ResultsManifest, RowStatus
 from dask_sbc.store.rules import Rules
 from dask_sbc.store.writer import Writer
 
@@ -102,15 +96,15 @@ def update(
         _remove_parts(writer, inputs.sources, provider)
 
     def is_current(source: Source) -> bool:
-        row = manifest.scored.get(source.name)
-        if source.name in skipped or row is None or options.again or row.item.source != source:
-            return source.name in skipped
+        if source.name in skipped:
+            return True
+        if options.again or (row := manifest.row_of(source)) is None:
+            return False
         if options.only_new:
             return row.scoring not in outdated
         return row.scoring == provider.key and row.tag.serves(provider.threshold if manifest.keep == "events" else None)
 
-    used = {status.scoring for status in manifest.status_counts()}
-    manifest.scorings = {key: manifest.scorings[key] for key in used} | {provider.key: scoring}
+    manifest.scorings = {key: manifest.scorings[key] for key in manifest.used_scorings()} | {provider.key: scoring}
     settings: dict[str, object] = {"reference": scoring.reference, "shape_prior": scoring.shape_prior}
     settings |= {"scoring": provider.key, "threshold": provider.threshold}
     sees = [scoring.reference] if scoring.reference else []
@@ -130,9 +124,8 @@ def update(
             if options.receivers:
                 send_events(job, writer, options.receivers, options.notices)
     except AllFailed:  # the call is at fault, so the results of unchanged sources are not marked as failed
-        for source in inputs.sources:
-            if source.name in manifest.scored and manifest.scored[source.name].item.source == source:
-                manifest.forget_failure(source.name)
+        for source in filter(manifest.row_of, inputs.sources):
+            manifest.forget_failure(source.name)
         raise
     finally:
         writer.commit()
@@ -144,7 +137,7 @@ def update(
 
 def _outdated_by_undo(manifest: ResultsManifest, provider: ReferenceProvider) -> set[str]:
     """The keys of the scorings in use that depend on an acceptance which has been undone."""
-    used = {status.scoring for status in manifest.status_counts()} - {provider.key}
+    used = manifest.used_scorings() - {provider.key}
     return {key for key in used if manifest.scorings[key].hides_more_than(provider.scoring)}
 
 
@@ -170,7 +163,7 @@ def _set_threshold(writer: Writer[ResultsManifest], provider: ReferenceProvider)
         return provider.threshold if status.serves(provider.threshold) else status.kept_above
 
     for row in manifest.scored_with(lambda status: status.scoring in family and status.threshold != possible(status)):
-        manifest.enter(msgspec.structs.replace(row, threshold=possible(row.tag), events=None))
+        manifest.enter(replace(row, threshold=possible(row.tag), events=None))
         writer.commit_if_due()
 
 
