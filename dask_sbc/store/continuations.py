@@ -1,4 +1,4 @@
-"""One happening is one event, also where it runs on from one of a camera's files into the next."""
+"""Joining the parts of an event that continues from one of a camera's files into the next."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ class _Part(NamedTuple):
 
 
 def join_events(manifest: ResultsManifest) -> None:
-    """Mark each event that goes on from one of another file, by their clock times and places.
+    """Mark each event that continues one of an earlier file, going by their clock times and boxes.
 
     The marks are made afresh from all events, so they do not depend on the order in which files were scored.
     """
@@ -43,8 +43,9 @@ def join_events(manifest: ResultsManifest) -> None:
     for head, *rest in _chains(rows, manifest.brief):
         if rest and manifest.rules.is_long_enough(head.event.rule, rest[-1].end - head.start):
             ends[head.name][head.event.id] = round(rest[-1].end - head.began, 3)
+            for part in rest:
+                continues[part.name][part.event.id] = head.event.id
             for part in head, *rest:
-                continues[part.name] |= {part.event.id: head.event.id} if part is not head else {}
                 if part.event in manifest.brief.get(part.name, ()):
                     manifest.confirm(part.name, part.event)
     for name, row in rows.items():
@@ -56,7 +57,7 @@ def join_events(manifest: ResultsManifest) -> None:
 
 
 def _chains(rows: Mapping[str, ResultRow], brief: Mapping[str, list[Event]]) -> list[list[_Part]]:
-    """The parts of each happening, in order."""
+    """Group the events into chains, each of which is one event in consecutive files."""
     parts = [
         _Part(name, row.start_time.timestamp(), event)
         for name, row in rows.items()
@@ -79,7 +80,7 @@ def _chains(rows: Mapping[str, ResultRow], brief: Mapping[str, list[Event]]) -> 
 
 
 def _is_same_thing(one: Event, other: Event, gap: float) -> bool:
-    """The paths of a thing that moves on without a gap only touch."""
+    """Whether two events are of one object. Their boxes must overlap, or only touch if no time lies between them."""
     width, height = min(one.x1, other.x1) - max(one.x0, other.x0), min(one.y1, other.y1) - max(one.y0, other.y0)
     smaller = min((event.x1 - event.x0) * (event.y1 - event.y0) for event in (one, other))
     is_near = min(width, height) >= 0 and (gap <= MOVING.gap or width * height >= _SHARED * smaller)

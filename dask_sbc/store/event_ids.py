@@ -1,4 +1,4 @@
-"""What names an event in results: its id, which it keeps when it is found again, and its clock time."""
+"""Events' ids, which they keep when they are found again, and their clock times."""
 
 import base64
 from collections.abc import Sequence

@@ -26,7 +26,7 @@ class Event(NamedTuple):
     """An event's score and extent, in the source's frames, seconds and pixels. `end_frame` is included.
 
     `kind` is the channel with the highest score, or "camera" for a camera fault, which `fault` then names.
-    The RECORD_FIELDS are set only in results. `rule` names the one that held at its place.
+    The RECORD_FIELDS are set only in results. `rule` names the rule that applied to it.
     `start_time` is in UTC, and empty if it is not known.
     """
 
@@ -106,7 +106,10 @@ class EventSearch(NamedTuple):
         return sorted(found, key=lambda pair: pair[1].box[:, 0].tolist())
 
     def _steps(self, rule: Rule, level: float, areas: np.ndarray, hours: np.ndarray) -> Iterator[Step]:
-        """The time steps above `level`, with only the cells of the last area that no earlier one has at that hour."""
+        """The time steps with a peak above `level`, zeroed outside the cells to which the rule applies.
+
+        `areas` (rule, y, x) and `hours` (rule, t) end with this rule. The earlier ones take precedence.
+        """
         files, threshold = self.files, np.float32(rule.threshold or self.threshold)
         by_movement, is_fault = rule.movement and MOVEMENT.name in files.causes, np.isin(files.causes, FAULTS)
         for first, last in pairwise(files.edges):
@@ -124,7 +127,7 @@ class EventSearch(NamedTuple):
                 if causes is not None and self.rules.rules:  # no rule hides a camera fault
                     own = np.where(is_fault[causes], not rule.name, own)
                 if moving is not None and (moves := own & (moving > 0) & (values <= threshold)).any():
-                    # Its peak, and so its picture, is where most moves.
+                    # The score rises with the moving area, so the event peaks at the step with the most movement.
                     values = np.where(moves, threshold * (1.01 + round(moves.mean() ** 0.5 * 32) / 64), values)
                     causes = np.where(moves, np.uint8(files.causes.index(MOVEMENT.name)), causes)
                 yield step, values * own, causes

@@ -155,7 +155,7 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
         A moved item keeps its old revision, so it is current only if its file was not changed or touched as well.
         With `again`, forgotten files are not skipped. Raises if a source's name belongs to another file.
         """
-        if not self.is_indexed:
+        if not self.is_indexed:  # an older store has items without records of their files
             for item in (row.item for row in self.rows.values() if row.item.source.kind != "memory"):
                 self._record(KnownFile.of_item(item))
             self.is_indexed = True
@@ -167,18 +167,22 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
         if repeats := sorted(links | copies):
             what = counted(len(repeats), "file")
             logger.info("%s: skips %s as a link to or a copy of another, such as %s", store, what, repeats[0])
-        forgotten = {known: moves.pop(known) for known in list(moves) if known.state == "forgotten"}
-        for known, source in forgotten.items():
-            now = replace(known, name=source.name, url=source.url, revision=source.revision, gone_since=None)
-            if again or now != known:
+        skipped = links | copies
+        for known in [known for known in moves if known.state == "forgotten"]:
+            source = moves.pop(known)
+            if again:
                 self._unrecord(known)
-                if not again:
-                    self._record(now)
+                continue
+            skipped.add(source.name)
+            now = replace(known, name=source.name, url=source.url, revision=source.revision, gone_since=None)
+            if now != known:
+                self._unrecord(known)
+                self._record(now)
         self._move_all({known.name: source for known, source in moves.items()})
-        return links | copies | {source.name for source in forgotten.values() if not again}
+        return skipped
 
     def admit(self, item: Item) -> None:
-        """Record an item whose row is about to be stored. Only its own earlier row is left under its name."""
+        """Record an item whose row is about to be stored. A row of other content under its name makes way."""
         if row := self.rows.get(item.name):
             known = self.files.get((old := KnownFile.of_item(row.item)).key, old)
             if known.digest in item.digests or known.is_start_of(item.source):
@@ -269,8 +273,8 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
             alike, known = list(group), [one for _, one in self.files.between(f"{size} ", f"{size}!")]
             by_place = {(one.url, one.revision): one for one in known}
             by_fingerprint, file_names = defaultdict[str, list[KnownFile]](list), Counter(map(_file_name, alike))
-            for one in known:
-                by_fingerprint[one.fingerprint] += [one] * (one.state != "copy")
+            for one in (one for one in known if one.state != "copy"):
+                by_fingerprint[one.fingerprint].append(one)
             for source in (one for one in alike if known or file_names[_file_name(one)] > 1):
                 found = attempt(_equals_of, source, by_place.get((source.url, source.revision)), by_fingerprint.get)
                 if isinstance(found, SbcError):  # it fails as an item
@@ -357,7 +361,7 @@ def _file_name(file: Source | KnownFile) -> str:
 
 
 def _has_left(known: KnownFile) -> bool:
-    """Whether a file has gone or changed. Of a folder it is only asked whether it has gone."""
+    """Whether a file has gone or changed. A folder is only checked for having gone."""
     return attempt(revision_of, known.url) != known.revision if " " in known.revision else has_gone(known.url)
 
 
@@ -369,9 +373,7 @@ def _equals_of(
     known = [one for one in candidates(fingerprint) or () if one.may_be_named(source)]
     # With the fingerprint as its digest, `holds_content` compares a later source with this file in full.
     digest = stored.digest if stored else content_digest(source) if known else fingerprint
-    equals = [
-        k for k in known if holds_content(source, StoredContent(k.url, k.revision, k.digest), (digest, fingerprint))
-    ]
+    equals = [one for one in known if holds_content(source, one.content, (digest, fingerprint))]
     return KnownFile.of(source, digest, fingerprint), equals
 
 

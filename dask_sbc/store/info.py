@@ -63,9 +63,7 @@ def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
         "failed": len(manifest.failed),
         "frames": sum(item.frames for item in contents.items),
         **_settings(contents.settings),
-        "cells": f"{contents.cells}, the part of the footage that adds most"
-        if not contents.is_whole
-        else contents.cells,
+        "cells": contents.cells if contents.is_whole else f"{contents.cells}, the part of the footage that adds most",
         "shards": len(contents.shards),
         **({"accepted": ", ".join(sorted(manifest.accepted))} if manifest.accepted else {}),
         "held out": reference.calibration.amount(),

@@ -134,7 +134,7 @@ class Pack(msgspec.Struct, frozen=True, array_like=True):
     def of_video(cls, key: str, files: ItemFiles, regions: int) -> "Pack":
         depth = min(files.depth, files.grid[0])
         windows, cells = -(-files.grid[0] // depth), depth * math.prod(files.grid[1:])
-        chunk = max(1, min(windows, min(_CHUNK_CELLS, SHARD_CELLS) // cells))
+        chunk = max(1, min(windows, _CHUNK_CELLS // cells))
         shard = chunk * min(-(-windows // chunk), max(1, SHARD_CELLS // (chunk * cells)))
         return cls(key, files.grid, depth, max(1, regions), chunk, shard, files.causes)
 
@@ -151,7 +151,8 @@ class Pack(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def maps(self) -> list[str]:
-        return list(MAPS)[: 3 + bool(self.causes) + (MOVEMENT.name in self.causes)]
+        is_stored = {"causes": bool(self.causes), "moving": MOVEMENT.name in self.causes}
+        return [name for name in MAPS if is_stored.get(name, True)]
 
     def shards(self) -> list[range]:
         """The numbers of the windows in each shard. One task writes a whole shard."""
@@ -230,11 +231,12 @@ def write_shard(results: Folder, pack: Pack, windows: range, items: Sequence[tup
             if (since := max(first, files.edges[own.start])) < (until := min(last, files.edges[own.stop])):
                 runs.append((files, slot.first, since, until))
     if runs:
+        at_once = max(1, SHARD_CELLS // 4 // math.prod(pack.shape[1:]))  # bounds the memory of a read
         for name in pack.maps:
             array = pack.array(folder, name)
             cells = np.full((stop - start, *pack.shape[1:]), array.fill_value, array.dtype)
             for files, offset, since, until in runs:
-                for first in range(since, until, at_once := max(1, SHARD_CELLS // 4 // math.prod(files.grid[1:]))):
+                for first in range(since, until, at_once):
                     rows = files.read_map(name, first, min(until, first + at_once))
                     cells[offset + first - start :][: len(rows), : rows.shape[1], : rows.shape[2]] = rows
             array.write_rows(start, cells)

@@ -1,4 +1,4 @@
-"""What the manifests of several stores hold."""
+"""The records that several stores share: items, settings, and the bounded types of their fields."""
 
 import math
 from typing import Annotated, NamedTuple
@@ -73,7 +73,7 @@ class Settings(msgspec.Struct, frozen=True):
     step_frames: Annotated[int, msgspec.Meta(ge=SHORTEST_STEP, le=MAX_FRAMES)] = SHORTEST_STEP
 
     def __post_init__(self) -> None:
-        if self.features not in (*DESCRIPTORS, *[PRETRAINED] * bool(self.network)):
+        if self.features not in DESCRIPTORS and not (self.network and self.features == PRETRAINED):
             raise ValueError(f"it needs the descriptor {self.features!r}, which this release lacks")
 
     @property
@@ -87,7 +87,8 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def causes(self) -> tuple[str, ...]:
         """The names that the numbers in a map of causes stand for. Empty if composition is the only channel."""
-        return (*self.channels, *(*FAULTS, MOVEMENT.name) * self.temporal) if self.has_channels else ()
+        of_video = (*FAULTS, MOVEMENT.name) if self.temporal else ()
+        return (*self.channels, *of_video) if self.has_channels else ()
 
     @property
     def is_observed(self) -> bool:
@@ -96,12 +97,12 @@ class Settings(msgspec.Struct, frozen=True):
 
     @property
     def pretrained(self) -> "Settings":
-        """Those of the pretrained channel, which is a composition of its own."""
+        """The settings of the pretrained channel, which is a second composition, on a network's features."""
         return msgspec.structs.replace(self, features=PRETRAINED, channels=self.channels[:1])
 
     @property
     def poses(self) -> list[tuple[bool, int]]:
-        """(mirrored, degrees) for each way in which an item is indexed, the item as it is first."""
+        """(mirrored, degrees) for each pose in which an item is indexed. The unchanged pose is first."""
         steps = math.ceil(self.turn / (_TURN_STEP if self.turn > 4 * _FINE_TURN_STEP else _FINE_TURN_STEP))
         turns = sorted({round(self.turn * n / (steps or 1)) for n in range(-steps, steps + 1)} - {-180}, key=abs)
         return [(mirrored, turn) for turn in turns for mirrored in (False, True)[: 1 + self.mirror]]
@@ -122,10 +123,10 @@ class Settings(msgspec.Struct, frozen=True):
 
 
 class Item(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A source as it was found. `digest` is a hash of its content.
+    """A source with the metadata that was read from it. `digest` is a hash of its content.
 
     An item from an older store may have a `sampled_digest` as its `digest`. Newer items hold that in `sampled`.
-    It lasts `seconds` with its `pauses`, which its time steps leave out. `loss` says what damage has cost.
+    `seconds` includes its `pauses`, and its time steps do not. `loss` describes the frames lost to damage.
     """
 
     source: Source

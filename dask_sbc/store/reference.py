@@ -33,7 +33,7 @@ class AcceptedRecord(NamedTuple):
 
 
 class AlarmModel(NamedTuple):
-    """What decides scores beside a reference's state: the fusion of its channels, and its accepted events."""
+    """The inputs of scoring that are not in a reference's state: the fusion of its channels, and accepted events."""
 
     fusion: Fusion | None = None
     accepted: tuple[AcceptedRecord, ...] = ()
@@ -53,7 +53,7 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
     combined
         With several channels, the held-out scores under the `fusion`.
     accepted
-        By the id of each accepted event.
+        The record of each accepted event, by its id.
     appended
         How many pictures were added since the channels were learned.
     max_size
@@ -151,13 +151,9 @@ class FittedReference(NamedTuple):
             item = self.contents.items[one.item]
             start = float(source_seconds(one.start * step, item.pauses))
             end = float(source_seconds((one.start + one.steps) * step, item.pauses, is_end=True))
-            found.append(RareMoment(item.name, one.peak, *[start, min(end, item.seconds)] * (item.frames > 1)))
+            seconds = (start, min(end, item.seconds)) if item.frames > 1 else ()
+            found.append(RareMoment(item.name, one.peak, *seconds))
         return found
-
-    def outliers(self) -> dict[str, float]:
-        """The highest score of each item's `rare_moments`."""
-        moments = self.rare_moments()
-        return {name: max(one.score for one in moments if one.item == name) for name, *_ in moments}
 
     def catches(self, threshold: float | None = None) -> tuple[list[list[float]], str] | None:
         """The `Sensitivity.smallest` objects at this threshold or the camera's own, and a sentence on them."""
@@ -183,7 +179,8 @@ class Reference:
         self.url, self.state = fitted.state.folder.url, fitted.state.key
         self.failed = dict(fitted.manifest.failed)
         self.false_alarm_rate, self.threshold = fitted.false_alarm_rate, fitted.threshold()
-        self.outliers, self.accepted = fitted.outliers(), sorted(fitted.manifest.accepted)
+        self.accepted, rare = sorted(fitted.manifest.accepted), fitted.rare_moments()
+        self.outliers = {name: max(one.score for one in rare if one.item == name) for name, *_ in rare}
 
     @cached_property
     def items(self) -> list[str]:

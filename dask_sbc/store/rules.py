@@ -60,7 +60,7 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
         return np.asarray(picture, np.bool_)[y[:, None], x]
 
     def holds_at(self, start: datetime | None, seconds: np.ndarray, zone: str | None) -> np.ndarray:
-        """Whether it holds at each of these seconds after `start`. Without a clock time, its hours never come."""
+        """Whether it holds at each of these seconds after `start`. A rule with hours or days needs a `start`."""
         if not self.needs_clock or start is None:
             return np.full(len(seconds), not self.needs_clock)
         import pandas as pd
@@ -75,13 +75,13 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 
 
 class Rules(msgspec.Struct, frozen=True):
-    """Each place and moment goes by the first of the `rules` that holds there. Their hours are in the `zone`."""
+    """At each cell and time, the first of the `rules` that holds applies. Their hours are in the time `zone`."""
 
     rules: list[Rule] = []
     zone: str | None = None
 
     def thresholds(self, usual: float, item: Item, start: datetime | None, settings: Settings) -> np.ndarray:
-        """That of each cell (y, x) of a picture, or the `usual` one of all."""
+        """The threshold of each cell (y, x) of a picture. If no rule holds, it is the scalar `usual`."""
         limits = np.array(usual, np.float64)
         for rule in (rule for rule in reversed(self.rules) if rule.holds_at(start, np.zeros(1), self.zone)[0]):
             limits = np.where(rule.cells(item, settings), np.inf if rule.mute else rule.threshold or usual, limits)

@@ -54,6 +54,7 @@ def score(camera, output, sources="new", **options):
 def test_parts_and_shards_change_no_result(camera, tmp_path, client, monkeypatch, keep):
     at_once = score(camera, tmp_path / "at once", keep=keep)["runner.npy"]
     monkeypatch.setattr(packs, "SHARD_CELLS", 4 * 8 * 24 * 32)
+    monkeypatch.setattr(packs, "_CHUNK_CELLS", packs.SHARD_CELLS)
     with dask.config.set({"sbc.span-cells": 3 * 8 * 24 * 32}):
         found = score(camera, tmp_path / "out", "new/runner.npy", keep=keep)["runner.npy"]
     assert len(list(tmp_path.glob("out/items/*/steps/c.*"))) == 4 and not list(tmp_path.glob("out/parts/*"))
