@@ -1,6 +1,8 @@
 """`accept` makes one thing normal at one place, and nothing else."""
 
 import pickle
+import shutil
+from functools import cache
 
 import dask
 import numpy as np
@@ -25,6 +27,7 @@ THINGS = {
 }
 
 
+@cache
 def clip(name, seed=2, later=0.0, light=1.0):
     thing = THINGS[name]
     return filmed(light * street(seed, 14, thing._replace(start=thing.start + later)), seed)
@@ -74,11 +77,17 @@ def test_the_cluster_excuses_the_same_as_a_detector_for_any_blocks(tmp_path, cli
 FLAWS = {"scratch": {"scratch": True}, "missing": {"stud": None}, "swapped": {"hole": STUD, "stud": HOLE}}
 
 
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory, session_client):
+    with session_client.as_current():
+        return sbc.fit(good_parts(20), tmp_path_factory.mktemp("parts")).url
+
+
 @pytest.fixture
-def line(tmp_path, client):
+def line(fitted, tmp_path, client):
     for name, flaw in FLAWS.items():
         synthetic.write_image(tmp_path / f"new/{name}.png", part(100, **flaw))
-    results = sbc.score(tmp_path / "new", sbc.fit(good_parts(20), tmp_path / "ref"), tmp_path / "results")
+    results = sbc.score(tmp_path / "new", shutil.copytree(fitted, tmp_path / "ref"), tmp_path / "results")
     return {name: results[f"{name}.png"].events.id.tolist() for name in FLAWS}
 
 

@@ -6,11 +6,19 @@ import pytest
 import dask_sbc as sbc
 from tests.support import inspected, stores, synthetic
 
+NORMAL = {str(seed): inspected.part(100 + seed) for seed in range(3)}
+
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch, client):
     monkeypatch.chdir(tmp_path)
     np.save("picture.npy", inspected.part(1, True) / 510)
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory, session_client):
+    with session_client.as_current():
+        return sbc.fit(NORMAL, tmp_path_factory.mktemp("reference"))
 
 
 def shape_prior(folder):
@@ -31,9 +39,8 @@ def shape_prior(folder):
         ("self", "ignore", lambda folder: synthetic.write_image(folder / "mask.png", inspected.part(0)[..., 0] > 128)),
     ],
 )
-def test_an_option_holds_until_it_is_reset(tmp_path, against, option, value):
-    normal = {str(seed): inspected.part(100 + seed) for seed in range(3)}
-    reference = sbc.fit(normal, "ref") if against == "fitted" else normal if against == "sources" else None
+def test_an_option_holds_until_it_is_reset(fitted, tmp_path, against, option, value):
+    reference = {"fitted": fitted, "sources": NORMAL, "self": None}[against]
     first = sbc.score("picture.npy", reference, "out", **{option: value(tmp_path) if callable(value) else value})
     second = sbc.score("picture.npy", reference, "out")
     assert second.summary.equals(first.summary) and second.events.equals(first.events)

@@ -33,10 +33,14 @@ Version2 = msgspec.defstruct(
 )
 
 
-@pytest.fixture(autouse=True)
-def small(monkeypatch):
+def shorten_tables(monkeypatch):
     monkeypatch.setattr(rows, "TAIL_ROWS", 4)
     monkeypatch.setattr(rows, "CHUNK_ROWS", 8)
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    shorten_tables(monkeypatch)
 
 
 def made_up(rng, first, count):
@@ -128,14 +132,26 @@ def pictures(seeds):
     return {f"{seed:03}": synthetic.image(seed, 16, 16) for seed in seeds}
 
 
-@pytest.fixture
-def many(tmp_path, client, monkeypatch):
+def lower_limits(monkeypatch):
+    shorten_tables(monkeypatch)
     monkeypatch.setattr("dask_sbc.engine.holdout._LEAST_IMAGES", 3)
     for module in "detection.folds", "engine.channel_fit":
         monkeypatch.setattr(f"dask_sbc.{module}.MAX_PICTURES", 239)
     monkeypatch.setattr("dask_sbc.engine.fit._MAX_SEGMENTS", 200)
     monkeypatch.setattr("dask_sbc.flows.fit._LATEST", 4)
-    return sbc.fit(pictures(range(240)), tmp_path / "ref", false_alarm_rate=0.1)
+
+
+@pytest.fixture(scope="module")
+def fitted_once(tmp_path_factory, session_client):
+    with session_client.as_current(), pytest.MonkeyPatch.context() as patch:
+        lower_limits(patch)
+        return sbc.fit(pictures(range(240)), tmp_path_factory.mktemp("many"), false_alarm_rate=0.1).url
+
+
+@pytest.fixture
+def many(fitted_once, tmp_path, client, monkeypatch):
+    lower_limits(monkeypatch)
+    return open_reference(shutil.copytree(fitted_once, tmp_path / "ref", ignore=shutil.ignore_patterns("arrays")))
 
 
 def test_opening_scoring_and_appending_read_few_items(many, tmp_path, monkeypatch):
@@ -177,10 +193,11 @@ def test_a_few_more_pictures_leave_the_places_as_they_are_unless_they_are_unusua
 
 def test_results_keep_the_items_without_their_reference_and_reclaim_frees_only_what_is_unused(many, tmp_path):
     query, results = {"q": pictures([77])["077"]}, Folder.at(tmp_path / "results")
+    names = many.items  # before they are reclaimed
     sbc.score(query, many, results.url)
     first = set((results / "rows").names())
     sbc.score(query, sbc.fit(pictures(range(70, 80)), many.url, overwrite=True), results.url)
-    assert reclaim(Folder.at(many.url)) and open_reference(many.url).items == many.items[70:80]
+    assert reclaim(Folder.at(many.url)) and open_reference(many.url).items == names[70:80]
     shutil.rmtree(many.url)
     assert reclaim(results) and first & set((results / "rows").names()) == {"zarr.json"}
     assert sbc.open_results(results.url)["q"].regions().reference[0] == "077" and len(many.items) == 240
