@@ -22,6 +22,7 @@ from dask_sbc.store.folder import METADATA, Folder
 
 _CHUNK_BYTES = 2 * 2**20
 _NO_CHUNK = 2**64 - 1
+_CRC_RESIDUE = 0x48674BC7  # the CRC-32C of any bytes that end in their own
 _GROUP = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}'
 _BLOSC: dict[str, dict[str, Any]] = {
     "lz4": {"cname": "lz4", "shuffle": Blosc.SHUFFLE},
@@ -100,13 +101,15 @@ class StoredArray:
             self.folder.write(self._key((start + first) // per_file), encode(rows[first : first + per_file]))
 
     def read(self) -> np.ndarray:
-        """Read a whole opened array. A single chunk is decoded directly, since zarr is slow on many small arrays."""
-        if not 0 < math.prod(self.shape) == math.prod(self.chunks):
-            return np.ascontiguousarray(self[...])
+        """Read a whole opened array of numbers. Its chunks are decoded directly, which is faster than through zarr."""
+        count = -(-self.shape[0] // self.rows_per_chunk) if math.prod(self.shape) else 0
         with blaming(self.folder, "be read", Exception):
-            if _with_crc((data := self.folder.read(self._key(0)))[:-4]) != data:
-                raise ValueError("its chunk does not match its checksum")
-            return np.frombuffer(Blosc().decode(data[:-4]), self.dtype.newbyteorder("<")).reshape(self.shape).copy()
+            chunks = np.empty((count, *self.chunks), self.dtype.newbyteorder("<"))
+            for chunk, data in zip(chunks, self.folder.read_all(map(self._key, range(count))), strict=True):
+                if google_crc32c.value(data) != _CRC_RESIDUE:
+                    raise ValueError("a chunk does not match its checksum")
+                chunk[:] = np.frombuffer(Blosc().decode(memoryview(data)[:-4]), chunk.dtype).reshape(chunk.shape)
+        return chunks.reshape(-1)[: math.prod(self.shape)].reshape(self.shape)
 
     def __getitem__(self, selection: Any) -> np.ndarray:
         with blaming(self.folder, "be read", Exception):

@@ -25,7 +25,7 @@ METADATA = "zarr.json"
 PARTIAL = ".partial"
 """The suffix of a file or folder that is being written or removed."""
 _CONFLICT_TRIES = 6
-_REMOVALS_AT_ONCE = 10
+_REQUESTS_AT_ONCE = 10
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,11 @@ class Folder:
         fs, path = filesystem(self.child(key))
         with self._blaming(key, "be read"):
             return bytes(fs.cat_file(path, start=start, end=stop))
+
+    def read_all(self, keys: Iterable[str]) -> Iterator[bytes]:
+        """Read some files in order. From object storage, several are fetched at once."""
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            yield from map(self.read, keys) if is_local(self.url) else pool.map(self.read, keys)
 
     def write(self, key: str, data: bytes) -> None:
         """Write a file atomically: a reader sees the old content or the new, never a part."""
@@ -192,7 +197,7 @@ def _remove_objects(fs: Any, paths: Iterable[str]) -> None:
         with suppress(FileNotFoundError):
             fs.rm_file(path)
 
-    with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         for _, alike in groupby(sorted(paths, key=_removal_order), _removal_order):
             list(pool.map(remove, alike))
 
