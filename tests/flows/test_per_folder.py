@@ -47,6 +47,12 @@ def test_each_camera_is_scored_as_it_would_be_alone():
     assert [len(sbc.open_results(f"new/out/{camera}")) for camera in ("gate", "yard")] == [1, 0]
 
 
+def test_a_camera_that_cannot_learn_is_still_scored(caplog):
+    cameras = sbc.score("new", "refs", "new/out", per_folder=True, learn=True)
+    assert [len(results) for results in cameras.values()] == [1, 1] and not cameras.failed
+    assert caplog.text.count("is scored, and not learned") == 2
+
+
 def test_a_camera_that_fails_stops_no_other(tmp_path):
     inspected.write_parts(tmp_path / "new", ["attic/a", "loose"])
     (tmp_path / "new/lost").symlink_to("unmounted")

@@ -112,6 +112,17 @@ def test_files_that_keep_failing_and_a_damaged_store_are_reported_and_stop_no_ot
         until(lambda: faults(receiver) == ["failing"] * 2 + [None] * 2)
 
 
+def test_a_slip_in_editing_the_rules_leaves_them_as_they_were(references, tmp_path, caplog):
+    (rules := tmp_path / "rules.toml").write_text('[[rule]]\nname = "all"\nmute = true\n')
+    synthetic.write_video(tmp_path / "footage/a.mp4", CALM, FPS)
+    with watching(tmp_path / "footage", references / "gate", tmp_path / "out", rules=rules) as until:
+        until(lambda: count_in(tmp_path / "out") == 1)
+        rules.write_text("[[rule")
+        synthetic.write_video(tmp_path / "b.mp4", TRESPASSED, FPS).rename(tmp_path / "footage/b.mp4")
+        until(lambda: count_in(tmp_path / "out") == 2)
+    assert "the rules stay as they were" in caplog.text and sbc.open_results(tmp_path / "out").events.empty
+
+
 def test_a_stream_outlasts_its_server_and_a_kill_and_its_login_shows_nowhere(references, tmp_path):
     server, out = Rtsp(tmp_path), tmp_path / "out"
     secrets = {"SBC_CAMERAS": f"gate={server.address}", "DASK_SBC__SEGMENT": "4s"}
