@@ -5,10 +5,10 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from dask.utils import format_bytes
@@ -18,11 +18,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from dask_sbc.cluster.connect import check_workers, connect, is_alone, is_temporary, sharing_a_cluster
 from dask_sbc.cluster.metrics import TOPIC, Metrics, format_duration, record_file, recording, setting_outcome
-from dask_sbc.cluster.tasks import Load
+from dask_sbc.cluster.tasks import Load, Work, map_items, raise_error
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import Folder
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 _PROGRESS_TOPIC = "sbc-parts"  # one for all runs, since the scheduler never forgets a topic
 _PUBLISH_SECONDS = 1.0
 _LOG_SECONDS = 10.0
@@ -77,6 +78,25 @@ class Run:
         self.metrics.done += amount
         self._note = note
         self._show_progress()
+
+    def map(
+        self,
+        stage: str,
+        work: Work,
+        items: Sequence[T],
+        on_error: Callable[[T, SbcError], None] = raise_error,
+        **options: Any,
+    ) -> Iterator[tuple[T, Any]]:
+        """Run `map_items` as a stage, in whose progress each item counts once, whether or not it fails."""
+
+        def fail(item: T, error: SbcError) -> None:
+            on_error(item, error)
+            self.advance()
+
+        self.begin(stage, len(items))
+        for outcome in map_items(self.client, work, items, on_error=fail, **options):
+            self.advance()
+            yield outcome
 
     def track(self, reporter: ProgressReporter | None) -> None:
         """Count what a running task tells this reporter as progress, until `untrack`."""

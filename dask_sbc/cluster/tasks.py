@@ -137,7 +137,7 @@ def one_by_one(items: Iterable[T]) -> Iterator[list[T]]:
     return ([item] for item in items)
 
 
-def _raise(_: object, error: SbcError) -> None:
+def raise_error(_: object, error: SbcError) -> None:
     raise error
 
 
@@ -148,7 +148,7 @@ def map_items(
     *,
     batches: Callable[[Iterable[T]], Iterable[list[T]]] = one_by_one,
     blame: Callable[[T], object] | None = None,
-    on_error: Callable[[T, SbcError], None] = _raise,
+    on_error: Callable[[T, SbcError], None] = raise_error,
     wanted: Callable[[T], bool] = lambda item: True,
 ) -> Iterator[tuple[T, Any]]:
     """Run `work` on the cluster, and yield each item with its result as they finish.

@@ -21,7 +21,7 @@ from dask_sbc.detection.observation import (
     log_planes,
 )
 from dask_sbc.imaging.filters import blur
-from dask_sbc.imaging.registration import NormalizedTexture, RigidTransform, log_highpass, registrations, warp
+from dask_sbc.imaging.registration import RigidTransform, log_highpass, normalized_texture, registrations, warp
 from dask_sbc.imaging.resampling import block_mean
 from dask_sbc.jit import kernel
 
@@ -36,12 +36,12 @@ class View(NamedTuple):
     """One position of the camera: the high-pass planes of a snapshot, and the texture that it is registered by."""
 
     picture: np.ndarray
-    texture: NormalizedTexture
+    texture: np.ndarray
 
     @classmethod
     def of(cls, snapshot: np.ndarray) -> "View":
         picture = np.stack([log_highpass(plane) for plane in log_planes(snapshot, colour=True)])
-        return cls(picture, NormalizedTexture.of(picture[0]))
+        return cls(picture, normalized_texture(picture[0]))
 
 
 class Registration(NamedTuple):
@@ -58,13 +58,13 @@ def register_to_view(snapshot: View, views: Sequence[View], number: int) -> Regi
     if view.picture.shape != snapshot.picture.shape:
         return Registration(number, RigidTransform(), -1.0)  # above no minimum, not even a featureless scene's
     for pose in registrations(view.texture, snapshot.texture):  # the likeliest shift may be that of a large figure
-        if (match := correlation(view.texture.plane, warp(snapshot.texture.plane, pose))) > _MIN_CORRELATION:
+        if (match := correlation(view.texture, warp(snapshot.texture, pose))) > _MIN_CORRELATION:
             break
     if match > _SURE_CORRELATION:
         return Registration(number, pose, match)
     # A large figure or a floodlight spoils most of the picture, and a caption matches whatever the camera shows.
     poses = RigidTransform(), pose
-    matches = [_partial_correlation(view.texture.plane, warp(snapshot.texture.plane, one)) for one in poses]
+    matches = [_partial_correlation(view.texture, warp(snapshot.texture, one)) for one in poses]
     return Registration(number, poses[np.argmax(matches)], min(_SURE_CORRELATION, max(matches)))
 
 

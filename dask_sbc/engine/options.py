@@ -117,10 +117,6 @@ def check_size(size: int | None) -> int:
     return int(setting("size", size))
 
 
-def check_rate(rate: float | None) -> None:
-    setting("false-alarm-rate", rate)
-
-
 @dataclass(frozen=True)
 class FitOptions:
     """The settings that were asked for. None leaves one open. A reference that raises no `alarms` needs no channels.

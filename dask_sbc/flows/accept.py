@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.run import running
-from dask_sbc.cluster.tasks import each, map_items
+from dask_sbc.cluster.tasks import each
 from dask_sbc.detection.events import MOVEMENT
 from dask_sbc.engine.accepted import excerpt_of
 from dask_sbc.engine.grid import CellGrid
@@ -129,12 +129,10 @@ def _store_excerpts(named: list[_ListedEvent], reference: FittedReference) -> di
     spec = ComposerSpec(state, settings, outlines=False, alarms=reference.manifest.alarms._replace(accepted=()))
     sees = [state.folder.url, named[0].scored.item.source.url]
     with running("accept", output=state.folder, settings={"events": len(named)}, sees=sees) as run:
-        run.begin("Cutting out", len(named))
         work = each("excerpt", _store_excerpt, spec)
-        for one, record in map_items(run.client, work, named, blame=lambda one: one.scored.item.source.url):
+        for one, record in run.map("Cutting out", work, named, blame=lambda one: one.scored.item.source.url):
             records[one.event.id] = record
             run.metrics.items_done += 1
-            run.advance()
     return records
 
 

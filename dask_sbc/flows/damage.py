@@ -50,17 +50,13 @@ def unmark_damaged(run: Run, reference: Folder) -> None:
     """
     kinds = "models", "shards", "channels"
     parts = [(kind, key) for kind in kinds for key in children(reference / kind) if not key.startswith(".")]
-    if not parts:
-        return
-    run.begin("Checking what is stored", len(parts))
+    check = each("check", partial(attempt, _read_part), ReferenceStore(reference))
 
     def unmark(part: tuple[str, str], _: SbcError) -> None:
         reference.remove("/".join([*part, DONE]))
-        run.advance()
 
-    check = each("check", partial(attempt, _read_part), ReferenceStore(reference))
-    for _ in map_items(run.client, check, parts, on_error=unmark):
-        run.advance()
+    if parts:
+        list(run.map("Checking what is stored", check, parts, on_error=unmark))
 
 
 def _read_part(part: tuple[str, str], store: ReferenceStore) -> None:

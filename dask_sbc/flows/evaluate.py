@@ -14,7 +14,7 @@ import numpy as np
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.run import running
-from dask_sbc.cluster.tasks import each, map_items
+from dask_sbc.cluster.tasks import each
 from dask_sbc.detection.accuracy import PixelHistogram, PixelMetrics, ThresholdMetrics, threshold_metrics
 from dask_sbc.errors import SbcError, attempt, counted, listed
 from dask_sbc.flows.labels import (
@@ -235,9 +235,8 @@ def _pixel_metrics(
     tasks = [(row, settings[row.state], masks.get(row.item.name, [])) for row in used]
     histogram, marked = PixelHistogram(), set()
     with running("evaluate", sees=[results.url, *next(iter(masks.values()))]) as run:
-        run.begin("Comparing with masks", len(tasks))
-        for (row, *_), (bins, counts, shares) in map_items(
-            run.client,
+        for (row, *_), (bins, counts, shares) in run.map(
+            "Comparing with masks",
             each("pixels", partial(attempt, _count_pixels), results),
             tasks,
             batches=up_to(_TASK_PIXELS, lambda task: math.prod(task[0].item.size)),
@@ -247,7 +246,6 @@ def _pixel_metrics(
             if shares.any():
                 marked.add(row.item.name)
             run.metrics.items_done += 1
-            run.advance()
     unmasked = [name for name, kind in kinds.items() if kind not in (GOOD, IGNORE) and name not in masks]
     _warn_left_out(unmasked, "from the metrics over pixels, for lack of a mask")
     if conflicts := sorted(name for name in marked if kinds[name] == GOOD):

@@ -21,7 +21,7 @@ import pandas as pd
 
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.run import running
-from dask_sbc.cluster.tasks import each, map_items
+from dask_sbc.cluster.tasks import each
 from dask_sbc.detection.events import defect_mask
 from dask_sbc.errors import SbcError, attempt, listed
 from dask_sbc.flows.cameras import for_each_camera
@@ -118,18 +118,15 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
     def fail(item: _FlaggedItem, error: SbcError) -> None:
         failures.append(f"cannot export {item.row.item.name}: {error}")
         run.fail(failures[-1])
-        run.advance()
 
     if EXPORT_MARKERS not in target.names():  # the folder must exist for the workers to check that they see it
         target.write(f"{EXPORT_MARKERS}/README.txt", _README)
     with running("export", sees=[results.url, target.url]) as run:
-        run.begin("Exporting", len(items))
         work = each("export", partial(attempt, _export_item), results, target, camera, margin)
         batches = up_to(_TASK_PIXELS, lambda item: math.prod(item.row.item.size) * item.row.item.frames)
-        for item, written in map_items(run.client, work, items, batches=batches, on_error=fail):
+        for item, written in run.map("Exporting", work, items, batches=batches, on_error=fail):
             files[posixpath.join(camera, item.row.item.name)] = written
             run.metrics.items_done += 1
-            run.advance()
     if not files:
         raise SbcError(failures[0])
     return [(name, content, file.url) for name in sorted(files) for content, file in files[name]]

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from dask_sbc.imaging.filters import dilate
-from dask_sbc.imaging.registration import NormalizedTexture, RigidTransform, register, warp
+from dask_sbc.imaging.registration import RigidTransform, normalized_texture, register, warp
 from dask_sbc.imaging.resampling import block_mean, resize
 from dask_sbc.jit import inner, kernel
 
@@ -108,13 +108,13 @@ def _pose(frame: np.ndarray, picture: np.ndarray) -> RigidTransform:
     change = moving - fixed
     if np.median(np.abs(change - np.median(change))) < _UNCHANGED:  # on a plain ground, it would follow a figure
         return RigidTransform()
-    y, x, turn = register(NormalizedTexture.of(fixed), NormalizedTexture.of(moving))
+    y, x, turn = register(normalized_texture(fixed), normalized_texture(moving))
     return RigidTransform(_REDUCED * y, _REDUCED * x, turn)
 
 
 def is_other_view(picture: np.ndarray, other: np.ndarray) -> bool:
     """Whether the textures of two backgrounds of one size are uncorrelated, whatever their illumination."""
-    a, b = (NormalizedTexture.of(_reduced(one)).plane for one in (picture, other))
+    a, b = (normalized_texture(_reduced(one)) for one in (picture, other))
     return bool((a * b).sum() < _MIN_VIEW_CORRELATION * np.sqrt(np.square(a).sum() * np.square(b).sum()))
 
 

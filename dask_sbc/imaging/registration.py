@@ -52,36 +52,31 @@ def log_highpass(logarithm: np.ndarray) -> np.ndarray:
     return np.asarray(logarithm - wide_blur(logarithm))
 
 
-class NormalizedTexture(NamedTuple):
-    """A band-passed image divided by its local contrast, so that all parts weigh alike in registration."""
-
-    plane: np.ndarray
-
-    @classmethod
-    def of(cls, picture: np.ndarray) -> "NormalizedTexture":
-        smooth = blur(picture, 0.8)
-        detail = smooth - blur(smooth, 2.0)
-        return cls(detail / (wide_blur(np.abs(detail)) + _CONTRAST_FLOOR))
+def normalized_texture(picture: np.ndarray) -> np.ndarray:
+    """Band-pass (y, x) and divide it by its local contrast, so that all parts weigh alike in registration."""
+    smooth = blur(picture, 0.8)
+    detail = smooth - blur(smooth, 2.0)
+    return np.asarray(detail / (wide_blur(np.abs(detail)) + _CONTRAST_FLOOR))
 
 
-def register(fixed: NormalizedTexture, moving: NormalizedTexture) -> RigidTransform:
-    """The transform with which `warp` aligns `moving` to `fixed`.
+def register(fixed: np.ndarray, moving: np.ndarray) -> RigidTransform:
+    """The transform with which `warp` aligns `moving` to `fixed`. Each is a `normalized_texture`.
 
     >>> image = np.random.default_rng(0).random((48, 64))
-    >>> found = register(NormalizedTexture.of(image), NormalizedTexture.of(np.roll(image, (2, -6), (0, 1))))
+    >>> found = register(normalized_texture(image), normalized_texture(np.roll(image, (2, -6), (0, 1))))
     >>> round(found.y), round(found.x)
     (2, -6)
     """
     return next(registrations(fixed, moving))
 
 
-def registrations(fixed: NormalizedTexture, moving: NormalizedTexture) -> Iterator[RigidTransform]:
+def registrations(fixed: np.ndarray, moving: np.ndarray) -> Iterator[RigidTransform]:
     """Yield the best transform from the likeliest starting shift, and then the best from all of them.
 
     Phase correlation proposes the shifts, and robust Gauss-Newton steps refine each. The identity is kept unless
     another transform is clearly better, so that traffic or water is not taken for camera motion.
     """
-    identity_cost = _refine_transform(fixed.plane, moving.plane, np.zeros(3), 0)
+    identity_cost = _refine_transform(fixed, moving, np.zeros(3), 0)
     best, least_cost = RigidTransform(), _REQUIRED_COST_RATIO * identity_cost
     peaks = _phase_correlation_peaks(fixed, moving) if identity_cost > _SMALL_MOTION_COST else ()
     tried = set()
@@ -90,7 +85,7 @@ def registrations(fixed: NormalizedTexture, moving: NormalizedTexture) -> Iterat
             if identity_cost >= _STATIC_COST and start not in tried:
                 tried.add(start)
                 transform = np.array([*start, 0.0])
-                if (cost := _refine_transform(fixed.plane, moving.plane, transform, _ITERATIONS)) < least_cost:
+                if (cost := _refine_transform(fixed, moving, transform, _ITERATIONS)) < least_cost:
                     best, least_cost = RigidTransform(*transform.tolist()), cost
         yield best
 
@@ -100,14 +95,14 @@ class CameraTracker:
 
     def __init__(self) -> None:
         self._last: np.ndarray | None = None
-        self._texture: NormalizedTexture | None = None
+        self._texture: np.ndarray | None = None
 
     def step(self, plane: np.ndarray) -> RigidTransform:
         last, texture, self._last, self._texture = self._last, self._texture, plane, None
         if last is None or _is_static(last, plane):
             return RigidTransform()
-        self._texture = NormalizedTexture.of(plane)
-        return register(texture or NormalizedTexture.of(last), self._texture)
+        self._texture = normalized_texture(plane)
+        return register(normalized_texture(last) if texture is None else texture, self._texture)
 
 
 @kernel
@@ -124,9 +119,9 @@ def _is_static(before: np.ndarray, after: np.ndarray) -> bool:
     return 2 * across_stay > across and 2 * down_stay > down
 
 
-def _phase_correlation_peaks(fixed: NormalizedTexture, moving: NormalizedTexture) -> Iterator[tuple[int, int]]:
-    height, width = ((side + 1) // 2 for side in fixed.plane.shape)
-    cross = fft.rfft2(block_mean(moving.plane)) * fft.rfft2(block_mean(fixed.plane)).conj()
+def _phase_correlation_peaks(fixed: np.ndarray, moving: np.ndarray) -> Iterator[tuple[int, int]]:
+    height, width = ((side + 1) // 2 for side in fixed.shape)
+    cross = fft.rfft2(block_mean(moving)) * fft.rfft2(block_mean(fixed)).conj()
     surface = fft.irfft2(cross / np.sqrt(np.abs(cross) + np.float32(1e-9)), (height, width))
     for _ in range(_PHASE_PEAKS):
         y, x = divmod(int(surface.argmax()), width)

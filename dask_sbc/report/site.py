@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 
 from dask_sbc import __version__
 from dask_sbc.cluster.run import running
-from dask_sbc.cluster.tasks import graph_of, map_items
+from dask_sbc.cluster.tasks import graph_of
 from dask_sbc.engine.executor import Call
 from dask_sbc.errors import SbcError
 from dask_sbc.media.drawing import clip_bytes, picture_bytes
@@ -162,7 +162,6 @@ class Site:
             self._views.pop(key, None)
             self._views[key] = view
             run.metrics.items_done += 1
-            run.advance()
 
         def record_crash(key: str, crash: SbcError) -> None:
             (assets := assets_of(key)).note(f"Cannot show the details. {crash}")
@@ -171,9 +170,8 @@ class Site:
         work = graph_of(lambda key: Call("draw", Assets.make_view, assets_of(key), makers[key]))
         with running("report", output=store, settings={"views": len(makers)}) as run:
             run.metrics.items_skipped = len(makers) - len(due)
-            run.begin("Drawing", len(due))
             try:
-                for key, view in map_items(run.client, work, due, on_error=record_crash):
+                for key, view in run.map("Drawing", work, due, on_error=record_crash):
                     record(key, view)
             finally:
                 self._write_index()

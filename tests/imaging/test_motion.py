@@ -6,7 +6,7 @@ from scipy import ndimage
 
 from dask_sbc.imaging.filters import LUMA, gaussian_taps
 from dask_sbc.imaging.flow import velocities
-from dask_sbc.imaging.registration import NormalizedTexture, RigidTransform, log_highpass, register, warp, wide_blur
+from dask_sbc.imaging.registration import RigidTransform, log_highpass, normalized_texture, register, warp, wide_blur
 from tests.support import naive, synthetic
 from tests.support.street import filmed, street
 
@@ -41,12 +41,12 @@ def test_register_finds_a_known_pose_in_other_light_and_behind_a_large_figure(po
     moved = np.stack([naive.warped(scene[..., k], *pose) for k in range(3)], axis=2)[32:-32, 32:-32]
     seen = scene[32:-32, 32:-32] * np.linspace(0.5, 0.9, 128)[:, None]
     seen[20:70, 10:50] = synthetic.image(1, 50, 40)
-    found = register(NormalizedTexture.of(highpass_of(moved)), NormalizedTexture.of(highpass_of(seen)))
+    found = register(normalized_texture(highpass_of(moved)), normalized_texture(highpass_of(seen)))
     assert found[:2] == pytest.approx(pose[:2], abs=0.1) and found.turn == pytest.approx(pose[2], abs=0.002)
 
 
 def test_register_keeps_a_still_camera_still_while_things_move():
-    first, *others = (NormalizedTexture.of(highpass_of(frame)) for frame in filmed(street(0, 1)))
+    first, *others = (normalized_texture(highpass_of(frame)) for frame in filmed(street(0, 1)))
     assert {register(first, other) for other in others} == {RigidTransform()}
 
 

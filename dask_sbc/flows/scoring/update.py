@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dask_sbc.batching import up_to
 from dask_sbc.cluster.run import Run
 from dask_sbc.cluster.runner import AllFailed, Job, run_job
-from dask_sbc.cluster.tasks import Work, map_items
+from dask_sbc.cluster.tasks import Work
 from dask_sbc.engine.executor import Call
 from dask_sbc.engine.sources import check_unchanged
 from dask_sbc.errors import SbcError, attempt, counted, listed
@@ -174,9 +174,8 @@ def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool) -> N
         return
     run, rules, said = job.run, writer.manifest.rules, set[str]()
     settings = settings_by_state(writer.folder, (row.state for row in waiting if rules.rules))
-    run.begin("Finding events", len(waiting))
-    for scored, events in map_items(
-        run.client,
+    for scored, events in run.map(
+        "Finding events",
         Work(lambda batch: Call("events", _events, writer.folder, rules, batch)),
         waiting,
         batches=up_to(_TASK_STEPS, lambda scored: scored.grid[0]),
@@ -190,7 +189,6 @@ def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool) -> N
         # In the same commit as the events, so that a kill loses no notification. Those with a time are joined first.
         if announcing and not scored.start_time:
             announce(writer.manifest, [scored.item.name])
-        run.advance()
         writer.commit_if_due()
 
 
