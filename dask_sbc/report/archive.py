@@ -97,18 +97,12 @@ def write_duplicates_page(result: ArchiveResult, page: Folder) -> str:
 
 def _duplicate_rows(result: ArchiveResult) -> tuple[list[Json], list[Json]]:
     """A row for each group, and a row for each pair that is in no group, those that share most first."""
-    groups, parts, row_of, place_of, items = [], [], {}, {}, result.items
-    for number, (*members,) in groupby(records(result.table), itemgetter("group")):
-        row: Json = {
-            "id": f"group {number}",
-            "name": members[0]["item"],
-            "group": number,
-            "members": members,
-            "pairs": [],
-        }
-        groups.append(row)
-        for place, member in enumerate(members):
-            row_of[member["item"]], place_of[member["item"]] = row, place
+    groups: list[Json] = [
+        {"id": f"group {number}", "name": best["item"], "group": number, "members": [best, *others], "pairs": []}
+        for number, (best, *others) in groupby(records(result.table), itemgetter("group"))
+    ]
+    row_of = {member["item"]: row for row in groups for member in row["members"]}
+    place_of, items, parts = {name: place for place, name in enumerate(row_of)}, result.items, list[Json]()
     for pair in records(result.pairs):
         name, other = pair["item"], pair["other"]
         is_cropped = crop_box(items[other], box_of(pair)) is not None

@@ -60,7 +60,7 @@ def _clip_shifts(context: MatchContext, shifts: np.ndarray) -> np.ndarray:
     segments = context.segments[shifts[:, 0]]
     slack = np.column_stack([segments[side] for side in ("depth", "height", "width")]) - context.shape
     moves = np.clip(shifts[:, 1:], np.minimum(slack, 0), np.maximum(slack, 0))
-    return np.column_stack([shifts[:, 0], moves]).astype(np.int32)
+    return np.column_stack([shifts[:, 0], moves]).astype(np.int32, order="C")
 
 
 def _hill_climb(context: MatchContext, shift: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -71,14 +71,10 @@ def _hill_climb(context: MatchContext, shift: np.ndarray, positions: np.ndarray)
         shift = around[best]
 
 
+@kernel
 def _total_evidence(context: MatchContext, shifts: np.ndarray, positions: np.ndarray) -> np.ndarray:
     totals = np.zeros(len(shifts))
-    _add_evidence(context, np.ascontiguousarray(shifts), positions, totals)
-    return totals
-
-
-@kernel
-def _add_evidence(context: MatchContext, shifts: np.ndarray, positions: np.ndarray, totals: np.ndarray) -> None:
     for shift in range(len(shifts)):
         for i in range(len(positions)):
             totals[shift] += evidence_under(context, shifts, shift, positions[i, 0], positions[i, 1], positions[i, 2])
+    return totals

@@ -1,15 +1,13 @@
 """Shortlisting the reference segments that resemble a query: by sampled keys, or for a still by frame signatures."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
 from dask_sbc.composition.features.video import BRIGHTNESS_PLANE
 from dask_sbc.composition.index import (
     NOT_FOUND,
-    KeyIndex,
     KeyModel,
     Neighbours,
     build_index,
@@ -25,8 +23,7 @@ SAMPLE_KEYS = 256
 _NEIGHBOURS, _LEAVES = 48, 16
 _TREE_KEYS = 2**21
 _BASELINE_QUANTILE = 0.1
-_SEGMENT_BITS = 16  # an entry's columns are uint16, so a segment's number takes two
-_SIGNATURE_SIDE, _SIGNATURE_BATCH = 16, 4096
+_SIGNATURE_SIDE = 16
 
 
 def even_sample(length: int, count: int) -> np.ndarray:
@@ -40,29 +37,25 @@ def sample_keys(cells: np.ndarray, informative: np.ndarray, keys: KeyModel) -> n
     return keys.keys(cells, positions[np.sort(even_sample(len(positions), SAMPLE_KEYS))])
 
 
-class SegmentIndex(NamedTuple):
-    """A search tree over the sampled keys of `segments` segments. `sample(i)` loads all sampled keys of segment i."""
+class SegmentIndex:
+    """A search tree over the sampled keys of a reference's segments. `sample(i)` loads the keys of segment i.
 
-    tree: KeyIndex
-    segments: int
-    sample: Callable[[int], np.ndarray]
+    The samples are thinned to bound the tree's size.
+    """
 
-    @classmethod
-    def of(cls, batches: Iterable[np.ndarray], segments: int, sample: Callable[[int], np.ndarray]) -> "SegmentIndex":
-        """Index the samples, given in batches (n, SAMPLE_KEYS, bytes). They are thinned to bound the tree's size."""
+    def __init__(self, segments: int, sample: Callable[[int], np.ndarray]) -> None:
         step = math.ceil(segments * SAMPLE_KEYS / _TREE_KEYS)
-        keys = np.concatenate([batch[:, ::step].copy() for batch in batches])
-        entries = np.zeros((segments * keys.shape[1], 4), np.uint16)
-        entries[:, 1], entries[:, 2] = np.divmod(np.repeat(np.arange(segments), keys.shape[1]), 1 << _SEGMENT_BITS)
-        return cls(build_index(keys.reshape(len(entries), -1), entries), segments, sample)
+        keys = np.concatenate([sample(number)[::step].copy() for number in range(segments)])
+        entries = np.zeros((len(keys), 4), np.int32)
+        entries[:, 1] = np.arange(segments).repeat(len(keys) // segments)
+        self.tree, self._segments, self._sample = build_index(keys, entries, np.int32), segments, sample
 
     def closest(self, sample: np.ndarray, count: int) -> np.ndarray:
         """The `count` segments with most votes from the neighbours of a query's keys, by descending `closeness`."""
         found = Neighbours.none(len(sample), _NEIGHBOURS)
         look_up(self.tree, 0, sample, np.zeros((len(sample), 3), np.int32), nothing_forbidden(1), _LEAVES, found)
-        voted = (found.entries[..., 1] << _SEGMENT_BITS) + found.entries[..., 2]
         weights = (found.distances != NOT_FOUND) / np.sqrt(np.arange(1, _NEIGHBOURS + 1))
-        votes = np.bincount(voted.ravel(), weights.ravel(), self.segments)
+        votes = np.bincount(found.entries[..., 1].ravel(), weights.ravel(), self._segments)
         return self.by_closeness(sample, np.argsort(-votes, kind="stable")[:count])
 
     def by_closeness(self, sample: np.ndarray, segments: np.ndarray) -> np.ndarray:
@@ -77,7 +70,7 @@ class SegmentIndex(NamedTuple):
         """
         nearest = np.empty((len(segments), len(sample)), np.int32)
         for row in np.argsort(segments):  # in the order in which they are stored
-            _nearest_distances(sample, self.sample(int(segments[row])), nearest[row])
+            _nearest_distances(sample, self._sample(int(segments[row])), nearest[row])
         logs = np.log1p(nearest, dtype=np.float64)
         return np.asarray(np.maximum(np.quantile(logs, _BASELINE_QUANTILE, axis=0) - logs, 0).mean(axis=1))
 
@@ -96,9 +89,3 @@ def frame_signatures(cells: np.ndarray, encoder: Encoder) -> np.ndarray:
     rows, columns = (area_weights(side, _SIGNATURE_SIDE) for side in cells.shape[1:3])
     pooled = rows @ encoder.decode(cells, BRIGHTNESS_PLANE) @ columns.T
     return np.asarray(pooled.reshape(len(cells), -1), np.float16)
-
-
-def signature_distances(signature: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The squared distance from one frame signature to each of the others."""
-    batches = np.split(others, range(_SIGNATURE_BATCH, len(others), _SIGNATURE_BATCH))
-    return np.concatenate([np.square(batch.astype(np.float32) - signature).sum(axis=1) for batch in batches])

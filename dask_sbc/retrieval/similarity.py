@@ -75,22 +75,10 @@ class Comparison(NamedTuple):
 
 
 def similarity(forward: Saving, backward: Saving) -> float:
-    """The symmetric similarity of two items.
+    """The bits saved per cell, averaged over a query composed from an item and that item composed from the query.
 
     One direction would not do: a two-handed wave contains all of a one-handed one.
 
-    Parameters
-    ----------
-    forward, backward : Saving
-        Of the query composed from the reference item, and the reverse.
-
-    Returns
-    -------
-    float
-        The bits saved per cell, averaged over both directions.
-
-    Examples
-    --------
     >>> similarity(Saving(bits=300.0, cells=100), Saving(bits=50.0, cells=50))
     2.0
     """
@@ -295,21 +283,22 @@ def _densest_box(positions: np.ndarray, bits: np.ndarray, shape: Sequence[int]) 
 
 
 class ChunkComparisons(NamedTuple):
-    """The comparisons of one chunk of a query, its number of informative cells, and whether nothing moves in it."""
+    """Comparisons of a query's chunk from time step `start` on, its informative cells, and whether it has no motion."""
 
+    start: int
     cells: int
     is_still: bool
     comparisons: list[Comparison]
 
 
 def merge_chunks(chunks: Sequence[ChunkComparisons]) -> list[Comparison]:
-    """Merge the comparisons of a query's consecutive chunks into one for each reference item.
+    """Merge the comparisons of a query's chunks into one for each reference item. A chunk may come in several parts.
 
     Forward savings add up, and a chunk that did not shortlist the item saves no bits. The pose, box and backward saving
     are those of the chunk that saves most. Still chunks count only if there are no others.
     """
     chunks = [chunk for chunk in chunks if not chunk.is_still] or chunks
-    cells, by_item = sum(chunk.cells for chunk in chunks), defaultdict(list)
+    cells, by_item = sum({chunk.start: chunk.cells for chunk in chunks}.values()), defaultdict(list)
     for chunk in chunks:
         for comparison in chunk.comparisons:
             by_item[comparison.pose.item].append(comparison)

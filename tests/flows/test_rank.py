@@ -157,8 +157,11 @@ def test_ranks_do_not_depend_on_the_workers(takes):
     pd.testing.assert_frame_equal(here, there, check_exact=True)
 
 
-def test_more_matches_than_one_task_takes_all_have_their_bounds():
-    items = {str(n): synthetic.image(0, 32, 96)[:, n : n + 48] for n in range(26)}
-    few, many = (sbc.rank({"q": items["9"]}, items, top=top, shortlist=26) for top in (3, 26))
-    assert len(many) == 26 and (many.ges_lower <= many.ges_upper).all()
+def test_more_matches_than_one_task_takes_all_have_their_bounds(monkeypatch):
+    monkeypatch.setattr("dask_sbc.flows.archive.rank._ITEMS_PER_TASK", 4)
+    items = {str(n): synthetic.image(0, 32, 96)[:, n : n + 48] for n in range(4, 14)}
+    few, many = (sbc.rank({"q": items["9"]}, items, top=top, shortlist=10) for top in (3, 10))
+    assert len(many) == 10 and (many.ges_lower <= many.ges_upper).all()
     pd.testing.assert_frame_equal(few, many[:3], check_exact=True)
+    monkeypatch.undo()
+    pd.testing.assert_frame_equal(sbc.rank({"q": items["9"]}, items, top=10), many, check_exact=True)

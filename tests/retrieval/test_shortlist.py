@@ -8,7 +8,7 @@ from tests.support import naive
 
 
 def indexed(samples):
-    return SegmentIndex.of(np.array_split(samples, 3), len(samples), samples.__getitem__)
+    return SegmentIndex(len(samples), samples.__getitem__)
 
 
 @pytest.mark.parametrize("tree_keys", [2**21, 1000])

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import groupby
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
+from dask_sbc.cluster.runner import Job
 from dask_sbc.composition.features.descriptor import informative_cells
 from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.composition.shard import Segment, build_shard
@@ -16,7 +16,7 @@ from dask_sbc.engine.cache import remembered
 from dask_sbc.engine.loading import model_of
 from dask_sbc.flows.worker_cache import WorkerStore, cached
 from dask_sbc.retrieval import similarity
-from dask_sbc.retrieval.shortlist import SegmentIndex, frame_signatures, sample_keys, signature_distances
+from dask_sbc.retrieval.shortlist import SegmentIndex, frame_signatures, sample_keys
 from dask_sbc.retrieval.similarity import QUICK, ChunkComparisons, ItemPose, PreparedItem
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.reference import FittedReference
@@ -44,7 +44,7 @@ class Catalogue:
 
     def __init__(self, state: ReferenceState) -> None:
         contents = state.read()
-        self._state, self._placed = state, list(contents.placed())
+        self._state, self._store, self._placed = state, ReferenceStore(state.folder), list(contents.placed())
         self.settings, self.model = contents.settings, model_of(WorkerStore(state.folder), contents.model)
         self.segments = [placed.segment for placed in self._placed]
         self.by_pose: dict[ItemPose, list[int]] = {}
@@ -52,14 +52,12 @@ class Catalogue:
             if not segment.turn:
                 self.by_pose.setdefault(ItemPose(segment.item, segment.mirrored), []).append(number)
 
-    def read(self, number: int, steps: range | None = None) -> Segment:
+    def read(self, number: int, steps: range = range(2**31)) -> Segment:
         """A segment with its cells, or its part within a range of its item's time steps."""
-        item, mirrored, start, stop = attrgetter("item", "mirrored", "start", "stop")(self.segments[number])
-        if steps is not None:
-            start, stop = max(start, steps.start), min(stop, steps.stop)
-        return Segment(
-            item, mirrored, start, ReferenceStore(self._state.folder).read_cells(self._placed[number], start, stop)
-        )
+        segment = self.segments[number]
+        start, stop = max(segment.start, steps.start), min(segment.stop, steps.stop)
+        cells = self._store.read_cells(self._placed[number], start, stop)
+        return Segment(segment.item, segment.mirrored, start, cells)
 
     def prepare_query(self, segment: Segment) -> QueryChunk:
         cells, model, descriptor, block = segment.cells, self.model, self.settings.descriptor, self.settings.block
@@ -96,7 +94,7 @@ class Catalogue:
             poses = sorted(poses, key=quick_bits, reverse=True)[:count]
         sources, shape = (self._prepare_source(pose, query) for pose in poses), query.segment.cells.shape[:3]
         comparisons = (similarity.compare(query.prepared, source_item, self.model, shape) for source_item in sources)
-        return ChunkComparisons(query.prepared.cells, query.is_still, list(filter(None, comparisons)))
+        return ChunkComparisons(query.segment.start, query.prepared.cells, query.is_still, [*filter(None, comparisons)])
 
     def ges_bounds(self, query: QueryChunk, poses: Sequence[ItemPose]) -> Iterator[tuple[float, float]]:
         """The bounds of GES for the whole chunk, background included, composed from each of the poses in turn."""
@@ -146,20 +144,17 @@ class Catalogue:
         signatures = cached(
             (self._state, "signatures", number), lambda: frame_signatures(self.read(number).cells, self.model.encoder)
         )
-        return signature_distances(query.signature, signatures)
+        return np.asarray(np.square(signatures.astype(np.float32) - query.signature).sum(axis=1))
 
     @remembered
     def _segment_index(self) -> SegmentIndex:
-        folder, shards = self._state.folder, [placed.shard for placed in self._placed]
+        store, shards = self._store, [placed.shard for placed in self._placed]
         rows = [row for _, run in groupby(shards) for row, _ in enumerate(run)]
 
         def samples_of(shard: str) -> np.ndarray:
-            return cached(
-                (folder, shard, "samples"), lambda: ReferenceStore(folder).load("shards", shard, "samples")[0]
-            )
+            return cached((store.folder, shard, "samples"), lambda: store.load("shards", shard, "samples")[0])
 
-        batches = (samples_of(shard) for shard, _ in groupby(shards))
-        return SegmentIndex.of(batches, len(shards), lambda number: samples_of(shards[number])[rows[number]])
+        return SegmentIndex(len(shards), lambda number: samples_of(shards[number])[rows[number]])
 
 
 @remembered
@@ -168,9 +163,12 @@ def catalogue_of(state: ReferenceState) -> Catalogue:
     return Catalogue(state)
 
 
-def unread_items(reference: FittedReference) -> dict[str, str]:
-    """The cause for each source that the fit had to leave out."""
-    return reference.manifest.failed | dict.fromkeys(reference.manifest.unsettled, "is still being written")
+def report_unread(job: Job, reference: FittedReference) -> dict[str, str]:
+    """Count the sources that the fit had to leave out as failures of the run, and return the cause for each."""
+    unread = reference.manifest.failed | dict.fromkeys(reference.manifest.unsettled, "is still being written")
+    for cause in unread.values():
+        job.run.fail(cause)
+    return unread
 
 
 def state_record(state: ReferenceState) -> dict[str, str]:

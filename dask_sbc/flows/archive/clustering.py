@@ -10,7 +10,7 @@ from dask_sbc import __version__
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, run_job, write_checkpoint
 from dask_sbc.cluster.tasks import each
 from dask_sbc.errors import SbcError, counted
-from dask_sbc.flows.archive.catalogue import catalogue_of, state_record, unread_items
+from dask_sbc.flows.archive.catalogue import catalogue_of, report_unread, state_record
 from dask_sbc.flows.archive.output import ArchiveResult, Columns, make_table, scratch_folder
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources
 from dask_sbc.flows.references import whole_or_fit
@@ -84,12 +84,10 @@ def cluster_sources(
         if k is not None and k > len(items):
             scratch.remove()
             raise SbcError(f"-k asks for {k} clusters of {counted(len(items), 'item')}; lower it, or leave it out")
-        failed = unread_items(fitted)
         settings = {"k": k and int(k), **state_record(state)}
         # The job has no inputs, because it reads the stored cells and not the sources.
         with run_job("cluster", Inputs(), file, settings=settings, sees=[state.folder.url]) as job:
-            for cause in failed.values():
-                job.run.fail(cause)
+            failed = report_unread(job, fitted)
             links = _link_items(job, items, state, scratch / key_of(__version__, state.key))
             labels, typicality = find_clusters(len(items), links, k)
     order = np.lexsort((-typicality, labels, labels == ALONE))

@@ -72,7 +72,7 @@ def search_copies(
 
     def plans() -> Iterator[ItemPlan[tuple[Item, list[Interval]]]]:
         for query in thumbnails.resample(job, queries, fps):
-            item, source = query.item, query.item.source
+            item, source = query.entry.item, query.probed.source
             if not (query.probed.probe.is_clip or entries[0].is_still):
                 label = source.name if source.kind == "memory" else source.url
                 job.fail(source, SbcError(f"{label}: {_NOT_A_CLIP}"))

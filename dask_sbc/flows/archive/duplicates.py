@@ -4,10 +4,10 @@ import logging
 import math
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -18,7 +18,7 @@ from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, run_job
 from dask_sbc.cluster.tasks import each
 from dask_sbc.config import setting
 from dask_sbc.engine.sources import FrameSelection, check_unchanged, probe_item
-from dask_sbc.errors import SbcError, attempt, blaming, counted
+from dask_sbc.errors import attempt, blaming, counted
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, pairs_file, scratch_folder
 from dask_sbc.flows.archive.thumbnails import (
@@ -38,23 +38,25 @@ from dask_sbc.media.source import Location, Source, array_digest, filesystem, is
 from dask_sbc.retrieval.copies.groups import (
     Member,
     Overlap,
+    by_pair,
     detail_spectrum,
     group_duplicates,
-    one_for_each_pair,
     overlaps_of,
     rank_members,
 )
 from dask_sbc.retrieval.copies.search import CopyCriteria
+from dask_sbc.retrieval.copies.spans import CopiedSpan
+from dask_sbc.retrieval.copies.thumbnails import UnitBox
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import check_own_table
 from dask_sbc.store.records import Item
 from dask_sbc.store.reference import Reference
 
 logger = logging.getLogger(__name__)
-_LEADING_COLUMNS: Columns = {"item": str, "group": int, "width": int, "height": int, "seconds": float}
-"""The columns by which an existing file is recognised as a table of groups."""
 COLUMNS: Columns = {
-    **_LEADING_COLUMNS,
+    "item": str,
+    **dict.fromkeys(("group", "width", "height"), int),
+    "seconds": float,
     "bytes": "Int64",
     "codec": str,
     "modified": str,
@@ -126,7 +128,8 @@ def find_duplicates(
     sources: Reference | Sources, file: Folder | None, cache: Location | None, **reading: Unpack[ReadingOptions]
 ) -> ArchiveResult:
     """Run `duplicates` for a command that will write its table of groups to `file`."""
-    with scratch_folder(file, _LEADING_COLUMNS) as scratch:
+    # Only the first columns must match, since the tables of earlier releases have fewer.
+    with scratch_folder(file, list(COLUMNS)[:5]) as scratch:
         if file:
             check_own_table(pairs_file(file), list(PAIR_COLUMNS)[:3])
         if fitted := fitted_reference(sources):
@@ -135,28 +138,25 @@ def find_duplicates(
             inputs, fps = find_inputs(sources, Reading(**reading), scratch), float(setting("fps"))
         inputs.sources, thumbnails = _one_path_per_file(inputs.sources), Folder.at(cache or scratch.url)
         with run_job("duplicates", inputs, file) as job:
-            entries, distinct, overlaps = source_thumbnails(job, fps, thumbnails), dict[str, ThumbnailEntry](), []
+            entries = source_thumbnails(job, fps, thumbnails)
             # Of identical files only one is searched, so that they cannot crowd out other neighbours.
-            for entry in entries:
-                if (first := distinct.setdefault(entry.key, entry).item) is not entry.item:
-                    seconds = 0 if entry.is_still else entry.item.footage_seconds
-                    overlaps.append(Overlap.of_equal(entry.item.name, first.name, seconds))
+            distinct = {entry.key: entry for entry in reversed(entries)}
+            searched = [entry for entry in entries if distinct[entry.key] is entry]
+            overlaps = _equal_pairs((entry.item, entry.key) for entry in entries)
             for is_still in False, True:
-                of_kind = [entry for entry in distinct.values() if entry.is_still == is_still]
+                of_kind = [entry for entry in searched if entry.is_still == is_still]
                 overlaps += _search_each_other(job, of_kind, fps, thumbnails, scratch)
-            small = [one.item.name for one in distinct.values() if one.is_still and min(one.item.size) < _SMALL_SIDE]
-            wanted = {*small, *(name for one in overlaps if one.is_whole or one.trimmed for name in one[:2])}
+            small = [one.item for one in searched if one.is_still and min(one.item.size) < _SMALL_SIDE]
+            wanted = {item.name for item in small}.union(*(one[:2] for one in overlaps if one.is_whole or one.trimmed))
             plans = [
                 ItemPlan(one.item.source, one.item.name, [Subtask((one.item, distinct[one.key].item.name))])
                 for one in entries
                 if one.item.name in wanted and one.item.name not in job.failed
             ]
             batches = up_to(BATCH_FRAMES, lambda task: max(task[0].frames, PICTURE_FRAMES))
-            measured = job.map("Measuring", each("measure", _try_to_measure), plans, batches=batches)
-            members, by_pixels = {name: member for name, [member] in measured}, dict[str, str]()
-            for name in filter(members.__contains__, small):
-                if (equal := by_pixels.setdefault(members[name].pixel_digest, name)) != name:
-                    overlaps.append(Overlap.of_equal(name, equal, 0))
+            measured = job.map("Measuring", each("measure", partial(attempt, _measure)), plans, batches=batches)
+            members = {name: member for name, [member] in measured}
+            overlaps += _equal_pairs((item, members[item.name].pixel_digest) for item in small if item.name in members)
             items = {entry.item.name: entry.item for entry in entries if entry.item.name not in job.failed}
             job.metrics.items_done = len(items)
     return _result([one for one in overlaps if one.item in items and one.other in items], items, members, job.failed)
@@ -183,12 +183,20 @@ def _one_path_per_file(sources: Sequence[Source]) -> list[Source]:
     return sorted(files.values(), key=lambda source: source.name)
 
 
-def _try_to_measure(task: tuple[Item, str]) -> Member | SbcError:
-    return attempt(_measure, *task)
+def _equal_pairs(digests: Iterable[tuple[Item, str]]) -> list[Overlap]:
+    """The overlap of each item with the first that has the same digest. No evidence is measured for these."""
+    firsts, overlaps = dict[str, Item](), []
+    for item, digest in digests:
+        if (first := firsts.setdefault(digest, item)) is not item:
+            seconds = item.footage_seconds if item.frames > 1 else 0
+            span = CopiedSpan(0, False, 0, seconds, 0, seconds, UnitBox(), UnitBox(), math.nan)
+            overlaps.append(Overlap(item.name, first.name, 1.0, 1.0, span))
+    return overlaps
 
 
-def _measure(item: Item, searched_as: str) -> Member:
+def _measure(task: tuple[Item, str]) -> Member:
     """Read a file's size, date and codec, and its middle frame at full size."""
+    item, searched_as = task
     check_unchanged(item)  # its thumbnails may come from the cache
     source, codec, has_sound, file_bytes, modified = item.source, "array", False, 0, 0.0
     [frame] = FrameSelection.of(probe_item(item), np.array([item.frames // 2]), item.size).read(BACKGROUND)
@@ -230,9 +238,8 @@ def _search_each_other(
 def _result(
     overlaps: Sequence[Overlap], items: Mapping[str, Item], members: Mapping[str, Member], failed: Mapping[str, str]
 ) -> ArchiveResult:
-    pairs, directions = one_for_each_pair(overlaps), defaultdict(list)
-    for overlap in overlaps:
-        directions[frozenset(overlap[:2])].append(overlap)
+    directions = by_pair(overlaps)
+    pairs = [found[0] for found in directions.values()]
     groups = [rank_members({name: members[name] for name in names}, directions) for names in group_duplicates(pairs)]
     rows = [
         _member_row(items[name], number, members[name], replacement)

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple, Unpack
 import numpy as np
 
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, run_job
-from dask_sbc.cluster.tasks import each, graph_of
+from dask_sbc.cluster.tasks import each
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.shard import Segment
 from dask_sbc.engine.composer import runs_of_windows
-from dask_sbc.engine.executor import Call
 from dask_sbc.engine.grid import Chunk, grids_of
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.archive.catalogue import QueryChunk, catalogue_of, state_record
@@ -43,8 +42,9 @@ COLUMNS: Columns = {
     **BOX_COLUMNS,
 }
 _SHORTLIST_MARGIN, _FINALIST_MARGIN = 24, 8
-_ITEMS_PER_TASK, _BOUNDS_PER_TASK = 16, 24
+_ITEMS_PER_TASK = 32
 _CHUNK_CELLS = 1_000_000  # not a setting, because here a chunk's length changes the result
+_Bounds = dict[ItemPose, tuple[float, float]]  # of GES, for one chunk
 
 
 class _RankedQuery(NamedTuple):
@@ -129,7 +129,11 @@ def rank_items(
         with run_job("rank", inputs, file, settings=settings, sees=[state.folder.url]) as job:
             ranked = list(_rank_queries(job, fitted, top, length, finalists, skip_self))
             # Chunks are described again, since keeping them until the best items are known takes unbounded memory.
-            plans = [ItemPlan(query.item.source, query, _bound_subtasks(query)) for query in ranked if query.matches]
+            plans = [
+                ItemPlan(query.item.source, query, _subtasks(query.chunks, len(query.matches), query.matches))
+                for query in ranked
+                if query.matches
+            ]
             bounded = job.map("Bounding", each("bound", _bound, state), plans)
             rows = [row for query, bounds in bounded for row in _rows(query, bounds, items, fitted.contents.settings)]
             queries = {query.item.name: query.item for query in ranked if query.item.name not in job.failed}
@@ -142,8 +146,7 @@ def _rank_queries(
 ) -> Iterator[_RankedQuery]:
     """Compose each chunk quickly with a shortlist of `length` items, and thoroughly with the best `finalists`."""
     state, items, settings = reference.state, reference.contents.items, reference.contents.settings
-    tasks, kept = math.ceil(min(length, len(items)) / _ITEMS_PER_TASK), finalists / min(length, len(items))
-    skipped = defaultdict(list)
+    length, skipped = min(length, len(items)), defaultdict(list)
     for number, item in enumerate(items if skip_self else []):
         skipped[_identity(item.source)].append(number)
 
@@ -155,16 +158,10 @@ def _rank_queries(
             item, edges = grid.probed.item(settings.fps), window_edges(grid.shape[0], settings.block[0])
             runs = runs_of_windows(edges, math.prod(grid.shape[1:]), _CHUNK_CELLS)
             chunks = [grid.chunk(run[0], run[-1]) for run in runs]
-            subtasks = [Subtask(chunk, 1 / len(chunks)) for chunk in chunks]
+            subtasks = _subtasks(chunks, length, skipped[_identity(item.source)])
             yield ItemPlan(item.source, _RankedQuery(item, chunks, []), subtasks, item.frames)
 
-    def comparing(chunk: Chunk) -> Call:
-        own = skipped[_identity(chunk.selection.source)]
-        query = Call("shortlist", _shortlist, chunk, state, length, own)
-        parts = [Call("compare", _compare, query, state, slice(i, None, tasks), kept) for i in range(tasks)]
-        return Call("collect", _collect, parts)
-
-    for query, chunks in job.map("Comparing", graph_of(comparing), plans()):
+    for query, chunks in job.map("Comparing", each("compare", _compare, state, length, finalists / length), plans()):
         matches = sorted(merge_chunks(chunks), key=lambda one: (-similarity(one.forward, one.backward), one.pose))
         job.done(query.item.source)
         yield query._replace(matches=matches[:top])
@@ -175,52 +172,38 @@ def _identity(source: Source) -> Hashable:
     return (source.name, source.revision) if source.kind == "memory" else source.url
 
 
+def _subtasks(chunks: Sequence[Chunk], count: int, argument: object) -> list[Subtask]:
+    """A subtask (chunk, slice of the items, `argument`) for each chunk and each part of a list of `count` items."""
+    parts = math.ceil(count / _ITEMS_PER_TASK)
+    tasks = [(chunk, slice(first, None, parts), argument) for chunk in chunks for first in range(parts)]
+    return [Subtask(task, 1 / len(tasks)) for task in tasks]
+
+
 def _describe(chunk: Chunk, state: ReferenceState) -> QueryChunk | SbcError:
     catalogue = catalogue_of(state)
     cells = attempt(chunk.cells, catalogue.model.encoder)
     return cells if isinstance(cells, SbcError) else catalogue.prepare_query(Segment(0, False, chunk.start, cells))
 
 
-def _shortlist(
-    chunk: Chunk, state: ReferenceState, length: int, skipped: list[int]
-) -> tuple[QueryChunk, list[int]] | SbcError:
-    query = _describe(chunk, state)
-    return query if isinstance(query, SbcError) else (query, catalogue_of(state).shortlist(query, length, skipped))
-
-
 def _compare(
-    shortlisted: tuple[QueryChunk, list[int]] | SbcError, state: ReferenceState, part: slice, kept: float
+    task: tuple[Chunk, slice, list[int]], state: ReferenceState, length: int, kept: float
 ) -> ChunkComparisons | SbcError:
-    if isinstance(shortlisted, SbcError):
-        return shortlisted
-    query, items = shortlisted
-    return catalogue_of(state).compare(query, items[part], kept)
-
-
-def _collect(parts: Sequence[ChunkComparisons]) -> ChunkComparisons | SbcError:
-    if isinstance(parts[0], SbcError):  # then every part is that error
-        return parts[0]
-    return parts[0]._replace(comparisons=[comparison for part in parts for comparison in part.comparisons])
-
-
-def _bound_subtasks(query: _RankedQuery) -> list[Subtask]:
-    poses = [match.pose for match in query.matches]
-    tasks = math.ceil(len(poses) / _BOUNDS_PER_TASK)
-    arguments = [(chunk, poses[i::tasks]) for chunk in query.chunks for i in range(tasks)]
-    return [Subtask(argument, 1 / len(arguments)) for argument in arguments]
-
-
-def _bound(
-    argument: tuple[Chunk, list[ItemPose]], state: ReferenceState
-) -> dict[ItemPose, tuple[float, float]] | SbcError:
-    chunk, poses = argument
+    (chunk, part, skipped), catalogue = task, catalogue_of(state)
     if isinstance(query := _describe(chunk, state), SbcError):
         return query
+    return catalogue.compare(query, catalogue.shortlist(query, length, skipped)[part], kept)
+
+
+def _bound(task: tuple[Chunk, slice, list[Comparison]], state: ReferenceState) -> _Bounds | SbcError:
+    chunk, part, matches = task
+    if isinstance(query := _describe(chunk, state), SbcError):
+        return query
+    poses = [match.pose for match in matches[part]]
     return dict(zip(poses, catalogue_of(state).ges_bounds(query, poses), strict=True))
 
 
 def _rows(
-    query: _RankedQuery, bounds: list[dict[ItemPose, tuple[float, float]]], items: Sequence[Item], settings: Settings
+    query: _RankedQuery, bounds: list[_Bounds], items: Sequence[Item], settings: Settings
 ) -> Iterator[tuple[object, ...]]:
     classes = [posixpath.dirname(items[match.pose.item].name) for match in query.matches]
     for place, match in enumerate(query.matches):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Unpack
 from dask_sbc.cluster.runner import Job, raise_if_all_failed, run_job
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
-from dask_sbc.flows.archive.catalogue import state_record, unread_items
+from dask_sbc.flows.archive.catalogue import report_unread, state_record
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, scratch_folder
 from dask_sbc.flows.archive.thumbnails import ThumbnailEntry, reference_thumbnails, source_thumbnails
@@ -117,12 +117,11 @@ def find_reuse(
         sees = [fitted.state.folder.url] if fitted else archive.samples()
         with run_job("reuse", queries, file, settings=settings, sees=sees) as job:
             if fitted:
-                entries, unread = reference_thumbnails(job, fitted, cached), unread_items(fitted)
-                for cause in unread.values():
-                    job.run.fail(cause)
+                entries, unread = reference_thumbnails(job, fitted, cached), report_unread(job, fitted)
+                fps = fitted.contents.settings.fps
             else:
                 entries, unread = _videos(job, archive, cached)
-            fps = fitted.contents.settings.fps if fitted else _median_rate(entries)
+                fps = _median_rate(entries)
             found = list(
                 search_copies(job, job.sources, entries, criteria, cached, scratch, fps=fps, skip_self=skip_self)
             )

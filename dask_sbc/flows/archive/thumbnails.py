@@ -32,12 +32,12 @@ from dask_sbc.store.reference import FittedReference
 
 logger = logging.getLogger(__name__)
 VERSION = 2
-"""Enters every name in the cache. Raise it when thumbnails, keys or digests change, so that old ones are not read."""
+"""Part of every name in the cache. Raise it when thumbnails, keys or digests change, so that old ones are not read."""
 PART_STEPS = 512
 BACKGROUND = 0.5
 """The grey behind transparent pixels. On it, both black and white drawings show."""
 BATCH_FRAMES, PICTURE_FRAMES = 256, 16
-"""Short clips and pictures share a task up to so many frames. A picture costs as much as PICTURE_FRAMES."""
+"""Short clips and pictures are batched into tasks of BATCH_FRAMES frames. A picture counts as PICTURE_FRAMES."""
 _SIDE, _PICTURE_SIDE, _MIN_SIDE = 48, 128, 16  # a thumbnail's shorter side; a query's frames have twice that
 _MAX_ASPECT = 8  # a narrower picture gets a shorter side, so that its longer one is bounded
 _MAX_FPS = 31
@@ -100,22 +100,22 @@ class SourceSection(NamedTuple):
 
 
 class ResampledSource:
-    """A source as small frames at a constant rate. One without timestamps runs at `fps`."""
+    """A source as small frames at a constant rate, and its `entry`. One without timestamps runs at `fps`."""
 
     def __init__(self, probed: ProbedSource, fps: float) -> None:
-        self.probed, self.item = probed, probed.item(fps)
-        rate = frame_rate(times := probed.times(fps))
-        self._timeline = Timeline(times, rate / math.ceil(rate / _MAX_FPS), 0, self.item.pauses)
-        self._frames = 1 if self.item.frames == 1 else self._timeline.working_frames
+        self.probed, item, rate = probed, probed.item(fps), frame_rate(times := probed.times(fps))
+        self._timeline = Timeline(times, rate / math.ceil(rate / _MAX_FPS), 0, item.pauses)
+        self._frames = 1 if item.frames == 1 else self._timeline.working_frames
         if self._frames > MAX_FRAMES:
             raise SbcError(f"{probed.source.url}: its footage lasts past the limit of {MAX_FRAMES:,} frames")
-        side, size = _PICTURE_SIDE if self.item.frames == 1 else _SIDE, probed.probe.size
+        side, size = _PICTURE_SIDE if item.frames == 1 else _SIDE, item.size
         side = max(1, min(side, _MAX_ASPECT * side * min(size) // max(size)))
         self._frame_size = scaled_size(size, min(2 * side, probed.probe.side))
         side = min(side, max(probed.probe.side // 2, min(probed.probe.side, _MIN_SIDE)))
         period = max(_PERIOD, 1 / self._timeline.fps)
         steps = math.floor((self._frames - 0.5) / self._timeline.fps / period) + 1
-        self.grid = ThumbnailGrid(steps, scaled_size(size, side), 0.0, period, _BLUR * period)
+        grid = ThumbnailGrid(steps, scaled_size(size, side), 0.0, period, _BLUR * period)
+        self.entry = ThumbnailEntry(item, key_of(VERSION, item.digest, item.source.hints, grid), grid)
 
     def sections(self) -> list[SourceSection]:
         """The sections in which a query is searched. They overlap, so that a copy that is cut by one is still found."""
@@ -125,9 +125,9 @@ class ResampledSource:
 
     def thumbnail_reader(self, steps: range) -> Callable[[], np.ndarray]:
         """A function that makes these thumbnails on a worker."""
-        per_step = self.grid.period * self._timeline.fps
+        per_step = self.entry.grid.period * self._timeline.fps
         section = self._section(math.floor((steps.start - 2) * per_step), math.ceil((steps.stop + 2) * per_step))
-        return partial(section.thumbnails, self.grid, steps)
+        return partial(section.thumbnails, self.entry.grid, steps)
 
     def _section(self, start: int, stop: int) -> SourceSection:
         numbers = np.arange(max(start, 0), min(stop, self._frames))
@@ -135,33 +135,28 @@ class ResampledSource:
         return SourceSection(selection, int(numbers[0]), self._timeline.fps)
 
 
-class _StoredItem(NamedTuple):
+class _StoredItem:
     """A reference item whose file has gone. Its stored cells hold a coarse copy of its brightness."""
 
-    state: ReferenceState
-    number: int
-    size: tuple[int, int]
-
-    @property
-    def grid(self) -> ThumbnailGrid:
-        catalogue = catalogue_of(self.state)
-        last, settings = catalogue.segments[catalogue.by_pose[ItemPose(self.number, False)][-1]], catalogue.settings
-        size = scaled_size(self.size, min(_SIDE, *last.shape[1:]))
-        return ThumbnailGrid(
-            last.stop, size, 0.5 / settings.fps, settings.step_seconds, _STEP_BLUR * settings.step_seconds
-        )
+    def __init__(self, state: ReferenceState, number: int, item: Item) -> None:
+        catalogue = catalogue_of(state)
+        self._state, self._segments, settings = state, catalogue.by_pose[ItemPose(number, False)], catalogue.settings
+        last, period = catalogue.segments[self._segments[-1]], settings.step_seconds
+        size = scaled_size(item.size, min(_SIDE, *last.shape[1:]))
+        grid = ThumbnailGrid(last.stop, size, 0.5 / settings.fps, period, _STEP_BLUR * period)
+        self.entry = ThumbnailEntry(item, key_of(VERSION, item.digest, item.source.hints, settings), grid)
+        height, width = np.multiply(last.shape[1:], settings.descriptor.stride) / settings.working_size(item.size)
+        self._box = UnitBox(0, height, 0, width)  # the last cells overhang the edge
 
     def thumbnail_reader(self, steps: range) -> Callable[[], np.ndarray]:
         return partial(self._thumbnails, steps)
 
     def _thumbnails(self, steps: range) -> np.ndarray:
-        catalogue, parts = catalogue_of(self.state), []
-        stride, working_size = catalogue.settings.descriptor.stride, catalogue.settings.working_size(self.size)
-        for number in catalogue.by_pose[ItemPose(self.number, False)]:
+        catalogue, parts = catalogue_of(self._state), []
+        for number in self._segments:
             if catalogue.segments[number].start < steps.stop and steps.start < catalogue.segments[number].stop:
                 grey = 128 + 255 * catalogue.model.encoder.decode(catalogue.read(number, steps).cells, BRIGHTNESS_PLANE)
-                height, width = np.multiply(grey.shape[1:], stride) / working_size  # the last cells overhang the edge
-                parts.append(as_bytes(to_thumbnails(grey, UnitBox(0, height, 0, width), self.grid.size, _CELL_BLUR)))
+                parts.append(as_bytes(to_thumbnails(grey, self._box, self.entry.grid.size, _CELL_BLUR)))
         return np.concatenate(parts)
 
 
@@ -187,14 +182,10 @@ def source_thumbnails(job: Job, fps: float, cache: Folder) -> list[ThumbnailEntr
     with blaming(listing, "be read, it is damaged; delete it", msgspec.DecodeError):
         known = msgspec.json.decode(listing.read("") if listing.exists() else "{}", type=dict[str, ThumbnailEntry])
     keys = {source.name: key_of(replace(source, name=""), fps) for source in job.sources}
-    if new := [source for source in job.sources if keys[source.name] not in known]:
-        items = (
-            (ThumbnailEntry(one.item, key_of(VERSION, one.item.digest, one.item.source.hints, one.grid), one.grid), one)
-            for one in resample(job, new, fps)
-        )
-        if made := _fill_cache(job, items, len(new), cache):
-            known |= {keys[name]: entry for name, entry in made.items()}
-            listing.write("", msgspec.json.encode(known))
+    new = [source for source in job.sources if keys[source.name] not in known]
+    if made := _fill_cache(job, resample(job, new, fps), len(new), cache):
+        known |= {keys[name]: entry for name, entry in made.items()}
+        listing.write("", msgspec.json.encode(known))
     found = ((source, known[keys[source.name]]) for source in job.sources if keys[source.name] in known)
     return [entry._replace(item=msgspec.structs.replace(entry.item, source=source)) for source, entry in found]
 
@@ -203,41 +194,38 @@ def reference_thumbnails(job: Job, reference: FittedReference, cache: Folder) ->
     """An entry for each video of a reference: from its file, or from its cells if the file has gone or changed."""
     state, items, settings = reference.state, reference.contents.items, reference.contents.settings
     read = source_thumbnails(job.subjob([item.source for item in items], quiet=True), settings.fps, cache)
-    digests, lost = {item.name: item.digest for item in items}, []
+    digests = {item.name: item.digest for item in items}
     entries = {entry.item.name: entry for entry in read if digests[entry.item.name] in entry.item.digests}
-    for number, item in enumerate(items):
-        if item.name not in entries:
-            if not reference.contents.is_whole:
-                raise SbcError(
-                    f"{item.source.url}: has gone or changed, and {state.folder} keeps only part of its footage; "
-                    "fit it with --max-size none"
-                )
-            key = key_of(VERSION, item.digest, item.source.hints, settings)
-            stored = _StoredItem(state, number, item.size)
-            lost.append((ThumbnailEntry(item, key, stored.grid), stored))
-    if lost:
+    if lost := [number for number, item in enumerate(items) if item.name not in entries]:
+        url = items[lost[0]].source.url
+        if not reference.contents.is_whole:
+            raise SbcError(
+                f"{url}: has gone or changed, and {state.folder} keeps only part of its footage; "
+                "fit it with --max-size none"
+            )
         logger.warning(
             "%s: has %s whose file has gone or changed, such as %s; copies are sought in the stored cells, "
             "which can miss small figures",
-            *(state.folder, counted(len(lost), "item"), lost[0][0].item.source.url),
+            *(state.folder, counted(len(lost), "item"), url),
         )
-        entries |= _fill_cache(job := job.subjob([], quiet=True), lost, len(lost), cache)
+        stored = (_StoredItem(state, number, items[number]) for number in lost)
+        entries |= _fill_cache(job := job.subjob([], quiet=True), stored, len(lost), cache)
         for cause in job.failed.values():
             raise SbcError(cause)
     return [entries[item.name] for item in items]
 
 
 def _fill_cache(
-    job: Job, items: Iterable[tuple[ThumbnailEntry, ResampledSource | _StoredItem]], total: int, cache: Folder
+    job: Job, items: Iterable[ResampledSource | _StoredItem], total: int, cache: Folder
 ) -> dict[str, ThumbnailEntry]:
-    """Make the parts of each entry, once for identical files. Returns the complete entries by name."""
+    """Make the parts of each item's entry, once for identical files. Returns the complete entries by name."""
     entries, firsts = [], dict[str, ThumbnailEntry]()
 
     def plans() -> Iterator[ItemPlan[str]]:
-        for entry, item in items:
-            entries.append(entry)
+        for item in items:
+            entries.append(entry := item.entry)
             if firsts.setdefault(entry.key, entry) is entry:
-                yield ItemPlan(entry.item.source, entry.key, _subtasks(entry, item, cache))
+                yield ItemPlan(entry.item.source, entry.key, _subtasks(item, cache))
             else:
                 job.run.advance()
 
@@ -250,12 +238,11 @@ def _fill_cache(
     return {one.item.name: one._replace(counts=tuple(counts[one.key])) for one in entries if one.key in counts}
 
 
-def _subtasks(entry: ThumbnailEntry, item: ResampledSource | _StoredItem, cache: Folder) -> Iterator[Subtask]:
-    for part, start in enumerate(range(0, entry.grid.steps, PART_STEPS)):
-        steps, file = range(start, min(start + PART_STEPS, entry.grid.steps)), part_file(cache, entry.key, part)
-        yield Subtask(
-            _ThumbnailTask(entry, steps, item.thumbnail_reader(steps), file), len(steps) / entry.grid.steps, file
-        )
+def _subtasks(item: ResampledSource | _StoredItem, cache: Folder) -> Iterator[Subtask]:
+    entry, length = item.entry, item.entry.grid.steps
+    for part, start in enumerate(range(0, length, PART_STEPS)):
+        steps, file = range(start, min(start + PART_STEPS, length)), part_file(cache, entry.key, part)
+        yield Subtask(_ThumbnailTask(entry, steps, item.thumbnail_reader(steps), file), len(steps) / length, file)
 
 
 def _count_keys(subtask: Subtask) -> int:

@@ -1,6 +1,5 @@
 """Groups of duplicates: how far two items overlap, which belong together, and which members can be deleted."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import permutations
@@ -32,11 +31,6 @@ class Overlap(NamedTuple):
     other_share: float
     span: CopiedSpan
 
-    @classmethod
-    def of_equal(cls, item: str, other: str, seconds: float) -> "Overlap":
-        """The overlap of two items with the same bytes or pixels, for which no evidence is measured."""
-        return cls(item, other, 1.0, 1.0, CopiedSpan(0, False, 0, seconds, 0, seconds, UnitBox(), UnitBox(), math.nan))
-
     @property
     def is_whole(self) -> bool:
         """Whether each item holds nearly all of the other."""
@@ -52,6 +46,9 @@ class Overlap(NamedTuple):
     @property
     def is_cropped(self) -> bool:
         return self.span.box.area < _WHOLE * self.span.content.area
+
+
+Directions = Mapping[frozenset[str], Sequence[Overlap]]
 
 
 def overlaps_of(
@@ -84,16 +81,19 @@ def _union_length(intervals: Iterable[Interval]) -> float:
     return total
 
 
-def one_for_each_pair(overlaps: Iterable[Overlap]) -> list[Overlap]:
-    """Keep one of each pair's two directions.
+def by_pair(overlaps: Iterable[Overlap]) -> Directions:
+    """The one or two directions in which each pair was found, the more informative first.
 
-    One that saw a difference is preferred, then the cropped item's, which locates the crop, and then the larger.
+    That is one that saw a difference, then the cropped item's, which locates the crop, and then the larger.
     """
 
     def preference(one: Overlap) -> tuple[bool, bool, bool, float]:
         return one.span.has_patch, bool(one.is_whole or one.trimmed), one.is_cropped, one.share + one.other_share
 
-    return list({frozenset(one[:2]): one for one in sorted(overlaps, key=lambda o: (preference(o), o[:2]))}.values())
+    directions = defaultdict(list)
+    for overlap in sorted(overlaps, key=lambda one: (preference(one), one[:2]), reverse=True):
+        directions[frozenset(overlap[:2])].append(overlap)
+    return directions
 
 
 def group_duplicates(pairs: Sequence[Overlap]) -> list[set[str]]:
@@ -233,22 +233,18 @@ def _compare(one: Member, other: Member, overlap: Overlap) -> tuple[bool, bool]:
     return is_better, is_better and is_safe and not overlap.span.is_altered
 
 
-def rank_members(
-    members: Mapping[str, Member], overlaps: Mapping[frozenset[str], Sequence[Overlap]]
-) -> dict[str, str | None]:
+def rank_members(members: Mapping[str, Member], overlaps: Directions) -> dict[str, str | None]:
     """Order a group, the best first, and give for each member the kept one that replaces it, or None to keep it.
 
-    `overlaps` holds the one or two directions in which each pair was found, and both must agree. Members that were
-    linked only through a third do not replace each other.
+    Both directions of a pair must agree. Members that were linked only through a third do not replace each other.
     """
     oldest = {one.searched_as: one for one in sorted(members.values(), key=lambda one: -one.modified)}
-    losses, replacements = Counter[str](), set()
+    losses, replacements = Counter[str](), {(name, name) for name in oldest}  # identical files replace each other
     for pair in permutations(oldest, 2):
         verdicts = [_compare(oldest[pair[0]], oldest[pair[1]], one) for one in overlaps.get(frozenset(pair), ())]
         losses[pair[1]] += any(is_better for is_better, _ in verdicts)
         if verdicts and all(replaces for _, replaces in verdicts):
             replacements.add(pair)
-    replacements |= {(content, content) for content in oldest}
 
     def order(name: str) -> tuple[int, int, float, int, str]:
         return members[name].remoteness, losses[members[name].searched_as], members[name].modified, len(name), name

@@ -36,10 +36,10 @@ from dask_sbc.retrieval.copies.thumbnails import (
 
 MIN_EVIDENCE = 60.0
 """The bits that a span needs by default. docs/figures.md has what copies and look-alikes reach."""
-_MAX_FAILURES, _FAILURE_SECONDS = 9, 0.8  # so many failed fits near a frame end its search, whatever the archive's size
+_MAX_FAILURES, _FAILURE_SECONDS = 9, 0.8  # the budget of failed fits around a frame, whatever the archive's size
 _MAX_PICTURE_FAILURES = 12  # a picture has only the one frame
 _SAME_SECONDS, _SAME_OFFSET = 1.0, 0.1
-_CROWDED = 3  # sources of one frame
+_CROWDED = 3  # a frame with this many sources is looked up again
 
 _COARSE_TO_FINE, _FINE = (2.0,) * 4 + (1.0,) * 3 + (0.0,) * 2, (0.0,) * 3  # the blur of each Gauss-Newton step
 _MAX_MISFIT, _MIN_GAIN, _MIN_SIDE, _CONVERGED = 0.3, 0.1, 0.2, 0.05

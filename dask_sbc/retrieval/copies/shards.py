@@ -1,4 +1,4 @@
-"""The index of an archive's keys. Like keys share a shard, so a look-up visits only a few, however many there are."""
+"""The index of an archive's keys. They are sharded by k-means, so a look-up visits only the few nearest shards."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
@@ -51,7 +51,7 @@ def index_rows(rows: np.ndarray) -> KeyIndex:
 
 
 class ShardedKeys(NamedTuple):
-    """The keys of so many `sources`. `load` gives the shard of one of the `centres`, by its number."""
+    """The index of an archive with `sources` items. `load(i)` gives the shard of the keys nearest to `centres[i]`."""
 
     sources: int
     centres: np.ndarray
