@@ -45,6 +45,7 @@ _PERIOD, _BLUR = 0.08, 0.45  # in seconds, and in periods
 _SECTION_SECONDS, _SECTION_FRAMES, _SECTION_OVERLAP = 20, 200, 0.15
 _STEPS_AT_ONCE = 64
 _CELL_BLUR, _STEP_BLUR = 0.71, 0.435  # of stored cells, in cells and in time steps
+_HALF_STEP_BLUR = math.sqrt(_STEP_BLUR**2 + 3 / 16)  # mixing two steps as 3 to 1 adds this variance
 
 
 class ThumbnailEntry(NamedTuple):
@@ -136,15 +137,21 @@ class ResampledSource:
 
 
 class _StoredItem:
-    """A reference item whose file has gone. Its stored cells hold a coarse copy of its brightness."""
+    """A reference item whose file has gone. Its stored cells hold a coarse copy of its brightness.
+
+    A copy's evidence is summed over thumbnails, so a time step that lasts twice their usual period gives two. They are
+    interpolated linearly, which also damps the fast motion that such steps alias.
+    """
 
     def __init__(self, state: ReferenceState, number: int, item: Item) -> None:
         catalogue = catalogue_of(state)
         self._state, self._segments, settings = state, catalogue.by_pose[ItemPose(number, False)], catalogue.settings
-        last, period = catalogue.segments[self._segments[-1]], settings.step_seconds
-        size = scaled_size(item.size, min(_SIDE, *last.shape[1:]))
-        grid = ThumbnailGrid(last.stop, size, 0.5 / settings.fps, period, _STEP_BLUR * period)
-        self.entry = ThumbnailEntry(item, key_of(VERSION, item.digest, item.source.hints, settings), grid)
+        last, step = catalogue.segments[self._segments[-1]], settings.step_seconds
+        self._per_step, blur = (2, _HALF_STEP_BLUR) if step > 1.5 * _PERIOD else (1, _STEP_BLUR)
+        size, period = scaled_size(item.size, min(_SIDE, *last.shape[1:])), step / self._per_step
+        start = 0.5 / settings.fps - (step - period) / 2
+        grid = ThumbnailGrid(last.stop * self._per_step, size, start, period, blur * step)
+        self.entry = ThumbnailEntry(item, key_of(VERSION, item.digest, item.source.hints, settings, grid), grid)
         height, width = np.multiply(last.shape[1:], settings.descriptor.stride) / settings.working_size(item.size)
         self._box = UnitBox(0, height, 0, width)  # the last cells overhang the edge
 
@@ -152,11 +159,19 @@ class _StoredItem:
         return partial(self._thumbnails, steps)
 
     def _thumbnails(self, steps: range) -> np.ndarray:
+        times = np.maximum((np.array(steps) + 0.5) / self._per_step - 0.5, 0)  # in stored time steps
+        earlier, fractions = times.astype(int), times[:, None, None] % 1
+        stored = self._brightness(range(earlier[0], earlier[-1] + 2))
+        before, after = (stored.take(earlier - earlier[0] + lag, axis=0, mode="clip") for lag in (0, 1))
+        return as_bytes(before + fractions * (after - before))
+
+    def _brightness(self, steps: range) -> np.ndarray:
+        """The grey levels of those of these stored time steps that exist, at the size of thumbnails."""
         catalogue, parts = catalogue_of(self._state), []
         for number in self._segments:
             if catalogue.segments[number].start < steps.stop and steps.start < catalogue.segments[number].stop:
                 grey = 128 + 255 * catalogue.model.encoder.decode(catalogue.read(number, steps).cells, BRIGHTNESS_PLANE)
-                parts.append(as_bytes(to_thumbnails(grey, self._box, self.entry.grid.size, _CELL_BLUR)))
+                parts.append(to_thumbnails(grey, self._box, self.entry.grid.size, _CELL_BLUR))
         return np.concatenate(parts)
 
 
