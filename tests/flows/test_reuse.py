@@ -138,16 +138,18 @@ def test_another_take_and_a_frozen_picture_are_no_copies(takes):
     assert len(spans) == 0 and spans.attrs["failed"] == {}
 
 
-def test_an_archive_against_itself_can_leave_out_each_file_itself(takes, tmp_path):
-    archive = shutil.copytree(takes, tmp_path / "archive")
-    synthetic.write_video(archive / "cut.mp4", take(1)[25:], FPS)
+def test_an_archive_against_itself_can_leave_out_each_file_itself(tmp_path):
+    archive = tmp_path / "archive"
+    for name, frames in {"0": take(0, 40), "1": take(1, 50), "2": take(2, 40), "cut": take(1, 50)[15:]}.items():
+        synthetic.write_video(archive / f"{name}.mp4", frames, FPS)
     assert len(sbc.reuse(archive, archive)) == 6
     pairs = sbc.reuse(archive, archive, skip_self=True)[["query", "reference"]]
     assert pairs.values.tolist() == [["1.mp4", "cut.mp4"], ["cut.mp4", "1.mp4"]]
 
 
 def test_a_fitted_reference_is_searched_with_its_files_or_without(takes, tmp_path, caplog):
-    reference = sbc.fit(shutil.copytree(takes, tmp_path / "takes"), tmp_path / "ref", mirror=True)
+    archive = shutil.copytree(takes, tmp_path / "takes", ignore=shutil.ignore_patterns("2.mp4"))
+    reference = sbc.fit(archive, tmp_path / "ref", mirror=True)
     query = {"q": spliced(take(1)[17:92])[:, :, ::-1]}
     with_files = sbc.reuse(query, reference, source_fps=FPS)
     assert "has gone" not in caplog.text
@@ -198,14 +200,14 @@ def test_pictures_and_a_bad_threshold_are_refused(takes):
         sbc.reuse(takes, {"a": synthetic.image(0)})
     with pytest.raises(sbc.SbcError, match="--min-evidence"):
         sbc.reuse(takes, takes, min_evidence=0)
-    spans = sbc.reuse({"picture": take(0)[0], "clip": take(0)}, takes, source_fps=FPS)
+    spans = sbc.reuse({"picture": take(0, 1)[0], "clip": take(0, 30)}, takes, source_fps=FPS)
     assert spans["query"].tolist() == ["clip"] and "is an image" in spans.attrs["failed"]["picture"]
 
 
 def test_an_unreadable_file_of_the_archive_is_reported_and_the_rest_are_searched(takes, tmp_path, caplog):
-    archive = shutil.copytree(takes, tmp_path / "archive")
+    archive = synthetic.write_video(tmp_path / "archive/1.mp4", take(1, 30), FPS).parent
     (archive / "0.mp4").write_text("no video")
-    spans = sbc.reuse(takes / "1.mp4", archive)
+    spans = sbc.reuse(archive / "1.mp4", archive)
     assert spans.reference.tolist() == ["1.mp4"] and "0.mp4" in caplog.text
     assert list(spans.attrs["failed"]) == ["0.mp4 (reference)"]
     spans = sbc.reuse(takes / "0.mp4", sbc.fit(archive, tmp_path / "ref"))

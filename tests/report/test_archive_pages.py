@@ -20,6 +20,7 @@ from dask_sbc.store.folder import Folder
 from tests.support import browser as chromium
 from tests.support import synthetic
 
+pytestmark = pytest.mark.usefixtures("client")
 browser, page = chromium.browser, chromium.page
 
 
@@ -83,7 +84,7 @@ def items_in(folder):
 
 
 @pytest.fixture
-def items(tmp_path, client):
+def items(tmp_path):
     film = synthetic.clip(0, frames=80)
     synthetic.write_video(tmp_path / "references/film.mp4", film)
     synthetic.write_image(tmp_path / "references/still.png", synthetic.image(0))
@@ -92,13 +93,14 @@ def items(tmp_path, client):
     return [items_in(tmp_path / side) for side in ("queries", "references")]
 
 
-@pytest.fixture
-def ramps(tmp_path, client):
+@pytest.fixture(scope="module")
+def ramps(tmp_path_factory):
     """A minute whose grey level is four times its second, and a copy at twice the speed."""
     film = np.broadcast_to((np.arange(1500) * 4 / 25).round().astype(np.uint8)[:, None, None, None], (1500, 48, 64, 3))
-    synthetic.write_video(tmp_path / "ramps/slow.mp4", film, options={"qp": "0"})
-    synthetic.write_video(tmp_path / "ramps/fast.mp4", film[::2], options={"qp": "0"})
-    return items_in(tmp_path / "ramps")
+    folder = tmp_path_factory.mktemp("ramps")
+    synthetic.write_video(folder / "slow.mp4", film, options={"qp": "0"})
+    synthetic.write_video(folder / "fast.mp4", film[::2], options={"qp": "0"})
+    return items_in(folder)
 
 
 def seconds_shown(video, folder):
@@ -282,7 +284,7 @@ def test_thousands_of_groups_can_be_browsed(items, tmp_path, page):
 
 
 @pytest.fixture
-def run(client, tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch):
     """Runs `duplicates` on two equal pictures, with the table out/groups.csv."""
     monkeypatch.chdir(tmp_path)
     for name in "a.png", "b.png":
