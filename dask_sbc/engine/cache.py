@@ -24,7 +24,7 @@ class Cache:
         share = max(1, capacity // least)
         self._entries: LRU[Hashable, tuple[Any, int]] = LRU(share * least, {}, weight=lambda _, e: min(e[1], share))
         self._loading: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._lock, self._heaviest = threading.Lock(), 0.0
 
     def get(self, key: Hashable, load: Callable[[], T], size: Callable[[T], int] = lambda _: 1) -> T:
         """The value under `key`, which is loaded if it is not held. `size` gives its bytes."""
@@ -35,10 +35,11 @@ class Cache:
                 if key in self._entries:
                     return cast(T, self._entries[key][0])
                 # Room is made first, or a full cache and the newcomer would be in memory together.
-                self._entries.evict_until_below_target(self._entries.n - max(self._entries.weights.values(), default=0))
+                self._entries.evict_until_below_target(self._entries.n - self._heaviest)
             value = load()
             with self._lock:
                 self._entries[key] = value, size(value)
+                self._heaviest = max(self._heaviest, self._entries.weights.get(key, 0))
             return value
 
     def clear(self) -> None:
