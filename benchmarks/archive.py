@@ -78,7 +78,7 @@ def rank_scaling(data: Path, scratch: Path) -> Iterator[str]:
     seconds = []
     with connect():
         for size, names in enumerate((stored[::10], stored)):
-            reference = sbc.fit({name: excerpts[name] for name in names}, scratch / f"{size}.zarr")
+            reference = sbc.fit({name: excerpts[name] for name in names}, scratch / f"{size}.zarr", max_size="none")
             sbc.rank(dict(list(queries.items())[:1]), reference)
             began = time.process_time()
             ranks = sbc.rank(queries, reference)

@@ -47,7 +47,10 @@ def assert_same(prediction, result):
     pd.testing.assert_frame_equal(prediction.events, result.events.drop(columns=list(RECORD_FIELDS), errors="ignore"))
 
 
-@pytest.mark.parametrize(("query", "reference"), [(weave(9, True), PICTURES), (walking(5, 90), CLIPS)])
+RESTLESS = synthetic.clip(0, 120)  # no cell of it is still
+
+
+@pytest.mark.parametrize(("query", "reference"), [(weave(9, True), PICTURES), (RESTLESS[20:110], {"0": RESTLESS})])
 def test_compose_equals_score(query, reference, client, tmp_path):
     composed = sbc.compose(query, reference, mirror=True)
     fitted = sbc.fit(reference, tmp_path / "reference", mirror=True, max_size="none")
