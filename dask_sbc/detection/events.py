@@ -8,7 +8,7 @@ import numpy as np
 from scipy import ndimage
 from skimage.filters import apply_hysteresis_threshold
 
-from dask_sbc.detection.observation import take_around
+from dask_sbc.detection.schedule import take_around
 
 Step = tuple[int, np.ndarray, np.ndarray | None]
 """A time step's number, its irregularity (y, x), and the cause of each cell if there are several channels."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.detection.alignment import AlignedFrames, correlation, register_to_view
-from dask_sbc.detection.observation import MOMENT_SECONDS
 from dask_sbc.detection.scene import SceneModel
+from dask_sbc.detection.schedule import MOMENT_SECONDS
 from dask_sbc.imaging.filters import blur
 from dask_sbc.imaging.registration import warp
 from dask_sbc.imaging.resampling import block_mean

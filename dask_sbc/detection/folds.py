@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sbc.detection.observation import TIME_LAPSE_FPS, SamplingSchedule
+from dask_sbc.detection.schedule import TIME_LAPSE_FPS, SamplingSchedule
 
 MAX_PICTURES, MAX_FOLDS = 1024, 64
 """The channels learn from at most so many pictures, each a fold, and keep at most so many folds of video."""

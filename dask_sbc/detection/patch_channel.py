@@ -12,8 +12,9 @@ from dask_sbc.detection.alignment import AlignedFrames
 from dask_sbc.detection.base import Arrays, Channel, ChannelState
 from dask_sbc.detection.exemplars import ExemplarIndex, bit_mask, merge_exemplars, renumber_folds
 from dask_sbc.detection.folds import moment
-from dask_sbc.detection.observation import SamplingSchedule, log_planes
+from dask_sbc.detection.observation import log_planes
 from dask_sbc.detection.scene import SceneModel, VideoClip
+from dask_sbc.detection.schedule import SamplingSchedule
 from dask_sbc.imaging.registration import RigidTransform, warp
 from dask_sbc.imaging.resampling import area_weights, block_mean
 

@@ -23,9 +23,10 @@ from dask_sbc.detection.calibration import held_out_reach
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, moment
 from dask_sbc.detection.fusion import ChannelModels, VideoFusion
-from dask_sbc.detection.observation import STRETCH_STEPS, Observation, SamplingSchedule
+from dask_sbc.detection.observation import Observation
 from dask_sbc.detection.peaks import Activity, CameraCalibration, Peaks
 from dask_sbc.detection.scene import SceneModel
+from dask_sbc.detection.schedule import STRETCH_STEPS, SamplingSchedule
 from dask_sbc.detection.sensitivity import Sensitivity
 from dask_sbc.engine.cache import remembered
 from dask_sbc.engine.composer import Composer, runs_to_score

@@ -22,7 +22,8 @@ from dask_sbc.config import setting
 from dask_sbc.detection.base import Picture
 from dask_sbc.detection.channels.layout import Layout
 from dask_sbc.detection.fusion import ChannelModels, ChannelScores, Fusion, PictureScores, VideoFusion, VideoScores
-from dask_sbc.detection.observation import STRETCH_STEPS, Observation
+from dask_sbc.detection.observation import Observation
+from dask_sbc.detection.schedule import STRETCH_STEPS
 from dask_sbc.engine.accepted import AcceptedIndex
 from dask_sbc.engine.grid import CellGrid, Chunk
 from dask_sbc.engine.ignoring import cells_left_out

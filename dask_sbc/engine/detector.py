@@ -20,7 +20,7 @@ from dask_sbc.engine.executor import Executor
 from dask_sbc.engine.fit import fit_reference
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.loading import CachingStore, composer_of
-from dask_sbc.engine.options import FitOptions
+from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.engine.sources import ArrayOptions, Arrays, hints_of, probe_array, probe_arrays
 from dask_sbc.engine.stream import LiveEvent, stream_events
 from dask_sbc.errors import SbcError
@@ -119,7 +119,7 @@ class Detector:
     """
 
     def __init__(self, reference: Reference | Location, *, false_alarm_rate: float | None = None) -> None:
-        setting("false-alarm-rate", false_alarm_rate)
+        check_rate(false_alarm_rate)
         if isinstance(reference, Reference):
             stored = fitted_of(reference)
         elif isinstance(reference, str | os.PathLike):

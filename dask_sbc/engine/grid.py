@@ -16,17 +16,9 @@ from dask_sbc.composition.features.video import CELL_REACH
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.still import STILL_PERIOD, Window, describe_windows
-from dask_sbc.detection.observation import (
-    PERIOD_STEPS,
-    STRETCH_STEPS,
-    TIME_LAPSE_FPS,
-    Observation,
-    Observer,
-    SamplingSchedule,
-    sites_to_cells,
-    snapshot_of,
-)
+from dask_sbc.detection.observation import Observation, Observer, sites_to_cells, snapshot_of
 from dask_sbc.detection.rest import Rest
+from dask_sbc.detection.schedule import PERIOD_STEPS, STRETCH_STEPS, TIME_LAPSE_FPS, SamplingSchedule
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError

@@ -16,7 +16,7 @@ import numpy as np
 from dask_sbc.composition.features.network import EXTENT, PATCH, Network, dinov2_graph
 from dask_sbc.config import MAX_SIZE, check_settings, setting
 from dask_sbc.detection.channels import channels_by_name
-from dask_sbc.detection.observation import TIME_LAPSE_FPS
+from dask_sbc.detection.schedule import TIME_LAPSE_FPS
 from dask_sbc.engine.ignoring import read_mask
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError, blaming, needs_extra
@@ -115,6 +115,10 @@ def _downloaded() -> Folder:
 
 def check_size(size: int | None) -> int:
     return int(setting("size", size))
+
+
+def check_rate(rate: float | None) -> None:
+    setting("false-alarm-rate", rate)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import EventTrack, EventTracker, numbered_steps
-from dask_sbc.detection.observation import SamplingSchedule
+from dask_sbc.detection.schedule import SamplingSchedule
 from dask_sbc.engine.composer import Composer
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.sources import FrameSelection, ProbedSource, probe_array

@@ -20,7 +20,7 @@ from dask_sbc.engine.channel_fit import calibrate
 from dask_sbc.engine.fit import fit_reference
 from dask_sbc.engine.grid import CellGrid, Unreadable
 from dask_sbc.engine.holdout import windows_to_hold_out
-from dask_sbc.engine.options import FitOptions
+from dask_sbc.engine.options import FitOptions, check_rate
 from dask_sbc.engine.sources import ProbedSource, check_unchanged
 from dask_sbc.errors import SbcError, attempt, counted, listed
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
@@ -125,7 +125,7 @@ def fit(  # type: ignore[misc]
     """
     if output is None:
         raise SbcError("output must be a path or URL, not None; to work in memory, use Detector.fit")
-    setting("false-alarm-rate", false_alarm_rate)
+    check_rate(false_alarm_rate)
     if append and overwrite:
         raise SbcError("--append adds to a reference and --overwrite replaces it; choose one")
     top, how, pattern = Folder.at(output), Reading(**reading), NameTime.of(name_time, time_zone)

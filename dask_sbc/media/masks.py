@@ -11,6 +11,7 @@ from numpy.lib import format as npy
 from PIL import Image, ImageOps
 
 from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.arrays import ARRAY_ERRORS
 from dask_sbc.media.images import grey_values, open_image, page_numbers
 from dask_sbc.media.scientific import stack_of
 from dask_sbc.media.source import check_limits, open_file
@@ -87,7 +88,7 @@ def _of_grey(values: np.ndarray, url: str, threshold: float | None) -> np.ndarra
 
 @contextmanager
 def _open_npz(url: str) -> Iterator[zipfile.ZipFile]:
-    with blaming(url, "be read as .npz", Exception), open_file(url) as file, zipfile.ZipFile(file) as archive:
+    with blaming(url, "be read as .npz", *ARRAY_ERRORS), open_file(url) as file, zipfile.ZipFile(file) as archive:
         yield archive
 
 

@@ -10,7 +10,7 @@ from scipy import ndimage
 
 from dask_sbc.composition.reference_index import Area
 from dask_sbc.composition.search import Block
-from dask_sbc.detection.observation import take_around
+from dask_sbc.detection.schedule import take_around
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.loading import index_of
 from dask_sbc.errors import SbcError

@@ -78,8 +78,11 @@ class Folder:
 
     def read_all(self, keys: Iterable[str]) -> Iterator[bytes]:
         """Read some files in order. From object storage, several are fetched at once."""
+        if is_local(self.url):
+            yield from map(self.read, keys)
+            return
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            yield from map(self.read, keys) if is_local(self.url) else pool.map(self.read, keys)
+            yield from pool.map(self.read, keys)
 
     def write(self, key: str, data: bytes) -> None:
         """Write a file atomically: a reader sees the old content or the new, never a part."""

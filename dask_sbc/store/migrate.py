@@ -21,7 +21,8 @@ from dask_sbc.detection.channels.layout import with_margins
 from dask_sbc.detection.channels.speed import ANY_VIEW
 from dask_sbc.detection.channels.still import in_bytes
 from dask_sbc.detection.folds import Folds
-from dask_sbc.detection.observation import Observation, SamplingSchedule
+from dask_sbc.detection.observation import Observation
+from dask_sbc.detection.schedule import SamplingSchedule
 from dask_sbc.detection.tails import ExponentialTail
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.store.arrays import StoredArray, children, load_arrays, write_groups

@@ -8,7 +8,7 @@ import pytest
 
 from dask_sbc.detection.exemplars import ExemplarIndex, merge_exemplars
 from dask_sbc.detection.folds import MAX_FOLDS, Folds
-from dask_sbc.detection.observation import SamplingSchedule
+from dask_sbc.detection.schedule import SamplingSchedule
 
 RADIUS, GRID, FOLDS = 16.0, (3, 4), 6
 

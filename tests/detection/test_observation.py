@@ -5,7 +5,8 @@ import pytest
 
 import dask_sbc as sbc
 from dask_sbc.detection.alignment import AlignedFrames, View, matching_gains, range_excess
-from dask_sbc.detection.observation import Observer, SamplingSchedule, log_planes, observed_size
+from dask_sbc.detection.observation import Observer, log_planes, observed_size
+from dask_sbc.detection.schedule import SamplingSchedule
 from dask_sbc.frame_buffer import FrameBuffer
 from tests.support import naive
 from tests.support.street import FPS, HEIGHT, Thing, filmed, shaking, street, walker

@@ -87,6 +87,22 @@ def test_what_still_cells_keep_across_windows_does_not_depend_on_the_tasks_at_an
     assert any(one.period and not one.is_still and one.period.steps.start < one.start for one in searched)
 
 
+STRIPES = np.tile(np.uint8([30, 220]).repeat(4), 2)[:, None, None]
+
+
+@pytest.mark.parametrize("looks", [(STRIPES, np.roll(STRIPES, 1, axis=0)), ((200, 20, 20), (20, 200, 20))])
+def test_the_box_holds_a_change_that_leaves_the_mean_alone_and_little_else(looks, reference, monkeypatch):
+    searched, search = [], Composer.search
+    monkeypatch.setattr(Composer, "search", lambda *given: searched.append(given[1]) or search(*given))
+    clip = verge(3, 6.4)
+    clip[:40, 24:40, 32:48], clip[40:, 24:40, 32:48] = looks
+    sbc.Detector(reference).predict(clip, source_fps=FPS)
+    (window,) = searched
+    box = np.zeros(window.cells.shape[1:3], np.bool_)
+    box[window.box] = True
+    assert box[6:10, 8:12].all() and not box[:, :3].any() and not box[0].any()
+
+
 def test_a_pause_begins_a_new_stretch_for_any_task(reference, night, tmp_path):
     ticks = np.arange(600) + 3000 * (np.arange(600) >= 150)
     path = record(tmp_path / "paused.mkv", night[:600], ticks=ticks * 2.5)

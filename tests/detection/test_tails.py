@@ -5,7 +5,7 @@ import pytest
 
 from dask_sbc.detection.calibration import UNIT_SECONDS, Calibration, HeldOutScore, units_needed
 from dask_sbc.detection.folds import Folds
-from dask_sbc.detection.observation import SamplingSchedule
+from dask_sbc.detection.schedule import SamplingSchedule
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.media.source import Source

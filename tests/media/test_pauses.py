@@ -10,7 +10,7 @@ import pytest
 import dask_sbc as sbc
 from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import find_events
-from dask_sbc.detection.observation import SamplingSchedule
+from dask_sbc.detection.schedule import SamplingSchedule
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.media.timeline import Timeline, find_pauses, frame_rate, frame_times
 from dask_sbc.store.records import Settings

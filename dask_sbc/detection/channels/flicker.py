@@ -3,8 +3,8 @@
 import numpy as np
 
 from dask_sbc.detection.events import STATIONARY
-from dask_sbc.detection.observation import SamplingSchedule
 from dask_sbc.detection.patch_channel import PatchChannel, Scale, less_median, patches_of
+from dask_sbc.detection.schedule import SamplingSchedule
 from dask_sbc.detection.tails import TailPrior
 
 _MIN_FPS = 2  # between slower frames, anything may change

@@ -20,7 +20,7 @@ from dask_sbc.errors import SbcError, attempt, blaming, counted
 from dask_sbc.flows.archive.catalogue import catalogue_of
 from dask_sbc.imaging.filters import LUMA
 from dask_sbc.media.source import MAX_FRAMES, Source
-from dask_sbc.media.timeline import Timeline, frame_rate
+from dask_sbc.media.timeline import Timeline, cross_fade, frame_rate
 from dask_sbc.retrieval.copies.keys import SourceKeys, source_keys
 from dask_sbc.retrieval.copies.thumbnails import GreyFrames, ThumbnailGrid, UnitBox, as_bytes, to_thumbnails
 from dask_sbc.retrieval.similarity import ItemPose
@@ -159,14 +159,13 @@ class _StoredItem:
         return partial(self._thumbnails, steps)
 
     def _thumbnails(self, steps: range) -> np.ndarray:
-        times = np.maximum((np.array(steps) + 0.5) / self._per_step - 0.5, 0)  # in stored time steps
-        earlier, fractions = times.astype(int), times[:, None, None] % 1
-        stored = self._brightness(range(earlier[0], earlier[-1] + 2))
-        before, after = (stored.take(earlier - earlier[0] + lag, axis=0, mode="clip") for lag in (0, 1))
-        return as_bytes(before + fractions * (after - before))
+        last = self.entry.grid.steps // self._per_step - 1
+        times = np.clip((np.array(steps) + 0.5) / self._per_step - 0.5, 0, last)  # in stored time steps
+        stored = range(int(times[0]), math.ceil(times[-1]) + 1)
+        return as_bytes(np.stack(list(cross_fade(iter(self._brightness(stored)), times - stored.start))))
 
     def _brightness(self, steps: range) -> np.ndarray:
-        """The grey levels of those of these stored time steps that exist, at the size of thumbnails."""
+        """The grey levels of these stored time steps, at the size of thumbnails."""
         catalogue, parts = catalogue_of(self._state), []
         for number in self._segments:
             if catalogue.segments[number].start < steps.stop and steps.start < catalogue.segments[number].stop:

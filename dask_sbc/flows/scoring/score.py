@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.run import Run
 from dask_sbc.config import setting
-from dask_sbc.engine.options import FitOptions, check_size
+from dask_sbc.engine.options import FitOptions, check_rate, check_size
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
 from dask_sbc.flows.fit import learn_from
@@ -202,7 +202,7 @@ class Scorer:
     cameras: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        setting("false-alarm-rate", rate := self.false_alarm_rate)
+        check_rate(rate := self.false_alarm_rate)
         if self.threshold is not None and not (isinstance(self.threshold, Real) and 0 < self.threshold < math.inf):
             raise SbcError(f"--threshold must be a number above 0, not {self.threshold}")
         if None not in (self.threshold, rate):
