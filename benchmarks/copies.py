@@ -12,14 +12,16 @@ import dask.config
 import numpy as np
 import pandas as pd
 from scipy.ndimage import affine_transform
+from skimage import data as photographs
 
 import dask_sbc as sbc
 from benchmarks import peers
 from benchmarks.timing import measure, sbc_command
+from benchmarks.workloads import encoded
 from dask_sbc.cluster.connect import connect
 from dask_sbc.retrieval.copies.search import MIN_EVIDENCE
 from datasets import inspection, splices, twins, weizmann
-from datasets.editing import Clip, crop, read, write
+from datasets.editing import read
 
 _SEEDS = 1, 2
 _TINY = 1e-3  # bits, so that every look-alike that is fitted at all has a row
@@ -123,28 +125,32 @@ def duplicate_pictures(data: Path, scratch: Path) -> Iterator[str]:
             yield f"{name}: {_group_accuracy(paths, twins.of_pictures(paths, scratch / name, _SEEDS[-1]))}"
 
 
-def _unlike_clips(data: Path, count: int) -> Iterator[Clip]:
-    """Clips of which none is a copy of another: a Weizmann clip, cropped, with a shear of its own."""
-    rng, clips = np.random.default_rng(0), [read(path, path.stem) for path in weizmann.clips(data)]
+def _unlike_clips(data: Path, count: int) -> Iterator[np.ndarray]:
+    """A second each of a Weizmann figure before a crop of a photograph, both turned and scaled at random."""
+    rng = np.random.default_rng(0)
+    clips = [np.array(read(path, "").frames[:25])[:, ::2, ::2, 1].astype(np.float32) for path in weizmann.clips(data)]
+    figures = [clip - np.median(clip, axis=0) for clip in clips]
+    scenes = [getattr(photographs, name)() for name in ("camera", "brick", "grass", "gravel", "moon")]
     for number in range(count):
-        clip, slope = clips[number % len(clips)], 0.15 * (number // len(clips) - 5)
-        shear, offset = [[1, 0], [slope, 1]], (0, -72 * slope)
-        grey = [affine_transform(frame[..., 1], shear, offset, order=1, mode="mirror") for frame in clip.frames[:40]]
-        frames = np.stack(grey)[:, *crop(grey[0], rng), None].repeat(3, axis=-1)
-        yield Clip(f"{number}.mp4", clip.fps, list(frames))
+        turns = np.linalg.qr(rng.normal(size=(2, 2, 2)))[0] * rng.uniform(0.7, 1.4, (2, 1, 2))
+        clip, scene, centre = figures[number % len(figures)], scenes[rng.integers(len(scenes))], np.array([36, 45])
+        offset = centre - turns[0] @ centre + rng.uniform(-10, 10, 2)
+        figure = np.stack([affine_transform(frame, turns[0], offset, order=1) for frame in clip])
+        behind = affine_transform(scene, 2 * turns[1], rng.uniform(0, 512, 2), clip.shape[1:], order=1, mode="mirror")
+        yield (figure + behind).clip(0, 255).astype(np.uint8)[..., None].repeat(3, axis=-1)
 
 
 def scaling(data: Path, scratch: Path) -> Iterator[str]:
-    for clip in _unlike_clips(data, 1000):
-        write(scratch / clip.name, clip.frames, clip.fps, crf=23)
-    paths, seconds = [scratch / f"{number}.mp4" for number in range(1000)], []
-    with connect(), dask.config.set({"sbc.shard-bytes": "200 kB"}):  # about ten clips, so that shards are many
+    paths = [encoded(clip, scratch / f"{number}.mp4") for number, clip in enumerate(_unlike_clips(data, 10_000))]
+    seconds = []
+    with connect(), dask.config.set({"sbc.shard-bytes": "1 MB"}):  # about a hundred clips, so that shards are many
         sbc.duplicates(paths[:3])
-        for count in 100, 1000:
+        for count in 1000, 10_000:
             began = time.process_time()
             groups = sbc.duplicates(paths[:count])
             seconds.append(time.process_time() - began)
-    yield f"1,000 clips against 100: {seconds[1] / seconds[0]:.1f}x the CPU time; {len(groups)} items in groups"
+            yield f"{count:,} clips: {seconds[-1]:.0f} s of CPU; {len(groups)} items in groups"
+    yield f"ten times the archive takes {seconds[1] / seconds[0]:.1f}x the CPU time"
 
 
 CASES = {

@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.features.descriptor import Descriptor
 from dask_sbc.composition.gather import BlockRegions
-from dask_sbc.composition.model import Encoder
-from dask_sbc.frame_buffer import FrameBuffer
 from dask_sbc.shapes.grid import bounding_box
 
+WHOLE = np.s_[:, :]
 STILL_PERIOD = 4
 """The time steps that are carried forward. One would not do, since irregularity is pooled over time."""
 _MAX_WORK = 0.8
@@ -47,7 +45,7 @@ class Window(NamedTuple):
     cells: np.ndarray
     start: int
     period: StillPeriod | None = None
-    box: tuple[slice, ...] = np.s_[:, :]
+    box: tuple[slice, ...] = WHOLE
     repeats: bool = False
     scores: Any = None
 
@@ -66,9 +64,7 @@ def windows_of(cells: np.ndarray, edges: Sequence[int]) -> list[Window]:
 
 
 def describe_windows(
-    descriptor: Descriptor,
-    encoder: Encoder,
-    frames: FrameBuffer,
+    described: Callable[[range, tuple[slice, ...]], np.ndarray],
     edges: Sequence[int],
     start: int,
     changing: Callable[[range, range], np.ndarray],
@@ -76,16 +72,10 @@ def describe_windows(
 ) -> list[Window]:
     """The windows between the time steps `edges` of an item, from the edge `start` on.
 
-    `changing` gives a mask of the cells (y, x) that are not the same throughout two ranges of time steps. No period is
-    kept from before the `stretch_start` of a window. The earlier edges serve to find the period, so they must reach
-    back to that.
+    `described` gives the cells of some time steps in a box (y, x), and `changing` a mask of the cells that are not the
+    same throughout two ranges of them. No period is kept from before the `stretch_start` of a window. The earlier edges
+    serve to find the period, so they must reach back to that.
     """
-    per_step, halo = descriptor.frames_per_step, descriptor.halo
-
-    def described(steps: range, area: tuple[slice, ...] = np.s_[:, :]) -> np.ndarray:
-        first = steps.start * per_step
-        own = frames.between(first - halo, steps.stop * per_step + halo)
-        return np.stack(list(map(encoder.encode, descriptor.describe(own, min(halo, first), len(steps), area))))
 
     def cheapest(steps: range, period: StillPeriod | None) -> tuple[StillPeriod | None, tuple[slice, ...]]:
         """The last period, a new one or none, whichever leaves the least work, and the box that is left."""
@@ -98,12 +88,12 @@ def describe_windows(
             if kept_share <= (min(work, _MAX_WORK) if share else 0):
                 return period, kept_box
         if work > _MAX_WORK:
-            return None, np.s_[:, :]
-        return StillPeriod(own, described(own), changing(own, own) & changed, {}), box
+            return None, WHOLE
+        return StillPeriod(own, described(own, WHOLE), changing(own, own) & changed, {}), box
 
     def window(steps: range, period: StillPeriod | None, box: tuple[slice, ...], last: Window | None) -> Window:
         if period is None:
-            return Window(described(steps), steps.start)
+            return Window(described(steps, WHOLE), steps.start)
         if last and last.is_still and last.period is period and last.box == box and len(last.cells) == len(steps):
             return last._replace(start=steps.start, repeats=True)
         carried = Window(period.repeated(len(steps)), steps.start, period, box)
@@ -117,7 +107,6 @@ def describe_windows(
         period, box = cheapest(steps, period)
         if steps.start >= start:
             windows.append(window(steps, period, box, windows[-1] if windows else None))
-        frames.drop_before(steps.stop * per_step - halo)
     return windows
 
 

@@ -56,8 +56,9 @@ class Observation(NamedTuple):
 
     def part(self, steps: range, snapshots: range) -> "Observation":
         rows = slice(steps.start - self.first_step, steps.stop - self.first_step)
-        pictures = self.snapshots[snapshots.start - self.first_snapshot : snapshots.stop - self.first_snapshot]
-        return Observation(self.schedule, steps.start, self.velocities[rows], snapshots.start, pictures, {}, {})
+        own = slice(snapshots.start - self.first_snapshot, snapshots.stop - self.first_snapshot)
+        velocities, hours = self.velocities[rows], None if self.hours is None else self.hours[own]
+        return Observation(self.schedule, steps.start, velocities, snapshots.start, self.snapshots[own], {}, {}, hours)
 
     def lasting_velocities(self, start: int, stop: int) -> np.ndarray:
         """(t, (y, x), sites y, sites x) of what keeps moving, in shorter sides of the picture a second, or else 0."""

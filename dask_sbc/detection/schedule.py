@@ -100,7 +100,11 @@ class SamplingSchedule(NamedTuple):
 
     def _take_at(self, step: int) -> range:
         steps = take_around(step, self.cuts, self.steps)
-        return range(-(-steps.start // self.snapshot_steps), -(-steps.stop // self.snapshot_steps))
+        return self.snapshots_in(steps.start, steps.stop)
+
+    def snapshots_in(self, start: int, stop: int) -> range:
+        """Those that are taken in the time steps from `start` to `stop`."""
+        return range(-(-start // self.snapshot_steps), -(-stop // self.snapshot_steps))
 
     def take_frames(self, snapshot: int) -> int:
         """How many frames this snapshot's take lasts."""
@@ -165,7 +169,8 @@ class SamplingSchedule(NamedTuple):
     def snapshots_for(self, steps: range, snapshots: range) -> np.ndarray:
         """The `snapshots`, and those that tell whether anything moves in the time steps, in order."""
         before = np.array(self.measured(steps), np.int64) // self.snapshot_steps
-        return np.unique(np.concatenate([snapshots, before, np.minimum(before + 1, self.snapshots - 1)]))
+        after = np.minimum(before + 1, self.snapshots - 1)
+        return np.unique(np.concatenate([np.array(snapshots, np.int64), before, after]))
 
     def frames_for(self, steps: range, snapshots: range) -> np.ndarray:
         """The working frames that these are measured from, in order."""

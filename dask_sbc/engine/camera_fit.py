@@ -1,7 +1,7 @@
 """Learning a camera from its footage, and calibrating its channels on the same footage, held out fold by fold.
 
-All footage is read to learn from, and what is not at rest is read again to be held out. Nothing that is observed of it
-is stored, and adding footage reads no old.
+All footage is read to learn from, and what is not at rest is read again to be held out. Short footage is read from its
+staged cells and observations, and long footage from its sources. Adding footage reads no old.
 """
 
 from collections import defaultdict
@@ -17,7 +17,7 @@ from dask_sbc.batching import batched_by_weight
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.search import Exclusion
-from dask_sbc.composition.still import Window, windows_of
+from dask_sbc.composition.still import Window
 from dask_sbc.detection.base import Arrays, ChannelState, Learner
 from dask_sbc.detection.calibration import held_out_reach
 from dask_sbc.detection.channels.appearance import Appearance
@@ -35,8 +35,7 @@ from dask_sbc.engine.grid import decoding
 from dask_sbc.engine.holdout import enough_steps
 from dask_sbc.engine.loading import channels_of, index_of
 from dask_sbc.process_state import one_blas_thread
-from dask_sbc.store import migrate
-from dask_sbc.store.contents import Contents, PlacedSegment
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.reference_arrays import ReferenceStore
@@ -53,11 +52,12 @@ class Observable(Protocol):
 
 
 class Footage(Protocol):
-    """An item as a camera is learned from it. A `CellGrid` is one."""
+    """An item as a camera is learned from it. A `CellGrid` is one, and so is `StoredFootage`."""
 
-    shape: tuple[int, int, int]
-    size: tuple[int, int]
-
+    @property
+    def shape(self) -> tuple[int, int, int]: ...
+    @property
+    def size(self) -> tuple[int, int]: ...
     @property
     def schedule(self) -> SamplingSchedule: ...
     def chunk_to_score(self, start: int, stop: int) -> Observable: ...
@@ -99,7 +99,7 @@ class CameraFit:
     executor: Executor
     store: ReferenceStore
     settings: Settings
-    footage: Mapping[int, Footage]
+    footage: dict[int, Footage]
     before: str | None
     days: dict[int, int] | None = None
 
@@ -319,40 +319,3 @@ def _plant(
         if snapshot.shape == models.scene.views[0].picture.shape and len(folds) < len(models.scene.folds.steps)
     ]
     return Sensitivity.measure(trials, fusion) if trials else None
-
-
-class StoredFootage:
-    """An item of a reference of format 2, which holds its observation and all its cells."""
-
-    def __init__(self, store: ReferenceStore, contents: Contents, number: int) -> None:
-        member, self._store = contents.member(number), store
-        self.shape, self.size = member.grid, contents.settings.working_size(member.item.size)
-        self._observation = migrate.stored_observation(store.folder, member, contents.settings)
-        self._depth = contents.settings.block[0]
-        self._placed = [one for one in contents.placed([number]) if one.segment.is_plain]
-
-    @property
-    def schedule(self) -> SamplingSchedule:
-        return self._observation.schedule
-
-    def chunk_to_score(self, start: int, stop: int) -> Observable:
-        return _StoredChunk(self._store, self._observation, self._placed, start, stop, self._depth)
-
-    def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]:
-        return partial(list, map(self._observation.snapshots.__getitem__, numbers))
-
-
-class _StoredChunk(NamedTuple):
-    store: ReferenceStore
-    observation: Observation
-    placed: list[PlacedSegment]
-    start: int
-    stop: int
-    depth: int
-
-    def observe(self, encoder: Encoder | None = None) -> tuple[list[Window], Observation]:
-        overlaps = ((one, max(self.start, one.segment.start), min(self.stop, one.segment.stop)) for one in self.placed)
-        cells = [self.store.read_cells(*one) for one in overlaps if encoder and one[1] < one[2]]
-        observation = self.observation.part(*self.observation.schedule.needs(self.start, self.stop))
-        edges = window_edges(self.stop - self.start, self.depth, self.start)
-        return windows_of(np.concatenate(cells), edges) if cells else [], observation

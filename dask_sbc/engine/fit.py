@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,12 +15,13 @@ from dask_sbc.composition.learning import learn_model, sample_windows
 from dask_sbc.composition.shard import Segment, build_shard, cell_bytes
 from dask_sbc.config import setting
 from dask_sbc.detection.channels import channels_by_name
-from dask_sbc.engine.camera_fit import CameraFit, Footage, StoredFootage
+from dask_sbc.engine.camera_fit import CameraFit, Footage
 from dask_sbc.engine.channel_fit import calibrate
 from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import CellGrid, Chunk, decoding
 from dask_sbc.engine.loading import model_of, network_of
 from dask_sbc.engine.sources import ProbedSource
+from dask_sbc.engine.staging import StoredChunk, StoredFootage, stage, staged_bytes
 from dask_sbc.retrieval.shortlist import sample_keys
 from dask_sbc.store.contents import Contents, SegmentRecord, ShardRecord
 from dask_sbc.store.manifest import key_of
@@ -101,7 +102,7 @@ def _fit_camera(
     store, first, before = indexer.store, len(base.items) if base else 0, manifest.state if base else None
     footage: dict[int, Footage] = {}
     if base and base.channels is None:  # a reference of format 2 is learned anew from what it holds
-        footage, before = {number: StoredFootage(store, base, number) for number in range(first)}, None
+        footage, before = {number: StoredFootage.of_format_2(store, base, number) for number in range(first)}, None
         settings = msgspec.structs.replace(settings, channels=tuple(channels_by_name(True)))
         base = msgspec.structs.replace(base, settings=settings)
     grids = [CellGrid(one, settings) for one in items]
@@ -110,29 +111,44 @@ def _fit_camera(
         dict(enumerate(days, first)) if days else None,
     )
     clocks = [grid.probed.probe.start_time for grid in grids]
-    camera.learn(learned := key_of(base and manifest.state, settings, list(map(identity, grids)), clocks, days))
+    learned = key_of(base and manifest.state, settings, [grid.identity for grid in grids], clocks, days)
     base = base or Contents(settings, indexer.learn(grids))
+    # Footage that may not be kept whole is too long to stage, and most of its cells are never described.
+    if _keeps_all(camera, grids, _room(camera, base, manifest.max_size, sum(map(staged_bytes, grids)))):
+        indexer = indexer._replace(staged=stage(indexer.executor, store, base.model, dict(enumerate(grids, first))))
+        camera.footage |= indexer.staged
+    camera.learn(learned)
     pieces = _choose_pieces(camera, base, grids, manifest.max_size, indexer.capacity(settings)) if grids else None
     contents = msgspec.structs.replace(indexer.extend(base, grids, pieces), channels=learned)
     store.write_state(key := contents.new_key(), contents)
     camera.calibrate(key, contents, manifest, rate)
+    store.remove_staged()
     manifest.state = key
     return contents
+
+
+def _room(camera: CameraFit, base: Contents, max_size: int | None, staged: int = 0) -> float:
+    """How many more cells fit in `max_size`, beside so many `staged` bytes. A `max_size` of 0 sets no bound."""
+    # The channels count twice, since the last state stays until the next is committed.
+    free = (DEFAULT_MAX_SIZE if max_size is None else max_size or math.inf) - 2 * camera.state_bytes - staged
+    return (free / cell_bytes(base.settings.descriptor.dimensions) - base.cells) / len(base.settings.poses)
+
+
+def _keeps_all(camera: CameraFit, grids: Sequence[CellGrid], room: float) -> bool:
+    """Days that a camera goes on learning are never kept whole, or it would grow with time."""
+    is_unbounded = room == math.inf and not camera.days
+    return bool(is_unbounded or (camera.folds.trusted.all() and sum(map(_cells, grids)) <= room))
 
 
 def _choose_pieces(
     camera: CameraFit, base: Contents, grids: Sequence[CellGrid], max_size: int | None, capacity: int
 ) -> list[_Piece] | None:
-    """The footage that the composition keeps, or None for all of it. A `max_size` of 0 sets no bound.
+    """The footage that the composition keeps, or None for all of it.
 
-    Pieces are chosen by the normal exemplars that they add, so what was seen only once is left out. Days that a
-    camera goes on learning are always chosen from, or it would grow with time.
+    Pieces are chosen by the normal exemplars that they add, so what was seen only once is left out.
     """
-    settings, first = base.settings, len(base.items)
-    # The channels count twice, since the last state stays until the next is committed.
-    free = (DEFAULT_MAX_SIZE if max_size is None else max_size or math.inf) - 2 * camera.state_bytes
-    room = (free / cell_bytes(settings.descriptor.dimensions) - base.cells) / len(settings.poses)
-    if (max_size == 0 and not camera.days) or (camera.folds.trusted.all() and sum(map(_cells, grids)) <= room):
+    first, room = len(base.items), _room(camera, base, max_size)
+    if _keeps_all(camera, grids, room):
         return None
     pieces = _pieces(grids, first, int(min(capacity, max(0, room) / 2)), _CHOSEN_STEPS)
     novelty, chosen, covered = camera.novelty(pieces), list[_Piece](), 0.0
@@ -145,12 +161,6 @@ def _choose_pieces(
         chosen.append(pieces[number])
         covered += novelty[number]
     return sorted(chosen)
-
-
-def identity(grid: CellGrid) -> tuple[object, ...]:
-    """All that decides an item's cells, beside the model."""
-    source = grid.probed.source
-    return source.name, source.revision, source.hints, grid.probed.digest
 
 
 def _pieces(grids: Sequence[CellGrid], first: int, cells: int, most_steps: int = _SEGMENT_STEPS) -> list[_Piece]:
@@ -166,7 +176,7 @@ class _ShardPlan(NamedTuple):
     """`absorbed` are the keys of earlier shards, whose cells come before those of the chunks."""
 
     record: ShardRecord
-    chunks: list[Chunk]
+    chunks: list[Chunk | StoredChunk]
     absorbed: Sequence[str] = ()
 
 
@@ -174,6 +184,7 @@ class _Indexer(NamedTuple):
     executor: Executor
     store: ReferenceStore
     shard_bytes: int
+    staged: Mapping[int, StoredFootage] = {}
 
     def capacity(self, settings: Settings) -> int:
         """The cells of a shard."""
@@ -191,9 +202,9 @@ class _Indexer(NamedTuple):
     def learn(self, grids: Sequence[CellGrid]) -> str:
         """Store the model, and return its key."""
         settings, windows = grids[0].settings, sample_windows([grid.shape for grid in grids])
-        key = key_of(settings, [(identity(grids[item]), start, stop) for item, start, stop in windows])
+        key = key_of(settings, [(grids[item].identity, start, stop) for item, start, stop in windows])
         if not self.store.has(f"models/{key}"):
-            features = self._described([grids[item].chunk(start, stop) for item, start, stop in windows], None)
+            features = _in_tasks([grids[item].chunk(start, stop) for item, start, stop in windows], _features)
             learn = Call("learn", partial(_learn_model, self.store, key, settings), features)
             deque(self.executor.run("Learning the model", 1, [learn]), maxlen=0)
         return key
@@ -207,38 +218,41 @@ class _Indexer(NamedTuple):
         ]
 
         def calls() -> Iterator[Call]:
-            for record, chunks, absorbed in _plan_shards(base, grids, segments, self.capacity(settings)):
+            for record, chunks, absorbed in self._plan_shards(base, grids, segments):
                 records.append(record)
                 if self.store.has(f"shards/{record.key}"):
                     self.executor.skip(sum(map(_cells, chunks)))
                 else:
                     build = partial(_build_shard, self.store, base.model, settings, record, absorbed)
-                    yield Call("index", build, self._described(chunks, base.model), work=sum(map(_cells, chunks)))
+                    described = _in_tasks(chunks, _describe, self.store, base.model)
+                    yield Call("index", build, described, work=sum(map(_cells, chunks)))
 
         deque(self.executor.run("Indexing", sum(segment.cells for segment in segments), calls()), maxlen=0)
         return records
 
-    def _described(self, chunks: Sequence[Chunk], model: str | None) -> list[Call]:
-        batches = batched_by_weight(chunks, _cells, _DESCRIBED_CELLS)
-        return [Call("describe", _describe, self.store, model, batch) for batch in batches]
+    def _plan_shards(
+        self, base: Contents, grids: Sequence[CellGrid], segments: Sequence[SegmentRecord]
+    ) -> Iterator[_ShardPlan]:
+        first, capacity = len(base.items), self.capacity(base.settings)
+
+        def chunk_of(one: SegmentRecord) -> Chunk | StoredChunk:
+            if one.is_plain and one.item in self.staged:
+                return self.staged[one.item].chunk_to_score(one.start, one.stop)
+            return grids[one.item - first].chunk(one.start, one.stop, one.mirrored, one.turn)
+
+        for number, batch in enumerate(batched_by_weight(segments, lambda one: _weight([one], capacity), capacity)):
+            record = ShardRecord(key_of(base.model, batch, [grids[one.item - first].identity for one in batch]), batch)
+            earlier = () if number else map(base.record_of, reversed(base.shards))
+            yield _absorbing(_ShardPlan(record, list(map(chunk_of, batch))), earlier, capacity)
 
 
-def _cells(part: Chunk | CellGrid) -> int:
+def _in_tasks(chunks: Sequence[Chunk | StoredChunk], function: Callable[..., Any], *arguments: Any) -> list[Call]:
+    batches = batched_by_weight(chunks, _cells, _DESCRIBED_CELLS)
+    return [Call("describe", function, batch, *arguments) for batch in batches]
+
+
+def _cells(part: Chunk | StoredChunk | CellGrid) -> int:
     return math.prod(part.shape)
-
-
-def _plan_shards(
-    base: Contents, grids: Sequence[CellGrid], segments: Sequence[SegmentRecord], capacity: int
-) -> Iterator[_ShardPlan]:
-    first = len(base.items)
-    for number, batch in enumerate(batched_by_weight(segments, lambda one: _weight([one], capacity), capacity)):
-        owners = [grids[segment.item - first] for segment in batch]
-        record = ShardRecord(key_of(base.model, batch, [identity(grid) for grid in owners]), batch)
-        chunks = [
-            grid.chunk(one.start, one.stop, one.mirrored, one.turn) for grid, one in zip(owners, batch, strict=True)
-        ]
-        earlier = () if number else map(base.record_of, reversed(base.shards))
-        yield _absorbing(_ShardPlan(record, chunks), earlier, capacity)
 
 
 def _absorbing(plan: _ShardPlan, latest_first: Iterable[ShardRecord], capacity: int) -> _ShardPlan:
@@ -256,11 +270,15 @@ def _weight(segments: Sequence[SegmentRecord], capacity: int) -> float:
     return sum(max(segment.cells, capacity / _MAX_SEGMENTS) for segment in segments)
 
 
-def _describe(store: ReferenceStore, model: str | None, chunks: Sequence[Chunk]) -> list[np.ndarray]:
-    """Descriptors, or without a model the features."""
-    encoder = None if model is None else model_of(store, model).encoder
+@decoding()
+def _features(chunks: Sequence[Chunk]) -> list[np.ndarray]:
+    return [np.stack(list(one.features())) for one in chunks]
+
+
+def _describe(chunks: Sequence[Chunk | StoredChunk], store: ReferenceStore, model: str) -> list[np.ndarray]:
+    encoder = model_of(store, model).encoder
     with decoding():
-        return [np.stack(list(one.features())) if encoder is None else one.cells(encoder) for one in chunks]
+        return [one.cells(encoder) for one in chunks]
 
 
 def _learn_model(store: ReferenceStore, key: str, settings: Settings, batches: Sequence[list[np.ndarray]]) -> None:

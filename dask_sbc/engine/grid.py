@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.features.video import CELL_REACH
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
-from dask_sbc.composition.still import STILL_PERIOD, Window, describe_windows
+from dask_sbc.composition.still import STILL_PERIOD, WHOLE, Window, describe_windows
 from dask_sbc.detection.observation import Observation, Observer, sites_to_cells, snapshot_of
 from dask_sbc.detection.rest import Rest
 from dask_sbc.detection.schedule import PERIOD_STEPS, STRETCH_STEPS, TIME_LAPSE_FPS, SamplingSchedule
@@ -118,8 +119,11 @@ class Chunk(NamedTuple):
         """The first time step of each of its windows, and its end."""
         return window_edges(self.steps, self.settings.block[0], self.start)
 
-    def observe(self, encoder: Encoder | None = None) -> tuple[list[Window], Observation]:
-        """With an encoder the windows, and the observation, from one reading of the frames."""
+    def observe(self, encoder: Encoder | None = None, carry: bool = True) -> tuple[list[Window], Observation]:
+        """With an encoder the windows, and the observation, from one reading of the frames.
+
+        Without `carry`, still cells are described like the others.
+        """
         assert self.plan is not None
         (schedule, steps, snapshots, hours), descriptor = self.plan, self.settings.descriptor
         key_frames = self.selection.key_frames[slice(None) if self.fades is None else self.fades.astype(np.intp)]
@@ -128,17 +132,23 @@ class Chunk(NamedTuple):
         frames = FrameBuffer(self._prepared_frames, self.numbers, self._read_at_rest(schedule), key_frames, patience)
         observer, windows = Observer(schedule, frames, self.selection.size, steps, snapshots), []
 
-        def changing(period: range, window: range) -> np.ndarray:
+        def observed(window: range) -> Observation:
+            frames.drop_before(window.start * schedule.step_frames - max(descriptor.halo, 2 * schedule.gap))
             observer.advance(window.stop)
-            return dilate(sites_to_cells(Rest(observer.observation).changing(period, window), self.shape), CELL_REACH)
+            return observer.observation
 
-        if encoder is not None:
-            edges = [*_earlier_windows(self.start, schedule, self.settings.block[0]), *self.edges]
-            windows = describe_windows(descriptor, encoder, frames, edges, self.start, changing, schedule.stretch_start)
+        def described(steps: range, box: tuple[slice, ...]) -> np.ndarray:
+            assert encoder is not None
+            first, halo = steps.start * schedule.step_frames, descriptor.halo
+            own = frames.between(first - halo, steps.stop * schedule.step_frames + halo)
+            return np.stack(list(map(encoder.encode, descriptor.describe(own, min(halo, first), len(steps), box))))
+
+        if encoder and carry:
+            windows = carried_windows(described, observed, schedule, self.start, self.shape, self.settings.block[0])
         else:
-            for stop in self.edges[1:]:
-                observer.advance(stop)
-                frames.drop_before(schedule.step_frames * stop - 2 * schedule.gap)
+            for window in starmap(range, pairwise(self.edges)):
+                observed(window)
+                windows += [Window(described(window, WHOLE), window.start)] if encoder else []
         observer.advance(schedule.steps)
         return windows, observer.observation._replace(hours=hours)
 
@@ -151,6 +161,26 @@ class Chunk(NamedTuple):
         per_step = schedule.step_frames
         begins_stretch = (self.numbers + halo) % (per_step * STRETCH_STEPS) < per_step * STILL_PERIOD + 2 * halo
         return np.asarray(begins_stretch | (self.numbers % schedule.snapshot_frames == 0))
+
+
+def carried_windows(
+    described: Callable[[range, tuple[slice, ...]], np.ndarray],
+    observed: Callable[[range], Observation],
+    schedule: SamplingSchedule,
+    start: int,
+    shape: Sequence[int],
+    depth: int,
+) -> list[Window]:
+    """`describe_windows` for cells of this shape from `start` on, where the snapshots tell what changes.
+
+    `observed` is called with each window in turn, and gives an observation that includes it.
+    """
+
+    def changing(period: range, window: range) -> np.ndarray:
+        return dilate(sites_to_cells(Rest(observed(window)).changing(period, window), shape), CELL_REACH)
+
+    edges = [*_earlier_windows(start, schedule, depth), *window_edges(shape[0], depth, start)]
+    return describe_windows(described, edges, start, changing, schedule.stretch_start)
 
 
 def _snapshots(selections: Sequence[FrameSelection], ignore: bytes | None) -> list[np.ndarray]:
@@ -195,6 +225,12 @@ class CellGrid:
         self.cuts = long_pauses(self.timeline.pauses, settings.step_seconds, steps)
         self.shape = steps, *cell_grid(self.size, self.descriptor.stride)
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that decides the item's cells, beside the model."""
+        source = self.probed.source
+        return source.name, source.revision, source.hints, self.probed.digest
+
     def chunk(self, start: int, stop: int, mirrored: bool = False, turn: int = 0) -> Chunk:
         """The time steps from `start` to `stop`, with the halo of frames that their features depend on."""
         return self._chunk(start, stop, mirrored, None)._replace(turn=turn, network=self._network)
@@ -203,12 +239,17 @@ class CellGrid:
         """The same, with all the frames that the reference's channels depend on."""
         return self._chunk(start, stop, False, self.schedule.needs(start, stop) if self.settings.is_observed else None)
 
+    def chunk_to_stage(self, start: int, stop: int) -> Chunk:
+        """The same, to observe only these time steps and the snapshots that are taken in them."""
+        return self._chunk(start, stop, False, (range(start, stop), self.schedule.snapshots_in(start, stop)))
+
     def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]:
         """What reads the snapshots with these ascending numbers, on any worker."""
         frames = self.timeline.shown_at(self.schedule.snapshot_frames * np.array(numbers))
         return partial(_snapshots, FrameSelection.apart(self.probed, frames, self.size), self.settings.ignore)
 
-    def _hours(self, snapshots: range) -> np.ndarray | None:
+    def hours(self, snapshots: range) -> np.ndarray | None:
+        """The hour of the day of each snapshot, if the item has a clock time."""
         if (start := self.probed.probe.start_time) is None:
             return None
         footage = np.array(snapshots) * self.schedule.snapshot_steps * self.settings.step_seconds
@@ -224,7 +265,7 @@ class CellGrid:
         numbers, plan = np.arange(own.start, own.stop), None
         if observed is not None:
             numbers = np.union1d(numbers, self.schedule.frames_for(*observed))
-            plan = ObservationPlan(self.schedule, *observed, self._hours(observed[1]))
+            plan = ObservationPlan(self.schedule, *observed, self.hours(observed[1]))
         frames, fades = self.timeline.shown_at(numbers), None
         if self._is_slow:
             positions = fade_positions(self.timeline, numbers)

@@ -9,7 +9,6 @@ from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.composition.still import StillPeriod, Window, describe_windows
 from dask_sbc.engine.composer import Composer
-from dask_sbc.frame_buffer import FrameBuffer
 from dask_sbc.store.records import Settings
 from tests.support import street, synthetic
 
@@ -39,10 +38,11 @@ def test_still_cells_keep_their_period_across_windows_and_the_others_are_describ
         return changes[[*period, *window]].any(axis=0)
 
     def windows(start):
-        first = start - start % 56
-        numbers = np.arange(max(0, 2 * first - descriptor.halo), len(clip))  # no earlier frame may be needed
-        frames, edges = FrameBuffer(lambda rows: iter(clip[numbers[rows]]), numbers), range(first, 65, 8)
-        return describe_windows(descriptor, ENCODER, frames, edges, start, changing, lambda t: t - t % 56)
+        def described(steps, box):
+            assert steps.start >= start - start % 56
+            return every[steps.start : steps.stop, *box]
+
+        return describe_windows(described, range(start - start % 56, 65, 8), start, changing, lambda t: t - t % 56)
 
     whole = windows(0)
     assert [one.period and one.period.steps.start for one in whole] == [0, 0, 0, None, 32, 40, 40, 56]

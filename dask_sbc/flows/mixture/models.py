@@ -9,8 +9,9 @@ import msgspec
 import numpy as np
 from sklearn.utils import check_random_state
 
+from dask_sbc.cluster.executor import ClusterExecutor
 from dask_sbc.cluster.run import Run, record_idle_run, running
-from dask_sbc.cluster.tasks import each, map_items
+from dask_sbc.engine.executor import Call
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.mixture.em import NOT_CONVERGED, EMOptions, EMState, Partitions, choose_components, fit_mixture
 from dask_sbc.media.drawing import chart, grey_panel, montage, picture_bytes
@@ -139,17 +140,14 @@ def score_shapes(masks: Location, model: Location, output: Location) -> int:
     mixture = Mixture(weights, means.reshape(len(weights), -1), pixel_weights.ravel())
     settings = {"masks": store.url, "model": folder.url}
     with running("shapes score", table=table, settings=settings, sees=[store.url]) as run, table.streaming("") as file:
-        run.begin("Scoring masks", len(store))
         file.write(csv_bytes([SCORE_COLUMNS]))
-        size, written, waiting = store.array.rows_per_chunk, 0, {}
-        work, starts = each("score-masks", _score_chunk, store, mixture), range(0, len(store), size)
-        for start, rows in map_items(run.client, work, starts, blame=lambda _: f"{store.url}: cannot be scored"):
-            waiting[start] = rows
-            while written in waiting:
-                file.write(waiting.pop(written))
-                written += size
-            run.metrics.items_done += min(size, len(store) - start)
-            run.advance(min(size, len(store) - start))
+        size = store.array.rows_per_chunk
+        calls = (
+            Call("score-masks", _score_chunk, start, store, mixture, work=min(size, len(store) - start))
+            for start in range(0, len(store), size)
+        )
+        file.writelines(ClusterExecutor(run, store.url, "add memory").run("Scoring masks", len(store), calls))
+        run.metrics.items_done = len(store)
     return len(store)
 
 

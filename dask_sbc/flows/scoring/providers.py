@@ -14,7 +14,7 @@ from dask_sbc.detection import fusion
 from dask_sbc.detection.calibration import own_neighbourhood
 from dask_sbc.detection.channels import PICTURE_CHANNELS, VIDEO_CHANNELS
 from dask_sbc.engine.executor import Call, Executor
-from dask_sbc.engine.fit import fit_reference, identity
+from dask_sbc.engine.fit import fit_reference
 from dask_sbc.engine.grid import CellGrid, Unreadable, grids_of
 from dask_sbc.engine.options import FitOptions
 from dask_sbc.engine.sources import Fail, ProbedSource
@@ -126,7 +126,7 @@ ReferenceProvider = FromReference | FromItself
 
 
 def _fit_own(grid: CellGrid, shard_bytes: int, results: Folder) -> ReferenceState | SbcError:
-    store = WorkerStore(results / OWN_REFERENCES / key_of(identity(grid)))
+    store = WorkerStore(results / OWN_REFERENCES / key_of(grid.identity))
     try:
         contents, _ = fit_reference([grid.probed], grid.settings, Executor(), store, shard_bytes=shard_bytes)
     except Unreadable as error:

@@ -1,0 +1,152 @@
+"""Staging footage: decoding it once into cells and observations, which the stages of a fit then read in its place."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sbc.batching import batched_by_weight
+from dask_sbc.composition.model import Encoder
+from dask_sbc.composition.still import Window
+from dask_sbc.detection.observation import Observation, observed_size
+from dask_sbc.detection.schedule import STRETCH_STEPS, SamplingSchedule
+from dask_sbc.engine.executor import Call, Executor
+from dask_sbc.engine.grid import CellGrid, Chunk, carried_windows, decoding
+from dask_sbc.engine.loading import model_of
+from dask_sbc.process_state import one_blas_thread
+from dask_sbc.store import migrate
+from dask_sbc.store.contents import Contents, PlacedSegment
+from dask_sbc.store.manifest import key_of
+from dask_sbc.store.reference_arrays import STAGED, ReferenceStore
+
+
+class StoredFootage(NamedTuple):
+    """An item of the working `size`, whose observation is stored. `cells(start, stop)` reads its descriptors."""
+
+    shape: tuple[int, int, int]
+    size: tuple[int, int]
+    window_steps: int
+    observation: Observation
+    cells: Callable[[int, int], np.ndarray]
+
+    @classmethod
+    def of_format_2(cls, store: ReferenceStore, contents: Contents, number: int) -> "StoredFootage":
+        """An item of a reference of that format, which holds its observation and all its cells."""
+        member, settings = contents.member(number), contents.settings
+        cells = partial(_indexed_cells, store, [one for one in contents.placed([number]) if one.segment.is_plain])
+        observation = migrate.stored_observation(store.folder, member, settings)
+        return cls(member.grid, settings.working_size(member.item.size), settings.block[0], observation, cells)
+
+    @property
+    def schedule(self) -> SamplingSchedule:
+        return self.observation.schedule
+
+    def chunk_to_score(self, start: int, stop: int) -> "StoredChunk":
+        return StoredChunk(self, start, stop)
+
+    def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]:
+        return partial(_snapshots, self.observation, numbers)
+
+
+class StoredChunk(NamedTuple):
+    """Time steps of stored footage. They give what a `Chunk` would, under the encoder that they were described with."""
+
+    footage: StoredFootage
+    start: int
+    stop: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.stop - self.start, *self.footage.shape[1:]
+
+    def cells(self, encoder: Encoder) -> np.ndarray:
+        return self.footage.cells(self.start, self.stop)
+
+    def observe(self, encoder: Encoder | None = None) -> tuple[list[Window], Observation]:
+        footage, schedule = self.footage, self.footage.schedule
+        part = footage.observation.part(*schedule.needs(self.start, self.stop))
+
+        def described(steps: range, box: tuple[slice, ...]) -> np.ndarray:
+            return footage.cells(steps.start, steps.stop)[:, *box]
+
+        if encoder is None:
+            return [], part
+        return carried_windows(described, lambda _: part, schedule, self.start, self.shape, footage.window_steps), part
+
+
+def _indexed_cells(store: ReferenceStore, placed: Sequence[PlacedSegment], start: int, stop: int) -> np.ndarray:
+    overlaps = ((one, max(start, one.segment.start), min(stop, one.segment.stop)) for one in placed)
+    return np.concatenate([store.read_cells(*one) for one in overlaps if one[1] < one[2]])
+
+
+def _snapshots(observation: Observation, numbers: Sequence[int]) -> list[np.ndarray]:
+    return [observation.snapshots[number : number + 1][0] for number in numbers]
+
+
+@dataclass(frozen=True)
+class _StagedArray:
+    """An item's array with a row every `spacing` time steps. It is stored in a group for each stretch."""
+
+    store: ReferenceStore
+    key: str
+    name: str
+    spacing: int = 1
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.read(rows.start, rows.stop)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        parts, first_step = [], start * self.spacing
+        for step in range(first_step - first_step % STRETCH_STEPS, (stop - 1) * self.spacing + 1, STRETCH_STEPS):
+            first = -(-step // self.spacing)
+            rows = slice(max(0, start - first), stop - first)
+            parts.append(self.store.read_staged(f"{self.key}-{step}", self.name, rows))
+        return np.concatenate(parts)
+
+
+def staged_bytes(grid: CellGrid) -> int:
+    """The most that `stage` stores of an item. Velocities take a byte for each observed pixel, and snapshots three."""
+    observed = math.prod(observed_size(grid.size)) * (grid.shape[0] + 3 * grid.schedule.snapshots)
+    return math.prod(grid.shape) * grid.descriptor.dimensions + observed
+
+
+def stage(
+    executor: Executor, store: ReferenceStore, model: str, grids: Mapping[int, CellGrid]
+) -> dict[int, StoredFootage]:
+    """Store the numbered items under a model. The stretches that an interrupted fit has stored are kept."""
+    keys = {number: key_of(model, grid.identity) for number, grid in grids.items()}
+
+    def due() -> Iterator[tuple[str, Chunk]]:
+        for number, grid in grids.items():
+            for start in range(0, grid.shape[0], STRETCH_STEPS):
+                key, stop = f"{keys[number]}-{start}", min(start + STRETCH_STEPS, grid.shape[0])
+                if store.has(f"{STAGED}/{key}"):
+                    executor.skip(stop - start)
+                else:
+                    yield key, grid.chunk_to_stage(start, stop)
+
+    batches = batched_by_weight(due(), lambda one: one[1].steps, STRETCH_STEPS)
+    calls = (Call("observe", _stage, store, model, one, work=sum(chunk.steps for _, chunk in one)) for one in batches)
+    deque(executor.run("Decoding", sum(grid.shape[0] for grid in grids.values()), calls), maxlen=0)
+    return {number: _staged(store, keys[number], grid) for number, grid in grids.items()}
+
+
+@one_blas_thread()  # sums must not depend on the number of threads
+def _stage(store: ReferenceStore, model: str, batch: Sequence[tuple[str, Chunk]]) -> None:
+    encoder = model_of(store, model).encoder
+    for key, chunk in batch:
+        with decoding():
+            windows, observation = chunk.observe(encoder, carry=False)
+        cells = np.concatenate([window.cells for window in windows])
+        store.save_staged(key, cells=cells, velocities=observation.velocities, snapshots=observation.snapshots)
+
+
+def _staged(store: ReferenceStore, key: str, grid: CellGrid) -> StoredFootage:
+    schedule, array = grid.schedule, partial(_StagedArray, store, key)
+    snapshots, hours = array("snapshots", schedule.snapshot_steps), grid.hours(range(schedule.snapshots))
+    observation = Observation(schedule, 0, array("velocities"), 0, snapshots, {}, {}, hours)
+    return StoredFootage(grid.shape, grid.size, grid.settings.block[0], observation, array("cells").read)
