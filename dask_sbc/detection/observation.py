@@ -180,6 +180,7 @@ class Observer:
     """Measures the time steps `steps` and the `snapshots` of an item, whose `frames` include their `frames_for`.
 
     Between two snapshots that differ in nothing but a caption, nothing is taken to move, and no frame is asked for.
+    The same holds for a lone change between two such intervals, which is noise or the jolt of a key frame.
     """
 
     def __init__(
@@ -199,7 +200,7 @@ class Observer:
     def advance(self, stop: int) -> None:
         """Measure the time steps before `stop`, and take the snapshots that tell whether they are at rest."""
         schedule, cache = self._schedule, self.observation.cache
-        last = max(schedule.spanning(schedule.period_at(stop - 1))[-1], (stop - 1) // schedule.snapshot_steps + 1)
+        last = max(schedule.spanning(schedule.period_at(stop - 1))[-1], (stop - 1) // schedule.snapshot_steps + 2)
         while self._upcoming and self._upcoming[0] <= last:
             pixels = snapshot_of(self._frames[schedule.snapshot_frames * (number := self._upcoming.popleft())])
             cache[number] = _smoothed(pixels)
@@ -209,7 +210,8 @@ class Observer:
                 self._calm.add(number - 1)
         while self._due and self._due[0][0] < stop:
             step, three = self._due.popleft()
-            if len(set(three)) == 3 and step // schedule.snapshot_steps not in self._calm:
+            number = step // schedule.snapshot_steps
+            if len(set(three)) == 3 and not (number in self._calm or {number - 1, number + 1} <= self._calm):
                 self._measure(step, three)
 
     def _measure(self, step: int, three: list[int]) -> None:

@@ -168,9 +168,8 @@ class SamplingSchedule(NamedTuple):
 
     def snapshots_for(self, steps: range, snapshots: range) -> np.ndarray:
         """The `snapshots`, and those that tell whether anything moves in the time steps, in order."""
-        before = np.array(self.measured(steps), np.int64) // self.snapshot_steps
-        after = np.minimum(before + 1, self.snapshots - 1)
-        return np.unique(np.concatenate([np.array(snapshots, np.int64), before, after]))
+        around = np.array(self.measured(steps), np.int64)[:, None] // self.snapshot_steps + np.arange(-1, 3)
+        return np.union1d(np.array(snapshots, np.int64), around.clip(0, self.snapshots - 1))
 
     def frames_for(self, steps: range, snapshots: range) -> np.ndarray:
         """The working frames that these are measured from, in order."""

@@ -5,7 +5,7 @@ import pytest
 
 import dask_sbc as sbc
 from dask_sbc.detection.alignment import AlignedFrames, View, matching_gains, range_excess
-from dask_sbc.detection.observation import Observer, log_planes, observed_size
+from dask_sbc.detection.observation import UNKNOWN, Observer, log_planes, observed_size
 from dask_sbc.detection.schedule import SamplingSchedule
 from dask_sbc.frame_buffer import FrameBuffer
 from tests.support import naive
@@ -28,6 +28,13 @@ def observed(clip, fps=FPS, steps=None, step_frames=2):
     )
     observer.advance(schedule.steps)
     return observer.observation
+
+
+@pytest.mark.parametrize(("last", "is_measured"), [(24, False), (28, True)])
+def test_a_lone_jolt_in_a_scene_at_rest_is_not_followed_and_a_longer_movement_is(last, is_measured):
+    """Snapshots are taken at the frames 20, 24 and 28."""
+    clip = street(0, 4, wind=False)[np.arange(40).clip(20, last)]
+    assert (observed(filmed(clip)).velocities != UNKNOWN).any() == is_measured
 
 
 def learned(clip, fps):

@@ -12,6 +12,7 @@ from tests.support import street, synthetic
 from tests.support.stores import content
 
 pytestmark = pytest.mark.usefixtures("client")
+CLOCK = {"name_time": "%Y-%m-%d_%H%M", "time_zone": "UTC"}
 FRAMES = 2 * 257  # which leaves the second stretch one time step, and no snapshot
 
 
@@ -41,9 +42,7 @@ def test_a_fit_reads_its_frames_once_beside_the_sample_for_the_model(clips, tmp_
     assert not (tmp_path / "ref/staged").exists()
 
 
-@pytest.mark.parametrize(
-    "options", [{"mirror": True}, {"max_size": "none", "name_time": "%Y-%m-%d_%H%M", "time_zone": "UTC"}]
-)
+@pytest.mark.parametrize("options", [{"mirror": True}, {"max_size": "none", **CLOCK}])
 def test_staging_changes_no_byte_of_the_reference(clips, tmp_path, decoded, monkeypatch, options):
     sbc.fit(clips, tmp_path / "staged", **options)
     staged = len(decoded)
