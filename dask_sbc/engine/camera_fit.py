@@ -1,7 +1,7 @@
 """Learning a camera from its footage, and calibrating its channels on the same footage, held out fold by fold.
 
-All footage is read to learn from, and what is not at rest is read again to be held out. Short footage is read from its
-staged cells and observations, and long footage from its sources. Adding footage reads no old.
+All footage is read to learn from, and what is not at rest is read again to be held out. Footage that the reference
+keeps whole is read as `StoredFootage`, and other footage from its sources. Adding footage reads no old.
 """
 
 from collections import defaultdict

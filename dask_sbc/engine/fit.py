@@ -21,7 +21,7 @@ from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import CellGrid, Chunk, decoding
 from dask_sbc.engine.loading import model_of, network_of
 from dask_sbc.engine.sources import ProbedSource
-from dask_sbc.engine.staging import StoredChunk, StoredFootage, stage, staged_bytes
+from dask_sbc.engine.stored_footage import StoredChunk, StoredFootage, decode_once, decoded_bytes
 from dask_sbc.retrieval.shortlist import sample_keys
 from dask_sbc.store.contents import Contents, SegmentRecord, ShardRecord
 from dask_sbc.store.manifest import key_of
@@ -113,24 +113,25 @@ def _fit_camera(
     clocks = [grid.probed.probe.start_time for grid in grids]
     learned = key_of(base and manifest.state, settings, [grid.identity for grid in grids], clocks, days)
     base = base or Contents(settings, indexer.learn(grids))
-    # Footage that may not be kept whole is too long to stage, and most of its cells are never described.
-    if _keeps_all(camera, grids, _room(camera, base, manifest.max_size, sum(map(staged_bytes, grids)))):
-        indexer = indexer._replace(staged=stage(indexer.executor, store, base.model, dict(enumerate(grids, first))))
-        camera.footage |= indexer.staged
+    # Footage that may not be kept whole is too long to store, and most of its cells need never be described.
+    if _keeps_all(camera, grids, _room(camera, base, manifest.max_size, sum(map(decoded_bytes, grids)))):
+        decoded = decode_once(indexer.executor, store, base.model, dict(enumerate(grids, first)))
+        indexer = indexer._replace(decoded=decoded)
+        camera.footage |= decoded
     camera.learn(learned)
     pieces = _choose_pieces(camera, base, grids, manifest.max_size, indexer.capacity(settings)) if grids else None
     contents = msgspec.structs.replace(indexer.extend(base, grids, pieces), channels=learned)
     store.write_state(key := contents.new_key(), contents)
     camera.calibrate(key, contents, manifest, rate)
-    store.remove_staged()
+    store.remove_decoded()
     manifest.state = key
     return contents
 
 
-def _room(camera: CameraFit, base: Contents, max_size: int | None, staged: int = 0) -> float:
-    """How many more cells fit in `max_size`, beside so many `staged` bytes. A `max_size` of 0 sets no bound."""
+def _room(camera: CameraFit, base: Contents, max_size: int | None, decoded: int = 0) -> float:
+    """How many more cells fit in `max_size`, beside so many `decoded` bytes. A `max_size` of 0 sets no bound."""
     # The channels count twice, since the last state stays until the next is committed.
-    free = (DEFAULT_MAX_SIZE if max_size is None else max_size or math.inf) - 2 * camera.state_bytes - staged
+    free = (DEFAULT_MAX_SIZE if max_size is None else max_size or math.inf) - 2 * camera.state_bytes - decoded
     return (free / cell_bytes(base.settings.descriptor.dimensions) - base.cells) / len(base.settings.poses)
 
 
@@ -184,7 +185,7 @@ class _Indexer(NamedTuple):
     executor: Executor
     store: ReferenceStore
     shard_bytes: int
-    staged: Mapping[int, StoredFootage] = {}
+    decoded: Mapping[int, StoredFootage] = {}
 
     def capacity(self, settings: Settings) -> int:
         """The cells of a shard."""
@@ -236,8 +237,8 @@ class _Indexer(NamedTuple):
         first, capacity = len(base.items), self.capacity(base.settings)
 
         def chunk_of(one: SegmentRecord) -> Chunk | StoredChunk:
-            if one.is_plain and one.item in self.staged:
-                return self.staged[one.item].chunk_to_score(one.start, one.stop)
+            if one.is_plain and one.item in self.decoded:
+                return self.decoded[one.item].chunk_to_score(one.start, one.stop)
             return grids[one.item - first].chunk(one.start, one.stop, one.mirrored, one.turn)
 
         for number, batch in enumerate(batched_by_weight(segments, lambda one: _weight([one], capacity), capacity)):

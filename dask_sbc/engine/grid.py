@@ -239,7 +239,7 @@ class CellGrid:
         """The same, with all the frames that the reference's channels depend on."""
         return self._chunk(start, stop, False, self.schedule.needs(start, stop) if self.settings.is_observed else None)
 
-    def chunk_to_stage(self, start: int, stop: int) -> Chunk:
+    def chunk_to_store(self, start: int, stop: int) -> Chunk:
         """The same, to observe only these time steps and the snapshots that are taken in them."""
         return self._chunk(start, stop, False, (range(start, stop), self.schedule.snapshots_in(start, stop)))
 

@@ -230,6 +230,7 @@ def _fit(
     with running("fit", output=folder, settings=options.record(), sees=inputs.samples()) as run:
         if mode == "overwrite":
             unmark_damaged(run, folder)
+            WorkerStore(folder).remove_decoded()
         failed: dict[str, str] = {}
         probed, executor, store = _probed(run, sources, failed), ClusterExecutor(run, folder), WorkerStore(folder)
         probed = [one.starting_at(times.get(one.source.name) if times else None) for one in probed]
@@ -258,6 +259,7 @@ def _fit(
                     else None,
                 )
             except (Unreadable, WorkerCrash):
+                store.remove_decoded()  # it may be the cause, and the next try has another model
                 if not (broken := find_unreadable(run, grids)):
                     raise
                 failed.update({name: str(error) for name, error in broken.items()})

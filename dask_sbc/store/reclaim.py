@@ -16,7 +16,7 @@ from dask_sbc.store.manifest import Manifest, kind_of, read_manifest
 from dask_sbc.store.packs import ITEMS, Pack, erase_pictures
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import ReferenceManifest
-from dask_sbc.store.reference_arrays import STAGED
+from dask_sbc.store.reference_arrays import DECODED
 from dask_sbc.store.results_manifest import OWN_REFERENCES, ResultsManifest
 from dask_sbc.store.rows import ROWS, tables_of
 from dask_sbc.store.writer import writing
@@ -90,7 +90,7 @@ def _used_by_results(folder: Folder, manifest: ResultsManifest) -> UsedKeys:
 
 def _used_by_reference(folder: Folder, manifest: ReferenceManifest) -> UsedKeys:
     if manifest.state is None:
-        return {ROWS: _segments(manifest), STAGED: set()}
+        return {ROWS: _segments(manifest), DECODED: set()}
     contents = ReferenceState(folder, manifest.state).read()
     keys = [manifest.state, *filter(None, [contents.pretrained])]
     states, network = [contents, *(ReferenceState(folder, key).read() for key in keys[1:])], contents.settings.network
@@ -103,7 +103,7 @@ def _used_by_reference(folder: Folder, manifest: ReferenceManifest) -> UsedKeys:
         "states": {f"{key}.json" for key in keys},
         "arrays": _staged_arrays(item.source for item in contents.items),
         ROWS: _segments(manifest, *states),
-        STAGED: set(),
+        DECODED: set(),
     }
 
 

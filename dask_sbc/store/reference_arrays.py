@@ -1,4 +1,4 @@
-"""The arrays of a reference, in a folder or in memory: models, shards, channels, excerpts and staged footage."""
+"""The arrays of a reference, in a folder or in memory: models, shards, channels, excerpts and decoded footage."""
 
 import json
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from dask_sbc.store.contents import Contents, PlacedSegment, ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import NetworkRecord
 
-STAGED = "staged"
+DECODED = "decoded"
 DONE = "done"
 """The file that is written last in a group, and says that it is complete."""
 _AXES = {
@@ -135,14 +135,14 @@ class ReferenceStore:
         features, shown, place, peaks, stills, level = self.load("accepted", key, *AcceptedExcerpt._fields)
         return AcceptedExcerpt(features, shown, place, peaks, stills, float(level[0]))
 
-    def save_staged(self, key: str, **arrays: np.ndarray) -> None:
-        self._save(STAGED, key, arrays, done=b"")
+    def save_decoded(self, key: str, **arrays: np.ndarray) -> None:
+        self._save(DECODED, key, arrays, done=b"")
 
-    def read_staged(self, key: str, name: str, rows: slice) -> np.ndarray:
-        return np.asarray(self._open(STAGED, key, name)[rows])
+    def read_decoded(self, key: str, name: str, rows: slice) -> np.ndarray:
+        return np.asarray(self._open(DECODED, key, name)[rows])
 
-    def remove_staged(self) -> None:
-        self.folder.remove(STAGED)
+    def remove_decoded(self) -> None:
+        self.folder.remove(DECODED)
 
     def load(self, kind: str, key: str, *names: str) -> list[np.ndarray]:
         return load_arrays(self.folder / kind / key, *names)
@@ -180,8 +180,8 @@ class MemoryStore(ReferenceStore):
     def has(self, group: str) -> bool:
         return group in self.held
 
-    def remove_staged(self) -> None:
-        for group in [group for group in self.held if group.startswith(STAGED)]:
+    def remove_decoded(self) -> None:
+        for group in [group for group in self.held if group.startswith(DECODED)]:
             del self.held[group]
 
     def load(self, kind: str, key: str, *names: str) -> list[np.ndarray]:

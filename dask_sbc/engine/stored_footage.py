@@ -1,4 +1,4 @@
-"""Staging footage: decoding it once into cells and observations, which the stages of a fit then read in its place."""
+"""Footage that is decoded once and stored as cells and observations, which all stages of a fit then read."""
 
 import math
 from collections import deque
@@ -21,7 +21,7 @@ from dask_sbc.process_state import one_blas_thread
 from dask_sbc.store import migrate
 from dask_sbc.store.contents import Contents, PlacedSegment
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.reference_arrays import STAGED, ReferenceStore
+from dask_sbc.store.reference_arrays import DECODED, ReferenceStore
 
 
 class StoredFootage(NamedTuple):
@@ -88,7 +88,7 @@ def _snapshots(observation: Observation, numbers: Sequence[int]) -> list[np.ndar
 
 
 @dataclass(frozen=True)
-class _StagedArray:
+class _DecodedArray:
     """An item's array with a row every `spacing` time steps. It is stored in a group for each stretch."""
 
     store: ReferenceStore
@@ -104,17 +104,17 @@ class _StagedArray:
         for step in range(first_step - first_step % STRETCH_STEPS, (stop - 1) * self.spacing + 1, STRETCH_STEPS):
             first = -(-step // self.spacing)
             rows = slice(max(0, start - first), stop - first)
-            parts.append(self.store.read_staged(f"{self.key}-{step}", self.name, rows))
+            parts.append(self.store.read_decoded(f"{self.key}-{step}", self.name, rows))
         return np.concatenate(parts)
 
 
-def staged_bytes(grid: CellGrid) -> int:
-    """The most that `stage` stores of an item. Velocities take a byte for each observed pixel, and snapshots three."""
+def decoded_bytes(grid: CellGrid) -> int:
+    """The most that is stored of an item. Velocities take a byte for each observed pixel, and snapshots three."""
     observed = math.prod(observed_size(grid.size)) * (grid.shape[0] + 3 * grid.schedule.snapshots)
     return math.prod(grid.shape) * grid.descriptor.dimensions + observed
 
 
-def stage(
+def decode_once(
     executor: Executor, store: ReferenceStore, model: str, grids: Mapping[int, CellGrid]
 ) -> dict[int, StoredFootage]:
     """Store the numbered items under a model. The stretches that an interrupted fit has stored are kept."""
@@ -124,29 +124,29 @@ def stage(
         for number, grid in grids.items():
             for start in range(0, grid.shape[0], STRETCH_STEPS):
                 key, stop = f"{keys[number]}-{start}", min(start + STRETCH_STEPS, grid.shape[0])
-                if store.has(f"{STAGED}/{key}"):
+                if store.has(f"{DECODED}/{key}"):
                     executor.skip(stop - start)
                 else:
-                    yield key, grid.chunk_to_stage(start, stop)
+                    yield key, grid.chunk_to_store(start, stop)
 
     batches = batched_by_weight(due(), lambda one: one[1].steps, STRETCH_STEPS)
-    calls = (Call("observe", _stage, store, model, one, work=sum(chunk.steps for _, chunk in one)) for one in batches)
+    calls = (Call("observe", _decode, store, model, one, work=sum(chunk.steps for _, chunk in one)) for one in batches)
     deque(executor.run("Decoding", sum(grid.shape[0] for grid in grids.values()), calls), maxlen=0)
-    return {number: _staged(store, keys[number], grid) for number, grid in grids.items()}
+    return {number: _opened(store, keys[number], grid) for number, grid in grids.items()}
 
 
 @one_blas_thread()  # sums must not depend on the number of threads
-def _stage(store: ReferenceStore, model: str, batch: Sequence[tuple[str, Chunk]]) -> None:
+def _decode(store: ReferenceStore, model: str, batch: Sequence[tuple[str, Chunk]]) -> None:
     encoder = model_of(store, model).encoder
     for key, chunk in batch:
         with decoding():
             windows, observation = chunk.observe(encoder, carry=False)
         cells = np.concatenate([window.cells for window in windows])
-        store.save_staged(key, cells=cells, velocities=observation.velocities, snapshots=observation.snapshots)
+        store.save_decoded(key, cells=cells, velocities=observation.velocities, snapshots=observation.snapshots)
 
 
-def _staged(store: ReferenceStore, key: str, grid: CellGrid) -> StoredFootage:
-    schedule, array = grid.schedule, partial(_StagedArray, store, key)
+def _opened(store: ReferenceStore, key: str, grid: CellGrid) -> StoredFootage:
+    schedule, array = grid.schedule, partial(_DecodedArray, store, key)
     snapshots, hours = array("snapshots", schedule.snapshot_steps), grid.hours(range(schedule.snapshots))
     observation = Observation(schedule, 0, array("velocities"), 0, snapshots, {}, {}, hours)
     return StoredFootage(grid.shape, grid.size, grid.settings.block[0], observation, array("cells").read)

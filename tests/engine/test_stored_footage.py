@@ -35,33 +35,45 @@ def decoded(monkeypatch):
     return frames
 
 
+def interrupt_fit(clips, output, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(camera_fit.CameraFit, "calibrate", lambda *_: 1 / 0)
+        sbc.fit(clips, output)
+
+
 def test_a_fit_reads_its_frames_once_beside_the_sample_for_the_model(clips, tmp_path, decoded, monkeypatch):
     monkeypatch.setattr(fit, "sample_windows", lambda grids: [(0, 0, 6), (1, 160, 166)])
     sbc.fit(clips, tmp_path / "ref", max_size="none")
     assert FRAMES + 120 <= len(decoded) < 1.1 * (FRAMES + 120)
-    assert not (tmp_path / "ref/staged").exists()
+    assert not (tmp_path / "ref/decoded").exists()
 
 
 @pytest.mark.parametrize("options", [{"mirror": True}, {"max_size": "none", **CLOCK}])
-def test_staging_changes_no_byte_of_the_reference(clips, tmp_path, decoded, monkeypatch, options):
-    sbc.fit(clips, tmp_path / "staged", **options)
-    staged = len(decoded)
-    monkeypatch.setattr(fit, "stage", lambda *_: {})
+def test_decoding_once_changes_no_byte_of_the_reference(clips, tmp_path, decoded, monkeypatch, options):
+    sbc.fit(clips, tmp_path / "once", **options)
+    once = len(decoded)
+    monkeypatch.setattr(fit, "decode_once", lambda *_: {})
     sbc.fit(clips, tmp_path / "direct", **options)
-    assert len(decoded) - staged > 1.5 * staged
-    assert content(tmp_path / "staged") == content(tmp_path / "direct")
+    assert len(decoded) - once > 1.5 * once
+    assert content(tmp_path / "once") == content(tmp_path / "direct")
 
 
-def test_what_an_interrupted_fit_has_staged_is_used_again_or_reclaimed(clips, tmp_path, decoded, monkeypatch):
-    def interrupted():
-        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(camera_fit.CameraFit, "calibrate", lambda *_: 1 / 0)
-            sbc.fit(clips, tmp_path / "ref")
-
-    interrupted()
+def test_what_an_interrupted_fit_has_decoded_is_used_again_or_reclaimed(clips, tmp_path, decoded, monkeypatch):
+    interrupt_fit(clips, tmp_path / "ref", monkeypatch)
     reclaim(Folder.at(tmp_path / "ref"))
-    assert not list(tmp_path.glob("ref/staged/*"))
-    interrupted()
+    assert not list(tmp_path.glob("ref/decoded/*"))
+    interrupt_fit(clips, tmp_path / "ref", monkeypatch)
     decoded.clear()
     sbc.fit(clips, tmp_path / "ref")
     assert not decoded
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_damage_to_what_was_decoded_does_not_outlast_one_fit(clips, tmp_path, monkeypatch, overwrite):
+    interrupt_fit(clips, tmp_path / "ref", monkeypatch)
+    for chunk in tmp_path.glob("ref/decoded/*/velocities/c.*"):
+        chunk.unlink()
+    if not overwrite:
+        with pytest.raises(sbc.SbcError, match="velocities: cannot be read"):
+            sbc.fit(clips, tmp_path / "ref")
+    assert sbc.fit(clips, tmp_path / "ref", overwrite=overwrite).threshold
