@@ -26,7 +26,7 @@ from dask_sbc.store.writer import writing
 from datasets import umn
 
 _REAL_CAMERAS, _CAMERAS, _FILES, _SPANS, _WORKERS, _THREADS = 40, 1000, 3, 4, 4, 256
-_DESCRIBE, _SEARCHES, _GATHER = 4.0, [0.15] * 6, 0.5
+_DESCRIBE, _SEARCHES, _GATHER = 3.4, [0.07] * 6, 0.4
 """The seconds of the tasks of one span of 3,840 busy frames, from the stages of the benchmark `speed`."""
 
 

@@ -81,7 +81,7 @@ def large_reference(_: Path, scratch: Path) -> Iterator[str]:
     for count in _PANS // 10, _PANS:
         reference = scratch / str(count) / "reference"
         with metered(scratch) as cluster:
-            fits.append(cluster.run("fit", *normal[:count], "--mirror", "-o", reference))
+            fits.append(cluster.run("fit", *normal[:count], "--mirror", "--max-size", "none", "-o", reference))
         scores.append(_score_alone(reference.parent, first, queries, reference))
         shards = len(list(reference.glob("shards/*/done")))
         loaded = sum(StoredArray.open(Folder.at(path.parent)).nbytes for path in reference.glob("shards/*/*/zarr.json"))

@@ -103,14 +103,13 @@ def growth(_: Path, scratch: Path) -> Iterator[str]:
     batch, seconds = ellipses(10_000), {}
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="1GB", **local) as cluster, Client(cluster) as c:
-        _fit_seconds(batch, 1)
         for count in (100_000, 1_000_000):
             masks = zarr.create_array(scratch / str(count), shape=(count, 64, 64), chunks=(1000, 64, 64), dtype=bool)
             for number, start in enumerate(range(0, count, len(batch))):
                 masks[start : start + len(batch)] = np.roll(batch, (number % 3, number % 5), (1, 2))
             with get_task_stream(c) as stream:
-                first = _cluster_seconds(c, masks, 1)
-            seconds[count] = (_cluster_seconds(c, masks, 7) - first) / 6
+                _fit_seconds(masks, 1)  # so that both workers have loaded their kernels
+            seconds[count] = (_cluster_seconds(c, masks, 13) - _cluster_seconds(c, masks, 1)) / 12
             workers = {task["worker"] for task in stream.data if str(task["key"]).startswith("sbc-em")}
             yield f"{count:>9,} masks: {seconds[count]:.2f} CPU s an iteration, on {len(workers)} workers"
     yield f"ten times the masks take {seconds[1_000_000] / seconds[100_000]:.1f}x the time"
