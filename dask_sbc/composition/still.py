@@ -2,6 +2,7 @@
 
 A few time steps, a `StillPeriod`, are described and searched once. In that window and the next ones, the cells outside
 the box of what has changed since keep their descriptors, evidence and regions. Only that box is described and searched.
+A window with a box is still gathered whole, since the box cuts into the regions around it.
 """
 
 from collections.abc import Callable, Sequence

@@ -96,7 +96,8 @@ def fit(  # type: ignore[misc]
         The share of normal images, or of normal minutes of video, that may be flagged.
     max_size
         For video, the bound on the reference's bytes, by default "1GB". With "none" the composition keeps all footage,
-        in time steps of two frames, as searches of an archive need. Scoring is then slower.
+        in time steps of two frames, as searches of an archive need. Scoring is then slower, and until the fit ends it
+        also stores the decoded footage, which can take more space than the reference.
     name_time, time_zone
         As in `score`. With clock times and days of footage, the hour of the day counts.
     append
