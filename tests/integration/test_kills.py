@@ -12,7 +12,7 @@ from tests.support import stores, synthetic
 from tests.support.processes import Cluster, Tripwire, wait_until
 
 MIDWAY = {"score": 5, "fit": 22, "ingest": 4}
-MARKERS = {"score": "parts/*/*.npz", "fit": "*/*/done", "ingest": "items/*/*.done"}
+MARKERS = {"score": "parts/*/*.npz", "fit": "[!d]*/*/done", "ingest": "items/*/*.done"}  # a fit removes decoded/
 
 
 @pytest.fixture(scope="module")
