@@ -229,11 +229,12 @@ def _fit(
 
     inputs.stage()
     with running("fit", output=folder, settings=options.record(), sees=inputs.samples()) as run:
+        executor, store = ClusterExecutor(run, folder), WorkerStore(folder)
         if mode == "overwrite":
             unmark_damaged(run, folder)
-            WorkerStore(folder).remove_decoded()
+            store.remove_decoded()
         failed: dict[str, str] = {}
-        probed, executor, store = _probed(run, sources, failed), ClusterExecutor(run, folder), WorkerStore(folder)
+        probed = _probed(run, sources, failed)
         probed = [one.starting_at(times.get(one.source.name) if times else None) for one in probed]
         wanted_rate = rate if options.alarms else None
         while True:  # an item that fails on the way is left out, and the fit starts over

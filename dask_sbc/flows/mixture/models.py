@@ -146,8 +146,9 @@ def score_shapes(masks: Location, model: Location, output: Location) -> int:
             Call("score-masks", _score_chunk, start, store, mixture, work=min(size, len(store) - start))
             for start in range(0, len(store), size)
         )
-        file.writelines(ClusterExecutor(run, store.url, "add memory").run("Scoring masks", len(store), calls))
-        run.metrics.items_done = len(store)
+        for rows in ClusterExecutor(run, store.url, "add memory").run("Scoring masks", len(store), calls):
+            file.write(rows)
+            run.metrics.items_done = min(len(store), run.metrics.items_done + size)
     return len(store)
 
 
