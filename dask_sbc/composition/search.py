@@ -105,6 +105,38 @@ class GrownRegions(NamedTuple):
         return BlockRegions(self.corner, no_shifts, owner, np.zeros_like(pes), pes, self.remaining)
 
 
+class RegionSearch:
+    """The regions of a block as they grow: all `shifts` (n, 4) that were tried, and the cells' `assignments`.
+
+    Each region pays `shift_bits` for its shift, which lies outside the box that is `forbidden` for its segment.
+    """
+
+    def __init__(self, context: MatchContext, shift_bits: float, forbidden: np.ndarray) -> None:
+        self._context, self._shift_bits, self._forbidden = context, shift_bits, forbidden
+        self.shifts, self.assignments = np.zeros((0, 4), np.int32), CellAssignments.none(context.null_bits.size)
+
+    def grow_from_index(
+        self, seeds: np.ndarray, keys: np.ndarray, shards: Sequence[Shard], round_: SearchRound
+    ) -> None:
+        """Grow from seeds (n, 3), under the shifts to their keys' nearest entries."""
+        found = nearest_entries(shards, keys, seeds, self._forbidden, round_)
+        rank, seed = np.nonzero(found.distances.T != NOT_FOUND)  # every seed's best before any runner-up
+        candidates = found.entries[seed, rank]
+        candidates[:, 1:] -= seeds[seed]
+        self._grow(seeds[seed], candidates)
+
+    def grow_from_nearby(self, seeds: np.ndarray) -> None:
+        """Grow from those seeds for which `nearby_shifts` finds a better shift."""
+        better = np.empty((len(seeds), 4), np.int32)
+        nearby_shifts(self._context, seeds, self.shifts, self._forbidden, self.assignments, better)
+        improved = better[:, 0] != UNASSIGNED
+        self._grow(seeds[improved], better[improved])
+
+    def _grow(self, seeds: np.ndarray, candidates: np.ndarray) -> None:
+        first, self.shifts = len(self.shifts), np.concatenate([self.shifts, candidates])
+        grow_regions(self._context, seeds, self.shifts, first, self._shift_bits, self.assignments)
+
+
 def search_block(
     block: Block,
     shards: Sequence[Shard],
@@ -123,31 +155,15 @@ def search_block(
         null_bits[counted], components[counted] = model.null.evaluate(cells[counted])
     context = match_context(cells, null_bits, model.match_bits, shards)
     origin = np.add(block.corner, (block.start, 0, 0))
-    forbidden = forbidden_shifts(context.segments, origin, exclusion)
-    assignments = CellAssignments.none(null_bits.size)
+    search = RegionSearch(context, shift_bits, forbidden_shifts(context.segments, origin, exclusion))
     # Where a typical match is no better than the null model, a cell still needs a region: there may be a copy.
     surplus = np.maximum(null_bits - model.typical_bits[components], np.float32(0.5) * (null_bits > IGNORED)).ravel()
-    shifts = np.zeros((0, 4), np.int32)
-
-    def grow(seeds: np.ndarray, candidates: np.ndarray) -> None:
-        nonlocal shifts
-        first, shifts = len(shifts), np.concatenate([shifts, candidates])
-        grow_regions(context, seeds, shifts, first, shift_bits, assignments)
-
     effort = np.zeros(null_bits.size, np.uint16)
     for round_ in rounds:
-        seeds = _choose_seeds(surplus - assignments.share, effort, context.shape, round_)
-        keys = model.keys.keys(block.cells, seeds + block.corner)
-        found = nearest_entries(shards, keys, seeds, forbidden, round_)
-        rank, seed = np.nonzero(found.distances.T != NOT_FOUND)  # every seed's best before any runner-up
-        candidates = found.entries[seed, rank]
-        candidates[:, 1:] -= seeds[seed]
-        grow(seeds[seed], candidates)
-        better = np.empty((len(seeds), 4), np.int32)
-        nearby_shifts(context, seeds, shifts, forbidden, assignments, better)
-        improved = better[:, 0] != UNASSIGNED
-        grow(seeds[improved], better[improved])
-    return GrownRegions(block.corner, origin, context, shifts, assignments, len(block.cells))
+        seeds = _choose_seeds(surplus - search.assignments.share, effort, context.shape, round_)
+        search.grow_from_index(seeds, model.keys.keys(block.cells, seeds + block.corner), shards, round_)
+        search.grow_from_nearby(seeds)
+    return GrownRegions(block.corner, origin, context, search.shifts, search.assignments, len(block.cells))
 
 
 def nearest_entries(

@@ -18,11 +18,11 @@ from dask_sbc.composition.features.descriptor import SearchRound
 from dask_sbc.composition.features.image import ImageDescriptor
 from dask_sbc.composition.features.video import AT_REST
 from dask_sbc.composition.gather import shift_bits
-from dask_sbc.composition.growth import UNASSIGNED, CellAssignments, grow_regions, match_context, nearby_shifts
-from dask_sbc.composition.index import NOT_FOUND, build_index, nothing_forbidden
+from dask_sbc.composition.growth import UNASSIGNED, match_context
+from dask_sbc.composition.index import build_index, nothing_forbidden
 from dask_sbc.composition.model import MIN_VARIANCE, Model, NullModel
 from dask_sbc.composition.reference_index import ReferenceIndex, block_areas, window_edges
-from dask_sbc.composition.search import IGNORED, Block, nearest_entries
+from dask_sbc.composition.search import IGNORED, Block, RegionSearch
 from dask_sbc.composition.shape_codes import OutlineCode
 from dask_sbc.composition.shard import SEGMENT, Segment, Shard
 from dask_sbc.retrieval.shortlist import even_sample
@@ -200,7 +200,8 @@ def compare(query: PreparedItem, source_item: PreparedItem, model: Model, shape:
     """Compose a query of `shape` (t, y, x) from an item, and the reverse. Returns None if they share no region."""
     segments, positions, bits = source_item.shard.segments, [], []
     for block in query.blocks:
-        shifts, assignments = _compose(block, source_item, model, THOROUGH)
+        search = _compose(block, source_item, model, THOROUGH)
+        shifts, assignments = search.shifts, search.assignments
         cells = np.flatnonzero(assignments.owner != UNASSIGNED)
         owners = shifts[assignments.owner[cells]]
         positions.append(np.column_stack(np.unravel_index(cells, block.null_bits.shape)) + owners[:, 1:])
@@ -230,34 +231,24 @@ def saving(
     for block in target.blocks:
         within = slice(*(max(0, step - block.start) for step in steps))
         if count := np.count_nonzero(block.null_bits[within] > IGNORED):
-            shares = _compose(block, source_item, model, effort)[1].share.reshape(block.null_bits.shape)
+            shares = _compose(block, source_item, model, effort).assignments.share.reshape(block.null_bits.shape)
             bits, cells = bits + float(shares[within].sum(dtype=np.float64)), cells + int(count)
     return Saving(bits, cells)
 
 
-def _compose(
-    block: _SeededBlock, source_item: PreparedItem, model: Model, effort: SearchEffort
-) -> tuple[np.ndarray, CellAssignments]:
-    """Grow regions from a block's seeds. Returns the shifts that were tried, and each cell's best region."""
-    shard, assignments = source_item.shard, CellAssignments.none(block.null_bits.size)
+def _compose(block: _SeededBlock, source_item: PreparedItem, model: Model, effort: SearchEffort) -> RegionSearch:
+    """Grow regions from a block's seeds."""
+    shard = source_item.shard
     context = match_context(block.cells, block.null_bits, model.match_bits, [shard])
-    forbidden = nothing_forbidden(len(shard.segments))
     shapes = np.column_stack([shard.segments[side] for side in ("depth", "height", "width")])
     price = source_item.shift_weight * shift_bits(block.window, shapes)
+    search = RegionSearch(context, price, nothing_forbidden(len(shard.segments)))
     seeds = block.seeds[: max(_MIN_SEEDS, int(effort.seeds * len(block.seeds)))]
-    search = SearchRound((1, 1, 1), 1.0, effort.leaves, effort.candidates)
-    found = nearest_entries([shard], block.keys[: len(seeds)], seeds, forbidden, search)
-    rank, seed = np.nonzero(found.distances.T != NOT_FOUND)  # every seed's best before any runner-up
-    shifts = found.entries[seed, rank]
-    shifts[:, 1:] -= seeds[seed]
-    grow_regions(context, seeds[seed], shifts, 0, price, assignments)
+    round_ = SearchRound((1, 1, 1), 1.0, effort.leaves, effort.candidates)
+    search.grow_from_index(seeds, block.keys[: len(seeds)], [shard], round_)
     for _ in range(effort.rounds):
-        better = np.empty((len(seeds), 4), np.int32)
-        nearby_shifts(context, seeds, shifts, forbidden, assignments, better)
-        improved = better[:, 0] != UNASSIGNED
-        first, shifts = len(shifts), np.concatenate([shifts, better[improved]])
-        grow_regions(context, seeds[improved], shifts, first, price, assignments)
-    return shifts, assignments
+        search.grow_from_nearby(seeds)
+    return search
 
 
 def _densest_box(positions: np.ndarray, bits: np.ndarray, shape: Sequence[int]) -> np.ndarray:
