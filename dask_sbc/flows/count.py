@@ -49,13 +49,13 @@ from dask_sbc.store.counts import (
     CountsManifest,
     DetectedItem,
     ZonesAndLines,
-    remove_unused_work,
     work_folder,
     write_count_tables,
 )
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import casefold_path, name_without_suffix, safe_path
 from dask_sbc.store.manifest import key_of
+from dask_sbc.store.reclaim import remove_unused
 from dask_sbc.store.records import scaled_size
 from dask_sbc.store.writer import Writer, writing
 
@@ -142,7 +142,7 @@ def publish_counts(writer: Writer[CountsManifest]) -> None:
         row = write_tracks(target, folder, manifest.areas, model and model.figures)
         manifest.counted[row.item.name] = row
     write_count_tables(writer)
-    remove_unused_work(folder, manifest)
+    remove_unused(folder, manifest)
 
 
 def _outdated(folder: Folder, manifest: CountsManifest, areas: ZonesAndLines) -> list[DetectedItem]:

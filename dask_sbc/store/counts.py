@@ -16,12 +16,11 @@ from dask_sbc.errors import SbcError, blaming
 from dask_sbc.media.source import Location, escape_name
 from dask_sbc.store.arrays import load_arrays, save_arrays
 from dask_sbc.store.failures import written_at
-from dask_sbc.store.folder import PARTIAL, Folder
-from dask_sbc.store.formatting import casefold_path, csv_bytes, escape_formula
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.formatting import csv_bytes, escape_formula
 from dask_sbc.store.identity import WithItems
 from dask_sbc.store.manifest import key_of, kind_of, read_manifest, write_manifest
 from dask_sbc.store.records import Count, Item, Key, Positive, Side
-from dask_sbc.store.rows import ROWS
 from dask_sbc.store.writer import Writer
 
 if TYPE_CHECKING:
@@ -161,29 +160,6 @@ def _summary(name: str, row: CountedItem) -> tuple[object, ...]:
     totals, tracks = row.totals, row.totals.visitors[0]
     mean_count, mean_seconds = round(totals.mean_count, 3), round(totals.seconds_in[0] / max(1, tracks), 3)
     return name, row.item.frames, totals.uncounted_frames, mean_count, totals.highest_count, tracks, mean_seconds
-
-
-def remove_unused_work(folder: Folder, manifest: CountsManifest) -> None:
-    """Remove the work, MOTChallenge files and copies of arrays that the committed manifest does not refer to."""
-    rows = manifest.counted.values()
-    used = {key for row in rows for key in (row.key, row.detected.key, row.detected.scene)}
-    _remove_all_but(folder / WORK, used)
-    _remove_all_but(folder / MOT, {row.mot for row in rows})
-    _remove_all_but(folder / "arrays", {row.item.source.revision for row in rows})
-    _remove_all_but(folder, {name for name in folder.names() if not name.endswith(PARTIAL)})
-    _remove_all_but(folder / ROWS, set(manifest.files.segment_keys))
-
-
-def _remove_all_but(folder: Folder, paths: set[str]) -> None:
-    """Paths are compared without case and accents' encoding, which a file system may not keep."""
-    below: dict[str, set[str]] = {}
-    for first, _, rest in (casefold_path(path).partition("/") for path in paths):
-        below.setdefault(first, set()).add(rest)
-    for name in folder.names():
-        if not (kept := below.get(casefold_path(name))):
-            folder.remove(name)
-        elif "" not in kept:
-            _remove_all_but(folder / name, kept)
 
 
 def counts_facts(_: Folder, manifest: CountsManifest) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,9 @@ from dask_sbc.media.source import Source, filesystem
 from dask_sbc.store import migrate
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.corpus import CorpusManifest
+from dask_sbc.store.counts import MOT, WORK, CountsManifest
 from dask_sbc.store.folder import METADATA, PARTIAL, Folder
+from dask_sbc.store.formatting import casefold_path
 from dask_sbc.store.manifest import Manifest, kind_of, read_manifest
 from dask_sbc.store.packs import ITEMS, Pack, erase_pictures
 from dask_sbc.store.parts import PARTS
@@ -23,14 +25,15 @@ from dask_sbc.store.writer import writing
 
 logger = logging.getLogger(__name__)
 UsedKeys = dict[str, set[str]]
-"""The names that are in use in some of a store's folders. A folder that is not listed is left alone."""
+"""The paths that are in use in some of a store's folders. A folder that is not listed is left alone."""
 
 
 def reclaim(folder: Folder) -> int:
     """Take the store's lease, remove superseded and unfinished data, and return the bytes freed."""
     kind = kind_of(folder)
     if kind not in _KINDS:
-        raise SbcError(f"{folder}: {'is no corpus, reference or results' if folder.exists() else 'no such folder'}")
+        cause = "is no corpus, reference, results or counts" if folder.exists() else "no such folder"
+        raise SbcError(f"{folder}: {cause}")
     with writing(folder, read_manifest(folder, _KINDS[kind][0])) as writer:
         freed = remove_unused(folder, writer.manifest)
     if kind == "results" and kind_of(folder / "reference") == "reference":
@@ -41,13 +44,24 @@ def reclaim(folder: Folder) -> int:
 def remove_unused(folder: Folder, manifest: Manifest) -> int:
     """Remove what the committed manifest does not refer to, and return the bytes freed. The caller holds the lease."""
     freed, unused = 0, [name for name in folder.names() if name.endswith(PARTIAL)]
-    for group, names in _KINDS[manifest.KIND][1](folder, manifest).items():
-        stays = names | {METADATA} if names else names
-        unused += [f"{group}/{name}" for name in (folder / group).names() if name not in stays]
+    for group, paths in _KINDS[manifest.KIND][1](folder, manifest).items():
+        unused += _all_but(folder, group, paths | {METADATA} if paths else paths)
     for key in unused:
         freed += size_of(folder, key)
         folder.remove(key)
     return freed + (_erase_unused_pictures(folder, manifest) if isinstance(manifest, ResultsManifest) else 0)
+
+
+def _all_but(store: Folder, group: str, paths: set[str]) -> Iterator[str]:
+    """The keys of all else in a group. Case and the encoding of accents do not count: a disk may not keep them."""
+    below = defaultdict[str, set[str]](set)
+    for first, _, rest in (casefold_path(path).partition("/") for path in paths):
+        below[first].add(rest)
+    for name in (store / group).names():
+        if not (kept := below.get(casefold_path(name))):
+            yield f"{group}/{name}"
+        elif "" not in kept:
+            yield from _all_but(store, f"{group}/{name}", kept)
 
 
 def size_of(folder: Folder, key: str = "") -> int:
@@ -107,6 +121,16 @@ def _used_by_reference(folder: Folder, manifest: ReferenceManifest) -> UsedKeys:
     }
 
 
+def _used_by_counts(_: Folder, manifest: CountsManifest) -> UsedKeys:
+    rows = manifest.counted.values()
+    return {
+        WORK: {key for row in rows for key in (row.key, row.detected.key, row.detected.scene)},
+        MOT: {row.mot for row in rows},
+        "arrays": _staged_arrays(row.item.source for row in rows),
+        ROWS: _segments(manifest),
+    }
+
+
 def _segments(*manifests: object) -> set[str]:
     return {key for manifest in manifests for table in tables_of(manifest) for key in table.segment_keys}
 
@@ -120,4 +144,5 @@ _KINDS: dict[str | None, tuple[type[Manifest], Callable[[Folder, Any], UsedKeys]
     "corpus": (CorpusManifest, _used_by_corpus),
     "reference": (ReferenceManifest, _used_by_reference),
     "results": (ResultsManifest, _used_by_results),
+    "counts": (CountsManifest, _used_by_counts),
 }

@@ -208,6 +208,15 @@ def test_batches_of_any_size_give_the_same_after_one_in_which_nothing_moves(fold
     pd.testing.assert_frame_equal(apart.detections, together.detections)
 
 
+def test_reclaim_removes_only_what_counts_do_not_use(counts):
+    before = sorted(counts.rglob("*"))
+    for stray in "work/old/0.npz", "mot/gone/clip.txt":
+        (counts / stray).parent.mkdir()
+        (counts / stray).write_bytes(b"12345")
+    assert "10 B freed" in CliRunner().invoke(main, ["reclaim", str(counts)]).output
+    assert sorted(counts.rglob("*")) == before
+
+
 def interrupt(*_):
     raise KeyboardInterrupt
 
