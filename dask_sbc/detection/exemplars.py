@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.index import squared_distance
-from dask_sbc.detection.base import Arrays
+from dask_sbc.detection.base import Arrays, concatenate
 from dask_sbc.detection.folds import MAX_FOLDS
 from dask_sbc.jit import inner, kernel
 
@@ -47,14 +47,16 @@ def merge_exemplars(first: Arrays, second: Arrays, radius: float) -> Arrays:
     if not (first and second):
         return first or second
     first = first | {name: first[name].copy() for name in ("folds", "origin")}
-    is_new, starts = (
-        np.ones(len(second["place"]), np.bool_),
-        _starts(first["place"], second["place"].max(initial=0) + 1),
-    )
+    is_new = np.ones(len(second["place"]), np.bool_)
+    starts = _starts(first["place"], second["place"].max(initial=0) + 1)
     ours, theirs = ((rows["patches"], rows["folds"], rows["origin"]) for rows in (first, second))
     _absorb(ours, starts, theirs, second["place"], radius, is_new)
-    at = starts[second["place"][is_new] + 1]
-    return {name: np.insert(first[name], at, second[name][is_new], axis=0) for name in first} if len(at) else first
+    if not is_new.any():
+        return first
+    rows = np.flatnonzero(np.append(np.ones(len(first["place"]), np.bool_), is_new))
+    joined = concatenate([first, second])
+    rows = rows[joined["place"][rows].argsort(kind="stable")]
+    return {name: values.take(rows, axis=0) for name, values in joined.items()}
 
 
 def renumber_folds(rows: Arrays, numbers: np.ndarray) -> Arrays:

@@ -22,9 +22,9 @@ _MOST_NAMED = 20
 
 
 class Activity(Learner[VideoClip]):
-    """The `folds.moment` at which each stretch of the newly added footage begins, unless it continues a rest.
+    """The `folds.moment` at which each period of the newly added footage begins, unless it continues a rest.
 
-    Stretches at rest score as their neighbours do, so only a sample of them is held out.
+    Periods at rest score as their neighbours do, so only a sample of them is held out.
     """
 
     name = "activity"
@@ -33,7 +33,7 @@ class Activity(Learner[VideoClip]):
     def learn(cls, clip: VideoClip) -> Arrays:
         schedule, step = clip.frames.schedule, clip.steps.start
         is_idle = clip.is_at_rest and step not in (0, *schedule.cuts)
-        return {} if is_idle else {"start": np.array([moment(clip.item, schedule.stretch_start(step))])}
+        return {} if is_idle else {"start": np.array([moment(clip.item, schedule.period_at(step).start)])}
 
     @classmethod
     def merge(cls, first: Arrays, second: Arrays) -> Arrays:

@@ -29,7 +29,8 @@ class SamplingSchedule(NamedTuple):
     """How often each thing is measured in an item of `frames` working frames at `fps`, `step_frames` a time step.
 
     `cuts` are the first time steps after its long pauses. Snapshots are compared only within a take.
-    In a period at rest, the snapshot `only` stands for all, and has no neighbours.
+    In a period at rest, the snapshot `only` stands for all, and has no neighbours. A further stretch begins at the time
+    step `origin`, for a task that need not agree with the steps before it.
     """
 
     fps: float
@@ -37,6 +38,7 @@ class SamplingSchedule(NamedTuple):
     cuts: tuple[int, ...] = ()
     step_frames: int = 2
     only: int | None = None
+    origin: int = 0
 
     @property
     def steps(self) -> int:
@@ -143,7 +145,8 @@ class SamplingSchedule(NamedTuple):
 
     def stretch_start(self, step: int) -> int:
         """The first time step of this one's stretch. A take begins a new one."""
-        return max(step - step % STRETCH_STEPS, take_around(step, self.cuts, self.steps).start)
+        take = take_around(step, self.cuts, self.steps)
+        return max(step - step % STRETCH_STEPS, take.start, self.origin * (step >= self.origin))
 
     def spanning(self, steps: range) -> range:
         """The snapshots of some time steps, and one more on either side."""

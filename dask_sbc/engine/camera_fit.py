@@ -8,32 +8,30 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import groupby, pairwise, starmap
-from typing import Any, NamedTuple, Protocol
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_sbc.batching import batched_by_weight
-from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.search import Exclusion
-from dask_sbc.composition.still import Window
 from dask_sbc.detection.base import Arrays, ChannelState, Learner
 from dask_sbc.detection.calibration import held_out_reach
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, moment
 from dask_sbc.detection.fusion import ChannelModels, VideoFusion
-from dask_sbc.detection.observation import Observation
 from dask_sbc.detection.peaks import Activity, CameraCalibration, Peaks
 from dask_sbc.detection.scene import SceneModel
-from dask_sbc.detection.schedule import STRETCH_STEPS, SamplingSchedule
+from dask_sbc.detection.schedule import PERIOD_STEPS, STRETCH_STEPS
 from dask_sbc.detection.sensitivity import Sensitivity
 from dask_sbc.engine.cache import remembered
 from dask_sbc.engine.composer import Composer, runs_to_score
 from dask_sbc.engine.executor import Call, Executor
-from dask_sbc.engine.grid import decoding
+from dask_sbc.engine.grid import CellGrid, Chunk, decoding
 from dask_sbc.engine.holdout import enough_steps
 from dask_sbc.engine.loading import channels_of, index_of
+from dask_sbc.engine.stored_footage import StoredChunk, StoredFootage
 from dask_sbc.process_state import one_blas_thread
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.records import Settings
@@ -41,37 +39,19 @@ from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.reference_arrays import ReferenceStore
 
 _JOINED_TASKS = 4
-_IDLE_STRETCHES = 8
-"""Of so many stretches at rest in a row, the first is held out, and stands for the others."""
+_IDLE_PERIODS = 64
 _VIEW_SAMPLE, _TRIALS = 48, 3  # snapshots
 _Learners = Sequence[type[Learner[Any]]]
-
-
-class Observable(Protocol):
-    def observe(self, encoder: Encoder | None = None) -> tuple[list[Window], Observation]: ...
-
-
-class Footage(Protocol):
-    """An item as a camera is learned from it. A `CellGrid` is one, and so is `StoredFootage`."""
-
-    @property
-    def shape(self) -> tuple[int, int, int]: ...
-    @property
-    def size(self) -> tuple[int, int]: ...
-    @property
-    def schedule(self) -> SamplingSchedule: ...
-    def chunk_to_score(self, start: int, stop: int) -> Observable: ...
-    def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]: ...
 
 
 class _Span(NamedTuple):
     """Time steps of an item that are read at once.
 
     Each of its `samples` has its keyframes, the folds that it is scored without, and those to score it `alone` without.
-    With an `exclusion`, it is composed too. It also stands for so many `skipped` time steps after it.
+    With an `exclusion`, it is composed too. Its last period also stands for so many `skipped` time steps after it.
     """
 
-    chunk: Observable
+    chunk: Chunk | StoredChunk
     size: tuple[int, int]
     samples: list[Sample]
     keyframes: list[int]
@@ -99,7 +79,7 @@ class CameraFit:
     executor: Executor
     store: ReferenceStore
     settings: Settings
-    footage: dict[int, Footage]
+    footage: dict[int, CellGrid | StoredFootage]
     before: str | None
     days: dict[int, int] | None = None
 
@@ -176,34 +156,36 @@ class CameraFit:
                 step for sample in samples for step in self.folds.keyframes(sample, self.settings.step_seconds)
             ]
             exclusion = self._exclusion(contents, item) if contents else None
-            for parts, skipped in self._stretches(item, active):
+            for parts, skipped in self._runs(item, active):
                 start, stop, is_composed = parts[0].steps.start, parts[-1].steps.stop, exclusion and credit >= 0
                 credit += (stop - start + skipped) * (min(1, composed_share) - bool(is_composed))
                 without = [self.folds.held_out_with(part, samples) for part in parts]
-                chunk, alone = footage.chunk_to_score(start, stop), tuple(own) * bool(is_minor)
+                chunk, alone = footage.chunk_to_fit(start, stop), tuple(own) * bool(is_minor)
                 composed = exclusion if is_composed else None
                 yield _Span(chunk, footage.size, parts, keyframes, without, alone, composed, skipped)
 
-    def _stretches(self, item: int, active: np.ndarray | None) -> Iterator[tuple[list[Sample], int]]:
-        """The samples in each stretch of an item that is to be read, and how many time steps after it are not.
+    def _runs(self, item: int, active: np.ndarray | None) -> Iterator[tuple[list[Sample], int]]:
+        """The samples in each run of an item's time steps that is to be read, and how many steps after it are not.
 
-        Without the sorted rows of `Activity`, all are read.
+        A run lies within a stretch. Of a rest, only the first period in each fold is read, and then one in
+        _IDLE_PERIODS. Without the sorted rows of `Activity`, and in trusted folds, all are.
         """
-
-        def samples_in(start: int, stop: int) -> list[Sample]:
-            cut = (range(max(start, one.steps.start), min(stop, one.steps.stop)) for one in self._samples[item])
-            return [one._replace(steps=steps) for one, steps in zip(self._samples[item], cut, strict=True) if steps]
-
-        def is_idle(sample: Sample) -> bool:
-            if active is None or self.folds.trusted[sample.fold]:
-                return False
-            return not np.ptp(active.searchsorted(moment(item, np.array([sample.steps.start, sample.steps.stop]))))
-
-        stretches = starmap(samples_in, pairwise(window_edges(self.footage[item].shape[0], STRETCH_STEPS)))
-        # Only idle stretches of one fold have equal keys.
-        for _, alike in groupby(filter(None, stretches), lambda s: s[0].fold if len(s) == 1 and is_idle(s[0]) else s):
-            for first, *others in batched_by_weight(alike, lambda _: 1, _IDLE_STRETCHES):
-                yield first, sum(len(sample.steps) for (sample,) in others)
+        samples, steps = self._samples[item], self.footage[item].shape[0]
+        periods = latest_read = np.arange(steps + 1) // PERIOD_STEPS
+        if active is not None:
+            busy = active[slice(*active.searchsorted(moment(item + np.arange(2), 0)))] % 2**32 // PERIOD_STEPS
+            read = np.unique([*busy, *(busy + 1), *(one.steps.start // PERIOD_STEPS for one in samples)])
+            latest_read = read[read.searchsorted(periods, side="right") - 1]
+        is_read = (periods - latest_read) % _IDLE_PERIODS == 0
+        for sample in samples:
+            is_read[sample.steps.start : sample.steps.stop] |= self.folds.trusted[sample.fold]
+        changes = (np.flatnonzero(np.diff(is_read[:steps])) + 1).tolist()
+        edges = sorted({*(edge for edge in window_edges(steps, STRETCH_STEPS) if is_read[edge]), *changes, steps})
+        for (start, stop), after in zip(pairwise(edges), [*edges[2:], steps], strict=True):
+            if is_read[start]:
+                cut = (range(max(start, one.steps.start), min(stop, one.steps.stop)) for one in samples)
+                parts = [one._replace(steps=own) for one, own in zip(samples, cut, strict=True) if own]
+                yield parts, 0 if is_read[stop] else after - stop
 
     def _exclusion(self, contents: Contents, item: int) -> Exclusion | None:
         """What an item may not be composed from. It may be the only one of its weather, so its distant parts stay."""
@@ -301,8 +283,10 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
         own = composed[sample.steps.start - span.steps.start :][: len(sample.steps)]
         values, faults = peaks(sample, without if len(without) < len(models.scene.folds.steps) else ())
         alone = np.hstack([np.zeros_like(own), peaks(sample, span.alone)[0] if span.alone else 0 * values])
-        steps = range(sample.steps.start, sample.steps.stop + span.skipped)
-        tables = (np.resize(one, (len(steps), one.shape[1])) for one in (np.hstack([own, values]), alone, faults))
+        steps = range(sample.steps.start, sample.steps.stop + span.skipped * (sample is span.samples[-1]))
+        read = np.arange(len(values))
+        read = np.append(read, np.resize(read[-PERIOD_STEPS:], len(steps) - len(read)))
+        tables = (one[read] for one in (np.hstack([own, values]), alone, faults))
         rows = Peaks.of(sample._replace(steps=steps), settings.step_seconds, *tables)
         yield [Peaks.in_fold(rows, sample.fold)]
 

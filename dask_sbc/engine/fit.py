@@ -15,7 +15,7 @@ from dask_sbc.composition.learning import learn_model, sample_windows
 from dask_sbc.composition.shard import Segment, build_shard, cell_bytes
 from dask_sbc.config import setting
 from dask_sbc.detection.channels import channels_by_name
-from dask_sbc.engine.camera_fit import CameraFit, Footage
+from dask_sbc.engine.camera_fit import CameraFit
 from dask_sbc.engine.channel_fit import calibrate
 from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import CellGrid, Chunk, decoding
@@ -100,7 +100,7 @@ def _fit_camera(
 ) -> Contents:
     """The channels come first, since they say which footage is worth indexing. The manifest is changed."""
     store, first, before = indexer.store, len(base.items) if base else 0, manifest.state if base else None
-    footage: dict[int, Footage] = {}
+    footage: dict[int, CellGrid | StoredFootage] = {}
     if base and base.channels is None:  # a reference of format 2 is learned anew from what it holds
         footage, before = {number: StoredFootage.of_format_2(store, base, number) for number in range(first)}, None
         settings = msgspec.structs.replace(settings, channels=tuple(channels_by_name(True)))
@@ -238,7 +238,7 @@ class _Indexer(NamedTuple):
 
         def chunk_of(one: SegmentRecord) -> Chunk | StoredChunk:
             if one.is_plain and one.item in self.decoded:
-                return self.decoded[one.item].chunk_to_score(one.start, one.stop)
+                return self.decoded[one.item].chunk_to_fit(one.start, one.stop)
             return grids[one.item - first].chunk(one.start, one.stop, one.mirrored, one.turn)
 
         for number, batch in enumerate(batched_by_weight(segments, lambda one: _weight([one], capacity), capacity)):

@@ -233,15 +233,20 @@ class CellGrid:
 
     def chunk(self, start: int, stop: int, mirrored: bool = False, turn: int = 0) -> Chunk:
         """The time steps from `start` to `stop`, with the halo of frames that their features depend on."""
-        return self._chunk(start, stop, mirrored, None)._replace(turn=turn, network=self._network)
+        return self._chunk(start, stop, self.schedule)._replace(mirrored=mirrored, turn=turn, network=self._network)
 
     def chunk_to_score(self, start: int, stop: int) -> Chunk:
         """The same, with all the frames that the reference's channels depend on."""
-        return self._chunk(start, stop, False, self.schedule.needs(start, stop) if self.settings.is_observed else None)
+        observed = self.schedule.needs(start, stop) if self.settings.is_observed else ()
+        return self._chunk(start, stop, self.schedule, observed)
+
+    def chunk_to_fit(self, start: int, stop: int) -> Chunk:
+        """The same, as a stretch of its own, which spares it the earlier frames."""
+        return self._chunk(start, stop, schedule := self.schedule._replace(origin=start), schedule.needs(start, stop))
 
     def chunk_to_store(self, start: int, stop: int) -> Chunk:
         """The same, to observe only these time steps and the snapshots that are taken in them."""
-        return self._chunk(start, stop, False, (range(start, stop), self.schedule.snapshots_in(start, stop)))
+        return self._chunk(start, stop, self.schedule, (range(start, stop), self.schedule.snapshots_in(start, stop)))
 
     def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]:
         """What reads the snapshots with these ascending numbers, on any worker."""
@@ -259,20 +264,22 @@ class CellGrid:
     def schedule(self) -> SamplingSchedule:
         return SamplingSchedule(self.settings.fps, self.timeline.working_frames, self.cuts, self.settings.step_frames)
 
-    def _chunk(self, start: int, stop: int, mirrored: bool, observed: tuple[range, range] | None) -> Chunk:
-        first = start if observed is None else _earlier_windows(start, self.schedule, self.settings.block[0]).start
+    def _chunk(self, start: int, stop: int, schedule: SamplingSchedule, observed: Sequence[range] = ()) -> Chunk:
+        """`observed` has the time steps and the snapshots to observe, if any."""
+        first = _earlier_windows(start, schedule, self.settings.block[0]).start if observed else start
         own = _with_halo(first, stop, self.settings, self.timeline.working_frames)
         numbers, plan = np.arange(own.start, own.stop), None
-        if observed is not None:
-            numbers = np.union1d(numbers, self.schedule.frames_for(*observed))
-            plan = ObservationPlan(self.schedule, *observed, self.hours(observed[1]))
+        if observed:
+            steps, snapshots = observed
+            numbers = np.union1d(numbers, schedule.frames_for(steps, snapshots))
+            plan = ObservationPlan(schedule, steps, snapshots, self.hours(snapshots))
         frames, fades = self.timeline.shown_at(numbers), None
         if self._is_slow:
             positions = fade_positions(self.timeline, numbers)
             frames = np.arange(int(positions[0]), math.ceil(positions[-1]) + 1)
             fades = positions - frames[0]
         selection = FrameSelection.of(self.probed, frames, self.size)
-        return Chunk(selection, self.settings, mirrored, start, stop - start, numbers, fades, plan)
+        return Chunk(selection, self.settings, False, start, stop - start, numbers, fades, plan)
 
     def task_bytes(self) -> int:
         """About the memory that the largest task on this item needs, beside the worker's cache."""

@@ -45,7 +45,7 @@ class StoredFootage(NamedTuple):
     def schedule(self) -> SamplingSchedule:
         return self.observation.schedule
 
-    def chunk_to_score(self, start: int, stop: int) -> "StoredChunk":
+    def chunk_to_fit(self, start: int, stop: int) -> "StoredChunk":
         return StoredChunk(self, start, stop)
 
     def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]:
@@ -67,8 +67,8 @@ class StoredChunk(NamedTuple):
         return self.footage.cells(self.start, self.stop)
 
     def observe(self, encoder: Encoder | None = None) -> tuple[list[Window], Observation]:
-        footage, schedule = self.footage, self.footage.schedule
-        part = footage.observation.part(*schedule.needs(self.start, self.stop))
+        footage, schedule = self.footage, self.footage.schedule._replace(origin=self.start)
+        part = footage.observation._replace(schedule=schedule).part(*schedule.needs(self.start, self.stop))
 
         def described(steps: range, box: tuple[slice, ...]) -> np.ndarray:
             return footage.cells(steps.start, steps.stop)[:, *box]

@@ -83,9 +83,12 @@ def test_a_long_rest_is_held_out_by_a_sample_and_what_happens_in_it_is_named(tmp
     monkeypatch.setattr(camera_fit, "_hold_out", lambda span, *rest: read.append(span) or hold_out(span, *rest))
     probed = probe_arrays({"day": clip}, hints_of(source_fps=street.FPS / 4))
     contents, manifest = fit_reference(probed, FitOptions().settings_for(probed), Executor(), MemoryStore(), rate=0.02)
-    assert sum(len(span.steps) for span in read) < 0.6 * contents.steps
+    assert sum(len(span.steps) for span in read) < 0.1 * contents.steps
     assert sum(block.steps for block in manifest.combined) == contents.steps
-    assert abs(manifest.rare[0].start * contents.settings.step_seconds - (70 * 52 + 28)) < 20
+    # The steps that are skipped after the visit repeat the rest, and not the visit.
+    high = [one for one in manifest.rare if one.peak > manifest.rare[0].peak / 2]
+    seconds = contents.settings.step_seconds * np.array([(one.start, one.start + one.steps) for one in high])
+    assert high and (abs(seconds - (70 * 52 + 28)) < 20).all()
 
 
 def test_what_is_no_longer_seen_fades(reference, tmp_path, monkeypatch):
