@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from dask_sbc.detection.base import Arrays, Learner
 from dask_sbc.detection.calibration import HeldOutScore
@@ -18,6 +19,8 @@ _BEYOND = 1.5
 """Replaces `TailPrior.beyond` once suspected incidents are capped, since the highest peak left is one that recurs."""
 _LOWEST_SHARE = 2**-11.5
 """The tail of a long reference starts at this share of its units, so that the usual thresholds lie within it."""
+_GAP = 1.5
+"""Normal peaks thin out gradually. Rises that stand this many times above all others are of another kind."""
 _MOST_NAMED = 20
 
 
@@ -88,7 +91,7 @@ def _in_blocks(rows: Arrays, count: int) -> Arrays:
 
 
 def rises(values: np.ndarray, is_trusted: np.ndarray) -> Iterator[slice]:
-    """The rows of each separate rise in a series of peaks, the highest first. A trusted row is one of its own.
+    """The rows of each separate rise in a series of peaks, the highest first. A trusted or low row is its own.
 
     One lasting incident gives many peaks, and would otherwise fill the tail alone.
 
@@ -97,13 +100,12 @@ def rises(values: np.ndarray, is_trusted: np.ndarray) -> Iterator[slice]:
     """
     usual, is_taken = np.median(values), np.zeros(len(values) + 1, np.bool_)
     for row in np.argsort(-values, kind="stable").tolist():
-        if is_trusted[row]:
+        if is_trusted[row] or (values[row] <= usual and not is_taken[row]):
             yield slice(row, row + 1)
         elif not is_taken[row]:
             ends = np.flatnonzero(np.r_[True, (values <= (values[row] + usual) / 2) | is_trusted, True]) - 1
             start, stop = int(ends[ends < row][-1]) + 1, int(ends[ends > row][0])
-            is_flank = is_taken[max(0, start - 1) : stop + 1].any() and values[row] > usual  # of a higher rise
-            if not is_flank:
+            if not is_taken[max(0, start - 1) : stop + 1].any():  # or it is the flank of a higher rise
                 yield slice(start, stop)
             is_taken[start:stop] = True
 
@@ -116,15 +118,23 @@ class _MapTail(NamedTuple):
     ceiling: float
 
     @classmethod
-    def fit(cls, rows: Arrays, column: int, is_trusted: np.ndarray, prior: TailPrior, incidents: int) -> "_MapTail":
-        """Fit to one column of `Peaks`. Up to `incidents` of the highest rises are capped, unless they are trusted."""
+    def fit(cls, rows: Arrays, column: int, is_trusted: np.ndarray, prior: TailPrior, hours: float) -> "_MapTail":
+        """Fit to one column of the `Peaks` of so many `hours`. Suspected incidents are capped, unless they are trusted.
+
+        Those are the highest rise, and one more for each tenfold of hours. So is all above a _GAP, if it lies in few
+        folds: three, and one more for each hour of units, which is about what the default false-alarm rate allows.
+        """
         made, units = np.flatnonzero(rows["units"][:, column]), rows["units"][:, column].sum()
         values, is_trusted = rows["values"][made, column], is_trusted[made]
         if is_trusted.all():
             return cls(ExponentialTail.fit(values, prior, units), [], np.inf)
         count = int(min(prior.share * len(made), max(prior.max_peaks, _LOWEST_SHARE * units))) + 1
+        incidents = 1 + int(np.log10(1 + hours))
         found = list(islice(rises(values, is_trusted), count + incidents))
         peaks = np.array([values[rise].max() for rise in found])
+        for above in (np.flatnonzero(peaks[:-1] > _GAP * peaks[1:].clip(prior.floor)) + 1).tolist():
+            if len({rows["fold"][made[rise.start]] for rise in found[:above]}) <= 3 + units * UNIT_SECONDS / 3600:
+                incidents = max(incidents, above)
         capped = np.cumprod([not is_trusted[rise.start] for rise in found[:-1]])[:incidents].sum()
         ceiling = float(peaks[int(capped)])
         prior = prior._replace(share=1, max_peaks=min(count, len(peaks)) - 1, beyond=_BEYOND)
@@ -142,11 +152,10 @@ class CameraCalibration(NamedTuple):
 
     @classmethod
     def fit(cls, rows: Arrays, models: ChannelModels, folds: Folds, hours: float) -> "CameraCalibration":
-        """Fit to the `Peaks` of `hours` of footage. Each tenfold of hours allows for one more incident in it."""
-        incidents = 1 + int(np.log10(1 + hours))
+        """Fit to the `Peaks` of so many `hours` of footage."""
         rows = {name: values[np.argsort(rows["fold"], kind="stable")] for name, values in rows.items()}
         is_trusted, values, priors = folds.trusted[rows["fold"]], rows["values"], models.priors
-        fitted = [_MapTail.fit(rows, column, is_trusted, prior, incidents) for column, prior in enumerate(priors)]
+        fitted = [_MapTail.fit(rows, column, is_trusted, prior, hours) for column, prior in enumerate(priors)]
         faults = np.min([rows["faults"][kept].max(axis=0, initial=0) for kept in folds.subsets(rows["fold"])], axis=0)
         fusion = VideoFusion.fit(models, [one.tail for one in fitted], faults)
         scores = fusion.surprise(np.minimum(values, [one.ceiling for one in fitted])).max(axis=1)
@@ -158,8 +167,8 @@ class CameraCalibration(NamedTuple):
         bits, rare = fusion.surprise(values), []
         for column, one in enumerate(fitted):
             rare += [_moment(rows["at"][rise, column], bits[rise, column]) for rise in one.highest]
-        for row in np.flatnonzero((rows["faults"] > fusion.fault_limits).any(axis=1)):
-            rare.append(_moment(rows["at"][row, :1], np.array([FAULT_BITS])))
+        for run in ndimage.find_objects(ndimage.label((rows["faults"] > fusion.fault_limits).any(axis=1))[0]):
+            rare.append(_moment(rows["at"][run][:, 0], np.array([FAULT_BITS])))
         items = rows["at"][:, 0] // 2**32
         for item in np.unique(items[rows["alone"].any(axis=1)]):  # score each under tails that are fitted without it
             own = items == item
