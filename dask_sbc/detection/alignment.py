@@ -55,8 +55,6 @@ class Registration(NamedTuple):
 def register_to_view(snapshot: View, views: Sequence[View], number: int) -> Registration:
     """Register a snapshot to `views[number]`."""
     view = views[number]
-    if view.picture.shape != snapshot.picture.shape:
-        return Registration(number, RigidTransform(), -1.0)  # above no minimum, not even a featureless scene's
     for pose in registrations(view.texture, snapshot.texture):  # the likeliest shift may be that of a large figure
         if (match := correlation(view.texture, warp(snapshot.texture, pose))) > _MIN_CORRELATION:
             break

@@ -96,8 +96,6 @@ class FaultDetector:
         frames = self._frames
         number, pose, match = frames.best_registration(snapshot, self._known_views)
         view, picture, usual = frames.views[number].picture[0], frames.picture(snapshot).picture[0], self._usual(number)
-        if picture.shape != view.shape:
-            return np.array([0, 0, 0, _OTHER_SCENE], np.float32)
         if is_registered := match > frames.min_correlation:
             picture = np.where(np.isnan(warped := warp(picture, pose)), view, warped)
 

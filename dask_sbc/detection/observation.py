@@ -15,7 +15,7 @@ from dask_sbc.frame_buffer import FrameBuffer
 from dask_sbc.imaging.filters import LUMA, blur, interleaved_rows
 from dask_sbc.imaging.flow import persistent_velocities, pool_velocities, velocities
 from dask_sbc.imaging.registration import CameraTracker, RigidTransform, log_highpass, warp
-from dask_sbc.imaging.resampling import block_mean
+from dask_sbc.imaging.resampling import block_mean, resize_nearest
 from dask_sbc.jit import kernel
 
 _HALVED_ABOVE = 160
@@ -127,9 +127,9 @@ def observed_size(size: tuple[int, int]) -> tuple[int, int]:
 
 def sites_to_cells(sites: np.ndarray, cells: Sequence[int]) -> np.ndarray:
     """Maps (..., y, x) on a grid of `cells`. A small picture has four sites to a cell, which takes the highest."""
-    if sites.shape[-1] == cells[-1]:
-        return sites
-    return np.asarray(np.max([sites[..., y::2, x::2] for y in (0, 1) for x in (0, 1)], axis=0))
+    if min(sites.shape[-2:]) > min(cells[-2:]):
+        sites = np.max([sites[..., y::2, x::2] for y in (0, 1) for x in (0, 1)], axis=0)
+    return resize_nearest(sites, cells[-2:])  # the channels stretch footage of another aspect
 
 
 def log_planes(rgb: np.ndarray, colour: bool) -> np.ndarray:

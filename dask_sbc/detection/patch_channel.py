@@ -74,7 +74,7 @@ class PatchChannel(Channel[VideoClip]):
 
     @classmethod
     def learn(cls, clip: VideoClip) -> Arrays:
-        if not (clip.holds_snapshot and clip.fits_views):
+        if not clip.holds_snapshot:
             return {}
         by_place = clip.memo(cls._patches, clip, cls._inputs(clip, clip.snapshot))
         count = len(patches := by_place.reshape(-1, by_place.shape[-1]))
@@ -102,8 +102,6 @@ class PatchChannel(Channel[VideoClip]):
         return self._index
 
     def score(self, clip: VideoClip) -> list[np.ndarray]:
-        if not clip.fits_views:
-            return [clip.zeros()] * len(self.scales)
         schedule, maps = clip.frames.schedule, []
         for scale in self.scales:
             around = schedule.around(clip.snapshot, schedule.in_snapshots(scale.seconds))

@@ -16,9 +16,14 @@ from dask_sbc.detection.folds import Folds
 from dask_sbc.detection.observation import Observation
 from dask_sbc.detection.rest import Rest
 from dask_sbc.imaging.registration import RigidTransform, warp
-from dask_sbc.imaging.resampling import block_mean
+from dask_sbc.imaging.resampling import block_mean, resize, resize_nearest
 
 _MEMO_ENTRIES = 64
+
+
+def stretched(snapshot: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """A snapshot (3, y, x) at the size (y, x) of a camera's views, which differs if it has another aspect."""
+    return snapshot if snapshot.shape[1:] == tuple(size) else np.stack([resize(plane, size) for plane in snapshot])
 
 
 class SceneModel(Learner["VideoClip"]):
@@ -35,15 +40,16 @@ class SceneModel(Learner["VideoClip"]):
         super().__init__(state)
         self.min_correlation = state.parameters["min_correlation"].item()
         self.folds = Folds(*(state.parameters[name] for name in Folds._fields))
-        self.sites = tuple(side // 2 for side in state.parameters["views"].shape[2:])
+        self.size = state.parameters["views"].shape[2:]
+        self.sites = tuple(side // 2 for side in self.size)
         self._accepted = accepted
 
     @staticmethod
     def choose(snapshots: Sequence[np.ndarray], known: Arrays | None = None) -> Arrays:
         """The parameters that hold the views: the `known` ones, and further ones among some snapshots (3, y, x)."""
-        shapes = [snapshot.shape for snapshot in snapshots]
-        shape = known["views"].shape[1:] if known else max(shapes, key=shapes.count)
-        views, least = choose_views([one for one in snapshots if one.shape == shape], known["views"] if known else ())
+        sizes = [snapshot.shape[1:] for snapshot in snapshots]
+        size = known["views"].shape[2:] if known else max(sizes, key=sizes.count)
+        views, least = choose_views([stretched(one, size) for one in snapshots], known["views"] if known else ())
         return {"views": views, "min_correlation": known["min_correlation"] if known else np.array([least])}
 
     @classmethod
@@ -75,10 +81,10 @@ class SceneModel(Learner["VideoClip"]):
     ) -> Iterator[tuple[np.ndarray, RigidTransform, np.ndarray]]:
         """The accepted snapshots that show a view, up to `each` of an event, with their poses and a mask of sites."""
         for snapshots, cells in self._accepted:
-            for snapshot in snapshots[:each]:
+            for snapshot in (stretched(one, self.size) for one in snapshots[:each]):
                 _, pose, correlation = register_to_view(View.of(snapshot), self.views, view)
-                if correlation > self.min_correlation and snapshot.shape == self.views[view].picture.shape:
-                    pixels = np.kron(cells, np.ones([2 * self.sites[0] // len(cells)] * 2, np.float32))
+                if correlation > self.min_correlation:
+                    pixels = resize_nearest(cells, self.size).astype(np.float32)
                     yield snapshot, pose, block_mean(warp(pixels, pose)) > 0.5
 
     def clips(
@@ -86,8 +92,13 @@ class SceneModel(Learner["VideoClip"]):
     ) -> Iterator[Iterator["VideoClip"]]:
         """The clips of each of some consecutive runs of time steps. Use each clip before the next is drawn.
 
-        A clip depends only on its surroundings in the item, so any cut into runs gives the same.
+        A clip depends only on its surroundings in the item, so any cut into runs gives the same. Footage of
+        another aspect is stretched to that of the views, as a recorder's second stream often is.
         """
+        gains = np.divide(self.size, observation.snapshots.shape[2:], dtype=np.float32)
+        if (gains != 1).any():
+            snapshots = np.array([stretched(one, self.size) for one in observation.snapshots])
+            observation = observation._replace(snapshots=snapshots, cache={}, holders={})
         frames, memo = AlignedFrames(observation, self.views, self.min_correlation), lru_cache(_MEMO_ENTRIES)(call)
         schedule, held_by = observation.schedule, lru_cache(1)(frames.held_by)
         holder_around = lru_cache(1)(Rest(observation).holder_around)
@@ -98,6 +109,8 @@ class SceneModel(Learner["VideoClip"]):
 
         def of_run(run: range) -> Iterator[VideoClip]:
             velocities = observation.lasting_velocities(run.start, run.stop)
+            if velocities.shape[2:] != self.sites:
+                velocities = resize_nearest(velocities, self.sites) * gains[:, None, None]
             for (own, snapshot, _), group in groupby(range(len(run)), lambda row: source(run[row])):
                 members = list(group)
                 rows = slice(members[0], members[-1] + 1)
@@ -158,11 +171,6 @@ class VideoClip:
     @property
     def is_at_rest(self) -> bool:
         return self.frames.schedule.only is not None and not self.velocities.any()
-
-    @property
-    def fits_views(self) -> bool:
-        """Whether it has the size of the views."""
-        return self.velocities.shape[2:] == self.scene.sites
 
     @property
     def hour(self) -> int | None:

@@ -29,6 +29,14 @@ def resize(image: np.ndarray, size: Sequence[int], extent: Sequence[float] | Non
     return np.asarray(Image.fromarray(image).resize((size[1], size[0]), Image.Resampling.BILINEAR, box))
 
 
+def resize_nearest(maps: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Resize (..., y, x) by nearest neighbour. The result may be `maps` itself."""
+    if maps.shape[-2:] == tuple(size):
+        return maps
+    y, x = (np.arange(1, 2 * new, 2) * old // (2 * new) for old, new in zip(maps.shape[-2:], size, strict=True))
+    return maps.take(y, axis=-2).take(x, axis=-1)
+
+
 def rotate(frame: np.ndarray, degrees: int) -> np.ndarray:
     """Rotate an integer frame counter-clockwise about its centre. Its edges repeat into the corners."""
     if not degrees:
