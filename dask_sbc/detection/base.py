@@ -1,6 +1,8 @@
 """The interface of a channel: one kind of irregularity, learned from the reference and scored clip by clip."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from functools import reduce
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -82,9 +84,11 @@ class Learner(Generic[Clip]):
 
     @classmethod
     def renumber(cls, rows: Arrays, numbers: np.ndarray) -> Arrays:
-        """Give fold f the number `numbers[f]`, or drop its rows for -1."""
-        folds = numbers[rows["fold"]]
-        return {name: values[folds >= 0] for name, values in (rows | {"fold": folds}).items()}
+        """Give fold f the number `numbers[f]`, or drop its rows for -1. Folds that get one number are merged."""
+        parts = defaultdict(list)
+        for old in np.intersect1d(rows["fold"], np.flatnonzero(numbers >= 0)):
+            parts[numbers[old]].append({name: v[rows["fold"] == old] for name, v in rows.items() if name != "fold"})
+        return concatenate(cls.in_fold(reduce(cls.merge, alike), fold) for fold, alike in parts.items())
 
     @classmethod
     def fit_parameters(cls, rows: Arrays) -> Arrays:

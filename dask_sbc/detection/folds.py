@@ -16,6 +16,7 @@ MAX_PICTURES, MAX_FOLDS = 1024, 64
 UNIT_SECONDS = 2.0
 """A surprise of b bits means that a channel rises so high in one of 2^b normal *units* of this length."""
 _FITTED_FOLDS, _SHORT_UNITS = 24, 300
+_APPENDED_FOLDS = 8  # at least, so that what lasts through appended footage is normal, also with three folds held out
 KEYFRAMES = 4  # in a fold
 
 
@@ -78,11 +79,13 @@ class Folds(NamedTuple):
         """Add items, by their numbers: in folds of about one length, or with their `days` in a fold for each day.
 
         Returns the new folds, the new number of each old one, and the items' samples. Beyond MAX_FOLDS, adding days
-        drops the oldest folds, which get the number -1, and adding other footage joins neighbours.
+        drops the oldest folds, which get -1, and other footage joins the shortest earlier neighbours.
         """
         unit = unit_steps(next(iter(schedules.values())).step_seconds)
-        total = int(self.steps.sum()) + sum(schedule.steps for schedule in schedules.values())
-        length, trusted = math.ceil(max(unit, total / _FITTED_FOLDS)), not days and total < _SHORT_UNITS * unit
+        added = sum(schedule.steps for schedule in schedules.values())
+        total = int(self.steps.sum()) + added
+        trusted = not days and total < _SHORT_UNITS * unit
+        length = math.ceil(max(unit, min(total / _FITTED_FOLDS, total if trusted else added / _APPENDED_FOLDS)))
         rows, samples = [list(row) for row in zip(*self, strict=True)], []
         for item in sorted(schedules, key=days.__getitem__ if days else None):
             steps, day = schedules[item].steps, days[item] if days else 0
@@ -95,9 +98,11 @@ class Folds(NamedTuple):
                 rows[fold := alike[0] if alike else len(rows) - 1][0] += len(part)
                 samples.append(Sample(item, part, fold))
         numbers = np.arange(len(rows))
-        numbers = (
-            np.maximum(numbers - max(0, len(rows) - MAX_FOLDS), -1) if days else numbers // -(-len(rows) // MAX_FOLDS)
-        )
+        if days:
+            numbers = np.maximum(numbers - max(0, len(rows) - MAX_FOLDS), -1)
+        while numbers[-1] >= MAX_FOLDS:
+            sizes = np.bincount(numbers, [row[0] for row in rows])[:-_APPENDED_FOLDS]
+            numbers -= numbers > (sizes[:-1] + sizes[1:]).argmin()
         groups = [np.array(rows)[numbers == number] for number in range(numbers[-1] + 1)]
         joined = zip(*((one[:, 0].sum(), one[:, 1].max(), one[:, 2].all()) for one in groups), strict=True)
         kept = [one._replace(fold=int(numbers[one.fold])) for one in samples if numbers[one.fold] >= 0]

@@ -77,3 +77,12 @@ def test_folds_hold_every_step_once_and_never_grow_too_many(by_days):
         assert [step for one in samples for step in one.steps] == list(range(schedule.steps))
         assert len(folds.steps) <= MAX_FOLDS and (by_days or folds.steps.sum() == total)
     assert not by_days or folds.day.tolist() == list(range(33, 97))
+
+
+def test_short_appends_get_folds_of_their_own_and_leave_the_first_fit_its_folds():
+    first, _, _ = Folds().extended({0: SamplingSchedule(10.0, 2_400_000)})
+    folds = first
+    for item in range(1, 40):
+        folds, _, samples = folds.extended({item: SamplingSchedule(10.0, 800)})
+        assert len({one.fold for one in samples}) == 8
+    assert folds.steps[:24].tolist() == first.steps.tolist()
