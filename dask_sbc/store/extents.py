@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
 from msgspec import Meta
+from scipy import ndimage
 
 from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import MOVEMENT, CellEvent, Step, find_events, lowest_level
@@ -123,7 +124,10 @@ class EventSearch(NamedTuple):
                 for name, wanted in [("irregularity", True), ("causes", files.causes), ("moving", by_movement)]
             )
             for step, values, causes, moving in zip(due.tolist(), *maps, strict=True):
-                own = areas[-1] & ~areas[:-1][hours[:-1, step]].any(axis=0)
+                own = areas[-1] & ~(taken := areas[:-1][hours[:-1, step]].any(axis=0))
+                if taken.any():  # scores are pooled, so a thing in an earlier rule's area raises the cells around it
+                    nearby = ndimage.maximum_filter(values * taken, 2 * max(4, min(taken.shape) // 6) + 1)
+                    own &= (values > nearby) | (nearby <= level)
                 if causes is not None and self.rules.rules:  # no rule hides a camera fault
                     own = np.where(is_fault[causes], not rule.name, own)
                 if moving is not None and (moves := own & (moving > 0) & (values <= threshold)).any():

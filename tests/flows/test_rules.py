@@ -74,6 +74,14 @@ def test_a_duration_counts_across_files_and_kept_maps_follow_the_rules(site, cli
         )
 
 
+def test_a_thing_in_a_muted_area_raises_nothing_beside_it(site, client):
+    clip = filmed(street(5, 12))
+    clip[30:, 8:24, 40:64] = 255
+    synthetic.write_video(site / "left" / NOON, clip, FPS)
+    assert len(ruled(site, "box = [0, 0, 30, 24]\nmute = true", sources="left", output="left_out").events)
+    assert ruled(site, "box = [40, 8, 64, 24]\nmute = true", sources="left", output="left_out").events.empty
+
+
 def test_no_rule_hides_a_camera_fault(site, client):
     synthetic.write_video(site / "dark" / NOON, np.zeros((40, HEIGHT, WIDTH, 3), np.uint8), FPS)
     assert ruled(site, "mute = true", sources="dark", output="dark_out").events.fault.tolist() == ["covered"]
