@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import threading
 from asyncio import AbstractEventLoop
 from collections import defaultdict
@@ -120,14 +121,17 @@ def is_alone() -> bool:
     return interruption.event is None
 
 
-def in_threads(job: Callable[[T], R], items: Sequence[T], all_at_once: bool = False) -> Iterator[tuple[T, Future[R]]]:
+def in_threads(
+    job: Callable[[T], R], items: Sequence[T], later: Callable[[], Sequence[T]] | None = None
+) -> Iterator[tuple[T, Future[R]]]:
     """Run a job for each item in a thread of its own, all on one cluster, and yield each as it ends.
 
     As many run at a time as keep the cluster busy. If the caller stops early, they are interrupted.
+    Endless jobs must all run at once. They come with `later`, which is asked for further items about once a second.
     """
     running, waiting, stop = dict[Future[R], T](), list(reversed(items)), threading.Event()
 
-    with sharing_a_cluster() as call, ThreadPoolExecutor(len(items) if all_at_once else _MOST_JOBS, "sbc-job") as pool:
+    with sharing_a_cluster() as call, ThreadPoolExecutor(sys.maxsize if later else _MOST_JOBS, "sbc-job") as pool:
         with suppress(ValueError):  # only a task's own thread knows its worker
             get_worker()
             call.stack.enter_context(connect())
@@ -140,11 +144,12 @@ def in_threads(job: Callable[[T], R], items: Sequence[T], all_at_once: bool = Fa
 
         try:
             while waiting or running:
-                while waiting and (all_at_once or not running or has_room()):
+                while waiting and (later or not running or has_room()):
                     running[pool.submit(copy_context().run, call.in_thread, stop, job, waiting[-1])] = waiting[-1]
                     waiting.pop()
                 for future in wait(running, 0.02 if waiting else 1.0, FIRST_COMPLETED).done:
                     yield running.pop(future), future
+                waiting += later() if later and running else ()
         finally:
             stop.set()
 

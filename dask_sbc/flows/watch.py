@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -71,7 +71,7 @@ def watch(
     output
         The results, or for several cameras the folder of theirs. A stream is copied into `segments` there.
     per_folder
-        Take each folder in `sources` as a camera.
+        Take each folder in `sources` as a camera, also one that appears later.
     max_age, max_size
         For how long each stream's segments are kept, and in how many bytes with their results. Those around events
         stay for as long as they fit.
@@ -109,17 +109,30 @@ def watch(
     options["only_new"] = True
     scorer = Scorer(**options, reading=reading, cameras=[*filter(None, feeds)])
     references = None if location is None else Folder.at(location) if "" in feeds else references_in(location)
-    cameras = [
-        _Camera(name, feed, references and references / name, top / name, scorer, silence, stop)
-        for name, feed in feeds.items()
-    ]
+    listed: list[str] = []
+
+    def camera_of(name: str, feed: Feed) -> _Camera:
+        return _Camera(name, feed, references and references / name, top / name, scorer, silence, stop)
+
+    def later_cameras() -> list[_Camera]:
+        """Those whose folders have appeared since the last call."""
+        nonlocal listed
+        with suppress(SbcError):  # the cameras themselves report a folder that is unmounted
+            if per_folder and not addresses and listed != (listed := Folder(folders[scorer.cameras[0]]).parent.names()):
+                found = _folders(sources, reading, top, location, per_folder)
+                new = [name for name in found if name not in scorer.cameras]
+                scorer.cameras = [*scorer.cameras, *new]
+                return [camera_of(name, FolderFeed(found[name], reading)) for name in new]
+        return []
+
+    cameras = list(starmap(camera_of, feeds.items()))
     problems = [attempt(camera.check) for camera in cameras]
     if all(problems):  # if only some are wrong, their loops report it, and the others are watched
         raise SbcError(str(problems[0]))
     with connect() as client:
         # The scheduler keeps a record of each group of tasks that has ended, so these keep the groups from ending.
         anchors = [submit(client, Call(name, int)) for name in _TASK_NAMES]
-        for _, future in in_threads(_Camera.watch, cameras, all_at_once=True):
+        for _, future in in_threads(_Camera.watch, cameras, later_cameras):
             future.result()
         anchors.clear()
 

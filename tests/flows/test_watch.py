@@ -93,6 +93,15 @@ def test_folders_give_what_score_would_and_are_learned(references, tmp_path, mon
     )
 
 
+def test_a_camera_whose_folder_appears_later_is_watched(references, tmp_path):
+    synthetic.write_video(tmp_path / "footage/gate/a.mp4", CALM, FPS)
+    with watching(tmp_path / "footage", references, tmp_path / "out", per_folder=True) as until:
+        until(lambda: count_in(tmp_path / "out/gate"))
+        synthetic.write_video(tmp_path / "footage/yard/b.mp4", CALM, FPS)
+        until(lambda: count_in(tmp_path / "out/yard"))
+    assert list(sbc.open_results(tmp_path / "out/yard")) == ["b.mp4"]
+
+
 def test_files_that_keep_failing_and_a_damaged_store_are_reported_and_stop_no_other_camera(
     references, tmp_path, monkeypatch
 ):
