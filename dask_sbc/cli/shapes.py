@@ -114,7 +114,7 @@ def score(masks: str, model: str, output: str) -> None:
 
 
 @click.command()
-@options.source_list
+@click.argument("sources", nargs=-1, metavar="[SRC]...")
 @options.output("DIR", "The folder to fill or extend, one for each camera.")
 @click.option("--model", metavar="MODEL.zarr", help="Reuse the model.zarr of an earlier run on this camera.")
 @click.option("--zone", "zones", multiple=True, metavar="MASK.png", help="Also count in the area that is white here.")
@@ -130,7 +130,7 @@ def count(zones: tuple[str, ...], lines: tuple[tuple[float, ...], ...], **argume
     """Count and follow the people in fixed-camera video.
 
     It learns the scene's usual moving figure from the footage, and cannot tell a person from a thing of that shape.
-    --zone and --line may be repeated, and the output remembers them for later runs.
+    --zone and --line may be repeated, and the output remembers them. Changing them needs no SRC.
     """
     counts = sbc.count(zones=zones or None, lines=lines or None, **arguments)
     summary = counts.summary

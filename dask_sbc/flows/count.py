@@ -129,6 +129,8 @@ def updated_counts(
             check_areas(areas, row.item.size, name)
         with suppress(AllFailed):
             _update(writer, inputs, _choose_model(folder, given, size), areas, size)
+        if areas.lines and len({row.item.size for row in manifest.counted.values()}) > 1:
+            logger.warning("%s: its videos differ in size, and so in where a line lies; count each size apart", folder)
         yield manifest
         raise_if_all_failed(inputs.sources, manifest.failed)
 

@@ -16,7 +16,7 @@ from dask_sbc.engine.counting import in_working_pixels
 from dask_sbc.flows.areas import read_areas
 from dask_sbc.flows.count import updated_counts
 from dask_sbc.flows.frames import FrameReader
-from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources, find_inputs
+from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.media.drawing import HeatScale, heat_overlay, label_colours
 from dask_sbc.media.source import Location
 from dask_sbc.report.site import Assets, Json, Site, remove_page, view_key
@@ -30,6 +30,7 @@ from dask_sbc.store.counts import (
     work_folder,
 )
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import kind_of
 
 PAGE = "report.html"
 _PICTURED = 50
@@ -60,7 +61,8 @@ def count(
     Parameters
     ----------
     sources
-        Videos, folders, globs, arrays or a corpus, or a mapping from names to arrays.
+        Videos, folders, globs, arrays or a corpus, or a mapping from names to arrays. With [], only the zones and
+        lines of existing counts change.
     output
         The folder to fill or extend.
     model
@@ -97,7 +99,8 @@ def count(
     (2, ['left', 'right'])
     """
     folder, drawn = Folder.at(output), read_areas(zones, lines)
-    inputs = find_inputs(sources, Reading(**reading), folder)
+    is_redrawn = isinstance(sources, list | tuple) and not sources and kind_of(folder)
+    inputs = Inputs() if is_redrawn else find_inputs(sources, Reading(**reading), folder)
     with updated_counts(inputs, folder, model, drawn, size, reset) as manifest:
         remove_page(folder / PAGE, with_assets=not view)  # also with `view`, since drawing may be interrupted
         if view:

@@ -208,6 +208,16 @@ def test_batches_of_any_size_give_the_same_after_one_in_which_nothing_moves(fold
     pd.testing.assert_frame_equal(apart.detections, together.detections)
 
 
+def test_lines_change_without_any_source(folder, counts, tmp_path):
+    assert CliRunner().invoke(main, ["count", "-o", str(counts), "--line", "60,0,60,96", "--no-view"]).exit_code == 0
+    expected = again(
+        folder, shutil.copytree(folder / "counts", tmp_path / "other"), lines=[(60, 0, 60, 96)], view=False
+    )
+    pd.testing.assert_frame_equal(sbc.count([], counts, view=False).crossings, expected.crossings)
+    with pytest.raises(sbc.SbcError, match="no sources"):
+        sbc.count([], tmp_path / "new")
+
+
 def test_reclaim_removes_only_what_counts_do_not_use(counts):
     before = sorted(counts.rglob("*"))
     for stray in "work/old/0.npz", "mot/gone/clip.txt":
