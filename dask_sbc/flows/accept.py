@@ -1,6 +1,7 @@
 """`accept`: make the footage of some events normal, or take that back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -27,13 +28,17 @@ from dask_sbc.store.results import Results, folder_of
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
 from dask_sbc.store.writer import writing
 
+_LATER_PARTS = 3
+"""Of an event that goes on in later files, so many of those are accepted too: the ones that score highest."""
+
 
 class _ListedEvent(NamedTuple):
-    """An event, its item's row, and the key of its excerpt."""
+    """An event or a later part of one, its item's row, the key of its excerpt, and the name of its record."""
 
     scored: ResultRow
     event: Event
     key: str
+    name: str
 
 
 def accept(
@@ -87,11 +92,11 @@ def accept(
         # An acceptance can be undone even if its event has been forgotten.
         named = [_find(one, marks.manifest, listed, fitted) for one in ids if not (undo and one in held)]
         if undo:
-            writer.manifest.accepted = {one: record for one, record in held.items() if one not in ids}
+            writer.manifest.accepted = {name: record for name, record in held.items() if name.split()[0] not in ids}
         elif new := [one for one in named if one.event.id not in held]:
-            writer.manifest.accepted = held | _store_excerpts(new, fitted)
+            writer.manifest.accepted = held | _store_excerpts([*new, *_later_parts(new, marks.manifest)], fitted)
         writer.commit()  # the reference first, so that a kill leaves no event marked that it has not accepted
-        for one in ids:
+        for one in [*ids, *(event.id for head in ids for _, event in marks.manifest.parts_after(head))]:
             attempt(marks.manifest.set_accepted, one, not undo)
         for key, scoring in marks.manifest.scorings.items():
             # A scoring of format 2 does not list its acceptances, so it may depend on any of them.
@@ -118,11 +123,20 @@ def _find(event_id: str, manifest: ResultsManifest, results: Folder, reference: 
         )
     if event.kind == MOVEMENT.name:
         raise SbcError(f"{event_id}: is raised by the rule {event.rule!r} on any movement; change that rule instead")
-    return _ListedEvent(scored, event, key_of(event_id, scored.item.digest, reference.state.key, list(event[1:9])))
+    key = key_of(event_id, scored.item.digest, reference.state.key, list(event[1:9]))
+    return _ListedEvent(scored, event, key, event_id)
+
+
+def _later_parts(heads: list[_ListedEvent], manifest: ResultsManifest) -> Iterator[_ListedEvent]:
+    """A record's name is its event's id, a space and the part's own."""
+    for head in heads:
+        parts = sorted(manifest.parts_after(head.event.id), key=lambda part: -part[1].peak_score)
+        for row, event in islice((part for part in parts if not attempt(check_unchanged, part[0].item)), _LATER_PARTS):
+            yield _ListedEvent(row, event, key_of(head.key, event.id), f"{head.name} {event.id}")
 
 
 def _store_excerpts(named: list[_ListedEvent], reference: FittedReference) -> dict[str, AcceptedRecord]:
-    """Store an excerpt of each event in the reference, and return the records by event id."""
+    """Store an excerpt of each event in the reference, and return the records by name."""
     for one in named:
         check_unchanged(one.scored.item)
     state, settings, records = reference.state, reference.contents.settings, {}
@@ -131,7 +145,7 @@ def _store_excerpts(named: list[_ListedEvent], reference: FittedReference) -> di
     with running("accept", output=state.folder, settings={"events": len(named)}, sees=sees) as run:
         work = each("excerpt", _store_excerpt, spec)
         for one, record in run.map("Cutting out", work, named, blame=lambda one: one.scored.item.source.url):
-            records[one.event.id] = record
+            records[one.name] = record
             run.metrics.items_done += 1
     return records
 

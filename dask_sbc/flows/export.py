@@ -108,7 +108,9 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
         if settings.temporal and not manifest.events_of(name):
             too_brief.append(name)
         elif settings.temporal or row.flagged:
-            items.append(_FlaggedItem(row, settings, manifest.events_of(name), manifest.rules))
+            # A part of an event that began in an earlier file goes by the id that is listed.
+            events = [one._replace(id=row.continues.get(one.id, one.id)) for one in manifest.events_of(name)]
+            items.append(_FlaggedItem(row, settings, events, manifest.rules))
     if too_brief:
         logger.warning("above the threshold too briefly for an event, so not exported: %s", listed(too_brief))
     if not items:

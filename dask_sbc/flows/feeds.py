@@ -178,8 +178,7 @@ class StreamFeed(Feed):
         """Choose the segments to delete, oldest first and those around events last, and drop their recorded sizes."""
         for name, row in manifest.scored.among(self._sizes.keys() - self._result_sizes.keys()).items():
             self._result_sizes[name] = size_of(self._results / ITEMS, row.folder_key)
-        flagged = {row.item.name for row in manifest.scored_with(lambda status: status.flagged)} | {*manifest.histories}
-        names, expired = sorted(self._sizes), []
+        flagged, names, expired = set(manifest.with_events()), sorted(self._sizes), []
         is_near = {name: not flagged.isdisjoint(names[max(0, n - 1) : n + 2]) for n, name in enumerate(names)}
         oldest = time.strftime(_NAME.partition(".")[0], time.gmtime(max(0, time.time() - self._retention.seconds)))
         headroom = 2 * TIDY_SEGMENTS * max(self._sizes.values(), default=0)  # for segments before the next tidying

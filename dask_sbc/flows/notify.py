@@ -69,8 +69,7 @@ def address_to(manifest: ResultsManifest, receivers: Sequence[Receiver]) -> None
                 manifest.outbox[f"{event_id} {key}"] = OutboxEntry(entry.message)
     is_served, manifest.receivers = set(keys) <= set(manifest.receivers), keys
     if not is_served:
-        flagged = (row.item.name for row in manifest.scored_with(lambda status: status.flagged))
-        announce(manifest, sorted({*flagged, *manifest.histories}))
+        announce(manifest, sorted(manifest.with_events()))
 
 
 def announce(manifest: ResultsManifest, names: Iterable[str]) -> None:

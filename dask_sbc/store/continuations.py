@@ -37,10 +37,12 @@ def join_events(manifest: ResultsManifest) -> None:
     """
     if manifest.is_joined:
         return
-    rows = {row.item.name: row for row in manifest.scored_with(lambda status: status.flagged)}
-    rows = {name: row for name, row in (rows | manifest.scored.among(manifest.brief)).items() if row.grid[0] > 1}
+    rows = manifest.with_events() | manifest.scored.among(manifest.brief)
+    rows = {name: row for name, row in rows.items() if row.grid[0] > 1}
     continues, ends = defaultdict[str, dict[str, str]](dict), defaultdict[str, dict[str, float]](dict)
-    for head, *rest in _chains(rows, manifest.brief):
+    current = {name: [*(row.events or ()), *manifest.brief.get(name, ())] for name, row in rows.items()}
+    past = {name: [one for one in manifest.events_of(name) if one not in current[name]] for name in rows}
+    for head, *rest in _chains(rows, current) + _chains(rows, past):
         if rest and manifest.rules.is_long_enough(head.event.rule, rest[-1].end - head.start):
             ends[head.name][head.event.id] = round(rest[-1].end - head.began, 3)
             for part in rest:
@@ -56,12 +58,12 @@ def join_events(manifest: ResultsManifest) -> None:
     manifest.is_joined = True
 
 
-def _chains(rows: Mapping[str, ResultRow], brief: Mapping[str, list[Event]]) -> list[list[_Part]]:
-    """Group the events into chains, each of which is one event in consecutive files."""
+def _chains(rows: Mapping[str, ResultRow], events: Mapping[str, list[Event]]) -> list[list[_Part]]:
+    """Group the rows' events into chains, each of which is one event in consecutive files."""
     parts = [
         _Part(name, row.start_time.timestamp(), event)
         for name, row in rows.items()
-        for event in (*(row.events or ()), *brief.get(name, ()))
+        for event in events[name]
         if row.start_time
     ]
     chains, recent = list[list[_Part]](), list[list[_Part]]()

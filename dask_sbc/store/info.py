@@ -65,7 +65,7 @@ def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
         **_settings(contents.settings),
         "cells": contents.cells if contents.is_whole else f"{contents.cells}, the part of the footage that adds most",
         "shards": len(contents.shards),
-        **({"accepted": ", ".join(sorted(manifest.accepted))} if manifest.accepted else {}),
+        **({"accepted": ", ".join(manifest.accepted_ids)} if manifest.accepted else {}),
         "held out": reference.calibration.amount(),
         "threshold": "none" if threshold is None else f"{threshold:.2f} bits, for a false-alarm rate of {rate:g}",
         **({"catches": catches[1]} if (catches := reference.catches()) else {}),

@@ -53,7 +53,7 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
     combined
         With several channels, the held-out scores under the `fusion`.
     accepted
-        The record of each accepted event, by its id.
+        The record of each accepted event, by its id. That of a part in a later file has a second word.
     appended
         How many pictures were added since the channels were learned.
     max_size
@@ -83,6 +83,10 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
     @property
     def alarms(self) -> AlarmModel:
         return AlarmModel(self.fusion, tuple(sorted(self.accepted.values())))
+
+    @property
+    def accepted_ids(self) -> list[str]:
+        return sorted(name for name in self.accepted if " " not in name)
 
     def __post_init__(self) -> None:
         if not all(0 < one.steps <= MAX_FRAMES and math.isfinite(one.peak) for one in self.held_out + self.combined):
@@ -179,7 +183,7 @@ class Reference:
         self.url, self.state = fitted.state.folder.url, fitted.state.key
         self.failed = dict(fitted.manifest.failed)
         self.false_alarm_rate, self.threshold = fitted.false_alarm_rate, fitted.threshold()
-        self.accepted, rare = sorted(fitted.manifest.accepted), fitted.rare_moments()
+        self.accepted, rare = fitted.manifest.accepted_ids, fitted.rare_moments()
         self.outliers = {name: max(one.score for one in rare if one.item == name) for name, *_ in rare}
 
     @cached_property

@@ -258,6 +258,16 @@ class ResultsManifest(WithItems, msgspec.Struct):
                     return row, event
         raise SbcError(f"no event has the id {event_id!r}; events.csv lists the ids")
 
+    def parts_after(self, event_id: str) -> list[tuple[ResultRow, Event]]:
+        """The parts of an event that lie in later files, each with its item's row."""
+        rows = self.with_events().values()
+        return [(row, one) for row in rows for one in self._events(row) if row.continues.get(one.id) == event_id]
+
+    def with_events(self) -> dict[str, ResultRow]:
+        """By name, the rows that are flagged or have earlier events."""
+        flagged = {row.item.name: row for row in self.scored_with(lambda status: status.flagged)}
+        return flagged | self.scored.among(self.histories)
+
     def enter(self, row: ResultRow) -> None:
         """Add a row whose events are yet to be found, or replace an earlier row of the same item.
 

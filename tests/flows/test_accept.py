@@ -59,6 +59,21 @@ def test_an_accepted_event_does_not_recur_and_the_others_do(name, camera, client
     np.testing.assert_array_equal(*(d.predict(clip(name)).irregularity for d in (before, sbc.Detector(undone))))
 
 
+def test_an_event_that_goes_on_in_the_next_file_is_accepted_whole_and_stays_one(camera, tmp_path, client):
+    whole, reference = clip("trespasser"), shutil.copytree(camera / "ref", tmp_path / "ref")
+    parts = {"20260301-120000": whole[: 6 * FPS], "20260301-120006": whole[6 * FPS :]}
+    clock = {"source_fps": FPS, "name_time": "%Y%m%d-%H%M%S", "time_zone": "UTC"}
+    (event,) = sbc.score(parts, reference, tmp_path / "out", **clock).events.id
+    assert [event in path for path in sbc.export(tmp_path / "out", tmp_path / "evidence").path] == [True] * 4
+    assert sbc.accept(tmp_path / "out", event, reference=reference).accepted == [event]
+    events = sbc.score(parts, reference, tmp_path / "out", **clock).events
+    assert events[["id", "accepted", "current"]].to_numpy().tolist() == [[event, True, False]]
+    assert not sbc.accept(tmp_path / "out", event, reference=reference, undo=True).accepted
+    results = sbc.open_results(tmp_path / "out")
+    assert results.events.id.tolist() == [event] and not any(one.events.accepted.any() for one in results.values())
+    assert results.summary.flagged.all()
+
+
 def test_the_cluster_excuses_the_same_as_a_detector_for_any_blocks(tmp_path, client):
     with dask.config.set({"sbc.block": [32, 16, 16], "sbc.tile-cells": 1}):
         reference = sbc.fit({"normal": filmed(street(1, 20), 1)}, tmp_path / "ref", source_fps=FPS)
