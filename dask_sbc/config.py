@@ -68,7 +68,7 @@ def _age(value: Any) -> Any:
 
 FPS = Validator("above 0, from 1e-6 to 1e9", _within(1e-6, 1e9))
 AGE = Validator("a time with a unit, such as 90m, 12h, 30d or 4w", _within(0, 1e10, read=_age))
-MAX_SIZE = Validator("a size of 1MB or more, such as 500MB", _within(1e6, read=parse_bytes))
+MAX_SIZE = Validator("a size of 1MB or more, such as 500MB", _within(1e6, read=lambda size: parse_bytes(str(size))))
 _CELLS = Validator("a number of cells above 0", _within(1, math.inf))
 _SETTINGS: dict[str, tuple[Any, Validator]] = {
     "size": (256, Validator("a whole number of at least 4 pixels, and below 2**31", _within(4, 2**31 - 1, Integral))),

@@ -53,10 +53,14 @@ class Block(NamedTuple):
 
 
 class Exclusion(NamedTuple):
-    """Keeps an item from explaining itself: shifts into `item` must be at least `reach` (t, y, x) along some axis."""
+    """Keeps an item from explaining itself: shifts into `item` must be at least `reach` (t, y, x) along some axis.
+
+    The same holds for its `twins`, which are copies of it.
+    """
 
     item: int
     reach: tuple[int, int, int]
+    twins: tuple[int, ...] = ()
 
 
 class GrownRegions(NamedTuple):
@@ -181,7 +185,7 @@ def forbidden_shifts(segments: np.ndarray, origin: np.ndarray, exclusion: Exclus
     """The box of shifts (segments, 3, 2) that an exclusion forbids, for a block at `origin` in its item."""
     forbidden = nothing_forbidden(len(segments))
     if exclusion is not None:
-        own = segments["item"] == exclusion.item
+        own = np.isin(segments["item"], (exclusion.item, *exclusion.twins))
         identity = origin - np.outer(segments["start"][own], (1, 0, 0))
         forbidden[own, :, 0] = identity - exclusion.reach + 1
         forbidden[own, :, 1] = identity + exclusion.reach

@@ -22,7 +22,7 @@ from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, moment
 from dask_sbc.detection.fusion import ChannelModels, VideoFusion
 from dask_sbc.detection.peaks import Activity, CameraCalibration, Peaks
-from dask_sbc.detection.scene import SceneModel
+from dask_sbc.detection.scene import SceneModel, stretched
 from dask_sbc.detection.schedule import PERIOD_STEPS, STRETCH_STEPS
 from dask_sbc.detection.sensitivity import Sensitivity
 from dask_sbc.engine.cache import remembered
@@ -190,9 +190,9 @@ class CameraFit:
     def _exclusion(self, contents: Contents, item: int) -> Exclusion | None:
         """What an item may not be composed from. It may be the only one of its weather, so its distant parts stay."""
         steps, seconds = self.footage[item].shape[0], min(self.settings.step_seconds, UNIT_SECONDS)
-        reach = held_out_reach(steps, seconds, alone=True) or held_out_reach(steps, seconds, len(contents.items) == 1)
-        has_twin = contents.digests[contents.items[item].digest][1] > 1  # which would explain it perfectly
-        return None if reach is None or has_twin else Exclusion(item, reach)
+        is_alone = len(contents.items) == 1 + len(twins := contents.twins(item))
+        reach = held_out_reach(steps, seconds, alone=True) or held_out_reach(steps, seconds, is_alone)
+        return reach and Exclusion(item, reach, twins)
 
     def _reduce(
         self,
@@ -298,8 +298,8 @@ def _plant(
     models, snapshots = channels_of(store, key), [snapshot for batch in batches for snapshot in batch]
     assert models.scene is not None
     trials = [
-        (snapshot, models.without(folds))
+        (stretched(snapshot, models.scene.size), models.without(folds))
         for snapshot, folds in zip(snapshots, without, strict=True)
-        if snapshot.shape == models.scene.views[0].picture.shape and len(folds) < len(models.scene.folds.steps)
+        if len(folds) < len(models.scene.folds.steps)
     ]
     return Sensitivity.measure(trials, fusion) if trials else None

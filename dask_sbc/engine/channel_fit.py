@@ -129,12 +129,15 @@ class _PictureFit:
         return [one._replace(peak=fusion.score(own)) for one, own in zip(windows, peaks, strict=True)]
 
     def _map(self, stage: str, function: Callable[[Picture, int], Any], samples: Sequence[Sample]) -> Iterator[Any]:
-        """What `function` gives for each sample's picture and fold, in their order."""
+        """What `function` gives for each sample's picture and fold, in their order. Twins share a fold."""
         contents = self.contents
         pretrained = {one.item: np.full((1, 1), one.peak) for one in self.manifest.held_out_pretrained}
         grids = np.repeat(list(contents.grids), list(contents.grids.values()), axis=0)
         usual_grid = tuple(np.quantile(grids[:, 1:], 0.5, axis=0, method="higher").tolist())
-        inputs = ((list(contents.placed([one.item]))[one.pose], pretrained.get(one.item)) for one in samples)
+        inputs = (
+            (list(contents.placed([item]))[pose], pretrained.get(item), min([item, *contents.twins(item)]))
+            for item, _, _, pose in samples
+        )
         batches = batched_by_weight(inputs, lambda one: one[0].segment.cells, _TASK_CELLS)
         calls = (Call("channels", _each, function, self.store, usual_grid, one, work=len(one)) for one in batches)
         return chain.from_iterable(self.executor.run(stage, len(samples), calls))
@@ -145,11 +148,11 @@ def _each(
     function: Callable[[Picture, int], Any],
     store: ReferenceStore,
     usual_grid: Any,
-    batch: Sequence[tuple[PlacedSegment, np.ndarray | None]],
+    batch: Sequence[tuple[PlacedSegment, np.ndarray | None, int]],
 ) -> list[Any]:
     return [
-        function(Picture(store.read_cells(placed, 0, 1)[0], pretrained, usual_grid), placed.segment.item)
-        for placed, pretrained in batch
+        function(Picture(store.read_cells(placed, 0, 1)[0], pretrained, usual_grid), fold)
+        for placed, pretrained, fold in batch
     ]
 
 

@@ -24,6 +24,7 @@ from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.engine.stored_footage import StoredChunk, StoredFootage, decode_once, decoded_bytes
 from dask_sbc.retrieval.shortlist import sample_keys
 from dask_sbc.store.contents import Contents, SegmentRecord, ShardRecord
+from dask_sbc.store.formatting import name_without_suffix
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import ReferenceManifest
@@ -72,7 +73,7 @@ def fit_reference(
     contents, manifest
         The new state, which is stored, and the manifest that names it, which the caller commits.
     """
-    indexer = _Indexer(executor, store, setting("shard-bytes", shard_bytes))
+    indexer = _Indexer(executor, store, setting("shard-bytes", shard_bytes), bool(days))
     manifest = msgspec.structs.replace(manifest or ReferenceManifest())
     if settings.is_observed:
         return _fit_camera(indexer, items, settings, manifest, base, setting("false-alarm-rate", rate), days), manifest
@@ -185,6 +186,7 @@ class _Indexer(NamedTuple):
     executor: Executor
     store: ReferenceStore
     shard_bytes: int
+    is_learning: bool
     decoded: Mapping[int, StoredFootage] = {}
 
     def capacity(self, settings: Settings) -> int:
@@ -198,10 +200,13 @@ class _Indexer(NamedTuple):
         shards = self._index(base, grids, whole if pieces is None else pieces)
         items = [(grid.probed.item(base.settings.fps), grid.shape) for grid in grids]
         is_whole = pieces is None or sum(stop - start for _, start, stop in pieces) == sum(g.shape[0] for g in grids)
-        return msgspec.structs.replace(base.extended(items, shards), is_whole=base.is_whole and is_whole)
+        extended = base.extended(items, shards, self.is_learning)
+        return msgspec.structs.replace(extended, is_whole=base.is_whole and is_whole)
 
     def learn(self, grids: Sequence[CellGrid]) -> str:
-        """Store the model, and return its key."""
+        """Store the model, and return its key. Of twins it takes one, or it would expect every match to be perfect."""
+        for identity in (lambda one: one.digest), (lambda one: name_without_suffix(one.source)):
+            grids = list({identity(grid.probed): grid for grid in grids}.values())
         settings, windows = grids[0].settings, sample_windows([grid.shape for grid in grids])
         key = key_of(settings, [(grids[item].identity, start, stop) for item, start, stop in windows])
         if not self.store.has(f"models/{key}"):

@@ -106,13 +106,12 @@ def windows_to_hold_out(
         due |= {(w.item, w.start) for w in sorted(known, key=lambda window: -window.peak)[: math.ceil(len(due) / 2)]}
 
     members = {number: contents.member(number) for number in sorted({number for number, _ in due})}
-    digests = contents.digests.among(member.item.digest for member in members.values())
     for one in (one for one in contents.placed(members) if one.segment.is_plain):
         number = one.segment.item
         item, steps = members[number].item, members[number].grid[0]
-        reach = held_out_reach(steps, settings.step_seconds, alone=len(contents.items) == 1)
-        if reach is None or digests[item.digest][1] > 1:  # a copy would explain its twin perfectly
+        twins = contents.twins(number)
+        if (reach := held_out_reach(steps, settings.step_seconds, len(contents.items) == 1 + len(twins))) is None:
             continue
         for start, stop in pairwise(edges(one)):
             if (number, start) in due:
-                yield HeldOutWindow(one, start, stop, settings.working_size(item.size), Exclusion(number, reach))
+                yield HeldOutWindow(one, start, stop, settings.working_size(item.size), Exclusion(number, reach, twins))

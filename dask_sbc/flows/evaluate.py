@@ -37,9 +37,10 @@ from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.evaluation import EVALUATION, GOOD, Evaluation, check_own_evaluation, scores_key, write_evaluation
 from dask_sbc.store.extents import frame_scores, upsample_map
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.identity import is_replaced
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.records import Item, Settings
-from dask_sbc.store.results import Results, folder_of
+from dask_sbc.store.results import Results, cameras_in, folder_of
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
 
 logger = logging.getLogger(__name__)
@@ -100,8 +101,11 @@ def evaluate(
         raise SbcError(f"--recall must be a fraction above 0 and up to 1, such as 0.95, not {recall}")
     recall = None if recall is None else float(recall)
     folder = folder_of(results)
+    if cameras := cameras_in(folder):
+        raise SbcError(f"{folder}: holds the results of several cameras; name one, such as {folder / cameras[0]}")
     manifest = read_manifest(folder, ResultsManifest)
-    scored = dict(manifest.scored.items())
+    scored = {name: row for name, row in manifest.scored.items() if not is_replaced(name)}
+    _warn_left_out([*filter(is_replaced, manifest.scored)], "whose file was overwritten")
     if not scored:
         raise SbcError(f"{folder}: holds no scored item")
     if output is not None:

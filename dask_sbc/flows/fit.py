@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 from statistics import median_high
 from typing import Any, Literal, Unpack, overload
 
+from dask.utils import format_bytes
+
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.executor import ClusterExecutor
 from dask_sbc.cluster.probing import probe_all
@@ -30,8 +32,10 @@ from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.media.source import Location, Source, holds_content, source_digests
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.contents import Contents, ReferenceState
+from dask_sbc.store.failures import has_gone
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.reclaim import remove_unused
+from dask_sbc.store.reclaim import remove_unused, size_of
+from dask_sbc.store.records import Item
 from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of
 from dask_sbc.store.results_manifest import ResultRow
 from dask_sbc.store.writer import Writer, writing
@@ -41,6 +45,7 @@ _Mode = Literal["keep", "append", "overwrite", "refresh", "learn"]
 """What to do with a reference that exists. "refresh" replaces it only if the call differs."""
 _StartTimes = Mapping[str, datetime | None]
 """When items began, by name. The others go by their metadata."""
+_AGAIN = " (appended)"
 _MOST_NAMED, _LATEST = 10, 256
 _SMALLEST_DEFECT, _WORTH_SAYING = 3, 1.25
 
@@ -182,9 +187,15 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
             _fit(writer, Inputs(sources), FitOptions(), "learn", None, times)
 
 
-def refresh(folder: Folder, inputs: Inputs, options: FitOptions) -> FittedReference:
-    """A reference that another command fits on the way, and fits anew whenever its sources change."""
+def refresh(folder: Folder, inputs: Inputs, options: FitOptions, reset: bool = False) -> FittedReference:
+    """A reference that another command fits on the way, and fits anew whenever its sources change.
+
+    Its items are read as they were last time, unless that is `reset`.
+    """
     with writing(folder, ReferenceManifest()) as writer:
+        if writer.manifest.state and not reset:
+            held = ReferenceState(folder, writer.manifest.state).read().named(one.name for one in inputs.sources)
+            inputs.sources = [s.read_like(held[s.name].source) if s.name in held else s for s in inputs.sources]
         _fit(writer, inputs, options, "refresh")
     return FittedReference.read(folder)
 
@@ -200,17 +211,20 @@ def _fit(
     folder, manifest = writer.folder, writer.manifest
     if mode == "overwrite":
         if manifest.accepted:
-            logger.warning("%s: loses its %s", folder, counted(len(manifest.accepted), "accepted event"))
+            logger.warning("%s: loses its %s", folder, counted(len(manifest.accepted_ids), "accepted event"))
         manifest = writer.manifest = ReferenceManifest()  # readers see the old one until this is committed
     old = None if manifest.state is None else ReferenceState(folder, manifest.state).read()
     sources, base, rate = inputs.sources, None, setting("false-alarm-rate", rate or manifest.false_alarm_rate)
     if old is not None and old.settings.is_observed and old.channels is None:
         old, manifest = _relearned(writer, old, rate), writer.manifest
+    if old is not None and mode != "learn":
+        old = _follow_moves(ReferenceState(folder, manifest.state or ""), old, sources)
     if old is not None and mode == "learn":
         base = old
         remove_unused(folder, manifest)  # so that only the present state and the next lie on disk
     elif old is not None and mode == "append":
         sources, base = _to_append(sources, old, options, writer), old
+        times = times and {one.name: times.get(one.name.removesuffix(_AGAIN)) for one in sources}
     elif not sources:
         raise SbcError(f"{folder}: every source is still being written")
     elif old is not None and (difference := _difference(sources, old, options, manifest)) is None:
@@ -277,6 +291,9 @@ def _fit(
         run.metrics.items_skipped = len(inputs.sources) - len(sources)
         _note_omissions(writer.manifest, inputs, failed)
         writer.commit()
+    if (bound := manifest.max_size) and (size := size_of(folder)) > bound:
+        advice = "raise --max-size or lower --size, or `reclaim` its earlier states"
+        logger.warning("%s: takes %s, which is over its bound; %s", folder, format_bytes(size), advice)
 
 
 def _relearned(writer: Writer[ReferenceManifest], old: Contents, rate: float) -> Contents:
@@ -380,20 +397,32 @@ def _to_append(
                 f"{source.url}: its name {source.name} is taken in {writer.folder} by other content; "
                 "rename it, or tell them apart with --root"
             )
-    return _without_copies([source for source in sources if source.name not in held], old)
+    return [one for source in sources if (one := _unless_held(source, held.get(source.name), old))]
 
 
-def _without_copies(sources: Sequence[Source], old: Contents) -> list[Source]:
-    kept = []
-    for source in sources:
-        digests = attempt(source_digests, source)  # a source that cannot be read stays, and its probe will say why
-        if not isinstance(digests, SbcError):
-            twins = (old.items[number] for number, _ in old.digests.among(digests).values())
-            if twin := next((item for item in twins if holds_content(source, item.content, digests)), None):
-                logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin.name)
-                continue
-        kept.append(source)
-    return kept
+def _unless_held(source: Source, namesake: Item | None, old: Contents) -> Source | None:
+    """What is only learned counts as one occasion, so it is appended once more, to make it normal."""
+    digests = namesake.digests if namesake else attempt(source_digests, source)
+    if isinstance(digests, SbcError):  # its probe will say why
+        return source
+    for number, count in old.digests.among(digests).values():
+        twin = old.member(number)
+        if namesake or holds_content(source, twin.item.content, digests):
+            if twin.is_learned and count == 1:
+                return replace(source, name=source.name + _AGAIN)
+            if not namesake:
+                logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin.item.name)
+            return None
+    return source
+
+
+def _follow_moves(state: ReferenceState, old: Contents, sources: Sequence[Source]) -> Contents:
+    """Store the new place of each item whose file has gone, and is given again under the same name."""
+    held = old.named(source.name for source in sources)
+    elsewhere = (one for one in sources if one.name in held and has_gone(held[one.name].source.url))
+    if moved := [one for one in elsewhere if attempt(holds_content, one, held[one.name].content) is True]:
+        state.write(old := old.relocated(moved))
+    return old
 
 
 def _difference(

@@ -21,8 +21,8 @@ logger = logging.getLogger(__name__)
 
 def open_or_fit(
     reference: Reference | Sources, how: Reading, options: FitOptions, folder: Folder, rooted: bool = False
-) -> Callable[[], FittedReference]:
-    """Check a reference now, and return a function that gives it. That function fits sources into `folder`.
+) -> Callable[..., FittedReference]:
+    """Check a reference now, and return a function that gives it. That function `refresh`es `folder` from sources.
 
     `how.root` applies to the reference's sources only if they are `rooted`.
     """
@@ -30,7 +30,7 @@ def open_or_fit(
         if conflicts := options.conflicts(fitted.contents.settings, fitted.manifest.caps):
             url = fitted.state.folder
             raise SbcError(f"{url}: was not fitted with this {conflicts[0]}; fit it again with that option")
-        return lambda: fitted
+        return lambda reset=False: fitted
     inputs = find_inputs(reference, how if rooted else replace(how, root=None), folder)
     return partial(refresh, folder, inputs, options)
 
@@ -55,6 +55,7 @@ def whole_or_fit(
         return fitted
     if error := next(filter(None, (attempt(check_unchanged, item) for item in items)), None):
         if contents.is_whole:  # it has all footage, and long time steps only cost some accuracy
+            logger.warning("%s, so the long time steps of %s are searched, which is less accurate", error, url)
             return fitted
         raise SbcError(f"{error}, and {url} keeps only part of its footage; {advice}")
     logger.warning("%s: keeps only part of its frames, so all are indexed now; to save time, %s", url, advice)

@@ -56,6 +56,13 @@ class Source:
     hints: Hints = Hints()
     parts: tuple[str, ...] = ()
 
+    def read_like(self, earlier: "Source") -> "Source":
+        """Fill in the hints that were not given from those with which the same file was read before."""
+        if earlier.url != self.url or (given := self.hints) == (known := earlier.hints):
+            return self
+        hints = Hints(given.axes or known.axes, given.value_range or known.value_range, given.fps or known.fps)
+        return replace(self, hints=hints)
+
 
 class Probe(NamedTuple):
     """A source's metadata, read before its pixels are.

@@ -13,7 +13,7 @@ from dask_sbc.composition.search import Block
 from dask_sbc.detection.schedule import take_around
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.loading import index_of
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.frames import FrameReader
 from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.imaging.resampling import rotate
@@ -21,7 +21,7 @@ from dask_sbc.media.drawing import HeatScale, heat_overlay, pixel_labels
 from dask_sbc.media.timeline import footage_seconds, long_pauses, source_seconds
 from dask_sbc.report.site import Assets, Json, relative_box
 from dask_sbc.retrieval.closest import Shift, closest_shift
-from dask_sbc.store.contents import ReferenceState
+from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.extents import Event, cells_to_pixels
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item, Settings
@@ -78,6 +78,12 @@ def sensitivity_view(item: Item, settings: Settings, assets: Assets) -> Json:
     return {"picture": assets.picture(next(reader.source_frames([item.frames // 2]))), "size": reader.size}
 
 
+def contents_of(results: Folder, state: str, reference: str | None) -> Contents:
+    """A reference knows best where its items lie now. The results have a copy of its state, for when it has gone."""
+    known = attempt(ReferenceState(Folder(reference or results.url), state).read)
+    return ReferenceState(results, state).read() if isinstance(known, SbcError) else known
+
+
 def chronological(events: Sequence[Event]) -> list[Event]:
     """Sort events by their start, and those that start together by falling score."""
     return sorted(events, key=lambda event: (event.start_seconds, -event.peak_score))
@@ -98,7 +104,7 @@ class _ItemRenderer:
         self, results: Folder, scored: ResultRow, reference: str | None, scale: HeatScale, assets: Assets
     ) -> None:
         self.scored, self.reference, self.scale, self.assets = scored, reference, scale, assets
-        self.contents = ReferenceState(results, scored.state).read()
+        self.contents = contents_of(results, scored.state, reference)
         self.settings = settings = self.contents.settings
         self.files = scored.files(results, settings)
         self.steps, self.size = self.files.steps, settings.working_size(scored.item.size)

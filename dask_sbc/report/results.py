@@ -18,7 +18,7 @@ from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.drawing import HeatScale
 from dask_sbc.media.source import Location
 from dask_sbc.media.timeline import source_seconds
-from dask_sbc.report.item_view import chronological, item_view, outlier_view, sensitivity_view
+from dask_sbc.report.item_view import chronological, contents_of, item_view, outlier_view, sensitivity_view
 from dask_sbc.report.site import Json, Site, ViewMaker, check_own_page, read_rows, relative_url, view_key, write_page
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
@@ -220,7 +220,7 @@ def _reference_rows(folder: Folder, manifest: ResultsManifest, limit: int) -> It
     for scoring, scored in ((manifest.scorings[key], scored) for key, scored in latest.items()):
         if not (scoring.outliers[:limit] or scoring.catches):
             continue
-        contents = ReferenceState(folder, scored.state).read()
+        contents = contents_of(folder, scored.state, scoring.reference_of(folder))
         settings, items = contents.settings, contents.named(one.item for one in scoring.outliers[:limit])
         if scoring.catches and limit:
             row: Json = {"name": "reference: what it would catch", "catches": scoring.catches}

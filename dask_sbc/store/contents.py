@@ -3,18 +3,23 @@
 The cells of all segments form one sequence, item after item, and each shard holds a consecutive range of it.
 """
 
+import dataclasses
 import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar, NamedTuple, cast
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from dask_sbc.errors import SbcError
+from dask_sbc.media.source import Source
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.formatting import name_without_suffix
 from dask_sbc.store.manifest import key_of, read_manifest, write_manifest
 from dask_sbc.store.records import Count, Frames, Item, Key, Positive, Settings
 from dask_sbc.store.rows import Rows
@@ -82,7 +87,8 @@ class ObservationRecord(NamedTuple):
 class IndexedItem(msgspec.Struct, frozen=True, omit_defaults=True):
     """An item of a reference. Its segments are consecutive, from the position `start`.
 
-    `shape` is stored only if the segments stop before the item ends, so that they do not give its `grid`.
+    `shape` is stored only if the segments stop before the item ends, so that they do not give its `grid`. An item that
+    `is_learned` came from `--learn`, and counts only as part of its day.
     """
 
     item: Item
@@ -90,6 +96,7 @@ class IndexedItem(msgspec.Struct, frozen=True, omit_defaults=True):
     segments: list[SegmentRecord]
     observation: ObservationRecord | None = None
     shape: tuple[Frames, Positive, Positive] | None = None
+    is_learned: bool = False
 
     def __post_init__(self) -> None:
         if not (self.segments or self.shape):
@@ -116,7 +123,7 @@ class PlacedSegment(NamedTuple):
         return slice(*(self.offset + (step - self.segment.start) * area for step in (start, stop)))
 
 
-class Contents(msgspec.Struct, frozen=True):
+class Contents(msgspec.Struct, frozen=True, dict=True):
     """One state of a reference. It is stored under its own key as well, so that a reader never sees it change.
 
     Items are numbered as they were added, and are read as they are asked for. `numbers` gives the number of each name,
@@ -138,7 +145,9 @@ class Contents(msgspec.Struct, frozen=True):
     channels: Key | None = None
     is_whole: bool = True
 
-    def extended(self, shaped: Sequence[tuple[Item, Grid | None]], shards: Sequence[ShardRecord]) -> "Contents":
+    def extended(
+        self, shaped: Sequence[tuple[Item, Grid | None]], shards: Sequence[ShardRecord], is_learned: bool = False
+    ) -> "Contents":
         """A state with further items and their grids. The first new shard replaces those that were merged into it."""
         first, end, items = len(self.members), self.cells, [item for item, _ in shaped]
         segments = defaultdict(list)
@@ -153,14 +162,40 @@ class Contents(msgspec.Struct, frozen=True):
         for number, (item, grid) in enumerate(shaped, first):
             own = segments[number]
             reaches_end = own and grid and own[-1].stop == grid[0]
-            members[_row_name(number)] = IndexedItem(item, end, own, shape=None if reaches_end else grid)
+            members[_row_name(number)] = IndexedItem(item, end, own, None, None if reaches_end else grid, is_learned)
             end += sum(segment.cells for segment in own)
         # Sorted by key, so that each chunk of a table is read once.
         numbers.update(sorted((item.name, number) for number, item in enumerate(items, first)))
         for digest, number in sorted((item.digest, number) for number, item in enumerate(items, first)):
             earliest, count = digests.get(digest, (number, 0))
             digests[digest] = earliest, count + 1
-        return msgspec.structs.replace(self, shards=entries, members=members, numbers=numbers, digests=digests)
+        return replace(self, shards=entries, members=members, numbers=numbers, digests=digests)
+
+    def relocated(self, sources: Iterable[Source]) -> "Contents":
+        """The same state, where the items of these names lie at these sources. They keep their hints."""
+        members = self.members.copy()
+        for source in sources:
+            member = members[row := _row_name(self.numbers[source.name])]
+            item = replace(member.item, source=dataclasses.replace(source, hints=member.item.source.hints))
+            members[row] = replace(member, item=item)
+        return replace(self, members=members)
+
+    def twins(self, number: int) -> tuple[int, ...]:
+        """The other items with this one's content, or with a name that differs only in its suffix."""
+        item = self.member(number).item
+        stem = name_without_suffix(item.source)
+        found = {other for _, other in self.numbers.between(f"{stem}.", f"{stem}/")} if stem != item.name else set()
+        found = {other for other in found if name_without_suffix(self.items[other].source) == stem}
+        if self.digests[item.digest][1] > 1:
+            found.update(self._by_digest[item.digest])
+        return tuple(sorted(found - {number}))
+
+    @cached_property
+    def _by_digest(self) -> dict[str, list[int]]:
+        numbers = defaultdict(list)
+        for number, item in enumerate(self.items):
+            numbers[item.digest].append(number)
+        return numbers
 
     def new_key(self) -> str:
         """The key for a new state. A stored state is known by the key that it has, and is never hashed again."""
@@ -257,7 +292,7 @@ class ReferenceState(NamedTuple):
     def write(self, contents: Contents) -> None:
         """Write the tables and then the state, so that a kill leaves no state without its tables."""
         tables = {name: getattr(contents, name).saved_in(self.folder) for name in ("members", "numbers", "digests")}
-        write_manifest(self.folder, msgspec.structs.replace(contents, **tables), self._file)
+        write_manifest(self.folder, replace(contents, **tables), self._file)
 
 
 def _adds_up(contents: Contents) -> bool:

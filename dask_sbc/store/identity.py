@@ -339,6 +339,10 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
         return self.files.pop(known.key, known)
 
 
+def is_replaced(name: str) -> bool:
+    return _original(name) != name
+
+
 def _replaced(item: Item) -> str:
     return f"{_original(item.name)} (replaced {item.digest[:8]})"
 

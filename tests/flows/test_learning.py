@@ -12,6 +12,7 @@ from dask_sbc.engine.executor import Executor
 from dask_sbc.engine.fit import fit_reference
 from dask_sbc.engine.options import FitOptions
 from dask_sbc.engine.sources import hints_of, probe_arrays
+from dask_sbc.imaging.resampling import resize
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
 from dask_sbc.store.reclaim import reclaim
@@ -47,6 +48,48 @@ def test_an_incident_in_the_reference_is_named_and_does_not_blind_it(week, tmp_p
     (event,) = results.events.itertuples()
     assert event.item == name(11) and event.x0 <= 22 <= event.x1 <= 48 and event.y1 <= 40
     assert (event.start_seconds / 3600, event.end_seconds / 3600) == pytest.approx((10, 14), abs=1)
+
+
+def test_several_incidents_neither_hide_their_like_nor_others(tmp_path):
+    def clip(seed, *things):
+        return street.filmed(street.street(seed, 60, *things, wind=False), seed, noise=1)[::5]
+
+    left, lying = street.Thing(8, 20, start=20, size=(12, 12)), street.Thing(10, 70, start=9, size=(8, 20), look=5)
+    clips = {f"{n:02}": clip(n % 4) for n in range(11)} | {"03": clip(3, left), "08": clip(0, lying)}
+    reference = sbc.fit(clips, tmp_path / "ref", source_fps=street.FPS / 5)
+    assert {"03", "08"} <= set(reference.outliers)
+    queries = {"left": clip(5, left), "lying": clip(6, lying), "quiet": clip(7)}
+    summary = sbc.score(queries, reference, tmp_path / "out", source_fps=street.FPS / 5).summary
+    assert summary.flagged.tolist() == [True, True, False] and summary.score[1] > 2 * reference.threshold
+
+
+def test_footage_of_another_aspect_is_watched_as_closely(week, tmp_path):
+    squeezed = days([9]) | days([11], (TENT, 10, 14))
+    squeezed = {name: np.array([resize(frame, (64, 72)) for frame in clip]) for name, clip in squeezed.items()}
+    (event,) = sbc.score(squeezed, week, tmp_path / "out", **READING).events.itertuples()
+    assert (event.item, event.fault) == (name(11), "") and event.x0 <= 16 <= event.x1 <= 40
+
+
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_a_little_appended_footage_makes_a_lasting_change_normal(is_learned, reference, tmp_path):
+    sbc.score(days(range(9, 15)), reference, tmp_path / "out", learn=True, **READING)
+    changed = {name(15): day(15, (VAN, 0, 24))[:40]}
+    if is_learned:
+        sbc.score(changed, reference, tmp_path / "out", learn=True, **READING)
+    states = {sbc.fit(changed, reference, append=True, **READING).state for _ in range(2)}
+    after = sbc.score(days([16], (VAN, 0, 24)) | days([17], (TENT, 10, 14)), reference, tmp_path / "after", **READING)
+    assert len(states) == 1 and after.summary.flagged.tolist() == [False, True]
+
+
+def test_a_bound_that_cannot_be_kept_is_warned_of(tmp_path, caplog):
+    sbc.fit(days(range(7)), tmp_path / "ref", max_size=np.int64(10**6), **READING)
+    assert "over its bound" in caplog.text
+
+
+def test_a_mistyped_reference_is_named_and_not_to_be_overwritten(tmp_path):
+    with pytest.raises(sbc.SbcError, match="gat: is no fitted reference") as raised:
+        sbc.score(days([1]), tmp_path / "gat", tmp_path / "out", learn=True, **READING)
+    assert "overwrite" not in str(raised.value)
 
 
 def test_what_fit_says_it_would_catch_is_caught(week, tmp_path):

@@ -1,7 +1,8 @@
 """A fitted reference as the archive's tasks read it: shortlisting its items for a query, and comparing with them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import groupby
 from typing import NamedTuple
@@ -15,10 +16,13 @@ from dask_sbc.composition.shard import Segment, build_shard
 from dask_sbc.engine.cache import remembered
 from dask_sbc.engine.loading import model_of
 from dask_sbc.flows.worker_cache import WorkerStore, cached
+from dask_sbc.media.source import Source
 from dask_sbc.retrieval import similarity
 from dask_sbc.retrieval.shortlist import SegmentIndex, frame_signatures, sample_keys
 from dask_sbc.retrieval.similarity import QUICK, ChunkComparisons, ItemPose, PreparedItem
 from dask_sbc.store.contents import ReferenceState
+from dask_sbc.store.failures import has_gone
+from dask_sbc.store.records import Item
 from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.reference_arrays import ReferenceStore
 
@@ -161,6 +165,23 @@ class Catalogue:
 def catalogue_of(state: ReferenceState) -> Catalogue:
     """The catalogue that this worker keeps between tasks."""
     return Catalogue(state)
+
+
+def own_numbers(items: Iterable[Item]) -> Callable[[Item], list[int]]:
+    """A function that finds a query's own file among the items, for --skip-self. It may have been moved since."""
+
+    def identity(source: Source) -> Hashable:
+        return (source.name, source.revision) if source.kind == "memory" else source.url
+
+    urls = defaultdict[Hashable, dict[int, str]](dict)
+    for number, item in enumerate(items):
+        urls[identity(item.source)][number] = urls[item.digest][number] = item.source.url
+
+    def find(query: Item) -> list[int]:
+        moved = (number for digest in query.digests for number, url in urls[digest].items() if has_gone(url))
+        return sorted({*urls[identity(query.source)], *moved})
+
+    return find
 
 
 def report_unread(job: Job, reference: FittedReference) -> dict[str, str]:

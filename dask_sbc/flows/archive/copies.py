@@ -1,6 +1,5 @@
 """The copy search of `reuse` and `duplicates` on the cluster: index an archive's keys, then search with each query."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from dask_sbc.config import setting
 from dask_sbc.engine.cache import remembered
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.archive import thumbnails
+from dask_sbc.flows.archive.catalogue import own_numbers
 from dask_sbc.flows.archive.thumbnails import PART_STEPS, SourceSection, ThumbnailEntry, load_keys, part_file
 from dask_sbc.flows.worker_cache import cached
 from dask_sbc.media.source import Source
@@ -66,9 +66,8 @@ def search_copies(
 
     A span's `source` is an index into `entries`. Queries without timestamps run at `fps`.
     """
-    folder, own = _build_index(job.run, entries, cache, scratch), defaultdict(list)
-    for number, entry in enumerate(entries if skip_self else []):
-        own[entry.item.source.url].append(number)
+    folder = _build_index(job.run, entries, cache, scratch)
+    skipped = own_numbers(entry.item for entry in entries if skip_self)
 
     def plans() -> Iterator[ItemPlan[tuple[Item, list[Interval]]]]:
         for query in thumbnails.resample(job, queries, fps):
@@ -77,11 +76,11 @@ def search_copies(
                 label = source.name if source.kind == "memory" else source.url
                 job.fail(source, SbcError(f"{label}: {_NOT_A_CLIP}"))
                 continue
-            sections, subtasks = query.sections(), []
+            sections, subtasks, own = query.sections(), [], skipped(item)
             for section in sections:
-                key = key_of(item.digest, source.hints, section.seconds, own[source.url], criteria)
+                key = key_of(item.digest, source.hints, section.seconds, own, criteria)
                 file = folder / f"findings/{key[:2]}/{key}.json"
-                subtasks.append(Subtask(_SearchTask(section, own[source.url], file), 1 / len(sections), file))
+                subtasks.append(Subtask(_SearchTask(section, own, file), 1 / len(sections), file))
             yield ItemPlan(source, (item, [section.seconds for section in sections]), subtasks, item.frames)
 
     for (item, intervals), found in job.map(

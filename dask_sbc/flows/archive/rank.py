@@ -2,8 +2,7 @@
 
 import math
 import posixpath
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 import numpy as np
@@ -15,11 +14,10 @@ from dask_sbc.composition.shard import Segment
 from dask_sbc.engine.composer import runs_of_windows
 from dask_sbc.engine.grid import Chunk, grids_of
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.flows.archive.catalogue import QueryChunk, catalogue_of, state_record
+from dask_sbc.flows.archive.catalogue import QueryChunk, catalogue_of, own_numbers, state_record
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, scratch_folder
 from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.references import whole_or_fit
-from dask_sbc.media.source import Source
 from dask_sbc.media.timeline import source_seconds
 from dask_sbc.retrieval.similarity import ChunkComparisons, Comparison, ItemPose, merge_chunks, similarity
 from dask_sbc.store.contents import ReferenceState
@@ -146,9 +144,7 @@ def _rank_queries(
 ) -> Iterator[_RankedQuery]:
     """Compose each chunk quickly with a shortlist of `length` items, and thoroughly with the best `finalists`."""
     state, items, settings = reference.state, reference.contents.items, reference.contents.settings
-    length, skipped = min(length, len(items)), defaultdict(list)
-    for number, item in enumerate(items if skip_self else []):
-        skipped[_identity(item.source)].append(number)
+    length, skipped = min(length, len(items)), own_numbers(items if skip_self else [])
 
     def plans() -> Iterator[ItemPlan[_RankedQuery]]:
         probed = job.probe()
@@ -158,18 +154,13 @@ def _rank_queries(
             item, edges = grid.probed.item(settings.fps), window_edges(grid.shape[0], settings.block[0])
             runs = runs_of_windows(edges, math.prod(grid.shape[1:]), _CHUNK_CELLS)
             chunks = [grid.chunk(run[0], run[-1]) for run in runs]
-            subtasks = _subtasks(chunks, length, skipped[_identity(item.source)])
+            subtasks = _subtasks(chunks, length, skipped(item))
             yield ItemPlan(item.source, _RankedQuery(item, chunks, []), subtasks, item.frames)
 
     for query, chunks in job.map("Comparing", each("compare", _compare, state, length, finalists / length), plans()):
         matches = sorted(merge_chunks(chunks), key=lambda one: (-similarity(one.forward, one.backward), one.pose))
         job.done(query.item.source)
         yield query._replace(matches=matches[:top])
-
-
-def _identity(source: Source) -> Hashable:
-    """What `skip_self` recognises a source by: its URL, or for an array in memory its name and content."""
-    return (source.name, source.revision) if source.kind == "memory" else source.url
 
 
 def _subtasks(chunks: Sequence[Chunk], count: int, argument: object) -> list[Subtask]:

@@ -248,7 +248,7 @@ class Scorer:
             skipped = manifest.recognise(inputs.sources, folder, self.again)
             provider: ReferenceProvider = FromItself(folder, options, chosen.threshold, prior)
             if fitted is not None:
-                snapshot = fitted()
+                snapshot = fitted(self.reset)
                 if chosen.threshold is None and not is_later:
                     snapshot.warn_if_too_small(chosen.false_alarm_rate)
                 provider = FromReference(folder, snapshot, threshold_of(chosen, snapshot), prior)
@@ -291,8 +291,10 @@ def references_in(reference: object) -> Folder | None:
 
 
 def learning_reference(reference: Reference | Sources | None) -> Folder:
-    fitted = None if reference is None else fitted_reference(reference)
-    if fitted is None or not fitted.contents.settings.is_observed:
+    if (fitted := None if reference is None else fitted_reference(reference)) is None:
+        named = f"{os.fspath(reference)}: is no fitted reference. " if isinstance(reference, str | os.PathLike) else ""
+        raise SbcError(f"{named}--learn needs a reference of video from `fit`, or with --per-folder a folder of them")
+    if not fitted.contents.settings.is_observed:
         raise SbcError("--learn needs a reference of video from `fit`; for one of format 1, fit with --overwrite")
     return fitted.state.folder
 

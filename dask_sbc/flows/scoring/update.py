@@ -1,6 +1,5 @@
 """Bringing one results store up to date: composing what is not current, finding events, and notifying."""
 
-import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -22,7 +21,7 @@ from dask_sbc.flows.receivers import Receiver
 from dask_sbc.flows.rules import warn_if_idle
 from dask_sbc.flows.scoring.composing import compose_sources, result_key
 from dask_sbc.flows.scoring.providers import FromReference, ReferenceProvider, StoredShapePrior
-from dask_sbc.media.source import Hints, Source
+from dask_sbc.media.source import Source
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.continuations import join_events
@@ -59,16 +58,6 @@ def score_after_undo(writer: Writer[ResultsManifest], reference: FittedReference
         update(writer, Inputs(), set(), provider, UpdateOptions(only_new=True))
 
 
-def _with_stored_hints(source: Source, manifest: ResultsManifest) -> Source:
-    """Fill in the reading options that were not given from those with which this file was last scored."""
-    row = manifest.scored.get(source.name)
-    if row is None or row.item.source.url != source.url or row.item.source.hints == source.hints:
-        return source
-    given, stored = source.hints, row.item.source.hints
-    hints = Hints(given.axes or stored.axes, given.value_range or stored.value_range, given.fps or stored.fps)
-    return dataclasses.replace(source, hints=hints)
-
-
 def read_prior(options: RememberedOptions) -> StoredShapePrior | None:
     return None if options.shape_prior is None else StoredShapePrior.read(Folder(options.shape_prior))
 
@@ -89,7 +78,9 @@ def update(
     if not (options.within and options.within.metrics.rounds):
         _warn_of_another_reference(writer, provider)
     if not options.reset:
-        inputs.sources = [_with_stored_hints(source, manifest) for source in inputs.sources]
+        inputs.sources = [
+            one.read_like(row.item.source) if (row := manifest.scored.get(one.name)) else one for one in inputs.sources
+        ]
     outdated = _outdated_by_undo(manifest, provider)
     inputs.sources += _unlisted_sources(writer, outdated, inputs)
     if options.again:  # a result stays until a new one replaces it
@@ -228,8 +219,9 @@ def _warn_of_another_reference(writer: Writer[ResultsManifest], provider: Refere
     manifest, ours = writer.manifest, provider.scoring.reference
     others: Counter[str] = Counter()
     for status, count in manifest.status_counts().items():
-        if status.scoring != provider.key and (url := manifest.scorings[status.scoring].reference) != ours:
-            others[url or "themselves"] += count
+        scoring = manifest.scorings[status.scoring]
+        if status.scoring != provider.key and ours not in (scoring.reference, scoring.reference_of(writer.folder)):
+            others[scoring.reference or "themselves"] += count
     if others:
         logger.warning(
             "%s: holds %s scored against %s, and this run scores against %s; give each camera results of its own",
