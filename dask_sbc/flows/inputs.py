@@ -155,7 +155,7 @@ def _sources_at(url: str, entries: Iterable[FileEntry], reading: Reading) -> lis
                 raise
             sources.append(media_source(entry, reading.hints))  # it fails as an item, and the rest are done
     if not sources:
-        raise SbcError(f"{url}: holds no videos, images or arrays; for a folder of cameras' stores, give --per-folder")
+        raise SbcError(f"{url}: holds no videos, images or arrays")
     return sources
 
 

@@ -1,0 +1,65 @@
+"""A reference's sources that have moved or lie there twice, and later runs that leave an option out."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import dask_sbc as sbc
+from tests.support import synthetic
+from tests.support.parts import part
+
+pytestmark = pytest.mark.usefixtures("client")
+
+
+@pytest.fixture
+def good(tmp_path):
+    for number in range(8):
+        synthetic.write_image(tmp_path / f"good/{number}.png", part(number))
+    return tmp_path / "good"
+
+
+@pytest.mark.parametrize("suffix", [".jpg", " copy.png"])
+def test_a_picture_is_held_out_together_with_its_copies(suffix, good, tmp_path):
+    plain = sbc.fit(good, tmp_path / "plain").threshold
+    for path in list(good.iterdir()):
+        copy = good / f"{path.stem}{suffix}"
+        Image.open(path).save(copy, quality=95) if suffix == ".jpg" else shutil.copy(path, copy)
+    assert 0.8 * plain < sbc.fit(good, tmp_path / "twice").threshold < 1.4 * plain
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_a_reference_follows_its_moved_sources(append, good, tmp_path):
+    state = sbc.fit(good, tmp_path / "ref").state
+    results = sbc.score({"part": part(20)}, tmp_path / "ref", tmp_path / "out")
+    moved = good.rename(tmp_path / "moved")
+    ranks = sbc.rank(moved, tmp_path / "ref", top=1, skip_self=True)
+    assert len(ranks) == 8 and (ranks["query"] != ranks.reference).all()
+    assert sbc.fit(moved, tmp_path / "ref", append=append).state == state
+    assert not sbc.duplicates(tmp_path / "ref").attrs["failed"]
+    sbc.write_report(results)
+    views = [path.read_text() for path in tmp_path.glob("out/report/*.js")]
+    assert any("closest" in view for view in views) and not any("has gone" in view for view in views)
+
+
+def test_a_reference_that_is_fitted_on_the_way_is_read_as_it_was(tmp_path):
+    for folder, numbers in ("good", range(4)), ("new", [9]):
+        (tmp_path / folder).mkdir()
+        for number in numbers:
+            np.save(tmp_path / f"{folder}/{number}.npy", part(number).astype(np.uint16) * 16)
+    arguments = tmp_path / "new", tmp_path / "good", tmp_path / "out"
+    first = sbc.score(*arguments, value_range=(0, 4095)).summary
+    assert sbc.score(*arguments).summary.equals(first)
+    assert sbc.score(*arguments, reset=True).summary.reference_state[0] != first.reference_state[0]
+
+
+def test_a_picture_that_was_overwritten_is_not_evaluated(good, tmp_path, caplog):
+    brick = synthetic.image(1, *part(0).shape[:2])
+    for name in "test/good/a.png", "test/bad/b.png":
+        synthetic.write_image(tmp_path / name, brick if "bad" in name else brick[::-1])
+    sbc.score(tmp_path / "test", good, tmp_path / "out")
+    synthetic.write_image(tmp_path / "test/good/a.png", part(30))
+    results = sbc.score(tmp_path / "test", good, tmp_path / "out")
+    assert len(results) == 3 and sbc.evaluate(results).labels == {"good/a.png": "good", "bad/b.png": "bad"}
+    assert "whose file was overwritten" in caplog.text
