@@ -16,7 +16,7 @@ MAX_PICTURES, MAX_FOLDS = 1024, 64
 UNIT_SECONDS = 2.0
 """A surprise of b bits means that a channel rises so high in one of 2^b normal *units* of this length."""
 _FITTED_FOLDS, _SHORT_UNITS = 24, 300
-_APPENDED_FOLDS = 8  # at least, so that what lasts through appended footage is normal, also with three folds held out
+_SPREAD_FOLDS = 8  # enough to leave two occasions when three folds are held out
 KEYFRAMES = 4  # in a fold
 
 
@@ -78,21 +78,31 @@ class Folds(NamedTuple):
     ) -> tuple["Folds", np.ndarray, list[Sample]]:
         """Add items, by their numbers: in folds of about one length, or with their `days` in a fold for each day.
 
+        Footage that is too short for _SPREAD_FOLDS of that length is spread over so many of the latest, so that what
+        lasts through it is normal. Folds of its own would soon crowd the others out.
+
         Returns the new folds, the new number of each old one, and the items' samples. Beyond MAX_FOLDS, adding days
-        drops the oldest folds, which get -1, and other footage joins the shortest earlier neighbours.
+        drops the oldest folds, which get -1, and other footage joins the shortest neighbours.
         """
         unit = unit_steps(next(iter(schedules.values())).step_seconds)
         added = sum(schedule.steps for schedule in schedules.values())
         total = int(self.steps.sum()) + added
         trusted = not days and total < _SHORT_UNITS * unit
-        length = math.ceil(max(unit, min(total / _FITTED_FOLDS, total if trusted else added / _APPENDED_FOLDS)))
-        rows, samples = [list(row) for row in zip(*self, strict=True)], []
+        length = math.ceil(max(unit, total / _FITTED_FOLDS))
+        rows, samples, done = [list(row) for row in zip(*self, strict=True)], [], 0
+        if is_spread := not (days or trusted) and added < _SPREAD_FOLDS * length:
+            length, spare = math.ceil(max(unit, added / _SPREAD_FOLDS)), int((~self.trusted).sum()) - _SPREAD_FOLDS
+            rows += [[0, 0, False] for _ in range(-spare)]
+            # The first of them varies, or what happens at one hour of every appended night would stay in one fold.
+            first = len(rows) - _SPREAD_FOLDS - total % (1 + min(max(spare, 0), _SPREAD_FOLDS))
         for item in sorted(schedules, key=days.__getitem__ if days else None):
             steps, day = schedules[item].steps, days[item] if days else 0
             parts = 1 if days else max(1, round(steps / length))  # a short item is not cut
             for part in (range(steps * n // parts, steps * (n + 1) // parts) for n in range(parts)):
                 is_open = rows and rows[-1][1:] == [day, trusted] and rows[-1][0] < max(1, 2 * length // 3)
                 alike = [n for n, row in enumerate(rows) if row[1] == day] if days else [len(rows) - 1] * bool(is_open)
+                if is_spread:
+                    alike, done = [first + (done + len(part) // 2) * _SPREAD_FOLDS // added], done + len(part)
                 if not alike:
                     rows.append([0, day, trusted])
                 rows[fold := alike[0] if alike else len(rows) - 1][0] += len(part)
@@ -101,7 +111,7 @@ class Folds(NamedTuple):
         if days:
             numbers = np.maximum(numbers - max(0, len(rows) - MAX_FOLDS), -1)
         while numbers[-1] >= MAX_FOLDS:
-            sizes = np.bincount(numbers, [row[0] for row in rows])[:-_APPENDED_FOLDS]
+            sizes = np.bincount(numbers, [row[0] for row in rows])
             numbers -= numbers > (sizes[:-1] + sizes[1:]).argmin()
         groups = [np.array(rows)[numbers == number] for number in range(numbers[-1] + 1)]
         joined = zip(*((one[:, 0].sum(), one[:, 1].max(), one[:, 2].all()) for one in groups), strict=True)

@@ -73,7 +73,7 @@ def fit_reference(
     contents, manifest
         The new state, which is stored, and the manifest that names it, which the caller commits.
     """
-    indexer = _Indexer(executor, store, setting("shard-bytes", shard_bytes), bool(days))
+    indexer = _Indexer(executor, store, setting("shard-bytes", shard_bytes))
     manifest = msgspec.structs.replace(manifest or ReferenceManifest())
     if settings.is_observed:
         return _fit_camera(indexer, items, settings, manifest, base, setting("false-alarm-rate", rate), days), manifest
@@ -108,7 +108,7 @@ def _fit_camera(
         base = msgspec.structs.replace(base, settings=settings)
     grids = [CellGrid(one, settings) for one in items]
     camera = CameraFit(
-        *(indexer.executor, store, settings, footage | dict(enumerate(grids, first)), before),
+        *(indexer.executor, store, settings, footage | _without_twins(grids, first), before),
         dict(enumerate(days, first)) if days else None,
     )
     clocks = [grid.probed.probe.start_time for grid in grids]
@@ -127,6 +127,16 @@ def _fit_camera(
     store.remove_decoded()
     manifest.state = key
     return contents
+
+
+def _without_twins(grids: Sequence[CellGrid], first: int = 0) -> dict[int, CellGrid]:
+    """The items to learn from, numbered from `first`. A copy would pass for a perfect match, and a second occasion."""
+    distinct, seen = {}, set[object]()
+    for number, grid in enumerate(grids, first):
+        if seen.isdisjoint(keys := {grid.probed.digest, (name_without_suffix(grid.probed.source), grid.shape)}):
+            distinct[number] = grid
+        seen |= keys
+    return distinct
 
 
 def _room(camera: CameraFit, base: Contents, max_size: int | None, decoded: int = 0) -> float:
@@ -186,7 +196,6 @@ class _Indexer(NamedTuple):
     executor: Executor
     store: ReferenceStore
     shard_bytes: int
-    is_learning: bool
     decoded: Mapping[int, StoredFootage] = {}
 
     def capacity(self, settings: Settings) -> int:
@@ -200,13 +209,11 @@ class _Indexer(NamedTuple):
         shards = self._index(base, grids, whole if pieces is None else pieces)
         items = [(grid.probed.item(base.settings.fps), grid.shape) for grid in grids]
         is_whole = pieces is None or sum(stop - start for _, start, stop in pieces) == sum(g.shape[0] for g in grids)
-        extended = base.extended(items, shards, self.is_learning)
-        return msgspec.structs.replace(extended, is_whole=base.is_whole and is_whole)
+        return msgspec.structs.replace(base.extended(items, shards), is_whole=base.is_whole and is_whole)
 
     def learn(self, grids: Sequence[CellGrid]) -> str:
-        """Store the model, and return its key. Of twins it takes one, or it would expect every match to be perfect."""
-        for identity in (lambda one: one.digest), (lambda one: name_without_suffix(one.source)):
-            grids = list({identity(grid.probed): grid for grid in grids}.values())
+        """Store the model, and return its key."""
+        grids = list(_without_twins(grids).values())
         settings, windows = grids[0].settings, sample_windows([grid.shape for grid in grids])
         key = key_of(settings, [(grids[item].identity, start, stop) for item, start, stop in windows])
         if not self.store.has(f"models/{key}"):

@@ -96,7 +96,7 @@ def accept(
         elif new := [one for one in named if one.event.id not in held]:
             writer.manifest.accepted = held | _store_excerpts([*new, *_later_parts(new, marks.manifest)], fitted)
         writer.commit()  # the reference first, so that a kill leaves no event marked that it has not accepted
-        for one in [*ids, *(event.id for head in ids for _, event in marks.manifest.parts_after(head))]:
+        for one in ids:
             attempt(marks.manifest.set_accepted, one, not undo)
         for key, scoring in marks.manifest.scorings.items():
             # A scoring of format 2 does not list its acceptances, so it may depend on any of them.
@@ -119,7 +119,7 @@ def _find(event_id: str, manifest: ResultsManifest, results: Folder, reference: 
     if event.fault:
         raise SbcError(
             f"{event_id}: says that the camera is {event.fault}, and accepting that would blind it; "
-            "if the view has changed for good, add footage of it with fit --append"
+            "if the view has changed for good, add new footage of it with fit --append"
         )
     if event.kind == MOVEMENT.name:
         raise SbcError(f"{event_id}: is raised by the rule {event.rule!r} on any movement; change that rule instead")

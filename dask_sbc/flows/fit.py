@@ -35,7 +35,6 @@ from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.failures import has_gone
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import remove_unused, size_of
-from dask_sbc.store.records import Item
 from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of
 from dask_sbc.store.results_manifest import ResultRow
 from dask_sbc.store.writer import Writer, writing
@@ -45,7 +44,6 @@ _Mode = Literal["keep", "append", "overwrite", "refresh", "learn"]
 """What to do with a reference that exists. "refresh" replaces it only if the call differs."""
 _StartTimes = Mapping[str, datetime | None]
 """When items began, by name. The others go by their metadata."""
-_AGAIN = " (appended)"
 _MOST_NAMED, _LATEST = 10, 256
 _SMALLEST_DEFECT, _WORTH_SAYING = 3, 1.25
 
@@ -224,7 +222,6 @@ def _fit(
         remove_unused(folder, manifest)  # so that only the present state and the next lie on disk
     elif old is not None and mode == "append":
         sources, base = _to_append(sources, old, options, writer), old
-        times = times and {one.name: times.get(one.name.removesuffix(_AGAIN)) for one in sources}
     elif not sources:
         raise SbcError(f"{folder}: every source is still being written")
     elif old is not None and (difference := _difference(sources, old, options, manifest)) is None:
@@ -397,30 +394,31 @@ def _to_append(
                 f"{source.url}: its name {source.name} is taken in {writer.folder} by other content; "
                 "rename it, or tell them apart with --root"
             )
-    return [one for source in sources if (one := _unless_held(source, held.get(source.name), old))]
+    if held and old.settings.is_observed:
+        advice = "to make a change normal at once, append footage that --learn has not taken yet"
+        logger.info("%s: skips %s that it holds already; %s", writer.folder, counted(len(held), "source"), advice)
+    return _without_copies([source for source in sources if source.name not in held], old)
 
 
-def _unless_held(source: Source, namesake: Item | None, old: Contents) -> Source | None:
-    """What is only learned counts as one occasion, so it is appended once more, to make it normal."""
-    digests = namesake.digests if namesake else attempt(source_digests, source)
-    if isinstance(digests, SbcError):  # its probe will say why
-        return source
-    for number, count in old.digests.among(digests).values():
-        twin = old.member(number)
-        if namesake or holds_content(source, twin.item.content, digests):
-            if twin.is_learned and count == 1:
-                return replace(source, name=source.name + _AGAIN)
-            if not namesake:
-                logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin.item.name)
-            return None
-    return source
+def _without_copies(sources: Sequence[Source], old: Contents) -> list[Source]:
+    kept = []
+    for source in sources:
+        digests = attempt(source_digests, source)  # a source that cannot be read stays, and its probe will say why
+        if not isinstance(digests, SbcError):
+            twins = (old.items[number] for number, _ in old.digests.among(digests).values())
+            if twin := next((item for item in twins if holds_content(source, item.content, digests)), None):
+                logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin.name)
+                continue
+        kept.append(source)
+    return kept
 
 
 def _follow_moves(state: ReferenceState, old: Contents, sources: Sequence[Source]) -> Contents:
     """Store the new place of each item whose file has gone, and is given again under the same name."""
     held = old.named(source.name for source in sources)
-    elsewhere = (one for one in sources if one.name in held and has_gone(held[one.name].source.url))
-    if moved := [one for one in elsewhere if attempt(holds_content, one, held[one.name].content) is True]:
+    pairs = ((one, held[one.name].content) for one in sources if one.name in held)
+    gone = ((one, was) for one, was in pairs if one.url != was.url and has_gone(was.url))
+    if moved := [one for one, was in gone if attempt(holds_content, one, was) is True]:
         state.write(old := old.relocated(moved))
     return old
 

@@ -118,8 +118,8 @@ def watch(
         """Those whose folders have appeared since the last call."""
         nonlocal listed
         with suppress(SbcError):  # the cameras themselves report a folder that is unmounted
-            if per_folder and not addresses and listed != (listed := Folder(folders[scorer.cameras[0]]).parent.names()):
-                found = _folders(sources, reading, top, location, per_folder)
+            if per_folder and not addresses and listed != (names := Folder(folders[scorer.cameras[0]]).parent.names()):
+                found, listed = _folders(sources, reading, top, location, per_folder), names
                 new = [name for name in found if name not in scorer.cameras]
                 scorer.cameras = [*scorer.cameras, *new]
                 return [camera_of(name, FolderFeed(found[name], reading)) for name in new]

@@ -87,8 +87,7 @@ class ObservationRecord(NamedTuple):
 class IndexedItem(msgspec.Struct, frozen=True, omit_defaults=True):
     """An item of a reference. Its segments are consecutive, from the position `start`.
 
-    `shape` is stored only if the segments stop before the item ends, so that they do not give its `grid`. An item that
-    `is_learned` came from `--learn`, and counts only as part of its day.
+    `shape` is stored only if the segments stop before the item ends, so that they do not give its `grid`.
     """
 
     item: Item
@@ -96,7 +95,6 @@ class IndexedItem(msgspec.Struct, frozen=True, omit_defaults=True):
     segments: list[SegmentRecord]
     observation: ObservationRecord | None = None
     shape: tuple[Frames, Positive, Positive] | None = None
-    is_learned: bool = False
 
     def __post_init__(self) -> None:
         if not (self.segments or self.shape):
@@ -124,7 +122,7 @@ class PlacedSegment(NamedTuple):
 
 
 class Contents(msgspec.Struct, frozen=True, dict=True):
-    """One state of a reference. It is stored under its own key as well, so that a reader never sees it change.
+    """One state of a reference. It is stored under its own key, where only its items' places ever change.
 
     Items are numbered as they were added, and are read as they are asked for. `numbers` gives the number of each name,
     and `digests` the first number and the count of the items of each content. `pretrained` is the key of the state
@@ -145,9 +143,7 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
     channels: Key | None = None
     is_whole: bool = True
 
-    def extended(
-        self, shaped: Sequence[tuple[Item, Grid | None]], shards: Sequence[ShardRecord], is_learned: bool = False
-    ) -> "Contents":
+    def extended(self, shaped: Sequence[tuple[Item, Grid | None]], shards: Sequence[ShardRecord]) -> "Contents":
         """A state with further items and their grids. The first new shard replaces those that were merged into it."""
         first, end, items = len(self.members), self.cells, [item for item, _ in shaped]
         segments = defaultdict(list)
@@ -162,7 +158,7 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
         for number, (item, grid) in enumerate(shaped, first):
             own = segments[number]
             reaches_end = own and grid and own[-1].stop == grid[0]
-            members[_row_name(number)] = IndexedItem(item, end, own, None, None if reaches_end else grid, is_learned)
+            members[_row_name(number)] = IndexedItem(item, end, own, shape=None if reaches_end else grid)
             end += sum(segment.cells for segment in own)
         # Sorted by key, so that each chunk of a table is read once.
         numbers.update(sorted((item.name, number) for number, item in enumerate(items, first)))

@@ -124,17 +124,18 @@ class EventSearch(NamedTuple):
                 for name, wanted in [("irregularity", True), ("causes", files.causes), ("moving", by_movement)]
             )
             for step, values, causes, moving in zip(due.tolist(), *maps, strict=True):
-                own = areas[-1] & ~(taken := areas[:-1][hours[:-1, step]].any(axis=0))
+                own = area = areas[-1] & ~(taken := areas[:-1][hours[:-1, step]].any(axis=0))
                 if taken.any():  # scores are pooled, so a thing in an earlier rule's area raises the cells around it
                     nearby = ndimage.maximum_filter(values * taken, 2 * max(4, min(taken.shape) // 6) + 1)
-                    own &= (values > nearby) | (nearby <= level)
+                    own = area & ((values > nearby) | (nearby <= level))
                 if causes is not None and self.rules.rules:  # no rule hides a camera fault
                     own = np.where(is_fault[causes], not rule.name, own)
-                if moving is not None and (moves := own & (moving > 0) & (values <= threshold)).any():
+                values = values * own
+                if moving is not None and (moves := area & (moving > 0) & (values <= threshold)).any():
                     # The score rises with the moving area, so the event peaks at the step with the most movement.
                     values = np.where(moves, threshold * (1.01 + round(moves.mean() ** 0.5 * 32) / 64), values)
                     causes = np.where(moves, np.uint8(files.causes.index(MOVEMENT.name)), causes)
-                yield step, values * own, causes
+                yield step, values, causes
 
 
 def cells_to_pixels(boxes: np.ndarray, sizes: np.ndarray, settings: Settings) -> np.ndarray:

@@ -316,10 +316,13 @@ class ResultsManifest(WithItems, msgspec.Struct):
         self._put(replace(row := self.scored[name], events=[*(row.events or ()), event]))
 
     def set_accepted(self, event_id: str, accepted: bool) -> None:
-        row, event = self.find_event(event_id)
-        if accepted:
-            self._cancel_delivery(row.item.name, event_id)
-        self._rewrite_events(row, lambda events: [e._replace(accepted=accepted) if e == event else e for e in events])
+        """Mark an event and its later parts."""
+        parts = [self.find_event(event_id), *self.parts_after(event_id)]
+        ids = {event.id for _, event in parts}
+        for row, event in parts:
+            if accepted:
+                self._cancel_delivery(row.item.name, event.id)
+            self._rewrite_events(row, lambda own: [e._replace(accepted=accepted) if e.id in ids else e for e in own])
 
     def set_start_time(self, name: str, time: datetime) -> None:
         self._rewrite_events(replace(self.scored[name], start_time=time), lambda events: with_times(events, time))

@@ -79,10 +79,10 @@ def test_folds_hold_every_step_once_and_never_grow_too_many(by_days):
     assert not by_days or folds.day.tolist() == list(range(33, 97))
 
 
-def test_short_appends_get_folds_of_their_own_and_leave_the_first_fit_its_folds():
-    first, _, _ = Folds().extended({0: SamplingSchedule(10.0, 2_400_000)})
-    folds = first
+def test_short_appends_are_spread_over_the_latest_folds_and_join_none():
+    folds, used = Folds().extended({0: SamplingSchedule(10.0, 2_400_000)})[0], set()
     for item in range(1, 40):
-        folds, _, samples = folds.extended({item: SamplingSchedule(10.0, 800)})
-        assert len({one.fold for one in samples}) == 8
-    assert folds.steps[:24].tolist() == first.steps.tolist()
+        folds, numbers, samples = folds.extended({item: SamplingSchedule(10.0, 800)})
+        assert np.diff([one.fold for one in samples]).tolist() == [1] * 7 and numbers.tolist() == list(range(24))
+        used.update(one.fold for one in samples)
+    assert used == set(range(8, 24))

@@ -55,7 +55,7 @@ def test_several_incidents_neither_hide_their_like_nor_others(tmp_path):
         return street.filmed(street.street(seed, 60, *things, wind=False), seed, noise=1)[::5]
 
     left, lying = street.Thing(8, 20, start=20, size=(12, 12)), street.Thing(10, 70, start=9, size=(8, 20), look=5)
-    clips = {f"{n:02}": clip(n % 4) for n in range(11)} | {"03": clip(3, left), "08": clip(0, lying)}
+    clips = {f"{n:02}": clip(n + 10) for n in range(11)} | {"03": clip(3, left), "08": clip(0, lying)}
     reference = sbc.fit(clips, tmp_path / "ref", source_fps=street.FPS / 5)
     assert {"03", "08"} <= set(reference.outliers)
     queries = {"left": clip(5, left), "lying": clip(6, lying), "quiet": clip(7)}
@@ -70,15 +70,23 @@ def test_footage_of_another_aspect_is_watched_as_closely(week, tmp_path):
     assert (event.item, event.fault) == (name(11), "") and event.x0 <= 16 <= event.x1 <= 40
 
 
-@pytest.mark.parametrize("is_learned", [False, True])
-def test_a_little_appended_footage_makes_a_lasting_change_normal(is_learned, reference, tmp_path):
+def test_a_little_appended_footage_makes_a_lasting_change_normal_for_good(reference, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("dask_sbc.detection.folds.MAX_FOLDS", 16)
     sbc.score(days(range(9, 15)), reference, tmp_path / "out", learn=True, **READING)
-    changed = {name(15): day(15, (VAN, 0, 24))[:40]}
-    if is_learned:
-        sbc.score(changed, reference, tmp_path / "out", learn=True, **READING)
-    states = {sbc.fit(changed, reference, append=True, **READING).state for _ in range(2)}
-    after = sbc.score(days([16], (VAN, 0, 24)) | days([17], (TENT, 10, 14)), reference, tmp_path / "after", **READING)
-    assert len(states) == 1 and after.summary.flagged.tolist() == [False, True]
+    with caplog.at_level(logging.INFO, "dask_sbc"):
+        sbc.fit(days([14]), reference, append=True, **READING)
+    assert "skips 1 source that it holds already" in caplog.text
+    for appended in days([15], (VAN, 0, 24)), days([16]):
+        sbc.fit(appended, reference, append=True, **READING)
+    after = sbc.score(days([17], (VAN, 0, 24)) | days([18], (TENT, 10, 14)), reference, tmp_path / "after", **READING)
+    assert after.summary.flagged.tolist() == [False, True]
+
+
+def test_a_copy_of_a_recording_is_no_second_occasion(week, tmp_path):
+    twice = sbc.fit(WEEK | {f"backup/{name(4)}": WEEK[name(4)]}, tmp_path / "ref", **READING)
+    assert len(twice.items) == 10 and list(twice.outliers) == [name(4)]
+    results = sbc.score(days([11], (TENT, 10, 14)), twice, tmp_path / "out", **READING)
+    assert results[name(11)].score > 2 * week.threshold
 
 
 def test_a_bound_that_cannot_be_kept_is_warned_of(tmp_path, caplog):

@@ -43,6 +43,13 @@ def test_a_reference_follows_its_moved_sources(append, good, tmp_path):
     assert any("closest" in view for view in views) and not any("has gone" in view for view in views)
 
 
+def test_skip_self_keeps_the_copy_of_a_moved_file(good, tmp_path):
+    shutil.copy(good / "7.png", good / "0 first.png")
+    sbc.fit(good, tmp_path / "ref")
+    ranks = sbc.rank(good.rename(tmp_path / "moved") / "7.png", tmp_path / "ref", top=1, skip_self=True)
+    assert ranks.reference.tolist() == ["0 first.png"]
+
+
 def test_a_reference_that_is_fitted_on_the_way_is_read_as_it_was(tmp_path):
     for folder, numbers in ("good", range(4)), ("new", [9]):
         (tmp_path / folder).mkdir()

@@ -82,6 +82,17 @@ def test_a_thing_in_a_muted_area_raises_nothing_beside_it(site, client):
     assert ruled(site, "box = [40, 8, 64, 24]\nmute = true", sources="left", output="left_out").events.empty
 
 
+def test_a_thing_in_a_muted_area_hides_no_movement_beside_it(site, client):
+    clip = filmed(street(6, 12, walker(1, y=26)))
+    clip[10:, :20] = clip[10:, :20] // 4 + np.uint8(180) * (np.arange(WIDTH) // 16 % 2)[:, None].astype(np.uint8)
+    synthetic.write_video(site / "beside" / NOON, clip, FPS)
+    zone, seconds = "box = [0, 24, 128, 44]\nmovement = true\nthreshold = 900", []
+    for rules in [zone], ["box = [0, 0, 128, 24]\nmute = true", zone]:
+        events = ruled(site, *rules, "mute = true", sources="beside", output="beside_out").events
+        seconds.append((events.end_seconds - events.start_seconds).sum())
+    assert seconds[0] == seconds[1] > 4
+
+
 def test_no_rule_hides_a_camera_fault(site, client):
     synthetic.write_video(site / "dark" / NOON, np.zeros((40, HEIGHT, WIDTH, 3), np.uint8), FPS)
     assert ruled(site, "mute = true", sources="dark", output="dark_out").events.fault.tolist() == ["covered"]

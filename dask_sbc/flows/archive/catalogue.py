@@ -178,8 +178,9 @@ def own_numbers(items: Iterable[Item]) -> Callable[[Item], list[int]]:
         urls[identity(item.source)][number] = urls[item.digest][number] = item.source.url
 
     def find(query: Item) -> list[int]:
-        moved = (number for digest in query.digests for number, url in urls[digest].items() if has_gone(url))
-        return sorted({*urls[identity(query.source)], *moved})
+        equal = (pair for digest in query.digests for pair in urls[digest].items())
+        namesakes_first = sorted(equal, key=lambda pair: not pair[1].endswith(f"/{query.name}"))
+        return [*urls[identity(query.source)]] or [number for number, url in namesakes_first if has_gone(url)][:1]
 
     return find
 
