@@ -19,7 +19,7 @@ _BEYOND = 1.5
 """Replaces `TailPrior.beyond` once suspected incidents are capped, since the highest peak left is one that recurs."""
 _LOWEST_SHARE = 2**-11.5
 """The tail of a long reference starts at this share of its units, so that the usual thresholds lie within it."""
-_GAP = 1.5
+_GAP = 2.0
 """Normal peaks thin out gradually. Rises that stand this many times above all others are of another kind."""
 _MOST_NAMED = 20
 
