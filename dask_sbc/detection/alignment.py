@@ -84,7 +84,7 @@ def correlation(a: np.ndarray, b: np.ndarray) -> float:
 def choose_views(
     snapshots: Sequence[np.ndarray], known: Sequence[np.ndarray] | np.ndarray = ()
 ) -> tuple[np.ndarray, float]:
-    """Choose views among snapshots (3, y, x) of one size, such that most snapshots lie close to one of them.
+    """Choose views among snapshots (3, y, x) of one size, in order of time, such that most lie close to one of them.
 
     Returns the views, the `known` ones first, and the correlation above which a snapshot is taken to show one. That is
     lower for a scene with little texture, and −1 for one with none.
@@ -102,7 +102,11 @@ def choose_views(
             matches.append(max(one.correlation for one in found))
         shifts = (one.pose.distance(shape) for one in found if one.correlation > _MIN_CORRELATION)
         if len(chosen) < _MAX_VIEWS and not any(shift < _SAME_VIEW * min(shape[1:]) for shift in shifts):
-            chosen.append(number)
+            # Noise in the dark is like no view either, and would use them all up.
+            beside = (n for n in (number - 1, number + 1) if len(known) <= n < len(candidates))
+            lasting = (register_to_view(candidates[number], candidates, n).correlation for n in beside)
+            if not chosen or max(lasting, default=0) > _MIN_CORRELATION:
+                chosen.append(number)
     usual = float(np.median(matches or [1.0]))
     if usual < _FEATURELESS_CORRELATION:
         return np.stack(snapshots[: len(known)] or [snapshots[chosen[0]]]), -1.0

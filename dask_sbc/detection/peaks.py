@@ -121,19 +121,20 @@ class _MapTail(NamedTuple):
     def fit(cls, rows: Arrays, column: int, is_trusted: np.ndarray, prior: TailPrior, hours: float) -> "_MapTail":
         """Fit to one column of the `Peaks` of so many `hours`. Suspected incidents are capped, unless they are trusted.
 
-        Those are the highest rise, and one more for each tenfold of hours. So is all above a _GAP, if it lies in few
-        folds: three, and one more for each hour of units, which is about what the default false-alarm rate allows.
+        Those are the highest rise, one more for each tenfold of hours, a tenth of a long tail, and all above a _GAP,
+        unless a third of the folds have such rises. They are then routine.
         """
         made, units = np.flatnonzero(rows["units"][:, column]), rows["units"][:, column].sum()
         values, is_trusted = rows["values"][made, column], is_trusted[made]
         if is_trusted.all():
             return cls(ExponentialTail.fit(values, prior, units), [], np.inf)
         count = int(min(prior.share * len(made), max(prior.max_peaks, _LOWEST_SHARE * units))) + 1
-        incidents = 1 + int(np.log10(1 + hours))
+        incidents = 1 + int(np.log10(1 + hours) + _LOWEST_SHARE * units / 10)
         found = list(islice(rises(values, is_trusted), count + incidents))
         peaks = np.array([values[rise].max() for rise in found])
+        folds = rows["fold"][made]
         for above in (np.flatnonzero(peaks[:-1] > _GAP * peaks[1:].clip(prior.floor)) + 1).tolist():
-            if len({rows["fold"][made[rise.start]] for rise in found[:above]}) <= 3 + units * UNIT_SECONDS / 3600:
+            if 3 * len({folds[rise.start] for rise in found[:above]}) < len(set(folds)):
                 incidents = max(incidents, above)
         capped = np.cumprod([not is_trusted[rise.start] for rise in found[:-1]])[:incidents].sum()
         ceiling = float(peaks[int(capped)])
@@ -156,7 +157,7 @@ class CameraCalibration(NamedTuple):
         rows = {name: values[np.argsort(rows["fold"], kind="stable")] for name, values in rows.items()}
         is_trusted, values, priors = folds.trusted[rows["fold"]], rows["values"], models.priors
         fitted = [_MapTail.fit(rows, column, is_trusted, prior, hours) for column, prior in enumerate(priors)]
-        faults = np.min([rows["faults"][kept].max(axis=0, initial=0) for kept in folds.subsets(rows["fold"])], axis=0)
+        faults = _normal_severities(rows["faults"], rows["fold"], folds)
         fusion = VideoFusion.fit(models, [one.tail for one in fitted], faults)
         scores = fusion.surprise(np.minimum(values, [one.ceiling for one in fitted])).max(axis=1)
         blocks = [
@@ -176,6 +177,18 @@ class CameraCalibration(NamedTuple):
             alone = VideoFusion.fit(models, list(tails), faults).surprise(rows["alone"][own])
             rare.append(_moment(rows["at"][own].flat[[alone.argmax()]], alone.max(keepdims=True)[0]))
         return cls(fusion, blocks if rows["units"][:, 0].any() else [], _distinct(rare)[:_MOST_NAMED])
+
+
+def _normal_severities(severities: np.ndarray, labels: np.ndarray, folds: Folds) -> np.ndarray:
+    """The worst that is normal of each fault, from `severities` (n, FAULTS) in the folds `labels`.
+
+    What stays below 1 need only recur. A real fault must show in an eighth of the folds, as dark nights do, or a lens
+    that was covered twice would hide all further ones.
+    """
+    recurring = np.min([severities[kept].max(axis=0, initial=0) for kept in folds.subsets(labels)], axis=0)
+    by_fold = np.sort([severities[labels == fold].max(axis=0) for fold in np.unique(labels)], axis=0)
+    routine = by_fold[-len(by_fold) // 8].clip(1)
+    return np.asarray(np.maximum(np.minimum(recurring, routine), severities[folds.trusted[labels]].max(0, initial=0)))
 
 
 def _moment(moments: np.ndarray, bits: np.ndarray) -> HeldOutScore:

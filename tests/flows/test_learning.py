@@ -16,7 +16,8 @@ from dask_sbc.imaging.resampling import resize
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
 from dask_sbc.store.reclaim import reclaim
-from dask_sbc.store.reference_arrays import MemoryStore
+from dask_sbc.store.reference import FittedReference
+from dask_sbc.store.reference_arrays import MemoryStore, ReferenceStore
 from dask_sbc.store.writer import Writer
 from tests.support import street, synthetic
 from tests.support.receiver import Receiver
@@ -61,6 +62,23 @@ def test_several_incidents_neither_hide_their_like_nor_others(tmp_path):
     queries = {"left": clip(5, left), "lying": clip(6, lying), "quiet": clip(7)}
     summary = sbc.score(queries, reference, tmp_path / "out", source_fps=street.FPS / 5).summary
     assert summary.flagged.tolist() == [True, True, False] and summary.score[1] > 2 * reference.threshold
+
+
+def test_a_lens_that_was_covered_twice_is_still_a_fault_and_makes_no_view(reference, tmp_path):
+    def covered(number):
+        clip = day(number)
+        clip[20:23] = np.random.default_rng(number).normal(12, 3, clip[20:23].shape).clip(0)
+        return {name(number): clip}
+
+    def views():
+        fitted = FittedReference.read(Folder.at(reference))
+        return len(ReferenceStore(fitted.state.folder).channel_states(fitted.state.key)["scene"].parameters["views"])
+
+    before = views()
+    for learned in covered(9), days([10, 11]), covered(12):
+        sbc.score(learned, reference, tmp_path / "out", learn=True, **READING)
+    assert sbc.score(covered(13), reference, tmp_path / "after", **READING).events.fault.tolist() == ["covered"]
+    assert views() == before
 
 
 def test_footage_of_another_aspect_is_watched_as_closely(week, tmp_path):

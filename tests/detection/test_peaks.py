@@ -1,0 +1,41 @@
+"""A camera's tails, from held-out peaks among which there are incidents."""
+
+import numpy as np
+import pytest
+
+from dask_sbc.detection.peaks import _MapTail, rises
+from dask_sbc.detection.tails import TailPrior
+
+FOLDS, BITS = 24, 13.7
+
+
+def threshold(high, units=1200, rows=1200):
+    """For exponential peaks with the values `high` among them, evenly apart. Each row stands for units / rows."""
+    values = 20 + np.random.default_rng(0).exponential(2, (rows, 1))
+    values[np.linspace(3, rows - 3, len(high)).astype(int), 0] = high
+    table = {"values": values, "typical": values, "units": np.full((rows, 1), units / rows)}
+    table["fold"] = np.arange(rows) * FOLDS // rows
+    prior = TailPrior(floor=10.0, spread=0.1)
+    return _MapTail.fit(table, 0, np.zeros(rows, np.bool_), prior, units / 1800).tail.value(BITS)
+
+
+@pytest.mark.parametrize("count", [1, 2, 7])
+def test_a_few_incidents_hardly_raise_the_threshold(count):
+    assert threshold(np.linspace(100, 200, count)) < 1.25 * threshold([])
+
+
+def test_high_peaks_in_most_folds_are_routine():
+    assert threshold(np.linspace(100, 200, 18)) > 200
+
+
+def test_a_week_allows_for_more_incidents_of_all_sizes():
+    week = {"units": 300_000, "rows": 2400}
+    assert threshold(np.geomspace(45, 200, 12), **week) < 45
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rises_are_separate_and_descend(seed):
+    values = np.random.default_rng(seed).exponential(1, 60).round(1)
+    found = list(rises(values, np.zeros(60, np.bool_)))
+    rows = [row for rise in found for row in range(rise.start, rise.stop)]
+    assert len(rows) == len(set(rows)) and (np.diff([values[rise].max() for rise in found]) <= 0).all()
