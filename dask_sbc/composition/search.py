@@ -55,12 +55,13 @@ class Block(NamedTuple):
 class Exclusion(NamedTuple):
     """Keeps an item from explaining itself: shifts into `item` must be at least `reach` (t, y, x) along some axis.
 
-    The same holds for its `twins`, which are copies of it.
+    The same holds for its `twins`, which are copies of it. The items from the number `first_hidden` on explain nothing.
     """
 
     item: int
     reach: tuple[int, int, int]
     twins: tuple[int, ...] = ()
+    first_hidden: int = UNLIMITED
 
 
 class GrownRegions(NamedTuple):
@@ -191,6 +192,7 @@ def forbidden_shifts(segments: np.ndarray, origin: np.ndarray, exclusion: Exclus
         forbidden[own, :, 1] = identity + exclusion.reach
         # In a mirror image, a cell's own neighbourhood may lie at any shift along x.
         forbidden[own & (segments["pose"] != 0), 2] = -UNLIMITED, UNLIMITED
+        forbidden[segments["item"] >= exclusion.first_hidden] = -UNLIMITED, UNLIMITED
     return forbidden
 
 

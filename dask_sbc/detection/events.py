@@ -41,6 +41,11 @@ class LinkingRule(NamedTuple):
     near: int
     core: float = 0.65
 
+    @property
+    def gap_between_files(self) -> float:
+        """The seconds of footage that may part an event's ends in two files. It may be missed at the edge of each."""
+        return 2 * self.gap
+
 
 MOVING = LinkingRule(0.6, True, 1.5, 12)
 STATIONARY = LinkingRule(0.6, True, 8.0, 6)

@@ -10,15 +10,15 @@ from scipy import ndimage
 from dask_sbc.composition.gather import BlockRegions
 from dask_sbc.composition.growth import UNASSIGNED
 from dask_sbc.composition.reference_index import ReferenceIndex, window_edges
-from dask_sbc.composition.search import IGNORED, Block
+from dask_sbc.composition.search import IGNORED, UNLIMITED, Block, Exclusion
 from dask_sbc.composition.shard import Segment, build_shard
 from dask_sbc.detection.channels import ChannelType, causes_named
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.channels.still import Still
 from dask_sbc.detection.suppression import SuppressionMask, peaks_along, suppressed_causes
 from dask_sbc.engine.grid import CellGrid
+from dask_sbc.store.contents import Contents
 from dask_sbc.store.extents import Event
-from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import AcceptedRecord
 from dask_sbc.store.reference_arrays import AcceptedExcerpt
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from dask_sbc.engine.composer import Composer
 
 _MOST_STEPS, _STILL_STEPS, _SNAPSHOTS = 256, 32, 24
+_MOST_SEARCHES = 2
+"""In one block, so many accepted events are compared with the reference as it was before them."""
 _MARGIN_CELLS = 7
 """Irregularity is pooled over about so many cells each way, so all of them must be explained."""
 
@@ -72,12 +74,17 @@ def _steps_of(event: Event, grid: CellGrid) -> range:
 
 
 class AcceptedIndex(NamedTuple):
-    """An index with a segment for each of the `excerpts`, whose `causes` are bit masks over the `channels`."""
+    """An index with a segment for each of the `excerpts`, whose `causes` are bit masks over the `channels`.
+
+    `known_items` has the number of items that the `whole` reference had before each, or 0 if it has learned none since.
+    """
 
     reference: ReferenceIndex
     excerpts: Sequence[AcceptedExcerpt]
     causes: np.ndarray
     channels: Sequence[ChannelType]
+    whole: ReferenceIndex
+    known_items: np.ndarray
 
     @classmethod
     def of(
@@ -85,16 +92,17 @@ class AcceptedIndex(NamedTuple):
         excerpts: Sequence[AcceptedExcerpt],
         records: Sequence[AcceptedRecord],
         reference: ReferenceIndex,
-        settings: Settings,
+        contents: Contents,
     ) -> "AcceptedIndex":
-        model = reference.model
+        model, settings = reference.model, contents.settings
         # Whatever else went on in an excerpt's box is blanked, or it would be accepted too.
         volumes = [model.encoder.encode(one.features.astype(np.float32)) * one.shown[..., None] for one in excerpts]
         shard = build_shard([Segment(n, False, 0, cells) for n, cells in enumerate(volumes)], model.null, model.keys)
         index = replace(reference, shard_count=1, shard=[shard].__getitem__, router=None)
         causes = [sum(1 << n for n, name in enumerate(settings.channels) if name in one.causes) for one in records]
         without_cells = [one._replace(features=np.zeros(0), shown=np.zeros(0)) for one in excerpts]
-        return cls(index, without_cells, np.array(causes), settings.channel_types)
+        known = [one.known_items * (one.known_items < len(contents.items)) for one in records]
+        return cls(index, without_cells, np.array(causes), settings.channel_types, reference, np.array(known))
 
     def places(self, cells: Sequence[int]) -> np.ndarray:
         """Each excerpt's place (n, y, x) in an item of these cells (y, x). One of another shape has none."""
@@ -114,6 +122,13 @@ class AcceptedIndex(NamedTuple):
         causes = self.causes[owners] * (places[owners, y, x] & (owners != UNASSIGNED))
         by_reference = self.reference.irregularity(np.where(block.left_out, IGNORED, remaining))
         by_excerpts = self.reference.irregularity(grown.remaining)
+        # A reference that has learned the event, or a repetition of it, explains it as well as the excerpt does.
+        known = self.known_items[owners] * (causes > 0)
+        if numbers := np.unique(known[known > 0]).tolist():
+            evidence = self.reference.descriptor.pool(grown.assignments.share.reshape(known.shape))
+            for number in sorted(numbers, key=lambda number: -evidence[known == number].max())[:_MOST_SEARCHES]:
+                earlier = self.whole.grow(block, Exclusion(-1, (UNLIMITED, UNLIMITED, UNLIMITED), first_hidden=number))
+                by_reference = np.where(known == number, self.whole.irregularity(earlier.remaining), by_reference)
         return suppressed_causes(causes, by_reference - by_excerpts, self.channels)
 
     def mask(self, blocks: Sequence[BlockRegions], shape: Sequence[int]) -> SuppressionMask:

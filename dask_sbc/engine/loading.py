@@ -92,5 +92,5 @@ def composer_of(store: ReferenceStore, state: str, alarms: AlarmModel) -> Compos
         if len(alarms.fusion.tails) != len(models.priors):
             raise SbcError(f"{store.folder}: its tails do not fit its channels; fit it again with --overwrite")
         scorer = ChannelScorer(models, alarms.fusion, pretrained)
-    accepted = AcceptedIndex.of(excerpts, alarms.accepted, index, settings) if excerpts else None
+    accepted = AcceptedIndex.of(excerpts, alarms.accepted, index, contents) if excerpts else None
     return Composer(index, settings, outlines=False, channels=scorer, accepted=accepted)

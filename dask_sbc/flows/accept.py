@@ -33,12 +33,16 @@ _LATER_PARTS = 3
 
 
 class _ListedEvent(NamedTuple):
-    """An event or a later part of one, its item's row, the key of its excerpt, and the name of its record."""
+    """An event or a later part of one, its item's row, the key of its excerpt, and the name of its record.
+
+    The reference had `known_items` before it could learn the event.
+    """
 
     scored: ResultRow
     event: Event
     key: str
     name: str
+    known_items: int
 
 
 def accept(
@@ -124,7 +128,9 @@ def _find(event_id: str, manifest: ResultsManifest, results: Folder, reference: 
     if event.kind == MOVEMENT.name:
         raise SbcError(f"{event_id}: is raised by the rule {event.rule!r} on any movement; change that rule instead")
     key = key_of(event_id, scored.item.digest, reference.state.key, list(event[1:9]))
-    return _ListedEvent(scored, event, key, event_id)
+    known, _ = reference.contents.digests.get(scored.item.digest, (len(raised_by.items), 0))
+    known = max(min(known, len(raised_by.items)), reference.manifest.learned_items)  # all of the first fit, at least
+    return _ListedEvent(scored, event, key, event_id, known)
 
 
 def _later_parts(heads: list[_ListedEvent], manifest: ResultsManifest) -> Iterator[_ListedEvent]:
@@ -132,7 +138,7 @@ def _later_parts(heads: list[_ListedEvent], manifest: ResultsManifest) -> Iterat
     for head in heads:
         parts = sorted(manifest.parts_after(head.event.id), key=lambda part: -part[1].peak_score)
         for row, event in islice((part for part in parts if not attempt(check_unchanged, part[0].item)), _LATER_PARTS):
-            yield _ListedEvent(row, event, key_of(head.key, event.id), f"{head.name} {event.id}")
+            yield _ListedEvent(row, event, key_of(head.key, event.id), f"{head.name} {event.id}", head.known_items)
 
 
 def _store_excerpts(named: list[_ListedEvent], reference: FittedReference) -> dict[str, AcceptedRecord]:
@@ -156,4 +162,4 @@ def _store_excerpt(named: _ListedEvent, spec: ComposerSpec) -> AcceptedRecord:
     threshold = min(named.scored.threshold or event.peak_score, event.peak_score)
     excerpt, causes = excerpt_of(event, threshold, grid, spec.composer())
     ReferenceStore(spec.state.folder).save_excerpt(named.key, excerpt)
-    return AcceptedRecord(named.key, causes)
+    return AcceptedRecord(named.key, causes, named.known_items)

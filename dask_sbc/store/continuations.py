@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import MOVING
 from dask_sbc.store.extents import Event
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
@@ -15,10 +16,11 @@ _SHARED = 0.25  # of the smaller box
 
 
 class _Part(NamedTuple):
-    """An event of the item `name`, whose file began at the POSIX time `began`."""
+    """An event of the item `name`, whose file began at the POSIX time `began` and lasts `seconds`."""
 
     name: str
     began: float
+    seconds: float
     event: Event
 
     @property
@@ -52,16 +54,15 @@ def join_events(manifest: ResultsManifest) -> None:
                     manifest.confirm(part.name, part.event)
     for name, row in rows.items():
         if (row.continues, row.ends) != (continues[name], ends[name]):
-            manifest.scored[name] = replace(manifest.scored[name], continues=continues[name], ends=ends[name])
-            # Once its beginning is forgotten, a later part is listed in its stead, and must not be posted as news.
-            manifest.announced[name] = sorted({*manifest.announced.get(name, ()), *continues[name]})
+            row = replace(manifest.scored[name], continues=continues[name], ends=ends[name], has_news=True)
+            manifest.scored[name] = row
     manifest.is_joined = True
 
 
 def _chains(rows: Mapping[str, ResultRow], events: Mapping[str, list[Event]]) -> list[list[_Part]]:
     """Group the rows' events into chains, each of which is one event in consecutive files."""
     parts = [
-        _Part(name, row.start_time.timestamp(), event)
+        _Part(name, row.start_time.timestamp(), row.item.seconds, event)
         for name, row in rows.items()
         for event in events[name]
         if row.start_time
@@ -69,11 +70,12 @@ def _chains(rows: Mapping[str, ResultRow], events: Mapping[str, list[Event]]) ->
     chains, recent = list[list[_Part]](), list[list[_Part]]()
     for part in sorted(parts, key=lambda part: (part.start, part.event.id)):
         item = rows[part.name].item
-        gap = max(_GAP_SECONDS, _GAP_FRAMES * item.footage_seconds / item.frames)
+        least_gap = _GAP_FRAMES * item.footage_seconds / item.frames
+        gap = max(_GAP_SECONDS, least_gap)
         recent = [chain for chain in recent if part.start - chain[-1].end <= gap]
         # Files that overlap in time are of different cameras, or have a wrong clock.
         earlier = (one for one in recent if one[-1].name != part.name and abs(part.began - one[-1].end) <= gap)
-        if chain := next((c for c in earlier if _is_same_thing(c[-1].event, part.event, part.start - c[-1].end)), None):
+        if chain := next((c for c in earlier if _is_same_thing(c[-1], part, least_gap)), None):
             chain.append(part)
         else:
             chains.append([part])
@@ -81,9 +83,17 @@ def _chains(rows: Mapping[str, ResultRow], events: Mapping[str, list[Event]]) ->
     return chains
 
 
-def _is_same_thing(one: Event, other: Event, gap: float) -> bool:
-    """Whether two events are of one object. Their boxes must overlap, or only touch if no time lies between them."""
+def _is_same_thing(first: _Part, second: _Part, least_gap: float) -> bool:
+    """Whether two events are of one object. Their boxes must overlap, or only touch if no time lies between them.
+
+    The footage between them must be about as short as within one file, though `least_gap` seconds always may be.
+    """
+    one, other, gap = first.event, second.event, second.start - first.end
+    causes = causes_named([one.fault or one.kind, other.fault or other.kind], temporal=True)
+    absence = min(gap, first.seconds - one.end_seconds + other.start_seconds)
+    if absence > max(least_gap, min(cause.rule.gap_between_files for cause in causes)):
+        return False
     width, height = min(one.x1, other.x1) - max(one.x0, other.x0), min(one.y1, other.y1) - max(one.y0, other.y0)
     smaller = min((event.x1 - event.x0) * (event.y1 - event.y0) for event in (one, other))
     is_near = min(width, height) >= 0 and (gap <= MOVING.gap or width * height >= _SHARED * smaller)
-    return is_near and (one.fault, one.rule) == (other.fault, other.rule)
+    return is_near and (one.fault, one.rule, one.accepted) == (other.fault, other.rule, other.accepted)

@@ -100,7 +100,8 @@ class EventSearch(NamedTuple):
                 event = event_of(track, files.steps[track.moments], self.item.size, settings)._replace(rule=rule.name)
                 is_large = max(event.x1 - event.x0, event.y1 - event.y0) >= (rule.min_size or 0)
                 # The next file may hold the rest of it.
-                is_cut = track.box[0, 0] == 0 or track.box[0, 1] == files.grid[0]
+                margin = min(track.box[0, 0], files.grid[0] - track.box[0, 1]) * settings.step_seconds
+                is_cut = margin <= track.cause.rule.gap_between_files
                 if is_large and (is_cut or self.rules.is_long_enough(rule.name, event.seconds)):
                     score = threshold if event.kind == MOVEMENT.name else event.peak_score
                     found.append((event._replace(peak_score=score), track))

@@ -26,10 +26,14 @@ logger = logging.getLogger(__name__)
 
 
 class AcceptedRecord(NamedTuple):
-    """The key of an accepted event's excerpt, and the names of the channels that it raised."""
+    """The key of an accepted event's excerpt, and the names of the channels that it raised.
+
+    `known_items` is how many items the reference had before it could learn the event, or 0 if that is not known.
+    """
 
     key: Key
     causes: tuple[str, ...]
+    known_items: Count = 0
 
 
 class AlarmModel(NamedTuple):

@@ -130,10 +130,11 @@ class Scoring(msgspec.Struct, frozen=True):
         url = protocol + separator + posixpath.normpath(posixpath.join(path, self.beside))
         return url if self.beside and attempt(kind_of, Folder(url)) == "reference" else self.reference
 
-    def hides_more_than(self, other: "Scoring") -> bool:
-        """Whether this one depends on an acceptance that has been undone in `other`."""
-        is_related = self.reference == other.reference or self.family == other.family
-        return is_related and not set(self.accepted or ()) <= set(other.accepted or ())
+    def is_related(self, other: "Scoring", results: Folder) -> bool:
+        """Whether it is of the same reference as `other`. One that has gone may have been moved there."""
+        if self.family == other.family or other.reference in (self.reference, url := self.reference_of(results)):
+            return True
+        return bool(url and other.reference and attempt(kind_of, Folder(url)) != "reference")
 
 
 class RememberedOptions(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -276,6 +277,7 @@ class ResultsManifest(WithItems, msgspec.Struct):
         """
         name = row.item.name
         if (old := self.scored.get(name)) is not None:
+            self._pass_on(name, [mark for mark in self.announced.get(name, ()) if mark not in self.outbox])
             history = self.histories.pop(name, EventHistory())
             events, stay = [*history.provisional, *(old.events or ())], list[Event]()
             if (old.scoring, old.item.digest) != (row.scoring, row.item.digest):
@@ -340,12 +342,21 @@ class ResultsManifest(WithItems, msgspec.Struct):
 
     def remove(self, name: str) -> None:
         """Delete an item's row and history. Its events that wait in the outbox are still delivered."""
-        self.is_joined &= not (name in self.scored and self.scored[name].ends)
+        if name in self.scored and self.scored[name].ends:
+            self.is_joined = False
+            self._pass_on(name, self.announced.get(name, []))
         for table in self.scored, self.histories, self.announced, self.brief:
             table.pop(name, None)
 
     def is_worth_keeping(self, name: str) -> bool:
         return self.scored[name].flagged or name in self.histories
+
+    def _pass_on(self, name: str, marks: list[str]) -> None:
+        """Give the marks of an item's events to their later parts, which are no news if they are listed instead."""
+        for first in self.scored[name].ends:
+            for row, part in self.parts_after(first):
+                own = (mark.replace(first, part.id) for mark in marks if mark.startswith(first))
+                self.announced[row.item.name] = sorted({*self.announced.get(row.item.name, ()), *own})
 
     def _cancel_delivery(self, name: str, event_id: str) -> bool:
         """Take an event out of the outbox, and return whether any receiver has got it already."""

@@ -59,6 +59,20 @@ def test_an_accepted_event_does_not_recur_and_the_others_do(name, camera, client
     np.testing.assert_array_equal(*(d.predict(clip(name)).irregularity for d in (before, sbc.Detector(undone))))
 
 
+@pytest.mark.parametrize("name", ["cart", "trespasser"])
+def test_an_acceptance_holds_when_the_event_and_its_repetitions_are_learned(name, camera, tmp_path, client):
+    reference, out = shutil.copytree(camera / "ref", tmp_path / "ref"), tmp_path / "out"
+
+    def learn(seed, *how):
+        video = synthetic.write_video(tmp_path / f"{seed}.mp4", clip(name, seed, *how), FPS)
+        return sbc.score(video, reference, out, learn=True).events.id.tolist()
+
+    sbc.accept(out, events := learn(2), reference=reference)
+    assert len(events) == 1 and learn(3, 0.7, 0.8) == learn(5, 1.1, 0.9) == events
+    detector = sbc.Detector(reference)
+    assert {other for other in THINGS if detector.predict(clip(other, 6, 0.5)).events.empty} == {name}
+
+
 def test_an_event_that_goes_on_in_the_next_file_is_accepted_whole_and_stays_one(camera, tmp_path, client):
     whole, reference = clip("trespasser"), shutil.copytree(camera / "ref", tmp_path / "ref")
     parts = {"20260301-120000": whole[: 6 * FPS], "20260301-120006": whole[6 * FPS :]}

@@ -1,5 +1,7 @@
 """`--rules`: what each kind of rule does to the events of a street, and how a wrong one is refused."""
 
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,6 +9,7 @@ from PIL import Image
 import dask_sbc as sbc
 from tests.support import inspected, stores, synthetic
 from tests.support.inspected import run
+from tests.support.receiver import Receiver
 from tests.support.street import FPS, HEIGHT, PACE, WIDTH, filmed, street, walker
 
 CLOCK = {"name_time": "%Y%m%d-%H%M%S", "time_zone": "Europe/Berlin"}
@@ -131,3 +134,54 @@ def test_a_wrong_rule_is_refused_with_its_name_and_cause(rule, cause, site, tmp_
         "score", site / "new", "--reference", site / "ref", "-o", tmp_path / "out", "--rules", tmp_path / "rules.toml"
     )
     assert status == 2 and "'the yard'" in lines[-1] and cause in lines[-1]
+
+
+def test_an_event_that_is_missed_at_the_edges_of_its_files_still_lasts_long_enough(site, client):
+    for second, thing in (0, walker(0, y=8)._replace(stop=3.3)), (4, walker(-4, y=8)._replace(x=46, start=0.7)):
+        synthetic.write_video(site / f"edges/20260307-1200{second:02}.mp4", filmed(street(4, 4, thing)), FPS)
+    assert len(ruled(site, "min_seconds = 6", sources="edges", output="edges-out").events) == 1
+
+
+def test_two_events_some_seconds_apart_stay_two_when_a_file_ends_between_them(site, client):
+    clip = filmed(street(4, 16, walker(1, y=8)._replace(stop=5), walker(11, y=8, look=4)))
+    parts = {"20260307-120000": clip[: 8 * FPS], "20260307-120008": clip[8 * FPS :]}
+    assert list(sbc.score(parts, site / "ref", site / "apart", source_fps=FPS, **CLOCK).events.item) == list(parts)
+
+
+@pytest.mark.parametrize("is_delivered", [False, True])
+def test_the_rest_of_an_event_is_sent_only_if_its_beginning_was_not(is_delivered, site, tmp_path, client):
+    clip, out = filmed(street(4, 10, walker(1, y=8))), tmp_path / "out"
+    first, rest = {"20260307-120000": clip[: 5 * FPS]}, {"20260307-120005": clip[5 * FPS :]}
+    with Receiver() as receiver:
+        sbc.score(first | rest, site / "ref", out, source_fps=FPS, notify=receiver.url * is_delivered or None, **CLOCK)
+        sbc.forget(out, list(first))
+        assert list(sbc.score(rest, site / "ref", out, notify=receiver.url, source_fps=FPS).events.item) == list(rest)
+    assert len(receiver.ids) == 1
+
+
+def test_a_rule_for_a_camera_whose_folder_has_gone_does_not_stop_the_others(site, tmp_path, client):
+    (rules := tmp_path / "rules.toml").write_text("[[rule]]\nname = 'gate'\ncamera = 'gate'\nmute = true")
+    for camera in "gate", "yard":
+        shutil.copytree(site / "ref", tmp_path / "refs" / camera)
+        (tmp_path / "cameras" / camera).mkdir(parents=True)
+        shutil.copy2(site / "new" / NOON, tmp_path / "cameras" / camera)
+    arguments = tmp_path / "cameras", tmp_path / "refs", tmp_path / "out"
+    sbc.score(*arguments, per_folder=True, rules=rules)
+    shutil.rmtree(tmp_path / "cameras/gate")
+    assert len(sbc.score(*arguments, per_folder=True)["yard"].events) == 2
+
+
+def test_a_chosen_threshold_and_an_undo_reach_what_was_scored_before_the_reference_learned(site, tmp_path, client):
+    reference, out = shutil.copytree(site / "ref", tmp_path / "ref"), tmp_path / "out"
+
+    def learn(name, *things, **options):
+        clips = {name: filmed(street(len(name), 10, *things))}
+        return sbc.score(clips, reference, out, source_fps=FPS, learn=True, **options).events
+
+    assert learn("first", walker(1, y=8), threshold=900).empty
+    (event,) = learn("second", threshold=20).id
+    sbc.accept(out, event, reference=reference)
+    video = synthetic.write_video(tmp_path / "hidden.mp4", filmed(street(7, 10, walker(1, y=8))), FPS)
+    assert sbc.score(video, reference, out, learn=True).events.id.tolist() == [event]
+    sbc.accept(out, event, reference=reference.rename(tmp_path / "moved"), undo=True)
+    assert "hidden.mp4" in set(sbc.open_results(out).events.item)

@@ -241,7 +241,7 @@ class Scorer:
         is_later = bool(within and within.metrics.rounds)
         chosen = given if self.reset else _with_remembered(given, folder, reference, is_later)
         options, prior = FitOptions.of(chosen.size, chosen.fps, bool(chosen.mirror), chosen.ignore), read_prior(chosen)
-        rules = self._read_rules(chosen, is_later)
+        rules = self._read_rules(chosen, folder, is_later)
         fitted = None if reference is None else open_or_fit(reference, self.reading, options, folder / "reference")
         with writing(folder, ResultsManifest(), is_brief=bool(within)) as writer, sharing_a_cluster():
             manifest = writer.manifest
@@ -252,21 +252,28 @@ class Scorer:
                 if chosen.threshold is None and not is_later:
                     snapshot.warn_if_too_small(chosen.false_alarm_rate)
                 provider = FromReference(folder, snapshot, threshold_of(chosen, snapshot), prior)
-            manifest.options = chosen
+            last, manifest.options = manifest.options, chosen
+            is_chosen = bool(chosen.threshold or last.threshold) or last.false_alarm_rate != chosen.false_alarm_rate
             manifest.keep = self.keep or manifest.keep
             manifest.camera = camera or manifest.camera
             if provider.threshold is None and (manifest.keep == "events" or chosen.rules):
                 needy = "--rules" if chosen.rules else "--keep events"
                 raise SbcError(f"{folder}: {needy} needs a threshold; give --threshold, or leave it out")
             if rules is not None:
-                manifest.set_rules(_rules_for(manifest.camera, rules))
-            update(writer, inputs, skipped, provider, self._update._replace(within=within, notices=notices))
+                rules = _rules_for(manifest.camera, rules)
+                if rules != manifest.rules and not self.again and any(s.kept_above for s in manifest.status_counts()):
+                    logger.warning("%s: only events were kept, so new rules find others only with --again", folder)
+                manifest.set_rules(rules)
+            how = self._update._replace(within=within, notices=notices, is_threshold_chosen=is_chosen)
+            update(writer, inputs, skipped, provider, how)
         return manifest
 
-    def _read_rules(self, chosen: RememberedOptions, is_later: bool) -> Rules | None:
+    def _read_rules(self, chosen: RememberedOptions, output: Folder, is_later: bool) -> Rules | None:
         """None if a later round finds the file invalid, since a slip in editing must not stop the cameras."""
+        # A camera whose footage has gone still has its results, and its rules must not stop the others.
+        cameras = {*self.cameras, *output.parent.names()} if self.cameras and chosen.rules else ()
         try:
-            return read_rules(Folder(chosen.rules), chosen.time_zone, self.cameras) if chosen.rules else Rules()
+            return read_rules(Folder(chosen.rules), chosen.time_zone, cameras) if chosen.rules else Rules()
         except SbcError as error:
             if not is_later:
                 raise

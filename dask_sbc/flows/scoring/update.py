@@ -48,13 +48,14 @@ class UpdateOptions(NamedTuple):
     receivers: Sequence[Receiver] = ()
     within: Run | None = None
     notices: Sequence[Message] = ()
+    is_threshold_chosen: bool = False
 
 
 def score_after_undo(writer: Writer[ResultsManifest], reference: FittedReference) -> None:
     """Score again the items that were scored under an acceptance which the reference no longer holds."""
     options = writer.manifest.options
     provider = FromReference(writer.folder, reference, threshold_of(options, reference), read_prior(options))
-    if _outdated_by_undo(writer.manifest, provider):
+    if _outdated_by_undo(writer, provider):
         update(writer, Inputs(), set(), provider, UpdateOptions(only_new=True))
 
 
@@ -81,7 +82,7 @@ def update(
         inputs.sources = [
             one.read_like(row.item.source) if (row := manifest.scored.get(one.name)) else one for one in inputs.sources
         ]
-    outdated = _outdated_by_undo(manifest, provider)
+    outdated = _outdated_by_undo(writer, provider)
     inputs.sources += _unlisted_sources(writer, outdated, inputs)
     if options.again:  # a result stays until a new one replaces it
         _remove_parts(writer, inputs.sources, provider)
@@ -100,7 +101,7 @@ def update(
     settings |= {"scoring": provider.key, "threshold": provider.threshold}
     sees = [scoring.reference] if scoring.reference else []
     try:
-        _set_threshold(writer, provider)
+        _set_threshold(writer, provider, options.is_threshold_chosen)
         with run_job(
             "score", inputs, writer, is_current=is_current, settings=settings, sees=sees, within=options.within
         ) as job:
@@ -126,10 +127,12 @@ def update(
     _warn_of_higher_thresholds(writer, provider)
 
 
-def _outdated_by_undo(manifest: ResultsManifest, provider: ReferenceProvider) -> set[str]:
+def _outdated_by_undo(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> set[str]:
     """The keys of the scorings in use that depend on an acceptance which has been undone."""
-    used = manifest.used_scorings() - {provider.key}
-    return {key for key in used if manifest.scorings[key].hides_more_than(provider.scoring)}
+    manifest, ours = writer.manifest, provider.scoring
+    others = {key: manifest.scorings[key] for key in manifest.used_scorings() - {provider.key}}
+    hiding = (key for key, other in others.items() if set(other.accepted or ()).difference(ours.accepted or ()))
+    return {key for key in hiding if others[key].is_related(ours, writer.folder)}
 
 
 def _unlisted_sources(writer: Writer[ResultsManifest], scorings: set[str], inputs: Inputs) -> list[Source]:
@@ -145,10 +148,17 @@ def _unlisted_sources(writer: Writer[ResultsManifest], scorings: set[str], input
     return [items[name].source for name in sorted(items.keys() - lost)]
 
 
-def _set_threshold(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
-    """Give the items of this family of scorings its threshold, or the higher one for which their maps were kept."""
-    manifest = writer.manifest
-    family = {key for key, scoring in manifest.scorings.items() if scoring.family == provider.scoring.family}
+def _set_threshold(writer: Writer[ResultsManifest], provider: ReferenceProvider, is_chosen: bool) -> None:
+    """Give the items of this family of scorings its threshold, or the higher one for which their maps were kept.
+
+    One that `is_chosen` by the user also goes to the items that were scored before the reference last learned.
+    """
+    manifest, ours = writer.manifest, provider.scoring
+    family = {
+        key
+        for key, other in manifest.scorings.items()
+        if other.family == ours.family or (is_chosen and ours.reference and other.reference == ours.reference)
+    }
 
     def possible(status: RowStatus) -> float | None:
         return provider.threshold if status.serves(provider.threshold) else status.kept_above
