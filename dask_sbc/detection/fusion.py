@@ -148,6 +148,14 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         """That of raw values (n, maps), the composition's included."""
         return self._surprise(values.T, slice(None)).T
 
+    def converted(self, bits: np.ndarray, earlier: "VideoFusion") -> np.ndarray:
+        """Convert an `earlier` fusion's scores to this one's, for the channel that compares them with accepted ones."""
+        types = channel_types(self.channels, True)
+        maps = [n for n, owner in enumerate(_owners(types)) if types[owner].min_gain_if_equal is not None]
+        if earlier.channels != self.channels or not maps:
+            return bits
+        return self.tails[maps[0]].surprise(np.vectorize(earlier.tails[maps[0]].value, otypes=[np.float32])(bits))
+
     def prepare(
         self, runs: Iterable[VideoMaps], cells: Sequence[int], ignored: np.ndarray | None
     ) -> Iterator[tuple[VideoScores, bool]]:

@@ -182,12 +182,12 @@ class CameraCalibration(NamedTuple):
 def _normal_severities(severities: np.ndarray, labels: np.ndarray, folds: Folds) -> np.ndarray:
     """The worst that is normal of each fault, from `severities` (n, FAULTS) in the folds `labels`.
 
-    What stays below 1 need only recur. A real fault must show in an eighth of the folds, as dark nights do, or a lens
-    that was covered twice would hide all further ones.
+    What stays below 1 need only recur. A real fault must show in an eighth of the folds, and four where there are
+    enough, as dark nights do. Otherwise a lens that was covered twice would hide all further ones.
     """
     recurring = np.min([severities[kept].max(axis=0, initial=0) for kept in folds.subsets(labels)], axis=0)
     by_fold = np.sort([severities[labels == fold].max(axis=0) for fold in np.unique(labels)], axis=0)
-    routine = by_fold[-len(by_fold) // 8].clip(1)
+    routine = by_fold[min(-len(by_fold) // 8, max(-4, -len(by_fold) // 2))].clip(1)
     return np.asarray(np.maximum(np.minimum(recurring, routine), severities[folds.trusted[labels]].max(0, initial=0)))
 
 

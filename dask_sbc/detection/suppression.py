@@ -14,6 +14,8 @@ from dask_sbc.detection.channels import ChannelType
 
 _EQUAL_WITHIN = 0.2
 _NEAR_CELLS, _NEAR_STEPS = 1, 1
+MARGIN_CELLS = 7
+"""Irregularity is pooled over about so many cells each way."""
 
 
 def suppressed_causes(accepted: np.ndarray, gain: np.ndarray, channels: Sequence[ChannelType]) -> np.ndarray:
@@ -44,18 +46,23 @@ class SuppressionMask(NamedTuple):
     level: float
 
     def apply(self, irregularity: np.ndarray, causes: np.ndarray | None) -> np.ndarray:
-        """Zero each connected part above the level whose peak is suppressed in most of its time steps."""
-        above, left = (irregularity > self.level) & self.places, irregularity.copy()
+        """Zero each connected part above the level whose peak is suppressed in most of its time steps.
+
+        Its fainter rim goes too, since the threshold may have fallen since the event was accepted.
+        """
+        above = (irregularity > self.level) & self.places
         if not above.any():
-            return left
+            return irregularity
+        hidden = np.zeros_like(above)
         labels = ndimage.label(ndimage.maximum_filter(above, (1, 3, 3)))[0] * above
         for label, (during, *_) in enumerate(ndimage.find_objects(labels), 1):
             part = labels == label
             steps = [t for t in range(during.start, during.stop) if part[t].any()]
             peaks = [(t, *np.unravel_index((irregularity[t] * part[t]).argmax(), part[t].shape)) for t in steps]
             votes = [self._suppresses(at, irregularity[at], 0 if causes is None else int(causes[at])) for at in peaks]
-            left[part] *= np.mean(votes) < 0.5
-        return left
+            hidden[part] = np.mean(votes) >= 0.5
+        rim = ndimage.maximum_filter(hidden, (1, 2 * MARGIN_CELLS + 1, 2 * MARGIN_CELLS + 1))
+        return np.where(hidden | (rim & (irregularity <= self.level)), np.float32(0), irregularity)
 
     def _suppresses(self, cell: tuple[Any, ...], value: float, cause: int) -> bool:
         if cause >= self.channels:  # a camera fault

@@ -15,7 +15,7 @@ from dask_sbc.composition.shard import Segment, build_shard
 from dask_sbc.detection.channels import ChannelType, causes_named
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.channels.still import Still
-from dask_sbc.detection.suppression import SuppressionMask, peaks_along, suppressed_causes
+from dask_sbc.detection.suppression import MARGIN_CELLS, SuppressionMask, peaks_along, suppressed_causes
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.extents import Event
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 _MOST_STEPS, _STILL_STEPS, _SNAPSHOTS = 256, 32, 24
 _MOST_SEARCHES = 2
 """In one block, so many accepted events are compared with the reference as it was before them."""
-_MARGIN_CELLS = 7
-"""Irregularity is pooled over about so many cells each way, so all of them must be explained."""
 
 
 def excerpt_of(
@@ -51,7 +49,7 @@ def excerpt_of(
     names = {settings.channels[0], *(settings.causes[cause] for cause in np.unique(causes))}
 
     # If no cell is raised, the reference has learned the event since it was found, and the whole box is kept.
-    shown = ndimage.maximum_filter(raised | (box & ~raised.any()), (5, 2 * _MARGIN_CELLS + 1, 2 * _MARGIN_CELLS + 1))
+    shown = ndimage.maximum_filter(raised | (box & ~raised.any()), (5, 2 * MARGIN_CELLS + 1, 2 * MARGIN_CELLS + 1))
     _, rows, columns = ndimage.find_objects(shown.astype(np.uint8))[0]
     features = [one[rows, columns].astype(np.float16) for one in grid.chunk(steps.start, steps.stop).features()]
     stills = np.zeros((0, 3, 1, 1), np.uint8)

@@ -149,17 +149,17 @@ def _store_excerpts(named: list[_ListedEvent], reference: FittedReference) -> di
     spec = ComposerSpec(state, settings, outlines=False, alarms=reference.manifest.alarms._replace(accepted=()))
     sees = [state.folder.url, named[0].scored.item.source.url]
     with running("accept", output=state.folder, settings={"events": len(named)}, sees=sees) as run:
-        work = each("excerpt", _store_excerpt, spec)
+        work = each("excerpt", _store_excerpt, spec, reference.threshold(None))
         for one, record in run.map("Cutting out", work, named, blame=lambda one: one.scored.item.source.url):
             records[one.name] = record
             run.metrics.items_done += 1
     return records
 
 
-def _store_excerpt(named: _ListedEvent, spec: ComposerSpec) -> AcceptedRecord:
+def _store_excerpt(named: _ListedEvent, spec: ComposerSpec, usual_threshold: float | None) -> AcceptedRecord:
     item, event = named.scored.item, named.event
     grid = CellGrid(probe_item(item), spec.settings)
-    threshold = min(named.scored.threshold or event.peak_score, event.peak_score)
+    threshold = min(filter(None, [named.scored.threshold, usual_threshold, event.peak_score]))
     excerpt, causes = excerpt_of(event, threshold, grid, spec.composer())
     ReferenceStore(spec.state.folder).save_excerpt(named.key, excerpt)
-    return AcceptedRecord(named.key, causes, named.known_items)
+    return AcceptedRecord(named.key, causes, named.known_items, spec.alarms.fusion)

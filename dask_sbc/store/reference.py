@@ -29,11 +29,13 @@ class AcceptedRecord(NamedTuple):
     """The key of an accepted event's excerpt, and the names of the channels that it raised.
 
     `known_items` is how many items the reference had before it could learn the event, or 0 if that is not known.
+    The excerpt's peaks are in the bits of the `fusion` of that time.
     """
 
     key: Key
     causes: tuple[str, ...]
     known_items: Count = 0
+    fusion: Fusion | None = None
 
 
 class AlarmModel(NamedTuple):

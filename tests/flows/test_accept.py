@@ -73,6 +73,17 @@ def test_an_acceptance_holds_when_the_event_and_its_repetitions_are_learned(name
     assert {other for other in THINGS if detector.predict(clip(other, 6, 0.5)).events.empty} == {name}
 
 
+def test_an_acceptance_outlasts_a_fall_of_the_threshold(camera, tmp_path, client):
+    reference, scratched = sbc.fit(good_parts(60), tmp_path / "parts"), {"scratched": part(500, scratch=True)}
+    sbc.accept(results := sbc.score(scratched, reference, tmp_path / "a"), results.events.id, reference=reference)
+    assert sbc.score(scratched, reference.url, tmp_path / "b", threshold=0.75 * reference.threshold).events.empty
+
+    reference, lawn = shutil.copytree(camera / "ref", tmp_path / "ref"), {"lawn": clip("trespasser")}
+    results = sbc.score(lawn, reference, tmp_path / "c", threshold=60, source_fps=FPS)
+    sbc.accept(results, results.events.id, reference=reference)
+    assert sbc.Detector(reference).predict(clip("trespasser", 3, 0.7)).events.empty
+
+
 def test_an_event_that_goes_on_in_the_next_file_is_accepted_whole_and_stays_one(camera, tmp_path, client):
     whole, reference = clip("trespasser"), shutil.copytree(camera / "ref", tmp_path / "ref")
     parts = {"20260301-120000": whole[: 6 * FPS], "20260301-120006": whole[6 * FPS :]}

@@ -30,7 +30,14 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results_manifest import OWN_REFERENCES, RememberedOptions, ResultRow, ResultsManifest, RowStatus
+from dask_sbc.store.results_manifest import (
+    OWN_REFERENCES,
+    RememberedOptions,
+    ResultRow,
+    ResultsManifest,
+    RowStatus,
+    Scoring,
+)
 from dask_sbc.store.rules import Rules
 from dask_sbc.store.writer import Writer
 
@@ -55,7 +62,10 @@ def score_after_undo(writer: Writer[ResultsManifest], reference: FittedReference
     """Score again the items that were scored under an acceptance which the reference no longer holds."""
     options = writer.manifest.options
     provider = FromReference(writer.folder, reference, threshold_of(options, reference), read_prior(options))
-    if _outdated_by_undo(writer, provider):
+    if outdated := _outdated_by_undo(writer, provider):
+        rows = writer.manifest.scored_with(lambda status: status.scoring in outdated)
+        if learned := sorted(row.item.name for row in rows if row.item.digest in reference.contents.digests):
+            logger.warning("the reference has learned %s, so what recurred there may stay normal", listed(learned))
         update(writer, Inputs(), set(), provider, UpdateOptions(only_new=True))
 
 
@@ -100,8 +110,9 @@ def update(
     settings: dict[str, object] = {"reference": scoring.reference, "shape_prior": scoring.shape_prior}
     settings |= {"scoring": provider.key, "threshold": provider.threshold}
     sees = [scoring.reference] if scoring.reference else []
+    family = _family(manifest, scoring, options.is_threshold_chosen)
     try:
-        _set_threshold(writer, provider, options.is_threshold_chosen)
+        _set_threshold(writer, provider, family)
         with run_job(
             "score", inputs, writer, is_current=is_current, settings=settings, sees=sees, within=options.within
         ) as job:
@@ -124,7 +135,7 @@ def update(
         write_tables(writer.folder, manifest)
     writer.folder.remove(OWN_REFERENCES)
     _remove_parts(writer, (source for source in inputs.sources if source.name not in manifest.failed), provider)
-    _warn_of_higher_thresholds(writer, provider)
+    _warn_of_higher_thresholds(writer, provider, family)
 
 
 def _outdated_by_undo(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> set[str]:
@@ -148,17 +159,18 @@ def _unlisted_sources(writer: Writer[ResultsManifest], scorings: set[str], input
     return [items[name].source for name in sorted(items.keys() - lost)]
 
 
-def _set_threshold(writer: Writer[ResultsManifest], provider: ReferenceProvider, is_chosen: bool) -> None:
-    """Give the items of this family of scorings its threshold, or the higher one for which their maps were kept.
-
-    One that `is_chosen` by the user also goes to the items that were scored before the reference last learned.
-    """
-    manifest, ours = writer.manifest, provider.scoring
-    family = {
+def _family(manifest: ResultsManifest, ours: Scoring, is_chosen: bool) -> set[str]:
+    """The keys of the scorings that share our threshold. One that the user chose also holds from before learning."""
+    return {
         key
         for key, other in manifest.scorings.items()
         if other.family == ours.family or (is_chosen and ours.reference and other.reference == ours.reference)
     }
+
+
+def _set_threshold(writer: Writer[ResultsManifest], provider: ReferenceProvider, family: set[str]) -> None:
+    """Give the items of this family of scorings its threshold, or the higher one for which their maps were kept."""
+    manifest = writer.manifest
 
     def possible(status: RowStatus) -> float | None:
         return provider.threshold if status.serves(provider.threshold) else status.kept_above
@@ -214,12 +226,12 @@ def _remove_parts(writer: Writer[ResultsManifest], sources: Iterable[Source], pr
             writer.folder.remove(f"{PARTS}/{key}")
 
 
-def _warn_of_higher_thresholds(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
+def _warn_of_higher_thresholds(writer: Writer[ResultsManifest], provider: ReferenceProvider, family: set[str]) -> None:
     counts = writer.manifest.status_counts().items()
-    if left := sum(n for s, n in counts if s.scoring == provider.key and s.threshold != provider.threshold):
+    if left := sum(n for s, n in counts if s.scoring in family and s.threshold != provider.threshold):
         logger.warning(
             "%s: a higher threshold stays for %s, of which only the events were kept; to lower it, score their sources "
-            "without --only-new",
+            "without --only-new or --learn",
             *(writer.folder, counted(left, "item")),
         )
 
