@@ -9,11 +9,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import reclaim
+from dask_sbc.store.reference import FittedReference
+from dask_sbc.store.writer import writing
 from tests.support import synthetic
 from tests.support.parts import HOLE, STUD, good_parts, part
 from tests.support.street import FPS, PACE, Thing, filmed, street, walker
@@ -71,6 +74,20 @@ def test_an_acceptance_holds_when_the_event_and_its_repetitions_are_learned(name
     assert len(events) == 1 and learn(3, 0.7, 0.8) == learn(5, 1.1, 0.9) == events
     detector = sbc.Detector(reference)
     assert {other for other in THINGS if detector.predict(clip(other, 6, 0.5)).events.empty} == {name}
+
+
+def test_an_acceptance_tells_two_speeds_apart_when_the_tails_have_changed(camera, tmp_path, client):
+    reference = shutil.copytree(camera / "ref", tmp_path / "ref")
+    results = sbc.score({"cart": clip("cart")}, reference, tmp_path / "out", source_fps=FPS)
+    sbc.accept(results, results.events.id, reference=reference)
+    folder = Folder.at(reference)
+    with writing(folder, FittedReference.read(folder).manifest) as writer:  # as weeks of calm footage do
+        fusion = writer.manifest.fusion
+        tails = tuple(tail._replace(scale=tail.scale / 1.6) for tail in fusion.tails)
+        writer.manifest.fusion = replace(fusion, tails=tails)
+        writer.commit()
+    detector = sbc.Detector(reference)
+    assert ["speed" in set(detector.predict(clip(name, 3)).events.kind) for name in ("cart", "runner")] == [False, True]
 
 
 def test_an_acceptance_outlasts_a_fall_of_the_threshold(camera, tmp_path, client):

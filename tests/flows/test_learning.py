@@ -100,6 +100,19 @@ def test_a_little_appended_footage_makes_a_lasting_change_normal_for_good(refere
     assert after.summary.flagged.tolist() == [False, True]
 
 
+def test_one_covering_in_a_little_appended_footage_hides_no_later_one(tmp_path, monkeypatch):
+    def covered(seed, seconds):
+        clip = street.street(seed, seconds)
+        clip[4 * street.FPS : 13 * street.FPS] = 20
+        return street.filmed(clip, seed)
+
+    sbc.fit({"first": street.filmed(street.street(1, 20), 1)}, tmp_path / "ref", source_fps=street.FPS)
+    monkeypatch.setattr("dask_sbc.detection.folds._SHORT_UNITS", 0)
+    monkeypatch.setattr("dask_sbc.detection.folds._FITTED_FOLDS", 4)  # folds as long as a long reference has
+    reference = sbc.fit({"more": covered(2, 42)}, tmp_path / "ref", append=True, source_fps=street.FPS)
+    assert sbc.Detector(reference).predict(covered(3, 14)).events.fault.tolist() == ["covered"]
+
+
 def test_a_copy_of_a_recording_is_no_second_occasion(week, tmp_path):
     twice = sbc.fit(WEEK | {f"backup/{name(4)}": WEEK[name(4)]}, tmp_path / "ref", **READING)
     assert len(twice.items) == 10 and list(twice.outliers) == [name(4)]
