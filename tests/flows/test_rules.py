@@ -185,3 +185,13 @@ def test_a_chosen_threshold_and_an_undo_reach_what_was_scored_before_the_referen
     assert sbc.score(video, reference, out, learn=True).events.id.tolist() == [event]
     sbc.accept(out, event, reference=reference.rename(tmp_path / "moved"), undo=True)
     assert "hidden.mp4" in set(sbc.open_results(out).events.item)
+
+
+def test_what_cannot_be_found_again_after_learning_is_warned_of(site, tmp_path, client, caplog):
+    reference, out = shutil.copytree(site / "ref", tmp_path / "ref"), tmp_path / "out"
+    for threshold in 900, 20:
+        assert sbc.score(site / "new", reference, out, learn=True, keep="events", threshold=threshold).events.empty
+    assert "a higher threshold stays for 2 items" in caplog.text
+    (rules := tmp_path / "rules.toml").write_text("[[rule]]\nname = 'all'\nthreshold = 10")
+    sbc.score(site / "new", reference, out, learn=True, rules=rules)
+    assert "new rules find others only with --again" in caplog.text

@@ -39,8 +39,11 @@ def free_port():
 
 
 def listening(process):
-    family = [process, *process.children(recursive=True)]
-    return [c.laddr for member in family for c in member.net_connections() if c.status == psutil.CONN_LISTEN]
+    connections = []
+    for member in process, *process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # a script's short commands end meanwhile
+            connections += member.net_connections()
+    return [one.laddr for one in connections if one.status == psutil.CONN_LISTEN]
 
 
 @contextmanager
