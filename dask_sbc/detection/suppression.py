@@ -11,6 +11,7 @@ import numpy as np
 from scipy import ndimage
 
 from dask_sbc.detection.channels import ChannelType
+from dask_sbc.imaging.filters import dilate
 
 _EQUAL_WITHIN = 0.2
 _NEAR_CELLS, _NEAR_STEPS = 1, 1
@@ -54,15 +55,15 @@ class SuppressionMask(NamedTuple):
         if not above.any():
             return irregularity
         hidden = np.zeros_like(above)
-        labels = ndimage.label(ndimage.maximum_filter(above, (1, 3, 3)))[0] * above
+        labels = ndimage.label(dilate(above))[0] * above
         for label, (during, *_) in enumerate(ndimage.find_objects(labels), 1):
             part = labels == label
             steps = [t for t in range(during.start, during.stop) if part[t].any()]
             peaks = [(t, *np.unravel_index((irregularity[t] * part[t]).argmax(), part[t].shape)) for t in steps]
             votes = [self._suppresses(at, irregularity[at], 0 if causes is None else int(causes[at])) for at in peaks]
             hidden[part] = np.mean(votes) >= 0.5
-        rim = ndimage.maximum_filter(hidden, (1, 2 * MARGIN_CELLS + 1, 2 * MARGIN_CELLS + 1))
-        return np.where(hidden | (rim & (irregularity <= self.level)), np.float32(0), irregularity)
+        rim = dilate(hidden, MARGIN_CELLS) & (irregularity <= self.level)
+        return np.where(hidden | rim, np.float32(0), irregularity)
 
     def _suppresses(self, cell: tuple[Any, ...], value: float, cause: int) -> bool:
         if cause >= self.channels:  # a camera fault

@@ -28,8 +28,11 @@ class _RulesFile(msgspec.Struct, forbid_unknown_fields=True):
     time_zone: str | None = None
 
 
-def read_rules(file: Folder, zone: str | None, cameras: Collection[str] = ()) -> Rules:
-    """Read a rules file. `zone` applies if it has no `time_zone`. If `cameras` are given, rules may name only those."""
+def read_rules(file: Folder, zone: str | None, cameras: Collection[str], results: Folder) -> Rules:
+    """Read a rules file. `zone` applies if it has no `time_zone`.
+
+    If `cameras` are given, rules may name only those, and ones whose footage has gone but that have `results`.
+    """
     with blaming(file, "be read as rules", UnicodeError, tomllib.TOMLDecodeError, msgspec.ValidationError):
         written = msgspec.convert(tomllib.loads(file.read("").decode("utf-8-sig")), _RulesFile)
     rules, zone = list[Rule](), written.time_zone or zone
@@ -42,7 +45,7 @@ def read_rules(file: Folder, zone: str | None, cameras: Collection[str] = ()) ->
                 raise SbcError("an earlier rule has the same name")
             if rule.needs_clock and zone is None:
                 raise SbcError('its hours need a zone; begin the file with a line such as time_zone = "Europe/Berlin"')
-            if cameras and (unknown := [name for name in rule.camera if name not in cameras]):
+            if cameras and (unknown := [n for n in rule.camera if n not in cameras and n not in results.names()]):
                 raise SbcError(f"there is no camera {unknown[0]!r}, only {listed(sorted(cameras), 10)}")
         except (SbcError, msgspec.ValidationError) as error:
             raise SbcError(f"{file}: rule {table.get('name', number)!r}: {str(error).replace('$.', '')}") from None

@@ -270,10 +270,10 @@ class Scorer:
 
     def _read_rules(self, chosen: RememberedOptions, output: Folder, is_later: bool) -> Rules | None:
         """None if a later round finds the file invalid, since a slip in editing must not stop the cameras."""
-        # A camera whose footage has gone still has its results, and its rules must not stop the others.
-        cameras = {*self.cameras, *output.parent.names()} if self.cameras and chosen.rules else ()
+        if not chosen.rules:
+            return Rules()
         try:
-            return read_rules(Folder(chosen.rules), chosen.time_zone, cameras) if chosen.rules else Rules()
+            return read_rules(Folder(chosen.rules), chosen.time_zone, self.cameras, output.parent)
         except SbcError as error:
             if not is_later:
                 raise

@@ -242,7 +242,7 @@ def _warn_of_another_reference(writer: Writer[ResultsManifest], provider: Refere
     others: Counter[str] = Counter()
     for status, count in manifest.status_counts().items():
         scoring = manifest.scorings[status.scoring]
-        if status.scoring != provider.key and ours not in (scoring.reference, scoring.reference_of(writer.folder)):
+        if status.scoring != provider.key and scoring.reference != ours and scoring.reference_of(writer.folder) != ours:
             others[scoring.reference or "themselves"] += count
     if others:
         logger.warning(
