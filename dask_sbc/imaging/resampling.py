@@ -77,6 +77,23 @@ def upsample(plane: np.ndarray, factor: int, size: Sequence[int]) -> np.ndarray:
 
 
 @kernel
+def shrink_rows(plane: np.ndarray, small: np.ndarray) -> None:
+    """Fill `small` with the rows of a uint8 `plane`, averaged over area, in the columns that both have."""
+    old, new = len(plane), len(small)
+    sums = np.empty(min(plane.shape[1], small.shape[1]), np.uint16)  # weights add up to 256, so 16 bits are enough
+    for y in range(new):
+        sums[:], given = 128, 0
+        for source in range(y * old // new, -(-(y + 1) * old // new)):
+            due = (256 * min((source + 1) * new - y * old, old) + old // 2) // old
+            row, weight, given = plane[source], np.uint16(due - given), due
+            for x in range(len(sums)):
+                sums[x] += np.uint16(weight * np.uint16(row[x]))
+        into = small[y]
+        for x in range(len(sums)):
+            into[x] = sums[x] >> 8
+
+
+@kernel
 def _shrink(planes: np.ndarray, factor: int, small: np.ndarray) -> None:
     _, height, width = planes.shape
     row, share = np.empty(small.shape[2] * factor, np.float32), np.float32(1 / factor**2)

@@ -6,9 +6,11 @@ from itertools import chain, dropwhile
 from typing import Any
 
 import numpy as np
+from av import VideoFrame
 from av.video.reformatter import VideoReformatter
 
 from dask_sbc.errors import SbcError
+from dask_sbc.imaging.resampling import shrink_rows
 from dask_sbc.media.containers import StreamPart, decode_packets, lacks_timestamps, nominal_rate, open_video, packets
 from dask_sbc.media.pixels import Orientation, range_warning, to_rgb
 from dask_sbc.media.source import MAX_FRAMES, Probe, Source, check_limits
@@ -53,8 +55,17 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[n
             orientation = orientation or _orientation(frame)
             height, width = orientation.size(size)
             if frame.format.name in _PLANAR and frame.width >= 2 * width:
-                frame = reducer.reformat(frame, width, height, interpolation="AREA", threads=1)
+                frame = reducer.reformat(_with_height(frame, height), width, height, interpolation="AREA", threads=1)
             yield orientation.apply(_rgb(frame, (height, width), scaler, source))
+
+
+def _with_height(frame: Any, height: int) -> Any:
+    """Shrink only the height of a planar frame. FFmpeg would begin with the width, which takes three times as long."""
+    flat = VideoFrame(frame.width, height, frame.format.name)
+    flat.colorspace, flat.color_range = frame.colorspace, frame.color_range
+    for planes in zip(frame.planes, flat.planes, strict=True):
+        shrink_rows(*(np.frombuffer(plane, np.uint8).reshape(plane.height, -1) for plane in planes))
+    return flat
 
 
 def _marked_frames(url: str, marks: np.ndarray) -> Iterator[Any]:

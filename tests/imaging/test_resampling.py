@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dask_sbc.imaging.resampling import area_weights, block_mean, resize, upsample
+from dask_sbc.imaging.resampling import area_weights, block_mean, resize, shrink_rows, upsample
 from tests.support import naive
 
 
@@ -36,3 +36,12 @@ def test_area_weights_average_a_repeated_axis(old, new, shift):
 def test_block_mean_equals_the_oracle(shape, factor):
     stack = np.random.default_rng(0).random((3, *shape), np.float32)
     np.testing.assert_allclose(block_mean(stack, factor), [naive.shrunk(plane, factor) for plane in stack], atol=1e-5)
+
+
+@pytest.mark.parametrize(("old", "new"), [(1080, 256), (35, 8), (6, 6), (5, 7), (600, 1)])
+def test_shrinking_rows_averages_over_area(old, new):
+    plane, small = np.random.default_rng(0).integers(256, size=(old, 40), dtype=np.uint8), np.zeros((new, 48), np.uint8)
+    plane[:, 0] = 255
+    shrink_rows(plane, small)
+    np.testing.assert_allclose(small[:, :40], area_weights(old, new) @ plane, atol=1.5 + old / new / 50)
+    assert (small[:, 0] == 255).all()

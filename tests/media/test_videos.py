@@ -140,6 +140,19 @@ def test_ranges_and_colour_spaces(tmp_path, levels, space, code):
     assert_shows(record(tmp_path / "a.mkv", codec="ffv1", colour=colour, tune=tag), CLIP)
 
 
+@pytest.mark.parametrize(("space", "code"), [("ITU601", 6), ("ITU709", 1)])
+@pytest.mark.parametrize("levels", [1, 2], ids=["limited", "full"])
+def test_shrinking_keeps_the_range_and_the_colour_space(tmp_path, levels, space, code):
+    def tag(stream):
+        stream.codec_context.color_range, stream.codec_context.colorspace = levels, code
+
+    colour, plain = {"dst_colorspace": space, "dst_color_range": levels}, np.full((2, 70, 90, 3), (220, 90, 20), "u1")
+    path = record(tmp_path / "a.mkv", plain, codec="ffv1", layout="yuv420p", colour=colour, tune=tag)
+    source = Source("a", "video", str(path), "")
+    shrunk = list(videos.read(source, videos.probe(source).marks, (15, 19)))
+    np.testing.assert_allclose(shrunk, plain[:, :15, :19].astype(int), atol=4)
+
+
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "flv"])
 def test_files_that_were_joined_byte_by_byte_are_read_in_turn(tmp_path, suffix):
     clips = CLIP, CLIP[::-1, ::-1]
