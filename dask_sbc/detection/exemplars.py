@@ -86,6 +86,11 @@ class ExemplarIndex(NamedTuple):
         """Whether each exemplar was seen on separate occasions: in folds that are not neighbours."""
         return np.asarray(self.spans[:, 1] - self.spans[:, 0] > 1)
 
+    @property
+    def is_trusted(self) -> np.ndarray:
+        """Whether each exemplar was seen in a trusted fold."""
+        return np.asarray(self.spans[:, 1] == MAX_FOLDS)
+
     def distances(self, patches: np.ndarray, radius: float) -> np.ndarray:
         """For patches (y, x, dimensions) of all places, how far each must reach to meet two separate occasions.
 

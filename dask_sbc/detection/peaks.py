@@ -15,8 +15,6 @@ from dask_sbc.detection.scene import VideoClip
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
 
 _BLOCKS = 48
-_BEYOND = 1.5
-"""Replaces `TailPrior.beyond` once suspected incidents are capped, since the highest peak left is one that recurs."""
 _LOWEST_SHARE = 2**-11.5
 """The tail of a long reference starts at this share of its units, so that the usual thresholds lie within it."""
 _GAP = 2.0
@@ -136,10 +134,13 @@ class _MapTail(NamedTuple):
         for above in (np.flatnonzero(peaks[:-1] > _GAP * peaks[1:].clip(prior.floor)) + 1).tolist():
             if 3 * len({folds[rise.start] for rise in found[:above]}) < len(set(folds)):
                 incidents = max(incidents, above)
-        capped = np.cumprod([not is_trusted[rise.start] for rise in found[:-1]])[:incidents].sum()
-        ceiling = float(peaks[int(capped)])
-        prior = prior._replace(share=1, max_peaks=min(count, len(peaks)) - 1, beyond=_BEYOND)
-        tail = ExponentialTail.fit(peaks.clip(max=ceiling), prior, units).with_body(rows["typical"][made, column])
+        capped = int(np.cumprod([not is_trusted[rise.start] for rise in found[:-1]])[:incidents].sum())
+        ceiling = float(peaks[capped])
+        # A trusted peak may have happened once, so adding footage to a short reference must not widen its tail.
+        recurring = peaks[capped:][~is_trusted[[rise.start for rise in found[capped:]]]].max(initial=0)
+        prior = prior._replace(share=1, max_peaks=min(count, len(peaks)) - 1)
+        tail = ExponentialTail.fit(peaks.clip(max=ceiling), prior, units, recurring)
+        tail = tail.with_body(rows["typical"][made, column])
         highest = [slice(made[rise.start], made[rise.stop - 1] + 1) for rise in found if not is_trusted[rise.start]]
         return cls(tail, highest[:_MOST_NAMED], ceiling)
 

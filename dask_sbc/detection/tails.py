@@ -6,6 +6,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+_BEYOND, _BEYOND_IF_RECURRING = 4.0, 1.5
+"""The highest peak lies at most so many scales above where the tail expects it."""
+
 
 class TailPrior(NamedTuple):
     """What is assumed of a channel's peaks before any are seen, and which of them its tail is fitted to.
@@ -24,8 +27,6 @@ class TailPrior(NamedTuple):
         This highest share of the tail counts only as being above the rest, so that defects in it do not widen it.
     min_scale : float
         The scale of a tail whose peaks are all 0.
-    beyond : float
-        The highest peak lies at most so many scales above where the tail expects it.
     """
 
     floor: float
@@ -36,7 +37,6 @@ class TailPrior(NamedTuple):
     max_peaks: float = 30
     censored: float = 0.0
     min_scale: float = 0.0
-    beyond: float = 4.0
 
 
 PICTURE_PRIOR = TailPrior(0.0, 0.12, weight=3, share=0.5, max_peaks=math.inf, censored=0.2, min_scale=0.25)
@@ -68,8 +68,13 @@ class ExponentialTail(NamedTuple):
     body: tuple[float, ...] = ()
 
     @classmethod
-    def fit(cls, peaks: Sequence[float] | np.ndarray, prior: TailPrior, units: float | None = None) -> Self:
-        """Fit to held-out `peaks` that together cover so many `units`, by default one each."""
+    def fit(
+        cls, peaks: Sequence[float] | np.ndarray, prior: TailPrior, units: float | None = None, recurring: float = 0
+    ) -> Self:
+        """Fit to held-out `peaks` that together cover so many `units`, by default one each.
+
+        `recurring` is the highest of them that is known to be no stray one.
+        """
         count = max(1, int(min(prior.share * len(peaks), prior.max_peaks)))
         ranked = np.maximum(np.sort(np.asarray(peaks if len(peaks) else [0], np.float64))[::-1], prior.floor)
         base, censored = ranked[min(count, len(ranked) - 1)], round(prior.censored * count)
@@ -77,7 +82,8 @@ class ExponentialTail(NamedTuple):
         weight = np.count_nonzero(excess[censored:]) + prior.weight
         scale = (excess.sum() + prior.weight * prior.spread * base) / weight
         # The scale must be wide enough to have given the highest peak.
-        scale = max(scale, excess[0] / (math.log(count) + prior.beyond), prior.min_scale)
+        scale = max(scale, excess[0] / (math.log(count) + _BEYOND), prior.min_scale)
+        scale = max(scale, (recurring - base) / (math.log(count) + _BEYOND_IF_RECURRING))
         share = count / max(len(peaks) if units is None else units, 2 * count)
         return cls(float(base + max(0, excess.mean() - scale)), float(scale), float(share), float(weight))
 

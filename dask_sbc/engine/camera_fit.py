@@ -114,7 +114,9 @@ class CameraFit:
         """For each (item, start, stop), the normal exemplars that these time steps have added for each place."""
         index = Appearance(self._states[Appearance.name]).index(SceneModel(self._states[SceneModel.name]))
         origins, (items, starts, stops) = self._states[Appearance.name].rows["origin"], np.transpose(pieces)
-        counts = np.searchsorted(np.sort(origins[index.is_supported]), moment(items, np.array([starts, stops])))
+        # What a trusted fold shows was normal already. To count it when it recurs would favour any clip at all.
+        is_gained = index.is_supported & (~index.is_trusted | self.folds.trusted.all())
+        counts = np.searchsorted(np.sort(origins[is_gained]), moment(items, np.array([starts, stops])))
         return np.asarray((counts[1] - counts[0]) / (len(index.starts) - 1))
 
     def calibrate(self, key: str, contents: Contents, manifest: ReferenceManifest, rate: float) -> None:

@@ -9,14 +9,17 @@ from dask_sbc.detection.tails import TailPrior
 FOLDS, BITS = 24, 13.7
 
 
-def threshold(high, units=1200, rows=1200):
-    """For exponential peaks with the values `high` among them, evenly apart. Each row stands for units / rows."""
+def threshold(high, units=1200, rows=1200, trusted=0):
+    """For exponential peaks with the values `high` among them, evenly apart. Each row stands for units / rows.
+
+    The first rows are `trusted`.
+    """
     values = 20 + np.random.default_rng(0).exponential(2, (rows, 1))
     values[np.linspace(3, rows - 3, len(high)).astype(int), 0] = high
     table = {"values": values, "typical": values, "units": np.full((rows, 1), units / rows)}
     table["fold"] = np.arange(rows) * FOLDS // rows
     prior = TailPrior(floor=10.0, spread=0.1)
-    return _MapTail.fit(table, 0, np.zeros(rows, np.bool_), prior, units / 1800).tail.value(BITS)
+    return _MapTail.fit(table, 0, np.arange(rows) < trusted, prior, units / 1800).tail.value(BITS)
 
 
 @pytest.mark.parametrize("count", [1, 2, 7])
@@ -26,6 +29,11 @@ def test_a_few_incidents_hardly_raise_the_threshold(count):
 
 def test_high_peaks_in_most_folds_are_routine():
     assert threshold(np.linspace(100, 200, 18)) > 200
+
+
+def test_ordinary_footage_that_is_added_to_a_short_reference_does_not_raise_its_threshold():
+    short = threshold([60], units=100, rows=100, trusted=100)
+    assert threshold([60], units=110, rows=110, trusted=100) == pytest.approx(short, rel=0.05)
 
 
 def test_a_week_allows_for_more_incidents_of_all_sizes():

@@ -64,6 +64,18 @@ def test_several_incidents_neither_hide_their_like_nor_others(tmp_path):
     assert summary.flagged.tolist() == [True, True, False] and summary.score[1] > 2 * reference.threshold
 
 
+def test_a_short_reference_takes_no_pieces_from_a_learned_clip_that_adds_nothing_normal(tmp_path):
+    def clip(seed, seconds, *things):
+        return street.filmed(street.street(seed, seconds, *things), seed)
+
+    reference = sbc.fit({str(n): clip(20 + n, 20) for n in range(2)}, tmp_path / "ref", source_fps=street.FPS)
+    query = {"wrong way": clip(1, 10, street.walker(2, speed=-street.PACE))}
+    before = sbc.score(query, reference, tmp_path / "before", source_fps=street.FPS, learn=True)["wrong way"]
+    after = sbc.score(query, reference.url, tmp_path / "after", source_fps=street.FPS)["wrong way"]
+    assert after.reference_state != before.reference_state
+    assert set(after.regions().reference) == {"0", "1"}
+
+
 def test_a_lens_that_was_covered_twice_is_still_a_fault_and_makes_no_view(reference, tmp_path):
     def covered(number):
         clip = day(number)
