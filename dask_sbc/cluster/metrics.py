@@ -73,11 +73,25 @@ class Metrics:
             self.stage_seconds = self.stage_seconds | {self.stage: spent}
         self.stage_started = now
 
-    def end(self, outcome: str, error: str | None = None) -> None:
-        """Set the outcome, unless one is set: an error while the cluster closes must not mark finished work failed."""
-        if self.outcome == "running":
+    @contextmanager
+    def setting_outcome(self) -> Iterator[None]:
+        """Set the outcome from how the block ends, unless the block has set one."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.outcome = "interrupted"
+            raise
+        except BaseException as error:
+            self.outcome = "error"
+            # Only our own messages are known to hold nothing private.
+            self.error = str(error) if isinstance(error, SbcError) else type(error).__name__
+            raise
+        finally:
             self.close_stage()
-            self.outcome, self.error = outcome, error
+        if self.outcome == "running":
+            self.outcome = (
+                "items failed" if self.items_failed else "not delivered" if self.events_undelivered else "done"
+            )
 
     def snapshot(self) -> dict[str, Any]:
         """The metrics and the rates derived from them, as JSON types without credentials."""
@@ -125,39 +139,6 @@ def format_duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-@contextmanager
-def recording(metrics: Metrics, file: Folder | None, settings: Mapping[str, Any] | None) -> Iterator[None]:
-    """Write the run's record before and after the block, so that a killed run leaves one that says "running"."""
-    _write_record(metrics, file, settings)
-    try:
-        with setting_outcome(metrics):
-            yield
-    finally:
-        _write_record(metrics, file, settings)
-
-
-@contextmanager
-def setting_outcome(metrics: Metrics) -> Iterator[None]:
-    """Set the run's outcome from how the block ends: done, items failed, not delivered, interrupted or error."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        metrics.end("interrupted")
-        raise
-    except BaseException as error:
-        # Only our own messages are known to hold nothing private.
-        metrics.end("error", str(error) if isinstance(error, SbcError) else type(error).__name__)
-        raise
-    metrics.end("items failed" if metrics.items_failed else "not delivered" if metrics.events_undelivered else "done")
-
-
-def record_file(metrics: Metrics, store: Folder | None, table: Folder | None = None) -> Folder | None:
-    """The path of a run's record: a new file in its store, or the one beside its table, which the next run replaces."""
-    if store:
-        return store / f"{RUNS}/{datetime.fromtimestamp(metrics.started, UTC):%Y%m%dT%H%M%SZ}-{metrics.id}.json"
-    return table and Folder(f"{table.url}.run.json")
-
-
 def remove_records(store: Folder, before: datetime) -> None:
     """Remove the records of the runs that began before this time in UTC."""
     for name in (store / RUNS).names():
@@ -165,15 +146,21 @@ def remove_records(store: Folder, before: datetime) -> None:
             store.remove(f"{RUNS}/{name}")
 
 
-def _write_record(metrics: Metrics, file: Folder | None, settings: Mapping[str, Any] | None) -> None:
-    if file is None:
+def write_record(metrics: Metrics, store: Folder | None, table: Folder | None, settings: Mapping[str, Any]) -> None:
+    """Write a run's record: to a file of its own in its store, or else beside its table, over the last run's."""
+    started = datetime.fromtimestamp(metrics.started, UTC)
+    if store:
+        file = store / f"{RUNS}/{started:%Y%m%dT%H%M%SZ}-{metrics.id}.json"
+    elif table:
+        file = Folder(f"{table.url}.run.json")
+    else:
         return
     record = {name: value for name, value in metrics.snapshot().items() if name not in _NOT_RECORDED} | {
-        "started": datetime.fromtimestamp(metrics.started, UTC),
+        "started": started,
         "ended": None if metrics.outcome == "running" else datetime.now(UTC),
         "version": dask_sbc.__version__,
         "host": socket.gethostname(),
-        "settings": redacted(settings or {}),
+        "settings": redacted(settings),
     }
     text = msgspec.json.format(msgspec.json.encode(record)) + b"\n"
     try:

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from dask.utils import format_bytes
-from distributed import Client, get_worker, span
+from distributed import get_worker, span
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from dask_sbc.cluster.connect import check_workers, connect, is_alone, is_temporary, sharing_a_cluster
-from dask_sbc.cluster.metrics import TOPIC, Metrics, format_duration, record_file, recording, setting_outcome
+from dask_sbc.cluster.metrics import TOPIC, Metrics, format_duration, write_record
 from dask_sbc.cluster.tasks import Load, Work, map_items, raise_error
 from dask_sbc.errors import SbcError
 from dask_sbc.store.folder import Folder
@@ -59,13 +59,34 @@ def _receive_progress(event: tuple[float, dict[str, Any]]) -> None:
 
 
 class Run:
-    """Tracks a run's progress. It is sent to the dashboard, and shown as a bar on a terminal or else as log lines."""
+    """Tracks a run's progress. It is sent to the dashboard, and shown as a bar on a terminal or else as log lines.
 
-    def __init__(self, metrics: Metrics, client: Client, bar: Progress) -> None:
-        self.client, self.metrics, self._bar = client, metrics, bar
+    `running` makes it. It has a `client` once it is started, and `stack` ends all that `start` begins.
+    """
+
+    def __init__(self, metrics: Metrics, stack: ExitStack) -> None:
+        self.metrics, self._stack, self.has_started = metrics, stack, False
         self._tracked: dict[ProgressReporter, _Reported] = {}
         self._bytes_that_fit, self._flagged = 0, set[str]()
-        self._task, self._note, self._is_alone = bar.add_task(metrics.command, total=None), "", is_alone()
+        self._note, self._is_alone = "", is_alone()
+
+    def start(self, sees: Sequence[str]) -> None:
+        """Join or start a cluster, check that its workers can read the URLs `sees`, and begin to show progress."""
+        self.client = self._stack.enter_context(connect())
+        self._stack.enter_context(span(f"sbc {self.metrics.command}"))
+        label = TextColumn("{task.description}", markup=False)
+        columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+        console, is_shown = Console(stderr=True, force_jupyter=False), sys.stderr.isatty() and self._is_alone
+        self._bar = Progress(*columns, console=console, transient=True, disable=not is_shown)
+        self._task = self._bar.add_task(self.metrics.command, total=None)
+        if is_shown:
+            self._stack.enter_context(self._bar)
+        self._stack.enter_context(self._reporting())
+        self.has_started = True
+        if not is_temporary(self.client):
+            self.begin("Checking workers", 1)
+            check_workers(self.client, sees)
+            self.advance()
 
     def begin(self, stage: str, total: float) -> None:
         """Start a stage, which is complete when `advance` has added up to `total`."""
@@ -145,15 +166,14 @@ class Run:
         self._bytes_that_fit = nbytes
 
     @contextmanager
-    def reporting(self) -> Iterator[None]:
+    def _reporting(self) -> Iterator[None]:
         """Publish the metrics from a background thread at a fixed interval, however long or short the tasks are."""
         ended = threading.Event()
         reporter = threading.Thread(target=self._report, args=(ended,), name="sbc-metrics", daemon=True)
         _reporting.add(self)
         reporter.start()
         try:
-            with setting_outcome(self.metrics):
-                yield
+            yield
         finally:
             _reporting.remove(self)
             ended.set()
@@ -198,41 +218,31 @@ def running(
     output: Folder | None = None,
     table: Folder | None = None,
     settings: Mapping[str, Any] | None = None,
-    sees: Sequence[str] = (),
+    sees: Sequence[str] | None = (),
+    skipped: int = 0,
 ) -> Iterator[Run]:
     """Join or start a cluster, and report on the work in the block. For work on sources, use `run_job`.
 
-    The run's record goes with its `settings` into the store `output`, or beside the file `table`. The workers of a
-    cluster that was already running are checked for the same version, and for access to the URLs in `sees`.
+    The run's record goes with its `settings` into the store `output`, or beside the file `table`. It is written before
+    the block too, so that a killed run leaves one that says "running". `skipped` items are up to date already.
+
+    The workers of a cluster that was already running are checked for the same version, and for access to the URLs in
+    `sees`. If that is None, the block calls `Run.start` itself, or else has had "nothing to do".
     """
-    metrics = Metrics(command, str(output or table or ""))
-    record = record_file(metrics, output, table)
+    metrics = Metrics(command, str(output or table or ""), items_skipped=skipped)
     # The record is written before the cluster is closed, which waits for running tasks.
-    with sharing_a_cluster(), recording(metrics, record, settings), on_cluster(metrics, sees) as run:
+    with sharing_a_cluster(), ExitStack() as stack, metrics.setting_outcome():
+        write_record(metrics, output, table, settings or {})
+        stack.callback(write_record, metrics, output, table, settings or {})
+        run = Run(metrics, stack)
+        if sees is not None:
+            run.start(sees)
         yield run
-
-
-@contextmanager
-def on_cluster(metrics: Metrics, sees: Sequence[str]) -> Iterator[Run]:
-    """Join or start a cluster, check its workers, and show the progress of the block."""
-    with ExitStack() as stack:
-        client = stack.enter_context(connect())
-        stack.enter_context(span(f"sbc {metrics.command}"))
-        label = TextColumn("{task.description}", markup=False)
-        columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-        console = Console(stderr=True, force_jupyter=False)
-        bar = Progress(*columns, console=console, transient=True, disable=not (sys.stderr.isatty() and is_alone()))
-        run = Run(metrics, client, bar if bar.disable else stack.enter_context(bar))
-        stack.enter_context(run.reporting())
-        if not is_temporary(client):
-            run.begin("Checking workers", 1)
-            check_workers(client, sees)
-            run.advance()
-        yield run
+        if not (run.has_started or metrics.events_delivered or metrics.events_undelivered):
+            metrics.outcome = "nothing to do"
 
 
 def record_idle_run(command: str, output: Folder, settings: Mapping[str, Any] | None, skipped: int) -> None:
     """Leave the record of a run that found nothing to do, and so needed no cluster."""
-    metrics = Metrics(command, str(output), items_skipped=skipped)
-    with recording(metrics, record_file(metrics, output), settings):
-        metrics.end("nothing to do")
+    with running(command, output=output, settings=settings, sees=None, skipped=skipped):
+        pass

@@ -12,7 +12,7 @@ depends on all its inputs. A subtask whose checkpoint can be read is not run aga
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice, tee
@@ -20,10 +20,9 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from dask_sbc.cluster.connect import sharing_a_cluster
-from dask_sbc.cluster.metrics import Metrics, record_file, recording
+from dask_sbc.cluster.metrics import Metrics
 from dask_sbc.cluster.probing import changed_while_read, probe_all
-from dask_sbc.cluster.run import ProgressReporter, Run, on_cluster
+from dask_sbc.cluster.run import ProgressReporter, Run, running
 from dask_sbc.cluster.tasks import Work, map_items, one_by_one
 from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError, attempt, blaming
@@ -133,13 +132,10 @@ class Job:
     def has_started(self) -> bool:
         return self._run is not None
 
-    def subjob(self, sources: list[Source], *, quiet: bool = False) -> "Job":
-        """A job on other sources, such as a reference's, that shares this run and has its own `failed`.
-
-        With `quiet` its failures are neither logged nor counted as the run's.
-        """
+    def subjob(self, sources: list[Source]) -> "Job":
+        """A job on other sources that shares this run. Its failures go into its own `failed`, and nowhere else."""
         job = Job(sources, self.metrics, None, lambda: self.run)
-        job._is_quiet = quiet
+        job._is_quiet = True
         return job
 
     def probe(self, sources: Iterable[Source] | None = None) -> Iterator[ProbedSource]:
@@ -318,7 +314,7 @@ def run_job(
     within
         A longer run of which this job is one round, and whose metrics and record it shares.
     """
-    writer, place = (output, output.folder) if isinstance(output, Writer) else (None, output)
+    writer, table = (output, None) if isinstance(output, Writer) else (None, output)
     due = []
     if writer:
         writer.manifest.forget_past_failures(inputs.sources)
@@ -327,29 +323,29 @@ def run_job(
             due.append(source)
         elif writer:
             writer.manifest.forget_failure(source.name)
-    metrics = within.metrics if within else Metrics(command, str(place or ""))
-    metrics.items_skipped += len(inputs.sources) - len(due)
-    record = (
-        nullcontext()
-        if within
-        else recording(metrics, record_file(metrics, place if writer else None, place), settings)
-    )
+    skipped = len(inputs.sources) - len(due)
 
     def start() -> Run:
         inputs.stage()
-        return within or stack.enter_context(on_cluster(metrics, [*inputs.samples(), *sees]))
+        if not run.has_started:
+            run.start([*inputs.samples(), *sees])
+        return run
 
-    # The commit and the record come before the cluster closes, which waits for running tasks.
-    with sharing_a_cluster(), record, ExitStack() as stack:
-        job, unsettled = Job(due, metrics, writer, start), [] if writer else inputs.unsettled
+    with ExitStack() as stack:
+        if within:
+            run = within
+            run.metrics.items_skipped += skipped
+        else:
+            store = writer.folder if writer else None
+            own = running(command, output=store, table=table, settings=settings, sees=None, skipped=skipped)
+            run = stack.enter_context(own)
+        job, unsettled = Job(due, run.metrics, writer, start), [] if writer else inputs.unsettled
         try:
             for source in unsettled:
                 job.fail(source, SbcError(f"{source.url}: is still being written"))
             yield job
         finally:
-            job.commit()
-        if not (within or job.has_started or metrics.events_delivered or metrics.events_undelivered):
-            metrics.end("nothing to do")
+            job.commit()  # before the cluster closes, which waits for running tasks
     raise_if_all_failed([*inputs.sources, *unsettled], job.failed)
 
 

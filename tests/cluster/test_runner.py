@@ -106,7 +106,7 @@ def test_a_job_whose_sources_are_current_starts_no_cluster(tmp_path):
 
 def test_a_quiet_subjob_keeps_its_failures_to_itself(tmp_path, caplog):
     with run_job("toy", inputs("a"), None) as job:
-        subjob = job.subjob([source("a")], quiet=True)
+        subjob = job.subjob([source("a")])
         assert squares(subjob, {"a": [-1]}, tmp_path) == {}
     assert (list(subjob.failed), job.failed, job.metrics.outcome) == (["a"], {}, "done")
     assert "negative" not in caplog.text

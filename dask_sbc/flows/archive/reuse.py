@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import median_high
 from typing import TYPE_CHECKING, Unpack
 
-from dask_sbc.cluster.runner import Job, raise_if_all_failed, run_job
+from dask_sbc.cluster.runner import Job, run_job
 from dask_sbc.config import setting
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.archive.catalogue import report_unread, state_record
@@ -133,11 +133,8 @@ def find_reuse(
 
 def _videos(job: Job, archive: Inputs, cache: Folder) -> tuple[list[ThumbnailEntry], dict[str, str]]:
     """The thumbnails of an archive that is not fitted, and the cause for each of its items that failed."""
-    job = job.subjob(archive.sources)
-    for source in archive.unsettled:
-        job.fail(source, SbcError(f"{source.url}: is still being written"))
-    entries = source_thumbnails(job, float(setting("fps")), cache)
-    raise_if_all_failed([*archive.sources, *archive.unsettled], job.failed)
+    with run_job("reuse", archive, None, within=job.run) as job:
+        entries = source_thumbnails(job, float(setting("fps")), cache)
     if not (videos := [entry for entry in entries if not entry.is_still]):
         raise SbcError(_NO_VIDEO)
     return videos, job.failed

@@ -207,7 +207,7 @@ def source_thumbnails(job: Job, fps: float, cache: Folder) -> list[ThumbnailEntr
 def reference_thumbnails(job: Job, reference: FittedReference, cache: Folder) -> list[ThumbnailEntry]:
     """An entry for each video of a reference: from its file, or from its cells if the file has gone or changed."""
     state, items, settings = reference.state, reference.contents.items, reference.contents.settings
-    read = source_thumbnails(job.subjob([item.source for item in items], quiet=True), settings.fps, cache)
+    read = source_thumbnails(job.subjob([item.source for item in items]), settings.fps, cache)
     digests = {item.name: item.digest for item in items}
     entries = {entry.item.name: entry for entry in read if digests[entry.item.name] in entry.item.digests}
     if lost := [number for number, item in enumerate(items) if item.name not in entries]:
@@ -223,7 +223,7 @@ def reference_thumbnails(job: Job, reference: FittedReference, cache: Folder) ->
             *(state.folder, counted(len(lost), "item"), url),
         )
         stored = (_StoredItem(state, number, items[number]) for number in lost)
-        entries |= _fill_cache(job := job.subjob([], quiet=True), stored, len(lost), cache)
+        entries |= _fill_cache(job := job.subjob([]), stored, len(lost), cache)
         for cause in job.failed.values():
             raise SbcError(cause)
     return [entries[item.name] for item in items]
