@@ -82,14 +82,7 @@ def duplicates(**arguments: Any) -> None:
     _run(find_duplicates, write_duplicates_page, **arguments)
 
 
-def _run(
-    search: Callable[..., Any],
-    write_page: Callable[..., str],
-    sources: tuple[str, ...],
-    output: str,
-    view: bool,
-    **arguments: Any,
-) -> None:
+def _run(search: Callable[..., Any], write_page: Callable[..., str], output: str, view: bool, **arguments: Any) -> None:
     """Run a search, and write its table and its page."""
     from dask_sbc.cluster.connect import sharing_a_cluster
     from dask_sbc.report.archive import page_beside
@@ -99,8 +92,7 @@ def _run(
     file = Folder.at(output)
     page = page_beside(file, check=view)
     with sharing_a_cluster():
-        # Only a source that is given alone can be a fitted reference.
-        result = search(sources[0] if len(sources) == 1 else sources, file=file, **arguments)
+        result = search(file=file, **arguments)
         remove_page(page, with_assets=not view)  # first, so that an old page is never left beside a new table
         click.echo(result.write(file))
         if view:

@@ -90,6 +90,14 @@ def test_a_camera_that_shakes_counts_as_a_steady_one(tmp_path, client):
     assert found.crossings.direction.tolist() == ["right", "left"] * 3
 
 
+def test_at_another_resolution_zones_are_rescaled_and_lines_get_a_warning(folder, counts, caplog):
+    large = plaza.footage(plaza.CROWD, shadows=True).repeat(2, axis=1).repeat(2, axis=2)
+    found = sbc.count({"large": large}, counts, source_fps=plaza.FPS, view=False)
+    in_zone = found.counts.groupby("item").count_in_left.sum()
+    assert in_zone["large"] == pytest.approx(in_zone["=crowd.mp4"], rel=0.1)
+    assert "its videos differ in size" in caplog.text
+
+
 def test_the_motchallenge_file_counts_from_one(folder):
     ours, mot = (
         pd.read_csv(folder / "counts/detections.csv"),

@@ -221,6 +221,17 @@ def test_the_command_gives_a_plain_answer_for_one_item_and_names_a_broken_one(ar
     assert not list(tmp_path.glob("dask-sbc-*"))
 
 
+@pytest.mark.parametrize("command", ["duplicates", "cluster"])
+def test_a_fitted_reference_is_taken_alone_and_refused_among_other_sources(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(["old/a.png", "old/b.png", "other/c.png"]):
+        synthetic.write_image(tmp_path / name, synthetic.image(seed))
+    sbc.fit("old", "ref.zarr")
+    ran = CliRunner().invoke(main, [command, "ref.zarr", "other", "-o", "x.csv", "--no-view"])
+    assert ran.exit_code == 2 and "ref.zarr: is a fitted reference, and cannot join other sources" in ran.stderr
+    assert CliRunner().invoke(main, [command, "ref.zarr", "-o", "x.csv", "--no-view"]).exit_code == 0
+
+
 def test_identical_files_that_cannot_be_decoded_all_fail(tmp_path):
     whole = synthetic.write_image(tmp_path / "good.png", synthetic.image(0)).read_bytes()
     for name in "a.png", "b.png":

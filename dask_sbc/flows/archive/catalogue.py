@@ -1,6 +1,7 @@
 """A fitted reference as the archive's tasks read it: shortlisting its items for a query, and comparing with them."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache
@@ -15,6 +16,9 @@ from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.composition.shard import Segment, build_shard
 from dask_sbc.engine.cache import remembered
 from dask_sbc.engine.loading import model_of
+from dask_sbc.errors import SbcError
+from dask_sbc.flows.inputs import Sources
+from dask_sbc.flows.references import fitted_reference
 from dask_sbc.flows.worker_cache import WorkerStore, cached
 from dask_sbc.media.source import Source
 from dask_sbc.retrieval import similarity
@@ -23,7 +27,7 @@ from dask_sbc.retrieval.similarity import QUICK, ChunkComparisons, ItemPose, Pre
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.failures import has_gone
 from dask_sbc.store.records import Item
-from dask_sbc.store.reference import FittedReference
+from dask_sbc.store.reference import FittedReference, Reference
 from dask_sbc.store.reference_arrays import ReferenceStore
 
 _MAX_ITEM_CELLS = 2_000_000  # a long reference item is compared through its closest segments only
@@ -183,6 +187,19 @@ def own_numbers(items: Iterable[Item]) -> Callable[[Item], list[int]]:
         return [*urls[identity(query.source)]] or [number for number, url in namesakes_first if has_gone(url)][:1]
 
     return find
+
+
+def lone_reference(sources: Reference | Sources) -> Reference | Sources:
+    """Unpack a list of one, which may be a fitted reference. Raises if a longer list names one."""
+    if not isinstance(sources, list | tuple):
+        return sources
+    if len(sources) == 1:
+        return lone_reference(sources[0])
+    for source in sources:
+        if isinstance(source, Reference | str | os.PathLike) and (fitted := fitted_reference(source)):
+            advice = "give it alone, or name its files in its place"
+            raise SbcError(f"{fitted.state.folder}: is a fitted reference, and cannot join other sources; {advice}")
+    return sources
 
 
 def report_unread(job: Job, reference: FittedReference) -> dict[str, str]:

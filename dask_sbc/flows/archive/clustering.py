@@ -10,7 +10,7 @@ from dask_sbc import __version__
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, run_job, write_checkpoint
 from dask_sbc.cluster.tasks import each
 from dask_sbc.errors import SbcError, counted
-from dask_sbc.flows.archive.catalogue import catalogue_of, report_unread, state_record
+from dask_sbc.flows.archive.catalogue import catalogue_of, lone_reference, report_unread, state_record
 from dask_sbc.flows.archive.output import ArchiveResult, Columns, make_table, scratch_folder
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources
 from dask_sbc.flows.references import whole_or_fit
@@ -79,7 +79,7 @@ def cluster_sources(
     if k is not None and (not isinstance(k, int | np.integer) or k < 1):
         raise SbcError(f"-k must be a whole number of at least 1, not {k}")
     with scratch_folder(file, COLUMNS) as scratch:
-        fitted = whole_or_fit(sources, Reading(**reading), mirror, scratch / "reference", rooted=True)
+        fitted = whole_or_fit(lone_reference(sources), Reading(**reading), mirror, scratch / "reference", rooted=True)
         state, items = fitted.state, fitted.contents.items
         if k is not None and k > len(items):
             scratch.remove()

@@ -19,6 +19,7 @@ from dask_sbc.cluster.tasks import each
 from dask_sbc.config import setting
 from dask_sbc.engine.sources import FrameSelection, check_unchanged, probe_item
 from dask_sbc.errors import attempt, blaming, counted
+from dask_sbc.flows.archive.catalogue import lone_reference
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, pairs_file, scratch_folder
 from dask_sbc.flows.archive.thumbnails import (
@@ -132,7 +133,7 @@ def find_duplicates(
     with scratch_folder(file, list(COLUMNS)[:5]) as scratch:
         if file:
             check_own_table(pairs_file(file), list(PAIR_COLUMNS)[:3])
-        if fitted := fitted_reference(sources):
+        if fitted := fitted_reference(lone_reference(sources)):
             inputs, fps = Inputs([item.source for item in fitted.contents.items]), fitted.contents.settings.fps
         else:
             inputs, fps = find_inputs(sources, Reading(**reading), scratch), float(setting("fps"))
