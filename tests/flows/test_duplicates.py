@@ -232,6 +232,12 @@ def test_a_fitted_reference_is_taken_alone_and_refused_among_other_sources(tmp_p
     assert CliRunner().invoke(main, [command, "ref.zarr", "-o", "x.csv", "--no-view"]).exit_code == 0
 
 
+def test_what_the_fit_of_a_reference_left_out_is_reported_as_not_searched(tmp_path):
+    synthetic.write_image(tmp_path / "old/a.png", synthetic.image(0))
+    (tmp_path / "old/b.png").write_bytes(b"no picture")
+    assert list(sbc.duplicates(sbc.fit(tmp_path / "old", tmp_path / "ref")).attrs["failed"]) == ["b.png"]
+
+
 def test_identical_files_that_cannot_be_decoded_all_fail(tmp_path):
     whole = synthetic.write_image(tmp_path / "good.png", synthetic.image(0)).read_bytes()
     for name in "a.png", "b.png":

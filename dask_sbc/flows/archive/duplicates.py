@@ -19,7 +19,7 @@ from dask_sbc.cluster.tasks import each
 from dask_sbc.config import setting
 from dask_sbc.engine.sources import FrameSelection, check_unchanged, probe_item
 from dask_sbc.errors import attempt, blaming, counted
-from dask_sbc.flows.archive.catalogue import lone_reference
+from dask_sbc.flows.archive.catalogue import lone_reference, report_unread
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, pairs_file, scratch_folder
 from dask_sbc.flows.archive.thumbnails import (
@@ -139,6 +139,7 @@ def find_duplicates(
             inputs, fps = find_inputs(sources, Reading(**reading), scratch), float(setting("fps"))
         inputs.sources, thumbnails = _one_path_per_file(inputs.sources), Folder.at(cache or scratch.url)
         with run_job("duplicates", inputs, file) as job:
+            unread = report_unread(job, fitted) if fitted else {}
             entries = source_thumbnails(job, fps, thumbnails)
             # Of identical files only one is searched, so that they cannot crowd out other neighbours.
             distinct = {entry.key: entry for entry in reversed(entries)}
@@ -160,7 +161,8 @@ def find_duplicates(
             overlaps += _equal_pairs((item, members[item.name].pixel_digest) for item in small if item.name in members)
             items = {entry.item.name: entry.item for entry in entries if entry.item.name not in job.failed}
             job.metrics.items_done = len(items)
-    return _result([one for one in overlaps if one.item in items and one.other in items], items, members, job.failed)
+    overlaps = [one for one in overlaps if one.item in items and one.other in items]
+    return _result(overlaps, items, members, unread | job.failed)
 
 
 def _remoteness(source: Source) -> int:
