@@ -61,7 +61,7 @@ def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[n
 
 def _with_height(frame: Any, height: int) -> Any:
     """Shrink only the height of a planar frame. FFmpeg would begin with the width, which takes three times as long."""
-    flat = VideoFrame(frame.width, height, frame.format.name)
+    flat: Any = VideoFrame(frame.width, height, frame.format.name)
     flat.colorspace, flat.color_range = frame.colorspace, frame.color_range
     for planes in zip(frame.planes, flat.planes, strict=True):
         shrink_rows(*(np.frombuffer(plane, np.uint8).reshape(plane.height, -1) for plane in planes))
