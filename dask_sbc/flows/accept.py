@@ -12,17 +12,17 @@ from dask_sbc.cluster.tasks import each
 from dask_sbc.detection.events import MOVEMENT
 from dask_sbc.engine.accepted import excerpt_of
 from dask_sbc.engine.grid import CellGrid
+from dask_sbc.engine.loading import composer_of
 from dask_sbc.engine.sources import check_unchanged, probe_item
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.flows.scoring.graph import ComposerSpec
 from dask_sbc.flows.scoring.update import score_after_undo
+from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.media.source import Location
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
-from dask_sbc.store.reference import AcceptedRecord, FittedReference, Reference
-from dask_sbc.store.reference_arrays import ReferenceStore
+from dask_sbc.store.reference import AcceptedRecord, AlarmModel, FittedReference, Reference
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results import Results, folder_of
 from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
@@ -145,21 +145,23 @@ def _store_excerpts(named: list[_ListedEvent], reference: FittedReference) -> di
     """Store an excerpt of each event in the reference, and return the records by name."""
     for one in named:
         check_unchanged(one.scored.item)
-    state, settings, records = reference.state, reference.contents.settings, {}
-    spec = ComposerSpec(state, settings, outlines=False, alarms=reference.manifest.alarms._replace(accepted=()))
+    state, records = reference.state, {}
     sees = [state.folder.url, named[0].scored.item.source.url]
     with running("accept", output=state.folder, settings={"events": len(named)}, sees=sees) as run:
-        work = each("excerpt", _store_excerpt, spec, reference.threshold(None))
+        work = each("excerpt", _store_excerpt, state, AlarmModel(reference.manifest.fusion), reference.threshold(None))
         for one, record in run.map("Cutting out", work, named, blame=lambda one: one.scored.item.source.url):
             records[one.name] = record
             run.metrics.items_done += 1
     return records
 
 
-def _store_excerpt(named: _ListedEvent, spec: ComposerSpec, usual_threshold: float | None) -> AcceptedRecord:
-    item, event = named.scored.item, named.event
-    grid = CellGrid(probe_item(item), spec.settings)
-    threshold = min(filter(None, [named.scored.threshold, usual_threshold, event.peak_score]))
-    excerpt, causes = excerpt_of(event, threshold, grid, spec.composer())
-    ReferenceStore(spec.state.folder).save_excerpt(named.key, excerpt)
-    return AcceptedRecord(named.key, causes, named.known_items, spec.alarms.fusion)
+def _store_excerpt(
+    named: _ListedEvent, state: ReferenceState, alarms: AlarmModel, usual: float | None
+) -> AcceptedRecord:
+    store = WorkerStore(state.folder)
+    composer = composer_of(store, state.key, alarms)
+    grid = CellGrid(probe_item(named.scored.item), composer.settings)
+    threshold = min(filter(None, [named.scored.threshold, usual, named.event.peak_score]))
+    excerpt, causes = excerpt_of(named.event, threshold, grid, composer)
+    store.save_excerpt(named.key, excerpt)
+    return AcceptedRecord(named.key, causes, named.known_items, alarms.fusion)

@@ -33,15 +33,15 @@ from dask_sbc.media.images import open_image, page_numbers
 from dask_sbc.media.listing import IMAGE_SUFFIXES, list_entries
 from dask_sbc.media.masks import read_pages
 from dask_sbc.media.source import Location
-from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.evaluation import EVALUATION, GOOD, Evaluation, check_own_evaluation, scores_key, write_evaluation
 from dask_sbc.store.extents import frame_scores, upsample_map
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.identity import is_replaced
 from dask_sbc.store.manifest import read_manifest
-from dask_sbc.store.records import Item, Settings
+from dask_sbc.store.packs import ItemFiles
+from dask_sbc.store.records import Item
 from dask_sbc.store.results import Results, cameras_in, folder_of
-from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
+from dask_sbc.store.results_manifest import ResultRow, ResultsManifest, with_files
 
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 2_000_000
@@ -173,13 +173,11 @@ def _frame_metrics(
     """The metrics over the frames of all clips together, if any label has a span."""
     if not any(label.span for name in scored for label in labels.get(name, ())):
         return None
-    settings = settings_by_state(results, (row.state for row in scored.values()))
     truths, scores = {}, [np.zeros(0, np.float32)]
-    for name, row in scored.items():
-        steps = row.files(results, settings[row.state]).steps
-        if (known := frame_truth(labels[name], row.item, steps)) is not None:
-            truths[name] = known
-            scores.append(frame_scores(steps, row.item.frames))
+    for row, files in with_files(results, scored.values()):
+        if (known := frame_truth(labels[row.item.name], row.item, files.steps)) is not None:
+            truths[row.item.name] = known
+            scores.append(frame_scores(files.steps, row.item.frames))
     _warn_left_out([name for name in scored if name not in truths], "from the metrics over frames, for lack of a span")
     truth = np.concatenate([np.zeros(0, np.int8), *truths.values()])
     used, lengths = truth != LEFT_OUT, [len(known) for known in truths.values()]
@@ -235,20 +233,19 @@ def _pixel_metrics(
 ) -> tuple[PixelMetrics | None, set[str]]:
     """Compare pictures with their masks on the workers. Also return the items whose masks mark anything."""
     used = [scored[name] for name, kind in kinds.items() if kind == GOOD or (kind != IGNORE and name in masks)]
-    settings = settings_by_state(results, (row.state for row in used))
-    tasks = [(row, settings[row.state], masks.get(row.item.name, [])) for row in used]
+    tasks = [(files, masks.get(row.item.name, [])) for row, files in with_files(results, used)]
     histogram, marked = PixelHistogram(), set()
     with running("evaluate", sees=[results.url, *next(iter(masks.values()))]) as run:
-        for (row, *_), (bins, counts, shares) in run.map(
+        for (files, _), (bins, counts, shares) in run.map(
             "Comparing with masks",
-            each("pixels", partial(attempt, _count_pixels), results),
+            each("pixels", partial(attempt, _count_pixels)),
             tasks,
             batches=up_to(_TASK_PIXELS, lambda task: math.prod(task[0].item.size)),
             blame=lambda task: task[0].item.name,
         ):
             histogram.add(bins, counts, shares)
             if shares.any():
-                marked.add(row.item.name)
+                marked.add(files.item.name)
             run.metrics.items_done += 1
     unmasked = [name for name, kind in kinds.items() if kind not in (GOOD, IGNORE) and name not in masks]
     _warn_left_out(unmasked, "from the metrics over pixels, for lack of a mask")
@@ -257,14 +254,13 @@ def _pixel_metrics(
     return histogram.metrics(), marked
 
 
-def _count_pixels(task: tuple[ResultRow, Settings, list[str]], results: Folder) -> tuple[np.ndarray, ...]:
+def _count_pixels(task: tuple[ItemFiles, list[str]]) -> tuple[np.ndarray, ...]:
     """One picture's `PixelHistogram.count`. Without masks, all pixels are normal."""
-    scored, settings, urls = task
-    mask = np.zeros(scored.item.size, np.bool_)
+    files, urls = task
+    mask = np.zeros(files.item.size, np.bool_)
     for url in urls:
-        mask |= _read_mask(url, scored.item)
-    scores = upsample_map(scored.files(results, settings).map("irregularity")[0], scored.item.size, settings)
-    return PixelHistogram.count(scores, mask)
+        mask |= _read_mask(url, files.item)
+    return PixelHistogram.count(upsample_map(files.map("irregularity")[0], files.item.size, files.settings), mask)
 
 
 def _read_mask(url: str, item: Item) -> np.ndarray:

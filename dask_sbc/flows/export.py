@@ -30,14 +30,14 @@ from dask_sbc.media.drawing import box_overlay, mask_overlay, picture_bytes, wri
 from dask_sbc.media.listing import EXPORT_MARKERS, export_marker
 from dask_sbc.media.source import Location
 from dask_sbc.media.timeline import frame_rate
-from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.extents import Event, source_mask
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import name_without_suffix, safe_path
 from dask_sbc.store.manifest import key_of, read_manifest
-from dask_sbc.store.records import Item, Settings
+from dask_sbc.store.packs import ItemFiles
+from dask_sbc.store.records import Item
 from dask_sbc.store.results import Results, folder_of, results_in
-from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
+from dask_sbc.store.results_manifest import ResultRow, ResultsManifest, with_files
 from dask_sbc.store.rules import Rules
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class _FlaggedItem(NamedTuple):
     """An item to export: a flagged picture, or a video with `events`."""
 
     row: ResultRow
-    settings: Settings
+    files: ItemFiles
     events: list[Event]
     rules: Rules
 
@@ -99,18 +99,17 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
     if rows and all(row.threshold is None for row in rows):
         raise SbcError(f"{results}: has no threshold, so nothing is flagged; score it with --threshold")
     flagged = [row for row in rows if row.flagged or manifest.events_of(row.item.name)]
-    by_state = settings_by_state(results, (row.state for row in flagged))
     items, too_brief = [], []
-    for row in flagged:
-        name, settings = row.item.name, by_state[row.state]
+    for row, stored in with_files(results, flagged):
+        name, settings = row.item.name, stored.settings
         if settings.temporal and row.events is None:  # `score` was interrupted before it found them
-            manifest.set_events(name, row.find_events(row.files(results, settings), settings, manifest.rules))
+            manifest.set_events(name, row.find_events(stored, manifest.rules))
         if settings.temporal and not manifest.events_of(name):
             too_brief.append(name)
         elif settings.temporal or row.flagged:
             # A part of an event that began in an earlier file goes by the id that is listed.
             events = [one._replace(id=row.continues.get(one.id, one.id)) for one in manifest.events_of(name)]
-            items.append(_FlaggedItem(row, settings, events, manifest.rules))
+            items.append(_FlaggedItem(row, stored, events, manifest.rules))
     if too_brief:
         logger.warning("above the threshold too briefly for an event, so not exported: %s", listed(too_brief))
     if not items:
@@ -124,7 +123,7 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
     if EXPORT_MARKERS not in target.names():  # the folder must exist for the workers to check that they see it
         target.write(f"{EXPORT_MARKERS}/README.txt", _README)
     with running("export", sees=[results.url, target.url]) as run:
-        work = each("export", partial(attempt, _export_item), results, target, camera, margin)
+        work = each("export", partial(attempt, _export_item), target, camera, margin)
         batches = up_to(_TASK_PIXELS, lambda item: math.prod(item.row.item.size) * item.row.item.frames)
         for item, written in run.map("Exporting", work, items, batches=batches, on_error=fail):
             files[posixpath.join(camera, item.row.item.name)] = written
@@ -134,19 +133,17 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
     return [(name, content, file.url) for name in sorted(files) for content, file in files[name]]
 
 
-def _export_item(
-    flagged: _FlaggedItem, results: Folder, target: Folder, camera: str, margin: float
-) -> list[tuple[str, Folder]]:
+def _export_item(flagged: _FlaggedItem, target: Folder, camera: str, margin: float) -> list[tuple[str, Folder]]:
     """Write an item's missing files, and return all of them by content. Its source is read only if one is missing."""
-    row, settings, events, rules = flagged
+    row, files, events, rules = flagged
     reader = cache(partial(FrameReader, row.item))
-    if settings.temporal:
+    if files.settings.temporal:
         return [file for event in events for file in _export_event(row.item, reader, event, target, camera, margin)]
-    limits = rules.thresholds(row.threshold or 0, row.item, row.start_time, settings)
-    cells = defect_mask(row.files(results, settings).map("irregularity")[0], limits)
+    limits = rules.thresholds(row.threshold or 0, row.item, row.start_time, files.settings)
+    cells = defect_mask(files.map("irregularity")[0], limits)
     stem, key = _item_stem(camera, row.item), key_of(row.item.digest, cells.tolist())
     mask_file, overlay_file = _reserve(target, stem, ["_mask.png", "_overlay.png"], key)
-    mask = source_mask(cells, row.item.size, settings)
+    mask = source_mask(cells, row.item.size, files.settings)
     if not overlay_file.exists():
         (frame,) = reader().source_frames([0])
         overlay_file.write("", picture_bytes(mask_overlay(frame, mask), "PNG"))

@@ -6,7 +6,6 @@ import posixpath
 import re
 import tomllib
 from collections.abc import Collection
-from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -16,7 +15,8 @@ from dask_sbc.engine.ignoring import has_other_aspect, read_mask
 from dask_sbc.errors import SbcError, blaming, listed
 from dask_sbc.media.start_times import zone_named
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.records import Item, Settings
+from dask_sbc.store.records import Settings
+from dask_sbc.store.results_manifest import ResultRow
 from dask_sbc.store.rules import Rule, Rules
 
 logger = logging.getLogger(__name__)
@@ -80,11 +80,11 @@ def _period(text: object) -> tuple[int, int]:
     raise SbcError(f'its hours must be periods such as "18:00-06:00", not {str(text)!r}')
 
 
-def warn_if_idle(rules: Rules, item: Item, start: datetime | None, settings: Settings, said: set[str]) -> None:
+def warn_if_idle(rules: Rules, row: ResultRow, settings: Settings, said: set[str]) -> None:
     """Warn of rules that do not fit an item. `said` collects their names, so that each is warned of once."""
     for rule in (rule for rule in rules.rules if rule.name not in said):
-        doubt = None
-        if rule.needs_clock and start is None:
+        item, doubt = row.item, None
+        if rule.needs_clock and row.start_time is None:
             doubt = "has hours, and does not hold for items without a clock time; give --name-time"
         elif rule.movement and not settings.is_observed:
             doubt = "asks for movement, which needs a fitted reference of video"

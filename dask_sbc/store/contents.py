@@ -302,7 +302,3 @@ def _adds_up(contents: Contents) -> bool:
         return False
     is_placed = last.start + sum(segment.cells for segment in last.segments) == shards[-1].stop
     return is_placed and bool(contents.channels or last.observation) == contents.settings.is_observed
-
-
-def settings_by_state(folder: Folder, keys: Iterable[str]) -> dict[str, Settings]:
-    return {key: ReferenceState(folder, key).read().settings for key in set(keys)}

@@ -76,28 +76,23 @@ class EventSearch(NamedTuple):
     """Finds the events of a stored item that began at `start`. Only windows that may hold one are read."""
 
     files: ItemFiles
-    item: Item
-    settings: Settings
     threshold: float
-    rules: Rules = Rules()
-    start: datetime | None = None
-
-    def events(self) -> list[Event]:
-        return [event for event, _ in self.found()]
+    rules: Rules
+    start: datetime | None
 
     def found(self) -> list[tuple[Event, CellEvent]]:
         """Each event in order of time, also in cells. Each rule's cells are searched on their own."""
-        files, settings, found = self.files, self.settings, []
+        files, settings, found = self.files, self.files.settings, []
         causes, seconds = causes_named(files.causes, settings.temporal), files.steps["start_seconds"]
-        cuts = long_pauses(self.item.pauses, settings.step_seconds, files.grid[0])
+        cuts = long_pauses(files.item.pauses, settings.step_seconds, files.grid[0])
         rules = [*self.rules.rules, Rule("")]
-        areas = np.array([rule.cells(self.item, settings) for rule in rules])
+        areas = np.array([rule.cells(files.item, settings) for rule in rules])
         hours = np.array([rule.holds_at(self.start, seconds, self.rules.zone) for rule in rules])
         for number, rule in ((number, rule) for number, rule in enumerate(rules) if not rule.mute):
             threshold = rule.threshold or self.threshold
             steps = self._steps(rule, lowest_level(threshold, causes), areas[: number + 1], hours[: number + 1])
             for track in find_events(steps, threshold, causes, settings.step_seconds, files.grid[0], cuts):
-                event = event_of(track, files.steps[track.moments], self.item.size, settings)._replace(rule=rule.name)
+                event = event_of(track, files.steps[track.moments], files.item.size, settings)._replace(rule=rule.name)
                 is_large = max(event.x1 - event.x0, event.y1 - event.y0) >= (rule.min_size or 0)
                 # The next file may hold the rest of it.
                 margin = min(track.box[0, 0], files.grid[0] - track.box[0, 1]) * settings.step_seconds

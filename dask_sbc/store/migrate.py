@@ -78,8 +78,8 @@ class WindowFiles(ItemFiles):
     """A scored item of format 1, which has an array for each map, and an .npz file of tables for each window."""
 
     def read_map(self, name: str, start: int, stop: int) -> np.ndarray:
-        array = StoredArray(self.folder / name, self.grid, np.dtype(MAPS[name]), min(self.depth, self.grid[0]))
-        return array[start:stop]
+        depth = min(self.settings.block[0], self.grid[0])
+        return StoredArray(self.folder / name, self.grid, np.dtype(MAPS[name]), depth)[start:stop]
 
     def read_steps(self, windows: range) -> np.ndarray:
         return np.concatenate([self._table("steps", number) for number in windows])

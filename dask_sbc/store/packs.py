@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
@@ -18,7 +18,7 @@ from dask_sbc.detection.events import MOVEMENT
 from dask_sbc.errors import SbcError
 from dask_sbc.store.arrays import StoredArray, as_dask_array, write_groups
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.records import Count, Frames, Key, Positive
+from dask_sbc.store.records import Count, Frames, Item, Key, Positive, Settings
 
 ITEMS = "items"
 MAPS = {"pes": np.float32, "irregularity": np.float32, "pieces": np.int32, "causes": np.uint8, "moving": np.uint8}
@@ -40,21 +40,21 @@ Cells = Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
 
 @dataclass(frozen=True)
 class ItemFiles(ABC):
-    """Reads the stored arrays of the scored item `name`, which has `grid` (t, y, x) cells in windows of `depth` steps.
+    """Reads the stored arrays of a scored item, which has `grid` (t, y, x) cells under its reference's `settings`.
 
     `causes` has the name of each number in the item's map of causes. It is empty if there is no such map.
     """
 
-    name: str
+    item: Item
+    settings: Settings
     folder: Folder
     grid: tuple[int, int, int]
-    depth: int
-    causes: tuple[str, ...] = field(kw_only=True)
+    causes: tuple[str, ...]
 
     @cached_property
     def edges(self) -> list[int]:
         """The first time step of each window, and then the item's end."""
-        return window_edges(self.grid[0], self.depth)
+        return window_edges(self.grid[0], self.settings.block[0])
 
     @cached_property
     def steps(self) -> np.ndarray:
@@ -72,7 +72,7 @@ class ItemFiles(ABC):
     def check_kept(self, start: int, stop: int) -> None:
         if not self.is_kept(start, stop):
             which = "were kept only around its events" if self.kept else "were not kept, as it has no event"
-            raise SbcError(f"{self.name}: its maps and regions {which}; for all of them, score it with --keep all")
+            raise SbcError(f"{self.item.name}: its maps and regions {which}; for all of them, score it with --keep all")
 
     def map(self, name: str) -> "ItemMap":
         return ItemMap(self, name)
@@ -96,7 +96,7 @@ class ItemMap:
     def __init__(self, files: ItemFiles, name: str) -> None:
         self._files, self._name = files, name
         self.shape, self.ndim, self.dtype = files.grid, 3, np.dtype(MAPS[name])
-        self.chunks = min(files.depth, files.grid[0]), *files.grid[1:]
+        self.chunks = min(files.settings.block[0], files.grid[0]), *files.grid[1:]
 
     def __getitem__(self, selection: Any) -> np.ndarray:
         during, *where = selection if isinstance(selection, tuple) else (selection,)
@@ -111,7 +111,7 @@ class ItemMap:
     def lazy(self) -> da.Array:
         if not self._files.kept:
             self._files.check_kept(0, 1)
-        return as_dask_array(self, self._files.folder.url, self._files.name, self._name)
+        return as_dask_array(self, self._files.folder.url, self._files.item.name, self._name)
 
 
 class Pack(msgspec.Struct, frozen=True, array_like=True):
@@ -132,7 +132,7 @@ class Pack(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def of_video(cls, key: str, files: ItemFiles, regions: int) -> "Pack":
-        depth = min(files.depth, files.grid[0])
+        depth = min(files.settings.block[0], files.grid[0])
         windows, cells = -(-files.grid[0] // depth), depth * math.prod(files.grid[1:])
         chunk = max(1, min(windows, _CHUNK_CELLS // cells))
         shard = chunk * min(-(-windows // chunk), max(1, SHARD_CELLS // (chunk * cells)))
@@ -215,7 +215,7 @@ class PackedFiles(ItemFiles):
     def _read(self, name: str, start: int, stop: int) -> np.ndarray:
         rows = self.slot.pack.array(self.folder, name)[self.slot.first + start : self.slot.first + stop]
         if len(rows) != stop - start or (name != "regions" and np.isnan(rows.flat[0])):
-            raise SbcError(f"{self.folder}: no longer holds {self.name}; it is damaged, or the item was forgotten")
+            raise SbcError(f"{self.folder}: no longer holds {self.item.name}; it is damaged, or the item was forgotten")
         return rows
 
 

@@ -49,7 +49,7 @@ class Result:
     """
 
     def __init__(self, results: Folder, row: ResultRow, reference: Contents, rules: Rules) -> None:
-        self._row, self._reference, self._settings, self._rules = row, reference, reference.settings, rules
+        self._row, self._reference, self._rules = row, reference, rules
         self._files = row.files(results, reference.settings)
         self.name, self.reference_state = row.item.name, row.state
         self.ges_lower, self.ges_upper, self.log_n = row.lower, row.upper, row.log_n
@@ -100,7 +100,7 @@ class Result:
     def events(self) -> "pd.DataFrame":
         """The events above the threshold: the item's `current` rows of events.csv."""
         if (events := self._row.events) is None:
-            found = self._row.find_events(self._files, self._settings, self._rules)
+            found = self._row.find_events(self._files, self._rules)
             events = with_times(with_ids(found, self._row.item), self._row.start_time)
         return event_table(events)
 

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.source import Source
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.event_ids import match_events, utc_text, with_ids, with_times
 from dask_sbc.store.extents import Event, EventSearch
 from dask_sbc.store.failures import written_at
@@ -94,17 +96,23 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
     def files(self, results: Folder, settings: Settings) -> ItemFiles:
         """Open the item's maps, regions and time steps."""
         pack = self.packed.pack
-        arguments = self.item.name, pack.folder(results), self.grid, settings.block[0]
+        arguments = self.item, settings, pack.folder(results), self.grid, pack.causes
         if pack.layout == 1:
             from dask_sbc.store.migrate import WindowFiles  # it imports this module
 
-            return WindowFiles(*arguments, causes=pack.causes)
-        return PackedFiles(*arguments, self.packed, causes=pack.causes)
+            return WindowFiles(*arguments)
+        return PackedFiles(*arguments, self.packed)
 
-    def find_events(self, files: ItemFiles, settings: Settings, rules: Rules) -> list[Event]:
+    def find_events(self, files: ItemFiles, rules: Rules) -> list[Event]:
         if self.threshold is None or not self.flagged:
             return []
-        return EventSearch(files, self.item, settings, self.threshold, rules, self.start_time).events()
+        return [event for event, _ in EventSearch(files, self.threshold, rules, self.start_time).found()]
+
+
+def with_files(results: Folder, rows: Iterable[ResultRow]) -> Iterator[tuple[ResultRow, ItemFiles]]:
+    """Each row with its opened files. Each state of the reference is read once, for its settings."""
+    settings = cache(lambda state: ReferenceState(results, state).read().settings)
+    return ((row, row.files(results, settings(row.state))) for row in rows)
 
 
 class Scoring(msgspec.Struct, frozen=True):

@@ -94,10 +94,10 @@ def test_the_causes_of_format_2_keep_their_names():
     manifest = read_manifest(folder, ResultsManifest)
     for name, cause, kind in ("covered.npy", "covered", ("camera", "covered")), ("runner.npy", "speed", ("speed", "")):
         row = manifest.scored[name]
-        files = row.files(folder, settings := ReferenceState(folder, row.state).read().settings)
+        files = row.files(folder, ReferenceState(folder, row.state).read().settings)
         assert files.causes == migrate.FORMAT_2_CAUSES and len(files.causes) == 12
         assert files.causes[files.map("causes")[:].flat[files.map("irregularity")[:].argmax()]] == cause
-        assert [(event.kind, event.fault) for event in row.find_events(files, settings, manifest.rules)] == [kind]
+        assert [(event.kind, event.fault) for event in row.find_events(files, manifest.rules)] == [kind]
 
 
 def test_new_results_store_the_names_of_their_causes(tmp_path, client):

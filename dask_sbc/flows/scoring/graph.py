@@ -36,34 +36,30 @@ from dask_sbc.store.reference import AlarmModel
 
 
 class ComposerSpec(NamedTuple):
-    """What a task needs to open the Composer that its span is composed by."""
+    """What a task needs to open the Composer that its span is composed by, and what that may not use."""
 
     state: ReferenceState
     settings: Settings
     prior: ShapePrior | None = None
-    outlines: bool = True
     alarms: AlarmModel = AlarmModel()
+    exclusion: Exclusion | None = None
 
     def composer(self) -> Composer:
         stored = composer_of(WorkerStore(self.state.folder), self.state.key, self.alarms)
-        return replace(stored, prior=self.prior, outlines=self.outlines)
+        return replace(stored, prior=self.prior, outlines=True)
 
 
 class WindowRun(NamedTuple):
-    """Consecutive windows of one item of the working `size`, between the time steps `edges`.
+    """The consecutive windows of one item that `query` holds.
 
     `keep` runs on a worker with the windows as they are composed. What it returns is sent to the client.
     `progress` is told of each block once it is searched, and of its number of cells.
     """
 
-    name: str
     query: Chunk
-    size: tuple[int, int]
-    edges: Sequence[int]
     recipe: ComposerSpec
     keep: Callable[[Iterable[ComposedWindow]], Any]
-    exclusion: Exclusion | None = None
-    progress: ProgressReporter | None = None
+    progress: ProgressReporter | None
 
 
 class _Target(NamedTuple):
@@ -74,7 +70,6 @@ class _Target(NamedTuple):
     start: int
     area: Area
     size: tuple[int, int]
-    exclusion: Exclusion | None
     progress: ProgressReporter | None
 
 
@@ -93,9 +88,9 @@ def _composing(span: Sequence[WindowRun]) -> Call:
     recipe = span[0].recipe
     described = Call("describe", _describe, [run.query for run in span], recipe)
     targets = (
-        _Target(number, window, start, area, run.size, run.exclusion, run.progress)
+        _Target(number, window, start, area, run.query.selection.size, run.progress)
         for number, run in enumerate(span)
-        for window, (start, stop) in enumerate(pairwise(run.edges))
+        for window, (start, stop) in enumerate(pairwise(run.query.edges))
         for area in block_areas((stop - start, *run.query.shape[1:]), recipe.settings.block)
     )
     tiles = batched_by_weight(
@@ -130,14 +125,14 @@ def _search(
     described: Sequence[list[Window] | SbcError], tile: Sequence[_Target], recipe: ComposerSpec
 ) -> list[_Found]:
     composer, found = recipe.composer(), []
-    for run, number, start, area, size, exclusion, progress in tile:
+    for run, number, start, area, size, progress in tile:
         if isinstance(whole := described[run], SbcError):
             found.append(_Found(run, start, whole))
             continue
         if (window := whole[number]).repeats:
             found.append(_Found(run, start, None))
         else:
-            findings = composer.search(window, area, size, exclusion)
+            findings = composer.search(window, area, size, recipe.exclusion)
             found.append(_Found(run, start, findings, None if any(findings.corner) else window.scores))
         if progress:
             progress(f"{start} {area[1].start} {area[2].start}", math.prod(side.stop - side.start for side in area))

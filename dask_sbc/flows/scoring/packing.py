@@ -4,6 +4,7 @@ import math
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from dask_sbc.cluster.tasks import WorkerCrash, result_of, submit
 from dask_sbc.engine.composer import ComposedWindow
 from dask_sbc.engine.executor import Call
 from dask_sbc.errors import SbcError
+from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.extents import EventSearch
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
@@ -53,7 +55,7 @@ class ResultSpec(NamedTuple):
 
     results: Folder
     key: str
-    state: str
+    state: ReferenceState
     item: Item
     start_time: datetime | None
     grid: tuple[int, int, int]
@@ -68,21 +70,16 @@ class ResultSpec(NamedTuple):
     @property
     def keeping(self) -> tuple[object, ...]:
         """All that decides which maps are stored."""
-        return (
-            (self.kept_above, self.rules, self.start_time)
-            if self.kept_above and self.rules.rules
-            else (self.kept_above,)
-        )
+        if self.kept_above and self.rules.rules:
+            return self.kept_above, self.rules, self.start_time
+        return (self.kept_above,)
 
     def files(self, bounds: Sequence[int]) -> PartFiles:
-        depth, causes = self.settings.block[0], self.settings.causes
-        return PartFiles(self.item.name, self.parts, self.grid, depth, bounds, causes=causes)
+        return PartFiles(self.item, self.settings, self.parts, self.grid, self.settings.causes, bounds)
 
     def in_memory(self, part: ResultPart) -> PartFiles:
         """The files of an item that is all in one part."""
-        files = self.files([0, self.grid[0]])
-        files.cached[0] = part
-        return files
+        return replace(self.files([0, self.grid[0]]), cached={0: part})
 
     def video_pack(self, files: PartFiles, max_regions: int) -> Pack:
         return Pack.of_video(key_of([(self.key, self.item.digest)], *self.keeping), files, max_regions)
@@ -205,7 +202,7 @@ def _kept_intervals(spec: ResultSpec, files: PartFiles) -> Intervals:
     if spec.kept_above is None or not (spec.rules.rules or _is_flagged(spec, files)):
         return ()
     edges, margin = np.array(files.edges), math.ceil(_EVENT_MARGIN_SECONDS / spec.settings.step_seconds)
-    search = EventSearch(files, spec.item, spec.settings, spec.kept_above, spec.rules, spec.start_time)
+    search = EventSearch(files, spec.kept_above, spec.rules, spec.start_time)
     spans, peak = [track.box[0] for _, track in search.found()], files.steps["peak"].argmax() + np.arange(2)
     is_kept = np.zeros(len(edges) - 1, np.bool_)
     for start, stop in spans or [peak] * (not spec.rules.rules):

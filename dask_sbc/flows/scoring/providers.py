@@ -27,7 +27,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import FittedReference
-from dask_sbc.store.results_manifest import OWN_REFERENCES, Scoring
+from dask_sbc.store.results_manifest import OWN_REFERENCES, RememberedOptions, Scoring
 
 
 class StoredShapePrior(NamedTuple):
@@ -38,14 +38,16 @@ class StoredShapePrior(NamedTuple):
     prior: ShapePrior
 
     @classmethod
-    def read(cls, folder: Folder) -> "StoredShapePrior":
-        from dask_sbc.store.shapes import ShapeModel
+    def of(cls, options: RememberedOptions) -> "StoredShapePrior | None":
+        if (url := options.shape_prior) is None:
+            return None
+        from dask_sbc.store.shapes import ShapeModel  # slow to import
 
-        weights, means = ShapeModel.read(folder)[1:3]
+        weights, means = ShapeModel.read(Folder(url))[1:3]
         if means.ndim not in (3, 4):
-            raise SbcError(f"{folder}: its masks have the shape {means.shape[1:]}; a prior needs 2-D or 3-D masks")
+            raise SbcError(f"{url}: its masks have the shape {means.shape[1:]}; a prior needs 2-D or 3-D masks")
         key = key_of(means.shape, hashlib.sha256(weights.tobytes() + means.tobytes()).hexdigest())
-        return cls(folder.url, key, ShapePrior.of(weights, means))
+        return cls(url, key, ShapePrior.of(weights, means))
 
     def for_settings(self, settings: Settings) -> ShapePrior:
         if not settings.temporal and not self.prior.by_slice:
@@ -53,37 +55,28 @@ class StoredShapePrior(NamedTuple):
         return self.prior
 
 
-class ScoringQuery(NamedTuple):
-    """An item, what it is composed from, and what of that it may not use."""
-
-    grid: CellGrid
-    recipe: ComposerSpec
-    exclusion: Exclusion | None = None
-
-
 class FromReference:
     """Every item is composed from one fitted reference."""
 
     def __init__(
-        self, results: Folder, reference: FittedReference, threshold: float | None, prior: StoredShapePrior | None
+        self, results: Folder, reference: FittedReference, options: RememberedOptions, prior: StoredShapePrior | None
     ) -> None:
         settings, alarms = reference.contents.settings, reference.manifest.alarms
-        self._recipe = ComposerSpec(
-            reference.state, settings, prior.for_settings(settings) if prior else None, alarms=alarms
-        )
-        self._results, self._contents, self.threshold = results, reference.contents, threshold
+        self._recipe = ComposerSpec(reference.state, settings, prior.for_settings(settings) if prior else None, alarms)
+        self._results, self._contents = results, reference.contents
+        self.threshold = options.threshold or reference.threshold(options.false_alarm_rate)
         versions = fusion.VERSION, [channel.version for channel in settings.channel_types]
         self.key = key_of(reference.state.key, prior and prior.key, alarms, versions)
         family = key_of(reference.state.key, prior and prior.key, alarms.fusion, versions)
         urls = reference.state.folder.url, prior.url if prior else None
         beside = posixpath.relpath(reference.state.folder.url, results.url)
-        accepted, catches = sorted(reference.manifest.accepted), reference.catches(threshold)
+        accepted, catches = sorted(reference.manifest.accepted), reference.catches(self.threshold)
         self.scoring = Scoring(*urls, reference.rare_moments(), accepted, family, beside, catches)
 
-    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[ScoringQuery]:
+    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[tuple[CellGrid, ComposerSpec]]:
         """Copy the reference's state into the results, and prepare each item as it is asked for."""
         ReferenceState(self._results, self._recipe.state.key).write(self._contents)
-        return (ScoringQuery(grid, self._recipe) for grid in grids_of(probed, self._contents.settings, fail))
+        return ((grid, self._recipe) for grid in grids_of(probed, self._contents.settings, fail))
 
     def release(self, state: ReferenceState) -> None:
         """Called when an item that was composed from this state is done."""
@@ -101,7 +94,7 @@ class FromItself:
         self.key = key_of(options.caps, options.mirror, options.ignore, setting("block"), prior and prior.key, versions)
         self.scoring = Scoring(None, prior.url if prior else None, accepted=[], family=self.key)
 
-    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[ScoringQuery]:
+    def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[tuple[CellGrid, ComposerSpec]]:
         def grids() -> Iterator[CellGrid]:
             for one in probed:
                 yield from grids_of([one], self._options.settings_for([one]), fail)
@@ -113,9 +106,9 @@ class FromItself:
             blame=lambda grid: grid.probed.source.url,
             on_error=lambda grid, error: fail(grid.probed.source, error),
         ):
-            settings = grid.settings
-            recipe = ComposerSpec(fitted, settings, self._prior.for_settings(settings) if self._prior else None)
-            yield ScoringQuery(grid, recipe, Exclusion(0, own_neighbourhood(grid.shape, settings.step_seconds)))
+            prior = self._prior.for_settings(grid.settings) if self._prior else None
+            exclusion = Exclusion(0, own_neighbourhood(grid.shape, grid.settings.step_seconds))
+            yield grid, ComposerSpec(fitted, grid.settings, prior, exclusion=exclusion)
 
     def release(self, state: ReferenceState) -> None:
         state.folder.remove()

@@ -22,8 +22,8 @@ from dask_sbc.flows.messages import Message
 from dask_sbc.flows.receivers import receivers_of
 from dask_sbc.flows.references import fitted_reference, open_or_fit
 from dask_sbc.flows.rules import read_rules
-from dask_sbc.flows.scoring.providers import FromItself, FromReference, ReferenceProvider
-from dask_sbc.flows.scoring.update import UpdateOptions, read_prior, threshold_of, update
+from dask_sbc.flows.scoring.providers import FromItself, FromReference, ReferenceProvider, StoredShapePrior
+from dask_sbc.flows.scoring.update import UpdateOptions, update
 from dask_sbc.media.source import Location, absolute_url
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.folder import Folder
@@ -240,7 +240,8 @@ class Scorer:
         given = replace(self._asked, ignore=_url(camera_mask(camera, self.ignore) if camera else self.ignore))
         is_later = bool(within and within.metrics.rounds)
         chosen = given if self.reset else _with_remembered(given, folder, reference, is_later)
-        options, prior = FitOptions.of(chosen.size, chosen.fps, bool(chosen.mirror), chosen.ignore), read_prior(chosen)
+        options = FitOptions.of(chosen.size, chosen.fps, bool(chosen.mirror), chosen.ignore)
+        prior = StoredShapePrior.of(chosen)
         rules = self._read_rules(chosen, folder, is_later)
         fitted = None if reference is None else open_or_fit(reference, self.reading, options, folder / "reference")
         with writing(folder, ResultsManifest(), is_brief=bool(within)) as writer, sharing_a_cluster():
@@ -251,7 +252,7 @@ class Scorer:
                 snapshot = fitted(self.reset)
                 if chosen.threshold is None and not is_later:
                     snapshot.warn_if_too_small(chosen.false_alarm_rate)
-                provider = FromReference(folder, snapshot, threshold_of(chosen, snapshot), prior)
+                provider = FromReference(folder, snapshot, chosen, prior)
             last, manifest.options = manifest.options, chosen
             is_chosen = bool(chosen.threshold or last.threshold) or last.false_alarm_rate != chosen.false_alarm_rate
             manifest.keep = self.keep or manifest.keep

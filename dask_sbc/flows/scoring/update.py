@@ -23,21 +23,13 @@ from dask_sbc.flows.scoring.composing import compose_sources, result_key
 from dask_sbc.flows.scoring.providers import FromReference, ReferenceProvider, StoredShapePrior
 from dask_sbc.media.source import Source
 from dask_sbc.media.start_times import NameTime
-from dask_sbc.store.contents import settings_by_state
 from dask_sbc.store.continuations import join_events
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results_manifest import (
-    OWN_REFERENCES,
-    RememberedOptions,
-    ResultRow,
-    ResultsManifest,
-    RowStatus,
-    Scoring,
-)
+from dask_sbc.store.results_manifest import OWN_REFERENCES, ResultRow, ResultsManifest, RowStatus, Scoring, with_files
 from dask_sbc.store.rules import Rules
 from dask_sbc.store.writer import Writer
 
@@ -61,20 +53,12 @@ class UpdateOptions(NamedTuple):
 def score_after_undo(writer: Writer[ResultsManifest], reference: FittedReference) -> None:
     """Score again the items that were scored under an acceptance which the reference no longer holds."""
     options = writer.manifest.options
-    provider = FromReference(writer.folder, reference, threshold_of(options, reference), read_prior(options))
+    provider = FromReference(writer.folder, reference, options, StoredShapePrior.of(options))
     if outdated := _outdated_by_undo(writer, provider):
         rows = writer.manifest.scored_with(lambda status: status.scoring in outdated)
         if learned := sorted(row.item.name for row in rows if row.item.digest in reference.contents.digests):
             logger.warning("the reference has learned %s, so what recurred there may stay normal", listed(learned))
         update(writer, Inputs(), set(), provider, UpdateOptions(only_new=True))
-
-
-def read_prior(options: RememberedOptions) -> StoredShapePrior | None:
-    return None if options.shape_prior is None else StoredShapePrior.read(Folder(options.shape_prior))
-
-
-def threshold_of(options: RememberedOptions, reference: FittedReference) -> float | None:
-    return options.threshold or reference.threshold(options.false_alarm_rate)
 
 
 def update(
@@ -186,7 +170,8 @@ def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool) -> N
     if not waiting:
         return
     run, rules, said = job.run, writer.manifest.rules, set[str]()
-    settings = settings_by_state(writer.folder, (row.state for row in waiting if rules.rules))
+    for scored, files in with_files(writer.folder, waiting if rules.rules else ()):
+        warn_if_idle(rules, scored, files.settings, said)
     for scored, events in run.map(
         "Finding events",
         Work(lambda batch: Call("events", _events, writer.folder, rules, batch)),
@@ -195,8 +180,6 @@ def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool) -> N
         on_error=lambda scored, error: run.fail(f"{scored.item.name}: {error}; score it with --again"),
     ):
         writer.manifest.set_events(scored.item.name, events)
-        if rules.rules:
-            warn_if_idle(rules, scored.item, scored.start_time, settings[scored.state], said)
         if writer.manifest.scored[scored.item.name].flagged:
             run.flag(scored.item.name, scored.score)
         # In the same commit as the events, so that a kill loses no notification. Those with a time are joined first.
@@ -206,11 +189,8 @@ def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool) -> N
 
 
 def _events(results: Folder, rules: Rules, batch: Sequence[ResultRow]) -> list[list[Event] | SbcError]:
-    settings = settings_by_state(results, (scored.state for scored in batch))
     # One item's damaged map must not stop every later run.
-    return [
-        attempt(one.find_events, one.files(results, settings[one.state]), settings[one.state], rules) for one in batch
-    ]
+    return [attempt(row.find_events, files, rules) for row, files in with_files(results, batch)]
 
 
 def _set_start_times(manifest: ResultsManifest, sources: Iterable[Source], pattern: NameTime) -> None:
