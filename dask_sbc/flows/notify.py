@@ -154,7 +154,8 @@ class _Delivery:
         if not self._receiver.is_for_people:
             return [[mark] for mark in marks]
         events = [mark for mark in marks if self._outbox[mark].message["item"]]
-        sent, notices = self._receiver.sent[self._writer.folder.url], [[mark] for mark in marks if mark not in events]
+        notices = [[mark] for mark in marks if not self._outbox[mark].message["item"]]
+        sent = self._receiver.sent[self._writer.folder.url]
         while sent and sent[0] < time.monotonic() - _BURST_SECONDS:
             sent.popleft()
         if not events or len(sent) >= _BURST:

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import MOVING
 from dask_sbc.store.extents import Event
@@ -54,8 +52,7 @@ def join_events(manifest: ResultsManifest) -> None:
                     manifest.confirm(part.name, part.event)
     for name, row in rows.items():
         if (row.continues, row.ends) != (continues[name], ends[name]):
-            row = replace(manifest.scored[name], continues=continues[name], ends=ends[name], has_news=True)
-            manifest.scored[name] = row
+            manifest.link(name, continues[name], ends[name])
     manifest.is_joined = True
 
 

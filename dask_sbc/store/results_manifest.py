@@ -1,9 +1,10 @@
 """The schema of a results store: a row for each item, and its events, which keep their ids when it is scored again."""
 
 import posixpath
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
@@ -178,7 +179,7 @@ class OutboxEntry(msgspec.Struct):
     refusals: int = 0
 
 
-class ResultsManifest(WithItems, msgspec.Struct):
+class ResultsManifest(WithItems, msgspec.Struct, dict=True):
     """The manifest of results. An item is both `scored` and `failed` if it has a result and a later attempt failed.
 
     A *mark* is an event's id, a space, and the key of one of the last run's `receivers`. The `outbox` holds events by
@@ -269,8 +270,22 @@ class ResultsManifest(WithItems, msgspec.Struct):
 
     def parts_after(self, event_id: str) -> list[tuple[ResultRow, Event]]:
         """The parts of an event that lie in later files, each with its item's row."""
-        rows = self.with_events().values()
+        rows = self.scored.among(self._continued_in.get(event_id, ())).values()
         return [(row, one) for row in rows for one in self._events(row) if row.continues.get(one.id) == event_id]
+
+    @cached_property
+    def _continued_in(self) -> dict[str, list[str]]:
+        """The names of the items in which each event goes on. It is dropped when an item is linked or renamed."""
+        names = defaultdict(list)
+        for name, row in self.with_events().items():
+            for first in row.continues.values():
+                names[first].append(name)
+        return names
+
+    def link(self, name: str, continues: dict[str, str], ends: dict[str, float]) -> None:
+        """Store which events of an item are parts of earlier ones, and which go on in later files."""
+        self.scored[name] = replace(self.scored[name], continues=continues, ends=ends, has_news=True)
+        vars(self).pop("_continued_in", None)
 
     def with_events(self) -> dict[str, ResultRow]:
         """By name, the rows that are flagged or have earlier events."""
@@ -286,6 +301,7 @@ class ResultsManifest(WithItems, msgspec.Struct):
         name = row.item.name
         if (old := self.scored.get(name)) is not None:
             self._pass_on(name, [mark for mark in self.announced.get(name, ()) if mark not in self.outbox])
+            self.brief.pop(name, None)
             history = self.histories.pop(name, EventHistory())
             events, stay = [*history.provisional, *(old.events or ())], list[Event]()
             if (old.scoring, old.item.digest) != (row.scoring, row.item.digest):
@@ -347,6 +363,7 @@ class ResultsManifest(WithItems, msgspec.Struct):
         for mark in self.outbox.keys() & self.announced.get(item.name, ()):
             self.outbox[mark].message["item"] = item.name
         self._put(replace(self.scored.pop(name), item=item))
+        vars(self).pop("_continued_in", None)
 
     def remove(self, name: str) -> None:
         """Delete an item's row and history. Its events that wait in the outbox are still delivered."""

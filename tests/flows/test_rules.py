@@ -1,12 +1,18 @@
 """`--rules`: what each kind of rule does to the events of a street, and how a wrong one is refused."""
 
+import dataclasses
 import shutil
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from PIL import Image
 
 import dask_sbc as sbc
+from dask_sbc.store.continuations import join_events
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from tests.support import inspected, stores, synthetic
 from tests.support.inspected import run
 from tests.support.receiver import Receiver
@@ -159,6 +165,18 @@ def test_the_rest_of_an_event_is_sent_only_if_its_beginning_was_not(is_delivered
     assert len(receiver.ids) == 1
 
 
+def test_the_rows_are_searched_once_for_the_later_parts_of_all_events(site, tmp_path, client, monkeypatch):
+    clip = filmed(street(4, 10, walker(1, y=8)))
+    parts = {f"20260307-{hour}000{at}": clip[at * FPS :][: 5 * FPS] for hour in (12, 13, 14) for at in (0, 5)}
+    events = sbc.score(parts, site / "ref", tmp_path, source_fps=FPS, **CLOCK).events
+    manifest, scans, scan = read_manifest(Folder.at(tmp_path), ResultsManifest), [], ResultsManifest.with_events
+    monkeypatch.setattr(ResultsManifest, "with_events", lambda self: scans.append(1) or scan(self))
+    later = [row.item for one in events.id for row, _ in manifest.parts_after(one)]
+    assert [item.name for item in later] == list(parts)[1::2] and len(scans) == 1
+    manifest.rename(later[0].name, renamed := replace(later[0], source=dataclasses.replace(later[0].source, name="b")))
+    assert [row.item for row, _ in manifest.parts_after(events.id[0])] == [renamed]
+
+
 def test_a_rule_for_a_camera_whose_folder_has_gone_does_not_stop_the_others(site, tmp_path, client):
     (rules := tmp_path / "rules.toml").write_text("[[rule]]\nname = 'gate'\ncamera = 'gate'\nmute = true")
     for camera in "gate", "yard":
@@ -195,3 +213,16 @@ def test_what_cannot_be_found_again_after_learning_is_warned_of(site, tmp_path, 
     (rules := tmp_path / "rules.toml").write_text("[[rule]]\nname = 'all'\nthreshold = 10")
     sbc.score(site / "new", reference, out, learn=True, rules=rules)
     assert "new rules find others only with --again" in caplog.text
+
+
+def test_events_that_were_too_brief_go_with_their_rule(site, client):
+    clip = filmed(street(4, 8, walker(0, y=8)))
+    parts = {"20260307-120000": clip[: 4 * FPS], "20260307-120004": clip[4 * FPS :]}
+    (rules := site / "brief.toml").write_text("[[rule]]\nname = 'long'\nmovement = true\nmin_seconds = 60")
+    call, options = (parts, site / "ref", site / "brief"), {"source_fps": FPS, "threshold": 900, **CLOCK}
+    assert sbc.score(*call, rules=rules, **options).events.empty
+    assert sbc.score(*call, reset=True, **options).events.empty
+    manifest = read_manifest(Folder.at(site / "brief"), ResultsManifest)
+    manifest.is_joined = False  # as after any later event
+    join_events(manifest)
+    assert not list(manifest.event_rows(manifest.names()))
