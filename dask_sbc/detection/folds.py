@@ -4,7 +4,8 @@ Neighbouring folds of video are one occasion, since a happening may cross their 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,42 +79,22 @@ class Folds(NamedTuple):
     ) -> tuple["Folds", np.ndarray, list[Sample]]:
         """Add items, by their numbers: in folds of about one length, or with their `days` in a fold for each day.
 
-        Footage that is too short for _SPREAD_FOLDS of that length is spread over so many of the latest, so that what
-        lasts through it is normal. Folds of its own would soon crowd the others out.
-
         Returns the new folds, the new number of each old one, and the items' samples. Beyond MAX_FOLDS, adding days
         drops the oldest folds, which get -1, and other footage joins the shortest neighbours.
         """
-        unit = unit_steps(next(iter(schedules.values())).step_seconds)
-        added = sum(schedule.steps for schedule in schedules.values())
-        total = int(self.steps.sum()) + added
-        trusted = not days and total < _SHORT_UNITS * unit
-        length = math.ceil(max(unit, total / _FITTED_FOLDS))
-        rows, samples, done = [list(row) for row in zip(*self, strict=True)], [], 0
-        if is_spread := not (days or trusted) and added < _SPREAD_FOLDS * length:
-            length, spare = math.ceil(max(unit, added / _SPREAD_FOLDS)), int((~self.trusted).sum()) - _SPREAD_FOLDS
-            rows += [[0, 0, False] for _ in range(-spare)]
-            # The first of them varies, or what happens at one hour of every appended night would stay in one fold.
-            first = len(rows) - _SPREAD_FOLDS - total % (1 + min(max(spare, 0), _SPREAD_FOLDS))
-        for item in sorted(schedules, key=days.__getitem__ if days else None):
-            steps, day = schedules[item].steps, days[item] if days else 0
-            parts = 1 if days else max(1, round(steps / length))  # a short item is not cut
-            for part in (range(steps * n // parts, steps * (n + 1) // parts) for n in range(parts)):
-                is_open = rows and rows[-1][1:] == [day, trusted] and rows[-1][0] < max(1, 2 * length // 3)
-                alike = [n for n, row in enumerate(rows) if row[1] == day] if days else [len(rows) - 1] * bool(is_open)
-                if is_spread:
-                    alike, done = [first + (done + len(part) // 2) * _SPREAD_FOLDS // added], done + len(part)
-                if not alike:
-                    rows.append([0, day, trusted])
-                rows[fold := alike[0] if alike else len(rows) - 1][0] += len(part)
-                samples.append(Sample(item, part, fold))
-        numbers = np.arange(len(rows))
+        folds = [_Fold(*row) for row in zip(*self, strict=True)]
+        steps = {item: schedules[item].steps for item in sorted(schedules)}
         if days:
-            numbers = np.maximum(numbers - max(0, len(rows) - MAX_FOLDS), -1)
-        while numbers[-1] >= MAX_FOLDS:
-            sizes = np.bincount(numbers, [row[0] for row in rows])
-            numbers -= numbers > (sizes[:-1] + sizes[1:]).argmin()
-        groups = [np.array(rows)[numbers == number] for number in range(numbers[-1] + 1)]
+            samples = _add_days(folds, steps, days)
+            numbers = np.maximum(np.arange(len(folds)) - max(0, len(folds) - MAX_FOLDS), -1)
+        else:
+            samples = _add_footage(folds, steps, unit_steps(next(iter(schedules.values())).step_seconds))
+            numbers = np.arange(len(folds))
+            while numbers[-1] >= MAX_FOLDS:
+                sizes = np.bincount(numbers, [fold.steps for fold in folds])
+                numbers -= numbers > (sizes[:-1] + sizes[1:]).argmin()
+        table = np.array(list(map(astuple, folds)))
+        groups = [table[numbers == number] for number in range(numbers[-1] + 1)]
         joined = zip(*((one[:, 0].sum(), one[:, 1].max(), one[:, 2].all()) for one in groups), strict=True)
         kept = [one._replace(fold=int(numbers[one.fold])) for one in samples if numbers[one.fold] >= 0]
         return Folds(*map(np.array, joined)), numbers[: len(self.steps)], kept
@@ -123,3 +104,61 @@ class Folds(NamedTuple):
         share = min(KEYFRAMES / self.steps[sample.fold], 1 / unit_steps(step_seconds))
         count = max(1, round(len(sample.steps) * share))
         return [sample.steps[(2 * n + 1) * len(sample.steps) // (2 * count)] for n in range(count)]
+
+
+@dataclass
+class _Fold:
+    steps: int = 0
+    day: int = 0
+    trusted: bool = False
+
+
+def _add_days(folds: list[_Fold], steps: dict[int, int], days: dict[int, int]) -> list[Sample]:
+    """Put each item, of so many `steps`, into the fold of its day. `folds` is changed."""
+    samples = []
+    for item in sorted(steps, key=days.__getitem__):
+        if days[item] not in (fold.day for fold in folds):
+            folds.append(_Fold(day=days[item]))
+        number = [fold.day for fold in folds].index(days[item])
+        folds[number].steps += steps[item]
+        samples.append(Sample(item, range(steps[item]), number))
+    return samples
+
+
+def _add_footage(folds: list[_Fold], steps: dict[int, int], unit: float) -> list[Sample]:
+    """Cut items, of so many `steps`, into folds of about one length. `folds` is changed."""
+    total = sum(fold.steps for fold in folds) + sum(steps.values())
+    trusted, length = total < _SHORT_UNITS * unit, math.ceil(max(unit, total / _FITTED_FOLDS))
+    if not trusted and sum(steps.values()) < _SPREAD_FOLDS * length:
+        return _spread(folds, steps, unit, total)
+    samples = []
+    for item, part in _parts(steps, length):
+        if not folds or folds[-1].day or folds[-1].trusted != trusted or folds[-1].steps >= max(1, 2 * length // 3):
+            folds.append(_Fold(trusted=trusted))
+        folds[-1].steps += len(part)
+        samples.append(Sample(item, part, len(folds) - 1))
+    return samples
+
+
+def _spread(folds: list[_Fold], steps: dict[int, int], unit: float, total: int) -> list[Sample]:
+    """Share out a little footage among _SPREAD_FOLDS of the latest folds, so that what lasts through it is normal.
+
+    Folds of its own would soon crowd the others out.
+    """
+    added, spare = sum(steps.values()), sum(not fold.trusted for fold in folds) - _SPREAD_FOLDS
+    folds += [_Fold() for _ in range(-spare)]
+    # The first of them varies, or what happens at one hour of every appended night would stay in one fold.
+    first = len(folds) - _SPREAD_FOLDS - total % (1 + min(max(spare, 0), _SPREAD_FOLDS))
+    samples, done = [], 0
+    for item, part in _parts(steps, math.ceil(max(unit, added / _SPREAD_FOLDS))):
+        samples.append(Sample(item, part, first + (done + len(part) // 2) * _SPREAD_FOLDS // added))
+        folds[samples[-1].fold].steps += len(part)
+        done += len(part)
+    return samples
+
+
+def _parts(steps: dict[int, int], length: int) -> Iterator[tuple[int, range]]:
+    """Each item's time steps, in parts of about this length. A short item is not cut."""
+    for item, count in steps.items():
+        parts = max(1, round(count / length))
+        yield from ((item, range(count * n // parts, count * (n + 1) // parts)) for n in range(parts))
