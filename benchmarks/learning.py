@@ -1,5 +1,6 @@
 """Learning a camera from unsorted footage: days of it, incidents in it, and a bound on its size."""
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -62,4 +63,33 @@ def tainted(data: Path, scratch: Path) -> Iterator[str]:
     yield ", ".join(f"{name} {outcome}" for name, outcome in outcomes.items())
 
 
-CASES = {"river": river, "building site": building_site, "tunnel": tunnel, "lake": lake, "tainted": tainted}
+def learned_incidents(data: Path, scratch: Path) -> Iterator[str]:
+    """A short reference learns a clip a day: its camera's quiet ones, and two incidents on the second and fourth."""
+    cameras = scenes.load(data) | scenes.load(data, "incidents")
+    for name in "street", "bedroom", "lobby":
+        camera, folder = cameras[name], scratch / name
+        quiet, incidents = (
+            [clip for clip in camera.queries if camera.labels[clip.name].expect == sort]
+            for sort in (scenes.QUIET, scenes.INCIDENT)
+        )
+        reference = sbc.fit(camera.reference, folder / "ref").url
+        before = sbc.score(incidents[2:], reference, folder / "before")
+        for day, clip in enumerate([quiet[0], incidents[0], quiet[1], incidents[1], *quiet[2:]], 1):
+            dated = shutil.copy2(clip, folder / f"202603{day:02}-120000.mp4")
+            sbc.score(dated, reference, folder / "days", learn=True, **weeks.CLOCK)
+        after = sbc.score(incidents[2:], reference, folder / "after")
+        found = [
+            sum(scenes.is_right(one.events, camera.labels[item]) for item, one in results.items())
+            for results in (before, after)
+        ]
+        yield f"{name}: of {len(incidents) - 2} other incidents, {found[0]} are found before and {found[1]} after"
+
+
+CASES = {
+    "river": river,
+    "building site": building_site,
+    "tunnel": tunnel,
+    "lake": lake,
+    "tainted": tainted,
+    "learned incidents": learned_incidents,
+}

@@ -63,6 +63,11 @@ class Exclusion(NamedTuple):
     twins: tuple[int, ...] = ()
     first_hidden: int = UNLIMITED
 
+    @classmethod
+    def from_item(cls, number: int) -> "Exclusion":
+        """Hide the items from this number on, to search a reference as it was before they were added."""
+        return cls(-1, (UNLIMITED, UNLIMITED, UNLIMITED), first_hidden=number)
+
 
 class GrownRegions(NamedTuple):
     """The regions of a block before refinement. Its corner is `corner` in its window and `origin` in its item.

@@ -87,6 +87,9 @@ class Folds(NamedTuple):
         if days:
             samples = _add_days(folds, steps, days)
             numbers = np.maximum(np.arange(len(folds)) - max(0, len(folds) - MAX_FOLDS), -1)
+            # A day may come late. Its neighbours must be the days around it, or one night would be two occasions.
+            dated = [n for n, fold in enumerate(folds) if fold.day and numbers[n] >= 0]
+            numbers[sorted(dated, key=lambda n: folds[n].day)] = numbers[dated]
         else:
             samples = _add_footage(folds, steps, unit_steps(next(iter(schedules.values())).step_seconds))
             numbers = np.arange(len(folds))
@@ -94,7 +97,7 @@ class Folds(NamedTuple):
                 sizes = np.bincount(numbers, [fold.steps for fold in folds])
                 numbers -= numbers > (sizes[:-1] + sizes[1:]).argmin()
         table = np.array(list(map(astuple, folds)))
-        groups = [table[numbers == number] for number in range(numbers[-1] + 1)]
+        groups = [table[numbers == number] for number in range(numbers.max() + 1)]
         joined = zip(*((one[:, 0].sum(), one[:, 1].max(), one[:, 2].all()) for one in groups), strict=True)
         kept = [one._replace(fold=int(numbers[one.fold])) for one in samples if numbers[one.fold] >= 0]
         return Folds(*map(np.array, joined)), numbers[: len(self.steps)], kept

@@ -19,7 +19,9 @@ _LOWEST_SHARE = 2**-11.5
 """The tail of a long reference starts at this share of its units, so that the usual thresholds lie within it."""
 _GAP = 2.0
 """Normal peaks thin out gradually. Rises that stand this many times above all others are of another kind."""
-_MOST_NAMED = 20
+_MORE_SUSPECTS, _MOST_NAMED = 8, 20
+_ALIKE = 0.8
+"""A rise has recurred if another occasion has one of this share of its surprise."""
 
 
 class Activity(Learner[VideoClip]):
@@ -119,8 +121,8 @@ class _MapTail(NamedTuple):
     def fit(cls, rows: Arrays, column: int, is_trusted: np.ndarray, prior: TailPrior, hours: float) -> "_MapTail":
         """Fit to one column of the `Peaks` of so many `hours`. Suspected incidents are capped, unless they are trusted.
 
-        Those are the highest rise, one more for each tenfold of hours, a tenth of a long tail, and all above a _GAP,
-        unless a third of the folds have such rises. They are then routine.
+        Those are the highest rise, one more for each tenfold of hours, and a tenth of a long tail. So are rises in an
+        eighth of the folds that the tail of the others rules out, and those in under a third that lie above a _GAP.
         """
         made, units = np.flatnonzero(rows["units"][:, column]), rows["units"][:, column].sum()
         values, is_trusted = rows["values"][made, column], is_trusted[made]
@@ -128,29 +130,37 @@ class _MapTail(NamedTuple):
             return cls(ExponentialTail.fit(values, prior, units), [], np.inf)
         count = int(min(prior.share * len(made), max(prior.max_peaks, _LOWEST_SHARE * units))) + 1
         incidents = 1 + int(np.log10(1 + hours) + _LOWEST_SHARE * units / 10)
-        found = list(islice(rises(values, is_trusted), count + incidents))
-        peaks = np.array([values[rise].max() for rise in found])
-        folds = rows["fold"][made]
-        for above in (np.flatnonzero(peaks[:-1] > _GAP * peaks[1:].clip(prior.floor)) + 1).tolist():
-            if 3 * len({folds[rise.start] for rise in found[:above]}) < len(set(folds)):
-                incidents = max(incidents, above)
+        found = list(islice(rises(values, is_trusted), count + incidents + _MORE_SUSPECTS))
+        peaks, folds = np.array([values[rise].max() for rise in found]), rows["fold"][made]
+
+        def tail_of(highest: np.ndarray, recurring: float = 0) -> ExponentialTail:
+            of_all = prior._replace(share=1, max_peaks=min(count, len(highest)) - 1)
+            return ExponentialTail.fit(highest, of_all, units, recurring)
+
+        for above in range(incidents + 1, len(peaks)):
+            share, lowest = len({folds[rise.start] for rise in found[:above]}) / len(set(folds)), peaks[above - 1]
+            is_apart = share < 1 / 3 and lowest > _GAP * max(peaks[above], prior.floor)
+            if is_apart or (share <= 1 / 8 and tail_of(peaks[above:]).rules_out(lowest, units)):
+                incidents = above
         capped = int(np.cumprod([not is_trusted[rise.start] for rise in found[:-1]])[:incidents].sum())
         ceiling = float(peaks[capped])
         # A trusted peak may have happened once, so adding footage to a short reference must not widen its tail.
         recurring = peaks[capped:][~is_trusted[[rise.start for rise in found[capped:]]]].max(initial=0)
-        prior = prior._replace(share=1, max_peaks=min(count, len(peaks)) - 1)
-        tail = ExponentialTail.fit(peaks.clip(max=ceiling), prior, units, recurring)
-        tail = tail.with_body(rows["typical"][made, column])
+        tail = tail_of(peaks.clip(max=ceiling), recurring).with_body(rows["typical"][made, column])
         highest = [slice(made[rise.start], made[rise.stop - 1] + 1) for rise in found if not is_trusted[rise.start]]
         return cls(tail, highest[:_MOST_NAMED], ceiling)
 
 
 class CameraCalibration(NamedTuple):
-    """The fusion of a camera's channels, the scores of its held-out `blocks`, and its `rare` moments, highest first."""
+    """The fusion of a camera's channels, the scores of its held-out `blocks`, and its `rare` moments, highest first.
+
+    `unique` has each `folds.moment` that the composition explains far worse than any other occasion.
+    """
 
     fusion: VideoFusion
     blocks: list[HeldOutScore]
     rare: list[HeldOutScore]
+    unique: np.ndarray
 
     @classmethod
     def fit(cls, rows: Arrays, models: ChannelModels, folds: Folds, hours: float) -> "CameraCalibration":
@@ -177,7 +187,10 @@ class CameraCalibration(NamedTuple):
             tails = map(ExponentialTail.fit, values[~own].T, priors, rows["units"][~own].sum(axis=0))
             alone = VideoFusion.fit(models, list(tails), faults).surprise(rows["alone"][own])
             rare.append(_moment(rows["at"][own].flat[[alone.argmax()]], alone.max(keepdims=True)[0]))
-        return cls(fusion, blocks if rows["units"][:, 0].any() else [], _distinct(rare)[:_MOST_NAMED])
+        composed = bits[:, : len(models.channels[0].priors)] * ~is_trusted[:, None]
+        recurring = min(composed[kept].max(initial=0) for kept in folds.subsets(rows["fold"]))
+        unique = rows["at"][np.nonzero(_ALIKE * composed > recurring)]
+        return cls(fusion, blocks if rows["units"][:, 0].any() else [], _distinct(rare)[:_MOST_NAMED], unique)
 
 
 def _normal_severities(severities: np.ndarray, labels: np.ndarray, folds: Folds) -> np.ndarray:

@@ -111,6 +111,10 @@ class ExponentialTail(NamedTuple):
             return float(np.interp(bits, [*range(len(self.body) + 1), at_level], [0, *self.body, self.level]))
         return self.level + self.scale * (bits * math.log(2) + math.log(self.share))
 
+    def rules_out(self, peak: float, units: float) -> bool:
+        """Whether a peak is too high to be the highest of so many normal units."""
+        return bool(self.excess(peak) > math.log(max(1, self.share * units)) + _BEYOND)
+
     def quantile(self, rate: float) -> float:
         """The value that this share of new normal units exceeds. It allows for the uncertainty of the scale."""
         return float(self.level + self.scale * self.weight * ((self.share / rate) ** (1 / self.weight) - 1))

@@ -10,7 +10,7 @@ from scipy import ndimage
 from dask_sbc.composition.gather import BlockRegions
 from dask_sbc.composition.growth import UNASSIGNED
 from dask_sbc.composition.reference_index import ReferenceIndex, window_edges
-from dask_sbc.composition.search import IGNORED, UNLIMITED, Block, Exclusion
+from dask_sbc.composition.search import IGNORED, Block, Exclusion
 from dask_sbc.composition.shard import Segment, build_shard
 from dask_sbc.detection.channels import ChannelType, causes_named
 from dask_sbc.detection.channels.appearance import Appearance
@@ -125,7 +125,7 @@ class AcceptedIndex(NamedTuple):
         if numbers := np.unique(known[known > 0]).tolist():
             evidence = self.reference.descriptor.pool(grown.assignments.share.reshape(known.shape))
             for number in sorted(numbers, key=lambda number: -evidence[known == number].max())[:_MOST_SEARCHES]:
-                earlier = self.whole.grow(block, Exclusion(-1, (UNLIMITED, UNLIMITED, UNLIMITED), first_hidden=number))
+                earlier = self.whole.grow(block, Exclusion.from_item(number))
                 by_reference = np.where(known == number, self.whole.irregularity(earlier.remaining), by_reference)
         return suppressed_causes(causes, by_reference - by_excerpts, self.channels)
 

@@ -119,21 +119,25 @@ class CameraFit:
         counts = np.searchsorted(np.sort(origins[is_gained]), moment(items, np.array([starts, stops])))
         return np.asarray((counts[1] - counts[0]) / (len(index.starts) - 1))
 
-    def calibrate(self, key: str, contents: Contents, manifest: ReferenceManifest, rate: float) -> None:
-        """Store the held-out peaks of the state `key`, and enter what follows from them in the manifest."""
+    def calibrate(self, key: str, contents: Contents, manifest: ReferenceManifest, rate: float) -> np.ndarray:
+        """Store the held-out peaks of the state `key`, and enter what follows from them in the manifest.
+
+        Returns the `CameraCalibration.unique` moments.
+        """
         known = self.store.load_channels(self.before) if self.before else {}
         spans = self._spans(contents, enough_steps(self.settings, rate) / self._steps)
         (rows,) = self._reduce("Calibrating", [Peaks], known, spans, _hold_out, self.store, key, self.settings)
         self.store.save_channels(key, {Peaks.name: ChannelState(rows, {})})
         models = ChannelModels.of(self.settings.channel_types, self._states)
         hours = self.folds.steps.sum() * self.settings.step_seconds / 3600
-        fusion, manifest.combined, manifest.rare = CameraCalibration.fit(rows, models, self.folds, hours)
+        fusion, manifest.combined, manifest.rare, unique = CameraCalibration.fit(rows, models, self.folds, hours)
         manifest.fusion, manifest.held_out, manifest.sensitivity = fusion, [], None
         if manifest.combined:
             reads, samples = self._snapshots(_TRIALS)
             without = [self.folds.held_out_with(sample, self._samples[sample.item]) for sample in samples]
             call = Call("plant", partial(_plant, self.store, key, fusion, without), reads)
             (manifest.sensitivity,) = self.executor.run("Planting test objects", 1, [call])
+        return unique
 
     def _snapshots(self, count: int) -> tuple[list[Call], list[Sample]]:
         """Calls that read about so many snapshots, spread evenly over the footage, and the sample of each."""

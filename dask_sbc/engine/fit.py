@@ -15,6 +15,8 @@ from dask_sbc.composition.learning import learn_model, sample_windows
 from dask_sbc.composition.shard import Segment, build_shard, cell_bytes
 from dask_sbc.config import setting
 from dask_sbc.detection.channels import channels_by_name
+from dask_sbc.detection.folds import moment
+from dask_sbc.detection.schedule import PERIOD_STEPS
 from dask_sbc.engine.camera_fit import CameraFit
 from dask_sbc.engine.channel_fit import calibrate
 from dask_sbc.engine.executor import Call, Executor
@@ -123,7 +125,13 @@ def _fit_camera(
     pieces = _choose_pieces(camera, base, grids, manifest.max_size, indexer.capacity(settings)) if grids else None
     contents = msgspec.structs.replace(indexer.extend(base, grids, pieces), channels=learned)
     store.write_state(key := contents.new_key(), contents)
-    camera.calibrate(key, contents, manifest, rate)
+    unique = camera.calibrate(key, contents, manifest, rate)
+    # One piece in the index is enough to explain its like, so one that shows what happened only once must go.
+    if pieces and (usual := _apart_from(pieces, unique)) != pieces and (usual or base.shards):
+        peaks = store.load_channels(key)
+        contents = msgspec.structs.replace(indexer.extend(base, grids, usual), channels=learned)
+        store.write_state(key := contents.new_key(), contents)
+        store.save_channels(key, peaks)
     store.remove_decoded()
     manifest.state = key
     return contents
@@ -173,6 +181,15 @@ def _choose_pieces(
         chosen.append(pieces[number])
         covered += novelty[number]
     return sorted(chosen)
+
+
+def _apart_from(pieces: list[_Piece], moments: np.ndarray) -> list[_Piece]:
+    """The pieces that lie more than a period from all of these moments."""
+    return [
+        (item, start, stop)
+        for item, start, stop in pieces
+        if not any(moment(item, start - PERIOD_STEPS) <= at < moment(item, stop + PERIOD_STEPS) for at in moments)
+    ]
 
 
 def _pieces(grids: Sequence[CellGrid], first: int, cells: int, most_steps: int = _SEGMENT_STEPS) -> list[_Piece]:

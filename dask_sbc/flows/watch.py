@@ -213,8 +213,8 @@ class _Camera:
         watching = running("watch", output=self.results, sees=sees)
         with self.feed.running(), watching as run, ThreadPoolExecutor(1) as learner:
             metrics, feed, now = run.metrics, self.feed, time.monotonic()
-            metrics.is_endless, next_learning = True, now + _LEARNING_SECONDS
-            next_retry = next_tidy = now
+            metrics.is_endless = True
+            next_retry = next_tidy = next_learning = now  # or frequent restarts would keep it from learning
             logger.info("%s: watching", self.results)
             while not self.stop.wait(_TICK_SECONDS):
                 interruption.check()

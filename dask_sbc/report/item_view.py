@@ -3,13 +3,14 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
 from dask_sbc.composition.reference_index import Area
-from dask_sbc.composition.search import Block
+from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.detection.schedule import take_around
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.loading import index_of
@@ -25,7 +26,7 @@ from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.extents import Event, cells_to_pixels
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item, Settings
-from dask_sbc.store.reference import RareMoment
+from dask_sbc.store.reference import FittedReference, RareMoment
 from dask_sbc.store.results_manifest import ResultRow
 
 _TIMELINE_POINTS, _STRIP_FRAMES = 1000, 6
@@ -251,20 +252,28 @@ class _ItemRenderer:
         """Search the reference for the shift that best explains a moment and its surroundings in these steps."""
         if self.reference is None or self.reader is None:
             return None
-        state = ReferenceState(Folder(self.reference), self.scored.state)
         (during, y, x), (_, rows, columns) = moment.area, self.scored.grid
         context = max(rows, columns) if moment.event and moment.event.kind in _POSITIONAL_KINDS else _CONTEXT_CELLS
         start, stop = max(during.start, steps.start), min(during.stop, steps.stop)
         try:
-            if not state.folder.exists(f"states/{state.key}.json"):
-                raise SbcError(f"{state.folder}: has gone, or has changed since this item was scored")
+            state = self._searched_state(Folder(self.reference))
             index = index_of(WorkerStore(state.folder), state.key)
             cells = CellGrid(self.reader.probed, self.settings).chunk(start, stop).cells(index.model.encoder)
             area = slice(0, len(cells)), _padded(y, context, rows), _padded(x, context, columns)
-            return closest_shift(index, Block(cells, start, area))
+            return closest_shift(index, Block(cells, start, area), Exclusion.from_item(len(self.contents.items)))
         except SbcError as error:
             self.assets.note(f"Cannot search for the closest match, so the nearest piece is shown instead. {error}")
             return None
+
+    def _searched_state(self, folder: Folder) -> ReferenceState:
+        """The state that the item was scored against. Learning deletes it, but the present one begins with it."""
+        if folder.exists(f"states/{self.scored.state}.json"):
+            return ReferenceState(folder, self.scored.state)
+        with suppress(SbcError):
+            (state, now, _), then = FittedReference.read(folder), self.contents
+            if now.model == then.model and now.numbers.get(then.items[-1].name) == len(then.items) - 1:
+                return state
+        raise SbcError(f"{folder}: has gone, or has changed since this item was scored")
 
     def _origin(self, shift: Shift, step: int, y: slice, x: slice) -> Json:
         """Where a shift takes a box of cells: the reference item, the time, and the box in that item's pixels."""

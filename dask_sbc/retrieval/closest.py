@@ -7,9 +7,9 @@ import numpy as np
 
 from dask_sbc.composition.features.descriptor import SearchRound
 from dask_sbc.composition.growth import MatchContext, evidence_under, match_context
-from dask_sbc.composition.index import NOT_FOUND, nothing_forbidden
+from dask_sbc.composition.index import NOT_FOUND
 from dask_sbc.composition.reference_index import ReferenceIndex
-from dask_sbc.composition.search import Block, nearest_entries
+from dask_sbc.composition.search import Block, Exclusion, forbidden_shifts, nearest_entries
 from dask_sbc.composition.shard import split_pose
 from dask_sbc.jit import kernel
 
@@ -27,19 +27,20 @@ class Shift(NamedTuple):
     turn: int = 0
 
 
-def closest_shift(index: ReferenceIndex, block: Block) -> Shift:
+def closest_shift(index: ReferenceIndex, block: Block, exclusion: Exclusion | None = None) -> Shift:
     """The best shift found for the whole of `block.area`, whether or not its evidence is positive.
 
     The index proposes shifts, a sample of the cells ranks them, and the best few are improved by hill climbing.
     """
     cells, model = block.cells[block.area], index.model
-    shards = index.shards_for(block)
+    shards = index.shards_for(block, exclusion)
     context = match_context(cells, model.null.evaluate(cells)[0], model.match_bits, shards)
     positions = np.ascontiguousarray(np.argwhere(np.ones(context.shape, np.bool_)), np.int32)
     sample = np.random.default_rng(0).permutation(positions)[:_SAMPLE]
     seeds = sample[:_SEEDS]
     keys = model.keys.keys(block.cells, seeds + block.corner)
-    found = nearest_entries(shards, keys, seeds, nothing_forbidden(len(context.segments)), _ROUND)
+    forbidden = forbidden_shifts(context.segments, np.add(block.corner, (block.start, 0, 0)), exclusion)
+    found = nearest_entries(shards, keys, seeds, forbidden, _ROUND)
     seed, rank = np.nonzero(found.distances != NOT_FOUND)
     proposed = found.entries[seed, rank]
     proposed[:, 1:] -= seeds[seed]

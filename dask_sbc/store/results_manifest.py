@@ -186,7 +186,8 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
     mark until they are delivered. `announced` has the marks of each item that are there or were delivered, and the
     bare ids of events that no receiver is to get. `camera` is the name of the sources' folder under --per-folder.
     `is_joined` says whether the rows' `continues` and `ends` are up to date. `brief` has the latest items' events that
-    are shorter than a rule demands. They are listed only if the next file continues them.
+    are shorter than a rule demands. They are listed only if the next file continues them. `is_learned` says
+    whether a run with --learn has written here.
     """
 
     KIND: ClassVar[str] = "results"
@@ -204,6 +205,7 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
     receivers: list[str] = []
     rules: Rules = Rules()
     brief: dict[str, list[Event]] = {}
+    is_learned: bool = False
 
     def __post_init__(self) -> None:
         if not self.used_scorings() <= self.scorings.keys():

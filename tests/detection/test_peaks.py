@@ -36,6 +36,11 @@ def test_ordinary_footage_that_is_added_to_a_short_reference_does_not_raise_its_
     assert threshold([60], units=110, rows=110, trusted=100) == pytest.approx(short, rel=0.05)
 
 
+@pytest.mark.parametrize("high", [[60, 58], [70, 60, 52]])
+def test_a_few_incidents_under_twice_the_usual_peaks_hardly_raise_the_threshold(high):
+    assert threshold(high, units=300, rows=300) < 1.15 * threshold([], units=300, rows=300)
+
+
 def test_a_week_allows_for_more_incidents_of_all_sizes():
     week = {"units": 300_000, "rows": 2400}
     assert threshold(np.geomspace(45, 200, 12), **week) < 45

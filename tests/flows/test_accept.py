@@ -76,6 +76,16 @@ def test_an_acceptance_holds_when_the_event_and_its_repetitions_are_learned(name
     assert {other for other in THINGS if detector.predict(clip(other, 6, 0.5)).events.empty} == {name}
 
 
+def test_an_undo_withdraws_no_event_of_footage_that_was_learned_meanwhile(camera, tmp_path, client):
+    reference, out = shutil.copytree(camera / "ref", tmp_path / "ref"), tmp_path / "out"
+    videos = [synthetic.write_video(tmp_path / f"{n}.mp4", clip("bag", n), FPS) for n in (2, 3)]
+    runner = sbc.score({"runner": clip("runner")}, reference, out, source_fps=FPS).events.id
+    sbc.accept(out, runner, reference=reference)
+    before = sbc.score(videos, reference, out, learn=True).summary
+    sbc.accept(out, runner, reference=reference, undo=True)
+    assert before.flagged.all() and sbc.open_results(out).summary.equals(before)
+
+
 def test_an_acceptance_tells_two_speeds_apart_when_the_tails_have_changed(camera, tmp_path, client):
     reference = shutil.copytree(camera / "ref", tmp_path / "ref")
     results = sbc.score({"cart": clip("cart")}, reference, tmp_path / "out", source_fps=FPS)

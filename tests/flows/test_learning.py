@@ -76,6 +76,41 @@ def test_a_short_reference_takes_no_pieces_from_a_learned_clip_that_adds_nothing
     assert set(after.regions().reference) == {"0", "1"}
 
 
+def test_a_piece_that_shows_what_happened_once_is_not_kept_however_much_else_it_adds(tmp_path, monkeypatch):
+    def clip(seed, seconds, *things):
+        return street.filmed(street.street(seed, seconds, *things), seed)
+
+    monkeypatch.setattr("dask_sbc.detection.folds._SHORT_UNITS", 0)
+    monkeypatch.setattr("dask_sbc.engine.fit._LEAST_NOVELTY", -1)
+    monkeypatch.setattr("dask_sbc.engine.fit._COVERED", 2)
+    odd = clip(1, 10, street.walker(2, speed=-street.PACE, look=4)._replace(size=(20, 16)))
+    clips = {"a": clip(20, 50), "b": odd, "c": clip(21, 50)}
+    reference = sbc.fit(clips, tmp_path / "ref", source_fps=street.FPS)
+    result = sbc.score({"again": odd}, reference, tmp_path / "out", source_fps=street.FPS)["again"]
+    assert set(result.regions().reference) == {"a", "c"}
+    longer = sbc.fit({"d": clip(22, 10)}, reference.url, append=True, source_fps=street.FPS)
+    assert "b" in longer.outliers  # so its held-out peaks were kept too
+
+
+def test_a_day_that_is_learned_late_is_one_occasion_with_its_neighbour(reference, tmp_path):
+    for clip in days([9], (VAN, 20, 24)), days([12]), days([11]), days([10], (VAN, 0, 4)):
+        sbc.score(clip, reference, tmp_path / "out", learn=True, **READING)
+    assert len(sbc.score(days([13], (VAN, 0, 24)), reference, tmp_path / "later", **READING).events)
+
+
+def test_learned_items_keep_their_events_and_their_closest_footage_when_learn_is_left_out(reference, tmp_path, caplog):
+    clips, out = days([9, 11], (VAN, 8, 16)) | days([10, 12]), tmp_path / "out"
+    for one in sorted(clips):
+        before = sbc.score({one: clips[one]}, reference, out, learn=True, **READING)
+    after = sbc.score(clips, reference, out, threshold=12, **READING)
+    assert after.summary.score.equals(before.summary.score) and after.summary.flagged.sum() == 2
+    assert after.events.current.all()
+    sbc.write_report(out)
+    views = "".join(path.read_text() for path in (out / "report").glob("*.js"))
+    assert '"searched":true' in views.replace(" ", "") and "Cannot search" not in views + caplog.text
+    assert not sbc.score(clips, reference, out, again=True, **READING).summary.flagged.any()
+
+
 def test_a_lens_that_was_covered_twice_is_still_a_fault_and_makes_no_view(reference, tmp_path):
     def covered(number):
         clip = day(number)

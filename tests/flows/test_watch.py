@@ -67,6 +67,14 @@ def faults(receiver):
     return [message["fault"] for message in receiver.taken if message["kind"] == "notice"]
 
 
+def test_what_an_earlier_run_has_scored_is_learned_at_the_start(references, tmp_path):
+    learning = shutil.copytree(references / "gate", tmp_path / "ref")
+    synthetic.write_video(tmp_path / "footage/a.mp4", CALM, FPS)
+    sbc.score(tmp_path / "footage", learning, tmp_path / "out")
+    with watching(tmp_path / "footage", learning, tmp_path / "out", learn=True) as until:
+        until(lambda: str(describe(learning)["items"]).startswith("2"))
+
+
 def test_folders_give_what_score_would_and_are_learned(references, tmp_path, monkeypatch):
     monkeypatch.setattr("dask_sbc.flows.watch._LEARNING_SECONDS", 1)
     learning, footage = shutil.copytree(references, tmp_path / "references"), tmp_path / "footage"

@@ -25,7 +25,7 @@ from dask_sbc.shapes.prior import ShapePrior
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
-from dask_sbc.store.records import Settings
+from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.results_manifest import OWN_REFERENCES, RememberedOptions, Scoring
 
@@ -78,6 +78,9 @@ class FromReference:
         ReferenceState(self._results, self._recipe.state.key).write(self._contents)
         return ((grid, self._recipe) for grid in grids_of(probed, self._contents.settings, fail))
 
+    def holds(self, item: Item) -> bool:
+        return item.digest in self._contents.digests
+
     def release(self, state: ReferenceState) -> None:
         """Called when an item that was composed from this state is done."""
 
@@ -109,6 +112,9 @@ class FromItself:
             prior = self._prior.for_settings(grid.settings) if self._prior else None
             exclusion = Exclusion(0, own_neighbourhood(grid.shape, grid.settings.step_seconds))
             yield grid, ComposerSpec(fitted, grid.settings, prior, exclusion=exclusion)
+
+    def holds(self, item: Item) -> bool:
+        return False
 
     def release(self, state: ReferenceState) -> None:
         state.folder.remove()

@@ -256,6 +256,7 @@ class Scorer:
             last, manifest.options = manifest.options, chosen
             is_chosen = bool(chosen.threshold or last.threshold) or last.false_alarm_rate != chosen.false_alarm_rate
             manifest.keep = self.keep or manifest.keep
+            manifest.is_learned |= self.learn
             manifest.camera = camera or manifest.camera
             if provider.threshold is None and (manifest.keep == "events" or chosen.rules):
                 needy = "--rules" if chosen.rules else "--keep events"

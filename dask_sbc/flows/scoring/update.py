@@ -56,7 +56,7 @@ def score_after_undo(writer: Writer[ResultsManifest], reference: FittedReference
     provider = FromReference(writer.folder, reference, options, StoredShapePrior.of(options))
     if outdated := _outdated_by_undo(writer, provider):
         rows = writer.manifest.scored_with(lambda status: status.scoring in outdated)
-        if learned := sorted(row.item.name for row in rows if row.item.digest in reference.contents.digests):
+        if learned := sorted(row.item.name for row in rows if provider.holds(row.item)):
             logger.warning("the reference has learned %s, so what recurred there may stay normal", listed(learned))
         update(writer, Inputs(), set(), provider, UpdateOptions(only_new=True))
 
@@ -86,8 +86,11 @@ def update(
             return True
         if options.again or (row := manifest.row_of(source)) is None:
             return False
-        if options.only_new:
-            return row.scoring not in outdated
+        if options.only_new and row.scoring not in outdated:
+            return True
+        # A reference that has learned an item would explain it by itself, and its events would be lost.
+        if manifest.is_learned and (row.flagged or row.scoring not in outdated) and provider.holds(row.item):
+            return True
         return row.scoring == provider.key and row.tag.serves(provider.threshold if manifest.keep == "events" else None)
 
     manifest.scorings = {key: manifest.scorings[key] for key in manifest.used_scorings()} | {provider.key: scoring}
@@ -211,7 +214,7 @@ def _warn_of_higher_thresholds(writer: Writer[ResultsManifest], provider: Refere
     if left := sum(n for s, n in counts if s.scoring in family and s.threshold != provider.threshold):
         logger.warning(
             "%s: a higher threshold stays for %s, of which only the events were kept; to lower it, score their sources "
-            "without --only-new or --learn",
+            "with --again",
             *(writer.folder, counted(left, "item")),
         )
 
