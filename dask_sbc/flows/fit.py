@@ -288,6 +288,8 @@ def _fit(
         run.metrics.items_skipped = len(inputs.sources) - len(sources)
         _note_omissions(writer.manifest, inputs, failed)
         writer.commit()
+    if manifest.state is None and mode != "overwrite":  # no reader has an earlier state, and a draft's shards may go
+        remove_unused(folder, writer.manifest)
     if (bound := manifest.max_size) and (size := size_of(folder)) > bound:
         advice = "raise --max-size or lower --size, or `reclaim` its earlier states"
         logger.warning("%s: takes %s, which is over its bound; %s", folder, format_bytes(size), advice)

@@ -88,6 +88,7 @@ def test_a_piece_that_shows_what_happened_once_is_not_kept_however_much_else_it_
     reference = sbc.fit(clips, tmp_path / "ref", source_fps=street.FPS)
     result = sbc.score({"again": odd}, reference, tmp_path / "out", source_fps=street.FPS)["again"]
     assert set(result.regions().reference) == {"a", "c"}
+    assert len(list((tmp_path / "ref/shards").glob("*/done"))) == 1
     longer = sbc.fit({"d": clip(22, 10)}, reference.url, append=True, source_fps=street.FPS)
     assert "b" in longer.outliers  # so its held-out peaks were kept too
 
