@@ -85,11 +85,12 @@ def accept(
     ids = list(dict.fromkeys([events] if isinstance(events, str) else events))
     if not ids:
         raise SbcError("no event was named; events.csv lists the ids")
-    listed = folder_of(results)
+    marked = read_manifest(listed := folder_of(results), ResultsManifest)
     folder = Folder.at(reference.url if isinstance(reference, Reference) else reference)
     with (
-        writing(listed, read_manifest(listed, ResultsManifest), is_brief=True) as marks,
-        writing(folder, FittedReference.read(folder).manifest) as writer,
+        # The reference first, so that `watch` can go on scoring while this waits for it to finish learning.
+        writing(folder, FittedReference.read(folder).manifest, is_brief=True) as writer,
+        writing(listed, marked, is_brief=True) as marks,
         sharing_a_cluster(),
     ):
         fitted, held = FittedReference.read(folder), writer.manifest.accepted

@@ -171,7 +171,7 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
 
     The reference lists what it has learned, in the commit that learns it, so nothing is learned twice.
     """
-    with writing(folder, ReferenceManifest()) as writer:
+    with writing(folder, ReferenceManifest(), is_brief=True) as writer:  # `accept` waits for it
         old, sources, times = FittedReference.read(folder).contents, [], {}
         for row in scored:
             # A file may have been deleted or overwritten since it was scored.

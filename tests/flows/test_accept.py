@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import dask
@@ -19,6 +20,7 @@ from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.writer import writing
 from tests.support import synthetic
 from tests.support.parts import HOLE, STUD, good_parts, part
+from tests.support.processes import wait_until
 from tests.support.street import FPS, PACE, Thing, filmed, street, walker
 
 THINGS = {
@@ -74,6 +76,22 @@ def test_an_acceptance_holds_when_the_event_and_its_repetitions_are_learned(name
     assert len(events) == 1 and learn(3, 0.7, 0.8) == learn(5, 1.1, 0.9) == events
     detector = sbc.Detector(reference)
     assert {other for other in THINGS if detector.predict(clip(other, 6, 0.5)).events.empty} == {name}
+
+
+def test_accept_waits_for_the_learning_that_is_under_way(camera, tmp_path, client):
+    reference, out = shutil.copytree(camera / "ref", tmp_path / "ref"), tmp_path / "out"
+    video = synthetic.write_video(tmp_path / "bag.mp4", clip("bag"), FPS)
+    events = sbc.score(video, reference, out).events.id.tolist()
+
+    def learn():
+        with client.as_current():
+            sbc.score(video, reference, out, learn=True)
+
+    with ThreadPoolExecutor(1) as thread:
+        learning = thread.submit(learn)
+        wait_until(lambda: any(reference.glob("leases/*")))
+        assert sbc.accept(out, events, reference=reference).accepted == events
+        learning.result()
 
 
 def test_an_undo_withdraws_no_event_of_footage_that_was_learned_meanwhile(camera, tmp_path, client):

@@ -10,6 +10,8 @@ import pandas as pd
 from click.testing import CliRunner
 
 from dask_sbc.cli.main import main
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.reference import FittedReference
 from tests.support import synthetic
 from tests.support.processes import Cluster, wait_until
 from tests.support.receiver import Receiver
@@ -37,9 +39,13 @@ def record(path, seed, seconds, *things):
 
 
 def film(day):
-    """Each day a cyclist passes the gate and a trespasser walks behind it, and a bag lies in the yard."""
-    record(f"footage/gate/{name_on(day)}", 10 + day, 14, walker(0.5 + day / 10, speed=3 * PACE), walker(7, y=8))
-    record(f"footage/yard/{name_on(day)}", 20 + day, 10, Thing(30, 30, size=(10, 10)))
+    """Each day a cyclist and a trespasser pass the gate, and a box stands in the yard.
+
+    From Thursday, when the first days have been learned, the trespasser takes another way and a bag joins the box.
+    """
+    way, bags = (8, []) if day < THURSDAY else (44, [Thing(8, 60, size=(10, 10))])
+    record(f"footage/gate/{name_on(day)}", 10 + day, 14, walker(0.5 + day / 10, speed=3 * PACE), walker(7, y=way))
+    record(f"footage/yard/{name_on(day)}", 20 + day, 10, Thing(30, 30, size=(10, 10)), *bags)
 
 
 def events():
@@ -55,6 +61,11 @@ def id_of(camera, day, kind=None):
 def is_scored(day):
     summaries = list(Path("results").glob("*/summary.csv"))
     return len(summaries) == 2 and all(name_on(day) in summary.read_text() for summary in summaries)
+
+
+def is_learned(day):
+    references = (FittedReference.read(Folder.at(f"references/{camera}")) for camera in ("gate", "yard"))
+    return all(name_on(day) in one.contents.numbers for one in references)
 
 
 def test_the_week(tmp_path, monkeypatch, client):
@@ -78,6 +89,7 @@ def test_the_week(tmp_path, monkeypatch, client):
             if day == THURSDAY:
                 watch.kill()
                 watch = cluster.command(*words)
+                wait_until(lambda: is_learned(WEDNESDAY))
             if day == FRIDAY:
                 run(UNDO.replace("EVENT_ID", mistake := id_of("yard", THURSDAY)).removesuffix(" --undo"))
             if day == SATURDAY:
@@ -100,7 +112,7 @@ def test_the_week(tmp_path, monkeypatch, client):
     assert {day: tuple(sorted(found.camera)) for day, found in raised.items()} == expected
     assert {one["id"] for one in receiver.taken if one["item"]} == due and receiver.taken[0]["fault"] == "test"
     assert set(events()["item"]) == {name_on(day) for day in WEEK[-KEPT_DAYS:]}
-    assert max(sizes[KEPT_DAYS:]) < 1.1 * sizes[KEPT_DAYS - 1]
+    assert max(sizes[KEPT_DAYS:]) < 1.25 * sizes[KEPT_DAYS - 1]  # one day too many would make it 1.33
     run(REPORT)
     run(EXPORT)
     assert (tmp_path / "results/report.html").exists()
