@@ -6,6 +6,7 @@ Neighbouring folds of video are one occasion, since a happening may cross their 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -148,7 +149,8 @@ def _spread(folds: list[_Fold], steps: dict[int, int], unit: float, total: int) 
 
     Folds of its own would soon crowd the others out.
     """
-    added, spare = sum(steps.values()), sum(not fold.trusted for fold in folds) - _SPREAD_FOLDS
+    added, untrusted = sum(steps.values()), takewhile(lambda fold: not fold.trusted, reversed(folds))
+    spare = len(list(untrusted)) - _SPREAD_FOLDS
     folds += [_Fold() for _ in range(-spare)]
     # The first of them varies, or what happens at one hour of every appended night would stay in one fold.
     first = len(folds) - _SPREAD_FOLDS - total % (1 + min(max(spare, 0), _SPREAD_FOLDS))

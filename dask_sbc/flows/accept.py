@@ -1,5 +1,6 @@
 """`accept`: make the footage of some events normal, or take that back."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -89,17 +90,23 @@ def accept(
     folder = Folder.at(reference.url if isinstance(reference, Reference) else reference)
     with (
         # The reference first, so that `watch` can go on scoring while this waits for it to finish learning.
-        writing(folder, FittedReference.read(folder).manifest, is_brief=True) as writer,
+        writing(folder, FittedReference.read(folder).manifest, is_brief=True, patience=math.inf) as writer,
         writing(listed, marked, is_brief=True) as marks,
         sharing_a_cluster(),
     ):
         fitted, held = FittedReference.read(folder), writer.manifest.accepted
-        # An acceptance can be undone even if its event has been forgotten.
+        # An acceptance can be undone even if its event has been forgotten, and a later part is listed instead.
+        if undo:
+            ids += [name for name, record in held.items() if name not in ids and not set(record.parts).isdisjoint(ids)]
         named = [_find(one, marks.manifest, listed, fitted) for one in ids if not (undo and one in held)]
         if undo:
             writer.manifest.accepted = {name: record for name, record in held.items() if name.split()[0] not in ids}
         elif new := [one for one in named if one.event.id not in held]:
-            writer.manifest.accepted = held | _store_excerpts([*new, *_later_parts(new, marks.manifest)], fitted)
+            records = _store_excerpts([*new, *_later_parts(new, marks.manifest)], fitted)
+            for name in (one.name for one in new):
+                parts = tuple(part.id for _, part in marks.manifest.parts_after(name))
+                records[name] = records[name]._replace(parts=parts)
+            writer.manifest.accepted = held | records
         writer.commit()  # the reference first, so that a kill leaves no event marked that it has not accepted
         for one in ids:
             attempt(marks.manifest.set_accepted, one, not undo)

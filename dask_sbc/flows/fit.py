@@ -18,8 +18,9 @@ from dask_sbc.cluster.runner import raise_if_all_failed
 from dask_sbc.cluster.tasks import WorkerCrash
 from dask_sbc.composition.learning import is_outgrown
 from dask_sbc.config import setting
+from dask_sbc.detection.fusion import VideoFusion
 from dask_sbc.engine.channel_fit import calibrate
-from dask_sbc.engine.fit import fit_reference
+from dask_sbc.engine.fit import DEFAULT_MAX_SIZE, fit_reference
 from dask_sbc.engine.grid import CellGrid, Unreadable
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions, check_rate
@@ -290,7 +291,9 @@ def _fit(
         writer.commit()
     if manifest.state is None and mode != "overwrite":  # no reader has an earlier state, and a draft's shards may go
         remove_unused(folder, writer.manifest)
-    if (bound := manifest.max_size) and (size := size_of(folder)) > bound:
+    is_camera = isinstance(writer.manifest.fusion, VideoFusion)
+    bound = DEFAULT_MAX_SIZE * is_camera if manifest.max_size is None else manifest.max_size
+    if bound and (size := size_of(folder)) > bound:
         advice = "raise --max-size or lower --size, or `reclaim` its earlier states"
         logger.warning("%s: takes %s, which is over its bound; %s", folder, format_bytes(size), advice)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from dask_sbc.errors import SbcError, blaming
+from dask_sbc.media.listing import MEDIA_SUFFIXES
 from dask_sbc.media.source import Source, escape_name, filesystem, local_path
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
@@ -75,7 +76,9 @@ def _html(value: object) -> str:
 
 
 def name_without_suffix(source: Source) -> str:
-    return posixpath.splitext(source.name)[0] if source.kind in ("image", "video", "array") else source.name
+    """Only the suffix of a known format is left out. In `cam.001` it is what tells the files apart."""
+    stem, suffix = posixpath.splitext(source.name)
+    return stem if source.kind in ("image", "video", "array") and suffix.lower() in MEDIA_SUFFIXES else source.name
 
 
 def safe_path(name: str) -> str:

@@ -72,7 +72,9 @@ class ItemFiles(ABC):
     def check_kept(self, start: int, stop: int) -> None:
         if not self.is_kept(start, stop):
             which = "were kept only around its events" if self.kept else "were not kept, as it has no event"
-            raise SbcError(f"{self.item.name}: its maps and regions {which}; for all of them, score it with --keep all")
+            raise SbcError(
+                f"{self.item.name}: its maps and regions {which}; for all of them, score it with --keep all --again"
+            )
 
     def map(self, name: str) -> "ItemMap":
         return ItemMap(self, name)

@@ -29,13 +29,14 @@ class AcceptedRecord(NamedTuple):
     """The key of an accepted event's excerpt, and the names of the channels that it raised.
 
     `known_items` is how many items the reference had before it could learn the event, or 0 if that is not known.
-    The excerpt's peaks are in the bits of the `fusion` of that time.
+    The excerpt's peaks are in the bits of the `fusion` of that time. `parts` are the ids of its parts in later files.
     """
 
     key: Key
     causes: tuple[str, ...]
     known_items: Count = 0
     fusion: Fusion | None = None
+    parts: tuple[str, ...] = ()
 
 
 class AlarmModel(NamedTuple):

@@ -122,7 +122,7 @@ class Scoring(msgspec.Struct, frozen=True):
     `outliers` has what stands out from the rest of the reference, and `catches` the `Sensitivity.smallest` objects and
     a sentence on them. `accepted` has the ids of the reference's accepted events, or is None if they are not known.
     Scorings that differ only in those have the same `family`, and share a threshold. `beside` is the reference's path
-    relative to the results.
+    relative to the results, and `model` the key of its model, which learning keeps.
     """
 
     reference: str | None
@@ -132,6 +132,7 @@ class Scoring(msgspec.Struct, frozen=True):
     family: str = ""
     beside: str = ""
     catches: tuple[list[list[float]], str] | None = None
+    model: str = ""
 
     def reference_of(self, results: Folder) -> str | None:
         """The reference's URL. If it was copied or moved together with the results, that is where it lies now."""
@@ -277,17 +278,26 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
 
     @cached_property
     def _continued_in(self) -> dict[str, list[str]]:
-        """The names of the items in which each event goes on. It is dropped when an item is linked or renamed."""
+        """The names of the items in which each event goes on."""
         names = defaultdict(list)
         for name, row in self.with_events().items():
             for first in row.continues.values():
                 names[first].append(name)
         return names
 
+    @cached_property
+    def _begun_in(self) -> dict[str, str]:
+        """The name of the item of each event that goes on in later files, until its marks have been passed on."""
+        return {first: name for name, row in self.with_events().items() for first in row.ends}
+
+    def _drop_links(self) -> None:
+        for cached in "_continued_in", "_begun_in":
+            vars(self).pop(cached, None)
+
     def link(self, name: str, continues: dict[str, str], ends: dict[str, float]) -> None:
         """Store which events of an item are parts of earlier ones, and which go on in later files."""
         self.scored[name] = replace(self.scored[name], continues=continues, ends=ends, has_news=True)
-        vars(self).pop("_continued_in", None)
+        self._drop_links()
 
     def with_events(self) -> dict[str, ResultRow]:
         """By name, the rows that are flagged or have earlier events."""
@@ -302,7 +312,7 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
         """
         name = row.item.name
         if (old := self.scored.get(name)) is not None:
-            self._pass_on(name, [mark for mark in self.announced.get(name, ()) if mark not in self.outbox])
+            self._pass_on(old, with_waiting=False)
             self.brief.pop(name, None)
             history = self.histories.pop(name, EventHistory())
             events, stay = [*history.provisional, *(old.events or ())], list[Event]()
@@ -365,25 +375,30 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
         for mark in self.outbox.keys() & self.announced.get(item.name, ()):
             self.outbox[mark].message["item"] = item.name
         self._put(replace(self.scored.pop(name), item=item))
-        vars(self).pop("_continued_in", None)
+        self._drop_links()
 
     def remove(self, name: str) -> None:
         """Delete an item's row and history. Its events that wait in the outbox are still delivered."""
-        if name in self.scored and self.scored[name].ends:
+        if (row := self.scored.get(name)) and (row.ends or row.continues):
             self.is_joined = False
-            self._pass_on(name, self.announced.get(name, []))
+            self._pass_on(row, with_waiting=True)
         for table in self.scored, self.histories, self.announced, self.brief:
             table.pop(name, None)
 
     def is_worth_keeping(self, name: str) -> bool:
         return self.scored[name].flagged or name in self.histories
 
-    def _pass_on(self, name: str, marks: list[str]) -> None:
-        """Give the marks of an item's events to their later parts, which are no news if they are listed instead."""
-        for first in self.scored[name].ends:
-            for row, part in self.parts_after(first):
-                own = (mark.replace(first, part.id) for mark in marks if mark.startswith(first))
-                self.announced[row.item.name] = sorted({*self.announced.get(row.item.name, ()), *own})
+    def _pass_on(self, row: ResultRow, with_waiting: bool) -> None:
+        """Give the marks of the long events in this row to all their later parts, which are no news if they split off.
+
+        Marks that are still in the outbox are passed only `with_waiting`.
+        """
+        for first in (*row.ends, *row.continues.values()):
+            if (head := self._begun_in.pop(first, None)) is not None:
+                marks = [mark for mark in self.announced.get(head, ()) if with_waiting or mark not in self.outbox]
+                for later, part in self.parts_after(first):
+                    own = (mark.replace(first, part.id) for mark in marks if mark.startswith(first))
+                    self.announced[later.item.name] = sorted({*self.announced.get(later.item.name, ()), *own})
 
     def _cancel_delivery(self, name: str, event_id: str) -> bool:
         """Take an event out of the outbox, and return whether any receiver has got it already."""

@@ -1,5 +1,6 @@
 """Exclusive write access to a store, by a lease that expires, so a writer that dies leaves no lock to clean up."""
 
+import logging
 import os
 import socket
 import threading
@@ -28,6 +29,7 @@ from dask_sbc.store.manifest import (
 )
 from dask_sbc.store.rows import tables_of
 
+logger = logging.getLogger(__name__)
 LEASES = "leases"
 _COMMIT_SECONDS, _PATIENCE_SECONDS = 5.0, 60.0
 _COMMIT_SHARE = 0.05  # of the run's time
@@ -70,15 +72,18 @@ class Lease:
     its file. Numbers start anew after a release, so a writer recognises its own lease by a token.
     """
 
-    def __init__(self, store: Folder, is_brief: bool = False) -> None:
+    def __init__(self, store: Folder, is_brief: bool = False, patience: float = _PATIENCE_SECONDS) -> None:
         self._store, self._folder, self._is_brief = store, store / LEASES, is_brief
-        self._seconds, deadline = setting("lease"), time.monotonic() + _PATIENCE_SECONDS
+        self._seconds, began, is_said = setting("lease"), time.monotonic(), False
         self._token, self._released = uuid.uuid4().hex, threading.Event()
         self._heartbeat = threading.Thread(target=self._renew, name="sbc-lease", daemon=True)
         while True:
             latest = self._latest()
             if latest and (holder := self._holder(latest)) and holder.is_alive():
-                if holder.is_brief and time.monotonic() < deadline:
+                if holder.is_brief and (waited := time.monotonic() - began) < patience:
+                    if waited > _COMMIT_SECONDS and not is_said:
+                        logger.info("%s: waits for process %d on %s", store, holder.pid, holder.host)
+                        is_said = True
                     time.sleep(0.05)
                     continue
                 raise SbcError(f"{store}: is being written by process {holder.pid} on {holder.host}; wait for it")
@@ -165,11 +170,14 @@ class Writer(Generic[M]):
 
 
 @contextmanager
-def writing(folder: Folder, empty: M, replace_damaged: bool = False, is_brief: bool = False) -> Iterator[Writer[M]]:
+def writing(
+    folder: Folder, empty: M, replace_damaged: bool = False, is_brief: bool = False, patience: float = _PATIENCE_SECONDS
+) -> Iterator[Writer[M]]:
     """Take a store's lease and yield its `Writer`. A new store starts with the manifest `empty`.
 
     A store of another kind, or a folder that holds other files, is refused. So is a damaged manifest, unless
-    `replace_damaged` lets the writer start from `empty`. Other writers wait for one that `is_brief`.
+    `replace_damaged` lets the writer start from `empty`. Other writers wait for one that `is_brief`, each for
+    its own `patience` in seconds.
     """
 
     def read() -> M:
@@ -185,7 +193,7 @@ def writing(folder: Folder, empty: M, replace_damaged: bool = False, is_brief: b
         read()  # refuses the store before a lease is written into it
     elif any(name not in (LEASES, "lost+found") and not name.endswith(PARTIAL) for name in folder.names()):
         raise SbcError(f"{folder}: already holds files that are no {empty.KIND} store; name a new or empty folder")
-    lease = Lease(folder, is_brief)
+    lease = Lease(folder, is_brief, patience)
     try:
         if kind_of(folder) is None:
             write_manifest(folder, empty)

@@ -79,6 +79,13 @@ def test_folds_hold_every_step_once_and_never_grow_too_many(by_days):
     assert not by_days or folds.day.tolist() == list(range(33, 97))
 
 
+def test_a_short_append_to_a_long_reference_goes_into_no_trusted_fold():
+    folds = Folds()
+    for item, (frames, days) in enumerate([(3000, None), (300, {1: 700_000}), (2000, None), (1200, None)]):
+        folds, _, samples = folds.extended({item: SamplingSchedule(10.0, frames)}, days)
+    assert folds.trusted.any() and not folds.trusted[[one.fold for one in samples]].any()
+
+
 def test_short_appends_are_spread_over_the_latest_folds_and_join_none():
     folds, used = Folds().extended({0: SamplingSchedule(10.0, 2_400_000)})[0], set()
     for item in range(1, 40):

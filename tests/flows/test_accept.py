@@ -143,6 +143,11 @@ def test_an_event_that_goes_on_in_the_next_file_is_accepted_whole_and_stays_one(
     assert results.events.id.tolist() == [event] and not any(one.events.accepted.any() for one in results.values())
     assert results.summary.flagged.all()
 
+    sbc.accept(results, event, reference=reference)
+    sbc.forget(tmp_path / "out", "20260301-120000")
+    (rest,) = sbc.score({"20260301-120006": whole[6 * FPS :]}, reference, tmp_path / "out", **clock).events.id
+    assert rest != event and not sbc.accept(tmp_path / "out", rest, reference=reference, undo=True).accepted
+
 
 def test_the_cluster_excuses_the_same_as_a_detector_for_any_blocks(tmp_path, client):
     with dask.config.set({"sbc.block": [32, 16, 16], "sbc.tile-cells": 1}):

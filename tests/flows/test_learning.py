@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -168,8 +169,19 @@ def test_a_copy_of_a_recording_is_no_second_occasion(week, tmp_path):
     assert results[name(11)].score > 2 * week.threshold
 
 
-def test_a_bound_that_cannot_be_kept_is_warned_of(tmp_path, caplog):
-    sbc.fit(days(range(7)), tmp_path / "ref", max_size=np.int64(10**6), **READING)
+def test_numbered_files_of_one_length_are_no_copies(tmp_path):
+    clips = [street.filmed(street.street(seed, 4), seed) for seed in (1, 2)]
+    videos = [synthetic.write_video(tmp_path / f"{n}.mp4", clip, street.FPS) for n, clip in enumerate(clips)]
+    sbc.fit([video.rename(tmp_path / f"cam.00{n}") for n, video in enumerate(videos)], tmp_path / "ref")
+    state, contents, _ = FittedReference.read(Folder.at(tmp_path / "ref"))
+    learned = ReferenceStore(state.folder).channel_states(state.key)["scene"].parameters["steps"]
+    assert not contents.twins(0) and learned.sum() == 2 * contents.member(0).grid[0]
+
+
+@pytest.mark.parametrize("bound", [np.int64(10**6), None])
+def test_a_bound_that_cannot_be_kept_is_warned_of(bound, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(sys.modules[sbc.fit.__module__], "DEFAULT_MAX_SIZE", 10**9 if bound else 10**6)
+    sbc.fit(days(range(7)), tmp_path / "ref", max_size=bound, **READING)
     assert "over its bound" in caplog.text
 
 

@@ -165,6 +165,18 @@ def test_the_rest_of_an_event_is_sent_only_if_its_beginning_was_not(is_delivered
     assert len(receiver.ids) == 1
 
 
+@pytest.mark.parametrize("changed", range(3))
+def test_an_event_is_not_sent_again_when_one_of_its_files_is_scored_anew(changed, site, tmp_path, client):
+    clip, out = filmed(street(4, 9, walker(0, y=8))), tmp_path / "out"
+    parts = {f"20260307-12000{at}": clip[at * FPS :][: 3 * FPS] for at in (0, 3, 6)}
+    used_to_it = sbc.fit({"walker": clip}, shutil.copytree(site / "ref", tmp_path / "ref"), append=True, source_fps=FPS)
+    with Receiver() as receiver:
+        (event,) = sbc.score(parts, site / "ref", out, source_fps=FPS, notify=receiver.url, **CLOCK).events.id
+        one = dict([list(parts.items())[changed]])
+        assert len(sbc.score(one, used_to_it, out, source_fps=FPS, notify=receiver.url, **CLOCK).events) > 1
+    assert receiver.ids == [event]
+
+
 def test_the_rows_are_searched_once_for_the_later_parts_of_all_events(site, tmp_path, client, monkeypatch):
     clip = filmed(street(4, 10, walker(1, y=8)))
     parts = {f"20260307-{hour}000{at}": clip[at * FPS :][: 5 * FPS] for hour in (12, 13, 14) for at in (0, 5)}
@@ -203,6 +215,13 @@ def test_a_chosen_threshold_and_an_undo_reach_what_was_scored_before_the_referen
     assert sbc.score(video, reference, out, learn=True).events.id.tolist() == [event]
     sbc.accept(out, event, reference=reference.rename(tmp_path / "moved"), undo=True)
     assert "hidden.mp4" in set(sbc.open_results(out).events.item)
+
+
+def test_a_chosen_threshold_does_not_reach_what_an_overwritten_reference_scored(site, tmp_path, client):
+    reference, out = shutil.copytree(site / "ref", tmp_path / "ref"), tmp_path / "out"
+    before = sbc.score(site / "new" / NOON, reference, out).events
+    sbc.fit({"other": filmed(street(5, 8))}, reference, source_fps=FPS, overwrite=True)
+    assert len(before) == 2 and sbc.score(site / "new" / NIGHT, reference, out, threshold=900).events.equals(before)
 
 
 def test_what_cannot_be_found_again_after_learning_is_warned_of(site, tmp_path, client, caplog):

@@ -71,7 +71,8 @@ class FromReference:
         urls = reference.state.folder.url, prior.url if prior else None
         beside = posixpath.relpath(reference.state.folder.url, results.url)
         accepted, catches = sorted(reference.manifest.accepted), reference.catches(self.threshold)
-        self.scoring = Scoring(*urls, reference.rare_moments(), accepted, family, beside, catches)
+        model = reference.contents.model
+        self.scoring = Scoring(*urls, reference.rare_moments(), accepted, family, beside, catches, model)
 
     def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[tuple[CellGrid, ComposerSpec]]:
         """Copy the reference's state into the results, and prepare each item as it is asked for."""

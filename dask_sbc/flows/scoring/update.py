@@ -151,7 +151,8 @@ def _family(manifest: ResultsManifest, ours: Scoring, is_chosen: bool) -> set[st
     return {
         key
         for key, other in manifest.scorings.items()
-        if other.family == ours.family or (is_chosen and ours.reference and other.reference == ours.reference)
+        if other.family == ours.family
+        or (is_chosen and ours.model and (other.reference, other.model) == (ours.reference, ours.model))
     }
 
 

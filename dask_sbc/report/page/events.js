@@ -55,7 +55,7 @@ function eventHead(row, event) {
   );
 }
 
-const UNKEPT = "Its maps and pieces were not kept. To see them, score it with --keep all.";
+const UNKEPT = "Its maps and pieces were not kept. To see them, score it with --keep all --again.";
 const UNCOMPARED = "Only this item's highest-scoring events are compared with the reference.";
 
 function closestFigure(row, closest) {
