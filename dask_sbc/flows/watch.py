@@ -12,9 +12,8 @@ from itertools import islice, starmap
 from typing import Any
 from urllib.parse import urlsplit
 
-from dask.utils import format_time
-
 from dask_sbc.cluster.connect import connect, in_threads, sharing_a_cluster
+from dask_sbc.cluster.metrics import format_duration
 from dask_sbc.cluster.run import Run, running
 from dask_sbc.cluster.runner import AllFailed
 from dask_sbc.cluster.tasks import interruption, submit
@@ -222,9 +221,10 @@ class _Camera:
                 self._look_for_trouble(run)
                 is_new = self._notices or (feed.waiting and "failing" not in self._troubles)
                 is_left = feed.waiting or metrics.events_undelivered or not metrics.rounds
-                if ((now := time.monotonic()) >= next_retry and is_left) or is_new:
-                    self._round(run)
-                    run.begin("Watching", 0)
+                if (now := time.monotonic()) >= next_retry or is_new:
+                    if is_new or is_left or attempt(self._has_news):
+                        self._round(run)
+                        run.begin("Watching", 0)
                     next_retry = time.monotonic() + _RETRY_SECONDS
                 if now >= next_tidy:
                     self._report("disk", attempt(feed.tidy), "its old footage is deleted again")
@@ -240,6 +240,12 @@ class _Camera:
     def _open(self) -> None:
         with writing(self.results, ResultsManifest(), is_brief=True) as writer:
             self.feed.taken = {name: row.item.source.revision for name, row in writer.manifest.scored.items()}
+
+    def _has_news(self) -> bool:
+        """Whether another command, such as `accept --undo`, has raised events that are yet to be sent."""
+        if not (self.reference and self.scorer.receivers):
+            return False
+        return any(status.has_news for status in read_manifest(self.results, ResultsManifest).status_counts())
 
     def _send_once(self) -> None:
         """Send the notices directly and without retries, for when the outbox in the results cannot be used."""
@@ -277,7 +283,7 @@ class _Camera:
         feed, now = self.feed, time.monotonic()
         silent = run.metrics.silent_seconds = time.time() - feed.heard
         waiting = run.metrics.backlog = len(feed.waiting)
-        silence = f"it has given no footage for {format_time(round(silent))}" + f" ({feed.cause})" * bool(feed.cause)
+        silence = f"it has given no footage for {format_duration(silent)}" + f" ({feed.cause})" * bool(feed.cause)
         self._report("silent", silent > (self.max_silence or feed.usual_silence) and silence, "it gives footage again")
         if waiting <= _SHORT_QUEUE:
             self._backlog = None

@@ -48,9 +48,21 @@ def test_each_camera_is_scored_as_it_would_be_alone():
 
 
 def test_a_camera_that_cannot_learn_is_still_scored(caplog):
+    shutil.copytree("new/gate", "new/attic")
     cameras = sbc.score("new", "refs", "new/out", per_folder=True, learn=True)
-    assert [len(results) for results in cameras.values()] == [1, 1] and not cameras.failed
+    assert [len(results) for results in cameras.values()] == [1, 1] and list(cameras.failed) == ["attic"]
     assert caplog.text.count("is scored, and not learned") == 2
+
+
+def test_reclaim_serves_every_camera_even_if_one_is_damaged(tmp_path):
+    run(*SCORE)
+    stray = tmp_path / "new/out/yard/states/stray.json"
+    stray.write_text("x" * 100)
+    assert run("reclaim", "new/out")[0] == 0 and not stray.exists()
+    stray.write_text("x")
+    (tmp_path / "new/out/gate/zarr.json").write_text("{")
+    status, _, (line,) = run("reclaim", "new/out")
+    assert status == 2 and "gate" in line and not stray.exists()
 
 
 def test_a_camera_that_fails_stops_no_other(tmp_path):

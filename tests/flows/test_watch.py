@@ -101,6 +101,20 @@ def test_folders_give_what_score_would_and_are_learned(references, tmp_path, mon
     )
 
 
+def test_an_event_that_an_undo_raises_is_sent_without_new_footage(references, tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_sbc.flows.watch._RETRY_SECONDS", 0.2)
+    reference, footage, out = shutil.copytree(references / "gate", tmp_path / "ref"), tmp_path / "in", tmp_path / "out"
+    synthetic.write_video(footage / "a.mp4", TRESPASSED, FPS)
+    sbc.accept(out, ids := sbc.score(footage, reference, out).events.id, reference=reference)
+    synthetic.write_video(footage / "b.mp4", TRESPASSED[:-FPS], FPS)
+    with Receiver() as receiver, watching(footage, reference, out, notify=receiver.url) as until:
+        until(lambda: count_in(out) == 2)
+        time.sleep(1)  # for the round to end, so that it is not the one that sends
+        assert not receiver.taken
+        sbc.accept(out, ids, reference=reference, undo=True)
+        until(lambda: any(one["item"] == "b.mp4" for one in receiver.taken))
+
+
 def test_a_camera_whose_folder_appears_later_is_watched(references, tmp_path):
     synthetic.write_video(tmp_path / "footage/gate/a.mp4", CALM, FPS)
     with watching(tmp_path / "footage", references, tmp_path / "out", per_folder=True) as until:

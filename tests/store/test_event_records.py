@@ -47,6 +47,13 @@ def test_events_outlast_a_reference_that_explains_them(first, caplog):
     assert "results of its own" not in caplog.text
 
 
+def test_a_reference_that_has_grown_and_been_renamed_is_not_taken_for_another(first, tmp_path, caplog):
+    sbc.fit("new", "ref", append=True)
+    (tmp_path / "ref").rename("renamed")
+    sbc.score("new", "renamed", "out", only_new=True)
+    assert "results of its own" not in caplog.text
+
+
 def test_only_new_scores_a_changed_file_and_its_events_get_new_ids(first, tmp_path):
     synthetic.write_image(tmp_path / "new/a.png", inspected.part(7, True))
     events = sbc.score("new", "ref", "out", only_new=True).events

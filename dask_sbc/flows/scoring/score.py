@@ -315,7 +315,8 @@ def _learner(reference: Reference | Sources | None, camera: str) -> Folder | Non
     except SbcError as error:
         if not camera:
             raise
-        logger.warning("camera %s is scored, and not learned: %s", camera, error)
+        if Folder.at(str(reference)).exists():  # without any reference, the camera fails and says so
+            logger.warning("camera %s is scored, and not learned: %s", camera, error)
         return None
 
 

@@ -57,7 +57,7 @@ def score_after_undo(writer: Writer[ResultsManifest], reference: FittedReference
     if outdated := _outdated_by_undo(writer, provider):
         rows = writer.manifest.scored_with(lambda status: status.scoring in outdated)
         if learned := sorted(row.item.name for row in rows if provider.holds(row.item)):
-            logger.warning("the reference has learned %s, so what recurred there may stay normal", listed(learned))
+            logger.warning("the footage of %s has been learned, so what recurred may stay normal", listed(learned))
         update(writer, Inputs(), set(), provider, UpdateOptions(only_new=True))
 
 
@@ -221,12 +221,13 @@ def _warn_of_higher_thresholds(writer: Writer[ResultsManifest], provider: Refere
 
 
 def _warn_of_another_reference(writer: Writer[ResultsManifest], provider: ReferenceProvider) -> None:
-    """Warn of items that were scored against a reference with both another URL and another state."""
-    manifest, ours = writer.manifest, provider.scoring.reference
+    """Warn of items that were scored against a reference with both another URL and another model."""
+    manifest, ours, model = writer.manifest, provider.scoring.reference, provider.scoring.model
     others: Counter[str] = Counter()
     for status, count in manifest.status_counts().items():
         scoring = manifest.scorings[status.scoring]
-        if status.scoring != provider.key and scoring.reference != ours and scoring.reference_of(writer.folder) != ours:
+        is_ours = status.scoring == provider.key or (model and scoring.model == model)
+        if not is_ours and ours not in (scoring.reference, scoring.reference_of(writer.folder)):
             others[scoring.reference or "themselves"] += count
     if others:
         logger.warning(
