@@ -158,6 +158,7 @@ class RememberedOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     mirror: bool | None = None
     ignore: str | None = None
     rules: str | None = None
+    name_time: str | None = None
     time_zone: str | None = None
 
 

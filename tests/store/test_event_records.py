@@ -120,6 +120,9 @@ def test_a_clip_is_dated_by_its_metadata_and_then_by_its_name_without_a_search(t
         assert events.start_seconds[0] > 1 and datetime.fromisoformat(events.start_time[0]) == wanted
     names = [Path(path).name for path in sbc.export(tmp_path / "out", tmp_path / "clips").path]
     assert f"gate_{wanted:%Y%m%dT%H%M%SZ}_{named.kind[0]}_{named.id[0]}.mp4" in names
+    shutil.copy(plain, source.with_name("20260702-120000.mp4"))
+    next_night = sbc.score(*call, per_folder=True)["gate"].events  # the output remembers the pattern
+    assert sorted(set(next_night.start_time.str[:13])) == ["2026-07-01T10", "2026-07-02T10"]
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,8 @@ def score(  # type: ignore[misc]
 
     Run again, it does only the items that are new, changed, failed, or scored against something else. A file
     that was moved or renamed keeps its result and its events. The output remembers `threshold`, `false_alarm_rate`,
-    `shape_prior`, `rules`, `time_zone`, `keep` and the options of a fit, and each item how it was read, so later runs
-    may omit them.
+    `shape_prior`, `rules`, `name_time`, `time_zone`, `keep` and the options of a fit, and each item how it was read, so
+    later runs may omit them.
 
     Parameters
     ----------
@@ -211,8 +211,8 @@ class Scorer:
             raise SbcError(f"--keep must be all or events, not {self.keep!r}")
         if self.again and (self.only_new or self.learn):
             raise SbcError("--again scores everything anew, and --only-new and --learn nothing; choose one")
-        pattern, self.receivers = NameTime.of(self.name_time, self.time_zone), receivers_of(self.notify)
-        self._update = UpdateOptions(self.again, self.only_new or self.learn, self.reset, pattern, self.receivers)
+        NameTime.of(self.name_time, self.time_zone)
+        self.receivers = receivers_of(self.notify)
         self._asked = RememberedOptions(
             threshold=self.threshold and float(self.threshold),
             false_alarm_rate=rate and float(rate),
@@ -221,6 +221,7 @@ class Scorer:
             fps=None if self.fps is None else float(setting("fps", self.fps)),
             mirror=bool(self.mirror) or None,
             rules=_url(self.rules),
+            name_time=self.name_time,
             time_zone=self.time_zone,
         )
 
@@ -266,7 +267,10 @@ class Scorer:
                 if rules != manifest.rules and not self.again and any(s.kept_above for s in manifest.status_counts()):
                     logger.warning("%s: only events were kept, so new rules find others only with --again", folder)
                 manifest.set_rules(rules)
-            how = self._update._replace(within=within, notices=notices, is_threshold_chosen=is_chosen)
+            how = UpdateOptions(
+                *(self.again, self.only_new or self.learn, self.reset, NameTime.of(chosen.name_time, chosen.time_zone)),
+                *(self.receivers, within, notices, is_chosen),
+            )
             update(writer, inputs, skipped, provider, how)
         return manifest
 
