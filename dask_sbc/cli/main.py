@@ -217,7 +217,11 @@ def reclaim(store: str) -> None:
     """
     from dask.utils import format_bytes
 
+    from dask_sbc.flows.cameras import for_each_camera
     from dask_sbc.store.folder import Folder
     from dask_sbc.store.reclaim import reclaim
+    from dask_sbc.store.results import cameras_in
 
-    click.echo(f"{store}: {format_bytes(reclaim(Folder.at(store)))} freed")
+    top = Folder.at(store)
+    freed = for_each_camera(cameras_in(top) or [""], lambda camera: reclaim(top / camera))
+    click.echo(f"{store}: {format_bytes(sum(freed.values()))} freed")

@@ -19,7 +19,6 @@ from dask_sbc.store.packs import ITEMS, Pack, erase_pictures
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.reference_arrays import DECODED
-from dask_sbc.store.results import cameras_in
 from dask_sbc.store.results_manifest import OWN_REFERENCES, ResultsManifest
 from dask_sbc.store.rows import ROWS, tables_of
 from dask_sbc.store.writer import writing
@@ -31,11 +30,8 @@ UsedKeys = dict[str, set[str]]
 
 def reclaim(folder: Folder) -> int:
     """Take the store's lease, remove superseded and unfinished data, and return the bytes freed."""
-    if cameras := [attempt(reclaim, folder / name) for name in cameras_in(folder)]:
-        if errors := [str(one) for one in cameras if isinstance(one, SbcError)]:
-            raise SbcError(listed(errors))
-        return sum(one for one in cameras if isinstance(one, int))
-    if (kind := kind_of(folder)) not in _KINDS:
+    kind = kind_of(folder)
+    if kind not in _KINDS:
         cause = "is no corpus, reference, results or counts" if folder.exists() else "no such folder"
         raise SbcError(f"{folder}: {cause}")
     with writing(folder, read_manifest(folder, _KINDS[kind][0])) as writer:

@@ -62,7 +62,7 @@ def test_reclaim_serves_every_camera_even_if_one_is_damaged(tmp_path):
     stray.write_text("x")
     (tmp_path / "new/out/gate/zarr.json").write_text("{")
     status, _, (line,) = run("reclaim", "new/out")
-    assert status == 2 and "gate" in line and not stray.exists()
+    assert status == 1 and "camera gate" in line and not stray.exists()
 
 
 def test_a_camera_that_fails_stops_no_other(tmp_path):

@@ -211,7 +211,7 @@ class Scorer:
             raise SbcError(f"--keep must be all or events, not {self.keep!r}")
         if self.again and (self.only_new or self.learn):
             raise SbcError("--again scores everything anew, and --only-new and --learn nothing; choose one")
-        NameTime.of(self.name_time, self.time_zone)
+        NameTime.of(self.name_time, self.time_zone)  # to refuse a wrong pattern before any output is made
         self.receivers = receivers_of(self.notify)
         self._asked = RememberedOptions(
             threshold=self.threshold and float(self.threshold),
@@ -268,8 +268,14 @@ class Scorer:
                     logger.warning("%s: only events were kept, so new rules find others only with --again", folder)
                 manifest.set_rules(rules)
             how = UpdateOptions(
-                *(self.again, self.only_new or self.learn, self.reset, NameTime.of(chosen.name_time, chosen.time_zone)),
-                *(self.receivers, within, notices, is_chosen),
+                again=self.again,
+                only_new=self.only_new or self.learn,
+                reset=self.reset,
+                name_time=NameTime.of(chosen.name_time, chosen.time_zone),
+                receivers=self.receivers,
+                within=within,
+                notices=notices,
+                is_threshold_chosen=is_chosen,
             )
             update(writer, inputs, skipped, provider, how)
         return manifest
