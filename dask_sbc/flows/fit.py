@@ -176,7 +176,7 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
         old, sources, times = FittedReference.read(folder).contents, [], {}
         for row in scored:
             # A file may have been deleted or overwritten since it was scored.
-            if not old.digests.among(row.item.digests) and not attempt(check_unchanged, row.item):
+            if not old.holds(row.item) and not attempt(check_unchanged, row.item):
                 source = row.item.source
                 if source.name in old.numbers:  # a recorder reuses its names, and files grow
                     source = replace(source, name=f"{source.name} ({row.item.digest[:8]})")

@@ -176,6 +176,12 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
             members[row] = replace(member, item=item)
         return replace(self, members=members)
 
+    def holds(self, item: Item) -> bool:
+        """Whether it has an item's content. The name is tried first, since each digest lies in another chunk."""
+        number = self.numbers.get(item.name)
+        is_named = number is not None and self.items[number].digest == item.digest
+        return is_named or bool(self.digests.among(item.digests))
+
     def twins(self, number: int) -> tuple[int, ...]:
         """The other items with this one's content, or with a name that differs only in its suffix."""
         item = self.member(number).item

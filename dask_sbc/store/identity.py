@@ -21,7 +21,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import cache
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Literal, Protocol
 
 import msgspec
@@ -256,9 +256,11 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
                         self._record(copy)
                     break
         matched = copies | {source.name for source in moves.values()}
-        videos = [source for source in changed if source.kind == "video" and source.name not in matched]
+        videos = sorted((one for one in changed if one.kind == "video" and one.name not in matched), key=_modified)
         for known in filter(has_left, self.files.among(self.newest).values() if videos else ()):
-            grown = (source for source in videos if known.may_be_named(source) and known.is_start_of(source))
+            # A video that grew was among the next to be closed. To try every new one would read them all many times.
+            following = islice((one for one in videos if _modified(one) >= _modified(known)), _NEWEST_VIDEOS)
+            grown = (source for source in following if known.may_be_named(source) and known.is_start_of(source))
             if known not in moves and (found := next(grown, None)):
                 moves[known] = found
                 videos.remove(found)
@@ -330,7 +332,7 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
         self._unrecord(known)
         self.files[known.key] = known
         if known.tail:
-            self.newest[known.key] = known.revision.partition(" ")[2]
+            self.newest[known.key] = _modified(known)
             if len(self.newest) > _NEWEST_VIDEOS:
                 del self.newest[min(self.newest, key=lambda key: (self.newest[key], key))]
 
@@ -358,6 +360,11 @@ def _is_fixed(source: Source) -> bool:
 def _size(file: Source | KnownFile) -> str:
     """The first word of a revision: the size of a file, or a hash that a folder keeps when it is renamed."""
     return file.revision.partition(" ")[0]
+
+
+def _modified(file: Source | KnownFile) -> str:
+    """The rest of a revision. On a disk it is the time of the last change, and sorts as that does."""
+    return file.revision.partition(" ")[2]
 
 
 def _file_name(file: Source | KnownFile) -> str:

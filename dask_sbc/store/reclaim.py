@@ -115,7 +115,7 @@ def _used_by_reference(folder: Folder, manifest: ReferenceManifest) -> UsedKeys:
         "networks": {network.key} if network else set(),
         "models": {state.model for state in states},
         "states": {f"{key}.json" for key in keys},
-        "arrays": _staged_arrays(item.source for item in contents.items),
+        "arrays": _staged_arrays(item.source for item in contents.items) if folder.exists("arrays") else set(),
         ROWS: _segments(manifest, *states),
         DECODED: set(),
     }

@@ -100,7 +100,9 @@ def _split(manifest: ResultsManifest, low: str, high: str) -> Iterator[tuple[str
 def _signer(manifest: ResultsManifest) -> Callable[[str, str], str]:
     """Make a function that hashes everything on which the CSV rows of the names in [low, high) depend."""
     failed = sorted(manifest.failed.items())
-    common = key_of(manifest.camera, {key: scoring.reference for key, scoring in manifest.scorings.items()})
+    references = {key: scoring.reference for key, scoring in manifest.scorings.items()}
+    # A reference gains a scoring each time that it learns, which changes no earlier row.
+    common = key_of(manifest.camera, urls if len(urls := {*references.values()}) == 1 else references)
 
     def signature(low: str, high: str) -> str:
         own = failed[bisect_left(failed, (low,)) : bisect_left(failed, (high,))]

@@ -34,6 +34,8 @@ END = "\U0010ffff" * (MAX_NAME_LENGTH + 1)
 """Sorts after every name."""
 TAIL_ROWS, _MERGED_AT_ONCE = 256, 4
 CHUNK_ROWS, _CHUNKS_PER_SHARD, _CACHED_CHUNKS = 256, 32, 16
+_MOST_READS = 4
+"""A chunk that was read so often stays in memory. A few passes in order then keep little, and any order is fast."""
 _DELETED = "null"
 
 
@@ -215,7 +217,8 @@ class _RowSegment:
 
     def __init__(self, store: Folder, entry: _SegmentEntry) -> None:
         self.entry, self._array = entry, _segment_array(store, entry.key, entry.rows)
-        self._chunks: dict[int, dict[str, str]] = {}
+        self._recent, self._kept = dict[int, dict[str, str]](), dict[int, dict[str, str]]()
+        self._reads = Counter[int]()
 
     @classmethod
     def write(cls, store: Folder, key: str, rows: Iterator[tuple[str, str]]) -> "_RowSegment | None":
@@ -268,14 +271,17 @@ class _RowSegment:
         return index
 
     def _chunk(self, number: int) -> dict[str, str]:
-        if (chunk := self._chunks.get(number)) is None:
+        if (chunk := self._recent.get(number) or self._kept.get(number)) is None:
             names, rows = self._array[number * CHUNK_ROWS : (number + 1) * CHUNK_ROWS].T.tolist()
             if self.entry.schema:
                 from dask_sbc.store import migrate  # it imports the schemas, which import this module
 
                 rows = migrate.upgrade_rows(self.entry.schema, rows, self._array.folder)
             chunk = dict(zip(json.loads(f"[{','.join(names)}]"), rows, strict=True))
-            self._chunks = dict([*self._chunks.items(), (number, chunk)][-_CACHED_CHUNKS:])
+            self._recent = dict([*self._recent.items(), (number, chunk)][-_CACHED_CHUNKS:])
+            self._reads[number] += 1
+            if self._reads[number] >= _MOST_READS:
+                self._kept[number] = chunk
         return chunk
 
 

@@ -8,6 +8,11 @@ import numpy as np
 import pytest
 
 import dask_sbc as sbc
+from dask_sbc.flows.inputs import Reading, find_inputs
+from dask_sbc.store import identity
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from tests.support import inspected, stores, synthetic
 from tests.support.receiver import Receiver
 
@@ -112,6 +117,19 @@ def test_a_growing_file_keeps_its_incidents_id(references, receiver, tmp_path, s
     (incident,) = first.events.id[first.events.start_frame < inspected.INTRUSION[1]]
     assert grown.events.id[grown.events.start_frame < inspected.INTRUSION[1]].tolist() == [incident]
     assert sorted(receiver.ids) == sorted(grown.events.id)
+
+
+def test_videos_that_have_left_are_compared_with_only_a_few_of_the_new_ones(references, client, tmp_path, monkeypatch):
+    path = synthetic.write_video(tmp_path / "cam/old.ts", synthetic.walking(1), options={"crf": "8"})
+    sbc.score(path.parent, references[1], tmp_path / "out")
+    data, manifest = path.read_bytes(), read_manifest(Folder.at(tmp_path / "out"), ResultsManifest)
+    path.unlink()
+    for number in range(300):
+        path.with_stem(str(number)).write_bytes(bytes(1 + number) + data)
+    reads, read = [], identity._tail_digest
+    monkeypatch.setattr(identity, "_tail_digest", lambda *at: reads.append(at) or read(*at))
+    manifest.recognise(find_inputs(path.parent, Reading(), Folder.at(tmp_path / "out")).sources, Folder("out"))
+    assert 0 < len(reads) <= 64
 
 
 def test_a_latin_1_name_is_an_item_of_every_command(score, references, tmp_path):

@@ -154,6 +154,15 @@ def many(fitted_once, tmp_path, client, monkeypatch):
     return open_reference(shutil.copytree(fitted_once, tmp_path / "ref", ignore=shutil.ignore_patterns("arrays")))
 
 
+def test_items_that_are_held_are_recognised_without_the_table_of_digests(many, monkeypatch):
+    contents = fitted_of(many).contents
+    first, replace = contents.items[0], msgspec.structs.replace
+    renamed = replace(first, source=Source("new", "image", "new.png", ""))
+    assert contents.holds(renamed) and not contents.holds(replace(first, digest="other", sampled=""))
+    monkeypatch.setattr(contents.digests, "among", None)
+    assert all(map(contents.holds, contents.items))
+
+
 def test_opening_scoring_and_appending_read_few_items(many, tmp_path, monkeypatch):
     sbc.fit(pictures([240]), many.url, append=True)
     chunks, read = [], StoredArray.__getitem__

@@ -99,12 +99,33 @@ def test_opening_reading_and_adding_one_read_few_rows(store, client, monkeypatch
     results = sbc.open_results(store.url)
     assert len(results) == 602 and not chunks and len(store.read("zarr.json")) < 10_000
     assert results["0300"].score == results["a"].score and 1 <= len(chunks) <= 3
-    chunks.clear()
     sbc.score({"0300+": synthetic.clip(3, 8, 16, 24)}, RELEASED / "reference-video", store.url, source_fps=10)
-    chunks.clear()  # that was another scoring, which every row's signature depends on
+    chunks.clear()  # that named another reference, which every row's signature depends on
     sbc.score({"0400+": synthetic.clip(4, 8, 16, 24)}, RELEASED / "reference-video", store.url, source_fps=10)
     assert sum("/rows/" in url for url in chunks) < 12 < 600 / rows.CHUNK_ROWS
     assert_tables_are_whole(store)
+
+
+def test_a_further_scoring_by_the_same_reference_leaves_the_tables_alone(store, monkeypatch):
+    fill(store, 100)
+    manifest = read_manifest(store, ResultsManifest)
+    manifest.scorings["0" * 24] = next(iter(manifest.scorings.values()))
+    with monkeypatch.context() as patch:
+        patch.setattr(ResultsManifest, "summary_rows", None)
+        result_tables.write_tables(store, manifest)
+    for key, scoring in manifest.scorings.items():
+        manifest.scorings[key] = msgspec.structs.replace(scoring, reference="/moved")
+    result_tables.write_tables(store, manifest)
+    assert store.read("summary.csv").count(b"/moved") == len(manifest.scored)
+
+
+def test_look_ups_in_any_order_read_each_chunk_only_a_few_times(store, monkeypatch):
+    fill(store, 600, batch=600)
+    table, reads, read = read_manifest(store, ResultsManifest).scored, [], StoredArray.__getitem__
+    monkeypatch.setattr(StoredArray, "__getitem__", lambda a, rows: reads.append(rows.start) or read(a, rows))
+    for name in random.Random(0).choices([f"{number:04}" for number in range(600)], k=3000):
+        assert table[name].item.name == name
+    assert max(map(reads.count, reads)) <= 4
 
 
 @pytest.mark.parametrize("file", ["summary.csv", "events.csv", "tables.json"])

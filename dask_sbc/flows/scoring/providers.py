@@ -80,7 +80,7 @@ class FromReference:
         return ((grid, self._recipe) for grid in grids_of(probed, self._contents.settings, fail))
 
     def holds(self, item: Item) -> bool:
-        return item.digest in self._contents.digests
+        return self._contents.holds(item)
 
     def release(self, state: ReferenceState) -> None:
         """Called when an item that was composed from this state is done."""
