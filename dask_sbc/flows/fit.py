@@ -139,7 +139,7 @@ def fit(  # type: ignore[misc]
     def fit_one(sources: Sources, folder: Folder, mask: Location | None) -> Reference:
         options = FitOptions.of(size, fps, mirror, mask, features, turn, max_size)
         inputs = find_inputs(sources, how, folder)
-        times = pattern.read_all(source.name for source in inputs.sources) if pattern else None
+        times = pattern.read_all(inputs.sources) if pattern else None
         return _fit_into(folder, inputs, options, mode, false_alarm_rate, times)
 
     if not per_folder:

@@ -17,10 +17,10 @@ from dask_sbc.config import AGE
 from dask_sbc.errors import SbcError, counted, listed
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.flows.count import publish_counts
-from dask_sbc.media.source import Location, escape_name, filesystem, info_revision, is_local, local_path
+from dask_sbc.media.source import Location, escape_name, filesystem, info_revision, is_local, local_path, written_at
 from dask_sbc.store.continuations import join_events
 from dask_sbc.store.counts import CountsManifest
-from dask_sbc.store.failures import has_gone, written_at
+from dask_sbc.store.failures import has_gone
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import escape_formula
 from dask_sbc.store.manifest import kind_of, read_manifest

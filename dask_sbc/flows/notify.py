@@ -75,6 +75,9 @@ def address_to(manifest: ResultsManifest, receivers: Sequence[Receiver]) -> None
 def announce(manifest: ResultsManifest, names: Iterable[str]) -> None:
     """Put these items' new events into the outbox, and update those that are already in it."""
     for name in names:
+        for first in manifest.scored[name].ends:  # a file may arrive after the one in which its event goes on
+            for later, part in manifest.parts_after(first):
+                manifest.copy_marks(manifest.announced.get(later.item.name, ()), part.id, name, first)
         announced = set(manifest.announced.get(name, ()))
         for row in manifest.event_rows([name]):
             message = dict(zip(EVENT_COLUMNS, row, strict=True))

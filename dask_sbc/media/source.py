@@ -6,8 +6,9 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
 import fsspec
@@ -196,6 +197,14 @@ def revision_of(url: str) -> str:
             return info_revision(info)
         files = sorted(fs.find(path, detail=True).items())
     return digest_of(f"{name.removeprefix(path)} {info_revision(info)}" for name, info in files)
+
+
+def written_at(url: str) -> datetime | None:
+    """A file's modification time, or None if it cannot be read."""
+    fs, path = filesystem(url)
+    with suppress(SbcError), blaming(url, "be read", OSError, NotImplementedError):
+        return datetime.fromtimestamp(fs.modified(path).timestamp(), UTC)
+    return None
 
 
 class StoredContent(NamedTuple):

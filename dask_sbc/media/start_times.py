@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 from PIL import ExifTags, Image
 
 from dask_sbc.errors import SbcError, counted
+from dask_sbc.media.source import Source, written_at
 
 logger = logging.getLogger(__name__)
 _YEARS = range(1971, 3000)  # a clock that was never set gives 1904 or 1970
@@ -78,25 +79,25 @@ class NameTime:
             zone_named(zone)
         return None if pattern is None else cls(pattern, zone)
 
-    def read_all(self, names: Iterable[str]) -> dict[str, datetime]:
-        """The start times of the names that have one. The others are warned of."""
-        times = {name: self.read(name) for name in names}
+    def read_all(self, sources: Iterable[Source]) -> dict[str, datetime]:
+        """By name, the start times of the sources that have one. The others are warned of."""
+        times = {source.name: self.read(source) for source in sources}
         if undated := [name for name, time in times.items() if time is None]:
             count = counted(len(undated), "name")
             logger.warning("--name-time gives no clear time for %s, such as %s", count, undated[0])
         return {name: time for name, time in times.items() if time}
 
-    def read(self, name: str) -> datetime | None:
-        """The start time in UTC. None if the name has none, or daylight saving repeats or skips its hour.
+    def read(self, source: Source) -> datetime | None:
+        """The start time in UTC. None if the name has none, or daylight saving skips its hour.
 
         Where a time or a field occurs twice, the file's name wins over its folders, and then the first over the
         second, since recorders write the start before the end.
         """
 
         def precedence(place: int) -> tuple[int, int]:
-            return -name.count("/", 0, place), place
+            return -source.name.count("/", 0, place), place
 
-        for match in sorted(self._expression.finditer(name), key=lambda match: precedence(match.end() - 1)):
+        for match in sorted(self._expression.finditer(source.name), key=lambda match: precedence(match.end() - 1)):
             texts: dict[str, tuple[str, str]] = {}
             for group, field in sorted(enumerate(self._fields, 1), key=lambda pair: precedence(match.start(pair[0]))):
                 texts.setdefault(field.replace("%y", "%Y"), (match[group], field))
@@ -106,5 +107,13 @@ class NameTime:
                 time = datetime.strptime(*map(" ".join, zip(*texts.values(), strict=True)))
                 time = time.replace(tzinfo=time.tzinfo or self._zone)
                 if time.year in _YEARS:
-                    return time.astimezone(UTC) if time.utcoffset() == time.replace(fold=1).utcoffset() else None
+                    return _in_utc(time, source.url)
         return None
+
+
+def _in_utc(time: datetime, url: str) -> datetime | None:
+    """Of an hour that comes twice, the second is meant if the file was last written soon after that one."""
+    first, second = (time.replace(fold=fold).astimezone(UTC) for fold in (0, 1))
+    if first < second and (written := written_at(url)) and second <= written < second + (second - first):
+        return second
+    return first if first <= second else None

@@ -13,9 +13,8 @@ from msgspec.structs import replace
 from dask_sbc.counting.figures import FigureModel, Perspective
 from dask_sbc.counting.zones import Line
 from dask_sbc.errors import SbcError, blaming
-from dask_sbc.media.source import Location, escape_name
+from dask_sbc.media.source import Location, escape_name, written_at
 from dask_sbc.store.arrays import load_arrays, save_arrays
-from dask_sbc.store.failures import written_at
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import csv_bytes, escape_formula
 from dask_sbc.store.identity import WithItems

@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
-from datetime import UTC, datetime
 
 import msgspec
 
-from dask_sbc.errors import SbcError, attempt, blaming
-from dask_sbc.media.source import Source, filesystem, is_local, is_named_by_path, local_path
+from dask_sbc.errors import SbcError, attempt
+from dask_sbc.media.source import Source, is_local, is_named_by_path, local_path
 from dask_sbc.store.folder import Folder
 
 
@@ -44,11 +42,3 @@ def has_gone(url: str) -> bool:
         return False
     exists = attempt(Folder(url).exists)
     return not (isinstance(exists, SbcError) or exists)
-
-
-def written_at(url: str) -> datetime | None:
-    """A file's modification time, or None if it cannot be read."""
-    fs, path = filesystem(url)
-    with suppress(SbcError), blaming(url, "be read", OSError, NotImplementedError):
-        return datetime.fromtimestamp(fs.modified(path).timestamp(), UTC)
-    return None

@@ -11,11 +11,10 @@ import msgspec
 from msgspec.structs import replace
 
 from dask_sbc.errors import SbcError, attempt
-from dask_sbc.media.source import Source
+from dask_sbc.media.source import Source, written_at
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.event_ids import match_events, utc_text, with_ids, with_times
 from dask_sbc.store.extents import Event, EventSearch
-from dask_sbc.store.failures import written_at
 from dask_sbc.store.folder import METADATA, Folder
 from dask_sbc.store.identity import WithItems
 from dask_sbc.store.manifest import kind_of
@@ -389,6 +388,11 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
     def is_worth_keeping(self, name: str) -> bool:
         return self.scored[name].flagged or name in self.histories
 
+    def copy_marks(self, marks: Iterable[str], from_id: str, name: str, to_id: str) -> None:
+        """Give those of `marks` that are of one event to another, of the item `name`, which is then no news."""
+        if own := {mark.replace(from_id, to_id) for mark in marks if mark.startswith(from_id)}:
+            self.announced[name] = sorted(own.union(self.announced.get(name, ())))
+
     def _pass_on(self, row: ResultRow, with_waiting: bool) -> None:
         """Give the marks of the long events in this row to all their later parts, which are no news if they split off.
 
@@ -398,8 +402,7 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
             if (head := self._begun_in.pop(first, None)) is not None:
                 marks = [mark for mark in self.announced.get(head, ()) if with_waiting or mark not in self.outbox]
                 for later, part in self.parts_after(first):
-                    own = (mark.replace(first, part.id) for mark in marks if mark.startswith(first))
-                    self.announced[later.item.name] = sorted({*self.announced.get(later.item.name, ()), *own})
+                    self.copy_marks(marks, first, later.item.name, part.id)
 
     def _cancel_delivery(self, name: str, event_id: str) -> bool:
         """Take an event out of the outbox, and return whether any receiver has got it already."""

@@ -165,6 +165,18 @@ def test_the_rest_of_an_event_is_sent_only_if_its_beginning_was_not(is_delivered
     assert len(receiver.ids) == 1
 
 
+def test_an_event_is_not_sent_again_when_its_first_file_arrives_late(site, tmp_path, client):
+    clip = filmed(street(4, 10, walker(1, y=8)))
+    first, rest = {"20260307-120000": clip[: 5 * FPS]}, {"20260307-120005": clip[5 * FPS :]}
+    with Receiver() as receiver:
+        for sources in rest, first:
+            results = sbc.score(sources, site / "ref", tmp_path, source_fps=FPS, notify=receiver.url, **CLOCK)
+        assert list(results.events.item) == list(first)
+        sbc.forget(tmp_path, list(rest))
+        sbc.score(first, site / "ref", tmp_path, source_fps=FPS, notify=receiver.url)
+    assert len(receiver.ids) == 1
+
+
 @pytest.mark.parametrize("changed", range(3))
 def test_an_event_is_not_sent_again_when_one_of_its_files_is_scored_anew(changed, site, tmp_path, client):
     clip, out = filmed(street(4, 9, walker(0, y=8))), tmp_path / "out"

@@ -1,5 +1,6 @@
 """Events keep their ids unless their file changes, and have clock times only where the source or its name gives one."""
 
+import os
 import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from PIL import ExifTags, Image
 
 import dask_sbc as sbc
+from dask_sbc.media.source import Source
 from dask_sbc.media.start_times import NameTime, video_start
 from dask_sbc.store.event_ids import match_events
 from dask_sbc.store.extents import Event
@@ -136,12 +138,21 @@ def test_a_clip_is_dated_by_its_metadata_and_then_by_its_name_without_a_search(t
         ("%Y%m%d/%Y%m%d-%H%M", "20260104/20260105-0730.mp4", "2026-01-05T06:30Z"),
         ("%Y%m%d%H", "92026010507.mp4", None),
         ("%Y%m%d%H", "2026130507.mp4", None),
-        ("%Y%m%d-%H%M", "20261025-0230 comes twice.mp4", None),
+        ("%Y%m%d-%H%M", "20261025-0230 comes twice.mp4", "2026-10-25T00:30Z"),
         ("%Y%m%d-%H%M", "20260329-0230 never comes.mp4", None),
     ],
 )
-def test_times_in_names(pattern, name, wanted):
-    assert NameTime(pattern, "Europe/Berlin").read(name) == (wanted and datetime.fromisoformat(wanted))
+def test_times_in_names(pattern, name, wanted, tmp_path):
+    source = Source(name, "video", str(tmp_path / name), "")
+    assert NameTime(pattern, "Europe/Berlin").read(source) == (wanted and datetime.fromisoformat(wanted))
+
+
+@pytest.mark.parametrize(("written", "wanted"), [("00:31", "00:30"), ("01:31", "01:30"), ("09:00", "00:30")])
+def test_a_files_last_change_tells_which_of_a_repeated_hour_it_is_of(written, wanted, tmp_path):
+    (path := tmp_path / "20261025-0230.mp4").touch()
+    os.utime(path, (0, datetime.fromisoformat(f"2026-10-25T{written}Z").timestamp()))
+    time = NameTime("%Y%m%d-%H%M", "Europe/Berlin").read(Source(path.name, "video", str(path), ""))
+    assert time == datetime.fromisoformat(f"2026-10-25T{wanted}Z")
 
 
 @pytest.mark.parametrize("text", ["2026-03-01 22:15:07", "1970-01-01T00:00:00Z", "9999-12-31T23:59:59Z", "Monday"])

@@ -56,9 +56,9 @@ def compose_sources(
 
     def dated(probed: ProbedSource) -> ProbedSource:
         """With the time in its name, or else that which an earlier run gave it."""
-        old = manifest.scored.get(name := probed.source.name)
+        old = manifest.scored.get(probed.source.name)
         known = old.start_time if old and old.item.digest in probed.digests else None
-        return probed.starting_at((pattern.read(name) if pattern else None) or known)
+        return probed.starting_at((pattern.read(probed.source) if pattern else None) or known)
 
     def plans() -> Iterator[ItemPlan[ResultSpec]]:
         kept_above = provider.threshold if manifest.keep == "events" else None

@@ -199,7 +199,7 @@ def _events(results: Folder, rules: Rules, batch: Sequence[ResultRow]) -> list[l
 
 def _set_start_times(manifest: ResultsManifest, sources: Iterable[Source], pattern: NameTime) -> None:
     """Take start times from the items' names. They override the metadata, which often has the time of closing."""
-    for name, time in pattern.read_all(source.name for source in sources if source.name in manifest.scored).items():
+    for name, time in pattern.read_all(source for source in sources if source.name in manifest.scored).items():
         if time != manifest.scored[name].start_time:
             manifest.set_start_time(name, time)
 
