@@ -18,6 +18,7 @@ from dask_sbc.media.pixels import to_rgb
 from dask_sbc.media.source import (
     Hints,
     Probe,
+    SeekTable,
     Source,
     array_digest,
     digest_of,
@@ -90,7 +91,7 @@ class FrameSelection(NamedTuple):
     @classmethod
     def apart(cls, probed: ProbedSource, frames: np.ndarray, size: tuple[int, int]) -> list["FrameSelection"]:
         """Ascending frames in several selections, split wherever seeking is quicker than decoding what lies between."""
-        stamps, keys = probed.probe.marks[frames, :2].T
+        stamps, keys = probed.probe.marks[frames][:, :2].T
         worth_seeking = (keys[1:] > stamps[:-1]) & (np.diff(frames) > _SEEK_FRAMES)
         return [cls.of(probed, run, size) for run in np.split(frames, np.flatnonzero(worth_seeking) + 1)]
 
@@ -120,9 +121,7 @@ class FrameSelection(NamedTuple):
             yield from [frame] * repeats
 
 
-def _selection(
-    source: Source, marks: np.ndarray, size: tuple[int, int], pixels: Any, rows: np.ndarray
-) -> FrameSelection:
+def _selection(source: Source, marks: Any, size: tuple[int, int], pixels: Any, rows: np.ndarray) -> FrameSelection:
     """The frames of some rows of `marks`. It refers to no others, so it is small enough to send to a worker."""
     distinct, repeats = np.unique(rows, return_counts=True)
     parts = tuple(source.parts[row] for row in distinct) if source.parts else ()
@@ -145,7 +144,7 @@ def _read_metadata(source: Source) -> Probe:
     found = probe_volume(Folder(source.url)) if source.kind == "volume" else _MODULES[source.kind].probe(source)
     if found.times is None and found.is_clip and source.hints.fps:
         found = found._replace(times=np.arange(found.frames + 1) / source.hints.fps)
-    return found
+    return found._replace(marks=SeekTable(found.marks)) if source.kind == "video" else found
 
 
 def check_unchanged(item: Item) -> None:

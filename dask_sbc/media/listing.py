@@ -71,8 +71,9 @@ class FolderWalker:
         if not _ZARR_FILES.isdisjoint(children):
             yield info
             return
+        ancestors = (*ancestors, _identity(info))
         for child in _visible(children):
-            yield from self.walk(child, (*ancestors, _identity(info)))
+            yield from self.walk(child, ancestors)
 
     def first_level(self, folder: str) -> tuple[list[str], list[str]]:
         """The names of a folder's subfolders, but for those with nothing but exports, and of its files.

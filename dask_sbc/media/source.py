@@ -65,6 +65,23 @@ class Source:
         return replace(self, hints=hints)
 
 
+class SeekTable:
+    """`Probe.marks` in which only the first column changes between key frames. It is indexed by rows, like an array.
+
+    A fit holds the marks of all its footage, which as an array would take over 700 MB for a week.
+    """
+
+    def __init__(self, marks: np.ndarray) -> None:
+        self._starts = np.flatnonzero(np.r_[True, np.diff(marks[:, 1:], axis=0).any(axis=1)])
+        self._first, self._rest = marks[:, 0].copy(), marks[self._starts, 1:]
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return np.column_stack([self._first[rows], self._rest[self._starts.searchsorted(rows, side="right") - 1]])
+
+
 class Probe(NamedTuple):
     """A source's metadata, read before its pixels are.
 
@@ -80,7 +97,7 @@ class Probe(NamedTuple):
     size: tuple[int, int]
     is_clip: bool
     times: np.ndarray | None
-    marks: np.ndarray
+    marks: Any
     warning: str | None = None
     reduced_side: int | None = None
     loss: str = ""

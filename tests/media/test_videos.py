@@ -1,5 +1,6 @@
 """Any stretch of a video is read exactly, and one that is cut short is refused."""
 
+import pickle
 from fractions import Fraction
 
 import av
@@ -8,7 +9,7 @@ import pytest
 
 from dask_sbc import SbcError
 from dask_sbc.media import videos
-from dask_sbc.media.source import Source
+from dask_sbc.media.source import SeekTable, Source
 from dask_sbc.media.timeline import Timeline, frame_rate
 from tests.support import naive, synthetic
 from tests.support.reading import footage_at, read
@@ -51,6 +52,15 @@ def record(path, frames=CLIP, *, codec="libx264", layout="yuv444p", ticks=None, 
             silence.sample_rate, silence.pts = 8000, 0
             container.mux(audio.encode(silence) + audio.encode(None))
     return path
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "ts"])
+def test_a_seek_table_gives_the_marks_in_a_fraction_of_their_bytes(suffix, tmp_path):
+    path = synthetic.write_video(tmp_path / f"long.{suffix}", np.tile(CLIP, (50, 1, 1, 1)), 25, "libx264", {"g": "50"})
+    table = SeekTable(marks := videos.probe(source_at(path)).marks)
+    rows = np.random.default_rng(0).permutation(len(table))
+    np.testing.assert_array_equal(table[rows], marks[rows])
+    assert len(table) == len(marks) and len(pickle.dumps(table)) < marks.nbytes / 3
 
 
 @pytest.mark.parametrize("suffix", ["ts", "avi", "h264"])
