@@ -2,11 +2,17 @@
 
 import shutil
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
 
 import dask_sbc as sbc
 from benchmarks.timing import sbc_command
+from benchmarks.workloads import encoded, spliced
 from datasets import scenes, weeks
+from tests.support import street
 
 
 def megabytes(folder: Path) -> float:
@@ -85,6 +91,41 @@ def learned_incidents(data: Path, scratch: Path) -> Iterator[str]:
         yield f"{name}: of {len(incidents) - 2} other incidents, {found[0]} are found before and {found[1]} after"
 
 
+def back_door(_: Path, scratch: Path) -> Iterator[str]:
+    """Four made-up days at 5 frames/s, in which about eight people a day walk along the lane in working hours."""
+    rng, seeds = np.random.default_rng(1), count()
+
+    def clip(*things: street.Thing) -> Path:
+        with patch.object(street, "walkers", lambda *_: []):
+            frames = street.filmed(street.street(seed := next(seeds), 12, *things, wind=False), seed)
+        return encoded(frames[::2], scratch / f"clips/{seed}.mp4", 5)
+
+    def walker(y: int = street.LANE, pace: float = 1) -> street.Thing:
+        speed = pace * street.PACE * rng.uniform(0.85, 1.15)
+        return street.walker(0.5, y + rng.integers(-3, 4), speed, int(rng.integers(999)))
+
+    empty = [clip() for _ in range(4)]
+    for day, hour in np.ndindex(4, 24):
+        clips = [empty[number] for number in rng.integers(len(empty), size=300)]
+        if 8 <= hour < 20 and rng.random() < 2 / 3:
+            clips[rng.integers(len(clips))] = clip(walker())
+        spliced(clips, scratch / f"days/2026030{day + 1}-{hour:02}0000.mp4", 3600, 5)
+    things = {f"{hour:02}0000 ordinary {n}": walker() for hour in range(9, 19) for n in range(2)} | {
+        "020000 at night": walker(),
+        "120000 on the lawn": walker(y=8),
+        "120000 running": walker(pace=3),
+        "120000 the other way": walker(pace=-1),
+        "120000 a cart": street.Thing(street.LANE, -24, street.PACE, 0.5, size=(14, 24), look=7),
+        "120000 a bag": street.Thing(70, 50, start=2, size=(10, 10)),
+    }
+    for name, thing in things.items():
+        spliced([*empty[:2], clip(thing), empty[2]], scratch / f"new/20260305-{name}.mp4", 48, 5)
+    sbc_command("fit", scratch / "days", "-o", scratch / "ref", "--name-time", "%Y%m%d-%H%M%S", "--time-zone", "UTC")
+    events = sbc.score(scratch / "new", scratch / "ref", scratch / "results", **weeks.CLOCK).events
+    found = {f"{item[16:-4]} ({kind})" for item, kind in zip(events["item"], events.kind, strict=True)}
+    yield f"of 20 ordinary walkers and 6 incidents, events for: {', '.join(sorted(found))}"
+
+
 CASES = {
     "river": river,
     "building site": building_site,
@@ -92,4 +133,5 @@ CASES = {
     "lake": lake,
     "tainted": tainted,
     "learned incidents": learned_incidents,
+    "back door": back_door,
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
+from itertools import cycle, islice
 from pathlib import Path
 
 import av
@@ -39,11 +40,20 @@ def rescaled(sources: Sequence[Path], target: Path, width: int, height: int) -> 
 
 def looped(source: Path, target: Path, seconds: int, fps: int = FPS) -> Path:
     """A video from `encoded`, repeated without being encoded again."""
-    with av.open(str(source)) as container, av.open(str(target), "w") as output:
+    return spliced([source], target, seconds, fps)
+
+
+def spliced(sources: Sequence[Path], target: Path, seconds: int, fps: int = FPS) -> Path:
+    """Videos of one size from `encoded`, end to end and repeated, without being encoded again."""
+    packets = {}
+    for source in set(sources):
+        with av.open(str(source)) as container:
+            packets[source] = [(bytes(one), one.is_keyframe) for one in container.demux(video=0) if one.size]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(sources[0])) as container, av.open(str(target), "w") as output:
         stream = output.add_stream_from_template(container.streams.video[0])
-        packets = [(bytes(packet), packet.is_keyframe) for packet in container.demux(video=0) if packet.size]
-        for number in range(seconds * fps):
-            content, is_key = packets[number % len(packets)]
+        in_turn = cycle(packet for source in sources for packet in packets[source])
+        for number, (content, is_key) in enumerate(islice(in_turn, seconds * fps)):
             packet = av.Packet(content)
             packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, fps), is_key
             packet.pts, packet.dts, packet.duration = number, number, 1

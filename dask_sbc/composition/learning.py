@@ -1,6 +1,6 @@
 """Learning a `Model` from short samples of the reference, by matching each against the others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,22 +35,31 @@ class _Matches(NamedTuple):
     match: np.ndarray
 
 
-def sample_windows(grids: Sequence[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """Choose a bounded number of (item, start, stop), spread evenly over items with these shapes (t, y, x)."""
-    samples = [
-        (item, start, min(start + _SAMPLE_STEPS, steps))
-        for item, (steps, _, _) in enumerate(grids)
-        for start in range(0, max(1, steps - _SAMPLE_STEPS + 1), 2 * _SAMPLE_STEPS)
-    ]
-    cells = max(min(steps, _SAMPLE_STEPS) * height * width for steps, height, width in grids)
-    count = min(len(samples), _MAX_SAMPLES, max(2, _LEARNING_CELLS // cells))
-    return [samples[(2 * i + 1) * len(samples) // (2 * count)] for i in range(count)]
+def sample_windows(
+    grids: Mapping[int, tuple[int, int, int]], moments: Sequence[tuple[int, int]] = ()
+) -> list[tuple[int, int, int]]:
+    """Choose a bounded number of (item, start, stop), spread evenly over numbered items with these shapes (t, y, x).
+
+    Half of them are spread over the `moments` (item, step) at which something happens, if those are known. An even
+    sample of a quiet camera's days would show no movement, and its model could then explain none.
+    """
+
+    def spread(choices: Sequence[tuple[int, int]], count: int) -> list[tuple[int, int]]:
+        return [choices[(2 * i + 1) * len(choices) // (2 * count)] for i in range(count)]
+
+    starts = {item: range(0, max(1, grid[0] - _SAMPLE_STEPS + 1), 2 * _SAMPLE_STEPS) for item, grid in grids.items()}
+    cells = max(min(steps, _SAMPLE_STEPS) * height * width for steps, height, width in grids.values())
+    count = min(sum(map(len, starts.values())), _MAX_SAMPLES, max(2, _LEARNING_CELLS // cells))
+    eventful = set(spread(moments, count // 2 * bool(moments)))
+    chosen = eventful.union(spread([(item, at) for item in starts for at in starts[item]], count - len(eventful)))
+    return [(item, start, min(start + _SAMPLE_STEPS, grids[item][0])) for item, start in sorted(chosen)]
 
 
 def is_outgrown(grid_of: Callable[[int], tuple[int, int, int]], items: int, learned_items: int) -> bool:
     """Whether to learn the model again: all `items` would give far more samples than the first `learned_items`."""
     grids = [grid_of(number) for number in range(min(items, _MAX_SAMPLES))]  # these fill the sample
-    return len(sample_windows(grids)) >= _OUTGROWN * len(sample_windows(grids[:learned_items] or grids))
+    now, then = (len(sample_windows(dict(enumerate(some)))) for some in (grids, grids[:learned_items] or grids))
+    return now >= _OUTGROWN * then
 
 
 def learn_model(samples: Sequence[np.ndarray], descriptor: Descriptor) -> Model:

@@ -108,6 +108,15 @@ def add_counts(first: Arrays, second: Arrays) -> Arrays:
     return {"view": views} | {name: np.stack([v[of_view == n].sum(0, v.dtype) for n in views]) for name, v in counts}
 
 
+def is_in_use(passed: np.ndarray, watched: np.ndarray, share: float) -> np.ndarray:
+    """Where things have `passed` for more than this share of the time for which each place was `watched`.
+
+    A tenth of the busiest place's share is always enough, or a quiet camera's only path would never be in use.
+    """
+    shares = passed / np.maximum(watched, 1e-9)
+    return np.asarray(shares > min(share, shares.max() / 10))
+
+
 class Channel(Learner[Clip]):
     """One kind of irregularity. A channel of video takes a `scene.VideoClip`, and one of pictures a `Picture`.
 

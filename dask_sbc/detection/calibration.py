@@ -32,12 +32,13 @@ class Calibration(NamedTuple):
     """The held-out scores of a reference. `step_seconds` is None for pictures.
 
     A score of video is the highest surprise of `tails` maps, or with 0 the composition's raw irregularity. Minutes
-    are those of `counted_seconds`.
+    are those of `counted_seconds`, and in the `empty_share` of them nothing happens.
     """
 
     windows: Sequence[HeldOutScore]
     step_seconds: float | None
     tails: int = 0
+    empty_share: float = 0.0
 
     def units(self) -> tuple[list[float], int]:
         """The peak score of each held-out picture or minute, and the count of whole ones."""
@@ -56,14 +57,16 @@ class Calibration(NamedTuple):
         """The score that this share of normal pictures or minutes exceeds.
 
         For video it comes from the fitted tail, and the `counted_threshold` is only a floor: held-out footage shares
-        the reference's light and weather, and new footage will not.
+        the reference's light and weather, and new footage will not. That floor counts only the minutes in which
+        something happens, or a camera that is nearly always empty could flag every ordinary passer-by.
         """
         if not self.windows:
             return None
         scores, units = self.units()
         if self.step_seconds is None:
             return picture_threshold(np.sort(scores), rate)
-        return max(self._tail_threshold(rate, self.step_seconds), counted_threshold(scores[:units], rate))
+        floor = counted_threshold(scores[:units], rate * (1 - self.empty_share))
+        return max(self._tail_threshold(rate, self.step_seconds), floor)
 
     def _tail_threshold(self, rate: float, step_seconds: float) -> float:
         bits = math.log2(60 / UNIT_SECONDS / -math.log1p(-rate))

@@ -64,7 +64,7 @@ class FaultDetector:
         """The median severities of the snapshots within a moment of this one."""
         if snapshot not in self._lasting:
             schedule = self._schedule
-            near = schedule.near(snapshot, self._reach)
+            near = schedule.around(snapshot, self._reach)  # or half as long a fault would do at a file's ends
             ranked = np.sort([self._of_snapshot(n) for n in near], axis=0)
             # One snapshot shows nothing lasting, but it is all there is of the shortest clips.
             self._lasting[snapshot] = ranked[(len(near) - 1) // 2] * (len(near) > 1 or schedule.snapshots == 1)

@@ -17,7 +17,7 @@ from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.imaging.filters import dilate, soft_floor
 from dask_sbc.imaging.resampling import resize
 
-VERSION = 7
+VERSION = 8
 """Part of each result's key, for what the channels share: observation, registration, faults and fusion."""
 FAULT_BITS = 100.0
 _FADE_BITS, _IDLE_BITS = 3.0, 5.0

@@ -1,6 +1,6 @@
 """Calibrating a camera: the peaks of held-out footage in each map, their fitted tails, and the rare moments."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -56,20 +56,24 @@ class Peaks(Learner[None]):
         The peak of the block's first unit.
     alone : (n, maps)
         The peak without all folds of the item, if those are trusted and a minority, or else 0.
-    steps, faults
-        The time steps, and the worst severity (n, FAULTS) of each fault.
+    steps, empty
+        The time steps, and those of them that lie in minutes in which nothing moves or passes.
+    faults : (n, FAULTS)
+        The worst severity of each.
     """
 
     name = "peaks"
 
     @staticmethod
-    def of(sample: Sample, step_seconds: float, values: np.ndarray, alone: np.ndarray, faults: np.ndarray) -> Arrays:
+    def of(sample: Sample, step_seconds: float, tables: Iterable[np.ndarray]) -> Arrays:
         """The rows of a sample, from tables with a row for each time step. NaN marks a map that was not made."""
+        values, alone, faults, is_active = tables
+        is_active = ndimage.maximum_filter1d(is_active, round(60 / counted_seconds(step_seconds)))
         steps = moment(sample.item, np.array(sample.steps))[:, None].repeat(values.shape[1], axis=1)
         known, units = np.nan_to_num(values), counted_seconds(step_seconds) / UNIT_SECONDS
         rows = {"values": known, "at": steps, "units": (~np.isnan(values) * units).astype(np.float32)}
         rows |= {"typical": known, "alone": alone, "steps": np.ones(len(values), np.int64), "faults": faults}
-        rows = _in_blocks(rows, round(len(values) * units))
+        rows = _in_blocks(rows | {"empty": 1 - is_active}, round(len(values) * units))
         return Peaks.merge(rows | {"typical": rows["values"]}, {})
 
     @classmethod
@@ -77,13 +81,17 @@ class Peaks(Learner[None]):
         rows = super().merge(first, second)
         return _in_blocks(rows, _BLOCKS) if len(rows["steps"]) > 2 * _BLOCKS else rows
 
+    @classmethod
+    def renumber(cls, rows: Arrays, numbers: np.ndarray) -> Arrays:
+        return super().renumber({"empty": 0 * rows["steps"]} | rows, numbers)  # a stored table may lack it
+
 
 def _in_blocks(rows: Arrays, count: int) -> Arrays:
     """Join consecutive rows into about so many of one length."""
     before = np.cumsum(rows["steps"]) - rows["steps"]
     starts = np.unique(before * max(1, count) // rows["steps"].sum(), return_index=True)[1]
     joined = {name: np.maximum.reduceat(rows[name], starts) for name in ("values", "alone", "faults")}
-    joined |= {name: np.add.reduceat(rows[name], starts) for name in ("units", "steps")}
+    joined |= {name: np.add.reduceat(rows[name], starts) for name in ("units", "steps", "empty")}
     for name, by in ("at", np.maximum(rows["values"], rows["alone"])), ("typical", rows["units"] > 0):
         chosen = [start + part.argmax(axis=0) for start, part in zip(starts, np.split(by, starts[1:]), strict=True)]
         joined[name] = np.take_along_axis(rows[name], np.array(chosen), axis=0)
@@ -121,15 +129,18 @@ class _MapTail(NamedTuple):
     def fit(cls, rows: Arrays, column: int, is_trusted: np.ndarray, prior: TailPrior, hours: float) -> "_MapTail":
         """Fit to one column of the `Peaks` of so many `hours`. Suspected incidents are capped, unless they are trusted.
 
-        Those are the highest rise, one more for each tenfold of hours, and a tenth of a long tail. So are rises in an
-        eighth of the folds that the tail of the others rules out, and those in under a third that lie above a _GAP.
+        Those are the highest rise, one more for each tenfold of hours, and a tenth of a long tail, where empty minutes
+        do not count. So are rises in an eighth of the folds that the tail of the others rules out, and those in under a
+        third that lie above a _GAP. If the map was made for only a sample, each of its rises stands for several.
         """
         made, units = np.flatnonzero(rows["units"][:, column]), rows["units"][:, column].sum()
         values, is_trusted = rows["values"][made, column], is_trusted[made]
         if is_trusted.all():
             return cls(ExponentialTail.fit(values, prior, units), [], np.inf)
         count = int(min(prior.share * len(made), max(prior.max_peaks, _LOWEST_SHARE * units))) + 1
-        incidents = 1 + int(np.log10(1 + hours) + _LOWEST_SHARE * units / 10)
+        sampled = units / rows["units"].sum(axis=0).max()
+        active = 1 - rows["empty"].sum() / rows["steps"].sum()
+        incidents = 1 + int(np.log10(1 + hours * sampled * active) + _LOWEST_SHARE * units * active / 10)
         found = list(islice(rises(values, is_trusted), count + incidents + _MORE_SUSPECTS))
         peaks, folds = np.array([values[rise].max() for rise in found]), rows["fold"][made]
 
@@ -138,7 +149,8 @@ class _MapTail(NamedTuple):
             return ExponentialTail.fit(highest, of_all, units, recurring)
 
         for above in range(incidents + 1, len(peaks)):
-            share, lowest = len({folds[rise.start] for rise in found[:above]}) / len(set(folds)), peaks[above - 1]
+            share = len({folds[rise.start] for rise in found[:above]}) / len(set(folds)) / sampled
+            lowest = peaks[above - 1]
             is_apart = share < 1 / 3 and lowest > _GAP * max(peaks[above], prior.floor)
             if is_apart or (share <= 1 / 8 and tail_of(peaks[above:]).rules_out(lowest, units)):
                 incidents = above

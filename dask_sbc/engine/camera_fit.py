@@ -110,14 +110,18 @@ class CameraFit:
     def state_bytes(self) -> int:
         return sum(array.nbytes for state in self._states.values() for part in state for array in part.values())
 
-    def novelty(self, pieces: Sequence[tuple[int, int, int]]) -> np.ndarray:
-        """For each (item, start, stop), the normal exemplars that these time steps have added for each place."""
+    def gains(self) -> tuple[np.ndarray, int]:
+        """The sorted `moment` at which each normal exemplar was added, and the number of places."""
         index = Appearance(self._states[Appearance.name]).index(SceneModel(self._states[SceneModel.name]))
-        origins, (items, starts, stops) = self._states[Appearance.name].rows["origin"], np.transpose(pieces)
         # What a trusted fold shows was normal already. To count it when it recurs would favour any clip at all.
         is_gained = index.is_supported & (~index.is_trusted | self.folds.trusted.all())
-        counts = np.searchsorted(np.sort(origins[is_gained]), moment(items, np.array([starts, stops])))
-        return np.asarray((counts[1] - counts[0]) / (len(index.starts) - 1))
+        return np.sort(self._states[Appearance.name].rows["origin"][is_gained]), len(index.starts) - 1
+
+    def novelty(self, pieces: Sequence[tuple[int, int, int]]) -> np.ndarray:
+        """For each (item, start, stop), the normal exemplars that these time steps have added for each place."""
+        (moments, places), (items, starts, stops) = self.gains(), np.transpose(pieces)
+        counts = np.searchsorted(moments, moment(items, np.array([starts, stops])))
+        return np.asarray((counts[1] - counts[0]) / places)
 
     def calibrate(self, key: str, contents: Contents, manifest: ReferenceManifest, rate: float) -> np.ndarray:
         """Store the held-out peaks of the state `key`, and enter what follows from them in the manifest.
@@ -125,13 +129,14 @@ class CameraFit:
         Returns the `CameraCalibration.unique` moments.
         """
         known = self.store.load_channels(self.before) if self.before else {}
-        spans = self._spans(contents, enough_steps(self.settings, rate) / self._steps)
+        spans = self._spans(contents, enough_steps(self.settings, rate))
         (rows,) = self._reduce("Calibrating", [Peaks], known, spans, _hold_out, self.store, key, self.settings)
         self.store.save_channels(key, {Peaks.name: ChannelState(rows, {})})
         models = ChannelModels.of(self.settings.channel_types, self._states)
         hours = self.folds.steps.sum() * self.settings.step_seconds / 3600
         fusion, manifest.combined, manifest.rare, unique = CameraCalibration.fit(rows, models, self.folds, hours)
         manifest.fusion, manifest.held_out, manifest.sensitivity = fusion, [], None
+        manifest.empty_share = float(rows["empty"].sum() / rows["steps"].sum())
         if manifest.combined:
             reads, samples = self._snapshots(_TRIALS)
             without = [self.folds.held_out_with(sample, self._samples[sample.item]) for sample in samples]
@@ -151,10 +156,13 @@ class CameraFit:
         reads = [Call("observe", _read, self.footage[n].snapshot_reader([*some])) for n, some in chosen.items()]
         return reads, [sample for some in chosen.values() for sample in some.values()]
 
-    def _spans(self, contents: Contents | None = None, composed_share: float = 0) -> Iterator[_Span]:
+    def _spans(self, contents: Contents | None = None, composed_steps: float = 0) -> Iterator[_Span]:
+        """Of the time steps that are read, about so many are composed."""
         credit = 0.0  # so that the spans which are composed lie evenly
         activity = self._states.get(Activity.name) if contents else None
         active = np.sort(activity.rows["start"]) if activity else None
+        runs = {item: list(self._runs(item, active)) for item in self._samples}
+        share = composed_steps / sum(len(one.steps) for own in runs.values() for parts, _ in own for one in parts)
         for item, samples in self._samples.items():
             footage, own = self.footage[item], sorted({sample.fold for sample in samples})
             is_minor = self.folds.trusted[own].all() and 2 * self.folds.steps[own].sum() < self.folds.steps.sum()
@@ -162,9 +170,9 @@ class CameraFit:
                 step for sample in samples for step in self.folds.keyframes(sample, self.settings.step_seconds)
             ]
             exclusion = self._exclusion(contents, item) if contents else None
-            for parts, skipped in self._runs(item, active):
+            for parts, skipped in runs[item]:
                 start, stop, is_composed = parts[0].steps.start, parts[-1].steps.stop, exclusion and credit >= 0
-                credit += (stop - start + skipped) * (min(1, composed_share) - bool(is_composed))
+                credit += (stop - start) * (min(1, share) - bool(is_composed))
                 without = [self.folds.held_out_with(part, samples) for part in parts]
                 chunk, alone = footage.chunk_to_fit(start, stop), tuple(own) * bool(is_minor)
                 composed = exclusion if is_composed else None
@@ -279,21 +287,21 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
         windows = composer.compose_run(described, span.size, span.exclusion)
         composed = np.hstack([np.max(models.channels[0].score((one.irregularity, True)), (2, 3)) for one in windows]).T
 
-    def peaks(sample: Sample, without: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    def peaks(sample: Sample, without: tuple[int, ...]) -> list[np.ndarray]:
         parts = _models_without(store, key, without).score_video(observation, runs_to_score(sample.steps, observation))
-        values, faults = zip(*((one.values.max(axis=(2, 3)), one.faults) for one in parts), strict=True)
-        return np.concatenate(values), np.concatenate(faults)
+        tables = ((one.values.max(axis=(2, 3)), one.faults, one.active.any(axis=(1, 2))) for one in parts)
+        return list(map(np.concatenate, zip(*tables, strict=True)))
 
     assert models.scene is not None
     for sample, without in zip(span.samples, span.without, strict=True):
         own = composed[sample.steps.start - span.steps.start :][: len(sample.steps)]
-        values, faults = peaks(sample, without if len(without) < len(models.scene.folds.steps) else ())
+        values, *others = peaks(sample, without if len(without) < len(models.scene.folds.steps) else ())
         alone = np.hstack([np.zeros_like(own), peaks(sample, span.alone)[0] if span.alone else 0 * values])
         steps = range(sample.steps.start, sample.steps.stop + span.skipped * (sample is span.samples[-1]))
         read = np.arange(len(values))
         read = np.append(read, np.resize(read[-PERIOD_STEPS:], len(steps) - len(read)))
-        tables = (one[read] for one in (np.hstack([own, values]), alone, faults))
-        rows = Peaks.of(sample._replace(steps=steps), settings.step_seconds, *tables)
+        tables = (one[read] for one in (np.hstack([own, values]), alone, *others))
+        rows = Peaks.of(sample._replace(steps=steps), settings.step_seconds, tables)
         yield [Peaks.in_fold(rows, sample.fold)]
 
 

@@ -115,13 +115,15 @@ def _fit_camera(
     )
     clocks = [grid.probed.probe.start_time for grid in grids]
     learned = key_of(base and manifest.state, settings, [grid.identity for grid in grids], clocks, days)
-    base = base or Contents(settings, indexer.learn(grids))
     # Footage that may not be kept whole is too long to store, and most of its cells need never be described.
-    if _keeps_all(camera, grids, _room(camera, base, manifest.max_size, sum(map(decoded_bytes, grids)))):
+    room = _room(camera, base.cells if base else 0, manifest.max_size, sum(map(decoded_bytes, grids)))
+    if _keeps_all(camera, grids, room):
+        base = base or Contents(settings, indexer.learn(grids))
         decoded = decode_once(indexer.executor, store, base.model, dict(enumerate(grids, first)))
         indexer = indexer._replace(decoded=decoded)
         camera.footage |= decoded
     camera.learn(learned)
+    base = base or Contents(settings, indexer.learn(grids, [divmod(one, 2**32) for one in camera.gains()[0].tolist()]))
     pieces = _choose_pieces(camera, base, grids, manifest.max_size, indexer.capacity(settings)) if grids else None
     contents = msgspec.structs.replace(indexer.extend(base, grids, pieces), channels=learned)
     store.write_state(key := contents.new_key(), contents)
@@ -147,11 +149,11 @@ def _without_twins(grids: Sequence[CellGrid], first: int = 0) -> dict[int, CellG
     return distinct
 
 
-def _room(camera: CameraFit, base: Contents, max_size: int | None, decoded: int = 0) -> float:
-    """How many more cells fit in `max_size`, beside so many `decoded` bytes. A `max_size` of 0 sets no bound."""
+def _room(camera: CameraFit, cells: int, max_size: int | None, decoded: int = 0) -> float:
+    """How many more cells fit in `max_size`, beside these `cells` and `decoded` bytes. 0 sets no bound."""
     # The channels count twice, since the last state stays until the next is committed.
     free = (DEFAULT_MAX_SIZE if max_size is None else max_size or math.inf) - 2 * camera.state_bytes - decoded
-    return (free / cell_bytes(base.settings.descriptor.dimensions) - base.cells) / len(base.settings.poses)
+    return (free / cell_bytes(camera.settings.descriptor.dimensions) - cells) / len(camera.settings.poses)
 
 
 def _keeps_all(camera: CameraFit, grids: Sequence[CellGrid], room: float) -> bool:
@@ -167,7 +169,7 @@ def _choose_pieces(
 
     Pieces are chosen by the normal exemplars that they add, so what was seen only once is left out.
     """
-    first, room = len(base.items), _room(camera, base, max_size)
+    first, room = len(base.items), _room(camera, base.cells, max_size)
     if _keeps_all(camera, grids, room):
         return None
     pieces = _pieces(grids, first, int(min(capacity, max(0, room) / 2)), _CHOSEN_STEPS)
@@ -228,10 +230,10 @@ class _Indexer(NamedTuple):
         is_whole = pieces is None or sum(stop - start for _, start, stop in pieces) == sum(g.shape[0] for g in grids)
         return msgspec.structs.replace(base.extended(items, shards), is_whole=base.is_whole and is_whole)
 
-    def learn(self, grids: Sequence[CellGrid]) -> str:
-        """Store the model, and return its key."""
-        grids = list(_without_twins(grids).values())
-        settings, windows = grids[0].settings, sample_windows([grid.shape for grid in grids])
+    def learn(self, grids: Sequence[CellGrid], moments: Sequence[tuple[int, int]] = ()) -> str:
+        """Store the model, and return its key. `moments` are those of `sample_windows`."""
+        shapes = {item: grid.shape for item, grid in _without_twins(grids).items()}
+        settings, windows = grids[0].settings, sample_windows(shapes, moments)
         key = key_of(settings, [(grids[item].identity, start, stop) for item, start, stop in windows])
         if not self.store.has(f"models/{key}"):
             features = _in_tasks([grids[item].chunk(start, stop) for item, start, stop in windows], _features)

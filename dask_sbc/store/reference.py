@@ -65,8 +65,8 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
         How many pictures were added since the channels were learned.
     max_size
         The bound on a camera's bytes, with None for the default and 0 for no bound.
-    rare, sensitivity
-        A camera's held-out moments with the highest scores, and the scores of test objects.
+    rare, sensitivity, empty_share
+        A camera's held-out moments with the highest scores, the scores of test objects, and its share of empty minutes.
     """
 
     KIND: ClassVar[str] = "reference"
@@ -86,6 +86,7 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
     max_size: Annotated[int, msgspec.Meta(ge=0)] | None = None
     rare: list[HeldOutScore] = []
     sensitivity: Sensitivity | None = None
+    empty_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
 
     @property
     def alarms(self) -> AlarmModel:
@@ -105,7 +106,7 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
 def calibration_of(manifest: ReferenceManifest, settings: Settings) -> Calibration:
     windows = manifest.combined if settings.has_channels else manifest.held_out
     tails = len(manifest.fusion.tails) if manifest.fusion else 0
-    return Calibration(windows, settings.step_seconds if settings.temporal else None, tails)
+    return Calibration(windows, settings.step_seconds if settings.temporal else None, tails, manifest.empty_share)
 
 
 class RareMoment(NamedTuple):

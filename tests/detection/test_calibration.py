@@ -10,13 +10,28 @@ import pytest
 import dask_sbc as sbc
 from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.composition.search import UNLIMITED
-from dask_sbc.detection.calibration import HeldOutScore, counted_threshold, held_out_reach, unit_scores, units_needed
+from dask_sbc.detection.calibration import (
+    Calibration,
+    HeldOutScore,
+    counted_threshold,
+    held_out_reach,
+    unit_scores,
+    units_needed,
+)
 from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import find_events
 from tests.support import synthetic
 from tests.support.synthetic import walking, weave
 
 pytestmark = pytest.mark.usefixtures("client")
+
+
+def test_the_rate_holds_among_the_minutes_in_which_something_happens():
+    peaks = np.zeros(10_000)
+    peaks[::50] = np.linspace(10, 20, 200)
+    windows = [HeldOutScore(item, 0, 300, peak) for item, peak in enumerate(peaks)]
+    threshold = Calibration(windows, 0.2, tails=9, empty_share=0.98).threshold(0.02)
+    assert 0 < (peaks > threshold).sum() <= 0.02 * 200
 
 
 @pytest.fixture(scope="module")

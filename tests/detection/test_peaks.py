@@ -9,17 +9,17 @@ from dask_sbc.detection.tails import TailPrior
 FOLDS, BITS = 24, 13.7
 
 
-def threshold(high, units=1200, rows=1200, trusted=0):
+def threshold(high, units=1200, rows=1200, trusted=0, sampled=1, empty=0):
     """For exponential peaks with the values `high` among them, evenly apart. Each row stands for units / rows.
 
-    The first rows are `trusted`.
+    The first rows are `trusted`. The map was made for the share `sampled` of the footage, and a second one for all.
     """
     values = 20 + np.random.default_rng(0).exponential(2, (rows, 1))
     values[np.linspace(3, rows - 3, len(high)).astype(int), 0] = high
-    table = {"values": values, "typical": values, "units": np.full((rows, 1), units / rows)}
-    table["fold"] = np.arange(rows) * FOLDS // rows
+    table = {"values": values, "typical": values, "units": np.full((rows, 2), units / rows) / (1, sampled)}
+    table |= {"fold": np.arange(rows) * FOLDS // rows, "steps": np.ones(rows), "empty": np.full(rows, empty)}
     prior = TailPrior(floor=10.0, spread=0.1)
-    return _MapTail.fit(table, 0, np.arange(rows) < trusted, prior, units / 1800).tail.value(BITS)
+    return _MapTail.fit(table, 0, np.arange(rows) < trusted, prior, units / sampled / 1800).tail.value(BITS)
 
 
 @pytest.mark.parametrize("count", [1, 2, 7])
@@ -29,6 +29,11 @@ def test_a_few_incidents_hardly_raise_the_threshold(count):
 
 def test_high_peaks_in_most_folds_are_routine():
     assert threshold(np.linspace(100, 200, 18)) > 200
+
+
+def test_a_few_high_peaks_in_a_thin_sample_are_routine():
+    assert threshold(np.linspace(100, 200, 7), sampled=0.05) > 200
+    assert threshold([200], sampled=0.05) < 1.25 * threshold([])
 
 
 def test_ordinary_footage_that_is_added_to_a_short_reference_does_not_raise_its_threshold():
@@ -44,6 +49,7 @@ def test_a_few_incidents_under_twice_the_usual_peaks_hardly_raise_the_threshold(
 def test_a_week_allows_for_more_incidents_of_all_sizes():
     week = {"units": 300_000, "rows": 2400}
     assert threshold(np.geomspace(45, 200, 12), **week) < 45
+    assert threshold(np.geomspace(45, 200, 12), **week, empty=0.999) > 45
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -117,6 +117,13 @@ FAULTS = {
 }
 
 
+@pytest.mark.parametrize("end", [60, 120])
+def test_a_picture_that_stands_for_about_a_second_is_no_fault_at_a_files_end_either(end, detector):
+    clip = filmed(street(2, 12))
+    clip[end - 12 : end] = clip[end - 12]
+    assert not [event for event in events_in(clip, detector) if event.fault]
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_camera_fault_is_one_event_and_hides_what_happens_meanwhile(fault, detector):
     scene = street(2, 16, walker(6, speed=3 * PACE))

@@ -42,7 +42,7 @@ def interrupt_fit(clips, output, monkeypatch):
 
 
 def test_a_fit_reads_its_frames_once_beside_the_sample_for_the_model(clips, tmp_path, decoded, monkeypatch):
-    monkeypatch.setattr(fit, "sample_windows", lambda grids: [(0, 0, 6), (1, 160, 166)])
+    monkeypatch.setattr(fit, "sample_windows", lambda *_: [(0, 0, 6), (1, 160, 166)])
     sbc.fit(clips, tmp_path / "ref", max_size="none")
     assert FRAMES + 120 <= len(decoded) < 1.1 * (FRAMES + 120)
     assert not (tmp_path / "ref/decoded").exists()

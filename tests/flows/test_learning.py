@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.engine import camera_fit
+from dask_sbc.engine import camera_fit, fit
 from dask_sbc.engine.executor import Executor
 from dask_sbc.engine.fit import fit_reference
 from dask_sbc.engine.options import FitOptions
@@ -311,6 +311,28 @@ def test_a_walker_at_an_hour_when_the_lane_is_always_empty_is_an_event(tmp_path,
     queries = {"20260302-03": clip(20, True), "20260302-12": clip(20, True), "20260302-20": clip(20, True)}
     events = sbc.score(queries | {"20260303-03": clip(21, False)}, reference, tmp_path / "out", **reading).events
     assert {*zip(events["item"], events.kind, strict=True)} == {("20260302-03", "hour")}
+
+
+def test_a_camera_that_is_nearly_always_empty_learns_its_few_walkers(tmp_path, monkeypatch):
+    """The limits are lowered so that half an hour is as thinly sampled, and its lane as little used, as days are."""
+    monkeypatch.setattr(camera_fit, "enough_steps", lambda *_: 1200)
+    monkeypatch.setattr("dask_sbc.detection.channels.place._MIN_SHARE", 0.01)
+    monkeypatch.setattr(street, "walkers", lambda *_: [])
+    windows, sample = [], fit.sample_windows
+    monkeypatch.setattr(fit, "sample_windows", lambda *given: windows.extend(found := sample(*given)) or found)
+
+    def clip(seed, *things):
+        return street.filmed(street.street(seed, 10, *things, wind=False), seed, noise=1)[::4]
+
+    rest = np.tile(clip(0), (9, 1, 1, 1))
+    clips = {f"{n:02}-rest": np.roll(rest, n, axis=0) for n in range(21)}
+    clips |= {f"{n:02}-walker": clip(n, street.walker(0, look=2 * n)) for n in range(1, 21, 3)}
+    reference = sbc.fit(clips, tmp_path / "ref", source_fps=street.FPS / 4)
+    assert sum("walker" in reference.items[item] for item, *_ in windows) >= len(windows) / 4
+    queries = {"lane": clip(30, street.walker(0, look=30)), "lawn": clip(31, street.walker(0, y=8, look=30))}
+    events = sbc.score(queries, reference, tmp_path / "out", source_fps=street.FPS / 4).events
+    assert events[["item", "kind"]].to_numpy().tolist() == [["lawn", "place"]]
+    assert 0.3 < FittedReference.read(Folder(reference.url)).manifest.empty_share < 1
 
 
 def test_fit_warns_of_names_that_hold_no_time(tmp_path, caplog):

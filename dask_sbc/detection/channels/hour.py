@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.detection.base import Arrays, Channel, ChannelState, add_counts
+from dask_sbc.detection.base import Arrays, Channel, ChannelState, add_counts, is_in_use
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import TailPrior
 from dask_sbc.imaging.filters import blur
@@ -56,7 +56,7 @@ class Hour(Channel[VideoClip]):
         rows = {name: values[self.state.rows["view"] == view] for name, values in self.state.rows.items()}
         near = ndimage.maximum_filter(rows["passed"], (1, 1, 3, 3))
         watched, subsets = rows["watched"].sum(axis=0)[:, None, None], scene.folds.subsets(rows["fold"])
-        is_used = np.all([near[kept].sum(axis=0) > _USED_SHARE * watched for kept in subsets], axis=0)
+        is_used = np.all([is_in_use(near[kept].sum(axis=0), watched, _USED_SHARE) for kept in subsets], axis=0)
         is_used |= watched < _WATCHED_SECONDS
         reaches = range(1, 2 * _MAX_HOURS, 2)
         empty = [~ndimage.maximum_filter1d(is_used, width, axis=0, mode="wrap") for width in reaches]

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.detection.base import Arrays, Channel, ChannelState, add_counts
+from dask_sbc.detection.base import Arrays, Channel, ChannelState, add_counts, is_in_use
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import TailPrior
 from dask_sbc.imaging.filters import blur
@@ -43,7 +43,7 @@ class Place(Channel[VideoClip]):
 
     def _distances_in(self, scene: SceneModel, view: int) -> np.ndarray:
         passed, folds = (self.state.rows[name][self.state.rows["view"] == view] for name in ("passed", "fold"))
-        seen = scene.seen[view]
-        used = np.all([passed[kept].sum(axis=0) > _MIN_SHARE * seen for kept in scene.folds.subsets(folds)], axis=0)
+        seen, subsets = scene.seen[view], scene.folds.subsets(folds)
+        used = np.all([is_in_use(passed[kept].sum(axis=0), seen, _MIN_SHARE) for kept in subsets], axis=0)
         distances = ndimage.distance_transform_edt(~used) / min(seen.shape) if used.any() else _MAX_DISTANCE
         return np.asarray(np.minimum(distances, _MAX_DISTANCE) * (seen > 0), np.float32)
