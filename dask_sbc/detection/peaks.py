@@ -19,6 +19,9 @@ _LOWEST_SHARE = 2**-11.5
 """The tail of a long reference starts at this share of its units, so that the usual thresholds lie within it."""
 _GAP = 2.0
 """Normal peaks thin out gradually. Rises that stand this many times above all others are of another kind."""
+_ROUTINE_DAYS = 5
+"""What rises on most learned days, and on so many, is routine, however many folds of the first fit lack it.
+A new habit's first four days keep their high peaks, since each was held out before two others supported it."""
 _MORE_SUSPECTS, _MOST_NAMED = 8, 20
 _ALIKE = 0.8
 """A rise has recurred if another occasion has one of this share of its surprise."""
@@ -57,7 +60,7 @@ class Peaks(Learner[None]):
     alone : (n, maps)
         The peak without all folds of the item, if those are trusted and a minority, or else 0.
     steps, empty
-        The time steps, and those of them that lie in minutes in which nothing moves or passes.
+        The time steps, and those of them that lie in minutes that are wholly at rest.
     faults : (n, FAULTS)
         The worst severity of each.
     """
@@ -142,7 +145,7 @@ class _MapTail(NamedTuple):
         active = 1 - rows["empty"].sum() / rows["steps"].sum()
         incidents = 1 + int(np.log10(1 + hours * sampled * active) + _LOWEST_SHARE * units * active / 10)
         found = list(islice(rises(values, is_trusted), count + incidents + _MORE_SUSPECTS))
-        peaks, folds = np.array([values[rise].max() for rise in found]), rows["fold"][made]
+        peaks, folds, days = np.array([values[rise].max() for rise in found]), rows["fold"][made], rows["day"][made]
 
         def tail_of(highest: np.ndarray, recurring: float = 0) -> ExponentialTail:
             of_all = prior._replace(share=1, max_peaks=min(count, len(highest)) - 1)
@@ -150,7 +153,9 @@ class _MapTail(NamedTuple):
 
         for above in range(incidents + 1, len(peaks)):
             share = len({folds[rise.start] for rise in found[:above]}) / len(set(folds)) / sampled
-            lowest = peaks[above - 1]
+            lowest, on_days = peaks[above - 1], {days[rise.start] for rise in found[:above]} - {0}
+            if len(on_days) >= max(_ROUTINE_DAYS, 2 / 3 * len(set(days) - {0})):
+                break
             is_apart = share < 1 / 3 and lowest > _GAP * max(peaks[above], prior.floor)
             if is_apart or (share <= 1 / 8 and tail_of(peaks[above:]).rules_out(lowest, units)):
                 incidents = above
@@ -178,6 +183,7 @@ class CameraCalibration(NamedTuple):
     def fit(cls, rows: Arrays, models: ChannelModels, folds: Folds, hours: float) -> "CameraCalibration":
         """Fit to the `Peaks` of so many `hours` of footage."""
         rows = {name: values[np.argsort(rows["fold"], kind="stable")] for name, values in rows.items()}
+        rows["day"] = folds.day[rows["fold"]]
         is_trusted, values, priors = folds.trusted[rows["fold"]], rows["values"], models.priors
         fitted = [_MapTail.fit(rows, column, is_trusted, prior, hours) for column, prior in enumerate(priors)]
         faults = _normal_severities(rows["faults"], rows["fold"], folds)

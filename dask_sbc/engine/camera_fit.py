@@ -22,6 +22,7 @@ from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, moment
 from dask_sbc.detection.fusion import ChannelModels, VideoFusion
 from dask_sbc.detection.peaks import Activity, CameraCalibration, Peaks
+from dask_sbc.detection.rest import Rest
 from dask_sbc.detection.scene import SceneModel, stretched
 from dask_sbc.detection.schedule import PERIOD_STEPS, STRETCH_STEPS
 from dask_sbc.detection.sensitivity import Sensitivity
@@ -287,20 +288,22 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
         windows = composer.compose_run(described, span.size, span.exclusion)
         composed = np.hstack([np.max(models.channels[0].score((one.irregularity, True)), (2, 3)) for one in windows]).T
 
-    def peaks(sample: Sample, without: tuple[int, ...]) -> list[np.ndarray]:
+    def peaks(sample: Sample, without: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         parts = _models_without(store, key, without).score_video(observation, runs_to_score(sample.steps, observation))
-        tables = ((one.values.max(axis=(2, 3)), one.faults, one.active.any(axis=(1, 2))) for one in parts)
-        return list(map(np.concatenate, zip(*tables, strict=True)))
+        values, faults = zip(*((one.values.max(axis=(2, 3)), one.faults) for one in parts), strict=True)
+        return np.concatenate(values), np.concatenate(faults)
 
     assert models.scene is not None
+    holder = Rest(observation).holder
     for sample, without in zip(span.samples, span.without, strict=True):
         own = composed[sample.steps.start - span.steps.start :][: len(sample.steps)]
-        values, *others = peaks(sample, without if len(without) < len(models.scene.folds.steps) else ())
+        values, faults = peaks(sample, without if len(without) < len(models.scene.folds.steps) else ())
         alone = np.hstack([np.zeros_like(own), peaks(sample, span.alone)[0] if span.alone else 0 * values])
         steps = range(sample.steps.start, sample.steps.stop + span.skipped * (sample is span.samples[-1]))
         read = np.arange(len(values))
         read = np.append(read, np.resize(read[-PERIOD_STEPS:], len(steps) - len(read)))
-        tables = (one[read] for one in (np.hstack([own, values]), alone, *others))
+        is_active = np.array([holder(observation.schedule.period_at(step)) is None for step in sample.steps])
+        tables = (one[read] for one in (np.hstack([own, values]), alone, faults, is_active))
         rows = Peaks.of(sample._replace(steps=steps), settings.step_seconds, tables)
         yield [Peaks.in_fold(rows, sample.fold)]
 
