@@ -7,7 +7,7 @@ import sys
 import threading
 from asyncio import AbstractEventLoop
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
@@ -19,11 +19,13 @@ from weakref import WeakSet
 import dask.config
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, SpecCluster, get_worker
+from distributed.system import MEMORY_LIMIT
 
 import dask_sbc
 from dask_sbc.cluster.tasks import Load, freeing_the_task_slot, interruption, result_of
 from dask_sbc.config import check_settings, setting
 from dask_sbc.errors import SbcError, blaming, listed
+from dask_sbc.media.source import Source
 from dask_sbc.process_state import (
     ignoring_warnings,
     keep_freed_arrays,
@@ -39,6 +41,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 _MOST_JOBS, _MOST_IDLE_JOBS = 256, 3
 """A job is idle while it submits nothing. Hundreds of those would only fight for the interpreter's lock."""
+_MUCH_VIDEO_BYTES, _WORKER_BYTES = 50 * 10**6, 2 * 2**30
 _SAMPLE, _MAX_NAMED, _TIMEOUT_SECONDS = 16, 5, 120  # of `check_workers`
 _DASHBOARD_LOGGERS = "asyncio", "tornado.application", "bokeh.util.tornado", "bokeh.server.protocol_handler"
 _CONFIGURATION = {
@@ -51,10 +54,14 @@ _CONFIGURATION = {
 
 @dataclass
 class _Call:
-    """What the threads of one call share. The first that needs the `client` opens it, and `stack` closes it."""
+    """What the threads of one call share. The first that needs the `client` opens it, and `stack` closes it.
+
+    Only a command has a `choice`. `workers` is the number of processes to start if nobody has named one.
+    """
 
     stack: ExitStack
     choice: tuple[str | None, int | None] | None
+    workers: int | None = None
     client: Client | None = None
     is_checked: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -82,8 +89,18 @@ def cluster_choice(scheduler: str | None, workers: int | None) -> Iterator[None]
     """Apply a command's --scheduler and --workers to `connect`. Nothing starts until there is work for it."""
     if setting("tune-allocator") is not False:  # the command line's process is our own
         keep_freed_arrays()
-    with _setting_state("choice", (scheduler, workers) if scheduler or workers else None):
+    with _setting_state("choice", (scheduler, workers)):
         yield
+
+
+def expect_work(sources: Iterable[Source]) -> None:
+    """Let a command with much video start processes, since threads often wait for the interpreter's lock.
+
+    A Python call keeps its threads, because processes would run a script that has no `__main__` guard again.
+    """
+    sizes = (source.revision.partition(" ")[0] for source in sources if source.kind == "video")
+    if (call := _state.call) and call.choice and sum(map(int, filter(str.isdecimal, sizes))) >= _MUCH_VIDEO_BYTES:
+        call.workers = count if (count := min(CPU_COUNT, MEMORY_LIMIT // _WORKER_BYTES)) > 1 else None
 
 
 @contextmanager
@@ -176,7 +193,9 @@ def _open_client(call: _Call) -> Client:
         return stack.enter_context(
             Client(worker.scheduler.address, security=worker.security, name="worker", set_as_default=False)
         )
-    scheduler, workers = call.choice or (dask.config.get("scheduler-address", None), setting("workers"))
+    scheduler, workers = call.choice or (None, None)
+    if not (scheduler or workers):
+        scheduler, workers = dask.config.get("scheduler-address", None), setting("workers") or call.workers
     if scheduler:
         with blaming(scheduler, "reach the scheduler", OSError, ValueError, RuntimeError, TypeError):
             return stack.enter_context(Client(scheduler, set_as_default=False))
@@ -202,8 +221,7 @@ def _setting_state(name: str, value: Any) -> Iterator[None]:
 def local_cluster(workers: int | None) -> Iterator[LocalCluster]:
     """A cluster of `workers` processes, or with None of threads in this process. It closes when its last user leaves.
 
-    Threads are the default because the kernels release the GIL, threads start at once and share one copy of the
-    reference, and a script needs no `__main__` guard.
+    Threads start at once, and share one copy of the reference.
     """
     with ExitStack() as stack:
         stack.enter_context(_configured())

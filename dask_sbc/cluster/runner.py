@@ -20,6 +20,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from dask_sbc.cluster.connect import expect_work
 from dask_sbc.cluster.metrics import Metrics
 from dask_sbc.cluster.probing import changed_while_read, probe_all
 from dask_sbc.cluster.run import ProgressReporter, Run, running
@@ -328,6 +329,7 @@ def run_job(
     def start() -> Run:
         inputs.stage()
         if not run.has_started:
+            expect_work(due)
             run.start([*inputs.samples(), *sees])
         return run
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Unpack, overload
 
 from dask.utils import format_bytes
 
-from dask_sbc.cluster.connect import sharing_a_cluster
+from dask_sbc.cluster.connect import expect_work, sharing_a_cluster
 from dask_sbc.cluster.executor import ClusterExecutor
 from dask_sbc.cluster.probing import probe_all
 from dask_sbc.cluster.run import Run, record_idle_run, running
@@ -240,6 +240,7 @@ def _fit(
         return
 
     inputs.stage()
+    expect_work(sources)
     with running("fit", output=folder, settings=options.record(), sees=inputs.samples()) as run:
         executor, store = ClusterExecutor(run, folder), WorkerStore(folder)
         if mode == "overwrite":
