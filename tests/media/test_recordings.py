@@ -39,9 +39,10 @@ def jpegs(tmp_path, frames=CLIP[:10]):
 def every_stretch(path):
     """All the frames, after checking that they are the same wherever reading starts."""
     source, probe, *_ = footage_at(path)
-    whole = np.stack(list(videos.read(source, probe.marks, probe.size)))
+    marks = probe.marks[np.arange(probe.frames)]
+    whole = np.stack(list(videos.read(source, marks, probe.size)))
     for start in range(0, probe.frames, 3):
-        stretch = list(videos.read(source, probe.marks[start : start + 5], probe.size))
+        stretch = list(videos.read(source, marks[start : start + 5], probe.size))
         np.testing.assert_array_equal(stretch, whole[start : start + 5], err_msg=str(start))
     return whole
 
