@@ -223,5 +223,6 @@ def reclaim(store: str) -> None:
     from dask_sbc.store.results import cameras_in
 
     top = Folder.at(store)
-    freed = for_each_camera(cameras_in(top) or [""], lambda camera: reclaim(top / camera))
+    cameras = cameras_in(top) or cameras_in(top, "reference")
+    freed = for_each_camera(cameras or [""], lambda camera: reclaim(top / camera))
     click.echo(f"{store}: {format_bytes(sum(freed.values()))} freed")

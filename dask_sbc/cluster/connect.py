@@ -1,4 +1,4 @@
-"""Choosing a cluster (the user's, the current task's, a named one or a temporary one), and checking its workers."""
+"""Choosing a cluster (the user's, the current task's, a named one or a temporary one), and sharing it."""
 
 import logging
 import os
@@ -6,8 +6,7 @@ import signal
 import sys
 import threading
 from asyncio import AbstractEventLoop
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
@@ -21,11 +20,10 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, SpecCluster, get_worker
 from distributed.system import MEMORY_LIMIT
 
-import dask_sbc
-from dask_sbc.cluster.tasks import Load, freeing_the_task_slot, interruption, result_of
+from dask_sbc.cluster.tasks import Load, freeing_the_task_slot, interruption
 from dask_sbc.config import check_settings, setting
-from dask_sbc.errors import SbcError, blaming, listed
-from dask_sbc.media.source import Source
+from dask_sbc.errors import blaming
+from dask_sbc.media.source import Source, file_bytes
 from dask_sbc.process_state import (
     ignoring_warnings,
     keep_freed_arrays,
@@ -33,7 +31,6 @@ from dask_sbc.process_state import (
     one_blas_thread,
     reference_counted,
 )
-from dask_sbc.store.folder import METADATA, Folder
 
 logger = logging.getLogger(__name__)
 C = TypeVar("C", bound=SpecCluster)
@@ -42,7 +39,6 @@ R = TypeVar("R")
 _MOST_JOBS, _MOST_IDLE_JOBS = 256, 3
 """A job is idle while it submits nothing. Hundreds of those would only fight for the interpreter's lock."""
 _MUCH_VIDEO_BYTES, _WORKER_BYTES = 50 * 10**6, 2 * 2**30
-_SAMPLE, _MAX_NAMED, _TIMEOUT_SECONDS = 16, 5, 120  # of `check_workers`
 _DASHBOARD_LOGGERS = "asyncio", "tornado.application", "bokeh.util.tornado", "bokeh.server.protocol_handler"
 _CONFIGURATION = {
     "distributed.admin.low-level-log-length": 10,  # by default the last 1,000 messages are kept, tasks and all
@@ -94,13 +90,18 @@ def cluster_choice(scheduler: str | None, workers: int | None) -> Iterator[None]
 
 
 def expect_work(sources: Iterable[Source]) -> None:
-    """Let a command with much video start processes, since threads often wait for the interpreter's lock.
+    """`prefer_processes` if there is much video."""
+    if sum(file_bytes(source.revision) for source in sources if source.kind == "video") >= _MUCH_VIDEO_BYTES:
+        prefer_processes(CPU_COUNT)
+
+
+def prefer_processes(most: int) -> None:
+    """Let a command start up to so many processes, since threads often wait for the interpreter's lock.
 
     A Python call keeps its threads, because processes would run a script that has no `__main__` guard again.
     """
-    sizes = (source.revision.partition(" ")[0] for source in sources if source.kind == "video")
-    if (call := _state.call) and call.choice and sum(map(int, filter(str.isdecimal, sizes))) >= _MUCH_VIDEO_BYTES:
-        call.workers = count if (count := min(CPU_COUNT, MEMORY_LIMIT // _WORKER_BYTES)) > 1 else None
+    if (call := _state.call) and call.choice:
+        call.workers = count if (count := min(most, CPU_COUNT, MEMORY_LIMIT // _WORKER_BYTES)) > 1 else None
 
 
 @contextmanager
@@ -315,87 +316,3 @@ def _blocking_sigint(workers: int | None) -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def check_workers(client: Client, sees: Sequence[str]) -> None:
-    """Wait for a first worker. Raise an error that names those with another version, or no access to `sees`.
-
-    Of the cameras of one call only the first are checked, since each check asks every worker.
-    """
-    if _state.call and _state.call.is_checked and not is_alone():
-        return
-    check, version, paths = _worker_check(), dask_sbc.__version__, _paths_to_check(sees)
-    with blaming("the cluster", "be checked", OSError):
-        # The scheduler unpickles every task, so it needs the package too.
-        if problem := client.run_on_scheduler(check, version, {}, _TIMEOUT_SECONDS):
-            raise SbcError(f"the scheduler {problem}")
-        if not client.nthreads():
-            logger.info("No worker has joined the scheduler yet; waiting for one.")
-            result_of(client.submit(int, pure=False))  # an adaptive cluster grows only for a task
-        answers = client.run(check, version, paths, _TIMEOUT_SECONDS, on_error="return")
-        workers = client.scheduler_info(n_workers=-1)["workers"]
-    by_problem = defaultdict(list)
-    for address, answer in sorted(answers.items()):
-        if answer and address in workers:  # one that has left meanwhile does no harm
-            name = workers[address]["name"]
-            problem = answer if isinstance(answer, str) else f"cannot be reached by the scheduler: {answer!r}"
-            by_problem[problem].append(address if name == address else f"{name} ({address})")
-    if by_problem:
-        raise SbcError("; ".join(f"{_subject(names)} {problem}" for problem, names in by_problem.items()))
-    if _state.call:
-        _state.call.is_checked = True
-
-
-def _subject(names: list[str]) -> str:
-    if len(names) == 1:
-        return f"worker {names[0]}"
-    return f"each of the workers {listed(names, _MAX_NAMED)}"
-
-
-def _paths_to_check(urls: Sequence[str]) -> dict[str, str]:
-    """The first URLs and a sample of the rest, each with a key below it that the client sees and workers must see too.
-
-    A store's key is its manifest, since a folder of its name may be an empty mount point.
-    """
-    urls = list(dict.fromkeys(map(str, urls)))
-    found = {}
-    for url in urls[:_SAMPLE] + urls[_SAMPLE :: len(urls) // _SAMPLE + 1]:
-        place = Folder.at(url)
-        with suppress(SbcError):  # what the client cannot look at, such as a link that loops, fails as an item
-            if place.exists():
-                found[place.url] = METADATA if place.exists(METADATA) else ""
-    return found
-
-
-def _worker_check() -> Callable[[str, dict[str, str], float], Awaitable[str]]:
-    """Make the check that runs on each worker, and returns what is wrong there or "".
-
-    Local functions are pickled by value. These use no global, so they run even where the package is missing.
-    """
-
-    def problem(version: str, paths: dict[str, str]) -> str:
-        try:
-            import dask_sbc
-
-            if dask_sbc.__version__ != version:
-                return f"has dask_sbc {dask_sbc.__version__}, and this is {version}: install the same there"
-            from dask_sbc.store.folder import Folder
-        except (ImportError, AttributeError) as error:
-            return f"lacks dask_sbc ({error}): install {version} there"
-        for url, key in paths.items():
-            try:
-                if not Folder(url).exists(key):
-                    return f"cannot see {url}: it needs the same path, or credentials of its own"
-            except ValueError as error:
-                return f"cannot see {error}"
-        return ""
-
-    async def check(version: str, paths: dict[str, str], seconds: float) -> str:
-        import asyncio
-
-        try:  # in a thread, since a mount that hangs must not stop the worker's heartbeat
-            return await asyncio.wait_for(asyncio.to_thread(problem, version, paths), seconds)
-        except TimeoutError:
-            return f"has not answered within {seconds} s, looking for {', '.join(paths) or 'dask_sbc'}"
-
-    return check

@@ -16,7 +16,8 @@ from distributed import get_worker, span
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from dask_sbc.cluster.connect import check_workers, connect, is_alone, is_temporary, sharing_a_cluster
+from dask_sbc.cluster.checking import check_workers
+from dask_sbc.cluster.connect import connect, is_alone, is_temporary, sharing_a_cluster
 from dask_sbc.cluster.metrics import TOPIC, Metrics, format_duration, write_record
 from dask_sbc.cluster.tasks import Load, Work, map_items, raise_error
 from dask_sbc.errors import SbcError
@@ -83,9 +84,12 @@ class Run:
             self._stack.enter_context(self._bar)
         self._stack.enter_context(self._reporting())
         self.has_started = True
-        if not is_temporary(self.client):
+        call = self._stack.enter_context(sharing_a_cluster())
+        # Of the cameras of one call only the first are checked, since each check asks every worker.
+        if not is_temporary(self.client) and (self._is_alone or not call.is_checked):
             self.begin("Checking workers", 1)
             check_workers(self.client, sees)
+            call.is_checked = True
             self.advance()
 
     def begin(self, stage: str, total: float) -> None:

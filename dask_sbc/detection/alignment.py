@@ -5,6 +5,7 @@ little of the light is left in them.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -33,15 +34,16 @@ _MEDIAN_OF, _SORTED_AT_ONCE = 13, 256
 
 
 class View(NamedTuple):
-    """One position of the camera: the high-pass planes of a snapshot, and the texture that it is registered by."""
+    """One position of the camera: a snapshot's `log_planes` and high-pass planes, and the texture to register."""
 
+    planes: np.ndarray
     picture: np.ndarray
     texture: np.ndarray
 
     @classmethod
     def of(cls, snapshot: np.ndarray) -> "View":
-        picture = np.stack([log_highpass(plane) for plane in log_planes(snapshot, colour=True)])
-        return cls(picture, normalized_texture(picture[0]))
+        picture = log_highpass(planes := log_planes(snapshot, colour=True))
+        return cls(planes, picture, normalized_texture(picture[0]))
 
 
 class Registration(NamedTuple):
@@ -145,7 +147,7 @@ class AlignedFrames:
 
     def held_by(self, snapshot: int) -> "AlignedFrames":
         """The frames of a period at rest, where this snapshot represents all the others."""
-        observation = self._observation._replace(schedule=self.schedule._replace(only=snapshot))
+        observation = self._observation._replace(schedule=replace(self.schedule, only=snapshot))
         return AlignedFrames(observation, self.views, self.min_correlation)
 
     def release_before(self, snapshot: int) -> None:
@@ -192,7 +194,7 @@ class AlignedFrames:
     def aligned(self, snapshot: int, view: int) -> np.ndarray:
         if (snapshot := self.representative(snapshot), view) not in self._aligned:
             pose = self.registration(snapshot, view).pose
-            self._aligned[snapshot, view] = np.stack([warp(plane, pose) for plane in self.picture(snapshot).picture])
+            self._aligned[snapshot, view] = warp(self.picture(snapshot).picture, pose)
         return self._aligned[snapshot, view]
 
     def median(self, centre: int, view: int) -> TemporalMedian:

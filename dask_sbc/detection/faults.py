@@ -1,5 +1,6 @@
 """Faults of the whole picture: a camera that is covered, frozen, defocused or moved."""
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ class FaultDetector:
 
     def __init__(self, frames: AlignedFrames, scene: SceneModel) -> None:
         self._frames, self._known_views = frames, scene.known_views
-        self._schedule = frames.schedule._replace(only=None)  # at rest too, each snapshot may be frozen or not
+        self._schedule = replace(frames.schedule, only=None)  # at rest too, each snapshot may be frozen or not
         self._usual = cache(lambda view: _Sharpness.of(scene.views[view].picture[0]))
         self._reach = frames.schedule.in_snapshots(MOMENT_SECONDS)
         self._of_pictures: dict[int, np.ndarray] = {}

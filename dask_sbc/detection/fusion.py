@@ -63,6 +63,10 @@ class ChannelModels(NamedTuple):
         """That of each map."""
         return [prior for channel in self.channels for prior in channel.priors]
 
+    def first_map(self, name: str) -> int:
+        """The position of a channel's first map among all."""
+        return [channel.name for channel in self.channels for _ in channel.priors].index(name)
+
     def without(self, folds: tuple[int, ...]) -> "ChannelModels":
         return ChannelModels([one.without(folds) for one in self.channels], self.scene and self.scene.without(folds))
 

@@ -4,7 +4,7 @@ None of it depends on a reference. A *site* is 2 x 2 observed pixels.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from dask_sbc.imaging.filters import LUMA, blur, interleaved_rows
 from dask_sbc.imaging.flow import persistent_velocities, pool_velocities, velocities
 from dask_sbc.imaging.registration import CameraTracker, RigidTransform, log_highpass, warp
 from dask_sbc.imaging.resampling import block_mean, resize_nearest
-from dask_sbc.jit import kernel
+from dask_sbc.jit import inner, kernel
 
 _HALVED_ABOVE = 160
 """Frames whose shorter side is longer than this are observed at half their size."""
@@ -107,6 +107,18 @@ def _is_calm(change: np.ndarray, snapshot: np.ndarray) -> bool:
     return not (changed[len(changed) // 3 : -len(changed) // 3].any() or without_caption(changed, snapshot).any())
 
 
+def changing_snapshots(snapshots: Iterator[np.ndarray]) -> list[bool]:
+    """For each but the first, whether it differs from the last one that did, so that a slow drift counts too.
+
+    An exact repeat also counts, since that is what a reader gives for a frame that it could not decode.
+    """
+    held, changes = _smoothed(before := next(snapshots)), []
+    for snapshot in snapshots:
+        changes.append(not _is_calm((now := _smoothed(snapshot)) - held, snapshot) or np.array_equal(snapshot, before))
+        held, before = now if changes[-1] else held, snapshot
+    return changes
+
+
 def caption_mask(highpass: np.ndarray) -> np.ndarray:
     """The sites of what looks like a burned-in clock or name: a long, thin row of strokes at the top or the bottom."""
     strokes = block_mean(np.nan_to_num(np.abs(np.diff(highpass, axis=1, append=highpass[:, -1:]))))
@@ -138,16 +150,13 @@ def log_planes(rgb: np.ndarray, colour: bool) -> np.ndarray:
     An offset in proportion to the mean keeps the noise of dark parts small, whatever the exposure.
     """
     planes = np.empty((3 if colour else 1, *rgb.shape[1:]), np.float32)
-    _lifted(np.ascontiguousarray(rgb, np.float32), planes)
-    np.log(planes, out=planes)
-    if colour:
-        planes[1:] -= planes[0]
+    _log_planes(np.ascontiguousarray(rgb, np.float32), planes)
     return planes
 
 
 @kernel
-def _lifted(rgb: np.ndarray, planes: np.ndarray) -> None:
-    """Write the brightness, and red and blue if there is room, with their offset."""
+def _log_planes(rgb: np.ndarray, planes: np.ndarray) -> None:
+    """Write the brightness, and the ratios of red and blue to it if there is room."""
     red, green, blue, luma = rgb[0].ravel(), rgb[1].ravel(), rgb[2].ravel(), planes[0].ravel()
     for i in range(len(luma)):
         luma[i] = np.float32(LUMA[0]) * red[i] + np.float32(LUMA[1]) * green[i] + np.float32(LUMA[2]) * blue[i]
@@ -157,11 +166,23 @@ def _lifted(rgb: np.ndarray, planes: np.ndarray) -> None:
             sums[x] += planes[0, y, x]
     offset = np.float32(sums[::2].astype(np.float64).mean() / ((rgb.shape[1] + 1) // 2) / 4 + 2)
     for i in range(len(luma)):
-        luma[i] += offset
+        luma[i] = _log(luma[i] + offset)
     for plane in range(1, len(planes)):
         source, into = red if plane == 1 else blue, planes[plane].ravel()
         for i in range(len(into)):
-            into[i] = source[i] + offset
+            into[i] = _log(source[i] + offset) - luma[i]
+
+
+@inner
+def _log(value: np.float32) -> np.float32:
+    """The logarithm of a positive number, to the precision of float32. It is several times as fast as NumPy's."""
+    bits = np.float32(value).view(np.int32)
+    exponent = np.int32(np.int32(bits - 0x3F3504F3) >> 23)  # so that the mantissa lies between √½ and √2
+    mantissa, one = np.int32(bits - (exponent << 23)).view(np.float32), np.float32(1)
+    ratio = np.float32((mantissa - one) / (mantissa + one))
+    square = ratio * ratio
+    series = one + square * (np.float32(1 / 3) + square * (np.float32(1 / 5) + square * np.float32(1 / 7)))
+    return np.float32(np.float32(exponent) * np.float32(np.log(2)) + (ratio + ratio) * series)
 
 
 def _reduced(frame: np.ndarray) -> np.ndarray:

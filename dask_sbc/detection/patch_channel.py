@@ -8,11 +8,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
-from dask_sbc.detection.alignment import AlignedFrames
+from dask_sbc.detection.alignment import AlignedFrames, View
 from dask_sbc.detection.base import Arrays, Channel, ChannelState
 from dask_sbc.detection.exemplars import ExemplarIndex, bit_mask, merge_exemplars, renumber_folds
 from dask_sbc.detection.folds import moment
-from dask_sbc.detection.observation import log_planes
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.schedule import SamplingSchedule
 from dask_sbc.imaging.registration import RigidTransform, warp
@@ -106,7 +105,7 @@ class PatchChannel(Channel[VideoClip]):
         for scale in self.scales:
             around = schedule.around(clip.snapshot, schedule.in_snapshots(scale.seconds))
             lasting = scale.pooled(np.array([clip.memo(self._novelty, clip, self._inputs(clip, n)) for n in around]))
-            maps.append(clip.from_view(_to_sites(lasting, clip.scene.sites)))
+            maps.append(clip.from_view(lasting.take(_place_of_sites(lasting.shape, clip.scene.sites))))
         return maps
 
     def novelty(
@@ -131,9 +130,9 @@ def _shrinking(old: int, new: int) -> np.ndarray:
     return area_weights(old, new).astype(np.float32)
 
 
-def thumbnail_of(snapshot: np.ndarray, pose: RigidTransform) -> np.ndarray:
+def thumbnail_of(snapshot: View, pose: RigidTransform) -> np.ndarray:
     """A snapshot's `log_planes`, aligned to its view and shrunk to SIDE."""
-    planes = np.stack([warp(plane, pose, plane) for plane in log_planes(snapshot, colour=True)])
+    planes = warp(snapshot.planes, pose, snapshot.planes)
     rows, columns = (_shrinking(side, 2 * round(side * SIDE / 2 / min(planes.shape[1:]))) for side in planes.shape[1:])
     return np.asarray(rows @ planes @ columns.T)
 
@@ -141,7 +140,7 @@ def thumbnail_of(snapshot: np.ndarray, pose: RigidTransform) -> np.ndarray:
 def _thumbnail_at(frames: AlignedFrames, scene: SceneModel, snapshot: int) -> np.ndarray:
     """One that shows no view is taken as it lies."""
     _, pose, correlation = frames.best_registration(snapshot, scene.known_views)
-    return thumbnail_of(frames.pixels(snapshot), pose if correlation > scene.min_correlation else RigidTransform())
+    return thumbnail_of(frames.picture(snapshot), pose if correlation > scene.min_correlation else RigidTransform())
 
 
 def less_median(planes: np.ndarray) -> np.ndarray:
@@ -168,10 +167,11 @@ def _patch_layout(height: int, width: int) -> np.ndarray:
     return np.concatenate(parts, axis=-1)
 
 
-def _to_sites(places: np.ndarray, sites: Sequence[int]) -> np.ndarray:
-    """A place lies at the corner between four blocks of 2 x 2 pixels, so the outermost are half a block inside."""
+@lru_cache(8)
+def _place_of_sites(places: tuple[int, ...], sites: tuple[int, ...]) -> np.ndarray:
+    """Each site's nearest place, as a flat index. The outermost places lie a pixel of the thumbnail inside its edge."""
     rows, columns = (
         np.clip((np.arange(new) + 0.5) * (old + 1) / new - 0.5, 0, old - 1).astype(np.intp)
-        for old, new in zip(places.shape, sites, strict=True)
+        for old, new in zip(places, sites, strict=True)
     )
-    return np.asarray(places[rows[:, None], columns])
+    return np.asarray(rows[:, None] * places[1] + columns)

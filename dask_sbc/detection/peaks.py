@@ -1,6 +1,6 @@
 """Calibrating a camera: the peaks of held-out footage in each map, their fitted tails, and the rare moments."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from scipy import ndimage
 
 from dask_sbc.detection.base import Arrays, Learner
 from dask_sbc.detection.calibration import HeldOutScore
+from dask_sbc.detection.channels.speed import Speed
 from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, counted_seconds, moment
 from dask_sbc.detection.fusion import FAULT_BITS, ChannelModels, VideoFusion
 from dask_sbc.detection.scene import VideoClip
@@ -19,9 +20,8 @@ _LOWEST_SHARE = 2**-11.5
 """The tail of a long reference starts at this share of its units, so that the usual thresholds lie within it."""
 _GAP = 2.0
 """Normal peaks thin out gradually. Rises that stand this many times above all others are of another kind."""
-_ROUTINE_DAYS = 5
-"""What rises on most learned days, and on so many, is routine, however many folds of the first fit lack it.
-A new habit's first four days keep their high peaks, since each was held out before two others supported it."""
+_ROUTINE_COUNT = 5
+"""A new habit's first four days keep their high peaks, since each was held out before two others supported it."""
 _MORE_SUSPECTS, _MOST_NAMED = 8, 20
 _ALIKE = 0.8
 """A rise has recurred if another occasion has one of this share of its surprise."""
@@ -68,25 +68,24 @@ class Peaks(Learner[None]):
     name = "peaks"
 
     @staticmethod
-    def of(sample: Sample, step_seconds: float, tables: Iterable[np.ndarray]) -> Arrays:
-        """The rows of a sample, from tables with a row for each time step. NaN marks a map that was not made."""
-        values, alone, faults, is_active = tables
-        is_active = ndimage.maximum_filter1d(is_active, round(60 / counted_seconds(step_seconds)))
+    def of(sample: Sample, step_seconds: float, by_step: Arrays) -> Arrays:
+        """The rows of a sample, from each time step's `values`, `alone` and `faults`, and whether it is `empty`.
+
+        NaN marks a map that was not made.
+        """
+        values, minute = by_step["values"], round(60 / counted_seconds(step_seconds))
         steps = moment(sample.item, np.array(sample.steps))[:, None].repeat(values.shape[1], axis=1)
         known, units = np.nan_to_num(values), counted_seconds(step_seconds) / UNIT_SECONDS
-        rows = {"values": known, "at": steps, "units": (~np.isnan(values) * units).astype(np.float32)}
-        rows |= {"typical": known, "alone": alone, "steps": np.ones(len(values), np.int64), "faults": faults}
-        rows = _in_blocks(rows | {"empty": 1 - is_active}, round(len(values) * units))
+        rows = by_step | {"values": known, "typical": known, "at": steps, "steps": np.ones(len(values), np.int64)}
+        rows["units"] = (~np.isnan(values) * units).astype(np.float32)
+        rows["empty"] = ndimage.minimum_filter1d(by_step["empty"], minute).astype(np.int64)
+        rows = _in_blocks(rows, round(len(values) * units))
         return Peaks.merge(rows | {"typical": rows["values"]}, {})
 
     @classmethod
     def merge(cls, first: Arrays, second: Arrays) -> Arrays:
         rows = super().merge(first, second)
         return _in_blocks(rows, _BLOCKS) if len(rows["steps"]) > 2 * _BLOCKS else rows
-
-    @classmethod
-    def renumber(cls, rows: Arrays, numbers: np.ndarray) -> Arrays:
-        return super().renumber({"empty": 0 * rows["steps"]} | rows, numbers)  # a stored table may lack it
 
 
 def _in_blocks(rows: Arrays, count: int) -> Arrays:
@@ -121,6 +120,15 @@ def rises(values: np.ndarray, is_trusted: np.ndarray) -> Iterator[slice]:
             is_taken[start:stop] = True
 
 
+def _empty_share(rows: Arrays) -> float:
+    return float(rows["empty"].sum() / rows["steps"].sum())
+
+
+def _is_routine(rises: Sequence[slice], labels: np.ndarray) -> bool:
+    """Whether rises came on several and on most of the days or passages that `labels` numbers the rows by, from 1."""
+    return len({labels[rise].max() for rise in rises} - {0}) >= max(_ROUTINE_COUNT, 2 / 3 * len({*labels} - {0}))
+
+
 class _MapTail(NamedTuple):
     """A map's tail, the rows of its `highest` untrusted rises, and the `ceiling` at which suspect ones are capped."""
 
@@ -134,7 +142,8 @@ class _MapTail(NamedTuple):
 
         Those are the highest rise, one more for each tenfold of hours, and a tenth of a long tail, where empty minutes
         do not count. So are rises in an eighth of the folds that the tail of the others rules out, and those in under a
-        third that lie above a _GAP. If the map was made for only a sample, each of its rises stands for several.
+        third that lie above a _GAP, unless they are routine. If the map was made for only a sample, each of its rises
+        stands for several.
         """
         made, units = np.flatnonzero(rows["units"][:, column]), rows["units"][:, column].sum()
         values, is_trusted = rows["values"][made, column], is_trusted[made]
@@ -142,22 +151,21 @@ class _MapTail(NamedTuple):
             return cls(ExponentialTail.fit(values, prior, units), [], np.inf)
         count = int(min(prior.share * len(made), max(prior.max_peaks, _LOWEST_SHARE * units))) + 1
         sampled = units / rows["units"].sum(axis=0).max()
-        active = 1 - rows["empty"].sum() / rows["steps"].sum()
+        active = 1 - _empty_share(rows)
         incidents = 1 + int(np.log10(1 + hours * sampled * active) + _LOWEST_SHARE * units * active / 10)
         found = list(islice(rises(values, is_trusted), count + incidents + _MORE_SUSPECTS))
-        peaks, folds, days = np.array([values[rise].max() for rise in found]), rows["fold"][made], rows["day"][made]
+        peaks, folds = np.array([values[rise].max() for rise in found]), rows["fold"][made]
 
         def tail_of(highest: np.ndarray, recurring: float = 0) -> ExponentialTail:
             of_all = prior._replace(share=1, max_peaks=min(count, len(highest)) - 1)
             return ExponentialTail.fit(highest, of_all, units, recurring)
 
         for above in range(incidents + 1, len(peaks)):
-            share = len({folds[rise.start] for rise in found[:above]}) / len(set(folds)) / sampled
-            lowest, on_days = peaks[above - 1], {days[rise.start] for rise in found[:above]} - {0}
-            if len(on_days) >= max(_ROUTINE_DAYS, 2 / 3 * len(set(days) - {0})):
+            if any(_is_routine(found[:above], rows[name][made]) for name in ("day", "passage")):
                 break
-            is_apart = share < 1 / 3 and lowest > _GAP * max(peaks[above], prior.floor)
-            if is_apart or (share <= 1 / 8 and tail_of(peaks[above:]).rules_out(lowest, units)):
+            share = len({folds[rise.start] for rise in found[:above]}) / len(set(folds)) / sampled
+            is_apart = share < 1 / 3 and peaks[above - 1] > _GAP * max(peaks[above], prior.floor)
+            if is_apart or (share <= 1 / 8 and tail_of(peaks[above:]).rules_out(peaks[above - 1], units)):
                 incidents = above
         capped = int(np.cumprod([not is_trusted[rise.start] for rise in found[:-1]])[:incidents].sum())
         ceiling = float(peaks[capped])
@@ -178,12 +186,15 @@ class CameraCalibration(NamedTuple):
     blocks: list[HeldOutScore]
     rare: list[HeldOutScore]
     unique: np.ndarray
+    empty_share: float
 
     @classmethod
     def fit(cls, rows: Arrays, models: ChannelModels, folds: Folds, hours: float) -> "CameraCalibration":
         """Fit to the `Peaks` of so many `hours` of footage."""
         rows = {name: values[np.argsort(rows["fold"], kind="stable")] for name, values in rows.items()}
-        rows["day"] = folds.day[rows["fold"]]
+        speed = rows["values"][:, models.first_map(Speed.name)]
+        # In a passage something travels. Where there are few, they all stand far above the empty scene.
+        rows["day"], rows["passage"] = folds.day[rows["fold"]], ndimage.label(speed > 0)[0]
         is_trusted, values, priors = folds.trusted[rows["fold"]], rows["values"], models.priors
         fitted = [_MapTail.fit(rows, column, is_trusted, prior, hours) for column, prior in enumerate(priors)]
         faults = _normal_severities(rows["faults"], rows["fold"], folds)
@@ -208,7 +219,8 @@ class CameraCalibration(NamedTuple):
         composed = bits[:, : len(models.channels[0].priors)] * ~is_trusted[:, None]
         recurring = min(composed[kept].max(initial=0) for kept in folds.subsets(rows["fold"]))
         unique = rows["at"][np.nonzero(_ALIKE * composed > recurring)]
-        return cls(fusion, blocks if rows["units"][:, 0].any() else [], _distinct(rare)[:_MOST_NAMED], unique)
+        blocks = blocks if rows["units"][:, 0].any() else []
+        return cls(fusion, blocks, _distinct(rare)[:_MOST_NAMED], unique, _empty_share(rows))
 
 
 def _normal_severities(severities: np.ndarray, labels: np.ndarray, folds: Folds) -> np.ndarray:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import groupby
 from operator import call
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import ndimage
@@ -54,10 +54,13 @@ class SceneModel(Learner["VideoClip"]):
 
     @classmethod
     def learn(cls, clip: "VideoClip") -> Arrays:
-        views = [one.view for one in clip.views_in_sight if clip.holds_snapshot]
+        views = [one.view for one in clip.views_in_sight if clip.holds_snapshot or clip.skipped]
         seen = [~np.isnan(clip.frames.aligned(clip.snapshot, view)[0, ::2, ::2]) for view in views]
-        snapshots = max(1, len(clip.steps) // clip.frames.schedule.snapshot_steps)
+        snapshots = max(1, (len(clip.steps) + clip.skipped) // clip.frames.schedule.snapshot_steps)
         return {"view": np.array(views), "seen": snapshots * np.array(seen, np.int32)} if views else {}
+
+    def without(self, folds: tuple[int, ...]) -> Self:
+        return type(self)(super().without(folds).state, self._accepted)
 
     @cached_property
     def views(self) -> list[View]:
@@ -76,13 +79,11 @@ class SceneModel(Learner["VideoClip"]):
         """The numbers of the normal views, or of all while they are learned."""
         return list(self.seen or range(len(self.views)))
 
-    def accepted_in(
-        self, view: int, each: int | None = None
-    ) -> Iterator[tuple[np.ndarray, RigidTransform, np.ndarray]]:
+    def accepted_in(self, view: int, each: int | None = None) -> Iterator[tuple[View, RigidTransform, np.ndarray]]:
         """The accepted snapshots that show a view, up to `each` of an event, with their poses and a mask of sites."""
         for snapshots, cells in self._accepted:
-            for snapshot in (stretched(one, self.size) for one in snapshots[:each]):
-                _, pose, correlation = register_to_view(View.of(snapshot), self.views, view)
+            for snapshot in (View.of(stretched(one, self.size)) for one in snapshots[:each]):
+                _, pose, correlation = register_to_view(snapshot, self.views, view)
                 if correlation > self.min_correlation:
                     pixels = resize_nearest(cells, self.size).astype(np.float32)
                     yield snapshot, pose, block_mean(warp(pixels, pose)) > 0.5
@@ -148,6 +149,8 @@ class VideoClip:
     memo : callable
         `memo(function, *arguments)` calls the function, and keeps the result for the next few clips. As an argument,
         a clip equals its neighbours, so the function must not depend on which of them it is given.
+    skipped : int
+        While the reference is learned, the time steps at rest that follow it and are not read.
     """
 
     scene: SceneModel
@@ -158,6 +161,7 @@ class VideoClip:
     is_keyframe: bool = field(compare=False)
     item: int
     memo: Callable[..., Any]
+    skipped: int = field(default=0, compare=False)
 
     @property
     def holds_snapshot(self) -> bool:
@@ -175,7 +179,7 @@ class VideoClip:
     @property
     def hour(self) -> int | None:
         """The hour of the day in UTC, if the item has a clock time."""
-        return self.frames.hour(self.snapshot)
+        return self.frames.hour(self.frames.schedule.snapshot_at(self.steps.start))  # a holder may be much earlier
 
     @cached_property
     def views_in_sight(self) -> list[Registration]:

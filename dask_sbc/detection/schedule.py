@@ -5,7 +5,8 @@ A *take* is the time steps of an item from one long pause of its recorder to the
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -25,7 +26,8 @@ def take_around(step: int, cuts: Sequence[int], item_steps: int) -> range:
     return range(cuts[before - 1] if before else 0, cuts[before] if before < len(cuts) else item_steps)
 
 
-class SamplingSchedule(NamedTuple):
+@dataclass(frozen=True)
+class SamplingSchedule:
     """How often each thing is measured in an item of `frames` working frames at `fps`, `step_frames` a time step.
 
     `cuts` are the first time steps after its long pauses. Snapshots are compared only within a take.
@@ -40,25 +42,25 @@ class SamplingSchedule(NamedTuple):
     only: int | None = None
     origin: int = 0
 
-    @property
+    @cached_property
     def steps(self) -> int:
         return -(-self.frames // self.step_frames)
 
-    @property
+    @cached_property
     def step_seconds(self) -> float:
         return self.step_frames / self.fps
 
-    @property
+    @cached_property
     def gap(self) -> int:
         """The frames between those that a velocity is measured from."""
         return 1 if self.fps <= _SLOW_FPS else 2
 
-    @property
+    @cached_property
     def flow_steps(self) -> int:
         """The time steps that share one measurement of the velocities."""
         return -(-2 * self.gap // self.step_frames)
 
-    @property
+    @cached_property
     def track_reach(self) -> int:
         """Over how many measurements before and after a moving thing is tracked."""
         return max(1, int(_TRAVEL_SECONDS / self.step_seconds / self.flow_steps + 0.5 + 1e-9))
@@ -72,23 +74,23 @@ class SamplingSchedule(NamedTuple):
         """Those of the time steps at which velocities are measured."""
         return steps[-steps.start % self.flow_steps :: self.flow_steps]
 
-    @property
+    @cached_property
     def snapshot_steps(self) -> int:
         """The time steps from one snapshot to the next."""
         return max(1, round(_SNAPSHOT_SECONDS / self.step_seconds))
 
-    @property
+    @cached_property
     def snapshot_frames(self) -> int:
         return self.step_frames * self.snapshot_steps
 
-    @property
+    @cached_property
     def snapshots(self) -> int:
         return -(-self.steps // self.snapshot_steps)
 
     def in_snapshots(self, seconds: float) -> int:
         return max(1, round(seconds * self.fps / self.snapshot_frames))
 
-    @property
+    @cached_property
     def is_time_lapse(self) -> bool:
         return self.fps <= 2 * TIME_LAPSE_FPS
 

@@ -25,7 +25,7 @@ class Sensitivity(NamedTuple):
     @classmethod
     def measure(cls, trials: Sequence[tuple[np.ndarray, ChannelModels]], fusion: VideoFusion) -> "Sensitivity":
         """Each trial is a snapshot, with models that were learned without it."""
-        found = [_planted_surprise(snapshot, models, fusion) for snapshot, models in trials]
+        found = [_planted_surprise(View.of(snapshot), models, fusion) for snapshot, models in trials]
         return cls(np.median(found, axis=0).astype(np.float64).round(1).tolist())
 
     def smallest(self, threshold: float) -> list[list[float]]:
@@ -48,12 +48,12 @@ class Sensitivity(NamedTuple):
         return "; ".join(parts)
 
 
-def _planted_surprise(snapshot: np.ndarray, models: ChannelModels, fusion: VideoFusion) -> np.ndarray:
+def _planted_surprise(snapshot: View, models: ChannelModels, fusion: VideoFusion) -> np.ndarray:
     """The surprise (size, row, column) of the appearance channel at each square that is planted in a snapshot."""
-    number, scene = fusion.channels.index(Appearance.name), models.scene
-    channel, first = models.channels[number], sum(len(one.priors) for one in models.channels[:number])
+    channel, scene = models.channels[fusion.channels.index(Appearance.name)], models.scene
+    first = models.first_map(Appearance.name)
     assert scene is not None and isinstance(channel, Appearance)
-    registrations = (register_to_view(View.of(snapshot), scene.views, view) for view in scene.known_views)
+    registrations = (register_to_view(snapshot, scene.views, view) for view in scene.known_views)
     thumbnail = thumbnail_of(snapshot, max(registrations, key=lambda one: one.correlation).pose)
     shape = np.array(thumbnail.shape[1:])
     grid = [round(_ROWS * side / SIDE) for side in shape.tolist()]

@@ -1,13 +1,13 @@
 """Learning a camera from its footage, and calibrating its channels on the same footage, held out fold by fold.
 
-All footage is read to learn from, and what is not at rest is read again to be held out. Footage that the reference
-keeps whole is read as `StoredFootage`, and other footage from its sources. Adding footage reads no old.
+Of long footage, only what is not at rest and a sample of the remainder is read: to learn from, and again to be held
+out. Footage that the reference keeps whole is read as `StoredFootage`. Adding footage reads no old.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial, reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ from dask_sbc.engine.grid import CellGrid, Chunk, decoding
 from dask_sbc.engine.holdout import enough_steps
 from dask_sbc.engine.loading import channels_of, index_of
 from dask_sbc.engine.stored_footage import StoredChunk, StoredFootage
+from dask_sbc.engine.survey import changing_periods
 from dask_sbc.process_state import one_blas_thread
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.records import Settings
@@ -102,7 +103,10 @@ class CameraFit:
             call = Call("views", partial(_choose_views, known), reads)
             (views,) = self.executor.run("Finding the views", 1, [call])
             scene = ChannelState({}, views | self.folds._asdict())
-            learned = self._reduce("Learning the camera", self._learners, self._states, self._spans(), _learn, scene)
+            long = {n: self.footage[n] for n, own in self._samples.items() if not self.folds.trusted[own[-1].fold]}
+            grids = {item: one for item, one in long.items() if isinstance(one, CellGrid)}
+            spans = self._spans(changing_periods(self.executor, grids))
+            learned = self._reduce("Learning the camera", self._learners, self._states, spans, _learn, scene)
             states = {one.name: ChannelState(rows, {}) for one, rows in zip(self._learners, learned, strict=True)}
             self.store.save_channels(key, states | {SceneModel.name: scene._replace(rows=learned[0])})
         self._states = self.store.load_channels(key)
@@ -111,6 +115,7 @@ class CameraFit:
     def state_bytes(self) -> int:
         return sum(array.nbytes for state in self._states.values() for part in state for array in part.values())
 
+    @cached_property
     def gains(self) -> tuple[np.ndarray, int]:
         """The sorted `moment` at which each normal exemplar was added, and the number of places."""
         index = Appearance(self._states[Appearance.name]).index(SceneModel(self._states[SceneModel.name]))
@@ -120,7 +125,7 @@ class CameraFit:
 
     def novelty(self, pieces: Sequence[tuple[int, int, int]]) -> np.ndarray:
         """For each (item, start, stop), the normal exemplars that these time steps have added for each place."""
-        (moments, places), (items, starts, stops) = self.gains(), np.transpose(pieces)
+        (moments, places), (items, starts, stops) = self.gains, np.transpose(pieces)
         counts = np.searchsorted(moments, moment(items, np.array([starts, stops])))
         return np.asarray((counts[1] - counts[0]) / places)
 
@@ -130,14 +135,16 @@ class CameraFit:
         Returns the `CameraCalibration.unique` moments.
         """
         known = self.store.load_channels(self.before) if self.before else {}
-        spans = self._spans(contents, enough_steps(self.settings, rate))
+        items, steps = np.divmod(np.sort(self._states[Activity.name].rows["start"]), 2**32)
+        active = {item: steps[slice(*items.searchsorted([item, item + 1]))] // PERIOD_STEPS for item in self._samples}
+        spans = self._spans(active, contents, enough_steps(self.settings, rate))
         (rows,) = self._reduce("Calibrating", [Peaks], known, spans, _hold_out, self.store, key, self.settings)
         self.store.save_channels(key, {Peaks.name: ChannelState(rows, {})})
         models = ChannelModels.of(self.settings.channel_types, self._states)
         hours = self.folds.steps.sum() * self.settings.step_seconds / 3600
-        fusion, manifest.combined, manifest.rare, unique = CameraCalibration.fit(rows, models, self.folds, hours)
+        fitted = CameraCalibration.fit(rows, models, self.folds, hours)
+        fusion, manifest.combined, manifest.rare, unique, manifest.empty_share = fitted
         manifest.fusion, manifest.held_out, manifest.sensitivity = fusion, [], None
-        manifest.empty_share = float(rows["empty"].sum() / rows["steps"].sum())
         if manifest.combined:
             reads, samples = self._snapshots(_TRIALS)
             without = [self.folds.held_out_with(sample, self._samples[sample.item]) for sample in samples]
@@ -157,19 +164,17 @@ class CameraFit:
         reads = [Call("observe", _read, self.footage[n].snapshot_reader([*some])) for n, some in chosen.items()]
         return reads, [sample for some in chosen.values() for sample in some.values()]
 
-    def _spans(self, contents: Contents | None = None, composed_steps: float = 0) -> Iterator[_Span]:
-        """Of the time steps that are read, about so many are composed."""
+    def _spans(
+        self, active: Mapping[int, np.ndarray], contents: Contents | None = None, composed_steps: float = 0
+    ) -> Iterator[_Span]:
+        """The spans around each item's `active` periods. Of their time steps, about so many are composed."""
         credit = 0.0  # so that the spans which are composed lie evenly
-        activity = self._states.get(Activity.name) if contents else None
-        active = np.sort(activity.rows["start"]) if activity else None
-        runs = {item: list(self._runs(item, active)) for item in self._samples}
+        runs = {item: list(self._runs(item, active.get(item))) for item in self._samples}
         share = composed_steps / sum(len(one.steps) for own in runs.values() for parts, _ in own for one in parts)
         for item, samples in self._samples.items():
             footage, own = self.footage[item], sorted({sample.fold for sample in samples})
             is_minor = self.folds.trusted[own].all() and 2 * self.folds.steps[own].sum() < self.folds.steps.sum()
-            keyframes = [
-                step for sample in samples for step in self.folds.keyframes(sample, self.settings.step_seconds)
-            ]
+            keyframes = [step for one in samples for step in self.folds.keyframes(one, self.settings.step_seconds)]
             exclusion = self._exclusion(contents, item) if contents else None
             for parts, skipped in runs[item]:
                 start, stop, is_composed = parts[0].steps.start, parts[-1].steps.stop, exclusion and credit >= 0
@@ -177,19 +182,19 @@ class CameraFit:
                 without = [self.folds.held_out_with(part, samples) for part in parts]
                 chunk, alone = footage.chunk_to_fit(start, stop), tuple(own) * bool(is_minor)
                 composed = exclusion if is_composed else None
-                yield _Span(chunk, footage.size, parts, keyframes, without, alone, composed, skipped)
+                shown = [min(step, stop - 1) for step in keyframes if start <= step < stop + skipped]
+                yield _Span(chunk, footage.size, parts, shown, without, alone, composed, skipped)
 
     def _runs(self, item: int, active: np.ndarray | None) -> Iterator[tuple[list[Sample], int]]:
         """The samples in each run of an item's time steps that is to be read, and how many steps after it are not.
 
         A run lies within a stretch. Of a rest, only the first period in each fold is read, and then one in
-        _IDLE_PERIODS. Without the sorted rows of `Activity`, and in trusted folds, all are.
+        _IDLE_PERIODS. Without the numbers of the `active` periods, and in trusted folds, all are.
         """
         samples, steps = self._samples[item], self.footage[item].shape[0]
         periods = latest_read = np.arange(steps + 1) // PERIOD_STEPS
         if active is not None:
-            busy = active[slice(*active.searchsorted(moment(item + np.arange(2), 0)))] % 2**32 // PERIOD_STEPS
-            read = np.unique([*busy, *(busy + 1), *(one.steps.start // PERIOD_STEPS for one in samples)])
+            read = np.unique([*active, *(active + 1), *(one.steps.start // PERIOD_STEPS for one in samples)])
             latest_read = read[read.searchsorted(periods, side="right") - 1]
         is_read = (periods - latest_read) % _IDLE_PERIODS == 0
         for sample in samples:
@@ -266,7 +271,7 @@ def _learn(span: _Span, learners: _Learners, scene: ChannelState) -> Iterator[li
     )
     for sample, clips in zip(span.samples, runs, strict=True):
         merged: list[Arrays] = [{} for _ in learners]
-        for clip in clips:
+        for clip in (replace(one, skipped=span.skipped) if one.steps.stop == span.steps.stop else one for one in clips):
             for number, learner in enumerate(learners):
                 if rows := learner.learn(clip):
                     merged[number] = learner.merge(merged[number], rows) if merged[number] else rows
@@ -302,9 +307,9 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
         steps = range(sample.steps.start, sample.steps.stop + span.skipped * (sample is span.samples[-1]))
         read = np.arange(len(values))
         read = np.append(read, np.resize(read[-PERIOD_STEPS:], len(steps) - len(read)))
-        is_active = np.array([holder(observation.schedule.period_at(step)) is None for step in sample.steps])
-        tables = (one[read] for one in (np.hstack([own, values]), alone, faults, is_active))
-        rows = Peaks.of(sample._replace(steps=steps), settings.step_seconds, tables)
+        empty = np.array([holder(observation.schedule.period_at(step)) is not None for step in sample.steps])
+        by_step = {"values": np.hstack([own, values]), "alone": alone, "faults": faults, "empty": empty}
+        rows = Peaks.of(sample._replace(steps=steps), settings.step_seconds, {n: v[read] for n, v in by_step.items()})
         yield [Peaks.in_fold(rows, sample.fold)]
 
 

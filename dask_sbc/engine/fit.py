@@ -75,10 +75,10 @@ def fit_reference(
     contents, manifest
         The new state, which is stored, and the manifest that names it, which the caller commits.
     """
-    indexer = _Indexer(executor, store, setting("shard-bytes", shard_bytes))
+    indexer = _Indexer(executor, store, setting("shard-bytes", shard_bytes), days or ())
     manifest = msgspec.structs.replace(manifest or ReferenceManifest())
     if settings.is_observed:
-        return _fit_camera(indexer, items, settings, manifest, base, setting("false-alarm-rate", rate), days), manifest
+        return _fit_camera(indexer, items, settings, manifest, base, setting("false-alarm-rate", rate)), manifest
     contents = indexer.extend(base, [CellGrid(one, settings) for one in items])
     if settings.network:  # the same items as the network describes them, in a state of their own
         grids = [CellGrid(one, settings.pretrained, partial(network_of, store, settings.network)) for one in items]
@@ -99,7 +99,6 @@ def _fit_camera(
     manifest: ReferenceManifest,
     base: Contents | None,
     rate: float,
-    days: Sequence[int] | None,
 ) -> Contents:
     """The channels come first, since they say which footage is worth indexing. The manifest is changed."""
     store, first, before = indexer.store, len(base.items) if base else 0, manifest.state if base else None
@@ -111,10 +110,10 @@ def _fit_camera(
     grids = [CellGrid(one, settings) for one in items]
     camera = CameraFit(
         *(indexer.executor, store, settings, footage | _without_twins(grids, first), before),
-        dict(enumerate(days, first)) if days else None,
+        dict(enumerate(indexer.days, first)) if indexer.days else None,
     )
     clocks = [grid.probed.probe.start_time for grid in grids]
-    learned = key_of(base and manifest.state, settings, [grid.identity for grid in grids], clocks, days)
+    learned = key_of(base and manifest.state, settings, [grid.identity for grid in grids], clocks, indexer.days)
     # Footage that may not be kept whole is too long to store, and most of its cells need never be described.
     room = _room(camera, base.cells if base else 0, manifest.max_size, sum(map(decoded_bytes, grids)))
     if _keeps_all(camera, grids, room):
@@ -123,7 +122,7 @@ def _fit_camera(
         indexer = indexer._replace(decoded=decoded)
         camera.footage |= decoded
     camera.learn(learned)
-    base = base or Contents(settings, indexer.learn(grids, [divmod(one, 2**32) for one in camera.gains()[0].tolist()]))
+    base = base or Contents(settings, indexer.learn(grids, np.transpose(np.divmod(camera.gains[0], 2**32))))
     pieces = _choose_pieces(camera, base, grids, manifest.max_size, indexer.capacity(settings)) if grids else None
     contents = msgspec.structs.replace(indexer.extend(base, grids, pieces), channels=learned)
     store.write_state(key := contents.new_key(), contents)
@@ -215,6 +214,7 @@ class _Indexer(NamedTuple):
     executor: Executor
     store: ReferenceStore
     shard_bytes: int
+    days: Sequence[int]
     decoded: Mapping[int, StoredFootage] = {}
 
     def capacity(self, settings: Settings) -> int:
@@ -228,9 +228,9 @@ class _Indexer(NamedTuple):
         shards = self._index(base, grids, whole if pieces is None else pieces)
         items = [(grid.probed.item(base.settings.fps), grid.shape) for grid in grids]
         is_whole = pieces is None or sum(stop - start for _, start, stop in pieces) == sum(g.shape[0] for g in grids)
-        return msgspec.structs.replace(base.extended(items, shards), is_whole=base.is_whole and is_whole)
+        return msgspec.structs.replace(base.extended(items, shards, self.days), is_whole=base.is_whole and is_whole)
 
-    def learn(self, grids: Sequence[CellGrid], moments: Sequence[tuple[int, int]] = ()) -> str:
+    def learn(self, grids: Sequence[CellGrid], moments: Sequence[Any] | np.ndarray = ()) -> str:
         """Store the model, and return its key. `moments` are those of `sample_windows`."""
         shapes = {item: grid.shape for item, grid in _without_twins(grids).items()}
         settings, windows = grids[0].settings, sample_windows(shapes, moments)

@@ -4,7 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import pairwise, starmap
 from typing import NamedTuple
 
@@ -242,7 +243,7 @@ class CellGrid:
 
     def chunk_to_fit(self, start: int, stop: int) -> Chunk:
         """The same, as a stretch of its own, which spares it the earlier frames."""
-        return self._chunk(start, stop, schedule := self.schedule._replace(origin=start), schedule.needs(start, stop))
+        return self._chunk(start, stop, schedule := replace(self.schedule, origin=start), schedule.needs(start, stop))
 
     def chunk_to_store(self, start: int, stop: int) -> Chunk:
         """The same, to observe only these time steps and the snapshots that are taken in them."""
@@ -260,7 +261,7 @@ class CellGrid:
         footage = np.array(snapshots) * self.schedule.snapshot_steps * self.settings.step_seconds
         return np.asarray((start.timestamp() + source_seconds(footage, self.timeline.pauses)) // 3600 % 24, np.uint8)
 
-    @property
+    @cached_property
     def schedule(self) -> SamplingSchedule:
         return SamplingSchedule(self.settings.fps, self.timeline.working_frames, self.cuts, self.settings.step_frames)
 

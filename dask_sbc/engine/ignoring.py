@@ -25,7 +25,7 @@ def read_mask(url: str, what: str = "the area to ignore") -> bytes:
     source = Source(url, "image", url, "")
     probe = images.probe(source)
     size = scaled_size(probe.size, min(_MAX_SIDE, *probe.size))
-    level = next(images.read(source, probe.marks[:1], size)).max(axis=2)
+    level = next(images.read(source, probe.marks[np.arange(1)], size)).max(axis=2)
     mask = level > level.max() // 2  # white may be 1, 255 or 65535
     if mask.all():
         raise SbcError(f"{url}: covers everything; {what} is white and the rest black")

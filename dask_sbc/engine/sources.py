@@ -18,7 +18,6 @@ from dask_sbc.media.pixels import to_rgb
 from dask_sbc.media.source import (
     Hints,
     Probe,
-    SeekTable,
     Source,
     array_digest,
     digest_of,
@@ -76,13 +75,17 @@ class ProbedSource(NamedTuple):
 
 
 class FrameSelection(NamedTuple):
-    """Some frames of a source, to be read at `size`. The frame of each row of `marks` is yielded `repeats` times."""
+    """Some frames of a source, to be read at `size`. The frame of each row of `marks` is yielded `repeats` times.
+
+    If it `is_keys_only`, a video's other frames are not decoded. With some codecs the pixels are then not exact.
+    """
 
     source: Source
     marks: np.ndarray
     repeats: np.ndarray
     size: tuple[int, int]
     pixels: Sequence[np.ndarray] | None = None
+    is_keys_only: bool = False
 
     @classmethod
     def of(cls, probed: ProbedSource, frames: np.ndarray, size: tuple[int, int]) -> "FrameSelection":
@@ -113,8 +116,10 @@ class FrameSelection(NamedTuple):
         if self.pixels is not None:
             rgb = (to_rgb(one, source.hints.value_range, source.name, background) for one in self.pixels)
             frames = (resize(one, size) for one in rgb)
-        elif source.kind in ("video", "volume"):  # these are opaque
-            frames = (videos.read if source.kind == "video" else read_volume)(source, marks, size)
+        elif source.kind == "video":  # it is opaque, like a volume
+            frames = videos.read(source, marks, size, self.is_keys_only)
+        elif source.kind == "volume":
+            frames = read_volume(source, marks, size)
         else:
             frames = _MODULES[source.kind].read(source, marks, size, background)
         for frame, repeats in zip(frames, self.repeats, strict=True):
@@ -143,8 +148,8 @@ def probe_item(item: Item) -> ProbedSource:
 def _read_metadata(source: Source) -> Probe:
     found = probe_volume(Folder(source.url)) if source.kind == "volume" else _MODULES[source.kind].probe(source)
     if found.times is None and found.is_clip and source.hints.fps:
-        found = found._replace(times=np.arange(found.frames + 1) / source.hints.fps)
-    return found._replace(marks=SeekTable(found.marks)) if source.kind == "video" else found
+        return found._replace(times=np.arange(found.frames + 1) / source.hints.fps)
+    return found
 
 
 def check_unchanged(item: Item) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -67,7 +67,7 @@ class StoredChunk(NamedTuple):
         return self.footage.cells(self.start, self.stop)
 
     def observe(self, encoder: Encoder | None = None) -> tuple[list[Window], Observation]:
-        footage, schedule = self.footage, self.footage.schedule._replace(origin=self.start)
+        footage, schedule = self.footage, replace(self.footage.schedule, origin=self.start)
         part = footage.observation._replace(schedule=schedule).part(*schedule.needs(self.start, self.stop))
 
         def described(steps: range, box: tuple[slice, ...]) -> np.ndarray:

@@ -98,6 +98,8 @@ def accept(
         # An acceptance can be undone even if its event has been forgotten, and a later part is listed instead.
         if undo:
             ids += [name for name, record in held.items() if name not in ids and not set(record.parts).isdisjoint(ids)]
+        else:  # a message has the id of a later part if the event's first file came late
+            ids = list(dict.fromkeys(marks.manifest.find_event(one)[0].continues.get(one, one) for one in ids))
         named = [_find(one, marks.manifest, listed, fitted) for one in ids if not (undo and one in held)]
         if undo:
             writer.manifest.accepted = {name: record for name, record in held.items() if name.split()[0] not in ids}

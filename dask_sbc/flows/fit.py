@@ -173,15 +173,19 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
     The reference lists what it has learned, in the commit that learns it, so nothing is learned twice.
     """
     with writing(folder, ReferenceManifest(), is_brief=True) as writer:  # `accept` waits for it
-        old, sources, times = FittedReference.read(folder).contents, [], {}
+        (state, old, _), sources, moved, times = FittedReference.read(folder), [], [], {}
         for row in scored:
-            # A file may have been deleted or overwritten since it was scored.
-            if not old.holds(row.item) and not attempt(check_unchanged, row.item):
-                source = row.item.source
+            source, number = row.item.source, old.number_of(row.item)
+            if number is not None:
+                if (held := old.items[number].source).url != source.url and has_gone(held.url):
+                    moved.append(replace(source, name=held.name))
+            elif not attempt(check_unchanged, row.item):  # it may have been deleted or overwritten since it was scored
                 if source.name in old.numbers:  # a recorder reuses its names, and files grow
                     source = replace(source, name=f"{source.name} ({row.item.digest[:8]})")
                 sources.append(source)
                 times[source.name] = row.start_time
+        if moved:
+            state.write(old.relocated(moved))
         if sources:
             _fit(writer, Inputs(sources), FitOptions(), "learn", None, times)
 
@@ -226,7 +230,9 @@ def _fit(
     elif not sources:
         raise SbcError(f"{folder}: every source is still being written")
     elif old is not None and (difference := _difference(sources, old, options, manifest)) is None:
-        sources = sources if len(sources) > len(old.items) else []  # the others had failed, or were unsettled
+        missing = [source for source in sources if source.name not in old.numbers]  # they failed, or were unsettled
+        if not missing or any(one.day for one in old.members.values()):  # to start over would lose the learned days
+            sources, base = missing, old
     elif old is not None and mode == "keep":
         raise SbcError(f"{folder}: {difference}")
     elif old is not None:
@@ -432,8 +438,9 @@ def _follow_moves(state: ReferenceState, old: Contents, sources: Sequence[Source
 def _difference(
     sources: Sequence[Source], old: Contents, options: FitOptions, manifest: ReferenceManifest
 ) -> str | None:
-    """Why this call is not the one that made the reference, if it is not."""
-    held = {item.name: item for item in old.items}
+    """Why this call is not the one that made the reference, if it is not. What was learned since may be left out."""
+    named = {source.name for source in sources}
+    held = {one.item.name: one.item for one in old.members.values() if not one.day or one.item.name in named}
     omitted = {*manifest.failed, *manifest.unsettled} - held.keys()
     given = {source.name: source for source in sources if source.name not in omitted}
     if given.keys() != held.keys() or not all(holds_content(given[name], held[name].content) for name in held):

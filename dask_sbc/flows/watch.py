@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, fields
 from itertools import islice, starmap
 from typing import Any
 from urllib.parse import urlsplit
 
-from dask_sbc.cluster.connect import connect, in_threads, sharing_a_cluster
+from dask_sbc.cluster.connect import connect, in_threads, prefer_processes, sharing_a_cluster
 from dask_sbc.cluster.metrics import format_duration
 from dask_sbc.cluster.run import Run, running
 from dask_sbc.cluster.runner import AllFailed
@@ -128,7 +128,9 @@ def watch(
     problems = [attempt(camera.check) for camera in cameras]
     if all(problems):  # if only some are wrong, their loops report it, and the others are watched
         raise SbcError(str(problems[0]))
-    with connect() as client:
+    with sharing_a_cluster(), ExitStack() as stack:
+        prefer_processes(len(cameras))
+        client = stack.enter_context(connect())
         # The scheduler keeps a record of each group of tasks that has ended, so these keep the groups from ending.
         anchors = [submit(client, Call(name, int)) for name in _TASK_NAMES]
         for _, future in in_threads(_Camera.watch, cameras, later_cameras):

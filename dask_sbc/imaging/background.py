@@ -54,8 +54,8 @@ class Background(NamedTuple):
         pose = _pose(frame, self.picture) if self.shakes else RigidTransform()
         if not 0 < pose.distance(frame.shape[:2]) <= _MAX_SHAKE * min(frame.shape[:2]):
             return frame
-        planes = [warp(frame[..., c], pose, fill=self.picture[..., c].astype(np.float32)) for c in range(3)]
-        return (np.stack(planes, axis=-1) + 0.5).astype(np.uint8)
+        planes = warp(frame.transpose(2, 0, 1), pose, fill=self.picture.transpose(2, 0, 1).astype(np.float32))
+        return (planes.transpose(1, 2, 0) + 0.5).astype(np.uint8, order="C")
 
     def moves_in(self, frames: Sequence[np.ndarray]) -> bool:
         """Whether many of the frames are shifted against each other, or most differ from the background."""

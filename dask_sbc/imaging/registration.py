@@ -43,12 +43,12 @@ class RigidTransform(NamedTuple):
 
 
 def wide_blur(plane: np.ndarray, sigma: float = _LIGHT_SIGMA) -> np.ndarray:
-    """A fast, wide Gaussian blur of (y, x), computed at a quarter of the size. `sigma` is in blocks of 4 pixels."""
-    return upsample(blur(block_mean(plane, 4), sigma), 4, plane.shape)
+    """A fast, wide Gaussian blur of (..., y, x), made at a quarter of the size. `sigma` is in blocks of 4 pixels."""
+    return upsample(blur(block_mean(plane, 4), sigma), 4, plane.shape[-2:])
 
 
 def log_highpass(logarithm: np.ndarray) -> np.ndarray:
-    """Subtract the local mean from log brightness (y, x). That removes most illumination, which multiplies."""
+    """Subtract the local mean from log brightness (..., y, x). That removes most illumination, which multiplies."""
     return np.asarray(logarithm - wide_blur(logarithm))
 
 
@@ -130,11 +130,12 @@ def _phase_correlation_peaks(fixed: np.ndarray, moving: np.ndarray) -> Iterator[
 
 
 def warp(plane: np.ndarray, transform: RigidTransform, fill: np.ndarray | None = None) -> np.ndarray:
-    """Resample (y, x) bilinearly under a transform. Pixels that it does not cover are NaN, or taken from `fill`."""
+    """Resample (..., y, x) bilinearly under a transform. Pixels that it does not cover are NaN, or from `fill`."""
     if not any(transform):
         return plane
     warped = np.full(plane.shape, np.nan, np.float32) if fill is None else fill.copy()
-    _warp(np.ascontiguousarray(plane, np.float32), np.array(transform), warped)
+    for index in np.ndindex(plane.shape[:-2]):
+        _warp(np.ascontiguousarray(plane[index], np.float32), np.array(transform), warped[index])
     return warped
 
 

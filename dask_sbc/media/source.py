@@ -72,14 +72,14 @@ class SeekTable:
     """
 
     def __init__(self, marks: np.ndarray) -> None:
-        self._starts = np.flatnonzero(np.r_[True, np.diff(marks[:, 1:], axis=0).any(axis=1)])
-        self._first, self._rest = marks[:, 0].copy(), marks[self._starts, 1:]
+        self.key_frames = np.flatnonzero(np.r_[True, np.diff(marks[:, 1:], axis=0).any(axis=1)])
+        self._first, self._rest = marks[:, 0].copy(), marks[self.key_frames, 1:]
 
     def __len__(self) -> int:
         return len(self._first)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return np.column_stack([self._first[rows], self._rest[self._starts.searchsorted(rows, side="right") - 1]])
+        return np.column_stack([self._first[rows], self._rest[self.key_frames.searchsorted(rows, "right") - 1]])
 
 
 class Probe(NamedTuple):
@@ -97,7 +97,7 @@ class Probe(NamedTuple):
     size: tuple[int, int]
     is_clip: bool
     times: np.ndarray | None
-    marks: Any
+    marks: np.ndarray | SeekTable
     warning: str | None = None
     reduced_side: int | None = None
     loss: str = ""
@@ -203,6 +203,12 @@ def info_revision(info: dict[str, Any]) -> str:
         target = os.stat(info["name"])
         return f"{target.st_size} {target.st_mtime}"
     return f"{info.get('size')} {info.get('ETag') or info.get('mtime') or info.get('LastModified')}"
+
+
+def file_bytes(revision: str) -> int:
+    """The size in an `info_revision`, or 0 for the revision of a folder."""
+    size, _, stamp = revision.partition(" ")
+    return int(size) if stamp and size.isdecimal() else 0
 
 
 def revision_of(url: str) -> str:

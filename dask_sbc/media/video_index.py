@@ -87,16 +87,17 @@ class _PacketScan:
 
     def _rows(self, container: Any, stream: Any) -> Iterator[tuple[int, int, bool, bool, bool, bool]]:
         number, reached, started, skipped, is_short = 0, 0, False, False, False
-        position, due, is_broken = None, None, False
+        position, due, is_broken, own = None, None, False, stream.index
         for packet in packets(container):
             # AVI has no presentation times: its frames are shown at the times at which its packets are stored.
             stamp = packet.dts if self.format == "avi" or packet.pts is None else packet.pts
             if stamp is not None:
-                self.end = max(self.end, (stamp + (packet.duration or 0)) * float(packet.time_base))
+                tick = self.time_base if packet.stream_index == own else float(packet.time_base)  # a Fraction is slow
+                self.end = max(self.end, (stamp + (packet.duration or 0)) * tick)
             if self.format in ("matroska", "flv") and packet.pos is not None:  # these demuxers skip damage silently
                 skipped |= number > 0 and packet.pos - reached > _FRAMING_BYTES
                 reached = max(reached, packet.pos) + packet.size
-            if packet.stream.index != stream.index:
+            if packet.stream_index != own:
                 if packet.stream.type == "video" and packet.pos is not None:
                     self._other_video = min(self._other_video, packet.pos)
                 continue
@@ -126,8 +127,9 @@ class _PacketScan:
         return frames is not None
 
     def _record(self, frames: list[Any] | None) -> None:
-        self.shown += [frame.pts for frame in frames or () if frame.pts is not None]
-        self.patched.update(frame.pts for frame in frames or () if frame.is_corrupt)
+        for frame in frames or ():
+            self.shown += [frame.pts] * (frame.pts is not None)
+            self.patched.update([frame.pts] * frame.is_corrupt)
 
     def _correct_avi_stamps(self, listed: dict[int, int]) -> None:
         """FFmpeg stamps an AVI's packets by counting them. Where some are lost, only its index has the true times."""

@@ -13,7 +13,7 @@ from dask_sbc.errors import SbcError
 from dask_sbc.imaging.resampling import shrink_rows
 from dask_sbc.media.containers import StreamPart, decode_packets, lacks_timestamps, nominal_rate, open_video, packets
 from dask_sbc.media.pixels import Orientation, range_warning, to_rgb
-from dask_sbc.media.source import MAX_FRAMES, Probe, Source, check_limits
+from dask_sbc.media.source import MAX_FRAMES, Probe, SeekTable, Source, check_limits
 from dask_sbc.media.start_times import video_start
 from dask_sbc.media.video_index import BY_TIME, MAX_REORDERING, index_video
 
@@ -40,18 +40,19 @@ def probe(source: Source) -> Probe:
     if not (has_clock or states_rate or source.hints.fps):
         rate = 1 / (times[-1] - times[-2])
         warning = f"has no clock, and is read at {rate:.4g} frames/s; give the true rate with --source-fps"
-    return Probe(size, True, times, marks, warning, loss=loss, start_time=start_time)
+    return Probe(size, True, times, SeekTable(marks), warning, loss=loss, start_time=start_time)
 
 
-def read(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
+def read(source: Source, marks: np.ndarray, size: tuple[int, int], keys_only: bool = False) -> Iterator[np.ndarray]:
     """Yield the frames at these rows of `Probe.marks`, as RGB of this size.
 
     A frame of twice the size or more is shrunk in YUV 4:2:0. That is faster, and halves the resolution of colour.
+    With `keys_only`, the decoder skips all but key frames.
     """
     reducer, scaler = VideoReformatter(), VideoReformatter()
     for part in np.split(marks, np.flatnonzero(np.diff(marks[:, 2])) + 1):
         orientation = None
-        for frame in _marked_frames(source.url, part):
+        for frame in _marked_frames(source.url, part, keys_only):
             orientation = orientation or _orientation(frame)
             height, width = orientation.size(size)
             if frame.format.name in _PLANAR and frame.width >= 2 * width:
@@ -68,12 +69,13 @@ def _with_height(frame: Any, height: int) -> Any:
     return flat
 
 
-def _marked_frames(url: str, marks: np.ndarray) -> Iterator[Any]:
+def _marked_frames(url: str, marks: np.ndarray, keys_only: bool) -> Iterator[Any]:
     """Yield one frame for each mark of a part. A frame that the decoder does not output is replaced by the next."""
     stamps, key_stamp, part, done = marks[:, 0].tolist(), int(marks[0, 1]), StreamPart(*marks[0, 2:5].tolist()), 0
     places = {stamp: place for place, stamp in enumerate(stamps)}
     for preroll in _PREROLLS:
         with open_video(url, part) as (container, stream):
+            stream.codec_context.skip_frame = "NONKEY" if keys_only else "DEFAULT"
             if part.pid == BY_TIME:
                 frames = _decode_from_time(container, stream, key_stamp, preroll, wanted=places)
             else:
@@ -118,13 +120,14 @@ def _decode_from_time(
 
     def skipping() -> Iterator[Any]:
         for packet in packets(container, stream):
-            is_unneeded = can_skip and packet.pts is not None and packet.pts not in wanted and not packet.is_keyframe
+            is_unneeded = packet.pts is not None and packet.pts not in wanted and not packet.is_keyframe
             stream.codec_context.skip_frame = "NONREF" if is_unneeded else "DEFAULT"
             yield packet
 
-    can_skip = stream.codec_context.name in _SKIPPABLE_CODECS
+    can_skip = stream.codec_context.name in _SKIPPABLE_CODECS and stream.codec_context.skip_frame == "DEFAULT"
+    upcoming = skipping() if can_skip else packets(container, stream)
     container.seek(key_stamp - round(preroll / nominal_rate(stream) / stream.time_base), stream=stream)
-    frames = (f for f in decode_packets(stream, skipping()) if f.pts is not None and f.pts >= key_stamp)
+    frames = (f for f in decode_packets(stream, upcoming) if f.pts is not None and f.pts >= key_stamp)
     first = next(frames, None)
     if first is not None and (first.pts == key_stamp or preroll >= _PREROLLS[-2]):
         yield first

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from scipy import ndimage
 
 from dask_sbc.composition.reference_index import Area
@@ -14,7 +15,7 @@ from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.detection.schedule import take_around
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.loading import index_of
-from dask_sbc.errors import SbcError, attempt
+from dask_sbc.errors import SbcError
 from dask_sbc.flows.frames import FrameReader
 from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.imaging.resampling import rotate
@@ -80,9 +81,22 @@ def sensitivity_view(item: Item, settings: Settings, assets: Assets) -> Json:
 
 
 def contents_of(results: Folder, state: str, reference: str | None) -> Contents:
-    """A reference knows best where its items lie now. The results have a copy of its state, for when it has gone."""
-    known = attempt(ReferenceState(Folder(reference or results.url), state).read)
-    return ReferenceState(results, state).read() if isinstance(known, SbcError) else known
+    """The state that items were scored against. Its reference knows best where its own items lie now."""
+    then = ReferenceState(results, state).read()
+    with suppress(SbcError):
+        return replace(then, members=_searchable_state(Folder(reference or results.url), state, then).read().members)
+    return then
+
+
+def _searchable_state(folder: Folder, state: str, then: Contents) -> ReferenceState:
+    """The reference's present state if that begins with the earlier one, which learning deletes, or else that one."""
+    with suppress(SbcError):
+        (present, now, _), last = FittedReference.read(folder), len(then.numbers) - 1
+        if now.model == then.model and now.numbers.get(then.items[last].name) == last:
+            return present
+    if folder.exists(f"states/{state}.json"):
+        return ReferenceState(folder, state)
+    raise SbcError(f"{folder}: has gone, or has changed since this item was scored")
 
 
 def chronological(events: Sequence[Event]) -> list[Event]:
@@ -256,24 +270,14 @@ class _ItemRenderer:
         context = max(rows, columns) if moment.event and moment.event.kind in _POSITIONAL_KINDS else _CONTEXT_CELLS
         start, stop = max(during.start, steps.start), min(during.stop, steps.stop)
         try:
-            state = self._searched_state(Folder(self.reference))
+            state = _searchable_state(Folder(self.reference), self.scored.state, self.contents)
             index = index_of(WorkerStore(state.folder), state.key)
             cells = CellGrid(self.reader.probed, self.settings).chunk(start, stop).cells(index.model.encoder)
             area = slice(0, len(cells)), _padded(y, context, rows), _padded(x, context, columns)
-            return closest_shift(index, Block(cells, start, area), Exclusion.from_item(len(self.contents.items)))
+            return closest_shift(index, Block(cells, start, area), Exclusion.from_item(len(self.contents.numbers)))
         except SbcError as error:
             self.assets.note(f"Cannot search for the closest match, so the nearest piece is shown instead. {error}")
             return None
-
-    def _searched_state(self, folder: Folder) -> ReferenceState:
-        """The state that the item was scored against. Learning deletes it, but the present one begins with it."""
-        if folder.exists(f"states/{self.scored.state}.json"):
-            return ReferenceState(folder, self.scored.state)
-        with suppress(SbcError):
-            (state, now, _), then = FittedReference.read(folder), self.contents
-            if now.model == then.model and now.numbers.get(then.items[-1].name) == len(then.items) - 1:
-                return state
-        raise SbcError(f"{folder}: has gone, or has changed since this item was scored")
 
     def _origin(self, shift: Shift, step: int, y: slice, x: slice) -> Json:
         """Where a shift takes a box of cells: the reference item, the time, and the box in that item's pixels."""

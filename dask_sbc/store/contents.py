@@ -88,6 +88,7 @@ class IndexedItem(msgspec.Struct, frozen=True, omit_defaults=True):
     """An item of a reference. Its segments are consecutive, from the position `start`.
 
     `shape` is stored only if the segments stop before the item ends, so that they do not give its `grid`.
+    `day` is that of its fold, if it came from --learn.
     """
 
     item: Item
@@ -95,6 +96,7 @@ class IndexedItem(msgspec.Struct, frozen=True, omit_defaults=True):
     segments: list[SegmentRecord]
     observation: ObservationRecord | None = None
     shape: tuple[Frames, Positive, Positive] | None = None
+    day: Count = 0
 
     def __post_init__(self) -> None:
         if not (self.segments or self.shape):
@@ -143,7 +145,9 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
     channels: Key | None = None
     is_whole: bool = True
 
-    def extended(self, shaped: Sequence[tuple[Item, Grid | None]], shards: Sequence[ShardRecord]) -> "Contents":
+    def extended(
+        self, shaped: Sequence[tuple[Item, Grid | None]], shards: Sequence[ShardRecord], days: Sequence[int] = ()
+    ) -> "Contents":
         """A state with further items and their grids. The first new shard replaces those that were merged into it."""
         first, end, items = len(self.members), self.cells, [item for item, _ in shaped]
         segments = defaultdict(list)
@@ -158,7 +162,8 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
         for number, (item, grid) in enumerate(shaped, first):
             own = segments[number]
             reaches_end = own and grid and own[-1].stop == grid[0]
-            members[_row_name(number)] = IndexedItem(item, end, own, shape=None if reaches_end else grid)
+            day = days[number - first] if days else 0
+            members[_row_name(number)] = IndexedItem(item, end, own, shape=None if reaches_end else grid, day=day)
             end += sum(segment.cells for segment in own)
         # Sorted by key, so that each chunk of a table is read once.
         numbers.update(sorted((item.name, number) for number, item in enumerate(items, first)))
@@ -176,11 +181,11 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
             members[row] = replace(member, item=item)
         return replace(self, members=members)
 
-    def holds(self, item: Item) -> bool:
-        """Whether it has an item's content. The name is tried first, since each digest lies in another chunk."""
-        number = self.numbers.get(item.name)
-        is_named = number is not None and self.items[number].digest == item.digest
-        return is_named or bool(self.digests.among(item.digests))
+    def number_of(self, item: Item) -> int | None:
+        """That of an item with this content. The name is tried first, since each digest lies in another chunk."""
+        if (number := self.numbers.get(item.name)) is not None and self.items[number].digest == item.digest:
+            return number
+        return next((number for number, _ in self.digests.among(item.digests).values()), None)
 
     def twins(self, number: int) -> tuple[int, ...]:
         """The other items with this one's content, or with a name that differs only in its suffix."""

@@ -33,6 +33,7 @@ from dask_sbc.media.source import (
     StoredContent,
     content_digest,
     escape_name,
+    file_bytes,
     filesystem,
     holds_content,
     is_local,
@@ -115,8 +116,8 @@ class KnownFile(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def is_start_of(self, source: Source) -> bool:
         """Whether a source is this video with more appended. The header is not compared: closing a file changes it."""
-        is_longer = self.tail and _size(source).isdecimal() and int(_size(source)) > int(_size(self))
-        return bool(is_longer) and _tail_digest(source.url, int(_size(self))) == self.tail
+        size = file_bytes(self.revision)
+        return bool(self.tail) and file_bytes(source.revision) > size and _tail_digest(source.url, size) == self.tail
 
 
 class WithItems(WithFailures, msgspec.Struct, kw_only=True):
@@ -190,8 +191,8 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
             else:
                 self._vacate(item.name)
         known = KnownFile.of_item(item)
-        if item.source.kind == "video" and _size(known).isdecimal():
-            known = replace(known, tail=_tail_digest(known.url, int(_size(known))))
+        if item.source.kind == "video" and (size := file_bytes(known.revision)):
+            known = replace(known, tail=_tail_digest(known.url, size))
         if item.source.kind != "memory":
             self._record(known)
 
@@ -259,7 +260,8 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
         videos = sorted((one for one in changed if one.kind == "video" and one.name not in matched), key=_modified)
         for known in filter(has_left, self.files.among(self.newest).values() if videos else ()):
             # A video that grew was among the next to be closed. To try every new one would read them all many times.
-            following = islice((one for one in videos if _modified(one) >= _modified(known)), _NEWEST_VIDEOS)
+            later = islice((one for one in videos if _modified(one) >= _modified(known)), _NEWEST_VIDEOS)
+            following = later if is_local(known.url) else videos
             grown = (source for source in following if known.may_be_named(source) and known.is_start_of(source))
             if known not in moves and (found := next(grown, None)):
                 moves[known] = found
@@ -363,8 +365,8 @@ def _size(file: Source | KnownFile) -> str:
 
 
 def _modified(file: Source | KnownFile) -> str:
-    """The rest of a revision. On a disk it is the time of the last change, and sorts as that does."""
-    return file.revision.partition(" ")[2]
+    """Sorts files by their last change. An object's revision has no time, so its name, which often has, must do."""
+    return file.revision.partition(" ")[2] if is_local(file.url) else file.url
 
 
 def _file_name(file: Source | KnownFile) -> str:

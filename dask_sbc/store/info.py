@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from dask_sbc.errors import SbcError
 from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.counts import CountingModelManifest, CountsManifest, counting_model_facts, counts_facts
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import kind_of, read_manifest, version_of
+from dask_sbc.store.manifest import kind_of, no_store, read_manifest, version_of
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import FittedReference, ReferenceManifest
 from dask_sbc.store.results_manifest import ResultsManifest
@@ -22,7 +21,7 @@ def describe(location: str) -> Facts:
     folder = Folder.at(location)
     kind = kind_of(folder)
     if kind not in _KINDS:
-        raise SbcError(f"{folder}: {'is no store of dask_sbc' if folder.exists() else 'no such file or folder'}")
+        raise no_store(folder, "is no store of dask_sbc")
     manifest_type, facts = _KINDS[kind]
     manifest = read_manifest(folder, manifest_type)
     return {"kind": kind, "format version": version_of(folder), **facts(folder, manifest)}

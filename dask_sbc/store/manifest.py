@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from typing import Any, ClassVar, Protocol, TypeVar, get_args, get_origin
 
 import msgspec
@@ -62,8 +63,7 @@ def read_manifest(folder: Folder, schema: type[M], key: str = METADATA) -> M:
     """Read and validate a manifest. One of an earlier format version is upgraded in memory."""
     envelope = _read_envelope(folder, key)
     if envelope is None:
-        cause = f"is not a {schema.KIND} store" if folder.exists() else "no such file or folder"
-        raise SbcError(f"{folder}: {cause}")
+        raise no_store(folder, f"is not a {schema.KIND} store")
     if envelope.get("kind") != schema.KIND:
         kind = " ".join(str(envelope.get("kind")).split())[:40]
         raise SbcError(f"{folder}: is a {kind} store, and a {schema.KIND} store is needed")
@@ -85,6 +85,14 @@ def read_manifest(folder: Folder, schema: type[M], key: str = METADATA) -> M:
             return content if isinstance(content, schema) else _convert(content, schema, folder)
     except SbcError as error:
         raise DamagedManifest(str(error)) from error
+
+
+def no_store(folder: Folder, cause: str) -> SbcError:
+    """The error for a path that is not the store that is needed. It may hold one for each camera."""
+    with suppress(SbcError):
+        if inside := next((name for name in folder.names()[:8] if kind_of(folder / name)), None):
+            cause += f"; name one of the stores in it, such as {folder / inside}"
+    return SbcError(f"{folder}: {cause if folder.exists() else 'no such file or folder'}")
 
 
 def kind_of(folder: Folder) -> str | None:

@@ -226,6 +226,13 @@ def channel_states(folder: Folder, key: str) -> dict[str, ChannelState]:
     }
 
 
+def upgrade_channels(states: dict[str, ChannelState]) -> dict[str, ChannelState]:
+    """The first references of format 3 did not count the empty minutes among their held-out peaks."""
+    if "peaks" in states:
+        states["peaks"].rows.setdefault("empty", 0 * states["peaks"].rows["steps"])
+    return states
+
+
 def used_by_reference(state: str, contents: Contents) -> dict[str, set[str]]:
     """The keys in use in the folders that a reference of format 2 has in place of `channels`."""
     members = () if contents.channels else contents.members.values()

@@ -14,7 +14,7 @@ from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.counts import MOT, WORK, CountsManifest
 from dask_sbc.store.folder import METADATA, PARTIAL, Folder
 from dask_sbc.store.formatting import casefold_path
-from dask_sbc.store.manifest import Manifest, kind_of, read_manifest
+from dask_sbc.store.manifest import Manifest, kind_of, no_store, read_manifest
 from dask_sbc.store.packs import ITEMS, Pack, erase_pictures
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import ReferenceManifest
@@ -32,8 +32,7 @@ def reclaim(folder: Folder) -> int:
     """Take the store's lease, remove superseded and unfinished data, and return the bytes freed."""
     kind = kind_of(folder)
     if kind not in _KINDS:
-        cause = "is no corpus, reference, results or counts" if folder.exists() else "no such folder"
-        raise SbcError(f"{folder}: {cause}")
+        raise no_store(folder, "is no corpus, reference, results or counts")
     with writing(folder, read_manifest(folder, _KINDS[kind][0])) as writer:
         freed = remove_unused(folder, writer.manifest)
     if kind == "results" and kind_of(folder / "reference") == "reference":

@@ -120,7 +120,7 @@ class ReferenceStore:
         for full_name, values in zip(names, self.load("channels", key, *names), strict=True):
             channel, part, name = full_name.split(".", 2)
             getattr(states.setdefault(channel, ChannelState({}, {})), part)[name] = values
-        return states
+        return migrate.upgrade_channels(states)
 
     def save_network(self, record: NetworkRecord, network: Network) -> None:
         self._save("networks", record.key, {"graph": np.frombuffer(network.graph, np.uint8)})

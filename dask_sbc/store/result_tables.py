@@ -7,6 +7,7 @@ changed are formatted again. The bytes of the others are copied from the old fil
 import heapq
 import io
 import json
+import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -102,7 +103,8 @@ def _signer(manifest: ResultsManifest) -> Callable[[str, str], str]:
     failed = sorted(manifest.failed.items())
     references = {key: scoring.reference for key, scoring in manifest.scorings.items()}
     # A reference gains a scoring each time that it learns, which changes no earlier row.
-    common = key_of(manifest.camera, urls if len(urls := {*references.values()}) == 1 else references)
+    usual = statistics.mode(sorted(references.values(), key=str)) if references else None
+    common = key_of(manifest.camera, usual, {key: url for key, url in references.items() if url != usual})
 
     def signature(low: str, high: str) -> str:
         own = failed[bisect_left(failed, (low,)) : bisect_left(failed, (high,))]

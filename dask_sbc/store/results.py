@@ -217,12 +217,12 @@ def folder_of(results: Results | str | os.PathLike[str]) -> Folder:
     return Folder.at(results.url if isinstance(results, Results) else results)
 
 
-def cameras_in(parent: Folder) -> list[str]:
-    """The names of the results stores, damaged ones included, directly in a folder that is not a store itself."""
+def cameras_in(parent: Folder, wanted: str = ResultsManifest.KIND) -> list[str]:
+    """The names of the stores of a kind, damaged ones included, directly in a folder that is not a store itself."""
     if kind_of(parent) is not None:
         return []
     kinds = {name: attempt(kind_of, Folder(f"{parent.url}/{name}")) for name in parent.names() if name != "lost+found"}
-    return [name for name, kind in kinds.items() if kind == ResultsManifest.KIND or isinstance(kind, SbcError)]
+    return [name for name, kind in kinds.items() if kind == wanted or isinstance(kind, SbcError)]
 
 
 def results_in(folder: Folder) -> dict[str, Folder]:

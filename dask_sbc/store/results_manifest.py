@@ -139,6 +139,14 @@ class Scoring(msgspec.Struct, frozen=True):
         url = protocol + separator + posixpath.normpath(posixpath.join(path, self.beside))
         return url if self.beside and attempt(kind_of, Folder(url)) == "reference" else self.reference
 
+    def following(self, other: "Scoring", results: Folder) -> "Scoring":
+        """With the place of the `other`'s reference, if this one's has been moved there."""
+        if self.reference == other.reference or not self.model or self.model != other.model:
+            return self
+        url = self.reference_of(results) or ""
+        has_moved = url == other.reference or attempt(kind_of, Folder(url)) != "reference"
+        return replace(self, reference=other.reference, beside=other.beside) if has_moved else self
+
     def is_related(self, other: "Scoring", results: Folder) -> bool:
         """Whether it is of the same reference as `other`. One that has gone may have been moved there."""
         if self.family == other.family or other.reference in (self.reference, url := self.reference_of(results)):

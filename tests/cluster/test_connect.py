@@ -25,6 +25,13 @@ def test_a_command_with_much_video_starts_as_many_processes_as_fit_in_memory(sta
     assert started == [3, 3]
 
 
+def test_watching_several_cameras_starts_a_process_for_each(started, monkeypatch):
+    monkeypatch.setattr("dask_sbc.flows.watch.in_threads", lambda *_: [])
+    run("watch", "a=rtsp://127.0.0.1:1/a", "b=rtsp://127.0.0.1:1/b", "-o", "two")
+    run("watch", "rtsp://127.0.0.1:1/a", "-o", "one")
+    assert started == [2, None]
+
+
 def test_a_function_a_small_job_and_a_chosen_number_are_left_alone(started, monkeypatch):
     sbc.ingest("a.mp4", "function")
     run("ingest", "a.mp4", "-o", "chosen", "--workers", 1)

@@ -78,7 +78,7 @@ def test_motion_features_equal_the_oracle():
 
 @pytest.mark.parametrize("spread", [0.001, 0.2])
 def test_normalising_equals_the_oracle(spread):
-    fine, coarse = (np.random.default_rng(n).normal(0.4, spread, n).astype(np.float32) for n in (200, 50))
+    fine, coarse = (np.random.default_rng(n).normal(0.4, spread, (n, 2 * n)).astype(np.float32) for n in (10, 5))
     reach = 2 * np.abs(coarse - coarse.mean()).mean()
     mean = coarse.clip(coarse.mean() - reach, coarse.mean() + reach).mean()
     expected = (fine - mean) * 0.1 / max(np.abs(coarse - mean).clip(0, reach).mean(), 0.03)

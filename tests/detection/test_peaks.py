@@ -9,17 +9,19 @@ from dask_sbc.detection.tails import TailPrior
 FOLDS, BITS = 24, 13.7
 
 
-def threshold(high, units=1200, rows=1200, trusted=0, sampled=1, empty=0, days=0):
+def threshold(high, units=1200, rows=1200, trusted=0, sampled=1, empty=0, days=0, passages=0):
     """For exponential peaks with the values `high` among them, evenly apart. Each row stands for units / rows.
 
     The first rows are `trusted`. The map was made for the share `sampled` of the footage, and a second one for all.
-    The first folds are so many `days`.
+    The first folds are so many `days`. Something travels in so many `passages`, which are the highest rows.
     """
     values = 20 + np.random.default_rng(0).exponential(2, (rows, 1))
     values[np.linspace(3, rows - 3, len(high)).astype(int), 0] = high
     table = {"values": values, "typical": values, "units": np.full((rows, 2), units / rows) / (1, sampled)}
     table |= {"fold": np.arange(rows) * FOLDS // rows, "steps": np.ones(rows), "empty": np.full(rows, empty)}
     table["day"] = (table["fold"] + 1) * (table["fold"] < days)
+    table["passage"] = np.zeros(rows, int)
+    table["passage"][np.argsort(-values[:, 0])[:passages]] = 1 + np.arange(passages)
     prior = TailPrior(floor=10.0, spread=0.1)
     return _MapTail.fit(table, 0, np.arange(rows) < trusted, prior, units / sampled / 1800).tail.value(BITS)
 
@@ -37,6 +39,12 @@ def test_high_peaks_on_most_learned_days_are_routine():
     four, five = ([*np.linspace(100, 200, 2 * folds), *[20] * (48 - 2 * folds)] for folds in (4, 5))
     assert threshold(five, days=5) > 150
     assert max(threshold(four, days=4), threshold(five, days=10)) < 1.5 * threshold([])
+
+
+def test_high_peaks_in_most_of_a_quiet_cameras_few_passages_are_routine():
+    assert threshold(np.linspace(100, 200, 6), passages=7) > 150
+    for high, passages in (4, 4), (6, 30):
+        assert threshold(np.linspace(100, 200, high), passages=passages) < 1.25 * threshold([])
 
 
 def test_a_few_high_peaks_in_a_thin_sample_are_routine():

@@ -10,8 +10,10 @@ import pytest
 import dask_sbc as sbc
 from dask_sbc.flows.inputs import Reading, find_inputs
 from dask_sbc.store import identity
+from dask_sbc.store.corpus import CorpusManifest, Volume
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.records import Item
 from dask_sbc.store.results_manifest import ResultsManifest
 from tests.support import inspected, stores, synthetic
 from tests.support.receiver import Receiver
@@ -130,6 +132,20 @@ def test_videos_that_have_left_are_compared_with_only_a_few_of_the_new_ones(refe
     monkeypatch.setattr(identity, "_tail_digest", lambda *at: reads.append(at) or read(*at))
     manifest.recognise(find_inputs(path.parent, Reading(), Folder.at(tmp_path / "out")).sources, Folder("out"))
     assert 0 < len(reads) <= 64
+
+
+def test_an_object_that_has_grown_is_found_under_any_name(tmp_path):
+    data = synthetic.write_video(tmp_path / "a.ts", synthetic.walking(1), options={"crf": "8"}).read_bytes()
+    bucket, manifest = Folder(f"memory:///{tmp_path.name}"), CorpusManifest(64, is_indexed=True)
+    bucket.write("open.ts", data)
+    (source,) = find_inputs(bucket.url, Reading(), bucket).sources
+    manifest.admit(item := Item(source, "0" * 24, (8, 8), 1, 1.0))
+    manifest.volumes[item.name] = Volume(item, "0" * 24)
+    bucket.remove("open.ts")
+    for number in range(100):
+        bucket.write(f"{number:03}.ts", data * 2 if number == 80 else bytes(1 + number) + data)
+    manifest.recognise(find_inputs(bucket.url, Reading(), bucket).sources, bucket)
+    assert list(manifest.volumes) == ["080.ts"]
 
 
 def test_a_latin_1_name_is_an_item_of_every_command(score, references, tmp_path):

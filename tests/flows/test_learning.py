@@ -3,6 +3,7 @@
 import logging
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.reference_arrays import MemoryStore, ReferenceStore
 from dask_sbc.store.writer import Writer
 from tests.support import street, synthetic
+from tests.support.inspected import run
 from tests.support.receiver import Receiver
 from tests.support.stores import content
 from tests.support.yard import READING, TENT, VAN, day, days, name
@@ -110,7 +112,44 @@ def test_learned_items_keep_their_events_and_their_closest_footage_when_learn_is
     sbc.write_report(out)
     views = "".join(path.read_text() for path in (out / "report").glob("*.js"))
     assert '"searched":true' in views.replace(" ", "") and "Cannot search" not in views + caplog.text
-    assert not sbc.score(clips, reference, out, again=True, **READING).summary.flagged.any()
+    again = sbc.score(clips, reference, out, again=True, **READING)  # each van is held out, and has one other occasion
+    assert again.summary.flagged.tolist() == [True, False, True, False]
+
+
+def test_learned_footage_does_not_explain_itself(tmp_path):
+    def clip(seed, *things):
+        return street.filmed(street.street(seed, 8, *things), seed)
+
+    reading = {"source_fps": street.FPS, "name_time": "%Y%m%d-%H", "time_zone": "UTC"}
+    reference, days = sbc.fit({str(n): clip(n) for n in range(3)}, tmp_path / "ref", **reading).url, {}
+    for number, things in enumerate([(), (street.Thing(30, 10, 12.0, 0, size=(18, 30), look=7),), ()], 1):
+        days[f"2026030{number}-12"] = clip(10 + number, *things)
+    first = sbc.score(days, reference, tmp_path / "out", learn=True, **reading).summary
+    again = sbc.score(days, reference, tmp_path / "out", again=True, **reading).summary
+    assert again.flagged.tolist() == first.flagged.tolist() == [False, True, False]
+    np.testing.assert_allclose(again.score, first.score, rtol=0.35)
+
+
+def test_a_project_that_has_learned_can_be_moved_piece_by_piece(tmp_path):
+    def write(name, seed, *things):
+        synthetic.write_video(tmp_path / name, street.filmed(street.street(seed, 6, *things), seed), street.FPS)
+
+    write("normal/a.mp4", 0)
+    sbc.fit(tmp_path / "normal", tmp_path / "refs/yard")
+    for number in 1, 2:
+        write(f"new/{number}.mp4", number, street.walker(0, y=8 * number))
+        sbc.score(tmp_path / "new", tmp_path / "refs/yard", tmp_path / "out", learn=True)
+    normal, new, refs = ((tmp_path / name).rename(tmp_path / f"{name}-moved") for name in ("normal", "new", "refs"))
+    summary = sbc.score(new, refs / "yard", tmp_path / "out", learn=True, threshold=5).summary
+    assert {*summary.threshold} == {5} and {*summary.reference} == {str(refs / "yard")}
+    assert sbc.fit(normal, refs / "yard").items == ["a.mp4", "1.mp4", "2.mp4"]
+    assert all("-moved/" in item.source.url for item in FittedReference.read(Folder.at(refs / "yard")).contents.items)
+    page = Path(sbc.write_report(tmp_path / "out")).read_text()
+    views = "".join(path.read_text() for path in (tmp_path / "out/report").glob("*.js"))
+    assert '"acceptable":true' in page.replace(" ", "") and "Cannot" not in views
+    assert run("reclaim", refs)[0] == 0
+    with pytest.raises(sbc.SbcError, match=r"such as .*/yard"):
+        describe(str(refs))
 
 
 def test_a_lens_that_was_covered_twice_is_still_a_fault_and_makes_no_view(reference, tmp_path):

@@ -172,6 +172,10 @@ def test_an_event_is_not_sent_again_when_its_first_file_arrives_late(site, tmp_p
         for sources in rest, first:
             results = sbc.score(sources, site / "ref", tmp_path, source_fps=FPS, notify=receiver.url, **CLOCK)
         assert list(results.events.item) == list(first)
+        reference = shutil.copytree(site / "ref", tmp_path.with_suffix(".ref"))
+        assert sbc.accept(tmp_path, receiver.ids, reference=reference).accepted == list(results.events.id)
+        assert sbc.open_results(tmp_path).events.accepted.all()
+        assert not sbc.accept(tmp_path, receiver.ids, reference=reference, undo=True).accepted
         sbc.forget(tmp_path, list(rest))
         sbc.score(first, site / "ref", tmp_path, source_fps=FPS, notify=receiver.url)
     assert len(receiver.ids) == 1
@@ -199,6 +203,14 @@ def test_the_rows_are_searched_once_for_the_later_parts_of_all_events(site, tmp_
     assert [item.name for item in later] == list(parts)[1::2] and len(scans) == 1
     manifest.rename(later[0].name, renamed := replace(later[0], source=dataclasses.replace(later[0].source, name="b")))
     assert [row.item for row, _ in manifest.parts_after(events.id[0])] == [renamed]
+
+
+def test_a_remembered_file_that_has_gone_names_the_remedy(site, tmp_path, client):
+    (rules := tmp_path / "rules.toml").write_text("[[rule]]\nname = 'all'\nmute = true")
+    sbc.score(site / "new" / NOON, site / "ref", tmp_path / "out", rules=rules)
+    rules.unlink()
+    with pytest.raises(sbc.SbcError, match=r"rules\.toml: has gone; give --rules again"):
+        sbc.score(site / "new" / NOON, site / "ref", tmp_path / "out")
 
 
 def test_a_rule_for_a_camera_whose_folder_has_gone_does_not_stop_the_others(site, tmp_path, client):

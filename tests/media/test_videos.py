@@ -9,8 +9,9 @@ import pytest
 
 from dask_sbc import SbcError
 from dask_sbc.media import videos
-from dask_sbc.media.source import SeekTable, Source
+from dask_sbc.media.source import Source
 from dask_sbc.media.timeline import Timeline, frame_rate
+from dask_sbc.media.video_index import index_video
 from tests.support import naive, synthetic
 from tests.support.reading import footage_at, read
 
@@ -57,7 +58,8 @@ def record(path, frames=CLIP, *, codec="libx264", layout="yuv444p", ticks=None, 
 @pytest.mark.parametrize("suffix", ["mp4", "ts"])
 def test_a_seek_table_gives_the_marks_in_a_fraction_of_their_bytes(suffix, tmp_path):
     path = synthetic.write_video(tmp_path / f"long.{suffix}", np.tile(CLIP, (50, 1, 1, 1)), 25, "libx264", {"g": "50"})
-    table = SeekTable(marks := videos.probe(source_at(path)).marks)
+    table = videos.probe(source_at(path)).marks
+    marks = index_video(str(path))[1]
     rows = np.random.default_rng(0).permutation(len(table))
     np.testing.assert_array_equal(table[rows], marks[rows])
     assert len(table) == len(marks) and len(pickle.dumps(table)) < marks.nbytes / 3
@@ -67,7 +69,7 @@ def test_a_seek_table_gives_the_marks_in_a_fraction_of_their_bytes(suffix, tmp_p
 def test_a_late_frame_is_read_without_the_packets_before_it(suffix, tmp_path, monkeypatch):
     path = record(tmp_path / f"long.{suffix}", np.tile(CLIP, (20, 1, 1, 1)))
     source, read_packets, demux = Source("long", "video", str(path), ""), [], videos.packets
-    marks = videos.probe(source).marks
+    marks = index_video(source.url)[1]
     monkeypatch.setattr(videos, "packets", lambda *a: (read_packets.append(one) or one for one in demux(*a)))
     np.testing.assert_allclose(next(videos.read(source, marks[221:222], SIZE)), CLIP[221 % 12], atol=6)
     assert 0 < len(read_packets) < 20
@@ -79,7 +81,7 @@ def test_a_late_frame_of_a_stream_with_intra_refresh_is_read_from_shortly_before
     path = synthetic.write_video(tmp_path / f"long.{suffix}", clip, 25, "libx264", options)
     whole, marks, read_packets, demux = (
         naive.decode_whole(path),
-        videos.probe(source_at(path)).marks,
+        index_video(str(path))[1],
         [],
         videos.packets,
     )
@@ -107,7 +109,7 @@ def test_any_stretch_equals_decoding_the_whole_file(tmp_path, suffix, codec, opt
     assert (probe.frames, probe.size, probe.loss) == (FRAMES, SIZE, "")
     np.testing.assert_allclose(probe.times, np.arange(FRAMES + 1) / 25, atol=1e-3)
     for stretch in [slice(None), slice(3, None, 7), *(slice(start, start + 3) for start in range(FRAMES))]:
-        frames = np.stack(list(videos.read(source_at(path), probe.marks[stretch], SIZE)))
+        frames = np.stack(list(videos.read(source_at(path), probe.marks[np.arange(probe.frames)[stretch]], SIZE)))
         np.testing.assert_array_equal(frames, whole[stretch], err_msg=str(stretch))
 
 
@@ -116,7 +118,9 @@ def test_a_video_of_one_frame(tmp_path, suffix):
     path = synthetic.write_video(tmp_path / f"one.{suffix}", synthetic.clip(0, 1))
     probe = videos.probe(source_at(path))
     assert probe.times[-1] > 0
-    np.testing.assert_array_equal(list(videos.read(source_at(path), probe.marks, SIZE)), naive.decode_whole(path))
+    np.testing.assert_array_equal(
+        list(videos.read(source_at(path), index_video(str(path))[1], SIZE)), naive.decode_whole(path)
+    )
 
 
 @pytest.mark.parametrize(
@@ -159,7 +163,7 @@ def test_shrinking_keeps_the_range_and_the_colour_space(tmp_path, levels, space,
     colour, plain = {"dst_colorspace": space, "dst_color_range": levels}, np.full((2, 70, 90, 3), (220, 90, 20), "u1")
     path = record(tmp_path / "a.mkv", plain, codec="ffv1", layout="yuv420p", colour=colour, tune=tag)
     source = Source("a", "video", str(path), "")
-    shrunk = list(videos.read(source, videos.probe(source).marks, (15, 19)))
+    shrunk = list(videos.read(source, index_video(source.url)[1], (15, 19)))
     np.testing.assert_allclose(shrunk, plain[:, :15, :19].astype(int), atol=4)
 
 
@@ -250,7 +254,7 @@ def test_time_steps_cover_every_source_frame(source_fps, frames):
 def test_skipping_frames_changes_none_of_the_others(tmp_path):
     path = synthetic.write_video(tmp_path / "clip.mp4", synthetic.clip(0, 60, 64, 96), options={"bf": "3", "g": "25"})
     source = Source("clip", "video", str(path), "")
-    marks = videos.probe(source).marks
+    marks = index_video(source.url)[1]
     every = np.stack(list(videos.read(source, marks, (64, 96))))
     for seed in range(8):
         some = np.unique(np.random.default_rng(seed).integers(60, size=9))

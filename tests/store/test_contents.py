@@ -158,7 +158,7 @@ def test_items_that_are_held_are_recognised_without_the_table_of_digests(many, m
     contents = fitted_of(many).contents
     first, replace = contents.items[0], msgspec.structs.replace
     renamed = replace(first, source=Source("new", "image", "new.png", ""))
-    assert contents.holds(renamed) and not contents.holds(replace(first, digest="other", sampled=""))
+    assert contents.number_of(renamed) == 0 and contents.number_of(replace(first, digest="other", sampled="")) is None
     monkeypatch.setattr(contents.digests, "among", None)
     assert all(map(contents.holds, contents.items))
 

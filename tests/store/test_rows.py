@@ -109,7 +109,10 @@ def test_opening_reading_and_adding_one_read_few_rows(store, client, monkeypatch
 def test_a_further_scoring_by_the_same_reference_leaves_the_tables_alone(store, monkeypatch):
     fill(store, 100)
     manifest = read_manifest(store, ResultsManifest)
-    manifest.scorings["0" * 24] = next(iter(manifest.scorings.values()))
+    usual = manifest.scorings["0" * 24] = next(iter(manifest.scorings.values()))
+    manifest.scorings["1" * 24] = msgspec.structs.replace(usual, reference="/another")
+    result_tables.write_tables(store, manifest)
+    manifest.scorings["2" * 24] = usual
     with monkeypatch.context() as patch:
         patch.setattr(ResultsManifest, "summary_rows", None)
         result_tables.write_tables(store, manifest)

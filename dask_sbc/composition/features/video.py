@@ -121,7 +121,7 @@ def _pyramid(frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         frame[rows:] = frame[rows - 1]
     fine, coarse = np.empty((2 * height, 2 * width), np.float32), np.empty((height, width), np.float32)
     half_luma(interleaved_rows(frame), _QUARTER_LUMA[frame.itemsize], fine, coarse)
-    normalise(fine.ravel(), coarse.ravel(), _CONTRAST, _MIN_CONTRAST)
+    normalise(fine, coarse, _CONTRAST, _MIN_CONTRAST)
     return fine, blur(coarse, 0.6)
 
 
@@ -163,15 +163,14 @@ def change_feature(change: float) -> float:
 def half_luma(rgb: np.ndarray, weights: np.ndarray, fine: np.ndarray, coarse: np.ndarray) -> None:
     """Write luma at half size to `fine` and at a quarter to `coarse`. `weights` apply to sums of 2 x 2 RGB pixels."""
     red, green, blue = weights[0], weights[1], weights[2]
-    row = np.empty(rgb.shape[1], np.float32)
+    row, luma = np.empty(rgb.shape[1], np.float32), np.empty(rgb.shape[1] // 3, np.float32)
     for y in range(fine.shape[0]):
         for i in range(len(row)):
-            row[i] = np.float32(rgb[2 * y, i]) + np.float32(rgb[2 * y + 1, i])
+            row[i] = np.int32(rgb[2 * y, i] + rgb[2 * y + 1, i])
+        for x in range(len(luma)):
+            luma[x] = red * row[3 * x] + green * row[3 * x + 1] + blue * row[3 * x + 2]
         for x in range(fine.shape[1]):
-            i = 6 * x
-            fine[y, x] = (
-                red * (row[i] + row[i + 3]) + green * (row[i + 1] + row[i + 4]) + blue * (row[i + 2] + row[i + 5])
-            )
+            fine[y, x] = luma[2 * x] + luma[2 * x + 1]
     for y in range(coarse.shape[0]):
         for x in range(coarse.shape[1]):
             upper = fine[2 * y, 2 * x] + fine[2 * y, 2 * x + 1]
@@ -181,22 +180,24 @@ def half_luma(rgb: np.ndarray, weights: np.ndarray, fine: np.ndarray, coarse: np
 
 @kernel
 def normalise(fine: np.ndarray, coarse: np.ndarray, contrast: float, min_contrast: float) -> None:
-    """Shift and scale two flattened pyramid levels alike, so that `coarse` has mean 0 and mean deviation `contrast`.
+    """Shift and scale two pyramid levels alike, so that `coarse` has mean 0 and mean deviation `contrast`.
 
     Both are estimated twice, the second time with outliers clipped. Otherwise a bright object that enters would change
     every cell of the frame.
     """
     mean, reach = np.float32(0), np.float32(np.inf)
     for _ in range(2):
-        total = deviation = 0.0
-        for i in range(len(coarse)):
-            total += min(max(coarse[i] - mean, -reach), reach)
-        mean += np.float32(total / len(coarse))
-        for i in range(len(coarse)):
-            deviation += min(abs(coarse[i] - mean), reach)
-        reach = np.float32(_OUTLIER * deviation / len(coarse))
-    gain = np.float32(contrast / max(deviation / len(coarse), min_contrast))
-    for level in fine, coarse:
+        totals, deviations = np.zeros(coarse.shape[1]), np.zeros(coarse.shape[1])  # by column, which vectorises
+        for y in range(len(coarse)):
+            for x in range(len(totals)):
+                totals[x] += min(max(coarse[y, x] - mean, -reach), reach)
+        mean += np.float32(totals.sum() / coarse.size)
+        for y in range(len(coarse)):
+            for x in range(len(totals)):
+                deviations[x] += min(abs(coarse[y, x] - mean), reach)
+        reach = np.float32(_OUTLIER * deviations.sum() / coarse.size)
+    gain = np.float32(contrast / max(deviations.sum() / coarse.size, min_contrast))
+    for level in fine.ravel(), coarse.ravel():
         for i in range(len(level)):
             level[i] = (level[i] - mean) * gain
 

@@ -38,9 +38,9 @@ class Hour(Channel[VideoClip]):
         if (hour := clip.hour) is None or (view := clip.view) is None:
             return {}
         is_passed = block_mean(clip.passing > 0.5, _BLOCK) > 0
-        seconds = len(clip.steps) * clip.frames.schedule.step_seconds
+        seconds, skipped = np.multiply([len(clip.steps), clip.skipped], clip.frames.schedule.step_seconds)
         watched, passed = np.zeros((1, 24), np.float32), np.zeros((1, 24, *is_passed.shape), np.float32)
-        watched[0, hour], passed[0, hour] = seconds, seconds * is_passed
+        watched[0, hour], passed[0, hour] = seconds + skipped, seconds * is_passed
         return {"view": np.array([view]), "watched": watched, "passed": passed}
 
     def score(self, clip: VideoClip) -> list[np.ndarray]:

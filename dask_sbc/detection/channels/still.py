@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.detection.alignment import AlignedFrames, View, matching_gains, range_excess
+from dask_sbc.detection.alignment import AlignedFrames, matching_gains, range_excess
 from dask_sbc.detection.base import Arrays, Channel, ChannelState
 from dask_sbc.detection.events import STATIONARY
 from dask_sbc.detection.folds import KEYFRAMES
@@ -85,10 +85,7 @@ class Still(Channel[VideoClip]):
         variability = np.min([changes[kept & np.roll(kept, half)].max(axis=0, initial=0) for kept in subsets], axis=0)
         reach = _VARIABILITY_REACH * min(scene.sites)
         variability = blur(ndimage.maximum_filter(blur(variability, 1.0), 2 * round(reach) + 1), reach / 2)
-        accepted = [
-            (np.stack([warp(plane, pose) for plane in View.of(snapshot).picture]), sites)
-            for snapshot, pose, sites in scene.accepted_in(view, each=1)
-        ]
+        accepted = [(warp(shown.picture, pose), sites) for shown, pose, sites in scene.accepted_in(view, each=1)]
         return _Backgrounds(medians, folds, np.array(list(map(_thumbnail, medians))), variability, accepted)
 
     def _change(self, frames: AlignedFrames, scene: SceneModel, snapshot: int, view: int) -> np.ndarray:

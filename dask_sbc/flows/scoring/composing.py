@@ -81,7 +81,7 @@ def compose_sources(
 
 
 def _subtasks(grid: CellGrid, recipe: ComposerSpec, spec: ResultSpec) -> Iterator[Subtask]:
-    """One for each run of consecutive windows. A task reports each block that it searches, by its number of cells."""
+    """One for each run of consecutive windows. A task reports each tile that it searches, by its number of cells."""
     steps = spec.grid[0]
     edges = window_edges(steps, spec.settings.block[0])
     for run in runs_of_windows(edges, search_work(spec.grid[1:], spec.settings)):

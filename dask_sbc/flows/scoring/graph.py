@@ -8,10 +8,13 @@ Blocks and windows are fixed by the reference. Spans and tiles only group them i
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.cluster.run import ProgressReporter
@@ -36,16 +39,23 @@ from dask_sbc.store.reference import AlarmModel
 
 
 class ComposerSpec(NamedTuple):
-    """What a task needs to open the Composer that its span is composed by, and what that may not use."""
+    """What a task needs to open the Composer that its span is composed by, and what that may not use.
+
+    The channels are used without what they have learned on the `day`, if it is not 0.
+    """
 
     state: ReferenceState
     settings: Settings
     prior: ShapePrior | None = None
     alarms: AlarmModel = AlarmModel()
     exclusion: Exclusion | None = None
+    day: int = 0
 
     def composer(self) -> Composer:
         stored = composer_of(WorkerStore(self.state.folder), self.state.key, self.alarms)
+        if self.day and (scorer := stored.channels) and (scene := scorer.models.scene):
+            own = tuple(np.flatnonzero(scene.folds.day == self.day).tolist())
+            stored = replace(stored, channels=scorer._replace(models=scorer.models.without(own)))
         return replace(stored, prior=self.prior, outlines=True)
 
 
@@ -53,7 +63,7 @@ class WindowRun(NamedTuple):
     """The consecutive windows of one item that `query` holds.
 
     `keep` runs on a worker with the windows as they are composed. What it returns is sent to the client.
-    `progress` is told of each block once it is searched, and of its number of cells.
+    `progress` is told of each tile once it is searched, and of how many of this run's cells it had.
     """
 
     query: Chunk
@@ -77,7 +87,7 @@ def spans_of(runs: Iterable[WindowRun]) -> Iterator[list[WindowRun]]:
     """Group consecutive runs that share a reference into spans."""
     # A long span spares a video frames that two would both decode. Separate items share none, and want more tasks.
     limit = setting("span-cells") / 3
-    for _, alike in groupby(runs, lambda run: run.recipe.state):
+    for _, alike in groupby(runs, lambda run: (run.recipe.state, run.recipe.exclusion)):
         yield from batched_by_weight(
             alike, lambda run: max(search_work(run.query.shape, run.recipe.settings), limit / 64), limit
         )
@@ -124,7 +134,7 @@ class _Found(NamedTuple):
 def _search(
     described: Sequence[list[Window] | SbcError], tile: Sequence[_Target], recipe: ComposerSpec
 ) -> list[_Found]:
-    composer, found = recipe.composer(), []
+    composer, found, searched = recipe.composer(), [], Counter[ProgressReporter]()
     for run, number, start, area, size, progress in tile:
         if isinstance(whole := described[run], SbcError):
             found.append(_Found(run, start, whole))
@@ -135,7 +145,9 @@ def _search(
             findings = composer.search(window, area, size, recipe.exclusion)
             found.append(_Found(run, start, findings, None if any(findings.corner) else window.scores))
         if progress:
-            progress(f"{start} {area[1].start} {area[2].start}", math.prod(side.stop - side.start for side in area))
+            searched[progress] += math.prod(side.stop - side.start for side in area)
+    for progress, cells in searched.items():
+        progress(f"{tile[0].run} {tile[0].start} {tile[0].area}", cells)
     return found
 
 

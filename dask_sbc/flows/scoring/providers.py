@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dask_sbc.cluster.run import Run
 from dask_sbc.cluster.tasks import graph_of, map_items
-from dask_sbc.composition.search import Exclusion
+from dask_sbc.composition.search import UNLIMITED, Exclusion
 from dask_sbc.config import setting
 from dask_sbc.detection import fusion
 from dask_sbc.detection.calibration import own_neighbourhood
@@ -77,10 +77,17 @@ class FromReference:
     def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[tuple[CellGrid, ComposerSpec]]:
         """Copy the reference's state into the results, and prepare each item as it is asked for."""
         ReferenceState(self._results, self._recipe.state.key).write(self._contents)
-        return ((grid, self._recipe) for grid in grids_of(probed, self._contents.settings, fail))
+        return ((grid, self._recipe_for(grid)) for grid in grids_of(probed, self._contents.settings, fail))
+
+    def _recipe_for(self, grid: CellGrid) -> ComposerSpec:
+        """Footage that has been learned is held out, or it would explain itself."""
+        number = self._contents.number_of(grid.probed.item(grid.settings.fps)) if grid.settings.is_observed else None
+        if number is None or not (day := self._contents.member(number).day):
+            return self._recipe
+        return self._recipe._replace(exclusion=Exclusion(number, (UNLIMITED, UNLIMITED, UNLIMITED)), day=day)
 
     def holds(self, item: Item) -> bool:
-        return self._contents.holds(item)
+        return self._contents.number_of(item) is not None
 
     def release(self, state: ReferenceState) -> None:
         """Called when an item that was composed from this state is done."""

@@ -348,6 +348,9 @@ def _with_remembered(
     if inherited and not is_quiet:
         words = (f"--{name.replace('_', '-')} {value}".removesuffix(" True") for name, value in inherited.items())
         logger.info("%s: keeps %s from an earlier run; --reset drops that", folder, " ".join(words))
+    for name in () if is_quiet else inherited.keys() & {"rules", "shape_prior", "ignore"}:
+        if not Folder(url := inherited[name]).exists():
+            raise SbcError(f"{url}: has gone; give --{name.replace('_', '-')} again, or drop it with --reset")
     return replace(given, **inherited)
 
 

@@ -70,6 +70,8 @@ def update(
 ) -> None:
     """Compose the sources that are not current, find events and notify. The tables are written however that ends."""
     manifest, scoring = writer.manifest, provider.scoring
+    used = {key: manifest.scorings[key].following(scoring, writer.folder) for key in manifest.used_scorings()}
+    manifest.scorings = used | {provider.key: scoring}
     if not (options.within and options.within.metrics.rounds):
         _warn_of_another_reference(writer, provider)
     if not options.reset:
@@ -86,14 +88,11 @@ def update(
             return True
         if options.again or (row := manifest.row_of(source)) is None:
             return False
-        if options.only_new and row.scoring not in outdated:
-            return True
-        # A reference that has learned an item would explain it by itself, and its events would be lost.
-        if manifest.is_learned and (row.flagged or row.scoring not in outdated) and provider.holds(row.item):
+        # What has recurred since an item was learned would be normal now, and its events are to stay.
+        if row.scoring not in outdated and (options.only_new or (manifest.is_learned and provider.holds(row.item))):
             return True
         return row.scoring == provider.key and row.tag.serves(provider.threshold if manifest.keep == "events" else None)
 
-    manifest.scorings = {key: manifest.scorings[key] for key in manifest.used_scorings()} | {provider.key: scoring}
     settings: dict[str, object] = {"reference": scoring.reference, "shape_prior": scoring.shape_prior}
     settings |= {"scoring": provider.key, "threshold": provider.threshold}
     sees = [scoring.reference] if scoring.reference else []
