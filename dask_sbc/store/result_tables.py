@@ -46,8 +46,8 @@ class _CsvFile(NamedTuple):
 def write_tables(folder: Folder, manifest: ResultsManifest) -> None:
     """Bring both CSV files up to date with the manifest. A file that is up to date is not written."""
     files = [
-        _CsvFile("summary.csv", SUMMARY_COLUMNS, manifest.summary_rows),
         _CsvFile("events.csv", EVENT_COLUMNS, manifest.event_rows),
+        _CsvFile("summary.csv", SUMMARY_COLUMNS, manifest.summary_rows),  # last, so an item in it has its events
     ]
     if not manifest.scored.segment_keys:
         for file in files:

@@ -99,9 +99,10 @@ def test_an_undo_withdraws_no_event_of_footage_that_was_learned_meanwhile(camera
     videos = [synthetic.write_video(tmp_path / f"{n}.mp4", clip("bag", n), FPS) for n in (2, 3)]
     runner = sbc.score({"runner": clip("runner")}, reference, out, source_fps=FPS).events.id
     sbc.accept(out, runner, reference=reference)
-    before = sbc.score(videos, reference, out, learn=True).summary
+    before = sbc.score(videos, reference, out, learn=True).events.id.tolist()
     sbc.accept(out, runner, reference=reference, undo=True)
-    assert before.flagged.all() and sbc.open_results(out).summary.equals(before)
+    after = sbc.open_results(out)
+    assert after.summary.flagged.all() and after.events.query("current").id.tolist() == before
 
 
 def test_an_acceptance_tells_two_speeds_apart_when_the_tails_have_changed(camera, tmp_path, client):

@@ -160,7 +160,7 @@ def test_items_that_are_held_are_recognised_without_the_table_of_digests(many, m
     renamed = replace(first, source=Source("new", "image", "new.png", ""))
     assert contents.number_of(renamed) == 0 and contents.number_of(replace(first, digest="other", sampled="")) is None
     monkeypatch.setattr(contents.digests, "among", None)
-    assert all(map(contents.holds, contents.items))
+    assert list(map(contents.number_of, contents.items)) == list(range(len(contents.items)))
 
 
 def test_opening_scoring_and_appending_read_few_items(many, tmp_path, monkeypatch):
