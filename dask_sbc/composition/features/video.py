@@ -163,14 +163,15 @@ def change_feature(change: float) -> float:
 def half_luma(rgb: np.ndarray, weights: np.ndarray, fine: np.ndarray, coarse: np.ndarray) -> None:
     """Write luma at half size to `fine` and at a quarter to `coarse`. `weights` apply to sums of 2 x 2 RGB pixels."""
     red, green, blue = weights[0], weights[1], weights[2]
-    row, luma = np.empty(rgb.shape[1], np.float32), np.empty(rgb.shape[1] // 3, np.float32)
+    row = np.empty(rgb.shape[1], np.float32)
     for y in range(fine.shape[0]):
         for i in range(len(row)):
             row[i] = np.int32(rgb[2 * y, i] + rgb[2 * y + 1, i])
-        for x in range(len(luma)):
-            luma[x] = red * row[3 * x] + green * row[3 * x + 1] + blue * row[3 * x + 2]
         for x in range(fine.shape[1]):
-            fine[y, x] = luma[2 * x] + luma[2 * x + 1]
+            i = 6 * x
+            fine[y, x] = (
+                red * (row[i] + row[i + 3]) + green * (row[i + 1] + row[i + 4]) + blue * (row[i + 2] + row[i + 5])
+            )
     for y in range(coarse.shape[0]):
         for x in range(coarse.shape[1]):
             upper = fine[2 * y, 2 * x] + fine[2 * y, 2 * x + 1]
