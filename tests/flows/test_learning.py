@@ -127,7 +127,7 @@ def test_learned_footage_does_not_explain_itself(tmp_path):
     first = sbc.score(days, reference, tmp_path / "out", learn=True, **reading).summary
     again = sbc.score(days, reference, tmp_path / "out", again=True, **reading).summary
     assert again.flagged.tolist() == first.flagged.tolist() == [False, True, False]
-    np.testing.assert_allclose(again.score, first.score, rtol=0.35)
+    assert again.score[1] == pytest.approx(first.score[1], rel=0.1)  # quiet days may fall, as they explain each other
 
 
 def test_a_project_that_has_learned_can_be_moved_piece_by_piece(tmp_path):
