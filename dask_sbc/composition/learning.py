@@ -1,7 +1,7 @@
 """Learning a `Model` from short samples of the reference, by matching each against the others."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class _Matches(NamedTuple):
 
 
 def sample_windows(
-    grids: Mapping[int, tuple[int, int, int]], moments: Sequence[Any] | np.ndarray = ()
+    grids: Mapping[int, tuple[int, int, int]], moments: Sequence[tuple[int, int]] = ()
 ) -> list[tuple[int, int, int]]:
     """Choose a bounded number of (item, start, stop), spread evenly over numbered items with these shapes (t, y, x).
 
@@ -44,13 +44,13 @@ def sample_windows(
     sample of a quiet camera's days would show no movement, and its model could then explain none.
     """
 
-    def spread(choices: Sequence[Any] | np.ndarray, count: int) -> list[tuple[int, ...]]:
-        return [tuple(map(int, choices[(2 * i + 1) * len(choices) // (2 * count)])) for i in range(count)]
+    def spread(choices: Sequence[tuple[int, int]], count: int) -> list[tuple[int, int]]:
+        return [choices[(2 * i + 1) * len(choices) // (2 * count)] for i in range(count)]
 
     starts = {item: range(0, max(1, grid[0] - _SAMPLE_STEPS + 1), 2 * _SAMPLE_STEPS) for item, grid in grids.items()}
     cells = max(min(steps, _SAMPLE_STEPS) * height * width for steps, height, width in grids.values())
     count = min(sum(map(len, starts.values())), _MAX_SAMPLES, max(2, _LEARNING_CELLS // cells))
-    eventful = set(spread(moments, count // 2 if len(moments) else 0))
+    eventful = set(spread(moments, count // 2 if moments else 0))
     chosen = eventful.union(spread([(item, at) for item in starts for at in starts[item]], count - len(eventful)))
     return [(item, start, min(start + _SAMPLE_STEPS, grids[item][0])) for item, start in sorted(chosen)]
 

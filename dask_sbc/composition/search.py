@@ -55,7 +55,7 @@ class Block(NamedTuple):
 class Exclusion(NamedTuple):
     """Keeps an item from explaining itself: shifts into `item` must be at least `reach` (t, y, x) along some axis.
 
-    The same holds for its `twins`, which are copies of it. The items from the number `first_hidden` on explain nothing.
+    The same holds for its `twins`, which show the same. The items from the number `first_hidden` on explain nothing.
     """
 
     item: int

@@ -103,8 +103,8 @@ class CameraFit:
             call = Call("views", partial(_choose_views, known), reads)
             (views,) = self.executor.run("Finding the views", 1, [call])
             scene = ChannelState({}, views | self.folds._asdict())
-            long = {n: self.footage[n] for n, own in self._samples.items() if not self.folds.trusted[own[-1].fold]}
-            grids = {item: one for item, one in long.items() if isinstance(one, CellGrid)}
+            untrusted = (item for item, own in self._samples.items() if not self.folds.trusted[own[-1].fold])
+            grids = {item: one for item in untrusted if isinstance(one := self.footage[item], CellGrid)}
             spans = self._spans(changing_periods(self.executor, grids))
             learned = self._reduce("Learning the camera", self._learners, self._states, spans, _learn, scene)
             states = {one.name: ChannelState(rows, {}) for one, rows in zip(self._learners, learned, strict=True)}

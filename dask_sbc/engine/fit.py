@@ -122,7 +122,7 @@ def _fit_camera(
         indexer = indexer._replace(decoded=decoded)
         camera.footage |= decoded
     camera.learn(learned)
-    base = base or Contents(settings, indexer.learn(grids, np.transpose(np.divmod(camera.gains[0], 2**32))))
+    base = base or Contents(settings, indexer.learn(grids, [divmod(at, 2**32) for at in camera.gains[0].tolist()]))
     pieces = _choose_pieces(camera, base, grids, manifest.max_size, indexer.capacity(settings)) if grids else None
     contents = msgspec.structs.replace(indexer.extend(base, grids, pieces), channels=learned)
     store.write_state(key := contents.new_key(), contents)
@@ -230,7 +230,7 @@ class _Indexer(NamedTuple):
         is_whole = pieces is None or sum(stop - start for _, start, stop in pieces) == sum(g.shape[0] for g in grids)
         return msgspec.structs.replace(base.extended(items, shards, self.days), is_whole=base.is_whole and is_whole)
 
-    def learn(self, grids: Sequence[CellGrid], moments: Sequence[Any] | np.ndarray = ()) -> str:
+    def learn(self, grids: Sequence[CellGrid], moments: Sequence[tuple[int, int]] = ()) -> str:
         """Store the model, and return its key. `moments` are those of `sample_windows`."""
         shapes = {item: grid.shape for item, grid in _without_twins(grids).items()}
         settings, windows = grids[0].settings, sample_windows(shapes, moments)

@@ -1,9 +1,10 @@
 """Opening the index, the channels and the composer of a stored reference."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
 
+import numpy as np
 import psutil
 
 from dask_sbc.composition.features.network import Network
@@ -97,3 +98,12 @@ def composer_of(store: ReferenceStore, state: str, alarms: AlarmModel) -> Compos
             excerpts[number] = excerpts[number]._replace(peaks=now.converted(excerpts[number].peaks, record.fusion))
     accepted = AcceptedIndex.of(excerpts, alarms.accepted, index, contents) if excerpts else None
     return Composer(index, settings, outlines=False, channels=scorer, accepted=accepted)
+
+
+@partial(remembered, most=2)  # consecutive tasks are of the same day
+def composer_without_day(store: ReferenceStore, state: str, alarms: AlarmModel, day: int) -> Composer:
+    """The same, with a camera's channels as they would be had this day not been learned."""
+    scorer = (composer := composer_of(store, state, alarms)).channels
+    assert scorer is not None and scorer.models.scene is not None
+    folds = tuple(np.flatnonzero(scorer.models.scene.folds.day == day).tolist())
+    return replace(composer, channels=scorer._replace(models=scorer.models.without(folds)))

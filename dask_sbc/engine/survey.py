@@ -1,6 +1,6 @@
 """Finding where long footage changes from its key frames alone, so that a fit need not decode the hours at rest.
 
-What passes wholly between two key frames is not learned that time. Scoring looks at every snapshot, and misses nothing.
+What passes wholly between two key frames is not learned that time. Scoring looks at every snapshot.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

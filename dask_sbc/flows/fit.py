@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 from statistics import median_high
 from typing import Any, Literal, Unpack, overload
@@ -24,16 +23,16 @@ from dask_sbc.engine.fit import DEFAULT_MAX_SIZE, fit_reference
 from dask_sbc.engine.grid import CellGrid, Unreadable
 from dask_sbc.engine.holdout import windows_to_hold_out
 from dask_sbc.engine.options import FitOptions, check_rate
-from dask_sbc.engine.sources import ProbedSource, check_unchanged
-from dask_sbc.errors import SbcError, attempt, counted, listed
+from dask_sbc.engine.sources import ProbedSource
+from dask_sbc.errors import SbcError, counted, listed
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
 from dask_sbc.flows.damage import find_unreadable, unmark_damaged
+from dask_sbc.flows.fit_sources import difference_from, follow_moves, sources_to_append, sources_to_learn
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.worker_cache import WorkerStore
-from dask_sbc.media.source import Location, Source, holds_content, source_digests
+from dask_sbc.media.source import Location, Source
 from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.contents import Contents, ReferenceState
-from dask_sbc.store.failures import has_gone
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import remove_unused, size_of
 from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of
@@ -46,7 +45,7 @@ _Mode = Literal["keep", "append", "overwrite", "refresh", "learn"]
 _StartTimes = Mapping[str, datetime | None]
 """When items began, by name. The others go by their metadata."""
 _MOST_NAMED, _LATEST = 10, 256
-_SMALLEST_DEFECT, _WORTH_SAYING = 3, 1.25
+_SMALLEST_DEFECT, _WORTH_SAYING, _MOSTLY_BLIND = 3, 1.25, 0.5
 
 
 @overload
@@ -173,21 +172,20 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
     The reference lists what it has learned, in the commit that learns it, so nothing is learned twice.
     """
     with writing(folder, ReferenceManifest(), is_brief=True) as writer:  # `accept` waits for it
-        (state, old, _), sources, moved, times = FittedReference.read(folder), [], [], {}
-        for row in scored:
-            source, number = row.item.source, old.number_of(row.item)
-            if number is not None:
-                if (held := old.items[number].source).url != source.url and has_gone(held.url):
-                    moved.append(replace(source, name=held.name))
-            elif not attempt(check_unchanged, row.item):  # it may have been deleted or overwritten since it was scored
-                if source.name in old.numbers:  # a recorder reuses its names, and files grow
-                    source = replace(source, name=f"{source.name} ({row.item.digest[:8]})")
-                sources.append(source)
-                times[source.name] = row.start_time
-        if moved:
-            state.write(old.relocated(moved))
+        before = FittedReference.read(folder)
+        sources, times = sources_to_learn(before.state, before.contents, scored)
         if sources:
             _fit(writer, Inputs(sources), FitOptions(), "learn", None, times)
+            _warn_if_blinded(before, FittedReference.read(folder))
+
+
+def _warn_if_blinded(before: FittedReference, after: FittedReference) -> None:
+    """Where large things change every day, learning raises the tails until a further one is no surprise."""
+    if before.blind_share() <= _MOSTLY_BLIND < after.blind_share() and (catches := after.catches()):
+        logger.warning(
+            "%s: what it has learned changes so much that %s; a rule with a lower threshold can watch an area",
+            *(after.state.folder, catches[1]),
+        )
 
 
 def refresh(folder: Folder, inputs: Inputs, options: FitOptions, reset: bool = False) -> FittedReference:
@@ -221,15 +219,15 @@ def _fit(
     if old is not None and old.settings.is_observed and old.channels is None:
         old, manifest = _relearned(writer, old, rate), writer.manifest
     if old is not None and mode != "learn":
-        old = _follow_moves(ReferenceState(folder, manifest.state or ""), old, sources)
+        old = follow_moves(ReferenceState(folder, manifest.state or ""), old, sources)
     if old is not None and mode == "learn":
         base = old
         remove_unused(folder, manifest)  # so that only the present state and the next lie on disk
     elif old is not None and mode == "append":
-        sources, base = _to_append(sources, old, options, writer), old
+        sources, base = sources_to_append(sources, old, options, writer), old
     elif not sources:
         raise SbcError(f"{folder}: every source is still being written")
-    elif old is not None and (difference := _difference(sources, old, options, manifest)) is None:
+    elif old is not None and (difference := difference_from(sources, old, options, manifest)) is None:
         missing = [source for source in sources if source.name not in old.numbers]  # they failed, or were unsettled
         if not missing or any(one.day for one in old.members.values()):  # to start over would lose the learned days
             sources, base = missing, old
@@ -389,67 +387,3 @@ def _probed(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list
         usable.append(probed)
         run.advance()
     return sorted(usable, key=lambda probed: probed.source.name)
-
-
-def _to_append(
-    sources: Sequence[Source], old: Contents, options: FitOptions, writer: Writer[ReferenceManifest]
-) -> list[Source]:
-    if conflicts := options.conflicts(old.settings, writer.manifest.caps):
-        raise SbcError(f"{writer.folder}: was not fitted with this {conflicts[0]}; leave the option out to append")
-    held = old.named(source.name for source in sources)
-    for source in sources:
-        is_held = source.name not in held or attempt(holds_content, source, held[source.name].content)
-        if isinstance(is_held, SbcError):
-            logger.warning("%s; the reference keeps it as it was", is_held)
-        elif not is_held:
-            raise SbcError(
-                f"{source.url}: its name {source.name} is taken in {writer.folder} by other content; "
-                "rename it, or tell them apart with --root"
-            )
-    if held and old.settings.is_observed:
-        advice = "to make a change normal at once, append footage that --learn has not taken yet"
-        logger.info("%s: skips %s that it holds already; %s", writer.folder, counted(len(held), "source"), advice)
-    return _without_copies([source for source in sources if source.name not in held], old)
-
-
-def _without_copies(sources: Sequence[Source], old: Contents) -> list[Source]:
-    kept = []
-    for source in sources:
-        digests = attempt(source_digests, source)  # a source that cannot be read stays, and its probe will say why
-        if not isinstance(digests, SbcError):
-            twins = (old.items[number] for number, _ in old.digests.among(digests).values())
-            if twin := next((item for item in twins if holds_content(source, item.content, digests)), None):
-                logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin.name)
-                continue
-        kept.append(source)
-    return kept
-
-
-def _follow_moves(state: ReferenceState, old: Contents, sources: Sequence[Source]) -> Contents:
-    """Store the new place of each item whose file has gone, and is given again under the same name."""
-    held = old.named(source.name for source in sources)
-    pairs = ((one, held[one.name].content) for one in sources if one.name in held)
-    gone = ((one, was) for one, was in pairs if one.url != was.url and has_gone(was.url))
-    if moved := [one for one, was in gone if attempt(holds_content, one, was) is True]:
-        state.write(old := old.relocated(moved))
-    return old
-
-
-def _difference(
-    sources: Sequence[Source], old: Contents, options: FitOptions, manifest: ReferenceManifest
-) -> str | None:
-    """Why this call is not the one that made the reference, if it is not. What was learned since may be left out."""
-    named = {source.name for source in sources}
-    held = {one.item.name: one.item for one in old.members.values() if not one.day or one.item.name in named}
-    omitted = {*manifest.failed, *manifest.unsettled} - held.keys()
-    given = {source.name: source for source in sources if source.name not in omitted}
-    if given.keys() != held.keys() or not all(holds_content(given[name], held[name].content) for name in held):
-        return "is a reference of other items; add to it with --append, or replace it with --overwrite"
-    same_hints = all(given[name].hints == held[name].source.hints for name in held)
-    if (
-        not same_hints
-        or options.max_size not in (None, manifest.max_size)
-        or not options.would_give(old.settings, manifest.caps)
-    ):
-        return "was fitted with other settings; replace it with --overwrite"
-    return None

@@ -1,6 +1,5 @@
 """Ground truth for `evaluate`: each item's and frame's label, from a CSV table, a mapping, or the names of folders."""
 
-import codecs
 import csv
 import io
 import logging
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+from bs4 import UnicodeDammit
 
 from dask_sbc.errors import SbcError, blaming, counted, listed
 from dask_sbc.media.source import Location
@@ -107,7 +107,8 @@ def given_labels(labels: Labels, urls: Mapping[str, str]) -> dict[str, list[Labe
         rows = [row for name, label in labels.items() for row in _labels_of_value(str(name), label)]
     else:
         file = Folder.at(labels)
-        rows = list(_read_table(_decode(file.read("")), origin := file.url))
+        text = UnicodeDammit(file.read(""), user_encodings=["utf-8", "cp1252"]).unicode_markup  # as Excel saves it
+        rows = list(_read_table(text or "", origin := file.url))
     if not rows:
         raise SbcError(f"{origin}: holds no labels")
     found = {row.name: matcher.find(row.name) for row in rows}
@@ -192,13 +193,6 @@ def frame_truth(rows: list[Label], item: Item, steps: np.ndarray) -> np.ndarray 
 def _normalized(word: str) -> str:
     """A word without case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", word).casefold())
-
-
-def _decode(data: bytes) -> str:
-    """Text as spreadsheets save it: UTF-16 with a byte order mark, UTF-8, or else Excel's default, Windows-1252."""
-    with suppress(UnicodeDecodeError):
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    return data.decode("cp1252", errors="replace")
 
 
 def _read_rows(text: str, url: str) -> tuple[list[str], dict[str, dict[str, str]]]:

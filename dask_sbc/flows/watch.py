@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from itertools import islice, starmap
 from typing import Any
@@ -128,14 +128,14 @@ def watch(
     problems = [attempt(camera.check) for camera in cameras]
     if all(problems):  # if only some are wrong, their loops report it, and the others are watched
         raise SbcError(str(problems[0]))
-    with sharing_a_cluster(), ExitStack() as stack:
+    with sharing_a_cluster():
         prefer_processes(len(cameras))
-        client = stack.enter_context(connect())
-        # The scheduler keeps a record of each group of tasks that has ended, so these keep the groups from ending.
-        anchors = [submit(client, Call(name, int)) for name in _TASK_NAMES]
-        for _, future in in_threads(_Camera.watch, cameras, later_cameras):
-            future.result()
-        anchors.clear()
+        with connect() as client:
+            # The scheduler keeps a record of each group of tasks that has ended, so these keep the groups from ending.
+            anchors = [submit(client, Call(name, int)) for name in _TASK_NAMES]
+            for _, future in in_threads(_Camera.watch, cameras, later_cameras):
+                future.result()
+            anchors.clear()
 
 
 def _addresses(sources: Sources, per_folder: bool) -> dict[str, str]:

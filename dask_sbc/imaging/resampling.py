@@ -1,7 +1,6 @@
 """Resizing and rotating arrays. Sizes are (rows, columns), and a pixel's value lies at its centre."""
 
 from collections.abc import Sequence
-from itertools import product
 
 import numpy as np
 from PIL import Image
@@ -73,7 +72,7 @@ def block_mean(planes: np.ndarray, factor: int = 2) -> np.ndarray:
 def upsample(plane: np.ndarray, factor: int, size: Sequence[int]) -> np.ndarray:
     """Enlarge (..., y, x) bilinearly by a whole `factor`, and crop it to `size`: the way back from `block_mean`."""
     large = np.empty((*plane.shape[:-2], *size), np.float32)
-    for index in product(*map(range, plane.shape[:-2])):
+    for index in np.ndindex(plane.shape[:-2]):
         _enlarge(np.ascontiguousarray(plane[index], np.float32), factor, large[index])
     return large
 

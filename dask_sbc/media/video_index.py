@@ -128,8 +128,10 @@ class _PacketScan:
 
     def _record(self, frames: list[Any] | None) -> None:
         for frame in frames or ():
-            self.shown += [frame.pts] * (frame.pts is not None)
-            self.patched.update([frame.pts] * frame.is_corrupt)
+            if frame.pts is not None:
+                self.shown.append(frame.pts)
+            if frame.is_corrupt:
+                self.patched.add(frame.pts)
 
     def _correct_avi_stamps(self, listed: dict[int, int]) -> None:
         """FFmpeg stamps an AVI's packets by counting them. Where some are lost, only its index has the true times."""

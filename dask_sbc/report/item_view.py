@@ -84,18 +84,18 @@ def contents_of(results: Folder, state: str, reference: str | None) -> Contents:
     """The state that items were scored against. Its reference knows best where its own items lie now."""
     then = ReferenceState(results, state).read()
     with suppress(SbcError):
-        return replace(then, members=_searchable_state(Folder(reference or results.url), state, then).read().members)
+        return replace(then, members=_searchable_state(Folder(reference or results.url), state, then)[1].members)
     return then
 
 
-def _searchable_state(folder: Folder, state: str, then: Contents) -> ReferenceState:
+def _searchable_state(folder: Folder, state: str, then: Contents) -> tuple[ReferenceState, Contents]:
     """The reference's present state if that begins with the earlier one, which learning deletes, or else that one."""
     with suppress(SbcError):
         (present, now, _), last = FittedReference.read(folder), len(then.numbers) - 1
         if now.model == then.model and now.numbers.get(then.items[last].name) == last:
-            return present
+            return present, now
     if folder.exists(f"states/{state}.json"):
-        return ReferenceState(folder, state)
+        return (earlier := ReferenceState(folder, state)), earlier.read()
     raise SbcError(f"{folder}: has gone, or has changed since this item was scored")
 
 
@@ -270,7 +270,7 @@ class _ItemRenderer:
         context = max(rows, columns) if moment.event and moment.event.kind in _POSITIONAL_KINDS else _CONTEXT_CELLS
         start, stop = max(during.start, steps.start), min(during.stop, steps.stop)
         try:
-            state = _searchable_state(Folder(self.reference), self.scored.state, self.contents)
+            state, _ = _searchable_state(Folder(self.reference), self.scored.state, self.contents)
             index = index_of(WorkerStore(state.folder), state.key)
             cells = CellGrid(self.reader.probed, self.settings).chunk(start, stop).cells(index.model.encoder)
             area = slice(0, len(cells)), _padded(y, context, rows), _padded(x, context, columns)

@@ -204,6 +204,14 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
             numbers[item.digest].append(number)
         return numbers
 
+    def indexed_on(self, day: int) -> tuple[int, ...]:
+        """The items that were learned for this day, and have cells in the shards."""
+        return tuple(number for number, own in self._indexed_days.items() if own == day)
+
+    @cached_property
+    def _indexed_days(self) -> dict[int, int]:
+        return {number: one.day for number, one in enumerate(self.members.values()) if one.segments}
+
     def new_key(self) -> str:
         """The key for a new state. A stored state is known by the key that it has, and is never hashed again."""
         return key_of(self.settings, self.model, [shard.key for shard in self.shards], *filter(None, [self.channels]))

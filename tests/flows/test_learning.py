@@ -130,6 +130,34 @@ def test_learned_footage_does_not_explain_itself(tmp_path):
     assert again.score[1] == pytest.approx(first.score[1], rel=0.1)  # quiet days may fall, as they explain each other
 
 
+def test_learned_footage_is_not_composed_from_other_files_of_its_day(tmp_path, monkeypatch):
+    def clip(seed):
+        return street.filmed(street.street(seed, 4), seed)
+
+    monkeypatch.setattr(fit, "_choose_pieces", lambda *_: None)  # so that the composition keeps all
+    reading = {"source_fps": street.FPS, "name_time": "%Y%m%d-%H", "time_zone": "UTC"}
+    reference = sbc.fit({"first": clip(0)}, tmp_path / "ref", **reading).url
+    clips = {"20260301-10": clip(1), "20260301-11": clip(1)[1:], "20260302-10": clip(1)[2:]}
+    sbc.score(clips, reference, tmp_path / "out", learn=True, **reading)
+    again = sbc.score(clips, reference, tmp_path / "out", again=True, **reading)
+    assert {*again["20260301-10"].regions().reference} - {"first"} == {"20260302-10"}
+
+
+def test_learning_says_once_that_it_has_made_a_camera_blind(reference, tmp_path, caplog):
+    def rebuilt(number):
+        rng, frames = np.random.default_rng(number), day(number)
+        for frame in frames:
+            y, x = rng.integers((34, 66))
+            frame[y : y + 30, x : x + 30] = resize(rng.choice(np.uint8([0, 255]), (6, 6, 3)), (30, 30))
+        return {name(number): frames}
+
+    sbc.score(days([9]), reference, tmp_path / "out", learn=True, **READING)
+    assert "blind" not in caplog.text
+    for numbers in range(10, 18), [18]:
+        sbc.score([*map(rebuilt, numbers)], reference, tmp_path / "out", learn=True, **READING)
+    assert caplog.text.count("it is blind in") == 1
+
+
 def test_a_project_that_has_learned_can_be_moved_piece_by_piece(tmp_path):
     def write(name, seed, *things):
         synthetic.write_video(tmp_path / name, street.filmed(street.street(seed, 6, *things), seed), street.FPS)

@@ -14,8 +14,6 @@ from dataclasses import replace
 from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.cluster.run import ProgressReporter
 from dask_sbc.cluster.tasks import Work
@@ -28,7 +26,7 @@ from dask_sbc.detection.fusion import ChannelScores
 from dask_sbc.engine.composer import ComposedWindow, Composer, search_work
 from dask_sbc.engine.executor import Call
 from dask_sbc.engine.grid import Chunk
-from dask_sbc.engine.loading import composer_of
+from dask_sbc.engine.loading import composer_of, composer_without_day
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.process_state import one_blas_thread
@@ -52,10 +50,8 @@ class ComposerSpec(NamedTuple):
     day: int = 0
 
     def composer(self) -> Composer:
-        stored = composer_of(WorkerStore(self.state.folder), self.state.key, self.alarms)
-        if self.day and (scorer := stored.channels) and (scene := scorer.models.scene):
-            own = tuple(np.flatnonzero(scene.folds.day == self.day).tolist())
-            stored = replace(stored, channels=scorer._replace(models=scorer.models.without(own)))
+        arguments = WorkerStore(self.state.folder), self.state.key, self.alarms
+        stored = composer_without_day(*arguments, self.day) if self.day else composer_of(*arguments)
         return replace(stored, prior=self.prior, outlines=True)
 
 

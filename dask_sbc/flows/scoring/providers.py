@@ -80,11 +80,12 @@ class FromReference:
         return ((grid, self._recipe_for(grid)) for grid in grids_of(probed, self._contents.settings, fail))
 
     def _recipe_for(self, grid: CellGrid) -> ComposerSpec:
-        """Footage that has been learned is held out, or it would explain itself."""
+        """Footage that has been learned is held out with its whole day, or it would explain itself."""
         number = self._contents.number_of(grid.probed.item(grid.settings.fps)) if grid.settings.is_observed else None
         if number is None or not (day := self._contents.member(number).day):
             return self._recipe
-        return self._recipe._replace(exclusion=Exclusion(number, (UNLIMITED, UNLIMITED, UNLIMITED)), day=day)
+        exclusion = Exclusion(number, (UNLIMITED, UNLIMITED, UNLIMITED), self._contents.indexed_on(day))
+        return self._recipe._replace(exclusion=exclusion, day=day)
 
     def holds(self, item: Item) -> bool:
         return self._contents.number_of(item) is not None

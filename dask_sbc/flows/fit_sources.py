@@ -1,0 +1,102 @@
+"""Comparing the sources of a fit with the items of its reference: which are new, which have moved, and which differ."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from dask_sbc.engine.options import FitOptions
+from dask_sbc.engine.sources import check_unchanged
+from dask_sbc.errors import SbcError, attempt, counted
+from dask_sbc.media.source import Source, holds_content, source_digests
+from dask_sbc.store.contents import Contents, ReferenceState
+from dask_sbc.store.failures import has_gone
+from dask_sbc.store.reference import ReferenceManifest
+from dask_sbc.store.results_manifest import ResultRow
+from dask_sbc.store.writer import Writer
+
+logger = logging.getLogger(__name__)
+
+
+def sources_to_learn(
+    state: ReferenceState, old: Contents, scored: Iterable[ResultRow]
+) -> tuple[list[Source], dict[str, datetime | None]]:
+    """The scored sources that the reference lacks, and their start times. It follows those that it holds."""
+    sources, held, times = [], [], {}
+    for row in scored:
+        source, number = row.item.source, old.number_of(row.item)
+        if number is not None:
+            if (was := old.items[number].source).url != source.url:
+                held.append(replace(source, name=was.name))
+        elif not attempt(check_unchanged, row.item):  # it may have been deleted or overwritten since it was scored
+            if source.name in old.numbers:  # a recorder reuses its names, and files grow
+                source = replace(source, name=f"{source.name} ({row.item.digest[:8]})")
+            sources.append(source)
+            times[source.name] = row.start_time
+    follow_moves(state, old, held)
+    return sources, times
+
+
+def sources_to_append(
+    sources: Sequence[Source], old: Contents, options: FitOptions, writer: Writer[ReferenceManifest]
+) -> list[Source]:
+    """Those that the reference does not hold yet. Raises if the options or a name conflict with it."""
+    if conflicts := options.conflicts(old.settings, writer.manifest.caps):
+        raise SbcError(f"{writer.folder}: was not fitted with this {conflicts[0]}; leave the option out to append")
+    held = old.named(source.name for source in sources)
+    for source in sources:
+        is_held = source.name not in held or attempt(holds_content, source, held[source.name].content)
+        if isinstance(is_held, SbcError):
+            logger.warning("%s; the reference keeps it as it was", is_held)
+        elif not is_held:
+            raise SbcError(
+                f"{source.url}: its name {source.name} is taken in {writer.folder} by other content; "
+                "rename it, or tell them apart with --root"
+            )
+    if held and old.settings.is_observed:
+        advice = "to make a change normal at once, append footage that --learn has not taken yet"
+        logger.info("%s: skips %s that it holds already; %s", writer.folder, counted(len(held), "source"), advice)
+    return _without_copies([source for source in sources if source.name not in held], old)
+
+
+def _without_copies(sources: Sequence[Source], old: Contents) -> list[Source]:
+    kept = []
+    for source in sources:
+        digests = attempt(source_digests, source)  # a source that cannot be read stays, and its probe will say why
+        if not isinstance(digests, SbcError):
+            twins = (old.items[number] for number, _ in old.digests.among(digests).values())
+            if twin := next((item for item in twins if holds_content(source, item.content, digests)), None):
+                logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin.name)
+                continue
+        kept.append(source)
+    return kept
+
+
+def follow_moves(state: ReferenceState, old: Contents, sources: Sequence[Source]) -> Contents:
+    """Store the new place of each item whose file has gone, and is given again under the same name."""
+    held = old.named(source.name for source in sources)
+    pairs = ((one, held[one.name].content) for one in sources if one.name in held)
+    gone = ((one, was) for one, was in pairs if one.url != was.url and has_gone(was.url))
+    if moved := [one for one, was in gone if attempt(holds_content, one, was) is True]:
+        state.write(old := old.relocated(moved))
+    return old
+
+
+def difference_from(
+    sources: Sequence[Source], old: Contents, options: FitOptions, manifest: ReferenceManifest
+) -> str | None:
+    """Why this call is not the one that made the reference, if it is not. What was learned since may be left out."""
+    named = {source.name for source in sources}
+    held = {one.item.name: one.item for one in old.members.values() if not one.day or one.item.name in named}
+    omitted = {*manifest.failed, *manifest.unsettled} - held.keys()
+    given = {source.name: source for source in sources if source.name not in omitted}
+    if given.keys() != held.keys() or not all(holds_content(given[name], held[name].content) for name in held):
+        return "is a reference of other items; add to it with --append, or replace it with --overwrite"
+    same_hints = all(given[name].hints == held[name].source.hints for name in held)
+    if (
+        not same_hints
+        or options.max_size not in (None, manifest.max_size)
+        or not options.would_give(old.settings, manifest.caps)
+    ):
+        return "was fitted with other settings; replace it with --overwrite"
+    return None
