@@ -1,20 +1,20 @@
 """What the processes of tests.support.processes would each take seconds to load."""
 
 import importlib
+import logging
 
-import numpy as np
+import dask_sbc as sbc
+from tests.support import street, synthetic
 
-from dask_sbc.composition.reference_index import block_areas
-from dask_sbc.composition.search import Block
-from dask_sbc.composition.shape_codes import OutlineCode
-from tests.support import synthetic
-
-for module in "scoring.score", "inputs.ingest":
+for module in "scoring.score", "ingest":
     importlib.import_module(f"dask_sbc.flows.{module}")
 for module in "dask.__main__", "distributed.cli.dask_scheduler", "distributed.cli.dask_worker", "pandas", "s3fs":
     importlib.import_module(module)
 
-_cells, _code = synthetic.descriptors(np.random.default_rng(0), 4, 8, 8), OutlineCode(True)
-_index, (_area,) = synthetic.index([_cells], temporal=True), block_areas(_cells.shape, _cells.shape)
-_index.gather([_index.search(Block(_cells, 0, _area, None), _code)], 0, _code)
-list(_index.descriptor.describe(iter(synthetic.clip(0)), 0, 8))
+# Loading the kernels takes as long as the imports. These references are too small, and would be warned of.
+logging.disable()
+_clip = street.filmed(street.street(0, 2))
+sbc.compose(_clip[:8], [_clip])
+sbc.Detector.fit([_clip], source_fps=street.FPS).predict(_clip)
+sbc.Detector.fit([synthetic.image(seed, 32, 32) for seed in range(3)]).predict(synthetic.image(3, 32, 32))
+logging.disable(logging.NOTSET)

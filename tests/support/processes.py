@@ -3,7 +3,7 @@
 They are forked from one server that has done the imports, so each starts in a fraction of a second.
 """
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import socket
 import sys
@@ -18,6 +18,12 @@ _FORKS.set_forkserver_preload(["tests.support.preloaded"])
 _LOOPBACK = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"
 _PATIENCE = 600  # only so that a hang ends; a first run compiles the kernels
 _QUICK = {"DASK_SBC__SETTLE": "0s", "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def forking_workers():
+    """A context in which Dask's own worker processes come from the same server."""
+    multiprocessing.forkserver.ensure_running()  # before Dask replaces the list of what to preload
+    return dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
 
 
 def wait_until(condition):
@@ -41,6 +47,7 @@ def listens(port):
 def _enter(log, environment, prepare, function, arguments):
     file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(file, 1), os.dup2(file, 2)
+    assert "tests.support.preloaded" in sys.modules, "the server ignores an ImportError in it"
     os.environ.update(environment)
     dask.config.refresh()
     if prepare:

@@ -4,6 +4,7 @@ People walk to the right along one lane. Above it are a crate, and a bush in the
 0 to 255 until they are `filmed`.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -36,20 +37,27 @@ class Thing(NamedTuple):
         y, x, _, _ = self.box(second)
         if not (self.start <= second < self.stop and -_MARGIN <= x < WIDTH + _MARGIN - self.size[1] - 1):
             return
-        rng, (height, width) = np.random.default_rng(self.look), self.size
-        body = np.ones((height, width, 4))
-        body[..., :3] = rng.uniform(-14, 14, (height, width, 1)) + (45, 200)[self.look % 2]
-        body[: height // 2, :, :3] += rng.uniform(-30, 30, 3)
-        body[height // 2 :, :, :3] += rng.uniform(-30, 30, 3)
+        (height, width), (body, stride, reach) = self.size, _body(self.look, self.size)
         if self.speed:  # two legs swing
-            swing = np.linspace(0, 3, height // 2)[:, None] * np.sin(rng.uniform(0.3, 0.5) * x)
-            body[height // 2 :] *= np.clip(2 - abs(abs(np.arange(width) - (width - 1) / 2) - abs(swing)), 0, 1)[
-                ..., None
-            ]
+            legs = np.clip(2 - abs(abs(np.arange(width) - (width - 1) / 2) - abs(reach * np.sin(stride * x))), 0, 1)
+            body = np.concatenate([body[: height // 2], body[height // 2 :] * legs[..., None]])
         part, top, left = x % 1, int(y) + _MARGIN, int(x + _MARGIN)
-        body = (1 - part) * np.pad(body, [(0, 0), (0, 1), (0, 0)]) + part * np.pad(body, [(0, 0), (1, 0), (0, 0)])
-        behind = scene[top : top + body.shape[0], left : left + body.shape[1]]
-        behind[:] = behind * (1 - body[..., 3:]) + body[..., :3]
+        shifted = np.zeros((height, width + 1, 4))
+        shifted[:, :-1] = (1 - part) * body
+        shifted[:, 1:] += part * body
+        behind = scene[top : top + height, left : left + width + 1]
+        behind[:] = behind * (1 - shifted[..., 3:]) + shifted[..., :3]
+
+
+@cache
+def _body(look, size):
+    """Its pixels (y, x, RGBA), how quickly its legs swing, and how far each of their rows does."""
+    rng, (height, width) = np.random.default_rng(look), size
+    body = np.ones((height, width, 4))
+    body[..., :3] = rng.uniform(-14, 14, (height, width, 1)) + (45, 200)[look % 2]
+    body[: height // 2, :, :3] += rng.uniform(-30, 30, 3)
+    body[height // 2 :, :, :3] += rng.uniform(-30, 30, 3)
+    return body, rng.uniform(0.3, 0.5), np.linspace(0, 3, height // 2)[:, None]
 
 
 CRATE = Thing(24, 88, size=(12, 14), look=1)
@@ -70,6 +78,7 @@ def walkers(seed, seconds):
     ]
 
 
+@cache
 def _ground():
     """Patches of colour, and gravel that a lens out of focus loses."""
     shape = HEIGHT + 2 * _MARGIN, WIDTH + 2 * _MARGIN
@@ -98,14 +107,14 @@ def street(seed, seconds, *things, crate=CRATE, wind=True, offset=lambda second:
             thing.draw(scene, second)
         (top, down), (left, across) = (divmod(_MARGIN + pixels, 1) for pixels in offset(second))
         seen = scene[int(top) :, int(left) :][: HEIGHT + 1, : WIDTH + 1]
-        seen = seen[:-1] + np.float32(down) * (seen[1:] - seen[:-1])
-        frames.append(seen[:, :-1] + np.float32(across) * (seen[:, 1:] - seen[:, :-1]))
+        seen = seen[:-1] + np.float32(down) * (seen[1:] - seen[:-1]) if down else seen[:-1]
+        frames.append(seen[:, :-1] + np.float32(across) * (seen[:, 1:] - seen[:, :-1]) if across else seen[:, :-1])
     return np.stack(frames)
 
 
 def filmed(clip, seed=0, noise=1.5):
-    grain = np.random.default_rng(seed).standard_normal((*clip.shape[:3], 1), np.float32)
-    return np.clip(np.rint(clip + noise * grain), 0, 255).astype(np.uint8)
+    noisy = clip + noise * np.random.default_rng(seed).standard_normal((*clip.shape[:3], 1), np.float32)
+    return np.rint(noisy, out=noisy).clip(0, 255, out=noisy).astype(np.uint8)
 
 
 def shaking(seed, pixels):
