@@ -43,8 +43,8 @@ class Sensitivity(NamedTuple):
         if len(blind):
             y, x = ((blind + 0.5).mean(axis=0) / smallest.shape * 3).astype(int)
             where = " ".join(filter(None, [("top", "", "bottom")[y], ("left", "", "right")[x]])) or "middle"
-            share = len(blind) / smallest.size
-            parts.append(f"it is blind in {share:.0%} of the picture, around the {where}, even to one of {largest:.0%}")
+            area = f"{len(blind) / smallest.size:.0%} of the picture, around the {where}"
+            parts.append(f"it is blind in {area}, even to a square of {largest:.0%} of the shorter side")
         return "; ".join(parts)
 
 
