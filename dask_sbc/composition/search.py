@@ -55,12 +55,12 @@ class Block(NamedTuple):
 class Exclusion(NamedTuple):
     """Keeps an item from explaining itself: shifts into `item` must be at least `reach` (t, y, x) along some axis.
 
-    The same holds for its `twins`, which show the same. The items from the number `first_hidden` on explain nothing.
+    The same holds for the `related` items, such as its copies. Those from the number `first_hidden` on explain nothing.
     """
 
     item: int
     reach: tuple[int, int, int]
-    twins: tuple[int, ...] = ()
+    related: tuple[int, ...] = ()
     first_hidden: int = UNLIMITED
 
     @classmethod
@@ -191,7 +191,7 @@ def forbidden_shifts(segments: np.ndarray, origin: np.ndarray, exclusion: Exclus
     """The box of shifts (segments, 3, 2) that an exclusion forbids, for a block at `origin` in its item."""
     forbidden = nothing_forbidden(len(segments))
     if exclusion is not None:
-        own = np.isin(segments["item"], (exclusion.item, *exclusion.twins))
+        own = np.isin(segments["item"], (exclusion.item, *exclusion.related))
         identity = origin - np.outer(segments["start"][own], (1, 0, 0))
         forbidden[own, :, 0] = identity - exclusion.reach + 1
         forbidden[own, :, 1] = identity + exclusion.reach

@@ -33,6 +33,10 @@ class Sensitivity(NamedTuple):
         is_found = np.array(self.bits) > threshold
         return list((np.take(_SIDES, is_found.argmax(axis=0)) / SIDE * is_found.any(axis=0)).tolist())
 
+    def blind_share(self, threshold: float) -> float:
+        """The share of the places at which even the largest object is missed."""
+        return float(np.mean(np.equal(self.smallest(threshold), 0)))
+
     def summary(self, threshold: float) -> str:
         """A sentence on the size that is found in half of the places, and on where even the largest is missed."""
         smallest = np.array(self.smallest(threshold))
@@ -43,7 +47,7 @@ class Sensitivity(NamedTuple):
         if len(blind):
             y, x = ((blind + 0.5).mean(axis=0) / smallest.shape * 3).astype(int)
             where = " ".join(filter(None, [("top", "", "bottom")[y], ("left", "", "right")[x]])) or "middle"
-            area = f"{len(blind) / smallest.size:.0%} of the picture, around the {where}"
+            area = f"{self.blind_share(threshold):.0%} of the picture, around the {where}"
             parts.append(f"it is blind in {area}, even to a square of {largest:.0%} of the shorter side")
         return "; ".join(parts)
 

@@ -24,9 +24,10 @@ from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.reference import AcceptedRecord, AlarmModel, FittedReference, Reference
+from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results import Results, folder_of
-from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import writing
 
 _LATER_PARTS = 3

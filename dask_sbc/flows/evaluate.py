@@ -40,8 +40,9 @@ from dask_sbc.store.identity import is_replaced
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.packs import ItemFiles
 from dask_sbc.store.records import Item
+from dask_sbc.store.result_rows import ResultRow, with_files
 from dask_sbc.store.results import Results, cameras_in, folder_of
-from dask_sbc.store.results_manifest import ResultRow, ResultsManifest, with_files
+from dask_sbc.store.results_manifest import ResultsManifest
 
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 2_000_000

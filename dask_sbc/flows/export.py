@@ -36,8 +36,9 @@ from dask_sbc.store.formatting import name_without_suffix, safe_path
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.packs import ItemFiles
 from dask_sbc.store.records import Item
+from dask_sbc.store.result_rows import ResultRow, with_files
 from dask_sbc.store.results import Results, folder_of, results_in
-from dask_sbc.store.results_manifest import ResultRow, ResultsManifest, with_files
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.rules import Rules
 
 logger = logging.getLogger(__name__)

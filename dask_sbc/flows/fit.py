@@ -36,7 +36,7 @@ from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import remove_unused, size_of
 from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of
-from dask_sbc.store.results_manifest import ResultRow
+from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
@@ -173,7 +173,9 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
     """
     with writing(folder, ReferenceManifest(), is_brief=True) as writer:  # `accept` waits for it
         before = FittedReference.read(folder)
-        sources, times = sources_to_learn(before.state, before.contents, scored)
+        sources, times, moved = sources_to_learn(before.contents, scored)
+        if moved:
+            before.state.write(before.contents.relocated(moved))
         if sources:
             _fit(writer, Inputs(sources), FitOptions(), "learn", None, times)
             _warn_if_blinded(before, FittedReference.read(folder))

@@ -12,29 +12,28 @@ from dask_sbc.media.source import Source, holds_content, source_digests
 from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.failures import has_gone
 from dask_sbc.store.reference import ReferenceManifest
-from dask_sbc.store.results_manifest import ResultRow
+from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.writer import Writer
 
 logger = logging.getLogger(__name__)
 
 
 def sources_to_learn(
-    state: ReferenceState, old: Contents, scored: Iterable[ResultRow]
-) -> tuple[list[Source], dict[str, datetime | None]]:
-    """The scored sources that the reference lacks, and their start times. It follows those that it holds."""
-    sources, held, times = [], [], {}
+    old: Contents, scored: Iterable[ResultRow]
+) -> tuple[list[Source], dict[str, datetime | None], list[Source]]:
+    """The scored sources that the reference lacks, their start times, and the new places of items that have moved."""
+    sources, moved, times = [], [], {}
     for row in scored:
         source, number = row.item.source, old.number_of(row.item)
         if number is not None:
-            if (was := old.items[number].source).url != source.url:
-                held.append(replace(source, name=was.name))
+            if (was := old.items[number].source).url != source.url and has_gone(was.url):
+                moved.append(replace(source, name=was.name))
         elif not attempt(check_unchanged, row.item):  # it may have been deleted or overwritten since it was scored
             if source.name in old.numbers:  # a recorder reuses its names, and files grow
                 source = replace(source, name=f"{source.name} ({row.item.digest[:8]})")
             sources.append(source)
             times[source.name] = row.start_time
-    follow_moves(state, old, held)
-    return sources, times
+    return sources, times, moved
 
 
 def sources_to_append(

@@ -26,9 +26,10 @@ from dask_sbc.store.formatting import escape_formula
 from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.packs import ITEMS
 from dask_sbc.store.reclaim import remove_unused, size_of
+from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results import Results, folder_of, results_in
-from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)

@@ -107,7 +107,8 @@ def given_labels(labels: Labels, urls: Mapping[str, str]) -> dict[str, list[Labe
         rows = [row for name, label in labels.items() for row in _labels_of_value(str(name), label)]
     else:
         file = Folder.at(labels)
-        text = UnicodeDammit(file.read(""), user_encodings=["utf-8", "cp1252"]).unicode_markup  # as Excel saves it
+        # Excel saves in cp1252. The library would warn of an empty file's encoding.
+        text = UnicodeDammit(file.read("") or b"\n", user_encodings=["utf-8", "cp1252"]).unicode_markup
         rows = list(_read_table(text or "", origin := file.url))
     if not rows:
         raise SbcError(f"{origin}: holds no labels")

@@ -16,7 +16,7 @@ from dask_sbc.errors import SbcError, blaming, listed
 from dask_sbc.media.start_times import zone_named
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Settings
-from dask_sbc.store.results_manifest import ResultRow
+from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.rules import Rule, Rules
 
 logger = logging.getLogger(__name__)

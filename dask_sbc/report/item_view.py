@@ -28,7 +28,7 @@ from dask_sbc.store.extents import Event, cells_to_pixels
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.reference import FittedReference, RareMoment
-from dask_sbc.store.results_manifest import ResultRow
+from dask_sbc.store.result_rows import ResultRow
 
 _TIMELINE_POINTS, _STRIP_FRAMES = 1000, 6
 _COMPARED_EVENTS, _COMPARED_SECONDS = 20, 4.0
@@ -84,18 +84,18 @@ def contents_of(results: Folder, state: str, reference: str | None) -> Contents:
     """The state that items were scored against. Its reference knows best where its own items lie now."""
     then = ReferenceState(results, state).read()
     with suppress(SbcError):
-        return replace(then, members=_searchable_state(Folder(reference or results.url), state, then)[1].members)
+        return replace(then, members=_searchable_state(Folder(reference or results.url), state, then).read().members)
     return then
 
 
-def _searchable_state(folder: Folder, state: str, then: Contents) -> tuple[ReferenceState, Contents]:
+def _searchable_state(folder: Folder, state: str, then: Contents) -> ReferenceState:
     """The reference's present state if that begins with the earlier one, which learning deletes, or else that one."""
     with suppress(SbcError):
         (present, now, _), last = FittedReference.read(folder), len(then.numbers) - 1
         if now.model == then.model and now.numbers.get(then.items[last].name) == last:
-            return present, now
+            return present
     if folder.exists(f"states/{state}.json"):
-        return (earlier := ReferenceState(folder, state)), earlier.read()
+        return ReferenceState(folder, state)
     raise SbcError(f"{folder}: has gone, or has changed since this item was scored")
 
 
@@ -270,7 +270,7 @@ class _ItemRenderer:
         context = max(rows, columns) if moment.event and moment.event.kind in _POSITIONAL_KINDS else _CONTEXT_CELLS
         start, stop = max(during.start, steps.start), min(during.stop, steps.stop)
         try:
-            state, _ = _searchable_state(Folder(self.reference), self.scored.state, self.contents)
+            state = _searchable_state(Folder(self.reference), self.scored.state, self.contents)
             index = index_of(WorkerStore(state.folder), state.key)
             cells = CellGrid(self.reader.probed, self.settings).chunk(start, stop).cells(index.model.encoder)
             area = slice(0, len(cells)), _padded(y, context, rows), _padded(x, context, columns)

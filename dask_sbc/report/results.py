@@ -25,8 +25,9 @@ from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.reference import FittedReference
+from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.results import Results, cameras_in, folder_of
-from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
+from dask_sbc.store.results_manifest import ResultsManifest
 
 logger = logging.getLogger(__name__)
 _PAGE, _ASSETS, _LISTED_KEYS = "report.html", "report", "report/listed.json"

@@ -206,11 +206,14 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
 
     def indexed_on(self, day: int) -> tuple[int, ...]:
         """The items that were learned for this day, and have cells in the shards."""
-        return tuple(number for number, own in self._indexed_days.items() if own == day)
+        return tuple(self._indexed_by_day.get(day, ()))
 
     @cached_property
-    def _indexed_days(self) -> dict[int, int]:
-        return {number: one.day for number, one in enumerate(self.members.values()) if one.segments}
+    def _indexed_by_day(self) -> dict[int, list[int]]:
+        numbers = defaultdict[int, list[int]](list)
+        for number, member in enumerate(self.members.values()):
+            numbers[member.day] += [number] * bool(member.segments)
+        return numbers
 
     def new_key(self) -> str:
         """The key for a new state. A stored state is known by the key that it has, and is never hashed again."""

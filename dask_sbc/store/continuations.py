@@ -7,7 +7,8 @@ from typing import NamedTuple
 from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import MOVING
 from dask_sbc.store.extents import Event
-from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
+from dask_sbc.store.result_rows import ResultRow
+from dask_sbc.store.results_manifest import ResultsManifest
 
 _GAP_SECONDS, _GAP_FRAMES = 10.0, 16
 _SHARED = 0.25  # of the smaller box

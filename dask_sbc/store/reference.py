@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 from datetime import timedelta
 from functools import cached_property
 from typing import Annotated, ClassVar, NamedTuple
@@ -174,9 +173,9 @@ class FittedReference(NamedTuple):
         return (sensitivity.smallest(threshold), sensitivity.summary(threshold)) if sensitivity and threshold else None
 
     def blind_share(self) -> float:
-        """The share of the picture in which even the largest test object is missed, or 0 if none was planted."""
-        catches = self.catches()
-        return statistics.mean(side == 0 for row in catches[0] for side in row) if catches else 0
+        """`Sensitivity.blind_share` at the camera's threshold, or 0 if no test object was planted."""
+        threshold, sensitivity = self.threshold(), self.manifest.sensitivity
+        return sensitivity.blind_share(threshold) if sensitivity and threshold else 0
 
     def warn_if_too_small(self, rate: float | None = None) -> None:
         if shortfall := self.calibration.shortfall(rate or self.false_alarm_rate):

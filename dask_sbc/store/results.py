@@ -19,7 +19,8 @@ from dask_sbc.store.extents import Event, event_table, frame_scores, frame_steps
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import html_table
 from dask_sbc.store.manifest import kind_of, read_manifest
-from dask_sbc.store.results_manifest import EVENT_COLUMNS, SUMMARY_COLUMNS, ResultRow, ResultsManifest
+from dask_sbc.store.result_rows import ResultRow
+from dask_sbc.store.results_manifest import EVENT_COLUMNS, SUMMARY_COLUMNS, ResultsManifest
 from dask_sbc.store.rules import Rules
 
 if TYPE_CHECKING:

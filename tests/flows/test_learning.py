@@ -75,6 +75,8 @@ def test_learning_says_once_that_it_has_made_a_camera_blind(reference, tmp_path,
             frame[y : y + 30, x : x + 30] = resize(rng.choice(np.uint8([0, 255]), (6, 6, 3)), (30, 30))
         return {name(number): frames}
 
+    sbc.score(days([7, 8]), reference, tmp_path / "out", learn=True, **READING)
+    assert "it is blind in" not in caplog.text
     for numbers in range(9, 15), [15]:
         sbc.score([*map(rebuilt, numbers)], reference, tmp_path / "out", learn=True, **READING)
     assert caplog.text.count("it is blind in") == 1

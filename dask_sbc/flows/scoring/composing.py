@@ -23,7 +23,8 @@ from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.packs import PackSlot
 from dask_sbc.store.parts import ResultPart, part_name
-from dask_sbc.store.results_manifest import ResultRow, ResultsManifest
+from dask_sbc.store.result_rows import ResultRow
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import Writer
 
 

@@ -27,7 +27,8 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.records import Item, Settings
 from dask_sbc.store.reference import FittedReference
-from dask_sbc.store.results_manifest import OWN_REFERENCES, RememberedOptions, Scoring
+from dask_sbc.store.result_rows import Scoring
+from dask_sbc.store.results_manifest import OWN_REFERENCES, RememberedOptions
 
 
 class StoredShapePrior(NamedTuple):

@@ -28,8 +28,9 @@ from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import FittedReference
+from dask_sbc.store.result_rows import ResultRow, RowStatus, Scoring, with_files
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results_manifest import OWN_REFERENCES, ResultRow, ResultsManifest, RowStatus, Scoring, with_files
+from dask_sbc.store.results_manifest import OWN_REFERENCES, ResultsManifest
 from dask_sbc.store.rules import Rules
 from dask_sbc.store.writer import Writer
 
