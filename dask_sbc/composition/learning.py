@@ -24,6 +24,7 @@ _RIDGE, _PRINCIPAL_SHARE = 0.1, 0.25
 _TYPICAL_QUANTILE = 0.3
 _SELF_EXCLUSION = (UNLIMITED, 8, 8)
 _LOOK_UP = SearchRound((1, 1, 1), 1.0, leaves=4, candidates=1)
+Moments = Sequence[tuple[int, int]] | np.ndarray
 
 
 class _Matches(NamedTuple):
@@ -35,22 +36,21 @@ class _Matches(NamedTuple):
     match: np.ndarray
 
 
-def sample_windows(
-    grids: Mapping[int, tuple[int, int, int]], moments: Sequence[tuple[int, int]] = ()
-) -> list[tuple[int, int, int]]:
+def sample_windows(grids: Mapping[int, tuple[int, int, int]], moments: Moments = ()) -> list[tuple[int, int, int]]:
     """Choose a bounded number of (item, start, stop), spread evenly over numbered items with these shapes (t, y, x).
 
     Half of them are spread over the `moments` (item, step) at which something happens, if those are known. An even
     sample of a quiet camera's days would show no movement, and its model could then explain none.
     """
 
-    def spread(choices: Sequence[tuple[int, int]], count: int) -> list[tuple[int, int]]:
-        return [choices[(2 * i + 1) * len(choices) // (2 * count)] for i in range(count)]
+    def spread(choices: Moments, count: int) -> list[tuple[int, int]]:
+        rows = (choices[(2 * i + 1) * len(choices) // (2 * count)] for i in range(count))
+        return [(int(item), int(step)) for item, step in rows]
 
     starts = {item: range(0, max(1, grid[0] - _SAMPLE_STEPS + 1), 2 * _SAMPLE_STEPS) for item, grid in grids.items()}
     cells = max(min(steps, _SAMPLE_STEPS) * height * width for steps, height, width in grids.values())
     count = min(sum(map(len, starts.values())), _MAX_SAMPLES, max(2, _LEARNING_CELLS // cells))
-    eventful = set(spread(moments, count // 2 if moments else 0))
+    eventful = set(spread(moments, count // 2 if len(moments) else 0))
     chosen = eventful.union(spread([(item, at) for item in starts for at in starts[item]], count - len(eventful)))
     return [(item, start, min(start + _SAMPLE_STEPS, grids[item][0])) for item, start in sorted(chosen)]
 

@@ -1,20 +1,18 @@
 """Learning a camera from its footage, and calibrating its channels on the same footage, held out fold by fold.
 
 Of long footage, only what is not at rest and a sample of the remainder is read: to learn from, and again to be held
-out. Footage that the reference keeps whole is read as `StoredFootage`. Adding footage reads no old.
+out, from a cache as far as there is room. Adding footage reads no old.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_sbc.batching import batched_by_weight
-from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.search import Exclusion
 from dask_sbc.detection.base import Arrays, ChannelState, Learner
 from dask_sbc.detection.calibration import held_out_reach
@@ -32,8 +30,8 @@ from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import CellGrid, Chunk, decoding
 from dask_sbc.engine.holdout import enough_steps
 from dask_sbc.engine.loading import channels_of, index_of
-from dask_sbc.engine.stored_footage import StoredChunk, StoredFootage
-from dask_sbc.engine.survey import changing_periods
+from dask_sbc.engine.stored_footage import CachedChunk, StoredChunk, StoredFootage
+from dask_sbc.engine.survey import changing_periods, runs_to_read
 from dask_sbc.process_state import one_blas_thread
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.records import Settings
@@ -41,7 +39,6 @@ from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.reference_arrays import ReferenceStore
 
 _JOINED_TASKS = 4
-_IDLE_PERIODS = 64
 _VIEW_SAMPLE, _TRIALS = 48, 3  # snapshots
 _Learners = Sequence[type[Learner[Any]]]
 
@@ -53,7 +50,7 @@ class _Span(NamedTuple):
     With an `exclusion`, it is composed too. Its last period also stands for so many `skipped` time steps after it.
     """
 
-    chunk: Chunk | StoredChunk
+    chunk: Chunk | CachedChunk | StoredChunk
     size: tuple[int, int]
     samples: list[Sample]
     keyframes: list[int]
@@ -95,6 +92,23 @@ class CameraFit:
         for sample in samples:
             self._samples[sample.item].append(sample)
         self._steps = sum(len(sample.steps) for sample in samples)
+        self._changing: dict[int, np.ndarray] = {}
+        self._cached = defaultdict[int, dict[tuple[int, int], CachedChunk]](dict)
+
+    def survey(self, key: str, room: float) -> int:
+        """Find where long footage changes, and choose what to cache under this key. Returns its most bytes."""
+        untrusted = (item for item, own in self._samples.items() if not self.folds.trusted[own[-1].fold])
+        grids = {item: one for item in untrusted if isinstance(one := self.footage[item], CellGrid)}
+        self._changing, used = changing_periods(self.executor, grids), 0
+        for item, grid in grids.items():
+            for parts, _ in runs_to_read(self._samples[item], self.folds, changing := self._changing.get(item)):
+                start, stop = parts[0].steps.start, parts[-1].steps.stop
+                if changing is None or np.isin(np.arange(start, stop) // PERIOD_STEPS, changing).any():
+                    chunk = CachedChunk(grid.chunk_to_fit(start, stop), self.store, f"{key}-{item}-{start}")
+                    if used + chunk.most_bytes > room:
+                        return used
+                    self._cached[item][start, stop], used = chunk, used + chunk.most_bytes
+        return used
 
     def learn(self, key: str) -> None:
         """Store the channels under this key, unless an interrupted fit has."""
@@ -103,9 +117,7 @@ class CameraFit:
             call = Call("views", partial(_choose_views, known), reads)
             (views,) = self.executor.run("Finding the views", 1, [call])
             scene = ChannelState({}, views | self.folds._asdict())
-            untrusted = (item for item, own in self._samples.items() if not self.folds.trusted[own[-1].fold])
-            grids = {item: one for item in untrusted if isinstance(one := self.footage[item], CellGrid)}
-            spans = self._spans(changing_periods(self.executor, grids))
+            spans = self._spans(self._changing)
             learned = self._reduce("Learning the camera", self._learners, self._states, spans, _learn, scene)
             states = {one.name: ChannelState(rows, {}) for one, rows in zip(self._learners, learned, strict=True)}
             self.store.save_channels(key, states | {SceneModel.name: scene._replace(rows=learned[0])})
@@ -137,6 +149,7 @@ class CameraFit:
         known = self.store.load_channels(self.before) if self.before else {}
         items, steps = np.divmod(np.sort(self._states[Activity.name].rows["start"]), 2**32)
         active = {item: steps[slice(*items.searchsorted([item, item + 1]))] // PERIOD_STEPS for item in self._samples}
+        active |= {item: periods for item, periods in self._changing.items() if self._cached[item]}  # the same runs
         spans = self._spans(active, contents, enough_steps(self.settings, rate))
         (rows,) = self._reduce("Calibrating", [Peaks], known, spans, _hold_out, self.store, key, self.settings)
         self.store.save_channels(key, {Peaks.name: ChannelState(rows, {})})
@@ -169,7 +182,7 @@ class CameraFit:
     ) -> Iterator[_Span]:
         """The spans around each item's `active` periods. Of their time steps, about so many are composed."""
         credit = 0.0  # so that the spans which are composed lie evenly
-        runs = {item: list(self._runs(item, active.get(item))) for item in self._samples}
+        runs = {item: list(runs_to_read(own, self.folds, active.get(item))) for item, own in self._samples.items()}
         share = composed_steps / sum(len(one.steps) for own in runs.values() for parts, _ in own for one in parts)
         for item, samples in self._samples.items():
             footage, own = self.footage[item], sorted({sample.fold for sample in samples})
@@ -180,32 +193,10 @@ class CameraFit:
                 start, stop, is_composed = parts[0].steps.start, parts[-1].steps.stop, exclusion and credit >= 0
                 credit += (stop - start) * (min(1, share) - bool(is_composed))
                 without = [self.folds.held_out_with(part, samples) for part in parts]
-                chunk, alone = footage.chunk_to_fit(start, stop), tuple(own) * bool(is_minor)
-                composed = exclusion if is_composed else None
+                chunk = self._cached[item].get((start, stop)) or footage.chunk_to_fit(start, stop)
+                alone, composed = tuple(own) * bool(is_minor), exclusion if is_composed else None
                 shown = [min(step, stop - 1) for step in keyframes if start <= step < stop + skipped]
                 yield _Span(chunk, footage.size, parts, shown, without, alone, composed, skipped)
-
-    def _runs(self, item: int, active: np.ndarray | None) -> Iterator[tuple[list[Sample], int]]:
-        """The samples in each run of an item's time steps that is to be read, and how many steps after it are not.
-
-        A run lies within a stretch. Of a rest, only the first period in each fold is read, and then one in
-        _IDLE_PERIODS. Without the numbers of the `active` periods, and in trusted folds, all are.
-        """
-        samples, steps = self._samples[item], self.footage[item].shape[0]
-        periods = latest_read = np.arange(steps + 1) // PERIOD_STEPS
-        if active is not None:
-            read = np.unique([*active, *(active + 1), *(one.steps.start // PERIOD_STEPS for one in samples)])
-            latest_read = read[read.searchsorted(periods, side="right") - 1]
-        is_read = (periods - latest_read) % _IDLE_PERIODS == 0
-        for sample in samples:
-            is_read[sample.steps.start : sample.steps.stop] |= self.folds.trusted[sample.fold]
-        changes = (np.flatnonzero(np.diff(is_read[:steps])) + 1).tolist()
-        edges = sorted({*(edge for edge in window_edges(steps, STRETCH_STEPS) if is_read[edge]), *changes, steps})
-        for (start, stop), after in zip(pairwise(edges), [*edges[2:], steps], strict=True):
-            if is_read[start]:
-                cut = (range(max(start, one.steps.start), min(stop, one.steps.stop)) for one in samples)
-                parts = [one._replace(steps=own) for one, own in zip(samples, cut, strict=True) if own]
-                yield parts, 0 if is_read[stop] else after - stop
 
     def _exclusion(self, contents: Contents, item: int) -> Exclusion | None:
         """What an item may not be composed from. It may be the only one of its weather, so its distant parts stay."""
@@ -287,7 +278,7 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
     """The rows of `Peaks` for each sample."""
     models, composer = channels_of(store, key), Composer(index_of(store, key), settings, outlines=False)
     with decoding():
-        described, observation = span.chunk.observe(span.exclusion and composer.index.model.encoder)
+        described, observation = span.chunk.observe(span.exclusion and composer.index.model.encoder.encode)
     composed = np.full((len(span.steps), len(models.channels[0].priors)), np.nan, np.float32)
     if span.exclusion:
         windows = composer.compose_run(described, span.size, span.exclusion)

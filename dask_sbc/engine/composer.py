@@ -77,7 +77,7 @@ class ChannelScorer(NamedTuple):
                     cells = chunk.cells(encoder, [amplified(frames[0], gain)])
             maps = self.models.score(Picture(cells[0], self._compose_pretrained(chunk)))
             return [Window(cells, 0, scores=PictureScores(maps, ignored))]
-        windows, observation = chunk.observe(encoder)
+        windows, observation = chunk.observe(encoder.encode)
         groups = list(batched_by_weight(windows, _weight_in_run, _steps_at_once(observation)))
         runs = [range(group[0].start, group[-1].steps.stop) for group in groups]
         prepared = self.fusion.prepare(self.models.score_video(observation, runs), chunk.shape[1:], ignored)

@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_sbc.batching import batched_by_weight
 from dask_sbc.composition.features.descriptor import informative_cells
-from dask_sbc.composition.learning import learn_model, sample_windows
+from dask_sbc.composition.learning import Moments, learn_model, sample_windows
 from dask_sbc.composition.shard import Segment, build_shard, cell_bytes
 from dask_sbc.config import setting
 from dask_sbc.detection.channels import channels_by_name
@@ -115,15 +115,17 @@ def _fit_camera(
     clocks = [grid.probed.probe.start_time for grid in grids]
     learned = key_of(base and manifest.state, settings, [grid.identity for grid in grids], clocks, indexer.days)
     # Footage that may not be kept whole is too long to store, and most of its cells need never be described.
-    room = _room(camera, base.cells if base else 0, manifest.max_size, sum(map(decoded_bytes, grids)))
-    if _keeps_all(camera, grids, room):
+    if _keeps_all(camera, grids, _free_bytes(camera, base, manifest.max_size) - sum(map(decoded_bytes, grids))):
         base = base or Contents(settings, indexer.learn(grids))
         decoded = decode_once(indexer.executor, store, base.model, dict(enumerate(grids, first)))
         indexer = indexer._replace(decoded=decoded)
         camera.footage |= decoded
+    # The other half is left for the channels and the pieces.
+    cached = camera.survey(learned, min(DEFAULT_MAX_SIZE, _free_bytes(camera, base, manifest.max_size)) / 2)
     camera.learn(learned)
-    base = base or Contents(settings, indexer.learn(grids, [divmod(at, 2**32) for at in camera.gains[0].tolist()]))
-    pieces = _choose_pieces(camera, base, grids, manifest.max_size, indexer.capacity(settings)) if grids else None
+    base = base or Contents(settings, indexer.learn(grids, np.transpose(divmod(camera.gains[0], 2**32))))
+    free = _free_bytes(camera, base, manifest.max_size) - cached
+    pieces = _choose_pieces(camera, base, grids, free, indexer.capacity(settings)) if grids else None
     contents = msgspec.structs.replace(indexer.extend(base, grids, pieces), channels=learned)
     store.write_state(key := contents.new_key(), contents)
     unique = camera.calibrate(key, contents, manifest, rate)
@@ -148,28 +150,33 @@ def _without_twins(grids: Sequence[CellGrid], first: int = 0) -> dict[int, CellG
     return distinct
 
 
-def _room(camera: CameraFit, cells: int, max_size: int | None, decoded: int = 0) -> float:
-    """How many more cells fit in `max_size`, beside these `cells` and `decoded` bytes. 0 sets no bound."""
+def _free_bytes(camera: CameraFit, base: Contents | None, max_size: int | None) -> float:
+    """What is left of `max_size`, where 0 sets no bound."""
     # The channels count twice, since the last state stays until the next is committed.
-    free = (DEFAULT_MAX_SIZE if max_size is None else max_size or math.inf) - 2 * camera.state_bytes - decoded
-    return (free / cell_bytes(camera.settings.descriptor.dimensions) - cells) / len(camera.settings.poses)
+    used = 2 * camera.state_bytes + (base.cells if base else 0) * cell_bytes(camera.settings.descriptor.dimensions)
+    return (DEFAULT_MAX_SIZE if max_size is None else max_size or math.inf) - used
 
 
-def _keeps_all(camera: CameraFit, grids: Sequence[CellGrid], room: float) -> bool:
+def _room(settings: Settings, free: float) -> float:
+    """How many cells fit in so many bytes, each in all its poses."""
+    return free / cell_bytes(settings.descriptor.dimensions) / len(settings.poses)
+
+
+def _keeps_all(camera: CameraFit, grids: Sequence[CellGrid], free: float) -> bool:
     """Days that a camera goes on learning are never kept whole, or it would grow with time."""
-    is_unbounded = room == math.inf and not camera.days
+    is_unbounded, room = free == math.inf and not camera.days, _room(camera.settings, free)
     return bool(is_unbounded or (camera.folds.trusted.all() and sum(map(_cells, grids)) <= room))
 
 
 def _choose_pieces(
-    camera: CameraFit, base: Contents, grids: Sequence[CellGrid], max_size: int | None, capacity: int
+    camera: CameraFit, base: Contents, grids: Sequence[CellGrid], free: float, capacity: int
 ) -> list[_Piece] | None:
     """The footage that the composition keeps, or None for all of it.
 
     Pieces are chosen by the normal exemplars that they add, so what was seen only once is left out.
     """
-    first, room = len(base.items), _room(camera, base.cells, max_size)
-    if _keeps_all(camera, grids, room):
+    first, room = len(base.items), _room(camera.settings, free)
+    if _keeps_all(camera, grids, free):
         return None
     pieces = _pieces(grids, first, int(min(capacity, max(0, room) / 2)), _CHOSEN_STEPS)
     novelty, chosen, covered = camera.novelty(pieces), list[_Piece](), 0.0
@@ -230,7 +237,7 @@ class _Indexer(NamedTuple):
         is_whole = pieces is None or sum(stop - start for _, start, stop in pieces) == sum(g.shape[0] for g in grids)
         return msgspec.structs.replace(base.extended(items, shards, self.days), is_whole=base.is_whole and is_whole)
 
-    def learn(self, grids: Sequence[CellGrid], moments: Sequence[tuple[int, int]] = ()) -> str:
+    def learn(self, grids: Sequence[CellGrid], moments: Moments = ()) -> str:
         """Store the model, and return its key. `moments` are those of `sample_windows`."""
         shapes = {item: grid.shape for item, grid in _without_twins(grids).items()}
         settings, windows = grids[0].settings, sample_windows(shapes, moments)

@@ -37,6 +37,8 @@ _DECODED_BYTES_PER_PIXEL, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL, _BYTES
 _CHANNEL_BYTES_PER_PIXEL, _STRIP_BYTES_PER_PIXEL, _NETWORK_BYTES = 400, 70, 200 * 2**20
 _SLOW = 0.9
 _MAX_CELLS = 2**16 - 1  # index entries are uint16
+Encode = Callable[[np.ndarray], np.ndarray]
+"""Turns a time step's features into its cells."""
 
 
 class Unreadable(SbcError):
@@ -120,8 +122,8 @@ class Chunk(NamedTuple):
         """The first time step of each of its windows, and its end."""
         return window_edges(self.steps, self.settings.block[0], self.start)
 
-    def observe(self, encoder: Encoder | None = None, carry: bool = True) -> tuple[list[Window], Observation]:
-        """With an encoder the windows, and the observation, from one reading of the frames.
+    def observe(self, encode: Encode | None = None, carry: bool = True) -> tuple[list[Window], Observation]:
+        """With `encode` the windows, and the observation, from one reading of the frames.
 
         Without `carry`, still cells are described like the others.
         """
@@ -139,17 +141,17 @@ class Chunk(NamedTuple):
             return observer.observation
 
         def described(steps: range, box: tuple[slice, ...]) -> np.ndarray:
-            assert encoder is not None
+            assert encode is not None
             first, halo = steps.start * schedule.step_frames, descriptor.halo
             own = frames.between(first - halo, steps.stop * schedule.step_frames + halo)
-            return np.stack(list(map(encoder.encode, descriptor.describe(own, min(halo, first), len(steps), box))))
+            return np.stack(list(map(encode, descriptor.describe(own, min(halo, first), len(steps), box))))
 
-        if encoder and carry:
+        if encode and carry:
             windows = carried_windows(described, observed, schedule, self.start, self.shape, self.settings.block[0])
         else:
             for window in starmap(range, pairwise(self.edges)):
                 observed(window)
-                windows += [Window(described(window, WHOLE), window.start)] if encoder else []
+                windows += [Window(described(window, WHOLE), window.start)] if encode else []
         observer.advance(schedule.steps)
         return windows, observer.observation._replace(hours=hours)
 

@@ -1,4 +1,7 @@
-"""Footage that is decoded once and stored as cells and observations, which all stages of a fit then read."""
+"""Storing what a fit has decoded, so that its later stages need not decode it again.
+
+Footage that a reference keeps whole becomes `StoredFootage`. Of longer footage, `CachedChunk` stores what changes.
+"""
 
 import math
 from collections import deque
@@ -15,7 +18,7 @@ from dask_sbc.composition.still import Window
 from dask_sbc.detection.observation import Observation, observed_size
 from dask_sbc.detection.schedule import STRETCH_STEPS, SamplingSchedule
 from dask_sbc.engine.executor import Call, Executor
-from dask_sbc.engine.grid import CellGrid, Chunk, carried_windows, decoding
+from dask_sbc.engine.grid import CellGrid, Chunk, Encode, carried_windows, decoding
 from dask_sbc.engine.loading import model_of
 from dask_sbc.process_state import one_blas_thread
 from dask_sbc.store import migrate
@@ -66,16 +69,56 @@ class StoredChunk(NamedTuple):
     def cells(self, encoder: Encoder) -> np.ndarray:
         return self.footage.cells(self.start, self.stop)
 
-    def observe(self, encoder: Encoder | None = None) -> tuple[list[Window], Observation]:
+    def observe(self, encode: Encode | None = None) -> tuple[list[Window], Observation]:
         footage, schedule = self.footage, replace(self.footage.schedule, origin=self.start)
         part = footage.observation._replace(schedule=schedule).part(*schedule.needs(self.start, self.stop))
 
         def described(steps: range, box: tuple[slice, ...]) -> np.ndarray:
             return footage.cells(steps.start, steps.stop)[:, *box]
 
-        if encoder is None:
+        if encode is None:
             return [], part
         return carried_windows(described, lambda _: part, schedule, self.start, self.shape, footage.window_steps), part
+
+
+class CachedChunk(NamedTuple):
+    """A chunk that is stored under `key` when it is learned from, and read back when it is held out.
+
+    The model is learned in between, so its features are stored, at half precision, and not its cells. One that is
+    mostly at rest is not stored, since little of it is read again. It gives the same results either way.
+    """
+
+    chunk: Chunk
+    store: ReferenceStore
+    key: str
+
+    @property
+    def most_bytes(self) -> int:
+        assert self.chunk.plan is not None
+        _, steps, snapshots, _ = self.chunk.plan
+        features = 2 * math.prod(self.chunk.shape) * self.chunk.settings.descriptor.dimensions
+        return features + _observed_bytes(self.chunk.selection.size, len(steps), len(snapshots))
+
+    def observe(self, encode: Encode | None = None) -> tuple[list[Window], Observation]:
+        chunk, store = self.chunk, self.store
+        assert chunk.plan is not None
+        schedule, steps, snapshots, hours = chunk.plan
+        if store.has(f"{DECODED}/{self.key}"):
+            features, velocities, pictures = store.load(DECODED, self.key, "features", "velocities", "snapshots")
+            seen = Observation(schedule, steps.start, velocities, snapshots.start, pictures, {}, {}, hours)
+        else:
+            windows, seen = chunk.observe(partial(np.asarray, dtype=np.float16))
+            features = np.concatenate([window.cells for window in windows])
+            if 2 * sum(window.is_still for window in windows) <= len(windows):
+                store.save_decoded(self.key, features=features, velocities=seen.velocities, snapshots=seen.snapshots)
+        if encode is None:
+            return [], seen
+
+        def described(steps: range, box: tuple[slice, ...]) -> np.ndarray:
+            return np.stack([encode(features[step - chunk.start][box].astype(np.float32)) for step in steps])
+
+        depth = chunk.settings.block[0]
+        return carried_windows(described, lambda _: seen, schedule, chunk.start, chunk.shape, depth), seen
 
 
 def _indexed_cells(store: ReferenceStore, placed: Sequence[PlacedSegment], start: int, stop: int) -> np.ndarray:
@@ -109,9 +152,14 @@ class _DecodedArray:
 
 
 def decoded_bytes(grid: CellGrid) -> int:
-    """The most that is stored of an item. Velocities take a byte for each observed pixel, and snapshots three."""
-    observed = math.prod(observed_size(grid.size)) * (grid.shape[0] + 3 * grid.schedule.snapshots)
+    """The most that `decode_once` stores of an item."""
+    observed = _observed_bytes(grid.size, grid.shape[0], grid.schedule.snapshots)
     return math.prod(grid.shape) * grid.descriptor.dimensions + observed
+
+
+def _observed_bytes(size: tuple[int, int], steps: int, snapshots: int) -> int:
+    """Velocities take a byte for each observed pixel, and snapshots three."""
+    return math.prod(observed_size(size)) * (steps + 3 * snapshots)
 
 
 def decode_once(
@@ -140,7 +188,7 @@ def _decode(store: ReferenceStore, model: str, batch: Sequence[tuple[str, Chunk]
     encoder = model_of(store, model).encoder
     for key, chunk in batch:
         with decoding():
-            windows, observation = chunk.observe(encoder, carry=False)
+            windows, observation = chunk.observe(encoder.encode, carry=False)
         cells = np.concatenate([window.cells for window in windows])
         store.save_decoded(key, cells=cells, velocities=observation.velocities, snapshots=observation.snapshots)
 

@@ -1,16 +1,18 @@
-"""Finding where long footage changes from its key frames alone, so that a fit need not decode the hours at rest.
+"""Choosing what a fit reads of long footage. Its key frames alone tell where it changes, and where it is at rest.
 
 What passes wholly between two key frames is not learned that time. Scoring looks at every snapshot.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
 from dask_sbc.batching import batched_by_weight
+from dask_sbc.composition.reference_index import window_edges
+from dask_sbc.detection.folds import Folds, Sample
 from dask_sbc.detection.observation import changing_snapshots, snapshot_of
-from dask_sbc.detection.schedule import PERIOD_STEPS
+from dask_sbc.detection.schedule import PERIOD_STEPS, STRETCH_STEPS
 from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.ignoring import paint_over
@@ -20,7 +22,7 @@ from dask_sbc.media.source import SeekTable
 
 _LONGEST_GAP = 2.5
 """Footage between key frames that lie more seconds apart is always read, since a walker could cross unseen."""
-_TASK_FRAMES, _FEWEST_PERIODS = 1024, 4
+_TASK_FRAMES, _FEWEST_PERIODS, _IDLE_PERIODS = 1024, 4, 64
 
 
 def changing_periods(executor: Executor, grids: Mapping[int, CellGrid]) -> dict[int, np.ndarray]:
@@ -39,6 +41,31 @@ def changing_periods(executor: Executor, grids: Mapping[int, CellGrid]) -> dict[
     changes = np.fromiter(chain.from_iterable(executor.run("Surveying", total, calls) if keys else ()), np.bool_)
     by_item = np.split(changes, np.cumsum([len(frames) - 1 for frames in keys.values()], dtype=int))
     return {item: _periods(grids[item], keys[item], own) for item, own in zip(keys, by_item, strict=False)}
+
+
+def runs_to_read(
+    samples: Sequence[Sample], folds: Folds, active: np.ndarray | None
+) -> Iterator[tuple[list[Sample], int]]:
+    """The samples in each run of an item's time steps that is to be read, and how many steps after it are not.
+
+    A run lies within a stretch. Of a rest, only the first period in each fold is read, and then one in
+    _IDLE_PERIODS. Without the numbers of the `active` periods, and in trusted folds, all are.
+    """
+    steps = samples[-1].steps.stop
+    periods = latest_read = np.arange(steps + 1) // PERIOD_STEPS
+    if active is not None:
+        read = np.unique([*active, *(active + 1), *(one.steps.start // PERIOD_STEPS for one in samples)])
+        latest_read = read[read.searchsorted(periods, side="right") - 1]
+    is_read = (periods - latest_read) % _IDLE_PERIODS == 0
+    for sample in samples:
+        is_read[sample.steps.start : sample.steps.stop] |= folds.trusted[sample.fold]
+    changes = (np.flatnonzero(np.diff(is_read[:steps])) + 1).tolist()
+    edges = sorted({*(edge for edge in window_edges(steps, STRETCH_STEPS) if is_read[edge]), *changes, steps})
+    for (start, stop), after in zip(pairwise(edges), [*edges[2:], steps], strict=True):
+        if is_read[start]:
+            cut = (range(max(start, one.steps.start), min(stop, one.steps.stop)) for one in samples)
+            parts = [one._replace(steps=own) for one, own in zip(samples, cut, strict=True) if own]
+            yield parts, 0 if is_read[stop] else after - stop
 
 
 def _key_frames(grid: CellGrid) -> np.ndarray:

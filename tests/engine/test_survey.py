@@ -13,7 +13,9 @@ from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.options import FitOptions
 from dask_sbc.engine.sources import hints_of, probe, probe_arrays
 from dask_sbc.engine.survey import changing_periods
+from dask_sbc.media import videos
 from dask_sbc.media.source import Source
+from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.reference_arrays import MemoryStore
 from tests.support import synthetic
 
@@ -78,3 +80,46 @@ def test_the_time_that_is_skipped_counts_as_watched(monkeypatch):
         assert theirs.any()
         np.testing.assert_allclose(ours, theirs, rtol=0.05)
     assert set(skimmed["still"].rows["fold"]) == set(whole["still"].rows["fold"])
+
+
+class Watched(MemoryStore):
+    """Keeps the bytes that were cached when the fit ended."""
+
+    def remove_decoded(self):
+        cached = (group for name, group in self.held.items() if name.startswith("decoded"))
+        self.held["cached"] = sum(array.nbytes for group in cached for array in group.values())
+        super().remove_decoded()
+
+
+@pytest.fixture(scope="module")
+def long_day(tmp_path_factory):
+    """Eleven minutes, with eight visits in a row."""
+    path = tmp_path_factory.mktemp("day") / "a.mp4"
+    surveyed(path, yard(660, *range(210, 250, 5)))
+    return [probe(Source(path.name, "video", str(path), ""))]
+
+
+def fitted(items, max_size=None):
+    settings, manifest = FitOptions().settings_for(items), ReferenceManifest(max_size=max_size)
+    _, manifest = fit_reference(items, settings, Executor(), store := Watched(), manifest=manifest)
+    return manifest, store.held["cached"]
+
+
+def test_what_changes_in_long_footage_is_decoded_once_and_the_cache_changes_no_result(long_day, monkeypatch):
+    read, hold_out, held_out = videos.read, camera_fit._hold_out, []
+
+    def counting(span, *rest):
+        with monkeypatch.context() as patch:
+            if span.steps.stop >= 210 * 5 and span.steps.start < 250 * 5:
+                patch.setattr(videos, "read", lambda *given: (held_out.append(1) or one for one in read(*given)))
+            yield from hold_out(span, *rest)
+
+    monkeypatch.setattr(camera_fit, "_hold_out", counting)
+    cached, _ = fitted(long_day)
+    assert not held_out
+    monkeypatch.setattr(Watched, "save_decoded", lambda *_, **__: None)
+    assert fitted(long_day) == (cached, 0) and len(held_out) >= 40 * FPS
+
+
+def test_the_cache_takes_at_most_half_of_the_bound(long_day):
+    assert 0 < fitted(long_day, 6_000_000)[1] <= 3_000_000 and fitted(long_day, 1_000_000)[1] <= 500_000
