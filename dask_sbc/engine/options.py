@@ -13,7 +13,14 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from dask_sbc.composition.features.network import EXTENT, PATCH, Network, dinov2_graph
+from dask_sbc.composition.features.network import (
+    EXTENT,
+    FEWEST_DIMENSIONS,
+    MOST_DIMENSIONS,
+    PATCH,
+    Network,
+    dinov2_graph,
+)
 from dask_sbc.config import MAX_SIZE, check_settings, setting
 from dask_sbc.detection.channels import channels_by_name
 from dask_sbc.detection.schedule import TIME_LAPSE_FPS
@@ -69,13 +76,14 @@ class NetworkSource(NamedTuple):
         else:
             height, width = _whole_patches(size)
             network = Network(self._dinov2((height, width)), self.name)
-        rows, columns, _ = network.run(np.full((height, width, 3), 128, np.uint8)).shape
+        rows, columns, features = network.run(np.full((height, width, 3), 128, np.uint8)).shape
         stride = max(1, round((height * width / rows / columns) ** 0.5))
         if max(abs(height / stride - rows), abs(width / stride - columns)) > 2 + max(rows, columns) / 8:
             found = f"{rows} rows and {columns} columns for {width}x{height}"
             raise network.wrong_output(f"{found}; are its features last?")
         key = hashlib.sha256(network.graph).hexdigest()[:24]
-        return NetworkRecord(self.name, key, (height, width), stride, EXTENT), network
+        dimensions = min(max(features, FEWEST_DIMENSIONS), MOST_DIMENSIONS)
+        return NetworkRecord(self.name, key, (height, width), stride, EXTENT, dimensions), network
 
     def _dinov2(self, size: tuple[int, int]) -> bytes:
         from safetensors.numpy import load

@@ -7,7 +7,7 @@ import msgspec
 
 from dask_sbc.composition.features import DESCRIPTORS
 from dask_sbc.composition.features.descriptor import Descriptor
-from dask_sbc.composition.features.network import NetworkDescriptor
+from dask_sbc.composition.features.network import FEWEST_DIMENSIONS, NetworkDescriptor
 from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.detection.channels import ChannelType, channel_types
 from dask_sbc.detection.events import MOVEMENT
@@ -28,7 +28,7 @@ Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{24}\Z")]
 class NetworkRecord(NamedTuple):
     """A pretrained network that is stored under `key`. Pictures are brought to `size` (y, x) for it.
 
-    `extent` is that of its `NetworkDescriptor`.
+    `extent` and `dimensions` are those of its `NetworkDescriptor`.
     """
 
     name: str
@@ -36,6 +36,7 @@ class NetworkRecord(NamedTuple):
     size: tuple[Side, Side]
     stride: Positive
     extent: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    dimensions: Positive = FEWEST_DIMENSIONS
 
 
 PRETRAINED = "pretrained"
@@ -110,7 +111,7 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def descriptor(self) -> Descriptor:
         if self.network and self.features == PRETRAINED:
-            return NetworkDescriptor(self.network.stride, self.network.extent)
+            return NetworkDescriptor(self.network.stride, self.network.extent, self.network.dimensions)
         return VideoDescriptor(self.step_frames) if self.features == "video" else DESCRIPTORS[self.features]
 
     @property

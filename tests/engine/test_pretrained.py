@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import zarr
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import load_file
@@ -33,9 +34,9 @@ def weights():
     return Path(hf_hub_download("facebook/dinov2-small", "model.safetensors"))
 
 
-def write_network(path, after=(), sides=("y", "x"), outputs=("features",), kernel=8):
+def write_network(path, after=(), sides=("y", "x"), outputs=("features",), kernel=8, count=24):
     """Random filters of 8 x 8 pixels, and then the nodes `after`."""
-    filters = np.random.default_rng(0).normal(0, 0.1, (24, 3, kernel, kernel)).astype(np.float32)
+    filters = np.random.default_rng(0).normal(0, 0.1, (count, 3, kernel, kernel)).astype(np.float32)
     nodes = [helper.make_node("Conv", ["image", "filters"], ["features"], strides=[8, 8]), *after]
     graph = helper.make_graph(
         nodes,
@@ -91,7 +92,9 @@ def test_quantised_weights_give_nearly_the_exact_features(weights):
     assert exact.shape == (4, 6, 384) and 0.98 < (exact * quick).sum(axis=2).mean() < 1
 
 
-@pytest.mark.parametrize("options", [{}, {"sides": (64, 96)}, {"kernel": 15}], ids=["free", "fixed", "a row short"])
+@pytest.mark.parametrize(
+    "options", [{}, {"sides": (64, 96)}, {"kernel": 15}, {"count": 400}], ids=["free", "fixed", "a row short", "wide"]
+)
 def test_a_users_network_finds_what_the_composition_cannot(options, tmp_path):
     """The reference works at 12 pixels, where fine stripes average out. The network sees the source."""
     striped = part(100)
@@ -189,3 +192,10 @@ def test_without_a_network_the_error_is_one_line(tmp_path):
     ran = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True)
     assert ran.returncode == 2 and "Traceback" not in ran.stderr
     assert "dinov2-small: cannot be downloaded from huggingface.co" in ran.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("count", "kept"), [(24, 128), (200, 200), (400, 384)])
+def test_only_the_features_of_a_wide_network_are_projected(count, kept, tmp_path, client):
+    sbc.fit(good_parts(3), tmp_path / "ref", features=write_network(tmp_path / "own.onnx", count=count))
+    matrices = [zarr.open_array(path).shape for path in tmp_path.glob("ref/models/*/matrix")]
+    assert (max(count, 128), kept) in matrices

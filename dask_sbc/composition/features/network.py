@@ -12,6 +12,9 @@ from dask_sbc.composition.features.descriptor import SearchRound, cell_grid
 from dask_sbc.composition.features.image import ImageDescriptor
 from dask_sbc.errors import SbcError, blaming, needs_extra
 
+FEWEST_DIMENSIONS, MOST_DIMENSIONS = 128, 384
+"""Fewer features are padded. Only more are projected, since what a projection keeps of a defect depends on chance."""
+
 
 class NetworkDescriptor(ImageDescriptor):
     """Takes a `Network`'s features in place of frames. Their receptive field is wide, so a key is one cell.
@@ -19,7 +22,6 @@ class NetworkDescriptor(ImageDescriptor):
     With an `extent`, a picture scores by the mean of that share of its worst cells, so that a defect's size counts.
     """
 
-    dimensions = 128
     whitening = 0.25
     taps = np.zeros((1, 3), np.int32)
     rounds: tuple[SearchRound, ...] = (
@@ -31,8 +33,8 @@ class NetworkDescriptor(ImageDescriptor):
     )
     work = 200  # nearly all of it the network's
 
-    def __init__(self, stride: int, extent: float) -> None:
-        self.stride, self._extent = stride, extent
+    def __init__(self, stride: int, extent: float, dimensions: int) -> None:
+        self.stride, self._extent, self.dimensions = stride, extent, dimensions
 
     def pool(self, surplus: np.ndarray) -> np.ndarray:
         if not self._extent:
@@ -100,7 +102,7 @@ class Network:
         for axis, cells in enumerate(cell_grid(frame.shape[:2], stride)):
             if (count := features.shape[axis]) != cells:
                 features = features.take(((np.arange(cells) + 0.5) * count / cells).astype(np.intp), axis)
-        return np.pad(features, [(0, 0), (0, 0), (0, max(0, NetworkDescriptor.dimensions - features.shape[2]))])
+        return np.pad(features, [(0, 0), (0, 0), (0, max(0, FEWEST_DIMENSIONS - features.shape[2]))])
 
 
 def _signature(tensors: Iterable[Any]) -> str:
