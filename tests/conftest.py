@@ -6,7 +6,7 @@ os.environ["DASK_SBC__SETTLE"] = "0s"
 os.environ["DASK_SBC__DASHBOARD_ADDRESS"] = "127.0.0.1:0"
 
 # The environment above must be set before Dask is imported.
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import pytest
 
@@ -33,15 +33,9 @@ def _loopback_client(workers, threads, processes):
 
 
 @contextmanager
-def worker_processes(count, fresh=False):
-    """A current client of `count` real worker processes. `fresh` ones import everything themselves, which is slow."""
-    from tests.support.processes import forking_workers
-
-    with (
-        nullcontext() if fresh else forking_workers(),
-        _loopback_client(count, 1, processes=True) as client,
-        client.as_current(),
-    ):
+def worker_processes(count):
+    """A current client of `count` real worker processes."""
+    with _loopback_client(count, 1, processes=True) as client, client.as_current():
         yield client
 
 

@@ -39,6 +39,7 @@ from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.reference_arrays import ReferenceStore
 
 _JOINED_TASKS = 4
+_LARGEST_CACHED = 2**27  # bytes of a run, which its task holds twice in memory
 _VIEW_SAMPLE, _TRIALS = 48, 3  # snapshots
 _Learners = Sequence[type[Learner[Any]]]
 
@@ -96,7 +97,7 @@ class CameraFit:
         self._cached = defaultdict[int, dict[tuple[int, int], CachedChunk]](dict)
 
     def survey(self, key: str, room: float) -> int:
-        """Find where long footage changes, and choose what to cache under this key. Returns its most bytes."""
+        """Find where long footage changes, and choose runs to cache under this key. Returns their bytes, at most."""
         untrusted = (item for item, own in self._samples.items() if not self.folds.trusted[own[-1].fold])
         grids = {item: one for item in untrusted if isinstance(one := self.footage[item], CellGrid)}
         self._changing, used = changing_periods(self.executor, grids), 0
@@ -105,7 +106,7 @@ class CameraFit:
                 start, stop = parts[0].steps.start, parts[-1].steps.stop
                 if changing is None or np.isin(np.arange(start, stop) // PERIOD_STEPS, changing).any():
                     chunk = CachedChunk(grid.chunk_to_fit(start, stop), self.store, f"{key}-{item}-{start}")
-                    if used + chunk.most_bytes > room:
+                    if chunk.most_bytes > min(room - used, _LARGEST_CACHED):
                         return used
                     self._cached[item][start, stop], used = chunk, used + chunk.most_bytes
         return used

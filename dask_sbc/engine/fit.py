@@ -114,13 +114,13 @@ def _fit_camera(
     )
     clocks = [grid.probed.probe.start_time for grid in grids]
     learned = key_of(base and manifest.state, settings, [grid.identity for grid in grids], clocks, indexer.days)
-    # Footage that may not be kept whole is too long to store, and most of its cells need never be described.
+    # Of footage that may not be kept whole, most cells need never be described.
     if _keeps_all(camera, grids, _free_bytes(camera, base, manifest.max_size) - sum(map(decoded_bytes, grids))):
         base = base or Contents(settings, indexer.learn(grids))
         decoded = decode_once(indexer.executor, store, base.model, dict(enumerate(grids, first)))
         indexer = indexer._replace(decoded=decoded)
         camera.footage |= decoded
-    # The other half is left for the channels and the pieces.
+    # The cache leaves half of the room to the channels and the pieces.
     cached = camera.survey(learned, min(DEFAULT_MAX_SIZE, _free_bytes(camera, base, manifest.max_size)) / 2)
     camera.learn(learned)
     base = base or Contents(settings, indexer.learn(grids, np.transpose(divmod(camera.gains[0], 2**32))))

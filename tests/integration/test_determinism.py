@@ -59,7 +59,7 @@ def case(request, expected, client):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_any_number_of_worker_processes(expected, tmp_path, workers):
     with (
-        worker_processes(workers, fresh=workers == 1) as client,
+        worker_processes(workers) as client,
         dask.config.set({"sbc.tile-cells": 500}),
         get_task_stream(client) as stream,
     ):

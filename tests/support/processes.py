@@ -3,7 +3,7 @@
 They are forked from one server that has done the imports, so each starts in a fraction of a second.
 """
 
-import multiprocessing.forkserver
+import multiprocessing
 import os
 import socket
 import sys
@@ -18,12 +18,6 @@ _FORKS.set_forkserver_preload(["tests.support.preloaded"])
 _LOOPBACK = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"
 _PATIENCE = 600  # only so that a hang ends; a first run compiles the kernels
 _QUICK = {"DASK_SBC__SETTLE": "0s", "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s", "OPENBLAS_NUM_THREADS": "1"}
-
-
-def forking_workers():
-    """A context in which Dask's own worker processes come from the same server."""
-    multiprocessing.forkserver.ensure_running()  # before Dask replaces the list of what to preload
-    return dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
 
 
 def wait_until(condition):
