@@ -212,7 +212,8 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
     def _indexed_by_day(self) -> dict[int, list[int]]:
         numbers = defaultdict[int, list[int]](list)
         for number, member in enumerate(self.members.values()):
-            numbers[member.day] += [number] * bool(member.segments)
+            if member.segments:
+                numbers[member.day].append(number)
         return numbers
 
     def new_key(self) -> str:
