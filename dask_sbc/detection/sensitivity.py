@@ -47,7 +47,7 @@ class Sensitivity(NamedTuple):
         if len(blind):
             y, x = ((blind + 0.5).mean(axis=0) / smallest.shape * 3).astype(int)
             where = " ".join(filter(None, [("top", "", "bottom")[y], ("left", "", "right")[x]])) or "middle"
-            area = f"{self.blind_share(threshold):.0%} of the picture, around the {where}"
+            area = f"{len(blind) / smallest.size:.0%} of the picture, around the {where}"
             parts.append(f"it is blind in {area}, even to a square of {largest:.0%} of the shorter side")
         return "; ".join(parts)
 

@@ -30,8 +30,8 @@ from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import CellGrid, Chunk, decoding
 from dask_sbc.engine.holdout import enough_steps
 from dask_sbc.engine.loading import channels_of, index_of
-from dask_sbc.engine.stored_footage import CachedChunk, StoredChunk, StoredFootage
-from dask_sbc.engine.survey import changing_periods, runs_to_read
+from dask_sbc.engine.stored_footage import CachedChunk, StoredChunk, StoredFootage, cached_chunks
+from dask_sbc.engine.survey import changing_periods, changing_runs, runs_to_read
 from dask_sbc.process_state import one_blas_thread
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.records import Settings
@@ -39,7 +39,6 @@ from dask_sbc.store.reference import ReferenceManifest
 from dask_sbc.store.reference_arrays import ReferenceStore
 
 _JOINED_TASKS = 4
-_LARGEST_CACHED = 2**27  # bytes of a run, which its task holds twice in memory
 _VIEW_SAMPLE, _TRIALS = 48, 3  # snapshots
 _Learners = Sequence[type[Learner[Any]]]
 
@@ -94,25 +93,18 @@ class CameraFit:
             self._samples[sample.item].append(sample)
         self._steps = sum(len(sample.steps) for sample in samples)
         self._changing: dict[int, np.ndarray] = {}
-        self._cached = defaultdict[int, dict[tuple[int, int], CachedChunk]](dict)
+        self._cached: dict[int, dict[range, CachedChunk]] = {}
 
-    def survey(self, key: str, room: float) -> int:
-        """Find where long footage changes, and choose runs to cache under this key. Returns their bytes, at most."""
+    def learn(self, key: str, room: float) -> int:
+        """Store the channels under this key, unless an interrupted fit has.
+
+        Returns how many of the bytes of `room` are kept for the cache, until the fit ends.
+        """
         untrusted = (item for item, own in self._samples.items() if not self.folds.trusted[own[-1].fold])
         grids = {item: one for item in untrusted if isinstance(one := self.footage[item], CellGrid)}
-        self._changing, used = changing_periods(self.executor, grids), 0
-        for item, grid in grids.items():
-            for parts, _ in runs_to_read(self._samples[item], self.folds, changing := self._changing.get(item)):
-                start, stop = parts[0].steps.start, parts[-1].steps.stop
-                if changing is None or np.isin(np.arange(start, stop) // PERIOD_STEPS, changing).any():
-                    chunk = CachedChunk(grid.chunk_to_fit(start, stop), self.store, f"{key}-{item}-{start}")
-                    if chunk.most_bytes > min(room - used, _LARGEST_CACHED):
-                        return used
-                    self._cached[item][start, stop], used = chunk, used + chunk.most_bytes
-        return used
-
-    def learn(self, key: str) -> None:
-        """Store the channels under this key, unless an interrupted fit has."""
+        self._changing = changing_periods(self.executor, grids)
+        runs = {item: changing_runs(self._samples[item], self.folds, self._changing.get(item)) for item in grids}
+        self._cached, cached_bytes = cached_chunks(self.store, key, grids, runs, room)
         if not self.store.has(f"channels/{key}"):
             known, reads = self._states.get(SceneModel.name), self._snapshots(_VIEW_SAMPLE)[0]
             call = Call("views", partial(_choose_views, known), reads)
@@ -123,6 +115,7 @@ class CameraFit:
             states = {one.name: ChannelState(rows, {}) for one, rows in zip(self._learners, learned, strict=True)}
             self.store.save_channels(key, states | {SceneModel.name: scene._replace(rows=learned[0])})
         self._states = self.store.load_channels(key)
+        return cached_bytes
 
     @property
     def state_bytes(self) -> int:
@@ -150,7 +143,7 @@ class CameraFit:
         known = self.store.load_channels(self.before) if self.before else {}
         items, steps = np.divmod(np.sort(self._states[Activity.name].rows["start"]), 2**32)
         active = {item: steps[slice(*items.searchsorted([item, item + 1]))] // PERIOD_STEPS for item in self._samples}
-        active |= {item: periods for item, periods in self._changing.items() if self._cached[item]}  # the same runs
+        active |= {item: periods for item, periods in self._changing.items() if item in self._cached}  # the same runs
         spans = self._spans(active, contents, enough_steps(self.settings, rate))
         (rows,) = self._reduce("Calibrating", [Peaks], known, spans, _hold_out, self.store, key, self.settings)
         self.store.save_channels(key, {Peaks.name: ChannelState(rows, {})})
@@ -194,7 +187,7 @@ class CameraFit:
                 start, stop, is_composed = parts[0].steps.start, parts[-1].steps.stop, exclusion and credit >= 0
                 credit += (stop - start) * (min(1, share) - bool(is_composed))
                 without = [self.folds.held_out_with(part, samples) for part in parts]
-                chunk = self._cached[item].get((start, stop)) or footage.chunk_to_fit(start, stop)
+                chunk = self._cached.get(item, {}).get(range(start, stop)) or footage.chunk_to_fit(start, stop)
                 alone, composed = tuple(own) * bool(is_minor), exclusion if is_composed else None
                 shown = [min(step, stop - 1) for step in keyframes if start <= step < stop + skipped]
                 yield _Span(chunk, footage.size, parts, shown, without, alone, composed, skipped)

@@ -121,8 +121,7 @@ def _fit_camera(
         indexer = indexer._replace(decoded=decoded)
         camera.footage |= decoded
     # The cache leaves half of the room to the channels and the pieces.
-    cached = camera.survey(learned, min(DEFAULT_MAX_SIZE, _free_bytes(camera, base, manifest.max_size)) / 2)
-    camera.learn(learned)
+    cached = camera.learn(learned, min(DEFAULT_MAX_SIZE, _free_bytes(camera, base, manifest.max_size)) / 2)
     base = base or Contents(settings, indexer.learn(grids, np.transpose(divmod(camera.gains[0], 2**32))))
     free = _free_bytes(camera, base, manifest.max_size) - cached
     pieces = _choose_pieces(camera, base, grids, free, indexer.capacity(settings)) if grids else None

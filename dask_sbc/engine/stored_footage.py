@@ -5,7 +5,7 @@ Footage that a reference keeps whole becomes `StoredFootage`. Of longer footage,
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -25,6 +25,8 @@ from dask_sbc.store import migrate
 from dask_sbc.store.contents import Contents, PlacedSegment
 from dask_sbc.store.manifest import key_of
 from dask_sbc.store.reference_arrays import DECODED, ReferenceStore
+
+_LARGEST_CACHED = 2**27  # bytes of a run, which its task holds twice in memory
 
 
 class StoredFootage(NamedTuple):
@@ -119,6 +121,19 @@ class CachedChunk(NamedTuple):
 
         depth = chunk.settings.block[0]
         return carried_windows(described, lambda _: seen, schedule, chunk.start, chunk.shape, depth), seen
+
+
+def cached_chunks(
+    store: ReferenceStore, key: str, grids: Mapping[int, CellGrid], runs: Mapping[int, Iterable[range]], room: float
+) -> tuple[dict[int, dict[range, CachedChunk]], int]:
+    """By item, the first runs of time steps that fit in so many bytes of `room`, and the most that those take."""
+    cached, used = dict[int, dict[range, CachedChunk]](), 0
+    for item, steps in ((item, steps) for item, own in runs.items() for steps in own):
+        chunk = CachedChunk(grids[item].chunk_to_fit(steps.start, steps.stop), store, f"{key}-{item}-{steps.start}")
+        if chunk.most_bytes > min(room - used, _LARGEST_CACHED):
+            break
+        cached.setdefault(item, {})[steps], used = chunk, used + chunk.most_bytes
+    return cached, used
 
 
 def _indexed_cells(store: ReferenceStore, placed: Sequence[PlacedSegment], start: int, stop: int) -> np.ndarray:

@@ -68,6 +68,14 @@ def runs_to_read(
             yield parts, 0 if is_read[stop] else after - stop
 
 
+def changing_runs(samples: Sequence[Sample], folds: Folds, changing: np.ndarray | None) -> Iterator[range]:
+    """The time steps of the `runs_to_read` that have one of the `changing` periods, or of all if those are unknown."""
+    for parts, _ in runs_to_read(samples, folds, changing):
+        steps = range(parts[0].steps.start, parts[-1].steps.stop)
+        if changing is None or np.isin(np.floor_divide(steps, PERIOD_STEPS), changing).any():
+            yield steps
+
+
 def _key_frames(grid: CellGrid) -> np.ndarray:
     """At most one key frame a second, or none if looking at them first would save little."""
     marks, seconds = grid.probed.probe.marks, grid.timeline.footage

@@ -173,9 +173,8 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
     """
     with writing(folder, ReferenceManifest(), is_brief=True) as writer:  # `accept` waits for it
         before = FittedReference.read(folder)
-        sources, times, moved = sources_to_learn(before.contents, scored)
-        if moved:
-            before.state.write(before.contents.relocated(moved))
+        sources, times, held = sources_to_learn(before.contents, scored)
+        follow_moves(before.state, before.contents, held)
         if sources:
             _fit(writer, Inputs(sources), FitOptions(), "learn", None, times)
             _warn_if_blinded(before, FittedReference.read(folder))

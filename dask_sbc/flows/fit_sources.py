@@ -21,19 +21,18 @@ logger = logging.getLogger(__name__)
 def sources_to_learn(
     old: Contents, scored: Iterable[ResultRow]
 ) -> tuple[list[Source], dict[str, datetime | None], list[Source]]:
-    """The scored sources that the reference lacks, their start times, and the new places of items that have moved."""
-    sources, moved, times = [], [], {}
+    """The scored sources that the reference lacks, their start times, and those that it holds, under its own names."""
+    sources, held, times = [], [], {}
     for row in scored:
         source, number = row.item.source, old.number_of(row.item)
         if number is not None:
-            if (was := old.items[number].source).url != source.url and has_gone(was.url):
-                moved.append(replace(source, name=was.name))
+            held.append(replace(source, name=old.items[number].name))
         elif not attempt(check_unchanged, row.item):  # it may have been deleted or overwritten since it was scored
             if source.name in old.numbers:  # a recorder reuses its names, and files grow
                 source = replace(source, name=f"{source.name} ({row.item.digest[:8]})")
             sources.append(source)
             times[source.name] = row.start_time
-    return sources, times, moved
+    return sources, times, held
 
 
 def sources_to_append(
