@@ -11,10 +11,13 @@ from dask_sbc.engine.executor import Executor
 from dask_sbc.engine.fit import fit_reference
 from dask_sbc.engine.options import FitOptions
 from dask_sbc.engine.sources import hints_of, probe_arrays
+from dask_sbc.flows.fit import learn_from
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.info import describe
+from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.reference_arrays import MemoryStore, ReferenceStore
+from dask_sbc.store.results_manifest import ResultsManifest
 from tests.support import street, synthetic
 from tests.support.inspected import run
 
@@ -110,6 +113,22 @@ def test_a_project_that_has_learned_can_be_moved_piece_by_piece(tmp_path):
     assert run("reclaim", refs)[0] == 0
     with pytest.raises(sbc.SbcError, match=r"such as .*/yard"):
         describe(str(refs))
+
+
+def test_a_moved_item_that_was_overwritten_since_it_was_scored_is_not_followed(tmp_path):
+    def write(name, seed):
+        synthetic.write_video(tmp_path / name, street.filmed(street.street(seed, 3), seed), street.FPS)
+
+    for seed, name in enumerate(["a.mp4", "b.mp4"]):
+        write(f"old/{name}", seed)
+    reference = Folder.at(sbc.fit(tmp_path / "old", tmp_path / "ref").url)
+    sbc.score((tmp_path / "old").rename(tmp_path / "new"), reference.url, tmp_path / "out")
+    write("new/b.mp4", 2)
+    learn_from(reference, read_manifest(Folder.at(tmp_path / "out"), ResultsManifest).scored.values())  # as in `watch`
+    assert [Path(item.source.url).parent.name for item in FittedReference.read(reference).contents.items] == [
+        "new",
+        "old",
+    ]
 
 
 def test_one_covering_in_a_little_appended_footage_hides_no_later_one(tmp_path, monkeypatch):
