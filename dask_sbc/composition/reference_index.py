@@ -87,7 +87,9 @@ class Router(NamedTuple):
         items, steps = self.extents[:, 0], self.extents[:, 1]
         first, last = block.start + block.area[0].start, block.start + block.area[0].stop - 1
         farthest = np.maximum(steps[:, 1] - first, last - steps[:, 0])
-        is_own = (items == exclusion.item).all(axis=1) & (farthest < exclusion.reach[0])
+        own = np.unique([exclusion.item, *exclusion.related])
+        held = own.searchsorted(items[:, 1], side="right") - own.searchsorted(items[:, 0])
+        is_own = (held == items[:, 1] - items[:, 0] + 1) & (farthest < exclusion.reach[0])
         return np.asarray(is_own | (items[:, 0] >= exclusion.first_hidden))
 
 

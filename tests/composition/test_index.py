@@ -136,6 +136,7 @@ def test_routing_chooses_the_shards_that_hold_the_query(sources):
     [
         (Exclusion(0, (2, UNLIMITED, UNLIMITED)), {3, 7}),
         (Exclusion(1, (2, UNLIMITED, UNLIMITED)), {3, 6, 7}),
+        (Exclusion(1, (2, UNLIMITED, UNLIMITED), related=(0,)), {3, 7}),
         (Exclusion(0, (UNLIMITED, 2, 2)), {3, 6, 7}),
     ],
 )

@@ -125,10 +125,8 @@ def test_a_moved_item_that_was_overwritten_since_it_was_scored_is_not_followed(t
     sbc.score((tmp_path / "old").rename(tmp_path / "new"), reference.url, tmp_path / "out")
     write("new/b.mp4", 2)
     learn_from(reference, read_manifest(Folder.at(tmp_path / "out"), ResultsManifest).scored.values())  # as in `watch`
-    assert [Path(item.source.url).parent.name for item in FittedReference.read(reference).contents.items] == [
-        "new",
-        "old",
-    ]
+    items = FittedReference.read(reference).contents.items
+    assert [Path(item.source.url).parent.name for item in items] == ["new", "old"]
 
 
 def test_one_covering_in_a_little_appended_footage_hides_no_later_one(tmp_path, monkeypatch):
