@@ -19,7 +19,7 @@ import numpy as np
 
 from dask_sbc.composition.index import squared_distance
 from dask_sbc.detection.base import Arrays, concatenate
-from dask_sbc.detection.folds import MAX_FOLDS
+from dask_sbc.detection.folds import MAX_FOLDS, Folds
 from dask_sbc.jit import inner, kernel
 
 _CROWDED = 128
@@ -68,23 +68,23 @@ def renumber_folds(rows: Arrays, numbers: np.ndarray) -> Arrays:
 
 
 class ExemplarIndex(NamedTuple):
-    """A set, ready to be searched. `spans` (n, 2) holds each exemplar's first and last fold."""
+    """A searchable set. `spans` (n, 2) has each exemplar's last fold: of its first occasion, and of all."""
 
     patches: np.ndarray
     starts: np.ndarray
     spans: np.ndarray
 
     @classmethod
-    def of(cls, rows: Arrays, trusted: np.ndarray) -> "ExemplarIndex":
-        """An exemplar that one of the `trusted` folds has seen needs no other support."""
+    def of(cls, rows: Arrays, folds: Folds) -> "ExemplarIndex":
+        """An exemplar that one of the trusted folds has seen needs no other support."""
         spans = np.empty((len(rows["folds"]), 2), np.int8)
-        _fold_spans(rows["folds"], bit_mask(trusted), spans)
+        _fold_spans(rows["folds"], bit_mask(folds.trusted), folds.occasion_ends, spans)
         return cls(rows["patches"], _starts(rows["place"], rows["place"][-1] + 1), spans)
 
     @property
     def is_supported(self) -> np.ndarray:
-        """Whether each exemplar was seen on separate occasions: in folds that are not neighbours."""
-        return np.asarray(self.spans[:, 1] - self.spans[:, 0] > 1)
+        """Whether each exemplar was seen on separate occasions."""
+        return np.asarray(self.spans[:, 1] > self.spans[:, 0])
 
     @property
     def is_trusted(self) -> np.ndarray:
@@ -107,13 +107,13 @@ def _starts(place: np.ndarray, places: int) -> np.ndarray:
 
 
 @kernel
-def _fold_spans(folds: np.ndarray, trusted: np.uint64, spans: np.ndarray) -> None:
+def _fold_spans(folds: np.ndarray, trusted: np.uint64, ends: np.ndarray, spans: np.ndarray) -> None:
     for row, mask in enumerate(folds):
-        first, last = MAX_FOLDS, -1  # which marks an exemplar whose folds are all held out
-        for fold in range(MAX_FOLDS):
+        end, last = MAX_FOLDS, -1  # which marks an exemplar whose folds are all held out
+        for fold in range(len(ends)):
             if mask >> np.uint64(fold) & np.uint64(1):
-                first, last = min(first, fold), fold
-        spans[row] = (0, MAX_FOLDS) if mask & trusted else (first, last)
+                end, last = min(end, ends[fold]), fold
+        spans[row] = (0, MAX_FOLDS) if mask & trusted else (end, last)
 
 
 @kernel
@@ -161,15 +161,15 @@ def _reach(
     queries: np.ndarray, query: int, patches: np.ndarray, start: int, stop: int, spans: np.ndarray, near: int
 ) -> int:
     """The squared distance within which some exemplars span two occasions, or if they never do, to the nearest."""
-    best, first, last = _FAR, MAX_FOLDS, -1
+    best, end, last = _FAR, MAX_FOLDS, -1
     for row in range(start, stop):
         square = squared_distance(queries, query, patches, row)
         if square < best and spans[row, 1] >= 0:
-            best, first, last = square, spans[row, 0], spans[row, 1]
-            if best <= near and last - first > 1:
+            best, end, last = square, spans[row, 0], spans[row, 1]
+            if best <= near and last > end:
                 break
     second = _FAR
-    for row in range(start, stop if last - first <= 1 else 0):
-        if spans[row, 1] >= 0 and max(last, spans[row, 1]) - min(first, spans[row, 0]) > 1:
+    for row in range(start, stop if last <= end else 0):
+        if spans[row, 1] >= 0 and max(last, spans[row, 1]) > min(end, spans[row, 0]):
             second = min(second, squared_distance(queries, query, patches, row))
     return second if second < _FAR else best

@@ -1,6 +1,6 @@
 """Cutting a reference into folds: the parts that can be held out, and that count as occasions on which a thing is seen.
 
-Neighbouring folds of video are one occasion, since a happening may cross their border.
+Neighbouring folds of video are one occasion, since a happening may last across their borders.
 """
 
 import math
@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sbc.detection.schedule import TIME_LAPSE_FPS, SamplingSchedule
+from dask_sbc.detection.schedule import TIME_LAPSE_FPS
 
 MAX_PICTURES, MAX_FOLDS = 1024, 64
 """The channels learn from at most so many pictures, each a fold, and keep at most so many folds of video."""
 UNIT_SECONDS = 2.0
 """A surprise of b bits means that a channel rises so high in one of 2^b normal *units* of this length."""
 _FITTED_FOLDS, _SHORT_UNITS = 24, 300
-_SPREAD_FOLDS = 8  # enough to leave two occasions when three folds are held out
+_OCCASION_FOLDS = 4  # of footage that is not learned by days, so an incident may last through an eighth of a fit
+_SPREAD_FOLDS = _OCCASION_FOLDS + 4  # enough to leave two occasions when three folds are held out
 KEYFRAMES = 4  # in a fold
 
 
@@ -63,10 +64,22 @@ class Folds(NamedTuple):
     day: np.ndarray = np.zeros(0, np.int64)
     trusted: np.ndarray = np.zeros(0, np.bool_)
 
+    @property
+    def occasion_ends(self) -> np.ndarray:
+        """For each fold, the last one of the occasion that begins with it. An occasion has at most two days.
+
+        >>> Folds(day=np.array([0, 0, 0, 0, 0, 7, 8, 9])).occasion_ends.tolist()
+        [3, 4, 5, 5, 5, 6, 7, 8]
+        """
+        is_undated, ends = np.pad(self.day == 0, (0, _OCCASION_FOLDS)), np.arange(len(self.day)) + 1
+        for _ in range(_OCCASION_FOLDS - 2):
+            ends += (self.day == 0) & is_undated[ends]
+        return ends
+
     def subsets(self, labels: np.ndarray) -> list[np.ndarray]:
         """Masks of rows with these folds, each without one occasion that is not trusted. Normal is what all show."""
-        doubtful = ~self.trusted[labels]
-        masks = [~(doubtful & (labels >= fold) & (labels <= fold + 1)) for fold in np.unique(labels[doubtful])]
+        doubtful, ends = ~self.trusted[labels], self.occasion_ends
+        masks = [~(doubtful & (labels >= fold) & (labels <= ends[fold])) for fold in np.unique(labels[doubtful])]
         return masks or [~doubtful]
 
     def held_out_with(self, sample: Sample, of_item: Sequence[Sample]) -> tuple[int, ...]:
@@ -76,15 +89,14 @@ class Folds(NamedTuple):
         return tuple(fold for fold in near if fold in own or not (self.trusted[fold] or self.trusted[sample.fold]))
 
     def extended(
-        self, schedules: dict[int, SamplingSchedule], days: dict[int, int] | None = None
+        self, steps: dict[int, range], step_seconds: float, days: dict[int, int] | None = None
     ) -> tuple["Folds", np.ndarray, list[Sample]]:
-        """Add items, by their numbers: in folds of about one length, or with their `days` in a fold for each day.
+        """Add time steps, by their items: in folds of about one length, or with their `days` in a fold for each day.
 
         Returns the new folds, the new number of each old one, and the items' samples. Beyond MAX_FOLDS, adding days
         drops the oldest folds, which get -1, and other footage joins the shortest neighbours.
         """
         folds = [_Fold(*row) for row in zip(*self, strict=True)]
-        steps = {item: schedules[item].steps for item in sorted(schedules)}
         if days:
             samples = _add_days(folds, steps, days)
             numbers = np.maximum(np.arange(len(folds)) - max(0, len(folds) - MAX_FOLDS), -1)
@@ -92,7 +104,7 @@ class Folds(NamedTuple):
             dated = [n for n, fold in enumerate(folds) if fold.day and numbers[n] >= 0]
             numbers[sorted(dated, key=lambda n: folds[n].day)] = numbers[dated]
         else:
-            samples = _add_footage(folds, steps, unit_steps(next(iter(schedules.values())).step_seconds))
+            samples = _add_footage(folds, steps, step_seconds)
             numbers = np.arange(len(folds))
             while numbers[-1] >= MAX_FOLDS:
                 sizes = np.bincount(numbers, [fold.steps for fold in folds])
@@ -117,23 +129,24 @@ class _Fold:
     trusted: bool = False
 
 
-def _add_days(folds: list[_Fold], steps: dict[int, int], days: dict[int, int]) -> list[Sample]:
-    """Put each item, of so many `steps`, into the fold of its day. `folds` is changed."""
+def _add_days(folds: list[_Fold], steps: dict[int, range], days: dict[int, int]) -> list[Sample]:
+    """Put each item's `steps` into the fold of its day. `folds` is changed."""
     samples = []
     for item in sorted(steps, key=days.__getitem__):
         if days[item] not in (fold.day for fold in folds):
             folds.append(_Fold(day=days[item]))
         number = [fold.day for fold in folds].index(days[item])
-        folds[number].steps += steps[item]
-        samples.append(Sample(item, range(steps[item]), number))
+        folds[number].steps += len(steps[item])
+        samples.append(Sample(item, steps[item], number))
     return samples
 
 
-def _add_footage(folds: list[_Fold], steps: dict[int, int], unit: float) -> list[Sample]:
-    """Cut items, of so many `steps`, into folds of about one length. `folds` is changed."""
-    total = sum(fold.steps for fold in folds) + sum(steps.values())
+def _add_footage(folds: list[_Fold], steps: dict[int, range], step_seconds: float) -> list[Sample]:
+    """Cut the items' `steps` into folds of about one length. `folds` is changed."""
+    unit, added = unit_steps(step_seconds), sum(map(len, steps.values()))
+    total = sum(fold.steps for fold in folds) + added
     trusted, length = total < _SHORT_UNITS * unit, math.ceil(max(unit, total / _FITTED_FOLDS))
-    if not trusted and sum(steps.values()) < _SPREAD_FOLDS * length:
+    if not trusted and added < _SPREAD_FOLDS * length:
         return _spread(folds, steps, unit, total)
     samples = []
     for item, part in _parts(steps, length):
@@ -144,12 +157,12 @@ def _add_footage(folds: list[_Fold], steps: dict[int, int], unit: float) -> list
     return samples
 
 
-def _spread(folds: list[_Fold], steps: dict[int, int], unit: float, total: int) -> list[Sample]:
+def _spread(folds: list[_Fold], steps: dict[int, range], unit: float, total: int) -> list[Sample]:
     """Share out a little footage among _SPREAD_FOLDS of the latest folds, so that what lasts through it is normal.
 
     Folds of its own would soon crowd the others out.
     """
-    added, untrusted = sum(steps.values()), takewhile(lambda fold: not fold.trusted, reversed(folds))
+    added, untrusted = sum(map(len, steps.values())), takewhile(lambda fold: not fold.trusted, reversed(folds))
     spare = len(list(untrusted)) - _SPREAD_FOLDS
     folds += [_Fold() for _ in range(-spare)]
     # The first of them varies, or what happens at one hour of every appended night would stay in one fold.
@@ -162,8 +175,8 @@ def _spread(folds: list[_Fold], steps: dict[int, int], unit: float, total: int) 
     return samples
 
 
-def _parts(steps: dict[int, int], length: int) -> Iterator[tuple[int, range]]:
+def _parts(steps: dict[int, range], length: int) -> Iterator[tuple[int, range]]:
     """Each item's time steps, in parts of about this length. A short item is not cut."""
-    for item, count in steps.items():
-        parts = max(1, round(count / length))
-        yield from ((item, range(count * n // parts, count * (n + 1) // parts)) for n in range(parts))
+    for item, own in sorted(steps.items()):
+        parts = max(1, round(len(own) / length))
+        yield from ((item, own[len(own) * n // parts : len(own) * (n + 1) // parts]) for n in range(parts))

@@ -97,7 +97,7 @@ class PatchChannel(Channel[VideoClip]):
 
     def index(self, scene: SceneModel) -> ExemplarIndex:
         if self._index is None:
-            self._index = ExemplarIndex.of(self.state.rows, scene.folds.trusted)
+            self._index = ExemplarIndex.of(self.state.rows, scene.folds)
         return self._index
 
     def score(self, clip: VideoClip) -> list[np.ndarray]:

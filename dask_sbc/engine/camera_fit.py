@@ -73,6 +73,7 @@ class CameraFit:
     """Adds `footage`, by the numbers of its items, to the channels and peaks of the state `before`, if there is one.
 
     With `days`, the footage is unsorted: each item goes into the fold of its day, and the oldest folds fade.
+    Of a file that has grown, so many time steps are `known` already, and are left out.
     """
 
     executor: Executor
@@ -80,14 +81,15 @@ class CameraFit:
     settings: Settings
     footage: dict[int, CellGrid | StoredFootage]
     before: str | None
+    known: Mapping[int, int]
     days: dict[int, int] | None = None
 
     def __post_init__(self) -> None:
         self._learners: _Learners = [SceneModel, Activity, *self.settings.channel_types]
         self._states = self.store.channel_states(self.before) if self.before else {}
-        known = SceneModel(self._states[SceneModel.name]).folds if self._states else Folds()
-        schedules = {item: one.schedule for item, one in self.footage.items()}
-        self.folds, self._numbers, samples = known.extended(schedules, self.days)
+        folds = SceneModel(self._states[SceneModel.name]).folds if self._states else Folds()
+        steps = {item: range(one.schedule.steps)[self.known.get(item, 0) :] for item, one in self.footage.items()}
+        self.folds, self._numbers, samples = folds.extended(steps, self.settings.step_seconds, self.days)
         self._samples = defaultdict[int, list[Sample]](list)
         for sample in samples:
             self._samples[sample.item].append(sample)

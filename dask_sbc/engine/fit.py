@@ -110,6 +110,7 @@ def _fit_camera(
     grids = [CellGrid(one, settings) for one in items]
     camera = CameraFit(
         *(indexer.executor, store, settings, footage | _without_twins(grids, first), before),
+        {number: _known_steps(base, grid) for number, grid in enumerate(grids, first) if base},
         dict(enumerate(indexer.days, first)) if indexer.days else None,
     )
     clocks = [grid.probed.probe.start_time for grid in grids]
@@ -147,6 +148,12 @@ def _without_twins(grids: Sequence[CellGrid], first: int = 0) -> dict[int, CellG
             distinct[number] = grid
         seen |= keys
     return distinct
+
+
+def _known_steps(base: Contents, grid: CellGrid) -> int:
+    """The time steps, in whole periods, that were learned before a file grew. They must not be a second occasion."""
+    held = max((base.member(number).grid[0] for number in base.starts_of(grid.probed.source)), default=0)
+    return PERIOD_STEPS * min(math.ceil(held / PERIOD_STEPS), (grid.shape[0] - 1) // PERIOD_STEPS)
 
 
 def _free_bytes(camera: CameraFit, base: Contents | None, max_size: int | None) -> float:

@@ -101,9 +101,9 @@ def composer_of(store: ReferenceStore, state: str, alarms: AlarmModel) -> Compos
 
 
 @partial(remembered, most=2)  # consecutive tasks are of the same day
-def composer_without_day(store: ReferenceStore, state: str, alarms: AlarmModel, day: int) -> Composer:
-    """The same, with a camera's channels as they would be had this day not been learned."""
+def composer_without_days(store: ReferenceStore, state: str, alarms: AlarmModel, days: tuple[int, ...]) -> Composer:
+    """The same, with a camera's channels as they would be had these days not been learned."""
     scorer = (composer := composer_of(store, state, alarms)).channels
     assert scorer is not None and scorer.models.scene is not None
-    folds = tuple(np.flatnonzero(scorer.models.scene.folds.day == day).tolist())
+    folds = tuple(np.flatnonzero(np.isin(scorer.models.scene.folds.day, days)).tolist())
     return replace(composer, channels=scorer._replace(models=scorer.models.without(folds)))

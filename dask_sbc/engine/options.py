@@ -144,6 +144,7 @@ class FitOptions:
     features: NetworkSource | None = None
     turn: int | None = None
     max_size: int | None = None
+    name_time: tuple[str, str | None] | None = None  # with its zone
 
     def __post_init__(self) -> None:
         check_settings()

@@ -26,6 +26,7 @@ from dask_sbc.media.source import (
     numbered_marks,
     revision_of,
     source_digests,
+    tail_digest,
 )
 from dask_sbc.media.timeline import Pause, Timeline, find_pauses
 from dask_sbc.store.corpus import probe_volume, read_volume
@@ -39,7 +40,7 @@ Fail = Callable[[Source, SbcError], None]
 
 
 class ProbedSource(NamedTuple):
-    """A source whose size and frames are known. `digest` and `sampled` are those of its `Item`.
+    """A source whose size and frames are known. `digest`, `sampled` and `tail` are those of its `Item`.
 
     One that lies in memory has its frames (y, x[, c]) in `pixels`. Of a stream only the frames from number `first`
     on are held, and `probe` lists those. `pauses` are found in its times, unless they are given.
@@ -52,6 +53,7 @@ class ProbedSource(NamedTuple):
     first: int = 0
     pauses: tuple[Pause, ...] | None = None
     sampled: str = ""
+    tail: str = ""
 
     @property
     def digests(self) -> tuple[str, str]:
@@ -70,8 +72,8 @@ class ProbedSource(NamedTuple):
         return Timeline(times, fps, self.first, find_pauses(times, fps) if self.pauses is None else self.pauses)
 
     def item(self, fps: float) -> Item:
-        probe, seconds, pauses = self.probe, float(self.times(fps)[-1]), self.timeline(fps).pauses
-        return Item(self.source, self.digest, probe.size, probe.frames, seconds, pauses, probe.loss, self.sampled)
+        probe, times = self.probe, (float(self.times(fps)[-1]), self.timeline(fps).pauses)
+        return Item(self.source, self.digest, probe.size, probe.frames, *times, probe.loss, self.sampled, self.tail)
 
 
 class FrameSelection(NamedTuple):
@@ -137,12 +139,13 @@ def _selection(source: Source, marks: Any, size: tuple[int, int], pixels: Any, r
 def probe(source: Source) -> ProbedSource:
     """Read a source's metadata, and hash its content."""
     found, (digest, sampled) = _read_metadata(source), source_digests(source)
-    return ProbedSource(source, found, digest, sampled=sampled)
+    return ProbedSource(source, found, digest, sampled=sampled, tail=tail_digest(source, source.revision))
 
 
 def probe_item(item: Item) -> ProbedSource:
     """Open the source of a stored item, without hashing it again."""
-    return ProbedSource(item.source, _read_metadata(item.source), item.digest, pauses=item.pauses, sampled=item.sampled)
+    found = _read_metadata(item.source)
+    return ProbedSource(item.source, found, item.digest, pauses=item.pauses, sampled=item.sampled, tail=item.tail)
 
 
 def _read_metadata(source: Source) -> Probe:

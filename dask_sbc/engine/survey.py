@@ -57,6 +57,7 @@ def runs_to_read(
         read = np.unique([*active, *(active + 1), *(one.steps.start // PERIOD_STEPS for one in samples)])
         latest_read = read[read.searchsorted(periods, side="right") - 1]
     is_read = (periods - latest_read) % _IDLE_PERIODS == 0
+    is_read[: samples[0].steps.start] = False
     for sample in samples:
         is_read[sample.steps.start : sample.steps.stop] |= folds.trusted[sample.fold]
     changes = (np.flatnonzero(np.diff(is_read[:steps])) + 1).tolist()

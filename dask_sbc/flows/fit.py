@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from statistics import median_high
 from typing import Any, Literal, Unpack, overload
@@ -42,8 +43,6 @@ from dask_sbc.store.writer import Writer, writing
 logger = logging.getLogger(__name__)
 _Mode = Literal["keep", "append", "overwrite", "refresh", "learn"]
 """What to do with a reference that exists. "refresh" replaces it only if the call differs."""
-_StartTimes = Mapping[str, datetime | None]
-"""When items began, by name. The others go by their metadata."""
 _MOST_NAMED, _LATEST = 10, 256
 _SMALLEST_DEFECT, _WORTH_SAYING, _MOSTLY_BLIND = 3, 1.25, 0.5
 
@@ -132,14 +131,14 @@ def fit(  # type: ignore[misc]
     check_rate(false_alarm_rate)
     if append and overwrite:
         raise SbcError("--append adds to a reference and --overwrite replaces it; choose one")
-    top, how, pattern = Folder.at(output), Reading(**reading), NameTime.of(name_time, time_zone)
+    NameTime.of(name_time, time_zone)  # a mistake in them is the call's, and no camera's
+    top, how = Folder.at(output), Reading(**reading)
     mode: _Mode = "append" if append else "overwrite" if overwrite else "keep"
 
     def fit_one(sources: Sources, folder: Folder, mask: Location | None) -> Reference:
         options = FitOptions.of(size, fps, mirror, mask, features, turn, max_size)
-        inputs = find_inputs(sources, how, folder)
-        times = pattern.read_all(inputs.sources) if pattern else None
-        return _fit_into(folder, inputs, options, mode, false_alarm_rate, times)
+        options = replace(options, name_time=(name_time, time_zone) if name_time else None)
+        return _fit_into(folder, find_inputs(sources, how, folder), options, mode, false_alarm_rate)
 
     if not per_folder:
         return fit_one(sources, top, ignore)
@@ -147,11 +146,9 @@ def fit(  # type: ignore[misc]
     return for_each_camera(cameras, lambda name: fit_one(cameras[name].url, top / name, camera_mask(name, ignore)))
 
 
-def _fit_into(
-    folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None, times: _StartTimes | None
-) -> Reference:
+def _fit_into(folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None) -> Reference:
     with writing(folder, ReferenceManifest(), replace_damaged=mode == "overwrite") as writer, sharing_a_cluster():
-        _fit(writer, inputs, options, mode, rate, times)
+        _fit(writer, inputs, options, mode, rate)
         if rate not in (None, writer.manifest.false_alarm_rate):
             _change_rate(writer, setting("false-alarm-rate", rate))
     fitted = FittedReference.read(folder)
@@ -208,8 +205,9 @@ def _fit(
     options: FitOptions,
     mode: _Mode,
     rate: float | None = None,
-    times: _StartTimes | None = None,
+    times: Mapping[str, datetime | None] | None = None,
 ) -> None:
+    """`times` says when the sources began, by name. By default their names do, or else their metadata."""
     folder, manifest = writer.folder, writer.manifest
     if mode == "overwrite":
         if manifest.accepted:
@@ -244,6 +242,10 @@ def _fit(
         record_idle_run("fit", folder, options.record(), len(inputs.sources))
         return
 
+    if base is None:
+        manifest.name_time = options.name_time or manifest.name_time
+    if times is None and (clock := options.name_time or manifest.name_time):
+        times = NameTime(*clock).read_all(sources)
     inputs.stage()
     expect_work(sources)
     with running("fit", output=folder, settings=options.record(), sees=inputs.samples()) as run:

@@ -28,9 +28,7 @@ def sources_to_learn(
         if number is not None:
             held.append(replace(source, name=old.items[number].name))
         elif not attempt(check_unchanged, row.item):  # it may have been deleted or overwritten since it was scored
-            if source.name in old.numbers:  # a recorder reuses its names, and files grow
-                source = replace(source, name=f"{source.name} ({row.item.digest[:8]})")
-            sources.append(source)
+            sources.append(source := replace(source, name=old.free_name(row.item)))
             times[source.name] = row.start_time
     return sources, times, held
 
@@ -94,6 +92,7 @@ def difference_from(
     if (
         not same_hints
         or options.max_size not in (None, manifest.max_size)
+        or options.name_time not in (None, manifest.name_time)
         or not options.would_give(old.settings, manifest.caps)
     ):
         return "was fitted with other settings; replace it with --overwrite"

@@ -24,6 +24,7 @@ MAX_FRAMES = 20_000_000
 MAX_NAME_LENGTH = 1024
 MAX_CHUNK_BYTES = 2_000_000_000
 _SAMPLE_BYTES = 2**18
+_TAIL_BYTES, _TAIL_DISTINCT_BYTES = 2**16, 128
 _ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 
 
@@ -267,6 +268,21 @@ def sampled_digest(source: Source) -> str:
 def source_digests(source: Source) -> tuple[str, str]:
     """The `content_digest` and the `sampled_digest`: the keys under which a store may list this content."""
     return content_digest(source), sampled_digest(source)
+
+
+def tail_digest(source: Source, revision: str) -> str:
+    """A hash of a video's bytes where this revision of it ended, or "" if they cannot tell files apart."""
+    if source.kind == "video" and (size := file_bytes(revision)):
+        fs, path = filesystem(source.url)
+        with suppress(OSError):
+            data = fs.cat_file(path, start=max(size // 2, size - _TAIL_BYTES), end=size)
+            return hashlib.sha256(data).hexdigest()[:24] if len(set(data)) >= _TAIL_DISTINCT_BYTES else ""
+    return ""
+
+
+def has_grown_from(source: Source, revision: str, tail: str) -> bool:
+    """Whether a source is the video of this revision and tail, with more appended. Closing it may change its header."""
+    return bool(tail) and file_bytes(source.revision) > file_bytes(revision) and tail_digest(source, revision) == tail
 
 
 def holds_content(source: Source, stored: StoredContent, digests: tuple[str, str] | None = None) -> bool:

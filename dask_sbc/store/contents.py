@@ -5,6 +5,7 @@ The cells of all segments form one sequence, item after item, and each shard hol
 
 import dataclasses
 import math
+import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Source
+from dask_sbc.store.failures import has_gone
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import name_without_suffix
 from dask_sbc.store.manifest import key_of, read_manifest, write_manifest
@@ -27,6 +29,9 @@ from dask_sbc.store.rows import Rows
 Position = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 """A number of cells from the start of the first shard. Merging shards changes none."""
 Grid = tuple[int, int, int]
+_DIGEST = re.compile(r" \([0-9a-f]{8}\)\Z")
+_LATEST = 16
+"""A video may have grown from so many last items of its name, or of any name, since closing may rename a file."""
 
 
 class SegmentRecord(NamedTuple):
@@ -187,6 +192,21 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
             return number
         return next((number for number, _ in self.digests.among(item.digests).values()), None)
 
+    def starts_of(self, source: Source) -> list[int]:
+        """The numbers of the items that are this video as it was before it grew."""
+        name = _DIGEST.sub("", source.name)
+        named = sorted(number for _, number in self.numbers.between(name, f"{name} )"))[-_LATEST:]
+        return [number for number in sorted({*named, *self._gone}) if self.items[number].is_start_of(source)]
+
+    def free_name(self, item: Item) -> str:
+        """Its name, and if that is taken its digest too. Recorders reuse their names, and files grow."""
+        return f"{item.name} ({item.digest[:8]})" if item.name in self.numbers else item.name
+
+    @cached_property
+    def _gone(self) -> list[int]:
+        latest = range(len(self.items))[-_LATEST:]
+        return [number for number in latest if (item := self.items[number]).tail and has_gone(item.source.url)]
+
     def twins(self, number: int) -> tuple[int, ...]:
         """The other items with this one's content, or with a name that differs only in its suffix."""
         item = self.member(number).item
@@ -204,9 +224,9 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
             numbers[item.digest].append(number)
         return numbers
 
-    def indexed_on(self, day: int) -> tuple[int, ...]:
-        """The items that were learned for this day, and have cells in the shards."""
-        return tuple(self._indexed_by_day.get(day, ()))
+    def indexed_on(self, days: Iterable[int]) -> tuple[int, ...]:
+        """The items that were learned for these days, and have cells in the shards."""
+        return tuple(number for day in days for number in self._indexed_by_day.get(day, ()))
 
     @cached_property
     def _indexed_by_day(self) -> dict[int, list[int]]:

@@ -12,7 +12,6 @@ Equal files with different file names are separate items while both exist, since
 """
 
 import dataclasses
-import hashlib
 import logging
 import os
 import posixpath
@@ -33,8 +32,7 @@ from dask_sbc.media.source import (
     StoredContent,
     content_digest,
     escape_name,
-    file_bytes,
-    filesystem,
+    has_grown_from,
     holds_content,
     is_local,
     is_named_by_path,
@@ -51,7 +49,6 @@ from dask_sbc.store.rows import Rows
 logger = logging.getLogger(__name__)
 _REPLACED = re.compile(r" \(replaced [0-9a-f]{8}\)\Z")
 _NEWEST_VIDEOS = 64
-_TAIL_BYTES, _TAIL_DISTINCT_BYTES = 2**16, 128
 _ABSENCE = timedelta(days=90)
 """How long a forgotten file must have been gone before its record is dropped. Its disk may only be unmounted."""
 
@@ -73,7 +70,7 @@ class KnownFile(msgspec.Struct, frozen=True, omit_defaults=True):
     has_fixed_name
         Whether the user chose the name, as the key of a mapping. It then does not follow the file.
     tail
-        A hash of a video's last bytes, which a file that has grown still has at the same offset.
+        That of its `Item`.
     gone_since
         When `forget` first found a forgotten file to be gone.
     """
@@ -94,7 +91,7 @@ class KnownFile(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of_item(cls, item: Item) -> "KnownFile":
-        return cls.of(item.source, item.digest, item.sampled or item.digest)
+        return replace(cls.of(item.source, item.digest, item.sampled or item.digest), tail=item.tail)
 
     @classmethod
     def tombstone(cls, name: str, url: str, revision: str, digest: str | None) -> "KnownFile":
@@ -113,11 +110,6 @@ class KnownFile(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def may_be_named(self, source: Source) -> bool:
         return _original(self.name) == source.name or not (self.has_fixed_name or _is_fixed(source))
-
-    def is_start_of(self, source: Source) -> bool:
-        """Whether a source is this video with more appended. The header is not compared: closing a file changes it."""
-        size = file_bytes(self.revision)
-        return bool(self.tail) and file_bytes(source.revision) > size and _tail_digest(source.url, size) == self.tail
 
 
 class WithItems(WithFailures, msgspec.Struct, kw_only=True):
@@ -185,21 +177,17 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
     def admit(self, item: Item) -> None:
         """Record an item whose row is about to be stored. A row of other content under its name makes way."""
         if row := self.rows.get(item.name):
-            known = self.files.get((old := KnownFile.of_item(row.item)).key, old)
-            if known.digest in item.digests or known.is_start_of(item.source):
-                self._unrecord(known)
+            if row.item.digest in item.digests or row.item.is_start_of(item.source):
+                self._unrecord(KnownFile.of_item(row.item))
             else:
                 self._vacate(item.name)
-        known = KnownFile.of_item(item)
-        if item.source.kind == "video" and (size := file_bytes(known.revision)):
-            known = replace(known, tail=_tail_digest(known.url, size))
         if item.source.kind != "memory":
-            self._record(known)
+            self._record(KnownFile.of_item(item))
 
     def forget(self, name: str) -> None:
         """Remove an item and its failure, and keep a record by which its file is skipped wherever it turns up."""
         if row := self.rows.get(name):
-            self._record(replace(KnownFile.of_item(row.item), state="forgotten"))
+            self._record(replace(KnownFile.of_item(row.item), state="forgotten", tail=""))
             self.remove(name)
         elif url := self.failed_urls.get(name):
             revision = attempt(revision_of, url)
@@ -262,7 +250,7 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
             # A video that grew was among the next to be closed. To try every new one would read them all many times.
             later = islice((one for one in videos if _modified(one) >= _modified(known)), _NEWEST_VIDEOS)
             following = later if is_local(known.url) else videos
-            grown = (source for source in following if known.may_be_named(source) and known.is_start_of(source))
+            grown = (s for s in following if known.may_be_named(s) and has_grown_from(s, known.revision, known.tail))
             if known not in moves and (found := next(grown, None)):
                 moves[known] = found
                 videos.remove(found)
@@ -326,9 +314,9 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
 
     def _move(self, name: str, source: Source) -> None:
         if (item := self.rows[name].item).source != source:
-            tail = self._unrecord(KnownFile.of_item(item)).tail
+            self._unrecord(KnownFile.of_item(item))
             self.rename(name, item := replace(item, source=source))
-            self._record(replace(KnownFile.of_item(item), tail=tail))
+            self._record(KnownFile.of_item(item))
 
     def _record(self, known: KnownFile) -> None:
         self._unrecord(known)
@@ -338,9 +326,9 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
             if len(self.newest) > _NEWEST_VIDEOS:
                 del self.newest[min(self.newest, key=lambda key: (self.newest[key], key))]
 
-    def _unrecord(self, known: KnownFile) -> KnownFile:
+    def _unrecord(self, known: KnownFile) -> None:
         self.newest.pop(known.key, None)
-        return self.files.pop(known.key, known)
+        self.files.pop(known.key, None)
 
 
 def is_replaced(name: str) -> bool:
@@ -388,16 +376,6 @@ def _equals_of(
     digest = stored.digest if stored else content_digest(source) if known else fingerprint
     equals = [one for one in known if holds_content(source, one.content, (digest, fingerprint))]
     return KnownFile.of(source, digest, fingerprint), equals
-
-
-def _tail_digest(url: str, size: int) -> str:
-    """A hash of the bytes before this offset, or "" if they cannot be read or are too uniform to tell files apart."""
-    fs, path = filesystem(url)
-    try:
-        data = fs.cat_file(path, start=max(size // 2, size - _TAIL_BYTES), end=size)
-    except OSError:
-        return ""
-    return hashlib.sha256(data).hexdigest()[:24] if len(set(data)) >= _TAIL_DISTINCT_BYTES else ""
 
 
 def _real_path(url: str) -> str:

@@ -12,7 +12,7 @@ from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.detection.channels import ChannelType, channel_types
 from dask_sbc.detection.events import MOVEMENT
 from dask_sbc.detection.faults import FAULTS
-from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source, StoredContent
+from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source, StoredContent, has_grown_from
 from dask_sbc.media.timeline import Pause
 
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
@@ -128,6 +128,7 @@ class Item(msgspec.Struct, frozen=True, omit_defaults=True):
 
     An item from an older store may have a `sampled_digest` as its `digest`. Newer items hold that in `sampled`.
     `seconds` includes its `pauses`, and its time steps do not. `loss` describes the frames lost to damage.
+    `tail` is a hash of a video's last bytes, which it keeps in their place if it grows.
     """
 
     source: Source
@@ -138,6 +139,7 @@ class Item(msgspec.Struct, frozen=True, omit_defaults=True):
     pauses: tuple[Pause, ...] = ()
     loss: str = ""
     sampled: str = ""
+    tail: str = ""
 
     @property
     def name(self) -> str:
@@ -155,6 +157,10 @@ class Item(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def footage_seconds(self) -> float:
         return self.seconds - sum(pause.seconds for pause in self.pauses)
+
+    def is_start_of(self, source: Source) -> bool:
+        """Whether a source is this video with more appended."""
+        return has_grown_from(source, self.source.revision, self.tail)
 
 
 def built_in_features(temporal: bool) -> str:

@@ -65,6 +65,8 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
         How many pictures were added since the channels were learned.
     max_size
         The bound on a camera's bytes, with None for the default and 0 for no bound.
+    name_time
+        The --name-time and --time-zone that it was fitted under. They also date what is added without them.
     rare, sensitivity, empty_share
         A camera's held-out moments with the highest scores, the scores of test objects, and its share of empty minutes.
     """
@@ -84,6 +86,7 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
     accepted: dict[str, AcceptedRecord] = {}
     appended: Count = 0
     max_size: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    name_time: tuple[str, str | None] | None = None
     rare: list[HeldOutScore] = []
     sensitivity: Sensitivity | None = None
     empty_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0

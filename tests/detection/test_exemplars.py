@@ -8,7 +8,6 @@ import pytest
 
 from dask_sbc.detection.exemplars import ExemplarIndex, merge_exemplars
 from dask_sbc.detection.folds import MAX_FOLDS, Folds
-from dask_sbc.detection.schedule import SamplingSchedule
 
 RADIUS, GRID, FOLDS = 16.0, (3, 4), 6
 
@@ -45,17 +44,17 @@ def test_each_patch_has_one_exemplar_which_knows_all_its_folds(seed):
     assert len(learned(np.tile(seen, (10, 1, 1, 1)))["place"]) == len(rows["place"])
 
 
-@pytest.mark.parametrize(("seed", "trusted"), list(product(range(3), [False, True])))
-def test_the_search_gives_the_distance_within_which_two_occasions_lie(seed, trusted):
+@pytest.mark.parametrize(("seed", "trusted", "is_dated"), list(product(range(3), [False, True], [False, True])))
+def test_the_search_gives_the_distance_within_which_two_occasions_lie(seed, trusted, is_dated):
     *seen, query = moments(np.random.default_rng(seed), 31)
-    rows = learned(seen)
+    rows, occasion = learned(seen), 2 if is_dated else 4
 
     def reach(patch, place):
         own = rows["place"] == place
         distances = apart(rows["patches"][own], patch)
         folds = [[fold for fold in range(FOLDS) if mask >> fold & 1] for mask in rows["folds"][own].tolist()]
         nearest = folds[distances.argmin()]
-        supporting = [d for d, other in zip(distances, folds, strict=True) if np.ptp(nearest + other) > 1]
+        supporting = [d for d, other in zip(distances, folds, strict=True) if np.ptp(nearest + other) >= occasion]
         return distances.min() if trusted or not supporting else min(supporting)
 
     own = np.reshape([reach(query[at], place) for place, at in enumerate(np.ndindex(GRID))], GRID)
@@ -63,7 +62,8 @@ def test_the_search_gives_the_distance_within_which_two_occasions_lie(seed, trus
     for at, (place, other) in product(np.ndindex(GRID), enumerate(np.ndindex(GRID))):
         if own[at] > max(RADIUS, np.median(own)) and np.abs(np.subtract(at, other)).max() == 1:
             wanted[at] = min(wanted[at], 1.3 * reach(query[at], place))
-    found = ExemplarIndex.of(rows, np.full(FOLDS, trusted)).distances(query, RADIUS)
+    folds = Folds(np.ones(FOLDS), np.arange(1, FOLDS + 1) * is_dated, np.full(FOLDS, trusted))
+    found = ExemplarIndex.of(rows, folds).distances(query, RADIUS)
     np.testing.assert_allclose(found, wanted, rtol=1e-5)
 
 
@@ -71,10 +71,10 @@ def test_the_search_gives_the_distance_within_which_two_occasions_lie(seed, trus
 def test_folds_hold_every_step_once_and_never_grow_too_many(by_days):
     rng, folds, total = np.random.default_rng(0), Folds(), 0
     for item in range(3 * MAX_FOLDS):
-        schedule = SamplingSchedule(10.0, int(rng.integers(1, 20_000)))
-        folds, _, samples = folds.extended({item: schedule}, {item: 1 + item // 2} if by_days else None)
-        total += schedule.steps
-        assert [step for one in samples for step in one.steps] == list(range(schedule.steps))
+        steps = range(start := item % 3 * 100, start + int(rng.integers(1, 10_000)))
+        folds, _, samples = folds.extended({item: steps}, 0.2, {item: 1 + item // 2} if by_days else None)
+        total += len(steps)
+        assert [step for one in samples for step in one.steps] == list(steps)
         assert len(folds.steps) <= MAX_FOLDS and (by_days or folds.steps.sum() == total)
     assert not by_days or folds.day.tolist() == list(range(33, 97))
 
@@ -82,14 +82,14 @@ def test_folds_hold_every_step_once_and_never_grow_too_many(by_days):
 def test_a_short_append_to_a_long_reference_goes_into_no_trusted_fold():
     folds = Folds()
     for item, (frames, days) in enumerate([(3000, None), (300, {1: 700_000}), (2000, None), (1200, None)]):
-        folds, _, samples = folds.extended({item: SamplingSchedule(10.0, frames)}, days)
+        folds, _, samples = folds.extended({item: range(frames // 2)}, 0.2, days)
     assert folds.trusted.any() and not folds.trusted[[one.fold for one in samples]].any()
 
 
 def test_short_appends_are_spread_over_the_latest_folds_and_join_none():
-    folds, used = Folds().extended({0: SamplingSchedule(10.0, 2_400_000)})[0], set()
+    folds, used = Folds().extended({0: range(1_200_000)}, 0.2)[0], set()
     for item in range(1, 40):
-        folds, numbers, samples = folds.extended({item: SamplingSchedule(10.0, 800)})
+        folds, numbers, samples = folds.extended({item: range(400)}, 0.2)
         assert np.diff([one.fold for one in samples]).tolist() == [1] * 7 and numbers.tolist() == list(range(24))
         used.update(one.fold for one in samples)
     assert used == set(range(8, 24))

@@ -86,7 +86,9 @@ def test_samples_cover_every_time_step_once_and_leave_no_fold_empty(fps):
         schedules = [
             SamplingSchedule(fps, int(frames)) for frames in 10 ** rng.uniform(0, rng.uniform(0, 4), rng.integers(1, 6))
         ]
-        folds, _, samples = Folds().extended(dict(enumerate(schedules)))
+        folds, _, samples = Folds().extended(
+            {n: range(one.steps) for n, one in enumerate(schedules)}, schedules[0].step_seconds
+        )
         covered = [(sample.item, step) for sample in samples for step in sample.steps]
         assert covered == [(item, step) for item, schedule in enumerate(schedules) for step in range(schedule.steps)]
         assert {sample.fold for sample in samples} == set(range(samples[-1].fold + 1))

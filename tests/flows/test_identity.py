@@ -9,7 +9,7 @@ import pytest
 
 import dask_sbc as sbc
 from dask_sbc.flows.inputs import Reading, find_inputs
-from dask_sbc.store import identity
+from dask_sbc.media.source import tail_digest
 from dask_sbc.store.corpus import CorpusManifest, Volume
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
@@ -128,8 +128,8 @@ def test_videos_that_have_left_are_compared_with_only_a_few_of_the_new_ones(refe
     path.unlink()
     for number in range(300):
         path.with_stem(str(number)).write_bytes(bytes(1 + number) + data)
-    reads, read = [], identity._tail_digest
-    monkeypatch.setattr(identity, "_tail_digest", lambda *at: reads.append(at) or read(*at))
+    reads = []
+    monkeypatch.setattr("dask_sbc.media.source.tail_digest", lambda *at: reads.append(at) or tail_digest(*at))
     manifest.recognise(find_inputs(path.parent, Reading(), Folder.at(tmp_path / "out")).sources, Folder("out"))
     assert 0 < len(reads) <= 64
 
@@ -139,7 +139,7 @@ def test_an_object_that_has_grown_is_found_under_any_name(tmp_path):
     bucket, manifest = Folder(f"memory:///{tmp_path.name}"), CorpusManifest(64, is_indexed=True)
     bucket.write("open.ts", data)
     (source,) = find_inputs(bucket.url, Reading(), bucket).sources
-    manifest.admit(item := Item(source, "0" * 24, (8, 8), 1, 1.0))
+    manifest.admit(item := Item(source, "0" * 24, (8, 8), 1, 1.0, tail=tail_digest(source, source.revision)))
     manifest.volumes[item.name] = Volume(item, "0" * 24)
     bucket.remove("open.ts")
     for number in range(100):

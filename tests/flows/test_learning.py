@@ -47,6 +47,26 @@ def test_an_incident_in_the_reference_is_named_and_does_not_blind_it(week, tmp_p
     assert (event.start_seconds / 3600, event.end_seconds / 3600) == pytest.approx((10, 14), abs=1)
 
 
+def test_an_incident_that_lasts_through_a_ninth_of_the_footage_is_one_occasion(tmp_path):
+    clips = WEEK | days([4], (TENT, 6, 24)) | days([5], (TENT, 0, 6))
+    reference = sbc.fit(clips, tmp_path / "ref", **READING)
+    results = sbc.score(days([10]) | days([11], (TENT, 10, 14)), reference, tmp_path / "out", **READING)
+    assert results.summary.flagged.tolist() == [False, True] and name(4) in reference.outliers
+
+
+def test_clock_times_are_not_silently_left_out_of_a_fit(reference, tmp_path):
+    undated = {"source_fps": READING["source_fps"]}
+    with pytest.raises(sbc.SbcError, match="other settings"):
+        sbc.fit(WEEK, reference, **READING | {"time_zone": "Asia/Tokyo"})
+    sbc.fit(days([0]), tmp_path / "undated", **undated)
+    with pytest.raises(sbc.SbcError, match="other settings"):
+        sbc.fit(days([0]), tmp_path / "undated", **READING)
+    assert sbc.fit(WEEK, reference, **undated).state == sbc.fit(WEEK, reference, **READING).state
+    twin = shutil.copytree(reference, tmp_path / "twin")
+    left_out = sbc.fit(days([9]), reference, append=True, **undated)
+    assert left_out.state == sbc.fit(days([9]), twin, append=True, **READING).state
+
+
 def test_a_day_that_is_learned_late_is_one_occasion_with_its_neighbour(reference, tmp_path):
     for clip in days([9], (VAN, 20, 24)), days([12]), days([11]), days([10], (VAN, 0, 4)):
         sbc.score(clip, reference, tmp_path / "out", learn=True, **READING)

@@ -26,7 +26,7 @@ from dask_sbc.detection.fusion import ChannelScores
 from dask_sbc.engine.composer import ComposedWindow, Composer, search_work
 from dask_sbc.engine.executor import Call
 from dask_sbc.engine.grid import Chunk
-from dask_sbc.engine.loading import composer_of, composer_without_day
+from dask_sbc.engine.loading import composer_of, composer_without_days
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.process_state import one_blas_thread
@@ -39,7 +39,7 @@ from dask_sbc.store.reference import AlarmModel
 class ComposerSpec(NamedTuple):
     """What a task needs to open the Composer that its span is composed by, and what that may not use.
 
-    The channels are used without what they have learned on the `day`, if it is not 0.
+    The channels are used without what they have learned on the `days`.
     """
 
     state: ReferenceState
@@ -47,11 +47,11 @@ class ComposerSpec(NamedTuple):
     prior: ShapePrior | None = None
     alarms: AlarmModel = AlarmModel()
     exclusion: Exclusion | None = None
-    day: int = 0
+    days: tuple[int, ...] = ()
 
     def composer(self) -> Composer:
         arguments = WorkerStore(self.state.folder), self.state.key, self.alarms
-        stored = composer_without_day(*arguments, self.day) if self.day else composer_of(*arguments)
+        stored = composer_without_days(*arguments, self.days) if self.days else composer_of(*arguments)
         return replace(stored, prior=self.prior, outlines=True)
 
 

@@ -81,12 +81,16 @@ class FromReference:
         return ((grid, self._recipe_for(grid)) for grid in grids_of(probed, self._contents.settings, fail))
 
     def _recipe_for(self, grid: CellGrid) -> ComposerSpec:
-        """Footage that has been learned is held out with its whole day, or it would explain itself."""
-        number = self._contents.number_of(grid.probed.item(grid.settings.fps)) if grid.settings.is_observed else None
-        if number is None or not (day := self._contents.member(number).day):
+        """What has been learned of a file is held out with its whole day, or it would explain itself."""
+        if not grid.settings.is_observed:
             return self._recipe
-        exclusion = Exclusion(number, (UNLIMITED, UNLIMITED, UNLIMITED), self._contents.indexed_on(day))
-        return self._recipe._replace(exclusion=exclusion, day=day)
+        contents, item = self._contents, grid.probed.item(grid.settings.fps)
+        held = (number for number in (contents.number_of(item), *contents.starts_of(item.source)) if number is not None)
+        if not (learned := {number: day for number in held if (day := contents.member(number).day)}):
+            return self._recipe
+        days = tuple(sorted(set(learned.values())))
+        exclusion = Exclusion(min(learned), (UNLIMITED, UNLIMITED, UNLIMITED), contents.indexed_on(days))
+        return self._recipe._replace(exclusion=exclusion, days=days)
 
     def holds(self, item: Item) -> bool:
         return self._contents.number_of(item) is not None
