@@ -11,6 +11,8 @@ import numpy as np
 import dask_sbc as sbc
 from benchmarks.timing import sbc_command
 from benchmarks.workloads import encoded, spliced
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.reference import FittedReference, fitted_of
 from datasets import scenes, weeks
 from tests.support import street
 
@@ -32,11 +34,13 @@ def river(data: Path, scratch: Path) -> Iterator[str]:
 
 def building_site(data: Path, scratch: Path) -> Iterator[str]:
     days = weeks.files(data, "building_site")
-    sbc.fit(days[: weeks.SITE_REFERENCE_FILES], scratch / "ref", **weeks.CLOCK)
+    blind = [fitted_of(sbc.fit(days[: weeks.SITE_REFERENCE_FILES], scratch / "ref", **weeks.CLOCK)).blind_share()]
     for day in days[weeks.SITE_REFERENCE_FILES :]:
         events = sbc.score(day, scratch / "ref", scratch / "results", learn=True, **weeks.CLOCK).events
+        blind.append(FittedReference.read(Folder.at(scratch / "ref")).blind_share())
     cabins = events["item"].str.startswith(weeks.CABINS_GO).sum()
     yield f"{len(events)} events, {(events.fault != '').sum()} of them camera faults, {cabins} on the day the cabins go"
+    yield f"blind in {blind[0]:.0%} of the picture at first, {max(blind):.0%} at worst, and {blind[-1]:.0%} at last"
 
 
 def tunnel(data: Path, scratch: Path) -> Iterator[str]:

@@ -10,14 +10,15 @@ import numpy as np
 
 from dask_sbc.detection.base import Channel, ChannelState
 from dask_sbc.detection.channels import ChannelType, channel_types
+from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.faults import FaultDetector, severities_between_views
 from dask_sbc.detection.observation import Observation, sites_to_cells
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.imaging.filters import dilate, soft_floor
-from dask_sbc.imaging.resampling import resize
+from dask_sbc.imaging.resampling import resize, resize_nearest
 
-VERSION = 8
+VERSION = 9
 """Part of each result's key, for what the channels share: observation, registration, faults and fusion."""
 FAULT_BITS = 100.0
 _FADE_BITS, _IDLE_BITS = 3.0, 5.0
@@ -134,19 +135,27 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
     """A cell's score is the highest surprise of any map, in bits.
 
     There is one of `tails` for each map of the `channels`. `fault_limits` are the severities beyond which each of
-    FAULTS is one for this camera.
+    FAULTS is one for this camera. `gains` are its `restless.area_gains`, unless they are all 1.
     """
 
     channels: tuple[str, ...]
     tails: tuple[ExponentialTail, ...]
     fault_limits: tuple[float, float, float, float]
+    gains: tuple[tuple[tuple[float, ...], ...], ...] = ()
 
     @classmethod
-    def fit(cls, models: ChannelModels, tails: Sequence[ExponentialTail], faults: np.ndarray) -> "VideoFusion":
+    def fit(
+        cls, models: ChannelModels, tails: Sequence[ExponentialTail], faults: np.ndarray, gains: np.ndarray
+    ) -> "VideoFusion":
         """`faults` are the worst severities in the reference, which are no faults."""
         assert models.scene is not None
         limits = np.maximum(1.0, _FAULT_MARGIN * np.maximum(faults, severities_between_views(models.scene))).tolist()
-        return cls(tuple(channel.name for channel in models.channels), tuple(tails), tuple(limits))
+        damping = tuple(tuple(map(tuple, one)) for one in gains.tolist()) if gains.min() < 1 else ()
+        return cls(tuple(channel.name for channel in models.channels), tuple(tails), tuple(limits), damping)
+
+    def damped(self, maps: np.ndarray) -> np.ndarray:
+        """The raw maps (..., 2, y, x) of `Appearance` under the gains."""
+        return maps * resize_nearest(np.array(self.gains, np.float32), maps.shape[-2:]) if self.gains else maps
 
     def surprise(self, values: np.ndarray) -> np.ndarray:
         """That of raw values (n, maps), the composition's included."""
@@ -175,10 +184,13 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         self, maps: VideoMaps, faults: np.ndarray, nearby: np.ndarray, cells: Sequence[int], ignored: np.ndarray | None
     ) -> VideoScores:
         """A fault hides all else, also just around it."""
-        values, owners = sites_to_cells(maps.values, cells), _owners(channel_types(self.channels, True))
+        values, owners, own = maps.values, _owners(channel_types(self.channels, True)), self._composition_maps
+        if self.gains:
+            values, is_damped = values.copy(), owners[own:] == self.channels.index(Appearance.name)
+            values[:, is_damped] = self.damped(values[:, is_damped])
+        values = sites_to_cells(values, cells)
         surprise, causes = np.zeros_like(values[:, 0]), np.ones(values[:, 0].shape, np.uint8)
         # Few cells have any surprise, and only those are worked out.
-        own = self._composition_maps
         quiet = np.array(list(map(ExponentialTail.value, self.tails, self._min_bits))[own:], np.float32)
         t, y, x = np.nonzero((values > quiet[:, None, None].clip(0)).any(axis=1))
         bits = self._surprise(values[t, :, y, x].T, slice(own, None)).T

@@ -9,9 +9,11 @@ from scipy import ndimage
 
 from dask_sbc.detection.base import Arrays, Learner
 from dask_sbc.detection.calibration import HeldOutScore
+from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.channels.speed import Speed
 from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, counted_seconds, moment
 from dask_sbc.detection.fusion import FAULT_BITS, ChannelModels, VideoFusion
+from dask_sbc.detection.restless import area_gains, peak_gains
 from dask_sbc.detection.scene import VideoClip
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
 
@@ -59,6 +61,8 @@ class Peaks(Learner[None]):
         The peak of the block's first unit.
     alone : (n, maps)
         The peak without all folds of the item, if those are trusted and a minority, or else 0.
+    areas : (n, 2, y, x)
+        The `area_peaks` of the maps of `Appearance`.
     steps, empty
         The time steps, and those of them that lie in minutes that are wholly at rest.
     faults : (n, FAULTS)
@@ -69,7 +73,7 @@ class Peaks(Learner[None]):
 
     @staticmethod
     def of(sample: Sample, step_seconds: float, by_step: Arrays) -> Arrays:
-        """The rows of a sample, from each time step's `values`, `alone` and `faults`, and whether it is `empty`.
+        """The rows of a sample, from each time step's `values`, `alone`, `areas`, `faults` and `empty`.
 
         NaN marks a map that was not made.
         """
@@ -92,7 +96,7 @@ def _in_blocks(rows: Arrays, count: int) -> Arrays:
     """Join consecutive rows into about so many of one length."""
     before = np.cumsum(rows["steps"]) - rows["steps"]
     starts = np.unique(before * max(1, count) // rows["steps"].sum(), return_index=True)[1]
-    joined = {name: np.maximum.reduceat(rows[name], starts) for name in ("values", "alone", "faults")}
+    joined = {name: np.maximum.reduceat(rows[name], starts) for name in ("values", "alone", "areas", "faults")}
     joined |= {name: np.add.reduceat(rows[name], starts) for name in ("units", "steps", "empty")}
     for name, by in ("at", np.maximum(rows["values"], rows["alone"])), ("typical", rows["units"] > 0):
         chosen = [start + part.argmax(axis=0) for start, part in zip(starts, np.split(by, starts[1:]), strict=True)]
@@ -195,10 +199,13 @@ class CameraCalibration(NamedTuple):
         speed = rows["values"][:, models.first_map(Speed.name)]
         # In a passage something travels. Where there are few, they all stand far above the empty scene.
         rows["day"], rows["passage"] = folds.day[rows["fold"]], ndimage.label(speed > 0)[0]
+        gains, first = area_gains(rows["areas"], rows["fold"], folds), models.first_map(Appearance.name)
+        for name in "values", "typical", "alone":
+            rows[name][:, first : first + len(gains)] *= peak_gains(rows["areas"], gains)
         is_trusted, values, priors = folds.trusted[rows["fold"]], rows["values"], models.priors
         fitted = [_MapTail.fit(rows, column, is_trusted, prior, hours) for column, prior in enumerate(priors)]
         faults = _normal_severities(rows["faults"], rows["fold"], folds)
-        fusion = VideoFusion.fit(models, [one.tail for one in fitted], faults)
+        fusion = VideoFusion.fit(models, [one.tail for one in fitted], faults, gains)
         scores = fusion.surprise(np.minimum(values, [one.ceiling for one in fitted])).max(axis=1)
         blocks = [
             HeldOutScore(at // 2**32, at % 2**32, steps, score)
@@ -214,7 +221,7 @@ class CameraCalibration(NamedTuple):
         for item in np.unique(items[rows["alone"].any(axis=1)]):  # score each under tails that are fitted without it
             own = items == item
             tails = map(ExponentialTail.fit, values[~own].T, priors, rows["units"][~own].sum(axis=0))
-            alone = VideoFusion.fit(models, list(tails), faults).surprise(rows["alone"][own])
+            alone = VideoFusion.fit(models, list(tails), faults, gains).surprise(rows["alone"][own])
             rare.append(_moment(rows["at"][own].flat[[alone.argmax()]], alone.max(keepdims=True)[0]))
         composed = bits[:, : len(models.channels[0].priors)] * ~is_trusted[:, None]
         recurring = min(composed[kept].max(initial=0) for kept in folds.subsets(rows["fold"]))

@@ -71,6 +71,6 @@ def _planted_surprise(snapshot: View, models: ChannelModels, fusion: VideoFusion
         planted[1:, *square] = 0
         near = tuple(slice(max(0, at // 2 - 1), (at + side) // 2) for at in corner)
         novelty = channel.novelty(channel.describe(planted), scene)[None]
-        peaks = [scale.pooled(novelty)[near].max() for scale in channel.scales]
+        peaks = fusion.damped(np.array([scale.pooled(novelty) for scale in channel.scales]))[:, *near].max(axis=(1, 2))
         values[size, *place, first : first + len(peaks)] = peaks
     return np.asarray(fusion.surprise(values.reshape(-1, len(fusion.tails))).max(axis=1).reshape(values.shape[:3]))

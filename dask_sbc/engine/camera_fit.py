@@ -21,6 +21,7 @@ from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, moment
 from dask_sbc.detection.fusion import ChannelModels, VideoFusion
 from dask_sbc.detection.peaks import Activity, CameraCalibration, Peaks
 from dask_sbc.detection.rest import Rest
+from dask_sbc.detection.restless import area_peaks
 from dask_sbc.detection.scene import SceneModel, stretched
 from dask_sbc.detection.schedule import PERIOD_STEPS, STRETCH_STEPS
 from dask_sbc.detection.sensitivity import Sensitivity
@@ -280,22 +281,24 @@ def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settin
         windows = composer.compose_run(described, span.size, span.exclusion)
         composed = np.hstack([np.max(models.channels[0].score((one.irregularity, True)), (2, 3)) for one in windows]).T
 
-    def peaks(sample: Sample, without: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    appearance = models.first_map(Appearance.name) - composed.shape[1] + np.arange(len(Appearance.priors))
+
+    def peaks(sample: Sample, without: tuple[int, ...]) -> list[np.ndarray]:
         parts = _models_without(store, key, without).score_video(observation, runs_to_score(sample.steps, observation))
-        values, faults = zip(*((one.values.max(axis=(2, 3)), one.faults) for one in parts), strict=True)
-        return np.concatenate(values), np.concatenate(faults)
+        found = ((one.values.max(axis=(2, 3)), area_peaks(one.values[:, appearance]), one.faults) for one in parts)
+        return list(map(np.concatenate, zip(*found, strict=True)))
 
     assert models.scene is not None
     holder = Rest(observation).holder
     for sample, without in zip(span.samples, span.without, strict=True):
         own = composed[sample.steps.start - span.steps.start :][: len(sample.steps)]
-        values, faults = peaks(sample, without if len(without) < len(models.scene.folds.steps) else ())
+        values, areas, faults = peaks(sample, without if len(without) < len(models.scene.folds.steps) else ())
         alone = np.hstack([np.zeros_like(own), peaks(sample, span.alone)[0] if span.alone else 0 * values])
         steps = range(sample.steps.start, sample.steps.stop + span.skipped * (sample is span.samples[-1]))
         read = np.arange(len(values))
         read = np.append(read, np.resize(read[-PERIOD_STEPS:], len(steps) - len(read)))
         empty = np.array([holder(observation.schedule.period_at(step)) is not None for step in sample.steps])
-        by_step = {"values": np.hstack([own, values]), "alone": alone, "faults": faults, "empty": empty}
+        by_step = {"values": np.hstack([own, values]), "alone": alone, "areas": areas, "faults": faults, "empty": empty}
         rows = Peaks.of(sample._replace(steps=steps), settings.step_seconds, {n: v[read] for n, v in by_step.items()})
         yield [Peaks.in_fold(rows, sample.fold)]
 

@@ -22,6 +22,7 @@ from dask_sbc.detection.channels.speed import ANY_VIEW
 from dask_sbc.detection.channels.still import in_bytes
 from dask_sbc.detection.folds import Folds
 from dask_sbc.detection.observation import Observation
+from dask_sbc.detection.restless import AREAS
 from dask_sbc.detection.schedule import SamplingSchedule
 from dask_sbc.detection.tails import ExponentialTail
 from dask_sbc.errors import SbcError, blaming
@@ -227,9 +228,10 @@ def channel_states(folder: Folder, key: str) -> dict[str, ChannelState]:
 
 
 def upgrade_channels(states: dict[str, ChannelState]) -> dict[str, ChannelState]:
-    """The first references of format 3 did not count the empty minutes among their held-out peaks."""
+    """The first references of format 3 did not have the empty minutes and the areas among their held-out peaks."""
     if "peaks" in states:
-        states["peaks"].rows.setdefault("empty", 0 * states["peaks"].rows["steps"])
+        (rows := states["peaks"].rows).setdefault("empty", 0 * rows["steps"])
+        rows.setdefault("areas", np.zeros((len(rows["steps"]), 2, AREAS, AREAS), np.float32))
     return states
 
 

@@ -102,6 +102,22 @@ def test_learning_says_once_that_it_has_made_a_camera_blind(reference, tmp_path,
     assert caplog.text.count("it is blind in") == 1
 
 
+def test_a_restless_part_of_the_picture_does_not_dull_appearance_in_the_calm_part(tmp_path):
+    def site(number, *things):
+        rng, frames = np.random.default_rng(number), day(number, *things)
+        for frame in frames:
+            y, x = rng.integers((8, 8))
+            frame[30 + y :, 56 + x :][:26, :32] = resize(rng.choice(np.uint8([0, 255]), (6, 6, 3)), (26, 32))
+        return {name(number): frames}
+
+    reference = sbc.fit([*map(site, range(7))], tmp_path / "ref", **READING)
+    crate = np.s_[8:20, 12:24], 10, 14
+    (event,) = sbc.score(
+        [site(8), site(9), site(10, crate)], reference, tmp_path / "out", **READING
+    ).events.itertuples()
+    assert (event.item, event.kind) == (name(10), "appearance") and event.x1 < 48
+
+
 def test_a_lens_that_was_covered_twice_is_still_a_fault_and_makes_no_view(reference, tmp_path):
     def covered(number):
         clip = day(number)
