@@ -144,7 +144,8 @@ class CameraFit:
         Returns the `CameraCalibration.unique` moments.
         """
         known = self.store.load_channels(self.before) if self.before else {}
-        items, steps = np.divmod(np.sort(self._states[Activity.name].rows["start"]), 2**32)
+        starts = self._states[Activity.name].rows["start"] if Activity.name in self._states else np.zeros(0, np.int64)
+        items, steps = np.divmod(np.sort(starts), 2**32)
         active = {item: steps[slice(*items.searchsorted([item, item + 1]))] // PERIOD_STEPS for item in self._samples}
         active |= {item: periods for item, periods in self._changing.items() if item in self._cached}  # the same runs
         spans = self._spans(active, contents, enough_steps(self.settings, rate))

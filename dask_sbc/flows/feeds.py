@@ -26,6 +26,7 @@ from dask_sbc.store.writer import Lease, writing
 logger = logging.getLogger(__name__)
 SEGMENTS, TIDY_SEGMENTS = "segments", 4
 _NAME = "%Y%m%dT%H%M%S.%fZ.mkv"
+SEGMENT_NAME_TIME = _NAME.replace("Z.mkv", "%z")
 _RECLAIM_SECONDS = 600.0
 _POLL_SECONDS, _UNFINISHED_SECONDS, _LONGEST_BACK_OFF_SECONDS = 2.0, 300.0, 10.0
 

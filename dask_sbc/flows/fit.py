@@ -242,10 +242,9 @@ def _fit(
         record_idle_run("fit", folder, options.record(), len(inputs.sources))
         return
 
-    if base is None:
-        manifest.name_time = options.name_time or manifest.name_time
-    if times is None and (clock := options.name_time or manifest.name_time):
-        times = NameTime(*clock).read_all(sources)
+    manifest.name_time = options.name_time or manifest.name_time
+    if times is None and manifest.name_time:
+        times = NameTime(*manifest.name_time).read_all(sources)
     inputs.stage()
     expect_work(sources)
     with running("fit", output=folder, settings=options.record(), sees=inputs.samples()) as run:

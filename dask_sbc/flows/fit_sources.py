@@ -28,7 +28,7 @@ def sources_to_learn(
         if number is not None:
             held.append(replace(source, name=old.items[number].name))
         elif not attempt(check_unchanged, row.item):  # it may have been deleted or overwritten since it was scored
-            sources.append(source := replace(source, name=old.free_name(row.item)))
+            sources.append(source := old.with_free_name(source, row.item.digest))
             times[source.name] = row.start_time
     return sources, times, held
 
@@ -44,6 +44,8 @@ def sources_to_append(
         is_held = source.name not in held or attempt(holds_content, source, held[source.name].content)
         if isinstance(is_held, SbcError):
             logger.warning("%s; the reference keeps it as it was", is_held)
+        elif not is_held and old.starts_of(source):  # it has grown
+            del held[source.name]
         elif not is_held:
             raise SbcError(
                 f"{source.url}: its name {source.name} is taken in {writer.folder} by other content; "
@@ -64,6 +66,7 @@ def _without_copies(sources: Sequence[Source], old: Contents) -> list[Source]:
             if twin := next((item for item in twins if holds_content(source, item.content, digests)), None):
                 logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin.name)
                 continue
+            source = old.with_free_name(source, digests[0])
         kept.append(source)
     return kept
 

@@ -17,7 +17,17 @@ from dask_sbc.config import AGE
 from dask_sbc.errors import SbcError, counted, listed
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.flows.count import publish_counts
-from dask_sbc.media.source import Location, escape_name, filesystem, info_revision, is_local, local_path, written_at
+from dask_sbc.media.source import (
+    Location,
+    Source,
+    escape_name,
+    filesystem,
+    has_grown_from,
+    info_revision,
+    is_local,
+    local_path,
+    written_at,
+)
 from dask_sbc.store.continuations import join_events
 from dask_sbc.store.counts import CountsManifest
 from dask_sbc.store.failures import has_gone
@@ -189,6 +199,7 @@ def _deleted_items(folder: Folder, manifest: _Manifest) -> set[str]:
     """The items whose files are known to be deleted. Warns of those that may only have moved or be unmounted."""
     deleted = {name for name, url in manifest.failed_urls.items() if name not in manifest.rows and has_gone(url)}
     by_parent, unsure = defaultdict(list), []
+    latest = [one for one in manifest.files.among(manifest.newest).values() if has_gone(one.url)]
     for row in manifest.rows.values():
         by_parent[Folder(row.item.source.url).parent].append(row.item.source)
     for parent, sources in by_parent.items():
@@ -198,7 +209,11 @@ def _deleted_items(folder: Folder, manifest: _Manifest) -> set[str]:
         # A subfolder's revision is not in the listing, so its name must do.
         is_same_folder = any(present.get(posixpath.basename(one.url)) in (one.revision, "") for one in sources)
         revisions = set(present.values())  # a file that was renamed keeps its size and time
-        deleted |= {source.name for source in gone if is_same_folder and source.revision not in revisions}
+        known = {posixpath.basename(one.url) for one in sources}
+        unknown = [Source(name, "video", (parent / name).url, present[name]) for name in present.keys() - known]
+        grown = {one.url for one in latest if any(has_grown_from(new, one.revision, one.tail) for new in unknown)}
+        lost = (source for source in gone if source.revision not in revisions and source.url not in grown)
+        deleted |= {source.name for source in lost if is_same_folder}
         unsure += [source.name for source in gone if source.name not in deleted]
     if unsure:
         logger.warning(

@@ -21,7 +21,7 @@ from dask_sbc.config import AGE, MAX_SIZE, setting
 from dask_sbc.engine.executor import Call
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.cameras import find_cameras
-from dask_sbc.flows.feeds import TIDY_SEGMENTS, Feed, FolderFeed, Retention, StreamFeed
+from dask_sbc.flows.feeds import SEGMENT_NAME_TIME, TIDY_SEGMENTS, Feed, FolderFeed, Retention, StreamFeed
 from dask_sbc.flows.fit import learn_from
 from dask_sbc.flows.inputs import Inputs, Reading, Sources, flatten_sources
 from dask_sbc.flows.messages import Message, inert
@@ -102,6 +102,7 @@ def watch(
     if addresses := _addresses(sources, per_folder):
         feeds = {name: StreamFeed(address, top / name, retention) for name, address in addresses.items()}
         options["keep"] = options.get("keep") or "events"
+        options["name_time"] = SEGMENT_NAME_TIME  # a recorder's pattern might match, and with another zone
     else:
         folders = _folders(sources, reading, top, location, per_folder)
         feeds = {name: FolderFeed(url, reading) for name, url in folders.items()}

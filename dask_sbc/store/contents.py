@@ -17,9 +17,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from dask_sbc.errors import SbcError
-from dask_sbc.media.source import Source
-from dask_sbc.store.failures import has_gone
+from dask_sbc.errors import SbcError, attempt
+from dask_sbc.media.source import Source, revision_of
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import name_without_suffix
 from dask_sbc.store.manifest import key_of, read_manifest, write_manifest
@@ -196,16 +195,18 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
         """The numbers of the items that are this video as it was before it grew."""
         name = _DIGEST.sub("", source.name)
         named = sorted(number for _, number in self.numbers.between(name, f"{name} )"))[-_LATEST:]
-        return [number for number in sorted({*named, *self._gone}) if self.items[number].is_start_of(source)]
+        return [number for number in sorted({*named, *self._changed}) if self.items[number].is_start_of(source)]
 
-    def free_name(self, item: Item) -> str:
-        """Its name, and if that is taken its digest too. Recorders reuse their names, and files grow."""
-        return f"{item.name} ({item.digest[:8]})" if item.name in self.numbers else item.name
+    def with_free_name(self, source: Source, digest: str) -> Source:
+        """If its name is taken, the digest is added to it. Recorders reuse their names, and files grow."""
+        name = f"{source.name} ({digest[:8]})"
+        return dataclasses.replace(source, name=name) if source.name in self.numbers else source
 
     @cached_property
-    def _gone(self) -> list[int]:
-        latest = range(len(self.items))[-_LATEST:]
-        return [number for number in latest if (item := self.items[number]).tail and has_gone(item.source.url)]
+    def _changed(self) -> list[int]:
+        """The last videos whose files have gone or changed."""
+        latest = ((number, self.items[number]) for number in range(len(self.items))[-_LATEST:])
+        return [n for n, item in latest if item.tail and attempt(revision_of, item.source.url) != item.source.revision]
 
     def twins(self, number: int) -> tuple[int, ...]:
         """The other items with this one's content, or with a name that differs only in its suffix."""

@@ -66,7 +66,7 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
     max_size
         The bound on a camera's bytes, with None for the default and 0 for no bound.
     name_time
-        The --name-time and --time-zone that it was fitted under. They also date what is added without them.
+        The latest --name-time and --time-zone of a fit. They also date what is added or scored without them.
     rare, sensitivity, empty_share
         A camera's held-out moments with the highest scores, the scores of test objects, and its share of empty minutes.
     """

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Source
@@ -219,10 +219,11 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
         row, history = self.scored[name], self.histories.pop(name, EventHistory())
         events, unmatched = match_events(found, history.provisional + history.past + history.withdrawn)
         events = with_times(with_ids(events, row.item, unmatched, self.camera), row.start_time)
-        past = [event for event in unmatched if event.accepted or event in history.past]
-        delivered = [event for event in unmatched if event not in past and self._cancel_delivery(name, event.id)]
-        self._put_history(name, with_times(past, row.start_time), [], delivered)
         brief = [event for event in events if not self.rules.is_long_enough(event.rule, event.seconds)]
+        unlisted, past_ids = unmatched + brief, {event.id for event in history.past}
+        past = [event for event in unlisted if event.accepted or event.id in past_ids]
+        delivered = [event for event in unlisted if event not in past and self._cancel_delivery(name, event.id)]
+        self._put_history(name, with_times(past, row.start_time), [], delivered)
         self.brief.pop(name, None)
         if brief and row.start_time:
             kept = sorted((self.brief | {name: brief}).items(), key=lambda pair: pair[1][0].start_time)
@@ -234,6 +235,8 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
         self.brief[name].remove(event)
         if not self.brief[name]:
             del self.brief[name]
+        history = astuple(self.histories.pop(name, EventHistory()))
+        self._put_history(name, *([one for one in events if one.id != event.id] for events in history))
         self._put(replace(row := self.scored[name], events=[*(row.events or ()), event]))
 
     def set_accepted(self, event_id: str, accepted: bool) -> None:

@@ -65,6 +65,7 @@ def test_clock_times_are_not_silently_left_out_of_a_fit(reference, tmp_path):
     twin = shutil.copytree(reference, tmp_path / "twin")
     left_out = sbc.fit(days([9]), reference, append=True, **undated)
     assert left_out.state == sbc.fit(days([9]), twin, append=True, **READING).state
+    assert sbc.score(days([10]), reference, tmp_path / "out", **undated).summary.start_time[0].startswith("2026-03-11")
 
 
 def test_a_day_that_is_learned_late_is_one_occasion_with_its_neighbour(reference, tmp_path):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.detection.schedule import PERIOD_STEPS
 from dask_sbc.engine import camera_fit, fit
 from dask_sbc.engine.executor import Executor
 from dask_sbc.engine.fit import fit_reference
@@ -36,40 +35,6 @@ def test_several_incidents_neither_hide_their_like_nor_others(tmp_path):
     queries = {"left": clip(5, left), "lying": clip(6, lying), "quiet": clip(7)}
     summary = sbc.score(queries, reference, tmp_path / "out", source_fps=street.FPS / 5).summary
     assert summary.flagged.tolist() == [True, True, False] and summary.score[1] > 2 * reference.threshold
-
-
-@pytest.mark.parametrize(
-    ("first_fit", "closed_as"), [(False, "current.ts"), (False, "closed.ts"), (True, "current.ts")]
-)
-def test_a_file_that_grows_is_learned_once_and_does_not_explain_itself(tmp_path, monkeypatch, first_fit, closed_as):
-    def recorded(name, *clips):
-        return synthetic.write_video(tmp_path / name, np.concatenate(clips), options={"crf": "8", "bf": "0"})
-
-    def learned(path):
-        return sbc.score(path, tmp_path / "ref", tmp_path / "out", learn=True).events
-
-    monkeypatch.setattr("dask_sbc.detection.folds._SHORT_UNITS", 0 if first_fit else 300)
-    clips = [synthetic.walking(n, intruder=(40, 70) if n == 2 else None) for n in range(2, 9)]
-    whole = (path := recorded("current.ts", *clips)).read_bytes()
-    path.write_bytes(whole[: synthetic.frame_start(whole, 0.8)])
-    sbc.fit(path if first_fit else recorded("normal.ts", *clips[1:]), tmp_path / "ref")
-    if not first_fit:  # so that the file's own first part would make the intruder normal
-        earlier = {"20260301-00": clips[0], "20260302-00": synthetic.walking(11)}
-        clock = {"name_time": "%Y%m%d-%H", "time_zone": "UTC"}
-        sbc.score(earlier, tmp_path / "ref", tmp_path / "earlier", learn=True, source_fps=25, **clock)
-        before = learned(path)
-    path.write_bytes(whole)
-    after = learned(path.rename(tmp_path / closed_as))
-    fitted = FittedReference.read(Folder.at(tmp_path / "ref"))
-    steps = ReferenceStore(fitted.state.folder).channel_states(fitted.state.key)["scene"].parameters["steps"]
-    grids = [member.grid[0] for member in fitted.contents.members.values()]
-    assert 0 <= sum(grids) - grids[-2] - steps.sum() < PERIOD_STEPS
-    if first_fit:
-        later = recorded("later.ts", synthetic.walking(10, intruder=(40, 70)))
-        assert len(sbc.score(later, tmp_path / "ref", tmp_path / "later").events)
-    else:
-        assert len(before) and after.id.tolist() == before.id.tolist() and after.current.all()
-        assert after.peak_score.tolist() == pytest.approx(before.peak_score.tolist(), rel=0.3)
 
 
 def test_a_short_reference_takes_no_pieces_from_a_learned_clip_that_adds_nothing_normal(tmp_path):

@@ -258,6 +258,23 @@ def test_what_cannot_be_found_again_after_learning_is_warned_of(site, tmp_path, 
     assert "new rules find others only with --again" in caplog.text
 
 
+@pytest.mark.parametrize("rule", ["mute = true", "min_seconds = 60"])
+def test_an_event_that_a_rule_drops_is_not_sent_and_returns_as_it_was(rule, site, tmp_path, client):
+    def score(*rules):
+        return ruled(site, *rules, sources=folder, output=tmp_path / "out", notify=receiver.url)
+
+    (folder := tmp_path / "cam").mkdir()
+    shutil.copy(site / "new" / NOON, folder)
+    with Receiver() as receiver:
+        answer, receiver.answer = receiver.answer, lambda _: 400
+        assert score().undelivered and not score(rule).undelivered
+        receiver.answer = answer
+        ids = score().events.id.tolist()
+        (folder / NOON).rename(folder / f"moved {NOON}")  # so that an event which is taken for new gets another id
+        sent = list(receiver.ids)
+        assert score(rule).events.empty and score().events.id.tolist() == ids and receiver.ids == sent
+
+
 def test_events_that_were_too_brief_go_with_their_rule(site, client):
     clip = filmed(street(4, 8, walker(0, y=8)))
     parts = {"20260307-120000": clip[: 4 * FPS], "20260307-120004": clip[4 * FPS :]}

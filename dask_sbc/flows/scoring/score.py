@@ -249,8 +249,11 @@ class Scorer:
             manifest = writer.manifest
             skipped = manifest.recognise(inputs.sources, folder, self.again)
             provider: ReferenceProvider = FromItself(folder, options, chosen.threshold, prior)
+            pattern = NameTime.of(chosen.name_time, chosen.time_zone)
             if fitted is not None:
                 snapshot = fitted(self.reset)
+                if pattern is None and snapshot.manifest.name_time:
+                    pattern = NameTime(*snapshot.manifest.name_time)
                 if chosen.threshold is None and not is_later:
                     snapshot.warn_if_too_small(chosen.false_alarm_rate)
                 provider = FromReference(folder, snapshot, chosen, prior)
@@ -271,7 +274,7 @@ class Scorer:
                 again=self.again,
                 only_new=self.only_new or self.learn,
                 reset=self.reset,
-                name_time=NameTime.of(chosen.name_time, chosen.time_zone),
+                name_time=pattern,
                 receivers=self.receivers,
                 within=within,
                 notices=notices,

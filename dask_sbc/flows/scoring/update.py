@@ -106,6 +106,8 @@ def update(
             if options.receivers:
                 address_to(manifest, options.receivers)
             if job.sources:
+                if not options.again:  # or scoring a grown file would keep the events that new rules have dropped
+                    add_events(job, writer, announcing=False, among=[source.name for source in job.sources])
                 compose_sources(job, writer, provider, options.name_time)
             if options.name_time:
                 _set_start_times(manifest, inputs.sources, options.name_time)
@@ -168,9 +170,12 @@ def _set_threshold(writer: Writer[ResultsManifest], provider: ReferenceProvider,
         writer.commit_if_due()
 
 
-def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool) -> None:
+def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool, among: Iterable[str] | None = None) -> None:
     """Find the events of every flagged item that lacks them, and with `announcing` put them into the outbox."""
     waiting = list(writer.manifest.scored_with(lambda status: status.awaits_events))
+    if among is not None:
+        names = set(among)
+        waiting = [row for row in waiting if row.item.name in names and row.item.name in writer.manifest.histories]
     if not waiting:
         return
     run, rules, said = job.run, writer.manifest.rules, set[str]()
