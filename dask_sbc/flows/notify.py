@@ -120,7 +120,7 @@ class _Delivery:
     def __init__(self, writer: Writer[ResultsManifest], receiver: Receiver, is_repeated: bool) -> None:
         self._writer, self._outbox, self._receiver = writer, writer.manifest.outbox, receiver
         self._is_repeated, self._deadline = is_repeated, time.monotonic() + _PATIENCE_SECONDS * (not is_repeated)
-        zone = writer.manifest.options.time_zone
+        zone = writer.manifest.zone
         self._zone = zone_named(zone) if zone else None
 
     def run(self) -> SbcError | None:

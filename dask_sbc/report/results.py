@@ -100,7 +100,7 @@ def _write_cameras_page(parent: Folder, cameras: Sequence[str], top: int | None)
                 continue
             rows, manifest = written
             periods[camera] = _scored_periods(manifest)
-            zones.add(manifest.options.time_zone or manifest.rules.zone)
+            zones.add(manifest.zone)
             for row in rows:
                 item = of_camera | {"name": f"{camera}/{row['name']}", "item": row["name"]}
                 if cause := row.get("failed") or row.get("failure"):
@@ -187,7 +187,7 @@ def _write_results_page(folder: Folder, top: int | None, pinned: list[Any]) -> t
 
     site.make(makers, folder, {row["key"]: row["name"] for row in rows if "key" in row})
     data = {"rows": rows, "stops": scale.stops(), "thresholds": sorted(set(thresholds)), "evaluation": evaluation}
-    zone = manifest.options.time_zone or manifest.rules.zone
+    zone = manifest.zone
     about = {"camera": manifest.camera, "zone": zone, "ruled": bool(manifest.rules.rules)}
     site.publish("results.js", posixpath.basename(folder.url), data | about, pinned)
     folder.write(_LISTED_KEYS, msgspec.json.encode(listed, order="sorted"))

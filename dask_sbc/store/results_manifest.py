@@ -71,7 +71,7 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
     bare ids of events that no receiver is to get. `camera` is the name of the sources' folder under --per-folder.
     `is_joined` says whether the rows' `continues` and `ends` are up to date. `brief` has the latest items' events that
     are shorter than a rule demands. They are listed only if the next file continues them. `is_learned` says
-    whether a run with --learn has written here.
+    whether a run with --learn has written here. `reference_zone` is the --time-zone of the last reference's fit.
     """
 
     KIND: ClassVar[str] = "results"
@@ -90,6 +90,7 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
     rules: Rules = Rules()
     brief: dict[str, list[Event]] = {}
     is_learned: bool = False
+    reference_zone: str | None = None
 
     def __post_init__(self) -> None:
         if not self.used_scorings() <= self.scorings.keys():
@@ -98,6 +99,11 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
     @property
     def rows(self) -> Rows[ResultRow]:
         return self.scored
+
+    @property
+    def zone(self) -> str | None:
+        """The time zone in which messages and the report give times."""
+        return self.options.time_zone or self.rules.zone or self.reference_zone
 
     def status_counts(self) -> dict[RowStatus, int]:
         """The number of scored items of each status. No row is read for it."""

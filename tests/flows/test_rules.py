@@ -286,3 +286,16 @@ def test_events_that_were_too_brief_go_with_their_rule(site, client):
     manifest.is_joined = False  # as after any later event
     join_events(manifest)
     assert not list(manifest.event_rows(manifest.names()))
+
+
+def test_the_clock_of_a_fit_serves_names_rules_and_messages(site, tmp_path, client):
+    (rules := tmp_path / "rules.toml").write_text("[[rule]]\nname = 'day'\nmute = true\nhours = '11:30-12:30'")
+    shutil.copytree(site / "ref", tmp_path / "ref")
+    more = synthetic.write_video(tmp_path / "20260301-120000.mp4", filmed(street(5, 10), 1), FPS)
+    sbc.fit(more, tmp_path / "ref", append=True, name_time=CLOCK["name_time"], time_zone="Asia/Tokyo")
+    with Receiver() as receiver:
+        results = sbc.score(site / "new", tmp_path / "ref", tmp_path / "out", rules=rules, notify=receiver.url)
+    assert set(results.events.item) == {NIGHT}
+    assert receiver.taken and all(
+        "Sat 7 Mar at 01:30:" in one["text"] and "JST" in one["text"] for one in receiver.taken
+    )

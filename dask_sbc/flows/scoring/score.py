@@ -110,8 +110,8 @@ def score(  # type: ignore[misc]
         becomes normal, and what is no longer seen fades. It implies `only_new`.
     name_time, time_zone
         A pattern for the start time in the items' names, such as "%Y%m%d-%H%M%S", and the zone of that clock, such
-        as "UTC" or "Europe/Berlin". Without it, times come from the files' metadata. Messages and rules use the zone
-        too.
+        as "UTC" or "Europe/Berlin". By default those of the reference's fit, or else times come from the files'
+        metadata. Messages and rules use the zone too.
     rules
         A TOML file that says where and when events are muted, have other limits, or are raised by any movement.
     notify
@@ -240,26 +240,27 @@ class Scorer:
         """
         given = replace(self._asked, ignore=_url(camera_mask(camera, self.ignore) if camera else self.ignore))
         is_later = bool(within and within.metrics.rounds)
+        stored = None if reference is None else fitted_reference(reference)
+        reference = Reference(stored) if stored else reference
+        clock = stored.manifest.name_time if stored else None
         chosen = given if self.reset else _with_remembered(given, folder, reference, is_later)
         options = FitOptions.of(chosen.size, chosen.fps, bool(chosen.mirror), chosen.ignore)
         prior = StoredShapePrior.of(chosen)
-        rules = self._read_rules(chosen, folder, is_later)
+        rules = self._read_rules(chosen.rules, chosen.time_zone or (clock and clock[1]), folder, is_later)
         fitted = None if reference is None else open_or_fit(reference, self.reading, options, folder / "reference")
         with writing(folder, ResultsManifest(), is_brief=bool(within)) as writer, sharing_a_cluster():
             manifest = writer.manifest
             skipped = manifest.recognise(inputs.sources, folder, self.again)
             provider: ReferenceProvider = FromItself(folder, options, chosen.threshold, prior)
-            pattern = NameTime.of(chosen.name_time, chosen.time_zone)
             if fitted is not None:
                 snapshot = fitted(self.reset)
-                if pattern is None and snapshot.manifest.name_time:
-                    pattern = NameTime(*snapshot.manifest.name_time)
                 if chosen.threshold is None and not is_later:
                     snapshot.warn_if_too_small(chosen.false_alarm_rate)
                 provider = FromReference(folder, snapshot, chosen, prior)
             last, manifest.options = manifest.options, chosen
             is_chosen = bool(chosen.threshold or last.threshold) or last.false_alarm_rate != chosen.false_alarm_rate
             manifest.keep = self.keep or manifest.keep
+            manifest.reference_zone = clock and clock[1]
             manifest.is_learned |= self.learn
             manifest.camera = camera or manifest.camera
             if provider.threshold is None and (manifest.keep == "events" or chosen.rules):
@@ -274,7 +275,7 @@ class Scorer:
                 again=self.again,
                 only_new=self.only_new or self.learn,
                 reset=self.reset,
-                name_time=pattern,
+                name_time=NameTime.of(chosen.name_time, chosen.time_zone) or (clock and NameTime(*clock)),
                 receivers=self.receivers,
                 within=within,
                 notices=notices,
@@ -283,12 +284,12 @@ class Scorer:
             update(writer, inputs, skipped, provider, how)
         return manifest
 
-    def _read_rules(self, chosen: RememberedOptions, output: Folder, is_later: bool) -> Rules | None:
+    def _read_rules(self, url: str | None, zone: str | None, output: Folder, is_later: bool) -> Rules | None:
         """None if a later round finds the file invalid, since a slip in editing must not stop the cameras."""
-        if not chosen.rules:
+        if not url:
             return Rules()
         try:
-            return read_rules(Folder(chosen.rules), chosen.time_zone, self.cameras, output.parent)
+            return read_rules(Folder(url), zone, self.cameras, output.parent)
         except SbcError as error:
             if not is_later:
                 raise
@@ -344,7 +345,7 @@ def _with_remembered(
         unused |= {"threshold", "false_alarm_rate"}
     if reference is None:
         unused.add("false_alarm_rate")
-    elif fitted_reference(reference):
+    elif isinstance(reference, Reference):
         unused |= {"size", "fps", "mirror", "ignore"}
     stored = asdict(read_manifest(folder, ResultsManifest).options)
     inherited = {name: value for name, value in stored.items() if value is not None and name not in unused}
