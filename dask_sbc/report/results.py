@@ -187,8 +187,7 @@ def _write_results_page(folder: Folder, top: int | None, pinned: list[Any]) -> t
 
     site.make(makers, folder, {row["key"]: row["name"] for row in rows if "key" in row})
     data = {"rows": rows, "stops": scale.stops(), "thresholds": sorted(set(thresholds)), "evaluation": evaluation}
-    zone = manifest.zone
-    about = {"camera": manifest.camera, "zone": zone, "ruled": bool(manifest.rules.rules)}
+    about = {"camera": manifest.camera, "zone": manifest.zone, "ruled": bool(manifest.rules.rules)}
     site.publish("results.js", posixpath.basename(folder.url), data | about, pinned)
     folder.write(_LISTED_KEYS, msgspec.json.encode(listed, order="sorted"))
     return rows, manifest
