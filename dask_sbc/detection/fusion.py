@@ -11,6 +11,7 @@ import numpy as np
 from dask_sbc.detection.base import Channel, ChannelState
 from dask_sbc.detection.channels import ChannelType, channel_types
 from dask_sbc.detection.channels.appearance import Appearance
+from dask_sbc.detection.channels.speed import Speed
 from dask_sbc.detection.faults import FaultDetector, severities_between_views
 from dask_sbc.detection.observation import Observation, sites_to_cells
 from dask_sbc.detection.scene import SceneModel, VideoClip
@@ -21,6 +22,8 @@ from dask_sbc.imaging.resampling import resize, resize_nearest
 VERSION = 9
 """Part of each result's key, for what the channels share: observation, registration, faults and fusion."""
 FAULT_BITS = 100.0
+TRAITS = Speed.name, Appearance.name
+"""The channels that tell one passing thing from another, wherever and whenever it passes."""
 _FADE_BITS, _IDLE_BITS = 3.0, 5.0
 _FAULT_MARGIN, _TRACKED_FPS = 1.5, 4
 _ALONE = 0.4
@@ -104,6 +107,7 @@ class VideoScores(NamedTuple):
     """For each cell (t, y, x), the highest surprise of any fault or channel but the composition, and its cause.
 
     The composition counts in full where `active`, and not at all in the time steps that are `muted`.
+    `traits` (t, TRAITS, y, x) has the surprise of those channels, also where another's is higher.
     """
 
     surprise: np.ndarray
@@ -111,6 +115,7 @@ class VideoScores(NamedTuple):
     active: np.ndarray
     moving: np.ndarray
     muted: np.ndarray
+    traits: np.ndarray
 
     def during(self, rows: slice) -> "VideoScores":
         return VideoScores(*(values[rows] for values in self))
@@ -161,13 +166,12 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         """That of raw values (n, maps), the composition's included."""
         return self._surprise(values.T, slice(None)).T
 
-    def converted(self, bits: np.ndarray, earlier: "VideoFusion") -> np.ndarray:
-        """Convert an `earlier` fusion's scores to this one's, for the channel that compares them with accepted ones."""
-        types = channel_types(self.channels, True)
-        maps = [n for n, owner in enumerate(_owners(types)) if types[owner].min_gain_if_equal is not None]
-        if earlier.channels != self.channels or not maps:
+    def converted(self, bits: Any, earlier: "VideoFusion", channel: str) -> Any:
+        """Convert an `earlier` fusion's scores in a channel to this one's, by the tails of its first map."""
+        if earlier.channels != self.channels or channel not in self.channels:
             return bits
-        return self.tails[maps[0]].surprise(np.vectorize(earlier.tails[maps[0]].value, otypes=[np.float32])(bits))
+        first = _owners(channel_types(self.channels, True)).searchsorted(self.channels.index(channel))
+        return self.tails[first].surprise(np.vectorize(earlier.tails[first].value, otypes=[np.float32])(bits))
 
     def prepare(
         self, runs: Iterable[VideoMaps], cells: Sequence[int], ignored: np.ndarray | None
@@ -195,6 +199,9 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         t, y, x = np.nonzero((values > quiet[:, None, None].clip(0)).any(axis=1))
         bits = self._surprise(values[t, :, y, x].T, slice(own, None)).T
         surprise[t, y, x], causes[t, y, x] = bits.max(axis=1), owners[own + bits.argmax(axis=1)]
+        traits = np.zeros((len(values), len(TRAITS), *cells), np.float32)
+        for number, name in enumerate(TRAITS):
+            traits[t, number, y, x] = bits[:, np.take(self.channels, owners[own:]) == name].max(axis=1, initial=0)
         muted = np.asarray(nearby.any(axis=1))
         surprise[muted] = 0
         for step in np.flatnonzero(faults.any(axis=1)):
@@ -202,7 +209,7 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         moving = sites_to_cells(maps.moving, cells) & ~muted[:, None, None]
         if ignored is not None:
             surprise[:, ignored], moving[:, ignored] = 0, False
-        return VideoScores(surprise, causes, dilate(sites_to_cells(maps.active, cells), 2), moving, muted)
+        return VideoScores(surprise, causes, dilate(sites_to_cells(maps.active, cells), 2), moving, muted, traits)
 
     def combine(self, composition: Any, others: Any, is_counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The irregularity (t, y, x) and its causes, from the composition's maps and the `VideoScores`."""

@@ -11,6 +11,8 @@ import numpy as np
 from scipy import ndimage
 
 from dask_sbc.detection.channels import ChannelType
+from dask_sbc.detection.channels.speed import Speed
+from dask_sbc.detection.fusion import TRAITS
 from dask_sbc.imaging.filters import dilate
 
 _EQUAL_WITHIN = 0.2
@@ -34,22 +36,43 @@ def suppressed_causes(accepted: np.ndarray, gain: np.ndarray, channels: Sequence
 
 
 class SuppressionMask(NamedTuple):
-    """The `suppressed_causes` (t, y, x) of a window. `channels` is the number of the reference's channels.
+    """The `suppressed_causes` (t, y, x) of a window. `channels` names the reference's.
 
-    `places` (y, x) marks where the accepted events were, `peaks` (n, y, x) holds their `peaks_along`, and `level` is
-    the lowest score that belonged to one.
+    `places` (y, x) marks where the accepted events were, `peaks` (n, y, x) holds their `peaks_along`, and `traits`
+    (TRAITS, y, x) the highest of theirs at each place. `level` is the lowest score that belonged to one.
     """
 
     causes: np.ndarray
-    channels: int
+    channels: Sequence[str]
     places: np.ndarray
     peaks: np.ndarray
+    traits: np.ndarray
     level: float
 
-    def apply(self, irregularity: np.ndarray, causes: np.ndarray | None) -> np.ndarray:
+    def apply(
+        self, irregularity: np.ndarray, causes: np.ndarray | None, traits: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The irregularity and its causes without what was accepted. `traits` is that of `VideoScores`.
+
+        A cell has only its highest cause, so a runner on an accepted path has the walkers' cause, `place`. What is far
+        faster than the accepted event therefore stays, and what looks far stranger, unless it is the same thing.
+        """
+        left = self._without_repeats(irregularity, causes)
+        if traits is None or causes is None:
+            return left, causes
+        for name, bits, accepted in zip(TRAITS, traits.swapaxes(0, 1), self.traits, strict=True):
+            is_beyond = (left < irregularity) & (bits > (1 + _EQUAL_WITHIN) * accepted + self.level)
+            if (beyond := np.rint(bits * is_beyond * 64) / np.float32(64)).any():
+                beyond = beyond if name == Speed.name else self._without_repeats(beyond, None)
+                causes = np.where(beyond > left, np.uint8(self.channels.index(name)), causes)
+                left = np.maximum(left, beyond)
+        return left, causes
+
+    def _without_repeats(self, irregularity: np.ndarray, causes: np.ndarray | None) -> np.ndarray:
         """Zero each connected part above the level whose peak is suppressed in most of its time steps.
 
-        Its fainter rim goes too, since the threshold may have fallen since the event was accepted.
+        Its fainter rim goes too, since the threshold may have fallen since the event was accepted. Without `causes`,
+        the composition decides.
         """
         above = (irregularity > self.level) & self.places
         if not above.any():
@@ -66,12 +89,12 @@ class SuppressionMask(NamedTuple):
         return np.where(hidden | rim, np.float32(0), irregularity)
 
     def _suppresses(self, cell: tuple[Any, ...], value: float, cause: int) -> bool:
-        if cause >= self.channels:  # a camera fault
+        if cause >= len(self.channels):  # a camera fault
             return False
         reaches = zip(cell, (_NEAR_STEPS, _NEAR_CELLS, _NEAR_CELLS), strict=True)
         near = self.causes[tuple(slice(max(0, at - reach), at + reach + 1) for at, reach in reaches)]
         is_equal = bool((np.abs(self.peaks[:, cell[1], cell[2]] - value) < _EQUAL_WITHIN * value).any())
-        return bool((near & (1 << cause | is_equal << self.channels + cause)).any())
+        return bool((near & (1 << cause | is_equal << len(self.channels) + cause)).any())
 
 
 def peaks_along(irregularity: np.ndarray) -> np.ndarray:

@@ -9,17 +9,20 @@ from scipy import ndimage
 
 from dask_sbc.composition.gather import BlockRegions
 from dask_sbc.composition.growth import UNASSIGNED
-from dask_sbc.composition.reference_index import ReferenceIndex, window_edges
+from dask_sbc.composition.reference_index import ReferenceIndex
 from dask_sbc.composition.search import IGNORED, Block, Exclusion
 from dask_sbc.composition.shard import Segment, build_shard
 from dask_sbc.detection.channels import ChannelType, causes_named
 from dask_sbc.detection.channels.appearance import Appearance
+from dask_sbc.detection.channels.speed import Speed
 from dask_sbc.detection.channels.still import Still
+from dask_sbc.detection.fusion import TRAITS, VideoFusion
 from dask_sbc.detection.suppression import MARGIN_CELLS, SuppressionMask, peaks_along, suppressed_causes
 from dask_sbc.engine.grid import CellGrid
+from dask_sbc.process_state import one_blas_thread
 from dask_sbc.store.contents import Contents
 from dask_sbc.store.extents import Event
-from dask_sbc.store.reference import AcceptedRecord
+from dask_sbc.store.reference import AlarmModel
 from dask_sbc.store.reference_arrays import AcceptedExcerpt
 
 if TYPE_CHECKING:
@@ -32,14 +35,16 @@ _MOST_SEARCHES = 2
 
 def excerpt_of(
     event: Event, threshold: float, grid: CellGrid, composer: "Composer"
-) -> tuple[AcceptedExcerpt, tuple[str, ...]]:
-    """Cut out an event's cells above the hysteresis level, with a margin. Also return the channels that they raised.
+) -> tuple[AcceptedExcerpt, tuple[str, ...], tuple[float, ...]]:
+    """Cut out an event's cells above the hysteresis level, with a margin. Of a long one, only those around its peak.
 
-    Of a long event, only the time around its peak is kept.
+    Also return the channels that they raised, and in video their peaks in each of TRAITS.
     """
     settings, steps = grid.settings, _steps_of(event, grid)
     level = threshold * min(cause.rule.hysteresis for cause in causes_named(settings.causes, settings.temporal))
-    windows = list(composer.compose_windows(grid, window_edges(len(steps), settings.block[0], steps.start)))
+    with one_blas_thread():  # as in scoring
+        described = composer.describe(grid.chunk_to_score(steps.start, steps.stop))
+        windows = composer.compose_run(described, grid.size)
     box = np.zeros(grid.shape[1:], np.bool_)
     down, across = np.divide(grid.size, grid.probed.probe.size) / grid.descriptor.stride
     box[int(event.y0 * down) : int(event.y1 * down) + 1, int(event.x0 * across) : int(event.x1 * across) + 1] = True
@@ -59,7 +64,8 @@ def excerpt_of(
         stills = np.array([np.median(snapshots, axis=0), *snapshots], np.uint8)
     place, peaks = np.asarray(shown.any(axis=0)), peaks_along(irregularity)
     excerpt = AcceptedExcerpt(np.stack(features), shown[:, rows, columns], place, peaks, stills, level)
-    return excerpt, tuple(sorted(names))
+    traits = [(one.scores.traits * place).max(axis=(0, 2, 3)) for one in described if settings.is_observed]
+    return excerpt, tuple(sorted(names)), tuple(np.max(traits, axis=0).tolist() if traits else ())
 
 
 def _steps_of(event: Event, grid: CellGrid) -> range:
@@ -75,6 +81,7 @@ class AcceptedIndex(NamedTuple):
     """An index with a segment for each of the `excerpts`, whose `causes` are bit masks over the `channels`.
 
     `known_items` has the number of items that the `whole` reference had before each, or 0 if it has learned none since.
+    `traits` (n, TRAITS) has their peaks in those channels, which are infinite if they are not known.
     """
 
     reference: ReferenceIndex
@@ -83,24 +90,31 @@ class AcceptedIndex(NamedTuple):
     channels: Sequence[ChannelType]
     whole: ReferenceIndex
     known_items: np.ndarray
+    traits: np.ndarray
 
     @classmethod
     def of(
         cls,
         excerpts: Sequence[AcceptedExcerpt],
-        records: Sequence[AcceptedRecord],
+        alarms: AlarmModel,
         reference: ReferenceIndex,
         contents: Contents,
     ) -> "AcceptedIndex":
-        model, settings = reference.model, contents.settings
+        model, settings, records = reference.model, contents.settings, alarms.accepted
         # Whatever else went on in an excerpt's box is blanked, or it would be accepted too.
         volumes = [model.encoder.encode(one.features.astype(np.float32)) * one.shown[..., None] for one in excerpts]
         shard = build_shard([Segment(n, False, 0, cells) for n, cells in enumerate(volumes)], model.null, model.keys)
         index = replace(reference, shard_count=1, shard=[shard].__getitem__, router=None)
         causes = [sum(1 << n for n, name in enumerate(settings.channels) if name in one.causes) for one in records]
-        without_cells = [one._replace(features=np.zeros(0), shown=np.zeros(0)) for one in excerpts]
+        kept = [one._replace(features=np.zeros(0), shown=np.zeros(0)) for one in excerpts]
+        traits = np.array([one.traits or [np.inf] * len(TRAITS) for one in records])
+        for number, then in enumerate(one.fusion for one in records):
+            if isinstance(now := alarms.fusion, VideoFusion) and isinstance(then, VideoFusion):
+                kept[number] = kept[number]._replace(peaks=now.converted(kept[number].peaks, then, Speed.name))
+                for trait, bits in enumerate(records[number].traits):
+                    traits[number, trait] = now.converted(bits, then, TRAITS[trait])
         known = [one.known_items * (one.known_items < len(contents.items)) for one in records]
-        return cls(index, without_cells, np.array(causes), settings.channel_types, reference, np.array(known))
+        return cls(index, kept, np.array(causes), settings.channel_types, reference, np.array(known), traits)
 
     def places(self, cells: Sequence[int]) -> np.ndarray:
         """Each excerpt's place (n, y, x) in an item of these cells (y, x). One of another shape has none."""
@@ -136,5 +150,7 @@ class AcceptedIndex(NamedTuple):
             assert block.excused is not None
             causes[block.area] = block.excused
         peaks = [one.peaks for one in self.excerpts if one.peaks.shape == causes.shape[1:]]
-        places, level = np.asarray(self.places(shape[1:]).any(axis=0)), min(one.level for one in self.excerpts)
-        return SuppressionMask(causes, len(self.channels), places, np.reshape(peaks, (-1, *shape[1:])), level)
+        places, level = self.places(shape[1:]), min(one.level for one in self.excerpts)
+        traits = np.where(places[:, None], self.traits[..., None, None], 0).max(axis=0)
+        channels, anywhere = [one.name for one in self.channels], np.asarray(places.any(axis=0))
+        return SuppressionMask(causes, channels, anywhere, np.reshape(peaks, (-1, *shape[1:])), traits, level)

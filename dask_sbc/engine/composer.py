@@ -165,7 +165,8 @@ class Composer:
         if scores is not None and self.channels is not None:
             irregularity, causes = self.channels.combine(irregularity, scores)
         if self.accepted is not None:
-            irregularity = self.accepted.mask(blocks, irregularity.shape).apply(irregularity, causes)
+            mask = self.accepted.mask(blocks, irregularity.shape)
+            irregularity, causes = mask.apply(irregularity, causes, getattr(scores, "traits", None))
         return ComposedWindow(start, composition, irregularity, causes, getattr(scores, "moving", None))
 
     def compose_run(

@@ -13,7 +13,7 @@ from dask_sbc.composition.model import Model
 from dask_sbc.composition.reference_index import ReferenceIndex, Router
 from dask_sbc.composition.shard import Shard
 from dask_sbc.config import setting
-from dask_sbc.detection.fusion import ChannelModels, VideoFusion
+from dask_sbc.detection.fusion import ChannelModels
 from dask_sbc.engine.accepted import AcceptedIndex
 from dask_sbc.engine.cache import Cache, remembered
 from dask_sbc.engine.composer import ChannelScorer, Composer
@@ -93,10 +93,7 @@ def composer_of(store: ReferenceStore, state: str, alarms: AlarmModel) -> Compos
         if len(alarms.fusion.tails) != len(models.priors):
             raise SbcError(f"{store.folder}: its tails do not fit its channels; fit it again with --overwrite")
         scorer = ChannelScorer(models, alarms.fusion, pretrained)
-    for number, record in enumerate(alarms.accepted):
-        if isinstance(now := alarms.fusion, VideoFusion) and isinstance(record.fusion, VideoFusion):
-            excerpts[number] = excerpts[number]._replace(peaks=now.converted(excerpts[number].peaks, record.fusion))
-    accepted = AcceptedIndex.of(excerpts, alarms.accepted, index, contents) if excerpts else None
+    accepted = AcceptedIndex.of(excerpts, alarms, index, contents) if excerpts else None
     return Composer(index, settings, outlines=False, channels=scorer, accepted=accepted)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dask_sbc.config import FPS, Validator
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import arrays, images, videos
 from dask_sbc.media.arrays import UNUSED, checked_extent, find_axes
@@ -168,6 +168,14 @@ def check_unchanged(item: Item) -> None:
         revision = revision_of(source.url)
     if not holds_content(replace(source, revision=revision), item.content):
         raise SbcError(f"{source.url}: has changed since it was composed")
+
+
+def check_readable(item: Item) -> None:
+    """Like `check_unchanged`, but a video may have grown, since the item's frames are still there."""
+    if error := attempt(check_unchanged, item):
+        revision = attempt(revision_of, item.source.url)
+        if isinstance(revision, SbcError) or not item.is_start_of(replace(item.source, revision=revision)):
+            raise error
 
 
 Arrays = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]

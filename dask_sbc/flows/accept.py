@@ -14,7 +14,7 @@ from dask_sbc.detection.events import MOVEMENT
 from dask_sbc.engine.accepted import excerpt_of
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.engine.loading import composer_of
-from dask_sbc.engine.sources import check_unchanged, probe_item
+from dask_sbc.engine.sources import check_readable, probe_item
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.scoring.update import score_after_undo
 from dask_sbc.flows.worker_cache import WorkerStore
@@ -148,14 +148,14 @@ def _later_parts(heads: list[_ListedEvent], manifest: ResultsManifest) -> Iterat
     """A record's name is its event's id, a space and the part's own."""
     for head in heads:
         parts = sorted(manifest.parts_after(head.event.id), key=lambda part: -part[1].peak_score)
-        for row, event in islice((part for part in parts if not attempt(check_unchanged, part[0].item)), _LATER_PARTS):
+        for row, event in islice((part for part in parts if not attempt(check_readable, part[0].item)), _LATER_PARTS):
             yield _ListedEvent(row, event, key_of(head.key, event.id), f"{head.name} {event.id}", head.known_items)
 
 
 def _store_excerpts(named: list[_ListedEvent], reference: FittedReference) -> dict[str, AcceptedRecord]:
     """Store an excerpt of each event in the reference, and return the records by name."""
     for one in named:
-        check_unchanged(one.scored.item)
+        check_readable(one.scored.item)
     state, records = reference.state, {}
     sees = [state.folder.url, named[0].scored.item.source.url]
     with running("accept", output=state.folder, settings={"events": len(named)}, sees=sees) as run:
@@ -173,6 +173,6 @@ def _store_excerpt(
     composer = composer_of(store, state.key, alarms)
     grid = CellGrid(probe_item(named.scored.item), composer.settings)
     threshold = min(filter(None, [named.scored.threshold, usual, named.event.peak_score]))
-    excerpt, causes = excerpt_of(named.event, threshold, grid, composer)
+    excerpt, causes, traits = excerpt_of(named.event, threshold, grid, composer)
     store.save_excerpt(named.key, excerpt)
-    return AcceptedRecord(named.key, causes, named.known_items, alarms.fusion)
+    return AcceptedRecord(named.key, causes, named.known_items, alarms.fusion, traits=traits)

@@ -29,7 +29,8 @@ class AcceptedRecord(NamedTuple):
     """The key of an accepted event's excerpt, and the names of the channels that it raised.
 
     `known_items` is how many items the reference had before it could learn the event, or 0 if that is not known.
-    The excerpt's peaks are in the bits of the `fusion` of that time. `parts` are the ids of its parts in later files.
+    `parts` are the ids of its parts in later files, and `traits` its peaks in each of `fusion.TRAITS`, if known. Those
+    and the excerpt's peaks are in the bits of the `fusion` of that time.
     """
 
     key: Key
@@ -37,6 +38,7 @@ class AcceptedRecord(NamedTuple):
     known_items: Count = 0
     fusion: Fusion | None = None
     parts: tuple[str, ...] = ()
+    traits: tuple[float, ...] = ()
 
 
 class AlarmModel(NamedTuple):

@@ -64,6 +64,17 @@ def test_an_accepted_event_does_not_recur_and_the_others_do(name, camera, client
     np.testing.assert_array_equal(*(d.predict(clip(name)).irregularity for d in (before, sbc.Detector(undone))))
 
 
+@pytest.mark.parametrize("pace", [1, 2])
+def test_accepting_a_path_hides_nobody_who_is_twice_as_fast_on_it(pace, camera, tmp_path, client):
+    def on_lawn(seed, times):
+        return filmed(street(seed, 14, walker(3, y=6, speed=times * PACE)), seed)
+
+    reference = shutil.copytree(camera / "ref", tmp_path / "ref")
+    results = sbc.score({"usual": on_lawn(2, pace)}, reference, tmp_path / "out", source_fps=FPS)
+    detector = sbc.Detector(sbc.accept(results, results.events.id, reference=reference))
+    assert [detector.predict(on_lawn(3, times * pace)).events.kind.tolist() for times in (1, 2)] == [[], ["speed"]]
+
+
 @pytest.mark.parametrize("name", ["cart", "trespasser"])
 def test_an_acceptance_holds_when_the_event_and_its_repetitions_are_learned(name, camera, tmp_path, client):
     reference, out = shutil.copytree(camera / "ref", tmp_path / "ref"), tmp_path / "out"
