@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from dask_sbc.engine.sources import FrameSelection, check_unchanged, probe_item
+from dask_sbc.engine.sources import FrameSelection, check_readable, probe_item
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.worker_cache import cached
 from dask_sbc.media.pixels import to_bytes
@@ -27,12 +27,12 @@ class FrameReader:
     def __init__(
         self, item: Item, size: tuple[int, int] | None = None, fps: float | None = None, background: float = 0
     ) -> None:
-        check_unchanged(item)
+        check_readable(item)
         self.item, self.size, self.probed = item, size or item.size, _probed(item)
         self.background = background
         self.timeline = self.probed.timeline(item.frames / item.seconds)
         if fps is not None:
-            if abs(self.timeline.times[-1] - item.seconds) > _DURATION_TOLERANCE:
+            if abs(self.timeline.times[: item.frames + 1][-1] - item.seconds) > _DURATION_TOLERANCE:
                 raise SbcError(f"{item.source.url}: an earlier release misread its timestamps; compose it again")
             self.timeline = replace(self.timeline, fps=fps)
 

@@ -13,7 +13,7 @@ import msgspec
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.detection.events import MOVEMENT
-from dask_sbc.engine.sources import check_unchanged
+from dask_sbc.engine.sources import check_readable
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.drawing import HeatScale
 from dask_sbc.media.source import Location
@@ -166,7 +166,7 @@ def _write_results_page(folder: Folder, top: int | None, pinned: list[Any]) -> t
     for row, scored in zip(rows, ranked, strict=True):
         name, reference = scored.item.name, references[scored.scoring]
         had_view = site.has_view_of(name)
-        gone = attempt(check_unchanged, scored.item) if row["events"] or had_view else None
+        gone = attempt(check_readable, scored.item) if row["events"] or had_view else None
         if reference and row["events"]:
             row["accept"] = [folder.url, reference, posixpath.relpath(reference, folder.url)]
             can_accept = not gone and is_of_same_fit(scored.state, reference)

@@ -1,6 +1,7 @@
 """A recorder's open file, which grows between runs and may be renamed when it is closed."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,3 +109,20 @@ def test_it_is_not_missing_once_it_is_renamed(fitted, tmp_path):
     path.rename(path.with_stem("closed"))
     deleted.unlink()
     assert sbc.forget(tmp_path / "out", missing=True).item.tolist() == [deleted.name]
+
+
+def test_its_events_can_be_shown_exported_and_accepted_before_it_is_scored_again(reference, tmp_path):
+    grow = growing(path := tmp_path / "current.ts", INTRUDER, *USUAL[:2])
+    grow(0.6)
+    (event,) = sbc.score(path, reference, out := tmp_path / "out").events.id
+    before = sbc.export(out, tmp_path / "before", margin=0).path
+    grow(1)
+    after = sbc.export(out, tmp_path / "after", margin=0).path
+    assert [Path(one).read_bytes() for one in after] == [Path(one).read_bytes() for one in before]
+    page = Path(sbc.write_report(out)).read_text()
+    views = "".join(one.read_text() for one in (out / "report").glob("*.js"))
+    assert '"acceptable":true' in page.replace(" ", "") and views and "Cannot" not in views
+    assert sbc.accept(out, event, reference=reference).accepted == [event]
+    recorded(path, *USUAL)
+    with pytest.raises(sbc.SbcError, match="has changed"):
+        sbc.export(out, tmp_path / "overwritten")

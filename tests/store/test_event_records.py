@@ -172,5 +172,6 @@ def test_an_implausible_or_zoneless_creation_time_is_ignored(text):
     ],
 )
 def test_wrong_options_change_nothing(tmp_path, options):
+    Image.new("L", (32, 32)).save(tmp_path / "part.png")
     status, _, (line,) = run("score", tmp_path, "--self", "-o", tmp_path / "out", *options.split())
     assert status == 2 and "--" in line and not (tmp_path / "out").exists()

@@ -211,7 +211,7 @@ class Scorer:
             raise SbcError(f"--keep must be all or events, not {self.keep!r}")
         if self.again and (self.only_new or self.learn):
             raise SbcError("--again scores everything anew, and --only-new and --learn nothing; choose one")
-        NameTime.of(self.name_time, self.time_zone)  # to refuse a wrong pattern before any output is made
+        NameTime.of(self.name_time, self.time_zone or "UTC")  # a wrong one is the call's mistake, and no camera's
         self.receivers = receivers_of(self.notify)
         self._asked = RememberedOptions(
             threshold=self.threshold and float(self.threshold),
@@ -242,11 +242,12 @@ class Scorer:
         is_later = bool(within and within.metrics.rounds)
         stored = None if reference is None else fitted_reference(reference)
         reference = Reference(stored) if stored else reference
-        clock = stored.manifest.name_time if stored else None
+        fit_pattern, fit_zone = (stored and stored.manifest.name_time) or (None, None)
         chosen = given if self.reset else _with_remembered(given, folder, reference, is_later)
         options = FitOptions.of(chosen.size, chosen.fps, bool(chosen.mirror), chosen.ignore)
         prior = StoredShapePrior.of(chosen)
-        rules = self._read_rules(chosen.rules, chosen.time_zone or (clock and clock[1]), folder, is_later)
+        pattern = NameTime.of(chosen.name_time or fit_pattern, zone := chosen.time_zone or fit_zone)
+        rules = self._read_rules(chosen.rules, zone, folder, is_later)
         fitted = None if reference is None else open_or_fit(reference, self.reading, options, folder / "reference")
         with writing(folder, ResultsManifest(), is_brief=bool(within)) as writer, sharing_a_cluster():
             manifest = writer.manifest
@@ -260,7 +261,7 @@ class Scorer:
             last, manifest.options = manifest.options, chosen
             is_chosen = bool(chosen.threshold or last.threshold) or last.false_alarm_rate != chosen.false_alarm_rate
             manifest.keep = self.keep or manifest.keep
-            manifest.reference_zone = clock and clock[1]
+            manifest.reference_zone = fit_zone
             manifest.is_learned |= self.learn
             manifest.camera = camera or manifest.camera
             if provider.threshold is None and (manifest.keep == "events" or chosen.rules):
@@ -275,7 +276,7 @@ class Scorer:
                 again=self.again,
                 only_new=self.only_new or self.learn,
                 reset=self.reset,
-                name_time=NameTime.of(chosen.name_time, chosen.time_zone) or (clock and NameTime(*clock)),
+                name_time=pattern,
                 receivers=self.receivers,
                 within=within,
                 notices=notices,
