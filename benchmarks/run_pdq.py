@@ -45,7 +45,7 @@ def hash_video(path: Path) -> Hashes:
     words, qualities = [], []
     with av.open(path) as container:
         stream = container.streams.video[0]
-        stream.thread_count = 1
+        stream.codec_context.thread_count = 1
         first = float((stream.start_time or 0) * stream.time_base)
         for frame in container.decode(stream):
             due = int((frame.time - first + 0.5 / stream.average_rate) * FPS) + 1 - len(words)

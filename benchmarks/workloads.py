@@ -27,7 +27,7 @@ def encoded(frames: Iterable[np.ndarray], target: Path, fps: int = FPS) -> Path:
         stream = output.add_stream("libx264", fps, {"preset": "veryfast", "g": str(2 * fps), "bf": "0"})
         for number, pixels in enumerate(frames):
             if not number:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         output.mux(stream.encode(None))
     return target

@@ -33,6 +33,6 @@ def write(path: Path, pictures: Iterable[Image.Image], fps: int, crf: int) -> No
         stream.codec_context.thread_count = 1  # or the pixels would depend on the number of cores
         for number, picture in enumerate(pictures):
             if number == 0:
-                stream.width, stream.height = picture.size
+                stream.codec_context.width, stream.codec_context.height = picture.size
             container.mux(stream.encode(av.VideoFrame.from_image(picture)))
         container.mux(stream.encode(None))

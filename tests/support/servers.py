@@ -68,12 +68,14 @@ class Rtsp:
                     if stop.wait(began + number / fps - time.monotonic()):
                         break
                     if not number:
-                        stream.height, stream.width = frame.shape[:2]
+                        stream.codec_context.height, stream.codec_context.width = frame.shape[:2]
                     output.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
                     sent.append(time.time())
 
         (camera := threading.Thread(target=film)).start()
         try:
+            wait_until(lambda: sent or not camera.is_alive())
+            assert sent, "the camera failed"
             yield sent
         finally:
             stop.set()
