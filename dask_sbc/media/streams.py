@@ -20,10 +20,12 @@ SCHEMES = "rtsp://", "rtsps://", "http://", "https://"
 _OPTIONS = {
     "protocol_whitelist": "rtsp,rtsps,rtp,tcp,tls,http,https",  # so a camera cannot have a local file read
     "format_whitelist": "rtsp,mpjpeg,mjpeg,jpeg_pipe,mpegts,flv,hls,mov,matroska",
-    "rtsp_transport": "tcp",  # UDP would lose packets, and open ports on every interface
-    "allowed_media_types": "video",
     "analyzeduration": "1000000",
     "fpsprobesize": "0",
+}
+_RTSP_OPTIONS = {  # PyAV warns if another format is given them
+    "rtsp_transport": "tcp",  # UDP would lose packets, and open ports on every interface
+    "allowed_media_types": "video",
 }
 _TIMEOUT_SECONDS, _MAX_DRIFT_SECONDS, _SHORTEST_SECONDS, _MAX_BYTES = 10.0, 10.0, 1.0, 2**28
 
@@ -41,9 +43,10 @@ def recordings(address: str, seconds: float) -> Iterator[Recording | None]:
     When the stream ends or fails, the remaining frames are yielded and an `SbcError` is raised.
     """
     held, held_bytes, cause = list[tuple[float, Any]](), 0, "the stream has ended"
+    options = _OPTIONS | _RTSP_OPTIONS if address.lower().startswith("rtsp") else _OPTIONS
     with ExitStack() as stack:
         try:
-            container = stack.enter_context(av.open(address, container_options=_OPTIONS, timeout=_TIMEOUT_SECONDS))
+            container = stack.enter_context(av.open(address, container_options=options, timeout=_TIMEOUT_SECONDS))
             if not container.streams.video:
                 raise SbcError("the stream holds no video")
             for moment, packet in _timed_packets(container):
