@@ -17,7 +17,7 @@ from dask_sbc.composition.refine import RegionCosts
 from dask_sbc.composition.search import IGNORED, UNLIMITED, Block, Exclusion, GrownRegions, search_block
 from dask_sbc.composition.shape_codes import ShapeCode
 from dask_sbc.composition.shard import Shard, changed_cells
-from dask_sbc.imaging.filters import soft_floor
+from dask_sbc.imaging.filters import rounded_bits, soft_floor
 
 _KEYS_PER_SHARD, _ROUTER_KEYS = 8192, 2**20
 _MIN_VOTERS, _CELLS_PER_VOTER = 256, 128
@@ -154,4 +154,4 @@ class ReferenceIndex:
         counted = remaining > IGNORED / 2
         pooled = self.descriptor.pool((remaining - usual) * counted)
         floored = soft_floor(pooled, _FLOOR_BITS)
-        return np.rint(floored * counted * 64) / np.float32(64)  # finer steps mean nothing, and do not compress
+        return rounded_bits(floored * counted)

@@ -16,7 +16,7 @@ from dask_sbc.detection.faults import FaultDetector, severities_between_views
 from dask_sbc.detection.observation import Observation, sites_to_cells
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
-from dask_sbc.imaging.filters import dilate, soft_floor
+from dask_sbc.imaging.filters import dilate, rounded_bits, soft_floor
 from dask_sbc.imaging.resampling import resize, resize_nearest
 
 VERSION = 9
@@ -218,7 +218,7 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         bits = np.where(others.active, bits, np.minimum(bits, np.float32(_IDLE_BITS)))
         bits *= ~others.muted[:, None, None] & is_counted
         causes = np.where(bits > others.surprise, np.uint8(0), others.causes)
-        return np.rint(np.maximum(bits, others.surprise) * 64) / np.float32(64), causes
+        return rounded_bits(np.maximum(bits, others.surprise)), causes
 
     @property
     def _composition_maps(self) -> int:
@@ -287,7 +287,7 @@ class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):
             irregularity = np.maximum(irregularity, candidates[best] * (focus / focus.max()) ** 4)
         # What looks new is also new to its place, so the earlier channel is named wherever it is sure by itself.
         excess = [np.minimum(tail.excess(values), _SURE) for tail, values in zip(self.tails, maps, strict=True)]
-        return (np.rint(irregularity * 64) / 64).astype(np.float32)[None], owners[np.argmax(excess, axis=0)][None]
+        return rounded_bits(irregularity).astype(np.float32)[None], owners[np.argmax(excess, axis=0)][None]
 
     def _gains(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each map's channel, each channel's first map, and that map's factor in the sum."""

@@ -13,7 +13,7 @@ from scipy import ndimage
 from dask_sbc.detection.channels import ChannelType
 from dask_sbc.detection.channels.speed import Speed
 from dask_sbc.detection.fusion import TRAITS
-from dask_sbc.imaging.filters import dilate
+from dask_sbc.imaging.filters import dilate, rounded_bits
 
 _EQUAL_WITHIN = 0.2
 _NEAR_CELLS, _NEAR_STEPS = 1, 1
@@ -62,7 +62,7 @@ class SuppressionMask(NamedTuple):
             return left, causes
         for name, bits, accepted in zip(TRAITS, traits.swapaxes(0, 1), self.traits, strict=True):
             is_beyond = (left < irregularity) & (bits > (1 + _EQUAL_WITHIN) * accepted + self.level)
-            if (beyond := np.rint(bits * is_beyond * 64) / np.float32(64)).any():
+            if (beyond := rounded_bits(bits * is_beyond)).any():
                 beyond = beyond if name == Speed.name else self._without_repeats(beyond, None)
                 causes = np.where(beyond > left, np.uint8(self.channels.index(name)), causes)
                 left = np.maximum(left, beyond)

@@ -139,6 +139,11 @@ def soft_floor(values: np.ndarray, width: float) -> np.ndarray:
     return np.asarray(np.maximum(values, 0) + scale * np.log(1 + np.exp(np.abs(values) / -scale)))
 
 
+def rounded_bits(bits: np.ndarray) -> np.ndarray:
+    """Round a map to 64ths of a bit. Finer steps mean nothing, and do not compress."""
+    return np.asarray(np.rint(bits * 64) / np.float32(64))
+
+
 def blur_zero_padded(scores: np.ndarray, sigma: float) -> np.ndarray:
     """Blur each plane of scores (t, y, x), with zeros beyond its edges.
 

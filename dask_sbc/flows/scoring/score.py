@@ -246,7 +246,8 @@ class Scorer:
         chosen = given if self.reset else _with_remembered(given, folder, reference, is_later)
         options = FitOptions.of(chosen.size, chosen.fps, bool(chosen.mirror), chosen.ignore)
         prior = StoredShapePrior.of(chosen)
-        pattern = NameTime.of(chosen.name_time or fit_pattern, zone := chosen.time_zone or fit_zone)
+        zone = chosen.time_zone or fit_zone
+        pattern = NameTime.of(chosen.name_time or fit_pattern, zone)
         rules = self._read_rules(chosen.rules, zone, folder, is_later)
         fitted = None if reference is None else open_or_fit(reference, self.reading, options, folder / "reference")
         with writing(folder, ResultsManifest(), is_brief=bool(within)) as writer, sharing_a_cluster():
