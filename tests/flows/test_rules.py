@@ -297,7 +297,7 @@ def test_the_clock_of_a_fit_serves_names_rules_and_messages(site, tmp_path, clie
     with Receiver() as receiver:
         results = sbc.score(site / "new", tmp_path / "ref", tmp_path / "out", rules=rules, notify=receiver.url)
     assert set(results.events.item) == {NIGHT}
-    assert {("7 Mar at 01:30:" in one["text"], "JST" in one["text"]) for one in receiver.taken} == {(True, True)}
+    assert {("Sat 7 Mar at 01:30:" in one["text"], "JST" in one["text"]) for one in receiver.taken} == {(True, True)}
     for given, time in ({"time_zone": "UTC"}, "T01:30"), ({"name_time": "%Y%m%d-%H%S%M"}, "T16:00"):
         summary = sbc.score(site / "new", tmp_path / "ref", tmp_path / "out", reset=True, **given).summary
         assert time in pd.Timestamp(summary.start_time[0]).isoformat()
