@@ -1,9 +1,9 @@
 """The interface of a channel: one kind of irregularity, learned from the reference and scored clip by clip."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
-from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from dask_sbc.detection.tails import ExponentialTail, TailPrior
 
 Arrays = dict[str, np.ndarray]
 Clip = TypeVar("Clip")
+T = TypeVar("T")
 
 
 class Picture(NamedTuple):
@@ -56,6 +57,13 @@ class Learner(Generic[Clip]):
 
     def __init__(self, state: ChannelState) -> None:
         self.state = state
+        self._cache: dict[tuple[Any, ...], Any] = {}
+
+    def cached(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function of the state, such as a table for one view, and keep its result as long as the model."""
+        if (key := (function.__qualname__, *arguments)) not in self._cache:  # a bound method would make a cycle
+            self._cache[key] = function(*arguments)
+        return self._cache[key]
 
     @classmethod
     def learn(cls, clip: Clip) -> Arrays:

@@ -63,6 +63,10 @@ class ChannelModels(NamedTuple):
         return cls([one(states.get(one.name, ChannelState({}, {}))) for one in types], scene)
 
     @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(channel.name for channel in self.channels)
+
+    @property
     def priors(self) -> list[TailPrior]:
         """That of each map."""
         return [prior for channel in self.channels for prior in channel.priors]
@@ -156,7 +160,7 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         assert models.scene is not None
         limits = np.maximum(1.0, _FAULT_MARGIN * np.maximum(faults, severities_between_views(models.scene))).tolist()
         damping = tuple(tuple(map(tuple, one)) for one in gains.tolist()) if gains.min() < 1 else ()
-        return cls(tuple(channel.name for channel in models.channels), tuple(tails), tuple(limits), damping)
+        return cls(models.names, tuple(tails), tuple(limits), damping)
 
     def damped(self, maps: np.ndarray) -> np.ndarray:
         """The raw maps (..., 2, y, x) of `Appearance` under the gains."""
@@ -188,7 +192,8 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         self, maps: VideoMaps, faults: np.ndarray, nearby: np.ndarray, cells: Sequence[int], ignored: np.ndarray | None
     ) -> VideoScores:
         """A fault hides all else, also just around it."""
-        values, owners, own = maps.values, _owners(channel_types(self.channels, True)), self._composition_maps
+        values, owners = maps.values, _owners(channel_types(self.channels, True))
+        own = np.count_nonzero(owners == 0)  # the composition's maps
         if self.gains:
             values, is_damped = values.copy(), owners[own:] == self.channels.index(Appearance.name)
             values[:, is_damped] = self.damped(values[:, is_damped])
@@ -219,10 +224,6 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         bits *= ~others.muted[:, None, None] & is_counted
         causes = np.where(bits > others.surprise, np.uint8(0), others.causes)
         return rounded_bits(np.maximum(bits, others.surprise)), causes
-
-    @property
-    def _composition_maps(self) -> int:
-        return len(channel_types(self.channels[:1], True)[0].priors)
 
     @property
     def _min_bits(self) -> list[float]:
@@ -258,11 +259,7 @@ class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):
             counts = has_peaks or channel.is_appearance
             weights.append(weight * counts)
             weighed += own if counts else [tail._replace(scale=1e12) for tail in own]
-        return cls(
-            tuple(channel.name for channel in models.channels),
-            tuple(weighed),
-            tuple(one / max(weights) for one in weights),
-        )
+        return cls(models.names, tuple(weighed), tuple(one / max(weights) for one in weights))
 
     def score(self, peaks: np.ndarray) -> float:
         """The score of a picture, from the peak of each map."""
@@ -275,9 +272,8 @@ class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):
         counted = np.ones(composition.shape, np.bool_) if others.ignored is None else ~others.ignored
         maps = np.stack([resize(values, composition.shape) for values in raw]) * counted
         # The map of a channel of little weight would only blur that of a defect. The composition's is the sharpest.
-        shares = np.square(np.minimum(1, np.divide(self.weights, self.weights[0]))) / np.maximum(
-            self.weights, self.weights[0]
-        )
+        weights = np.array(self.weights)
+        shares = np.square(np.minimum(1, weights / weights[0])) / np.maximum(weights, weights[0])
         mixed = np.tensordot(gains * shares, maps[firsts], 1) + 1e-3 * counted
         mixed *= min(1, max(candidates[0], 1e-3) / mixed.max())  # or its flanks would rise above the score
         irregularity = mixed + (candidates[0] - mixed.max()) * (mixed / mixed.max()) ** 8

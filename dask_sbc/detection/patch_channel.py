@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
 from dask_sbc.detection.alignment import AlignedFrames, View
-from dask_sbc.detection.base import Arrays, Channel, ChannelState
+from dask_sbc.detection.base import Arrays, Channel
 from dask_sbc.detection.exemplars import ExemplarIndex, bit_mask, merge_exemplars, renumber_folds
 from dask_sbc.detection.folds import moment
 from dask_sbc.detection.scene import SceneModel, VideoClip
@@ -43,10 +43,6 @@ class PatchChannel(Channel[VideoClip]):
 
     scales: ClassVar[tuple[Scale, ...]]
     radius: ClassVar[float]
-
-    def __init__(self, state: ChannelState) -> None:
-        super().__init__(state)
-        self._index: ExemplarIndex | None = None
 
     @staticmethod
     def compared(schedule: SamplingSchedule, snapshot: int) -> tuple[int, ...]:
@@ -96,9 +92,7 @@ class PatchChannel(Channel[VideoClip]):
         return type(self)(self.state._replace(rows=rows | {"folds": rows["folds"] & ~bit_mask([*folds])}))
 
     def index(self, scene: SceneModel) -> ExemplarIndex:
-        if self._index is None:
-            self._index = ExemplarIndex.of(self.state.rows, scene.folds)
-        return self._index
+        return ExemplarIndex.of(self.state.rows, scene.folds)
 
     def score(self, clip: VideoClip) -> list[np.ndarray]:
         schedule, maps = clip.frames.schedule, []
@@ -112,7 +106,7 @@ class PatchChannel(Channel[VideoClip]):
         self, patches: np.ndarray, scene: SceneModel, accepted: Sequence[Sequence[np.ndarray]] = ()
     ) -> np.ndarray:
         """The distances (y, x) of one moment's patches, less what most of them share: new light, or weather."""
-        distances = self.index(scene).distances(patches, self.radius)
+        distances = self.cached(self.index, scene).distances(patches, self.radius)
         for known, places in accepted:
             apart = np.linalg.norm(np.subtract(patches[places], known[places], dtype=np.float32), axis=-1)
             distances[places] = np.minimum(apart, distances[places])
@@ -122,7 +116,7 @@ class PatchChannel(Channel[VideoClip]):
 
     def _novelty(self, clip: VideoClip, inputs: tuple[int, ...]) -> np.ndarray:
         view = clip.frames.best_registration(inputs[0], clip.scene.known_views).view
-        return self.novelty(self._patches(clip, inputs), clip.scene, self.accepted_in(clip.scene, view))
+        return self.novelty(self._patches(clip, inputs), clip.scene, self.cached(self.accepted_in, clip.scene, view))
 
 
 @lru_cache(8)
@@ -146,9 +140,8 @@ def _thumbnail_at(frames: AlignedFrames, scene: SceneModel, snapshot: int) -> np
 def less_median(planes: np.ndarray) -> np.ndarray:
     """Each plane of a thumbnail, less its median. Sorting is several times as fast as `np.median`."""
     ranked = np.sort(planes.reshape(len(planes), -1))
-    return np.asarray(
-        planes - (ranked[:, ranked.shape[1] // 2 - 1] + ranked[:, ranked.shape[1] // 2])[:, None, None] / 2
-    )
+    middle = ranked.shape[1] // 2
+    return np.asarray(planes - (ranked[:, middle - 1] + ranked[:, middle])[:, None, None] / 2)
 
 
 def patches_of(planes: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from dask_sbc.detection.base import ChannelState
 from dask_sbc.detection.channels.composition import SAME_THING_BITS
 from dask_sbc.detection.events import STATIONARY
 from dask_sbc.detection.patch_channel import PatchChannel, Scale, less_median, patches_of, thumbnail_of
@@ -29,10 +28,6 @@ class Appearance(PatchChannel):
     linking, lag = STATIONARY, (0.7, 0.7)
     min_gain = SAME_THING_BITS
 
-    def __init__(self, state: ChannelState) -> None:
-        super().__init__(state)
-        self._accepted: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
-
     @staticmethod
     def describe(*thumbnails: np.ndarray) -> np.ndarray:
         """The patches of a thumbnail, less most of the light."""
@@ -45,7 +40,5 @@ class Appearance(PatchChannel):
         return [lasting * (clip.view is not None), large]
 
     def accepted_in(self, scene: SceneModel, view: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        if view not in self._accepted:
-            known = [(self.describe(thumbnail_of(one, pose)), sites) for one, pose, sites in scene.accepted_in(view)]
-            self._accepted[view] = [(patches, resize(sites * 1.0, patches.shape[:2]) > 0) for patches, sites in known]
-        return self._accepted[view]
+        known = [(self.describe(thumbnail_of(one, pose)), sites) for one, pose, sites in scene.accepted_in(view)]
+        return [(patches, resize(sites * 1.0, patches.shape[:2]) > 0) for patches, sites in known]

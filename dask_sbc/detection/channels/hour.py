@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.detection.base import Arrays, Channel, ChannelState, add_counts, is_in_use
+from dask_sbc.detection.base import Arrays, Channel, add_counts, is_in_use
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import TailPrior
 from dask_sbc.imaging.filters import blur
@@ -29,10 +29,6 @@ class Hour(Channel[VideoClip]):
     must_last = True
     merge = staticmethod(add_counts)
 
-    def __init__(self, state: ChannelState) -> None:
-        super().__init__(state)
-        self._distances: dict[int, np.ndarray] = {}
-
     @classmethod
     def learn(cls, clip: VideoClip) -> Arrays:
         if (hour := clip.hour) is None or (view := clip.view) is None:
@@ -46,10 +42,9 @@ class Hour(Channel[VideoClip]):
     def score(self, clip: VideoClip) -> list[np.ndarray]:
         if not self.state.rows or (hour := clip.hour) is None or (view := clip.view) is None:
             return [clip.zeros()]
-        if view not in self._distances:
-            self._distances[view] = self._distances_in(clip.scene, view)
+        distances = self.cached(self._distances_in, clip.scene, view)[hour]
         rows, columns = (np.arange(side) // _BLOCK for side in clip.scene.sites)
-        return [clip.from_view(self._distances[view][hour][rows[:, None], columns] * blur(clip.passing, 1.0))]
+        return [clip.from_view(distances[rows[:, None], columns] * blur(clip.passing, 1.0))]
 
     def _distances_in(self, scene: SceneModel, view: int) -> np.ndarray:
         """The score (hour, y, x) of a passing thing in each block."""

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.detection.base import Arrays, Channel, ChannelState, add_counts, is_in_use
+from dask_sbc.detection.base import Arrays, Channel, add_counts, is_in_use
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import TailPrior
 from dask_sbc.imaging.filters import blur
@@ -24,10 +24,6 @@ class Place(Channel[VideoClip]):
     must_last = True
     merge = staticmethod(add_counts)
 
-    def __init__(self, state: ChannelState) -> None:
-        super().__init__(state)
-        self._distances: dict[int, np.ndarray] = {}
-
     @classmethod
     def learn(cls, clip: VideoClip) -> Arrays:
         views = [one.view for one in clip.views_in_sight if clip.holds_snapshot]
@@ -37,9 +33,7 @@ class Place(Channel[VideoClip]):
     def score(self, clip: VideoClip) -> list[np.ndarray]:
         if (view := clip.view) is None or view not in clip.scene.seen:
             return [clip.zeros()]
-        if view not in self._distances:
-            self._distances[view] = self._distances_in(clip.scene, view)
-        return [clip.from_view(blur(self._distances[view] * clip.passing, 0.8))]
+        return [clip.from_view(blur(self.cached(self._distances_in, clip.scene, view) * clip.passing, 0.8))]
 
     def _distances_in(self, scene: SceneModel, view: int) -> np.ndarray:
         passed, folds = (self.state.rows[name][self.state.rows["view"] == view] for name in ("passed", "fold"))

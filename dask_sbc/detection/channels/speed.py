@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.detection.base import Arrays, Channel, ChannelState, add_counts
+from dask_sbc.detection.base import Arrays, Channel, add_counts
 from dask_sbc.detection.channels.composition import SAME_THING_BITS
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import TailPrior
@@ -38,10 +38,6 @@ class Speed(Channel[VideoClip]):
     min_gain, min_gain_if_equal = SAME_THING_BITS, -3.5
     merge = staticmethod(add_counts)
 
-    def __init__(self, state: ChannelState) -> None:
-        super().__init__(state)
-        self._top_speeds: dict[int | None, np.ndarray] = {}
-
     @classmethod
     def learn(cls, clip: VideoClip) -> Arrays:
         poses = {ANY_VIEW: RigidTransform()} | {view: pose for view, pose, _ in clip.views_in_sight}
@@ -54,9 +50,7 @@ class Speed(Channel[VideoClip]):
         return {"view": np.array([*poses]), "moved": moved}
 
     def score(self, clip: VideoClip) -> list[np.ndarray]:
-        if clip.view not in self._top_speeds:
-            self._top_speeds[clip.view] = self._top_speeds_in(clip.scene, clip.view)
-        maps, top_speeds = clip.zeros(), self._top_speeds[clip.view]
+        maps, top_speeds = clip.zeros(), self.cached(self._top_speeds_in, clip.scene, clip.view)
         for row, step in enumerate(clip.steps if clip.velocities.any() else ()):
             if row and step % clip.frames.schedule.flow_steps:  # it shares the last step's velocities
                 maps[row] = maps[row - 1]

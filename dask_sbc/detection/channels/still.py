@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from dask_sbc.detection.alignment import AlignedFrames, matching_gains, range_excess
-from dask_sbc.detection.base import Arrays, Channel, ChannelState
+from dask_sbc.detection.base import Arrays, Channel
 from dask_sbc.detection.events import STATIONARY
 from dask_sbc.detection.folds import KEYFRAMES
 from dask_sbc.detection.scene import SceneModel, VideoClip
@@ -46,10 +46,6 @@ class Still(Channel[VideoClip]):
     linking, lag = STATIONARY, (4.6, 3.0)
     min_gain = None  # an accepted event becomes one more background
 
-    def __init__(self, state: ChannelState) -> None:
-        super().__init__(state)
-        self._backgrounds: dict[int, _Backgrounds] = {}
-
     @classmethod
     def learn(cls, clip: VideoClip) -> Arrays:
         if not clip.is_keyframe or (view := clip.view) is None:
@@ -66,13 +62,10 @@ class Still(Channel[VideoClip]):
     def score(self, clip: VideoClip) -> list[np.ndarray]:
         if (view := clip.view) is None or not self.state.rows:
             return [clip.zeros()]
-        if view not in self._backgrounds:
-            self._backgrounds[view] = self._backgrounds_of(clip.scene, view)
         # A single median can catch somebody who only pauses, so two in a row must agree.
         frames, now = clip.frames, clip.frames.schedule.median_at(clip.snapshot)
-        changes = [
-            clip.memo(self._change, frames, clip.scene, n, view) for n in (frames.schedule.median_before(now), now)
-        ]
+        centres = frames.schedule.median_before(now), now
+        changes = [clip.memo(self._change, frames, clip.scene, centre, view) for centre in centres]
         return [clip.from_view(np.minimum(*changes))]
 
     def _backgrounds_of(self, scene: SceneModel, view: int) -> _Backgrounds:
@@ -90,7 +83,7 @@ class Still(Channel[VideoClip]):
 
     def _change(self, frames: AlignedFrames, scene: SceneModel, snapshot: int, view: int) -> np.ndarray:
         """The score (y, x) of the median around a snapshot, in the view's sites."""
-        known, schedule = self._backgrounds[view], frames.schedule
+        known, schedule = self.cached(self._backgrounds_of, scene, view), frames.schedule
         if not len(known.medians) or schedule.take_frames(snapshot) < _SHORTEST_TAKE_SECONDS * schedule.fps:
             return np.zeros_like(known.variability)
         here = frames.median(snapshot, view)
