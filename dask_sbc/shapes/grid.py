@@ -16,7 +16,7 @@ def stretch(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     for length in shape:  # each product moves its axis to the end
         cover = np.tensordot(cover, _overlaps(len(cover), length), (0, 0))
     enough = mask.size if 2 * cover.max() >= mask.size else max(1, cover.max())
-    return np.asarray(2 * cover >= enough)
+    return 2 * cover >= enough
 
 
 def centre(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

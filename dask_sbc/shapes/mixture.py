@@ -116,11 +116,6 @@ def posterior(words: np.ndarray, log_joint: LinearMap) -> tuple[np.ndarray, np.n
     return joint, _normalise(joint)
 
 
-def total_likelihood(words: np.ndarray, log_joint: LinearMap) -> int:
-    """The log-likelihood of the packed masks, in units of 1 / FIXED_ONE nats."""
-    return _exact_sum(posterior(words, log_joint)[1])
-
-
 def expect(words: np.ndarray, log_joint: LinearMap) -> SufficientStatistics:
     """The E step on one partition of the masks. The arguments are those of `posterior`.
 
@@ -138,7 +133,9 @@ def expect(words: np.ndarray, log_joint: LinearMap) -> SufficientStatistics:
     """
     responsibilities, likelihoods = posterior(words, log_joint)
     shares = np.rint(responsibilities * FIXED_ONE).astype(np.int32)
-    return SufficientStatistics(shares.sum(axis=0, dtype=np.int64), pixel_sums(words, shares), _exact_sum(likelihoods))
+    fractions, wholes = np.modf(likelihoods)  # in fixed point, their total would be too large for an exact float
+    likelihood = int(wholes.sum()) * FIXED_ONE + int(np.rint(fractions * FIXED_ONE).sum())
+    return SufficientStatistics(shares.sum(axis=0, dtype=np.int64), pixel_sums(words, shares), likelihood)
 
 
 def maximise(statistics: SufficientStatistics, pixel_weights: np.ndarray) -> Mixture:
@@ -164,11 +161,6 @@ def maximise(statistics: SufficientStatistics, pixel_weights: np.ndarray) -> Mix
     members, pixels = statistics.members / FIXED_ONE, statistics.pixels[:, : len(pixel_weights)] / FIXED_ONE
     weights = (members + SMOOTHING) / (members + SMOOTHING).sum()
     return Mixture(weights, (pixels + SMOOTHING) / (members[:, None] + 2 * SMOOTHING), pixel_weights)
-
-
-def _exact_sum(values: np.ndarray) -> int:
-    fractions, wholes = np.modf(values)
-    return int(wholes.sum()) * FIXED_ONE + int(np.rint(fractions * FIXED_ONE).sum())
 
 
 @kernel
@@ -232,7 +224,7 @@ class InitialStatistics:
         >>> InitialStatistics.of(pack(np.array([[1, 1], [1, 0]])), pixels=2, components=1).variances
         array([0.  , 0.25])
         """
-        return np.asarray(self.on / self.masks * (1 - self.on / self.masks))
+        return self.on / self.masks * (1 - self.on / self.masks)
 
 
 def initialise(

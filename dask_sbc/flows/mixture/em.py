@@ -28,7 +28,7 @@ from dask_sbc.cluster.tasks import VersionedTask, result_of
 from dask_sbc.errors import SbcError
 from dask_sbc.media.arrays import open_array, path_of
 from dask_sbc.media.masks import binary
-from dask_sbc.shapes.mixture import InitialStatistics, Mixture, expect, initialise, maximise, total_likelihood
+from dask_sbc.shapes.mixture import InitialStatistics, Mixture, expect, initialise, maximise
 from dask_sbc.shapes.packed import FIXED_ONE, pack
 from dask_sbc.store.shapes import shape_text
 
@@ -108,14 +108,11 @@ class Partitions:
 
 
 def _task(name: str, function: Callable[..., Any], *arguments: Any) -> Delayed:
-    key = f"sbc-{name}-{uuid.uuid4().hex}"
-    task: Delayed = dask.delayed(VersionedTask(function))(*arguments, dask_key_name=key)
-    return task
+    return dask.delayed(VersionedTask(function))(*arguments, dask_key_name=f"sbc-{name}-{uuid.uuid4().hex}")
 
 
 def _node(name: str, value: Any) -> Delayed:
-    node: Delayed = dask.delayed(value, name=f"sbc-{name}-{uuid.uuid4().hex}", traverse=False)
-    return node
+    return dask.delayed(value, name=f"sbc-{name}-{uuid.uuid4().hex}", traverse=False)
 
 
 def _is_held_out(start: int, count: int) -> np.ndarray:
@@ -127,8 +124,10 @@ def _select(words: np.ndarray, start: int, held_out: bool) -> np.ndarray:
     return words.compress(_is_held_out(start, words.shape[1]) == held_out, axis=1)
 
 
-def _chunk_rows(masks: Any) -> int:
-    return 1 if isinstance(masks, np.ndarray) else int(masks.chunks[0])
+def _whole_chunks(masks: Any, rows: int) -> int:
+    """Round a number of rows down to whole chunks of the array, but to at least one."""
+    chunk = 1 if isinstance(masks, np.ndarray) else int(masks.chunks[0])
+    return chunk * max(1, rows // chunk)
 
 
 def _read(masks: Any, start: int = 0, stop: int | None = None) -> np.ndarray:
@@ -137,15 +136,15 @@ def _read(masks: Any, start: int = 0, stop: int | None = None) -> np.ndarray:
     An array on disk is opened anew. If it were sent, a worker that could not see it would read it as empty.
     """
     masks = open_array(masks) if isinstance(masks, str) else masks
-    stop, rows = masks.shape[0] if stop is None else stop, _chunk_rows(masks)
-    step = rows * max(1, _READ_PIXELS // (rows * math.prod(masks.shape[1:])))
+    stop = masks.shape[0] if stop is None else stop
+    step = _whole_chunks(masks, _READ_PIXELS // math.prod(masks.shape[1:]))
     pieces = (np.asarray(masks[first : min(first + step, stop)]) for first in range(start, stop, step))
     return np.hstack([pack(binary(piece, "masks", remedy="threshold them, as in masks > 0.5")) for piece in pieces])
 
 
 def _slices(masks: Any, size: int, client: Client | None) -> Iterator[tuple[Delayed, int]]:
     """Partition a NumPy or zarr array into runs of whole chunks, of about `size` masks."""
-    size = _chunk_rows(masks) * max(1, size // _chunk_rows(masks))
+    size = _whole_chunks(masks, size)
     in_memory = isinstance(masks, np.ndarray) or isinstance(getattr(masks, "store", None), zarr.storage.MemoryStore)
     source = _node("masks", path_of(masks) or masks)
     for start in range(0, masks.shape[0], size):
@@ -245,7 +244,7 @@ def choose_components(
         if components > len(initial.keys) or sum(tried > chosen for tried in bits) == _PATIENCE:
             break
         state = _best_start(training, initial, replace(options, components=components), checkpoints, "trial")
-        nats = held_out.sum("code", total_likelihood, state.mixture.plain().log_joint()) / FIXED_ONE
+        nats = held_out.sum("code", expect, state.mixture.plain().log_joint()).likelihood / FIXED_ONE
         bits[components] = -nats / math.log(2) / sum(held_out.sizes)
         logger.info("K = %d: %.1f bits a held-out mask", components, bits[components])
         if bits[components] < (1 - _MIN_GAIN) * bits[chosen]:

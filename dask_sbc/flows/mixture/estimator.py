@@ -248,4 +248,4 @@ def _likelihoods(words: np.ndarray, log_joint: LinearMap) -> np.ndarray:
 
 
 def _components(words: np.ndarray, log_joint: LinearMap) -> np.ndarray:
-    return np.asarray(log_joint(words).argmax(axis=1))
+    return log_joint(words).argmax(axis=1)
