@@ -33,6 +33,9 @@ _LETTERS = {
     **dict.fromkeys(["x", "col", "column", "width"], "x"),
     **dict.fromkeys(["c", "channel", "channels", "band", "rgb"], "c"),
 }
+ARRAY_ERRORS = (Exception,)  # each codec and each object store has errors of its own
+_READ_BYTES = 32 * 2**20
+_ZARR_WARNINGS = "Object at .* is not recognized|Numcodecs codecs are not in|Both zarr.json"
 
 
 def named_axes(shape: Sequence[int], names: Sequence[object]) -> str | None:
@@ -73,11 +76,6 @@ def _default_axes(shape: Sequence[int]) -> str:
     ends_in_colour = len(shape) > 2 and shape[-1] <= 4
     usual = {3: "yxc", 4: "tyxc"} if ends_in_colour else {2: "yx", 3: "tyx", 5: "tczyx"}
     return usual.get(len(shape), "")
-
-
-ARRAY_ERRORS = (Exception,)  # each codec and each object store has errors of its own
-_READ_BYTES = 32 * 2**20
-_ZARR_WARNINGS = "Object at .* is not recognized|Numcodecs codecs are not in|Both zarr.json"
 
 
 def open_array(url: str) -> Any:

@@ -26,6 +26,18 @@ from dask_sbc.media.source import (
     is_named_by_path,
 )
 
+logger = logging.getLogger(__name__)
+IMAGE_SUFFIXES = frozenset(
+    ".png .apng .jpg .jpeg .jpe .jfif .tif .tiff .bmp .gif .webp .avif .jp2 .pgm .ppm .pbm .pnm .tga"
+    " .heic .heif .hif".split()
+)
+VIDEO_SUFFIXES = frozenset(
+    ".mp4 .m4v .mov .mkv .webm .avi .ts .mts .m2ts .mpg .mpeg .vob .wmv .asf .flv .ogv .3gp .mxf .y4m .h264 .264"
+    " .h265 .hevc .dav .dv .mjpeg .mjpg .265 .avc .m1v .m2v .mpv .mpe .m2p .m2t .tp .trp .tod .3g2 .f4v .qt .divx"
+    " .ogm .ivf .obu .nut .dif .mj2".split()
+)
+MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy"}
+_SUFFIXES_NAMED = 10
 ASSETS_MARKER = "dask-sbc-assets.json"
 """The file that marks a folder as a report's assets."""
 EXPORT_MARKERS = ".dask-sbc-export"
@@ -139,9 +151,8 @@ class FolderWalker:
         return [local_info(self._fs, posixpath.join(folder, name)) for name in os.listdir(folder)]
 
     def _is_our_store(self, children: dict[str, Info]) -> bool:
-        return "zarr.json" in children and STORE_ATTRIBUTE in (
-            self._json(children["zarr.json"]).get("attributes") or ()
-        )
+        metadata = self._json(children["zarr.json"]) if "zarr.json" in children else {}
+        return STORE_ATTRIBUTE in (metadata.get("attributes") or ())
 
     def _json(self, file: Info) -> dict[str, Any]:
         with suppress(OSError, ValueError, TypeError, RecursionError):  # then this package did not write it
@@ -163,31 +174,17 @@ def natural_order(name: str) -> tuple[list[Any], str]:
 
 
 def _name(info: Info) -> str:
-    return str(posixpath.basename(info["name"].rstrip("/")))
+    return posixpath.basename(info["name"].rstrip("/"))
 
 
 def _identity(folder: Info) -> str:
     """A folder's path without links. Inode numbers would not do: they repeat between devices and on network shares."""
-    return str(os.path.realpath(folder["name"]) if "ino" in folder else folder["name"])
+    return os.path.realpath(folder["name"]) if "ino" in folder else folder["name"]
 
 
 def _visible(children: dict[str, Info]) -> list[Info]:
     hidden = ".", "__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN"
     return [children[name] for name in sorted(children, key=natural_order) if not name.startswith(hidden)]
-
-
-logger = logging.getLogger(__name__)
-IMAGE_SUFFIXES = frozenset(
-    ".png .apng .jpg .jpeg .jpe .jfif .tif .tiff .bmp .gif .webp .avif .jp2 .pgm .ppm .pbm .pnm .tga"
-    " .heic .heif .hif".split()
-)
-VIDEO_SUFFIXES = frozenset(
-    ".mp4 .m4v .mov .mkv .webm .avi .ts .mts .m2ts .mpg .mpeg .vob .wmv .asf .flv .ogv .3gp .mxf .y4m .h264 .264"
-    " .h265 .hevc .dav .dv .mjpeg .mjpg .265 .avc .m1v .m2v .mpv .mpe .m2p .m2t .tp .trp .tod .3g2 .f4v .qt .divx"
-    " .ogm .ivf .obu .nut .dif .mj2".split()
-)
-MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy"}
-_SUFFIXES_NAMED = 10
 
 
 class FileEntry(NamedTuple):
@@ -289,12 +286,12 @@ def _glob_base(fs: Any, pattern: str) -> str:
     return base
 
 
-def _entry(fs: Any, info: dict[str, Any], base: str, local: bool) -> FileEntry:
+def _entry(fs: Any, info: Info, base: str, local: bool) -> FileEntry:
     path = info["name"].rstrip("/")
     url = escape_name(path) if local else fs.unstrip_protocol(path)
     if not path.startswith(base.rstrip("/") + "/"):
         raise SbcError(f"{url}: is not below the root {escape_name(base)}")
-    modified = info.get("mtime") if info["type"] != "directory" else None  # an object appears whole or not at all
-    is_zarr = info["type"] == "directory"
     name = escape_name(posixpath.relpath(path, base))
-    return FileEntry(name, url, "" if is_zarr else info_revision(info), is_zarr, modified)
+    if info["type"] == "directory":
+        return FileEntry(name, url, "", True)
+    return FileEntry(name, url, info_revision(info), False, info.get("mtime"))  # none on S3, where objects appear whole

@@ -39,7 +39,7 @@ def binary(values: np.ndarray, label: str, threshold: float | None = None, remed
             f"{label}: is no mask: it has values from {values.min():g} to {values.max():g} that are not just "
             f"0 and 1, or 0 and 255; {remedy}"
         )
-    return np.asarray(on)
+    return on
 
 
 def read_pages(url: str, threshold: float | None) -> np.ndarray:
@@ -75,7 +75,7 @@ def _foreground(image: Image.Image, url: str, threshold: float | None) -> np.nda
         if image.mode == "P":  # a label image, whose first colour is the background
             return np.asarray(image) != 0
         if not np.ptp(rgb[brightest > 0], axis=0).any():  # one colour on black
-            return np.asarray(brightest > 0)
+            return brightest > 0
         raise SbcError(f"{url}: is no mask: it has several colours; {_REMEDY}")
     return _of_grey(brightest, url, threshold)
 
@@ -83,7 +83,7 @@ def _foreground(image: Image.Image, url: str, threshold: float | None) -> np.nda
 def _of_grey(values: np.ndarray, url: str, threshold: float | None) -> np.ndarray:
     """Binarise a grey image. One of only 0 and 1 ignores the threshold, which is meant for others in its folder."""
     is_zero_one = values.dtype.kind == "u" and values.max() <= 1
-    return np.asarray(binary(values[None], url, None if is_zero_one else threshold)[0])
+    return binary(values[None], url, None if is_zero_one else threshold)[0]
 
 
 @contextmanager

@@ -159,8 +159,9 @@ def frame_times(stamps: np.ndarray, period: float) -> np.ndarray:
     [0.0, 0.5, 1.0, 1.5, 2.0, 61.5, 62.0]
     """
     steps = np.diff(_fix_reordering(stamps))
-    for run in np.split(np.arange(len(steps)), np.flatnonzero(~((steps >= 0) & (steps <= _LONGEST_DELAY)))):
-        if len(run := run[(steps[run] >= 0) & (steps[run] <= _LONGEST_DELAY)]) > 1:
+    ordinary = np.flatnonzero((steps >= 0) & (steps <= _LONGEST_DELAY))
+    for run in np.split(ordinary, np.flatnonzero(np.diff(ordinary) > 1) + 1):
+        if len(run) > 1:
             steps[run] = _dejitter(steps[run])
     usual = _typical_step(steps, period)
     return np.append(0, np.cumsum(np.append(np.where(steps > 1e-8, steps, usual), usual))).round(9)

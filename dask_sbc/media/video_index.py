@@ -39,7 +39,7 @@ _PACKET = np.dtype([("stamp", np.int64), ("position", np.int64), *((flag, np.boo
 
 
 class _PartFrames(NamedTuple):
-    """The frames of one part in display order, and the number of packets that could not be decoded.
+    """The frames of one part in display order.
 
     `is_suspect` marks frames near damage, so that a gap before one is a loss. `is_patched` marks error concealment.
     """
@@ -48,7 +48,6 @@ class _PartFrames(NamedTuple):
     marks: np.ndarray
     is_suspect: np.ndarray
     is_patched: np.ndarray
-    broken: int
 
 
 class _PacketScan:
@@ -142,8 +141,9 @@ class _PacketScan:
             self.table["follows_loss"] |= np.diff(lost, prepend=0) > 0
 
     @property
-    def is_damaged(self) -> bool:
-        return bool(self.table["is_broken"].any() or self.table["follows_loss"].any())
+    def damaged(self) -> np.ndarray:
+        """A flag for each packet that is broken or follows a loss."""
+        return self.table["is_broken"] | self.table["follows_loss"]
 
     @property
     def has_consistent_stamps(self) -> bool:
@@ -177,7 +177,7 @@ class _PacketScan:
             shown = shown[~table["is_hidden"][shown]]
         stamps = table["stamp"][np.sort(shown) if self.format == "avi" else shown]
         is_patched = np.isin(shown, list(self.patched))
-        damage = np.sort([*np.flatnonzero(table["is_broken"] | table["follows_loss"]), *self.patched])
+        damage = np.sort([*np.flatnonzero(self.damaged), *self.patched])
         entry = _entry_points(shown, table["is_key"][shown], damage)
         by_time = self.is_seekable and self.has_consistent_stamps and bool((np.diff(stamps) > 0).all())
         found_by = stamps if by_time else shown
@@ -192,7 +192,7 @@ class _PacketScan:
         seconds = np.where(stamps == _UNSTAMPED, np.nan, ticks * self.time_base)
         if self.format == "mpegts":
             is_suspect &= ~(np.diff(seconds, prepend=np.nan) > _LONGEST_DROPOUT)
-        return _PartFrames(seconds, marks, is_suspect, is_patched, int(table["is_broken"].sum()))
+        return _PartFrames(seconds, marks, is_suspect, is_patched)
 
 
 def _entry_points(shown: np.ndarray, is_key: np.ndarray, damage: np.ndarray) -> np.ndarray:
@@ -205,7 +205,7 @@ def _entry_points(shown: np.ndarray, is_key: np.ndarray, damage: np.ndarray) -> 
     is_clean = np.searchsorted(damage, shown[keys]) == np.searchsorted(damage, ends, side="right")
     own = np.arange(len(keys))
     start = np.maximum(np.maximum.accumulate(np.where(is_clean, own, 0)), own - _MAX_KEYS_BACK)
-    return np.asarray(keys[start][np.searchsorted(keys, np.arange(len(shown)), side="right") - 1])
+    return keys[start][np.searchsorted(keys, np.arange(len(shown)), side="right") - 1]
 
 
 def _scans(url: str) -> Iterator[_PacketScan]:
@@ -214,7 +214,7 @@ def _scans(url: str) -> Iterator[_PacketScan]:
     for part in joined_parts(url):
         while part is not None:
             scan = _PacketScan(url, part, thorough=False)
-            if not scan.is_thorough and (scan.is_damaged or not scan.has_consistent_stamps):
+            if not scan.is_thorough and (scan.damaged.any() or not scan.has_consistent_stamps):
                 scan = _PacketScan(url, part, thorough=True)
             yield scan
             part = scan.next_part
@@ -223,14 +223,14 @@ def _scans(url: str) -> Iterator[_PacketScan]:
 def index_video(url: str, fps: float | None = None) -> tuple[np.ndarray, np.ndarray, str]:
     """A video's `times`, `marks` and `loss`, as in `Probe`. `fps` overrides the frame rate that it states."""
     scans = list(_scans(url))
-    parts, period = [scan.frames() for scan in scans], scans[0].period
-    seconds, marks, is_suspect, is_patched = (np.concatenate(column) for column in list(zip(*parts, strict=True))[:4])
+    seconds, marks, is_suspect, is_patched = map(np.concatenate, zip(*(scan.frames() for scan in scans), strict=True))
+    broken = sum(int(scan.table["is_broken"].sum()) for scan in scans)
     if not len(marks):
         raise SbcError(f"{url}: holds no frames")
-    times = frame_times(seconds, period)
+    times = frame_times(seconds, scans[0].period)
     if fps is not None:
         times = np.append(0, np.cumsum(np.maximum(1, np.rint(np.diff(times) / (times[-1] - times[-2]))))) / fps
-    return times, marks, _describe_damage(times, is_suspect, is_patched, sum(part.broken for part in parts))
+    return times, marks, _describe_damage(times, is_suspect, is_patched, broken)
 
 
 def _describe_damage(times: np.ndarray, is_suspect: np.ndarray, is_patched: np.ndarray, broken: int) -> str:
