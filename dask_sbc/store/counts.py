@@ -161,18 +161,6 @@ def _summary(name: str, row: CountedItem) -> tuple[object, ...]:
     return name, row.item.frames, totals.uncounted_frames, mean_count, totals.highest_count, tracks, mean_seconds
 
 
-def counts_facts(_: Folder, manifest: CountsManifest) -> dict[str, object]:
-    rows = manifest.counted.values()
-    return {
-        "items": len(rows),
-        "failed": len(manifest.failed),
-        "frames": sum(row.item.frames for row in rows),
-        "tracks": sum(row.totals.visitors[0] for row in rows),
-        "zones": ", ".join(manifest.areas.zone_names) or "none",
-        "lines": "; ".join(",".join(f"{value:g}" for value in line) for line in manifest.areas.lines) or "none",
-    }
-
-
 class CountTables:
     """What `count` has written. Each table is read when it is first asked for.
 
@@ -242,14 +230,3 @@ class CountingModel(NamedTuple):
         axes = {"weights": "component", "means": "component row column", "view": "y x c"}
         save_arrays(folder, axes, weights=self.figures.weights, means=self.figures.means, view=self.view)
         write_manifest(folder, self.manifest)
-
-
-def counting_model_facts(folder: Folder, manifest: CountingModelManifest) -> dict[str, object]:
-    rows, columns = manifest.size
-    top, bottom = manifest.perspective.height(np.array([0, rows]))
-    return {
-        "frames": f"{columns}x{rows} pixels",
-        "figures": f"{top:.0f} pixels tall at the top, {bottom:.0f} at the bottom",
-        "prototypes": len(CountingModel.read(folder).figures.weights),
-        "lone figures": manifest.lone,
-    }

@@ -1,30 +1,74 @@
 """The description of a store that `dask-sbc info` prints."""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+
+import numpy as np
 
 from dask_sbc.store.corpus import CorpusManifest
-from dask_sbc.store.counts import CountingModelManifest, CountsManifest, counting_model_facts, counts_facts
+from dask_sbc.store.counts import CountingModel, CountingModelManifest, CountsManifest
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import kind_of, no_store, read_manifest, version_of
+from dask_sbc.store.manifest import Manifest, read_one_of, version_of
 from dask_sbc.store.records import Settings
 from dask_sbc.store.reference import FittedReference, ReferenceManifest
 from dask_sbc.store.results_manifest import ResultsManifest
-from dask_sbc.store.shapes import MasksManifest, ShapeModelManifest, masks_facts, model_facts
+from dask_sbc.store.shapes import MasksManifest, MixtureSummary, ShapeModelManifest, shape_text
 
 Facts = dict[str, object]
+_SCHEMAS: list[type[Manifest]] = [CorpusManifest, ReferenceManifest, ResultsManifest, CountsManifest]
+_SCHEMAS += [CountingModelManifest, MasksManifest, ShapeModelManifest]
 
 
 def describe(location: str) -> Facts:
     """Describe a store of any kind, as labels and values."""
     folder = Folder.at(location)
-    kind = kind_of(folder)
-    if kind not in _KINDS:
-        raise no_store(folder, "is no store of dask_sbc")
-    manifest_type, facts = _KINDS[kind]
-    manifest = read_manifest(folder, manifest_type)
-    return {"kind": kind, "format version": version_of(folder), **facts(folder, manifest)}
+    manifest = read_one_of(folder, _SCHEMAS, "is no store of dask_sbc")
+    return {"kind": manifest.KIND, "format version": version_of(folder), **_facts(folder, manifest)}
+
+
+def _facts(folder: Folder, manifest: Manifest) -> Facts:
+    match manifest:
+        case CorpusManifest():
+            return {
+                "items": len(manifest.volumes),
+                "failed": len(manifest.failed),
+                "frames": sum(volume.item.frames for volume in manifest.volumes.values()),
+                "shorter side": f"at most {manifest.size} pixels",
+            }
+        case ReferenceManifest() if manifest.state:
+            return _reference(FittedReference.read(folder))
+        case ResultsManifest():
+            return _results(manifest)
+        case CountsManifest(areas=areas, counted=rows):
+            return {
+                "items": len(rows),
+                "failed": len(manifest.failed),
+                "frames": sum(row.item.frames for row in rows.values()),
+                "tracks": sum(row.totals.visitors[0] for row in rows.values()),
+                "zones": ", ".join(areas.zone_names) or "none",
+                "lines": "; ".join(",".join(f"{value:g}" for value in line) for line in areas.lines) or "none",
+            }
+        case CountingModelManifest(size=(height, width)):
+            top, bottom = manifest.perspective.height(np.array([0, height]))
+            return {
+                "frames": f"{width}x{height} pixels",
+                "figures": f"{top:.0f} pixels tall at the top, {bottom:.0f} at the bottom",
+                "prototypes": len(CountingModel.read(folder).figures.weights),
+                "lone figures": manifest.lone,
+            }
+        case MasksManifest(collection=masks):
+            if masks is None:
+                return {"state": "unfinished; run the command again"}
+            return {"masks": masks.count, "shape": shape_text(masks.shape), "failed": len(manifest.failed)}
+        case ShapeModelManifest(fitted=MixtureSummary() as fit):
+            return {
+                "components": fit.components,
+                "shape": shape_text(fit.shape),
+                "masks": fit.masks or "unknown",
+                "pixel weights": fit.options.pixel_weights,
+                "iterations": f"{len(fit.history)}, {'converged' if fit.converged else 'not converged'}",
+            }
+        case _:  # a reference or a shape model that has no result yet
+            return {"state": "unfinished; run the fit again"}
 
 
 def _settings(settings: Settings) -> Facts:
@@ -42,20 +86,9 @@ def _settings(settings: Settings) -> Facts:
     }
 
 
-def _corpus(_: Folder, manifest: CorpusManifest) -> Facts:
-    return {
-        "items": len(manifest.volumes),
-        "failed": len(manifest.failed),
-        "frames": sum(volume.item.frames for volume in manifest.volumes.values()),
-        "shorter side": f"at most {manifest.size} pixels",
-    }
-
-
-def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
-    if manifest.state is None:
-        return {"state": "unfinished; run the fit again"}
-    reference = FittedReference.read(folder)
-    contents, rate, threshold = reference.contents, reference.false_alarm_rate, reference.threshold()
+def _reference(reference: FittedReference) -> Facts:
+    _, contents, manifest = reference
+    rate, threshold = reference.false_alarm_rate, reference.threshold()
     return {
         "state": manifest.state,
         "items": len(contents.items),
@@ -72,7 +105,7 @@ def _reference(folder: Folder, manifest: ReferenceManifest) -> Facts:
     }
 
 
-def _results(_: Folder, manifest: ResultsManifest) -> Facts:
+def _results(manifest: ResultsManifest) -> Facts:
     used, totals = set(), Counter[str]()
     for one in manifest.scored.values():
         used.add((manifest.scorings[one.scoring].reference, one.state))
@@ -85,14 +118,3 @@ def _results(_: Folder, manifest: ResultsManifest) -> Facts:
         "keeps": manifest.keep,
         "reference": ", ".join(against),
     }
-
-
-_KINDS: dict[str | None, tuple[Any, Callable[[Folder, Any], Facts]]] = {
-    "corpus": (CorpusManifest, _corpus),
-    "reference": (ReferenceManifest, _reference),
-    "results": (ResultsManifest, _results),
-    "masks": (MasksManifest, masks_facts),
-    "shape model": (ShapeModelManifest, model_facts),
-    "counts": (CountsManifest, counts_facts),
-    "counting model": (CountingModelManifest, counting_model_facts),
-}

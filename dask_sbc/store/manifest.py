@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, ClassVar, Protocol, TypeVar, get_args, get_origin
 
@@ -63,7 +64,7 @@ def read_manifest(folder: Folder, schema: type[M], key: str = METADATA) -> M:
     """Read and validate a manifest. One of an earlier format version is upgraded in memory."""
     envelope = _read_envelope(folder, key)
     if envelope is None:
-        raise no_store(folder, f"is not a {schema.KIND} store")
+        raise _no_store(folder, f"is not a {schema.KIND} store")
     if envelope.get("kind") != schema.KIND:
         kind = " ".join(str(envelope.get("kind")).split())[:40]
         raise SbcError(f"{folder}: is a {kind} store, and a {schema.KIND} store is needed")
@@ -87,7 +88,16 @@ def read_manifest(folder: Folder, schema: type[M], key: str = METADATA) -> M:
         raise DamagedManifest(str(error)) from error
 
 
-def no_store(folder: Folder, cause: str) -> SbcError:
+def read_one_of(folder: Folder, schemas: Iterable[type[Manifest]], refusal: str) -> Manifest:
+    """Read the manifest of a store of any of these kinds. `refusal` is the error's cause if it is of none."""
+    kind = kind_of(folder)
+    for schema in schemas:
+        if kind == schema.KIND:
+            return read_manifest(folder, schema)
+    raise _no_store(folder, refusal)
+
+
+def _no_store(folder: Folder, cause: str) -> SbcError:
     """The error for a path that is not the store that is needed. It may hold one for each camera."""
     with suppress(SbcError):
         if inside := next((name for name in folder.names()[:8] if kind_of(folder / name)), None):

@@ -14,7 +14,7 @@ from dask_sbc.store.corpus import CorpusManifest
 from dask_sbc.store.counts import MOT, WORK, CountsManifest
 from dask_sbc.store.folder import METADATA, PARTIAL, Folder
 from dask_sbc.store.formatting import casefold_path
-from dask_sbc.store.manifest import Manifest, kind_of, no_store, read_manifest
+from dask_sbc.store.manifest import Manifest, kind_of, read_one_of
 from dask_sbc.store.packs import ITEMS, Pack, erase_pictures
 from dask_sbc.store.parts import PARTS
 from dask_sbc.store.reference import ReferenceManifest
@@ -30,12 +30,10 @@ UsedKeys = dict[str, set[str]]
 
 def reclaim(folder: Folder) -> int:
     """Take the store's lease, remove superseded and unfinished data, and return the bytes freed."""
-    kind = kind_of(folder)
-    if kind not in _KINDS:
-        raise no_store(folder, "is no corpus, reference, results or counts")
-    with writing(folder, read_manifest(folder, _KINDS[kind][0])) as writer:
+    manifest = read_one_of(folder, _USED_BY, "is no corpus, reference, results or counts")
+    with writing(folder, manifest) as writer:
         freed = remove_unused(folder, writer.manifest)
-    if kind == "results" and kind_of(folder / "reference") == "reference":
+    if manifest.KIND == "results" and kind_of(folder / "reference") == "reference":
         freed += reclaim(folder / "reference")
     return freed
 
@@ -43,7 +41,7 @@ def reclaim(folder: Folder) -> int:
 def remove_unused(folder: Folder, manifest: Manifest) -> int:
     """Remove what the committed manifest does not refer to, and return the bytes freed. The caller holds the lease."""
     freed, unused = 0, [name for name in folder.names() if name.endswith(PARTIAL)]
-    for group, paths in _KINDS[manifest.KIND][1](folder, manifest).items():
+    for group, paths in _USED_BY[type(manifest)](folder, manifest).items():
         unused += _all_but(folder, group, paths | {METADATA} if paths else paths)
     for key in unused:
         freed += size_of(folder, key)
@@ -139,9 +137,9 @@ def _staged_arrays(sources: Iterable[Source]) -> set[str]:
     return {source.revision for source in sources if source.kind == "memory"}
 
 
-_KINDS: dict[str | None, tuple[type[Manifest], Callable[[Folder, Any], UsedKeys]]] = {
-    "corpus": (CorpusManifest, _used_by_corpus),
-    "reference": (ReferenceManifest, _used_by_reference),
-    "results": (ResultsManifest, _used_by_results),
-    "counts": (CountsManifest, _used_by_counts),
+_USED_BY: dict[type[Manifest], Callable[[Folder, Any], UsedKeys]] = {
+    CorpusManifest: _used_by_corpus,
+    ReferenceManifest: _used_by_reference,
+    ResultsManifest: _used_by_results,
+    CountsManifest: _used_by_counts,
 }

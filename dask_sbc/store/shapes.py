@@ -143,14 +143,6 @@ class Masks:
         return read_origins(self._folder, f"origins/{start}.npz")
 
 
-def masks_facts(_: Folder, manifest: MasksManifest) -> dict[str, object]:
-    """What `dask-sbc info` shows of a masks store."""
-    found = manifest.collection
-    if found is None:
-        return {"state": "unfinished; run the command again"}
-    return {"masks": found.count, "shape": shape_text(found.shape), "failed": len(manifest.failed)}
-
-
 class MixtureOptions(msgspec.Struct, frozen=True):
     """The options of a fit. Without `components`, K is chosen by held-out code length.
 
@@ -232,17 +224,3 @@ class ShapeModel(NamedTuple):
         (summary, weights, means, pixel_weights), count = self, self.summary.components
         fits = (weights.shape, means.shape, pixel_weights.shape) == ((count,), (count, *summary.shape), summary.shape)
         return bool(fits and (weights > 0).all() and np.isclose(weights.sum(), 1) and (abs(means - 0.5) < 0.5).all())
-
-
-def model_facts(_: Folder, manifest: ShapeModelManifest) -> dict[str, object]:
-    """What `dask-sbc info` shows of a shape model."""
-    summary = manifest.fitted
-    if summary is None:
-        return {"state": "unfinished; run the fit again"}
-    return {
-        "components": summary.components,
-        "shape": shape_text(summary.shape),
-        "masks": summary.masks or "unknown",
-        "pixel weights": summary.options.pixel_weights,
-        "iterations": f"{len(summary.history)}, {'converged' if summary.converged else 'not converged'}",
-    }
