@@ -58,9 +58,6 @@ class SegmentRecord(NamedTuple):
         return math.prod(self.shape)
 
 
-Segments = Annotated[list[SegmentRecord], msgspec.Meta(min_length=1)]
-
-
 class ShardEntry(NamedTuple):
     """A shard that ends at `stop`, with its first and last item, and the first and last time step of those."""
 
@@ -72,7 +69,7 @@ class ShardEntry(NamedTuple):
 
 class ShardRecord(msgspec.Struct, frozen=True):
     key: Key
-    segments: Segments
+    segments: Annotated[list[SegmentRecord], msgspec.Meta(min_length=1)]
 
     def entry(self, start: int) -> ShardEntry:
         first, last = self.segments[0], self.segments[-1]
@@ -340,9 +337,7 @@ def _adds_up(contents: Contents) -> bool:
     count, shards = len(contents.members), contents.shards
     if not (count and shards and len(contents.numbers) == count > shards[-1].items[1]):
         return False
-    try:
-        last = contents.member(count - 1)
-    except KeyError:
+    if (last := contents.members.get(_row_name(count - 1))) is None:
         return False
     is_placed = last.start + sum(segment.cells for segment in last.segments) == shards[-1].stop
     return is_placed and bool(contents.channels or last.observation) == contents.settings.is_observed

@@ -46,9 +46,6 @@ class CorpusManifest(WithItems):
     def remove(self, name: str) -> None:
         del self.volumes[name]
 
-    def is_worth_keeping(self, name: str) -> bool:
-        return False
-
 
 class Corpus(Mapping[str, da.Array]):
     """A mapping from item name to its pixels, (t, y, x, 3), read lazily. `failed` gives the cause of each failure."""

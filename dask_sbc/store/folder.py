@@ -122,7 +122,8 @@ class Folder:
                     self._put(key, data, exclusive=True)
                     return True
                 except OSError as error:
-                    status = _http_status(error)
+                    response = getattr(error.__cause__, "response", {})  # that of S3, if it caused the error
+                    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
                     if isinstance(error, FileExistsError) or status == HTTPStatus.PRECONDITION_FAILED:
                         break
                     if status != HTTPStatus.CONFLICT or tries == _CONFLICT_TRIES:
@@ -186,11 +187,6 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
         with suppress(OSError):
             os.remove(partial)
         raise
-
-
-def _http_status(error: OSError) -> object:
-    """The HTTP status of the S3 response that caused an error, or None."""
-    return getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
 
 
 def _remove_objects(fs: Any, paths: Iterable[str]) -> None:

@@ -6,7 +6,7 @@
 | an item's video, with more appended                | that item, to be processed again                  |
 | a link to an item, or a copy with its file name    | skipped                                           |
 | a forgotten file, or a link to it or a copy of it  | skipped                                           |
-| other content under an item's name                 | a new item. The old one is renamed by `_replaced` |
+| other content under an item's name                 | a new item. The old one is set aside or removed   |
 
 Equal files with different file names are separate items while both exist, since a frozen camera writes those.
 """
@@ -17,7 +17,7 @@ import os
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import groupby, islice
@@ -113,7 +113,7 @@ class KnownFile(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class WithItems(WithFailures, msgspec.Struct, kw_only=True):
-    """The part of a manifest that recognises its items' files. A store implements the first four members.
+    """The part of a manifest that recognises its items' files. A store implements the first three members.
 
     `newest` has the modification times of the latest videos, by key. Only these may grow under another name.
     """
@@ -136,7 +136,7 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
 
     def is_worth_keeping(self, name: str) -> bool:
         """Whether a row stays when other content takes its name."""
-        raise NotImplementedError
+        return False
 
     def names(self) -> list[str]:
         """The sorted names of all items, failed ones included."""
@@ -157,10 +157,10 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
         moves, copies = self._match([s for s in changed if s.kind != "memory"], sources)
         for source in (s for s in changed if s.name not in copies):
             self._check_name(source, moves, store)
-        if repeats := sorted(links | copies):
-            what = counted(len(repeats), "file")
-            logger.info("%s: skips %s as a link to or a copy of another, such as %s", store, what, repeats[0])
         skipped = links | copies
+        if skipped:
+            what = counted(len(skipped), "file")
+            logger.info("%s: skips %s as a link to or a copy of another, such as %s", store, what, min(skipped))
         for known in [known for known in moves if known.state == "forgotten"]:
             source = moves.pop(known)
             if again:
@@ -230,7 +230,7 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
         # A file that was only touched keeps its item, even if an equal one has turned up.
         in_place_first = sorted(self._with_equal_content(changed), key=lambda m: all(k.url != m[0].url for k in m[2]))
         for source, own, equals in in_place_first:
-            real_path, file_name = _real_path(source.url), posixpath.basename(source.url)
+            real_path, file_name = _real_path(source.url), _file_name(source)
             equals.sort(key=lambda k: (k.name != source.name, k.url != source.url, _file_name(k) != file_name))
             for known in equals:
                 is_moved = known.name == source.name or known.url == source.url or has_left(known)
@@ -268,7 +268,7 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
             for one in (one for one in known if one.state != "copy"):
                 by_fingerprint[one.fingerprint].append(one)
             for source in (one for one in alike if known or file_names[_file_name(one)] > 1):
-                found = attempt(_equals_of, source, by_place.get((source.url, source.revision)), by_fingerprint.get)
+                found = attempt(_equals_of, source, by_place.get((source.url, source.revision)), by_fingerprint)
                 if isinstance(found, SbcError):  # it fails as an item
                     continue
                 own, equals = found
@@ -308,9 +308,11 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
             self.remove(name)
 
     def _set_aside(self, name: str) -> str:
+        """Rename an item to NAME (replaced DIGEST), and return that name."""
         item = self.rows[name].item
-        self._move(name, dataclasses.replace(item.source, name=_replaced(item)))
-        return _replaced(item)
+        aside = f"{_original(item.name)} (replaced {item.digest[:8]})"
+        self._move(name, dataclasses.replace(item.source, name=aside))
+        return aside
 
     def _move(self, name: str, source: Source) -> None:
         if (item := self.rows[name].item).source != source:
@@ -333,10 +335,6 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
 
 def is_replaced(name: str) -> bool:
     return _original(name) != name
-
-
-def _replaced(item: Item) -> str:
-    return f"{_original(item.name)} (replaced {item.digest[:8]})"
 
 
 def _original(name: str) -> str:
@@ -367,11 +365,11 @@ def _has_left(known: KnownFile) -> bool:
 
 
 def _equals_of(
-    source: Source, stored: KnownFile | None, candidates: Callable[[str], list[KnownFile] | None]
+    source: Source, stored: KnownFile | None, candidates: Mapping[str, list[KnownFile]]
 ) -> tuple[KnownFile, list[KnownFile]]:
     """A record of a source, and the known files with its content. `stored` has its hashes, if it is on record."""
     fingerprint = stored.fingerprint if stored else sampled_digest(source) or content_digest(source)
-    known = [one for one in candidates(fingerprint) or () if one.may_be_named(source)]
+    known = [one for one in candidates.get(fingerprint, ()) if one.may_be_named(source)]
     # With the fingerprint as its digest, `holds_content` compares a later source with this file in full.
     digest = stored.digest if stored else content_digest(source) if known else fingerprint
     equals = [one for one in known if holds_content(source, one.content, (digest, fingerprint))]

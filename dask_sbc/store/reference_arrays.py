@@ -81,11 +81,8 @@ class ReferenceStore:
 
     def save_shard(self, key: str, shard: Shard, samples: np.ndarray) -> None:
         """`samples` are the keys that stand for each of its segments in a shortlist."""
-        cells = {
-            "segments": structured_to_unstructured(shard.segments),
-            "cells": shard.cells,
-            "kinds": shard.components,
-        }
+        segments = structured_to_unstructured(shard.segments)
+        cells = {"segments": segments, "cells": shard.cells, "kinds": shard.components}
         search = {**shard.tree._asdict(), "routes": route_keys(shard), "samples": samples}
         self._save("shards", key, cells | search, done=b"")
 

@@ -15,6 +15,7 @@ from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.extents import Event, EventSearch
 from dask_sbc.store.folder import METADATA, Folder
 from dask_sbc.store.manifest import kind_of
+from dask_sbc.store.migrate import WindowFiles
 from dask_sbc.store.packs import Cells, ItemFiles, PackedFiles, PackSlot
 from dask_sbc.store.records import Frames, Item, Key, Settings
 from dask_sbc.store.reference import RareMoment
@@ -85,11 +86,7 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
         """Open the item's maps, regions and time steps."""
         pack = self.packed.pack
         arguments = self.item, settings, pack.folder(results), self.grid, pack.causes
-        if pack.layout == 1:
-            from dask_sbc.store.migrate import WindowFiles  # it imports this module
-
-            return WindowFiles(*arguments)
-        return PackedFiles(*arguments, self.packed)
+        return WindowFiles(*arguments) if pack.layout == 1 else PackedFiles(*arguments, self.packed)
 
     def find_events(self, files: ItemFiles, rules: Rules) -> list[Event]:
         if self.threshold is None or not self.flagged:
