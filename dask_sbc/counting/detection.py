@@ -4,8 +4,7 @@ The code gives each figure's position, size and component, and then each pixel. 
 highest probability that any figure gives it, so overlapping figures gain only once. The search is greedy: it adds,
 moves, merges and removes figures, and in the end every figure saves more bits than it costs.
 
-A figure is a row of four integers: the row below its feet, its column, the index of its size, and its component. In
-the kernels, `saved` (y, x) holds the bits that the figures painted so far save at each pixel.
+A figure is a row of four integers: the row below its feet, its column, the index of its size, and its component.
 """
 
 import math
@@ -101,6 +100,14 @@ class TemplateBank(NamedTuple):
         return cls(on, off, starts, *(np.rint(table).astype(np.int64, order="C") for table in tables))
 
 
+class _Canvas(NamedTuple):
+    """A `mask` (y, x) of classes, and the bits `saved` at each pixel by the figures painted so far from the `bank`."""
+
+    mask: np.ndarray
+    saved: np.ndarray
+    bank: TemplateBank
+
+
 def detect(frame: np.ndarray, background: Background, bank: TemplateBank) -> np.ndarray | None:
     """The DETECTIONs in an RGB frame of uint8, or None if the lens is covered or the camera has turned."""
     frame = background.aligned(frame)
@@ -120,47 +127,48 @@ def detect(frame: np.ndarray, background: Background, bank: TemplateBank) -> np.
 def place(mask: np.ndarray, bank: TemplateBank) -> tuple[np.ndarray, np.ndarray]:
     """The figures (n, 4) in a mask from `Background.classify`, and what each saves beyond its cost, in 1 / BIT bits."""
     figures, gains = np.zeros((_MAX_FIGURES, 4), np.int64), np.zeros(_MAX_FIGURES, np.int64)
-    saved = np.where(mask == UNSURE, np.int16(_NEUTRAL), np.int16(0))
+    canvas = _Canvas(mask, np.where(mask == UNSURE, np.int16(_NEUTRAL), np.int16(0)), bank)
     count = 0
     for _ in range(_ROUNDS):
         before = count
-        count = _add_figures(mask, saved, bank, figures, count)
+        count = _add_figures(canvas, figures, count)
         if count == before:
             break
         for _ in range(2):
             for number in range(count):
-                _unpaint(mask, saved, bank, figures, count, number)
-                _hill_climb(mask, saved, bank, figures[number])
-                _paint(mask, saved, bank, figures[number])
-        count = _merge(mask, saved, bank, figures, count)
-        count = _prune(mask, saved, bank, figures, count, gains)
+                _unpaint(canvas, figures, count, number)
+                _hill_climb(canvas, figures[number])
+                _paint(canvas, figures[number])
+        count = _merge(canvas, figures, count)
+        count = _prune(canvas, figures, count, gains)
     return figures[:count], gains[:count]
 
 
 @kernel
-def _add_figures(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figures: np.ndarray, count: int) -> int:
+def _add_figures(canvas: _Canvas, figures: np.ndarray, count: int) -> int:
     """Add figures greedily, and return the new count. One that saves half its cost is added, as others may move."""
-    candidates = _candidates(mask, saved, bank)
-    estimates = np.array([_gain(mask, saved, bank, trial) for trial in candidates])
+    candidates = _candidates(canvas)
+    estimates = np.array([_gain(canvas, trial) for trial in candidates])
     while len(candidates) and count < len(figures):
         best = estimates.argmax()
-        slack = _cost(bank, candidates[best]) // 2
+        slack = _cost(canvas.bank, candidates[best]) // 2
         if estimates[best] <= -1.5 * slack:
             break
-        now = _gain(mask, saved, bank, candidates[best])
+        now = _gain(canvas, candidates[best])
         if now < estimates[best]:  # a figure added since has taken some of its pixels
             estimates[best] = now
             continue
         estimates[best], figures[count] = _IMPOSSIBLE, candidates[best]
-        if _hill_climb(mask, saved, bank, figures[count]) > -slack:
-            _paint(mask, saved, bank, figures[count])
+        if _hill_climb(canvas, figures[count]) > -slack:
+            _paint(canvas, figures[count])
             count += 1
     return count
 
 
 @kernel
-def _candidates(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank) -> np.ndarray:
+def _candidates(canvas: _Canvas) -> np.ndarray:
     """Figures of the usual size and shape, on a grid of positions, wherever some foreground is still unexplained."""
+    mask, saved, bank = canvas
     rows, columns = mask.shape
     sums = np.zeros((rows + 1, columns + 1), np.int32)
     for y in range(rows):
@@ -168,30 +176,26 @@ def _candidates(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank) -> np.n
         for x in range(columns):
             along += (mask[y, x] >= ON) & (saved[y, x] < 200)
             sums[y + 1, x + 1] = sums[y, x + 1] + along
-    positions = []
-    trial, foot = np.zeros(4, np.int64), 1
+    candidates, foot = [], 1
     while foot < len(bank.usual_sizes):
         height, tall, wide, _ = bank.layout[bank.usual_sizes[foot]]
         for x in range(0, columns, max(1, wide // 5)):
-            trial[0], trial[1], trial[2] = foot, x, bank.usual_sizes[foot]
-            top, bottom, left, right = _bounds(mask, bank, trial)
+            figure = foot, x, bank.usual_sizes[foot], 0
+            top, bottom, left, right = _bounds(canvas, figure)
             if sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left] > _MIN_COVER * tall * wide:
-                positions.append((foot, x))
+                candidates.append(figure)
         foot += max(1, height // 5)
-    candidates = np.zeros((len(positions), 4), np.int64)
-    for number, (foot, x) in enumerate(positions):
-        candidates[number, 0], candidates[number, 1], candidates[number, 2] = foot, x, bank.usual_sizes[foot]
-    return candidates
+    return np.array(candidates) if candidates else np.zeros((0, 4), np.int64)
 
 
 @kernel
-def _hill_climb(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figure: np.ndarray) -> int:
+def _hill_climb(canvas: _Canvas, figure: np.ndarray) -> int:
     """Optimise an unpainted figure by local moves of shrinking length, and return its gain."""
-    best, trial, height = _gain(mask, saved, bank, figure), figure.copy(), bank.layout[figure[2], 0]
+    best, trial, height = _gain(canvas, figure), figure.copy(), canvas.bank.layout[figure[2], 0]
     step, least = max(1, height // 12), max(1, height // 40)
     while step >= least:
         before = best
-        for move in range(len(_MOVES) + len(bank.component_costs)):
+        for move in range(len(_MOVES) + len(canvas.bank.component_costs)):
             trial[:] = figure
             if move < len(_MOVES):
                 trial[0] += _MOVES[move, 0] * step
@@ -199,7 +203,7 @@ def _hill_climb(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figure:
                 trial[2] += _MOVES[move, 2]
             else:
                 trial[3] = move - len(_MOVES)
-            gain = _gain(mask, saved, bank, trial)
+            gain = _gain(canvas, trial)
             if gain > best:
                 best = gain
                 figure[:] = trial
@@ -209,68 +213,65 @@ def _hill_climb(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figure:
 
 
 @kernel
-def _merge(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figures: np.ndarray, count: int) -> int:
+def _merge(canvas: _Canvas, figures: np.ndarray, count: int) -> int:
     """Replace two overlapping figures by one wherever that shortens the description, and return the new count."""
     first = 0
     while first < count:
         for second in range(count - 1, first, -1):
             one, other = figures[first].copy(), figures[second].copy()
-            height, _, wide, _ = bank.layout[one[2]]
+            height, _, wide, _ = canvas.bank.layout[one[2]]
             if 2 * abs(one[1] - other[1]) > wide or abs(one[0] - other[0]) > 0.8 * height:
                 continue
             figures[second], figures[count - 1] = figures[count - 1], other
-            _unpaint(mask, saved, bank, figures, count, count - 1)
-            both = _gain(mask, saved, bank, other)
-            _unpaint(mask, saved, bank, figures, count - 1, first)
-            both += _gain(mask, saved, bank, one)
+            _unpaint(canvas, figures, count, count - 1)
+            both = _gain(canvas, other)
+            _unpaint(canvas, figures, count - 1, first)
+            both += _gain(canvas, one)
             figures[first, :3] = (one[:3] + other[:3]) // 2
-            if _hill_climb(mask, saved, bank, figures[first]) > both:
+            if _hill_climb(canvas, figures[first]) > both:
                 count -= 1
             else:
                 figures[first] = one
-                _paint(mask, saved, bank, other)
-            _paint(mask, saved, bank, figures[first])
+                _paint(canvas, other)
+            _paint(canvas, figures[first])
         first += 1
     return count
 
 
 @kernel
-def _prune(
-    mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figures: np.ndarray, count: int, gains: np.ndarray
-) -> int:
+def _prune(canvas: _Canvas, figures: np.ndarray, count: int, gains: np.ndarray) -> int:
     """Remove the figure of least gain until all gains are positive. Fill `gains`, and return the new count."""
     while count:
         for number in range(count):
-            _unpaint(mask, saved, bank, figures, count, number)
-            gains[number] = _gain(mask, saved, bank, figures[number])
-            _paint(mask, saved, bank, figures[number])
+            _unpaint(canvas, figures, count, number)
+            gains[number] = _gain(canvas, figures[number])
+            _paint(canvas, figures[number])
         worst = gains[:count].argmin()
         if gains[worst] > 0:
             break
-        _unpaint(mask, saved, bank, figures, count, int(worst))
+        _unpaint(canvas, figures, count, int(worst))
         count -= 1
         figures[worst] = figures[count]
     return count
 
 
 @kernel
-def _unpaint(
-    mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figures: np.ndarray, count: int, number: int
-) -> None:
+def _unpaint(canvas: _Canvas, figures: np.ndarray, count: int, number: int) -> None:
     """Remove one figure from `saved`, by repainting the others within its bounds."""
-    top, bottom, left, right = _bounds(mask, bank, figures[number])
+    top, bottom, left, right = _bounds(canvas, figures[number])
     for y in range(top, bottom):
         for x in range(left, right):
-            saved[y, x] = _NEUTRAL if mask[y, x] == UNSURE else 0
+            canvas.saved[y, x] = _NEUTRAL if canvas.mask[y, x] == UNSURE else 0
     for other in range(count):
-        box = _bounds(mask, bank, figures[other])
+        box = _bounds(canvas, figures[other])
         if other != number and box[0] < bottom and top < box[1] and box[2] < right and left < box[3]:
-            _paint(mask, saved, bank, figures[other])
+            _paint(canvas, figures[other])
 
 
 @kernel
-def _paint(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figure: np.ndarray) -> None:
-    top, bottom, left, right = _bounds(mask, bank, figure)
+def _paint(canvas: _Canvas, figure: np.ndarray) -> None:
+    mask, saved, bank = canvas
+    top, bottom, left, right = _bounds(canvas, figure)
     for y in range(top, bottom):
         start = _offset(bank, figure, y, left)
         on, off, seen, row = bank.on[start:], bank.off[start:], mask[y, left:right], saved[y, left:right]
@@ -278,28 +279,22 @@ def _paint(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figure: np.n
             row[x] = min(row[x], off[x]) if seen[x] == OFF else max(row[x], on[x])
 
 
-@kernel
-def _gain(mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, figure: np.ndarray) -> int:
+@inner
+def _gain(canvas: _Canvas, figure: np.ndarray) -> int:
     """The bits by which adding this figure to the painted ones shortens the description."""
+    mask, saved, bank = canvas
     is_valid = 0 <= figure[0] < len(bank.usual_sizes) and 0 <= figure[2] < len(bank.layout)
     if not is_valid or bank.costs[figure[0], figure[2]] < 0:
         return _IMPOSSIBLE
-    top, bottom, left, right = _bounds(mask, bank, figure)
+    top, bottom, left, right = _bounds(canvas, figure)
     total = -_cost(bank, figure)
     for y in range(top, bottom):
-        total += bank.row_weights[y] * _row_gain(mask, saved, bank, y, left, right, _offset(bank, figure, y, left))
-    return int(total)
-
-
-@inner
-def _row_gain(
-    mask: np.ndarray, saved: np.ndarray, bank: TemplateBank, y: int, left: int, right: int, start: int
-) -> int:
-    on, off, seen, row = bank.on[start:], bank.off[start:], mask[y, left:right], saved[y, left:right]
-    total = np.int32(0)
-    for x in range(len(row)):
-        lost, won = min(np.int16(off[x] - row[x]), np.int16(0)), max(np.int16(on[x] - row[x]), np.int16(0))
-        total = np.int32(total + (lost if seen[x] == OFF else won))
+        start, row_gain = _offset(bank, figure, y, left), np.int32(0)
+        on, off, seen, row = bank.on[start:], bank.off[start:], mask[y, left:right], saved[y, left:right]
+        for x in range(len(row)):
+            lost, won = min(np.int16(off[x] - row[x]), np.int16(0)), max(np.int16(on[x] - row[x]), np.int16(0))
+            row_gain = np.int32(row_gain + (lost if seen[x] == OFF else won))
+        total += bank.row_weights[y] * row_gain
     return int(total)
 
 
@@ -309,9 +304,9 @@ def _cost(bank: TemplateBank, figure: np.ndarray) -> int:
 
 
 @inner
-def _bounds(mask: np.ndarray, bank: TemplateBank, figure: np.ndarray) -> tuple[int, int, int, int]:
+def _bounds(canvas: _Canvas, figure: np.ndarray | tuple[int, ...]) -> tuple[int, int, int, int]:
     """The top, bottom, left and right of a figure's template, clipped to the frame."""
-    rows, columns, layout = mask.shape[0], mask.shape[1], bank.layout[figure[2]]
+    (rows, columns), layout = canvas.mask.shape, canvas.bank.layout[figure[2]]
     top, left = figure[0] - layout[3], figure[1] - layout[2] // 2
     bottom, right = min(max(top + layout[1], 0), rows), min(max(left + layout[2], 0), columns)
     return min(max(top, 0), bottom), bottom, min(max(left, 0), right), right
