@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.composition.index import is_forbidden, squared_distance
+from dask_sbc.composition.index import in_box, squared_distance
 from dask_sbc.composition.shard import Shard
 from dask_sbc.jit import inner, kernel
 
@@ -216,24 +216,18 @@ def _visit(flood: _FloodState, stamp: int, end: np.uint64, t: int, y: int, x: in
 
 @kernel
 def nearby_shifts(
-    context: MatchContext,
-    seeds: np.ndarray,
-    shifts: np.ndarray,
-    forbidden: np.ndarray,
-    assignments: CellAssignments,
-    better: np.ndarray,
-) -> None:
-    """Write to `better` (n, 4) the best local alternative to each seed's shift.
+    context: MatchContext, seeds: np.ndarray, shifts: np.ndarray, forbidden: np.ndarray, assignments: CellAssignments
+) -> np.ndarray:
+    """The best local alternative (n, 4) to each seed's shift.
 
     The candidates are the shifts of nearby cells, and the seed's own shift moved by one cell. The segment is
     UNASSIGNED where none beats the seed's present evidence.
     """
     depth, height, width = context.shape
-    trial = np.empty((1, 4), np.int32)
+    better, trial = np.full((len(seeds), 4), UNASSIGNED, np.int32), np.empty((1, 4), np.int32)
     for i in range(len(seeds)):
         t, y, x = np.int64(seeds[i, 0]), np.int64(seeds[i, 1]), np.int64(seeds[i, 2])
-        seed = (t * height + y) * width + x
-        best, better[i, 0] = assignments.evidence[seed], UNASSIGNED
+        best = assignments.evidence[(t * height + y) * width + x]
         for step_t, step_y, step_x in _NEIGHBOUR_STEPS:
             for reach in (0, 1, 3):
                 at_t, at_y, at_x = t + reach * step_t, y + reach * step_y, x + reach * step_x
@@ -246,7 +240,8 @@ def nearby_shifts(
                 trial[0, 0], trial[0, 1] = shifts[owner, 0], shifts[owner, 1] + nudge * step_t
                 trial[0, 2], trial[0, 3] = shifts[owner, 2] + nudge * step_y, shifts[owner, 3] + nudge * step_x
                 evidence = evidence_under(context, trial, 0, t, y, x)
-                if evidence > best and not is_forbidden(forbidden, trial[0, 0], trial[0, 1], trial[0, 2], trial[0, 3]):
+                if evidence > best and not in_box(forbidden, trial[0, 0], trial[0, 1], trial[0, 2], trial[0, 3]):
                     best = evidence
                     for column in range(4):
                         better[i, column] = trial[0, column]
+    return better

@@ -180,12 +180,12 @@ def nothing_forbidden(segments: int) -> np.ndarray:
 
 
 @inner
-def is_forbidden(forbidden: np.ndarray, segment: int, dt: int, dy: int, dx: int) -> bool:
-    """Whether a shift lies in its segment's box of `forbidden`, which is (segments, axis, (start, stop))."""
+def in_box(boxes: np.ndarray, number: int, t: int, y: int, x: int) -> bool:
+    """Whether a cell or a shift lies in one of the `boxes`, which are (n, axis, (start, stop))."""
     return (
-        forbidden[segment, 0, 0] <= dt < forbidden[segment, 0, 1]
-        and forbidden[segment, 1, 0] <= dy < forbidden[segment, 1, 1]
-        and forbidden[segment, 2, 0] <= dx < forbidden[segment, 2, 1]
+        boxes[number, 0, 0] <= t < boxes[number, 0, 1]
+        and boxes[number, 1, 0] <= y < boxes[number, 1, 1]
+        and boxes[number, 2, 0] <= x < boxes[number, 2, 1]
     )
 
 
@@ -202,7 +202,7 @@ def look_up(
     """Update the nearest neighbours in `found` by searching the `leaves` closest leaves for each key.
 
     `first_segment` is added to the entries' segments, so that several indexes can fill one result.
-    An entry is skipped if the shift to it from the key's cell in `places` is `forbidden`.
+    An entry is skipped if the shift to it from the key's cell in `places` lies in its segment's box of `forbidden`.
     """
     # The leaves are all chosen first, so that each can be fetched from memory while those before it are compared.
     leaves = min(leaves, len(index.splits))
@@ -220,7 +220,7 @@ def look_up(
                 continue
             segment = index.entries[row, 0] + first_segment
             t, y, x = np.int32(index.entries[row, 1]), np.int32(index.entries[row, 2]), np.int32(index.entries[row, 3])
-            if is_forbidden(forbidden, segment, t - places[i, 0], y - places[i, 1], x - places[i, 2]):
+            if in_box(forbidden, segment, t - places[i, 0], y - places[i, 1], x - places[i, 2]):
                 continue
             rank = last
             while rank > 0 and distances[i, rank - 1] > distance:
@@ -282,8 +282,7 @@ def _partition(keys: np.ndarray, order: np.ndarray, splits: np.ndarray) -> None:
         ranges[2 * node + 1, 0], ranges[2 * node + 1, 1] = middle, high
         axis = _widest_axis(keys, order, low, high)
         # A counting sort: stable, and linear however many keys are equal.
-        for value in range(257):
-            starts[value] = 0
+        starts[:] = 0
         for row in range(low, high):
             values[row] = keys[order[row], axis]
             starts[np.int64(values[row]) + 1] += 1

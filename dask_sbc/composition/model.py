@@ -64,7 +64,7 @@ def match_bits(weights: np.ndarray, dimensions: int) -> np.ndarray:
 def loose_match_bits(dimensions: int) -> np.ndarray:
     """−log2 of an even mixture of the wide profiles, for each shell."""
     wide = _log_profiles(dimensions)[WIDTHS >= _MIN_LOOSE_WIDTH]
-    return np.asarray((logsumexp(wide, axis=0) - math.log(len(wide))) / -math.log(2))
+    return (logsumexp(wide, axis=0) - math.log(len(wide))) / -math.log(2)
 
 
 def fit_width_weights(shells: np.ndarray, components: np.ndarray, component_count: int, dimensions: int) -> np.ndarray:

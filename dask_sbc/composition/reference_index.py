@@ -90,7 +90,7 @@ class Router(NamedTuple):
         own = np.unique([exclusion.item, *exclusion.related])
         held = own.searchsorted(items[:, 1], side="right") - own.searchsorted(items[:, 0])
         is_own = (held == items[:, 1] - items[:, 0] + 1) & (farthest < exclusion.reach[0])
-        return np.asarray(is_own | (items[:, 0] >= exclusion.first_hidden))
+        return is_own | (items[:, 0] >= exclusion.first_hidden)
 
 
 Area = tuple[slice, slice, slice]
@@ -153,5 +153,4 @@ class ReferenceIndex:
         usual = np.float32(self.model.null.weights @ self.model.typical_bits)
         counted = remaining > IGNORED / 2
         pooled = self.descriptor.pool((remaining - usual) * counted)
-        floored = soft_floor(pooled, _FLOOR_BITS)
-        return rounded_bits(floored * counted)
+        return rounded_bits(soft_floor(pooled, _FLOOR_BITS) * counted)

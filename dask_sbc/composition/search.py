@@ -100,13 +100,11 @@ class GrownRegions(NamedTuple):
         if searched < self.steps:
             owner[searched:], evidence[searched:] = UNASSIGNED, 0
             shifts = carry_regions(self.context, shifts, costs.face, owner, evidence)
-        return BlockRegions(self.corner, self._item_shifts(shifts), owner, evidence, pes, self.remaining)
-
-    def _item_shifts(self, shifts: np.ndarray) -> np.ndarray:
-        """Convert shifts from (segment, dt, dy, dx) of the block to (item, pose, dt, dy, dx) between items."""
+        # From (segment, dt, dy, dx) of the block to (item, pose, dt, dy, dx) between items.
         segments, moves = self.context.segments[shifts[:, 0]], shifts[:, 1:] - self.origin
         moves[:, 0] += segments["start"]
-        return np.column_stack([segments["item"], segments["pose"], moves])
+        item_shifts = np.column_stack([segments["item"], segments["pose"], moves])
+        return BlockRegions(self.corner, item_shifts, owner, evidence, pes, self.remaining)
 
     def without_regions(self) -> BlockRegions:
         """Skip refinement and drop the regions, for a caller that needs only `remaining`."""
@@ -137,8 +135,7 @@ class RegionSearch:
 
     def grow_from_nearby(self, seeds: np.ndarray) -> None:
         """Grow from those seeds for which `nearby_shifts` finds a better shift."""
-        better = np.empty((len(seeds), 4), np.int32)
-        nearby_shifts(self._context, seeds, self.shifts, self._forbidden, self.assignments, better)
+        better = nearby_shifts(self._context, seeds, self.shifts, self._forbidden, self.assignments)
         improved = better[:, 0] != UNASSIGNED
         self._grow(seeds[improved], better[improved])
 

@@ -6,7 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from dask_sbc.jit import inner, kernel
+from dask_sbc.composition.index import in_box
+from dask_sbc.jit import kernel
 from dask_sbc.shapes.prior import ShapePrior
 
 
@@ -116,15 +117,6 @@ def count_holes(labels: np.ndarray, boxes: np.ndarray, temporal: bool) -> np.nda
     return _count_enclosed(labels, boxes, np.ascontiguousarray(corners), enclosing[order], np.ascontiguousarray(steps))
 
 
-@inner
-def _in_box(boxes: np.ndarray, region: int, t: int, y: int, x: int) -> bool:
-    return (
-        boxes[region, 0, 0] <= t < boxes[region, 0, 1]
-        and boxes[region, 1, 0] <= y < boxes[region, 1, 1]
-        and boxes[region, 2, 0] <= x < boxes[region, 2, 1]
-    )
-
-
 @kernel
 def _count_enclosed(
     labels: np.ndarray, boxes: np.ndarray, corners: np.ndarray, enclosing: np.ndarray, steps: np.ndarray
@@ -150,7 +142,7 @@ def _count_enclosed(
             from_t, from_y, from_x = stack[size, 0], stack[size, 1], stack[size, 2]
             for step in range(len(steps)):
                 t, y, x = from_t + steps[step, 0], from_y + steps[step, 1], from_x + steps[step, 2]
-                if not _in_box(boxes, label - 1, t, y, x) or first <= visited[t, y, x] < i:
+                if not in_box(boxes, label - 1, t, y, x) or first <= visited[t, y, x] < i:
                     enclosed = False
                 elif labels[t, y, x] != label and visited[t, y, x] != i:
                     stack[size, 0], stack[size, 1], stack[size, 2], visited[t, y, x] = t, y, x, i

@@ -59,7 +59,7 @@ class FigureModel(NamedTuple):
         """The left and right edges (K, 2) of each prototype, from its middle and in units of the figure's height."""
         is_inside = self.means.max(axis=1) > _OUTLINE_PROBABILITY
         half = is_inside.shape[1] / 2
-        return np.asarray(np.c_[is_inside.argmax(axis=1) - half, half - is_inside[:, ::-1].argmax(axis=1)] / BODY)
+        return np.c_[is_inside.argmax(axis=1) - half, half - is_inside[:, ::-1].argmax(axis=1)] / BODY
 
 
 def fit_perspective(blobs: np.ndarray) -> tuple[Perspective, np.ndarray]:
@@ -75,10 +75,10 @@ def fit_perspective(blobs: np.ndarray) -> tuple[Perspective, np.ndarray]:
     weights = height / np.sqrt(crowding[cells])
 
     def residuals(line: Perspective, usual: float) -> np.ndarray:
-        return np.asarray(np.hypot(np.log(height / line.height(foot)) / _HEIGHT_SIGMA, (bulk - usual) / _BULK_SIGMA))
+        return np.hypot(np.log(height / line.height(foot)) / _HEIGHT_SIGMA, (bulk - usual) / _BULK_SIGMA)
 
     def support(line: Perspective, usual: float) -> np.ndarray:
-        return np.asarray(weights * np.exp(-0.5 * residuals(line, usual) ** 2))
+        return weights * np.exp(-0.5 * residuals(line, usual) ** 2)
 
     def regress(rows: np.ndarray | slice, weights: np.ndarray) -> tuple[Perspective, float]:
         mean_foot, mean_height, usual = (np.average(one[rows], weights=weights) for one in (foot, height, bulk))
@@ -116,7 +116,7 @@ def _normalise_blob(blob: np.ndarray) -> np.ndarray:
     scale, middle = len(blob) / BODY, np.nonzero(blob)[1].mean()
     smooth = ndimage.uniform_filter(np.pad(blob, 1).astype(np.float32), 2 * int(scale / 2) + 1, mode="constant")
     offset = (0.5 - MARGIN) * scale + 0.5, (0.5 - WIDEST / 2) * scale + middle + 1
-    return np.asarray(ndimage.affine_transform(smooth, [scale] * 2, offset, (BODY + 2 * MARGIN, WIDEST), order=1) > 0.5)
+    return ndimage.affine_transform(smooth, [scale] * 2, offset, (BODY + 2 * MARGIN, WIDEST), order=1) > 0.5
 
 
 def trim_columns(masks: np.ndarray) -> np.ndarray:
@@ -130,4 +130,4 @@ def single_figures(weights: np.ndarray, means: np.ndarray) -> np.ndarray:
     """Flags (K,) for the components that are one figure. Pairs and fragments have an area far from the median."""
     areas = means.sum(axis=(1, 2))
     ratios = areas / np.quantile(areas, 0.5, weights=weights, method="inverted_cdf")
-    return np.asarray((ratios > _SINGLE_AREAS[0]) & (ratios < _SINGLE_AREAS[1]) & (weights >= _RARE))
+    return (ratios > _SINGLE_AREAS[0]) & (ratios < _SINGLE_AREAS[1]) & (weights >= _RARE)

@@ -168,14 +168,14 @@ def _median_displacement(by_frame: list[np.ndarray]) -> float:
 def _position_bits(offsets: np.ndarray, variance: np.ndarray | float) -> np.ndarray:
     """The log-likelihood ratio of prediction errors (..., 2). Student's t allows for misplaced feet."""
     density = (1 + np.square(offsets).sum(axis=-1) / (6 * variance)) ** -4 / (2 * np.pi * variance)
-    return np.asarray(np.log2(_BIRTH_AREA * density))
+    return np.log2(_BIRTH_AREA * density)
 
 
 def _colour_bits(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """The log-likelihood ratio (n, m) that two sets of colours are one figure's. Occlusions cause outliers."""
     offsets = np.abs(ours[:, None] - theirs).mean(axis=2)
     odds = _OTHER_COLOUR / _SAME_COLOUR * np.exp(offsets / _OTHER_COLOUR - offsets / _SAME_COLOUR)
-    return np.asarray(2 * np.log2(_COLOUR_OUTLIERS + (1 - _COLOUR_OUTLIERS) * odds))
+    return 2 * np.log2(_COLOUR_OUTLIERS + (1 - _COLOUR_OUTLIERS) * odds)
 
 
 def _rejoin_bits(old: _KalmanTrack, new: _KalmanTrack) -> float:

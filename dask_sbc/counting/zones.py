@@ -165,7 +165,7 @@ def boxes_of(positions: np.ndarray, extents: np.ndarray) -> np.ndarray:
 def is_in_view(detections: np.ndarray, extents: np.ndarray, width: int) -> np.ndarray:
     """Flags for the detections that lie almost wholly between the frame's sides. Others are unreliable."""
     left, _, right, _ = boxes_of(detections, extents).T
-    return np.asarray(np.maximum(-left, right - width) <= _MAX_CUT_OFF * (right - left))
+    return np.maximum(-left, right - width) <= _MAX_CUT_OFF * (right - left)
 
 
 def directions_of(line: Line) -> tuple[str, str]:
@@ -190,4 +190,4 @@ def _line_coordinates(line: Line, points: np.ndarray) -> np.ndarray:
     """For each point, its position along the line from 0 to 1, and its distance to the line's right in pixels."""
     start, along = np.array(line[:2]), np.subtract(line[2:], line[:2])
     normal = np.array([-along[1], along[0]]) / np.hypot(*along)
-    return np.asarray((points - start) @ np.c_[along / (along @ along), normal])
+    return (points - start) @ np.c_[along / (along @ along), normal]

@@ -75,7 +75,7 @@ class Background(NamedTuple):
 def colour_distance(frame: np.ndarray, picture: np.ndarray) -> np.ndarray:
     """The largest absolute difference (y, x) among the three colours."""
     red, green, blue = np.moveaxis(np.maximum(frame, picture) - np.minimum(frame, picture), -1, 0)
-    return np.asarray(np.maximum(np.maximum(red, green), blue))
+    return np.maximum(np.maximum(red, green), blue)
 
 
 def temporal_quantile(stack: np.ndarray, share: float) -> np.ndarray:
@@ -119,7 +119,7 @@ def is_other_view(picture: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _reduced(frame: np.ndarray) -> np.ndarray:
-    return np.asarray(np.log(block_mean(frame[..., 1], _REDUCED) + _BLACK))
+    return np.log(block_mean(frame[..., 1], _REDUCED) + _BLACK)
 
 
 def _illumination(frame: np.ndarray, picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

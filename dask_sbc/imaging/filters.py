@@ -136,12 +136,12 @@ def soft_floor(values: np.ndarray, width: float) -> np.ndarray:
     """A softplus, width · log2(1 + 2^(values / width)): a smooth max(values, 0) that keeps their order."""
     # NumPy vectorises exp and log on more processors than exp2, log2 and logaddexp2.
     scale = width / math.log(2)
-    return np.asarray(np.maximum(values, 0) + scale * np.log(1 + np.exp(np.abs(values) / -scale)))
+    return np.maximum(values, 0) + scale * np.log(1 + np.exp(np.abs(values) / -scale))
 
 
 def rounded_bits(bits: np.ndarray) -> np.ndarray:
     """Round a map to 64ths of a bit. Finer steps mean nothing, and do not compress."""
-    return np.asarray(np.rint(bits * 64) / np.float32(64))
+    return np.rint(bits * 64) / np.float32(64)
 
 
 def blur_zero_padded(scores: np.ndarray, sigma: float) -> np.ndarray:

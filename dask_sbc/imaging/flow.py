@@ -42,7 +42,7 @@ def velocities(before: np.ndarray, now: np.ndarray, after: np.ndarray) -> np.nda
 
 @inner
 def _pad(plane: np.ndarray, step: int, padded: np.ndarray) -> None:
-    """Repeat the edges, by _REACH at the top and left. With a `step` of -1 the plane is first turned by 180°."""
+    """Repeat the edges, by _SEARCH_RADIUS at the top and left. With a `step` of -1 it is first turned by 180°."""
     height, width = plane.shape
     for y in range(len(padded)):
         row = min(max(y - _SEARCH_RADIUS, 0), height - 1)
@@ -110,10 +110,8 @@ def _match_blocks(before: np.ndarray, now: np.ndarray, after: np.ndarray, weight
             least = np.int32(2**31 - 1)
             for i in range(len(total)):
                 least = min(least, np.int32((total_bits[i] & -256) | i))
-            flow[0, y, x], flow[1, y, x] = (
-                2 * ((least & 255) // _LANES - _SEARCH_RADIUS),
-                2 * (least % _LANES - _SEARCH_RADIUS),
-            )
+            down, across = divmod(least & 255, _LANES)
+            flow[0, y, x], flow[1, y, x] = 2 * (down - _SEARCH_RADIUS), 2 * (across - _SEARCH_RADIUS)
 
 
 @kernel
@@ -134,12 +132,9 @@ def _lucas_kanade(before: np.ndarray, now: np.ndarray, after: np.ndarray, weight
                 continue
             count = 0
             yy = yx = xx = change = np.float32(0)
-            for y in range(
-                max(reach_y, 2 * site_y + 1 - _REFINE_RADIUS), min(height - reach_y, 2 * site_y + 1 + _REFINE_RADIUS)
-            ):
-                for x in range(
-                    max(reach_x, 2 * site_x + 1 - _REFINE_RADIUS), min(width - reach_x, 2 * site_x + 1 + _REFINE_RADIUS)
-                ):
+            mid_y, mid_x = 2 * site_y + 1, 2 * site_x + 1
+            for y in range(max(reach_y, mid_y - _REFINE_RADIUS), min(height - reach_y, mid_y + _REFINE_RADIUS)):
+                for x in range(max(reach_x, mid_x - _REFINE_RADIUS), min(width - reach_x, mid_x + _REFINE_RADIUS)):
                     share = weight[y, x]
                     if share >= 0.1:
                         along_y, along_x = now[y + 1, x] - now[y - 1, x], now[y, x + 1] - now[y, x - 1]
@@ -217,10 +212,8 @@ def _track(pooled: np.ndarray, first: int, reach: int, to_sites: np.float32, ave
                                 row, column = _best_neighbour(pooled[step], row, column, v / total, u / total)
                                 at_y, at_x = np.float32(row), np.float32(column)
                             sum_v, sum_u, share = pooled[step, :, row, column]
-                            path[0, seen], path[1, seen] = (
-                                sum_v / max(share, _FULL_SUPPORT),
-                                sum_u / max(share, _FULL_SUPPORT),
-                            )
+                            support = max(share, _FULL_SUPPORT)
+                            path[0, seen], path[1, seen] = sum_v / support, sum_u / support
                             v, u, total, seen = v + sum_v, u + sum_u, total + share, seen + 1
                         at_y, at_x = at_y + sign * to_sites * v / total, at_x + sign * to_sites * u / total
                 if seen > reach:

@@ -42,21 +42,21 @@ class RigidTransform(NamedTuple):
         return RigidTransform(-self.y, -self.x, -self.turn)
 
 
-def wide_blur(plane: np.ndarray, sigma: float = _LIGHT_SIGMA) -> np.ndarray:
-    """A fast, wide Gaussian blur of (..., y, x), made at a quarter of the size. `sigma` is in blocks of 4 pixels."""
-    return upsample(blur(block_mean(plane, 4), sigma), 4, plane.shape[-2:])
+def wide_blur(plane: np.ndarray) -> np.ndarray:
+    """A fast, wide Gaussian blur of (..., y, x), made at a quarter of the size."""
+    return upsample(blur(block_mean(plane, 4), _LIGHT_SIGMA), 4, plane.shape[-2:])
 
 
 def log_highpass(logarithm: np.ndarray) -> np.ndarray:
     """Subtract the local mean from log brightness (..., y, x). That removes most illumination, which multiplies."""
-    return np.asarray(logarithm - wide_blur(logarithm))
+    return logarithm - wide_blur(logarithm)
 
 
 def normalized_texture(picture: np.ndarray) -> np.ndarray:
     """Band-pass (y, x) and divide it by its local contrast, so that all parts weigh alike in registration."""
     smooth = blur(picture, 0.8)
     detail = smooth - blur(smooth, 2.0)
-    return np.asarray(detail / (wide_blur(np.abs(detail)) + _CONTRAST_FLOOR))
+    return detail / (wide_blur(np.abs(detail)) + _CONTRAST_FLOOR)
 
 
 def register(fixed: np.ndarray, moving: np.ndarray) -> RigidTransform:

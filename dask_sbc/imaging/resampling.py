@@ -58,7 +58,7 @@ def area_weights(old: int, new: int, shift: float = 0.0) -> np.ndarray:
     borders, old_borders = (np.arange(new + 1) + shift) * old, np.arange(old + 1.0) * new
     old_borders[[0, -1]] = -np.inf, np.inf
     overlaps = np.minimum(borders[1:, None], old_borders[1:]) - np.maximum(borders[:-1, None], old_borders[:-1])
-    return np.asarray(overlaps.clip(0) / old)
+    return overlaps.clip(0) / old
 
 
 def block_mean(planes: np.ndarray, factor: int = 2) -> np.ndarray:

@@ -57,9 +57,9 @@ def test_nearby_shifts_offers_only_allowed_improvements(scene):
     owner, seeds = scene.scattered_owners(), np.argwhere(np.ones(scene.shape)).astype(np.int32, order="C")
     evidence, assignments = scene.evidence_of(owner), CellAssignments.none(owner.size)
     assignments.owner[:], assignments.evidence[:] = owner.ravel(), evidence.ravel()
-    forbidden, better = nothing_forbidden(2), np.empty((len(seeds), 4), np.int32)
+    forbidden = nothing_forbidden(2)
     forbidden[1] = -99, 99
-    nearby_shifts(scene.context, seeds, scene.shifts, forbidden, assignments, better)
+    better = nearby_shifts(scene.context, seeds, scene.shifts, forbidden, assignments)
     offered = better[:, 0] != UNASSIGNED
     assert set(better[offered, 0]) == {0}
     for seed, shift in zip(map(tuple, seeds[offered]), better[offered], strict=True):

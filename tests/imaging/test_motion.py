@@ -24,8 +24,8 @@ def highpass_of(picture):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_wide_blur_equals_the_oracle(shape):
-    small = naive.correlate(naive.shrunk(planes(*shape), 4), gaussian_taps(0.5))
-    np.testing.assert_allclose(wide_blur(planes(*shape), 0.5), naive.enlarged(small, 4, shape), atol=1e-5)
+    small = naive.correlate(naive.shrunk(planes(*shape), 4), gaussian_taps(1.5))
+    np.testing.assert_allclose(wide_blur(planes(*shape)), naive.enlarged(small, 4, shape), atol=1e-5)
 
 
 @pytest.mark.parametrize("pose", [(0, 0, 0), (1, -2, 0), (0.3, -1.7, 0), (-2.4, 0.6, 0.023), (90, 0, 0)])

@@ -40,7 +40,7 @@ class NetworkDescriptor(ImageDescriptor):
         if not self._extent:
             return super().pool(surplus)
         worst = np.sort(surplus, axis=None)[-max(1, round(self._extent * surplus.size)) :]
-        return np.asarray(np.minimum(surplus, worst.mean()))
+        return np.minimum(surplus, worst.mean())
 
     def describe(
         self, frames: Iterable[np.ndarray], lead: int, steps: int, area: tuple[slice, ...] = np.s_[:, :]
@@ -94,7 +94,7 @@ class Network:
             raise self.wrong_output(f"the shape {shape}")
         if not np.isfinite(features := grid[0].transpose(1, 2, 0).astype(np.float32)).all():
             raise SbcError(f"{self.name}: gives NaN or infinite features")
-        return np.asarray(features)
+        return features
 
     def describe(self, frame: np.ndarray, stride: int) -> np.ndarray:
         """The features (y, x, n) of a frame's cells. The network's grid is resampled if its size differs."""

@@ -68,7 +68,8 @@ class VideoDescriptor:
             pairs = {number: pair for number, pair in pairs.items() if number >= own + length - self.halo}
 
     def changing(self, cells: np.ndarray, encoder: Encoder) -> np.ndarray:
-        return encoder.decode(cells, CHANGE_PLANE) > change_feature(_MOVING)
+        # Well above the flicker, CHANGE_PLANE holds the square root of the change in brightness.
+        return encoder.decode(cells, CHANGE_PLANE) > float(_CHANGE * _MOVING**0.5)
 
     def pool(self, surplus: np.ndarray) -> np.ndarray:
         """A log-mean-exp, which favours the worst cells so that a small object is not averaged away."""
@@ -77,7 +78,7 @@ class VideoDescriptor:
         # A window's outermost steps have too few neighbours, and would give most false alarms.
         margin = min(math.ceil(_POOL_FRAMES / self.frames_per_step), (len(pooled) - 1) // 2)
         inner = np.clip(np.arange(len(pooled)), margin, len(pooled) - 1 - margin)
-        return np.asarray(_SOFTMAX_BITS * np.log(np.maximum(1 + pooled[inner], 1e-6)))
+        return _SOFTMAX_BITS * np.log(np.maximum(1 + pooled[inner], 1e-6))
 
 
 class _FramePair:
@@ -152,11 +153,6 @@ _OUTLIER = 2.0  # mean deviations
 CHANGE_PLANE, BRIGHTNESS_PLANE = 4, 2
 AT_REST = {plane: float(_CHANGE * _NOISE**0.25) * (plane % 5 == CHANGE_PLANE) for plane in (0, 1, *range(3, 10))}
 """The value of each motion feature where nothing moves."""
-
-
-def change_feature(change: float) -> float:
-    """The value in CHANGE_PLANE of a cell whose brightness changes by this much, well above the flicker."""
-    return float(_CHANGE * change**0.5)
 
 
 @kernel
