@@ -19,7 +19,7 @@ from dask_sbc.flows.frames import FrameReader
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.media.drawing import HeatScale, heat_overlay, label_colours
 from dask_sbc.media.source import Location
-from dask_sbc.report.site import Assets, Json, Site, remove_page, view_key
+from dask_sbc.report.site import Assets, Json, Site, remove_page
 from dask_sbc.store.counts import (
     SUMMARY_FILE,
     CountedItem,
@@ -109,17 +109,15 @@ def count(
 
 
 def _write_page(folder: Folder, manifest: CountsManifest) -> None:
-    site, makers, areas = Site(folder / PAGE), {}, manifest.areas
+    site, areas = Site(folder / PAGE), manifest.areas
     rows: list[Json] = [{"name": name, "failure": cause} for name, cause in sorted(manifest.failed.items())]
     busiest = sorted(manifest.counted, key=lambda name: (-manifest.counted[name].totals.highest_count, name))
     pictured = set(busiest[:_PICTURED])
     for name in sorted(manifest.counted.keys() - manifest.failed.keys()):
-        row = manifest.counted[name]
-        key, item = view_key(row.key, name in pictured), row.item
-        makers[key] = partial(_item_view, folder, row, areas, name in pictured)
-        facts = {"name": name, "key": key, "seconds": item.seconds, "frames": item.frames, "pauses": item.pauses}
-        rows.append(facts | msgspec.structs.asdict(row.totals))
-    site.make(makers)
+        row, is_pictured = manifest.counted[name], name in pictured
+        key = site.add_view(partial(_item_view, folder, row, areas, is_pictured), (row.key, is_pictured))
+        facts = {"seconds": row.item.seconds, "frames": row.item.frames, "pauses": row.item.pauses}
+        rows.append({"name": name, "key": key} | facts | msgspec.structs.asdict(row.totals))
     model = CountingModel.of_counts(folder)
     about = {"zones": areas.zone_names, "lines": areas.lines, "lone": model and model.manifest.lone, "top": _PICTURED}
     site.publish("counts.js", folder.url.rpartition("/")[2], {"rows": rows, **about})

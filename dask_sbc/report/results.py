@@ -19,7 +19,7 @@ from dask_sbc.media.drawing import HeatScale
 from dask_sbc.media.source import Location
 from dask_sbc.media.timeline import source_seconds
 from dask_sbc.report.item_view import chronological, contents_of, item_view, outlier_view, sensitivity_view
-from dask_sbc.report.site import Json, Site, ViewMaker, check_own_page, read_rows, relative_url, view_key, write_page
+from dask_sbc.report.site import Json, Site, ViewMaker, check_own_page, read_rows, relative_url, write_page
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
@@ -162,7 +162,6 @@ def _write_results_page(folder: Folder, top: int | None, pinned: list[Any]) -> t
     alarms = [row for row in rows if row["flagged"] or row["events"]] if top is None else []
     mistakes = [row for row in rows if row["mistake"]]
     pictured = {row["name"] for row in (*rows[:limit], *mistakes[:limit], *alarms)}
-    makers: dict[str, ViewMaker] = {}
     for row, scored in zip(rows, ranked, strict=True):
         name, reference = scored.item.name, references[scored.scoring]
         had_view = site.has_view_of(name)
@@ -177,18 +176,16 @@ def _write_results_page(folder: Folder, top: int | None, pinned: list[Any]) -> t
         if (gone and had_view) or name in pictured:
             # Accepting an event, or learning its clock time, changes no picture.
             events = [event._replace(accepted=False, start_time="") for event in manifest.events_of(name)]
-            row["key"] = key = view_key(scored.folder_key, scored.item, events, scale)
-            makers[key] = partial(item_view, folder, scored, events, reference, scale)
+            maker: ViewMaker = partial(item_view, folder, scored, events, reference, scale)
+            row["key"] = site.add_view(maker, (scored.folder_key, scored.item, events, scale), name)
     for name in sorted(manifest.failed.keys() - manifest.scored.keys()):
         rows.append({"name": name, "failed": _failure(name, manifest)})
-    for row, maker in _reference_rows(folder, manifest, limit):
-        rows.append(row)
-        makers[row["key"]] = maker
+    for row, maker, inputs in _reference_rows(folder, manifest, limit):
+        rows.append(row | {"key": site.add_view(maker, inputs, row["name"])})
 
-    site.make(makers, folder, {row["key"]: row["name"] for row in rows if "key" in row})
     data = {"rows": rows, "stops": scale.stops(), "thresholds": sorted(set(thresholds)), "evaluation": evaluation}
     about = {"camera": manifest.camera, "zone": manifest.zone, "ruled": bool(manifest.rules.rules)}
-    site.publish("results.js", posixpath.basename(folder.url), data | about, pinned)
+    site.publish("results.js", posixpath.basename(folder.url), data | about, folder, pinned)
     folder.write(_LISTED_KEYS, msgspec.json.encode(listed, order="sorted"))
     return rows, manifest
 
@@ -213,9 +210,9 @@ def _failure(name: str, manifest: ResultsManifest) -> str:
     return cause.removeprefix(f"{url}: ").removeprefix(f"{url}/") if url else cause
 
 
-def _reference_rows(folder: Folder, manifest: ResultsManifest, limit: int) -> Iterable[tuple[Json, ViewMaker]]:
-    """The row and view maker of each outlier of the references, and of the latest one's sensitivity map."""
-    found: dict[str, tuple[Json, ViewMaker]] = {}
+def _reference_rows(folder: Folder, manifest: ResultsManifest, limit: int) -> Iterable[tuple[Json, ViewMaker, Any]]:
+    """The row, view maker and inputs of each outlier of the references, and of the latest one's sensitivity map."""
+    found: dict[str, tuple[Json, ViewMaker, Any]] = {}
     latest = {scored.scoring: scored for scored in sorted(manifest.scored.values(), key=lambda row: row.item.name)}
     for scoring, scored in ((manifest.scorings[key], scored) for key, scored in latest.items()):
         if not (scoring.outliers[:limit] or scoring.catches):
@@ -224,11 +221,11 @@ def _reference_rows(folder: Folder, manifest: ResultsManifest, limit: int) -> It
         settings, items = contents.settings, contents.named(one.item for one in scoring.outliers[:limit])
         if scoring.catches and limit:
             row: Json = {"name": "reference: what it would catch", "catches": scoring.catches}
-            found[""] = row | {"key": view_key(scored.item, settings)}, partial(sensitivity_view, scored.item, settings)
+            found[""] = row, partial(sensitivity_view, scored.item, settings), (scored.item, settings)
         for one in scoring.outliers[:limit]:
             row = {"name": f"reference: {one.place}", "outlier": True, "score": one.score, "video": settings.temporal}
             maker = partial(outlier_view, items[one.item], one, settings)
-            found[one.place] = row | {"key": view_key(items[one.item], one[2:], settings)}, maker
+            found[one.place] = row, maker, (items[one.item], one[2:], settings)
     return found.values()
 
 

@@ -9,7 +9,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
@@ -21,8 +21,7 @@ from numpy.typing import ArrayLike
 
 from dask_sbc import __version__
 from dask_sbc.cluster.run import running
-from dask_sbc.cluster.tasks import graph_of
-from dask_sbc.engine.executor import Call
+from dask_sbc.cluster.tasks import each
 from dask_sbc.errors import SbcError
 from dask_sbc.media.drawing import clip_bytes, picture_bytes
 from dask_sbc.media.listing import ASSETS_MARKER
@@ -50,13 +49,13 @@ class _ViewRecord(msgspec.Struct):
 
 
 class Assets:
-    """Writes the files of the view `key`, and collects `notes` on what could not be shown.
+    """Writes the files of the view `key` for its `maker`, and collects `notes` on what could not be shown.
 
     Pictures and clips are named by their content. `previous` is the key of the last run's view of the same subject.
     """
 
-    def __init__(self, folder: Folder, key: str, subject: str, previous: str | None) -> None:
-        self._folder, self._key, self._subject, self._previous = folder, key, subject, previous
+    def __init__(self, folder: Folder, key: str, maker: ViewMaker, subject: str, previous: str | None) -> None:
+        self._folder, self.key, self._maker, self._subject, self._previous = folder, key, maker, subject, previous
         self.notes: list[str] = []
 
     def picture(self, rgb: np.ndarray) -> str:
@@ -95,10 +94,10 @@ class Assets:
                 return dict(json.loads(script[script.index("{") : -2]))
         return None
 
-    def make_view(self, maker: ViewMaker) -> _ViewRecord:
+    def make_view(self) -> _ViewRecord:
         view = None
         with self.showing("the details"):
-            view = maker(self)
+            view = self._maker(self)
         return self.write_view(view)
 
     def write_view(self, view: Json | None) -> _ViewRecord:
@@ -106,8 +105,8 @@ class Assets:
         if view is None and (previous := self.previous_view()):
             view = previous | {"stands_in": True}
         text = json.dumps((view or {}) | {"notes": self.notes})
-        self._folder.write(f"{self._key}.js", f'loaded("{self._key}", {text});'.encode())
-        return _ViewRecord(sorted({*_ASSET_LINK.findall(text), f"{self._key}.js"}), not self.notes, self._subject)
+        self._folder.write(f"{self.key}.js", f'loaded("{self.key}", {text});'.encode())
+        return _ViewRecord(sorted({*_ASSET_LINK.findall(text), f"{self.key}.js"}), not self.notes, self._subject)
 
     def _add(self, data: bytes, suffix: str) -> str:
         name = f"{hashlib.sha256(data).hexdigest()[:24]}.{suffix}"
@@ -121,7 +120,7 @@ class Site:
 
     def __init__(self, page: Folder, assets: Folder | None = None) -> None:
         check_own_page(page)
-        self._page, self._assets = page, assets or _default_assets(page)
+        self.page, self._assets = page, assets or _default_assets(page)
         self._files = set(self._assets.names())
         self._views: dict[str, _ViewRecord] = {}
         if self._files:
@@ -135,55 +134,57 @@ class Site:
                 if row.get("key") in self._views:
                     self._views[row["key"]].subject = key_of(row["name"])
         self._previous = {view.subject: key for key, view in self._views.items()}  # the latest of each comes last
-        self._wanted: set[str] = set()
+        self._wanted: dict[str, Assets] = {}
 
     def has_view_of(self, name: str) -> bool:
         """Whether an earlier run made a view of this item."""
         return key_of(name) in self._previous
 
-    def make(
-        self, makers: Mapping[str, ViewMaker], store: Folder | None = None, names: Mapping[str, str] | None = None
-    ) -> None:
-        """Make the views with these keys on the workers, except those that an earlier run has completed.
+    def add_view(self, maker: ViewMaker, inputs: Iterable[Any], name: str = "") -> str:
+        """Add a view to make, and return its key: a hash of the package's version and of all its `inputs`.
 
-        `names` gives each key's item, for `Assets.previous_view`. The run's record goes into `store`.
+        `name` is that of its item, for `Assets.previous_view`.
         """
-        self._wanted = set(makers)
+        key = key_of(__version__, *inputs)
+        subject = key_of(name or key)
+        self._wanted[key] = Assets(self._assets, key, maker, subject, self._previous.get(subject))
+        return key
+
+    def publish(
+        self, script: str, title: str, data: Json, store: Folder | None = None, pinned: Collection[str] = ()
+    ) -> str:
+        """Make the views, write the page, and return its path or URL. The run's record goes into `store`.
+
+        Views that are neither the page's own nor `pinned` are removed.
+        """
         complete = {key for key, view in self._views.items() if view.complete and self._files.issuperset(view.files)}
         self._write_index()  # marks the folder as ours before anything else is in it
-        if not (due := [key for key in makers if key not in complete]):
-            return
-
-        def assets_of(key: str) -> Assets:
-            subject = key_of((names or {}).get(key, key))
-            return Assets(self._assets, key, subject, self._previous.get(subject))
-
-        def record(key: str, view: _ViewRecord) -> None:
-            self._views.pop(key, None)
-            self._views[key] = view
-            run.metrics.items_done += 1
-
-        def record_crash(key: str, crash: SbcError) -> None:
-            (assets := assets_of(key)).note(f"Cannot show the details. {crash}")
-            record(key, assets.write_view(None))
-
-        work = graph_of(lambda key: Call("draw", Assets.make_view, assets_of(key), makers[key]))
-        with running("report", output=store, settings={"views": len(makers)}) as run:
-            run.metrics.items_skipped = len(makers) - len(due)
-            try:
-                for key, view in run.map("Drawing", work, due, on_error=record_crash):
-                    record(key, view)
-            finally:
-                self._write_index()
-
-    def publish(self, script: str, title: str, data: Json, pinned: Collection[str] = ()) -> str:
-        """Write the page, remove the views that are neither its own nor `pinned`, and return its path or URL."""
-        write_page(self._page, script, title, data | {"assets": relative_url(posixpath.basename(self._assets.url))})
+        if due := [assets for key, assets in self._wanted.items() if key not in complete]:
+            self._make_views(due, store)
+        write_page(self.page, script, title, data | {"assets": relative_url(posixpath.basename(self._assets.url))})
         self._views = {key: view for key, view in self._views.items() if key in self._wanted or key in pinned}
         self._write_index()
         for name in filter(_ASSET_NAME.fullmatch, self._files.difference(*(v.files for v in self._views.values()))):
             self._assets.remove(name)
-        return self._page.url
+        return self.page.url
+
+    def _make_views(self, due: list[Assets], store: Folder | None) -> None:
+        def record(assets: Assets, view: _ViewRecord) -> None:
+            self._views.pop(assets.key, None)
+            self._views[assets.key] = view
+            run.metrics.items_done += 1
+
+        def record_crash(assets: Assets, crash: SbcError) -> None:
+            assets.note(f"Cannot show the details. {crash}")
+            record(assets, assets.write_view(None))
+
+        with running("report", output=store, settings={"views": len(self._wanted)}) as run:
+            run.metrics.items_skipped = len(self._wanted) - len(due)
+            try:
+                for assets, view in run.map("Drawing", each("draw", Assets.make_view), due, on_error=record_crash):
+                    record(assets, view)
+            finally:
+                self._write_index()
 
     def _write_index(self) -> None:
         self._assets.write(ASSETS_MARKER, msgspec.json.encode(self._views))
@@ -226,11 +227,6 @@ def read_rows(page: Folder) -> list[Json]:
         with suppress(ValueError):
             return list(json.loads(data[1])["rows"])
     return []
-
-
-def view_key(*inputs: Any) -> str:
-    """A view's key: a hash of the package's version and of everything that the view depends on."""
-    return key_of(__version__, *inputs)
 
 
 def relative_url(name: str) -> str:
