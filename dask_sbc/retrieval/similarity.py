@@ -66,6 +66,10 @@ class Comparison(NamedTuple):
     """The savings of a query composed from a reference item (`forward`), and of the item composed from the query.
 
     `box` (axis, (start, stop)) is the matching part of the item, in cells.
+
+    >>> match = Comparison(ItemPose(0, False), Saving(bits=300.0, cells=100), Saving(bits=50.0, cells=50), None)
+    >>> match.similarity, match.mutual_similarity
+    (2.0, 1.0)
     """
 
     pose: ItemPose
@@ -73,25 +77,15 @@ class Comparison(NamedTuple):
     backward: Saving
     box: np.ndarray
 
+    @property
+    def similarity(self) -> float:
+        """The bits saved per cell, averaged over both directions, since a two-handed wave contains a one-handed one."""
+        return (self.forward.bits / self.forward.cells + self.backward.bits / self.backward.cells) / 2
 
-def similarity(forward: Saving, backward: Saving) -> float:
-    """The bits saved per cell, averaged over a query composed from an item and that item composed from the query.
-
-    One direction would not do: a two-handed wave contains all of a one-handed one.
-
-    >>> similarity(Saving(bits=300.0, cells=100), Saving(bits=50.0, cells=50))
-    2.0
-    """
-    return (forward.bits / forward.cells + backward.bits / backward.cells) / 2
-
-
-def mutual_similarity(forward: Saving, backward: Saving) -> float:
-    """The bits saved per cell in the weaker direction. It is high only if each item explains the other.
-
-    >>> mutual_similarity(Saving(bits=300.0, cells=100), Saving(bits=50.0, cells=50))
-    1.0
-    """
-    return float(min(forward.bits / forward.cells, backward.bits / backward.cells))
+    @property
+    def mutual_similarity(self) -> float:
+        """The bits saved per cell in the weaker direction. It is high only if each item explains the other."""
+        return float(min(self.forward.bits / self.forward.cells, self.backward.bits / self.backward.cells))
 
 
 class _SeededBlock(NamedTuple):
@@ -135,8 +129,7 @@ def prepare(
     table, offset = np.zeros(len(segments), SEGMENT), 0
     step = max(1, math.ceil(sum(map(np.count_nonzero, masks)) / _MAX_KEYS))
     blocks: list[_SeededBlock] = []
-    components, entries = [], []
-    keys = [np.zeros((0, model.keys.projection.shape[1]), np.uint8)]
+    components, keys, entries = [], [], []
     for number, (segment, mask) in enumerate(zip(segments, masks, strict=True)):
         table[number] = (segment.item, segment.mirrored, segment.start, *mask.shape, offset, 0)
         offset += mask.size

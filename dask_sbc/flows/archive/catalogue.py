@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from itertools import groupby
 from typing import NamedTuple
@@ -104,10 +104,14 @@ class Catalogue:
         comparisons = (similarity.compare(query.prepared, source_item, self.model, shape) for source_item in sources)
         return ChunkComparisons(query.segment.start, query.prepared.cells, query.is_still, [*filter(None, comparisons)])
 
-    def ges_bounds(self, query: QueryChunk, poses: Sequence[ItemPose]) -> Iterator[tuple[float, float]]:
-        """The bounds of GES for the whole chunk, background included, composed from each of the poses in turn."""
-        indexes = (self._index_of_pose(pose, query) for pose in poses)
-        return similarity.ges_bounds(query.segment, indexes, self.model.null, self.settings.block)
+    def index_of_pose(self, pose: ItemPose, query: QueryChunk) -> ReferenceIndex:
+        """An index of the pose's segments that are closest to the query, background included."""
+        model, numbers, last = self.model, self._closest_segments(pose, query), self.segments[self.by_pose[pose][-1]]
+        shard = cached(
+            (self._state, "shard", numbers), lambda: build_shard(list(map(self.read, numbers)), model.null, model.keys)
+        )
+        shapes = np.array([(last.stop, *last.shape[1:])] * len(self._poses(pose.item)))
+        return ReferenceIndex(self.settings.descriptor, model, (shapes, 1), 1, lambda _: shard)
 
     def _poses(self, item: int) -> list[ItemPose]:
         return [pose for pose in (ItemPose(item, False), ItemPose(item, True)) if pose in self.by_pose]
@@ -128,14 +132,6 @@ class Catalogue:
             return similarity.prepare(segments, masks, model, block, descriptor.overlap)
 
         return cached((self._state, "prepared", numbers), load)
-
-    def _index_of_pose(self, pose: ItemPose, query: QueryChunk) -> ReferenceIndex:
-        model, numbers, last = self.model, self._closest_segments(pose, query), self.segments[self.by_pose[pose][-1]]
-        shard = cached(
-            (self._state, "shard", numbers), lambda: build_shard(list(map(self.read, numbers)), model.null, model.keys)
-        )
-        shapes = np.array([(last.stop, *last.shape[1:])] * len(self._poses(pose.item)))
-        return ReferenceIndex(self.settings.descriptor, model, (shapes, 1), 1, lambda _: shard)
 
     def _closest_segments(self, pose: ItemPose, query: QueryChunk) -> tuple[int, ...]:
         numbers = np.array(self.by_pose[pose])

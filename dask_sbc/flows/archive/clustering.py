@@ -15,7 +15,7 @@ from dask_sbc.flows.archive.output import ArchiveResult, Columns, make_table, sc
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources
 from dask_sbc.flows.references import whole_or_fit
 from dask_sbc.retrieval.clusters import ALONE, Link, find_clusters
-from dask_sbc.retrieval.similarity import ItemPose, merge_chunks, mutual_similarity
+from dask_sbc.retrieval.similarity import ItemPose, merge_chunks
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of
@@ -119,6 +119,6 @@ def _link_item(argument: tuple[int, Folder], state: ReferenceState) -> _ItemLink
     for part in range(count):
         query = catalogue.prepare_query(catalogue.read(segments[(2 * part + 1) * len(segments) // (2 * count)]))
         chunks.append(catalogue.compare(query, catalogue.shortlist(query, _SHORTLIST, [item])))
-    links = (Link(item, one.pose.item, mutual_similarity(one.forward, one.backward)) for one in merge_chunks(chunks))
+    links = (Link(item, one.pose.item, one.mutual_similarity) for one in merge_chunks(chunks))
     is_still = all(chunk.is_still for chunk in chunks)
     return write_checkpoint(checkpoint, _ItemLinks(is_still, [link for link in links if link.similarity > 0]))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from dask_sbc.batching import batched_by_weight, up_to
+from dask_sbc.batching import batched_by_weight
 from dask_sbc.cluster.run import Run
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, read_checkpoint, write_checkpoint
 from dask_sbc.cluster.tasks import each, map_items
@@ -88,7 +88,7 @@ def search_copies(
         each("find-copies", _search, folder, cache, criteria),
         plans(),
         total=len(queries),
-        batches=up_to(thumbnails.BATCH_FRAMES, lambda task: max(task.section.frames, thumbnails.PICTURE_FRAMES)),
+        batches=thumbnails.batched_by_frames(lambda task: task.section.frames),
         restore=partial(read_checkpoint, SectionCopies),
     ):
         spans = [span for section in found for span in section.spans]

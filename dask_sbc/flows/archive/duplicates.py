@@ -13,7 +13,6 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from dask_sbc.batching import up_to
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, run_job
 from dask_sbc.cluster.tasks import each
 from dask_sbc.config import setting
@@ -22,29 +21,14 @@ from dask_sbc.errors import attempt, blaming, counted
 from dask_sbc.flows.archive.catalogue import lone_reference, report_unread
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, pairs_file, scratch_folder
-from dask_sbc.flows.archive.thumbnails import (
-    BACKGROUND,
-    BATCH_FRAMES,
-    PICTURE_FRAMES,
-    ThumbnailEntry,
-    source_thumbnails,
-    to_grey,
-)
+from dask_sbc.flows.archive.thumbnails import BACKGROUND, ThumbnailEntry, batched_by_frames, source_thumbnails, to_grey
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.references import fitted_reference
 from dask_sbc.media.containers import open_video
 from dask_sbc.media.images import open_image
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.media.source import Location, Source, array_digest, filesystem, is_local, local_path
-from dask_sbc.retrieval.copies.groups import (
-    Member,
-    Overlap,
-    by_pair,
-    detail_spectrum,
-    group_duplicates,
-    overlaps_of,
-    rank_members,
-)
+from dask_sbc.retrieval.copies.groups import Member, Overlap, detail_spectrum, find_groups, overlaps_of
 from dask_sbc.retrieval.copies.search import CopyCriteria
 from dask_sbc.retrieval.copies.spans import CopiedSpan
 from dask_sbc.retrieval.copies.thumbnails import UnitBox
@@ -155,7 +139,7 @@ def find_duplicates(
                 for one in entries
                 if one.item.name in wanted and one.item.name not in job.failed
             ]
-            batches = up_to(BATCH_FRAMES, lambda task: max(task[0].frames, PICTURE_FRAMES))
+            batches = batched_by_frames(lambda task: task[0].frames)
             measured = job.map("Measuring", each("measure", partial(attempt, _measure)), plans, batches=batches)
             members = {name: member for name, [member] in measured}
             overlaps += _equal_pairs((item, members[item.name].pixel_digest) for item in small if item.name in members)
@@ -241,12 +225,10 @@ def _search_each_other(
 def _result(
     overlaps: Sequence[Overlap], items: Mapping[str, Item], members: Mapping[str, Member], failed: Mapping[str, str]
 ) -> ArchiveResult:
-    directions = by_pair(overlaps)
-    pairs = [found[0] for found in directions.values()]
-    groups = [rank_members({name: members[name] for name in names}, directions) for names in group_duplicates(pairs)]
+    groups, pairs = find_groups(overlaps, members)
     rows = [
         _member_row(items[name], number, members[name], replacement)
-        for number, group in enumerate(sorted(groups, key=list), 1)
+        for number, group in enumerate(groups, 1)
         for name, replacement in group.items()
     ]
     numbers = {row[0]: row[1] for row in rows}

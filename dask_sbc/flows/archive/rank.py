@@ -19,7 +19,7 @@ from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, m
 from dask_sbc.flows.inputs import Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.references import whole_or_fit
 from dask_sbc.media.timeline import source_seconds
-from dask_sbc.retrieval.similarity import ChunkComparisons, Comparison, ItemPose, merge_chunks, similarity
+from dask_sbc.retrieval.similarity import ChunkComparisons, Comparison, ItemPose, ges_bounds, merge_chunks
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.extents import cells_to_pixels
 from dask_sbc.store.folder import Folder
@@ -158,7 +158,7 @@ def _rank_queries(
             yield ItemPlan(item.source, _RankedQuery(item, chunks, []), subtasks, item.frames)
 
     for query, chunks in job.map("Comparing", each("compare", _compare, state, length, finalists / length), plans()):
-        matches = sorted(merge_chunks(chunks), key=lambda one: (-similarity(one.forward, one.backward), one.pose))
+        matches = sorted(merge_chunks(chunks), key=lambda one: (-one.similarity, one.pose))
         job.done(query.item.source)
         yield query._replace(matches=matches[:top])
 
@@ -186,11 +186,13 @@ def _compare(
 
 
 def _bound(task: tuple[Chunk, slice, list[Comparison]], state: ReferenceState) -> _Bounds | SbcError:
-    chunk, part, matches = task
+    (chunk, part, matches), catalogue = task, catalogue_of(state)
     if isinstance(query := _describe(chunk, state), SbcError):
         return query
     poses = [match.pose for match in matches[part]]
-    return dict(zip(poses, catalogue_of(state).ges_bounds(query, poses), strict=True))
+    indexes = (catalogue.index_of_pose(pose, query) for pose in poses)
+    bounds = ges_bounds(query.segment, indexes, catalogue.model.null, catalogue.settings.block)
+    return dict(zip(poses, bounds, strict=True))
 
 
 def _rows(
@@ -200,7 +202,7 @@ def _rows(
     for place, match in enumerate(query.matches):
         item, pose = items[match.pose.item], match.pose
         ges = map(math.fsum, zip(*(part[pose] for part in bounds if pose in part), strict=True))
-        scores, location = (similarity(match.forward, match.backward), *ges), _location(match, item, settings)
+        scores, location = (match.similarity, *ges), _location(match, item, settings)
         yield query.item.name, place + 1, item.name, *scores, pose.mirrored, classes[place], classes[0], *location
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -36,8 +36,7 @@ VERSION = 2
 PART_STEPS = 512
 BACKGROUND = 0.5
 """The grey behind transparent pixels. On it, both black and white drawings show."""
-BATCH_FRAMES, PICTURE_FRAMES = 256, 16
-"""Short clips and pictures are batched into tasks of BATCH_FRAMES frames. A picture counts as PICTURE_FRAMES."""
+_BATCH_FRAMES, _PICTURE_FRAMES = 256, 16  # in a task, and what a picture counts as
 _SIDE, _PICTURE_SIDE, _MIN_SIDE = 48, 128, 16  # a thumbnail's shorter side; a query's frames have twice that
 _MAX_ASPECT = 8  # a narrower picture gets a shorter side, so that its longer one is bounded
 _MAX_FPS = 31
@@ -181,6 +180,11 @@ class _ThumbnailTask(NamedTuple):
     file: Folder
 
 
+def batched_by_frames(frames: Callable[[Any], int]) -> Callable[[Iterable[Any]], Iterator[list[Any]]]:
+    """The `batches` of `Job.map` that put short clips and pictures together. `frames` counts those of one task."""
+    return up_to(_BATCH_FRAMES, lambda task: max(frames(task), _PICTURE_FRAMES))
+
+
 def resample(job: Job, sources: Iterable[Source], fps: float) -> Iterator[ResampledSource]:
     """Probe sources lazily. Those that cannot be used fail."""
     for probed in job.probe(sources):
@@ -243,8 +247,7 @@ def _fill_cache(
             else:
                 job.run.advance()
 
-    work = each("thumbnails", _make_part)
-    batches = up_to(BATCH_FRAMES, lambda task: max(2 * len(task.steps), PICTURE_FRAMES))
+    work, batches = each("thumbnails", _make_part), batched_by_frames(lambda task: 2 * len(task.steps))
     counts = dict(job.map("Making thumbnails", work, plans(), total=total, batches=batches, restore=_count_keys))
     for entry in entries:
         if entry.key not in counts:

@@ -20,6 +20,8 @@ _WINDOW, _MAX_ROWS = 64, 512
 _CODEC_NOISE = 2.0  # the variance that compression adds, in squared grey levels
 _REAL_DETAIL = 0.35  # photographs have 0.45 to 1.4 of the lower band's power in the upper; enlarged ones 0.05 to 0.3
 _MAX_SCALE = 0.8  # sizes that are closer leave no band in which to look for detail
+Group = dict[str, str | None]
+"""The members, the best first, each with the kept one that replaces it, or with None if it is kept."""
 
 
 class Overlap(NamedTuple):
@@ -42,13 +44,6 @@ class Overlap(NamedTuple):
         (less, whole), (more, part) = sorted([(self.share, self.item), (self.other_share, self.other)])
         is_contained = more >= _WHOLE > less and not self.span.has_patch
         return (part, whole) if is_contained and (self.span.is_still or less >= _TRIMMED) else None
-
-    @property
-    def is_cropped(self) -> bool:
-        return self.span.box.area < _WHOLE * self.span.content.area
-
-
-Directions = Mapping[frozenset[str], Sequence[Overlap]]
 
 
 def overlaps_of(
@@ -81,22 +76,7 @@ def _union_length(intervals: Iterable[Interval]) -> float:
     return total
 
 
-def by_pair(overlaps: Iterable[Overlap]) -> Directions:
-    """The one or two directions in which each pair was found, the more informative first.
-
-    That is one that saw a difference, then the cropped item's, which locates the crop, and then the larger.
-    """
-
-    def preference(one: Overlap) -> tuple[bool, bool, bool, float]:
-        return one.span.has_patch, bool(one.is_whole or one.trimmed), one.is_cropped, one.share + one.other_share
-
-    directions = defaultdict(list)
-    for overlap in sorted(overlaps, key=lambda one: (preference(one), one[:2]), reverse=True):
-        directions[frozenset(overlap[:2])].append(overlap)
-    return directions
-
-
-def group_duplicates(pairs: Sequence[Overlap]) -> list[set[str]]:
+def _group_duplicates(pairs: Sequence[Overlap]) -> list[set[str]]:
     """Group the items that are duplicates.
 
     A trimmed or cropped copy joins the group that contains it, unless several do: an intro lies in several episodes,
@@ -233,8 +213,8 @@ def _compare(one: Member, other: Member, overlap: Overlap) -> tuple[bool, bool]:
     return is_better, is_better and is_safe and not overlap.span.is_altered
 
 
-def rank_members(members: Mapping[str, Member], overlaps: Directions) -> dict[str, str | None]:
-    """Order a group, the best first, and give for each member the kept one that replaces it, or None to keep it.
+def _rank_members(members: Mapping[str, Member], overlaps: Mapping[frozenset[str], Sequence[Overlap]]) -> Group:
+    """Order a group, and decide what replaces each member. `overlaps` has the one or two directions of each pair.
 
     Both directions of a pair must agree. Members that were linked only through a third do not replace each other.
     """
@@ -249,7 +229,7 @@ def rank_members(members: Mapping[str, Member], overlaps: Directions) -> dict[st
     def order(name: str) -> tuple[int, int, float, int, str]:
         return members[name].remoteness, losses[members[name].searched_as], members[name].modified, len(name), name
 
-    replaced_by: dict[str, str | None] = {}
+    replaced_by: Group = {}
     kept: list[str] = []
     for name in sorted(members, key=order):
         better = (one for one in kept if (members[one].searched_as, members[name].searched_as) in replacements)
@@ -257,3 +237,21 @@ def rank_members(members: Mapping[str, Member], overlaps: Directions) -> dict[st
         if replaced_by[name] is None:
             kept.append(name)
     return replaced_by
+
+
+def find_groups(overlaps: Iterable[Overlap], members: Mapping[str, Member]) -> tuple[list[Group], list[Overlap]]:
+    """The groups of duplicates, and each pair's overlap in the more informative of the directions that were found.
+
+    That is one that saw a difference, then the cropped item's, which locates the crop, and then the larger.
+    """
+
+    def preference(one: Overlap) -> tuple[bool, bool, bool, float]:
+        is_cropped = one.span.box.area < _WHOLE * one.span.content.area
+        return one.span.has_patch, bool(one.is_whole or one.trimmed), is_cropped, one.share + one.other_share
+
+    directions = defaultdict(list)
+    for overlap in sorted(overlaps, key=lambda one: (preference(one), one[:2]), reverse=True):
+        directions[frozenset(overlap[:2])].append(overlap)
+    pairs = [found[0] for found in directions.values()]
+    groups = [_rank_members({name: members[name] for name in names}, directions) for names in _group_duplicates(pairs)]
+    return sorted(groups, key=list), pairs

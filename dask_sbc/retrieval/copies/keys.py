@@ -11,18 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sbc.composition.index import NOT_FOUND, Neighbours
-from dask_sbc.retrieval.copies.thumbnails import CHANGE_SECONDS, GreyFrames, UnitBox, content_box, to_thumbnails
+from dask_sbc.retrieval.copies.thumbnails import GreyFrames, UnitBox, content_box, to_thumbnails
 
 KEY_BYTES = 64
 SPEED_RANGE = 0.5, 2.0
+CHANGE_SECONDS = 0.24
+"""The lag of frame differences. Over a shorter one, compression artefacts would outweigh the motion."""
 _SIDES = (
     (0.0, 1.0),
     *((low, low + 0.87) for low in (0, 0.065, 0.13)),
     *((n * 0.26 / 3, n * 0.26 / 3 + 0.74) for n in range(4)),
 )
-CROPS = [UnitBox(*rows, *columns) for rows, columns in product(_SIDES, _SIDES)]
+_CROPS = [UnitBox(*rows, *columns) for rows, columns in product(_SIDES, _SIDES)]
 """Every crop to 70% of each side or more has its edges within 5% of those of one of these. The first is no crop."""
-WITH_BARS = len(CROPS)
+_WITH_BARS = len(_CROPS)
 """The crop number of a whole still picture with its bars, which may really be plain margins of its content."""
 _APPEARANCE_BYTES, _FREQUENCIES = 24, 10
 _RADII = np.hypot(*np.indices((_FREQUENCIES, _FREQUENCIES))).ravel()
@@ -37,7 +39,7 @@ _SPEEDS = np.geomspace(*SPEED_RANGE, 9)
 
 
 class SourceKeys(NamedTuple):
-    """Keys (n, KEY_BYTES), and for each its time step and its index in CROPS."""
+    """Keys (n, KEY_BYTES), and for each its time step and its index in _CROPS."""
 
     keys: np.ndarray
     steps: np.ndarray
@@ -51,6 +53,9 @@ class QueryKeys(NamedTuple):
     times: np.ndarray
     boxes: np.ndarray
     mirrored: np.ndarray
+
+    def where(self, mask: np.ndarray) -> "QueryKeys":
+        return QueryKeys(*(field[mask] for field in self))
 
 
 class Candidate(NamedTuple):
@@ -66,6 +71,11 @@ class Candidate(NamedTuple):
     @property
     def offset(self) -> float:
         return self.source_time - self.time
+
+    def frame_box(self, source_content: UnitBox) -> UnitBox:
+        """Where the query's whole frame lies in the source's, given the box inside the source's bars."""
+        crop = UnitBox() if self.crop == _WITH_BARS else source_content.compose(_CROPS[self.crop])
+        return crop.compose(self.box.inverse())
 
 
 def source_keys(thumbnails: np.ndarray, period: float, is_still: bool) -> SourceKeys:

@@ -14,25 +14,10 @@ from scipy.ndimage import convolve1d
 
 from dask_sbc.imaging.filters import blur
 from dask_sbc.retrieval.copies.evidence import agreeing_frames, best_prefix, best_run, picture_evidence, video_evidence
-from dask_sbc.retrieval.copies.keys import (
-    CROPS,
-    SPEED_RANGE,
-    WITH_BARS,
-    Candidate,
-    QueryKeys,
-    query_keys,
-    rank_candidates,
-)
+from dask_sbc.retrieval.copies.keys import CHANGE_SECONDS, SPEED_RANGE, Candidate, query_keys, rank_candidates
 from dask_sbc.retrieval.copies.shards import ShardedKeys
 from dask_sbc.retrieval.copies.spans import CopiedSpan, suppress_redundant, suppresses
-from dask_sbc.retrieval.copies.thumbnails import (
-    CHANGE_SECONDS,
-    GreyFrames,
-    Thumbnails,
-    UnitBox,
-    content_box,
-    to_thumbnails,
-)
+from dask_sbc.retrieval.copies.thumbnails import GreyFrames, Thumbnails, UnitBox, content_box, to_thumbnails
 
 MIN_EVIDENCE = 60.0
 """The bits that a span needs by default. docs/figures.md has what copies and look-alikes reach."""
@@ -89,7 +74,7 @@ def find_copies(query: GreyFrames, index: CopyIndex, criteria: CopyCriteria, ski
         spans += (new := _verify(query, index, criteria, rank_candidates(keys, found, index.timings)))
         # Where several sources have filled a frame's neighbours, they may hide more, so search again without them.
         sources = sum(((span.start <= keys.times) & (keys.times <= span.end) for span in new), np.zeros(n))
-        keys = QueryKeys(*(field[(sources >= _CROWDED) & criteria.exhaustive] for field in keys))
+        keys = keys.where((sources >= _CROWDED) & criteria.exhaustive)
     return SectionCopies(spans, has_motion)
 
 
@@ -105,7 +90,8 @@ def _verify(
         if len(near) >= max_failures or _was_tried(candidate, near) or _is_explained(candidate, known):
             continue
         verifier = _Verifier(query, index.thumbnails[candidate.source], candidate)
-        span = verifier.match_picture() if index.is_still else verifier.match_video()
+        fit = verifier.initial_fit()
+        span = fit and (verifier.match_picture(fit) if index.is_still else verifier.match_video(fit))
         if span and span.evidence >= criteria.min_evidence and not any(suppresses(other, span) for other in known):
             known.append(span)
         if not _is_explained(candidate, known):
@@ -187,13 +173,20 @@ class _Verifier:
     """Aligns a query with the source of one candidate, and measures the evidence of a copy."""
 
     def __init__(self, query: GreyFrames, source: Thumbnails, candidate: Candidate) -> None:
-        self.query = query.flipped() if candidate.mirrored else query
+        self.query = query._replace(pictures=query.pictures[:, :, ::-1]) if candidate.mirrored else query
         self.source, self.grid, self.candidate = source, source.grid, candidate
 
-    def match_picture(self) -> CopiedSpan | None:
+    def initial_fit(self) -> Alignment | None:
+        """Register the candidate's two frames, starting from its crop."""
+        candidate, times = self.candidate, np.array([self.candidate.time])
+        source_content = content_box(self.source.at(np.array([candidate.source_time]))[0][0])
+        query_content = content_box(self.query.at(times, self.grid.blur)[0])
+        box = candidate.frame_box(source_content)
+        fit = Alignment(box, query_content, source_content, candidate.time, candidate.source_time)
+        return self._register(fit, times, _COARSE_TO_FINE)
+
+    def match_picture(self, fit: Alignment) -> CopiedSpan | None:
         """The copy, if the query and the source are pictures that agree."""
-        if (fit := self._initial_fit()) is None:
-            return None
         if np.allclose(fit.box, UnitBox(), atol=0.01):  # with equal framing, what looks like bars is compared too
             fit = fit._replace(query_content=UnitBox(), source_content=UnitBox())
         window = fit.window(self.grid.size)
@@ -201,10 +194,8 @@ class _Verifier:
         found = picture_evidence(query, self.source.read(0, 1)[0].astype(np.float32)[*window])
         return found and self._span(fit, (0, 0, 0, 0), *found)
 
-    def match_video(self) -> CopiedSpan | None:
+    def match_video(self, fit: Alignment) -> CopiedSpan | None:
         """The copied span around the candidate, if there is one. It is grown and refitted while its evidence holds."""
-        if (fit := self._initial_fit()) is None:
-            return None
         seed = max(_SEED_SECONDS, 3 * max(self.query.period, self.grid.period))
         start, end = fit.time - seed, fit.time + seed
         # On a plain background one frame does not determine the box. What moves in the frames around it does.
@@ -265,16 +256,6 @@ class _Verifier:
     def _source_at(self, fit: Alignment, source_times: np.ndarray) -> list[np.ndarray]:
         """The shared window of the source's thumbnails, and of their time derivatives."""
         return [planes[:, *fit.window(self.grid.size)] for planes in self.source.at(source_times)]
-
-    def _initial_fit(self) -> Alignment | None:
-        """Register the candidate's two frames, starting from its crop."""
-        candidate, times = self.candidate, np.array([self.candidate.time])
-        source_content = content_box(self.source.at(np.array([candidate.source_time]))[0][0])
-        query_content = content_box(self.query.at(times, self.grid.blur)[0])
-        crop = UnitBox() if candidate.crop == WITH_BARS else source_content.compose(CROPS[candidate.crop])
-        box = crop.compose(candidate.box.inverse())
-        fit = Alignment(box, query_content, source_content, candidate.time, candidate.source_time)
-        return self._register(fit, times, _COARSE_TO_FINE)
 
     def _refit(self, fit: Alignment, start: float, end: float, blurs: tuple[float, ...]) -> Alignment:
         """Register a few frames in [start, end]. If that fails, the alignment stays as it is."""

@@ -76,13 +76,13 @@ def _shared_seconds(one: Interval, other: Interval) -> float:
 
 
 def suppresses(best: CopiedSpan, rival: CopiedSpan) -> bool:
-    """Whether `rival` is a weaker match of the same footage in the same source, and so redundant.
+    """Of two spans of one source, whether `rival` is a weaker match of the same footage, and so redundant.
 
     Periodic motion nearly matches at each of its cycles, and those matches are suppressed. Footage that the source
     holds twice matches equally well in two disjoint intervals, and both are kept.
     """
     shared = _shared_seconds((best.start, best.end), (rival.start, rival.end))
-    if best.source != rival.source or best.evidence < rival.evidence or shared < (rival.end - rival.start) / 2:
+    if best.evidence < rival.evidence or shared < (rival.end - rival.start) / 2:
         return False
     is_disjoint = not _shared_seconds((best.source_start, best.source_end), (rival.source_start, rival.source_end))
     is_as_good = rival.evidence / (rival.end - rival.start) >= _AS_GOOD * best.evidence / (best.end - best.start)

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-CHANGE_SECONDS = 0.24
-"""The lag of frame differences. Over a shorter one, compression artefacts would outweigh the motion."""
 _BLUR = 0.8  # the standard deviation of a thumbnail's blur, in its pixels
 _PIXEL_BLUR = 0.3  # the same for a frame that was scaled down by averaging
 _FLAT = 6  # grey levels by which a bar may vary
@@ -50,9 +48,6 @@ class GreyFrames(NamedTuple):
     @property
     def period(self) -> float:
         return float(self.times[-1] - self.times[0]) / len(self.pictures)
-
-    def flipped(self) -> "GreyFrames":
-        return GreyFrames(self.pictures[:, :, ::-1], self.times)
 
     def at(self, times: np.ndarray, blur: float) -> np.ndarray:
         """The float32 pictures at ascending `times`, under a temporal Gaussian blur of `blur` seconds."""
