@@ -2,9 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from dask_sbc.engine.options import FitOptions
 from dask_sbc.engine.sources import check_unchanged
@@ -19,23 +17,7 @@ from dask_sbc.store.reference import FittedReference, Reference, fitted_of
 logger = logging.getLogger(__name__)
 
 
-def open_or_fit(
-    reference: Reference | Sources, how: Reading, options: FitOptions, folder: Folder, rooted: bool = False
-) -> Callable[..., FittedReference]:
-    """Check a reference now, and return a function that gives it. That function `refresh`es `folder` from sources.
-
-    `how.root` applies to the reference's sources only if they are `rooted`.
-    """
-    if (fitted := fitted_reference(reference)) is not None:
-        if conflicts := options.conflicts(fitted.contents.settings, fitted.manifest.caps):
-            url = fitted.state.folder
-            raise SbcError(f"{url}: was not fitted with this {conflicts[0]}; fit it again with that option")
-        return lambda reset=False: fitted
-    inputs = find_inputs(reference, how if rooted else replace(how, root=None), folder)
-    return partial(refresh, folder, inputs, options)
-
-
-def fitted_reference(reference: Reference | Sources) -> FittedReference | None:
+def fitted_reference(reference: Reference | Sources | None) -> FittedReference | None:
     """The reference that is named, or None for sources."""
     if isinstance(reference, Reference):
         return fitted_of(reference)
@@ -44,11 +26,23 @@ def fitted_reference(reference: Reference | Sources) -> FittedReference | None:
     return None
 
 
+def check_options(fitted: FittedReference, options: FitOptions) -> None:
+    if conflicts := options.conflicts(fitted.contents.settings, fitted.manifest.caps):
+        raise SbcError(f"{fitted.state.folder}: was not fitted with this {conflicts[0]}; fit it again with that option")
+
+
 def whole_or_fit(
     reference: Reference | Sources, how: Reading, mirror: bool, folder: Folder, rooted: bool = False
 ) -> FittedReference:
-    """A reference that holds all of its footage, in short time steps. A camera's is indexed again, into `folder`."""
-    fitted = open_or_fit(reference, how, FitOptions(mirror=mirror, alarms=False), folder, rooted)()
+    """A reference that holds all of its footage, in short time steps. A camera's is indexed again, into `folder`.
+
+    `how.root` applies to the reference's sources only if they are `rooted`.
+    """
+    options = FitOptions(mirror=mirror, alarms=False)
+    if fitted := fitted_reference(reference):
+        check_options(fitted, options)
+    else:
+        fitted = refresh(folder, find_inputs(reference, how if rooted else replace(how, root=None), folder), options)
     contents, url, advice = fitted.contents, fitted.state.folder, "fit it with --max-size none"
     items, settings = contents.items, contents.settings
     if contents.is_whole and settings.step_frames == SHORTEST_STEP:

@@ -4,11 +4,11 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal, Unpack, get_args, overload
 
-from msgspec.structs import asdict, replace
+from msgspec import structs
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.run import Run
@@ -16,11 +16,11 @@ from dask_sbc.config import setting
 from dask_sbc.engine.options import FitOptions, check_rate, check_size
 from dask_sbc.errors import SbcError
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
-from dask_sbc.flows.fit import learn_from
+from dask_sbc.flows.fit import learn_from, refresh
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.messages import Message
 from dask_sbc.flows.receivers import receivers_of
-from dask_sbc.flows.references import fitted_reference, open_or_fit
+from dask_sbc.flows.references import check_options, fitted_reference
 from dask_sbc.flows.rules import read_rules
 from dask_sbc.flows.scoring.providers import FromItself, FromReference, ReferenceProvider, StoredShapePrior
 from dask_sbc.flows.scoring.update import UpdateOptions, update
@@ -32,9 +32,10 @@ from dask_sbc.store.reference import Reference
 from dask_sbc.store.results import Results
 from dask_sbc.store.results_manifest import Keep, RememberedOptions, ResultsManifest
 from dask_sbc.store.rules import Rules
-from dask_sbc.store.writer import writing
+from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
+_FIT_OPTIONS, _FILE_OPTIONS = {"size", "fps", "mirror", "ignore"}, {"rules", "shape_prior", "ignore"}
 
 
 @overload
@@ -148,8 +149,8 @@ def score(  # type: ignore[misc]
     if output is None:
         raise SbcError("output must be a path or URL, not None; to work in memory, use compose or Detector.predict")
     scorer = Scorer(
-        *(shape_prior, false_alarm_rate, threshold, again, mirror, size, fps, ignore, only_new, learn),
-        *(name_time, time_zone, rules, notify, keep, reset, Reading(**reading)),
+        *(Reading(**reading), shape_prior, false_alarm_rate, threshold, again, mirror, size, fps, ignore, only_new),
+        *(learn, name_time, time_zone, rules, notify, keep, reset),
     )
     if reference is None and false_alarm_rate is not None:
         raise SbcError("--false-alarm-rate needs a reference of normal material; with --self, give --threshold")
@@ -182,6 +183,7 @@ def score(  # type: ignore[misc]
 class Scorer:
     """The checked options of `score`, for any number of outputs. `cameras` has the names that rules may refer to."""
 
+    reading: Reading
     shape_prior: Location | None = None
     false_alarm_rate: float | None = None
     threshold: float | None = None
@@ -198,7 +200,6 @@ class Scorer:
     notify: str | Iterable[str] | None = None
     keep: Keep | None = None
     reset: bool = False
-    reading: Reading = field(default_factory=Reading)
     cameras: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -238,27 +239,32 @@ class Scorer:
 
         Under `watch` this is one round `within` a run, and also sends that run's `notices` to the receivers.
         """
-        given = replace(self._asked, ignore=_url(camera_mask(camera, self.ignore) if camera else self.ignore))
+        given = structs.replace(self._asked, ignore=_url(camera_mask(camera, self.ignore) if camera else self.ignore))
         is_later = bool(within and within.metrics.rounds)
-        stored = None if reference is None else fitted_reference(reference)
-        reference = Reference(stored) if stored else reference
-        fit_pattern, fit_zone = (stored and stored.manifest.name_time) or (None, None)
-        chosen = given if self.reset else _with_remembered(given, folder, reference, is_later)
+        fitted = fitted_reference(reference)
+        fit_pattern, fit_zone = (fitted and fitted.manifest.name_time) or (None, None)
+        unused = _FIT_OPTIONS if fitted else {"false_alarm_rate"} if reference is None else set()
+        chosen = given if self.reset else _with_remembered(given, folder, unused, is_later)
         options = FitOptions.of(chosen.size, chosen.fps, bool(chosen.mirror), chosen.ignore)
         prior = StoredShapePrior.of(chosen)
         zone = chosen.time_zone or fit_zone
         pattern = NameTime.of(chosen.name_time or fit_pattern, zone)
         rules = self._read_rules(chosen.rules, zone, folder, is_later)
-        fitted = None if reference is None else open_or_fit(reference, self.reading, options, folder / "reference")
+        to_fit = None
+        if fitted:
+            check_options(fitted, options)
+        elif reference is not None:
+            to_fit = find_inputs(reference, replace(self.reading, root=None), folder / "reference")
         with writing(folder, ResultsManifest(), is_brief=bool(within)) as writer, sharing_a_cluster():
             manifest = writer.manifest
             skipped = manifest.recognise(inputs.sources, folder, self.again)
             provider: ReferenceProvider = FromItself(folder, options, chosen.threshold, prior)
-            if fitted is not None:
-                snapshot = fitted(self.reset)
+            if to_fit:
+                fitted = refresh(folder / "reference", to_fit, options, self.reset)
+            if fitted:
                 if chosen.threshold is None and not is_later:
-                    snapshot.warn_if_too_small(chosen.false_alarm_rate)
-                provider = FromReference(folder, snapshot, chosen, prior)
+                    fitted.warn_if_too_small(chosen.false_alarm_rate)
+                provider = FromReference(folder, fitted, chosen, prior)
             last, manifest.options = manifest.options, chosen
             is_chosen = bool(chosen.threshold or last.threshold) or last.false_alarm_rate != chosen.false_alarm_rate
             manifest.keep = self.keep or manifest.keep
@@ -269,10 +275,7 @@ class Scorer:
                 needy = "--rules" if chosen.rules else "--keep events"
                 raise SbcError(f"{folder}: {needy} needs a threshold; give --threshold, or leave it out")
             if rules is not None:
-                rules = _rules_for(manifest.camera, rules)
-                if rules != manifest.rules and not self.again and any(s.kept_above for s in manifest.status_counts()):
-                    logger.warning("%s: only events were kept, so new rules find others only with --again", folder)
-                manifest.set_rules(rules)
+                _set_rules(writer, rules, self.again)
             how = UpdateOptions(
                 again=self.again,
                 only_new=self.only_new or self.learn,
@@ -299,10 +302,15 @@ class Scorer:
             return None
 
 
-def _rules_for(camera: str, rules: Rules) -> Rules:
-    if not camera and (named := [rule.name for rule in rules.rules if rule.camera]):
+def _set_rules(writer: Writer[ResultsManifest], rules: Rules, again: bool) -> None:
+    """Store those of the rules that apply to this output's camera."""
+    manifest = writer.manifest
+    if not manifest.camera and (named := [rule.name for rule in rules.rules if rule.camera]):
         raise SbcError(f"the rule {named[0]!r} names a camera, and only the cameras of --per-folder have names")
-    return rules.of_camera(camera)
+    rules = rules.of_camera(manifest.camera)
+    if rules != manifest.rules and not again and any(status.kept_above for status in manifest.status_counts()):
+        logger.warning("%s: only events were kept, so new rules find others only with --again", writer.folder)
+    manifest.set_rules(rules)
 
 
 def references_in(reference: object) -> Folder | None:
@@ -316,7 +324,7 @@ def references_in(reference: object) -> Folder | None:
 
 
 def learning_reference(reference: Reference | Sources | None) -> Folder:
-    if (fitted := None if reference is None else fitted_reference(reference)) is None:
+    if (fitted := fitted_reference(reference)) is None:
         named = f"{os.fspath(reference)}: is no fitted reference. " if isinstance(reference, str | os.PathLike) else ""
         raise SbcError(f"{named}--learn needs a reference of video from `fit`, or with --per-folder a folder of them")
     if not fitted.contents.settings.is_observed:
@@ -336,28 +344,22 @@ def _learner(reference: Reference | Sources | None, camera: str) -> Folder | Non
         return None
 
 
-def _with_remembered(
-    given: RememberedOptions, folder: Folder, reference: Reference | Sources | None, is_quiet: bool
-) -> RememberedOptions:
-    """Fill in the options that were not given from those of the output's last run, as far as they apply."""
+def _with_remembered(given: RememberedOptions, folder: Folder, unused: set[str], is_quiet: bool) -> RememberedOptions:
+    """Fill in the options that were not given from those of the output's last run, other than the `unused` ones."""
     if kind_of(folder) != ResultsManifest.KIND:
         return given
-    unused = {name for name, value in asdict(given).items() if value is not None}
     if given.threshold or given.false_alarm_rate:
-        unused |= {"threshold", "false_alarm_rate"}
-    if reference is None:
-        unused.add("false_alarm_rate")
-    elif isinstance(reference, Reference):
-        unused |= {"size", "fps", "mirror", "ignore"}
-    stored = asdict(read_manifest(folder, ResultsManifest).options)
-    inherited = {name: value for name, value in stored.items() if value is not None and name not in unused}
+        unused = unused | {"threshold", "false_alarm_rate"}
+    stored = structs.asdict(read_manifest(folder, ResultsManifest).options)
+    missing = (name for name in stored if getattr(given, name) is None and name not in unused)
+    inherited = {name: stored[name] for name in missing if stored[name] is not None}
     if inherited and not is_quiet:
         words = (f"--{name.replace('_', '-')} {value}".removesuffix(" True") for name, value in inherited.items())
         logger.info("%s: keeps %s from an earlier run; --reset drops that", folder, " ".join(words))
-    for name in () if is_quiet else inherited.keys() & {"rules", "shape_prior", "ignore"}:
-        if not Folder(url := inherited[name]).exists():
-            raise SbcError(f"{url}: has gone; give --{name.replace('_', '-')} again, or drop it with --reset")
-    return replace(given, **inherited)
+        for name in inherited.keys() & _FILE_OPTIONS:
+            if not Folder(url := inherited[name]).exists():
+                raise SbcError(f"{url}: has gone; give --{name.replace('_', '-')} again, or drop it with --reset")
+    return structs.replace(given, **inherited)
 
 
 def _url(location: Location | None) -> str | None:
