@@ -10,7 +10,11 @@ from dask_sbc.cli import options
 _reference = click.option("--reference", required=True, metavar="REF", help="A fitted reference, or a SRC.")
 _skip_self = click.option("--skip-self", is_flag=True, help="Leave out a query's match with its own file.")
 _cache = click.option("--cache", metavar="DIR", help="Keep the archive's thumbnails here, for later runs.")
-_view = click.option("--view/--no-view", default=True, show_default=True, help="Write a page beside the table.")
+_common = options.combined(
+    click.option("--view/--no-view", default=True, show_default=True, help="Write a page beside the table."),
+    options.reading,
+    options.on_cluster,
+)
 
 
 @click.command()
@@ -21,9 +25,7 @@ _view = click.option("--view/--no-view", default=True, show_default=True, help="
 @click.option("--shortlist", type=int, metavar="N", help="Items to compose each query with.  [default: K + 24]")
 @_skip_self
 @click.option("--mirror", is_flag=True, help="If the reference is a SRC, fit it with its mirror images.")
-@_view
-@options.reading
-@options.on_cluster
+@_common
 def rank(**arguments: Any) -> None:
     """Find the reference items that are most like each query."""
     from dask_sbc.flows.archive.rank import rank_items
@@ -37,9 +39,7 @@ def rank(**arguments: Any) -> None:
 @options.output("CLUSTERS.csv", "The table to write.")
 @click.option("-k", type=int, metavar="K", help="How many clusters to make.  [default: estimated from the data]")
 @click.option("--mirror", is_flag=True, help="Let an item match another's mirror image.")
-@_view
-@options.reading
-@options.on_cluster
+@_common
 def cluster(**arguments: Any) -> None:
     """Group items that are like each other. SRC may be a fitted reference."""
     from dask_sbc.flows.archive.clustering import cluster_sources
@@ -56,9 +56,7 @@ def cluster(**arguments: Any) -> None:
 @_skip_self
 @click.option("--mirror", is_flag=True, help="Look for mirror images too, as a reference fitted with --mirror does.")
 @_cache
-@_view
-@options.reading
-@options.on_cluster
+@_common
 def reuse(**arguments: Any) -> None:
     """Find the spans of each query that were copied from the reference."""
     from dask_sbc.flows.archive.reuse import find_reuse
@@ -71,9 +69,7 @@ def reuse(**arguments: Any) -> None:
 @options.source_list
 @options.output("GROUPS.csv", "The table to write. GROUPS_pairs.csv goes beside it.")
 @_cache
-@_view
-@options.reading
-@options.on_cluster
+@_common
 def duplicates(**arguments: Any) -> None:
     """Group items that are copies of each other. SRC may be a fitted reference."""
     from dask_sbc.flows.archive.duplicates import find_duplicates

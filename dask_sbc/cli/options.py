@@ -9,7 +9,7 @@ import click
 Command = Callable[..., Any]
 
 
-def _combined(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def combined(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
 
 
@@ -20,7 +20,7 @@ def output(metavar: str, text: str) -> Callable[[Command], Command]:
 source_list = click.argument("sources", nargs=-1, required=True, metavar="SRC...")
 root = click.option("--root", metavar="DIR", help="Name items by their path below this folder.")
 size = click.option("--size", type=int, metavar="N", help="Cap the shorter side at N pixels.  [default: 256]")
-settings = _combined(
+settings = combined(
     click.option("--mirror", is_flag=True, help="Also compose from left-right mirror images."),
     size,
     click.option("--fps", type=float, metavar="R", help="Cap the frame rate at R.  [default: 30]"),
@@ -32,7 +32,7 @@ false_alarm_rate = click.option(
     metavar="P",
     help="The fraction of normal images, or minutes of video, to flag.  [default: the reference's, or 0.02]",
 )
-name_time = _combined(
+name_time = combined(
     click.option(
         "--name-time", metavar="PATTERN", help="Read items' start times from their names, e.g. %Y%m%d-%H%M%S."
     ),
@@ -45,7 +45,7 @@ name_time = _combined(
 per_folder = click.option(
     "--per-folder", is_flag=True, help="Treat each folder in SRC as a camera, with its own store in each named folder."
 )
-reading = _combined(
+reading = combined(
     root,
     click.option("--frames", is_flag=True, help="Read each folder of images as one clip."),
     click.option("--axes", metavar="tyxc", help="The axes of arrays, such as cyx."),
@@ -62,7 +62,7 @@ notify = click.option(
     show_envvar=True,
     help="Send each new event: as JSON to an http(s) URL, or as a message with a picture to an address of Apprise.",
 )
-scoring = _combined(
+scoring = combined(
     output("RESULTS", "The results to create or extend."),
     click.option("--shape-prior", metavar="MODEL.zarr", help="Use this model as the prior of the regions' shapes."),
     false_alarm_rate,

@@ -237,13 +237,10 @@ def _pixel_metrics(
     tasks = [(files, masks.get(row.item.name, [])) for row, files in with_files(results, used)]
     histogram, marked = PixelHistogram(), set()
     with running("evaluate", sees=[results.url, *next(iter(masks.values()))]) as run:
-        for (files, _), (bins, counts, shares) in run.map(
-            "Comparing with masks",
-            each("pixels", partial(attempt, _count_pixels)),
-            tasks,
-            batches=up_to(_TASK_PIXELS, lambda task: math.prod(task[0].item.size)),
-            blame=lambda task: task[0].item.name,
-        ):
+        work = each("pixels", partial(attempt, _count_pixels))
+        batches = up_to(_TASK_PIXELS, lambda task: math.prod(task[0].item.size))
+        compared = run.map("Comparing with masks", work, tasks, batches=batches, blame=lambda task: task[0].item.name)
+        for (files, _), (bins, counts, shares) in compared:
             histogram.add(bins, counts, shares)
             if shares.any():
                 marked.add(files.item.name)

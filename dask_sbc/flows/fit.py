@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from statistics import median_high
@@ -43,6 +43,7 @@ from dask_sbc.store.writer import Writer, writing
 logger = logging.getLogger(__name__)
 _Mode = Literal["keep", "append", "overwrite", "refresh", "learn"]
 """What to do with a reference that exists. "refresh" replaces it only if the call differs."""
+_Times = Mapping[str, datetime | None]
 _MOST_NAMED, _LATEST = 10, 256
 _SMALLEST_DEFECT, _WORTH_SAYING, _MOSTLY_BLIND = 3, 1.25, 0.5
 
@@ -138,29 +139,22 @@ def fit(  # type: ignore[misc]
     def fit_one(sources: Sources, folder: Folder, mask: Location | None) -> Reference:
         options = FitOptions.of(size, fps, mirror, mask, features, turn, max_size)
         options = replace(options, name_time=(name_time, time_zone) if name_time else None)
-        return _fit_into(folder, find_inputs(sources, how, folder), options, mode, false_alarm_rate)
+        inputs = find_inputs(sources, how, folder)
+        with writing(folder, ReferenceManifest(), replace_damaged=overwrite) as writer, sharing_a_cluster():
+            _fit(writer, inputs, options, mode, false_alarm_rate)
+            if false_alarm_rate not in (None, writer.manifest.false_alarm_rate):
+                _change_rate(writer, setting("false-alarm-rate", false_alarm_rate))
+        fitted = FittedReference.read(folder)
+        _report_fit(fitted)
+        reference = Reference(fitted)
+        if not append:  # so that the names outlive the store. An append must not cost as much as reading them all.
+            reference.items = fitted.contents.names()
+        return reference
 
     if not per_folder:
         return fit_one(sources, top, ignore)
     cameras = find_cameras(sources, how.root, top)
     return for_each_camera(cameras, lambda name: fit_one(cameras[name].url, top / name, camera_mask(name, ignore)))
-
-
-def _fit_into(folder: Folder, inputs: Inputs, options: FitOptions, mode: _Mode, rate: float | None) -> Reference:
-    with writing(folder, ReferenceManifest(), replace_damaged=mode == "overwrite") as writer, sharing_a_cluster():
-        _fit(writer, inputs, options, mode, rate)
-        if rate not in (None, writer.manifest.false_alarm_rate):
-            _change_rate(writer, setting("false-alarm-rate", rate))
-    fitted = FittedReference.read(folder)
-    if catches := fitted.catches():
-        logger.info("%s: %s", folder, catches[1])
-    fitted.warn_if_too_small()
-    _warn_of_outliers(fitted)
-    _warn_if_scaled_down(fitted)
-    reference = Reference(fitted)
-    if mode != "append":  # so that the names outlive the store. An append must not cost as much as reading them all.
-        reference.items = fitted.contents.names()
-    return reference
 
 
 def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
@@ -172,18 +166,14 @@ def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
         before = FittedReference.read(folder)
         sources, times, held = sources_to_learn(before.contents, scored)
         follow_moves(before.state, before.contents, held)
-        if sources:
-            _fit(writer, Inputs(sources), FitOptions(), "learn", None, times)
-            _warn_if_blinded(before, FittedReference.read(folder))
-
-
-def _warn_if_blinded(before: FittedReference, after: FittedReference) -> None:
-    """Where large things change every day, learning raises the tails until a further one is no surprise."""
+        if not sources:
+            return
+        _fit(writer, Inputs(sources), FitOptions(), "learn", None, times)
+        after = FittedReference.read(folder)
+    # Where large things change every day, learning raises the tails until a further one is no surprise.
     if before.blind_share() <= _MOSTLY_BLIND < after.blind_share() and (catches := after.catches()):
-        logger.warning(
-            "%s: what it has learned changes so much that %s; a rule with a lower threshold can watch an area",
-            *(after.state.folder, catches[1]),
-        )
+        advice = "a rule with a lower threshold can watch an area"
+        logger.warning("%s: what it has learned changes so much that %s; %s", folder, catches[1], advice)
 
 
 def refresh(folder: Folder, inputs: Inputs, options: FitOptions, reset: bool = False) -> FittedReference:
@@ -205,7 +195,7 @@ def _fit(
     options: FitOptions,
     mode: _Mode,
     rate: float | None = None,
-    times: Mapping[str, datetime | None] | None = None,
+    times: _Times | None = None,
 ) -> None:
     """`times` says when the sources began, by name. By default their names do, or else their metadata."""
     folder, manifest = writer.folder, writer.manifest
@@ -253,8 +243,7 @@ def _fit(
             unmark_damaged(run, folder)
             store.remove_decoded()
         failed: dict[str, str] = {}
-        probed = _probed(run, sources, failed)
-        probed = [one.starting_at(times.get(one.source.name) if times else None) for one in probed]
+        probed = _probed(run, sources, times or {}, failed)
         wanted_rate = rate if options.alarms else None
         while True:  # an item that fails on the way is left out, and the fit starts over
             raise_if_all_failed(inputs.sources, failed)
@@ -266,18 +255,11 @@ def _fit(
             # An item of the wrong kind or aspect stops the fit: it is a mistake in the call, not a broken file.
             largest = max(grids := [CellGrid(one, settings) for one in probed], key=CellGrid.task_bytes)
             run.require_memory(largest.probed.source.url, largest.task_bytes())
+            starts = (one.probe.start_time or datetime.now(UTC) for one in probed)
+            days = [start.toordinal() for start in starts] if mode == "learn" else None
             try:
                 contents, writer.manifest = fit_reference(
-                    probed,
-                    settings,
-                    executor,
-                    store,
-                    rate=wanted_rate,
-                    manifest=manifest,
-                    base=base,
-                    days=[(one.probe.start_time or datetime.now(UTC)).toordinal() for one in probed]
-                    if mode == "learn"
-                    else None,
+                    probed, settings, executor, store, rate=wanted_rate, manifest=manifest, base=base, days=days
                 )
             except (Unreadable, WorkerCrash):
                 store.remove_decoded()  # it may be the cause, and the next try has another model
@@ -330,25 +312,26 @@ def _report_append(
         )
 
 
-def _warn_of_outliers(reference: FittedReference) -> None:
-    if named := list(map(str, reference.rare_moments())):
+def _report_fit(fitted: FittedReference) -> None:
+    """Say what a reference catches, and warn if it is too small, has outliers, or scales its pictures down much."""
+    folder, settings = fitted.state.folder, fitted.contents.settings
+    if catches := fitted.catches():
+        logger.info("%s: %s", folder, catches[1])
+    fitted.warn_if_too_small()
+    if named := list(map(str, fitted.rare_moments())):
         advice = "A defect in the reference hides its like, so look at them, and fit again without any that is not good"
-        if reference.contents.settings.temporal:
+        if settings.temporal:
             advice = "A reference of under ten minutes takes all that it shows for normal, and a longer one what recurs"
         logger.warning(
             "%s: against a threshold of %.0f, these stand out from the rest: %s. %s",
-            *(reference.state.folder, reference.threshold(), listed(named, _MOST_NAMED), advice),
+            *(folder, fitted.threshold(), listed(named, _MOST_NAMED), advice),
         )
-
-
-def _warn_if_scaled_down(reference: FittedReference) -> None:
-    settings, latest = reference.contents.settings, reference.contents.items[-_LATEST:]
-    side = median_high(min(item.size) for item in latest)
+    side = median_high(min(item.size) for item in fitted.contents.items[-_LATEST:])
     if not settings.temporal and (factor := side / settings.side) >= _WORTH_SAYING:
         logger.warning(
             "%s: its pictures are scaled from %d to %d pixels on the shorter side, so a defect under about %d pixels "
             "across may pass; --size %d keeps them whole, at %.0f times the time and storage",
-            *(reference.state.folder, side, settings.side, math.ceil(_SMALLEST_DEFECT * factor), side, factor**2),
+            *(folder, side, settings.side, math.ceil(_SMALLEST_DEFECT * factor), side, factor**2),
         )
 
 
@@ -365,27 +348,22 @@ def _note_omissions(manifest: ReferenceManifest, inputs: Inputs, failed: dict[st
 
 def _change_rate(writer: Writer[ReferenceManifest], rate: float) -> None:
     """A lower rate may need more of a large reference to be held out."""
-    state, contents, _ = FittedReference.read(writer.folder)
-    manifest = writer.manifest
+    folder, manifest = writer.folder, writer.manifest
+    state, contents, _ = FittedReference.read(folder)
     is_short = calibration_of(manifest, contents.settings).shortfall(rate) is not None
-    if (
-        is_short
-        and not contents.settings.is_observed
-        and any(windows_to_hold_out(contents, manifest.held_out, None, rate))
-    ):
-        with running("fit", output=writer.folder, settings={"false-alarm-rate": rate}, sees=[writer.folder.url]) as run:
-            calibrate(
-                ClusterExecutor(run, state.folder), WorkerStore(state.folder), state.key, contents, manifest, None, rate
-            )
+    needs_more = is_short and not contents.settings.is_observed
+    if needs_more and any(windows_to_hold_out(contents, manifest.held_out, None, rate)):
+        with running("fit", output=folder, settings={"false-alarm-rate": rate}, sees=[folder.url]) as run:
+            calibrate(ClusterExecutor(run, folder), WorkerStore(folder), state.key, contents, manifest, None, rate)
     manifest.false_alarm_rate = rate
     writer.commit()
 
 
-def _probed(run: Run, sources: Sequence[Source], failed: dict[str, str]) -> list[ProbedSource]:
-    """The sources that can be opened, by name. The causes of the others go into `failed`."""
+def _probed(run: Run, sources: list[Source], times: _Times, failed: dict[str, str]) -> list[ProbedSource]:
+    """The sources that can be opened, by name and starting at their `times`. The others' causes go into `failed`."""
     run.begin("Reading headers", len(sources))
     usable = []
     for probed in probe_all(run, sources, lambda source, error: failed.update({source.name: str(error)})):
-        usable.append(probed)
+        usable.append(probed.starting_at(times.get(probed.source.name)))
         run.advance()
     return sorted(usable, key=lambda probed: probed.source.name)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
@@ -45,14 +45,6 @@ from dask_sbc.store.writer import Writer, writing
 logger = logging.getLogger(__name__)
 _Removal = tuple[str, str, int, int]
 _Manifest = ResultsManifest | CountsManifest
-
-
-class _Criteria(NamedTuple):
-    """Which items are forgotten besides the named ones."""
-
-    before: datetime | None
-    by_recording: bool
-    missing: bool
 
 
 def forget(
@@ -107,16 +99,27 @@ def forget(
     if by_recording and older_than is None:
         raise SbcError("--by-recording says how ages are counted, and needs --older-than")
     age = None if older_than is None else timedelta(seconds=AGE.apply("--older-than", older_than))
-    criteria = _Criteria(None if age is None else datetime.now(UTC) - age, by_recording, missing)
+    before = None if age is None else datetime.now(UTC) - age
     top = folder_of(results)
     schema: type[_Manifest] = CountsManifest if kind_of(top) == CountsManifest.KIND else ResultsManifest
     stores = {"": top} if schema is CountsManifest else results_in(top)
     named = _by_camera(names, stores, schema)
 
+    def select(folder: Folder, manifest: _Manifest, names: set[str]) -> Iterator[tuple[str, str]]:
+        """Yield the name of each item that is to be forgotten, and the reason."""
+        deleted = _deleted_items(folder, manifest) if missing else set()
+        for name in manifest.names():
+            if name in names:
+                yield name, "named"
+            elif name in deleted:
+                yield name, "missing"
+            elif before and (time := _item_time(folder, manifest, name, by_recording)) and time < before:
+                yield name, "old"
+
     def remove_items(camera: str, manifest: _Manifest) -> list[_Removal]:
         folder, rows = stores[camera], []
         pack_bytes = cache(partial(size_of, folder / ITEMS))
-        for name, reason in list(_select(folder, manifest, named[camera], criteria)):
+        for name, reason in list(select(folder, manifest, named[camera])):
             shown, events, size = posixpath.join(camera, name), 0, 0
             if isinstance(manifest, ResultsManifest) and (row := manifest.scored.get(name)):
                 items_in_pack = row.packed.pack.shape[0] // row.grid[0]
@@ -135,8 +138,8 @@ def forget(
             writer.manifest.expire_records()
             rows = remove_items(camera, writer.manifest)
             _publish(writer)
-            if criteria.before is not None:
-                remove_records(folder, criteria.before)
+            if before is not None:
+                remove_records(folder, before)
         if rows and folder.exists("report.html"):
             logger.info("%s: its report shows what was forgotten until it is written again", folder)
         return rows
@@ -179,20 +182,6 @@ def _by_camera(names: set[str], stores: dict[str, Folder], schema: type[_Manifes
             raise SbcError(f"{stores[camera]}: has no item {item!r}; summary.csv lists the names")
         grouped[camera].update(found)
     return grouped
-
-
-def _select(folder: Folder, manifest: _Manifest, named: set[str], criteria: _Criteria) -> Iterator[tuple[str, str]]:
-    """Yield the name of each item that is to be forgotten, and the reason."""
-    deleted = _deleted_items(folder, manifest) if criteria.missing else set()
-    for name in manifest.names():
-        if name in named:
-            yield name, "named"
-        elif name in deleted:
-            yield name, "missing"
-        elif criteria.before:
-            time = _item_time(folder, manifest, name, criteria.by_recording)
-            if time and time < criteria.before:
-                yield name, "old"
 
 
 def _deleted_items(folder: Folder, manifest: _Manifest) -> set[str]:

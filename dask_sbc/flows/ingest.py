@@ -7,7 +7,7 @@ from typing import NamedTuple, Unpack
 import numpy as np
 
 from dask_sbc.batching import up_to
-from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, run_job
+from dask_sbc.cluster.runner import ItemPlan, Subtask, run_job
 from dask_sbc.cluster.tasks import each
 from dask_sbc.config import setting
 from dask_sbc.engine.options import check_size
@@ -84,34 +84,22 @@ def ingest(sources: Sources, output: Location, *, size: int | None = None, **rea
             return source.name in skipped or (volume is not None and volume.item.source == source)
 
         with run_job("ingest", inputs, writer, is_current=is_current, settings={"size": manifest.size}) as job:
-            _decode_all(job, folder, manifest)
+            plans = (_plan(probed, folder, manifest.size) for probed in job.probe())
+            batches = up_to(_TASK_FRAMES, lambda run: max(len(run.selection.marks), _IMAGE_FRAMES))
+            for (probed, key), _ in job.map("Decoding", each("decode", _decode), plans, batches=batches):
+                if probed.probe.is_clip:
+                    write_probe(volume_folder(folder, key), probed.probe)
+                manifest.admit(item := probed.item(setting("fps")))
+                manifest.volumes[item.name] = Volume(item, key)
+                job.done(probed.source)
             folder.remove(STAGED)
     return Corpus(folder.url)
 
 
-def _key(probed: ProbedSource, manifest: CorpusManifest) -> str:
-    return key_of(probed.source.name, probed.digest, probed.source.hints, manifest.size)
-
-
-def _decode_all(job: Job, folder: Folder, manifest: CorpusManifest) -> None:
-    """Decode the job's sources, and add each to the manifest when all its frames are written."""
-
-    def plan(probed: ProbedSource) -> ItemPlan[ProbedSource]:
-        volume = volume_folder(folder, _key(probed, manifest))
-        return ItemPlan(probed.source, probed, _subtasks(probed, volume, manifest.size), probed.probe.frames)
-
-    batches = up_to(_TASK_FRAMES, _cost)
-    for probed, _ in job.map("Decoding", each("decode", _decode), map(plan, job.probe()), batches=batches):
-        key = _key(probed, manifest)
-        if probed.probe.is_clip:
-            write_probe(volume_folder(folder, key), probed.probe)
-        manifest.admit(item := probed.item(setting("fps")))
-        manifest.volumes[item.name] = Volume(item, key)
-        job.done(probed.source)
-
-
-def _cost(frame_run: _FrameRun) -> int:
-    return max(len(frame_run.selection.marks), _IMAGE_FRAMES)
+def _plan(probed: ProbedSource, corpus: Folder, side: int) -> ItemPlan[tuple[ProbedSource, str]]:
+    key = key_of(probed.source.name, probed.digest, probed.source.hints, side)
+    subtasks = _subtasks(probed, volume_folder(corpus, key), side)
+    return ItemPlan(probed.source, (probed, key), subtasks, probed.probe.frames)
 
 
 def _subtasks(probed: ProbedSource, volume: Folder, side: int) -> Iterator[Subtask]:

@@ -102,7 +102,9 @@ def find_inputs(given: object, reading: Reading, output: Folder) -> Inputs:
             root = None if reading.root is None else absolute_url(reading.root)
             entries += (listed := list_entries(url := absolute_url(value), root, MEDIA_SUFFIXES))
             found = _sources_at(url, listed, reading)
-            inputs.sources += [_with_name(source, name, len(found)) for source in found]
+            if name is not None:  # a mapping's key names a lone source, and is a prefix for those of a folder
+                found = [replace(one, name=name if len(found) == 1 else f"{name}/{one.name}") for one in found]
+            inputs.sources += found
             continue
         _check_array(value, name or "array", reading)
         digest = _digest(value)
@@ -157,13 +159,6 @@ def _sources_at(url: str, entries: Iterable[FileEntry], reading: Reading) -> lis
     if not sources:
         raise SbcError(f"{url}: holds no videos, images or arrays")
     return sources
-
-
-def _with_name(source: Source, name: str | None, siblings: int) -> Source:
-    """Apply the key of a mapping: it names a lone source, and is a prefix for those of a folder."""
-    if name is None:
-        return source
-    return replace(source, name=name if siblings == 1 else f"{name}/{source.name}")
 
 
 def _distinct(sources: list[Source]) -> list[Source]:

@@ -127,9 +127,7 @@ class _Found(NamedTuple):
     scores: ChannelScores | None = None
 
 
-def _search(
-    described: Sequence[list[Window] | SbcError], tile: Sequence[_Target], recipe: ComposerSpec
-) -> list[_Found]:
+def _search(described: list[list[Window] | SbcError], tile: list[_Target], recipe: ComposerSpec) -> list[_Found]:
     composer, found, searched = recipe.composer(), [], Counter[ProgressReporter]()
     for run, number, start, area, size, progress in tile:
         if isinstance(whole := described[run], SbcError):
@@ -147,9 +145,7 @@ def _search(
     return found
 
 
-def _gather(
-    tiles: Sequence[Sequence[_Found]], keepers: Sequence[Callable[..., Any]], recipe: ComposerSpec
-) -> list[Any]:
+def _gather(tiles: list[list[_Found]], keepers: list[Callable[..., Any]], recipe: ComposerSpec) -> list[Any]:
     composer, runs = recipe.composer(), [list[_Found]() for _ in keepers]
     for found in chain.from_iterable(tiles):
         runs[found.run].append(found)

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -96,7 +97,8 @@ def store_run(spec: ResultSpec, steps: np.ndarray, windows: Iterable[ComposedWin
         return result
     files = spec.in_memory(part)
     kept, pack = _kept_intervals(spec, files), spec.video_pack(files, result.max_regions)
-    return result._replace(packed=_first([_pack_shard(kept, spec, files, pack, shard) for shard in pack.shards()]))
+    slots = [_pack_shard(kept, spec, files, pack, shard) for shard in pack.shards()]
+    return result._replace(packed=slots[0])
 
 
 class ComposedItem(NamedTuple):
@@ -179,11 +181,7 @@ def _packing(item: ComposedItem) -> Call:
     for shard in pack.shards():
         first, last = bisect_right(bounds, files.edges[shard.start]) - 1, bisect_left(bounds, files.edges[shard.stop])
         shards.append(Call("pack", _pack_shard, kept, spec, spec.files(bounds[first : last + 1]), pack, shard))
-    return Call("pack", _first, shards)
-
-
-def _first(places: Sequence[PackSlot]) -> PackSlot:
-    return places[0]
+    return Call("pack", itemgetter(0), shards)
 
 
 def _pack_shard(kept: Intervals, spec: ResultSpec, files: PartFiles, pack: Pack, shard: range) -> PackSlot:

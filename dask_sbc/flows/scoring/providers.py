@@ -112,14 +112,10 @@ class FromItself:
         self.scoring = Scoring(None, prior.url if prior else None, accepted=[], family=self.key)
 
     def prepare(self, run: Run, probed: Iterable[ProbedSource], fail: Fail) -> Iterator[tuple[CellGrid, ComposerSpec]]:
-        def grids() -> Iterator[CellGrid]:
-            for one in probed:
-                yield from grids_of([one], self._options.settings_for([one]), fail)
-
         for grid, fitted in map_items(
             run.client,
             graph_of(lambda grid: Call("fit", _fit_own, grid, setting("shard-bytes"), self._results)),
-            grids(),
+            (grid for one in probed for grid in grids_of([one], self._options.settings_for([one]), fail)),
             blame=lambda grid: grid.probed.source.url,
             on_error=lambda grid, error: fail(grid.probed.source, error),
         ):
