@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.engine.composer import ComposedWindow, Composer, in_process
 from dask_sbc.engine.executor import Executor
 from dask_sbc.engine.fit import fit_reference
@@ -111,5 +110,4 @@ def compose(
         contents, manifest = fit_reference(sources, options.settings_for(sources), Executor(), store := MemoryStore())
         index = index_of(store, manifest.state)
     grid = CellGrid(probed, contents.settings)
-    edges = window_edges(grid.shape[0], contents.settings.block[0])
-    return QueryComposition(grid, contents, list(Composer(index, contents.settings).compose_windows(grid, edges)))
+    return QueryComposition(grid, contents, list(Composer(index, contents.settings).compose_windows(grid)))

@@ -14,7 +14,7 @@ from dask_sbc.composition.carrying import delayed, overlaid, repeat_window
 from dask_sbc.composition.features.network import Network
 from dask_sbc.composition.gather import BlockRegions, Composition
 from dask_sbc.composition.model import Encoder
-from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas
+from dask_sbc.composition.reference_index import Area, ReferenceIndex, block_areas, window_edges
 from dask_sbc.composition.search import Block, Exclusion
 from dask_sbc.composition.shape_codes import OutlineCode, PriorCode, ShapeCode
 from dask_sbc.composition.still import STILL_PERIOD, Window, windows_of
@@ -180,8 +180,9 @@ class Composer:
             composed.append(self.gather(blocks, window.start, window.scores) if blocks else composed[-1].repeated())
         return composed
 
-    def compose_windows(self, grid: CellGrid, edges: Sequence[int]) -> Iterator[ComposedWindow]:
-        """Describe and compose the windows of an item between the time steps `edges`, a bounded run at a time."""
+    def compose_windows(self, grid: CellGrid, edges: Sequence[int] = ()) -> Iterator[ComposedWindow]:
+        """Describe and compose an item's windows, or those between the time steps `edges`, a bounded run at a time."""
+        edges = edges or window_edges(grid.shape[0], self.settings.block[0])
         for run in runs_of_windows(edges, search_work(grid.shape[1:], self.settings)):
             with in_process():  # not across a yield, where the caller's code runs
                 composed = self.compose_run(self.describe(grid.chunk_to_score(run[0], run[-1])), grid.size)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.config import setting
 from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import defect_mask, find_events, numbered_steps
@@ -196,7 +195,7 @@ class Detector:
         """
         settings = self._composer.settings
         grid = CellGrid(probe_array(array, "query", hints_of(**reading)), settings)
-        windows = self._composer.compose_windows(grid, window_edges(grid.shape[0], settings.block[0]))
+        windows = self._composer.compose_windows(grid)
         maps, causes = zip(*((window.irregularity, window.causes) for window in windows), strict=True)
         joined_causes = np.concatenate(causes) if settings.has_channels else None
         return Prediction(grid, np.concatenate(maps), joined_causes, self.threshold)
