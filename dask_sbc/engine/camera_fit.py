@@ -7,7 +7,7 @@ out, from a cache as far as there is room. Adding footage reads no old.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import CellGrid, Chunk, decoding
 from dask_sbc.engine.holdout import enough_steps
 from dask_sbc.engine.loading import channels_of, index_of
-from dask_sbc.engine.stored_footage import CachedChunk, StoredChunk, StoredFootage, cached_chunks
+from dask_sbc.engine.stored_footage import CachedChunk, StoredFootage, cached_chunks
 from dask_sbc.engine.survey import changing_periods, changing_runs, runs_to_read
 from dask_sbc.process_state import one_blas_thread
 from dask_sbc.store.contents import Contents
@@ -51,7 +51,7 @@ class _Span(NamedTuple):
     With an `exclusion`, it is composed too. Its last period also stands for so many `skipped` time steps after it.
     """
 
-    chunk: Chunk | CachedChunk | StoredChunk
+    chunk: Chunk | CachedChunk | StoredFootage
     size: tuple[int, int]
     samples: list[Sample]
     keyframes: list[int]
@@ -63,10 +63,6 @@ class _Span(NamedTuple):
     @property
     def steps(self) -> range:
         return range(self.samples[0].steps.start, self.samples[-1].steps.stop)
-
-    @property
-    def work(self) -> int:
-        return len(self.steps) + self.skipped
 
 
 @dataclass
@@ -86,7 +82,6 @@ class CameraFit:
     days: dict[int, int] | None = None
 
     def __post_init__(self) -> None:
-        self._learners: _Learners = [SceneModel, Activity, *self.settings.channel_types]
         self._states = self.store.channel_states(self.before) if self.before else {}
         folds = SceneModel(self._states[SceneModel.name]).folds if self._states else Folds()
         steps = {item: range(one.schedule.steps)[self.known.get(item, 0) :] for item, one in self.footage.items()}
@@ -94,7 +89,6 @@ class CameraFit:
         self._samples = defaultdict[int, list[Sample]](list)
         for sample in samples:
             self._samples[sample.item].append(sample)
-        self._steps = sum(len(sample.steps) for sample in samples)
         self._changing: dict[int, np.ndarray] = {}
         self._cached: dict[int, dict[range, CachedChunk]] = {}
 
@@ -114,8 +108,9 @@ class CameraFit:
             (views,) = self.executor.run("Finding the views", 1, [call])
             scene = ChannelState({}, views | self.folds._asdict())
             spans = self._spans(self._changing)
-            learned = self._reduce("Learning the camera", self._learners, self._states, spans, _learn, scene)
-            states = {one.name: ChannelState(rows, {}) for one, rows in zip(self._learners, learned, strict=True)}
+            learners: _Learners = [SceneModel, Activity, *self.settings.channel_types]
+            learned = self._reduce("Learning the camera", learners, self._states, spans, _learn, learners, scene)
+            states = {one.name: ChannelState(rows, {}) for one, rows in zip(learners, learned, strict=True)}
             self.store.save_channels(key, states | {SceneModel.name: scene._replace(rows=learned[0])})
         self._states = self.store.load_channels(key)
         return cached_bytes
@@ -166,12 +161,12 @@ class CameraFit:
     def _snapshots(self, count: int) -> tuple[list[Call], list[Sample]]:
         """Calls that read about so many snapshots, spread evenly over the footage, and the sample of each."""
         samples = [sample for of_item in self._samples.values() for sample in of_item]
-        ends, chosen = np.cumsum([len(sample.steps) for sample in samples]), defaultdict[int, dict[int, Sample]](dict)
+        ends = np.cumsum([len(sample.steps) for sample in samples])
+        chosen = defaultdict[int, dict[int, Sample]](dict)  # by item and snapshot
         for at in ((np.arange(count) + 0.5) * ends[-1] / count).astype(np.int64):
-            sample = samples[number := np.searchsorted(ends, at, side="right")]
-            chosen[sample.item][self.footage[sample.item].schedule.snapshot_at(sample.steps[at - ends[number]])] = (
-                sample
-            )
+            number = np.searchsorted(ends, at, side="right")
+            sample, step = samples[number], samples[number].steps[at - ends[number]]
+            chosen[sample.item][self.footage[sample.item].schedule.snapshot_at(step)] = sample
         reads = [Call("observe", _read, self.footage[n].snapshot_reader([*some])) for n, some in chosen.items()]
         return reads, [sample for some in chosen.values() for sample in some.values()]
 
@@ -213,32 +208,32 @@ class CameraFit:
         *arguments: Any,
     ) -> list[Arrays]:
         """Each learner's known rows, joined in order with those that `function` gives for the spans."""
-        batches = batched_by_weight(spans, lambda span: len(span.steps), STRETCH_STEPS)
-        tasks = (
-            Call("channels", _of_spans, learners, function, arguments, batch, work=sum(s.work for s in batch))
-            for batch in batches
-        )
+
+        def task(batch: list[_Span]) -> Call:
+            work = sum(len(span.steps) + span.skipped for span in batch)
+            return Call("channels", _of_spans, learners, function, arguments, batch, work=work)
+
+        tasks = map(task, batched_by_weight(spans, lambda span: len(span.steps), STRETCH_STEPS))
         groups = batched_by_weight(tasks, lambda _: 1, _JOINED_TASKS)
-        calls = (
-            Call("merge", partial(_join, learners), group, work=sum(task.work for task in group)) for group in groups
-        )
+        calls = (Call("merge", partial(_join, learners), some, work=sum(one.work for one in some)) for some in groups)
+        total = sum(len(sample.steps) for own in self._samples.values() for sample in own)
         old = [known[one.name].rows if one.name in known else {} for one in learners]
         first = [rows and one.renumber(rows, self._numbers) for one, rows in zip(learners, old, strict=True)]
-        return _join(learners, self.executor.run(stage, self._steps, calls), first)
+        return _join(learners, self.executor.run(stage, total, calls), first)
 
 
 def _join(learners: _Learners, parts: Iterable[list[Arrays]], first: list[Arrays] | None = None) -> list[Arrays]:
-    def join(ours: list[Arrays], theirs: list[Arrays]) -> list[Arrays]:
-        return [learner.join(*pair) for learner, *pair in zip(learners, ours, theirs, strict=True)]
-
-    return reduce(join, parts, first or [{} for _ in learners])
+    joined = first or [{} for _ in learners]
+    for part in parts:
+        joined = [learner.join(ours, theirs) for learner, ours, theirs in zip(learners, joined, part, strict=True)]
+    return joined
 
 
 @one_blas_thread()  # sums must not depend on the number of threads
 def _of_spans(
     learners: _Learners, function: Callable[..., Any], arguments: Sequence[Any], spans: Sequence[_Span]
 ) -> list[Arrays]:
-    return _join(learners, (rows for span in spans for rows in function(span, learners, *arguments)))
+    return _join(learners, (rows for span in spans for rows in function(span, *arguments)))
 
 
 @decoding()
@@ -272,7 +267,7 @@ def _models_without(store: ReferenceStore, key: str, folds: tuple[int, ...]) -> 
     return channels_of(store, key).without(folds)
 
 
-def _hold_out(span: _Span, _: _Learners, store: ReferenceStore, key: str, settings: Settings) -> Iterator[list[Arrays]]:
+def _hold_out(span: _Span, store: ReferenceStore, key: str, settings: Settings) -> Iterator[list[Arrays]]:
     """The rows of `Peaks` for each sample."""
     models, composer = channels_of(store, key), Composer(index_of(store, key), settings, outlines=False)
     with decoding():

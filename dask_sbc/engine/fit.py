@@ -1,7 +1,6 @@
 """Fitting a reference: learning its model and its channels, indexing its items in shards, and calibrating."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import CellGrid, Chunk, decoding
 from dask_sbc.engine.loading import model_of, network_of
 from dask_sbc.engine.sources import ProbedSource
-from dask_sbc.engine.stored_footage import StoredChunk, StoredFootage, decode_once, decoded_bytes
+from dask_sbc.engine.stored_footage import StoredFootage, decode_once, decoded_bytes
 from dask_sbc.retrieval.shortlist import sample_keys
 from dask_sbc.store.contents import Contents, SegmentRecord, ShardRecord
 from dask_sbc.store.formatting import name_without_suffix
@@ -125,7 +124,7 @@ def _fit_camera(
     cached = camera.learn(learned, min(DEFAULT_MAX_SIZE, _free_bytes(camera, base, manifest.max_size)) / 2)
     base = base or Contents(settings, indexer.learn(grids, np.transpose(divmod(camera.gains[0], 2**32))))
     free = _free_bytes(camera, base, manifest.max_size) - cached
-    pieces = _choose_pieces(camera, base, grids, free, indexer.capacity(settings)) if grids else None
+    pieces = _choose_pieces(camera, base, grids, free, indexer.capacity(settings))
     contents = msgspec.structs.replace(indexer.extend(base, grids, pieces), channels=learned)
     store.write_state(key := contents.new_key(), contents)
     unique = camera.calibrate(key, contents, manifest, rate)
@@ -181,9 +180,9 @@ def _choose_pieces(
 
     Pieces are chosen by the normal exemplars that they add, so what was seen only once is left out.
     """
-    first, room = len(base.items), _room(camera.settings, free)
-    if _keeps_all(camera, grids, free):
+    if not grids or _keeps_all(camera, grids, free):
         return None
+    first, room = len(base.items), _room(camera.settings, free)
     pieces = _pieces(grids, first, int(min(capacity, max(0, room) / 2)), _CHOSEN_STEPS)
     novelty, chosen, covered = camera.novelty(pieces), list[_Piece](), 0.0
     for number in np.argsort(-novelty, kind="stable").tolist():
@@ -215,14 +214,6 @@ def _pieces(grids: Sequence[CellGrid], first: int, cells: int, most_steps: int =
     return pieces
 
 
-class _ShardPlan(NamedTuple):
-    """`absorbed` are the keys of earlier shards, whose cells come before those of the chunks."""
-
-    record: ShardRecord
-    chunks: list[Chunk | StoredChunk]
-    absorbed: Sequence[str] = ()
-
-
 class _Indexer(NamedTuple):
     executor: Executor
     store: ReferenceStore
@@ -237,10 +228,11 @@ class _Indexer(NamedTuple):
     def extend(self, base: Contents | None, grids: Sequence[CellGrid], pieces: list[_Piece] | None = None) -> Contents:
         """Store the shards of further items, or of some `pieces` of them, and the model if they are the first."""
         base = base or Contents(grids[0].settings, self.learn(grids))
-        whole = _pieces(grids, len(base.items), self.capacity(base.settings))
-        shards = self._index(base, grids, whole if pieces is None else pieces)
+        if pieces is None:
+            pieces = _pieces(grids, len(base.items), self.capacity(base.settings))
+        shards = self._index(base, grids, pieces)
         items = [(grid.probed.item(base.settings.fps), grid.shape) for grid in grids]
-        is_whole = pieces is None or sum(stop - start for _, start, stop in pieces) == sum(g.shape[0] for g in grids)
+        is_whole = sum(stop - start for _, start, stop in pieces) == sum(grid.shape[0] for grid in grids)
         return msgspec.structs.replace(base.extended(items, shards, self.days), is_whole=base.is_whole and is_whole)
 
     def learn(self, grids: Sequence[CellGrid], moments: Moments = ()) -> str:
@@ -251,64 +243,63 @@ class _Indexer(NamedTuple):
         if not self.store.has(f"models/{key}"):
             features = _in_tasks([grids[item].chunk(start, stop) for item, start, stop in windows], _features)
             learn = Call("learn", partial(_learn_model, self.store, key, settings), features)
-            deque(self.executor.run("Learning the model", 1, [learn]), maxlen=0)
+            list(self.executor.run("Learning the model", 1, [learn]))
         return key
 
     def _index(self, base: Contents, grids: Sequence[CellGrid], pieces: list[_Piece]) -> list[ShardRecord]:
-        records, settings, first = [], base.settings, len(base.items)
+        """Store the pieces in all poses, and return their shards. The first may replace the last ones of `base`."""
+        settings, first, capacity = base.settings, len(base.items), self.capacity(base.settings)
+        records: list[ShardRecord] = []
         segments = [
             SegmentRecord(item, mirrored, start, (stop - start, *grids[item - first].shape[1:]), turn)
             for item, start, stop in pieces
             for mirrored, turn in settings.poses
         ]
 
-        def calls() -> Iterator[Call]:
-            for record, chunks, absorbed in self._plan_shards(base, grids, segments):
-                records.append(record)
-                if self.store.has(f"shards/{record.key}"):
-                    self.executor.skip(sum(map(_cells, chunks)))
-                else:
-                    build = partial(_build_shard, self.store, base.model, settings, record, absorbed)
-                    described = _in_tasks(chunks, _describe, self.store, base.model)
-                    yield Call("index", build, described, work=sum(map(_cells, chunks)))
-
-        deque(self.executor.run("Indexing", sum(segment.cells for segment in segments), calls()), maxlen=0)
-        return records
-
-    def _plan_shards(
-        self, base: Contents, grids: Sequence[CellGrid], segments: Sequence[SegmentRecord]
-    ) -> Iterator[_ShardPlan]:
-        first, capacity = len(base.items), self.capacity(base.settings)
-
-        def chunk_of(one: SegmentRecord) -> Chunk | StoredChunk:
+        def chunk_of(one: SegmentRecord) -> Chunk | StoredFootage:
             if one.is_plain and one.item in self.decoded:
                 return self.decoded[one.item].chunk_to_fit(one.start, one.stop)
             return grids[one.item - first].chunk(one.start, one.stop, one.mirrored, one.turn)
 
-        for number, batch in enumerate(batched_by_weight(segments, lambda one: _weight([one], capacity), capacity)):
-            record = ShardRecord(key_of(base.model, batch, [grids[one.item - first].identity for one in batch]), batch)
-            earlier = () if number else map(base.record_of, reversed(base.shards))
-            yield _absorbing(_ShardPlan(record, list(map(chunk_of, batch))), earlier, capacity)
+        def calls() -> Iterator[Call]:
+            for batch in batched_by_weight(segments, lambda one: _weight([one], capacity), capacity):
+                key = key_of(base.model, batch, [grids[one.item - first].identity for one in batch])
+                earlier = () if records else map(base.record_of, reversed(base.shards))
+                record, absorbed = _absorbing(ShardRecord(key, batch), earlier, capacity)
+                records.append(record)
+                if self.store.has(f"shards/{record.key}"):
+                    self.executor.skip(sum(map(_cells, batch)))
+                else:
+                    build = partial(_build_shard, self.store, base.model, settings, record, absorbed)
+                    described = _in_tasks(list(map(chunk_of, batch)), _describe, self.store, base.model)
+                    yield Call("index", build, described, work=sum(map(_cells, batch)))
+
+        list(self.executor.run("Indexing", sum(map(_cells, segments)), calls()))
+        return records
 
 
-def _in_tasks(chunks: Sequence[Chunk | StoredChunk], function: Callable[..., Any], *arguments: Any) -> list[Call]:
+def _in_tasks(chunks: Sequence[Chunk | StoredFootage], function: Callable[..., Any], *arguments: Any) -> list[Call]:
     batches = batched_by_weight(chunks, _cells, _DESCRIBED_CELLS)
     return [Call("describe", function, batch, *arguments) for batch in batches]
 
 
-def _cells(part: Chunk | StoredChunk | CellGrid) -> int:
+def _cells(part: Chunk | StoredFootage | CellGrid | SegmentRecord) -> int:
     return math.prod(part.shape)
 
 
-def _absorbing(plan: _ShardPlan, latest_first: Iterable[ShardRecord], capacity: int) -> _ShardPlan:
-    """Take in the last shards while they are small. A block uses few shards, so many small ones would go unused."""
+def _absorbing(shard: ShardRecord, latest_first: Iterable[ShardRecord], capacity: int) -> tuple[ShardRecord, list[str]]:
+    """Take in the last shards while they are small. A block uses few shards, so many small ones would go unused.
+
+    Also returns their keys. Their cells come first, in that order.
+    """
+    absorbed: list[str] = []
     for last in latest_first:
-        ours, theirs = _weight(plan.record.segments, capacity), _weight(last.segments, capacity)
+        ours, theirs = _weight(shard.segments, capacity), _weight(last.segments, capacity)
         if theirs > _ABSORBS * ours or ours + theirs > capacity:
             break
-        record = ShardRecord(key_of(last.key, plan.record.key), last.segments + plan.record.segments)
-        plan = _ShardPlan(record, plan.chunks, [last.key, *plan.absorbed])
-    return plan
+        shard = ShardRecord(key_of(last.key, shard.key), last.segments + shard.segments)
+        absorbed.insert(0, last.key)
+    return shard, absorbed
 
 
 def _weight(segments: Sequence[SegmentRecord], capacity: int) -> float:
@@ -320,7 +311,7 @@ def _features(chunks: Sequence[Chunk]) -> list[np.ndarray]:
     return [np.stack(list(one.features())) for one in chunks]
 
 
-def _describe(chunks: Sequence[Chunk | StoredChunk], store: ReferenceStore, model: str) -> list[np.ndarray]:
+def _describe(chunks: Sequence[Chunk | StoredFootage], store: ReferenceStore, model: str) -> list[np.ndarray]:
     encoder = model_of(store, model).encoder
     with decoding():
         return [one.cells(encoder) for one in chunks]

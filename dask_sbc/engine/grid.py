@@ -73,12 +73,12 @@ class Chunk(NamedTuple):
 
     selection: FrameSelection
     settings: Settings
-    mirrored: bool
     start: int
     steps: int
     numbers: np.ndarray
     fades: np.ndarray | None = None
     plan: ObservationPlan | None = None
+    mirrored: bool = False
     turn: int = 0
     network: Callable[[], Network] | None = None
 
@@ -160,8 +160,7 @@ class Chunk(NamedTuple):
 
     def _read_at_rest(self, schedule: SamplingSchedule) -> np.ndarray:
         """A mask of the frames of snapshots, and of those that each stretch's cells are described from."""
-        halo = self.settings.descriptor.halo
-        per_step = schedule.step_frames
+        halo, per_step = self.settings.descriptor.halo, schedule.step_frames
         begins_stretch = (self.numbers + halo) % (per_step * STRETCH_STEPS) < per_step * STILL_PERIOD + 2 * halo
         return np.asarray(begins_stretch | (self.numbers % schedule.snapshot_frames == 0))
 
@@ -193,12 +192,6 @@ def _snapshots(selections: Sequence[FrameSelection], ignore: bytes | None) -> li
 def _earlier_windows(start: int, schedule: SamplingSchedule, depth: int) -> range:
     """The first time steps of the windows before this one in its stretch, whose cells it may repeat."""
     return range(start - (start - schedule.stretch_start(start)) // depth * depth, start, depth)
-
-
-def _with_halo(start: int, stop: int, settings: Settings, frames: int) -> range:
-    """The working frames that the features of these time steps depend on, in an item of so many."""
-    per_step, halo = settings.descriptor.frames_per_step, settings.descriptor.halo
-    return range(max(0, start * per_step - halo), min(frames, stop * per_step + halo))
 
 
 class CellGrid:
@@ -270,8 +263,8 @@ class CellGrid:
     def _chunk(self, start: int, stop: int, schedule: SamplingSchedule, observed: Sequence[range] = ()) -> Chunk:
         """`observed` has the time steps and the snapshots to observe, if any."""
         first = _earlier_windows(start, schedule, self.settings.block[0]).start if observed else start
-        own = _with_halo(first, stop, self.settings, self.timeline.working_frames)
-        numbers, plan = np.arange(own.start, own.stop), None
+        per_step, halo, plan = self.descriptor.frames_per_step, self.descriptor.halo, None
+        numbers = np.arange(max(0, first * per_step - halo), min(self.timeline.working_frames, stop * per_step + halo))
         if observed:
             steps, snapshots = observed
             numbers = np.union1d(numbers, schedule.frames_for(steps, snapshots))
@@ -282,7 +275,7 @@ class CellGrid:
             frames = np.arange(int(positions[0]), math.ceil(positions[-1]) + 1)
             fades = positions - frames[0]
         selection = FrameSelection.of(self.probed, frames, self.size)
-        return Chunk(selection, self.settings, False, start, stop - start, numbers, fades, plan)
+        return Chunk(selection, self.settings, start, stop - start, numbers, fades, plan)
 
     def task_bytes(self) -> int:
         """About the memory that the largest task on this item needs, beside the worker's cache."""

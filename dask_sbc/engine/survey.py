@@ -4,7 +4,7 @@ What passes wholly between two key frames is not learned that time. Scoring look
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
@@ -28,6 +28,8 @@ _TASK_FRAMES, _FEWEST_PERIODS, _IDLE_PERIODS = 1024, 4, 64
 def changing_periods(executor: Executor, grids: Mapping[int, CellGrid]) -> dict[int, np.ndarray]:
     """By item, the numbers of the periods in which something changes. An item that is left out must be read whole."""
     keys = {item: frames for item, grid in grids.items() if len(frames := _key_frames(grid))}
+    if not keys:
+        return {}
 
     def runs() -> Iterator[tuple[FrameSelection, bytes | None]]:
         for item, frames in keys.items():
@@ -38,9 +40,8 @@ def changing_periods(executor: Executor, grids: Mapping[int, CellGrid]) -> dict[
     batches = batched_by_weight(runs(), lambda run: len(run[0].marks), _TASK_FRAMES)
     calls = (Call("survey", _changes, one, work=sum(len(run.marks) - 1 for run, _ in one)) for one in batches)
     total = sum(len(frames) - 1 for frames in keys.values())
-    changes = np.fromiter(chain.from_iterable(executor.run("Surveying", total, calls) if keys else ()), np.bool_)
-    by_item = np.split(changes, np.cumsum([len(frames) - 1 for frames in keys.values()], dtype=int))
-    return {item: _periods(grids[item], keys[item], own) for item, own in zip(keys, by_item, strict=False)}
+    changes = chain.from_iterable(list(executor.run("Surveying", total, calls)))
+    return {item: _periods(grids[item], own, list(islice(changes, len(own) - 1))) for item, own in keys.items()}
 
 
 def runs_to_read(
@@ -96,7 +97,7 @@ def _changes(runs: Sequence[tuple[FrameSelection, bytes | None]]) -> list[bool]:
     return changes
 
 
-def _periods(grid: CellGrid, frames: np.ndarray, changes: np.ndarray) -> np.ndarray:
+def _periods(grid: CellGrid, frames: np.ndarray, changes: list[bool]) -> np.ndarray:
     """The periods between key frames that differ, or lie far apart. A new hour counts too, since hours are learned."""
     edges, start = np.append(frames, grid.probed.probe.frames), grid.probed.probe.start_time
     seconds, hours = grid.timeline.footage[edges], (grid.timeline.times[edges] + (start.timestamp() if start else 0))
