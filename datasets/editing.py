@@ -18,7 +18,7 @@ class Clip(NamedTuple):
 def read(path: Path, name: str) -> Clip:
     with av.open(path) as container:
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
-        return Clip(f"{name}.mp4", round(container.streams.video[0].average_rate), frames)
+        return Clip(f"{name}.mp4", round(float(container.streams.video[0].average_rate)), frames)
 
 
 def write(path: Path, frames: Sequence[np.ndarray], fps: int, crf: int) -> None:
