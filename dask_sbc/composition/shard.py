@@ -72,19 +72,29 @@ def cell_bytes(dimensions: int) -> int:
 
 def build_shard(segments: Sequence[Segment], null: NullModel | None, key_model: KeyModel) -> Shard:
     """Concatenate segments and index their `changed_cells`. Without a null model, every cell has component 0."""
-    table = np.zeros(len(segments), SEGMENT)
-    keys, entries, offset = [], [], 0
     changed = [changed_cells(segment.cells) for segment in segments]
     step = max(1, math.ceil(sum(chosen[1:].sum() for chosen in changed) / _MAX_CHANGES))
+    components = [
+        np.zeros(one.cells.shape[:3], np.uint8) if null is None else null.evaluate(one.cells)[1] for one in segments
+    ]
+    return index_segments(segments, components, [np.argwhere(chosen)[::step] for chosen in changed], key_model)
+
+
+def index_segments(
+    segments: Sequence[Segment], components: Sequence[np.ndarray], keyed: Sequence[np.ndarray], key_model: KeyModel
+) -> Shard:
+    """Make a shard. Each segment has its cells' null-model `components`, and the places (n, 3) that are `keyed`."""
+    table = np.zeros(len(segments), SEGMENT)
+    keys, entries, offset = [], [], 0
     for number, (item, mirrored, start, cells, turn) in enumerate(segments):
         table[number] = (item, 2 * turn + mirrored, start, *cells.shape[:3], offset, 0)
         offset += cells[..., 0].size
-        places = np.argwhere(changed[number])[::step].astype(np.int32)
+        places = keyed[number].astype(np.int32)
         keys.append(key_model.keys(cells, places))
         entries.append(np.insert(places, 0, number, axis=1))
     rows = np.concatenate([segment.cells.reshape(-1, segment.cells.shape[-1]) for segment in segments])
-    components = np.zeros(len(rows), np.uint8) if null is None else null.evaluate(rows)[1]
-    return Shard(table, rows, components, build_index(np.concatenate(keys), np.concatenate(entries)))
+    tree = build_index(np.concatenate(keys), np.concatenate(entries))
+    return Shard(table, rows, np.concatenate(components, axis=None), tree)
 
 
 def changed_cells(cells: np.ndarray) -> np.ndarray:

@@ -31,7 +31,7 @@ from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import CellGrid, Chunk, decoding
 from dask_sbc.engine.holdout import enough_steps
 from dask_sbc.engine.loading import channels_of, index_of
-from dask_sbc.engine.stored_footage import CachedChunk, StoredFootage, cached_chunks
+from dask_sbc.engine.stored_footage import CachedChunk, StoredChunk, StoredFootage, cached_chunks
 from dask_sbc.engine.survey import changing_periods, changing_runs, runs_to_read
 from dask_sbc.process_state import one_blas_thread
 from dask_sbc.store.contents import Contents
@@ -51,7 +51,7 @@ class _Span(NamedTuple):
     With an `exclusion`, it is composed too. Its last period also stands for so many `skipped` time steps after it.
     """
 
-    chunk: Chunk | CachedChunk | StoredFootage
+    chunk: Chunk | CachedChunk | StoredChunk
     size: tuple[int, int]
     samples: list[Sample]
     keyframes: list[int]

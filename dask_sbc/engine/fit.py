@@ -22,7 +22,7 @@ from dask_sbc.engine.executor import Call, Executor
 from dask_sbc.engine.grid import CellGrid, Chunk, decoding
 from dask_sbc.engine.loading import model_of, network_of
 from dask_sbc.engine.sources import ProbedSource
-from dask_sbc.engine.stored_footage import StoredFootage, decode_once, decoded_bytes
+from dask_sbc.engine.stored_footage import StoredChunk, StoredFootage, decode_once, decoded_bytes
 from dask_sbc.retrieval.shortlist import sample_keys
 from dask_sbc.store.contents import Contents, SegmentRecord, ShardRecord
 from dask_sbc.store.formatting import name_without_suffix
@@ -256,7 +256,7 @@ class _Indexer(NamedTuple):
             for mirrored, turn in settings.poses
         ]
 
-        def chunk_of(one: SegmentRecord) -> Chunk | StoredFootage:
+        def chunk_of(one: SegmentRecord) -> Chunk | StoredChunk:
             if one.is_plain and one.item in self.decoded:
                 return self.decoded[one.item].chunk_to_fit(one.start, one.stop)
             return grids[one.item - first].chunk(one.start, one.stop, one.mirrored, one.turn)
@@ -278,12 +278,12 @@ class _Indexer(NamedTuple):
         return records
 
 
-def _in_tasks(chunks: Sequence[Chunk | StoredFootage], function: Callable[..., Any], *arguments: Any) -> list[Call]:
+def _in_tasks(chunks: Sequence[Chunk | StoredChunk], function: Callable[..., Any], *arguments: Any) -> list[Call]:
     batches = batched_by_weight(chunks, _cells, _DESCRIBED_CELLS)
     return [Call("describe", function, batch, *arguments) for batch in batches]
 
 
-def _cells(part: Chunk | StoredFootage | CellGrid | SegmentRecord) -> int:
+def _cells(part: Chunk | StoredChunk | CellGrid | SegmentRecord) -> int:
     return math.prod(part.shape)
 
 
@@ -311,7 +311,7 @@ def _features(chunks: Sequence[Chunk]) -> list[np.ndarray]:
     return [np.stack(list(one.features())) for one in chunks]
 
 
-def _describe(chunks: Sequence[Chunk | StoredFootage], store: ReferenceStore, model: str) -> list[np.ndarray]:
+def _describe(chunks: Sequence[Chunk | StoredChunk], store: ReferenceStore, model: str) -> list[np.ndarray]:
     encoder = model_of(store, model).encoder
     with decoding():
         return [one.cells(encoder) for one in chunks]

@@ -4,6 +4,7 @@ Footage that a reference keeps whole becomes `StoredFootage`. Of longer footage,
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,18 +30,13 @@ _LARGEST_CACHED = 2**27  # bytes of a run, which its task holds twice in memory
 
 
 class StoredFootage(NamedTuple):
-    """An item of the working `size` whose cells and observation are stored, or its time steps from `start` on.
-
-    It takes the place of a `CellGrid` and of its chunks. `read_cells(start, stop)` reads the item's descriptors, so no
-    encoder is applied to them again.
-    """
+    """An item of the working `size`, whose observation is stored. `cells(start, stop)` reads its descriptors."""
 
     shape: tuple[int, int, int]
     size: tuple[int, int]
     window_steps: int
     observation: Observation
-    read_cells: Callable[[int, int], np.ndarray]
-    start: int = 0
+    cells: Callable[[int, int], np.ndarray]
 
     @classmethod
     def of_format_2(cls, store: ReferenceStore, contents: Contents, number: int) -> "StoredFootage":
@@ -54,26 +50,37 @@ class StoredFootage(NamedTuple):
     def schedule(self) -> SamplingSchedule:
         return self.observation.schedule
 
-    def chunk_to_fit(self, start: int, stop: int) -> "StoredFootage":
-        return self._replace(start=start, shape=(stop - start, *self.shape[1:]))
+    def chunk_to_fit(self, start: int, stop: int) -> "StoredChunk":
+        return StoredChunk(self, start, stop)
 
     def snapshot_reader(self, numbers: Sequence[int]) -> Callable[[], list[np.ndarray]]:
         return partial(_snapshots, self.observation, numbers)
 
+
+class StoredChunk(NamedTuple):
+    """Time steps of stored footage. They give what a `Chunk` would, under the encoder that they were described with."""
+
+    footage: StoredFootage
+    start: int
+    stop: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.stop - self.start, *self.footage.shape[1:]
+
     def cells(self, encoder: Encoder) -> np.ndarray:
-        return self.read_cells(self.start, self.start + self.shape[0])
+        return self.footage.cells(self.start, self.stop)
 
     def observe(self, encode: Encode | None = None) -> tuple[list[Window], Observation]:
-        schedule = replace(self.schedule, origin=self.start)
-        needed = schedule.needs(self.start, self.start + self.shape[0])
-        seen = self.observation._replace(schedule=schedule).part(*needed)
-        if encode is None:
-            return [], seen
+        footage, schedule = self.footage, replace(self.footage.schedule, origin=self.start)
+        part = footage.observation._replace(schedule=schedule).part(*schedule.needs(self.start, self.stop))
 
         def described(steps: range, box: tuple[slice, ...]) -> np.ndarray:
-            return self.read_cells(steps.start, steps.stop)[:, *box]
+            return footage.cells(steps.start, steps.stop)[:, *box]
 
-        return carried_windows(described, lambda _: seen, schedule, self.start, self.shape, self.window_steps), seen
+        if encode is None:
+            return [], part
+        return carried_windows(described, lambda _: part, schedule, self.start, self.shape, footage.window_steps), part
 
 
 class CachedChunk(NamedTuple):
@@ -187,7 +194,7 @@ def decode_once(
 
     batches = batched_by_weight(due(), lambda one: one[1].steps, STRETCH_STEPS)
     calls = (Call("observe", _decode, store, model, one, work=sum(chunk.steps for _, chunk in one)) for one in batches)
-    list(executor.run("Decoding", sum(grid.shape[0] for grid in grids.values()), calls))
+    deque(executor.run("Decoding", sum(grid.shape[0] for grid in grids.values()), calls), maxlen=0)
     return {number: _opened(store, keys[number], grid) for number, grid in grids.items()}
 
 

@@ -47,21 +47,42 @@ class LiveEvent:
     status: Literal["open", "ended", "merged"] = "open"
 
 
-def _working_frames(
-    frames: Iterable[Any], hints: Hints, settings: Settings
-) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
-    """Yield each frame at the working size, with the size that it came in."""
-    first = None
-    for number, frame in enumerate(frames):
-        name = f"frame {number}"
-        probed = probe_array(frame, name, hints)
-        size, first = probed.probe.size, first or probed.probe.size
+class _Buffer:
+    """The frames of a stream that are still needed, at the working size."""
+
+    def __init__(self, settings: Settings, fps: float, hints: Hints) -> None:
+        self._settings, self._fps, self._hints = settings, fps, hints
+        self._frames: list[np.ndarray] = []
+        self._first = 0
+        self.size: tuple[int, int] | None = None
+
+    def add(self, frame: Any) -> None:
+        name = f"frame {self._first + len(self._frames)}"
+        probed = probe_array(frame, name, self._hints)
+        size = probed.probe.size
         if probed.probe.is_clip:
             raise SbcError(f"{name}: has the shape {np.shape(frame)}, and a frame is (y, x) or (y, x, channels)")
-        if size != first:
+        if size != (first := self.size or size):
             raise SbcError(f"{name}: is {size[1]}x{size[0]}, and the frames before it were {first[1]}x{first[0]}")
-        (pixels,) = FrameSelection.of(probed, np.array([0]), settings.working_size(size)).read()
-        yield pixels.copy(), size  # a camera may fill the same array again
+        self.size = size
+        (pixels,) = FrameSelection.of(probed, np.array([0]), self._settings.working_size(size)).read()
+        self._frames.append(pixels.copy())  # a camera may fill the same array again
+
+    def covers(self, working_frames: int) -> bool:
+        """Whether enough source frames have come that later ones cannot change so many working frames."""
+        return self._first + len(self._frames) >= (working_frames + 1) / self._settings.fps * self._fps + _SPARE_FRAMES
+
+    def drop_before(self, working_frame: int) -> None:
+        dropped = max(0, int(working_frame / self._settings.fps * self._fps) - _SPARE_FRAMES - self._first)
+        del self._frames[:dropped]
+        self._first += dropped
+
+    def grid(self) -> CellGrid:
+        """The stream as an item that ends with its latest frame."""
+        assert self.size is not None
+        times = np.arange(self._first, self._first + len(self._frames) + 1) / self._fps
+        probe = Probe(self.size, True, times, numbered_marks(len(self._frames)))
+        return CellGrid(ProbedSource(_SOURCE, probe, "", self._frames, self._first, pauses=()), self._settings)
 
 
 def _reach(start: int, settings: Settings) -> tuple[int, int]:
@@ -78,30 +99,19 @@ def _reach(start: int, settings: Settings) -> tuple[int, int]:
     return int(first), int(end)
 
 
-def _windows(
-    frames: Iterable[Any], fps: float, hints: Hints, settings: Settings
-) -> Iterator[tuple[CellGrid, list[int]]]:
+def _windows(frames: Iterable[Any], buffer: _Buffer, settings: Settings) -> Iterator[tuple[CellGrid, list[int]]]:
     """Yield the edges of each window once its frames have come. They equal those of the whole item."""
-    held: list[np.ndarray] = []  # the source frames that are still needed, after so many `dropped` ones
-    dropped, start, depth = 0, 0, settings.block[0]
-
-    def so_far(size: tuple[int, int]) -> CellGrid:
-        """The stream as an item that ends with its latest frame."""
-        probe = Probe(size, True, np.arange(dropped, dropped + len(held) + 1) / fps, numbered_marks(len(held)))
-        return CellGrid(ProbedSource(_SOURCE, probe, "", held, dropped, pauses=()), settings)
-
-    size, (_, end) = None, _reach(start, settings)
-    for pixels, size in _working_frames(frames, hints, settings):
-        held.append(pixels)
-        while dropped + len(held) >= (end + 1) / settings.fps * fps + _SPARE_FRAMES:  # later ones cannot change it
-            yield so_far(size), [start, start + depth]
+    start, depth = 0, settings.block[0]
+    _, end = _reach(start, settings)
+    for frame in frames:
+        buffer.add(frame)
+        while buffer.covers(end):
+            yield buffer.grid(), [start, start + depth]
             start += depth
             first, end = _reach(start, settings)
-            unneeded = max(0, int(first / settings.fps * fps) - _SPARE_FRAMES - dropped)
-            del held[:unneeded]
-            dropped += unneeded
-    if size is not None:
-        grid = so_far(size)
+            buffer.drop_before(first)
+    if buffer.size is not None:
+        grid = buffer.grid()
         yield grid, window_edges(grid.shape[0] - start, depth, start)
 
 
@@ -133,7 +143,7 @@ def stream_events(
         return sorted(new, key=lambda event: (event.start_frame, event.y0, event.x0))
 
     size = 0, 0
-    for grid, edges in _windows(frames, fps, hints, settings):
+    for grid, edges in _windows(frames, _Buffer(settings, fps, hints), settings):
         tracker.item_steps, size, first = grid.shape[0], grid.probed.probe.size, max(0, edges[0] - lag)
         steps = {step: steps[step] for track in tracker.live for step in tracker.event(track).moments}
         steps.update(enumerate(grid.steps(first, min(grid.shape[0], edges[-1] + lag)), first))

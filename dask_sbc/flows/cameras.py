@@ -19,7 +19,9 @@ T = TypeVar("T")
 class Cameras(dict[str, T]):
     """The outcome for each camera that was done. `failed` gives the cause for each of the others."""
 
-    failed: dict[str, str]
+    def __init__(self) -> None:
+        super().__init__()
+        self.failed: dict[str, str] = {}
 
 
 def find_cameras(sources: object, root: Location | None, *parents: Folder) -> dict[str, Folder]:
@@ -63,19 +65,20 @@ def camera_mask(camera: str, ignore: Location | None) -> Location | None:
 
 def for_each_camera(names: Iterable[str], job: Callable[[str], T]) -> Cameras[T]:
     """Run the cameras' jobs together. A failure is logged and the others go on. If all fail, the error is raised."""
-    done, failed, unlogged = dict[str, T](), dict[str, str](), list[str]()
+    cameras, unlogged, done = Cameras[T](), list[str](), {}
     for name, future in in_threads(job, names := list(names)):
         try:
             done[name] = future.result()
         except Exception as error:
-            failed[name] = str(error) if isinstance(error, SbcError) else f"unexpected {type(error).__name__}: {error}"
+            is_expected = isinstance(error, SbcError)
+            cameras.failed[name] = str(error) if is_expected else f"unexpected {type(error).__name__}: {error}"
             unlogged.append(name)
             last = error
         # A wrong option fails every camera alike, so errors are held back until one differs, and else raised once.
-        while unlogged and (done or len(set(failed.values())) > 1):
-            logger.error("camera %s: %s", unlogged[0], failed[unlogged.pop(0)])
-    if failed and not done:
-        raise last if unlogged else SbcError(f"none of the {len(failed)} cameras could be done")
-    cameras = Cameras({name: done[name] for name in names if name in done})
-    cameras.failed = dict(sorted(failed.items()))
+        while unlogged and (done or len(set(cameras.failed.values())) > 1):
+            logger.error("camera %s: %s", unlogged[0], cameras.failed[unlogged.pop(0)])
+    if cameras.failed and not done:
+        raise last if unlogged else SbcError(f"none of the {len(cameras.failed)} cameras could be done")
+    cameras.failed = dict(sorted(cameras.failed.items()))
+    cameras.update((name, done[name]) for name in names if name in done)
     return cameras

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 SEGMENTS, TIDY_SEGMENTS = "segments", 4
 _NAME = "%Y%m%dT%H%M%S.%fZ.mkv"
 SEGMENT_NAME_TIME = _NAME.replace("Z.mkv", "%z")
-_RECLAIM_SECONDS, _FIRST_SILENCE_SECONDS = 600.0, 7200.0
+_RECLAIM_SECONDS = 600.0
 _POLL_SECONDS, _UNFINISHED_SECONDS, _LONGEST_BACK_OFF_SECONDS = 2.0, 300.0, 10.0
 
 
@@ -35,13 +35,18 @@ class Feed:
     """One camera's incoming files. `waiting` has those to be scored, by name and oldest first.
 
     `taken` has the revisions that are not to be queued again. `heard` is the POSIX time at which footage last arrived,
-    and `cause` the latest error since then. `usual_silence` is the default for --max-silence, in seconds.
+    and `cause` the latest error since then.
     """
 
     def __init__(self) -> None:
         self.waiting: dict[str, Source] = {}
         self.taken: dict[str, str] = {}
-        self.heard, self.cause, self.usual_silence = time.time(), "", 60.0
+        self.heard, self.cause = time.time(), ""
+
+    @property
+    def usual_silence(self) -> float:
+        """The default for --max-silence, in seconds."""
+        return 60.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -61,7 +66,12 @@ class FolderFeed(Feed):
         super().__init__()
         self._url, self._hints = url, reading.hints
         self._root = absolute_url(reading.root) if reading.root else None
-        self._listed, self._next_look, self.usual_silence = dict[str, FileEntry](), 0.0, _FIRST_SILENCE_SECONDS
+        self._listed, self._next_look, self._longest_gap = dict[str, FileEntry](), 0.0, 0.0
+
+    @property
+    def usual_silence(self) -> float:
+        """A recorder may write a file an hour, or only when something moves."""
+        return max(600.0, 2 * self._longest_gap) if len(self._listed) > 2 else 7200.0
 
     def poll(self) -> None:
         if (began := time.monotonic()) < self._next_look:
@@ -85,9 +95,7 @@ class FolderFeed(Feed):
         if entries:
             self._listed = {entry.name: entry for entry in entries}
             self.taken = {name: revision for name, revision in self.taken.items() if name in self._listed}
-            # A recorder may write a file an hour, or only when something moves.
-            longest_gap = np.diff([entry.modified or 0 for entry in entries[-1000:]]).max(initial=0)
-            self.usual_silence = max(600.0, 2 * longest_gap) if len(self._listed) > 2 else _FIRST_SILENCE_SECONDS
+            self._longest_gap = np.diff([entry.modified or 0 for entry in entries[-1000:]]).max(initial=0)
 
 
 class Retention(NamedTuple):

@@ -284,14 +284,14 @@ class _ItemRenderer:
         item, settings, (dt, dy, dx) = self.contents.items[shift.item], self.settings, shift.move
         y, x = slice(y.start + dy, y.stop + dy), slice(x.start + dx, x.stop + dx)
         cells = np.array([[(y.start, y.stop), (x.start, x.stop)]]).clip(0)
-        (y0, y1), (x0, x1) = cells_to_pixels(cells, np.array([item.size]), settings)[0].tolist()
+        (y0, y1), (x0, x1) = cells_to_pixels(cells, item.size, settings, shift.mirrored)[0].tolist()
         seconds = min(float(source_seconds(max(step + dt, 0) * settings.step_seconds, item.pauses)), item.seconds)
         return {
             "name": item.name,
             "mirrored": shift.mirrored,
             "turn": shift.turn,
             "seconds": seconds if settings.temporal else None,
-            "place": [item.size[1] - x1, y0, item.size[1] - x0, y1] if shift.mirrored else [x0, y0, x1, y1],
+            "place": [x0, y0, x1, y1],
             "box": self._box(y, x, settings.working_size(item.size)),
         }
 

@@ -19,12 +19,12 @@ from dask_sbc.composition.features.image import ImageDescriptor
 from dask_sbc.composition.features.video import AT_REST
 from dask_sbc.composition.gather import shift_bits
 from dask_sbc.composition.growth import UNASSIGNED, match_context
-from dask_sbc.composition.index import build_index, nothing_forbidden
+from dask_sbc.composition.index import nothing_forbidden
 from dask_sbc.composition.model import MIN_VARIANCE, Model, NullModel
 from dask_sbc.composition.reference_index import ReferenceIndex, block_areas, window_edges
 from dask_sbc.composition.search import IGNORED, Block, RegionSearch
 from dask_sbc.composition.shape_codes import OutlineCode
-from dask_sbc.composition.shard import SEGMENT, Segment, Shard
+from dask_sbc.composition.shard import Segment, Shard, index_segments
 from dask_sbc.retrieval.shortlist import even_sample
 
 _CELLS_PER_SEED, _MIN_SEEDS = 8, 64
@@ -126,22 +126,15 @@ def prepare(
     segments: Sequence[Segment], masks: Sequence[np.ndarray], model: Model, block: Sequence[int], shift_weight: int
 ) -> PreparedItem:
     """Seed and index an item's segments. `masks` (t, y, x) mark their informative cells, and `block` is a shape."""
-    table, offset = np.zeros(len(segments), SEGMENT), 0
     step = max(1, math.ceil(sum(map(np.count_nonzero, masks)) / _MAX_KEYS))
     blocks: list[_SeededBlock] = []
-    components, keys, entries = [], [], []
-    for number, (segment, mask) in enumerate(zip(segments, masks, strict=True)):
-        table[number] = (segment.item, segment.mirrored, segment.start, *mask.shape, offset, 0)
-        offset += mask.size
+    components = []
+    for segment, mask in zip(segments, masks, strict=True):
         null_bits, component = model.null.evaluate(segment.cells)
         blocks += _seeded_blocks(segment, np.where(mask, null_bits, IGNORED), model, block)
-        positions = np.argwhere(mask)[::step]
-        components.append(component.ravel())
-        keys.append(model.keys.keys(segment.cells, positions))
-        entries.append(np.insert(positions, 0, number, axis=1))
-    rows = np.concatenate([segment.cells.reshape(-1, model.dimensions) for segment in segments])
-    tree = build_index(np.concatenate(keys), np.concatenate(entries))
-    return PreparedItem(blocks, Shard(table, rows, np.concatenate(components), tree), shift_weight)
+        components.append(component)
+    shard = index_segments(segments, components, [np.argwhere(mask)[::step] for mask in masks], model.keys)
+    return PreparedItem(blocks, shard, shift_weight)
 
 
 def prepare_still(frame: Segment, model: Model, block: Sequence[int]) -> PreparedItem:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
 from msgspec import Meta
+from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from dask_sbc.detection.channels import causes_named
@@ -134,12 +135,18 @@ class EventSearch(NamedTuple):
                 yield step, values, causes
 
 
-def cells_to_pixels(boxes: np.ndarray, sizes: np.ndarray, settings: Settings) -> np.ndarray:
-    """Convert boxes (n, (y, x), (start, stop)) from cells to the pixels of sources of `sizes` (n, 2), rounding out."""
+def cells_to_pixels(boxes: np.ndarray, sizes: ArrayLike, settings: Settings, mirrored: ArrayLike = False) -> np.ndarray:
+    """Convert boxes (n, (y, x), (start, stop)) from cells to the pixels of sources of `sizes` (n, 2), rounding out.
+
+    A `mirrored` box is given in its source's mirror image, and is returned in the source itself.
+    """
+    sizes = np.reshape(sizes, (-1, 2))
     working = np.rint(sizes * settings.side / sizes.min(axis=1, keepdims=True))
     pixels = boxes * settings.descriptor.stride * (sizes / working)[:, :, None]
     outward = np.stack([np.floor(pixels[..., 0] + 1e-6), np.ceil(pixels[..., 1] - 1e-6)], axis=-1)
-    return np.minimum(outward, sizes[:, :, None]).astype(np.int64)
+    inside = np.minimum(outward, sizes[:, :, None]).astype(np.int64)
+    inside[:, 1] = np.where(np.reshape(mirrored, (-1, 1)), sizes[:, 1:] - inside[:, 1, ::-1], inside[:, 1])
+    return inside
 
 
 def source_mask(cells: np.ndarray, size: tuple[int, int], settings: Settings) -> np.ndarray:
@@ -168,7 +175,7 @@ def _extent_columns(
         "end_frame": last["end_frame"],
         "start_seconds": first["start_seconds"],
         "end_seconds": last["end_seconds"],
-        **_box_columns(cells_to_pixels(boxes[:, 1:], np.array([size]), settings), ""),
+        **_box_columns(cells_to_pixels(boxes[:, 1:], size, settings), ""),
     }
 
 
@@ -185,8 +192,7 @@ def region_columns(
     sources = [reference.items[number] for number in numbers]
     sizes = np.array([source.size for source in sources], np.int64).reshape(-1, 2)[of_region]
     source_box = box + shift[:, :, None]
-    in_source = cells_to_pixels(source_box[:, 1:], sizes, settings)
-    in_source[:, 1] = np.where(regions["mirrored"][:, None], sizes[:, 1:] - in_source[:, 1, ::-1], in_source[:, 1])
+    in_source = cells_to_pixels(source_box[:, 1:], sizes, settings, regions["mirrored"])
     starts, ends = source_box[:, 0].T * settings.step_seconds
     for number, source in enumerate(sources):
         if source.pauses:

@@ -67,8 +67,9 @@ def _facts(folder: Folder, manifest: Manifest) -> Facts:
                 "pixel weights": fit.options.pixel_weights,
                 "iterations": f"{len(fit.history)}, {'converged' if fit.converged else 'not converged'}",
             }
-        case _:  # a reference or a shape model that has no result yet
+        case ReferenceManifest() | ShapeModelManifest():
             return {"state": "unfinished; run the fit again"}
+    raise NotImplementedError(f"no description of a {manifest.KIND} store")
 
 
 def _settings(settings: Settings) -> Facts:

@@ -8,6 +8,7 @@ have, and they are converted as they are read.
 import json
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
@@ -42,13 +43,11 @@ FORMAT_2_CAUSES = (
     *("composition", "pretrained", "place"),
 )
 """What the stored cause numbers of format 2 stand for: the channels of video, camera faults, and those of pictures."""
-_MALFORMED = ValueError, LookupError, ArithmeticError, TypeError, AttributeError
-"""The JSON is validated only after it is upgraded, so it may have any structure here."""
 
 
 def upgrade(kind: str, version: int, content: Any, folder: Folder) -> Any:
     """Convert a manifest's JSON content from an earlier version to the present schema, or to an instance of it."""
-    with blaming(folder, "be read, it is damaged", *_MALFORMED):
+    with _blaming(folder):
         if kind in ("corpus", "reference", "results"):
             _add_failed_urls(content)
         if kind == "results":
@@ -62,7 +61,7 @@ def upgrade(kind: str, version: int, content: Any, folder: Folder) -> Any:
 
 def upgrade_rows(schema: str, rows: list[str], folder: Folder) -> list[str]:
     """Convert the JSON rows of a segment that `upgrade` has marked with an earlier `schema`."""
-    with blaming(folder, "be read, it is damaged", *_MALFORMED):
+    with _blaming(folder):
         convert = {"results 2": _upgrade_result_row}[schema]
         return [json.dumps(convert(json.loads(row))) for row in rows]
 
@@ -250,3 +249,10 @@ def stored_observation(folder: Folder, member: IndexedItem, settings: Settings) 
     key, frames, cuts = member.observation
     velocities, snapshots = (StoredArray.open(folder / f"observations/{key}/{n}") for n in ("velocities", "snapshots"))
     return Observation(SamplingSchedule(settings.fps, frames, cuts), 0, velocities, 0, snapshots, {}, {})
+
+
+def _blaming(folder: Folder) -> AbstractContextManager[None]:
+    """The JSON is validated only after it is upgraded, so it may have any structure here."""
+    return blaming(
+        folder, "be read, it is damaged", ValueError, LookupError, ArithmeticError, TypeError, AttributeError
+    )

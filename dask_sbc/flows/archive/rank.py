@@ -5,8 +5,6 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Unpack
 
-import numpy as np
-
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask, run_job
 from dask_sbc.cluster.tasks import each
 from dask_sbc.composition.reference_index import window_edges
@@ -208,9 +206,7 @@ def _rows(
 
 def _location(match: Comparison, item: Item, settings: Settings) -> tuple[float, ...]:
     """Where a match lies in its item: the start and end in seconds, then x0, y0, x1 and y1 in pixels."""
-    (y0, y1), (x0, x1) = cells_to_pixels(match.box[None, 1:], np.array([item.size]), settings)[0].tolist()
-    if match.pose.mirrored:
-        x0, x1 = item.size[1] - x1, item.size[1] - x0
+    (y0, y1), (x0, x1) = cells_to_pixels(match.box[None, 1:], item.size, settings, match.pose.mirrored)[0].tolist()
     if not settings.temporal:
         return math.nan, math.nan, x0, y0, x1, y1
     first, last = match.box[0] * settings.step_seconds
