@@ -157,7 +157,7 @@ def _export_event(
     item: Item, reader: Callable[[], FrameReader], event: Event, target: Folder, camera: str, margin: float
 ) -> list[tuple[str, Folder]]:
     # The name is like gate_20260301T221507Z_speed_e2ujb3umnf. Without a camera or a clock time, it has the item's name.
-    place = safe_path(camera) if camera and event.start_time else _item_stem(camera, item)
+    place = safe_path(camera) if camera and event.start_time else _first_stem(target, event, _item_stem(camera, item))
     time = re.sub(r"\.\d+|[^\dTZ]", "", event.start_time) or f"{event.start_seconds:08.2f}s"
     stem = f"{place}_{time}_{safe_path(event.kind)}_{event.id}"
     span = max(event.start_seconds - margin, 0.0), min(event.end_seconds + margin, item.seconds)
@@ -173,6 +173,13 @@ def _export_event(
 
 def _item_stem(camera: str, item: Item) -> str:
     return safe_path(f"{camera}/{name_without_suffix(item.source)}")
+
+
+def _first_stem(target: Folder, event: Event, stem: str) -> str:
+    """The item's `stem` under which an event was first exported, so that its files are found after a renaming."""
+    record = target / EXPORT_MARKERS / f"{key_of(event.id, event.start_frame)}.stem"
+    record.create("", stem.encode())
+    return safe_path(record.read("").decode() or stem)  # it is empty while an overlapping run writes it
 
 
 def _reserve(target: Folder, stem: str, suffixes: Sequence[str], key: str) -> list[Folder]:

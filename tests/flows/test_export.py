@@ -161,7 +161,8 @@ def test_wrong_calls(scored, tmp_path):
 
 def test_an_event_gets_its_frames_from_the_source_and_a_still(tmp_path, client):
     source = inspected.write_clips(tmp_path / "new") / "gate/intruder.mp4"
-    results = sbc.score(source, inspected.fit_walkers(tmp_path), tmp_path / "results", root=tmp_path / "new")
+    reference = inspected.fit_walkers(tmp_path)
+    results = sbc.score(source, reference, tmp_path / "results", root=tmp_path / "new")
     events = results["gate/intruder.mp4"].events
     event, (_, whole) = events.loc[events.peak_score.idxmax()], decoded(source)
     stem = f"{tmp_path}/out/gate/intruder_{event.start_seconds:08.2f}s_{event.kind}_{event.id}"
@@ -176,6 +177,12 @@ def test_an_event_gets_its_frames_from_the_source_and_a_still(tmp_path, client):
         sbc.export(results, tmp_path / "out", margin=margin)
     lengths = [len(decoded(path)[0]) for path in sorted(Path(stem).parent.glob(f"*{event.id}*.mp4"))]
     assert lengths == [len(wanted), len(whole)]
+    before = written(tmp_path / "out")
+    source.parent.rename(tmp_path / "new/north gate")
+    results = sbc.score(tmp_path / "new/north gate/intruder.mp4", reference, results.url, root=tmp_path / "new")
+    assert list(results) == ["north gate/intruder.mp4"]
+    assert f"{stem}.mp4" in set(sbc.export(results, tmp_path / "out", margin=0.4).path)
+    assert written(tmp_path / "out") == before
 
 
 def test_a_clip_keeps_uneven_times(tmp_path):
