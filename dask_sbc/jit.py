@@ -87,8 +87,11 @@ def _imported_files(file: Path, source: bytes) -> list[Path]:
 
 
 def _imported_modules(file: Path, source: bytes) -> Iterator[Path]:
-    """The path, less its suffix, of each name that is imported. In `from a import b`, b may be a module too."""
-    for node in ast.walk(ast.parse(source)):
+    """The path, less its suffix, of each name that is imported. In `from a import b`, b may be a module too.
+
+    A kernel sees only what its module imports at the top level. To walk the whole tree would slow each process's start.
+    """
+    for node in ast.parse(source).body:
         if isinstance(node, ast.Import):
             yield from (_PACKAGE.parent.joinpath(*alias.name.split(".")) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

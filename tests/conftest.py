@@ -1,6 +1,9 @@
+import gc
 import os
 
-os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"  # see cluster/connect.py
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"  # for these three, see cluster/connect.py
+os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "500ms"
+os.environ["DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__GIL__ENABLED"] = "False"
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"  # the tests run on every core
 os.environ["DASK_SBC__SETTLE"] = "0s"
 os.environ["DASK_SBC__DASHBOARD_ADDRESS"] = "127.0.0.1:0"
@@ -9,6 +12,10 @@ os.environ["DASK_SBC__DASHBOARD_ADDRESS"] = "127.0.0.1:0"
 from contextlib import contextmanager
 
 import pytest
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all that was imported
 
 
 @contextmanager

@@ -7,7 +7,6 @@ position and the colours. Only the last few seconds are held in memory, so foota
 from itertools import pairwise
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from dask_sbc.counting.detection import DETECTION
 
@@ -193,6 +192,8 @@ def _rejoin_bits(old: _KalmanTrack, new: _KalmanTrack) -> float:
 
 def _assign(bits: np.ndarray) -> list[tuple[int, int]]:
     """The one-to-one pairs (row, column) of the highest total bits. Pairs of 0 bits or less are left out."""
+    from scipy.optimize import linear_sum_assignment  # slow to import, and every command loads this module
+
     rows, columns = linear_sum_assignment(np.maximum(bits, 0), maximize=True)
     return [(int(row), int(column)) for row, column in zip(rows, columns, strict=True) if bits[row, column] > 0]
 

@@ -62,12 +62,13 @@ def _planted_surprise(snapshot: View, models: ChannelModels, fusion: VideoFusion
     shape = np.array(thumbnail.shape[1:])
     grid = [round(_ROWS * side / SIDE) for side in shape.tolist()]
     values = np.zeros((len(_SIDES), *grid, len(fusion.tails)), np.float32)
+    bright = np.median(thumbnail[0]) - np.log(1.5)
     for size, *place in np.ndindex(values.shape[:3]):
         side, centre = _SIDES[size], np.add(place, 0.5) / grid * shape
         corner = np.rint(centre - side / 2).astype(int).clip(0, shape - side)
         planted, square = thumbnail.copy(), tuple(slice(at, at + side) for at in corner)
         hidden = thumbnail[0][square].mean()
-        planted[0][square] = hidden + np.log(0.5 if hidden > np.median(thumbnail[0]) - np.log(1.5) else 2)
+        planted[0][square] = hidden + np.log(0.5 if hidden > bright else 2)
         planted[1:, *square] = 0
         near = tuple(slice(max(0, at // 2 - 1), (at + side) // 2) for at in corner)
         novelty = channel.novelty(channel.describe(planted), scene)[None]
