@@ -3,11 +3,12 @@
 import os
 import shutil
 
+import av
 import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 from skimage import data
 
 import dask_sbc as sbc
@@ -147,6 +148,50 @@ def test_an_original_picture_is_never_replaced_by_its_copy(tmp_path, edit, repla
     groups = sbc.duplicates(tmp_path)
     assert advice(groups) == {"photo.jpg": "", "a.jpg": replacement}
     assert groups.item[0] == "photo.jpg" or "enlarged" not in edit
+
+
+def invoice(total):
+    draw = ImageDraw.Draw(page := Image.new("RGB", (1240, 1754), "white"))
+    draw.text((100, 100), "INVOICE", "navy", ImageFont.load_default(70))
+    draw.text((500, 330), f"Total {total}", "black", ImageFont.load_default(22))
+    for line in range(20):
+        draw.text((100, 500 + 45 * line), f"{line}: terms apply to part {line**3}", "black", ImageFont.load_default(22))
+    return page
+
+
+def test_pictures_that_differ_in_one_digit_or_in_colour_are_kept(tmp_path):
+    invoice(120).save(tmp_path / "invoice.jpg", quality=95)
+    invoice(120).save(tmp_path / "invoice again.jpg", quality=30)
+    invoice(128).save(tmp_path / "other invoice.jpg", quality=50)
+    (cat := Image.fromarray(data.chelsea())).save(tmp_path / "cat.jpg", quality=95)
+    ImageEnhance.Color(cat).enhance(1.4).save(tmp_path / "vivid cat.jpg", quality=70)
+    date_alike(tmp_path)
+    groups, pairs = sbc.duplicates(tmp_path, return_pairs=True)
+    assert len(groups) == 5 and groups.item[~groups.keep].tolist() == ["invoice again.jpg"]
+    assert sorted(pairs.relation) == ["altered"] * 3 + ["copy"]
+
+
+def write_with_sound(path, frames, crf, *tracks):
+    with av.open(path, "w") as file:
+        video = file.add_stream("libx264", 25, {"crf": str(crf)}, height=frames.shape[1], width=frames.shape[2])
+        for stream, samples in [(file.add_stream("aac", 16000, layout="mono"), one) for one in tracks]:
+            sound = av.AudioFrame.from_ndarray(np.float32([samples]), "fltp", "mono")
+            sound.sample_rate = 16000
+            file.mux([*stream.encode(sound), *stream.encode()])
+        for frame in [*map(av.VideoFrame.from_ndarray, frames), None]:
+            file.mux(video.encode(frame))
+
+
+@pytest.mark.parametrize("master", ["same", "silent", "dubbed", "one track fewer", "regraded"])
+def test_a_video_is_replaced_only_by_one_with_its_sound_and_colours(tmp_path, master):
+    frames, rng = take(0, 75), np.random.default_rng(0)
+    speech, dub = rng.uniform(0, 0.5, (2, 20)).repeat(2400, axis=1) * np.sin(np.arange(48000) / 5)
+    tracks = {"silent": [0 * speech], "dubbed": [dub]}.get(master, [speech])
+    tint = np.array([16, -10, 10]) * (master == "regraded")  # of equal brightness
+    write_with_sound(tmp_path / "master.mp4", np.uint8((frames + tint).clip(0, 255)), 10, *tracks)
+    write_with_sound(tmp_path / "copy.mp4", frames[10:], 26, *[speech[6400:], dub[6400:]][: 1 + ("fewer" in master)])
+    date_alike(tmp_path)
+    assert advice(sbc.duplicates(tmp_path)) == {"master.mp4": "", "copy.mp4": "master.mp4" * (master == "same")}
 
 
 def test_a_link_is_no_duplicate_and_a_copy_in_a_bin_never_replaces_the_live_file(tmp_path):

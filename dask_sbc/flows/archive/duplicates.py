@@ -19,6 +19,7 @@ from dask_sbc.config import setting
 from dask_sbc.engine.sources import FrameSelection, check_unchanged, probe_item
 from dask_sbc.errors import attempt, blaming, counted
 from dask_sbc.flows.archive.catalogue import lone_reference, report_unread
+from dask_sbc.flows.archive.comparing import with_alterations
 from dask_sbc.flows.archive.copies import search_copies, span_columns
 from dask_sbc.flows.archive.output import BOX_COLUMNS, ArchiveResult, Columns, make_table, pairs_file, scratch_folder
 from dask_sbc.flows.archive.thumbnails import BACKGROUND, ThumbnailEntry, batched_by_frames, source_thumbnails, to_grey
@@ -142,6 +143,7 @@ def find_duplicates(
             batches = batched_by_frames(lambda task: task[0].frames)
             measured = job.map("Measuring", each("measure", partial(attempt, _measure)), plans, batches=batches)
             members = {name: member for name, [member] in measured}
+            overlaps = with_alterations(job, overlaps, {entry.item.name: entry.item for entry in entries})
             overlaps += _equal_pairs((item, members[item.name].pixel_digest) for item in small if item.name in members)
             items = {entry.item.name: entry.item for entry in entries if entry.item.name not in job.failed}
             job.metrics.items_done = len(items)
@@ -185,11 +187,13 @@ def _measure(task: tuple[Item, str]) -> Member:
     """Read a file's size, date and codec, and its middle frame at full size."""
     item, searched_as = task
     check_unchanged(item)  # its thumbnails may come from the cache
-    source, codec, has_sound, file_bytes, modified = item.source, "array", False, 0, 0.0
+    source, codec, tracks, file_bytes, modified = item.source, "array", [], 0, 0.0
     [frame] = FrameSelection.of(probe_item(item), np.array([item.frames // 2]), item.size).read(BACKGROUND)
     if source.kind == "video":
         with open_video(source.url) as (container, stream):
-            codec, has_sound = stream.codec_context.codec.canonical_name, bool(container.streams.audio)
+            codec = stream.codec_context.codec.canonical_name
+            tracks = [f"sound {n}" for n in range(len(container.streams.audio))]
+            tracks += [f"subtitles {n}" for n in range(len(container.streams.subtitles))]
     elif source.kind in ("image", "frames"):
         with open_image(source.parts[0] if source.parts else source.url) as image:
             codec = str(image.format).lower()
@@ -200,7 +204,7 @@ def _measure(task: tuple[Item, str]) -> Member:
             with suppress(OSError, NotImplementedError):  # an object store has no dates for folders
                 modified = max(modified, fs.modified(path).timestamp())
     has_colour = np.ptp(to_bytes(frame[::4, ::4]), axis=2).mean() > _GREY_CHROMA
-    features = {"sound": has_sound, "colour": has_colour, "16 bits": frame.itemsize > 1}
+    features = {"colour": has_colour, "16 bits": frame.itemsize > 1, **dict.fromkeys(tracks, True)}
     return Member(
         *(searched_as, item.size, item.footage_seconds, item.frames / item.footage_seconds),
         *(file_bytes, codec, modified, _remoteness(source)),

@@ -124,7 +124,7 @@ class Member(NamedTuple):
     remoteness
         The number of links, bins and snapshot folders in its path.
     features
-        What it has of "sound", "colour" and "16 bits".
+        What it has of "colour" and "16 bits", and its tracks, such as "sound 0" and "subtitles 1".
     spectrum, pixel_digest
         The `detail_spectrum` and a hash of its middle frame.
     """

@@ -23,7 +23,7 @@ class CopiedSpan(NamedTuple):
     `content` is the box inside the source's bars, and `evidence` is in bits. A still picture has `end == start`.
     `query_box` and `query_content` are the same two boxes in the query's frame.
 
-    A copy `is_altered` if it differs in more than size and compression: in tone, a logo, mirroring or speed. A picture
+    A copy `is_altered` if it differs in more than size and compression, as in tone, a logo or speed. A picture
     `has_patch` if it differs in one corner or along one edge, where a logo looks no different from a passing animal.
     """
 
