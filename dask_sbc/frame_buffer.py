@@ -40,7 +40,9 @@ class FrameBuffer:
             is_idle = self._upcoming[0] > self._last_uncertain + self._patience
             if is_idle and self._upcoming[0] in self._key_frames and not self._is_skimming:
                 self._open(self._upcoming[0], is_skimming=True)
-            self._held[self._upcoming.popleft()] = next(self._frames)
+            read, frame = self._upcoming.popleft(), next(self._frames)
+            if read >= self._first:
+                self._held[read] = frame
         return self._held[number]
 
     def between(self, start: int, stop: int) -> Iterator[np.ndarray]:

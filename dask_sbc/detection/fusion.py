@@ -15,6 +15,7 @@ from dask_sbc.detection.channels.speed import Speed
 from dask_sbc.detection.faults import FaultDetector, severities_between_views
 from dask_sbc.detection.observation import Observation, sites_to_cells
 from dask_sbc.detection.scene import SceneModel, VideoClip
+from dask_sbc.detection.schedule import TRACKED_FPS
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.imaging.filters import dilate, rounded_bits, soft_floor
 from dask_sbc.imaging.resampling import resize, resize_nearest
@@ -25,7 +26,7 @@ FAULT_BITS = 100.0
 TRAITS = Speed.name, Appearance.name
 """The channels that tell one passing thing from another, wherever and whenever it passes."""
 _FADE_BITS, _IDLE_BITS = 3.0, 5.0
-_FAULT_MARGIN, _TRACKED_FPS = 1.5, 4
+_FAULT_MARGIN = 1.5
 _ALONE = 0.4
 """Adding a channel widens the sum's spread by this share. A defect that only the composition sees must not suffer."""
 _SURE = 3.0
@@ -103,7 +104,7 @@ class ChannelModels(NamedTuple):
         values = np.stack([np.broadcast_to(one, shape) for one in self.score(clip)], axis=1, dtype=np.float32)
         passing = np.float32(1) if clip.view is None else clip.from_view(clip.passing)
         # Leaves and changes of light also differ from the background, but do not travel.
-        is_untracked = clip.frames.schedule.fps < _TRACKED_FPS and clip.view is not None
+        is_untracked = clip.frames.schedule.fps < TRACKED_FPS and clip.view is not None
         return values, active | (passing > 0), (active | is_untracked) & (passing > 0.5)
 
 

@@ -197,22 +197,41 @@ def snapshot_of(frame: np.ndarray) -> np.ndarray:
     return (_reduced(frame) + np.float32(0.5)).astype(np.uint8)
 
 
+class FlowFrames(NamedTuple):
+    """The `frames` that velocities are measured from, and the numbers (n, 3) of those of each measured time step.
+
+    `gain` turns a move from one of the three to the next into one over the schedule's `gap`.
+    """
+
+    frames: FrameBuffer
+    triples: np.ndarray
+    gain: float = 1.0
+
+
 class Observer:
     """Measures the time steps `steps` and the `snapshots` of an item, whose `frames` include their `frames_for`.
 
     Between two snapshots that differ in nothing but a caption, nothing is taken to move, and no frame is asked for.
     The same holds for a lone change between two such intervals, which is noise or the jolt of a key frame.
+    Velocities are measured from the same frames, unless there are others for the `flow`.
     """
 
     def __init__(
-        self, schedule: SamplingSchedule, frames: FrameBuffer, size: tuple[int, int], steps: range, snapshots: range
+        self,
+        schedule: SamplingSchedule,
+        frames: FrameBuffer,
+        size: tuple[int, int],
+        steps: range,
+        snapshots: range,
+        flow: FlowFrames | None = None,
     ) -> None:
+        self._flow = flow or FlowFrames(frames, schedule.frames_of(steps))
         self._schedule, self._frames, self._size = schedule, frames, observed_size(size)
         velocities = np.full((len(steps), 2, self._size[0] // 2, self._size[1] // 2), UNKNOWN)
         pictures = np.zeros((len(snapshots), 3, *self._size), np.uint8)
         self.observation = Observation(schedule, steps.start, velocities, snapshots.start, pictures, {}, {})
         self._snapshots = snapshots
-        self._due = deque(zip(schedule.measured(steps), schedule.frames_of(steps).tolist(), strict=True))
+        self._due = deque(zip(schedule.measured(steps), self._flow.triples.tolist(), strict=True))
         self._upcoming = deque(schedule.snapshots_for(steps, snapshots).tolist())
         self._calm: set[int] = set()
         self._camera, self._latest = CameraTracker(), -1
@@ -232,6 +251,8 @@ class Observer:
         while self._due and self._due[0][0] < stop:
             step, three = self._due.popleft()
             number = step // schedule.snapshot_steps
+            if self._flow.frames is not self._frames:  # the caller drops the others
+                self._flow.frames.drop_before(three[0])
             if len(set(three)) == 3 and not (number in self._calm or {number - 1, number + 1} <= self._calm):
                 self._measure(step, three)
 
@@ -239,12 +260,12 @@ class Observer:
         if not (follows := three[0] == self._latest):
             self._camera = CameraTracker()
         for number in three[follows:]:
-            plane = log_highpass(log_planes(_reduced(self._frames[number]), colour=False)[0])
+            plane = log_highpass(log_planes(_reduced(self._flow.frames[number]), colour=False)[0])
             self._recent, self._latest = [*self._recent[-2:], (plane, self._camera.step(plane))], number
         (before, _), (now, arrival), (after, departure) = self._recent
         row = step - self.observation.first_step
         before, after = warp(before, arrival.inverse(), now), warp(after, departure, now)
-        moves = velocities(before, now, after)
+        moves = velocities(before, now, after) * self._flow.gain
         self.observation.velocities[row] = np.where(np.isnan(moves), UNKNOWN, np.rint(moves * UNITS))
 
 

@@ -14,6 +14,8 @@ _SNAPSHOT_SECONDS, _GROUP_SECONDS, _MEDIAN_SECONDS, _TRAVEL_SECONDS = 0.33, 1.6,
 MOMENT_SECONDS = 1.0
 """A fault must show in most snapshots this near, and then mutes the channels for as long before and after."""
 _SLOW_FPS = 15
+TRACKED_FPS = 4
+"""In slower footage nothing can be followed from frame to frame."""
 TIME_LAPSE_FPS = 0.1
 """Each frame of footage this slow stands alone, and is made a time step: its working rate is twice its own."""
 PERIOD_STEPS, STRETCH_STEPS = 32, 256

@@ -18,9 +18,9 @@ from dask_sbc.composition.features.video import CELL_REACH
 from dask_sbc.composition.model import Encoder
 from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.composition.still import STILL_PERIOD, WHOLE, Window, describe_windows
-from dask_sbc.detection.observation import Observation, Observer, sites_to_cells, snapshot_of
+from dask_sbc.detection.observation import FlowFrames, Observation, Observer, sites_to_cells, snapshot_of
 from dask_sbc.detection.rest import Rest
-from dask_sbc.detection.schedule import PERIOD_STEPS, STRETCH_STEPS, TIME_LAPSE_FPS, SamplingSchedule
+from dask_sbc.detection.schedule import PERIOD_STEPS, STRETCH_STEPS, TIME_LAPSE_FPS, TRACKED_FPS, SamplingSchedule
 from dask_sbc.engine.ignoring import check_ignore_mask, paint_over
 from dask_sbc.engine.sources import Fail, FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
@@ -55,12 +55,17 @@ def decoding() -> Iterator[None]:
 
 
 class ObservationPlan(NamedTuple):
-    """The time steps and snapshots to observe in a chunk, and the hour of the day of each snapshot."""
+    """The time steps and snapshots to observe in a chunk, and the hour of the day of each snapshot.
+
+    If the working frames are not evenly spaced frames of the source, `flow` has a selection of those that are, with
+    the `triples` and the `gain` of `FlowFrames`.
+    """
 
     schedule: SamplingSchedule
     steps: range
     snapshots: range
     hours: np.ndarray | None
+    flow: tuple[FrameSelection, np.ndarray, float] | None
 
 
 class Chunk(NamedTuple):
@@ -128,12 +133,13 @@ class Chunk(NamedTuple):
         Without `carry`, still cells are described like the others.
         """
         assert self.plan is not None
-        (schedule, steps, snapshots, hours), descriptor = self.plan, self.settings.descriptor
+        (schedule, steps, snapshots, hours, _), descriptor = self.plan, self.settings.descriptor
         key_frames = self.selection.key_frames[slice(None) if self.fades is None else self.fades.astype(np.intp)]
         # Whether a window's frames are wanted is known only once all its snapshots, and the next few, have been read.
         patience = PERIOD_STEPS * schedule.step_frames + 4 * schedule.snapshot_frames
         frames = FrameBuffer(self._prepared_frames, self.numbers, self._read_at_rest(schedule), key_frames, patience)
-        observer, windows = Observer(schedule, frames, self.selection.size, steps, snapshots), []
+        flow = self.plan.flow and self._flow_frames(*self.plan.flow)
+        observer, windows = Observer(schedule, frames, self.selection.size, steps, snapshots, flow), []
 
         def observed(window: range) -> Observation:
             frames.drop_before(window.start * schedule.step_frames - max(descriptor.halo, 2 * schedule.gap))
@@ -154,6 +160,10 @@ class Chunk(NamedTuple):
                 windows += [Window(described(window, WHOLE), window.start)] if encode else []
         observer.advance(schedule.steps)
         return windows, observer.observation._replace(hours=hours)
+
+    def _flow_frames(self, selection: FrameSelection, triples: np.ndarray, gain: float) -> FlowFrames:
+        frames = FrameBuffer(lambda rows: map(self._prepared, selection.part(rows).read()), np.unique(triples))
+        return FlowFrames(frames, triples, gain)
 
     def _prepared_frames(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         return map(self._prepared, self.frames(rows))
@@ -214,9 +224,8 @@ class CellGrid:
             raise SbcError(f"{label}: its footage lasts {seconds:,.0f} s, past the limit of {MAX_FRAMES:,} frames")
         check_ignore_mask(settings, probe.size, label)
         is_time_lapse = settings.has_channels and settings.fps <= 2 * TIME_LAPSE_FPS
-        self._is_slow = (
-            probe.frames > 1 and not is_time_lapse and frame_rate(self.timeline.times) < _SLOW * settings.fps
-        )
+        self._rate = frame_rate(self.timeline.times) if probe.frames > 1 and not is_time_lapse else settings.fps
+        self._is_slow = self._rate < _SLOW * settings.fps
         steps = -(-self.timeline.working_frames // self.descriptor.frames_per_step)
         self.cuts = long_pauses(self.timeline.pauses, settings.step_seconds, steps)
         self.shape = steps, *cell_grid(self.size, self.descriptor.stride)
@@ -268,7 +277,7 @@ class CellGrid:
         if observed:
             steps, snapshots = observed
             numbers = np.union1d(numbers, schedule.frames_for(steps, snapshots))
-            plan = ObservationPlan(schedule, steps, snapshots, self.hours(snapshots))
+            plan = ObservationPlan(schedule, steps, snapshots, self.hours(snapshots), self._even_frames(steps))
         frames, fades = self.timeline.shown_at(numbers), None
         if self._is_slow:
             positions = fade_positions(self.timeline, numbers)
@@ -276,6 +285,18 @@ class CellGrid:
             fades = positions - frames[0]
         selection = FrameSelection.of(self.probed, frames, self.size)
         return Chunk(selection, self.settings, start, stop - start, numbers, fades, plan)
+
+    def _even_frames(self, steps: range) -> tuple[FrameSelection, np.ndarray, float] | None:
+        """The `flow` of a source of another rate. Between faded or unevenly spaced frames, no track would hold."""
+        apart = self._rate * self.schedule.gap / self.settings.fps  # in the source's frames
+        whole = max(1, int(apart + 1 - _SLOW))  # rounded down, since frames farther apart lose fast things
+        first, count = self.timeline.first, self.probed.probe.frames
+        is_even = not self._is_slow and _SLOW * apart <= whole
+        if is_even or self._rate < TRACKED_FPS or count <= 2 * whole or not self.schedule.measured(steps):
+            return None
+        middles = self.timeline.shown_at(self.schedule.frames_of(steps)[:, 1])
+        triples = middles.clip(first + whole, first + count - 1 - whole)[:, None] + whole * np.arange(-1, 2)
+        return FrameSelection.of(self.probed, np.unique(triples), self.size), triples, round(apart / whole, 6)
 
     def task_bytes(self) -> int:
         """About the memory that the largest task on this item needs, beside the worker's cache."""

@@ -97,14 +97,14 @@ class CachedChunk(NamedTuple):
     @property
     def most_bytes(self) -> int:
         assert self.chunk.plan is not None
-        _, steps, snapshots, _ = self.chunk.plan
+        _, steps, snapshots, _, _ = self.chunk.plan
         features = 2 * math.prod(self.chunk.shape) * self.chunk.settings.descriptor.dimensions
         return features + _observed_bytes(self.chunk.selection.size, len(steps), len(snapshots))
 
     def observe(self, encode: Encode | None = None) -> tuple[list[Window], Observation]:
         chunk, store = self.chunk, self.store
         assert chunk.plan is not None
-        schedule, steps, snapshots, hours = chunk.plan
+        schedule, steps, snapshots, hours, _ = chunk.plan
         if store.has(f"{DECODED}/{self.key}"):
             features, velocities, pictures = store.load(DECODED, self.key, "features", "velocities", "snapshots")
             seen = Observation(schedule, steps.start, velocities, snapshots.start, pictures, {}, {}, hours)

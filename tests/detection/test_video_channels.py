@@ -55,6 +55,16 @@ def assert_is_on(event, thing, slack=10):
     assert ends[:, 1].min() - slack <= event.x0 and event.x1 <= ends[:, 3].max() + slack
 
 
+@pytest.mark.parametrize("fps", [6, 15])
+def test_a_runner_is_as_fast_in_footage_of_another_rate(fps, detector, monkeypatch):
+    runner = walker(4, speed=4 * PACE)
+    usual = detector.predict(filmed(street(2, 12, runner)))
+    monkeypatch.setattr("tests.support.street.FPS", fps)
+    found = detector.predict(filmed(street(2, 12, runner)), source_fps=fps)
+    assert found.events.kind.tolist() == ["speed"] and found.score == pytest.approx(usual.score, rel=0.15)
+    assert not detector.predict(filmed(street(2, 12)), source_fps=fps).flagged
+
+
 NUISANCES = {
     "nothing": lambda clip: filmed(clip),
     "shake": lambda _: filmed(street(2, 12, offset=shaking(0, 1))),
