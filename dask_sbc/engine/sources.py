@@ -1,5 +1,6 @@
 """Sources of every kind behind one way to probe them and one way to read them."""
 
+import logging
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from dask_sbc.errors import SbcError, attempt
 from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import arrays, images, videos
 from dask_sbc.media.arrays import UNUSED, checked_extent, find_axes
-from dask_sbc.media.pixels import to_rgb
+from dask_sbc.media.pixels import range_warning, to_rgb
 from dask_sbc.media.source import (
     Hints,
     Probe,
@@ -33,6 +34,7 @@ from dask_sbc.store.corpus import probe_volume, read_volume
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Item
 
+logger = logging.getLogger(__name__)
 _MODULES = {"image": images, "frames": images, "video": videos, "array": arrays, "memory": arrays}
 _SEEK_FRAMES = 16  # a shorter gap is decoded faster than a file is opened
 Fail = Callable[[Source, SbcError], None]
@@ -208,8 +210,11 @@ def _two_numbers(values: Any) -> tuple[float, float]:
 _VALUE_RANGE = Validator("two numbers, the values of black and white", _two_numbers)
 
 
-def probe_array(given: Any, name: str, hints: Hints) -> ProbedSource:
-    """An image or a clip. Its pixels are not copied, and their values are checked only as they are read."""
+def probe_array(given: Any, name: str, hints: Hints, warn: bool = True) -> ProbedSource:
+    """An image or a clip. Its pixels are not copied, and their values are checked only as they are read.
+
+    With `warn`, a first frame that looks like 12-bit data is warned of.
+    """
     if not hasattr(given, "__array__") and not hasattr(given, "__array_interface__"):
         raise SbcError(f"{name}: must be an array, not {type(given).__name__}")
     array = np.asarray(given)
@@ -222,7 +227,10 @@ def probe_array(given: Any, name: str, hints: Hints) -> ProbedSource:
     frames = frames.transpose([used.index(axis) for axis in "tyxc" if axis in used])
     times = np.arange(count + 1) / hints.fps if hints.fps and "t" in used else None
     probe = Probe(size, "t" in used, times, numbered_marks(count))
-    return ProbedSource(Source(name, "memory", name, "", hints), probe, "", frames if "t" in used else frames[None])
+    frames = frames if "t" in used else frames[None]
+    if warn and hints.value_range is None and (warning := range_warning(frames[0])):
+        logger.warning("%s: %s", name, warning)
+    return ProbedSource(Source(name, "memory", name, "", hints), probe, "", frames)
 
 
 def probe_arrays(given: Arrays, hints: Hints) -> list[ProbedSource]:
@@ -236,5 +244,5 @@ def probe_arrays(given: Arrays, hints: Hints) -> list[ProbedSource]:
         named = [("reference", given)]
     if not named:
         raise SbcError("no reference arrays were given")
-    probed = [probe_array(array, name, hints) for name, array in named]
+    probed = [probe_array(array, name, hints, warn=not number) for number, (name, array) in enumerate(named)]
     return [one._replace(digest=array_digest(np.asarray(one.pixels))) for one in probed]

@@ -58,7 +58,7 @@ class _Buffer:
 
     def add(self, frame: Any) -> None:
         name = f"frame {self._first + len(self._frames)}"
-        probed = probe_array(frame, name, self._hints)
+        probed = probe_array(frame, name, self._hints, warn=self.size is None)
         size = probed.probe.size
         if probed.probe.is_clip:
             raise SbcError(f"{name}: has the shape {np.shape(frame)}, and a frame is (y, x) or (y, x, channels)")

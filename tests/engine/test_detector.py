@@ -89,6 +89,14 @@ def test_predict_and_stream_equal_score_on_video(fps, scene, client, tmp_path):
     )
 
 
+def test_12_bit_data_without_its_range_is_warned_of_once(inspector, scene, caplog):
+    inspector.predict(weave(0) * np.uint16(16), value_range=(0, 4095))
+    assert "12-bit" not in caplog.text
+    inspector.predict(weave(0) * np.uint16(16))
+    list(sbc.Detector(scene).stream(walking(0)[:8] * np.uint16(16)))
+    assert caplog.text.count("12-bit") == 2
+
+
 def test_fitting_in_memory_equals_fit(scene):
     clip = intruded()
     assert_same(sbc.Detector.fit(CLIPS, source_fps=25).predict(clip), sbc.Detector(scene).predict(clip))
