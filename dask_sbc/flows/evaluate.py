@@ -134,6 +134,7 @@ def evaluate(
     if items is None:
         words = listed(sorted(map(repr, set(kinds.values()))))
         cause = f"the items are of one class only, labelled {words}" if kinds else "no scored item has a label"
+        cause += f", and {counted(len(unlabelled), 'item')} without a label" * bool(kinds and unlabelled)
         if frames is None and pixels is None:
             raise SbcError(f"{folder}: {cause}; the metrics need both 'good' and anomalous items")
         logger.warning("%s, so there are no metrics over whole items", cause)

@@ -227,7 +227,8 @@ def _read_table(text: str, url: str) -> Iterator[Label]:
         columns, rows = _read_rows(text, url)
     item = next(column for column in _ITEM_COLUMNS if column in columns)
     pair = next((pair for pair in _SPAN_COLUMNS if set(pair) <= set(columns)), None)
-    if not pair and any(re.fullmatch(r"(start|end|begin|stop)(s|sec|seconds|frame|time)?", name) for name in columns):
+    others = set(columns) - {"starttime"}  # alone, as in summary.csv, it says when an item was recorded
+    if not pair and any(re.fullmatch(r"(start|end|begin|stop)(s|sec|seconds|frame|time)?", name) for name in others):
         raise SbcError(f"{url}: name a span's columns start_frame and end_frame, or start_seconds and end_seconds")
     binary = {column for column in columns if column and {0, 1} <= {_number(row[column]) for row in rows.values()}}
     label = _label_column(columns, binary - {item, *(pair or ())}, url)

@@ -155,8 +155,9 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
         links = _repeated_by_links(sources)
         changed = [s for s in sources if s.name not in links and not self._is_stored(s)]
         moves, copies = self._match([s for s in changed if s.kind != "memory"], sources)
+        moved_roots = {(_root(known), _root(source)) for known, source in moves.items()}
         for source in (s for s in changed if s.name not in copies):
-            self._check_name(source, moves, store)
+            self._check_name(source, moves, moved_roots, store)
         skipped = links | copies
         if skipped:
             what = counted(len(skipped), "file")
@@ -276,12 +277,16 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
                 if file_names[_file_name(source)] > 1 and not equals:
                     by_fingerprint[own.fingerprint].append(own)
 
-    def _check_name(self, source: Source, moves: Mapping[KnownFile, Source], store: Folder) -> None:
+    def _check_name(
+        self, source: Source, moves: Mapping[KnownFile, Source], moved_roots: set[tuple[str, str]], store: Folder
+    ) -> None:
         if (row := self.rows.get(source.name)) is None:
             return
         other = row.item.source
         is_same_corpus = other.kind == "volume" and Folder(other.url).parent == Folder(source.url).parent
         if other.url == source.url or other.kind == source.kind == "memory" or is_same_corpus:
+            return
+        if (_root(other), _root(source)) in moved_roots and has_gone(other.url):  # it was changed, and its folder moved
             return
         if self.files.get(KnownFile.of_item(row.item).key) not in moves and not holds_content(source, row.item.content):
             raise SbcError(
@@ -353,6 +358,11 @@ def _size(file: Source | KnownFile) -> str:
 def _modified(file: Source | KnownFile) -> str:
     """Sorts files by their last change. An object's revision has no time, so its name, which often has, must do."""
     return file.revision.partition(" ")[2] if is_local(file.url) else file.url
+
+
+def _root(file: Source | KnownFile) -> str:
+    """The URL that its name is relative to."""
+    return file.url.removesuffix(file.name)
 
 
 def _file_name(file: Source | KnownFile) -> str:

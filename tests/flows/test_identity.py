@@ -52,6 +52,18 @@ def done():
     return stores.last_run(Path("out"))["items_done"]
 
 
+def test_a_file_that_changes_while_its_root_moves_is_a_new_item(score, references):
+    before = score()
+    shutil.copytree("cam", "moved")
+    synthetic.write_image(Path("moved/today/b.bmp"), inspected.part(7, False))
+    with pytest.raises(sbc.SbcError, match="is taken"):  # while both exist
+        sbc.score("moved", references[0], "out")
+    shutil.rmtree("cam")
+    results = sbc.score("moved", references[0], "out")
+    assert done() == 1 and results["today/a.bmp"].events.id.tolist() == before["today/a.bmp"]
+    assert len(results) == 3 and set(before["today/b.bmp"]) < set(results.events.id)
+
+
 def test_a_renamed_folder_keeps_its_results_and_what_was_forgotten(score, receiver):
     before, posted = score(), list(receiver.ids)
     sbc.forget("out", "today/b.bmp")

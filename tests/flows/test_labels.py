@@ -37,6 +37,7 @@ def are_good(rows):
         "image;OK\nline 1/good/001.png;1,0\n/data/line 1/crack/Tür 2.png;0,0\n",
         ",path,label,night\n0,line 1\\good\\001.png,0.0E+00,1\n1,crack\\Tür 2.png,1,0\n",
         "item,label,checked\ngood/001.png,good,✓\ncrack/Tür 2.png,bad,✗\n",
+        "item,status,score,flagged,start_time,label\ngood/001.png,ok,3,False,,good\ncrack/Tür 2.png,ok,9,True,,bad\n",
         "file,result\ngood/001,Pass\ncrack/Tür 2,NOK\n",
     ],
 )
