@@ -38,6 +38,7 @@ from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import remove_unused, size_of
 from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of
 from dask_sbc.store.result_rows import ResultRow
+from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
@@ -157,14 +158,16 @@ def fit(  # type: ignore[misc]
     return for_each_camera(cameras, lambda name: fit_one(cameras[name].url, top / name, camera_mask(name, ignore)))
 
 
-def learn_from(folder: Folder, scored: Iterable[ResultRow]) -> None:
+def learn_from(folder: Folder, results: ResultsManifest, scored: Iterable[ResultRow]) -> None:
     """Add scored videos that a reference lacks to it, as unsorted footage of their days.
 
-    The reference lists what it has learned, in the commit that learns it, so nothing is learned twice.
+    The reference lists what it has learned, in the commit that learns it, so nothing is learned twice. Footage from
+    before it was fitted anew is left out, or it would bring back what that fit was to be rid of.
     """
     with writing(folder, ReferenceManifest(), is_brief=True) as writer:  # `accept` waits for it
         before = FittedReference.read(folder)
-        sources, times, held = sources_to_learn(before.contents, scored)
+        own = (row for row in scored if results.is_of_fit(row, before.contents.model))
+        sources, times, held = sources_to_learn(before.contents, own)
         follow_moves(before.state, before.contents, held)
         if not sources:
             return
@@ -202,6 +205,8 @@ def _fit(
     if mode == "overwrite":
         if manifest.accepted:
             logger.warning("%s: loses its %s", folder, counted(len(manifest.accepted_ids), "accepted event"))
+        if manifest.name_time and not options.name_time:
+            logger.warning("%s: loses its --name-time %s, which `score` took from it", folder, manifest.name_time[0])
         manifest = writer.manifest = ReferenceManifest()  # readers see the old one until this is committed
     old = None if manifest.state is None else ReferenceState(folder, manifest.state).read()
     sources, base, rate = inputs.sources, None, setting("false-alarm-rate", rate or manifest.false_alarm_rate)

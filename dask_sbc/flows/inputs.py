@@ -141,7 +141,7 @@ def foreign_arrays(entry: FileEntry) -> list[FileEntry]:
     return [FileEntry(entry.name + path, entry.url + path, revision_of(entry.url + path), True) for path in paths]
 
 
-def _sources_at(url: str, entries: Iterable[FileEntry], reading: Reading) -> list[Source]:
+def _sources_at(url: str, entries: Sequence[FileEntry], reading: Reading) -> list[Source]:
     """The sources among the entries that were listed at `url`."""
     sources = []
     for entry in entries:
@@ -157,7 +157,9 @@ def _sources_at(url: str, entries: Iterable[FileEntry], reading: Reading) -> lis
                 raise
             sources.append(media_source(entry, reading.hints))  # it fails as an item, and the rest are done
     if not sources:
-        raise SbcError(f"{url}: holds no videos, images or arrays")
+        has_references = any(kind_of(Folder(entry.url)) == "reference" for entry in entries)
+        hint = "; its folders are references, so name one or give --per-folder" * has_references
+        raise SbcError(f"{url}: holds no videos, images or arrays{hint}")
     return sources
 
 

@@ -18,9 +18,11 @@ from dask_sbc.flows.receivers import Busy, Receiver, Refused, Unanswered, receiv
 from dask_sbc.media.drawing import box_overlay, picture_bytes
 from dask_sbc.media.start_times import zone_named
 from dask_sbc.store.event_ids import utc_text
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results_manifest import EVENT_COLUMNS, OutboxEntry, ResultsManifest
-from dask_sbc.store.writer import Writer
+from dask_sbc.store.writer import Writer, writing
 
 logger = logging.getLogger(__name__)
 _FAILURES_IN_A_ROW, _FIRST_PAUSE_SECONDS, _PATIENCE_SECONDS, _REST_SECONDS = 3, 0.5, 120.0, 30.0
@@ -81,10 +83,12 @@ def announce(manifest: ResultsManifest, names: Iterable[str]) -> None:
         announced = set(manifest.announced.get(name, ()))
         for row in manifest.event_rows([name]):
             message = dict(zip(EVENT_COLUMNS, row, strict=True))
+            # Against the fit of a new view, all earlier footage is of a moved camera.
+            is_news = not (message["accepted"] or (message["fault"] and manifest.scored[name].predates_fit))
             for mark in (f"{message['id']} {key}" for key in manifest.receivers):
                 if mark in manifest.outbox:
                     manifest.outbox[mark].message = message
-                elif announced.isdisjoint([mark, message["id"]]) and not message["accepted"]:
+                elif announced.isdisjoint([mark, message["id"]]) and is_news:
                     manifest.outbox[mark] = OutboxEntry(message)
                     manifest.announced[name] = [*manifest.announced.get(name, ()), mark]
         manifest.scored[name] = replace(manifest.scored[name], has_news=False)
@@ -97,21 +101,35 @@ def send_events(
     manifest, metrics = writer.manifest, job.metrics
     announce(manifest, [scored.item.name for scored in manifest.scored_with(lambda status: status.has_news)])
     manifest.outbox |= {f"{one['id']} {key}": OutboxEntry(dict(one)) for one in notices for key in manifest.receivers}
-    if waiting := manifest.undelivered():
+    if manifest.outbox:
         if job.has_started:
             job.run.begin("Notifying", 1)
         writer.commit()
         write_tables(writer.folder, manifest)  # the receiver may look an event up at once
-        for receiver in receivers:
-            with receiver.lock:  # cameras take turns, since they share its rate limit
-                cause = _Delivery(writer, receiver, metrics.is_endless).run()
-            if cause:
-                left = counted(sum(mark.endswith(receiver.key) for mark in manifest.outbox), "event")
-                logger.error("%s: %s not delivered, and kept for the next run: %s", writer.folder, left, cause)
-        if delivered := len(waiting) - len(manifest.undelivered()):
-            metrics.events_delivered += delivered
-            logger.info("%s: %s delivered", writer.folder, counted(delivered, "event"))
+        metrics.events_delivered += _deliver(writer, receivers, metrics.is_endless)
     metrics.events_undelivered = len(manifest.undelivered())
+
+
+def send_waiting(folder: Folder, receivers: Sequence[Receiver]) -> None:
+    """Deliver what an earlier run has left in the outbox, if there are results."""
+    if kind_of(folder) == ResultsManifest.KIND and read_manifest(folder, ResultsManifest).outbox:
+        with writing(folder, ResultsManifest()) as writer:
+            _deliver(writer, receivers, is_repeated=False)
+            writer.commit()
+
+
+def _deliver(writer: Writer[ResultsManifest], receivers: Sequence[Receiver], is_repeated: bool) -> int:
+    """Returns the number of events that no longer wait."""
+    manifest, waiting = writer.manifest, len(writer.manifest.undelivered())
+    for receiver in receivers:
+        with receiver.lock:  # cameras take turns, since they share its rate limit
+            cause = _Delivery(writer, receiver, is_repeated).run()
+        if cause:
+            left = counted(sum(mark.endswith(receiver.key) for mark in manifest.outbox), "event")
+            logger.error("%s: %s not delivered, and kept for the next run: %s", writer.folder, left, cause)
+    if delivered := waiting - len(manifest.undelivered()):
+        logger.info("%s: %s delivered", writer.folder, counted(delivered, "event"))
+    return delivered
 
 
 class _Delivery:

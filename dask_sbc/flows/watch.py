@@ -307,4 +307,5 @@ class _Camera:
 
     def _learn(self) -> None:
         if self.reference:
-            learn_from(self.reference, read_manifest(self.results, ResultsManifest).scored.values())
+            manifest = read_manifest(self.results, ResultsManifest)
+            learn_from(self.reference, manifest, manifest.scored.values())

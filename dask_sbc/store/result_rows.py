@@ -44,6 +44,7 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
     checked for notifications. `first_scored` is set once a second result has replaced the first. By the id of
     an event, `continues` names the one of an earlier file that it is part of, and `ends` has the second at which it
     ends if that lies in a later file. An item that `is_ruled` is flagged by its events, and not by its score.
+    One that `predates_fit` was scored against another model before, and may show what the camera no longer does.
     """
 
     item: Item
@@ -64,6 +65,7 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
     continues: dict[str, str] = {}
     ends: dict[str, float] = {}
     is_ruled: bool = False
+    predates_fit: bool = False
 
     @property
     def flagged(self) -> bool:

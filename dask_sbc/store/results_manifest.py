@@ -117,6 +117,13 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
         row = self.scored.get(source.name)
         return row if row and row.item.source == source else None
 
+    def is_of_fit(self, row: ResultRow, model: str) -> bool:
+        """Whether an item is footage of the fit with this model, and not of the view that the camera had before."""
+        return self._has_model(row, model) and not (row.predates_fit and any(one.fault for one in row.events or ()))
+
+    def _has_model(self, row: ResultRow, model: str) -> bool:
+        return self.scorings[row.scoring].model in (model, "")  # earlier formats do not record it
+
     def scored_with(self, wanted: Callable[[RowStatus], bool]) -> Iterator[ResultRow]:
         return self.scored.having(lambda tag: wanted(RowStatus._make(tag)))
 
@@ -208,7 +215,9 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
             if (old.scoring, old.item.digest) != (row.scoring, row.item.digest):
                 stay = [e for e in events if e not in history.provisional or e.peak_score > (old.threshold or 0)]
             self._put_history(name, history.past + stay, [e for e in events if e not in stay], history.withdrawn)
-            row = replace(row, start_time=old.start_time or row.start_time)
+            is_refitted = old.predates_fit or not self._has_model(old, self.scorings[row.scoring].model)
+            predates_fit = is_refitted and old.item.digest == row.item.digest
+            row = replace(row, start_time=old.start_time or row.start_time, predates_fit=predates_fit)
         self._put(row := replace(row, is_ruled=bool(self.rules.rules)))
         if name in self.histories and not row.flagged:
             self.set_events(name, [])

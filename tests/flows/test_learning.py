@@ -155,6 +155,20 @@ def test_a_little_appended_footage_makes_a_lasting_change_normal_for_good(refere
     assert after.summary.flagged.tolist() == [False, True]
 
 
+def test_footage_of_an_earlier_view_is_neither_announced_nor_learned_after_a_new_fit(reference, tmp_path, caplog):
+    def turned(numbers):
+        return {name: clip[:, ::-1, ::-1] for name, clip in days(numbers).items()}
+
+    with Receiver() as receiver:
+        sbc.score(days([9, 10]), reference, tmp_path / "out", notify=receiver.url, **READING)
+        sbc.fit(turned(range(11, 15)), reference, overwrite=True, source_fps=READING["source_fps"])
+        results = sbc.score(days([10]), reference, tmp_path / "out", notify=receiver.url, **READING)
+    assert "loses its --name-time" in caplog.text
+    assert set(results.events.fault) == {"moved"} and receiver.ids == []
+    sbc.score(days([9, 10]) | turned([15]), reference, tmp_path / "out", learn=True, **READING)
+    assert FittedReference.read(Folder.at(reference)).contents.names() == list(map(name, range(11, 16)))
+
+
 def test_a_copy_of_a_recording_is_no_second_occasion(week, tmp_path):
     twice = sbc.fit(WEEK | {f"backup/{name(4)}": WEEK[name(4)]}, tmp_path / "ref", **READING)
     assert len(twice.items) == 10 and list(twice.outliers) == [name(4)]

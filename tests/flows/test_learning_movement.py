@@ -124,7 +124,8 @@ def test_a_moved_item_that_was_overwritten_since_it_was_scored_is_not_followed(t
     reference = Folder.at(sbc.fit(tmp_path / "old", tmp_path / "ref").url)
     sbc.score((tmp_path / "old").rename(tmp_path / "new"), reference.url, tmp_path / "out")
     write("new/b.mp4", 2)
-    learn_from(reference, read_manifest(Folder.at(tmp_path / "out"), ResultsManifest).scored.values())  # as in `watch`
+    manifest = read_manifest(Folder.at(tmp_path / "out"), ResultsManifest)
+    learn_from(reference, manifest, manifest.scored.values())  # as in `watch`
     items = FittedReference.read(reference).contents.items
     assert [Path(item.source.url).parent.name for item in items] == ["new", "old"]
 

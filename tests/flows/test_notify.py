@@ -74,6 +74,15 @@ def test_what_a_dead_receiver_missed_goes_out_later_even_if_forgotten(words, tmp
     assert sorted(receiver.ids) == sorted(ids) and stores.last_run(tmp_path / "out")["outcome"] == "done"
 
 
+def test_what_waits_goes_out_even_if_no_source_is_left(words):
+    receiver = Receiver(free_port())
+    assert run(*words, "--notify", receiver.url)[0] == 1
+    shutil.rmtree("new")
+    with receiver:
+        assert run(*words, "--notify", receiver.url)[0] == 2
+    assert sorted(receiver.ids) == sorted(listed()) and not sbc.open_results("out").undelivered
+
+
 def test_an_event_that_is_accepted_while_it_waits_is_not_sent(words, reference):
     words = *words[:3], shutil.copytree(reference, "ref"), *words[4:]
     receiver = Receiver(free_port())

@@ -14,11 +14,12 @@ from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.run import Run
 from dask_sbc.config import setting
 from dask_sbc.engine.options import FitOptions, check_rate, check_size
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
 from dask_sbc.flows.fit import learn_from, refresh
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.messages import Message
+from dask_sbc.flows.notify import send_waiting
 from dask_sbc.flows.receivers import receivers_of
 from dask_sbc.flows.references import check_options, fitted_reference
 from dask_sbc.flows.rules import read_rules
@@ -160,12 +161,15 @@ def score(  # type: ignore[misc]
         folder: Folder, sources: Sources, reference: Reference | Sources | None, camera: str = ""
     ) -> Results:
         learner = _learner(reference, camera) if learn else None
-        inputs = find_inputs(sources, scorer.reading, folder)
+        if isinstance(inputs := attempt(find_inputs, sources, scorer.reading, folder), SbcError):
+            if scorer.receivers:  # a camera that has died must not keep back its last alarms
+                send_waiting(folder, scorer.receivers)
+            raise inputs
         with sharing_a_cluster():
             # By its URL, since a `Reference` object keeps the state from before the last learning.
             manifest = scorer.score(folder, inputs, learner.url if learner else reference, camera)
             if learner:
-                learn_from(learner, filter(None, map(manifest.row_of, inputs.sources)))
+                learn_from(learner, manifest, filter(None, map(manifest.row_of, inputs.sources)))
         return Results(folder.url)
 
     if not per_folder:
@@ -249,12 +253,12 @@ class Scorer:
         prior = StoredShapePrior.of(chosen)
         zone = chosen.time_zone or fit_zone
         pattern = NameTime.of(chosen.name_time or fit_pattern, zone)
-        rules = self._read_rules(chosen.rules, zone, folder, is_later)
         to_fit = None
         if fitted:
             check_options(fitted, options)
         elif reference is not None:
             to_fit = find_inputs(reference, replace(self.reading, root=None), folder / "reference")
+        rules = self._read_rules(chosen.rules, zone, folder, is_later)
         with writing(folder, ResultsManifest(), is_brief=bool(within)) as writer, sharing_a_cluster():
             manifest = writer.manifest
             skipped = manifest.recognise(inputs.sources, folder, self.again)
