@@ -9,7 +9,7 @@ from dask_sbc.retrieval.copies.thumbnails import UnitBox
 
 LOUDNESS_RATE = 50
 """The values of a sound track's loudness in each second."""
-_DETAIL_SIDE, _FLOW_SIDE, _COLOUR_SIDE = 2048, 384, 96  # the longer side at which each is measured
+_DETAIL_SIDE, _FITTED_SIDE, _COLOUR_SIDE = 2048, 384, 96  # the longer side at which each is measured
 _DETAIL_GREYS, _COLOUR_GREYS = 32.0, 8.0  # hard compression changes less than these
 _EDGE = 0.02  # of each side. A span's box is no more precise.
 _LOUDNESS_RESIDUAL, _SILENCE = 0.05, 1e-3
@@ -24,15 +24,8 @@ def differ_in_colour(frames: list[np.ndarray], boxes: list[UnitBox]) -> bool:
 
 def differ_in_detail(pictures: list[np.ndarray], boxes: list[UnitBox]) -> bool:
     """Whether these boxes of two RGB pictures differ in any spot that the smaller can show, such as one digit."""
-    from skimage.registration import optical_flow_ilk  # slow to import
-
     ours, theirs = (rgb @ np.array(LUMA, np.float32) for rgb in _at_one_size(pictures, boxes, _DETAIL_SIDE))
-    small = _shrunk(ours.shape, _FLOW_SIDE)
-    # The window is wide, so that the flow mends the boxes' error and cannot bend one figure into another.
-    flow = optical_flow_ilk(resize(ours, small), resize(theirs, small), radius=_FLOW_SIDE // 8, num_warp=4)
-    shifts = [resize(along, ours.shape) * (max(ours.shape) / max(small)) for along in flow]
-    aligned = ndimage.map_coordinates(theirs, np.indices(ours.shape) + shifts, order=1, mode="nearest")
-    return _excess(blur(ours, 1.0), blur(aligned, 1.0)) > _DETAIL_GREYS
+    return _excess(blur(ours, 1.0), blur(_aligned(theirs, ours), 1.0)) > _DETAIL_GREYS
 
 
 def differ_in_sound(part: np.ndarray, around: np.ndarray) -> bool:
@@ -42,6 +35,20 @@ def differ_in_sound(part: np.ndarray, around: np.ndarray) -> bool:
     other = around[lag:][: len(part)]
     residual, energy = ndimage.uniform_filter1d([(part - other) ** 2, (part**2 + other**2) / 2], LOUDNESS_RATE)
     return bool((residual > _LOUDNESS_RESIDUAL * energy + _SILENCE**2).any())
+
+
+def _aligned(moving: np.ndarray, fixed: np.ndarray) -> np.ndarray:
+    """Mend the error of a span's box: a scale and a shift along each axis, fitted by Gauss-Newton steps."""
+    size, scale, shift = _shrunk(fixed.shape, _FITTED_SIDE), np.ones(2), np.zeros(2)
+    small, target, (y, x) = resize(moving, size), resize(fixed, size), np.indices(size)
+    for sigma in 4, 4, 2, 2, 1, 1:
+        moved = ndimage.affine_transform(small, np.diag(scale), shift, order=1, mode="nearest")
+        ours, theirs = blur(np.stack([target, moved]), sigma)
+        dy, dx = np.gradient((ours + theirs) / 2)
+        step = np.linalg.lstsq(np.reshape([dy * y, dx * x, dy, dx], (4, -1)).T, (ours - theirs).ravel())[0]
+        scale, shift = scale + step[:2], shift + step[2:]
+    shift = shift * fixed.shape / size
+    return np.asarray(ndimage.affine_transform(moving, np.diag(scale), shift, order=1, mode="nearest"))
 
 
 def _shrunk(size: tuple[int, ...], side: int) -> tuple[int, ...]:
