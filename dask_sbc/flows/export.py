@@ -10,10 +10,12 @@ import posixpath
 import re
 import shutil
 import tempfile
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import count
+from itertools import chain, count
 from numbers import Real
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -43,17 +45,22 @@ from dask_sbc.store.rules import Rules
 
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 1_000_000
+_CLOCK_SECONDS = 1.5  # names give times in whole seconds
 _CRF = 14  # visually lossless
 _README = b"dask-sbc export marks its files here, so that they are neither exported again nor scored.\n"
 
 
 class _FlaggedItem(NamedTuple):
-    """An item to export: a flagged picture, or a video with `events`."""
+    """An item to export: a flagged picture, or a video with `events`.
+
+    `around` has the files that its clips' margins reach into, each with the second of this one at which it begins.
+    """
 
     row: ResultRow
     files: ItemFiles
     events: list[Event]
     rules: Rules
+    around: list[tuple[Item, float]]
 
 
 def export(results: Results | Location, output: Location, *, margin: float = 3.0) -> pd.DataFrame:
@@ -100,7 +107,7 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
     if rows and all(row.threshold is None for row in rows):
         raise SbcError(f"{results}: has no threshold, so nothing is flagged; score it with --threshold")
     flagged = [row for row in rows if row.flagged or manifest.events_of(row.item.name)]
-    items, too_brief = [], []
+    items, too_brief, dated = [], [], sorted((row for row in rows if row.start_time), key=_began)
     for row, stored in with_files(results, flagged):
         name, settings = row.item.name, stored.settings
         if settings.temporal and row.events is None:  # `score` was interrupted before it found them
@@ -110,7 +117,7 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
         elif settings.temporal or row.flagged:
             # A part of an event that began in an earlier file goes by the id that is listed.
             events = [one._replace(id=row.continues.get(one.id, one.id)) for one in manifest.events_of(name)]
-            items.append(_FlaggedItem(row, stored, events, manifest.rules))
+            items.append(_FlaggedItem(row, stored, events, manifest.rules, _around(row, dated, margin)))
     if too_brief:
         logger.warning("above the threshold too briefly for an event, so not exported: %s", listed(too_brief))
     if not items:
@@ -134,12 +141,28 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
     return [(name, content, file.url) for name in sorted(files) for content, file in files[name]]
 
 
+def _began(row: ResultRow) -> float:
+    return row.start_time.timestamp() if row.start_time else math.nan
+
+
+def _around(row: ResultRow, dated: Sequence[ResultRow], margin: float) -> list[tuple[Item, float]]:
+    """The videos of this one's size that lie within `margin` before or after it. `dated` is in order of time."""
+    if not row.start_time or row.item.frames == 1:
+        return []
+    first = max(0, bisect_left(dated, _began(row) - margin, key=_began) - 1)
+    stop = bisect_left(dated, _began(row) + row.item.seconds + margin, key=_began)
+    near = [(one.item, _began(one) - _began(row)) for one in dated[first:stop] if one is not row]
+    if any(min(at + one.seconds, row.item.seconds - at) > _CLOCK_SECONDS for one, at in near):
+        return []  # files that overlap in time are of several cameras, or have a wrong clock
+    return [(one, at) for one, at in near if one.size == row.item.size]
+
+
 def _export_item(flagged: _FlaggedItem, target: Folder, camera: str, margin: float) -> list[tuple[str, Folder]]:
     """Write an item's missing files, and return all of them by content. Its source is read only if one is missing."""
-    row, files, events, rules = flagged
+    row, files, events, rules, _ = flagged
     reader = cache(partial(FrameReader, row.item))
     if files.settings.temporal:
-        return [file for event in events for file in _export_event(row.item, reader, event, target, camera, margin)]
+        return [file for event in events for file in _export_event(flagged, reader, event, target, camera, margin)]
     limits = rules.thresholds(row.threshold or 0, row.item, row.start_time, files.settings)
     cells = defect_mask(files.map("irregularity")[0], limits)
     stem, key = _item_stem(camera, row.item), key_of(row.item.digest, cells.tolist())
@@ -154,17 +177,20 @@ def _export_item(flagged: _FlaggedItem, target: Folder, camera: str, margin: flo
 
 
 def _export_event(
-    item: Item, reader: Callable[[], FrameReader], event: Event, target: Folder, camera: str, margin: float
+    flagged: _FlaggedItem, reader: Callable[[], FrameReader], event: Event, target: Folder, camera: str, margin: float
 ) -> list[tuple[str, Folder]]:
+    item = flagged.row.item
     # The name is like gate_20260301T221507Z_speed_e2ujb3umnf. Without a camera or a clock time, it has the item's name.
     place = safe_path(camera) if camera and event.start_time else _first_stem(target, event, _item_stem(camera, item))
     time = re.sub(r"\.\d+|[^\dTZ]", "", event.start_time) or f"{event.start_seconds:08.2f}s"
     stem = f"{place}_{time}_{safe_path(event.kind)}_{event.id}"
-    span = max(event.start_seconds - margin, 0.0), min(event.end_seconds + margin, item.seconds)
+    span = event.start_seconds - margin, event.end_seconds + margin
+    if not event.start_time:  # no other file adjoins it, so any longer margin gives the same clip
+        span = max(span[0], 0.0), min(span[1], item.seconds)
     box = event.x0, event.y0, event.x1, event.y1
     clip_file, still_file = _reserve(target, stem, [".mp4", ".png"], key_of(event.id, span, event.peak_frame, box))
     if not clip_file.exists():
-        _write_clip(reader(), event, margin, clip_file)
+        _write_clip(reader(), flagged.around, event, margin, clip_file)
     if not still_file.exists():
         (frame,) = reader().source_frames([event.peak_frame])
         still_file.write("", picture_bytes(box_overlay(frame, *box), "PNG"))
@@ -196,13 +222,21 @@ def _reserve(target: Folder, stem: str, suffixes: Sequence[str], key: str) -> li
     return next(files for files in candidates if all(map(is_own, files)))
 
 
-def _write_clip(reader: FrameReader, event: Event, margin: float, file: Folder) -> None:
-    """Encode the frames around an event at their own times, with the recording's pauses left out."""
-    times, every = reader.timeline.footage, np.arange(len(reader.timeline.times) - 1)
-    starts, ends = reader.timeline.seconds(every, every)
-    start, end = starts[event.start_frame] - margin, ends[event.end_frame] + margin
-    numbers = np.flatnonzero((ends > start + 1e-6) & (starts < end - 1e-6))
+def _write_clip(
+    own: FrameReader, around: Sequence[tuple[Item, float]], event: Event, margin: float, file: Folder
+) -> None:
+    """Encode the frames around an event at their own times, with the pauses in and between recordings left out."""
+    first, last = own.timeline.seconds(np.array(event.start_frame), np.array(event.end_frame))
+    start, end, frames, periods = first - margin, last + margin, [], []
+    others = ((attempt(FrameReader, item), at) for item, at in around if start < at + item.seconds and at < end)
+    for reader, at in sorted([(own, 0.0), *others], key=itemgetter(1)):
+        if not isinstance(reader, SbcError):  # a file that has gone only shortens the margin
+            starts, ends = reader.timeline.seconds(every := np.arange(len(reader.timeline.times) - 1), every)
+            if len(numbers := np.flatnonzero((at + ends > start + 1e-6) & (at + starts < end - 1e-6))):
+                frames.append(reader.source_frames(numbers))
+                periods.append(np.diff(reader.timeline.footage)[numbers])
+    times = np.cumsum(np.concatenate([[0], *periods]))[:-1]
     with file.streaming("") as output, tempfile.TemporaryFile() as scratch:  # MP4 is written with seeks, unlike S3
-        write_clip(scratch, reader.source_frames(numbers), frame_rate(times), _CRF, times[numbers] - times[numbers[0]])
+        write_clip(scratch, chain(*frames), frame_rate(own.timeline.footage), _CRF, times)
         scratch.seek(0)
         shutil.copyfileobj(scratch, output)

@@ -185,6 +185,27 @@ def test_an_event_gets_its_frames_from_the_source_and_a_still(tmp_path, client):
     assert written(tmp_path / "out") == before
 
 
+def test_a_margin_reaches_into_the_files_before_and_after(tmp_path, client):
+    _, whole = decoded(inspected.write_clips(tmp_path / "whole") / "gate/intruder.mp4")
+    seconds, quiet = len(whole) // 25, whole[:1].repeat(50, axis=0)
+    for second, frames in (8, quiet), (10, whole[: 25 * seconds]), (10 + seconds, quiet[:25]), (50, quiet[:40]):
+        synthetic.write_video(tmp_path / f"new/20260301-1200{second:02}.mp4", frames)
+    clock = {"name_time": "%Y%m%d-%H%M%S", "time_zone": "UTC"}
+    reference = inspected.fit_walkers(tmp_path)
+    results = sbc.score(tmp_path / "new", reference, tmp_path / "results", **clock)
+
+    def times(output):
+        files = sbc.export(results.url, tmp_path / output, margin=20).query("content == 'clip'")
+        return decoded(files.path[files.item.str.endswith("10.mp4")].iloc[0])[0]
+
+    np.testing.assert_allclose(times("out"), np.arange(25 * (seconds + 3)) / 25, atol=1e-4)
+    (tmp_path / "new/20260301-120008.mp4").unlink()
+    assert len(times("out")) == 25 * (seconds + 3) and len(times("later")) == 25 * (seconds + 1)
+    synthetic.write_video(tmp_path / "new/other camera/20260301-120011.mp4", quiet[:45])
+    sbc.score(tmp_path / "new", reference, results.url)
+    assert len(times("mixed")) == 25 * seconds
+
+
 def test_a_clip_keeps_uneven_times(tmp_path):
     times = np.array([0, 0.04, 0.05, 0.3, 0.34, 2])
     write_clip(str(tmp_path / "clip.mp4"), synthetic.clip(0, 6, 33, 47), 25, 14, times)
