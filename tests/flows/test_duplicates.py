@@ -171,27 +171,41 @@ def test_pictures_that_differ_in_one_digit_or_in_colour_are_kept(tmp_path):
     assert sorted(pairs.relation) == ["altered"] * 3 + ["copy"]
 
 
-def write_with_sound(path, frames, crf, *tracks):
+def write_with_sound(path, frames, crf, *tracks, rate=16000, layout="mono"):
     with av.open(path, "w") as file:
         video = file.add_stream("libx264", 25, {"crf": str(crf)}, height=frames.shape[1], width=frames.shape[2])
-        for stream, samples in [(file.add_stream("aac", 16000, layout="mono"), one) for one in tracks]:
-            sound = av.AudioFrame.from_ndarray(np.float32([samples]), "fltp", "mono")
-            sound.sample_rate = 16000
+        for stream, samples in [(file.add_stream("aac", rate, layout=layout), one) for one in tracks]:
+            sound = av.AudioFrame.from_ndarray(np.float32([samples] * stream.codec_context.channels), "fltp", layout)
+            sound.sample_rate = rate
             file.mux([*stream.encode(sound), *stream.encode()])
         for frame in [*map(av.VideoFrame.from_ndarray, frames), None]:
             file.mux(video.encode(frame))
 
 
-@pytest.mark.parametrize("master", ["same", "silent", "dubbed", "one track fewer", "regraded"])
+@pytest.mark.parametrize(
+    "master", ["same", "silent", "dubbed", "higher", "one track fewer", "mono", "cut off", "regraded"]
+)
 def test_a_video_is_replaced_only_by_one_with_its_sound_and_colours(tmp_path, master):
     frames, rng = take(0, 75), np.random.default_rng(0)
-    speech, dub = rng.uniform(0, 0.5, (2, 20)).repeat(2400, axis=1) * np.sin(np.arange(48000) / 5)
-    tracks = {"silent": [0 * speech], "dubbed": [dub]}.get(master, [speech])
+    words, phases = rng.uniform(0, 0.5, (2, 20)).repeat(2400, axis=1), np.arange(48000) / 5
+    speech, dub = words * np.sin(phases)
+    tracks = {"silent": [0 * speech], "dubbed": [dub], "higher": [words[0] * np.sin(2 * phases)]}.get(master, [speech])
     tint = np.array([16, -10, 10]) * (master == "regraded")  # of equal brightness
     write_with_sound(tmp_path / "master.mp4", np.uint8((frames + tint).clip(0, 255)), 10, *tracks)
-    write_with_sound(tmp_path / "copy.mp4", frames[10:], 26, *[speech[6400:], dub[6400:]][: 1 + ("fewer" in master)])
+    tracks = {"one track fewer": [speech, dub], "cut off": [np.append(speech, dub)]}.get(master, [speech])
+    layout = "stereo" if master == "mono" else "mono"
+    write_with_sound(tmp_path / "copy.mp4", frames[10:], 26, *(one[6400:] for one in tracks), layout=layout)
     date_alike(tmp_path)
     assert advice(sbc.duplicates(tmp_path)) == {"master.mp4": "", "copy.mp4": "master.mp4" * (master == "same")}
+
+
+def test_sound_may_change_its_format(tmp_path):
+    frames, hum = take(0, 100), np.sin(np.arange(96000) / 9) / 4
+    write_with_sound(tmp_path / "1.ts", frames[:50], 20, hum, rate=48000, layout="stereo")
+    write_with_sound(tmp_path / "2.ts", frames[50:], 20, hum[:32000])
+    (tmp_path / "joined.ts").write_bytes((tmp_path / "1.ts").read_bytes() + (tmp_path / "2.ts").read_bytes())
+    write_with_sound(tmp_path / "copy.mp4", frames, 24, hum[:64000])
+    assert len(sbc.duplicates([tmp_path / "joined.ts", tmp_path / "copy.mp4"])) == 2
 
 
 def test_a_link_is_no_duplicate_and_a_copy_in_a_bin_never_replaces_the_live_file(tmp_path):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, groupby
 
 import av
 import numpy as np
@@ -14,7 +14,14 @@ from dask_sbc.flows.archive.copies import span_columns
 from dask_sbc.flows.archive.thumbnails import BACKGROUND
 from dask_sbc.flows.frames import FrameReader
 from dask_sbc.media.containers import decode_packets, open_video, packets
-from dask_sbc.retrieval.copies.differences import LOUDNESS_RATE, differ_in_colour, differ_in_detail, differ_in_sound
+from dask_sbc.retrieval.copies.differences import (
+    LOUDNESS_RATE,
+    differ_in_colour,
+    differ_in_detail,
+    differ_in_sound,
+    is_audible,
+    loudness_of,
+)
 from dask_sbc.retrieval.copies.groups import Overlap
 from dask_sbc.retrieval.copies.spans import CopiedSpan
 from dask_sbc.store.records import Item
@@ -53,8 +60,12 @@ def _differ(item: Item, other: Item, span: CopiedSpan) -> bool:
     start, end, other_start = (round(LOUDNESS_RATE * time) for time in span_columns(span, item, other)[0][:3])
     length = max(1, end - start - 2 * _END_VALUES)
     part, around = (start + _END_VALUES, length), (other_start - _SLACK_VALUES, end - start + 2 * _SLACK_VALUES)
-    tracks = zip(_loudness(item), _loudness(other), strict=False)  # `Member.features` tells of any further ones
-    return any(differ_in_sound(_cut(ours, *part), _cut(theirs, *around)) for ours, theirs in tracks)
+    sounds = [list(_loudness(one)) for one in (item, other)]
+    ends = (round(LOUDNESS_RATE * one.seconds) + _SLACK_VALUES for one in (item, other))
+    if any(is_audible(track[end:]) for tracks, end in zip(sounds, ends, strict=True) for track in tracks):
+        return True  # sound that outlasts its picture lies in no span
+    pairs = zip(*sounds, strict=False)  # `Member.features` tells of any further tracks
+    return any(differ_in_sound(_cut(ours, *part), _cut(theirs, *around)) for ours, theirs in pairs)
 
 
 def _mean_frame(item: Item, start: float, end: float) -> np.ndarray:
@@ -68,11 +79,11 @@ def _mean_frame(item: Item, start: float, end: float) -> np.ndarray:
 
 def _cut(loudness: np.ndarray, start: int, length: int) -> np.ndarray:
     """Before and after a track there is silence."""
-    return np.pad(loudness, (max(0, -start), max(0, start + length)))[max(0, start) :][:length]
+    return np.pad(loudness, [(max(0, -start), max(0, start + length)), (0, 0)])[max(0, start) :][:length]
 
 
 def _loudness(item: Item) -> Iterator[np.ndarray]:
-    """The root mean square of each sound track, LOUDNESS_RATE times a second."""
+    """The `loudness_of` each sound track, (n, 2), LOUDNESS_RATE times a second."""
     if item.source.kind != "video":
         return
     with open_video(item.source.url) as (container, _):
@@ -81,6 +92,12 @@ def _loudness(item: Item) -> Iterator[np.ndarray]:
         with open_video(item.source.url) as (container, _):
             if (track := container.streams.audio[number]).codec_context is None:
                 raise SbcError(f"{item.source.url}: its sound cannot be decoded")
-            resampler = av.AudioResampler("flt", "mono", _SAMPLE_RATE, frame_size=_SAMPLE_RATE // LOUDNESS_RATE)
-            frames = chain(decode_packets(track, packets(container, track)), [None])
-            yield np.array([one.to_ndarray().std() for frame in frames for one in resampler.resample(frame)])
+            pieces = _pieces(decode_packets(track, packets(container, track)))
+            yield np.reshape(list(map(loudness_of, pieces)), (-1, 2))
+
+
+def _pieces(frames: Iterator[av.AudioFrame]) -> Iterator[np.ndarray]:
+    """The mono samples of each value of loudness. A resampler takes one format, and a broadcast may change it."""
+    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+        resampler = av.AudioResampler("flt", "mono", _SAMPLE_RATE, frame_size=_SAMPLE_RATE // LOUDNESS_RATE)
+        yield from (one.to_ndarray()[0] for frame in chain(alike, [None]) for one in resampler.resample(frame))

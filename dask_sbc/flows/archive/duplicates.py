@@ -192,7 +192,8 @@ def _measure(task: tuple[Item, str]) -> Member:
     if source.kind == "video":
         with open_video(source.url) as (container, stream):
             codec = stream.codec_context.codec.canonical_name
-            tracks = [f"sound {n}" for n in range(len(container.streams.audio))]
+            channels = [one.codec_context.channels if one.codec_context else 1 for one in container.streams.audio]
+            tracks = [f"sound {n}.{channel}" for n, count in enumerate(channels) for channel in range(count)]
             tracks += [f"subtitles {n}" for n in range(len(container.streams.subtitles))]
     elif source.kind in ("image", "frames"):
         with open_image(source.parts[0] if source.parts else source.url) as image:

@@ -12,7 +12,7 @@ LOUDNESS_RATE = 50
 _DETAIL_SIDE, _FITTED_SIDE, _COLOUR_SIDE = 2048, 384, 96  # the longer side at which each is measured
 _DETAIL_GREYS, _COLOUR_GREYS = 32.0, 8.0  # hard compression changes less than these
 _EDGE = 0.02  # of each side. A span's box is no more precise.
-_LOUDNESS_RESIDUAL, _SILENCE = 0.05, 1e-3
+_LOUDNESS_RESIDUAL, _SILENCE, _SOUND_SIGMA = 0.05, 1e-3, 2
 
 
 def differ_in_colour(frames: list[np.ndarray], boxes: list[UnitBox]) -> bool:
@@ -28,12 +28,23 @@ def differ_in_detail(pictures: list[np.ndarray], boxes: list[UnitBox]) -> bool:
     return _excess(blur(ours, 1.0), blur(_aligned(theirs, ours), 1.0)) > _DETAIL_GREYS
 
 
+def loudness_of(samples: np.ndarray) -> tuple[float, float]:
+    """The root mean square of some samples, and that of their steps, which rises with the pitch."""
+    return float(samples.std()), float(np.diff(samples, prepend=samples[0]).std())
+
+
+def is_audible(loudness: np.ndarray) -> bool:
+    return bool((loudness > _SILENCE).any())
+
+
 def differ_in_sound(part: np.ndarray, around: np.ndarray) -> bool:
-    """Whether the loudness `part` lies nowhere in the longer `around`. It must agree in each second."""
-    part, around = (ndimage.gaussian_filter1d(one, 2.0) for one in (part, around))
+    """Whether the loudness `part` (n, 2) lies nowhere in the longer `around`. It must agree in each second."""
+    part, around = (ndimage.gaussian_filter1d(one, _SOUND_SIGMA, axis=0) for one in (part, around))
+    edge = min(4 * _SOUND_SIGMA, (len(part) - 1) // 2)  # where the blur lacks what came before and after
+    part = part[edge : len(part) - edge]
     lag = min(range(len(around) - len(part) + 1), key=lambda at: np.square(around[at:][: len(part)] - part).sum())
     other = around[lag:][: len(part)]
-    residual, energy = ndimage.uniform_filter1d([(part - other) ** 2, (part**2 + other**2) / 2], LOUDNESS_RATE)
+    residual, energy = ndimage.uniform_filter1d([(part - other) ** 2, (part**2 + other**2) / 2], LOUDNESS_RATE, axis=1)
     return bool((residual > _LOUDNESS_RESIDUAL * energy + _SILENCE**2).any())
 
 

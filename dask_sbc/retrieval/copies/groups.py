@@ -124,7 +124,7 @@ class Member(NamedTuple):
     remoteness
         The number of links, bins and snapshot folders in its path.
     features
-        What it has of "colour" and "16 bits", and its tracks, such as "sound 0" and "subtitles 1".
+        What it has of "colour" and "16 bits", and a name for each sound channel and each track of subtitles.
     spectrum, pixel_digest
         The `detail_spectrum` and a hash of its middle frame.
     """
