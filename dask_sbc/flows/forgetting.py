@@ -124,6 +124,9 @@ def forget(
             if isinstance(manifest, ResultsManifest) and (row := manifest.scored.get(name)):
                 items_in_pack = row.packed.pack.shape[0] // row.grid[0]
                 events, size = len(manifest.events_of(name)), pack_bytes(row.folder_key) // items_in_pack
+                if accepted := [event.id for event in manifest.events_of(name) if event.accepted]:
+                    advice = "to remove those, `accept --undo` them and `reclaim` the reference"
+                    logger.warning("%s: the reference keeps frames of %s; %s", shown, listed(accepted), advice)
             verb = "Would forget" if dry_run else "Forgetting"
             logger.info("%s %s: %s, %s", verb, shown, reason, counted(events, "event"))
             rows.append((shown, reason, events, size))
@@ -141,7 +144,8 @@ def forget(
             if before is not None:
                 remove_records(folder, before)
         if rows and folder.exists("report.html"):
-            logger.info("%s: its report shows what was forgotten until it is written again", folder)
+            command = "count -o" if schema is CountsManifest else "report"
+            logger.info("%s: its report shows what was forgotten until `%s` writes it again", folder, command)
         return rows
 
     rows = [row for rows in for_each_camera(stores, of_camera).values() for row in rows]

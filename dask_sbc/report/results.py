@@ -164,7 +164,7 @@ def _write_results_page(folder: Folder, top: int | None, pinned: list[Any]) -> t
     pictured = {row["name"] for row in (*rows[:limit], *mistakes[:limit], *alarms)}
     for row, scored in zip(rows, ranked, strict=True):
         name, reference = scored.item.name, references[scored.scoring]
-        had_view = site.has_view_of(name)
+        had_view = site.has_view_of(name, scored.item.digest)
         gone = attempt(check_readable, scored.item) if row["events"] or had_view else None
         if reference and row["events"]:
             row["accept"] = [folder.url, reference, posixpath.relpath(reference, folder.url)]
@@ -177,11 +177,12 @@ def _write_results_page(folder: Folder, top: int | None, pinned: list[Any]) -> t
             # Accepting an event, or learning its clock time, changes no picture.
             events = [event._replace(accepted=False, start_time="") for event in manifest.events_of(name)]
             maker: ViewMaker = partial(item_view, folder, scored, events, reference, scale)
-            row["key"] = site.add_view(maker, (scored.folder_key, scored.item, events, scale), name)
+            row["key"] = site.add_view(maker, (scored.folder_key, scored.item, events, scale), name, scored.item.digest)
     for name in sorted(manifest.failed.keys() - manifest.scored.keys()):
         rows.append({"name": name, "failed": _failure(name, manifest)})
     for row, maker, inputs in _reference_rows(folder, manifest, limit):
-        rows.append(row | {"key": site.add_view(maker, inputs, row["name"])})
+        # The sensitivity map lies on a scored item's frame, which must not outlast that item.
+        rows.append(row | {"key": site.add_view(maker, inputs, "" if "catches" in row else row["name"])})
 
     data = {"rows": rows, "stops": scale.stops(), "thresholds": sorted(set(thresholds)), "evaluation": evaluation}
     about = {"camera": manifest.camera, "zone": manifest.zone, "ruled": bool(manifest.rules.rules)}

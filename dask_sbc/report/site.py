@@ -40,12 +40,13 @@ _PAGE_DATA = re.compile(rb'<script id="data"[^>]*>(.*?)</script>')
 class _ViewRecord(msgspec.Struct):
     """A view's entry in the index of assets. Only a `complete` view, made without errors, is reused.
 
-    `subject` is a hash of the name of the item that it shows.
+    `subject` is a hash of the name of the item that it shows, and `digest` that of its content.
     """
 
     files: list[str]
     complete: bool
     subject: str = ""
+    digest: str = ""
 
 
 class Assets:
@@ -134,20 +135,23 @@ class Site:
                 if row.get("key") in self._views:
                     self._views[row["key"]].subject = key_of(row["name"])
         self._previous = {view.subject: key for key, view in self._views.items()}  # the latest of each comes last
+        self._previous |= {view.digest: key for key, view in self._views.items() if view.digest}
         self._wanted: dict[str, Assets] = {}
+        self._digests: dict[str, str] = {}
 
-    def has_view_of(self, name: str) -> bool:
-        """Whether an earlier run made a view of this item."""
-        return key_of(name) in self._previous
+    def has_view_of(self, name: str, digest: str) -> bool:
+        """Whether an earlier run made a view of this item, under any name."""
+        return digest in self._previous or key_of(name) in self._previous
 
-    def add_view(self, maker: ViewMaker, inputs: Iterable[Any], name: str = "") -> str:
+    def add_view(self, maker: ViewMaker, inputs: Iterable[Any], name: str = "", digest: str = "") -> str:
         """Add a view to make, and return its key: a hash of the package's version and of all its `inputs`.
 
-        `name` is that of its item, for `Assets.previous_view`.
+        `name` and `digest` are those of its item, for `Assets.previous_view`. Either may have changed since.
         """
         key = key_of(__version__, *inputs)
-        subject = key_of(name or key)
-        self._wanted[key] = Assets(self._assets, key, maker, subject, self._previous.get(subject))
+        subject, self._digests[key] = key_of(name or key), digest
+        previous = self._previous.get(digest) or self._previous.get(subject)
+        self._wanted[key] = Assets(self._assets, key, maker, subject, previous)
         return key
 
     def publish(
@@ -187,6 +191,8 @@ class Site:
                 self._write_index()
 
     def _write_index(self) -> None:
+        for key, view in self._views.items():
+            view.digest = self._digests.get(key, view.digest)
         self._assets.write(ASSETS_MARKER, msgspec.json.encode(self._views))
 
 

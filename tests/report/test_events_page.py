@@ -246,6 +246,21 @@ def test_new_goes_by_the_last_page_of_all_cameras_and_back_keeps_choices_and_tic
     assert EVENTS[3].id in page.get_by_label("Command").input_value()
 
 
+def test_no_frame_of_a_forgotten_clip_stays(material, tmp_path, client):
+    def pictures():
+        sbc.write_report(tmp_path / "out")
+        return {path.name for path in (tmp_path / "out/report").glob("*.jpg")}
+
+    shown = []
+    for seed in 2, 3:
+        synthetic.write_video(tmp_path / f"new/{seed}.mkv", synthetic.clip(seed, frames=20), codec="ffv1")
+        sbc.score(tmp_path / "new", material / "the 'ref'; $HOME", tmp_path / "out", threshold=1e6)
+        shown.append(pictures())
+    shutil.rmtree(tmp_path / "new")
+    sbc.forget(tmp_path / "out", "3.mkv")
+    assert shown[1] - shown[0] and pictures() <= shown[0]
+
+
 def test_accepting_draws_nothing_again(results):
     edit(results, events=EVENTS[1:2])
     sbc.write_report(results)

@@ -199,6 +199,16 @@ def test_pictures_that_cannot_be_made_again_are_never_dropped(results, page, is_
         assert pictures(page) >= before
 
 
+def test_an_item_keeps_its_pictures_under_a_new_name(results):
+    sbc.write_report(results)
+    pictures = {name for name in assets(results) if name.endswith(".jpg")}
+    renamed = (results.parent / "new/flawed.png").rename(results.parent / "new/renamed.png")
+    sbc.score(results.parent / "new", results.parent / "ref", results)
+    renamed.unlink()
+    sbc.write_report(results)
+    assert pictures <= assets(results).keys()
+
+
 def test_a_replaced_source_does_not_inherit_pictures(results, page):
     sbc.write_report(results)
     synthetic.write_image(results.parent / "new/flawed.png", synthetic.image(9))
