@@ -44,6 +44,7 @@ from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.counts import (
     MODEL,
     MOT,
+    CountedItem,
     CountingModel,
     CountingModelManifest,
     CountsManifest,
@@ -149,8 +150,11 @@ def publish_counts(writer: Writer[CountsManifest]) -> None:
 
 def _outdated(folder: Folder, manifest: CountsManifest, areas: ZonesAndLines) -> list[DetectedItem]:
     """The items that were tracked under another name or with other areas, or whose MOTChallenge file is missing."""
-    rows, mot = manifest.counted.values(), folder / MOT
-    return [row.detected for row in rows if row.key != row.detected.counted_key(areas) or not mot.exists(row.mot)]
+
+    def is_current(row: CountedItem) -> bool:
+        return row.key == row.detected.counted_key(areas) and bool(row.mot) and (folder / MOT).exists(row.mot)
+
+    return [row.detected for row in manifest.counted.values() if not is_current(row)]
 
 
 def _choose_model(folder: Folder, given: CountingModel | None, size: int | None) -> CountingModel | None:

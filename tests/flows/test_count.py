@@ -54,8 +54,11 @@ def test_a_file_is_counted_once_under_any_name_and_not_after_it_is_forgotten(fol
     (tmp_path / "cam/latest").symlink_to("0302")
     assert sbc.count(tmp_path / "cam", tmp_path / "out").crossings.equals(first.assign(item="0302/=crowd.mp4"))
     assert len(first) == 6 and len(list((tmp_path / "out/mot").rglob("*.txt"))) == 1
+    (tmp_path / "cam/latest").unlink()
+    sbc.count((tmp_path / "cam").rename(tmp_path / "moved"), tmp_path / "out")
+    assert len(list((tmp_path / "out/mot").rglob("*.txt"))) == 1
     assert sbc.forget(tmp_path / "out", older_than="1d").empty and len(sbc.forget(tmp_path / "out", older_than="0s"))
-    assert sbc.count(tmp_path / "cam", tmp_path / "out").crossings.empty
+    assert sbc.count(tmp_path / "moved", tmp_path / "out").crossings.empty
 
 
 def test_the_walkers_are_counted_followed_and_timed(folder, counts):
