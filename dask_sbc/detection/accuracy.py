@@ -71,11 +71,12 @@ def threshold_metrics(
     thresholds: np.ndarray,
     recall: float | None,
     names: Callable[[np.ndarray], list[str]],
+    ruled: np.ndarray | None = None,
 ) -> ThresholdMetrics | None:
     """All metrics of n samples, or None if they are of one class.
 
     `truth` is true for the anomalous ones, and `thresholds` holds each one's current threshold, or NaN. `names` takes a
-    boolean selection (n,) of the samples, and returns their names.
+    boolean selection (n,) of the samples, and returns their names. Where rules decide, `ruled` has those now flagged.
     """
     from sklearn import metrics  # slow to import, and only `evaluate` needs it
 
@@ -83,8 +84,7 @@ def threshold_metrics(
         return None
     scores = scores.astype(np.float64)
 
-    def table(threshold: float | None) -> ConfusionTable:
-        flagged = scores > (thresholds if threshold is None else threshold)
+    def table(threshold: float | None, flagged: np.ndarray) -> ConfusionTable:
         tn, fp, fn, tp = metrics.confusion_matrix(truth, flagged).ravel().tolist()
         rates = metrics.precision_recall_fscore_support(truth, flagged, average="binary", zero_division=0)[:3]
         precision, found, f1 = map(float, rates)
@@ -92,12 +92,14 @@ def threshold_metrics(
         return ConfusionTable(threshold, tp, fn, fp, tn, precision, found, f1, *wrong)
 
     current = np.unique(thresholds)
+    flagged = scores > thresholds if ruled is None else ruled
+    single = float(current[0]) if len(current) == 1 and ruled is None else None
     best, wanted = choose_thresholds(truth, scores, recall)
     return ThresholdMetrics(
         **_curves(truth, scores, np.ones(len(truth), np.int64)),
-        current=None if np.isnan(current).all() else table(float(current[0]) if len(current) == 1 else None),
-        best_f1=table(best),
-        at_recall=None if wanted is None else table(wanted),
+        current=None if np.isnan(current).all() else table(single, flagged),
+        best_f1=table(best, scores > best),
+        at_recall=None if wanted is None else table(wanted, scores > wanted),
     )
 
 

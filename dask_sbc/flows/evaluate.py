@@ -140,6 +140,8 @@ def evaluate(
         logger.warning("%s, so there are no metrics over whole items", cause)
     _warn_left_out(unlabelled, "without a label")
     _warn_left_out(sorted(manifest.failed.keys() - scored), "that could not be scored")
+    if manifest.rules.rules:
+        logger.warning("the rules count only in the items' current table; all else is of the scores without them")
     if len({row.scoring for row in labelled.values()}) > 1:
         logger.warning("the items were scored against different references, so one threshold may not suit them all")
     for level in filter(None, (items, frames)):
@@ -166,7 +168,8 @@ def _item_metrics(
 ) -> ThresholdMetrics | None:
     truth = np.array([kinds[name] != GOOD for name in scored], np.bool_)
     scores, thresholds = np.array([(row.score, row.threshold) for row in scored.values()], np.float64).reshape(-1, 2).T
-    return threshold_metrics(truth, scores, thresholds, recall, lambda chosen: list(compress(scored, chosen)))
+    ruled = np.array([row.flagged for row in scored.values()]) if any(row.is_ruled for row in scored.values()) else None
+    return threshold_metrics(truth, scores, thresholds, recall, lambda chosen: list(compress(scored, chosen)), ruled)
 
 
 def _frame_metrics(

@@ -73,6 +73,12 @@ def test_a_rule_changes_the_events_and_nothing_is_scored_again(rules, events, si
     assert sbc.score(site / "new", site / "ref", site / "out").events.equals(results.events)
 
 
+def test_evaluate_counts_what_the_rules_leave_flagged(site, client):
+    results = ruled(site, "mute = true\nhours = '08:00-18:00'")
+    table = sbc.evaluate(results, labels={NIGHT: "good", NOON: "bad"}).items.current
+    assert (table.threshold, table.recall) == (None, 0)
+
+
 def test_a_duration_counts_across_files_and_kept_maps_follow_the_rules(site, client):
     clip = filmed(street(4, 12, walker(1.5, y=8)))
     for second in 0, 4, 8:
