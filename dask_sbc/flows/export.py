@@ -46,6 +46,7 @@ from dask_sbc.store.rules import Rules
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 1_000_000
 _CLOCK_SECONDS = 1.5  # names give times in whole seconds
+_TIME_DIGITS = re.compile(r"(?<![A-Za-z\d])\d{2,}|\d{4,}")  # but not a camera's, as in ch02 or door_1
 _CRF = 14  # visually lossless
 _README = b"dask-sbc export marks its files here, so that they are neither exported again nor scored.\n"
 
@@ -146,12 +147,14 @@ def _began(row: ResultRow) -> float:
 
 
 def _around(row: ResultRow, dated: Sequence[ResultRow], margin: float) -> list[tuple[Item, float]]:
-    """The videos of this one's size that lie within `margin` before or after it. `dated` is in order of time."""
+    """The videos within `margin` of this one that are named and sized like it. `dated` is in order of time."""
     if not row.start_time or row.item.frames == 1:
         return []
     first = max(0, bisect_left(dated, _began(row) - margin, key=_began) - 1)
     stop = bisect_left(dated, _began(row) + row.item.seconds + margin, key=_began)
-    near = [(one.item, _began(one) - _began(row)) for one in dated[first:stop] if one is not row]
+    series = _TIME_DIGITS.sub("", row.item.name)
+    alike = (one for one in dated[first:stop] if _TIME_DIGITS.sub("", one.item.name) == series)
+    near = [(one.item, _began(one) - _began(row)) for one in alike if one is not row]
     if any(min(at + one.seconds, row.item.seconds - at) > _CLOCK_SECONDS for one, at in near):
         return []  # files that overlap in time are of several cameras, or have a wrong clock
     return [(one, at) for one, at in near if one.size == row.item.size]
@@ -184,9 +187,10 @@ def _export_event(
     place = safe_path(camera) if camera and event.start_time else _first_stem(target, event, _item_stem(camera, item))
     time = re.sub(r"\.\d+|[^\dTZ]", "", event.start_time) or f"{event.start_seconds:08.2f}s"
     stem = f"{place}_{time}_{safe_path(event.kind)}_{event.id}"
-    span = event.start_seconds - margin, event.end_seconds + margin
-    if not event.start_time:  # no other file adjoins it, so any longer margin gives the same clip
-        span = max(span[0], 0.0), min(span[1], item.seconds)
+    # A later file that arrives makes it another clip. An earlier one that is forgotten must not.
+    earliest = -math.inf if event.start_time else 0.0
+    latest = max([item.seconds, *(at + other.seconds for other, at in flagged.around)])
+    span = max(event.start_seconds - margin, earliest), min(event.end_seconds + margin, latest)
     box = event.x0, event.y0, event.x1, event.y1
     clip_file, still_file = _reserve(target, stem, [".mp4", ".png"], key_of(event.id, span, event.peak_frame, box))
     if not clip_file.exists():

@@ -201,9 +201,10 @@ def test_a_margin_reaches_into_the_files_before_and_after(tmp_path, client):
     np.testing.assert_allclose(times("out"), np.arange(25 * (seconds + 3)) / 25, atol=1e-4)
     (tmp_path / "new/20260301-120008.mp4").unlink()
     assert len(times("out")) == 25 * (seconds + 3) and len(times("later")) == 25 * (seconds + 1)
-    synthetic.write_video(tmp_path / "new/other camera/20260301-120011.mp4", quiet[:45])
+    synthetic.write_video(tmp_path / "new/20260301-120025.mp4", quiet[:45])
+    synthetic.write_video(tmp_path / "new/cam2 20260301-120002.mp4", quiet[:30])
     sbc.score(tmp_path / "new", reference, results.url)
-    assert len(times("mixed")) == 25 * seconds
+    assert len(times("later")) == 25 * (seconds + 1) + 45
 
 
 def test_a_clip_keeps_uneven_times(tmp_path):

@@ -74,13 +74,19 @@ def test_what_a_dead_receiver_missed_goes_out_later_even_if_forgotten(words, tmp
     assert sorted(receiver.ids) == sorted(ids) and stores.last_run(tmp_path / "out")["outcome"] == "done"
 
 
-def test_what_waits_goes_out_even_if_no_source_is_left(words):
-    receiver = Receiver(free_port())
+@pytest.mark.parametrize("per_folder", [False, True])
+def test_what_waits_goes_out_even_if_no_source_is_left(words, reference, per_folder):
+    receiver, results = Receiver(free_port()), "out/new" if per_folder else "out"
+    if per_folder:
+        shutil.copytree(reference, "references/new")
+        shutil.copytree("new", "cameras/new")
+        words = "score", "cameras", "--reference", "references", "-o", "out", "--per-folder"
     assert run(*words, "--notify", receiver.url)[0] == 1
-    shutil.rmtree("new")
+    shutil.rmtree("cameras/new" if per_folder else "new")
+    waiting = sbc.open_results(results).undelivered
     with receiver:
         assert run(*words, "--notify", receiver.url)[0] == 2
-    assert sorted(receiver.ids) == sorted(listed()) and not sbc.open_results("out").undelivered
+    assert sorted(receiver.ids) == waiting != [] and not sbc.open_results(results).undelivered
 
 
 def test_an_event_that_is_accepted_while_it_waits_is_not_sent(words, reference):

@@ -30,7 +30,7 @@ from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.reference import Reference
-from dask_sbc.store.results import Results
+from dask_sbc.store.results import Results, cameras_in
 from dask_sbc.store.results_manifest import Keep, RememberedOptions, ResultsManifest
 from dask_sbc.store.rules import Rules
 from dask_sbc.store.writer import Writer, writing
@@ -175,7 +175,12 @@ def score(  # type: ignore[misc]
     if not per_folder:
         return score_into(top, sources, reference)
     references = references_in(reference)
-    cameras = find_cameras(sources, scorer.reading.root, top, *filter(None, [references]))
+    cameras = attempt(find_cameras, sources, scorer.reading.root, top, *filter(None, [references]))
+    for name in cameras_in(top) if scorer.receivers else ():
+        if isinstance(cameras, SbcError) or name not in cameras:
+            attempt(send_waiting, top / name, scorer.receivers)  # a damaged store must not stop the other cameras
+    if isinstance(cameras, SbcError):
+        raise cameras
     scorer.cameras = list(cameras)
     return for_each_camera(
         cameras,
