@@ -1,19 +1,17 @@
 """Reading two copies from their files, to see whether they differ in what their thumbnails do not show."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, groupby
+from collections.abc import Mapping, Sequence
 
-import av
 import numpy as np
 
 from dask_sbc.cluster.runner import ItemPlan, Job, Subtask
 from dask_sbc.cluster.tasks import each
-from dask_sbc.errors import SbcError, attempt
+from dask_sbc.errors import attempt
 from dask_sbc.flows.archive.copies import span_columns
 from dask_sbc.flows.archive.thumbnails import BACKGROUND
 from dask_sbc.flows.frames import FrameReader
-from dask_sbc.media.containers import decode_packets, open_video, packets
+from dask_sbc.media.sound import count_tracks, read_track
 from dask_sbc.retrieval.copies.differences import (
     LOUDNESS_RATE,
     differ_in_colour,
@@ -57,10 +55,14 @@ def _differ(item: Item, other: Item, span: CopiedSpan) -> bool:
     boxes = [span.query_box, span.box]
     if differ_in_colour(frames, boxes) or (span.is_still and differ_in_detail(frames, boxes)):
         return True
+    return _sounds_differ(item, other, span)
+
+
+def _sounds_differ(item: Item, other: Item, span: CopiedSpan) -> bool:
     start, end, other_start = (round(LOUDNESS_RATE * time) for time in span_columns(span, item, other)[0][:3])
     length = max(1, end - start - 2 * _END_VALUES)
     part, around = (start + _END_VALUES, length), (other_start - _SLACK_VALUES, end - start + 2 * _SLACK_VALUES)
-    sounds = [list(_loudness(one)) for one in (item, other)]
+    sounds = _loudness(item), _loudness(other)
     ends = (round(LOUDNESS_RATE * one.seconds) + _SLACK_VALUES for one in (item, other))
     if any(is_audible(track[end:]) for tracks, end in zip(sounds, ends, strict=True) for track in tracks):
         return True  # sound that outlasts its picture lies in no span
@@ -79,25 +81,14 @@ def _mean_frame(item: Item, start: float, end: float) -> np.ndarray:
 
 def _cut(loudness: np.ndarray, start: int, length: int) -> np.ndarray:
     """Before and after a track there is silence."""
-    return np.pad(loudness, [(max(0, -start), max(0, start + length)), (0, 0)])[max(0, start) :][:length]
+    return np.pad(loudness, [(max(0, -start), max(0, start + length - len(loudness))), (0, 0)])[max(0, start) :][
+        :length
+    ]
 
 
-def _loudness(item: Item) -> Iterator[np.ndarray]:
+def _loudness(item: Item) -> list[np.ndarray]:
     """The `loudness_of` each sound track, (n, 2), LOUDNESS_RATE times a second."""
-    if item.source.kind != "video":
-        return
-    with open_video(item.source.url) as (container, _):
-        count = len(container.streams.audio)
-    for number in range(count):
-        with open_video(item.source.url) as (container, _):
-            if (track := container.streams.audio[number]).codec_context is None:
-                raise SbcError(f"{item.source.url}: its sound cannot be decoded")
-            pieces = _pieces(decode_packets(track, packets(container, track)))
-            yield np.reshape(list(map(loudness_of, pieces)), (-1, 2))
-
-
-def _pieces(frames: Iterator[av.AudioFrame]) -> Iterator[np.ndarray]:
-    """The mono samples of each value of loudness. A resampler takes one format, and a broadcast may change it."""
-    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
-        resampler = av.AudioResampler("flt", "mono", _SAMPLE_RATE, frame_size=_SAMPLE_RATE // LOUDNESS_RATE)
-        yield from (one.to_ndarray()[0] for frame in chain(alike, [None]) for one in resampler.resample(frame))
+    url, length = item.source.url, _SAMPLE_RATE // LOUDNESS_RATE
+    count = count_tracks(url) if item.source.kind == "video" else 0
+    tracks = (read_track(url, number, _SAMPLE_RATE, length) for number in range(count))
+    return [np.reshape(list(map(loudness_of, pieces)), (-1, 2)) for pieces in tracks]
