@@ -55,8 +55,11 @@ class Assets:
     Pictures and clips are named by their content. `previous` is the key of the last run's view of the same subject.
     """
 
-    def __init__(self, folder: Folder, key: str, maker: ViewMaker, subject: str, previous: str | None) -> None:
-        self._folder, self.key, self._maker, self._subject, self._previous = folder, key, maker, subject, previous
+    def __init__(
+        self, folder: Folder, key: str, maker: ViewMaker, subject: str, digest: str, previous: str | None
+    ) -> None:
+        self._folder, self.key, self._maker = folder, key, maker
+        self._subject, self._digest, self._previous = subject, digest, previous
         self.notes: list[str] = []
 
     def picture(self, rgb: np.ndarray) -> str:
@@ -107,7 +110,8 @@ class Assets:
             view = previous | {"stands_in": True}
         text = json.dumps((view or {}) | {"notes": self.notes})
         self._folder.write(f"{self.key}.js", f'loaded("{self.key}", {text});'.encode())
-        return _ViewRecord(sorted({*_ASSET_LINK.findall(text), f"{self.key}.js"}), not self.notes, self._subject)
+        files = sorted({*_ASSET_LINK.findall(text), f"{self.key}.js"})
+        return _ViewRecord(files, not self.notes, self._subject, self._digest)
 
     def _add(self, data: bytes, suffix: str) -> str:
         name = f"{hashlib.sha256(data).hexdigest()[:24]}.{suffix}"
@@ -137,7 +141,6 @@ class Site:
         self._previous = {view.subject: key for key, view in self._views.items()}  # the latest of each comes last
         self._previous |= {view.digest: key for key, view in self._views.items() if view.digest}
         self._wanted: dict[str, Assets] = {}
-        self._digests: dict[str, str] = {}
 
     def has_view_of(self, name: str, digest: str) -> bool:
         """Whether an earlier run made a view of this item, under any name."""
@@ -149,9 +152,11 @@ class Site:
         `name` and `digest` are those of its item, for `Assets.previous_view`. Either may have changed since.
         """
         key = key_of(__version__, *inputs)
-        subject, self._digests[key] = key_of(name or key), digest
+        subject = key_of(name or key)
+        if key in self._views:  # an earlier release did not record it
+            self._views[key].digest = digest
         previous = self._previous.get(digest) or self._previous.get(subject)
-        self._wanted[key] = Assets(self._assets, key, maker, subject, previous)
+        self._wanted[key] = Assets(self._assets, key, maker, subject, digest, previous)
         return key
 
     def publish(
@@ -191,8 +196,6 @@ class Site:
                 self._write_index()
 
     def _write_index(self) -> None:
-        for key, view in self._views.items():
-            view.digest = self._digests.get(key, view.digest)
         self._assets.write(ASSETS_MARKER, msgspec.json.encode(self._views))
 
 
