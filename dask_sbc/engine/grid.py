@@ -133,12 +133,12 @@ class Chunk(NamedTuple):
         Without `carry`, still cells are described like the others.
         """
         assert self.plan is not None
-        (schedule, steps, snapshots, hours, _), descriptor = self.plan, self.settings.descriptor
+        (schedule, steps, snapshots, hours, even_frames), descriptor = self.plan, self.settings.descriptor
         key_frames = self.selection.key_frames[slice(None) if self.fades is None else self.fades.astype(np.intp)]
         # Whether a window's frames are wanted is known only once all its snapshots, and the next few, have been read.
         patience = PERIOD_STEPS * schedule.step_frames + 4 * schedule.snapshot_frames
         frames = FrameBuffer(self._prepared_frames, self.numbers, self._read_at_rest(schedule), key_frames, patience)
-        flow = self.plan.flow and self._flow_frames(*self.plan.flow)
+        flow = even_frames and self._flow_frames(*even_frames)
         observer, windows = Observer(schedule, frames, self.selection.size, steps, snapshots, flow), []
 
         def observed(window: range) -> Observation:

@@ -97,7 +97,7 @@ class CachedChunk(NamedTuple):
     @property
     def most_bytes(self) -> int:
         assert self.chunk.plan is not None
-        _, steps, snapshots, _, _ = self.chunk.plan
+        steps, snapshots = self.chunk.plan.steps, self.chunk.plan.snapshots
         features = 2 * math.prod(self.chunk.shape) * self.chunk.settings.descriptor.dimensions
         return features + _observed_bytes(self.chunk.selection.size, len(steps), len(snapshots))
 

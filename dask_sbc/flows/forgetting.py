@@ -123,8 +123,9 @@ def forget(
             shown, events, size = posixpath.join(camera, name), 0, 0
             if isinstance(manifest, ResultsManifest) and (row := manifest.scored.get(name)):
                 items_in_pack = row.packed.pack.shape[0] // row.grid[0]
-                events, size = len(manifest.events_of(name)), pack_bytes(row.folder_key) // items_in_pack
-                if accepted := [event.id for event in manifest.events_of(name) if event.accepted]:
+                own = manifest.events_of(name)
+                events, size = len(own), pack_bytes(row.folder_key) // items_in_pack
+                if accepted := [event.id for event in own if event.accepted]:
                     advice = "to remove those, `accept --undo` them and `reclaim` the reference"
                     logger.warning("%s: the reference keeps frames of %s; %s", shown, listed(accepted), advice)
             verb = "Would forget" if dry_run else "Forgetting"

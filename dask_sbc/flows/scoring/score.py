@@ -30,7 +30,7 @@ from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import kind_of, read_manifest
 from dask_sbc.store.reference import Reference
-from dask_sbc.store.results import Results, cameras_in
+from dask_sbc.store.results import Results
 from dask_sbc.store.results_manifest import Keep, RememberedOptions, ResultsManifest
 from dask_sbc.store.rules import Rules
 from dask_sbc.store.writer import Writer, writing
@@ -162,8 +162,7 @@ def score(  # type: ignore[misc]
     ) -> Results:
         learner = _learner(reference, camera) if learn else None
         if isinstance(inputs := attempt(find_inputs, sources, scorer.reading, folder), SbcError):
-            if scorer.receivers:  # a camera that has died must not keep back its last alarms
-                send_waiting(folder, scorer.receivers)
+            send_waiting(folder, scorer.receivers)  # a camera that has died must not keep back its last alarms
             raise inputs
         with sharing_a_cluster():
             # By its URL, since a `Reference` object keeps the state from before the last learning.
@@ -176,7 +175,7 @@ def score(  # type: ignore[misc]
         return score_into(top, sources, reference)
     references = references_in(reference)
     cameras = attempt(find_cameras, sources, scorer.reading.root, top, *filter(None, [references]))
-    for name in cameras_in(top) if scorer.receivers else ():
+    for name in top.names() if scorer.receivers else ():
         if isinstance(cameras, SbcError) or name not in cameras:
             attempt(send_waiting, top / name, scorer.receivers)  # a damaged store must not stop the other cameras
     if isinstance(cameras, SbcError):
