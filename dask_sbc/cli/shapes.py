@@ -122,6 +122,7 @@ def score(masks: str, model: str, output: str) -> None:
     "--line", "lines", type=_line, multiple=True, metavar="X0,Y0,X1,Y1", help="Count the crossings of this line."
 )
 @click.option("--reset", is_flag=True, help="Drop the zones and lines that the output remembers.")
+@click.option("--again", is_flag=True, help="Also count sources that were forgotten.")
 @click.option("--size", type=int, metavar="N", help="Cap the shorter side at N pixels.  [default: 360]")
 @click.option("--view/--no-view", default=True, help="Write DIR/report.html.  [default: view]")
 @options.reading

@@ -7,13 +7,16 @@ import posixpath
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
 from PIL import Image
 
 from dask_sbc.counting.zones import Line
 from dask_sbc.engine.ignoring import has_other_aspect, read_mask
 from dask_sbc.errors import SbcError
+from dask_sbc.flows.inputs import Inputs
 from dask_sbc.media.source import Location, absolute_url
-from dask_sbc.store.counts import ZonesAndLines
+from dask_sbc.store.counts import CountsManifest, ZonesAndLines
+from dask_sbc.store.identity import change_order
 
 
 def read_areas(zones: Location | Iterable[Location] | None, lines: Iterable[Sequence[float]] | None) -> dict[str, Any]:
@@ -42,12 +45,20 @@ def _parse_line(given: Sequence[float]) -> Line:
     return x0, y0, x1, y1
 
 
+def with_resolution(areas: ZonesAndLines, stored: CountsManifest, inputs: Inputs) -> ZonesAndLines:
+    """Tie new lines to the resolution of the latest footage, so that they keep their place when it changes."""
+    if not areas.lines or (areas.lines == stored.areas.lines and stored.areas.resolution):
+        return replace(areas, resolution=stored.areas.resolution if areas.lines else None)
+    latest = max((row.item for row in stored.rows.values()), key=lambda item: change_order(item.source), default=None)
+    return replace(areas, resolution=inputs.latest_resolution() or (latest.size[::-1] if latest else None))
+
+
 def check_areas(areas: ZonesAndLines, size: tuple[int, int], label: str) -> None:
     """Refuse zones and lines that were not drawn on frames of this size (y, x)."""
     frames = f"{label} ({size[1]}x{size[0]})"
     for name, mask in areas.zones:
         if has_other_aspect(Image.open(io.BytesIO(mask)).size[::-1], size):
             raise SbcError(f"the zone {name} has another aspect than {frames}; paint it on one of its frames")
-    for x0, y0, x1, y1 in areas.lines:
+    for x0, y0, x1, y1 in areas.lines if areas.resolution in (None, size[::-1]) else ():
         if max(x0, x1) < 0 or max(y0, y1) < 0 or min(x0, x1) > size[1] or min(y0, y1) > size[0]:
             raise SbcError(f"the line {x0:g},{y0:g},{x1:g},{y1:g} lies outside {frames}; give it in source pixels")

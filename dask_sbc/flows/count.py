@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.runner import AllFailed, ItemPlan, Job, Subtask, raise_if_all_failed, run_job
@@ -35,7 +35,7 @@ from dask_sbc.engine.ignoring import has_other_aspect
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError, attempt, counted
-from dask_sbc.flows.areas import check_areas
+from dask_sbc.flows.areas import check_areas, with_resolution
 from dask_sbc.flows.inputs import Inputs
 from dask_sbc.flows.mixture.em import EMOptions, Partitions, fit_mixture
 from dask_sbc.imaging.background import is_other_view
@@ -115,23 +115,28 @@ class _CameraClip(NamedTuple):
 
 @contextmanager
 def updated_counts(
-    inputs: Inputs, folder: Folder, model: Location | None, drawn: dict[str, Any], size: int | None, reset: bool
+    inputs: Inputs,
+    folder: Folder,
+    model: Location | None,
+    drawn: dict[str, Any],
+    size: int | None,
+    reset: bool,
+    again: bool,
 ) -> Iterator[CountsManifest]:
     """Count the new and changed sources, and yield the committed manifest while the lease and the cluster are held.
 
     What `read_areas` has found to be `drawn` replaces the store's zones or lines, and `reset` drops the others.
+    With `again`, forgotten files are counted too.
     If every source has failed, that is raised after the block, so that a page can still list the causes.
     """
     given = None if model is None else CountingModel.read(Folder.at(model))
     with writing(folder, CountsManifest()) as writer, sharing_a_cluster():
         manifest = writer.manifest
-        areas = msgspec.structs.replace(ZonesAndLines() if reset else manifest.areas, **drawn)
+        areas = with_resolution(replace(ZonesAndLines() if reset else manifest.areas, **drawn), manifest, inputs)
         for name, row in manifest.counted.items():
             check_areas(areas, row.item.size, name)
         with suppress(AllFailed):
-            _update(writer, inputs, _choose_model(folder, given, size), areas, size)
-        if areas.lines and len({row.item.size for row in manifest.counted.values()}) > 1:
-            logger.warning("%s: its videos differ in size, and so in where a line lies; count each size apart", folder)
+            _update(writer, inputs, _choose_model(folder, given, size), areas, size, again)
         yield manifest
         raise_if_all_failed(inputs.sources, manifest.failed)
 
@@ -174,11 +179,16 @@ def _detections_key(scene: str, model: CountingModel | None) -> str:
 
 
 def _update(
-    writer: Writer[CountsManifest], inputs: Inputs, model: CountingModel | None, areas: ZonesAndLines, side: int | None
+    writer: Writer[CountsManifest],
+    inputs: Inputs,
+    model: CountingModel | None,
+    areas: ZonesAndLines,
+    side: int | None,
+    again: bool,
 ) -> None:
     """Run the job, and write the tables. Items are also tracked again if the zones or lines have changed."""
     folder, manifest, size = writer.folder, writer.manifest, model.manifest.size if model else None
-    skipped = manifest.recognise(inputs.sources, folder)
+    skipped = manifest.recognise(inputs.sources, folder, again)
 
     def is_current(source: Source) -> bool:
         if (row := manifest.counted.get(source.name)) is None or row.item.source != source:

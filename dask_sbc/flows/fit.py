@@ -209,6 +209,8 @@ def _fit(
             logger.warning("%s: loses its --name-time %s, which `score` took from it", folder, manifest.name_time[0])
         manifest = writer.manifest = ReferenceManifest()  # readers see the old one until this is committed
     old = None if manifest.state is None else ReferenceState(folder, manifest.state).read()
+    if old is not None and mode == "append":
+        inputs.default_range(old.value_range)
     sources, base, rate = inputs.sources, None, setting("false-alarm-rate", rate or manifest.false_alarm_rate)
     if old is not None and old.settings.is_observed and old.channels is None:
         old, manifest = _relearned(writer, old, rate), writer.manifest

@@ -14,14 +14,15 @@ from numpy.typing import ArrayLike
 
 from dask_sbc.cluster.probing import DEFERRED, has_changed
 from dask_sbc.config import setting
-from dask_sbc.engine.sources import hints_of
-from dask_sbc.errors import SbcError
+from dask_sbc.engine.sources import hints_of, probe
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.arrays import array_paths, checked_extent, find_axes, path_of
 from dask_sbc.media.listing import MEDIA_SUFFIXES, FileEntry, join_frames, list_entries, media_source, without_repeats
 from dask_sbc.media.source import MAX_NAME_LENGTH, Hints, Location, Source, absolute_url, check_chunks, revision_of
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.corpus import Corpus, corpus_sources
 from dask_sbc.store.folder import Folder
+from dask_sbc.store.identity import change_order
 from dask_sbc.store.manifest import key_of, kind_of
 
 logger = logging.getLogger(__name__)
@@ -86,6 +87,21 @@ class Inputs:
     def samples(self) -> list[str]:
         """The URLs of the first and last source, to check that workers can read them."""
         return list(dict.fromkeys(source.url for source in self.sources[:1] + self.sources[-1:]))
+
+    def latest_resolution(self) -> tuple[int, int] | None:
+        """The width and height of the source that changed last, or None if that cannot be read."""
+        if not self.sources:
+            return None
+        self.stage()
+        probed = attempt(probe, max(reversed(self.sources), key=change_order))
+        return None if isinstance(probed, SbcError) else probed.probe.size[::-1]
+
+    def default_range(self, value_range: tuple[float, float] | None) -> None:
+        """Read the sources that were given no --value-range with this one. A corpus has had its own applied."""
+        self.sources = [
+            replace(one, hints=one.hints.or_range(value_range)) if value_range and one.kind != "volume" else one
+            for one in self.sources
+        ]
 
     def stage(self) -> None:
         """Copy in-memory arrays to their URLs, unless an earlier run has."""

@@ -6,13 +6,16 @@ import posixpath
 import re
 import tomllib
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from PIL import Image
 
 from dask_sbc.engine.ignoring import has_other_aspect, read_mask
 from dask_sbc.errors import SbcError, blaming, listed
+from dask_sbc.flows.inputs import Inputs
 from dask_sbc.media.start_times import zone_named
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.records import Settings
@@ -80,6 +83,20 @@ def _period(text: object) -> tuple[int, int]:
     raise SbcError(f'its hours must be periods such as "18:00-06:00", not {str(text)!r}')
 
 
+def with_resolutions(rules: Rules, stored: Rules, inputs: Inputs) -> Rules:
+    """Tie each rule's pixels to a resolution, so that it still holds when the camera's changes.
+
+    Unless the rule states one, it is that of the latest footage at the time when those pixels were first given.
+    """
+    latest = cache(inputs.latest_resolution)
+
+    def tied(rule: Rule) -> Rule:
+        earlier = next((one.resolution for one in stored.rules if one.in_pixels == rule.in_pixels), None)
+        return replace(rule, resolution=rule.resolution or earlier or latest()) if rule.in_pixels else rule
+
+    return Rules(list(map(tied, rules.rules)), rules.zone)
+
+
 def warn_if_idle(rules: Rules, row: ResultRow, settings: Settings, said: set[str]) -> None:
     """Warn of rules that do not fit an item. `said` collects their names, so that each is warned of once."""
     for rule in (rule for rule in rules.rules if rule.name not in said):
@@ -92,6 +109,9 @@ def warn_if_idle(rules: Rules, row: ResultRow, settings: Settings, said: set[str
             doubt = f"has a mask that is stretched to fit {item.size[1]}x{item.size[0]} pixels"
         elif not rule.cells(item, settings).any():
             doubt = f"covers nothing of {item.size[1]}x{item.size[0]} pixels"
+        elif rule.in_pixels and rule.resolution not in (None, item.size[::-1]):
+            doubt = "is scaled from {}x{} to {}x{} pixels".format(*rule.resolution or (), *item.size[::-1])
+            doubt += "; if it was drawn at another size, give it as resolution = [WIDTH, HEIGHT]"
         if doubt:
             said.add(rule.name)
             logger.warning("the rule %r %s", rule.name, doubt)

@@ -50,6 +50,7 @@ def count(
     zones: Location | Iterable[Location] | None = None,
     lines: Iterable[Sequence[float]] | None = None,
     reset: bool = False,
+    again: bool = False,
     size: int | None = None,
     view: bool = True,
     **reading: Unpack[ReadingOptions],
@@ -70,9 +71,11 @@ def count(
     zones
         Pictures that are white where figures are also to be counted, by their feet.
     lines
-        (x0, y0, x1, y1) in the sources' pixels, for each line whose crossings are to be counted.
+        (x0, y0, x1, y1) in the latest footage's pixels, for each line whose crossings are to be counted.
     reset
         Drop the zones and lines of earlier runs. Without it, they stay until others are given.
+    again
+        Also count those of the sources that were removed with `forget`.
     size
         The cap on the shorter side at which a model is learned, by default 360 pixels.
     view
@@ -101,7 +104,7 @@ def count(
     folder, drawn = Folder.at(output), read_areas(zones, lines)
     is_redrawn = isinstance(sources, list | tuple) and not sources and kind_of(folder)
     inputs = Inputs() if is_redrawn else find_inputs(sources, Reading(**reading), folder)
-    with updated_counts(inputs, folder, model, drawn, size, reset) as manifest:
+    with updated_counts(inputs, folder, model, drawn, size, reset, again) as manifest:
         remove_page(folder / PAGE, with_assets=not view)  # also with `view`, since drawing may be interrupted
         if view:
             _write_page(folder, manifest)

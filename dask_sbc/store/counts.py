@@ -31,10 +31,14 @@ ITEM_TABLES = "counts", "detections", "tracks", "crossings"
 
 
 class ZonesAndLines(msgspec.Struct, frozen=True):
-    """What the user has drawn on the scene: zones by name, as PNG masks, and lines in the sources' pixels."""
+    """What the user has drawn on the scene: zones by name, as PNG masks, and lines in pixels.
+
+    `resolution` is the width and height of the frame that the lines were drawn on. Without it, each item's is taken.
+    """
 
     zones: tuple[tuple[str, bytes], ...] = ()
     lines: tuple[Line, ...] = ()
+    resolution: tuple[Side, Side] | None = None
 
     @property
     def zone_names(self) -> list[str]:

@@ -94,7 +94,7 @@ class EventSearch(NamedTuple):
             steps = self._steps(rule, lowest_level(threshold, causes), areas[: number + 1], hours[: number + 1])
             for track in find_events(steps, threshold, causes, settings.step_seconds, files.grid[0], cuts):
                 event = event_of(track, files.steps[track.moments], files.item.size, settings)._replace(rule=rule.name)
-                is_large = max(event.x1 - event.x0, event.y1 - event.y0) >= (rule.min_size or 0)
+                is_large = rule.is_large_enough(event.x1 - event.x0, event.y1 - event.y0, files.item)
                 # The next file may hold the rest of it.
                 margin = min(track.box[0, 0], files.grid[0] - track.box[0, 1]) * settings.step_seconds
                 is_cut = margin <= track.cause.rule.gap_between_files

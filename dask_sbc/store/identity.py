@@ -246,10 +246,10 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
                         self._record(copy)
                     break
         matched = copies | {source.name for source in moves.values()}
-        videos = sorted((one for one in changed if one.kind == "video" and one.name not in matched), key=_modified)
+        videos = sorted((one for one in changed if one.kind == "video" and one.name not in matched), key=change_order)
         for known in filter(has_left, self.files.among(self.newest).values() if videos else ()):
             # A video that grew was among the next to be closed. To try every new one would read them all many times.
-            later = islice((one for one in videos if _modified(one) >= _modified(known)), _NEWEST_VIDEOS)
+            later = islice((one for one in videos if change_order(one) >= change_order(known)), _NEWEST_VIDEOS)
             following = later if is_local(known.url) else videos
             grown = (s for s in following if known.may_be_named(s) and has_grown_from(s, known.revision, known.tail))
             if known not in moves and (found := next(grown, None)):
@@ -329,7 +329,7 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
         self._unrecord(known)
         self.files[known.key] = known
         if known.tail:
-            self.newest[known.key] = _modified(known)
+            self.newest[known.key] = change_order(known)
             if len(self.newest) > _NEWEST_VIDEOS:
                 del self.newest[min(self.newest, key=lambda key: (self.newest[key], key))]
 
@@ -355,7 +355,7 @@ def _size(file: Source | KnownFile) -> str:
     return file.revision.partition(" ")[0]
 
 
-def _modified(file: Source | KnownFile) -> str:
+def change_order(file: Source | KnownFile) -> str:
     """Sorts files by their last change. An object's revision has no time, so its name, which often has, must do."""
     return file.revision.partition(" ")[2] if is_local(file.url) else file.url
 

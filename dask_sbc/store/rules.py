@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from PIL import Image, ImageDraw
 
-from dask_sbc.store.records import Item, Settings
+from dask_sbc.store.records import Item, Settings, Side
 
 Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 _Above0 = Annotated[float, msgspec.Meta(gt=0, lt=1e12)]
@@ -17,10 +17,11 @@ _DAY_MINUTES = 24 * 60
 
 
 class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One table of a rules file. `box` and `polygon` are in the source's pixels, and `mask` is a PNG file's bytes.
+    """One table of a rules file. `mask` is a PNG file's bytes.
 
-    `hours` has the minutes of the day at which each period starts and ends. One that runs past midnight belongs to
-    the day on which it starts.
+    `box`, `polygon` and `min_size` are in the pixels of a frame whose width and height are `resolution`, or else in
+    each item's own. `hours` has the minutes of the day at which each period starts and ends. One that runs past
+    midnight belongs to the day on which it starts.
     """
 
     name: Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
@@ -35,6 +36,7 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     min_size: _Above0 | None = None
     min_seconds: _Above0 | None = None
     movement: bool = False
+    resolution: tuple[Side, Side] | None = None
 
     @property
     def needs_clock(self) -> bool:
@@ -47,13 +49,23 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
         x0, y0, x1, y1 = self.box
         return [(x0, y0), (x1, y0), (x1, y1), (x0, y1)]
 
+    @property
+    def in_pixels(self) -> list[tuple[float, float]] | float | None:
+        """What the user has measured on a frame, if anything."""
+        return self.corners or self.min_size
+
+    def is_large_enough(self, width: int, height: int, item: Item) -> bool:
+        """Whether an event's box, in the item's pixels, reaches `min_size`."""
+        scale = self.resolution[1] / item.size[0] if self.resolution else 1
+        return scale * max(width, height) >= (self.min_size or 0)
+
     def cells(self, item: Item, settings: Settings) -> np.ndarray:
         """A mask (y, x) of the item's cells whose centres lie in its area."""
         (height, width), stride = settings.working_size(item.size), settings.descriptor.stride
         picture = Image.new("1", (width, height), self.corners is None)
         if self.corners:
-            scale = height / item.size[0]
-            ImageDraw.Draw(picture).polygon([(x * scale, y * scale) for x, y in self.corners], 1)
+            across, down = np.divide((width, height), self.resolution or item.size[::-1])
+            ImageDraw.Draw(picture).polygon([(x * across, y * down) for x, y in self.corners], 1)
         elif self.mask:
             picture = Image.open(io.BytesIO(self.mask)).resize((width, height))
         y, x = (np.minimum(np.arange(0, side, stride) + stride // 2, side - 1) for side in (height, width))

@@ -59,6 +59,7 @@ def test_a_file_is_counted_once_under_any_name_and_not_after_it_is_forgotten(fol
     assert len(list((tmp_path / "out/mot").rglob("*.txt"))) == 1
     assert sbc.forget(tmp_path / "out", older_than="1d").empty and len(sbc.forget(tmp_path / "out", older_than="0s"))
     assert sbc.count(tmp_path / "moved", tmp_path / "out").crossings.empty
+    assert len(sbc.count(tmp_path / "moved", tmp_path / "out", again=True, view=False).crossings) == 6
 
 
 def test_the_walkers_are_counted_followed_and_timed(folder, counts):
@@ -93,12 +94,13 @@ def test_a_camera_that_shakes_counts_as_a_steady_one(tmp_path, client):
     assert found.crossings.direction.tolist() == ["right", "left"] * 3
 
 
-def test_at_another_resolution_zones_are_rescaled_and_lines_get_a_warning(folder, counts, caplog):
+def test_at_another_resolution_zones_and_lines_are_rescaled(folder, counts):
     large = plaza.footage(plaza.CROWD, shadows=True).repeat(2, axis=1).repeat(2, axis=2)
-    found = sbc.count({"large": large}, counts, source_fps=plaza.FPS, view=False)
+    found = sbc.count({"large": large}, counts, lines=[LINE], source_fps=plaza.FPS, view=False)
     in_zone = found.counts.groupby("item").count_in_left.sum()
     assert in_zone["large"] == pytest.approx(in_zone["=crowd.mp4"], rel=0.1)
-    assert "its videos differ in size" in caplog.text
+    seconds = found.crossings.groupby("item").seconds.agg(sorted)
+    assert seconds["large"] == pytest.approx(seconds["=crowd.mp4"], abs=0.3)
 
 
 def test_the_motchallenge_file_counts_from_one(folder):

@@ -73,6 +73,17 @@ def test_a_rule_changes_the_events_and_nothing_is_scored_again(rules, events, si
     assert sbc.score(site / "new", site / "ref", site / "out").events.equals(results.events)
 
 
+def test_a_rule_keeps_its_place_and_size_when_the_resolution_changes(site, client, caplog):
+    rules, where = (f"{LAWN}\nmute = true", "min_size = 200"), {"sources": "sharper", "output": "sharper_out"}
+    clip = filmed(street(2, 17, walker(1, y=8), walker(12.5, speed=3 * PACE)))
+    synthetic.write_video(site / "sharper" / NIGHT, clip, FPS)
+    assert found(ruled(site, *rules, **where)) == []
+    synthetic.write_video(site / "sharper" / NOON, clip.repeat(4, axis=1).repeat(4, axis=2), FPS)
+    assert found(ruled(site, *rules, **where)) == [] and "is scaled from 128x96 to 512x384" in caplog.text
+    for redrawn in "box = [0, 0, 512, 160]", "box = [0, 0, 256, 80]\nresolution = [256, 192]":
+        assert found(ruled(site, f"{redrawn}\nmute = true", **where)) == ["night speed", "noon speed"]
+
+
 def test_evaluate_counts_what_the_rules_leave_flagged(site, client):
     results = ruled(site, "mute = true\nhours = '08:00-18:00'")
     table = sbc.evaluate(results, labels={NIGHT: "good", NOON: "bad"}).items.current

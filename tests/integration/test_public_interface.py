@@ -20,7 +20,7 @@ CLUSTER = "--workers --scheduler"
 FUNCTIONS = {
     "accept": "results events * reference undo",
     "compose": "query reference * mirror size fps reading",
-    "count": "sources output * model zones lines reset size view reading",
+    "count": "sources output * model zones lines reset again size view reading",
     "ingest": "sources output * size reading",
     "fit": "sources output * mirror size fps ignore features turn false_alarm_rate max_size "
     "name_time time_zone append overwrite per_folder reading",
@@ -58,7 +58,7 @@ COMMANDS = {
     "test-message": "--notify",
     "forget": "--older-than --by-recording --missing --dry-run",
     "accept": f"--reference --undo {CLUSTER}",
-    "count": f"--output --model --zone --line --size --view --reset {READING} {CLUSTER}",
+    "count": f"--output --model --zone --line --size --view --reset --again {READING} {CLUSTER}",
     "info": "",
     "reclaim": "",
     "masks ingest": f"--output --shape --threshold --volumes --root --overwrite {CLUSTER}",

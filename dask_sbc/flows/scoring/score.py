@@ -22,7 +22,7 @@ from dask_sbc.flows.messages import Message
 from dask_sbc.flows.notify import send_waiting
 from dask_sbc.flows.receivers import receivers_of
 from dask_sbc.flows.references import check_options, fitted_reference
-from dask_sbc.flows.rules import read_rules
+from dask_sbc.flows.rules import read_rules, with_resolutions
 from dask_sbc.flows.scoring.providers import FromItself, FromReference, ReferenceProvider, StoredShapePrior
 from dask_sbc.flows.scoring.update import UpdateOptions, update
 from dask_sbc.media.source import Location, absolute_url
@@ -283,7 +283,7 @@ class Scorer:
                 needy = "--rules" if chosen.rules else "--keep events"
                 raise SbcError(f"{folder}: {needy} needs a threshold; give --threshold, or leave it out")
             if rules is not None:
-                _set_rules(writer, rules, self.again)
+                _set_rules(writer, rules, inputs, self.again)
             how = UpdateOptions(
                 again=self.again,
                 only_new=self.only_new or self.learn,
@@ -310,12 +310,12 @@ class Scorer:
             return None
 
 
-def _set_rules(writer: Writer[ResultsManifest], rules: Rules, again: bool) -> None:
+def _set_rules(writer: Writer[ResultsManifest], rules: Rules, inputs: Inputs, again: bool) -> None:
     """Store those of the rules that apply to this output's camera."""
     manifest = writer.manifest
     if not manifest.camera and (named := [rule.name for rule in rules.rules if rule.camera]):
         raise SbcError(f"the rule {named[0]!r} names a camera, and only the cameras of --per-folder have names")
-    rules = rules.of_camera(manifest.camera)
+    rules = with_resolutions(rules.of_camera(manifest.camera), manifest.rules, inputs)
     if rules != manifest.rules and not again and any(status.kept_above for status in manifest.status_counts()):
         logger.warning("%s: only events were kept, so new rules find others only with --again", writer.folder)
     manifest.set_rules(rules)
