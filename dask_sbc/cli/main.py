@@ -84,6 +84,7 @@ def fit(**arguments: Any) -> None:
 @click.option("--again", is_flag=True, help="Score these sources again, even if their results are current.")
 @click.option("--only-new", is_flag=True, help="Keep existing results even if the reference has changed.")
 @options.settings
+@options.reading
 @options.on_cluster
 def score(from_itself: bool, **arguments: Any) -> None:
     """Compose sources from a reference, and score what is left over.
@@ -104,9 +105,10 @@ def score(from_itself: bool, **arguments: Any) -> None:
 @click.argument("sources", nargs=-1, required=True, metavar="SRC...", envvar="SBC_CAMERAS")
 @click.option("--reference", metavar="REF", help="A fitted reference. Without one, streams are only recorded.")
 @options.scoring
-@click.option("--max-age", default="24h", show_default=True, metavar="AGE", help="Keep a stream's footage this long.")
-@click.option("--max-size", default="10GB", show_default=True, metavar="SIZE", help="And within this, for each camera.")
+@click.option("--max-age", metavar="AGE", help="Keep a stream's footage this long.  [default: as last time, or 24h]")
+@click.option("--max-size", metavar="SIZE", help="And within this, for each camera.  [default: as last time, or 10GB]")
 @click.option("--max-silence", metavar="AGE", help="Report a camera that gives nothing for this long, e.g. 5m.")
+@options.reading_files
 @options.on_cluster
 def watch(**arguments: Any) -> None:
     """Score new footage as it comes, until it is stopped.

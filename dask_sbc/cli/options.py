@@ -45,15 +45,15 @@ name_time = combined(
 per_folder = click.option(
     "--per-folder", is_flag=True, help="Treat each folder in SRC as a camera, with its own store in each named folder."
 )
-reading = combined(
+reading_files = combined(
     root,
-    click.option("--frames", is_flag=True, help="Read each folder of images as one clip."),
     click.option("--axes", metavar="tyxc", help="The axes of arrays, such as cyx."),
     click.option("--value-range", type=(float, float), metavar="BLACK WHITE", help="The values of black and white."),
     click.option("--source-fps", type=float, metavar="R", help="The frame rate of sources without timestamps."),
 )
-
-
+reading = combined(
+    click.option("--frames", is_flag=True, help="Read each folder of images as one clip."), reading_files
+)
 notify = click.option(
     "--notify",
     multiple=True,
@@ -74,11 +74,10 @@ scoring = combined(
     click.option(
         "--keep",
         type=click.Choice(["all", "events"]),
-        help="Store all maps and regions, or only those around events.  [default: as last time, or all]",
+        help="Store all maps, or only those around events.  [default: as last time, or all; for a stream, events]",
     ),
     per_folder,
     click.option("--reset", is_flag=True, help="Drop the options that the output remembers, such as --threshold."),
-    reading,
 )
 
 

@@ -33,6 +33,7 @@ from dask_sbc.media.listing import EXPORT_MARKERS, export_marker
 from dask_sbc.media.source import Location
 from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.extents import Event, source_mask
+from dask_sbc.store.failures import has_gone
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import name_without_suffix, safe_path
 from dask_sbc.store.manifest import key_of, read_manifest
@@ -45,6 +46,7 @@ from dask_sbc.store.rules import Rules
 
 logger = logging.getLogger(__name__)
 _TASK_PIXELS = 1_000_000
+_MOST_JOINED_SECONDS = 300  # a van may stand for days, and its clip is written anew whenever that has grown
 _CLOCK_SECONDS = 1.5  # names give times in whole seconds
 _TIME_DIGITS = re.compile(r"(?<![A-Za-z\d])\d{2,}|\d{4,}")  # but not a camera's, as in ch02 or door_1
 _CRF = 14  # visually lossless
@@ -54,7 +56,7 @@ _README = b"dask-sbc export marks its files here, so that they are neither expor
 class _FlaggedItem(NamedTuple):
     """An item to export: a flagged picture, or a video with `events`.
 
-    `around` has the files that its clips' margins reach into, each with the second of this one at which it begins.
+    `around` has the files that its clips reach into, each with the second of this one at which it begins.
     """
 
     row: ResultRow
@@ -116,9 +118,9 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
         if settings.temporal and not manifest.events_of(name):
             too_brief.append(name)
         elif settings.temporal or row.flagged:
-            # A part of an event that began in an earlier file goes by the id that is listed.
-            events = [one._replace(id=row.continues.get(one.id, one.id)) for one in manifest.events_of(name)]
-            items.append(_FlaggedItem(row, stored, events, manifest.rules, _around(row, dated, margin)))
+            around = _around(row, dated, margin)
+            items.append(_FlaggedItem(row, stored, manifest.events_of(name), manifest.rules, around))
+    items = _with_whole_events(items)
     if too_brief:
         logger.warning("above the threshold too briefly for an event, so not exported: %s", listed(too_brief))
     if not items:
@@ -142,16 +144,38 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
     return [(name, content, file.url) for name in sorted(files) for content, file in files[name]]
 
 
+def _with_whole_events(items: Sequence[_FlaggedItem]) -> list[_FlaggedItem]:
+    """Let an event's first part run to its end, and drop the later parts that its clip then shows.
+
+    The other parts go by the id that is listed.
+    """
+    firsts = (one for one in items if one.row.ends and not has_gone(one.row.item.source.url))
+    shown = {(item.name, first) for one in firsts for first in one.row.ends for item, _ in one.around}
+
+    def whole(row: ResultRow, event: Event) -> Event:
+        return event._replace(
+            id=row.continues.get(event.id, event.id), end_seconds=row.ends.get(event.id, event.end_seconds)
+        )
+
+    return [
+        one._replace(
+            events=[e for e in (whole(one.row, e) for e in one.events) if (one.row.item.name, e.id) not in shown]
+        )
+        for one in items
+    ]
+
+
 def _began(row: ResultRow) -> float:
     return row.start_time.timestamp() if row.start_time else math.nan
 
 
 def _around(row: ResultRow, dated: Sequence[ResultRow], margin: float) -> list[tuple[Item, float]]:
-    """The videos within `margin` of this one that are named and sized like it. `dated` is in order of time."""
+    """The videos within `margin` of this one or its events, if named and sized like it. `dated` is in order of time."""
     if not row.start_time or row.item.frames == 1:
         return []
+    reach = min(max([row.item.seconds, *row.ends.values()]), row.item.seconds + _MOST_JOINED_SECONDS)
     first = max(0, bisect_left(dated, _began(row) - margin, key=_began) - 1)
-    stop = bisect_left(dated, _began(row) + row.item.seconds + margin, key=_began)
+    stop = bisect_left(dated, _began(row) + reach + margin, key=_began)
     series = _TIME_DIGITS.sub("", row.item.name)
     alike = (one for one in dated[first:stop] if _TIME_DIGITS.sub("", one.item.name) == series)
     near = [(one.item, _began(one) - _began(row)) for one in alike if one is not row]
@@ -231,7 +255,8 @@ def _write_clip(
 ) -> None:
     """Encode the frames around an event at their own times, with the pauses in and between recordings left out."""
     first, last = own.timeline.seconds(np.array(event.start_frame), np.array(event.end_frame))
-    start, end, frames, periods = first - margin, last + margin, [], []
+    is_continued = event.end_seconds > own.timeline.times[-1]
+    start, end, frames, periods = first - margin, (event.end_seconds if is_continued else last) + margin, [], []
     others = ((attempt(FrameReader, item), at) for item, at in around if start < at + item.seconds and at < end)
     for reader, at in sorted([(own, 0.0), *others], key=itemgetter(1)):
         if not isinstance(reader, SbcError):  # a file that has gone only shortens the margin

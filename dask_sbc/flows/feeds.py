@@ -13,18 +13,20 @@ from dask_sbc.config import setting
 from dask_sbc.engine.sources import probe
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.inputs import Reading
-from dask_sbc.media.listing import MEDIA_SUFFIXES, FileEntry, list_entries, media_source
+from dask_sbc.media.listing import MEDIA_SUFFIXES, FileEntry, list_entries, media_source, without_thumbnails
 from dask_sbc.media.source import Source, absolute_url, revision_of
 from dask_sbc.media.streams import recordings
+from dask_sbc.store.failures import has_gone
 from dask_sbc.store.folder import PARTIAL, Folder
 from dask_sbc.store.packs import ITEMS
 from dask_sbc.store.reclaim import remove_unused, size_of
+from dask_sbc.store.reference import is_of_video
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.results_manifest import SEGMENTS, ResultsManifest
 from dask_sbc.store.writer import Lease, writing
 
 logger = logging.getLogger(__name__)
-SEGMENTS, TIDY_SEGMENTS = "segments", 4
+TIDY_SEGMENTS = 4
 _NAME = "%Y%m%dT%H%M%S.%fZ.mkv"
 SEGMENT_NAME_TIME = _NAME.replace("Z.mkv", "%z")
 _RECLAIM_SECONDS = 600.0
@@ -48,9 +50,16 @@ class Feed:
         """The default for --max-silence, in seconds."""
         return 60.0
 
+    def open(self, manifest: ResultsManifest) -> None:
+        """Take up where the camera's results leave off."""
+        self.taken = {name: row.item.source.revision for name, row in manifest.scored.items()}
+
     @contextmanager
     def running(self) -> Iterator[None]:
         yield
+
+    def retry(self, source: Source) -> None:
+        """Called for a file that could not be scored."""
 
     def poll(self) -> None:
         """Bring `waiting` and `heard` up to date."""
@@ -62,9 +71,9 @@ class Feed:
 class FolderFeed(Feed):
     """Polls a folder. A file is queued once it is unchanged between two listings."""
 
-    def __init__(self, url: str, reading: Reading) -> None:
+    def __init__(self, url: str, reading: Reading, reference: Folder) -> None:
         super().__init__()
-        self._url, self._hints = url, reading.hints
+        self._url, self._hints, self._reference, self._retried = url, reading.hints, reference, set[str]()
         self._root = absolute_url(reading.root) if reading.root else None
         self._listed, self._next_look, self._longest_gap = dict[str, FileEntry](), 0.0, 0.0
 
@@ -73,6 +82,12 @@ class FolderFeed(Feed):
         """A recorder may write a file an hour, or only when something moves."""
         return max(600.0, 2 * self._longest_gap) if len(self._listed) > 2 else 7200.0
 
+    def retry(self, source: Source) -> None:
+        """Queue it again when it is next listed, since a share may drop out. One that is broken gets one more try."""
+        if source.name not in self._retried or has_gone(source.url):
+            self.taken.pop(source.name, None)
+            self._retried.add(source.name)
+
     def poll(self) -> None:
         if (began := time.monotonic()) < self._next_look:
             return
@@ -80,6 +95,8 @@ class FolderFeed(Feed):
             found, self.cause = list_entries(self._url, self._root, MEDIA_SUFFIXES, is_quiet=True), ""
         except SbcError as error:  # empty, or unmounted
             found, self.cause = [], str(error)
+        if len(videos := without_thumbnails(found)) < len(found) and is_of_video(self._reference):
+            found = videos
         self._next_look = time.monotonic() + max(_POLL_SECONDS, 10 * (time.monotonic() - began))
         entries = sorted((entry for entry in found if not entry.is_zarr), key=lambda entry: entry.modified or 0)
         for entry in entries:
@@ -95,29 +112,38 @@ class FolderFeed(Feed):
         if entries:
             self._listed = {entry.name: entry for entry in entries}
             self.taken = {name: revision for name, revision in self.taken.items() if name in self._listed}
+            self._retried &= self._listed.keys()
             self._longest_gap = np.diff([entry.modified or 0 for entry in entries[-1000:]]).max(initial=0)
 
 
 class Retention(NamedTuple):
     """For how many `seconds` a stream's segments are kept, and in how many bytes together with their results."""
 
-    seconds: float
-    nbytes: float
+    seconds: float = 24 * 3600
+    nbytes: float = 10**10
 
 
 class StreamFeed(Feed):
-    """Records a stream into the folder SEGMENTS of its results, in a thread that reconnects whenever it has to."""
+    """Records a stream into the folder SEGMENTS of its results, in a thread that reconnects whenever it has to.
 
-    def __init__(self, address: str, results: Folder, retention: Retention) -> None:
+    `limits` has the fields of `Retention` that the user has given. The others stay as they were in the last run.
+    """
+
+    def __init__(self, address: str, results: Folder, limits: dict[str, float]) -> None:
         super().__init__()
-        self._address, self._results, self._folder, self._retention = address, results, results / SEGMENTS, retention
+        self._address, self._results, self._folder, self._limits = address, results, results / SEGMENTS, limits
         self._new, self._sizes, self._result_sizes = list[str](), dict[str, int](), dict[str, int]()
         self._next_reclaim = 0.0
 
+    def open(self, manifest: ResultsManifest) -> None:
+        super().open(manifest)
+        if manifest.retention is None:
+            manifest.keep = "events"
+        manifest.retention = Retention(*manifest.retention or ())._replace(**self._limits)
+
     @contextmanager
     def running(self) -> Iterator[None]:
-        with writing(self._results, ResultsManifest(), is_brief=True):  # so that the folder is a store
-            lease, stop = Lease(self._folder), threading.Event()
+        lease, stop = Lease(self._folder), threading.Event()
         for name in self._folder.names():
             if name.endswith(PARTIAL):
                 self._folder.remove(name)
@@ -181,9 +207,10 @@ class StreamFeed(Feed):
             self._result_sizes[name] = size_of(self._results / ITEMS, row.folder_key)
         flagged, names, expired = set(manifest.with_events()), sorted(self._sizes), []
         is_near = {name: not flagged.isdisjoint(names[max(0, n - 1) : n + 2]) for n, name in enumerate(names)}
-        oldest = time.strftime(_NAME.partition(".")[0], time.gmtime(max(0, time.time() - self._retention.seconds)))
+        retention = Retention(*manifest.retention or ())
+        oldest = time.strftime(_NAME.partition(".")[0], time.gmtime(max(0, time.time() - retention.seconds)))
         headroom = 2 * TIDY_SEGMENTS * max(self._sizes.values(), default=0)  # for segments before the next tidying
-        excess = sum(self._sizes.values()) + sum(self._result_sizes.values()) + headroom - self._retention.nbytes
+        excess = sum(self._sizes.values()) + sum(self._result_sizes.values()) + headroom - retention.nbytes
         for name in sorted(names[:-1], key=lambda name: (is_near[name], name)):
             if excess > 0 or (name < oldest and not is_near[name] and name not in self.waiting):
                 excess -= self._sizes.pop(name) + self._result_sizes.pop(name, 0)

@@ -36,7 +36,7 @@ from dask_sbc.media.start_times import NameTime
 from dask_sbc.store.contents import Contents, ReferenceState
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import remove_unused, size_of
-from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of
+from dask_sbc.store.reference import FittedReference, Reference, ReferenceManifest, calibration_of, is_of_video
 from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.writer import Writer, writing
@@ -141,6 +141,8 @@ def fit(  # type: ignore[misc]
         options = FitOptions.of(size, fps, mirror, mask, features, turn, max_size)
         options = replace(options, name_time=(name_time, time_zone) if name_time else None)
         inputs = find_inputs(sources, how, folder)
+        if per_folder or is_of_video(folder):  # else the pictures may be what is meant, and the user must choose
+            inputs.drop_thumbnails(folder)
         with writing(folder, ReferenceManifest(), replace_damaged=overwrite) as writer, sharing_a_cluster():
             _fit(writer, inputs, options, mode, false_alarm_rate)
             if false_alarm_rate not in (None, writer.manifest.false_alarm_rate):

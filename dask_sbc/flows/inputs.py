@@ -15,15 +15,24 @@ from numpy.typing import ArrayLike
 from dask_sbc.cluster.probing import DEFERRED, has_changed
 from dask_sbc.config import setting
 from dask_sbc.engine.sources import hints_of, probe
-from dask_sbc.errors import SbcError, attempt
+from dask_sbc.errors import SbcError, attempt, counted
 from dask_sbc.media.arrays import array_paths, checked_extent, find_axes, path_of
-from dask_sbc.media.listing import MEDIA_SUFFIXES, FileEntry, join_frames, list_entries, media_source, without_repeats
+from dask_sbc.media.listing import (
+    MEDIA_SUFFIXES,
+    FileEntry,
+    join_frames,
+    list_entries,
+    media_source,
+    without_repeats,
+    without_thumbnails,
+)
 from dask_sbc.media.source import MAX_NAME_LENGTH, Hints, Location, Source, absolute_url, check_chunks, revision_of
 from dask_sbc.store.arrays import StoredArray, rows_per_chunk
 from dask_sbc.store.corpus import Corpus, corpus_sources
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.identity import change_order
 from dask_sbc.store.manifest import key_of, kind_of
+from dask_sbc.store.results_manifest import SEGMENTS
 
 logger = logging.getLogger(__name__)
 STAGED = "arrays"
@@ -103,6 +112,16 @@ class Inputs:
             for one in self.sources
         ]
 
+    def drop_thumbnails(self, output: Folder) -> None:
+        """For a camera, leave out the pictures that lie among its videos."""
+        kept = {source.name for source in without_thumbnails(self.sources + self.unsettled)}
+        if dropped := [source.name for source in self.sources if source.name not in kept]:
+            logger.info(
+                "%s: skips %s among the videos, such as %s", output, counted(len(dropped), "picture"), dropped[0]
+            )
+        self.sources = [source for source in self.sources if source.name in kept]
+        self.unsettled = [source for source in self.unsettled if source.name in kept]
+
     def stage(self) -> None:
         """Copy in-memory arrays to their URLs, unless an earlier run has."""
         for url, array in self.unstaged.items():
@@ -166,6 +185,8 @@ def _sources_at(url: str, entries: Sequence[FileEntry], reading: Reading) -> lis
                 sources.append(media_source(entry, reading.hints))
             elif kind_of(Folder(entry.url)) is None:
                 sources += [media_source(array, reading.hints) for array in foreign_arrays(entry)]
+            elif entry.url == url and (segments := Folder(url) / SEGMENTS).exists():  # what `watch` has recorded
+                sources += find_inputs(segments.url, reading, segments).sources
             elif entry.url == url:  # our own stores count only when named: results often lie beside their sources
                 sources += corpus_sources(Folder(url), Hints(fps=reading.hints.fps))
         except SbcError:

@@ -12,8 +12,9 @@ from itertools import islice, starmap
 from typing import Any
 from urllib.parse import urlsplit
 
+from dask.utils import format_time
+
 from dask_sbc.cluster.connect import connect, in_threads, prefer_processes, sharing_a_cluster
-from dask_sbc.cluster.metrics import format_duration
 from dask_sbc.cluster.run import Run, running
 from dask_sbc.cluster.runner import AllFailed
 from dask_sbc.cluster.tasks import interruption, submit
@@ -21,7 +22,7 @@ from dask_sbc.config import AGE, MAX_SIZE, setting
 from dask_sbc.engine.executor import Call
 from dask_sbc.errors import SbcError, attempt
 from dask_sbc.flows.cameras import find_cameras
-from dask_sbc.flows.feeds import SEGMENT_NAME_TIME, TIDY_SEGMENTS, Feed, FolderFeed, Retention, StreamFeed
+from dask_sbc.flows.feeds import SEGMENT_NAME_TIME, TIDY_SEGMENTS, Feed, FolderFeed, StreamFeed
 from dask_sbc.flows.fit import learn_from
 from dask_sbc.flows.inputs import Inputs, Reading, Sources, flatten_sources
 from dask_sbc.flows.messages import Message, inert
@@ -49,8 +50,8 @@ def watch(
     output: Location,
     *,
     per_folder: bool = False,
-    max_age: str = "24h",
-    max_size: int | str = "10GB",
+    max_age: str | None = None,
+    max_size: int | str | None = None,
     max_silence: str | None = None,
     stop: threading.Event | None = None,
     **options: Any,
@@ -73,7 +74,7 @@ def watch(
         Take each folder in `sources` as a camera, also one that appears later.
     max_age, max_size
         For how long each stream's segments are kept, and in how many bytes with their results. Those around events
-        stay for as long as they fit.
+        stay for as long as they fit. By default as in the last run into `output`, or else "24h" and "10GB".
     max_silence
         How long a camera may give nothing, such as "5m". By default a stream for a minute, and a folder for twice
         the longest time between its files.
@@ -81,7 +82,7 @@ def watch(
         An event that another thread can set.
     **options
         Those of `score`, but for `again` and `frames`. Past results are never scored again, and of streams only the
-        maps around events are kept unless `keep` says otherwise.
+        maps around events are kept until `keep` says otherwise.
 
     Examples
     --------
@@ -95,17 +96,17 @@ def watch(
     if reading.frames or options.get("again"):
         raise SbcError("watch takes neither --frames nor --again")
     top, stop = Folder.at(output), stop or threading.Event()
-    retention = Retention(AGE.apply("--max-age", max_age), MAX_SIZE.apply("--max-size", max_size))
+    limits = {} if max_age is None else {"seconds": AGE.apply("--max-age", max_age)}
+    limits |= {} if max_size is None else {"nbytes": MAX_SIZE.apply("--max-size", max_size)}
     silence = None if max_silence is None else AGE.apply("--max-silence", max_silence)
     location = reference.url if isinstance(reference, Reference) else reference
     feeds: Mapping[str, Feed]
     if addresses := _addresses(sources, per_folder):
-        feeds = {name: StreamFeed(address, top / name, retention) for name, address in addresses.items()}
-        options["keep"] = options.get("keep") or "events"
+        feeds = {name: StreamFeed(address, top / name, limits) for name, address in addresses.items()}
         options["name_time"] = SEGMENT_NAME_TIME  # a recorder's pattern might match, and with another zone
     else:
         folders = _folders(sources, reading, top, location, per_folder)
-        feeds = {name: FolderFeed(url, reading) for name, url in folders.items()}
+        feeds = {name: FolderFeed(url, reading, Folder.at(str(location)) / name) for name, url in folders.items()}
     options["only_new"] = True
     scorer = Scorer(**options, reading=reading, cameras=[*filter(None, feeds)])
     references = None if location is None else Folder.at(location) if "" in feeds else references_in(location)
@@ -122,7 +123,9 @@ def watch(
                 found, listed = _folders(sources, reading, top, location, per_folder), names
                 new = [name for name in found if name not in scorer.cameras]
                 scorer.cameras = [*scorer.cameras, *new]
-                return [camera_of(name, FolderFeed(found[name], reading)) for name in new]
+                return [
+                    camera_of(name, FolderFeed(found[name], reading, Folder.at(str(location)) / name)) for name in new
+                ]
         return []
 
     cameras = list(starmap(camera_of, feeds.items()))
@@ -191,7 +194,7 @@ class _Camera:
     stop: threading.Event
     _troubles: set[str] = field(default_factory=set)
     _notices: list[Message] = field(default_factory=list)
-    _failures: list[SbcError] = field(default_factory=list)
+    _failures: dict[str, SbcError] = field(default_factory=dict)
     _backlog: tuple[float, int] | None = None
     _learning: Future[None] | None = None
 
@@ -201,6 +204,7 @@ class _Camera:
             FittedReference.read(self.reference)
             if self.scorer.learn:
                 learning_reference(self.reference.url)
+            self._open()
             self.scorer.score(self.results, Inputs(), self.reference.url, self.name)
 
     def watch(self) -> None:
@@ -242,7 +246,8 @@ class _Camera:
 
     def _open(self) -> None:
         with writing(self.results, ResultsManifest(), is_brief=True) as writer:
-            self.feed.taken = {name: row.item.source.revision for name, row in writer.manifest.scored.items()}
+            self.feed.open(writer.manifest)
+            writer.commit()
 
     def _has_news(self) -> bool:
         """Whether another command, such as `accept --undo`, has raised events that are yet to be sent."""
@@ -260,14 +265,16 @@ class _Camera:
     def _round(self, run: Run) -> None:
         """Score the oldest of the waiting files, and deliver what there is."""
         sources, notices = list(islice(self.feed.waiting.values(), _ROUND_FILES)), list(self._notices)
-        error = None
+        error, failed = None, []
         try:
             if self.reference:
-                self.scorer.score(self.results, Inputs(list(sources)), self.reference.url, self.name, run, notices)
+                done = self.scorer.score(self.results, Inputs([*sources]), self.reference.url, self.name, run, notices)
+                failed = [source for source in sources if source.name in done.failed]
             if sources:
                 self._failures.clear()
-        except AllFailed as failed:  # those files are logged, and are not tried again
-            self._failures += [failed] * min(len(sources), _MOST_FAILED - len(self._failures))
+        except AllFailed as raised:
+            failed = sources
+            self._failures |= {one.name: raised for one in sources if len(self._failures) < _MOST_FAILED}
         except SbcError as raised:
             if run.client.status != "running":
                 raise
@@ -279,14 +286,16 @@ class _Camera:
             run.metrics.rounds += 1
             for source in sources:
                 del self.feed.waiting[source.name]
-        cause = error or (len(self._failures) == _MOST_FAILED and self._failures[-1])
+            for source in failed:
+                self.feed.retry(source)
+        cause = error or (len(self._failures) >= _MOST_FAILED and [*self._failures.values()][-1])
         self._report("failing", cause and f"it cannot be scored: {cause}", "it is scored again")
 
     def _look_for_trouble(self, run: Run) -> None:
         feed, now = self.feed, time.monotonic()
         silent = run.metrics.silent_seconds = time.time() - feed.heard
         waiting = run.metrics.backlog = len(feed.waiting)
-        silence = f"it has given no footage for {format_duration(silent)}" + f" ({feed.cause})" * bool(feed.cause)
+        silence = f"it has given no footage for {format_time(max(silent, 1))}" + f" ({feed.cause})" * bool(feed.cause)
         self._report("silent", silent > (self.max_silence or feed.usual_silence) and silence, "it gives footage again")
         if waiting <= _SHORT_QUEUE:
             self._backlog = None

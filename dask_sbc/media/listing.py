@@ -37,7 +37,7 @@ VIDEO_SUFFIXES = frozenset(
     " .ogm .ivf .obu .nut .dif .mj2".split()
 )
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy"}
-_SUFFIXES_NAMED = 10
+_THUMBNAIL_SUFFIXES, _SUFFIXES_NAMED = (".jpg", ".jpeg", ".png"), 10
 ASSETS_MARKER = "dask-sbc-assets.json"
 """The file that marks a folder as a report's assets."""
 EXPORT_MARKERS = ".dask-sbc-export"
@@ -254,6 +254,12 @@ def join_frames(sources: Iterable[Source]) -> list[Source]:
         revision = digest_of(f"{posixpath.basename(frame.url)} {frame.revision}" for frame in frames)
         clips.append(Source(name, "frames", url, revision, frames[0].hints, tuple(frame.url for frame in frames)))
     return clips
+
+
+def without_thumbnails(found: Sequence[Found]) -> list[Found]:
+    """A camera's files, without the pictures that many recorders write beside their videos."""
+    has_video = any(one.url.lower().endswith(tuple(VIDEO_SUFFIXES)) for one in found)
+    return [one for one in found if not (has_video and one.url.lower().endswith(_THUMBNAIL_SUFFIXES))]
 
 
 def without_repeats(found: Sequence[Found]) -> list[Found]:

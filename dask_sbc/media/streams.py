@@ -3,6 +3,7 @@
 An address may hold a login, and FFmpeg's errors name the address, so only their bare causes are passed on.
 """
 
+import errno
 import io
 import time
 from collections.abc import Iterator
@@ -63,7 +64,8 @@ def recordings(address: str, seconds: float) -> Iterator[Recording | None]:
         except av.error.ExitError:
             cause = "it does not answer"
         except (av.FFmpegError, OSError) as error:
-            cause = error.strerror or "it broke off"
+            hint = "; give the address of its video, and not of a page or a snapshot" * (error.errno == errno.EINVAL)
+            cause = (error.strerror or "it broke off") + hint
         if len(held) > 2 and held[-1][0] - held[0][0] >= _SHORTEST_SECONDS:
             with suppress(av.FFmpegError):  # the first error is the cause
                 yield _muxed(held[:-1])  # the last frame may be incomplete

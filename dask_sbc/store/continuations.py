@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dask_sbc.detection.channels import causes_named
-from dask_sbc.detection.events import MOVING
+from dask_sbc.detection.events import MOVING, LinkingRule
 from dask_sbc.store.extents import Event
 from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.results_manifest import ResultsManifest
 
 _GAP_SECONDS, _GAP_FRAMES = 10.0, 16
-_SHARED = 0.25  # of the smaller box
+_SHARED = 0.25  # of a box
 
 
 class _Part(NamedTuple):
@@ -29,6 +29,10 @@ class _Part(NamedTuple):
     @property
     def end(self) -> float:
         return self.began + self.event.end_seconds
+
+    @property
+    def linking(self) -> LinkingRule:
+        return causes_named([self.event.fault or self.event.kind], temporal=True)[0].rule
 
 
 def join_events(manifest: ResultsManifest) -> None:
@@ -73,8 +77,8 @@ def _chains(rows: Mapping[str, ResultRow], events: Mapping[str, list[Event]]) ->
         recent = [chain for chain in recent if part.start - chain[-1].end <= gap]
         # Files that overlap in time are of different cameras, or have a wrong clock.
         earlier = (one for one in recent if one[-1].name != part.name and abs(part.began - one[-1].end) <= gap)
-        if chain := next((c for c in earlier if _is_same_thing(c[-1], part, least_gap)), None):
-            chain.append(part)
+        if matches := [chain for chain in earlier if _is_same_thing(chain[-1], part, least_gap)]:
+            max(matches, key=lambda chain: chain[-1].linking == part.linking).append(part)
         else:
             chains.append([part])
             recent.append(chains[-1])
@@ -85,13 +89,14 @@ def _is_same_thing(first: _Part, second: _Part, least_gap: float) -> bool:
     """Whether two events are of one object. Their boxes must overlap, or only touch if no time lies between them.
 
     The footage between them must be about as short as within one file, though `least_gap` seconds always may be.
+    What moves and what stays are one only if their boxes are alike, or a thing that lies there would hide a passer-by.
     """
     one, other, gap = first.event, second.event, second.start - first.end
-    causes = causes_named([one.fault or one.kind, other.fault or other.kind], temporal=True)
     absence = min(gap, first.seconds - one.end_seconds + other.start_seconds)
-    if absence > max(least_gap, min(cause.rule.gap_between_files for cause in causes)):
+    if absence > max(least_gap, min(first.linking.gap_between_files, second.linking.gap_between_files)):
         return False
     width, height = min(one.x1, other.x1) - max(one.x0, other.x0), min(one.y1, other.y1) - max(one.y0, other.y0)
-    smaller = min((event.x1 - event.x0) * (event.y1 - event.y0) for event in (one, other))
-    is_near = min(width, height) >= 0 and (gap <= MOVING.gap or width * height >= _SHARED * smaller)
+    smaller, larger = sorted((event.x1 - event.x0) * (event.y1 - event.y0) for event in (one, other))
+    area = larger if first.linking != second.linking else smaller * (gap > MOVING.gap)
+    is_near = min(width, height) >= 0 and width * height >= _SHARED * area
     return is_near and (one.fault, one.rule, one.accepted) == (other.fault, other.rule, other.accepted)

@@ -12,7 +12,7 @@ from dask_sbc.config import LOWEST_RATE, setting
 from dask_sbc.detection.calibration import Calibration, HeldOutScore
 from dask_sbc.detection.fusion import Fusion, VideoFusion
 from dask_sbc.detection.sensitivity import Sensitivity
-from dask_sbc.errors import SbcError
+from dask_sbc.errors import SbcError, attempt
 from dask_sbc.media.source import MAX_FRAMES
 from dask_sbc.media.timeline import source_seconds
 from dask_sbc.store.contents import Contents, ReferenceState
@@ -106,6 +106,12 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
             raise ValueError("a held-out window has no length or no score")
         if self.fusion and not all(tail.scale > 0 and tail.share > 0 for tail in self.fusion.tails):
             raise ValueError("a channel's tail does not fall")
+
+
+def is_of_video(folder: Folder) -> bool:
+    """Whether a fitted reference of video lies in this folder."""
+    fitted = attempt(FittedReference.read, folder)
+    return not isinstance(fitted, SbcError) and fitted.contents.settings.temporal
 
 
 def calibration_of(manifest: ReferenceManifest, settings: Settings) -> Calibration:

@@ -27,6 +27,8 @@ Keep = Literal["all", "events"]
 _MOST_BRIEF = 256
 OWN_REFERENCES = "self"
 """The folder of the temporary references of --self, where each item is scored against itself."""
+SEGMENTS = "segments"
+"""The folder into which `watch` records a stream."""
 
 
 class RememberedOptions(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -72,6 +74,7 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
     `is_joined` says whether the rows' `continues` and `ends` are up to date. `brief` has the latest items' events that
     are shorter than a rule demands. They are listed only if the next file continues them. `is_learned` says
     whether a run with --learn has written here. `reference_zone` is the --time-zone of the last reference's fit.
+    `retention` has the seconds and bytes for which a stream's SEGMENTS are kept.
     """
 
     KIND: ClassVar[str] = "results"
@@ -91,6 +94,7 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
     brief: dict[str, list[Event]] = {}
     is_learned: bool = False
     reference_zone: str | None = None
+    retention: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         if not self.used_scorings() <= self.scorings.keys():

@@ -146,7 +146,7 @@ def test_an_event_that_goes_on_in_the_next_file_is_accepted_whole_and_stays_one(
     parts = {"20260301-120000": whole[: 6 * FPS], "20260301-120006": whole[6 * FPS :]}
     clock = {"source_fps": FPS, "name_time": "%Y%m%d-%H%M%S", "time_zone": "UTC"}
     (event,) = sbc.score(parts, reference, tmp_path / "out", **clock).events.id
-    assert [event in path for path in sbc.export(tmp_path / "out", tmp_path / "evidence").path] == [True] * 4
+    assert [event in path for path in sbc.export(tmp_path / "out", tmp_path / "evidence").path] == [True] * 2
     assert sbc.accept(tmp_path / "out", event, reference=reference).accepted == [event]
     events = sbc.score(parts, reference, tmp_path / "out", **clock).events
     assert events[["id", "accepted", "current"]].to_numpy().tolist() == [[event, True, False]]

@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 
+import av
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,7 +18,7 @@ from dask_sbc.store.results_manifest import ResultsManifest
 from tests.support import inspected, stores, synthetic
 from tests.support.inspected import run
 from tests.support.receiver import Receiver
-from tests.support.street import FPS, HEIGHT, PACE, WIDTH, filmed, street, walker
+from tests.support.street import FPS, HEIGHT, PACE, WIDTH, Thing, filmed, street, walker
 
 CLOCK = {"name_time": "%Y%m%d-%H%M%S", "time_zone": "Europe/Berlin"}
 NIGHT, NOON = "20260307-013000.mp4", "20260307-120000.mp4"  # a Saturday
@@ -166,6 +167,27 @@ def test_an_event_that_is_missed_at_the_edges_of_its_files_still_lasts_long_enou
     assert len(ruled(site, "min_seconds = 6", sources="edges", output="edges-out").events) == 1
 
 
+def test_a_thing_that_lies_there_hides_no_passer_by_in_a_later_file(site, client):
+    clip = filmed(street(4, 24, Thing(14, 60, start=1, size=(10, 10)), walker(16.5, y=8)))
+    parts = {f"20260307-1200{at:02}": clip[at * FPS :][: 8 * FPS] for at in (0, 8, 16)}
+    events = sbc.score(parts, site / "ref", site / "passed", source_fps=FPS, **CLOCK).events
+    assert events.query("item == '20260307-120016'").kind.tolist() == ["place"]
+
+
+def test_an_event_in_several_files_is_exported_as_one_clip(site, tmp_path, client):
+    clip = filmed(street(4, 9, walker(0, y=8)))
+    files = [
+        synthetic.write_video(tmp_path / f"in/20260307-12000{at}.mp4", clip[at * FPS :][: 3 * FPS], FPS)
+        for at in (0, 3, 6)
+    ]
+    results = sbc.score(tmp_path / "in", site / "ref", tmp_path / "out", **CLOCK)
+    (path,) = sbc.export(results, tmp_path / "whole", margin=1).query("content == 'clip'").path
+    with av.open(path) as video:
+        assert video.streams.video[0].frames == len(clip)
+    files[0].unlink()
+    assert set(sbc.export(results, tmp_path / "rest").item) == {file.name for file in files[1:]}
+
+
 def test_two_events_some_seconds_apart_stay_two_when_a_file_ends_between_them(site, client):
     clip = filmed(street(4, 16, walker(1, y=8)._replace(stop=5), walker(11, y=8, look=4)))
     parts = {"20260307-120000": clip[: 8 * FPS], "20260307-120008": clip[8 * FPS :]}
@@ -273,7 +295,7 @@ def test_what_cannot_be_found_again_after_learning_is_warned_of(site, tmp_path, 
     assert "a higher threshold stays for 2 items" in caplog.text
     (rules := tmp_path / "rules.toml").write_text("[[rule]]\nname = 'all'\nthreshold = 10")
     sbc.score(site / "new", reference, out, learn=True, rules=rules)
-    assert "new rules find others only with --again" in caplog.text
+    assert "new rules find others only by `score --again`" in caplog.text
 
 
 @pytest.mark.parametrize("rule", ["mute = true", "min_seconds = 60"])

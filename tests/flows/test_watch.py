@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain, cycle
 
@@ -15,7 +16,9 @@ import numpy as np
 import pytest
 
 import dask_sbc as sbc
-from dask_sbc.flows.feeds import Retention
+from dask_sbc.config import Validator
+from dask_sbc.flows.feeds import StreamFeed
+from dask_sbc.flows.scoring.score import Scorer
 from dask_sbc.media.drawing import picture_bytes
 from dask_sbc.store.info import describe
 from tests.support import stores, synthetic
@@ -143,6 +146,38 @@ def test_files_that_keep_failing_and_a_damaged_store_are_reported_and_stop_no_ot
         until(lambda: faults(receiver) == ["failing"] * 2 + [None] * 2)
 
 
+@pytest.mark.parametrize("absent", ["footage", "footage/b.mp4"])
+def test_files_that_are_away_for_a_moment_are_scored_when_they_return(absent, references, tmp_path, monkeypatch):
+    for name, clip in ("a", CALM), ("b", TRESPASSED):
+        synthetic.write_video(tmp_path / f"footage/{name}.mp4", clip, FPS)
+    score, absences = Scorer.score, [tmp_path / absent]
+
+    def score_while_away(self, folder, inputs, *arguments):
+        with ExitStack() as stack:
+            if absences and any(source.name == "b.mp4" for source in inputs.sources):
+                stack.callback(absences[0].rename(tmp_path / "away").rename, absences.pop())
+            return score(self, folder, inputs, *arguments)
+
+    monkeypatch.setattr(Scorer, "score", score_while_away)
+    with watching(tmp_path / "footage", references / "gate", tmp_path / "out") as until:
+        until(lambda: count_in(tmp_path / "out") == 2)
+    results = sbc.open_results(tmp_path / "out")
+    assert not absences and not results.failed and set(results.events.item) == {"b.mp4"}
+
+
+def test_a_recorders_thumbnails_are_no_footage(references, tmp_path):
+    footage = synthetic.write_video(tmp_path / "footage/gate/a.mp4", CALM, FPS).parent
+    for name in "a.jpg", "b.JPG", "latest.png":
+        synthetic.write_image(footage / name, CALM[0])
+    with watching(footage, references / "gate", tmp_path / "out") as until:
+        until(lambda: count_in(tmp_path / "out"))
+    fitted = sbc.fit(footage.parent, tmp_path / "fitted", per_folder=True)["gate"]
+    scored = sbc.score(footage, fitted, tmp_path / "scored")
+    assert fitted.items == list(scored) == ["a.mp4"] and not (
+        scored.failed or sbc.open_results(tmp_path / "out").failed
+    )
+
+
 def test_a_slip_in_editing_the_rules_leaves_them_as_they_were(references, tmp_path, caplog):
     (rules := tmp_path / "rules.toml").write_text('[[rule]]\nname = "all"\nmute = true\n')
     synthetic.write_video(tmp_path / "footage/a.mp4", CALM, FPS)
@@ -219,8 +254,8 @@ def test_old_segments_go_with_their_results_but_for_those_around_events(referenc
     """Two cameras film at once. One keeps its segments for 2 s, and the other keeps 500 kB."""
     for module in "watch", "feeds":
         monkeypatch.setattr(f"dask_sbc.flows.{module}.TIDY_SEGMENTS", 1)
-    monkeypatch.setattr("dask_sbc.flows.watch.Retention", lambda age, size: Retention(age / 3600, size / 1e4))
-    limits = {"age": {"max_age": "2h", "max_size": "10TB"}, "size": {"max_age": "1000h", "max_size": "5GB"}}
+    monkeypatch.setattr("dask_sbc.flows.watch.MAX_SIZE", Validator("any size", float))
+    limits = {"age": {"max_age": "2s"}, "size": {"max_size": 5e5}}
     seen = {camera: set() for camera in limits}
 
     def has_enough():
@@ -242,6 +277,20 @@ def test_old_segments_go_with_their_results_but_for_those_around_events(referenc
         before = sorted(names)[sorted(names).index(event.item) - 1]
         assert {before, event.item} < kept and min(names) not in kept and set(results) <= kept, camera
     assert sum(path.stat().st_size for path in tmp_path.glob("size/segments/*.mkv")) < 5e5
+
+
+def test_a_stream_remembers_what_it_keeps_and_its_results_can_be_fitted(references, tmp_path, monkeypatch):
+    old = synthetic.write_video(tmp_path / f"{datetime.now(UTC) - timedelta(days=3):%Y%m%dT%H%M%S.%f}Z.mkv", CALM, FPS)
+    address, out, tidied, tidy = f"rtsp://127.0.0.1:{free_port()}", tmp_path / "out/gate", [], StreamFeed.tidy
+    with watching(address, references / "gate", out, max_age="30d", keep="all") as until:
+        until((out / "segments").exists)
+    shutil.copy(old, out / "segments")
+    synthetic.write_video(out / f"segments/{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z.mkv", CALM[::-1], FPS)
+    monkeypatch.setattr(StreamFeed, "tidy", lambda self: tidied.append(tidy(self)))
+    with watching(address, references / "gate", out) as until:
+        until(lambda: tidied)
+    assert describe(out)["keeps"] == "all"
+    assert old.name in sbc.fit(out.parent, tmp_path / "fitted", per_folder=True)["gate"].items
 
 
 def test_a_backlog_that_grows_is_reported_and_so_is_its_end(references, tmp_path, monkeypatch):

@@ -54,7 +54,8 @@ COMMANDS = {
     "evaluate": f"--labels --masks --recall --output {CLUSTER}",
     "export": f"--output --margin {CLUSTER}",
     "watch": "--max-age --max-size --max-silence --threshold --learn --name-time --time-zone --notify --keep --rules "
-    f"--per-folder --reset --reference --output --shape-prior --false-alarm-rate {READING} {CLUSTER}",
+    f"--per-folder --reset --reference --output --shape-prior --false-alarm-rate {CLUSTER} "
+    + READING.replace("--frames ", ""),
     "test-message": "--notify",
     "forget": "--older-than --by-recording --missing --dry-run",
     "accept": f"--reference --undo {CLUSTER}",

@@ -260,6 +260,8 @@ class Scorer:
         to_fit = None
         if fitted:
             check_options(fitted, options)
+            if fitted.contents.settings.temporal:
+                inputs.drop_thumbnails(folder)
         elif reference is not None:
             to_fit = find_inputs(reference, replace(self.reading, root=None), folder / "reference")
         rules = self._read_rules(chosen.rules, zone, folder, is_later)
@@ -317,7 +319,7 @@ def _set_rules(writer: Writer[ResultsManifest], rules: Rules, inputs: Inputs, ag
         raise SbcError(f"the rule {named[0]!r} names a camera, and only the cameras of --per-folder have names")
     rules = with_resolutions(rules.of_camera(manifest.camera), manifest.rules, inputs)
     if rules != manifest.rules and not again and any(status.kept_above for status in manifest.status_counts()):
-        logger.warning("%s: only events were kept, so new rules find others only with --again", writer.folder)
+        logger.warning("%s: only events were kept, so new rules find others only by `score --again`", writer.folder)
     manifest.set_rules(rules)
 
 
