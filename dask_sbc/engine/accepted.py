@@ -16,6 +16,7 @@ from dask_sbc.detection.channels import ChannelType, causes_named
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.channels.speed import Speed
 from dask_sbc.detection.channels.still import Still
+from dask_sbc.detection.events import MOVING
 from dask_sbc.detection.fusion import TRAITS, VideoFusion
 from dask_sbc.detection.suppression import MARGIN_CELLS, SuppressionMask, peaks_along, suppressed_causes
 from dask_sbc.engine.grid import CellGrid
@@ -48,7 +49,8 @@ def excerpt_of(
     box = np.zeros(grid.shape[1:], np.bool_)
     down, across = np.divide(grid.size, grid.probed.probe.size) / grid.descriptor.stride
     box[int(event.y0 * down) : int(event.y1 * down) + 1, int(event.x0 * across) : int(event.x1 * across) + 1] = True
-    irregularity = np.concatenate([window.irregularity for window in windows]) * box
+    irregularity = np.concatenate([window.irregularity for window in windows])
+    irregularity *= _with_fainter_parts(box, irregularity, level) if settings.temporal else box
     raised = irregularity > level
     causes = np.concatenate([window.causes for window in windows])[raised] if settings.causes else ()
     names = {settings.channels[0], *(settings.causes[cause] for cause in np.unique(causes))}
@@ -66,6 +68,12 @@ def excerpt_of(
     excerpt = AcceptedExcerpt(np.stack(features), shown[:, rows, columns], place, peaks, stills, level)
     traits = [(one.scores.traits * place).max(axis=(0, 2, 3)) for one in described if settings.is_observed]
     return excerpt, tuple(sorted(names)), tuple(np.max(traits, axis=0).tolist() if traits else ())
+
+
+def _with_fainter_parts(box: np.ndarray, irregularity: np.ndarray, level: float) -> np.ndarray:
+    """The cells (t, y, x) of an event. Its `box` has only the strongest, such as the paddlers and not their boat."""
+    faint = (irregularity > level) & (box | (irregularity < MOVING.core * (irregularity * box).max()))
+    return np.array([ndimage.binary_propagation(cells & box, mask=cells) | box for cells in faint])
 
 
 def _steps_of(event: Event, grid: CellGrid) -> range:

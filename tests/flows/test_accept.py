@@ -89,6 +89,13 @@ def test_an_acceptance_holds_when_the_event_and_its_repetitions_are_learned(name
     assert {other for other in THINGS if detector.predict(clip(other, 6, 0.5)).events.empty} == {name}
 
 
+def test_what_is_too_faint_for_an_events_box_is_accepted_with_it(camera, tmp_path, client):
+    frames = filmed(street(2, 14, THINGS["trespasser"], Thing(20, 20, start=2, size=(10, 90), look=4)), 2)
+    reference = shutil.copytree(camera / "ref", tmp_path / "ref")
+    results = sbc.score({"beside a plank": frames}, reference, tmp_path / "out", source_fps=FPS)
+    assert sbc.Detector(sbc.accept(results, results.events.id, reference=reference)).predict(frames).events.empty
+
+
 def test_accept_waits_for_the_learning_that_is_under_way(camera, tmp_path, client):
     reference, out = shutil.copytree(camera / "ref", tmp_path / "ref"), tmp_path / "out"
     video = synthetic.write_video(tmp_path / "bag.mp4", clip("bag"), FPS)
