@@ -69,7 +69,7 @@ class SuppressionMask(NamedTuple):
         return left, causes
 
     def _without_repeats(self, irregularity: np.ndarray, causes: np.ndarray | None) -> np.ndarray:
-        """Zero each connected part above the level whose peak is suppressed in most of its time steps.
+        """Zero each connected part above the level whose peak is suppressed in most time steps, and the strongest.
 
         Its fainter rim goes too, since the threshold may have fallen since the event was accepted. Without `causes`,
         the composition decides.
@@ -84,7 +84,7 @@ class SuppressionMask(NamedTuple):
             steps = [t for t in range(during.start, during.stop) if part[t].any()]
             peaks = [(t, *np.unravel_index((irregularity[t] * part[t]).argmax(), part[t].shape)) for t in steps]
             votes = [self._suppresses(at, irregularity[at], 0 if causes is None else int(causes[at])) for at in peaks]
-            hidden[part] = np.mean(votes) >= 0.5
+            hidden[part] = np.mean(votes) >= 0.5 and votes[np.argmax([irregularity[at] for at in peaks])]
         rim = dilate(hidden, MARGIN_CELLS) & (irregularity <= self.level)
         return np.where(hidden | rim, np.float32(0), irregularity)
 

@@ -216,7 +216,8 @@ def _export_event(
     latest = max([item.seconds, *(at + other.seconds for other, at in flagged.around)])
     span = max(event.start_seconds - margin, earliest), min(event.end_seconds + margin, latest)
     box = event.x0, event.y0, event.x1, event.y1
-    clip_file, still_file = _reserve(target, stem, [".mp4", ".png"], key_of(event.id, span, event.peak_frame, box))
+    key = key_of(event.id, span, event.peak_frame, box)
+    clip_file, still_file = _reserve(target, stem, [".mp4", ".png"], key, has_id=True)
     if not clip_file.exists():
         _write_clip(reader(), flagged.around, event, margin, clip_file)
     if not still_file.exists():
@@ -236,14 +237,18 @@ def _first_stem(target: Folder, event: Event, stem: str) -> str:
     return safe_path(record.read("").decode() or stem)  # it is empty while an overlapping run writes it
 
 
-def _reserve(target: Folder, stem: str, suffixes: Sequence[str], key: str) -> list[Folder]:
-    """The files for the content `key`, one for each suffix: the first of STEM, STEM~2, ... that are free or its own."""
+def _reserve(target: Folder, stem: str, suffixes: Sequence[str], key: str, has_id: bool = False) -> list[Folder]:
+    """The files for the content `key`, one for each suffix: the first of STEM, STEM~2, ... that are free or its own.
+
+    If the name `has_id` of an event, a file without a marker counts as its own: the folder is older than markers, or
+    was copied without them.
+    """
 
     def is_own(file: Folder) -> bool:
         marker = file.parent / EXPORT_MARKERS / export_marker(posixpath.basename(file.url))
         if not file.exists() and marker.create("", key.encode()):
             return True
-        return marker.exists() and marker.read("") == key.encode()
+        return marker.read("") == key.encode() if marker.exists() else has_id
 
     stems = (stem if number == 1 else f"{stem}~{number}" for number in count(1))
     candidates = ([target / (numbered + suffix) for suffix in suffixes] for numbered in stems)

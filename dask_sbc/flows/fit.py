@@ -214,8 +214,6 @@ def _fit(
     if old is not None and mode == "append":
         inputs.default_range(old.value_range)
     sources, base, rate = inputs.sources, None, setting("false-alarm-rate", rate or manifest.false_alarm_rate)
-    if old is not None and old.settings.is_observed and old.channels is None:
-        old, manifest = _relearned(writer, old, rate), writer.manifest
     if old is not None and mode != "learn":
         old = follow_moves(ReferenceState(folder, manifest.state or ""), old, sources)
     if old is not None and mode == "learn":
@@ -234,6 +232,9 @@ def _fit(
     elif old is not None:
         old, manifest.failed, manifest.failed_urls, manifest.unsettled = None, {}, {}, []
         manifest.accepted = {}
+    if old is not None and old.settings.is_observed and old.channels is None:  # only now, as a refusal changes nothing
+        old, manifest = _relearned(writer, old, rate), writer.manifest
+        base = base and old
     manifest.max_size = manifest.max_size if options.max_size is None else options.max_size
     if not sources:
         _note_omissions(manifest, inputs, {})

@@ -53,6 +53,17 @@ def match_events(found: Sequence[Event], known: Sequence[Event]) -> tuple[list[E
     return [matched.get(n, new) for n, new in enumerate(found)], list(unmatched.values())
 
 
+def split_off(matched: Sequence[Event], known: Sequence[Event]) -> list[tuple[Event, Event]]:
+    """Each event with a new id that lies mostly within a known one of the same rule, with that one."""
+    ids = {event.id for event in known}
+    pairs = ((new, old) for new in matched if new.id not in ids for old in known if _overlap(new, old))
+    return [(new, old) for new, old in pairs if _size(new) <= _size(old) and new.rule == old.rule]
+
+
+def _size(event: Event) -> int:
+    return prod(until - since for since, until in _extent(event))
+
+
 def _extent(event: Event) -> tuple[tuple[int, int], ...]:
     return (event.start_frame, event.end_frame + 1), (event.y0, event.y1), (event.x0, event.x1)
 
@@ -64,7 +75,6 @@ def _overlap(one: Event, other: Event) -> float:
     """
     if one.fault != other.fault or one.start_frame > other.end_frame or other.start_frame > one.end_frame:
         return 0
-    extents = _extent(one), _extent(other)
-    sizes = [prod(until - since for since, until in extent) for extent in extents]
+    extents, sizes = (_extent(one), _extent(other)), (_size(one), _size(other))
     shared = prod(max(0, min(a[1], b[1]) - max(a[0], b[0])) for a, b in zip(*extents, strict=True))
     return shared / (sum(sizes) - shared) if 2 * shared >= min(sizes) > 0 else 0

@@ -120,6 +120,9 @@ class Scoring(msgspec.Struct, frozen=True):
     catches: tuple[list[list[float]], str] | None = None
     model: str = ""
 
+    def has_model(self, model: str) -> bool:
+        return self.model in (model, "")  # earlier formats do not record it
+
     def reference_of(self, results: Folder) -> str | None:
         """The reference's URL. If it was copied or moved together with the results, that is where it lies now."""
         protocol, separator, path = results.url.rpartition("://")

@@ -11,7 +11,7 @@ from msgspec.structs import astuple, replace
 
 from dask_sbc.errors import SbcError
 from dask_sbc.media.source import Source
-from dask_sbc.store.event_ids import match_events, utc_text, with_ids, with_times
+from dask_sbc.store.event_ids import match_events, split_off, utc_text, with_ids, with_times
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.identity import WithItems
@@ -123,10 +123,8 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
 
     def is_of_fit(self, row: ResultRow, model: str) -> bool:
         """Whether an item is footage of the fit with this model, and not of the view that the camera had before."""
-        return self._has_model(row, model) and not (row.predates_fit and any(one.fault for one in row.events or ()))
-
-    def _has_model(self, row: ResultRow, model: str) -> bool:
-        return self.scorings[row.scoring].model in (model, "")  # earlier formats do not record it
+        is_other_view = row.predates_fit and any(one.fault for one in row.events or ())
+        return self.scorings[row.scoring].has_model(model) and not is_other_view
 
     def scored_with(self, wanted: Callable[[RowStatus], bool]) -> Iterator[ResultRow]:
         return self.scored.having(lambda tag: wanted(RowStatus._make(tag)))
@@ -219,7 +217,7 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
             if (old.scoring, old.item.digest) != (row.scoring, row.item.digest):
                 stay = [e for e in events if e not in history.provisional or e.peak_score > (old.threshold or 0)]
             self._put_history(name, history.past + stay, [e for e in events if e not in stay], history.withdrawn)
-            is_refitted = old.predates_fit or not self._has_model(old, self.scorings[row.scoring].model)
+            is_refitted = old.predates_fit or not self.scorings[old.scoring].has_model(self.scorings[row.scoring].model)
             predates_fit = is_refitted and old.item.digest == row.item.digest
             row = replace(row, start_time=old.start_time or row.start_time, predates_fit=predates_fit)
         self._put(row := replace(row, is_ruled=bool(self.rules.rules)))
@@ -236,8 +234,11 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
     def set_events(self, name: str, found: Sequence[Event]) -> None:
         """Store the events found in an item. Each inherits its id from the item's history, or gets a new one."""
         row, history = self.scored[name], self.histories.pop(name, EventHistory())
-        events, unmatched = match_events(found, history.provisional + history.past + history.withdrawn)
+        events, unmatched = match_events(found, known := history.provisional + history.past + history.withdrawn)
         events = with_times(with_ids(events, row.item, unmatched, self.camera), row.start_time)
+        delivered_marks = [mark for mark in self.announced.get(name, ()) if mark not in self.outbox]
+        for part, whole in split_off(events, known):
+            self.copy_marks(delivered_marks, whole.id, name, part.id)
         brief = [event for event in events if not self.rules.is_long_enough(event.rule, event.seconds)]
         unlisted, past_ids = unmatched + brief, {event.id for event in history.past}
         past = [event for event in unlisted if event.accepted or event.id in past_ids]

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
+from dask_sbc.detection.suppression import SuppressionMask
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.reclaim import reclaim
 from dask_sbc.store.reference import FittedReference
@@ -94,6 +95,14 @@ def test_what_is_too_faint_for_an_events_box_is_accepted_with_it(camera, tmp_pat
     reference = shutil.copytree(camera / "ref", tmp_path / "ref")
     results = sbc.score({"beside a plank": frames}, reference, tmp_path / "out", source_fps=FPS)
     assert sbc.Detector(sbc.accept(results, results.events.id, reference=reference)).predict(frames).events.empty
+
+
+@pytest.mark.parametrize(("is_explained", "is_hidden"), [(slice(0, 7), False), (slice(5, 12), True)])
+def test_a_thing_stays_if_the_accepted_event_does_not_explain_its_strongest_moment(is_explained, is_hidden):
+    irregularity, causes = np.zeros((12, 8, 8), np.float32), np.zeros((12, 8, 8), np.int64)
+    irregularity[:, 4, 4], causes[is_explained] = np.arange(20, 32), 1
+    mask = SuppressionMask(causes, ["composition"], np.ones((8, 8), bool), np.zeros((0, 8, 8)), np.zeros(0), 5.0)
+    assert mask.apply(irregularity, None, None)[0].any() != is_hidden
 
 
 def test_accept_waits_for_the_learning_that_is_under_way(camera, tmp_path, client):

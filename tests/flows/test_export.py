@@ -183,6 +183,8 @@ def test_an_event_gets_its_frames_from_the_source_and_a_still(tmp_path, client):
     assert list(results) == ["north gate/intruder.mp4"]
     assert f"{stem}.mp4" in set(sbc.export(results, tmp_path / "out", margin=0.4).path)
     assert written(tmp_path / "out") == before
+    shutil.rmtree(tmp_path / "out/gate/.dask-sbc-export")
+    assert f"{stem}.mp4" in set(sbc.export(results, tmp_path / "out", margin=0.4).path)
 
 
 def test_a_margin_reaches_into_the_files_before_and_after(tmp_path, client):

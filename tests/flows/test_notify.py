@@ -84,7 +84,7 @@ def test_what_waits_goes_out_even_if_no_source_is_left(words, reference, per_fol
     assert run(*words, "--notify", receiver.url)[0] == 1
     shutil.rmtree("cameras/new" if per_folder else "new")
     waiting = sbc.open_results(results).undelivered
-    with receiver:
+    with Receiver() as receiver:  # at another address, as for an outbox of format 2, which names none
         assert run(*words, "--notify", receiver.url)[0] == 2
     assert sorted(receiver.ids) == waiting != [] and not sbc.open_results(results).undelivered
 

@@ -15,6 +15,7 @@ from dask_sbc.store.continuations import join_events
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
 from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.writer import writing
 from tests.support import inspected, stores, synthetic
 from tests.support.inspected import run
 from tests.support.receiver import Receiver
@@ -203,6 +204,20 @@ def test_the_rest_of_an_event_is_sent_only_if_its_beginning_was_not(is_delivered
         sbc.forget(out, list(first))
         assert list(sbc.score(rest, site / "ref", out, notify=receiver.url, source_fps=FPS).events.item) == list(rest)
     assert len(receiver.ids) == 1
+
+
+def test_the_parts_of_an_event_that_has_split_are_not_sent_again(site, tmp_path, client):
+    arguments = {"walk": filmed(street(4, 10, walker(1, y=8)))}, site / "ref", tmp_path
+    with Receiver() as receiver:
+        (whole,) = sbc.score(*arguments, source_fps=FPS, notify=receiver.url).events.id
+        with writing(Folder.at(tmp_path), ResultsManifest()) as writer:
+            (event,) = (row := writer.manifest.scored["walk"]).events
+            writer.manifest.enter(replace(row, events=None))
+            parts = event._replace(id="", end_frame=40), event._replace(id="", start_frame=60)
+            writer.manifest.set_events("walk", [*parts, event._replace(id="", y0=60, y1=80)])
+            writer.commit()
+        events = sbc.score(*arguments, source_fps=FPS, notify=receiver.url).events
+    assert len(events) == 3 and receiver.ids == [whole, events.query("y0 == 60").id.item()]
 
 
 def test_an_event_is_not_sent_again_when_its_first_file_arrives_late(site, tmp_path, client):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from msgspec.structs import replace
 
 import dask_sbc as sbc
 from dask_sbc.store import migrate
@@ -17,6 +18,7 @@ from dask_sbc.store.info import describe
 from dask_sbc.store.manifest import _checksum, read_manifest
 from dask_sbc.store.reclaim import reclaim
 from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.writer import writing
 from tests.support import stores, synthetic
 from tests.support.reading import open_reference
 
@@ -129,3 +131,21 @@ def test_a_failure_of_format_1_is_forgotten_once_its_file_has_gone(tmp_path):
     assert "broken.mp4" not in sbc.forget(store, missing=True, dry_run=True).item.tolist()
     source.unlink()
     assert "broken.mp4" in sbc.forget(store, missing=True).item.tolist() and not sbc.open_results(store).failed
+
+
+def test_a_chosen_threshold_reaches_the_items_of_format_2(tmp_path, client):
+    store, reference = copy_of("2/results-video", tmp_path), copy_of("2/reference-video", tmp_path)
+    with writing(Folder.at(store), ResultsManifest()) as writer:  # as if the reference had always lain here
+        scorings = writer.manifest.scorings
+        scorings.update({key: replace(one, reference=str(reference)) for key, one in scorings.items()})
+        writer.commit()
+    results = sbc.score({"new": synthetic.clip(2, 8, 16, 24)}, reference, store, only_new=True, threshold=300)
+    assert results.summary.threshold.tolist() == [300] * 3
+
+
+def test_a_refused_fit_leaves_an_old_reference_in_its_format(tmp_path, client):
+    reference = copy_of("2/reference-video", tmp_path)
+    before = describe(str(reference))
+    with pytest.raises(sbc.SbcError, match="is a reference of other items"):
+        sbc.fit({"new": synthetic.clip(2, 8, 16, 24)}, reference)
+    assert describe(str(reference)) == before

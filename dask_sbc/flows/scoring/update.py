@@ -155,7 +155,7 @@ def _family(manifest: ResultsManifest, ours: Scoring, is_chosen: bool) -> set[st
         key
         for key, other in manifest.scorings.items()
         if other.family == ours.family
-        or (is_chosen and ours.model and (other.reference, other.model) == (ours.reference, ours.model))
+        or (is_chosen and other.reference == ours.reference and other.has_model(ours.model))
     }
 
 
