@@ -27,11 +27,8 @@ from dask_sbc.store.reference import AcceptedRecord, AlarmModel, FittedReference
 from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.result_tables import write_tables
 from dask_sbc.store.results import Results, folder_of
-from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.results_manifest import STRONGEST_PARTS, ResultsManifest
 from dask_sbc.store.writer import writing
-
-_LATER_PARTS = 3
-"""Of an event that goes on in later files, so many of those are accepted too: the ones that score highest."""
 
 
 class _ListedEvent(NamedTuple):
@@ -101,7 +98,8 @@ def accept(
             ids += [name for name, record in held.items() if name not in ids and not set(record.parts).isdisjoint(ids)]
         else:  # a message has the id of a later part if the event's first file came late
             ids = list(dict.fromkeys(marks.manifest.find_event(one)[0].continues.get(one, one) for one in ids))
-        named = [_find(one, marks.manifest, listed, fitted) for one in ids if not (undo and one in held)]
+        known = {*held, *(part for record in held.values() for part in record.parts)}
+        named = [_find(one, marks.manifest, listed, fitted) for one in ids if not (undo and one in known)]
         if undo:
             writer.manifest.accepted = {name: record for name, record in held.items() if name.split()[0] not in ids}
         elif new := [one for one in named if one.event.id not in held]:
@@ -147,8 +145,8 @@ def _find(event_id: str, manifest: ResultsManifest, results: Folder, reference: 
 def _later_parts(heads: list[_ListedEvent], manifest: ResultsManifest) -> Iterator[_ListedEvent]:
     """A record's name is its event's id, a space and the part's own."""
     for head in heads:
-        parts = sorted(manifest.parts_after(head.event.id), key=lambda part: -part[1].peak_score)
-        for row, event in islice((part for part in parts if not attempt(check_readable, part[0].item)), _LATER_PARTS):
+        parts = (part for part in manifest.parts_after(head.event.id) if not attempt(check_readable, part[0].item))
+        for row, event in islice(parts, STRONGEST_PARTS):
             yield _ListedEvent(row, event, key_of(head.key, event.id), f"{head.name} {event.id}", head.known_items)
 
 

@@ -57,6 +57,7 @@ class _FlaggedItem(NamedTuple):
     """An item to export: a flagged picture, or a video with `events`.
 
     `around` has the files that its clips reach into, each with the second of this one at which it begins.
+    `peaks` has the strongest part, with its item, of each event that is stronger in one of those.
     """
 
     row: ResultRow
@@ -64,6 +65,7 @@ class _FlaggedItem(NamedTuple):
     events: list[Event]
     rules: Rules
     around: list[tuple[Item, float]]
+    peaks: dict[str, tuple[Item, Event]]
 
 
 def export(results: Results | Location, output: Location, *, margin: float = 3.0) -> pd.DataFrame:
@@ -118,8 +120,9 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
         if settings.temporal and not manifest.events_of(name):
             too_brief.append(name)
         elif settings.temporal or row.flagged:
-            around = _around(row, dated, margin)
-            items.append(_FlaggedItem(row, stored, manifest.events_of(name), manifest.rules, around))
+            around, peaks = _around(row, dated, margin), {first: manifest.later_peak(row, first) for first in row.ends}
+            there = {first: one for first, one in peaks.items() if one and not has_gone(one[0].source.url)}
+            items.append(_FlaggedItem(row, stored, manifest.events_of(name), manifest.rules, around, there))
     items = _with_whole_events(items)
     if too_brief:
         logger.warning("above the threshold too briefly for an event, so not exported: %s", listed(too_brief))
@@ -153,9 +156,7 @@ def _with_whole_events(items: Sequence[_FlaggedItem]) -> list[_FlaggedItem]:
     shown = {(item.name, first) for one in firsts for first in one.row.ends for item, _ in one.around}
 
     def whole(row: ResultRow, event: Event) -> Event:
-        return event._replace(
-            id=row.continues.get(event.id, event.id), end_seconds=row.ends.get(event.id, event.end_seconds)
-        )
+        return row.whole(event)._replace(id=row.continues.get(event.id, event.id))
 
     return [
         one._replace(
@@ -186,7 +187,7 @@ def _around(row: ResultRow, dated: Sequence[ResultRow], margin: float) -> list[t
 
 def _export_item(flagged: _FlaggedItem, target: Folder, camera: str, margin: float) -> list[tuple[str, Folder]]:
     """Write an item's missing files, and return all of them by content. Its source is read only if one is missing."""
-    row, files, events, rules, _ = flagged
+    row, files, events, rules, *_ = flagged
     reader = cache(partial(FrameReader, row.item))
     if files.settings.temporal:
         return [file for event in events for file in _export_event(flagged, reader, event, target, camera, margin)]
@@ -215,13 +216,14 @@ def _export_event(
     earliest = -math.inf if event.start_time else 0.0
     latest = max([item.seconds, *(at + other.seconds for other, at in flagged.around)])
     span = max(event.start_seconds - margin, earliest), min(event.end_seconds + margin, latest)
-    box = event.x0, event.y0, event.x1, event.y1
-    key = key_of(event.id, span, event.peak_frame, box)
+    pictured, peak = flagged.peaks.get(event.id, (item, event))
+    box = peak.x0, peak.y0, peak.x1, peak.y1
+    key = key_of(event.id, span, peak.peak_frame, box)
     clip_file, still_file = _reserve(target, stem, [".mp4", ".png"], key, has_id=True)
     if not clip_file.exists():
         _write_clip(reader(), flagged.around, event, margin, clip_file)
     if not still_file.exists():
-        (frame,) = reader().source_frames([event.peak_frame])
+        (frame,) = (reader() if pictured is item else FrameReader(pictured)).source_frames([peak.peak_frame])
         still_file.write("", picture_bytes(box_overlay(frame, *box), "PNG"))
     return [("clip", clip_file), ("still", still_file)]
 

@@ -124,7 +124,7 @@ def forget(
             if isinstance(manifest, ResultsManifest) and (row := manifest.scored.get(name)):
                 items_in_pack = row.packed.pack.shape[0] // row.grid[0]
                 own = manifest.events_of(name)
-                events, size = len(own), pack_bytes(row.folder_key) // items_in_pack
+                events, size = len(own) - len(row.continues), pack_bytes(row.folder_key) // items_in_pack
                 if accepted := [event.id for event in own if event.accepted]:
                     advice = "to remove those, `accept --undo` them and `reclaim` the reference"
                     logger.warning("%s: the reference keeps frames of %s; %s", shown, listed(accepted), advice)

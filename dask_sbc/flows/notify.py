@@ -213,8 +213,10 @@ class _Delivery:
         highest, picture = max(events, key=lambda event: event["peak_score"] or 0), None
         if not self._receiver.is_for_people:
             return highest, None
-        if scored := highest["item"] and self._writer.manifest.scored.get(highest["item"]):
+        manifest = self._writer.manifest
+        if scored := highest["item"] and manifest.scored.get(highest["item"]):
+            later = manifest.later_peak(scored, str(highest["id"]))
             with suppress(SbcError):  # the words must arrive even if the file has gone
-                picture = still(scored.item, highest)
+                picture = still(later[0], later[1]._asdict()) if later else still(scored.item, highest)
         title = inert(highest["camera"] or "dask-sbc")
         return highest | {"title": title} | ({"text": digest(events)} if len(events) > 1 else {}), picture

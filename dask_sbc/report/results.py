@@ -23,11 +23,11 @@ from dask_sbc.report.site import Json, Site, ViewMaker, check_own_page, read_row
 from dask_sbc.store.contents import ReferenceState
 from dask_sbc.store.evaluation import EVALUATION, GOOD, read_evaluation, scores_key
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.manifest import read_manifest
+from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.reference import FittedReference
 from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.results import Results, cameras_in, folder_of
-from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.results_manifest import STRONGEST_PARTS, ResultsManifest
 
 logger = logging.getLogger(__name__)
 _PAGE, _ASSETS, _LISTED_KEYS = "report.html", "report", "report/listed.json"
@@ -80,8 +80,12 @@ def write_report(results: Results | Location, *, top: int | None = None) -> str:
     else:
         # The page of all cameras goes on showing the pictures that it was written with.
         rows = attempt(read_rows, folder.parent / _PAGE)
-        _write_results_page(folder, top, [] if isinstance(rows, SbcError) else [row.get("key") for row in rows])
+        _write_results_page(folder, top, [] if isinstance(rows, SbcError) else _keys_of_views(rows))
     return folder.child(_PAGE)
+
+
+def _keys_of_views(rows: Sequence[Json]) -> list[Any]:
+    return [one.get("key") for row in rows for one in (row, *row.get("parts", ()))]
 
 
 def _write_cameras_page(parent: Folder, cameras: Sequence[str], top: int | None) -> None:
@@ -90,7 +94,7 @@ def _write_cameras_page(parent: Folder, cameras: Sequence[str], top: int | None)
     links = {camera: relative_url(camera) for camera in cameras}
     events: list[Json] = []
     failures: list[Json] = []
-    periods, zones, earlier = {}, set(), [row for row in read_rows(parent / _PAGE) if "events" in row]
+    periods, zones, items, earlier = {}, set(), [], [row for row in read_rows(parent / _PAGE) if "events" in row]
     with sharing_a_cluster():
         for camera, link in links.items():
             of_camera, folder = {"camera": camera, "folder": link}, Folder(f"{parent.url}/{camera}")
@@ -101,18 +105,25 @@ def _write_cameras_page(parent: Folder, cameras: Sequence[str], top: int | None)
             rows, manifest = written
             periods[camera] = _scored_periods(manifest)
             zones.add(manifest.zone)
+            items.append(list(manifest.scored))
+            parts: dict[str, Json] = {}
             for row in rows:
                 item = of_camera | {"name": f"{camera}/{row['name']}", "item": row["name"]}
                 if cause := row.get("failed") or row.get("failure"):
                     failures.append(item | {"failed": cause})
                 item |= {name: row[name] for name in _ITEM_FIELDS if name in row}
-                heads = (one for one in row.get("events") or () if not one["continues"])
-                events += [item | {"id": f"{camera}/{one['id']}", "events": [one]} for one in heads]
+                for one in row.get("events") or ():
+                    parts[one["id"]] = item | {"id": f"{camera}/{one['id']}", "events": [one]}
+            heads = (part for part in parts.values() if not part["events"][0]["continues"])
+            events += [head | {"parts": [parts[key] for key in head["events"][0]["later"]]} for head in heads]
     # An event is new if the previous page of all cameras lacked it, whatever its camera's own report says.
-    ids = {row["id"] for row in events} if (parent / _PAGE).exists() else set()
-    new = ids - {row["id"] for row in earlier} or {row["id"] for row in earlier if row["events"][0].get("new")}
+    # It stays new for as long as the items are the same.
+    ids, edition = {row["id"] for row in events} if (parent / _PAGE).exists() else set(), key_of(items)
+    new = ids - {row["id"] for row in earlier} or {
+        row["id"] for row in earlier if row["events"][0].get("new") == edition
+    }
     for row in events:
-        row["events"][0]["new"] = row["id"] in new
+        row["events"][0]["new"] = row["id"] in new and edition
     # The sort is stable, so events without a clock time stay in the order of their names and seconds.
     events.sort(key=lambda row: (row["name"], row["events"][0]["start_seconds"]))
     events.sort(key=lambda row: row["events"][0]["start_time"], reverse=True)
@@ -252,6 +263,9 @@ def _row(scored: ResultRow, manifest: ResultsManifest, label: str | None, new: S
         key = event["id"]
         event.update(number=number, new=key in new, current=key in current, continues=scored.continues.get(key))
         event["lasts"] = scored.ends.get(key, event["end_seconds"]) - event["start_seconds"]
+        later = manifest.parts_after(key)[:STRONGEST_PARTS] if key in scored.ends else []
+        event["later"] = [part.id for _, part in sorted(later, key=lambda pair: pair[1].start_time)]
+        event["highest"] = scored.peaks.get(key, event["peak_score"])
     return {
         "label": label,
         "mistake": label is not None and scored.threshold is not None and scored.flagged == (label == GOOD),

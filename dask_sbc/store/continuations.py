@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dask_sbc.detection.channels import causes_named
 from dask_sbc.detection.events import MOVING, LinkingRule
@@ -44,20 +44,21 @@ def join_events(manifest: ResultsManifest) -> None:
         return
     rows = manifest.with_events() | manifest.scored.among(manifest.brief)
     rows = {name: row for name, row in rows.items() if row.grid[0] > 1}
-    continues, ends = defaultdict[str, dict[str, str]](dict), defaultdict[str, dict[str, float]](dict)
+    continues, ends, peaks = (defaultdict[str, dict[str, Any]](dict) for _ in range(3))
     current = {name: [*(row.events or ()), *manifest.brief.get(name, ())] for name, row in rows.items()}
     past = {name: [one for one in manifest.events_of(name) if one not in current[name]] for name in rows}
     for head, *rest in _chains(rows, current) + _chains(rows, past):
         if rest and manifest.rules.is_long_enough(head.event.rule, rest[-1].end - head.start):
             ends[head.name][head.event.id] = round(rest[-1].end - head.began, 3)
+            peaks[head.name][head.event.id] = max(part.event.peak_score for part in (head, *rest))
             for part in rest:
                 continues[part.name][part.event.id] = head.event.id
             for part in head, *rest:
                 if part.event in manifest.brief.get(part.name, ()):
                     manifest.confirm(part.name, part.event)
     for name, row in rows.items():
-        if (row.continues, row.ends) != (continues[name], ends[name]):
-            manifest.link(name, continues[name], ends[name])
+        if (row.continues, row.ends, row.peaks) != (links := (continues[name], ends[name], peaks[name])):
+            manifest.link(name, *links)
     manifest.is_joined = True
 
 

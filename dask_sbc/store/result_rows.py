@@ -42,9 +42,9 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
 
     `events` is None until they have been looked for. `has_news` means that they have changed since they were last
     checked for notifications. `first_scored` is set once a second result has replaced the first. By the id of
-    an event, `continues` names the one of an earlier file that it is part of, and `ends` has the second at which it
-    ends if that lies in a later file. An item that `is_ruled` is flagged by its events, and not by its score.
-    One that `predates_fit` was scored against another model before, and may show what the camera no longer does.
+    an event, `continues` names the one of an earlier file that it is part of, and if it goes on in later files, `ends`
+    and `peaks` have its last second and highest score. An item that `is_ruled` is flagged by its events, and not by its
+    score. One that `predates_fit` was scored against another model before, and may show what the camera no longer does.
     """
 
     item: Item
@@ -64,6 +64,7 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
     first_scored: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     continues: dict[str, str] = {}
     ends: dict[str, float] = {}
+    peaks: dict[str, float] = {}
     is_ruled: bool = False
     predates_fit: bool = False
 
@@ -75,6 +76,11 @@ class ResultRow(msgspec.Struct, frozen=True, omit_defaults=True):
     def tag(self) -> RowStatus:
         flagged, awaits_events = self.flagged, self.flagged and self.events is None
         return RowStatus(self.scoring, self.threshold, self.packed.kept_above, flagged, awaits_events, self.has_news)
+
+    def whole(self, event: Event) -> Event:
+        """One of its events, with the end and the highest score of its parts in later files."""
+        end, peak = self.ends.get(event.id, event.end_seconds), self.peaks.get(event.id, event.peak_score)
+        return event._replace(end_seconds=end, peak_score=peak)
 
     @property
     def folder_key(self) -> str:

@@ -25,6 +25,8 @@ SUMMARY_COLUMNS += ["reference", "reference_state", "start_time"]
 EVENT_COLUMNS = ["item", *Event._fields[:-1], "current", "camera", "rule"]
 Keep = Literal["all", "events"]
 _MOST_BRIEF = 256
+STRONGEST_PARTS = 3
+"""Of an event that goes on in later files, so many of those parts are shown with it, and accepted with it."""
 OWN_REFERENCES = "self"
 """The folder of the temporary references of --self, where each item is scored against itself."""
 SEGMENTS = "segments"
@@ -71,7 +73,7 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
     A *mark* is an event's id, a space, and the key of one of the last run's `receivers`. The `outbox` holds events by
     mark until they are delivered. `announced` has the marks of each item that are there or were delivered, and the
     bare ids of events that no receiver is to get. `camera` is the name of the sources' folder under --per-folder.
-    `is_joined` says whether the rows' `continues` and `ends` are up to date. `brief` has the latest items' events that
+    `is_joined` says whether the rows' links to other files are up to date. `brief` has the latest items' events that
     are shorter than a rule demands. They are listed only if the next file continues them. `is_learned` says
     whether a run with --learn has written here. `reference_zone` is the --time-zone of the last reference's fit.
     `retention` has the seconds and bytes for which a stream's SEGMENTS are kept.
@@ -146,8 +148,7 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
         for row in filter(None, map(self.scored.get, names)):
             current = {event.id for event in row.events or ()}
             for event in (one for one in self._events(row) if one.id not in row.continues):
-                whole = event._replace(end_seconds=row.ends.get(event.id, event.end_seconds))
-                yield [row.item.name, *whole[:-1], event.id in current, self.camera, event.rule]
+                yield [row.item.name, *row.whole(event)[:-1], event.id in current, self.camera, event.rule]
 
     def undelivered(self) -> list[str]:
         """The ids of the events that some receiver has yet to get."""
@@ -170,9 +171,15 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
         raise SbcError(f"no event has the id {event_id!r}; events.csv lists the ids")
 
     def parts_after(self, event_id: str) -> list[tuple[ResultRow, Event]]:
-        """The parts of an event that lie in later files, each with its item's row."""
+        """The parts of an event that lie in later files, each with its item's row. The strongest come first."""
         rows = self.scored.among(self._continued_in.get(event_id, ())).values()
-        return [(row, one) for row in rows for one in self._events(row) if row.continues.get(one.id) == event_id]
+        parts = [(row, one) for row in rows for one in self._events(row) if row.continues.get(one.id) == event_id]
+        return sorted(parts, key=lambda part: -part[1].peak_score)
+
+    def later_peak(self, row: ResultRow, event_id: str) -> tuple[Item, Event] | None:
+        """The item and the part of a row's event in which it is strongest, if that is a later one."""
+        parts = self.parts_after(event_id) if event_id in row.peaks else []
+        return next(((later.item, part) for later, part in parts if part.peak_score == row.peaks[event_id]), None)
 
     @cached_property
     def _continued_in(self) -> dict[str, list[str]]:
@@ -192,9 +199,9 @@ class ResultsManifest(WithItems, msgspec.Struct, dict=True):
         for cached in "_continued_in", "_begun_in":
             vars(self).pop(cached, None)
 
-    def link(self, name: str, continues: dict[str, str], ends: dict[str, float]) -> None:
+    def link(self, name: str, continues: dict[str, str], ends: dict[str, float], peaks: dict[str, float]) -> None:
         """Store which events of an item are parts of earlier ones, and which go on in later files."""
-        self.scored[name] = replace(self.scored[name], continues=continues, ends=ends, has_news=True)
+        self.scored[name] = replace(self.scored[name], continues=continues, ends=ends, peaks=peaks, has_news=True)
         self._drop_links()
 
     def with_events(self) -> dict[str, ResultRow]:

@@ -177,6 +177,16 @@ def test_an_event_that_goes_on_in_the_next_file_is_accepted_whole_and_stays_one(
     assert rest != event and not sbc.accept(tmp_path / "out", rest, reference=reference, undo=True).accepted
 
 
+def test_a_forgotten_event_is_undone_by_the_id_of_any_part(camera, tmp_path, client):
+    whole, reference = clip("trespasser"), shutil.copytree(camera / "ref", tmp_path / "ref")
+    parts = {"20260301-120000": whole[: 6 * FPS], "20260301-120006": whole[6 * FPS :]}
+    results = sbc.score(parts, reference, tmp_path / "out", source_fps=FPS, name_time="%Y%m%d-%H%M%S", time_zone="UTC")
+    later = results["20260301-120006"].events.id
+    sbc.accept(results, results.events.id, reference=reference)
+    assert sbc.forget(results, list(parts)).events.sum() == 1
+    assert not sbc.accept(results, later, reference=reference, undo=True).accepted
+
+
 def test_the_cluster_excuses_the_same_as_a_detector_for_any_blocks(tmp_path, client):
     with dask.config.set({"sbc.block": [32, 16, 16], "sbc.tile-cells": 1}):
         reference = sbc.fit({"normal": filmed(street(1, 20), 1)}, tmp_path / "ref", source_fps=FPS)

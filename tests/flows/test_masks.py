@@ -47,6 +47,25 @@ def test_every_kind_of_image_gives_the_same_mask(tmp_path):
     assert ingest_masks(tmp_path, tmp_path / "masks.zarr").key == store.key
 
 
+@pytest.mark.parametrize("threshold", [None, 0])
+def test_a_palette_is_read_whatever_its_order_and_whichever_colours_are_used(threshold, tmp_path):
+    red, white, black = [200, 0, 0], [255] * 3, [0] * 3
+    files = {"a": (1 - BYTES[0], red + black), "b": (BYTES[0], white + red), "c": (0 * BYTES[0], white + red)}
+    for name, (indices, palette) in files.items():
+        (picture := Image.fromarray(indices)).putpalette(palette)
+        picture.save(tmp_path / f"{name}.png")
+    assert_array_equal(ingest_masks(tmp_path, tmp_path / "out", threshold=threshold)[:], [*MASKS[[0, 0]], 0 * MASKS[0]])
+
+
+def test_an_axis_of_channels_is_no_side_of_a_mask(tmp_path):
+    np.save(file := tmp_path / "masks.npy", MASKS[:3, None])
+    assert_array_equal(ingest_masks(file, tmp_path / "out")[:], MASKS[:3])
+    for shape in (12, 12, 4), (2, 12, 12, 3):
+        np.save(file, np.ones(shape, np.uint8))
+        with pytest.raises(sbc.SbcError, match="colour picture"):
+            ingest_masks(file, tmp_path / "other")
+
+
 def test_arrays_keep_their_order_across_jobs_parts_and_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(mask_ingest, "_READ_PIXELS", 2 * 156)
     monkeypatch.setattr(mask_collection, "_PART_MASKS", 5)

@@ -1,5 +1,6 @@
 """`--rules`: what each kind of rule does to the events of a street, and how a wrong one is refused."""
 
+import base64
 import dataclasses
 import shutil
 
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 import dask_sbc as sbc
+from dask_sbc.media.drawing import box_overlay, picture_bytes
 from dask_sbc.store.continuations import join_events
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest
@@ -173,6 +175,23 @@ def test_a_thing_that_lies_there_hides_no_passer_by_in_a_later_file(site, client
     parts = {f"20260307-1200{at:02}": clip[at * FPS :][: 8 * FPS] for at in (0, 8, 16)}
     events = sbc.score(parts, site / "ref", site / "passed", source_fps=FPS, **CLOCK).events
     assert events.query("item == '20260307-120016'").kind.tolist() == ["place"]
+
+
+def test_an_event_in_several_files_is_pictured_where_it_is_strongest(site, tmp_path, client):
+    clip = filmed(street(4, 8, walker(0, y=8)))
+    parts = {f"20260307-12000{at}": clip[at * FPS :][: 4 * FPS] for at in (0, 4)}
+    sbc.score(parts, site / "ref", tmp_path / "out", source_fps=FPS, **CLOCK)
+    with writing(Folder.at(tmp_path / "out"), ResultsManifest()) as writer:
+        (later,) = writer.manifest.scored["20260307-120004"].events
+        writer.manifest.set_events("20260307-120004", [later._replace(peak_score=500.0)])
+        writer.commit()
+    with Receiver() as receiver:
+        notify = f"json://127.0.0.1:{receiver.port}"
+        results = sbc.score(parts, site / "ref", tmp_path / "out", source_fps=FPS, notify=notify)
+    (message,), (_, exported) = receiver.taken, sbc.export(results, tmp_path / "evidence").path
+    wanted = box_overlay(clip[4 * FPS + later.peak_frame], later.x0, later.y0, later.x1, later.y1)
+    assert results.events.peak_score.tolist() == [500] and np.array_equal(Image.open(exported), wanted)
+    assert base64.b64decode(message["attachments"][0]["base64"]) == picture_bytes(wanted, "JPEG")
 
 
 def test_an_event_in_several_files_is_exported_as_one_clip(site, tmp_path, client):

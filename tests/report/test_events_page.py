@@ -13,11 +13,14 @@ from playwright.sync_api import expect
 
 import dask_sbc as sbc
 from dask_sbc.media.timeline import Pause
+from dask_sbc.report.site import read_rows
+from dask_sbc.store.continuations import join_events
 from dask_sbc.store.event_ids import with_times
 from dask_sbc.store.extents import Event
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import read_manifest, write_manifest
 from dask_sbc.store.results_manifest import EventHistory, ResultsManifest
+from dask_sbc.store.writer import writing
 from tests.support import browser as chromium
 from tests.support import inspected, synthetic
 
@@ -218,6 +221,39 @@ def test_the_days_show_gaps_and_thumbnails_and_outlast_a_report_of_one_camera(re
     page.locator("h2").click()
     page.keyboard.press("ArrowUp")
     expect(page.locator(f"#{EVENTS[2].id}")).to_be_visible()
+
+
+def test_an_event_in_several_files_is_shown_whole_and_on_each_of_its_days(material, tmp_path, client, page):
+    for seed, name in enumerate(["20260301-235958", "20260302-000000"]):
+        synthetic.write_video(tmp_path / f"new/{name}.mkv", synthetic.clip(seed, frames=50), codec="ffv1")
+    clock, out = {"name_time": "%Y%m%d-%H%M%S", "time_zone": "UTC"}, tmp_path / "all/gate"
+    sbc.score(tmp_path / "new", material / "the 'ref'; $HOME", out, threshold=1e6, **clock)
+    with writing(Folder.at(out), ResultsManifest()) as writer:
+        for name, part in zip(list(writer.manifest.scored), [event(0, 25, 49), event(9, 0, 24)], strict=True):
+            writer.manifest.set_events(name, [part])
+            writer.manifest.scored[name] = msgspec.structs.replace(writer.manifest.scored[name], is_ruled=True)
+        join_events(writer.manifest)
+        writer.commit()
+    assert sbc.open_results(out).events[["peak_score", "end_seconds"]].to_numpy().tolist() == [[29, 3]]
+    sbc.write_report(out.parent)
+    page.goto((out.parent / "report.html").as_uri())
+    expect(page.locator(".camera-day p")).to_contain_text(["1 event", "1 event"])
+    expect(page.locator(".row")).to_contain_text(["29.0"])
+    page.locator(".row").click()
+    expect(page.locator(".card[id] h3")).to_contain_text(["0:01.0 to 0:03.0", "0:00.0 to 0:01.0"])
+    expect(page.locator(".card[id]").last.locator("video")).to_have_count(3)
+    page.get_by_role("link", name="Open in the report of").click()
+    page.get_by_role("link", name="eaaaaaaaaj").click()
+    expect(page.locator("h2")).to_have_text("20260302-000000.mkv")
+
+
+def test_nothing_is_new_after_a_quiet_night(material, results):
+    sbc.write_report(results.parent)
+    edit(results, events=EVENTS[1:2])
+    for is_new in True, False:
+        (row,) = read_rows(Folder.at(sbc.write_report(results.parent)))
+        assert bool(row["events"][0]["new"]) == is_new
+        sbc.score({"quiet": synthetic.clip(2, frames=20)}, material / "the 'ref'; $HOME", results)
 
 
 def test_new_goes_by_the_last_page_of_all_cameras_and_back_keeps_choices_and_ticks(results, page):

@@ -24,7 +24,7 @@ from dask_sbc.store.shapes import MaskOrigin, Masks, shape_text
 
 _SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}
 _IMAGES_PER_TASK = 128
-_PICTURE_SIDE = 8  # with sides this long, (H, W, 1 or 3) is taken for a picture, not for a stack of thin masks
+_PICTURE_SIDE = 8  # with sides this long, (H, W, 1, 3 or 4) is taken for a picture, not for a stack of thin masks
 _READ_PIXELS, _READS_PER_TASK = 2**22, 8
 
 
@@ -37,10 +37,11 @@ class _IngestRules:
     def stacked(self, shape: tuple[int, ...], label: str) -> tuple[int, ...]:
         """An array's shape as (n, *mask shape)."""
         axes = len(self.shape) if self.shape else 3 if self.volumes else None
-        is_picture = len(shape) == 3 and axes != 3 and min(shape[:2]) >= _PICTURE_SIDE
-        if is_picture and shape[-1] == 3:
-            raise SbcError(f"{label}: an array of shape {shape} is a colour picture; give one of its channels")
+        is_picture = len(shape) in (3, 4) and axes != 3 and min(shape[-3:-1]) >= _PICTURE_SIDE
+        if is_picture and shape[-1] in (3, 4):
+            raise SbcError(f"{label}: an array of shape {shape} is a colour picture; give one channel, or --volumes")
         kept = shape[:-1] if (is_picture or len(shape) == 4) and shape[-1] == 1 else shape  # one channel
+        kept = kept[:1] + kept[2:] if len(kept) == 4 and kept[1] == 1 and axes != 3 else kept  # as PyTorch has it
         axes = axes or min(3, max(2, len(kept) - 1))
         if len(kept) - axes not in (0, 1) or 0 in shape:
             raise SbcError(f"{label}: an array of shape {shape} is neither a {axes}-D mask nor a stack of them")

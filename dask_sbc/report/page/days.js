@@ -23,22 +23,23 @@ function periodsByDay(periods) {
 function thumbnail(row) {
   const [event] = row.events, caption = `${zoned(event.start_time).slice(11, 16)} ${reason(event, row.video)[0]}`;
   const link = html("a", { href: `#${encodeURIComponent(row.id.toWellFormed())}`, class: event.accepted ? "accepted" : "" }, figure(frame(null), null, caption));
+  const strongest = row.parts.find((part) => part.events[0].peak_score === event.highest) ?? row;
   const show = (view) => {
-    const moment = view.moments?.find((one) => one.event === event.id);
+    const moment = view.moments?.find((one) => one.event === strongest.events[0].id);
     if (moment?.query) link.firstChild.firstChild.replaceWith(frame({ picture: moment.query.picture, size: view.size }, moment.box));
   };
-  if (row.key) load(row.key, `${row.folder}/report`).then(show);
+  viewOf(strongest).then(show);
   return link;
 }
 
 function dayLane(camera, periods, rows) {
   const across = (from, until) => `left: ${percent(from)}; width: ${percent(Math.min(until, 1) - from)}`;
-  const mark = ({ id, events: [event] }) => {
-    const from = shareOfDay(event.start_time), style = across(from, from + event.lasts / 86400);
+  const mark = ({ id, events: [event], span }) => {
+    const style = across(...span);
     return html("a", { href: `#${encodeURIComponent(id.toWellFormed())}`, class: event.accepted ? "accepted" : "", style, title: timeText(event) });
   };
   const scored = periods.reduce((sum, [from, until]) => sum + 86400 * (until - from), 0);
-  const highest = rows.toSorted((one, other) => other.events[0].peak_score - one.events[0].peak_score).slice(0, THUMBNAILS);
+  const highest = rows.toSorted((one, other) => other.events[0].highest - one.events[0].highest).slice(0, THUMBNAILS);
   return html(
     "div",
     { class: "camera-day" },
@@ -52,7 +53,10 @@ function dayLane(camera, periods, rows) {
 function daysView() {
   const periods = Object.entries(data.periods).map(([camera, own]) => [camera, periodsByDay(own)]);
   const timed = data.rows.filter((row) => row.events?.[0].start_time).toReversed(), byDay = new Map();
-  for (const row of timed) byDay.set(dayOf(row.events[0].start_time), [...(byDay.get(dayOf(row.events[0].start_time)) ?? []), row]);
+  for (const row of timed) {
+    const start = Date.parse(row.events[0].start_time), end = start + Math.max(1, 1000 * row.events[0].lasts);
+    for (const [day, spans] of periodsByDay([[start, end]])) byDay.set(day, [...(byDay.get(day) ?? []), { ...row, span: [spans[0][0], spans.at(-1)[1]] }]);
+  }
   const known = [...new Set([...byDay.keys(), ...periods.flatMap(([, days]) => [...days.keys()])])].sort().reverse();
   const hours = () => html("div", { class: "hours quiet" }, ["00", "03", "06", "09", "12", "15", "18", "21"].map((hour) => html("span", {}, `${hour}:00`)));
   const dayCard = (day, number) => {

@@ -28,7 +28,7 @@ function reason(event, isVideo) {
 }
 
 const bits = (value) => value.toFixed(1);
-const during = (event) => `${clock(event.start_seconds)} to ${clock(event.end_seconds)}`;
+const during = (event) => `${clock(event.start_seconds)} to ${clock(event.start_seconds + event.lasts)}`;
 const zone = data.zone ?? Intl.DateTimeFormat().resolvedOptions().timeZone;
 const inZone = new Intl.DateTimeFormat("sv", { timeZone: zone, dateStyle: "short", timeStyle: "long" }); // as in ISO 8601
 const zoned = (time) => inZone.format(new Date(time));
@@ -47,10 +47,12 @@ function eventHead(row, event) {
   const [what, why] = reason(event, row.video);
   const title = row.video ? `Event ${event.number}, ${during(event)}: ${what}` : `Finding ${event.number}: ${what}`;
   const past = !event.current && "Found by an earlier scoring, and not by the latest";
+  const later = !row.camera && event.later.map((id) => [" ", html("a", { href: `#${id}` }, id)]);
+  const goesOn = event.later.length && html("p", {}, `It goes on in later files, and reaches ${bits(event.highest)} bits. Its strongest parts there${later ? ":" : " follow."}`, later);
   return html(
     "div",
     { class: "heading" },
-    html("div", {}, html("h3", {}, title, tagsOf(event)), html("p", {}, why), quiet(present([row.camera ?? data.camera, row.item ?? row.name, timeText(event), event.id, event.rule && `rule “${event.rule}”`, past, event.continues && `Goes on from ${event.continues}, in an earlier file`]).join(" · "))),
+    html("div", {}, html("h3", {}, title, tagsOf(event)), html("p", {}, why), goesOn, quiet(present([row.camera ?? data.camera, row.item ?? row.name, timeText(event), event.id, event.rule && `rule “${event.rule}”`, past, event.continues && `Goes on from ${event.continues}, in an earlier file`]).join(" · "))),
     tickBox(row, event),
   );
 }
@@ -66,11 +68,12 @@ function closestFigure(row, closest) {
 
 function momentPanels(row, view, moment, event) {
   const at = moment.seconds === null ? "" : ` at ${clock(moment.seconds)}`;
+  const score = event?.kind === "movement" ? "Raised by movement alone" : `${bits(moment.score)} bits${event?.current === false ? " in an earlier scoring" : ""}`;
   const kept = moment.kept && ", in the colours of an earlier report";
   const panels = html(
     "div",
     { class: view.size[0] > 1.3 * view.size[1] ? "panels compared tall" : "panels compared" },
-    figure(frame(moment.overlay), "What is unexplained", `${bits(moment.score)} bits${at}`, kept),
+    figure(frame(moment.overlay), "What is unexplained", `${score}${at}`, kept),
     figure(frame(moment.query, moment.box), "This item", event && placeText([event.x0, event.y0, event.x1, event.y1])),
     moment.rebuilt && closestFigure(row, moment.closest),
   );
@@ -111,7 +114,7 @@ const shellWord = (text) => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.rep
 function storesOf(row) {
   const [results, reference, between] = row.accept;
   const path = location.protocol === "file:" ? location.pathname : "";
-  const here = new TextDecoder().decode(Uint8Array.from(unescape(path), (letter) => letter.charCodeAt(0))).replace(/\/[^/]*$/, "");
+  const here = unquoted(path).replace(/\/[^/]*$/, "");
   const folder = row.camera ? `${here}/${row.camera}` : here;
   return !path || folder === results || results.includes("://") ? [results, reference] : [folder, `${folder}/${between}`];
 }

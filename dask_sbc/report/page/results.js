@@ -117,7 +117,7 @@ function summary() {
   const against = thresholds.length > 1 ? "their thresholds" : `the threshold of ${thresholds[0]?.toFixed(1)} bits`;
   return present([
     count(scored.length, "item"),
-    thresholds.length ? `${flagged} above ${against}` : "no threshold",
+    data.ruled ? `${flagged} flagged, with rules` : thresholds.length ? `${flagged} above ${against}` : "no threshold",
     failed.length && `${whole(failed.length)} failed`,
     outliers.length && `${count(outliers.length, "outlier")} in the reference`,
     pictured < scored.length && `pictures for ${whole(pictured)}`,

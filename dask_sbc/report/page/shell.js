@@ -5,6 +5,8 @@ const whole = (number) => Math.round(number).toLocaleString("en");
 const count = (number, noun, plural = `${noun}s`) => `${whole(number)} ${number === 1 ? noun : plural}`;
 const percent = (share) => `${100 * Math.min(1, Math.max(0, share))}%`;
 const present = (children) => children.flat(Infinity).filter(Boolean);
+// Unlike decodeURIComponent, it also takes a name that is not UTF-8.
+const unquoted = (url) => new TextDecoder().decode(Uint8Array.from(unescape(url), (letter) => letter.charCodeAt(0)));
 
 // Children that are strings become text, so no name is ever read as markup.
 function fill(element, attributes, children) {
@@ -54,7 +56,7 @@ function loaded(key, view) {
 async function load(key, folder = data.assets) {
   const src = `${folder}/${key}.js`;
   if (!views.has(src)) await new Promise((done) => document.head.append(html("script", { src, onload: done, onerror: done })));
-  if (!views.has(src)) return { notes: [`Cannot show the details: keep the folder ${unescape(folder)} beside this page.`] };
+  if (!views.has(src)) return { notes: [`Cannot show the details: keep the folder ${unquoted(folder)} beside this page.`] };
   const isFile = (name, value) => ["picture", "clip"].includes(name) && typeof value === "string";
   return JSON.parse(views.get(src), (name, value) => (isFile(name, value) ? `${folder}/${value}` : value));
 }
