@@ -63,12 +63,14 @@ class Run:
     """Tracks a run's progress. It is sent to the dashboard, and shown as a bar on a terminal or else as log lines.
 
     `running` makes it. It has a `client` once it is started, and `stack` ends all that `start` begins.
+    `warnings` has those that are not to be repeated, such as in each round of `watch`.
     """
 
     def __init__(self, metrics: Metrics, stack: ExitStack) -> None:
         self.metrics, self._stack, self.has_started = metrics, stack, False
         self._tracked: dict[ProgressReporter, _Reported] = {}
         self._bytes_that_fit, self._flagged = 0, set[str]()
+        self.warnings = set[str]()
         self._note, self._is_alone = "", is_alone()
 
     def start(self, sees: Sequence[str]) -> None:

@@ -98,8 +98,8 @@ def with_resolutions(rules: Rules, stored: Rules, inputs: Inputs) -> Rules:
 
 
 def warn_if_idle(rules: Rules, row: ResultRow, settings: Settings, said: set[str]) -> None:
-    """Warn of rules that do not fit an item. `said` collects their names, so that each is warned of once."""
-    for rule in (rule for rule in rules.rules if rule.name not in said):
+    """Warn of rules that do not fit an item. `said` collects the warnings, so that each is given once."""
+    for rule in rules.rules:
         item, doubt = row.item, None
         if rule.needs_clock and row.start_time is None:
             doubt = "has hours, and does not hold for items without a clock time; give --name-time"
@@ -112,6 +112,6 @@ def warn_if_idle(rules: Rules, row: ResultRow, settings: Settings, said: set[str
         elif rule.in_pixels and rule.resolution not in (None, item.size[::-1]):
             doubt = "is scaled from {}x{} to {}x{} pixels".format(*rule.resolution or (), *item.size[::-1])
             doubt += "; if it was drawn at another size, give it as resolution = [WIDTH, HEIGHT]"
-        if doubt:
-            said.add(rule.name)
-            logger.warning("the rule %r %s", rule.name, doubt)
+        if doubt and (warning := f"the rule {rule.name!r} {doubt}") not in said:
+            said.add(warning)
+            logger.warning("%s", warning)

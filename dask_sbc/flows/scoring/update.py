@@ -179,9 +179,9 @@ def add_events(job: Job, writer: Writer[ResultsManifest], announcing: bool, amon
         waiting = [row for row in waiting if row.item.name in names and row.item.name in writer.manifest.histories]
     if not waiting:
         return
-    run, rules, said = job.run, writer.manifest.rules, set[str]()
+    run, rules = job.run, writer.manifest.rules
     for scored, files in with_files(writer.folder, waiting if rules.rules else ()):
-        warn_if_idle(rules, scored, files.settings, said)
+        warn_if_idle(rules, scored, files.settings, run.warnings)
     for scored, events in run.map(
         "Finding events",
         Work(lambda batch: Call("events", _events, writer.folder, rules, batch)),
