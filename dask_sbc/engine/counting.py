@@ -108,8 +108,9 @@ def write_detections(span: DetectionSpan, model: FigureModel | None) -> SbcError
 
 def in_working_pixels(areas: ZonesAndLines, detected: DetectedItem) -> tuple[list[np.ndarray], list[Line]]:
     """The zones' masks and the lines at an item's working size."""
-    across, down = np.divide(detected.size[::-1], areas.resolution or detected.item.size[::-1]).tolist()
-    lines = [(x0 * across, y0 * down, x1 * across, y1 * down) for x0, y0, x1, y1 in areas.lines]
+    down, across = np.divide(detected.size, detected.item.size).tolist()
+    drawn = areas.lines_in(detected.item.size)
+    lines = [(x0 * across, y0 * down, x1 * across, y1 * down) for x0, y0, x1, y1 in drawn]
     return [ignored_pixels(mask, detected.size) for _, mask in areas.zones], lines
 
 

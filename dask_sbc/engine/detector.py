@@ -169,7 +169,6 @@ class Detector:
     def _open(self, store: ReferenceStore, manifest: ReferenceManifest, rate: float) -> None:
         with in_process():
             self._composer = composer_of(store, manifest.state, manifest.alarms)
-        self._value_range = store.read_state(manifest.state or "").value_range
         calibration = calibration_of(manifest, self._composer.settings)
         self.threshold = calibration.threshold(rate)
         if shortfall := calibration.shortfall(rate):
@@ -187,7 +186,7 @@ class Detector:
         array : array
             An image (y, x[, c]) or a clip (t, y, x[, c]). Integers fill their type, and floats run from 0 to 1.
         **reading
-            `axes`, `value_range` and `source_fps`. By default the range and the rate are the reference's.
+            `axes`, `value_range` and `source_fps`. Without `source_fps` a clip runs at the reference's rate.
 
         Returns
         -------
@@ -195,7 +194,7 @@ class Detector:
             With `score`, `threshold`, `flagged`, `irregularity`, `frame_scores`, `events` and `mask`.
         """
         settings = self._composer.settings
-        grid = CellGrid(probe_array(array, "query", hints_of(**reading).or_range(self._value_range)), settings)
+        grid = CellGrid(probe_array(array, "query", hints_of(**reading)), settings)
         windows = self._composer.compose_windows(grid)
         maps, causes = zip(*((window.irregularity, window.causes) for window in windows), strict=True)
         joined_causes = np.concatenate(causes) if settings.has_channels else None
@@ -235,5 +234,5 @@ class Detector:
             raise SbcError(f"frames must be an iterable of arrays, not {type(frames).__name__}")
         if self.threshold is None:
             raise SbcError("the reference is too short to have a threshold, so no event could be raised; set one")
-        hints = hints_of(axes, value_range or self._value_range)
+        hints = hints_of(axes, value_range)
         return stream_events(frames, float(fps or settings.fps), hints, self._composer, self.threshold)

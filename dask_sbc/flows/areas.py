@@ -45,12 +45,16 @@ def _parse_line(given: Sequence[float]) -> Line:
     return x0, y0, x1, y1
 
 
-def with_resolution(areas: ZonesAndLines, stored: CountsManifest, inputs: Inputs) -> ZonesAndLines:
-    """Tie new lines to the resolution of the latest footage, so that they keep their place when it changes."""
-    if not areas.lines or (areas.lines == stored.areas.lines and stored.areas.resolution):
-        return replace(areas, resolution=stored.areas.resolution if areas.lines else None)
-    latest = max((row.item for row in stored.rows.values()), key=lambda item: change_order(item.source), default=None)
-    return replace(areas, resolution=inputs.latest_resolution() or (latest.size[::-1] if latest else None))
+def with_resolutions(
+    areas: ZonesAndLines, drawn: dict[str, Any], stored: CountsManifest, inputs: Inputs
+) -> ZonesAndLines:
+    """Enter what is newly `drawn`. A new line is tied to the latest footage's resolution, and others keep theirs."""
+    known, areas = dict(zip(areas.lines, areas.resolutions, strict=False)), replace(areas, **drawn)
+    if all(map(known.get, areas.lines)):
+        return replace(areas, resolutions=tuple(map(known.get, areas.lines)))
+    last = max((row.item for row in stored.rows.values()), key=lambda item: change_order(item.source), default=None)
+    latest = inputs.latest_resolution() or (last.size[::-1] if last else None)
+    return replace(areas, resolutions=tuple(known.get(line) or latest for line in areas.lines))
 
 
 def check_areas(areas: ZonesAndLines, size: tuple[int, int], label: str) -> None:
@@ -59,6 +63,6 @@ def check_areas(areas: ZonesAndLines, size: tuple[int, int], label: str) -> None
     for name, mask in areas.zones:
         if has_other_aspect(Image.open(io.BytesIO(mask)).size[::-1], size):
             raise SbcError(f"the zone {name} has another aspect than {frames}; paint it on one of its frames")
-    for x0, y0, x1, y1 in areas.lines if areas.resolution in (None, size[::-1]) else ():
+    for x0, y0, x1, y1 in areas.lines_in(size):
         if max(x0, x1) < 0 or max(y0, y1) < 0 or min(x0, x1) > size[1] or min(y0, y1) > size[0]:
             raise SbcError(f"the line {x0:g},{y0:g},{x1:g},{y1:g} lies outside {frames}; give it in source pixels")

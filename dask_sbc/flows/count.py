@@ -13,7 +13,6 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from dask_sbc.cluster.connect import sharing_a_cluster
 from dask_sbc.cluster.runner import AllFailed, ItemPlan, Job, Subtask, raise_if_all_failed, run_job
@@ -35,7 +34,7 @@ from dask_sbc.engine.ignoring import has_other_aspect
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError, attempt, counted
-from dask_sbc.flows.areas import check_areas, with_resolution
+from dask_sbc.flows.areas import check_areas, with_resolutions
 from dask_sbc.flows.inputs import Inputs
 from dask_sbc.flows.mixture.em import EMOptions, Partitions, fit_mixture
 from dask_sbc.imaging.background import is_other_view
@@ -132,11 +131,14 @@ def updated_counts(
     given = None if model is None else CountingModel.read(Folder.at(model))
     with writing(folder, CountsManifest()) as writer, sharing_a_cluster():
         manifest = writer.manifest
-        areas = with_resolution(replace(ZonesAndLines() if reset else manifest.areas, **drawn), manifest, inputs)
+        inputs.drop_thumbnails(folder)
+        areas = with_resolutions(ZonesAndLines() if reset else manifest.areas, drawn, manifest, inputs)
         for name, row in manifest.counted.items():
             check_areas(areas, row.item.size, name)
         with suppress(AllFailed):
             _update(writer, inputs, _choose_model(folder, given, size), areas, size, again)
+        if areas.lines and len({row.item.size for row in manifest.counted.values()}) > 1:
+            logger.warning("%s: its videos differ in size, so its lines are scaled; its report shows them", folder)
         yield manifest
         raise_if_all_failed(inputs.sources, manifest.failed)
 

@@ -11,7 +11,7 @@ import re
 import shutil
 import tempfile
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import chain, count
 from numbers import Real
@@ -25,6 +25,7 @@ from dask_sbc.batching import up_to
 from dask_sbc.cluster.run import running
 from dask_sbc.cluster.tasks import each
 from dask_sbc.detection.events import defect_mask
+from dask_sbc.engine.sources import check_readable
 from dask_sbc.errors import SbcError, attempt, listed
 from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.flows.frames import FrameReader
@@ -33,7 +34,6 @@ from dask_sbc.media.listing import EXPORT_MARKERS, export_marker
 from dask_sbc.media.source import Location
 from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.extents import Event, source_mask
-from dask_sbc.store.failures import has_gone
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import name_without_suffix, safe_path
 from dask_sbc.store.manifest import key_of, read_manifest
@@ -120,10 +120,8 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
         if settings.temporal and not manifest.events_of(name):
             too_brief.append(name)
         elif settings.temporal or row.flagged:
-            around, peaks = _around(row, dated, margin), {first: manifest.later_peak(row, first) for first in row.ends}
-            there = {first: one for first, one in peaks.items() if one and not has_gone(one[0].source.url)}
-            items.append(_FlaggedItem(row, stored, manifest.events_of(name), manifest.rules, around, there))
-    items = _with_whole_events(items)
+            events, around = manifest.events_of(name), _around(row, dated, margin)
+            items.append(_FlaggedItem(row, stored, events, manifest.rules, around, {}))
     if too_brief:
         logger.warning("above the threshold too briefly for an event, so not exported: %s", listed(too_brief))
     if not items:
@@ -136,6 +134,7 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
 
     if EXPORT_MARKERS not in target.names():  # the folder must exist for the workers to check that they see it
         target.write(f"{EXPORT_MARKERS}/README.txt", _README)
+    items = _joined(items, manifest, target)
     with running("export", sees=[results.url, target.url]) as run:
         work = each("export", partial(attempt, _export_item), target, camera, margin)
         batches = up_to(_TASK_PIXELS, lambda item: math.prod(item.row.item.size) * item.row.item.frames)
@@ -147,23 +146,29 @@ def _export(results: Folder, target: Folder, margin: float) -> list[tuple[str, s
     return [(name, content, file.url) for name in sorted(files) for content, file in files[name]]
 
 
-def _with_whole_events(items: Sequence[_FlaggedItem]) -> list[_FlaggedItem]:
-    """Let an event's first part run to its end, and drop the later parts that its clip then shows.
+def _joined(items: Sequence[_FlaggedItem], manifest: ResultsManifest, target: Folder) -> list[_FlaggedItem]:
+    """Let each event's first part run to its end, and drop the later parts that its clip then shows.
 
-    The other parts go by the id that is listed.
+    If one of its files cannot be read, the parts are exported singly, unless an earlier run could join them.
     """
-    firsts = (one for one in items if one.row.ends and not has_gone(one.row.item.source.url))
-    shown = {(item.name, first) for one in firsts for first in one.row.ends for item, _ in one.around}
+    ends, shown = dict[str, float](), set[tuple[str, str]]()
+    for one, first in ((item, first) for item in items for first in item.row.ends):
+        near = {item.name for item, _ in one.around}
+        parts = [row.item for row, _ in manifest.parts_after(first) if row.item.name in near]
+        record = target / EXPORT_MARKERS / f"{key_of(first, sorted(item.digest for item in parts))}.joined"
+        if parts and (record.exists() or not any(attempt(check_readable, item) for item in (one.row.item, *parts))):
+            record.create("", b"")
+            ends[first] = one.row.ends[first]
+            shown.update((item.name, first) for item in parts)
+            if (peak := manifest.later_peak(one.row, first)) and peak[0] in parts:
+                one.peaks[first] = peak
 
-    def whole(row: ResultRow, event: Event) -> Event:
-        return row.whole(event)._replace(id=row.continues.get(event.id, event.id))
+    def events_of(one: _FlaggedItem) -> Iterator[Event]:
+        for event in one.events:  # a later part goes by the id that is listed
+            if (one.row.item.name, listed_id := one.row.continues.get(event.id, event.id)) not in shown:
+                yield event._replace(id=listed_id, end_seconds=ends.get(event.id, event.end_seconds))
 
-    return [
-        one._replace(
-            events=[e for e in (whole(one.row, e) for e in one.events) if (one.row.item.name, e.id) not in shown]
-        )
-        for one in items
-    ]
+    return [one._replace(events=list(events_of(one))) for one in items]
 
 
 def _began(row: ResultRow) -> float:
@@ -219,7 +224,7 @@ def _export_event(
     pictured, peak = flagged.peaks.get(event.id, (item, event))
     box = peak.x0, peak.y0, peak.x1, peak.y1
     key = key_of(event.id, span, peak.peak_frame, box)
-    clip_file, still_file = _reserve(target, stem, [".mp4", ".png"], key, has_id=True)
+    clip_file, still_file = _reserve(target, stem, [".mp4", ".png"], key, has_id=event.end_seconds <= item.seconds)
     if not clip_file.exists():
         _write_clip(reader(), flagged.around, event, margin, clip_file)
     if not still_file.exists():
@@ -266,6 +271,8 @@ def _write_clip(
     start, end, frames, periods = first - margin, (event.end_seconds if is_continued else last) + margin, [], []
     others = ((attempt(FrameReader, item), at) for item, at in around if start < at + item.seconds and at < end)
     for reader, at in sorted([(own, 0.0), *others], key=itemgetter(1)):
+        if isinstance(reader, SbcError) and is_continued and 0 < at < event.end_seconds:
+            raise reader
         if not isinstance(reader, SbcError):  # a file that has gone only shortens the margin
             starts, ends = reader.timeline.seconds(every := np.arange(len(reader.timeline.times) - 1), every)
             if len(numbers := np.flatnonzero((at + ends > start + 1e-6) & (at + starts < end - 1e-6))):

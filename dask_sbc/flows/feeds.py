@@ -22,7 +22,7 @@ from dask_sbc.store.packs import ITEMS
 from dask_sbc.store.reclaim import remove_unused, size_of
 from dask_sbc.store.reference import is_of_video
 from dask_sbc.store.result_tables import write_tables
-from dask_sbc.store.results_manifest import SEGMENTS, ResultsManifest
+from dask_sbc.store.results_manifest import SEGMENTS, Keep, ResultsManifest
 from dask_sbc.store.writer import Lease, writing
 
 logger = logging.getLogger(__name__)
@@ -49,10 +49,6 @@ class Feed:
     def usual_silence(self) -> float:
         """The default for --max-silence, in seconds."""
         return 60.0
-
-    def open(self, manifest: ResultsManifest) -> None:
-        """Take up where the camera's results leave off."""
-        self.taken = {name: row.item.source.revision for name, row in manifest.scored.items()}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -126,24 +122,23 @@ class Retention(NamedTuple):
 class StreamFeed(Feed):
     """Records a stream into the folder SEGMENTS of its results, in a thread that reconnects whenever it has to.
 
-    `limits` has the fields of `Retention` that the user has given. The others stay as they were in the last run.
+    `limits` has the fields of `Retention` that the user has given. The others, and `keep`, default to the last run's.
     """
 
-    def __init__(self, address: str, results: Folder, limits: dict[str, float]) -> None:
+    def __init__(self, address: str, results: Folder, limits: dict[str, float], keep: Keep | None) -> None:
         super().__init__()
         self._address, self._results, self._folder, self._limits = address, results, results / SEGMENTS, limits
         self._new, self._sizes, self._result_sizes = list[str](), dict[str, int](), dict[str, int]()
-        self._next_reclaim = 0.0
-
-    def open(self, manifest: ResultsManifest) -> None:
-        super().open(manifest)
-        if manifest.retention is None:
-            manifest.keep = "events"
-        manifest.retention = Retention(*manifest.retention or ())._replace(**self._limits)
+        self._keep, self._next_reclaim = keep, 0.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        lease, stop = Lease(self._folder), threading.Event()
+        with writing(self._results, ResultsManifest(), is_brief=True) as writer:
+            # The lease comes first, so that a call that is refused changes no limit.
+            lease, stop, manifest = Lease(self._folder), threading.Event(), writer.manifest
+            manifest.keep = self._keep or (manifest.keep if manifest.retention else "events")
+            manifest.retention = Retention(*manifest.retention or ())._replace(**self._limits)
+            writer.commit()
         for name in self._folder.names():
             if name.endswith(PARTIAL):
                 self._folder.remove(name)

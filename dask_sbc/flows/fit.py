@@ -141,7 +141,10 @@ def fit(  # type: ignore[misc]
         options = FitOptions.of(size, fps, mirror, mask, features, turn, max_size)
         options = replace(options, name_time=(name_time, time_zone) if name_time else None)
         inputs = find_inputs(sources, how, folder)
-        if per_folder or is_of_video(folder):  # else the pictures may be what is meant, and the user must choose
+        is_recorder = (
+            per_folder and is_of_video(folder) is None and sum(one.kind == "video" for one in inputs.sources) > 1
+        )
+        if is_recorder or is_of_video(folder):  # else the pictures may be what is meant, and the user must choose
             inputs.drop_thumbnails(folder)
         with writing(folder, ReferenceManifest(), replace_damaged=overwrite) as writer, sharing_a_cluster():
             _fit(writer, inputs, options, mode, false_alarm_rate)
@@ -211,8 +214,6 @@ def _fit(
             logger.warning("%s: loses its --name-time %s, which `score` took from it", folder, manifest.name_time[0])
         manifest = writer.manifest = ReferenceManifest()  # readers see the old one until this is committed
     old = None if manifest.state is None else ReferenceState(folder, manifest.state).read()
-    if old is not None and mode == "append":
-        inputs.default_range(old.value_range)
     sources, base, rate = inputs.sources, None, setting("false-alarm-rate", rate or manifest.false_alarm_rate)
     if old is not None and mode != "learn":
         old = follow_moves(ReferenceState(folder, manifest.state or ""), old, sources)

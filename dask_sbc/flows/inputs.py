@@ -86,12 +86,13 @@ class Inputs:
     """The sources of a run.
 
     `unsettled` are files that are still being written, which are not among `sources`. `unstaged` maps a URL to the
-    in-memory array that `stage` will copy there for the workers.
+    in-memory array that `stage` will copy there for the workers. Under `watch`, the `queued` wait for later rounds.
     """
 
     sources: list[Source] = field(default_factory=list)
     unsettled: list[Source] = field(default_factory=list)
     unstaged: dict[str, ArrayLike] = field(default_factory=dict)
+    queued: list[Source] = field(default_factory=list)
 
     def samples(self) -> list[str]:
         """The URLs of the first and last source, to check that workers can read them."""
@@ -99,18 +100,11 @@ class Inputs:
 
     def latest_resolution(self) -> tuple[int, int] | None:
         """The width and height of the source that changed last, or None if that cannot be read."""
-        if not self.sources:
+        if not (sources := self.sources + self.queued):
             return None
         self.stage()
-        probed = attempt(probe, max(reversed(self.sources), key=change_order))
+        probed = attempt(probe, max(reversed(sources), key=change_order))
         return None if isinstance(probed, SbcError) else probed.probe.size[::-1]
-
-    def default_range(self, value_range: tuple[float, float] | None) -> None:
-        """Read the sources that were given no --value-range with this one. A corpus has had its own applied."""
-        self.sources = [
-            replace(one, hints=one.hints.or_range(value_range)) if value_range and one.kind != "volume" else one
-            for one in self.sources
-        ]
 
     def drop_thumbnails(self, output: Folder) -> None:
         """For a camera, leave out the pictures that lie among its videos."""

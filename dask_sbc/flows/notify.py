@@ -114,7 +114,8 @@ def send_waiting(folder: Folder, receivers: Sequence[Receiver]) -> None:
     """Deliver what an earlier run has left in the outbox, if there are results."""
     if receivers and kind_of(folder) == ResultsManifest.KIND and read_manifest(folder, ResultsManifest).outbox:
         with writing(folder, ResultsManifest()) as writer:
-            address_to(writer.manifest, receivers)
+            if not writer.manifest.receivers:  # format 2 names none. Other receivers may be another job's.
+                address_to(writer.manifest, receivers)
             _deliver(writer, receivers, is_repeated=False)
             writer.commit()
 

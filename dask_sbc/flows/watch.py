@@ -102,7 +102,9 @@ def watch(
     location = reference.url if isinstance(reference, Reference) else reference
     feeds: Mapping[str, Feed]
     if addresses := _addresses(sources, per_folder):
-        feeds = {name: StreamFeed(address, top / name, limits) for name, address in addresses.items()}
+        feeds = {
+            name: StreamFeed(address, top / name, limits, options.get("keep")) for name, address in addresses.items()
+        }
         options["name_time"] = SEGMENT_NAME_TIME  # a recorder's pattern might match, and with another zone
     else:
         folders = _folders(sources, reading, top, location, per_folder)
@@ -204,7 +206,6 @@ class _Camera:
             FittedReference.read(self.reference)
             if self.scorer.learn:
                 learning_reference(self.reference.url)
-            self._open()
             self.scorer.score(self.results, Inputs(), self.reference.url, self.name)
 
     def watch(self) -> None:
@@ -246,8 +247,7 @@ class _Camera:
 
     def _open(self) -> None:
         with writing(self.results, ResultsManifest(), is_brief=True) as writer:
-            self.feed.open(writer.manifest)
-            writer.commit()
+            self.feed.taken = {name: row.item.source.revision for name, row in writer.manifest.scored.items()}
 
     def _has_news(self) -> bool:
         """Whether another command, such as `accept --undo`, has raised events that are yet to be sent."""
@@ -268,7 +268,8 @@ class _Camera:
         error, failed = None, []
         try:
             if self.reference:
-                done = self.scorer.score(self.results, Inputs([*sources]), self.reference.url, self.name, run, notices)
+                inputs = Inputs([*sources], queued=list(self.feed.waiting.values()))
+                done = self.scorer.score(self.results, inputs, self.reference.url, self.name, run, notices)
                 failed = [source for source in sources if source.name in done.failed]
             if sources:
                 self._failures.clear()

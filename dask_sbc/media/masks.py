@@ -69,12 +69,11 @@ def _foreground(image: Image.Image, url: str, threshold: float | None) -> np.nda
             return alpha > (127 if threshold is None else threshold)
     if image.mode.startswith(("I", "F")) or image.mode == "L":
         return _of_grey(np.asarray(image), url, threshold)
-    if image.mode == "P" and not threshold:
-        # It goes by the palette and not by the colours in use, so that all files of a set are read alike.
+    rgb = np.asarray(image.convert("RGB"))
+    if image.mode == "P" and not threshold and (np.ptp(rgb, axis=2).any() or not np.asarray(image).any()):
         colours = {tuple(colour) for colour in np.reshape(image.getpalette() or (), (-1, 3)).tolist()} - {(0, 0, 0)}
         if len(colours) > 1 and np.ptp([*colours], axis=1).any():  # a label image, whose first colour is the background
             return np.asarray(image) != 0
-    rgb = np.asarray(image.convert("RGB"))
     brightest = rgb.max(axis=2)
     if threshold is None and (brightest != rgb.min(axis=2)).any():
         if not np.ptp(rgb[brightest > 0], axis=0).any():  # one colour on black

@@ -53,7 +53,7 @@ def _to_unsigned(pixels: np.ndarray, value_range: tuple[float, float] | None, ur
         raise SbcError(f"{url}: holds {pixels.dtype}, and pixels must be real numbers")
     if kind == "f" and not np.isfinite(pixels).all():
         raise SbcError(f"{url}: holds NaN or infinite values; replace them first")
-    if value_range is None or (width == 1 and value_range[1] > 256):  # such a range is meant for deeper data
+    if value_range is None:
         if kind == "u" and width <= 2:
             return pixels.astype(f"u{width}", copy=False)
         if kind == "b":

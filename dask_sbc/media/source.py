@@ -42,9 +42,6 @@ class Hints:
         if self.fps is not None and not 0 < self.fps < np.inf:
             raise SbcError(f"--source-fps must be above 0, not {self.fps}")
 
-    def or_range(self, value_range: tuple[float, float] | None) -> "Hints":
-        return replace(self, value_range=self.value_range or value_range)
-
 
 @dataclass(frozen=True)
 class Source:

@@ -247,11 +247,6 @@ class Contents(msgspec.Struct, frozen=True, dict=True):
     def items(self) -> Sequence[Item]:
         return _Items(self)
 
-    @property
-    def value_range(self) -> tuple[float, float] | None:
-        """The --value-range of the last item, with which queries and further items are read by default."""
-        return self.items[len(self.items) - 1].source.hints.value_range
-
     def member(self, number: int) -> IndexedItem:
         return self.members[_row_name(number)]
 

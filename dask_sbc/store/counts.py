@@ -4,6 +4,7 @@ import shutil
 from contextlib import ExitStack
 from datetime import datetime
 from functools import cached_property
+from itertools import zip_longest
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import msgspec
@@ -33,12 +34,17 @@ ITEM_TABLES = "counts", "detections", "tracks", "crossings"
 class ZonesAndLines(msgspec.Struct, frozen=True):
     """What the user has drawn on the scene: zones by name, as PNG masks, and lines in pixels.
 
-    `resolution` is the width and height of the frame that the lines were drawn on. Without it, each item's is taken.
+    `resolutions` has the width and height of the frame that each line was drawn on, if that is known.
     """
 
     zones: tuple[tuple[str, bytes], ...] = ()
     lines: tuple[Line, ...] = ()
-    resolution: tuple[Side, Side] | None = None
+    resolutions: tuple[tuple[Side, Side] | None, ...] = ()
+
+    def lines_in(self, size: tuple[int, int]) -> list[Line]:
+        """The lines in the pixels of an item of this size (y, x)."""
+        pairs = zip_longest(self.lines, self.resolutions)
+        return [tuple((line * np.tile(size[::-1], 2) / np.tile(own or size[::-1], 2)).tolist()) for line, own in pairs]
 
     @property
     def zone_names(self) -> list[str]:

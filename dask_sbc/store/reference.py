@@ -108,10 +108,10 @@ class ReferenceManifest(WithFailures, msgspec.Struct):
             raise ValueError("a channel's tail does not fall")
 
 
-def is_of_video(folder: Folder) -> bool:
-    """Whether a fitted reference of video lies in this folder."""
+def is_of_video(folder: Folder) -> bool | None:
+    """Whether the reference in this folder is of video, or None if no fitted one can be read there."""
     fitted = attempt(FittedReference.read, folder)
-    return not isinstance(fitted, SbcError) and fitted.contents.settings.temporal
+    return None if isinstance(fitted, SbcError) else fitted.contents.settings.temporal
 
 
 def calibration_of(manifest: ReferenceManifest, settings: Settings) -> Calibration:

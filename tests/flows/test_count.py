@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 import dask_sbc as sbc
 from dask_sbc.cli.main import main
+from dask_sbc.store.counts import CountTables
 from tests.conftest import worker_processes
 from tests.support import browser as chromium
 from tests.support import plaza, stores, synthetic
@@ -49,6 +50,7 @@ def again(folder, output, **options):
 
 def test_a_file_is_counted_once_under_any_name_and_not_after_it_is_forgotten(folder, tmp_path, client):
     shutil.copytree(folder / "footage", tmp_path / "cam/today")
+    synthetic.write_image(tmp_path / "cam/thumbnail.jpg", np.zeros((12, 24, 3), np.uint8))
     first = sbc.count(tmp_path / "cam", tmp_path / "out", model=folder / "counts/model.zarr", lines=[LINE]).crossings
     (tmp_path / "cam/today").rename(tmp_path / "cam/0302")
     (tmp_path / "cam/latest").symlink_to("0302")
@@ -96,11 +98,13 @@ def test_a_camera_that_shakes_counts_as_a_steady_one(tmp_path, client):
 
 def test_at_another_resolution_zones_and_lines_are_rescaled(folder, counts):
     large = plaza.footage(plaza.CROWD, shadows=True).repeat(2, axis=1).repeat(2, axis=2)
-    found = sbc.count({"large": large}, counts, lines=[LINE], source_fps=plaza.FPS, view=False)
+    found = sbc.count({"large": large}, counts, lines=[LINE, (120, 0, 120, 192)], source_fps=plaza.FPS, view=False)
     in_zone = found.counts.groupby("item").count_in_left.sum()
     assert in_zone["large"] == pytest.approx(in_zone["=crowd.mp4"], rel=0.1)
-    seconds = found.crossings.groupby("item").seconds.agg(sorted)
-    assert seconds["large"] == pytest.approx(seconds["=crowd.mp4"], abs=0.3)
+    seconds = found.crossings.groupby(["item", "line"]).seconds.agg(sorted)
+    for line in 1, 2:
+        assert seconds["large", line] == pytest.approx(seconds["=crowd.mp4", line], abs=0.3)
+    assert seconds["=crowd.mp4", 1] == sorted(CountTables(folder / "counts").crossings.seconds)
 
 
 def test_the_motchallenge_file_counts_from_one(folder):

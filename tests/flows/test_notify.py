@@ -14,6 +14,9 @@ from PIL import Image
 import dask_sbc as sbc
 from dask_sbc.flows import notify
 from dask_sbc.flows.receivers import receivers_of
+from dask_sbc.store.folder import Folder
+from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.writer import writing
 from tests.support import inspected, stores
 from tests.support.inspected import run
 from tests.support.processes import Cluster, free_port, wait_until
@@ -84,9 +87,26 @@ def test_what_waits_goes_out_even_if_no_source_is_left(words, reference, per_fol
     assert run(*words, "--notify", receiver.url)[0] == 1
     shutil.rmtree("cameras/new" if per_folder else "new")
     waiting = sbc.open_results(results).undelivered
-    with Receiver() as receiver:  # at another address, as for an outbox of format 2, which names none
+    with receiver:
         assert run(*words, "--notify", receiver.url)[0] == 2
     assert sorted(receiver.ids) == waiting != [] and not sbc.open_results(results).undelivered
+
+
+@pytest.mark.parametrize("is_addressed", [True, False])
+def test_without_a_source_what_waits_goes_to_other_receivers_only_if_it_has_none(words, is_addressed):
+    assert run(*words, "--notify", Receiver(free_port()).url)[0] == 1
+    with writing(Folder.at("out"), ResultsManifest()) as writer:
+        if not is_addressed:  # as in format 2
+            manifest = writer.manifest
+            manifest.outbox, manifest.receivers = {mark.split()[0]: one for mark, one in manifest.outbox.items()}, []
+            manifest.announced.update(
+                {name: [m.split()[0] for m in marks] for name, marks in manifest.announced.items()}
+            )
+        writer.commit()
+    shutil.rmtree("new")
+    with Receiver() as receiver:
+        run(*words, "--notify", receiver.url)
+    assert sorted(receiver.ids) == ([] if is_addressed else sorted(listed()))
 
 
 def test_an_event_that_is_accepted_while_it_waits_is_not_sent(words, reference):

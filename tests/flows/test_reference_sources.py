@@ -61,17 +61,6 @@ def test_a_reference_that_is_fitted_on_the_way_is_read_as_it_was(tmp_path):
     assert sbc.score(*arguments, reset=True).summary.reference_state[0] != first.reference_state[0]
 
 
-def test_the_value_range_of_a_fit_holds_for_what_is_compared_with_it(tmp_path):
-    deep = {str(number): part(number).astype(np.uint16) * 16 for number in range(6)}
-    query, added = {"query": deep.pop("5")}, {"added": deep.pop("4")}
-    sbc.fit(deep, ref := tmp_path / "ref", value_range=(0, 4095))
-    sbc.fit(added, ref, append=True)
-    (stated,) = sbc.score(query, ref, tmp_path / "stated", value_range=(0, 4095)).summary.score
-    scores = sbc.score(query | {"bytes": part(5)}, ref, tmp_path / "out").summary.score.tolist()
-    assert [*scores, sbc.Detector(ref).predict(query["query"]).score] == pytest.approx([stated] * 3, rel=0.05)
-    assert sbc.rank(added, ref, top=1).equals(sbc.rank(added, ref, top=1, value_range=(0, 4095)))
-
-
 def test_a_picture_that_was_overwritten_is_not_evaluated(good, tmp_path, caplog):
     brick = synthetic.image(1, *part(0).shape[:2])
     for name in "test/good/a.png", "test/bad/b.png":

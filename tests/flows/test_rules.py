@@ -204,8 +204,13 @@ def test_an_event_in_several_files_is_exported_as_one_clip(site, tmp_path, clien
     (path,) = sbc.export(results, tmp_path / "whole", margin=1).query("content == 'clip'").path
     with av.open(path) as video:
         assert video.streams.video[0].frames == len(clip)
-    files[0].unlink()
-    assert set(sbc.export(results, tmp_path / "rest").item) == {file.name for file in files[1:]}
+    for lost in files:
+        lost.rename(tmp_path / "away")
+        assert set(sbc.export(results, tmp_path / lost.stem).item) == {file.name for file in files} - {lost.name}
+        assert sbc.export(results, tmp_path / "whole", margin=1).path[0] == path
+        (tmp_path / "away").rename(lost)
+    with av.open(sbc.export(results, tmp_path / files[1].stem).path[0]) as video:
+        assert video.streams.video[0].frames == len(clip)
 
 
 def test_two_events_some_seconds_apart_stay_two_when_a_file_ends_between_them(site, client):

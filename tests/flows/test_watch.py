@@ -171,11 +171,24 @@ def test_a_recorders_thumbnails_are_no_footage(references, tmp_path):
         synthetic.write_image(footage / name, CALM[0])
     with watching(footage, references / "gate", tmp_path / "out") as until:
         until(lambda: count_in(tmp_path / "out"))
+    with pytest.raises(sbc.SbcError, match="a reference holds one kind"):  # the lone video may be the stray
+        sbc.fit(footage.parent, tmp_path / "fitted", per_folder=True)
+    synthetic.write_video(footage / "b.mp4", CALM[::-1], FPS)
     fitted = sbc.fit(footage.parent, tmp_path / "fitted", per_folder=True)["gate"]
     scored = sbc.score(footage, fitted, tmp_path / "scored")
-    assert fitted.items == list(scored) == ["a.mp4"] and not (
+    assert fitted.items == list(scored) == ["a.mp4", "b.mp4"] and not (
         scored.failed or sbc.open_results(tmp_path / "out").failed
     )
+
+
+def test_a_rule_is_drawn_on_the_latest_footage_however_much_waits(references, tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_sbc.flows.watch._ROUND_FILES", 1)
+    (rules := tmp_path / "rules.toml").write_text('[[rule]]\nname = "sky"\nbox = [0, 0, 512, 24]\nmute = true\n')
+    synthetic.write_video(tmp_path / "footage/a.mp4", CALM, FPS)
+    synthetic.write_video(tmp_path / "footage/b.mp4", TRESPASSED.repeat(4, axis=1).repeat(4, axis=2), FPS)
+    with watching(tmp_path / "footage", references / "gate", tmp_path / "out", rules=rules) as until:
+        until(lambda: count_in(tmp_path / "out") == 2)
+    assert set(sbc.open_results(tmp_path / "out").events.item) == {"b.mp4"}
 
 
 def test_a_slip_in_editing_the_rules_leaves_them_as_they_were(references, tmp_path, caplog):
@@ -284,6 +297,10 @@ def test_a_stream_remembers_what_it_keeps_and_its_results_can_be_fitted(referenc
     address, out, tidied, tidy = f"rtsp://127.0.0.1:{free_port()}", tmp_path / "out/gate", [], StreamFeed.tidy
     with watching(address, references / "gate", out, max_age="30d", keep="all") as until:
         until((out / "segments").exists)
+        with pytest.raises(sbc.SbcError, match="is being written"):
+            sbc.watch(address, None, out, max_age="1s")
+    with pytest.raises(sbc.SbcError, match=r"absent\.toml"):
+        sbc.watch(address, references / "gate", out, max_age="1s", rules=tmp_path / "absent.toml")
     shutil.copy(old, out / "segments")
     synthetic.write_video(out / f"segments/{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z.mkv", CALM[::-1], FPS)
     monkeypatch.setattr(StreamFeed, "tidy", lambda self: tidied.append(tidy(self)))

@@ -120,7 +120,6 @@ def rank_items(
     with scratch_folder(file, COLUMNS) as scratch:
         inputs = find_inputs(sources, reading, scratch)
         fitted = whole_or_fit(reference, reading, mirror, scratch / "reference")
-        inputs.default_range(fitted.contents.value_range)
         state, items = fitted.state, fitted.contents.items
         settings = {"top": top, "shortlist": length, "skip_self": skip_self} | state_record(state)
         with run_job("rank", inputs, file, settings=settings, sees=[state.folder.url]) as job:

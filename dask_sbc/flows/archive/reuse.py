@@ -108,7 +108,6 @@ def find_reuse(
         queries, fitted = find_inputs(sources, reading, scratch), fitted_reference(reference)
         if fitted and not fitted.contents.settings.temporal:
             raise SbcError(_NO_VIDEO)
-        queries.default_range(fitted.contents.value_range if fitted else None)
         # The root names only the queries.
         archive = Inputs() if fitted else find_inputs(reference, replace(reading, root=None), scratch)
         archive.stage()

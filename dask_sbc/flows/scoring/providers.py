@@ -66,7 +66,6 @@ class FromReference:
         self._recipe = ComposerSpec(reference.state, settings, prior.for_settings(settings) if prior else None, alarms)
         self._results, self._contents = results, reference.contents
         self.threshold = options.threshold or reference.threshold(options.false_alarm_rate)
-        self.value_range = reference.contents.value_range
         versions = fusion.VERSION, [channel.version for channel in settings.channel_types]
         self.key = key_of(reference.state.key, prior and prior.key, alarms, versions)
         family = key_of(reference.state.key, prior and prior.key, alarms.fusion, versions)
@@ -107,7 +106,7 @@ class FromItself:
         self, results: Folder, options: FitOptions, threshold: float | None, prior: StoredShapePrior | None
     ) -> None:
         self._results, self._options, self._prior = results, replace(options, alarms=False), prior
-        self.threshold, self.value_range = threshold, None
+        self.threshold = threshold
         versions = VIDEO_CHANNELS[0].version, PICTURE_CHANNELS[0].version
         self.key = key_of(options.caps, options.mirror, options.ignore, setting("block"), prior and prior.key, versions)
         self.scoring = Scoring(None, prior.url if prior else None, accepted=[], family=self.key)
@@ -132,7 +131,7 @@ class FromItself:
 
 
 ReferenceProvider = FromReference | FromItself
-"""Each has a `threshold`, a `value_range`, and a `scoring` whose `key` changes whenever an item's result would."""
+"""Each has a `threshold`, and a `scoring` whose `key` changes whenever an item's result would."""
 
 
 def _fit_own(grid: CellGrid, shard_bytes: int, results: Folder) -> ReferenceState | SbcError:

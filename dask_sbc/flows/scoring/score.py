@@ -260,8 +260,6 @@ class Scorer:
         to_fit = None
         if fitted:
             check_options(fitted, options)
-            if fitted.contents.settings.temporal:
-                inputs.drop_thumbnails(folder)
         elif reference is not None:
             to_fit = find_inputs(reference, replace(self.reading, root=None), folder / "reference")
         rules = self._read_rules(chosen.rules, zone, folder, is_later)
@@ -272,6 +270,8 @@ class Scorer:
             if to_fit:
                 fitted = refresh(folder / "reference", to_fit, options, self.reset)
             if fitted:
+                if fitted.contents.settings.temporal:
+                    inputs.drop_thumbnails(folder)
                 if chosen.threshold is None and not is_later:
                     fitted.warn_if_too_small(chosen.false_alarm_rate)
                 provider = FromReference(folder, fitted, chosen, prior)

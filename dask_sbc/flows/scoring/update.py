@@ -79,7 +79,6 @@ def update(
         inputs.sources = [
             one.read_like(row.item.source) if (row := manifest.scored.get(one.name)) else one for one in inputs.sources
         ]
-    inputs.default_range(provider.value_range)
     outdated = _outdated_by_undo(writer, provider)
     inputs.sources += _unlisted_sources(writer, outdated, inputs)
     if options.again:  # a result stays until a new one replaces it
