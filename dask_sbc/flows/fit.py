@@ -28,7 +28,13 @@ from dask_sbc.engine.sources import ProbedSource
 from dask_sbc.errors import SbcError, counted, listed
 from dask_sbc.flows.cameras import Cameras, camera_mask, find_cameras, for_each_camera
 from dask_sbc.flows.damage import find_unreadable, unmark_damaged
-from dask_sbc.flows.fit_sources import difference_from, follow_moves, sources_to_append, sources_to_learn
+from dask_sbc.flows.fit_sources import (
+    check_one_stream,
+    difference_from,
+    follow_moves,
+    sources_to_append,
+    sources_to_learn,
+)
 from dask_sbc.flows.inputs import Inputs, Reading, ReadingOptions, Sources, find_inputs
 from dask_sbc.flows.worker_cache import WorkerStore
 from dask_sbc.media.source import Location, Source
@@ -263,6 +269,8 @@ def _fit(
             if not (probed := [one for one in probed if one.source.name not in failed]):
                 break
             settings = base.settings if base else options.settings_for(probed, store)
+            if settings.is_observed:
+                check_one_stream(probed)
             # An item of the wrong kind or aspect stops the fit: it is a mistake in the call, not a broken file.
             largest = max(grids := [CellGrid(one, settings) for one in probed], key=CellGrid.task_bytes)
             run.require_memory(largest.probed.source.url, largest.task_bytes())

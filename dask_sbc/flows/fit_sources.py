@@ -4,9 +4,10 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
+from itertools import pairwise
 
 from dask_sbc.engine.options import FitOptions
-from dask_sbc.engine.sources import check_unchanged
+from dask_sbc.engine.sources import ProbedSource, check_unchanged
 from dask_sbc.errors import SbcError, attempt, counted
 from dask_sbc.media.source import Source, holds_content, source_digests
 from dask_sbc.store.contents import Contents, ReferenceState
@@ -16,6 +17,7 @@ from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.writer import Writer
 
 logger = logging.getLogger(__name__)
+_SAME_SECONDS = 1.5  # names give times in whole seconds
 
 
 def sources_to_learn(
@@ -69,6 +71,21 @@ def _without_copies(sources: Sequence[Source], old: Contents) -> list[Source]:
             source = old.with_free_name(source, digests[0])
         kept.append(source)
     return kept
+
+
+def check_one_stream(probed: Sequence[ProbedSource]) -> None:
+    """Refuse two videos of the same seconds in two sizes. Each would explain the other when that is held out."""
+    dated = sorted(
+        (probe.start_time.timestamp(), float(probe.times[-1]), probe.size, source.url)
+        for source, probe, *_ in probed
+        if probe.start_time and probe.times is not None
+    )
+    for one, other in pairwise(dated):
+        if one[2] != other[2] and max(other[0] - one[0], abs(other[1] - one[1])) <= min(_SAME_SECONDS, one[1] / 2):
+            raise SbcError(
+                f"{one[3]} and {other[3]}: show the same seconds in two sizes, as a main and a sub-stream do; "
+                "give each stream or camera a folder of its own, or choose one with a glob"
+            )
 
 
 def follow_moves(state: ReferenceState, old: Contents, sources: Sequence[Source]) -> Contents:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from dask_sbc.detection.channels import causes_named
@@ -9,8 +10,10 @@ from dask_sbc.detection.events import MOVING, LinkingRule
 from dask_sbc.store.extents import Event
 from dask_sbc.store.result_rows import ResultRow
 from dask_sbc.store.results_manifest import ResultsManifest
+from dask_sbc.store.rows import Rows
 
 _GAP_SECONDS, _GAP_FRAMES = 10.0, 16
+_UNRECORDED_SECONDS, _EDGE_SECONDS = 3600.0, 1.0
 _SHARED = 0.25  # of a box
 
 
@@ -47,7 +50,7 @@ def join_events(manifest: ResultsManifest) -> None:
     continues, ends, peaks = (defaultdict[str, dict[str, Any]](dict) for _ in range(3))
     current = {name: [*(row.events or ()), *manifest.brief.get(name, ())] for name, row in rows.items()}
     past = {name: [one for one in manifest.events_of(name) if one not in current[name]] for name in rows}
-    for head, *rest in _chains(rows, current) + _chains(rows, past):
+    for head, *rest in _chains(rows, current, manifest.scored) + _chains(rows, past, manifest.scored):
         if rest and manifest.rules.is_long_enough(head.event.rule, rest[-1].end - head.start):
             ends[head.name][head.event.id] = round(rest[-1].end - head.began, 3)
             peaks[head.name][head.event.id] = max(part.event.peak_score for part in (head, *rest))
@@ -62,7 +65,9 @@ def join_events(manifest: ResultsManifest) -> None:
     manifest.is_joined = True
 
 
-def _chains(rows: Mapping[str, ResultRow], events: Mapping[str, list[Event]]) -> list[list[_Part]]:
+def _chains(
+    rows: Mapping[str, ResultRow], events: Mapping[str, list[Event]], scored: Rows[ResultRow]
+) -> list[list[_Part]]:
     """Group the rows' events into chains, each of which is one event in consecutive files."""
     parts = [
         _Part(name, row.start_time.timestamp(), row.item.seconds, event)
@@ -75,15 +80,30 @@ def _chains(rows: Mapping[str, ResultRow], events: Mapping[str, list[Event]]) ->
         item = rows[part.name].item
         least_gap = _GAP_FRAMES * item.footage_seconds / item.frames
         gap = max(_GAP_SECONDS, least_gap)
-        recent = [chain for chain in recent if part.start - chain[-1].end <= gap]
+        recent = [chain for chain in recent if part.start - chain[-1].end <= max(gap, _UNRECORDED_SECONDS)]
         # Files that overlap in time are of different cameras, or have a wrong clock.
-        earlier = (one for one in recent if one[-1].name != part.name and abs(part.began - one[-1].end) <= gap)
+        earlier = (
+            one
+            for one in recent
+            if one[-1].name != part.name and part.began - one[-1].end >= -gap
+            if part.start - one[-1].end <= gap or _outlasts_pause(one[-1], part, scored)
+        )
         if matches := [chain for chain in earlier if _is_same_thing(chain[-1], part, least_gap)]:
             max(matches, key=lambda chain: chain[-1].linking == part.linking).append(part)
         else:
             chains.append([part])
             recent.append(chains[-1])
     return chains
+
+
+def _outlasts_pause(first: _Part, second: _Part, scored: Rows[ResultRow]) -> bool:
+    """Whether something that stays is seen until one file ends, and from the start of the next by name.
+
+    A recorder that waits for movement would otherwise have a bag or a covered lens announced with each file.
+    """
+    is_at_edges = max(first.seconds - first.event.end_seconds, second.event.start_seconds) <= _EDGE_SECONDS
+    is_staying = is_at_edges and first.linking == second.linking != MOVING
+    return is_staying and list(islice(scored.names_between(first.name, second.name), 2)) == [first.name]
 
 
 def _is_same_thing(first: _Part, second: _Part, least_gap: float) -> bool:

@@ -170,6 +170,21 @@ def test_an_event_that_is_missed_at_the_edges_of_its_files_still_lasts_long_enou
     assert len(ruled(site, "min_seconds = 6", sources="edges", output="edges-out").events) == 1
 
 
+def test_what_stays_is_one_event_across_pauses_of_the_recorder_until_it_is_seen_gone(site, tmp_path, client):
+    there, gone = (filmed(street(4, 8, *things)) for things in ([Thing(30, 30, size=(10, 10))], []))
+    parts = {"120000": there, "120500": there, "121000": gone, "121500": there, "140000": there}
+    parts = {f"20260307-{time}": clip for time, clip in parts.items()}
+    events = sbc.score(parts, site / "ref", tmp_path, source_fps=FPS, **CLOCK).events
+    assert events.item.str[-6:].tolist() == ["120000", "121500", "140000"] and events.end_seconds[0] == 308
+
+
+def test_a_main_and_a_sub_stream_are_not_learned_together(tmp_path, client):
+    clip = filmed(street(4, 4))
+    streams = {"20260307-120000 main": clip, "20260307-120001 sub": clip[:, ::2, ::2]}
+    with pytest.raises(sbc.SbcError, match="the same seconds in two sizes"):
+        sbc.fit(streams, tmp_path / "ref", source_fps=FPS, **CLOCK)
+
+
 def test_a_thing_that_lies_there_hides_no_passer_by_in_a_later_file(site, client):
     clip = filmed(street(4, 24, Thing(14, 60, start=1, size=(10, 10)), walker(16.5, y=8)))
     parts = {f"20260307-1200{at:02}": clip[at * FPS :][: 8 * FPS] for at in (0, 8, 16)}
