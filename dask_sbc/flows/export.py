@@ -153,10 +153,10 @@ def _joined(items: Sequence[_FlaggedItem], manifest: ResultsManifest, target: Fo
     """
     ends, shown = dict[str, float](), set[tuple[str, str]]()
     for one, first in ((item, first) for item in items for first in item.row.ends):
-        near = {item.name for item, _ in one.around}
-        parts = [row.item for row, _ in manifest.parts_after(first) if row.item.name in near]
+        during = [item for item, at in one.around if 0 < at < one.row.ends[first]]
+        parts = [row.item for row, _ in manifest.parts_after(first) if row.item in during]
         record = target / EXPORT_MARKERS / f"{key_of(first, sorted(item.digest for item in parts))}.joined"
-        if parts and (record.exists() or not any(attempt(check_readable, item) for item in (one.row.item, *parts))):
+        if parts and (record.exists() or not any(attempt(check_readable, item) for item in (one.row.item, *during))):
             record.create("", b"")
             ends[first] = one.row.ends[first]
             shown.update((item.name, first) for item in parts)

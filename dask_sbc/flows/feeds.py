@@ -67,9 +67,9 @@ class Feed:
 class FolderFeed(Feed):
     """Polls a folder. A file is queued once it is unchanged between two listings."""
 
-    def __init__(self, url: str, reading: Reading, reference: Folder) -> None:
+    def __init__(self, folder: Folder, reading: Reading, reference: Folder) -> None:
         super().__init__()
-        self._url, self._hints, self._reference, self._retried = url, reading.hints, reference, set[str]()
+        self.folder, self._hints, self._reference, self._retried = folder, reading.hints, reference, set[str]()
         self._root = absolute_url(reading.root) if reading.root else None
         self._listed, self._next_look, self._longest_gap = dict[str, FileEntry](), 0.0, 0.0
 
@@ -88,7 +88,7 @@ class FolderFeed(Feed):
         if (began := time.monotonic()) < self._next_look:
             return
         try:
-            found, self.cause = list_entries(self._url, self._root, MEDIA_SUFFIXES, is_quiet=True), ""
+            found, self.cause = list_entries(self.folder.url, self._root, MEDIA_SUFFIXES, is_quiet=True), ""
         except SbcError as error:  # empty, or unmounted
             found, self.cause = [], str(error)
         if len(videos := without_thumbnails(found)) < len(found) and is_of_video(self._reference):

@@ -147,10 +147,8 @@ def fit(  # type: ignore[misc]
         options = FitOptions.of(size, fps, mirror, mask, features, turn, max_size)
         options = replace(options, name_time=(name_time, time_zone) if name_time else None)
         inputs = find_inputs(sources, how, folder)
-        is_recorder = (
-            per_folder and is_of_video(folder) is None and sum(one.kind == "video" for one in inputs.sources) > 1
-        )
-        if is_recorder or is_of_video(folder):  # else the pictures may be what is meant, and the user must choose
+        is_camera, videos = is_of_video(folder), sum(one.kind == "video" for one in inputs.sources)
+        if is_camera or (is_camera is None and per_folder and videos > 1):  # else the pictures may be what is meant
             inputs.drop_thumbnails(folder)
         with writing(folder, ReferenceManifest(), replace_damaged=overwrite) as writer, sharing_a_cluster():
             _fit(writer, inputs, options, mode, false_alarm_rate)

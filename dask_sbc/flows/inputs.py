@@ -110,9 +110,7 @@ class Inputs:
         """For a camera, leave out the pictures that lie among its videos."""
         kept = {source.name for source in without_thumbnails(self.sources + self.unsettled)}
         if dropped := [source.name for source in self.sources if source.name not in kept]:
-            logger.info(
-                "%s: skips %s among the videos, such as %s", output, counted(len(dropped), "picture"), dropped[0]
-            )
+            logger.info("%s: skips %s among videos, such as %s", output, counted(len(dropped), "picture"), dropped[0])
         self.sources = [source for source in self.sources if source.name in kept]
         self.unsettled = [source for source in self.unsettled if source.name in kept]
 

@@ -28,7 +28,7 @@ from dask_sbc.flows.inputs import Inputs, Reading, Sources, flatten_sources
 from dask_sbc.flows.messages import Message, inert
 from dask_sbc.flows.notify import notice
 from dask_sbc.flows.scoring.score import Scorer, learning_reference, references_in
-from dask_sbc.media.source import Location, absolute_url
+from dask_sbc.media.source import Location
 from dask_sbc.media.streams import SCHEMES
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import safe_path
@@ -102,13 +102,10 @@ def watch(
     location = reference.url if isinstance(reference, Reference) else reference
     feeds: Mapping[str, Feed]
     if addresses := _addresses(sources, per_folder):
-        feeds = {
-            name: StreamFeed(address, top / name, limits, options.get("keep")) for name, address in addresses.items()
-        }
+        feeds = {name: StreamFeed(url, top / name, limits, options.get("keep")) for name, url in addresses.items()}
         options["name_time"] = SEGMENT_NAME_TIME  # a recorder's pattern might match, and with another zone
     else:
-        folders = _folders(sources, reading, top, location, per_folder)
-        feeds = {name: FolderFeed(url, reading, Folder.at(str(location)) / name) for name, url in folders.items()}
+        feeds = folders = _folder_feeds(sources, reading, top, location, per_folder)
     options["only_new"] = True
     scorer = Scorer(**options, reading=reading, cameras=[*filter(None, feeds)])
     references = None if location is None else Folder.at(location) if "" in feeds else references_in(location)
@@ -121,13 +118,11 @@ def watch(
         """Those whose folders have appeared since the last call."""
         nonlocal listed
         with suppress(SbcError):  # the cameras themselves report a folder that is unmounted
-            if per_folder and not addresses and listed != (names := Folder(folders[scorer.cameras[0]]).parent.names()):
-                found, listed = _folders(sources, reading, top, location, per_folder), names
+            if per_folder and not addresses and listed != (names := folders[scorer.cameras[0]].folder.parent.names()):
+                found, listed = _folder_feeds(sources, reading, top, location, per_folder), names
                 new = [name for name in found if name not in scorer.cameras]
                 scorer.cameras = [*scorer.cameras, *new]
-                return [
-                    camera_of(name, FolderFeed(found[name], reading, Folder.at(str(location)) / name)) for name in new
-                ]
+                return [camera_of(name, found[name]) for name in new]
         return []
 
     cameras = list(starmap(camera_of, feeds.items()))
@@ -167,9 +162,9 @@ def _addresses(sources: Sources, per_folder: bool) -> dict[str, str]:
     return addresses
 
 
-def _folders(
+def _folder_feeds(
     sources: Sources, reading: Reading, top: Folder, reference: Location | None, per_folder: bool
-) -> dict[str, str]:
+) -> dict[str, FolderFeed]:
     given = [value for _, value in flatten_sources(sources)]
     if len(given) != 1:
         raise SbcError("watch takes one folder, which with --per-folder holds a folder for each camera")
@@ -178,9 +173,9 @@ def _folders(
         raise SbcError("the source is neither a folder nor an rtsp:// or http:// address")
     if reference is None:
         raise SbcError("watching a folder needs --reference")
-    if not per_folder:
-        return {"": absolute_url(given[0])}
-    return {name: one.url for name, one in find_cameras(sources, reading.root, top, Folder.at(reference)).items()}
+    references = Folder.at(reference)
+    folders = find_cameras(sources, reading.root, top, references) if per_folder else {"": Folder.at(given[0])}
+    return {name: FolderFeed(folder, reading, references / name) for name, folder in folders.items()}
 
 
 @dataclass
