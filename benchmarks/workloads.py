@@ -11,6 +11,8 @@ from PIL import Image
 from scipy import ndimage
 from skimage import data as photographs
 
+from datasets.editing import ENCODING
+
 FPS = 25
 
 
@@ -24,7 +26,7 @@ def encoded(frames: Iterable[np.ndarray], target: Path, fps: int = FPS) -> Path:
     """H.264 with a key frame every two seconds, as cameras write it."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(target), "w") as output:
-        stream = output.add_stream("libx264", fps, {"preset": "veryfast", "g": str(2 * fps), "bf": "0"})
+        stream = output.add_stream("libx264", fps, {"g": str(2 * fps), "bf": "0", **ENCODING})
         for number, pixels in enumerate(frames):
             if not number:
                 stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]

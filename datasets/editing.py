@@ -8,6 +8,9 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
+ENCODING = {"preset": "veryfast", "x264-params": "cpu-independent=1"}
+"""With its AVX-512 code, x264 gives other pixels from run to run."""
+
 
 class Clip(NamedTuple):
     name: str
@@ -24,7 +27,7 @@ def read(path: Path, name: str) -> Clip:
 def write(path: Path, frames: Sequence[np.ndarray], fps: int, crf: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", fps, {"crf": str(crf), "preset": "veryfast"})
+        stream = container.add_stream("libx264", fps, {"crf": str(crf), **ENCODING})
         stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         stream.codec_context.thread_count = 1  # or the pixels would depend on the number of cores
         for frame in frames:

@@ -173,7 +173,8 @@ def write_clip(
     A lower `crf` gives a higher quality. `times` gives each frame's start in seconds, if they are unevenly spaced.
     """
     with av.open(file, "w", format="mp4") as container:
-        options = {"crf": str(crf), "preset": "veryfast", "threads": "1"}
+        # With its AVX-512 code, x264 gives other pixels from run to run.
+        options = {"crf": str(crf), "preset": "veryfast", "threads": "1", "x264-params": "cpu-independent=1"}
         stream: Any = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         encoder = stream.codec_context
         encoder.pix_fmt, encoder.colorspace = "yuv420p", _BT601

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import av
 from PIL import Image
 
-_ENCODING = {"preset": "veryfast", "x264-params": "cpu-independent=1"}
-"""With its AVX-512 code, x264 gives other pixels from run to run."""
+from datasets.editing import ENCODING
 
 
 class Stretch(NamedTuple):
@@ -29,7 +28,7 @@ def write(path: Path, pictures: Iterable[Image.Image], fps: int, crf: int) -> No
     """Encode as H.264. A `crf` of 0 loses nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", fps, {"crf": str(crf), **_ENCODING})
+        stream = container.add_stream("libx264", fps, {"crf": str(crf), **ENCODING})
         stream.codec_context.thread_count = 1  # or the pixels would depend on the number of cores
         for number, picture in enumerate(pictures):
             if number == 0:

@@ -173,7 +173,8 @@ def test_pictures_that_differ_in_one_digit_or_in_colour_are_kept(tmp_path):
 
 def write_with_sound(path, frames, crf, *tracks, rate=16000, layout="mono"):
     with av.open(path, "w") as file:
-        video = file.add_stream("libx264", 25, {"crf": str(crf)}, height=frames.shape[1], width=frames.shape[2])
+        options = {"crf": str(crf), "x264-params": "cpu-independent=1"}
+        video = file.add_stream("libx264", 25, options, height=frames.shape[1], width=frames.shape[2])
         for stream, samples in [(file.add_stream("aac", rate, layout=layout), one) for one in tracks]:
             sound = av.AudioFrame.from_ndarray(np.float32([samples] * stream.codec_context.channels), "fltp", layout)
             sound.sample_rate = rate
