@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, get_type_hints
 
 import numpy as np
@@ -112,10 +113,14 @@ class Result:
         pixels. The `reference_` columns give the piece's place in the reference's own seconds and pixels.
         """
         start, end = -np.inf if start is None else start, np.inf if end is None else end
-        steps, edges, item = self._files.steps, self._files.edges, self._row.item
+        steps, edges = self._files.steps, self._files.edges
         begins_before = np.minimum.reduceat(steps["start_seconds"], edges[:-1]) < end
         overlapping = np.flatnonzero(begins_before & (np.maximum.reduceat(steps["end_seconds"], edges[:-1]) > start))
         windows = range(overlapping[0], overlapping[-1] + 1) if len(overlapping) else range(0)
+        return self._regions_in(windows, start, end)
+
+    def _regions_in(self, windows: range, start: float = -np.inf, end: float = np.inf) -> "pd.DataFrame":
+        steps, edges, item = self._files.steps, self._files.edges, self._row.item
         with self._blaming():
             columns = [
                 region_columns(edges[number], regions, steps[edges[number] : edges[number + 1]], item, self._reference)
@@ -232,6 +237,17 @@ def results_in(folder: Folder) -> dict[str, Folder]:
         return {name: folder / name for name in cameras}
     read_manifest(folder, ResultsManifest)
     return {"": folder}
+
+
+def kept_windows(result: Result) -> list[int]:
+    """The numbers of the windows whose maps and regions are stored."""
+    return [number for number, steps in enumerate(pairwise(result._files.edges)) if result._files.is_kept(*steps)]
+
+
+def read_window(result: Result, number: int) -> tuple[np.ndarray, "pd.DataFrame"]:
+    """One window's part of `pieces` and of `regions`."""
+    start, stop = result._files.edges[number : number + 2]
+    return result._files.read_map("pieces", start, stop), result._regions_in(range(number, number + 1))
 
 
 def count_flagged(results: Results) -> int:

@@ -239,6 +239,18 @@ def test_regions_are_stretched_from_their_boxes(tmp_path, monkeypatch):
     assert len(extract_masks(results, tmp_path / "few")) == 2 * regions.window.nunique()
 
 
+def test_regions_are_taken_from_the_windows_that_were_kept(tmp_path):
+    calm = np.stack([np.roll(data.camera()[100:148, 200:264], t, axis=1) for t in range(640)])
+    clip = calm.copy()
+    clip[300:330, 8:40, 16:48] = np.random.default_rng(0).integers(0, 256, (30, 32, 32))
+    reference = sbc.fit({"calm": calm[:128]}, tmp_path / "ref", source_fps=10)
+    names = {}
+    for keep in "all", "events":
+        results = sbc.score({"clip": clip}, reference, tmp_path / keep, source_fps=10, keep=keep, threshold=20)
+        names[keep] = set(origins_of(extract_masks(results, tmp_path / f"{keep}.zarr", shape=(4, 8, 8)))["name"])
+    assert set() < names["events"] < names["all"]
+
+
 def test_one_mask_in_odd_forms_equals_its_twin(tmp_path):
     mask = np.tri(9, 12, dtype=bool)
     np.save(tmp_path / "channel.npy", mask[..., None])

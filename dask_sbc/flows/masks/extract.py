@@ -4,14 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Unpack
 
 import numpy as np
 from scipy import ndimage
 
 from dask_sbc.cluster.runner import Job
-from dask_sbc.composition.reference_index import window_edges
 from dask_sbc.engine.options import check_size
 from dask_sbc.engine.sources import FrameSelection, ProbedSource
 from dask_sbc.errors import SbcError
@@ -20,12 +18,11 @@ from dask_sbc.flows.masks.collection import MaskReader, MasksRequest, MaskStream
 from dask_sbc.imaging.background import Background, colour_distance, interior_blobs
 from dask_sbc.media.pixels import to_bytes
 from dask_sbc.media.source import Location, Source
-from dask_sbc.media.timeline import source_seconds
 from dask_sbc.shapes.grid import centre, stretch
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.manifest import key_of, kind_of, read_manifest
 from dask_sbc.store.records import scaled_size
-from dask_sbc.store.results import Result, Results
+from dask_sbc.store.results import Result, Results, kept_windows, read_window
 from dask_sbc.store.results_manifest import ResultsManifest
 from dask_sbc.store.shapes import MaskOrigin, Masks
 
@@ -106,7 +103,7 @@ def extract_masks(
     if videos:
         if_empty = f"{videos[0].url}: no blobs were found; lower --threshold or --min-area"
     else:
-        if_empty = f"{stores[0]}: holds no regions; score items that resemble the reference"
+        if_empty = f"{stores[0]}: holds no regions; score items that resemble the reference, with --keep all"
     key = key_of(videos, rules, [window.key for window in windows])
     masks = write_masks(MasksRequest("masks extract", key, rules, inputs, readers, if_empty), folder, overwrite)
     folder.remove(STAGED)
@@ -142,30 +139,23 @@ def _read_blobs(
 
 
 def _region_readers(store: Folder, shape: tuple[int, ...], name_store: bool) -> Iterator[MaskReader]:
-    """One reader for each window of each scored item."""
+    """One reader for each window of each scored item, if its regions were kept."""
     manifest = read_manifest(store, ResultsManifest)
     for item, result in Results(store.url).items():
         scored, source = manifest.scored[item], Source(f"{store.url}/{item}", "array", store.url, "")
-        (steps, *frame), depth = scored.grid, int(result.pieces.chunksize[0])
-        name, step_seconds = source.name if name_store else item, scored.item.footage_seconds / steps
-        for number, (start, stop) in enumerate(pairwise(window_edges(steps, depth))):
-            # The interval reaches into the neighbouring windows, so that no rounding of times loses a region.
-            footage = (start - depth / 2) * step_seconds, (stop + depth / 2) * step_seconds
-            seconds = source_seconds(footage, scored.item.pauses).tolist()
-            read = partial(_read_regions, result, name, shape, number, slice(start, stop), seconds)
-            load = (stop - start) * math.prod(frame) / _TASK_CELLS
+        name = source.name if name_store else item
+        load = min(scored.grid[0], scored.packed.pack.depth) * math.prod(scored.grid[1:]) / _TASK_CELLS
+        for number in kept_windows(result):
+            read = partial(_read_regions, result, name, shape, number)
             yield MaskReader(source, key_of(name, scored.key, shape, number), read, load)
 
 
-def _read_regions(
-    result: Result, item: str, shape: tuple[int, ...], window: int, steps: slice, seconds: list[float]
-) -> MaskStream:
-    """The regions of one window, which has these time `steps` and lies within the interval `seconds`."""
-    pieces = result.pieces[steps].compute(scheduler="synchronous")
-    table, boxes = result.regions(*seconds), ndimage.find_objects(pieces)
+def _read_regions(result: Result, item: str, shape: tuple[int, ...], window: int) -> MaskStream:
+    pieces, table = read_window(result, window)
+    boxes = ndimage.find_objects(pieces)
     slices = [
         (region, step)
-        for region in table[table.window == window].itertuples()
+        for region in table.itertuples()
         for step in range(len(pieces[boxes[region.piece - 1]]) if len(shape) == 2 else 1)
     ]
     # Every slice is equally likely, so that the sample has the distribution that the prior has to code.
