@@ -148,7 +148,8 @@ def fit(  # type: ignore[misc]
         options = replace(options, name_time=(name_time, time_zone) if name_time else None)
         inputs = find_inputs(sources, how, folder)
         is_camera, videos = is_of_video(folder), sum(one.kind == "video" for one in inputs.sources)
-        if is_camera or (is_camera is None and per_folder and videos > 1):  # else the pictures may be what is meant
+        is_recorder = videos > 1 and (per_folder or 2 * videos >= len(inputs.sources))  # else the pictures may be meant
+        if is_camera or (is_camera is None and is_recorder):
             inputs.drop_thumbnails(folder)
         with writing(folder, ReferenceManifest(), replace_damaged=overwrite) as writer, sharing_a_cluster():
             _fit(writer, inputs, options, mode, false_alarm_rate)

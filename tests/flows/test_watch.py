@@ -176,9 +176,12 @@ def test_a_recorders_thumbnails_are_no_footage(references, tmp_path):
     synthetic.write_video(footage / "b.mp4", CALM[::-1], FPS)
     fitted = sbc.fit(footage.parent, tmp_path / "fitted", per_folder=True)["gate"]
     scored = sbc.score(footage, fitted, tmp_path / "scored")
-    assert fitted.items == list(scored) == ["a.mp4", "b.mp4"] and not (
-        scored.failed or sbc.open_results(tmp_path / "out").failed
-    )
+    assert fitted.items == list(scored) == ["a.mp4", "b.mp4"]
+    assert not scored.failed and not sbc.open_results(tmp_path / "out").failed
+    with pytest.raises(sbc.SbcError, match="a reference holds one kind"):  # most are pictures, and no camera is named
+        sbc.fit(footage, tmp_path / "plain")
+    (footage / "latest.png").unlink()
+    assert sbc.fit(footage, tmp_path / "plain").items == ["a.mp4", "b.mp4"]
 
 
 def test_a_rule_is_drawn_on_the_latest_footage_however_much_waits(references, tmp_path, monkeypatch):
