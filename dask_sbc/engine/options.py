@@ -229,6 +229,7 @@ class FitOptions:
             ignore=self.ignore,
             turn=int(self.turn or 0),
             step_frames=max(SHORTEST_STEP, step_frames),
+            value_range=next(filter(None, (one.source.hints.value_range for one in probed)), None),
         )
         if network is None or store is None:
             return settings

@@ -15,7 +15,7 @@ from dask_sbc.errors import SbcError, attempt
 from dask_sbc.imaging.resampling import resize
 from dask_sbc.media import arrays, images, videos
 from dask_sbc.media.arrays import UNUSED, checked_extent, find_axes
-from dask_sbc.media.pixels import range_warning, to_rgb
+from dask_sbc.media.pixels import is_16_bit, range_warning, to_rgb
 from dask_sbc.media.source import (
     Hints,
     Probe,
@@ -226,9 +226,10 @@ def probe_array(given: Any, name: str, hints: Hints, warn: bool = True) -> Probe
     frames = array[tuple(0 if axis == UNUSED else slice(None) for axis in axes)]
     frames = frames.transpose([used.index(axis) for axis in "tyxc" if axis in used])
     times = np.arange(count + 1) / hints.fps if hints.fps and "t" in used else None
-    probe = Probe(size, "t" in used, times, numbered_marks(count))
+    lacks_range = is_16_bit(array.dtype) and hints.value_range is None
+    probe = Probe(size, "t" in used, times, numbered_marks(count), lacks_range=lacks_range)
     frames = frames if "t" in used else frames[None]
-    if warn and hints.value_range is None and (warning := range_warning(frames[0])):
+    if warn and lacks_range and (warning := range_warning(frames[0])):
         logger.warning("%s: %s", name, warning)
     return ProbedSource(Source(name, "memory", name, "", hints), probe, "", frames)
 

@@ -11,7 +11,7 @@ import zarr
 
 from dask_sbc.errors import SbcError, blaming
 from dask_sbc.imaging.resampling import resize
-from dask_sbc.media.pixels import range_warning, to_rgb
+from dask_sbc.media.pixels import is_16_bit, range_warning, to_rgb
 from dask_sbc.media.source import (
     Probe,
     Source,
@@ -117,14 +117,14 @@ def probe(source: Source) -> Probe:
     names = _axis_names(array, source.url)
     axes = find_axes(array.shape, source.hints.axes, names, label)
     size, frames = checked_extent(array.shape, axes, label)
-    warning = None
+    warning, lacks_range = None, is_16_bit(array.dtype) and source.hints.value_range is None
     if frames == 3 and "c" not in axes and not (source.hints.axes or named_axes(array.shape, names)):
         warning = "read as three grey frames; for one colour image pass --axes cyx"
     elif "c" in axes and array.shape[axes.index("c")] == 2:
         warning = "its two channels are read as grey and opacity; if they are not, pass one of them alone"
-    elif array.dtype.itemsize == 2 and source.hints.value_range is None:
+    elif lacks_range:
         warning = range_warning(next(read_slices(array, axes, np.array([frames // 2]), source.url)))
-    return Probe(size, "t" in axes, None, numbered_marks(frames), warning)
+    return Probe(size, "t" in axes, None, numbered_marks(frames), warning, lacks_range=lacks_range)
 
 
 def checked_extent(shape: Sequence[int], axes: str, label: str) -> tuple[tuple[int, int], int]:

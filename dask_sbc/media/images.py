@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 
 from dask_sbc.errors import SbcError, blaming, needs_extra
 from dask_sbc.imaging.resampling import resize
-from dask_sbc.media.pixels import Orientation, at_depth, range_warning, to_rgb
+from dask_sbc.media.pixels import Orientation, at_depth, is_16_bit, range_warning, to_rgb
 from dask_sbc.media.scientific import (
     TiffStack,
     WhiteLevel,
@@ -98,11 +98,12 @@ def probe(source: Source) -> Probe:
         numbers = range(len(source.parts)) if source.parts else pages
         check_limits(source.url, size, len(numbers))
         is_deep, is_ranged = _is_deep(image), source.hints.value_range is not None
-        warning = range_warning(_pixels(image, orientation)) if is_deep and not (is_ranged or white) else None
-        warning = (stack and stack.warning) or warning
+        lacks_range = is_deep and not (is_ranged or white) and is_16_bit((pixels := _pixels(image, orientation)).dtype)
+        warning = (stack and stack.warning) or (range_warning(pixels) if lacks_range else None)
         marks = np.column_stack([numbers, np.full(len(numbers), 16 if is_deep or is_ranged else 8)])
         times = None if source.parts else _animation_times(image, pages)
-        return Probe(size, bool(source.parts) or len(pages) > 1, times, marks, warning, start_time=start_time)
+        is_clip = bool(source.parts) or len(pages) > 1
+        return Probe(size, is_clip, times, marks, warning, start_time=start_time, lacks_range=lacks_range)
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int], background: float = 0) -> Iterator[np.ndarray]:

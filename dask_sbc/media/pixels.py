@@ -24,9 +24,14 @@ def to_rgb(pixels: np.ndarray, value_range: tuple[float, float] | None, url: str
     return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels
 
 
+def is_16_bit(dtype: np.dtype) -> bool:
+    """Whether it is an integer of 16 bits. Few cameras fill those, so their values do not say what is white."""
+    return dtype.kind in "ui" and dtype.itemsize == 2
+
+
 def range_warning(pixels: np.ndarray) -> str | None:
     """A warning if 16-bit pixels use only 12 bits or fewer, else None. They may be 12-bit data, or just dark."""
-    if pixels.dtype.kind in "ui" and pixels.itemsize == 2 and 0 < pixels.max() < _TWELVE_BITS:
+    if is_16_bit(pixels.dtype) and 0 < pixels.max() < _TWELVE_BITS:
         return (
             f"fills little of its 16 bits, and is read from {np.iinfo(pixels.dtype).min} to "
             f"{np.iinfo(pixels.dtype).max}; for 12-bit data pass --value-range 0 4095"

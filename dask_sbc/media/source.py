@@ -93,6 +93,7 @@ class Probe(NamedTuple):
     `reduced_side` is the shorter side at which a corpus holds the pixels.
     `loss` describes the frames that were lost to damage, if any.
     `start_time` is when it was recorded, if its metadata says so.
+    It `lacks_range` if it has 16 bits, and neither its header nor the user has named black and white.
     """
 
     size: tuple[int, int]
@@ -103,6 +104,7 @@ class Probe(NamedTuple):
     reduced_side: int | None = None
     loss: str = ""
     start_time: datetime | None = None
+    lacks_range: bool = False
 
     @property
     def side(self) -> int:

@@ -33,14 +33,14 @@ def probe(source: Source) -> Probe:
             raise SbcError(f"{source.url}: holds no frames")
         size = _orientation(first).size((first.height, round(first.width * (stream.sample_aspect_ratio or 1))))
         check_limits(source.url, size, 1)
-        is_unranged = _is_deep(first) and source.hints.value_range is None
-        warning = range_warning(first.to_ndarray(format="rgb48le")) if is_unranged else None
+        lacks_range = _is_deep(first) and source.hints.value_range is None
+        warning = range_warning(first.to_ndarray(format="rgb48le")) if lacks_range else None
     times, marks, loss = index_video(source.url, None if has_clock else source.hints.fps)
     check_limits(source.url, size, len(marks))
     if not (has_clock or states_rate or source.hints.fps):
         rate = 1 / (times[-1] - times[-2])
         warning = f"has no clock, and is read at {rate:.4g} frames/s; give the true rate with --source-fps"
-    return Probe(size, True, times, SeekTable(marks), warning, loss=loss, start_time=start_time)
+    return Probe(size, True, times, SeekTable(marks), warning, None, loss, start_time, lacks_range)
 
 
 def read(source: Source, marks: np.ndarray, size: tuple[int, int], keys_only: bool = False) -> Iterator[np.ndarray]:

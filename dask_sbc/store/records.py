@@ -12,7 +12,8 @@ from dask_sbc.composition.features.video import VideoDescriptor
 from dask_sbc.detection.channels import ChannelType, channel_types
 from dask_sbc.detection.events import MOVEMENT
 from dask_sbc.detection.faults import FAULTS
-from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Source, StoredContent, has_grown_from
+from dask_sbc.errors import SbcError
+from dask_sbc.media.source import MAX_FRAMES, MAX_PIXELS, Probe, Source, StoredContent, has_grown_from
 from dask_sbc.media.timeline import Pause
 
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
@@ -59,6 +60,8 @@ class Settings(msgspec.Struct, frozen=True):
         The names of the descriptor and of the channels. With the composition alone, the score is its raw one.
     ignore
         A PNG file, white where items are left out.
+    value_range
+        The --value-range with which the reference was read.
     """
 
     temporal: bool
@@ -72,6 +75,7 @@ class Settings(msgspec.Struct, frozen=True):
     network: NetworkRecord | None = None
     turn: Annotated[int, msgspec.Meta(ge=0, le=180)] = 0
     step_frames: Annotated[int, msgspec.Meta(ge=SHORTEST_STEP, le=MAX_FRAMES)] = SHORTEST_STEP
+    value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         if self.features not in DESCRIPTORS and not (self.network and self.features == PRETRAINED):
@@ -118,6 +122,12 @@ class Settings(msgspec.Struct, frozen=True):
     def step_seconds(self) -> float:
         """The length of a time step of cells."""
         return self.descriptor.frames_per_step / self.fps
+
+    def check_range(self, probe: Probe, label: str) -> None:
+        """Refuse an item that would be read darker or flatter than the reference was."""
+        if self.value_range and probe.lacks_range:
+            option = "--value-range {:g} {:g}".format(*self.value_range)
+            raise SbcError(f"{label}: has 16 bits, and the reference was fitted with {option}; give that here too")
 
     def working_size(self, size: tuple[int, int]) -> tuple[int, int]:
         return self.network.size if self.network and self.features == PRETRAINED else scaled_size(size, self.side)

@@ -89,6 +89,14 @@ def test_predict_and_stream_equal_score_on_video(fps, scene, client, tmp_path):
     )
 
 
+def test_a_stream_of_16_bits_needs_the_range_of_its_reference():
+    detector = sbc.Detector.fit(clip := walking(0)[:16] * np.uint16(16), value_range=(0, 4095))
+    detector.threshold = 20
+    with pytest.raises(sbc.SbcError, match="frame 0: has 16 bits"):
+        list(detector.stream(clip))
+    assert not list(detector.stream(clip, value_range=(0, 4095)))
+
+
 def test_12_bit_data_without_its_range_is_warned_of_once(inspector, scene, caplog):
     inspector.predict(weave(0) * np.uint16(16), value_range=(0, 4095))
     assert "12-bit" not in caplog.text

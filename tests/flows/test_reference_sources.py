@@ -61,6 +61,26 @@ def test_a_reference_that_is_fitted_on_the_way_is_read_as_it_was(tmp_path):
     assert sbc.score(*arguments, reset=True).summary.reference_state[0] != first.reference_state[0]
 
 
+@pytest.mark.parametrize("suffix", ["npy", "png", "tif"])
+def test_16_bit_queries_need_the_range_of_their_reference(suffix, tmp_path):
+    def thermal(number):  # too bright for the warning of 12-bit data
+        return np.atleast_3d(part(number))[..., 0].astype(np.uint16) * 8 + 7000
+
+    reference = sbc.fit({str(n): thermal(n) for n in range(4)}, tmp_path / "ref", value_range=(7000, 9040))
+    (new := tmp_path / "new").mkdir()
+    query, message = new / f"deep.{suffix}", "was fitted with --value-range 7000 9040"
+    np.save(query, thermal(9)) if suffix == "npy" else Image.fromarray(thermal(9)).save(query)
+    Image.fromarray(((thermal(9) - 7000) // 8).astype(np.uint8)).save(new / "exported.png")
+    first = sbc.score(new, reference, tmp_path / "out")
+    assert list(first) == ["exported.png"] and message in first.failed[query.name]
+    with pytest.raises(sbc.SbcError, match=message):
+        sbc.fit(query, reference.url, append=True)
+    with pytest.raises(sbc.SbcError, match=message):
+        sbc.Detector(reference).predict(thermal(9))
+    second = sbc.score(query, reference, tmp_path / "out", value_range=(7000, 9040))
+    assert not second.failed and second[query.name].score == pytest.approx(first["exported.png"].score, abs=0.5)
+
+
 def test_a_picture_that_was_overwritten_is_not_evaluated(good, tmp_path, caplog):
     brick = synthetic.image(1, *part(0).shape[:2])
     for name in "test/good/a.png", "test/bad/b.png":
