@@ -38,8 +38,8 @@ def suppressed_causes(accepted: np.ndarray, gain: np.ndarray, channels: Sequence
 class SuppressionMask(NamedTuple):
     """The `suppressed_causes` (t, y, x) of a window. `channels` names the reference's.
 
-    `places` (y, x) marks where the accepted events were, `peaks` (n, y, x) holds their `peaks_along`, and `traits`
-    (TRAITS, y, x) the highest of theirs at each place. `level` is the lowest score that belonged to one.
+    `places` (y, x) marks where the accepted events were, `peaks` (n, y, x) holds their `peaks_along` there, and
+    `traits` (TRAITS, y, x) the highest of theirs at each place. `level` is the lowest score that belonged to one.
     """
 
     causes: np.ndarray
@@ -56,10 +56,11 @@ class SuppressionMask(NamedTuple):
 
         A cell has only its highest cause, so a runner on an accepted path has the walkers' cause, `place`. What is far
         faster than the accepted event therefore stays, and what looks far stranger, unless it is the same thing.
+        A picture has no traits, so there what scores far higher stays.
         """
-        left = self._without_repeats(irregularity, causes)
         if traits is None or causes is None:
-            return left, causes
+            return self._without_repeats(irregularity, causes, is_capped=True), causes
+        left = self._without_repeats(irregularity, causes)
         for name, bits, accepted in zip(TRAITS, traits.swapaxes(0, 1), self.traits, strict=True):
             is_beyond = (left < irregularity) & (bits > (1 + _EQUAL_WITHIN) * accepted + self.level)
             if (beyond := rounded_bits(bits * is_beyond)).any():
@@ -68,7 +69,9 @@ class SuppressionMask(NamedTuple):
                 left = np.maximum(left, beyond)
         return left, causes
 
-    def _without_repeats(self, irregularity: np.ndarray, causes: np.ndarray | None) -> np.ndarray:
+    def _without_repeats(
+        self, irregularity: np.ndarray, causes: np.ndarray | None, is_capped: bool = False
+    ) -> np.ndarray:
         """Zero each connected part above the level whose peak is suppressed in most time steps, and the strongest.
 
         Its fainter rim goes too, since the threshold may have fallen since the event was accepted. Without `causes`,
@@ -84,7 +87,9 @@ class SuppressionMask(NamedTuple):
             steps = [t for t in range(during.start, during.stop) if part[t].any()]
             peaks = [(t, *np.unravel_index((irregularity[t] * part[t]).argmax(), part[t].shape)) for t in steps]
             votes = [self._suppresses(at, irregularity[at], 0 if causes is None else int(causes[at])) for at in peaks]
-            hidden[part] = np.mean(votes) >= 0.5 and votes[np.argmax([irregularity[at] for at in peaks])]
+            top = peaks[strongest := np.argmax([irregularity[at] for at in peaks])]
+            is_beyond = is_capped and irregularity[top] > (1 + _EQUAL_WITHIN) * self.peaks[:, *top[1:]].max()
+            hidden[part] = np.mean(votes) >= 0.5 and votes[strongest] and not is_beyond
         rim = dilate(hidden, MARGIN_CELLS) & (irregularity <= self.level)
         return np.where(hidden | rim, np.float32(0), irregularity)
 

@@ -157,7 +157,7 @@ class AcceptedIndex(NamedTuple):
         for block in blocks:
             assert block.excused is not None
             causes[block.area] = block.excused
-        peaks = [one.peaks for one in self.excerpts if one.peaks.shape == causes.shape[1:]]
+        peaks = [one.peaks * one.place for one in self.excerpts if one.peaks.shape == causes.shape[1:]]
         places, level = self.places(shape[1:]), min(one.level for one in self.excerpts)
         traits = np.where(places[:, None], self.traits[..., None, None], 0).max(axis=0)
         channels, anywhere = [one.name for one in self.channels], np.asarray(places.any(axis=0))

@@ -101,7 +101,8 @@ def test_what_is_too_faint_for_an_events_box_is_accepted_with_it(camera, tmp_pat
 def test_a_thing_stays_if_the_accepted_event_does_not_explain_its_strongest_moment(is_explained, is_hidden):
     irregularity, causes = np.zeros((12, 8, 8), np.float32), np.zeros((12, 8, 8), np.int64)
     irregularity[:, 4, 4], causes[is_explained] = np.arange(20, 32), 1
-    mask = SuppressionMask(causes, ["composition"], np.ones((8, 8), bool), np.zeros((0, 8, 8)), np.zeros(0), 5.0)
+    peaks = np.full((1, 8, 8), 31)
+    mask = SuppressionMask(causes, ["composition"], np.ones((8, 8), bool), peaks, np.zeros(0), 5.0)
     assert mask.apply(irregularity, None, None)[0].any() != is_hidden
 
 
@@ -232,6 +233,20 @@ def test_pictures_too_and_it_outlasts_appending_and_the_source(name, line, tmp_p
     assert CliRunner().invoke(main, [*arguments, "--undo"]).exit_code == 0
     reclaim(Folder.at(tmp_path / "ref"))
     assert not list((tmp_path / "ref").glob("accepted/*"))
+
+
+def test_a_faint_mark_on_a_part_hides_no_defect_at_its_place(fitted, tmp_path, client):
+    def marked(seed, level):
+        picture = part(seed)
+        picture[34:38, 42:54] = level
+        return picture
+
+    reference, defects = shutil.copytree(fitted, tmp_path / "ref"), [marked(101, 0), part(102, hole=(38, 48))]
+    before = [sbc.Detector(reference).predict(one).score for one in defects]
+    results = sbc.score({"faint": marked(100, 125)}, reference, tmp_path / "results")
+    detector = sbc.Detector(sbc.accept(results, results.events.id, reference=reference))
+    assert not detector.predict(marked(103, 125)).flagged
+    assert [detector.predict(one).score for one in defects] == before
 
 
 def test_what_cannot_be_accepted_changes_nothing(line, tmp_path):

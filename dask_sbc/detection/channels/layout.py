@@ -8,6 +8,7 @@ import numpy as np
 
 from dask_sbc.composition.model import Encoder
 from dask_sbc.detection.base import Arrays, Channel, ChannelState, Picture
+from dask_sbc.detection.channels.composition import SAME_THING_BITS
 from dask_sbc.detection.tails import PICTURE_PRIOR, ExponentialTail
 from dask_sbc.imaging.resampling import area_weights
 
@@ -36,6 +37,7 @@ class Layout(Channel[Picture]):
 
     name = "place"
     priors = (PICTURE_PRIOR,) * 3
+    min_gain = SAME_THING_BITS
 
     def __init__(self, state: ChannelState) -> None:
         super().__init__(state)
