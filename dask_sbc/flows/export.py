@@ -12,6 +12,7 @@ import shutil
 import tempfile
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, count
 from numbers import Real
@@ -31,11 +32,12 @@ from dask_sbc.flows.cameras import for_each_camera
 from dask_sbc.flows.frames import FrameReader
 from dask_sbc.media.drawing import box_overlay, mask_overlay, picture_bytes, write_clip
 from dask_sbc.media.listing import EXPORT_MARKERS, export_marker
-from dask_sbc.media.source import Location
+from dask_sbc.media.source import Location, Source
 from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.extents import Event, source_mask
 from dask_sbc.store.folder import Folder
 from dask_sbc.store.formatting import name_without_suffix, safe_path
+from dask_sbc.store.identity import original_name
 from dask_sbc.store.manifest import key_of, read_manifest
 from dask_sbc.store.packs import ItemFiles
 from dask_sbc.store.records import Item
@@ -198,7 +200,9 @@ def _export_item(flagged: _FlaggedItem, target: Folder, camera: str, margin: flo
         return [file for event in events for file in _export_event(flagged, reader, event, target, camera, margin)]
     limits = rules.thresholds(row.threshold or 0, row.item, row.start_time, files.settings)
     cells = defect_mask(files.map("irregularity")[0], limits)
-    stem, key = _item_stem(camera, row.item), key_of(row.item.digest, cells.tolist())
+    source = replace(row.item.source, name=original_name(row.item.name))
+    stem = _first_stem(target, _item_stem(camera, source), camera, row.item.digest, posixpath.basename(source.name))
+    key = key_of(row.item.digest, cells.tolist())
     mask_file, overlay_file = _reserve(target, stem, ["_mask.png", "_overlay.png"], key)
     mask = source_mask(cells, row.item.size, files.settings)
     if not overlay_file.exists():
@@ -214,7 +218,10 @@ def _export_event(
 ) -> list[tuple[str, Folder]]:
     item = flagged.row.item
     # The name is like gate_20260301T221507Z_speed_e2ujb3umnf. Without a camera or a clock time, it has the item's name.
-    place = safe_path(camera) if camera and event.start_time else _first_stem(target, event, _item_stem(camera, item))
+    if camera and event.start_time:
+        place = safe_path(camera)
+    else:
+        place = _first_stem(target, _item_stem(camera, item.source), event.id, event.start_frame)
     time = re.sub(r"\.\d+|[^\dTZ]", "", event.start_time) or f"{event.start_seconds:08.2f}s"
     stem = f"{place}_{time}_{safe_path(event.kind)}_{event.id}"
     # A later file that arrives makes it another clip. An earlier one that is forgotten must not.
@@ -233,13 +240,13 @@ def _export_event(
     return [("clip", clip_file), ("still", still_file)]
 
 
-def _item_stem(camera: str, item: Item) -> str:
-    return safe_path(f"{camera}/{name_without_suffix(item.source)}")
+def _item_stem(camera: str, source: Source) -> str:
+    return safe_path(f"{camera}/{name_without_suffix(source)}")
 
 
-def _first_stem(target: Folder, event: Event, stem: str) -> str:
-    """The item's `stem` under which an event was first exported, so that its files are found after a renaming."""
-    record = target / EXPORT_MARKERS / f"{key_of(event.id, event.start_frame)}.stem"
+def _first_stem(target: Folder, stem: str, *identity: object) -> str:
+    """The `stem` under which an event or a picture was first exported, so that its files are found after a renaming."""
+    record = target / EXPORT_MARKERS / f"{key_of(*identity)}.stem"
     record.create("", stem.encode())
     return safe_path(record.read("").decode() or stem)  # it is empty while an overlapping run writes it
 

@@ -102,14 +102,14 @@ class KnownFile(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def key(self) -> str:
         """Its key in the table, which starts with its size so that files of one size are found together."""
-        return f"{_size(self)} {key_of(self.digest, self.url, self.has_fixed_name and _original(self.name))}"
+        return f"{_size(self)} {key_of(self.digest, self.url, self.has_fixed_name and original_name(self.name))}"
 
     @property
     def content(self) -> StoredContent:
         return StoredContent(self.url, self.revision, self.digest)
 
     def may_be_named(self, source: Source) -> bool:
-        return _original(self.name) == source.name or not (self.has_fixed_name or _is_fixed(source))
+        return original_name(self.name) == source.name or not (self.has_fixed_name or _is_fixed(source))
 
 
 class WithItems(WithFailures, msgspec.Struct, kw_only=True):
@@ -174,6 +174,10 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
                 self._record(now)
         self._move_all({known.name: source for known, source in moves.items()})
         return skipped
+
+    def read_as_before(self, sources: Sequence[Source]) -> list[Source]:
+        """The sources, each with the hints that were not given filled in from those of its item."""
+        return [one.read_like(row.item.source) if (row := self.rows.get(one.name)) else one for one in sources]
 
     def admit(self, item: Item) -> None:
         """Record an item whose row is about to be stored. A row of other content under its name makes way."""
@@ -315,7 +319,7 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
     def _set_aside(self, name: str) -> str:
         """Rename an item to NAME (replaced DIGEST), and return that name."""
         item = self.rows[name].item
-        aside = f"{_original(item.name)} (replaced {item.digest[:8]})"
+        aside = f"{original_name(item.name)} (replaced {item.digest[:8]})"
         self._move(name, dataclasses.replace(item.source, name=aside))
         return aside
 
@@ -339,15 +343,15 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
 
 
 def is_replaced(name: str) -> bool:
-    return _original(name) != name
+    return original_name(name) != name
 
 
-def _original(name: str) -> str:
+def original_name(name: str) -> str:
     return _REPLACED.sub("", name)
 
 
 def _is_fixed(source: Source) -> bool:
-    return source.kind != "volume" and not is_named_by_path(_original(source.name), source.url)
+    return source.kind != "volume" and not is_named_by_path(original_name(source.name), source.url)
 
 
 def _size(file: Source | KnownFile) -> str:

@@ -77,6 +77,17 @@ def test_a_second_run_writes_only_what_is_missing(scored, reference, tmp_path):
     assert {name for name, time in written(out).items() if time != first.get(name)} == {"a_mask.png"}
 
 
+def test_a_picture_is_exported_once_though_it_is_overwritten_or_moved(scored, reference, tmp_path):
+    first = sorted(sbc.export(scored, out := tmp_path / "out").path)
+    synthetic.write_image(tmp_path / "new/a.png", inspected.part(2, False)[..., :3])
+    (tmp_path / "new/done").mkdir()
+    (tmp_path / "new/b.png").rename(tmp_path / "new/done/b.png")
+    results = sbc.score(tmp_path / "new", reference, scored.url)
+    assert len(results) == 4 and "done/b.png" in results
+    assert run("export", results.url, "-o", out) == (0, f"{out}: 4 files of 2 items\n", [])
+    assert sorted(map(str, out.rglob("*.png"))) == first
+
+
 def test_an_edited_mask_outlasts_a_change_of_threshold(scored, reference, tmp_path):
     sbc.export(scored, out := tmp_path / "out")
     weaker, stronger = sorted("ab", key=lambda name: scored[f"{name}.png"].score)
