@@ -223,7 +223,7 @@ class CellGrid:
         if round((seconds := np.ptp(self.timeline.footage)) * settings.fps) > MAX_FRAMES:
             raise SbcError(f"{label}: its footage lasts {seconds:,.0f} s, past the limit of {MAX_FRAMES:,} frames")
         check_ignore_mask(settings, probe.size, label)
-        settings.check_range(probe, label)
+        settings.check_range(source, probe, label)
         is_time_lapse = settings.has_channels and settings.fps <= 2 * TIME_LAPSE_FPS
         self._rate = frame_rate(self.timeline.times) if probe.frames > 1 and not is_time_lapse else settings.fps
         self._is_slow = self._rate < _SLOW * settings.fps

@@ -218,6 +218,7 @@ class FitOptions:
             fps *= SHORTEST_STEP  # so that each frame is a time step
         step_frames = round(_STEP_SECONDS * fps) if is_camera and self.max_size != 0 else SHORTEST_STEP
         channels = tuple(name for name in channels_by_name(temporal) if network or name != PRETRAINED)
+        value_range = next(filter(None, (one.source.hints.value_range for one in probed)), None)
         settings = Settings(
             temporal=temporal,
             side=int(min(max_side, median_high(one.probe.side for one in probed))),
@@ -229,7 +230,8 @@ class FitOptions:
             ignore=self.ignore,
             turn=int(self.turn or 0),
             step_frames=max(SHORTEST_STEP, step_frames),
-            value_range=next(filter(None, (one.source.hints.value_range for one in probed)), None),
+            value_range=value_range,
+            lacks_range=not value_range and all(one.probe.lacks_range for one in probed),
         )
         if network is None or store is None:
             return settings

@@ -246,4 +246,6 @@ def probe_arrays(given: Arrays, hints: Hints) -> list[ProbedSource]:
     if not named:
         raise SbcError("no reference arrays were given")
     probed = [probe_array(array, name, hints, warn=not number) for number, (name, array) in enumerate(named)]
+    if all(one.probe.frames == 1 for one in probed):  # as a corpus gives its pictures
+        probed = [one._replace(probe=one.probe._replace(is_clip=False, times=None)) for one in probed]
     return [one._replace(digest=array_digest(np.asarray(one.pixels))) for one in probed]

@@ -64,7 +64,7 @@ class _Buffer:
             raise SbcError(f"{name}: has the shape {np.shape(frame)}, and a frame is (y, x) or (y, x, channels)")
         if size != (first := self.size or size):
             raise SbcError(f"{name}: is {size[1]}x{size[0]}, and the frames before it were {first[1]}x{first[0]}")
-        self._settings.check_range(probed.probe, name)
+        self._settings.check_range(probed.source, probed.probe, name)
         self.size = size
         (pixels,) = FrameSelection.of(probed, np.array([0]), self._settings.working_size(size)).read()
         self._frames.append(pixels.copy())  # a camera may fill the same array again

@@ -226,7 +226,8 @@ def _fit(
         base = old
         remove_unused(folder, manifest)  # so that only the present state and the next lie on disk
     elif old is not None and mode == "append":
-        sources, base = sources_to_append(sources, old, options, writer), old
+        sources, renamed = sources_to_append(sources, old, options, writer)
+        old = base = follow_moves(ReferenceState(folder, manifest.state or ""), old, renamed)
     elif not sources:
         raise SbcError(f"{folder}: every source is still being written")
     elif old is not None and (difference := difference_from(sources, old, options, manifest)) is None:

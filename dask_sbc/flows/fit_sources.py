@@ -37,8 +37,11 @@ def sources_to_learn(
 
 def sources_to_append(
     sources: Sequence[Source], old: Contents, options: FitOptions, writer: Writer[ReferenceManifest]
-) -> list[Source]:
-    """Those that the reference does not hold yet. Raises if the options or a name conflict with it."""
+) -> tuple[list[Source], list[Source]]:
+    """Those that the reference lacks, and those that it holds under other names, with those names.
+
+    Raises if the options or a name conflict with it.
+    """
     if conflicts := options.conflicts(old.settings, writer.manifest.caps):
         raise SbcError(f"{writer.folder}: was not fitted with this {conflicts[0]}; leave the option out to append")
     held = old.named(source.name for source in sources)
@@ -59,18 +62,19 @@ def sources_to_append(
     return _without_copies([source for source in sources if source.name not in held], old)
 
 
-def _without_copies(sources: Sequence[Source], old: Contents) -> list[Source]:
-    kept = []
+def _without_copies(sources: Sequence[Source], old: Contents) -> tuple[list[Source], list[Source]]:
+    kept, copies = [], []
     for source in sources:
         digests = attempt(source_digests, source)  # a source that cannot be read stays, and its probe will say why
         if not isinstance(digests, SbcError):
             twins = (old.items[number] for number, _ in old.digests.among(digests).values())
             if twin := next((item for item in twins if holds_content(source, item.content, digests)), None):
                 logger.info("%s: is skipped, since the reference holds it as %s", source.url, twin.name)
+                copies.append(replace(source, name=twin.name))
                 continue
             source = old.with_free_name(source, digests[0])
         kept.append(source)
-    return kept
+    return kept, copies
 
 
 def check_one_stream(probed: Sequence[ProbedSource]) -> None:

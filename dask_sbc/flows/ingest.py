@@ -78,6 +78,7 @@ def ingest(sources: Sources, output: Location, *, size: int | None = None, **rea
         if size not in (None, manifest.size):
             raise SbcError(f"{folder}: was ingested with --size {manifest.size}; use another output for --size {size}")
         skipped = manifest.recognise(inputs.sources, folder)
+        inputs.sources = manifest.read_as_before(inputs.sources)
 
         def is_current(source: Source) -> bool:
             volume = None if source.name in manifest.failed else manifest.volumes.get(source.name)

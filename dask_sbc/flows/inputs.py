@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypedDict
@@ -123,14 +124,16 @@ class Inputs:
 
 def find_inputs(given: object, reading: Reading, output: Folder) -> Inputs:
     """Check that `given` is `Sources`, and list them. Arrays are copied below `output` only by `Inputs.stage`."""
-    inputs, entries = Inputs(), []
-    for name, value in flatten_sources(given):
+    inputs, entries, named = Inputs(), [], list(flatten_sources(given))
+    uses = Counter(name for name, _ in named)
+    for name, value in named:
         if isinstance(value, str):
             root = None if reading.root is None else absolute_url(reading.root)
             entries += (listed := list_entries(url := absolute_url(value), root, MEDIA_SUFFIXES))
             found = _sources_at(url, listed, reading)
-            if name is not None:  # a mapping's key names a lone source, and is a prefix for those of a folder
-                found = [replace(one, name=name if len(found) == 1 else f"{name}/{one.name}") for one in found]
+            if name is not None:  # a mapping's key names a lone source, and is a prefix for those of a folder or list
+                is_lone = len(found) == uses[name] == 1 and listed[0].url == url
+                found = [replace(one, name=name if is_lone else f"{name}/{one.name}") for one in found]
             inputs.sources += found
             continue
         _check_array(value, name or "array", reading)

@@ -99,7 +99,7 @@ def write_probe(volume: Folder, probe: Probe, **picture: np.ndarray) -> None:
 
     A picture's `pixels` go into the same file. As a zarr array they would take three more.
     """
-    facts = np.array([*probe.size, probe.is_clip, probe.frames])
+    facts = np.array([*probe.size, probe.is_clip, probe.frames, probe.lacks_range])
     times = np.zeros(0) if probe.times is None else probe.times
     volume.write_tables("source.npz", {"facts": facts, "times": times, **picture})
     if probe.loss:
@@ -114,12 +114,11 @@ def _pixels(volume: Folder) -> StoredArray | np.ndarray:
 
 def probe_volume(volume: Folder) -> Probe:
     facts, times = volume.read_tables("source.npz", "facts", "times")
-    height, width, is_clip, frames = facts.tolist()
+    height, width, is_clip, frames, *lacks_range = facts.tolist()  # earlier formats end with the frames
     stored_side = min(_pixels(volume).shape[1:3])
     loss = volume.read(_LOSS).decode(errors="replace") if is_clip and volume.exists(_LOSS) else ""
-    return Probe(
-        (height, width), bool(is_clip), times if len(times) else None, numbered_marks(frames), None, stored_side, loss
-    )
+    probe = Probe((height, width), bool(is_clip), times if len(times) else None, numbered_marks(frames))
+    return probe._replace(reduced_side=stored_side, loss=loss, lacks_range=any(lacks_range))
 
 
 def read_volume(source: Source, marks: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:

@@ -43,6 +43,25 @@ def test_a_reference_follows_its_moved_sources(append, good, tmp_path):
     assert any("closest" in view for view in views) and not any("has gone" in view for view in views)
 
 
+def test_an_append_follows_sources_that_were_renamed(good, tmp_path):
+    state = sbc.fit(good, tmp_path / "ref").state
+    (tmp_path / "all").mkdir()
+    good.rename(tmp_path / "all/monday")
+    assert sbc.fit(tmp_path / "all", tmp_path / "ref", append=True).state == state
+    assert not sbc.duplicates(tmp_path / "ref").attrs["failed"]
+
+
+def test_a_mappings_key_is_the_prefix_of_a_folder_or_list_of_any_length(good, tmp_path):
+    synthetic.write_image(tmp_path / "lone/a.png", part(9))
+    given = {"folder": tmp_path / "lone", "list": [good / "0.png", good / "1.png"], "file": good / "2.png"}
+    assert sorted(sbc.ingest(given, tmp_path / "corpus")) == ["file", "folder/a.png", "list/0.png", "list/1.png"]
+
+
+def test_a_corpus_of_pictures_is_pictures_in_memory_too(good, tmp_path):
+    corpus = sbc.ingest(good, tmp_path / "corpus")
+    assert sbc.Detector.fit(corpus).threshold == sbc.fit(corpus, tmp_path / "ref").threshold
+
+
 def test_skip_self_keeps_the_copy_of_a_moved_file(good, tmp_path):
     shutil.copy(good / "7.png", good / "0 first.png")
     sbc.fit(good, tmp_path / "ref")
@@ -61,11 +80,33 @@ def test_a_reference_that_is_fitted_on_the_way_is_read_as_it_was(tmp_path):
     assert sbc.score(*arguments, reset=True).summary.reference_state[0] != first.reference_state[0]
 
 
+def thermal(number):
+    """It is too bright for the warning of 12-bit data."""
+    return part(number).astype(np.uint16) * 8 + 7000
+
+
+def test_16_bit_queries_get_no_range_that_their_reference_lacks(tmp_path):
+    reference = sbc.fit({str(n): thermal(n) for n in range(4)}, tmp_path / "ref")
+    with pytest.raises(sbc.SbcError, match="the reference has 16 bits and none"):
+        sbc.score(thermal(9), reference, tmp_path / "out", value_range=(7000, 9040))
+    with pytest.raises(sbc.SbcError, match="the reference has 16 bits and none"):
+        sbc.fit(thermal(9), reference.url, append=True, value_range=(7000, 9040))
+
+
+def test_a_corpus_keeps_the_range_of_its_files_and_knows_which_lack_one(tmp_path):
+    reference = sbc.fit({str(n): thermal(n) for n in range(4)}, tmp_path / "ref", value_range=(7000, 9040))
+    (new := tmp_path / "new").mkdir()
+    np.save(new / "first.npy", thermal(8))
+    pixels = sbc.ingest(new, tmp_path / "corpus", value_range=(7000, 9040))["first.npy"].compute()
+    np.save(new / "second.npy", thermal(9))
+    corpus = sbc.ingest(new, tmp_path / "corpus")
+    np.testing.assert_array_equal(corpus["first.npy"], pixels)
+    results = sbc.score(corpus, reference, tmp_path / "out")
+    assert list(results) == ["first.npy"] and "ingest it with that" in results.failed["second.npy"]
+
+
 @pytest.mark.parametrize("suffix", ["npy", "png", "tif"])
 def test_16_bit_queries_need_the_range_of_their_reference(suffix, tmp_path):
-    def thermal(number):  # too bright for the warning of 12-bit data
-        return np.atleast_3d(part(number))[..., 0].astype(np.uint16) * 8 + 7000
-
     reference = sbc.fit({str(n): thermal(n) for n in range(4)}, tmp_path / "ref", value_range=(7000, 9040))
     (new := tmp_path / "new").mkdir()
     query, message = new / f"deep.{suffix}", "was fitted with --value-range 7000 9040"
