@@ -145,7 +145,7 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
     def recognise(self, sources: Sequence[Source], store: Folder, again: bool = False) -> set[str]:
         """Move items to where their files are now, and return the names of the sources that are to be skipped.
 
-        A moved item keeps its old revision, so it is current only if its file was not changed or touched as well.
+        An item stays current if all its bytes are proved equal. Otherwise it keeps its old revision, and is done again.
         With `again`, forgotten files are not skipped. Raises if a source's name belongs to another file.
         """
         if not self.is_indexed:  # an older store has items without records of their files
@@ -241,7 +241,8 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
                 is_moved = known.name == source.name or known.url == source.url or has_left(known)
                 is_link = not is_moved and _real_path(known.url) == real_path
                 if known not in moves and (is_moved or (is_link and not _is_link(source))):
-                    moves[known] = source
+                    is_proved = own.digest == known.digest or known.state == "forgotten"
+                    moves[known] = source if is_proved else dataclasses.replace(source, revision=known.revision)
                     break
                 if is_link or _file_name(known) == file_name:
                     copies.add(source.name)
@@ -257,7 +258,7 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
             following = later if is_local(known.url) else videos
             grown = (s for s in following if known.may_be_named(s) and has_grown_from(s, known.revision, known.tail))
             if known not in moves and (found := next(grown, None)):
-                moves[known] = found
+                moves[known] = dataclasses.replace(found, revision=known.revision)
                 videos.remove(found)
         return moves, copies
 
@@ -304,8 +305,7 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
         for name, new in held.items():
             if name != new.name and new.name in self.rows:
                 self._vacate(new.name)
-            old = self.rows[name].item.source
-            self._move(name, dataclasses.replace(new, revision=old.revision, hints=old.hints))
+            self._move(name, dataclasses.replace(new, hints=self.rows[name].item.source.hints))
 
     def _vacate(self, name: str) -> None:
         """Free a name for other content."""

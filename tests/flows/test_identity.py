@@ -52,6 +52,12 @@ def done():
     return stores.last_run(Path("out"))["items_done"]
 
 
+def test_files_that_were_copied_without_their_times_are_not_scored_again(score):
+    before = score()
+    shutil.copytree(Path("cam").rename("old"), "cam", copy_function=shutil.copyfile)
+    assert score() == before and done() == 0
+
+
 def test_a_file_that_changes_while_its_root_moves_is_a_new_item(score, references):
     before = score()
     shutil.copytree("cam", "moved")
