@@ -28,7 +28,7 @@ from dask_sbc.jit import kernel
 
 _MIN_CORRELATION, _FEATURELESS_CORRELATION, _SURE_CORRELATION = 0.3, 0.15, 0.45
 _MAX_VIEWS = 8
-_SAME_VIEW = 0.1
+SAME_VIEW = 0.1
 """A snapshot that lies further from every view than this share of the shorter side makes a new one."""
 _MEDIAN_OF, _SORTED_AT_ONCE = 13, 256
 
@@ -103,7 +103,7 @@ def choose_views(
         if found:
             matches.append(max(one.correlation for one in found))
         shifts = (one.pose.distance(shape) for one in found if one.correlation > _MIN_CORRELATION)
-        if len(chosen) < _MAX_VIEWS and not any(shift < _SAME_VIEW * min(shape[1:]) for shift in shifts):
+        if len(chosen) < _MAX_VIEWS and not any(shift < SAME_VIEW * min(shape[1:]) for shift in shifts):
             # Noise in the dark is like no view either, and would use them all up.
             beside = (n for n in (number - 1, number + 1) if len(known) <= n < len(candidates))
             lasting = (register_to_view(candidates[number], candidates, n).correlation for n in beside)

@@ -26,8 +26,9 @@ _MAX_SHIFT = 0.05
 """Moved: the picture lies further from every view than this share of its shorter side."""
 _SAME_SCENE = 0.55
 """The correlation of coarse structure above which a picture that cannot be registered still shows the view."""
-_LID, _OTHER_SCENE, _WORST = 4.0, 1.4, 100.0
-"""Severities. That of another scene is low, so that it is no fault of a camera that moves about."""
+_LID, _WORST = 4.0, 100.0
+OTHER_SCENE, _OTHER_SCENE_TOLERATED = 50.0, 1.4
+"""The severity `moved` of a picture of another scene. No shift reaches the first, so no learned knock hides it."""
 
 
 class _Sharpness(NamedTuple):
@@ -108,8 +109,13 @@ class FaultDetector:
         moved = pose.distance(view.shape) / min(view.shape) / _MAX_SHIFT if is_registered else 0.0
         if not is_alike:  # another scene has things in it, and a lid has only noise and shading
             has_things = np.abs(coarse).mean() > np.abs(usual.coarse).mean() / 3 and detail > _MIN_DETAIL * usual.detail
-            covered, moved = (covered, _OTHER_SCENE) if has_things else (_LID, 0.0)
+            covered, moved = (covered, OTHER_SCENE) if has_things else (_LID, 0.0)
         return np.array([covered, 0, defocused, moved], np.float32)
+
+
+def tolerating_other_scenes(severities: np.ndarray) -> np.ndarray:
+    """The same, with another scene rated like a small shift, so that it raises a limit only a little."""
+    return np.where(severities < OTHER_SCENE, severities, np.float32(_OTHER_SCENE_TOLERATED))
 
 
 def severities_between_views(scene: SceneModel) -> np.ndarray:

@@ -102,7 +102,7 @@ class Folds(NamedTuple):
             numbers = np.maximum(np.arange(len(folds)) - max(0, len(folds) - MAX_FOLDS), -1)
             # A day may come late. Its neighbours must be the days around it, or one night would be two occasions.
             dated = [n for n, fold in enumerate(folds) if fold.day and numbers[n] >= 0]
-            numbers[sorted(dated, key=lambda n: folds[n].day)] = numbers[dated]
+            numbers[_by_day({n: folds[n].day for n in dated})] = numbers[dated]
         else:
             samples = _add_footage(folds, steps, step_seconds)
             numbers = np.arange(len(folds))
@@ -139,6 +139,17 @@ def _add_days(folds: list[_Fold], steps: dict[int, range], days: dict[int, int])
         folds[number].steps += len(steps[item])
         samples.append(Sample(item, steps[item], number))
     return samples
+
+
+def _by_day(days: dict[int, int]) -> list[int]:
+    """Sort folds by their days. One of a clock that was set far back stays last, or it would be the next to fade."""
+    order: list[int] = []
+    for fold, day in days.items():
+        at = len(order)
+        while at and 0 < days[order[at - 1]] - day <= MAX_FOLDS:
+            at -= 1
+        order.insert(at, fold)
+    return order
 
 
 def _add_footage(folds: list[_Fold], steps: dict[int, range], step_seconds: float) -> list[Sample]:

@@ -12,7 +12,7 @@ from dask_sbc.detection.base import Channel, ChannelState
 from dask_sbc.detection.channels import ChannelType, channel_types
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.channels.speed import Speed
-from dask_sbc.detection.faults import FaultDetector, severities_between_views
+from dask_sbc.detection.faults import FaultDetector, severities_between_views, tolerating_other_scenes
 from dask_sbc.detection.observation import Observation, sites_to_cells
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.schedule import TRACKED_FPS
@@ -20,7 +20,7 @@ from dask_sbc.detection.tails import ExponentialTail, TailPrior
 from dask_sbc.imaging.filters import dilate, rounded_bits, soft_floor
 from dask_sbc.imaging.resampling import resize, resize_nearest
 
-VERSION = 9
+VERSION = 10
 """Part of each result's key, for what the channels share: observation, registration, faults and fusion."""
 FAULT_BITS = 100.0
 TRAITS = Speed.name, Appearance.name
@@ -141,27 +141,40 @@ def _owners(channels: Iterable[Any]) -> np.ndarray:
     return np.array([number for number, channel in enumerate(channels) for _ in channel.priors], np.uint8)
 
 
+class NormalFaults(NamedTuple):
+    """The worst `severities` of FAULTS that are routine in a reference, and whether pictures of other scenes are."""
+
+    severities: np.ndarray
+    has_other_scenes: bool
+
+
 class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
     """A cell's score is the highest surprise of any map, in bits.
 
     There is one of `tails` for each map of the `channels`. `fault_limits` are the severities beyond which each of
     FAULTS is one for this camera. `gains` are its `restless.area_gains`, unless they are all 1.
+    If it `may_see_other_scenes`, as in a routine pan or fog, those count only as small shifts.
     """
 
     channels: tuple[str, ...]
     tails: tuple[ExponentialTail, ...]
     fault_limits: tuple[float, float, float, float]
     gains: tuple[tuple[tuple[float, ...], ...], ...] = ()
+    may_see_other_scenes: bool = True
 
     @classmethod
     def fit(
-        cls, models: ChannelModels, tails: Sequence[ExponentialTail], faults: np.ndarray, gains: np.ndarray
+        cls, models: ChannelModels, tails: Sequence[ExponentialTail], faults: NormalFaults, gains: np.ndarray
     ) -> "VideoFusion":
-        """`faults` are the worst severities in the reference, which are no faults."""
         assert models.scene is not None
-        limits = np.maximum(1.0, _FAULT_MARGIN * np.maximum(faults, severities_between_views(models.scene))).tolist()
+        worst = np.maximum(faults.severities, severities_between_views(models.scene))
+        limits = np.maximum(1.0, _FAULT_MARGIN * worst).tolist()
         damping = tuple(tuple(map(tuple, one)) for one in gains.tolist()) if gains.min() < 1 else ()
-        return cls(models.names, tuple(tails), tuple(limits), damping)
+        return cls(models.names, tuple(tails), tuple(limits), damping, faults.has_other_scenes)
+
+    def are_faults(self, severities: np.ndarray) -> np.ndarray:
+        """Which severities (..., FAULTS) are beyond what is normal for this camera."""
+        return (tolerating_other_scenes(severities) if self.may_see_other_scenes else severities) > self.fault_limits
 
     def damped(self, maps: np.ndarray) -> np.ndarray:
         """The raw maps (..., 2, y, x) of `Appearance` under the gains."""
@@ -184,7 +197,7 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         """Fuse all but the composition, on a grid of `cells` (y, x). Also whether each run repeats the one before."""
         values, faults = None, np.zeros(0, np.bool_)
         for maps in runs:
-            before, faults = faults, np.array([maps.faults, maps.faults_nearby]) > self.fault_limits
+            before, faults = faults, self.are_faults(np.array([maps.faults, maps.faults_nearby]))
             if not (repeats := maps.values is values and np.array_equal(faults, before)):
                 values, scores = maps.values, self._fused(maps, faults[0], faults[1], cells, ignored)
             yield scores, repeats

@@ -1,6 +1,7 @@
 """Calibrating a camera: the peaks of held-out footage in each map, their fitted tails, and the rare moments."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ from dask_sbc.detection.base import Arrays, Learner
 from dask_sbc.detection.calibration import HeldOutScore
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.channels.speed import Speed
+from dask_sbc.detection.faults import OTHER_SCENE, tolerating_other_scenes
 from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, counted_seconds, moment
-from dask_sbc.detection.fusion import FAULT_BITS, ChannelModels, VideoFusion
+from dask_sbc.detection.fusion import FAULT_BITS, ChannelModels, NormalFaults, VideoFusion
 from dask_sbc.detection.restless import area_gains, peak_gains
 from dask_sbc.detection.scene import VideoClip
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
@@ -204,7 +206,9 @@ class CameraCalibration(NamedTuple):
             rows[name][:, first : first + len(gains)] *= peak_gains(rows["areas"], gains)
         is_trusted, values, priors = folds.trusted[rows["fold"]], rows["values"], models.priors
         fitted = [_MapTail.fit(rows, column, is_trusted, prior, hours) for column, prior in enumerate(priors)]
-        faults = _normal_severities(rows["faults"], rows["fold"], folds)
+        normal = partial(_normal_severities, labels=rows["fold"], folds=folds)
+        has_other_scenes = bool(normal(rows["faults"]).max() >= OTHER_SCENE)
+        faults = NormalFaults(normal(tolerating_other_scenes(rows["faults"])), has_other_scenes)
         fusion = VideoFusion.fit(models, [one.tail for one in fitted], faults, gains)
         scores = fusion.surprise(np.minimum(values, [one.ceiling for one in fitted])).max(axis=1)
         blocks = [
@@ -215,7 +219,7 @@ class CameraCalibration(NamedTuple):
         bits, rare = fusion.surprise(values), []
         for column, one in enumerate(fitted):
             rare += [_moment(rows["at"][rise, column], bits[rise, column]) for rise in one.highest]
-        for run in ndimage.find_objects(ndimage.label((rows["faults"] > fusion.fault_limits).any(axis=1))[0]):
+        for run in ndimage.find_objects(ndimage.label(fusion.are_faults(rows["faults"]).any(axis=1))[0]):
             rare.append(_moment(rows["at"][run][:, 0], np.array([FAULT_BITS])))
         items = rows["at"][:, 0] // 2**32
         for item in np.unique(items[rows["alone"].any(axis=1)]):  # score each under tails that are fitted without it

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.detection.alignment import AlignedFrames, Registration, View, choose_views, register_to_view
+from dask_sbc.detection.alignment import SAME_VIEW, AlignedFrames, Registration, View, choose_views, register_to_view
 from dask_sbc.detection.base import Arrays, ChannelState, Learner, add_counts
 from dask_sbc.detection.folds import Folds
 from dask_sbc.detection.observation import Observation
@@ -183,9 +183,13 @@ class VideoClip:
 
     @cached_property
     def views_in_sight(self) -> list[Registration]:
-        """Its registration to each view that it shows."""
+        """Its registration to each view that it shows from nearby, or else to each that it shows at all.
+
+        Otherwise ordinary footage would recur in the view of a single knock, and make that normal.
+        """
         registrations = (self.frames.registration(self.snapshot, view) for view in range(len(self.scene.views)))
-        return [one for one in registrations if one.correlation > self.scene.min_correlation]
+        shown, size = [one for one in registrations if one.correlation > self.scene.min_correlation], self.scene.size
+        return [one for one in shown if one.pose.distance(size) < SAME_VIEW / 2 * min(size)] or shown
 
     @cached_property
     def registration(self) -> Registration:

@@ -3,6 +3,7 @@
 import logging
 import shutil
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -136,6 +137,49 @@ def test_a_lens_that_was_covered_twice_is_still_a_fault_and_makes_no_view(refere
     assert views() == before
 
 
+def tampered(number, change, frames=np.s_[20:28]):
+    clip = day(number)
+    clip[frames] = change(clip[frames])
+    return {name(number): clip}
+
+
+def knocked(frames):
+    return np.roll(frames, 9, axis=2)
+
+
+def turned_away(frames):
+    return frames[:, ::-1, ::-1]
+
+
+@pytest.mark.parametrize(
+    ("past", "change", "faults"),
+    [
+        ({9: knocked}, knocked, ["moved"]),
+        ({9: partial(np.flip, axis=1), 12: partial(np.flip, axis=2)}, turned_away, ["moved"]),
+        (dict.fromkeys(range(9, 15), knocked), turned_away, ["moved"]),
+        (dict.fromkeys(range(9, 15), knocked), knocked, []),
+    ],
+)
+def test_tampering_is_a_fault_unless_the_same_is_routine(past, change, faults, reference, tmp_path):
+    for number in range(9, 15):
+        footage = tampered(number, past[number]) if number in past else days([number])
+        sbc.score(footage, reference, tmp_path / "out", learn=True, **READING)
+    events = sbc.score(tampered(15, change), reference, tmp_path / "after", **READING).events
+    assert [fault for fault in events.fault if fault] == faults
+
+
+def test_a_camera_that_looks_at_ever_other_scenes_has_no_fault(tmp_path):
+    def elsewhere(number):
+        return tampered(
+            number, lambda _: np.random.default_rng(number).permuted(day(number)[20:22], axis=1), np.s_[20:22]
+        )
+
+    reference = sbc.fit(
+        {key: clip for n in range(9) for key, clip in elsewhere(n).items()}, tmp_path / "ref", **READING
+    )
+    assert not any(sbc.score(elsewhere(9), reference, tmp_path / "out", **READING).events.fault)
+
+
 def test_footage_of_another_aspect_is_watched_as_closely(week, tmp_path):
     squeezed = days([9]) | days([11], (TENT, 10, 14))
     squeezed = {name: np.array([resize(frame, (64, 72)) for frame in clip]) for name, clip in squeezed.items()}
@@ -221,6 +265,15 @@ def test_what_is_no_longer_seen_fades(reference, tmp_path, monkeypatch):
         again = sbc.score(days([30], (VAN, 9, 15)), reference, tmp_path / "probe", **READING)
         flagged.append(again[name(30)].flagged)
     assert flagged == [False, True]
+
+
+def test_learning_goes_on_after_the_clock_is_set_far_back(reference, tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_sbc.detection.folds.MAX_FOLDS", 6)
+    sbc.score(days(range(9, 15)), reference, tmp_path / "out", learn=True, **READING)
+    for number in range(15, 20):
+        reset = {name(number - 9000): day(number, (VAN, 9, 15))}
+        sbc.score(reset, reference, tmp_path / "out", learn=True, **READING)
+    assert sbc.score(days([30], (VAN, 9, 15)), reference, tmp_path / "probe", **READING).events.empty
 
 
 def test_a_rerun_learns_nothing_twice_and_finishes_what_a_kill_left(reference, tmp_path, monkeypatch):
