@@ -32,6 +32,7 @@ from dask_sbc.flows.fit_sources import (
     check_one_stream,
     difference_from,
     follow_moves,
+    is_of_recorder,
     sources_to_append,
     sources_to_learn,
 )
@@ -147,9 +148,7 @@ def fit(  # type: ignore[misc]
         options = FitOptions.of(size, fps, mirror, mask, features, turn, max_size)
         options = replace(options, name_time=(name_time, time_zone) if name_time else None)
         inputs = find_inputs(sources, how, folder)
-        is_camera, videos = is_of_video(folder), sum(one.kind == "video" for one in inputs.sources)
-        is_recorder = videos > 1 and (per_folder or 2 * videos >= len(inputs.sources))  # else the pictures may be meant
-        if is_camera or (is_camera is None and is_recorder):
+        if (is_camera := is_of_video(folder)) or (is_camera is None and is_of_recorder(inputs.sources, per_folder)):
             inputs.drop_thumbnails(folder)
         with writing(folder, ReferenceManifest(), replace_damaged=overwrite) as writer, sharing_a_cluster():
             _fit(writer, inputs, options, mode, false_alarm_rate)

@@ -1,6 +1,7 @@
 """Comparing the sources of a fit with the items of its reference: which are new, which have moved, and which differ."""
 
 import logging
+import posixpath
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -75,6 +76,13 @@ def _without_copies(sources: Sequence[Source], old: Contents) -> tuple[list[Sour
             source = old.with_free_name(source, digests[0])
         kept.append(source)
     return kept, copies
+
+
+def is_of_recorder(sources: Sequence[Source], is_camera: bool) -> bool:
+    """Whether any pictures among these are thumbnails of the videos, and cannot be what the user means to fit."""
+    videos = [posixpath.dirname(one.url) for one in sources if one.kind == "video"]
+    are_beside = {posixpath.dirname(one.url) for one in sources} == set(videos) and 2 * len(videos) >= len(sources)
+    return len(videos) > 1 and (is_camera or are_beside)
 
 
 def check_one_stream(probed: Sequence[ProbedSource]) -> None:

@@ -76,6 +76,7 @@ def test_a_camera_that_fails_stops_no_other(tmp_path):
     ]
     cameras = sbc.score("new", "refs", "new/out", per_folder=True)
     assert list(cameras) == ["gate", "yard"] and "refs/attic: no such" in cameras.failed["attic"]
+    assert "if the camera was renamed" in cameras.failed["attic"]
     assert stores.last_run(tmp_path / "new/out/yard")["outcome"] == "nothing to do"
     (tmp_path / "new/out/gate/zarr.json").write_text("{")
     status, output, (line,) = run("forget", "new/out", "--older-than", "0s")

@@ -234,7 +234,8 @@ def test_a_stream_outlasts_its_server_and_a_kill_and_its_login_shows_nowhere(ref
     listed = sbc.open_results(out / "gate").events
     assert set(listed.id) == {one["id"] for one in receiver.taken if one["item"]} > first
     assert (listed.kind == "place").sum() == 2 and (listed.end_seconds - listed.start_seconds).max() > 6
-    again = sbc.score(out / "gate/segments", references / "gate", tmp_path / "scored").events
+    segments = [out / "gate/segments" / name for name in sbc.open_results(out / "gate")]  # stopping closed one more
+    again = sbc.score(segments, references / "gate", tmp_path / "scored").events
     assert again.drop(columns=["id", "camera"]).equals(listed.drop(columns=["id", "camera"]))
     files = (path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".yml")
     assert not [path for path in files if SECRET.encode() in path.read_bytes()]

@@ -78,8 +78,7 @@ def write_image(path, pixels):
 def write_video(path, frames, fps=25, codec="libx264", options=None, container_options=None):
     """Encode with a key frame every 8 frames, and B-frames between them. The codec ffv1 is lossless."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    h264 = {"b_strategy": "0", "x264-params": "cpu-independent=1"}  # or AVX-512 gives other pixels from run to run
-    usual = {} if codec == "ffv1" else {"g": "8", "bf": "2", **(h264 if codec == "libx264" else {})}
+    usual = {"ffv1": {}, "libx264": {"g": "8", "bf": "2", "b_strategy": "0"}}.get(codec, {"g": "8", "bf": "2"})
     with av.open(str(path), "w", container_options=container_options or {}) as container:
         stream = container.add_stream(codec, Fraction(fps), options=usual | (options or {}))
         encoder = stream.codec_context

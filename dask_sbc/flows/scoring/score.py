@@ -260,6 +260,9 @@ class Scorer:
         to_fit = None
         if fitted:
             check_options(fitted, options)
+        elif camera and reference is not None and not Folder.at(str(reference)).exists():
+            advice = f"fit it, or if the camera was renamed, rename its folder there and in {folder.parent}"
+            raise SbcError(f"{reference}: no such file or folder; {advice}")
         elif reference is not None:
             to_fit = find_inputs(reference, replace(self.reading, root=None), folder / "reference")
         rules = self._read_rules(chosen.rules, zone, folder, is_later)
