@@ -27,8 +27,8 @@ _MAX_SHIFT = 0.05
 _SAME_SCENE = 0.55
 """The correlation of coarse structure above which a picture that cannot be registered still shows the view."""
 _LID, _WORST = 4.0, 100.0
-OTHER_SCENE, _OTHER_SCENE_TOLERATED = 50.0, 1.4
-"""The severity `moved` of a picture of another scene. No shift reaches the first, so no learned knock hides it."""
+OTHER_SCENE, OTHER_SCENE_TOLERATED = 50.0, np.float32(1.4)
+"""The severity `moved` of a picture of another scene. No other reaches the first, so no learned knock hides it."""
 
 
 class _Sharpness(NamedTuple):
@@ -115,7 +115,7 @@ class FaultDetector:
 
 def tolerating_other_scenes(severities: np.ndarray) -> np.ndarray:
     """The same, with another scene rated like a small shift, so that it raises a limit only a little."""
-    return np.where(severities < OTHER_SCENE, severities, np.float32(_OTHER_SCENE_TOLERATED))
+    return np.where(severities < OTHER_SCENE, severities, OTHER_SCENE_TOLERATED)
 
 
 def severities_between_views(scene: SceneModel) -> np.ndarray:

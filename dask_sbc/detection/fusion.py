@@ -299,6 +299,19 @@ class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):
         excess = [np.minimum(tail.excess(values), _SURE) for tail, values in zip(self.tails, maps, strict=True)]
         return rounded_bits(irregularity).astype(np.float32)[None], owners[np.argmax(excess, axis=0)][None]
 
+    def converted(self, bits: np.ndarray, earlier: "PictureFusion") -> np.ndarray:
+        """About the most that an `earlier` fusion's scores would be in this one, whichever map has raised them."""
+        rise = (bits - earlier._usual) / earlier.tails[0].scale
+        pairs = zip(earlier.tails, self.tails, strict=False)
+        excess = np.max([now.excess(then.level + then.scale * rise) for then, now in pairs], axis=0)
+        return np.asarray(self._usual + self.tails[0].scale * excess)
+
+    @property
+    def _usual(self) -> float:
+        """The score where each channel lies at its tail's level."""
+        _, firsts, gains = self._gains()
+        return float(gains @ [self.tails[first].level for first in firsts])
+
     def _gains(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each map's channel, each channel's first map, and that map's factor in the sum."""
         channels = channel_types(self.channels, False)
@@ -308,8 +321,7 @@ class PictureFusion(msgspec.Struct, frozen=True, tag="pictures"):
 
     def _candidates(self, peaks: np.ndarray) -> np.ndarray:
         """For each map, the score that it gives on its own. The first is the sum, and other first maps give none."""
-        _, firsts, gains = self._gains()
-        usual = gains @ [self.tails[first].level for first in firsts]
+        (_, firsts, gains), usual = self._gains(), self._usual
         is_appearance = np.array([channel.is_appearance for channel in channel_types(self.channels, False)])
         excess = np.array(list(map(ExponentialTail.excess, self.tails, peaks)))
         scores = usual + self.tails[0].scale * excess / is_appearance.sum()  # as the gains of the sum are divided

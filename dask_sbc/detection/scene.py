@@ -57,7 +57,13 @@ class SceneModel(Learner["VideoClip"]):
         views = [one.view for one in clip.views_in_sight if clip.holds_snapshot or clip.skipped]
         seen = [~np.isnan(clip.frames.aligned(clip.snapshot, view)[0, ::2, ::2]) for view in views]
         snapshots = max(1, (len(clip.steps) + clip.skipped) // clip.frames.schedule.snapshot_steps)
-        return {"view": np.array(views), "seen": snapshots * np.array(seen, np.int32)} if views else {}
+        if not views:
+            return {}
+        # Only footage from near a view makes it normal, or ordinary footage would recur in the view of a single knock.
+        size = clip.scene.size
+        is_near = np.array([one.pose.distance(size) < SAME_VIEW / 2 * min(size) for one in clip.views_in_sight])
+        near = (is_near | ~is_near.any()).astype(np.int32)
+        return {"view": np.array(views), "seen": snapshots * np.array(seen, np.int32), "near": near}
 
     def without(self, folds: tuple[int, ...]) -> Self:
         return type(self)(super().without(folds).state, self._accepted)
@@ -71,7 +77,8 @@ class SceneModel(Learner["VideoClip"]):
         """The counts (y, x), by the number of each view that is normal."""
         if not (rows := self.state.rows):
             return {}
-        views = set.intersection(*({*rows["view"][kept].tolist()} for kept in self.folds.subsets(rows["fold"])))
+        subsets = (kept & (rows["near"] > 0) for kept in self.folds.subsets(rows["fold"]))
+        views = set.intersection(*({*rows["view"][kept].tolist()} for kept in subsets))
         return {view: rows["seen"][rows["view"] == view].sum(axis=0) for view in sorted(views)}
 
     @property
@@ -183,13 +190,9 @@ class VideoClip:
 
     @cached_property
     def views_in_sight(self) -> list[Registration]:
-        """Its registration to each view that it shows from nearby, or else to each that it shows at all.
-
-        Otherwise ordinary footage would recur in the view of a single knock, and make that normal.
-        """
+        """Its registration to each view that it shows."""
         registrations = (self.frames.registration(self.snapshot, view) for view in range(len(self.scene.views)))
-        shown, size = [one for one in registrations if one.correlation > self.scene.min_correlation], self.scene.size
-        return [one for one in shown if one.pose.distance(size) < SAME_VIEW / 2 * min(size)] or shown
+        return [one for one in registrations if one.correlation > self.scene.min_correlation]
 
     @cached_property
     def registration(self) -> Registration:

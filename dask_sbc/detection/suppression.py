@@ -56,7 +56,7 @@ class SuppressionMask(NamedTuple):
 
         A cell has only its highest cause, so a runner on an accepted path has the walkers' cause, `place`. What is far
         faster than the accepted event therefore stays, and what looks far stranger, unless it is the same thing.
-        A picture has no traits, so there what scores far higher stays.
+        Without traits, as in a picture, what scores far higher stays.
         """
         if traits is None or causes is None:
             return self._without_repeats(irregularity, causes, is_capped=True), causes

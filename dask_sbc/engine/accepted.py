@@ -17,7 +17,7 @@ from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.channels.speed import Speed
 from dask_sbc.detection.channels.still import Still
 from dask_sbc.detection.events import MOVING
-from dask_sbc.detection.fusion import TRAITS, VideoFusion
+from dask_sbc.detection.fusion import TRAITS, PictureFusion, VideoFusion
 from dask_sbc.detection.suppression import MARGIN_CELLS, SuppressionMask, peaks_along, suppressed_causes
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.process_state import one_blas_thread
@@ -121,6 +121,10 @@ class AcceptedIndex(NamedTuple):
                 kept[number] = kept[number]._replace(peaks=now.converted(kept[number].peaks, then, Speed.name))
                 for trait, bits in enumerate(records[number].traits):
                     traits[number, trait] = now.converted(bits, then, TRAITS[trait])
+            elif isinstance(now, PictureFusion):  # format 2 does not say in which bits its peaks are
+                peaks = kept[number].peaks
+                most = now.converted(peaks, then) if isinstance(then, PictureFusion) else np.full_like(peaks, np.inf)
+                kept[number] = kept[number]._replace(peaks=most)
         known = [one.known_items * (one.known_items < len(contents.items)) for one in records]
         return cls(index, kept, np.array(causes), settings.channel_types, reference, np.array(known), traits)
 
@@ -157,7 +161,7 @@ class AcceptedIndex(NamedTuple):
         for block in blocks:
             assert block.excused is not None
             causes[block.area] = block.excused
-        peaks = [one.peaks * one.place for one in self.excerpts if one.peaks.shape == causes.shape[1:]]
+        peaks = [np.where(one.place, one.peaks, 0) for one in self.excerpts if one.peaks.shape == causes.shape[1:]]
         places, level = self.places(shape[1:]), min(one.level for one in self.excerpts)
         traits = np.where(places[:, None], self.traits[..., None, None], 0).max(axis=0)
         channels, anywhere = [one.name for one in self.channels], np.asarray(places.any(axis=0))

@@ -30,7 +30,7 @@ from dask_sbc.errors import SbcError, blaming, needs_extra
 from dask_sbc.media.source import Location, absolute_url, local_path
 from dask_sbc.media.timeline import frame_rate
 from dask_sbc.store.folder import Folder
-from dask_sbc.store.records import PRETRAINED, SHORTEST_STEP, NetworkRecord, Settings, built_in_features
+from dask_sbc.store.records import FULL_RANGE, PRETRAINED, SHORTEST_STEP, NetworkRecord, Settings, built_in_features
 from dask_sbc.store.reference_arrays import ReferenceStore
 
 BUILT_IN, DINOV2 = "builtin", "dinov2-small"
@@ -230,8 +230,7 @@ class FitOptions:
             ignore=self.ignore,
             turn=int(self.turn or 0),
             step_frames=max(SHORTEST_STEP, step_frames),
-            value_range=value_range,
-            lacks_range=not value_range and all(one.probe.lacks_range for one in probed),
+            value_range=value_range or (FULL_RANGE if all(one.probe.lacks_range for one in probed) else None),
         )
         if network is None or store is None:
             return settings

@@ -78,11 +78,11 @@ def ingest(sources: Sources, output: Location, *, size: int | None = None, **rea
         if size not in (None, manifest.size):
             raise SbcError(f"{folder}: was ingested with --size {manifest.size}; use another output for --size {size}")
         skipped = manifest.recognise(inputs.sources, folder)
-        inputs.sources = manifest.read_as_before(inputs.sources)
 
         def is_current(source: Source) -> bool:
             volume = None if source.name in manifest.failed else manifest.volumes.get(source.name)
-            return source.name in skipped or (volume is not None and volume.item.source == source)
+            is_held = volume is not None and volume.item.source == source.read_like(volume.item.source)
+            return is_held or source.name in skipped
 
         with run_job("ingest", inputs, writer, is_current=is_current, settings={"size": manifest.size}) as job:
             plans = (_plan(probed, folder, manifest.size) for probed in job.probe())

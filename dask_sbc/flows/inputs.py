@@ -132,7 +132,7 @@ def find_inputs(given: object, reading: Reading, output: Folder) -> Inputs:
             entries += (listed := list_entries(url := absolute_url(value), root, MEDIA_SUFFIXES))
             found = _sources_at(url, listed, reading)
             if name is not None:  # a mapping's key names a lone source, and is a prefix for those of a folder or list
-                is_lone = len(found) == uses[name] == 1 and listed[0].url == url
+                is_lone = len(found) == uses[name] == 1
                 found = [replace(one, name=name if is_lone else f"{name}/{one.name}") for one in found]
             inputs.sources += found
             continue

@@ -109,7 +109,9 @@ class KnownFile(msgspec.Struct, frozen=True, omit_defaults=True):
         return StoredContent(self.url, self.revision, self.digest)
 
     def may_be_named(self, source: Source) -> bool:
-        return original_name(self.name) == source.name or not (self.has_fixed_name or _is_fixed(source))
+        # A mapping's key names a folder's only file, and becomes a prefix when a second one arrives.
+        is_prefixed = source.url == self.url and source.name.startswith(f"{self.name}/")
+        return original_name(self.name) == source.name or is_prefixed or not (self.has_fixed_name or _is_fixed(source))
 
 
 class WithItems(WithFailures, msgspec.Struct, kw_only=True):
@@ -174,10 +176,6 @@ class WithItems(WithFailures, msgspec.Struct, kw_only=True):
                 self._record(now)
         self._move_all({known.name: source for known, source in moves.items()})
         return skipped
-
-    def read_as_before(self, sources: Sequence[Source]) -> list[Source]:
-        """The sources, each with the hints that were not given filled in from those of its item."""
-        return [one.read_like(row.item.source) if (row := self.rows.get(one.name)) else one for one in sources]
 
     def admit(self, item: Item) -> None:
         """Record an item whose row is about to be stored. A row of other content under its name makes way."""

@@ -42,6 +42,7 @@ class NetworkRecord(NamedTuple):
 
 PRETRAINED = "pretrained"
 SHORTEST_STEP = 2  # frames
+FULL_RANGE = 0.0, 65535.0
 _TURN_STEP, _FINE_TURN_STEP = 10, 5
 
 
@@ -60,8 +61,8 @@ class Settings(msgspec.Struct, frozen=True):
         The names of the descriptor and of the channels. With the composition alone, the score is its raw one.
     ignore
         A PNG file, white where items are left out.
-    value_range, lacks_range
-        The --value-range with which the reference was read, and whether it has 16 bits and was read without one.
+    value_range
+        The --value-range with which the reference was read. If it has 16 bits, that is FULL_RANGE by default.
     """
 
     temporal: bool
@@ -76,7 +77,6 @@ class Settings(msgspec.Struct, frozen=True):
     turn: Annotated[int, msgspec.Meta(ge=0, le=180)] = 0
     step_frames: Annotated[int, msgspec.Meta(ge=SHORTEST_STEP, le=MAX_FRAMES)] = SHORTEST_STEP
     value_range: tuple[float, float] | None = None
-    lacks_range: bool = False
 
     def __post_init__(self) -> None:
         if self.features not in DESCRIPTORS and not (self.network and self.features == PRETRAINED):
@@ -126,12 +126,12 @@ class Settings(msgspec.Struct, frozen=True):
 
     def check_range(self, source: Source, probe: Probe, label: str) -> None:
         """Refuse an item that would be read with another contrast than the reference was."""
-        if self.value_range and probe.lacks_range:
+        if self.value_range and self.value_range != FULL_RANGE and probe.lacks_range:
             option = "--value-range {:g} {:g}".format(*self.value_range)
             advice = "ingest it with that" if source.kind == "volume" else "give that here too"
             raise SbcError(f"{label}: has 16 bits, and the reference was fitted with {option}; {advice}")
-        if self.lacks_range and source.hints.value_range:
-            raise SbcError(f"{label}: has a --value-range, and the reference has 16 bits and none; fit it with one too")
+        if self.value_range == FULL_RANGE and source.hints.value_range not in (None, FULL_RANGE):
+            raise SbcError(f"{label}: has a --value-range, and the reference was read in all 16 bits; fit with it too")
 
     def working_size(self, size: tuple[int, int]) -> tuple[int, int]:
         return self.network.size if self.network and self.features == PRETRAINED else scaled_size(size, self.side)

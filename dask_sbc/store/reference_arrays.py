@@ -111,7 +111,7 @@ class ReferenceStore:
 
     def load_channels(self, key: str) -> dict[str, ChannelState]:
         if not self.has(f"channels/{key}") and (old := migrate.channel_states(self.folder, key)):
-            return old
+            return migrate.upgrade_channels(old)
         names = self._channel_arrays(key)
         states: dict[str, ChannelState] = {}
         for full_name, values in zip(names, self.load("channels", key, *names), strict=True):

@@ -249,6 +249,15 @@ def test_a_faint_mark_on_a_part_hides_no_defect_at_its_place(fitted, tmp_path, c
     assert [detector.predict(one).score for one in defects] == before
 
 
+def test_pictures_stay_accepted_when_an_append_raises_the_scores(tmp_path, client):
+    reference = sbc.fit(good_parts(8), tmp_path / "ref").url
+    flawed = {name: part(100, **flaw) for name, flaw in FLAWS.items()}
+    results = sbc.score(flawed, reference, tmp_path / "results")
+    sbc.accept(results, results.events.id, reference=reference)
+    detector = sbc.Detector(sbc.fit({f"more{seed}": part(seed) for seed in range(8, 38)}, reference, append=True))
+    assert not any(detector.predict(one).flagged for one in flawed.values())
+
+
 def test_what_cannot_be_accepted_changes_nothing(line, tmp_path):
     sbc.fit({"other": part(30), "good": part(31)}, tmp_path / "other")
     (tmp_path / "new/missing.png").unlink()

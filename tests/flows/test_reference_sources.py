@@ -51,10 +51,12 @@ def test_an_append_follows_sources_that_were_renamed(good, tmp_path):
     assert not sbc.duplicates(tmp_path / "ref").attrs["failed"]
 
 
-def test_a_mappings_key_is_the_prefix_of_a_folder_or_list_of_any_length(good, tmp_path):
-    synthetic.write_image(tmp_path / "lone/a.png", part(9))
+def test_a_mappings_key_is_the_prefix_of_a_list_and_of_a_folder_that_has_grown(good, tmp_path):
     given = {"folder": tmp_path / "lone", "list": [good / "0.png", good / "1.png"], "file": good / "2.png"}
-    assert sorted(sbc.ingest(given, tmp_path / "corpus")) == ["file", "folder/a.png", "list/0.png", "list/1.png"]
+    for seed, name in enumerate("ab", 9):
+        synthetic.write_image(tmp_path / f"lone/{name}.png", part(seed))
+        corpus = sbc.ingest(given, tmp_path / "corpus")
+    assert sorted(corpus) == ["file", "folder/a.png", "folder/b.png", "list/0.png", "list/1.png"]
 
 
 def test_a_corpus_of_pictures_is_pictures_in_memory_too(good, tmp_path):
@@ -87,10 +89,12 @@ def thermal(number):
 
 def test_16_bit_queries_get_no_range_that_their_reference_lacks(tmp_path):
     reference = sbc.fit({str(n): thermal(n) for n in range(4)}, tmp_path / "ref")
-    with pytest.raises(sbc.SbcError, match="the reference has 16 bits and none"):
+    with pytest.raises(sbc.SbcError, match="was read in all 16 bits"):
         sbc.score(thermal(9), reference, tmp_path / "out", value_range=(7000, 9040))
-    with pytest.raises(sbc.SbcError, match="the reference has 16 bits and none"):
+    with pytest.raises(sbc.SbcError, match="was read in all 16 bits"):
         sbc.fit(thermal(9), reference.url, append=True, value_range=(7000, 9040))
+    detector = sbc.Detector(reference)
+    assert detector.predict(thermal(9) * 1.0, value_range=(0, 65535)).score == detector.predict(thermal(9)).score
 
 
 def test_a_corpus_keeps_the_range_of_its_files_and_knows_which_lack_one(tmp_path):
@@ -103,6 +107,8 @@ def test_a_corpus_keeps_the_range_of_its_files_and_knows_which_lack_one(tmp_path
     np.testing.assert_array_equal(corpus["first.npy"], pixels)
     results = sbc.score(corpus, reference, tmp_path / "out")
     assert list(results) == ["first.npy"] and "ingest it with that" in results.failed["second.npy"]
+    np.save(new / "first.npy", part(8))
+    np.testing.assert_array_equal(sbc.ingest(new, corpus.url)["first.npy"][0, ..., 0], part(8))
 
 
 @pytest.mark.parametrize("suffix", ["npy", "png", "tif"])

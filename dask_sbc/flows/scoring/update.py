@@ -76,7 +76,9 @@ def update(
     if not (options.within and options.within.metrics.rounds):
         _warn_of_another_reference(writer, provider)
     if not options.reset:
-        inputs.sources = manifest.read_as_before(inputs.sources)
+        inputs.sources = [
+            one.read_like(row.item.source) if (row := manifest.scored.get(one.name)) else one for one in inputs.sources
+        ]
     outdated = _outdated_by_undo(writer, provider)
     inputs.sources += _unlisted_sources(writer, outdated, inputs)
     if options.again:  # a result stays until a new one replaces it
