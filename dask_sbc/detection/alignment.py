@@ -27,7 +27,7 @@ from dask_sbc.imaging.resampling import block_mean
 from dask_sbc.jit import kernel
 
 _MIN_CORRELATION, _FEATURELESS_CORRELATION, _SURE_CORRELATION = 0.3, 0.15, 0.45
-_MAX_VIEWS = 8
+_MAX_VIEWS, _LEAST_LASTING = 8, 1 / 8
 SAME_VIEW = 0.1
 """A snapshot that lies further from every view than this share of the shorter side makes a new one."""
 _MEDIAN_OF, _SORTED_AT_ONCE = 13, 256
@@ -83,6 +83,11 @@ def correlation(a: np.ndarray, b: np.ndarray) -> float:
     return float((a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum() + 1e-12))
 
 
+def is_lasting(snapshot: View, beside: Sequence[View]) -> bool:
+    """Whether a snapshot shows the same as one of those beside it in time. Noise in the dark does not."""
+    return any(register_to_view(snapshot, beside, n).correlation > _MIN_CORRELATION for n in range(len(beside)))
+
+
 def choose_views(
     snapshots: Sequence[np.ndarray], known: Sequence[np.ndarray] | np.ndarray = ()
 ) -> tuple[np.ndarray, float]:
@@ -97,18 +102,19 @@ def choose_views(
     thumbnails = np.stack([block_mean(one.picture[0], 8).ravel() for one in candidates])
     chosen, matches = list(range(len(known))), []
     order = np.argsort(np.abs(thumbnails - np.median(thumbnails, axis=0)).sum(axis=1), kind="stable")
-    for number in order[order >= len(known)].tolist():
+    new = order[order >= len(known)].tolist()
+    beside = {n: [candidates[k] for k in (n - 1, n + 1) if len(known) <= k < len(candidates)] for n in new}
+    lasting = [n for n in new if is_lasting(candidates[n], beside[n])]
+    # Long nights must not decide what the camera shows. In a scene without texture, though, hardly anything lasts.
+    for number in lasting if len(lasting) > _LEAST_LASTING * len(new) else new:
         views, shape = [candidates[other] for other in chosen], snapshots[number].shape
         found = [register_to_view(candidates[number], views, view) for view in range(len(views))]
         if found:
             matches.append(max(one.correlation for one in found))
         shifts = (one.pose.distance(shape) for one in found if one.correlation > _MIN_CORRELATION)
-        if len(chosen) < _MAX_VIEWS and not any(shift < SAME_VIEW * min(shape[1:]) for shift in shifts):
-            # Noise in the dark is like no view either, and would use them all up.
-            beside = (n for n in (number - 1, number + 1) if len(known) <= n < len(candidates))
-            lasting = (register_to_view(candidates[number], candidates, n).correlation for n in beside)
-            if not chosen or max(lasting, default=0) > _MIN_CORRELATION:
-                chosen.append(number)
+        is_new = not any(shift < SAME_VIEW * min(shape[1:]) for shift in shifts)
+        if not chosen or (is_new and number in lasting and len(chosen) < _MAX_VIEWS):
+            chosen.append(number)
     usual = float(np.median(matches or [1.0]))
     if usual < _FEATURELESS_CORRELATION:
         return np.stack(snapshots[: len(known)] or [snapshots[chosen[0]]]), -1.0

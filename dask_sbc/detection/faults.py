@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sbc.detection.alignment import AlignedFrames, correlation, register_to_view
+from dask_sbc.detection.alignment import AlignedFrames, View, correlation, is_lasting, register_to_view
 from dask_sbc.detection.scene import SceneModel
 from dask_sbc.detection.schedule import MOMENT_SECONDS
 from dask_sbc.imaging.filters import blur
@@ -27,8 +27,9 @@ _MAX_SHIFT = 0.05
 _SAME_SCENE = 0.55
 """The correlation of coarse structure above which a picture that cannot be registered still shows the view."""
 _LID, _WORST = 4.0, 100.0
-OTHER_SCENE, OTHER_SCENE_TOLERATED = 50.0, np.float32(1.4)
-"""The severity `moved` of a picture of another scene. No other reaches the first, so no learned knock hides it."""
+OTHER_SCENE, _UNRECOGNISED = 50.0, 1.4
+"""Severities of `moved`. No other reaches that of another scene, so no learned knock hides it. The second is for a
+picture that is not even like the next, as in a dark night. It is low, so that it hardly raises a limit."""
 
 
 class _Sharpness(NamedTuple):
@@ -109,13 +110,18 @@ class FaultDetector:
         moved = pose.distance(view.shape) / min(view.shape) / _MAX_SHIFT if is_registered else 0.0
         if not is_alike:  # another scene has things in it, and a lid has only noise and shading
             has_things = np.abs(coarse).mean() > np.abs(usual.coarse).mean() / 3 and detail > _MIN_DETAIL * usual.detail
-            covered, moved = (covered, OTHER_SCENE) if has_things else (_LID, 0.0)
+            covered, moved = (covered, self._of_other_scene(snapshot)) if has_things else (_LID, 0.0)
         return np.array([covered, 0, defocused, moved], np.float32)
+
+    def _of_other_scene(self, snapshot: int) -> float:
+        beside = [number for number in self._schedule.near(snapshot, 1) if number != snapshot][-1:]
+        pictures = [View.of(self._frames.pixels(number)) for number in beside]
+        return OTHER_SCENE if is_lasting(self._frames.picture(snapshot), pictures) else _UNRECOGNISED
 
 
 def tolerating_other_scenes(severities: np.ndarray) -> np.ndarray:
     """The same, with another scene rated like a small shift, so that it raises a limit only a little."""
-    return np.where(severities < OTHER_SCENE, severities, OTHER_SCENE_TOLERATED)
+    return np.where(severities < OTHER_SCENE, severities, np.float32(_UNRECOGNISED))
 
 
 def severities_between_views(scene: SceneModel) -> np.ndarray:

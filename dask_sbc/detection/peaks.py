@@ -240,10 +240,12 @@ def _normal_severities(severities: np.ndarray, labels: np.ndarray, folds: Folds)
     What stays below 1 need only recur. A real fault must show in an eighth of the folds, and four where there are
     enough, as dark nights do. Otherwise a lens that was covered twice would hide all further ones.
     """
-    recurring = np.min([severities[kept].max(axis=0, initial=0) for kept in folds.subsets(labels)], axis=0)
+    both = np.stack([severities, severities * (severities <= 1)], axis=1)
+    recurring, mild = np.min([both[kept].max(axis=0, initial=0) for kept in folds.subsets(labels)], axis=0)
     by_fold = np.sort([severities[labels == fold].max(axis=0) for fold in np.unique(labels)], axis=0)
-    routine = by_fold[min(-len(by_fold) // 8, max(-4, -len(by_fold) // 2))].clip(1)
-    return np.asarray(np.maximum(np.minimum(recurring, routine), severities[folds.trusted[labels]].max(0, initial=0)))
+    routine = by_fold[min(-len(by_fold) // 8, max(-4, -len(by_fold) // 2))]
+    trusted = severities[folds.trusted[labels]].max(axis=0, initial=0)
+    return np.asarray(np.max([mild, np.minimum(recurring, routine), trusted], axis=0))
 
 
 def _moment(moments: np.ndarray, bits: np.ndarray) -> HeldOutScore:

@@ -20,7 +20,6 @@ from dask_sbc.detection.base import ChannelState, concatenate
 from dask_sbc.detection.channels.layout import with_margins
 from dask_sbc.detection.channels.speed import ANY_VIEW
 from dask_sbc.detection.channels.still import in_bytes
-from dask_sbc.detection.faults import OTHER_SCENE, OTHER_SCENE_TOLERATED
 from dask_sbc.detection.folds import Folds
 from dask_sbc.detection.observation import Observation
 from dask_sbc.detection.restless import AREAS
@@ -229,13 +228,12 @@ def channel_states(folder: Folder, key: str) -> dict[str, ChannelState]:
 
 
 def upgrade_channels(states: dict[str, ChannelState]) -> dict[str, ChannelState]:
-    """Fill in the rows that format 2 and the first references of format 3 lack. Those rated another scene low."""
+    """Fill in the rows that format 2 and the first references of format 3 lack."""
     if "scene" in states and (rows := states["scene"].rows):
         rows.setdefault("near", np.ones_like(rows["view"], np.int32))
     if "peaks" in states:
         (rows := states["peaks"].rows).setdefault("empty", 0 * rows["steps"])
         rows.setdefault("areas", np.zeros((len(rows["steps"]), 2, AREAS, AREAS), np.float32))
-        rows["faults"] = np.where(rows["faults"] == OTHER_SCENE_TOLERATED, np.float32(OTHER_SCENE), rows["faults"])
     return states
 
 

@@ -135,6 +135,7 @@ def test_a_lens_that_was_covered_twice_is_still_a_fault_and_makes_no_view(refere
         sbc.score(learned, reference, tmp_path / "out", learn=True, **READING)
     assert sbc.score(covered(13), reference, tmp_path / "after", **READING).events.fault.tolist() == ["covered"]
     assert views() == before
+    assert FittedReference.read(Folder.at(reference)).manifest.fusion.fault_limits == (1, 1, 1, 1)
 
 
 def tampered(number, change, frames=np.s_[20:28]):
@@ -168,11 +169,23 @@ def test_tampering_is_a_fault_unless_the_same_is_routine(past, change, faults, r
     assert [fault for fault in events.fault if fault] == faults
 
 
+def test_long_dark_nights_hide_no_tampering_by_day(tmp_path):
+    def with_nights(clips):
+        for seed, clip in enumerate(clips.values()):
+            for night in clip[:16], clip[32:]:
+                night[:] = np.random.default_rng([seed, night.sum()]).normal(5, 3, night.shape).clip(0)
+        return clips
+
+    reference = sbc.fit(with_nights(days(range(4))), tmp_path / "ref", **READING)
+    queries = with_nights(days([9]) | tampered(10, knocked) | tampered(11, turned_away))
+    events = sbc.score(queries, reference, tmp_path / "out", **READING).events.query("fault != ''")
+    assert events[["item", "fault"]].to_numpy().tolist() == [[name(10), "moved"], [name(11), "moved"]]
+
+
 def test_a_camera_that_looks_at_ever_other_scenes_has_no_fault(tmp_path):
     def elsewhere(number):
-        return tampered(
-            number, lambda _: np.random.default_rng(number).permuted(day(number)[20:22], axis=1), np.s_[20:22]
-        )
+        rows = np.random.default_rng(number).permutation(64)
+        return tampered(number, lambda frames: frames[:, rows], np.s_[20:23])
 
     reference = sbc.fit(
         {key: clip for n in range(9) for key, clip in elsewhere(n).items()}, tmp_path / "ref", **READING
