@@ -27,7 +27,7 @@ from dask_sbc.imaging.resampling import block_mean
 from dask_sbc.jit import kernel
 
 _MIN_CORRELATION, _FEATURELESS_CORRELATION, _SURE_CORRELATION = 0.3, 0.15, 0.45
-_MAX_VIEWS, _LEAST_LASTING = 8, 1 / 8
+MAX_VIEWS, _LEAST_LASTING = 8, 1 / 8
 SAME_VIEW = 0.1
 """A snapshot that lies further from every view than this share of the shorter side makes a new one."""
 _MEDIAN_OF, _SORTED_AT_ONCE = 13, 256
@@ -113,7 +113,7 @@ def choose_views(
             matches.append(max(one.correlation for one in found))
         shifts = (one.pose.distance(shape) for one in found if one.correlation > _MIN_CORRELATION)
         is_new = not any(shift < SAME_VIEW * min(shape[1:]) for shift in shifts)
-        if not chosen or (is_new and number in lasting and len(chosen) < _MAX_VIEWS):
+        if not chosen or (is_new and number in lasting and len(chosen) < MAX_VIEWS):
             chosen.append(number)
     usual = float(np.median(matches or [1.0]))
     if usual < _FEATURELESS_CORRELATION:

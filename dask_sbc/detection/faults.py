@@ -125,8 +125,9 @@ def tolerating_other_scenes(severities: np.ndarray) -> np.ndarray:
 
 
 def severities_between_views(scene: SceneModel) -> np.ndarray:
-    """The severities that the reference shows by having views of one scene from several poses."""
-    views, shape, (first, *others) = scene.views, scene.views[0].picture.shape[1:], scene.known_views
-    registrations = [register_to_view(views[view], views, first) for view in others]
+    """The severities that trusted footage shows by having several views. It is too short to show all of a pan."""
+    views, shape = scene.views, scene.views[0].picture.shape[1:]
+    trusted = [view for view in scene.seen if scene.folds.trusted[scene.folds_of(view)].any()]
+    registrations = [register_to_view(views[view], views, trusted[0]) for view in trusted[1:]]
     shifts = [one.pose.distance(shape) for one in registrations if one.correlation > scene.min_correlation]
     return np.array([0, 0, 0, max(shifts, default=0.0) / min(shape) / _MAX_SHIFT], np.float32)

@@ -21,6 +21,8 @@ _FITTED_FOLDS, _SHORT_UNITS = 24, 300
 _OCCASION_FOLDS = 4  # of footage that is not learned by days, so an incident may last through an eighth of a fit
 _SPREAD_FOLDS = _OCCASION_FOLDS + 4  # enough to leave two occasions when three folds are held out
 KEYFRAMES = 4  # in a fold
+SETTLING_DAYS = 4
+"""The first days of a new habit or view keep their high peaks: each was held out before two others supported it."""
 
 
 def unit_steps(step_seconds: float) -> float:

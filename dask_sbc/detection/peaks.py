@@ -12,11 +12,11 @@ from dask_sbc.detection.base import Arrays, Learner
 from dask_sbc.detection.calibration import HeldOutScore
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.channels.speed import Speed
-from dask_sbc.detection.faults import OTHER_SCENE, tolerating_other_scenes
-from dask_sbc.detection.folds import UNIT_SECONDS, Folds, Sample, counted_seconds, moment
+from dask_sbc.detection.faults import FAULTS, OTHER_SCENE, tolerating_other_scenes
+from dask_sbc.detection.folds import SETTLING_DAYS, UNIT_SECONDS, Folds, Sample, counted_seconds, moment
 from dask_sbc.detection.fusion import FAULT_BITS, ChannelModels, NormalFaults, VideoFusion
 from dask_sbc.detection.restless import area_gains, peak_gains
-from dask_sbc.detection.scene import VideoClip
+from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.tails import ExponentialTail, TailPrior
 
 _BLOCKS = 48
@@ -24,8 +24,6 @@ _LOWEST_SHARE = 2**-11.5
 """The tail of a long reference starts at this share of its units, so that the usual thresholds lie within it."""
 _GAP = 2.0
 """Normal peaks thin out gradually. Rises that stand this many times above all others are of another kind."""
-_ROUTINE_COUNT = 5
-"""A new habit's first four days keep their high peaks, since each was held out before two others supported it."""
 _MORE_SUSPECTS, _MOST_NAMED = 8, 20
 _ALIKE = 0.8
 """A rise has recurred if another occasion has one of this share of its surprise."""
@@ -132,7 +130,7 @@ def _empty_share(rows: Arrays) -> float:
 
 def _is_routine(rises: Sequence[slice], labels: np.ndarray) -> bool:
     """Whether rises came on several and on most of the days or passages that `labels` numbers the rows by, from 1."""
-    return len({labels[rise].max() for rise in rises} - {0}) >= max(_ROUTINE_COUNT, 2 / 3 * len({*labels} - {0}))
+    return len({labels[rise].max() for rise in rises} - {0}) >= max(SETTLING_DAYS + 1, 2 / 3 * len({*labels} - {0}))
 
 
 class _MapTail(NamedTuple):
@@ -206,9 +204,8 @@ class CameraCalibration(NamedTuple):
             rows[name][:, first : first + len(gains)] *= peak_gains(rows["areas"], gains)
         is_trusted, values, priors = folds.trusted[rows["fold"]], rows["values"], models.priors
         fitted = [_MapTail.fit(rows, column, is_trusted, prior, hours) for column, prior in enumerate(priors)]
-        normal = partial(_normal_severities, labels=rows["fold"], folds=folds)
-        has_other_scenes = bool(normal(rows["faults"]).max() >= OTHER_SCENE)
-        faults = NormalFaults(normal(tolerating_other_scenes(rows["faults"])), has_other_scenes)
+        assert models.scene is not None
+        faults = _normal_faults(rows["faults"], rows["fold"], models.scene)
         fusion = VideoFusion.fit(models, [one.tail for one in fitted], faults, gains)
         scores = fusion.surprise(np.minimum(values, [one.ceiling for one in fitted])).max(axis=1)
         blocks = [
@@ -232,6 +229,14 @@ class CameraCalibration(NamedTuple):
         unique = rows["at"][np.nonzero(_ALIKE * composed > recurring)]
         blocks = blocks if rows["units"][:, 0].any() else []
         return cls(fusion, blocks, _distinct(rare)[:_MOST_NAMED], unique, _empty_share(rows))
+
+
+def _normal_faults(severities: np.ndarray, labels: np.ndarray, scene: SceneModel) -> NormalFaults:
+    """The first days of a view that is now normal do not count as `moved`, or one new aim would hide further knocks."""
+    first_days = [fold for view in scene.seen for fold in scene.folds_of(view)[:SETTLING_DAYS] if scene.folds.day[fold]]
+    severities = severities * ~np.outer(np.isin(labels, first_days), np.equal(FAULTS, "moved"))
+    normal = partial(_normal_severities, labels=labels, folds=scene.folds)
+    return NormalFaults(normal(tolerating_other_scenes(severities)), bool(normal(severities).max() >= OTHER_SCENE))
 
 
 def _normal_severities(severities: np.ndarray, labels: np.ndarray, folds: Folds) -> np.ndarray:

@@ -10,9 +10,17 @@ from typing import Any, Self
 import numpy as np
 from scipy import ndimage
 
-from dask_sbc.detection.alignment import SAME_VIEW, AlignedFrames, Registration, View, choose_views, register_to_view
+from dask_sbc.detection.alignment import (
+    MAX_VIEWS,
+    SAME_VIEW,
+    AlignedFrames,
+    Registration,
+    View,
+    choose_views,
+    register_to_view,
+)
 from dask_sbc.detection.base import Arrays, ChannelState, Learner, add_counts
-from dask_sbc.detection.folds import Folds
+from dask_sbc.detection.folds import SETTLING_DAYS, Folds
 from dask_sbc.detection.observation import Observation
 from dask_sbc.detection.rest import Rest
 from dask_sbc.imaging.registration import RigidTransform, warp
@@ -86,6 +94,12 @@ class SceneModel(Learner["VideoClip"]):
         """The numbers of the normal views, or of all while they are learned."""
         return list(self.seen or range(len(self.views)))
 
+    def folds_of(self, view: int) -> np.ndarray:
+        """The folds with footage from near a view, in order."""
+        if not (rows := self.state.rows):
+            return np.zeros(0, np.intp)
+        return np.unique(rows["fold"][(rows["view"] == view) & (rows["near"] > 0)])
+
     def accepted_in(self, view: int, each: int | None = None) -> Iterator[tuple[View, RigidTransform, np.ndarray]]:
         """The accepted snapshots that show a view, up to `each` of an event, with their poses and a mask of sites."""
         for snapshots, cells in self._accepted:
@@ -130,6 +144,22 @@ class SceneModel(Learner["VideoClip"]):
             yield from map(of_run, runs)
         finally:
             memo.cache_clear()  # its keys refer to it, and would keep their large arrays until a garbage collection
+
+
+def without_stale_views(states: dict[str, ChannelState]) -> dict[str, ChannelState]:
+    """Make room for a further view if there is none: drop those that are neither normal nor recent, with their rows."""
+    scene = SceneModel(states[SceneModel.name])
+    if len(views := scene.state.parameters["views"]) < MAX_VIEWS:
+        return states
+    recent = len(scene.folds.steps) - SETTLING_DAYS
+    is_kept = np.array([n in scene.known_views or (scene.folds_of(n) >= recent).any() for n in range(len(views))])
+    stale, kept = np.flatnonzero(~is_kept), {}
+    for name, (rows, parameters) in states.items():
+        if "view" in rows:
+            rows = {column: values[~np.isin(rows["view"], stale)] for column, values in rows.items()}
+            rows["view"] -= stale.searchsorted(rows["view"])
+        kept[name] = ChannelState(rows, parameters | {"views": views[is_kept]} if name == scene.name else parameters)
+    return kept
 
 
 @dataclass(frozen=True)

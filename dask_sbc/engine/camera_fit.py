@@ -22,7 +22,7 @@ from dask_sbc.detection.fusion import ChannelModels, VideoFusion
 from dask_sbc.detection.peaks import Activity, CameraCalibration, Peaks
 from dask_sbc.detection.rest import Rest
 from dask_sbc.detection.restless import area_peaks
-from dask_sbc.detection.scene import SceneModel, stretched
+from dask_sbc.detection.scene import SceneModel, stretched, without_stale_views
 from dask_sbc.detection.schedule import PERIOD_STEPS, STRETCH_STEPS
 from dask_sbc.detection.sensitivity import Sensitivity
 from dask_sbc.engine.cache import remembered
@@ -82,7 +82,7 @@ class CameraFit:
     days: dict[int, int] | None = None
 
     def __post_init__(self) -> None:
-        self._states = self.store.channel_states(self.before) if self.before else {}
+        self._states = without_stale_views(self.store.channel_states(self.before)) if self.before else {}
         folds = SceneModel(self._states[SceneModel.name]).folds if self._states else Folds()
         steps = {item: range(one.schedule.steps)[self.known.get(item, 0) :] for item, one in self.footage.items()}
         self.folds, self._numbers, samples = folds.extended(steps, self.settings.step_seconds, self.days)

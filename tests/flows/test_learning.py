@@ -169,6 +169,29 @@ def test_tampering_is_a_fault_unless_the_same_is_routine(past, change, faults, r
     assert [fault for fault in events.fault if fault] == faults
 
 
+def test_a_new_aim_is_learned_after_any_number_of_covers(reference, tmp_path):
+    def covered(frames):
+        return [frame[np.random.default_rng(n // 2).permutation(64)] for n, frame in enumerate(frames)]
+
+    for footage in tampered(9, covered, np.s_[16:32]), days(range(10, 13)):
+        sbc.score(footage, reference, tmp_path / "out", learn=True, **READING)
+    for number in range(13, 18):
+        sbc.score(tampered(number, turned_away, np.s_[:]), reference, tmp_path / "out", learn=True, **READING)
+    queries = days([22]) | days([23], (TENT, 10, 14)) | tampered(24, partial(np.flip, axis=1))
+    queries = {key: turned_away(clip) for key, clip in queries.items()} | days([25])
+    events = sbc.score(queries, reference, tmp_path / "after", **READING).events
+    assert events[["item", "fault"]].to_numpy().tolist() == [[name(23), ""], [name(24), "moved"]]
+
+
+def test_a_learned_aim_hides_no_further_knock(reference, tmp_path):
+    for number in range(9, 15):
+        sbc.score(tampered(number, knocked, np.s_[:]), reference, tmp_path / "out", learn=True, **READING)
+    clip = knocked(day(15))
+    clip[20:28] = knocked(clip[20:28])
+    events = sbc.score({name(15): clip}, reference, tmp_path / "after", **READING).events
+    assert events[["fault", "start_frame", "end_frame"]].to_numpy().tolist() == [["moved", 20, 27]]
+
+
 def test_long_dark_nights_hide_no_tampering_by_day(tmp_path):
     def with_nights(clips):
         for seed, clip in enumerate(clips.values()):
