@@ -146,7 +146,7 @@ class Channel(Learner[Clip]):
         An accepted event suppresses this channel where it explains the query by so many bits better than the
         reference does. With None it never does.
     min_gain_if_equal : float or None
-        A lower gain that is enough where the score is also about that of the accepted event.
+        A lower gain that is enough where the speed is also about that of the accepted event.
     is_appearance : bool
         Whether it measures how new a picture looks. Such channels are averaged, and the others are added to them.
     """

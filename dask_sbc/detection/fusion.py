@@ -36,13 +36,14 @@ _SURE = 3.0
 class VideoMaps(NamedTuple):
     """The raw `values` (t, maps, y, x) of the channels after the composition, in sites.
 
-    `active` (t, y, x) says where anything may be happening, and `moving` where something surely passes.
-    `faults` and `faults_nearby` (t, FAULTS) are severities.
+    `active` (t, y, x) says where anything may be happening, `moving` where something surely passes, and `speeds`
+    how fast it travels. `faults` and `faults_nearby` (t, FAULTS) are severities.
     """
 
     values: np.ndarray
     active: np.ndarray
     moving: np.ndarray
+    speeds: np.ndarray
     faults: np.ndarray
     faults_nearby: np.ndarray
 
@@ -105,14 +106,15 @@ class ChannelModels(NamedTuple):
         passing = np.float32(1) if clip.view is None else clip.from_view(clip.passing)
         # Leaves and changes of light also differ from the background, but do not travel.
         is_untracked = clip.frames.schedule.fps < TRACKED_FPS and clip.view is not None
-        return values, active | (passing > 0), (active | is_untracked) & (passing > 0.5)
+        return values, active | (passing > 0), (active | is_untracked) & (passing > 0.5), Speed.pooled(clip)
 
 
 class VideoScores(NamedTuple):
     """For each cell (t, y, x), the highest surprise of any fault or channel but the composition, and its cause.
 
     The composition counts in full where `active`, and not at all in the time steps that are `muted`.
-    `traits` (t, TRAITS, y, x) has the surprise of those channels, also where another's is higher.
+    `traits` (t, TRAITS, y, x) has the surprise of those channels, also where another's is higher. `speeds` are
+    in shorter sides of the picture a second.
     """
 
     surprise: np.ndarray
@@ -121,6 +123,7 @@ class VideoScores(NamedTuple):
     moving: np.ndarray
     muted: np.ndarray
     traits: np.ndarray
+    speeds: np.ndarray
 
     def during(self, rows: slice) -> "VideoScores":
         return VideoScores(*(values[rows] for values in self))
@@ -228,7 +231,8 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
         moving = sites_to_cells(maps.moving, cells) & ~muted[:, None, None]
         if ignored is not None:
             surprise[:, ignored], moving[:, ignored] = 0, False
-        return VideoScores(surprise, causes, dilate(sites_to_cells(maps.active, cells), 2), moving, muted, traits)
+        active, speeds = dilate(sites_to_cells(maps.active, cells), 2), sites_to_cells(maps.speeds, cells)
+        return VideoScores(surprise, causes, active, moving, muted, traits, speeds)
 
     def combine(self, composition: Any, others: Any, is_counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The irregularity (t, y, x) and its causes, from the composition's maps and the `VideoScores`."""

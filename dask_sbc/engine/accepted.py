@@ -14,11 +14,10 @@ from dask_sbc.composition.search import IGNORED, Block, Exclusion
 from dask_sbc.composition.shard import Segment, build_shard
 from dask_sbc.detection.channels import ChannelType, causes_named
 from dask_sbc.detection.channels.appearance import Appearance
-from dask_sbc.detection.channels.speed import Speed
 from dask_sbc.detection.channels.still import Still
 from dask_sbc.detection.events import MOVING
 from dask_sbc.detection.fusion import TRAITS, PictureFusion, VideoFusion
-from dask_sbc.detection.suppression import MARGIN_CELLS, SuppressionMask, peaks_along, suppressed_causes
+from dask_sbc.detection.suppression import MARGIN_CELLS, SuppressionMask, at_peaks, suppressed_causes
 from dask_sbc.engine.grid import CellGrid
 from dask_sbc.process_state import one_blas_thread
 from dask_sbc.store.contents import Contents
@@ -64,8 +63,11 @@ def excerpt_of(
         spread = np.linspace(steps.start, steps.stop - 1, _SNAPSHOTS).astype(np.intp).tolist()
         snapshots = grid.snapshot_reader(sorted(set(map(grid.schedule.snapshot_at, spread))))()
         stills = np.array([np.median(snapshots, axis=0), *snapshots], np.uint8)
-    place, peaks = np.asarray(shown.any(axis=0)), peaks_along(irregularity)
-    excerpt = AcceptedExcerpt(np.stack(features), shown[:, rows, columns], place, peaks, stills, level)
+    place, peaks = np.asarray(shown.any(axis=0)), at_peaks(irregularity, irregularity)
+    speeds = 0 * peaks
+    if settings.is_observed:  # a score falls as the reference learns, and a speed stays what it was
+        peaks, speeds = speeds, at_peaks(irregularity, np.concatenate([one.scores.speeds for one in described]))
+    excerpt = AcceptedExcerpt(np.stack(features), shown[:, rows, columns], place, peaks, stills, level, speeds)
     traits = [(one.scores.traits * place).max(axis=(0, 2, 3)) for one in described if settings.is_observed]
     return excerpt, tuple(sorted(names)), tuple(np.max(traits, axis=0).tolist() if traits else ())
 
@@ -118,7 +120,6 @@ class AcceptedIndex(NamedTuple):
         traits = np.array([one.traits or [np.inf] * len(TRAITS) for one in records])
         for number, then in enumerate(one.fusion for one in records):
             if isinstance(now := alarms.fusion, VideoFusion) and isinstance(then, VideoFusion):
-                kept[number] = kept[number]._replace(peaks=now.converted(kept[number].peaks, then, Speed.name))
                 for trait, bits in enumerate(records[number].traits):
                     traits[number, trait] = now.converted(bits, then, TRAITS[trait])
             elif isinstance(now, PictureFusion):  # format 2 does not say in which bits its peaks are
@@ -161,8 +162,10 @@ class AcceptedIndex(NamedTuple):
         for block in blocks:
             assert block.excused is not None
             causes[block.area] = block.excused
-        peaks = [np.where(one.place, one.peaks, 0) for one in self.excerpts if one.peaks.shape == causes.shape[1:]]
+        alike = [one for one in self.excerpts if one.place.shape == causes.shape[1:]]
+        marks = [np.where(one.place, [one.peaks, one.speeds], 0) for one in alike]
+        peaks, speeds = np.reshape(marks, (-1, 2, *shape[1:])).swapaxes(0, 1)
         places, level = self.places(shape[1:]), min(one.level for one in self.excerpts)
         traits = np.where(places[:, None], self.traits[..., None, None], 0).max(axis=0)
         channels, anywhere = [one.name for one in self.channels], np.asarray(places.any(axis=0))
-        return SuppressionMask(causes, channels, anywhere, np.reshape(peaks, (-1, *shape[1:])), traits, level)
+        return SuppressionMask(causes, channels, anywhere, peaks, speeds, traits, level)

@@ -166,7 +166,7 @@ class Composer:
             irregularity, causes = self.channels.combine(irregularity, scores)
         if self.accepted is not None:
             mask = self.accepted.mask(blocks, irregularity.shape)
-            irregularity, causes = mask.apply(irregularity, causes, getattr(scores, "traits", None))
+            irregularity, causes = mask.apply(irregularity, causes, scores if isinstance(scores, VideoScores) else None)
         return ComposedWindow(start, composition, irregularity, causes, getattr(scores, "moving", None))
 
     def compose_run(

@@ -30,7 +30,7 @@ class AcceptedRecord(NamedTuple):
 
     `known_items` is how many items the reference had before it could learn the event, or 0 if that is not known.
     `parts` are the ids of its parts in later files, and `traits` its peaks in each of `fusion.TRAITS`, if known. Those
-    and the excerpt's peaks are in the bits of the `fusion` of that time.
+    and a picture's peaks are in the bits of the `fusion` of that time.
     """
 
     key: Key

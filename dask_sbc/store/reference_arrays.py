@@ -40,7 +40,8 @@ _AXES = {
 class AcceptedExcerpt(NamedTuple):
     """An accepted event's `features` (t, y, x, n) in its box, and which of those cells are `shown`.
 
-    `place` (y, x) masks the event in the whole picture, and `peaks` has its highest scores there, above `level`.
+    `place` (y, x) masks the event in the whole picture, where its scores lay above `level`. `peaks` has the highest of
+    them. Of a camera, `speeds` has its speeds there instead, unless it is of format 2. The other is 0.
     `stills` (n, 3, y, x) holds the median of its snapshots and then some of them, if it looked new or stayed.
     """
 
@@ -50,6 +51,7 @@ class AcceptedExcerpt(NamedTuple):
     peaks: np.ndarray
     stills: np.ndarray
     level: float
+    speeds: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -129,8 +131,10 @@ class ReferenceStore:
         self._save("accepted", key, {name: np.atleast_1d(value) for name, value in excerpt._asdict().items()})
 
     def load_excerpt(self, key: str) -> AcceptedExcerpt:
-        features, shown, place, peaks, stills, level = self.load("accepted", key, *AcceptedExcerpt._fields)
-        return AcceptedExcerpt(features, shown, place, peaks, stills, float(level[0]))
+        features, shown, place, peaks, stills, level = self.load("accepted", key, *AcceptedExcerpt._fields[:-1])
+        has_speeds = self.folder.exists(f"accepted/{key}/speeds")  # format 2 has none
+        speeds = self.load("accepted", key, "speeds")[0] if has_speeds else 0 * peaks
+        return AcceptedExcerpt(features, shown, place, peaks, stills, float(level[0]), speeds)
 
     def save_decoded(self, key: str, **arrays: np.ndarray) -> None:
         self._save(DECODED, key, arrays, done=b"")

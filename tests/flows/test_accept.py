@@ -90,6 +90,23 @@ def test_an_acceptance_holds_when_the_event_and_its_repetitions_are_learned(name
     assert {other for other in THINGS if detector.predict(clip(other, 6, 0.5)).events.empty} == {name}
 
 
+@pytest.mark.parametrize("seed", [200, 500])
+def test_an_accepted_runner_stays_quiet_while_his_speed_is_half_learned(seed, tmp_path, client):
+    def record(name, seed, seconds, *things):
+        return synthetic.write_video(tmp_path / f"{name}.mp4", filmed(street(seed, seconds, *things), seed), FPS)
+
+    def day(number, pace=3):
+        things = walker(0.5 + number / 10, speed=pace * PACE), walker(7, y=8 if number < 3 else 44)
+        return record(f"2026030{number + 1}-120000", seed + 10 + number, 14, *things)
+
+    reference, out, learned = tmp_path / "ref", tmp_path / "out", [day(number) for number in range(3)]
+    sbc.fit(record("normal", seed + 1, 24), reference, name_time="%Y%m%d-%H%M%S", time_zone="UTC")
+    sbc.accept(out, sbc.score(learned[0], reference, out).events.query("kind == 'speed'").id, reference=reference)
+    sbc.score(learned, reference, out, learn=True)
+    later = sbc.score([day(3), day(5), day(6, pace=6)], reference, tmp_path / "later")
+    assert ["speed" in set(one.events.kind) for one in later.values()] == [False, False, True]
+
+
 def test_what_is_too_faint_for_an_events_box_is_accepted_with_it(camera, tmp_path, client):
     frames = filmed(street(2, 14, THINGS["trespasser"], Thing(20, 20, start=2, size=(10, 90), look=4)), 2)
     reference = shutil.copytree(camera / "ref", tmp_path / "ref")
@@ -102,7 +119,7 @@ def test_a_thing_stays_if_the_accepted_event_does_not_explain_its_strongest_mome
     irregularity, causes = np.zeros((12, 8, 8), np.float32), np.zeros((12, 8, 8), np.int64)
     irregularity[:, 4, 4], causes[is_explained] = np.arange(20, 32), 1
     peaks = np.full((1, 8, 8), 31)
-    mask = SuppressionMask(causes, ["composition"], np.ones((8, 8), bool), peaks, np.zeros(0), 5.0)
+    mask = SuppressionMask(causes, ["composition"], np.ones((8, 8), bool), peaks, 0 * peaks, np.zeros(0), 5.0)
     assert mask.apply(irregularity, None, None)[0].any() != is_hidden
 
 

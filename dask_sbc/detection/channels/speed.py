@@ -60,6 +60,11 @@ class Speed(Channel[VideoClip]):
             maps[row] = blur(maps[row], _BODY_SIGMA)
         return [maps]
 
+    @staticmethod
+    def pooled(clip: VideoClip) -> np.ndarray:
+        """The speeds (t, y, x) themselves, pooled as their scores are."""
+        return blur(np.hypot(*clip.velocities.swapaxes(0, 1)), _BODY_SIGMA) if clip.velocities.any() else clip.zeros()
+
     def _top_speeds_in(self, scene: SceneModel, view: int | None) -> np.ndarray:
         """The usual top speed of each block (y, x). A block borrows from its neighbours, and then from all footage."""
         moved, views, found = self.state.rows["moved"], self.state.rows["view"], []
