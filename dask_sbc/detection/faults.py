@@ -27,7 +27,7 @@ _MAX_SHIFT = 0.05
 _SAME_SCENE = 0.55
 """The correlation of coarse structure above which a picture that cannot be registered still shows the view."""
 _LID, _WORST = 4.0, 100.0
-OTHER_SCENE, _UNRECOGNISED = 50.0, 1.4
+OTHER_SCENE, UNRECOGNISED = 50.0, 1.4
 """Severities of `moved`. No other reaches that of another scene, so no learned knock hides it. The second is for a
 picture that is not even like the next, as in a dark night. It is low, so that it hardly raises a limit."""
 
@@ -116,12 +116,12 @@ class FaultDetector:
     def _of_other_scene(self, snapshot: int) -> float:
         beside = [number for number in self._schedule.near(snapshot, 1) if number != snapshot][-1:]
         pictures = [View.of(self._frames.pixels(number)) for number in beside]
-        return OTHER_SCENE if is_lasting(self._frames.picture(snapshot), pictures) else _UNRECOGNISED
+        return OTHER_SCENE if is_lasting(self._frames.picture(snapshot), pictures) else UNRECOGNISED
 
 
 def tolerating_other_scenes(severities: np.ndarray) -> np.ndarray:
     """The same, with another scene rated like a small shift, so that it raises a limit only a little."""
-    return np.where(severities < OTHER_SCENE, severities, np.float32(_UNRECOGNISED))
+    return np.where(severities < OTHER_SCENE, severities, np.float32(UNRECOGNISED))
 
 
 def severities_between_views(scene: SceneModel) -> np.ndarray:

@@ -12,7 +12,7 @@ from dask_sbc.detection.base import Channel, ChannelState
 from dask_sbc.detection.channels import ChannelType, channel_types
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.channels.speed import Speed
-from dask_sbc.detection.faults import FaultDetector, severities_between_views, tolerating_other_scenes
+from dask_sbc.detection.faults import FaultDetector, tolerating_other_scenes
 from dask_sbc.detection.observation import Observation, sites_to_cells
 from dask_sbc.detection.scene import SceneModel, VideoClip
 from dask_sbc.detection.schedule import TRACKED_FPS
@@ -156,7 +156,7 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
 
     There is one of `tails` for each map of the `channels`. `fault_limits` are the severities beyond which each of
     FAULTS is one for this camera. `gains` are its `restless.area_gains`, unless they are all 1.
-    If it `may_see_other_scenes`, as in a routine pan or fog, those count only as small shifts.
+    If it `may_see_other_scenes`, as in a pan or routine fog, those count only as small shifts.
     """
 
     channels: tuple[str, ...]
@@ -169,9 +169,7 @@ class VideoFusion(msgspec.Struct, frozen=True, tag="video"):
     def fit(
         cls, models: ChannelModels, tails: Sequence[ExponentialTail], faults: NormalFaults, gains: np.ndarray
     ) -> "VideoFusion":
-        assert models.scene is not None
-        worst = np.maximum(faults.severities, severities_between_views(models.scene))
-        limits = np.maximum(1.0, _FAULT_MARGIN * worst).tolist()
+        limits = np.maximum(1.0, _FAULT_MARGIN * faults.severities).tolist()
         damping = tuple(tuple(map(tuple, one)) for one in gains.tolist()) if gains.min() < 1 else ()
         return cls(models.names, tuple(tails), tuple(limits), damping, faults.has_other_scenes)
 

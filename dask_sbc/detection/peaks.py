@@ -12,7 +12,13 @@ from dask_sbc.detection.base import Arrays, Learner
 from dask_sbc.detection.calibration import HeldOutScore
 from dask_sbc.detection.channels.appearance import Appearance
 from dask_sbc.detection.channels.speed import Speed
-from dask_sbc.detection.faults import FAULTS, OTHER_SCENE, tolerating_other_scenes
+from dask_sbc.detection.faults import (
+    FAULTS,
+    OTHER_SCENE,
+    UNRECOGNISED,
+    severities_between_views,
+    tolerating_other_scenes,
+)
 from dask_sbc.detection.folds import SETTLING_DAYS, UNIT_SECONDS, Folds, Sample, counted_seconds, moment
 from dask_sbc.detection.fusion import FAULT_BITS, ChannelModels, NormalFaults, VideoFusion
 from dask_sbc.detection.restless import area_gains, peak_gains
@@ -236,7 +242,11 @@ def _normal_faults(severities: np.ndarray, labels: np.ndarray, scene: SceneModel
     first_days = [fold for view in scene.seen for fold in scene.folds_of(view)[:SETTLING_DAYS] if scene.folds.day[fold]]
     severities = severities * ~np.outer(np.isin(labels, first_days), np.equal(FAULTS, "moved"))
     normal = partial(_normal_severities, labels=labels, folds=scene.folds)
-    return NormalFaults(normal(tolerating_other_scenes(severities)), bool(normal(severities).max() >= OTHER_SCENE))
+    trusted = np.vstack([severities[scene.folds.trusted[labels]], severities_between_views(scene)]).max(axis=0)
+    # Where the camera moves about in trusted footage, that is too short to show all that it may look at.
+    has_other_scenes = trusted[FAULTS.index("moved")] > UNRECOGNISED or normal(severities).max() >= OTHER_SCENE
+    worst = np.maximum(normal(tolerating_other_scenes(severities)), tolerating_other_scenes(trusted))
+    return NormalFaults(worst, bool(has_other_scenes))
 
 
 def _normal_severities(severities: np.ndarray, labels: np.ndarray, folds: Folds) -> np.ndarray:

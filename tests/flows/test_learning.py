@@ -303,6 +303,13 @@ def test_what_is_no_longer_seen_fades(reference, tmp_path, monkeypatch):
     assert flagged == [False, True]
 
 
+@pytest.mark.parametrize(("change", "faults"), [(np.copy, ["moved"]), (knocked, [])])
+def test_another_scene_is_no_fault_of_a_camera_that_moves_in_a_short_reference(change, faults, tmp_path):
+    reference = sbc.fit(tampered(0, change), tmp_path / "ref", **READING)
+    events = sbc.score(tampered(1, turned_away), reference, tmp_path / "out", **READING).events
+    assert [fault for fault in events.fault if fault] == faults
+
+
 def test_learning_goes_on_after_the_clock_is_set_far_back(reference, tmp_path, monkeypatch):
     monkeypatch.setattr("dask_sbc.detection.folds.MAX_FOLDS", 6)
     sbc.score(days(range(9, 15)), reference, tmp_path / "out", learn=True, **READING)
